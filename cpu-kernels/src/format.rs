@@ -1,0 +1,216 @@
+//! How numbers lie in memory, and how they become values to compute with.
+//!
+//! Every conversion here is free of branches, so that a loop over it vectorises. Storing rounds to
+//! nearest, ties to even, and turns every NaN into the format's one positive quiet NaN: processors
+//! differ in which payload an operation keeps, and so does one processor when operands swap.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+/// The number of elements in a block.
+pub(crate) const BLOCK: usize = 16;
+
+/// A way to store values.
+pub(crate) trait Format {
+    /// An element in memory.
+    type Stored: Pod;
+    /// An element in a register.
+    type Value: Copy;
+
+    /// Whether the block methods use instructions that the compiler would not find by itself.
+    const PREFERS_BLOCKS: bool = false;
+
+    fn load(stored: Self::Stored) -> Self::Value;
+
+    fn store(value: Self::Value) -> Self::Stored;
+
+    #[inline(always)]
+    fn load_block(stored: [Self::Stored; BLOCK]) -> [Self::Value; BLOCK] {
+        each(|i| Self::load(stored[i]))
+    }
+
+    #[inline(always)]
+    fn store_block(values: [Self::Value; BLOCK]) -> [Self::Stored; BLOCK] {
+        each(|i| Self::store(values[i]))
+    }
+}
+
+/// [`std::array::from_fn`] for a block, but certain to be inlined, and so compiled for the caller's
+/// instruction set.
+#[inline(always)]
+pub(crate) fn each<T: Copy>(element: impl Fn(usize) -> T) -> [T; BLOCK] {
+    let mut block = [element(0); BLOCK];
+    for (i, slot) in block.iter_mut().enumerate() {
+        *slot = element(i);
+    }
+    block
+}
+
+macro_rules! native_floats {
+    ($($type:ty: $bits:ty, NaN = $nan:literal;)*) => {$(
+        impl Format for $type {
+            type Stored = $bits;
+            type Value = Self;
+
+            #[inline(always)]
+            fn load(bits: $bits) -> Self {
+                Self::from_bits(bits)
+            }
+
+            #[inline(always)]
+            fn store(value: Self) -> $bits {
+                if value.is_nan() { $nan } else { value.to_bits() }
+            }
+        }
+    )*};
+}
+
+native_floats! {
+    f32: u32, NaN = 0x7fc0_0000;
+    f64: u64, NaN = 0x7ff8_0000_0000_0000;
+}
+
+macro_rules! native_integers {
+    ($($type:ty),*) => {$(
+        impl Format for $type {
+            type Stored = Self;
+            type Value = Self;
+
+            #[inline(always)]
+            fn load(stored: Self) -> Self {
+                stored
+            }
+
+            #[inline(always)]
+            fn store(value: Self) -> Self {
+                value
+            }
+        }
+    )*};
+}
+
+native_integers!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128);
+
+/// An integer computed with in a type that has room for the sum of 2³² of them.
+pub(crate) struct Roomy<T>(PhantomData<T>);
+
+macro_rules! roomy_integers {
+    ($($type:ty => $wide:ty),*) => {$(
+        impl Format for Roomy<$type> {
+            type Stored = $type;
+            type Value = $wide;
+
+            #[inline(always)]
+            fn load(stored: $type) -> $wide {
+                stored.into()
+            }
+
+            #[inline(always)]
+            fn store(value: $wide) -> $type {
+                value as $type
+            }
+        }
+    )*};
+}
+
+roomy_integers!(i8 => i64, i16 => i64, i32 => i64, i64 => i128);
+roomy_integers!(u8 => u64, u16 => u64, u32 => u64, u64 => u128);
+
+/// Drops the low `dropped` bits, rounding to nearest, ties to even. A carry out of a float's
+/// mantissa lands in its exponent, which is where it belongs.
+#[inline(always)]
+fn round_off(bits: u32, dropped: u32) -> u32 {
+    let just_under_half = (1 << (dropped - 1)) - 1;
+    let odd = (bits >> dropped) & 1;
+    bits.wrapping_add(just_under_half + odd) >> dropped
+}
+
+/// `bf16`, computed with as `f32`.
+pub(crate) struct Bf16;
+
+impl Format for Bf16 {
+    type Stored = u16;
+    type Value = f32;
+
+    #[inline(always)]
+    fn load(bits: u16) -> f32 {
+        f32::from_bits(u32::from(bits) << 16)
+    }
+
+    #[inline(always)]
+    fn store(value: f32) -> u16 {
+        round_off(f32::store(value), 16) as u16
+    }
+}
+
+/// `f16`, computed with as `f32` and converted with no help from the processor.
+pub(crate) struct F16;
+
+impl F16 {
+    const SIGN: u32 = 0x8000;
+    const INFINITY: u32 = 0x7c00;
+    const NAN: u32 = 0x7e00;
+    const LEAST_NORMAL: u32 = 0x0400;
+    /// How many more mantissa bits an `f32` has.
+    const SHIFT: u32 = 13;
+    /// The difference of the exponent biases, in the place of an `f32`'s exponent.
+    const REBIAS: u32 = (127 - 15) << 23;
+    /// An `f32` whose last bit is worth 2⁻²⁴, as a subnormal `f16`'s is. Added to a small number,
+    /// it leaves that number's `f16` bits, correctly rounded, in the mantissa.
+    const SUBNORMAL_ANCHOR: f32 = 0.5;
+}
+
+impl Format for F16 {
+    type Stored = u16;
+    type Value = f32;
+
+    #[inline(always)]
+    fn load(bits: u16) -> f32 {
+        let (sign, magnitude) = (u32::from(bits) & Self::SIGN, u32::from(bits) & !Self::SIGN);
+        let anchored = f32::from_bits(Self::SUBNORMAL_ANCHOR.to_bits() | magnitude);
+        let subnormal = (anchored - Self::SUBNORMAL_ANCHOR).to_bits();
+        let rebias = if magnitude < Self::INFINITY { Self::REBIAS } else { 2 * Self::REBIAS };
+        let normal = (magnitude << Self::SHIFT).wrapping_add(rebias);
+        f32::from_bits(sign << 16 | if magnitude < Self::LEAST_NORMAL { subnormal } else { normal })
+    }
+
+    #[inline(always)]
+    fn store(value: f32) -> u16 {
+        let (sign, magnitude) = (value.to_bits() >> 16 & Self::SIGN, value.abs().to_bits());
+        let anchored = value.abs() + Self::SUBNORMAL_ANCHOR;
+        let subnormal = anchored.to_bits().wrapping_sub(Self::SUBNORMAL_ANCHOR.to_bits());
+        let normal = round_off(magnitude.wrapping_sub(Self::REBIAS), Self::SHIFT);
+        let is_subnormal = magnitude < (Self::LEAST_NORMAL << Self::SHIFT) + Self::REBIAS;
+        let number = sign | if is_subnormal { subnormal } else { normal.min(Self::INFINITY) };
+        (if value.is_nan() { Self::NAN } else { number }) as u16
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use super::*;
+
+    #[test]
+    fn every_f16_loads_exactly() {
+        for bits in 0..=u16::MAX {
+            let expected = f16::from_bits(bits).to_f32();
+            assert_eq!(f32::store(F16::load(bits)), f32::store(expected), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn storing_rounds_to_nearest_even_on_both_sides_of_every_tie() {
+        // Ties of both formats, subnormal ones included, are multiples of 2¹².
+        for tie in (0..=u32::MAX).step_by(1 << 12) {
+            for bits in [tie.wrapping_sub(1), tie, tie + 1] {
+                let value = f32::from_bits(bits);
+                let expected = if value.is_nan() { f32::from_bits(0x7fc0_0000) } else { value };
+                assert_eq!(F16::store(value), f16::from_f32(expected).to_bits(), "{bits:#x}");
+                assert_eq!(Bf16::store(value), bf16::from_f32(expected).to_bits(), "{bits:#x}");
+            }
+        }
+    }
+}

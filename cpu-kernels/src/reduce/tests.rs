@@ -1,0 +1,295 @@
+//! Every instruction set against a scalar reference that shares no code with the kernels.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::*;
+use crate::{Element, bf16, f16};
+
+/// The plainest statement of what each call means for one element.
+trait Reference: Element + fmt::Debug {
+    fn special() -> Vec<Self>;
+    fn step(op: Op, a: Self, b: Self) -> Self;
+    fn divide(self, ranks: usize) -> Self;
+    /// The fold of two or more, if it is more exact than repeated steps.
+    fn exact_fold(op: Op, widened: bool, operands: &[Self]) -> Option<Self>;
+
+    fn finish(self, op: Op, ranks: usize) -> Self {
+        if op == Op::Average { self.divide(ranks) } else { self }
+    }
+
+    fn fold(op: Op, widened: bool, operands: &[Self]) -> Self {
+        let exact = (operands.len() > 1).then(|| Self::exact_fold(op, widened, operands));
+        exact.flatten().unwrap_or_else(|| {
+            let total = operands.iter().copied().reduce(|a, b| Self::step(op, a, b)).unwrap();
+            total.finish(op, operands.len())
+        })
+    }
+}
+
+macro_rules! float_references {
+    ($($type:ident in $wide:ident by $round:expr;)*) => {$(
+        impl Reference for $type {
+            fn special() -> Vec<Self> {
+                let ordinary = [0.0, 0.1, 1.0, 3.0, 1000.0].map($round);
+                let extreme = [Self::MAX, Self::MIN_POSITIVE, Self::from_bits(1), Self::EPSILON];
+                let signalling = Self::from_bits(Self::INFINITY.to_bits() | 1);
+                let positive = [&ordinary[..], &extreme, &[Self::INFINITY, Self::NAN, signalling]];
+                positive.concat().into_iter().flat_map(|x| [x, -x]).collect()
+            }
+
+            fn step(op: Op, a: Self, b: Self) -> Self {
+                let (a, b) = ($wide::from(a), $wide::from(b));
+                let result = match op {
+                    _ if a.is_nan() || b.is_nan() => $wide::NAN,
+                    Op::Sum | Op::Average => a + b,
+                    Op::Product => a * b,
+                    Op::Min => std::cmp::min_by(a, b, $wide::total_cmp),
+                    Op::Max => std::cmp::max_by(a, b, $wide::total_cmp),
+                    _ => unreachable!("{op} of floats"),
+                };
+                if result.is_nan() { Self::NAN } else { $round(result) }
+            }
+
+            fn divide(self, ranks: usize) -> Self {
+                if self.is_nan() { Self::NAN } else { $round($wide::from(self) / ranks as $wide) }
+            }
+
+            fn exact_fold(op: Op, widened: bool, operands: &[Self]) -> Option<Self> {
+                let wide: Vec<_> = operands.iter().copied().map($wide::from).collect();
+                widened.then(|| $round($wide::fold(op, false, &wide)))
+            }
+        }
+    )*};
+}
+
+float_references! {
+    f32 in f32 by std::convert::identity;
+    f64 in f64 by std::convert::identity;
+    f16 in f32 by f16::from_f32;
+    bf16 in f32 by bf16::from_f32;
+}
+
+macro_rules! integer_references {
+    ($($type:ty),*) => {$(
+        impl Reference for $type {
+            fn special() -> Vec<Self> {
+                vec![0, 1, !0, Self::MIN, Self::MAX]
+            }
+
+            fn step(op: Op, a: Self, b: Self) -> Self {
+                match op {
+                    Op::Sum | Op::Average => a.wrapping_add(b),
+                    Op::Product => a.wrapping_mul(b),
+                    Op::Min => a.min(b),
+                    Op::Max => a.max(b),
+                    Op::BitAnd => a & b,
+                    Op::BitOr => a | b,
+                    Op::BitXor => a ^ b,
+                }
+            }
+
+            fn divide(self, ranks: usize) -> Self {
+                (i128::from(self) / ranks as i128) as Self
+            }
+
+            fn exact_fold(op: Op, _: bool, operands: &[Self]) -> Option<Self> {
+                let sum: i128 = operands.iter().copied().map(i128::from).sum();
+                (op == Op::Average).then(|| (sum / operands.len() as i128) as Self)
+            }
+        }
+    )*};
+}
+
+integer_references!(i8, i16, i32, i64, u8, u16, u32, u64);
+
+/// Operands of one length: random bits, mixed with the values where arithmetic goes wrong.
+fn operands<T: Reference>() -> impl Strategy<Value = Vec<Vec<T>>> {
+    let random = any::<[u8; 8]>().prop_map(|b| bytemuck::pod_read_unaligned(&b[..size_of::<T>()]));
+    let element = prop_oneof![random, select(T::special())];
+    let length = prop_oneof![0..20usize, 0..300usize, TILE / size_of::<T>()..TILE + 300];
+    // Short patterns of unrelated periods make long operands that are cheap to generate.
+    (vec(vec(element, 1..100), 1..6), length).prop_map(|(patterns, length)| {
+        patterns.into_iter().map(|p| p.into_iter().cycle().take(length).collect()).collect()
+    })
+}
+
+/// A copy of some elements that starts at a chosen distance from an aligned address.
+struct Shifted(Vec<u8>, usize);
+
+impl Shifted {
+    fn new<T: Element>(elements: &[T], shift: usize) -> Self {
+        Self([&vec![0; shift], cast_slice(elements)].concat(), shift)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.0[self.1..]
+    }
+
+    fn after(mut self, change: impl FnOnce(&mut [u8])) -> Vec<u8> {
+        change(&mut self.0[self.1..]);
+        self.0.split_off(self.1)
+    }
+}
+
+fn check_calls<T: Reference>(reducer: Reducer, operands: &[Vec<T>], shift: usize, ranks: usize) {
+    let (op, count) = (reducer.op, operands.len());
+    let shifted = |i: usize| Shifted::new(&operands[i], (shift + i) % 8);
+    let inputs: Vec<_> = (0..count).map(shifted).collect();
+    let check = |call: &str, actual: Vec<u8>, expected: &dyn Fn(&[T]) -> T| {
+        for (i, actual) in actual.chunks(size_of::<T>()).enumerate() {
+            let column: Vec<_> = operands.iter().map(|operand| operand[i]).collect();
+            let expected = expected(&column);
+            assert_eq!(actual, bytemuck::bytes_of(&expected), "{reducer:?}.{call} of {column:?}");
+        }
+    };
+
+    let (first, last) = (inputs[0].bytes(), inputs[count - 1].bytes());
+    let step = |column: &[T]| T::step(op, column[0], column[count - 1]);
+    check("accumulate", shifted(0).after(|into| reducer.accumulate(into, last)), &step);
+    check("accumulate", shifted(count - 1).after(|into| reducer.accumulate(into, first)), &step);
+    check("combine", shifted(count / 2).after(|into| reducer.combine(into, last, first)), &step);
+    let finished = shifted(0).after(|data| reducer.finish(data, ranks));
+    check("finish", finished, &|column| column[0].finish(op, ranks));
+
+    // The operand that is `into` itself; at `count`, none is.
+    let own = ranks % (count + 1);
+    for (reducer, widened) in [(reducer, false), (reducer.widened(), true)] {
+        let operand = |i: usize| (i != own).then(|| inputs[i].bytes());
+        let folded = shifted(own % count).after(|into| reducer.fold(into, count, operand));
+        check("fold", folded, &|column| T::fold(op, widened, column));
+    }
+}
+
+fn check_type<T: Reference>(table: &'static Table) {
+    let config = Config {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(T::DTYPE as u64),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let cases = (operands::<T>(), 0..8usize, 1..1000usize);
+    let outcome = TestRunner::new(config).run(&cases, |(operands, shift, ranks)| {
+        let reducers = Op::ALL.iter().flat_map(|&op| Reducer::from_table(table, T::DTYPE, op));
+        reducers.for_each(|reducer| check_calls(reducer, &operands, shift, ranks));
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+fn check_table(table: Option<&'static Table>) {
+    let checks: [fn(_); DType::ALL.len()] = [
+        check_type::<f32>,
+        check_type::<f64>,
+        check_type::<f16>,
+        check_type::<bf16>,
+        check_type::<i8>,
+        check_type::<i16>,
+        check_type::<i32>,
+        check_type::<i64>,
+        check_type::<u8>,
+        check_type::<u16>,
+        check_type::<u32>,
+        check_type::<u64>,
+    ];
+    let table = table.expect("this processor lacks the instruction set");
+    checks.iter().for_each(|check| check(table));
+}
+
+#[test]
+fn portable_kernels_match_the_reference() {
+    check_table(isa::portable());
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn avx2_kernels_match_the_reference() {
+    check_table(isa::x86::avx2());
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs AVX-512"]
+fn avx512_kernels_match_the_reference() {
+    check_table(isa::x86::avx512());
+}
+
+fn all_reducers() -> impl Iterator<Item = Reducer> {
+    DType::ALL.iter().flat_map(|&dtype| Op::ALL.iter().flat_map(move |&op| Reducer::new(dtype, op)))
+}
+
+#[test]
+fn only_the_whole_elements_that_all_slices_have_are_touched() {
+    for reducer in all_reducers().flat_map(|reducer| [reducer, reducer.widened()]) {
+        let (long, short) = ([0x35; 100], [0x3a; 43]);
+        let common = short.len() / reducer.dtype.size() * reducer.dtype.size();
+        let calls: [&dyn Fn(&mut [u8]); 5] = [
+            &|into| reducer.accumulate(into, &short),
+            &|into| reducer.combine(into, &long, &short),
+            &|into| reducer.fold(into, 1, |_| Some(&short)),
+            &|into| reducer.fold(into, 2, |i| [Some(&short[..]), None][i]),
+            &|into| reducer.fold(into, 3, |i| [Some(&long[..]), None, Some(&short)][i]),
+        ];
+        for call in calls {
+            let (mut ragged, mut trimmed) = ([0x47; 77], [0x47; 77]);
+            call(&mut ragged);
+            call(&mut trimmed[..common]);
+            assert_eq!(ragged, trimmed, "{reducer:?}");
+        }
+    }
+}
+
+#[test]
+fn no_operands_and_no_ranks_change_nothing() {
+    for reducer in all_reducers() {
+        let mut data = [7; 16];
+        reducer.fold(&mut data, 0, |_| None);
+        reducer.finish(&mut data, 0);
+        assert_eq!(data, [7; 16], "{reducer:?}");
+    }
+}
+
+#[test]
+fn the_destination_may_be_several_operands() {
+    for count in 2..5 {
+        let mut data = [3u8; 5000];
+        Reducer::new(DType::U8, Op::Sum).unwrap().fold(&mut data, count, |_| None);
+        assert_eq!(data, [3 * count as u8; 5000]);
+    }
+}
+
+#[test]
+fn a_widened_sum_keeps_what_rounding_at_each_step_loses() {
+    let sum = |reducer: Reducer| {
+        let mut total = [bf16::from_f32(256.0)];
+        reducer.fold(cast_slice_mut(&mut total), 5, |i| (i > 0).then(|| cast_slice(&[bf16::ONE])));
+        total[0].to_f32()
+    };
+    let reducer = Reducer::new(DType::Bf16, Op::Sum).unwrap();
+    assert_eq!((sum(reducer), sum(reducer.widened())), (256.0, 260.0));
+}
+
+#[test]
+fn only_integer_averages_and_widened_arithmetic_need_a_fold() {
+    for reducer @ Reducer { dtype, op, .. } in all_reducers() {
+        let half = matches!(dtype, DType::F16 | DType::Bf16);
+        let integer_average =
+            op == Op::Average && !half && !matches!(dtype, DType::F32 | DType::F64);
+        let rounds = half && matches!(op, Op::Sum | Op::Product | Op::Average);
+        assert_eq!(reducer.needs_fold(), integer_average, "{reducer:?}");
+        assert_eq!(reducer.widened().needs_fold(), integer_average || rounds, "{reducer:?}");
+    }
+}
+
+#[test]
+fn a_bitwise_operation_on_floats_is_refused_with_what_would_fit() {
+    assert_eq!(all_reducers().count(), 8 * 8 + 4 * 5);
+    assert_eq!(
+        Reducer::new(DType::Bf16, Op::BitXor).unwrap_err().to_string(),
+        "bit-xor is not defined on bf16; use an integer type, or one of \
+         sum, product, min, max, average"
+    );
+}
