@@ -223,10 +223,12 @@ fn all_reducers() -> impl Iterator<Item = Reducer> {
 
 #[test]
 fn only_the_whole_elements_that_all_slices_have_are_touched() {
+    type Call<'a> = &'a dyn Fn(&mut [u8]);
+
     for reducer in all_reducers().flat_map(|reducer| [reducer, reducer.widened()]) {
         let (long, short) = ([0x35; 100], [0x3a; 43]);
         let common = short.len() / reducer.dtype.size() * reducer.dtype.size();
-        let calls: [&dyn Fn(&mut [u8]); 5] = [
+        let calls: [Call; 5] = [
             &|into| reducer.accumulate(into, &short),
             &|into| reducer.combine(into, &long, &short),
             &|into| reducer.fold(into, 1, |_| Some(&short)),
