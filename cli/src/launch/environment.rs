@@ -1,0 +1,91 @@
+//! The variables that tell each rank who it is and where to meet the others.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+use std::{env, io};
+
+use anyhow::{Context, Result, anyhow};
+use socket2::{Domain, Socket, Type};
+
+use super::layout::{Layout, Place};
+
+/// Variables of an enclosing job, which a rank would believe over the ones set here.
+const CONTRADICTING: [&str; 4] =
+    ["TENON_RANK", "TENON_SIZE", "TENON_STORE", "TORCHELASTIC_USE_AGENT_STORE"];
+
+/// What the ranks of one job share. Keep it until they end: it holds their port.
+pub(super) struct Environment {
+    size: usize,
+    port: ReservedPort,
+    secret: OsString,
+}
+
+impl Environment {
+    pub(super) fn new(layout: &Layout) -> Result<Self> {
+        let port = ReservedPort::new().context("cannot find a free port for the job's store")?;
+        let inherited = env::var_os("TENON_SECRET").filter(|secret| !secret.is_empty());
+        let secret = inherited.map_or_else(fresh_secret, Ok)?;
+        Ok(Self { size: layout.size(), port, secret })
+    }
+
+    pub(super) fn apply(&self, command: &mut Command, place: Place) {
+        for name in CONTRADICTING {
+            command.env_remove(name);
+        }
+        command
+            .env("RANK", place.rank.to_string())
+            .env("WORLD_SIZE", self.size.to_string())
+            .env("LOCAL_RANK", place.local_rank.to_string())
+            .env("LOCAL_WORLD_SIZE", place.local_size.to_string())
+            .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
+            .env("MASTER_PORT", self.port.number.to_string())
+            .env("TENON_SECRET", &self.secret)
+            .envs(place.simulated_node.map(|node| ("TENON_NODE", format!("node-{node}"))));
+    }
+}
+
+fn fresh_secret() -> Result<OsString> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| anyhow!("cannot draw a random secret: {error}; set TENON_SECRET"))?;
+    Ok(bytes.map(|byte| format!("{byte:02x}")).concat().into())
+}
+
+/// A free port that stays free for rank 0.
+///
+/// Linux gives a bound port to nobody who asks for any free one, yet lets a socket with
+/// `SO_REUSEADDR` bind it by number while nothing listens on it. Elsewhere the port must be let go,
+/// and another process could take it first.
+struct ReservedPort {
+    number: u16,
+    _holder: Option<Socket>,
+}
+
+impl ReservedPort {
+    fn new() -> io::Result<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        // On every address, since rank 0 may want them all. This socket never listens.
+        socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)).into())?;
+        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { number: address.port(), _holder: cfg!(target_os = "linux").then_some(socket) })
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_reserved_port_is_in_use_except_to_a_listener_that_reuses_addresses() {
+        let port = ReservedPort::new().unwrap();
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.number));
+
+        let stranger = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        assert_eq!(stranger.bind(&address.into()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        TcpListener::bind(address).expect("the standard listener sets SO_REUSEADDR");
+    }
+}

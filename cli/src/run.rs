@@ -1,0 +1,44 @@
+//! `tenon run`: its arguments. The work is in [`launch`](crate::launch).
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use crate::launch::{Job, Layout, Nodes};
+
+/// Starts the ranks of a job on this host
+///
+/// Each rank gets torchrun's variables (RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE,
+/// MASTER_ADDR and MASTER_PORT), a TENON_SECRET for the job, and no standard input. Each line of
+/// its output is prefixed with its rank. If one rank fails, the others are stopped, and the exit
+/// status is that of the first to fail.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_name = "N")]
+    ranks: u16,
+
+    /// Pretend that the ranks are on K nodes, or on nodes of given sizes such as 3+1
+    #[arg(long, value_name = "K")]
+    simulate_nodes: Option<Nodes>,
+
+    /// Let the other ranks carry on when one fails, and succeed if all that no signal killed do
+    #[arg(long)]
+    keep_going: bool,
+
+    /// Let rank 0 write straight to this command's output, with no prefix, as progress bars need
+    #[arg(long)]
+    plain_rank_0: bool,
+
+    /// What each rank runs
+    program: OsString,
+
+    /// The program's arguments
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    args: Vec<OsString>,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let Args { ranks, simulate_nodes, keep_going, plain_rank_0, program, args } = args;
+    let layout = Layout::new(ranks, simulate_nodes)?;
+    Job { program, args, layout, keep_going, plain_rank_0 }.run()
+}
