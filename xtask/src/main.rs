@@ -1,0 +1,31 @@
+//! Chores for Tenon's developers, run as `cargo xtask`.
+
+mod case;
+mod cliffs;
+mod compare;
+mod page;
+mod peer;
+mod plot;
+mod process;
+mod results;
+mod statistics;
+mod tenon;
+mod toolbox;
+mod workspace;
+
+use clap::Parser;
+
+/// Chores for Tenon's developers.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    Compare(compare::Args),
+    Cliffs(cliffs::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Chore::parse() {
+        Chore::Compare(args) => compare::run(&args),
+        Chore::Cliffs(args) => cliffs::run(&args),
+    }
+}

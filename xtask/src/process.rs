@@ -1,0 +1,101 @@
+//! Running other programs, always under a time limit.
+
+use std::io::{Read, Seek};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, kill_process};
+use wait_timeout::ChildExt;
+
+/// Enough to download PyTorch, or to build the workspace from nothing.
+const CHORE_LIMIT: Duration = Duration::from_secs(3600);
+/// For a launcher to stop its ranks.
+const TIME_TO_STOP: Duration = Duration::from_secs(5);
+
+/// What a program printed, and how it ended.
+pub(crate) struct Captured {
+    pub(crate) stdout: String,
+    stderr: String,
+    /// `None` if it ran out of time.
+    status: Option<ExitStatus>,
+}
+
+impl Captured {
+    pub(crate) fn timed_out(&self) -> bool {
+        self.status.is_none()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.status {
+            Some(status) if status.success() => Ok(()),
+            Some(status) => bail!("{status}\n{}", self.stderr.trim_end()),
+            None => bail!("ran out of time"),
+        }
+    }
+}
+
+/// Runs `command` with its output on show, and fails unless it succeeds.
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    match finish(command, CHORE_LIMIT)? {
+        Some(status) if status.success() => Ok(()),
+        Some(status) => bail!("{command:?} failed with {status}"),
+        None => bail!("{command:?} ran out of time"),
+    }
+}
+
+/// Runs `command` for at most `limit`, and keeps whatever it printed by then.
+pub(crate) fn capture(command: &mut Command, limit: Duration) -> Result<Captured> {
+    // Unlike pipes, files need no reader competing with a benchmark for a CPU.
+    let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
+    let status = finish(command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?), limit)?;
+    Ok(Captured { stdout: contents(stdout)?, stderr: contents(stderr)?, status })
+}
+
+fn finish(command: &mut Command, limit: Duration) -> Result<Option<ExitStatus>> {
+    let spawned = command.stdin(Stdio::null()).spawn();
+    let mut child = spawned.with_context(|| format!("cannot start {:?}", command.get_program()))?;
+    let status = child.wait_timeout(limit)?;
+    if status.is_none() {
+        stop(&mut child)?;
+    }
+    Ok(status)
+}
+
+fn stop(child: &mut Child) -> Result<()> {
+    kill_process(Pid::from_child(child), Signal::TERM)?;
+    if child.wait_timeout(TIME_TO_STOP)?.is_none() {
+        child.kill()?;
+        child.wait_timeout(TIME_TO_STOP)?;
+    }
+    Ok(())
+}
+
+fn contents(mut file: impl Read + Seek) -> Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn script(text: &str, limit: Duration) -> Captured {
+        capture(Command::new("sh").args(["-c", text]), limit).unwrap()
+    }
+
+    #[test]
+    fn a_program_that_hangs_is_stopped_and_its_output_kept() {
+        let captured = script("echo 8 1.5; exec sleep 60", Duration::from_secs(1));
+        assert!(captured.timed_out());
+        assert_eq!(captured.stdout, "8 1.5\n");
+    }
+
+    #[test]
+    fn a_failure_is_reported_in_the_programs_own_words() {
+        let captured = script("echo no route >&2; exit 3", Duration::from_secs(60));
+        assert_eq!(captured.check().unwrap_err().to_string(), "exit status: 3\nno route");
+    }
+}

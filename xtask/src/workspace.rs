@@ -1,0 +1,18 @@
+//! Where things are in the checkout.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// A path from the root of the workspace.
+pub(crate) fn path(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(relative)
+}
+
+/// Cargo's target directory, wherever it has been configured to be.
+pub(crate) fn target() -> Result<PathBuf> {
+    let this_program = env::current_exe()?;
+    let target = this_program.ancestors().nth(2).context("run this program as `cargo xtask`")?;
+    Ok(target.to_owned())
+}
