@@ -1,0 +1,285 @@
+//! Resolves a [`Config`] against an environment and this host's interfaces.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::keys::{KEYS, Key, Values};
+use super::values::show_size;
+use super::{Config, alternatives, invalid, launcher};
+use crate::net::Interface;
+use crate::store::{Store, StoreAddress};
+use crate::{Error, Result};
+
+const DEFAULT_TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// A snapshot of environment variables, in which an empty one is unset.
+#[derive(Default)]
+pub(crate) struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    pub(crate) fn of_process() -> Self {
+        let text = |raw: std::ffi::OsString| raw.to_string_lossy().into_owned();
+        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    fn check_names(&self) -> Result<()> {
+        let known: Vec<_> = KEYS.iter().map(Key::variable).chain(["TENON_LOG".into()]).collect();
+        match self.0.keys().find(|name| name.starts_with("TENON_") && !known.contains(name)) {
+            Some(name) => {
+                Err(invalid(format!("unknown variable {name}: {}", alternatives(name, &known))))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl<S: Into<String>> FromIterator<(S, S)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (S, S)>>(variables: I) -> Self {
+        let owned = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Self(owned.filter(|(_, value)| !value.is_empty()).collect())
+    }
+}
+
+/// Where the ranks meet.
+#[derive(Clone)]
+pub(crate) enum StoreChoice {
+    /// A TCP store that rank 0 serves.
+    Hosted(StoreAddress),
+    /// A TCP store that the launcher serves.
+    Launcher(StoreAddress),
+    /// The user's own.
+    Given(Arc<dyn Store>),
+}
+
+impl StoreChoice {
+    pub(crate) fn address(&self) -> Option<&StoreAddress> {
+        match self {
+            Self::Hosted(address) | Self::Launcher(address) => Some(address),
+            Self::Given(_) => None,
+        }
+    }
+}
+
+impl fmt::Debug for StoreChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hosted(address) => write!(f, "the store at {address}"),
+            Self::Launcher(address) => write!(f, "the launcher's store at {address}"),
+            Self::Given(_) => f.write_str("the given store"),
+        }
+    }
+}
+
+/// A configuration that cannot be used.
+#[derive(Debug)]
+pub(crate) struct Unresolved {
+    pub error: Error,
+    /// Settings that are good only for telling the other ranks so, if they can be found at all.
+    /// The rank may lie outside the size.
+    pub fallback: Option<Box<Settings>>,
+}
+
+/// A [`Config`] with the environment, the launcher and the defaults applied, and every value
+/// checked.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    values: Values,
+    rank: usize,
+    size: usize,
+    store: Option<StoreChoice>,
+    interface: Interface,
+}
+
+impl Config {
+    /// Reports the first thing that is wrong, but reads on, to learn whom to tell.
+    pub(crate) fn resolve(&self, env: &Environment) -> Result<Settings, Unresolved> {
+        let mut problems = Vec::from_iter(env.check_names().err());
+        let mut values = Values::default();
+        let mut misplaced = false;
+        for key in KEYS {
+            let variable = key.variable();
+            let outcome = match (self.values.get(key.name), env.get(&variable)) {
+                (Some(text), _) => key.apply(&mut values, text),
+                (None, Some(text)) => key.apply(&mut values, text).map_err(|e| e.during(variable)),
+                (None, None) => Ok(()),
+            };
+            // Falling back to the launcher's value here could disturb some other job.
+            misplaced |= outcome.is_err() && matches!(key.name, "rank" | "size" | "store" | "job");
+            problems.extend(outcome.err());
+        }
+        match (self.settle(values, env, &mut problems), problems.into_iter().next()) {
+            (Ok(settings), None) => Ok(settings),
+            (Err(error), None) => Err(Unresolved { error, fallback: None }),
+            (settings, Some(error)) => {
+                let fallback = settings.ok().filter(|_| !misplaced).map(Box::new);
+                Err(Unresolved { error, fallback })
+            }
+        }
+    }
+
+    /// Fails if the other ranks cannot be found; anything less goes into `problems`.
+    fn settle(
+        &self,
+        mut values: Values,
+        env: &Environment,
+        problems: &mut Vec<Error>,
+    ) -> Result<Settings> {
+        launcher::complete(&mut values, self.store.is_some(), env)?;
+        let store = match (&self.store, values.store.take()) {
+            (Some(store), _) => Some(StoreChoice::Given(store.clone())),
+            (None, Some(at)) if launcher::serves(&at, env) => Some(StoreChoice::Launcher(at)),
+            (None, address) => address.map(StoreChoice::Hosted),
+        };
+        let (rank, size) = place(&values, store.is_some())?;
+        if rank >= size {
+            let message = format!(
+                "rank {rank} is outside a world of size {size}, whose ranks are 0 to {}; correct \
+                 `rank` (RANK) or `size` (WORLD_SIZE)",
+                size - 1
+            );
+            problems.push(invalid(message));
+        }
+        let store = store.filter(|_| size > 1);
+        if size > 1 && store.is_none() {
+            return Err(invalid(format!(
+                "{size} ranks need a store to meet at; set `store=tcp://host:port`, or \
+                 MASTER_ADDR and MASTER_PORT, to a free port on rank 0's host"
+            )));
+        }
+
+        let named = Interface::named(values.interface.as_deref().unwrap_or_default());
+        problems.extend(named.clone().err());
+        let interface = match (named.ok().flatten(), &store) {
+            (Some(interface), _) => interface,
+            (None, None) => Interface::loopback("this is a world of one")?,
+            (None, Some(StoreChoice::Given(store))) if store.is_local() => {
+                Interface::loopback("the store is local to this host")?
+            }
+            (None, Some(store)) => Interface::towards(store.address())?,
+        };
+        let interface = interface.with_ports(values.ports.clone());
+        values.transport.get_or_insert_with(|| DEFAULT_TRANSPORTS.map(String::from).into());
+        Ok(Settings { values, rank, size, store, interface })
+    }
+}
+
+fn place(values: &Values, has_store: bool) -> Result<(usize, usize)> {
+    let missing = match (values.rank, values.size) {
+        (Some(rank), Some(size)) => return Ok((rank, size)),
+        (None, Some(1)) => return Ok((0, 1)),
+        (None, None) if !has_store => return Ok((0, 1)),
+        (None, None) => {
+            "a store is set, but no rank or size; set `rank` and `size`, or RANK and WORLD_SIZE"
+        }
+        (Some(_), None) => "the rank is set, but not the size; set `size` or WORLD_SIZE",
+        (None, Some(_)) => "the size is set, but not the rank; set `rank` or RANK",
+    };
+    Err(invalid(missing))
+}
+
+impl Settings {
+    /// The transports to try, in order and in lower case. `auto` is not expanded.
+    pub fn transports(&self) -> &[String] {
+        self.values.transport.as_deref().unwrap_or_default()
+    }
+
+    /// The entries of the `interface` key; each transport takes those of its kind.
+    pub fn interfaces(&self) -> &[String] {
+        self.values.interface.as_deref().unwrap_or_default()
+    }
+
+    /// The IP interface that this rank listens on.
+    pub fn ip_interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    /// This rank's number, below [`size`](Self::size).
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks, from 1 to 65,536.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The longest that any call waits. Adding it to an `Instant` cannot overflow.
+    pub fn timeout(&self) -> Duration {
+        self.values.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
+    /// The silence after which a rank is given up; never more than the timeout.
+    pub fn heartbeat(&self) -> Duration {
+        self.values.heartbeat.unwrap_or(DEFAULT_HEARTBEAT).min(self.timeout())
+    }
+
+    /// The name that overrides this host's identity.
+    pub fn node(&self) -> Option<&str> {
+        self.values.node.as_deref()
+    }
+
+    /// The collective algorithm that was forced, in lower case.
+    pub fn algorithm(&self) -> Option<&str> {
+        self.values.algorithm.as_deref().filter(|&name| name != "auto")
+    }
+
+    /// Whether the bits of a reduction must be reproducible.
+    pub fn deterministic(&self) -> bool {
+        self.values.deterministic.unwrap_or(false)
+    }
+
+    /// Whether 16-bit floats are summed in `f32`.
+    pub fn accumulate_f32(&self) -> bool {
+        self.values.accumulate == Some("f32")
+    }
+
+    /// The largest message to send eagerly, if set; 0 turns eager sends off.
+    pub fn eager_limit(&self) -> Option<usize> {
+        self.values.eager_limit
+    }
+
+    /// The largest payload of a frame, if set.
+    pub fn frame_size(&self) -> Option<usize> {
+        self.values.frame_size
+    }
+
+    /// The unit in which collectives are pipelined, if set.
+    pub fn segment_size(&self) -> Option<usize> {
+        self.values.segment_size
+    }
+
+    /// The keys that all ranks must agree on, each spelt one way however it was typed.
+    pub(crate) fn shared(&self) -> Vec<(&'static str, String)> {
+        let size = |bytes: Option<usize>| bytes.map_or("(default)".into(), show_size);
+        vec![
+            ("transport", self.transports().join(",")),
+            ("algorithm", self.algorithm().unwrap_or("auto").into()),
+            ("deterministic", self.deterministic().to_string()),
+            ("accumulate", self.values.accumulate.unwrap_or("native").into()),
+            ("eager_limit", size(self.eager_limit())),
+            ("frame_size", size(self.frame_size())),
+            ("segment_size", size(self.segment_size())),
+        ]
+    }
+
+    /// `None` in a world of one.
+    pub(crate) fn store(&self) -> Option<&StoreChoice> {
+        self.store.as_ref()
+    }
+
+    pub(crate) fn secret(&self) -> &[u8] {
+        self.values.secret.as_ref().map_or(&[], |secret| secret.0.as_bytes())
+    }
+
+    pub(crate) fn job(&self) -> Option<&str> {
+        self.values.job.as_deref()
+    }
+}

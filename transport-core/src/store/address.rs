@@ -1,0 +1,68 @@
+//! The host and port of a TCP store.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::{fmt, io};
+
+const EXPECTED: &str = "expected tcp://host:port, with an IPv6 address in brackets";
+
+/// A host that has not been resolved: its name may come to exist only once rank 0 has started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct StoreAddress {
+    host: String,
+    port: u16,
+}
+
+impl StoreAddress {
+    /// The error says what was expected, and repeats none of the input.
+    pub(crate) fn new(host: &str, port: &str) -> Result<Self, String> {
+        let host = host.trim();
+        let host = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+        let in_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        let is_name = !host.is_empty() && host.chars().all(in_name);
+        match (host.parse::<IpAddr>(), port.trim().parse()) {
+            (Err(_), _) if !is_name => Err("expected a host name or an IP address".into()),
+            (Ok(ip), _) if ip.is_unspecified() => {
+                Err("expected an address of rank 0's host that the other ranks can dial".into())
+            }
+            (_, Ok(port @ 1..)) => Ok(Self { host: host.to_owned(), port }),
+            _ => Err("expected a port from 1 to 65535".into()),
+        }
+    }
+
+    pub(crate) fn from_url(url: &str) -> Result<Self, String> {
+        let (scheme, rest) = url.trim().split_once("://").ok_or(EXPECTED)?;
+        let (host, port) = rest.trim_end_matches('/').rsplit_once(':').ok_or(EXPECTED)?;
+        if !scheme.eq_ignore_ascii_case("tcp") || host.contains(':') && !host.ends_with(']') {
+            return Err(EXPECTED.into());
+        }
+        Self::new(host, port)
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// IPv4 comes first, so that every rank tries the same address first.
+    pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let mut addresses: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        Ok(addresses)
+    }
+}
+
+impl From<SocketAddr> for StoreAddress {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl fmt::Display for StoreAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') {
+            write!(f, "tcp://[{host}]:{port}")
+        } else {
+            write!(f, "tcp://{host}:{port}")
+        }
+    }
+}

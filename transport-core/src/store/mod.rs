@@ -1,0 +1,90 @@
+//! Key-value stores, through which ranks find rank 0.
+
+mod address;
+mod memory;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Instant;
+
+pub(crate) use address::StoreAddress;
+use async_trait::async_trait;
+pub use memory::MemoryStore;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A map that every rank can reach. It is used only while ranks connect, and may hold anything
+/// that earlier jobs left in it.
+///
+/// Each operation must be atomic, and visible to all ranks once it returns. The futures are
+/// polled on the thread that connects, outside any async runtime, and dropped at its deadline.
+///
+/// ```
+/// use std::sync::Arc;
+/// use tenon_transport_core::{Config, MemoryStore, Result, Store};
+///
+/// struct Logged(MemoryStore);
+///
+/// #[async_trait::async_trait]
+/// impl Store for Logged {
+///     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+///         eprintln!("set {key}");
+///         self.0.set(key, value).await
+///     }
+///     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+///         self.0.get(key).await
+///     }
+///     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
+///         self.0.add(key, delta).await
+///     }
+/// }
+///
+/// let config = Config::new().rank(0).size(2).with_store(Arc::new(Logged(MemoryStore::new())));
+/// ```
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Creates or replaces a value.
+    async fn set(&self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// The value, or `None` if there is none yet: this does not wait for one.
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
+
+    /// Adds to a counter that starts at zero, and returns the sum.
+    async fn add(&self, key: &str, delta: i64) -> Result<i64>;
+
+    /// Whether only this host can reach the store, so that its ranks may listen on loopback.
+    fn is_local(&self) -> bool {
+        false
+    }
+}
+
+/// Runs an operation of a store on this thread.
+pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>, deadline: Instant) -> Result<T> {
+    struct Unpark(Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return outcome;
+        }
+        match deadline.checked_duration_since(Instant::now()) {
+            Some(left) => thread::park_timeout(left),
+            None => return Err(Error::new(ErrorKind::Timeout, "the store did not answer in time")),
+        }
+    }
+}
+
+/// Adds to a counter that is kept as decimal text, as PyTorch keeps it.
+fn sum(counter: Option<&[u8]>, delta: i64) -> Option<i64> {
+    let Some(text) = counter else { return Some(delta) };
+    str::from_utf8(text).ok()?.parse::<i64>().ok()?.checked_add(delta)
+}
