@@ -2,9 +2,14 @@
 //!
 //! Nothing is encrypted. Without a secret, the key only keeps jobs from mistaking each other.
 
+mod handshake;
+mod lobby;
+
 use std::fmt;
 
+pub(crate) use handshake::{Handshake, Identity, Party, Purpose};
 use hmac::{Hmac, Mac};
+pub(crate) use lobby::{Listeners, Lobby};
 use sha2::Sha256;
 
 use crate::{Error, ErrorKind, Result, WIRE_VERSION};

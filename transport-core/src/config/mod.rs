@@ -20,6 +20,7 @@ use std::time::Duration;
 
 pub use settings::Settings;
 pub(crate) use settings::{Environment, StoreChoice, Unresolved};
+pub(crate) use values::LONGEST;
 pub use values::parse_size;
 
 use crate::store::Store;

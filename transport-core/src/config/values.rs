@@ -10,7 +10,7 @@ use crate::Result;
 pub(super) type Parsed<T> = Result<T, String>;
 
 /// For ever in practice, yet far from overflowing an `Instant`.
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 const MAX_NAME: usize = 255;
 const SIZE_UNITS: [(&str, usize); 3] = [("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];

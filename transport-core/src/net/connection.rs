@@ -9,9 +9,10 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use mio::net::{TcpListener, TcpStream};
-use mio::{Interest, Registry, Token};
+use mio::{Events, Interest, Poll, Registry, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -70,7 +71,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Tokens below this are free for listeners and wakers.
-    pub(crate) const FIRST_TOKEN: usize = 16;
+    const FIRST_TOKEN: usize = 16;
 
     /// Starts to connect. What is sent meanwhile waits, and a failure is reported by a read.
     pub(crate) fn dial(address: SocketAddr, registry: &Registry) -> io::Result<Self> {
@@ -144,6 +145,32 @@ impl Connection {
     /// The next message of at most `limit` bytes. Readiness is reported anew only after `None`.
     pub(crate) fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         self.receive_with(|bytes| Frame::parse(bytes, limit))
+    }
+
+    /// Throws away what has arrived, and fails once the stream has ended.
+    pub(crate) fn discard_input(&mut self) -> io::Result<()> {
+        let everything = |bytes: &[u8]| Ok((!bytes.is_empty()).then_some(((), bytes.len())));
+        while self.receive_with(everything)?.is_some() {}
+        Ok(())
+    }
+
+    /// Repeats `attempt` until it yields, sleeping on the `poll` that this was opened with.
+    pub(crate) fn block_on<T>(
+        &mut self,
+        poll: &mut Poll,
+        deadline: Instant,
+        mut attempt: impl FnMut(&mut Self) -> io::Result<Option<T>>,
+    ) -> io::Result<T> {
+        let mut events = Events::with_capacity(1);
+        loop {
+            if let Some(outcome) = attempt(self)? {
+                return Ok(outcome);
+            }
+            if Instant::now() >= deadline {
+                return Err(io::Error::new(ErrorKind::TimedOut, "no answer in time"));
+            }
+            super::wait(poll, &mut events, Some(deadline))?;
+        }
     }
 
     /// Reads until `parse` finds a message and says how long it was. The end of the stream is

@@ -2,6 +2,11 @@
 
 mod address;
 mod memory;
+mod server;
+mod tcp;
+#[cfg(test)]
+mod tests;
+mod wire;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -12,6 +17,7 @@ use std::time::Instant;
 pub(crate) use address::StoreAddress;
 use async_trait::async_trait;
 pub use memory::MemoryStore;
+pub use tcp::TcpStore;
 
 use crate::{Error, ErrorKind, Result};
 

@@ -1,0 +1,82 @@
+//! What travels on a control link, and what a rank remembers of what was flooded.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// The most that `send` and `flood` carry.
+pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
+pub(super) const MAX_NOTE: usize = MAX_PAYLOAD + 64;
+
+/// How many bytes of past floods are replayed on a new link, counting `FLOOD_COST` more for each.
+const HISTORY: usize = 1 << 20;
+const FLOOD_COST: usize = 1 << 10;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Note {
+    Beat,
+    Message(Arc<[u8]>),
+    Flood {
+        origin: usize,
+        number: u64,
+        payload: Arc<[u8]>,
+    },
+    Failure {
+        rank: usize,
+        dead: bool,
+        error: Error,
+    },
+    /// The last note on a link. The receiver closes it.
+    Goodbye,
+}
+
+/// Every failure and the latest floods, in the order in which they were heard.
+#[derive(Default)]
+pub(super) struct History {
+    notes: VecDeque<Note>,
+    bytes: usize,
+    seen: HashMap<usize, Numbers>,
+}
+
+/// All numbers below `next`, and those that came early.
+#[derive(Default)]
+struct Numbers {
+    next: u64,
+    early: BTreeSet<u64>,
+}
+
+impl History {
+    /// Whether this is the first sight of a flood.
+    pub(super) fn is_new(&mut self, origin: usize, number: u64) -> bool {
+        let Numbers { next, early } = self.seen.entry(origin).or_default();
+        let new = number >= *next && early.insert(number);
+        while early.remove(next) {
+            *next += 1;
+        }
+        new
+    }
+
+    pub(super) fn push(&mut self, note: Note) {
+        self.bytes += cost(&note);
+        self.notes.push_back(note);
+        while self.bytes > HISTORY
+            && let Some(oldest) = self.notes.iter().position(|note| cost(note) > 0)
+        {
+            self.bytes -= self.notes.remove(oldest).as_ref().map_or(0, cost);
+        }
+    }
+
+    pub(super) fn notes(&self) -> impl Iterator<Item = &Note> {
+        self.notes.iter()
+    }
+}
+
+fn cost(note: &Note) -> usize {
+    match note {
+        Note::Flood { payload, .. } => FLOOD_COST + payload.len(),
+        _ => 0,
+    }
+}

@@ -1,0 +1,128 @@
+//! What ranks say to rank 0, and the errors that rendezvous ends in.
+//!
+//! Rank 0 answers each round with a `Result<Vec<_>>`: of [`Entry`] in the first round, and of
+//! bytes afterwards. An error reads the same either way.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Member;
+use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
+
+pub(super) const MAX_CARD: usize = 4 << 10;
+/// The most that one rank may bring to an exchange.
+pub(super) const MAX_PART: usize = 1 << 20;
+/// The limit on a message to rank 0, and on each rank's share of an answer.
+pub(super) const MAX_MESSAGE: usize = MAX_PART + (4 << 10);
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Join(Application),
+    Exchange(Result<Vec<u8>>),
+    /// This rank's deadline has passed, and it would like to know whom it was waiting for.
+    Expired(Duration),
+}
+
+/// What a rank says on arrival.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Application {
+    pub member: Member,
+    pub size: usize,
+    pub shared: Vec<(String, String)>,
+    pub heartbeat: Duration,
+    pub card: Result<Vec<u8>>,
+}
+
+/// What every rank learns about each.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub member: Member,
+    pub heartbeat: Duration,
+    pub card: Vec<u8>,
+}
+
+impl Application {
+    pub(super) fn new(settings: &Settings, member: Member, card: Result<Vec<u8>>) -> Self {
+        let shared =
+            settings.shared().into_iter().map(|(key, value)| (key.into(), value)).collect();
+        Self { member, size: settings.size(), shared, heartbeat: settings.heartbeat(), card }
+    }
+
+    /// Admits `rank`, if it could set itself up and agrees with rank 0's own application.
+    pub(super) fn check(self, rank: usize, leader: &Self) -> Result<Entry> {
+        let name = self.member.name(rank);
+        let card = self.card.map_err(|error| passed_on(error, rank, &name))?;
+        let differ = |key: &str, ours: &dyn Display, theirs: &dyn Display| {
+            let leader = leader.member.name(0);
+            refusal(
+                rank,
+                format!(
+                    "ranks disagree on `{key}`: {leader} has {key}={ours}, but {name} has \
+                     {key}={theirs}; give every rank the same value"
+                ),
+            )
+        };
+        if self.size != leader.size {
+            return Err(differ("size", &leader.size, &self.size));
+        }
+        if rank >= leader.size {
+            return Err(refusal(rank, format!("{name} is outside a world of size {}", self.size)));
+        }
+        match leader.shared.iter().zip(&self.shared).find(|(ours, theirs)| ours != theirs) {
+            Some(((key, ours), (_, theirs))) => Err(differ(key, ours, theirs)),
+            None => Ok(Entry { member: self.member, heartbeat: self.heartbeat, card }),
+        }
+    }
+}
+
+pub(super) fn refusal(rank: usize, message: String) -> Error {
+    Error::new(ErrorKind::Rendezvous, message).blaming([rank])
+}
+
+/// One rank's error as the others see it.
+pub(super) fn passed_on(error: Error, rank: usize, name: &str) -> Error {
+    let error = if error.ranks().is_empty() { error.blaming([rank]) } else { error };
+    error.during(format_args!("{name} could not start"))
+}
+
+pub(super) fn duplicate(rank: usize, evidence: impl Display) -> Error {
+    let remedy = "give every process its own rank, and every job its own store or `job` name";
+    refusal(rank, format!("two ranks have the number {rank}: {evidence}; {remedy}"))
+}
+
+/// For a rank that could not verify rank 0's record. Exactly one of the two versions is ours.
+pub(super) fn outsider(rank: usize, version: u8, leaders_version: u8) -> Error {
+    debug_assert!([version, leaders_version].contains(&WIRE_VERSION));
+    let message = if version == leaders_version {
+        format!(
+            "rank {rank} and rank 0 have different secrets; give every rank the same `secret` \
+             (TENON_SECRET), or none"
+        )
+    } else {
+        format!(
+            "rank {rank} speaks wire version {version}, but rank 0 speaks version \
+             {leaders_version}; build every rank with the same release of Tenon"
+        )
+    };
+    refusal(rank, message)
+}
+
+pub(super) fn lost(rank: usize, name: &str, cause: &std::io::Error) -> Error {
+    let message = format!("{name} died or left during start-up ({cause}); see its output");
+    Error::new(ErrorKind::RankFailed, message).blaming([rank])
+}
+
+/// `what` follows the list of ranks, and must suit one rank as well as many.
+pub(super) fn overdue(ranks: Vec<usize>, what: &str, waited: Duration) -> Error {
+    const SHOWN: usize = 16;
+    let numbers: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    let more = match ranks.len().saturating_sub(SHOWN) {
+        0 => String::new(),
+        rest => format!(" and {rest} more"),
+    };
+    let message = format!("after {waited:?}, {noun} {}{more} {what}", numbers.join(", "));
+    Error::new(ErrorKind::Timeout, message).blaming(ranks)
+}
