@@ -3,14 +3,26 @@
 mod auth;
 mod config;
 mod control;
+mod cpus;
+#[doc(hidden)]
+pub mod engine;
 mod error;
 pub mod net;
+mod registry;
 mod rendezvous;
 mod store;
+#[cfg(feature = "testkit")]
+pub mod testkit;
+mod topology;
+mod transport;
 
 pub use config::{Config, Settings, parse_size};
 pub use error::{Error, ErrorKind, Result};
+pub use registry::Registry;
 pub use store::{MemoryStore, Store, TcpStore};
+pub use transport::{
+    Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Share, Sleep,
+};
 
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
 pub const WIRE_VERSION: u8 = 1;

@@ -5,6 +5,7 @@ mod choice;
 mod connection;
 mod fork;
 mod interface;
+mod switchboard;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -15,6 +16,7 @@ pub use fork::ForkSafe;
 pub(crate) use fork::forks;
 pub use interface::Interface;
 use socket2::{Domain, Socket, Type};
+pub use switchboard::{Line, Switchboard, random};
 
 /// Every rank may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;

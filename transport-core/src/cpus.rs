@@ -1,0 +1,88 @@
+//! How many CPUs the ranks on one machine have between them.
+//!
+//! No rank can tell by itself: a pinned rank sees one CPU, and a rank under a quota sees them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+/// What one rank may run on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cpus {
+    /// The same for all ranks under one kernel, whatever their containers or node names.
+    pub(crate) machine: String,
+    allowed: Vec<u16>,
+    /// The tightest cgroup above this rank, and the CPUs' worth of time that it gets.
+    quota: Option<(String, f64)>,
+}
+
+impl Cpus {
+    pub(crate) fn here() -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let quota = quota().map(|(group, cpus)| (format!("{host}:{group}"), cpus));
+        let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or(host);
+        Self { machine, allowed: allowed(), quota }
+    }
+
+    /// Whether the given ranks of one machine outnumber their CPUs.
+    pub(crate) fn crowded(ranks: &[&Self]) -> bool {
+        let allowed: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.allowed).collect();
+        let quotas: Option<BTreeMap<_, _>> = ranks.iter().map(|rank| rank.quota.clone()).collect();
+        let time = quotas.map_or(f64::INFINITY, |quotas| quotas.values().sum());
+        ranks.len() as f64 > time.min(allowed.len() as f64)
+    }
+}
+
+fn allowed() -> Vec<u16> {
+    #[cfg(target_os = "linux")]
+    if let Ok(set) = rustix::thread::sched_getaffinity(None) {
+        let all = 0..rustix::thread::CpuSet::MAX_CPU;
+        return all.filter(|&cpu| set.is_set(cpu)).map(|cpu| cpu as u16).collect();
+    }
+    (0..std::thread::available_parallelism().map_or(1, |count| count.get() as u16)).collect()
+}
+
+fn quota() -> Option<(String, f64)> {
+    let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let path = membership.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    let read = |path: String| fs::read_to_string(path).ok();
+    let version_1 = || {
+        let allowance = read("/sys/fs/cgroup/cpu/cpu.cfs_quota_us".into())?;
+        Some(allowance + &read("/sys/fs/cgroup/cpu/cpu.cfs_period_us".into())?)
+    };
+    Path::new(path)
+        .ancestors()
+        .filter_map(|group| {
+            let group = group.display().to_string();
+            let limit = read(format!("/sys/fs/cgroup{group}/cpu.max")).or_else(version_1)?;
+            // "max 100000" and "-1 100000" both mean no limit, and neither parses.
+            let mut numbers = limit.split_whitespace().map(str::parse::<u64>);
+            Some((group, numbers.next()?.ok()? as f64 / numbers.next()?.ok()? as f64))
+        })
+        .min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rank(allowed: &[u16], quota: Option<(&str, f64)>) -> Cpus {
+        let quota = quota.map(|(group, cpus)| (group.to_owned(), cpus));
+        Cpus { machine: String::new(), allowed: allowed.to_vec(), quota }
+    }
+
+    #[test]
+    fn ranks_pinned_to_different_cpus_are_not_crowded() {
+        assert!(!Cpus::crowded(&[&rank(&[0], None), &rank(&[1], None)]));
+        assert!(Cpus::crowded(&[&rank(&[0], None), &rank(&[0], None)]));
+    }
+
+    #[test]
+    fn a_quota_counts_once_for_the_ranks_that_share_it() {
+        let (a, b) = (rank(&[0, 1, 2], Some(("a", 1.0))), rank(&[0, 1, 2], Some(("b", 1.0))));
+        assert!(Cpus::crowded(&[&a, &a]));
+        assert!(!Cpus::crowded(&[&a, &b]));
+    }
+}

@@ -1,0 +1,201 @@
+//! Scratch memory that every member of a group can read: collectives with no frames at all.
+//!
+//! Work on a board goes in numbered rounds, the same on every member. In round `r` a member writes
+//! only its own slot `r % SLOTS`, and signals; the others read it after seeing the signal. A member
+//! retires rounds in order, and takes a slot again only when all have retired its last round.
+//! A signal carries the call's stamp, so nothing is read from a rank that made another call.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::call::Stamp;
+use super::context::Context;
+use super::links::Links;
+use super::mesh::{LINE, Mapping, Mesh, PREAMBLE};
+use super::task::Activity;
+use crate::{Error, ErrorKind, Result};
+
+/// The most that a member can publish in one round.
+pub const SLOT_BYTES: usize = 64 << 10;
+/// How many rounds a member can be ahead of another.
+pub const SLOTS: usize = 16;
+
+/// How often a member may signal in one round.
+const PHASES: u64 = 4;
+const RETIRED: usize = PREAMBLE;
+const FIRST_SLOT: usize = RETIRED + LINE;
+const STRIDE: usize = LINE + SLOT_BYTES;
+const BOARD_BYTES: usize = FIRST_SLOT + SLOTS * STRIDE;
+/// A slot begins with the signal and the stamp. A few bytes fit on the same cache line.
+const INLINE: usize = 8 + size_of::<Stamp>();
+const BODY: usize = 64;
+
+#[derive(Default)]
+pub(super) struct BoardState {
+    /// Made when the group first needs it.
+    pub(super) mesh: Option<Mesh>,
+    claimed: u64,
+    retired: u64,
+    /// Rounds below this are known to have a free slot.
+    free: u64,
+    /// Whether there have been stores since sleepers were last looked for.
+    stored: bool,
+}
+
+impl BoardState {
+    #[inline]
+    pub(super) fn slot(&self, rank: usize, round: u64, len: usize) -> Option<*mut u8> {
+        let mapping = self.mesh.as_ref()?.mapping(rank).filter(|_| len <= SLOT_BYTES)?;
+        Some(mapping.bytes(slot(round) + if INLINE + len <= BODY { INLINE } else { BODY }, len))
+    }
+
+    #[inline]
+    pub(super) fn rouse(&mut self, members: &[usize], links: &mut Links) {
+        if std::mem::take(&mut self.stored)
+            && let Some(mesh) = &self.mesh
+        {
+            mesh.rouse(0..members.len(), members, links);
+        }
+    }
+}
+
+/// A task's view of its group's board. A method that returns `false` has the task asked again.
+pub struct Board<'a> {
+    context: &'a mut Context,
+    links: &'a mut Links,
+    stamp: &'a Stamp,
+    activity: &'a mut Activity,
+}
+
+fn slot(round: u64) -> usize {
+    FIRST_SLOT + (round % SLOTS as u64) as usize * STRIDE
+}
+
+fn signal(round: u64, phase: u8) -> u64 {
+    1 + round * PHASES + u64::from(phase) % PHASES
+}
+
+impl<'a> Board<'a> {
+    #[inline]
+    pub(super) fn new(
+        context: &'a mut Context,
+        links: &'a mut Links,
+        stamp: &'a Stamp,
+        activity: &'a mut Activity,
+    ) -> Self {
+        Self { context, links, stamp, activity }
+    }
+
+    /// Takes the next `rounds` rounds, and returns the first. Call it in the first advance.
+    #[inline]
+    pub fn claim(&mut self, rounds: u64) -> u64 {
+        self.context.board.claimed += rounds;
+        self.context.board.claimed - rounds
+    }
+
+    /// Whether the board is mapped, and earlier calls have retired the rounds before `first`.
+    #[inline]
+    pub fn enter(&mut self, first: u64) -> Result<bool> {
+        if self.context.board.retired < first {
+            self.activity.polls = true;
+            return Ok(false);
+        }
+        match &mut self.context.board.mesh {
+            Some(mesh) => mesh.settle(self.links, self.activity),
+            None => self.set_up(),
+        }
+    }
+
+    #[cold]
+    fn set_up(&mut self) -> Result<bool> {
+        let Context { id, ref members, rank, .. } = *self.context;
+        let buffer = self.links.allocate(BOARD_BYTES).ok_or_else(unmapped)??;
+        let others = members.iter().copied().enumerate().filter(|&(other, _)| other != rank);
+        let mesh =
+            Mesh::new((id, 0), (rank, members.len()), others.collect(), buffer, BOARD_BYTES)?;
+        self.context.board.mesh.insert(mesh).settle(self.links, self.activity)
+    }
+
+    #[inline]
+    fn mapping(&self, rank: usize) -> Result<&Mapping> {
+        self.context.board.mesh.as_ref().and_then(|mesh| mesh.mapping(rank)).ok_or_else(unmapped)
+    }
+
+    /// Whether this rank may write its slot for `round`.
+    #[inline]
+    pub fn acquire(&mut self, round: u64) -> Result<bool> {
+        if round < self.context.board.free {
+            return Ok(true);
+        }
+        let mut slowest = (u64::MAX, self.context.rank);
+        for rank in 0..self.context.members.len() {
+            slowest = slowest.min((self.mapping(rank)?.word(RETIRED).load(Acquire), rank));
+        }
+        self.context.board.free = slowest.0.saturating_add(SLOTS as u64);
+        if round < self.context.board.free {
+            return Ok(true);
+        }
+        self.activity.wait_for(self.context.members[slowest.1], self.links)
+    }
+
+    /// Publishes what this rank has written to its slot. Phases of a round ascend from zero.
+    #[inline]
+    pub fn signal(&mut self, round: u64, phase: u8) -> Result<()> {
+        let [flag, stamp @ ..] = self.mapping(self.context.rank)?.words::<5>(slot(round));
+        for (word, value) in stamp.iter().zip(bytemuck::cast::<_, [u64; 4]>(*self.stamp)) {
+            word.store(value, Relaxed);
+        }
+        flag.store(signal(round, phase), Release);
+        self.context.board.stored = true;
+        self.activity.worked = true;
+        Ok(())
+    }
+
+    /// Whether `rank` has signalled `phase` of `round`, in the same call as this rank's.
+    #[inline]
+    pub fn arrived(&mut self, rank: usize, round: u64, phase: u8) -> Result<bool> {
+        let [flag, stamp @ ..] = self.mapping(rank)?.words::<5>(slot(round));
+        let peer = self.context.members[rank];
+        if flag.load(Acquire) >= signal(round, phase) {
+            let theirs: Stamp = bytemuck::cast(stamp.each_ref().map(|word| word.load(Relaxed)));
+            if theirs == *self.stamp {
+                self.activity.worked = true;
+                return Ok(true);
+            }
+            // If it is an earlier call that differed, the watchdog finds out which.
+            self.context.compare(peer, &theirs)?;
+        }
+        self.activity.wait_for(peer, self.links)
+    }
+
+    /// Counts `len` bytes as read from the slot of `rank`.
+    #[inline]
+    pub fn count(&mut self, rank: usize, len: usize) {
+        let link = self.context.members.get(rank).and_then(|&peer| self.links.get_mut(peer));
+        if let Some(link) = link {
+            link.counters.bytes_mapped += len as u64;
+        }
+    }
+
+    /// Ends this rank's reading of the oldest round that it has not retired.
+    #[inline]
+    pub fn retire(&mut self) -> Result<()> {
+        self.context.board.retired += 1;
+        self.mapping(self.context.rank)?.word(RETIRED).store(self.context.board.retired, Release);
+        self.context.board.stored = true;
+        self.activity.worked = true;
+        Ok(())
+    }
+}
+
+#[cold]
+fn unmapped() -> Error {
+    Error::new(ErrorKind::Unavailable, "the ranks of this group do not share memory")
+}
+
+impl std::fmt::Debug for Board<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Board")
+            .field("retired", &self.context.board.retired)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,154 @@
+//! A handle on one group, through which calls enter the engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::context::{Context, Describe, GroupId};
+use super::driver::Driver;
+use super::endpoint::Endpoint;
+use super::pending::{Finished, Pending};
+use super::progress::{Engine, Work};
+use super::traffic::Traffic;
+use super::watchdog::Watch;
+use crate::topology::Topology;
+use crate::{Config, Error, ErrorKind, Registry, Result, Settings};
+
+/// One group's share of an engine. The rank leaves the job when its last channel and its last
+/// pending task are gone.
+pub struct Channel {
+    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) group: usize,
+    pub(super) id: GroupId,
+    members: Arc<[usize]>,
+    rank: usize,
+    describe: Describe,
+}
+
+impl Channel {
+    /// Joins the job, and returns the group of all its ranks. An error from `check` reaches the
+    /// other ranks like any other failure to set up.
+    pub fn connect(
+        config: &Config,
+        registry: &Registry,
+        describe: Describe,
+        check: impl FnOnce(&Settings) -> Result<()>,
+    ) -> Result<Self> {
+        let endpoint = Arc::new(Endpoint::connect(config, registry, check)?);
+        let everyone = (0..endpoint.settings.size()).collect();
+        Self::open(endpoint, GroupId::WORLD, everyone, describe)
+    }
+
+    fn open(
+        endpoint: Arc<Endpoint>,
+        id: GroupId,
+        members: Arc<[usize]>,
+        describe: Describe,
+    ) -> Result<Self> {
+        let me = endpoint.settings.rank();
+        let rank = members.iter().position(|&member| member == me).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidArgument, format!("rank {me} is not in the new group"))
+        })?;
+        let context = Context::new(id, members.clone(), rank, describe, endpoint.names.clone());
+        let group = endpoint.driver.with(|engine| engine.open_group(context))?;
+        Ok(Self { endpoint, group, id, members, rank, describe })
+    }
+
+    /// Makes a group of the given ranks of this one. Its members must all pass the same `ranks`
+    /// and `name`, and never use that name on this channel again.
+    pub fn derive(&self, ranks: &[usize], name: impl IntoIterator<Item = u64>) -> Result<Self> {
+        let members: Arc<[_]> =
+            ranks.iter().filter_map(|&rank| self.members.get(rank).copied()).collect();
+        let id = self.id.derive(name).derive(members.iter().map(|&member| member as u64));
+        Self::open(self.endpoint.clone(), id, members, self.describe)
+    }
+
+    /// This rank's number in the group.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The world's rank of each member.
+    #[inline]
+    pub fn members(&self) -> &Arc<[usize]> {
+        &self.members
+    }
+
+    /// The settings that the world was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.endpoint.settings
+    }
+
+    /// The layout of the world.
+    pub fn topology(&self) -> &Topology {
+        &self.endpoint.topology
+    }
+
+    /// Carries out `work`, cancelling it after `limit`. Whether this returns or unwinds, the task
+    /// is no longer in the engine.
+    #[inline]
+    pub fn run(&self, work: Work, limit: Duration) -> Finished {
+        struct Evict<'a>(&'a Driver, usize);
+        impl Drop for Evict<'_> {
+            fn drop(&mut self) {
+                drop(self.0.with(|engine| engine.evict(self.1)));
+            }
+        }
+        let driver = &*self.endpoint.driver;
+        // Declared before the lock's guard, so that it is dropped after it.
+        let on_unwind;
+        let mut state = match driver.enter() {
+            Ok(state) => state,
+            Err(error) => return Finished { task: work.task, result: Err(error) },
+        };
+        let id = state.engine.admit(self.group, work, Watch::limited(limit));
+        on_unwind = Evict(driver, id);
+        state.engine.launch(id);
+        state = driver.wait(state, |engine| engine.is_ready(id));
+        if let Some(error) = state.engine.ledger.tasks[id].watch.expired.take() {
+            state.engine.cancel(id, error);
+        }
+        let finished = state.engine.collect(id);
+        std::mem::forget(on_unwind);
+        driver.leave(state);
+        finished
+    }
+
+    /// Starts `work`, which goes on in the background.
+    pub fn start(&self, work: Work) -> Pending {
+        Pending::start(self.endpoint.clone(), self.group, work)
+    }
+
+    /// Fails the group on all its members because this rank's call was wrong, and returns `error`
+    /// as that call's result.
+    #[cold]
+    pub fn reject(&self, call: &str, error: Error) -> Error {
+        let me = self.members[self.rank];
+        let error =
+            error.during(format!("{call} on {}", self.endpoint.names.name(me))).blaming([me]);
+        let _ = self.endpoint.driver.with(|engine| engine.revoke(self.group, error.clone()));
+        error
+    }
+
+    /// Takes this rank out of the job: every group that holds it fails, on every rank.
+    pub fn abort(&self, reason: &str) {
+        let _ = self.endpoint.driver.with(|engine| engine.abort(&format!("aborted: {reason}")));
+    }
+
+    /// What has moved between this rank and each peer that it has a data connection to.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.endpoint.driver.with(|engine| engine.links.traffic()).unwrap_or_default()
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        let _ = self.endpoint.driver.with(|engine: &mut Engine| engine.release(self.group));
+    }
+}
+
+impl std::fmt::Debug for Channel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Channel").field("rank", &self.rank).field("members", &self.members).finish()
+    }
+}

@@ -1,0 +1,253 @@
+//! What becomes of groups and tasks when something fails, here or on another rank.
+//!
+//! A group fails as a whole, on every member, with the first cause. The rank that finds the cause
+//! tells all others before its own caller hears, so nobody can mistake its leaving for the cause.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::context::{Context, GroupId};
+use super::frame::violation;
+use super::notice::Notice;
+use super::progress::Engine;
+use crate::control::Event;
+use crate::{Error, ErrorKind};
+
+/// A rank that leaves this soon after a failure is taken to have left because of it.
+const AFTERMATH: Duration = Duration::from_secs(10);
+/// The most characters of a reason that cross the wire.
+const REASON: usize = 2000;
+
+#[derive(Default)]
+pub(super) struct Failures {
+    /// Ranks that died, fell silent or aborted. No group that holds one can work.
+    ranks: BTreeMap<usize, Error>,
+    /// Set once this rank itself is out of the job.
+    pub(super) fatal: Option<Error>,
+    /// The cause that began the latest run of failures.
+    first: Option<(Error, Instant)>,
+}
+
+impl Failures {
+    fn note(&mut self, error: &Error) {
+        self.first.take_if(|(_, when)| when.elapsed() > AFTERMATH);
+        self.first.get_or_insert_with(|| (error.clone(), Instant::now()));
+    }
+
+    /// `error` says that a rank is gone. Puts the blame on what made it go, if something did.
+    fn explain(&self, error: Error) -> Error {
+        match &self.first {
+            Some((cause, when)) if when.elapsed() <= AFTERMATH => {
+                let message = format!("{cause} (after that, {error})");
+                Error::new(cause.kind(), message).blaming(cause.ranks().iter().copied())
+            }
+            _ => error,
+        }
+    }
+}
+
+impl Engine {
+    /// Opens a group. If a member has already failed, so has the group.
+    pub(super) fn open_group(&mut self, mut context: Context) -> usize {
+        let failed = context.members.iter().find_map(|rank| self.failures.ranks.get(rank));
+        context.failure = self.failures.fatal.as_ref().or(failed).cloned();
+        self.ledger.contexts.insert(context)
+    }
+
+    /// Acts on what was found while links were being served. Returns whether there was anything.
+    #[inline]
+    pub(super) fn settle(&mut self) -> bool {
+        let any = !self.ledger.faults.is_empty() || !self.links.departed.is_empty();
+        if any {
+            self.settle_all();
+        }
+        any
+    }
+
+    #[cold]
+    fn settle_all(&mut self) {
+        while let Some(peer) = self.links.departed.pop() {
+            self.links.tell(peer, &Notice::Farewell);
+            self.left(peer);
+        }
+        while !self.ledger.faults.is_empty() {
+            let (group, error) = self.ledger.faults.remove(0);
+            self.revoke(group, error);
+        }
+    }
+
+    /// Fails a group here and on all its members.
+    pub(super) fn revoke(&mut self, group: usize, error: Error) {
+        let context = &self.ledger.contexts.open[group];
+        if context.failure.is_none() {
+            self.links
+                .control
+                .flood(&Notice::Revoke { group: context.id, error: error.clone() }.encode());
+            self.fail_group(group, error);
+        }
+    }
+
+    fn fail_group(&mut self, group: usize, error: Error) {
+        // Ending a task may close its group, and a caller may hold a list of them.
+        let Some(context) = self.ledger.contexts.open.get_mut(group) else { return };
+        if context.failure.is_none() {
+            tracing::warn!("a group of {} has failed: {error}", context.members.len());
+        }
+        let (id, error) = (context.id, context.failure.get_or_insert(error).clone());
+        self.failures.note(&error);
+        let running =
+            self.ledger.tasks.iter().filter(|(_, e)| e.context == group && e.outcome.is_none());
+        for task in running.map(|(task, _)| task).collect::<Vec<_>>() {
+            self.strike(task);
+            self.finish(task, Err(error.clone()));
+        }
+        self.forget(id);
+    }
+
+    fn fail_groups(&mut self, error: &Error, affected: impl Fn(&Context) -> bool) {
+        let groups = self.ledger.contexts.open.iter().filter(|(_, context)| affected(context));
+        for group in groups.map(|(group, _)| group).collect::<Vec<_>>() {
+            self.fail_group(group, error.clone());
+        }
+    }
+
+    /// Removes every transfer of a task.
+    fn strike(&mut self, task: usize) {
+        self.ledger.from_any.retain(|receive| receive.owner.task != task);
+        for peer in self.links.talked_to.clone() {
+            if let Some(link) = self.links.get_mut(peer) {
+                link.strike(task, &self.ledger);
+            }
+        }
+    }
+
+    /// Drops what peers sent for a group that is over.
+    pub(super) fn forget(&mut self, group: GroupId) {
+        for peer in self.links.talked_to.clone() {
+            if let Some(link) = self.links.get_mut(peer) {
+                link.forget(group);
+            }
+        }
+    }
+
+    /// Ends a task that nobody will wait for any longer. A receive that nothing has matched is
+    /// simply withdrawn; anything else leaves peers stuck, so it fails the group.
+    pub(super) fn cancel(&mut self, task: usize, error: Error) {
+        let entry = &self.ledger.tasks[task];
+        match (&entry.outcome, entry.committed) {
+            (Some(_), _) => {}
+            (None, true) => self.revoke(entry.context, error),
+            (None, false) => {
+                self.strike(task);
+                self.finish(task, Err(error));
+            }
+        }
+    }
+
+    /// Takes this rank out of the job. `what` completes a sentence that begins with its name.
+    pub(super) fn abort(&mut self, what: &str) {
+        let (me, what) = (self.links.me, what.chars().take(REASON).collect::<String>());
+        let message = format!("{} {what}", self.links.names.name(me));
+        let error = self.failures.explain(Error::new(ErrorKind::Aborted, message).blaming([me]));
+        if self.failures.fatal.is_none() {
+            self.links.control.flood(&Notice::Abort { error: error.clone() }.encode());
+        }
+        self.withdraw(error);
+    }
+
+    fn withdraw(&mut self, error: Error) {
+        let error = self.failures.fatal.get_or_insert(error).clone();
+        self.fail_groups(&error, |_| true);
+        self.links.shut_down();
+    }
+
+    fn rank_failed(&mut self, rank: usize, error: Error) {
+        self.failures.note(&error);
+        let error = self.failures.ranks.entry(rank).or_insert(error).clone();
+        self.fail_groups(&error, |context| context.members.contains(&rank));
+        self.links.lose(rank, error);
+    }
+
+    fn left(&mut self, peer: usize) {
+        let message = format!(
+            "{} has left the job, but a call still needs it; all ranks must make the same calls",
+            self.links.names.name(peer)
+        );
+        let error = Error::new(ErrorKind::RankFailed, message).blaming([peer]);
+        self.cut_off(peer, self.failures.explain(error));
+    }
+
+    /// Stops talking to `peer`. Only groups that go on to need it fail.
+    pub(super) fn cut_off(&mut self, peer: usize, error: Error) {
+        self.links.lose(peer, error);
+        self.strand(peer);
+    }
+
+    /// Fails the groups that have transfers with `peer`, which is gone.
+    pub(super) fn strand(&mut self, peer: usize) {
+        if let (Some(link), Err(error)) = (self.links.get(peer), self.links.require(peer)) {
+            let groups = link.tasks().map(|task| self.ledger.tasks[task].context);
+            self.ledger.faults.extend(groups.map(|group| (group, error.clone())));
+        }
+    }
+
+    /// Handles the control thread's events. Returns whether there were any.
+    pub(super) fn read_mail(&mut self) -> bool {
+        let mut events = Vec::new();
+        self.links.control.take_events(&mut events);
+        let any = !events.is_empty();
+        for event in events {
+            match event {
+                Event::Message { from, payload } => match Notice::decode(&payload) {
+                    Some(notice) => self.notice(from, notice),
+                    None => self.cut_off(from, violation("an unreadable notice").blaming([from])),
+                },
+                Event::Left { rank } => self.left(rank),
+                Event::Failed { rank, error, .. } => {
+                    self.rank_failed(rank, self.failures.explain(error))
+                }
+                Event::Fenced { error } => self.withdraw(error),
+            }
+        }
+        self.links.flush(&mut self.ledger);
+        any
+    }
+
+    fn notice(&mut self, from: usize, notice: Notice) {
+        match notice {
+            Notice::Address { address, nonce } => {
+                if self.links.require(from).is_ok()
+                    && self.failures.fatal.is_none()
+                    && let Err(error) = self.links.join(from, &address, &nonce)
+                {
+                    // The peer would wait for an answer until its timeout.
+                    self.abort(&format!("could not accept a connection: {error}"));
+                }
+            }
+            Notice::Stalled { group, calls } => self.check_stall(from, group, &calls),
+            Notice::RollCall { group } => {
+                self.links.tell(from, &Notice::Present { group, position: self.position(group) });
+            }
+            Notice::Present { group, position } => {
+                if let Some(index) = self.ledger.contexts.index(group) {
+                    self.ledger.contexts.open[index].roll.insert(from, (position, Instant::now()));
+                }
+            }
+            Notice::Revoke { group, error } => self.revoked(group, error),
+            Notice::Abort { error } => self.rank_failed(from, error),
+            Notice::Leaving => self.links.see_off(from),
+            Notice::Farewell => self.left(from),
+        }
+    }
+
+    fn revoked(&mut self, group: GroupId, error: Error) {
+        self.failures.note(&error);
+        let contexts = &mut self.ledger.contexts;
+        if let Some(index) = contexts.index(group) {
+            self.fail_group(index, error);
+        } else if !contexts.dropped.contains_key(&group) {
+            contexts.stillborn.entry(group).or_insert(error);
+            self.forget(group);
+        }
+    }
+}

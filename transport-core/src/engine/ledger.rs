@@ -1,0 +1,160 @@
+//! The tasks in the engine, and everything that a link must consult to serve them.
+//!
+//! A task is named in links and in `from_any` only while it is running: it completes once it has
+//! no transfers, and fails only after they have been struck out.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use slab::Slab;
+
+use super::call::Stamp;
+use super::context::Contexts;
+use super::frame::{Header, Label};
+use super::task::Task;
+use super::watchdog::Watch;
+use crate::{Error, Result};
+
+/// One task and the engine's notes on it.
+pub(super) struct Entry {
+    pub(super) task: Box<dyn Task>,
+    pub(super) context: usize,
+    pub(super) stamp: Stamp,
+    pub(super) collective: bool,
+    /// Transfers that have been posted and have not completed.
+    pub(super) transfers: usize,
+    /// Whether anything it did can be seen by a peer, which makes it too late to withdraw.
+    pub(super) committed: bool,
+    /// Whether it is in `Ledger::runnable`.
+    pub(super) queued: bool,
+    /// A rank that it waits for other than through a transfer.
+    pub(super) awaits: Option<usize>,
+    pub(super) outcome: Option<Result<()>>,
+    pub(super) watch: Watch,
+    pub(super) waker: Option<Waker>,
+    /// Its buffers, if nobody will collect it.
+    pub(super) estate: Option<Box<dyn Send>>,
+}
+
+/// One transfer of one task.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Owner {
+    pub(super) task: usize,
+    pub(super) transfer: usize,
+}
+
+/// A posted receive.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Receive {
+    pub(super) owner: Owner,
+    pub(super) label: Label,
+    /// Grows with each receive, so it both orders them and names them in grants.
+    pub(super) ticket: u64,
+    /// The room for the message, and once matched its length.
+    pub(super) len: usize,
+    pub(super) filled: usize,
+    pub(super) granted: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub(super) tasks: Slab<Entry>,
+    pub(super) contexts: Contexts,
+    pub(super) runnable: VecDeque<usize>,
+    /// Unmatched receives from any rank, oldest first.
+    pub(super) from_any: VecDeque<Receive>,
+    /// Failures found in the middle of serving a link, to be acted on after it.
+    pub(super) faults: Vec<(usize, Error)>,
+    /// Tasks that have no outcome yet.
+    pub(super) running: usize,
+    /// The sum of their transfers.
+    pub(super) transfers: usize,
+    tickets: u64,
+}
+
+impl Ledger {
+    pub(super) fn ticket(&mut self) -> u64 {
+        self.tickets += 1;
+        self.tickets
+    }
+
+    pub(super) fn schedule(&mut self, task: usize) {
+        if !std::mem::replace(&mut self.tasks[task].queued, true) {
+            self.runnable.push_back(task);
+        }
+    }
+
+    pub(super) fn source(&self, owner: Owner) -> &[u8] {
+        self.tasks[owner.task].task.source(owner.transfer)
+    }
+
+    pub(super) fn complete(&mut self, owner: Owner, peer: usize, len: usize) {
+        let entry = &mut self.tasks[owner.task];
+        entry.task.completed(owner.transfer, peer, len);
+        entry.transfers -= 1;
+        self.transfers -= 1;
+        self.schedule(owner.task);
+    }
+
+    /// Hands a task the next piece of a matched message.
+    pub(super) fn deliver(&mut self, receive: &mut Receive, piece: &[u8]) {
+        let (task, transfer) = (&mut self.tasks[receive.owner.task].task, receive.owner.transfer);
+        match task.target(transfer) {
+            Some(target) => target[receive.filled..][..piece.len()].copy_from_slice(piece),
+            None => task.absorb(transfer, receive.filled, piece),
+        }
+        receive.filled += piece.len();
+    }
+
+    /// Matches `receive` with the message that `header` heads, unless they disagree.
+    pub(super) fn accept(
+        &mut self,
+        peer: usize,
+        receive: Receive,
+        header: &Header,
+    ) -> Option<Receive> {
+        let entry = &mut self.tasks[receive.owner.task];
+        entry.committed = true;
+        let room = receive.len as u64;
+        let fits = if entry.collective { header.len == room } else { header.len <= room };
+        if fits && header.stamp == entry.stamp {
+            return Some(Receive { len: header.len as usize, ..receive });
+        }
+        self.refuse(peer, receive, header);
+        None
+    }
+
+    #[cold]
+    fn refuse(&mut self, peer: usize, receive: Receive, header: &Header) {
+        let entry = &mut self.tasks[receive.owner.task];
+        let context = &self.contexts.open[entry.context];
+        let (theirs, mine) = (&header.stamp, &entry.stamp);
+        let error = if theirs.history != mine.history {
+            // An earlier call differed. The task stalls, and the watchdog finds out which.
+            entry.awaits = Some(peer);
+            return;
+        } else if theirs.call != mine.call && entry.collective {
+            context.mismatch(peer, theirs, mine)
+        } else if theirs.call != mine.call {
+            let sent = format!("sent a {}", (context.describe)(&theirs.call));
+            let wanted = format!("expected a {}", (context.describe)(&mine.call));
+            context.contrast(peer, &sent, &wanted, "use one element type on both sides")
+        } else {
+            let elements = |bytes: u64| bytes / u64::from(mine.call.element_size.max(1));
+            let sent = format!("sent {} elements", elements(header.len));
+            let wanted = format!("passed a buffer for {}", elements(receive.len as u64));
+            context.contrast(peer, &sent, &wanted, "make the counts agree")
+        };
+        self.faults.push((entry.context, error));
+    }
+
+    /// Checks the call behind a frame that matched nothing. Returns whether to keep the frame.
+    pub(super) fn admit(&mut self, peer: usize, header: &Header) -> bool {
+        if let Some(index) = self.contexts.index(header.group).filter(|_| header.is_collective())
+            && let Err(error) = self.contexts.open[index].compare(peer, &header.stamp)
+        {
+            self.faults.push((index, error));
+        }
+        !self.contexts.is_over(header.group)
+    }
+}

@@ -1,0 +1,31 @@
+//! The pair that joins a rank to itself, so that sending to oneself is no special case.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, Read, Write};
+
+use crate::{Pair, Result};
+
+/// A queue of bytes.
+#[derive(Default)]
+pub(in crate::engine) struct Loopback(VecDeque<u8>);
+
+/// Sends wait while this much is unread.
+const BACKLOG: usize = 1 << 20;
+
+impl Pair for Loopback {
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn connect(&mut self, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize> {
+        Ok(if self.0.len() < BACKLOG { self.0.write_vectored(bytes)? } else { 0 })
+    }
+
+    fn try_recv(&mut self, into: &mut [u8]) -> Result<usize> {
+        Ok(self.0.read(into)?)
+    }
+}

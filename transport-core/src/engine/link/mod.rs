@@ -1,0 +1,219 @@
+//! The protocol with one peer.
+//!
+//! A small message goes eagerly, if there is credit for it: the receiver has promised room for
+//! that many unexpected bytes. Any other is announced, granted once a receive matches it, and then
+//! read straight into its destination. Grants need no credit, so no group can block another.
+//! A collective grants a large message as it posts the receive, which hides the round trip.
+
+mod inbound;
+mod loopback;
+mod outbound;
+mod reader;
+mod stash;
+
+use std::collections::VecDeque;
+
+use self::inbound::Body;
+pub(super) use self::loopback::Loopback;
+use self::outbound::{Outbound, Stream};
+use self::reader::Reader;
+use self::stash::Stash;
+use super::context::GroupId;
+use super::frame::{GRAIN, HEADER, Header, Kind, Label, MAX_PAYLOAD};
+use super::ledger::{Ledger, Owner, Receive};
+use super::traffic::Counters;
+use crate::{Error, ErrorKind, Memory, Pair, Result};
+
+/// Credit is counted in units of this many bytes.
+const CREDIT_UNIT: usize = HEADER;
+/// The bytes of eager messages, headers included, that may await a receive.
+const CREDIT_BYTES: usize = 1 << 20;
+/// The most announcements, early grants or offers that a peer may have waiting here, of each.
+pub(super) const MAX_WAITING: usize = 1 << 16;
+/// Queues start with room for this many, so that steady use allocates nothing.
+const ROOM: usize = 64;
+
+/// The credit that an eager message of `len` bytes takes.
+fn cost(len: usize) -> usize {
+    1 + len.div_ceil(CREDIT_UNIT)
+}
+
+/// The thresholds of one link.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    /// `None` when no message may go eagerly.
+    eager: Option<usize>,
+    frame: usize,
+}
+
+impl Limits {
+    pub(super) fn new(eager: usize, frame: usize) -> Self {
+        let frame = frame.clamp(GRAIN, MAX_PAYLOAD) / GRAIN * GRAIN;
+        Self { eager: (eager > 0).then_some(eager.min(CREDIT_BYTES / 2)), frame }
+    }
+
+    fn is_small(&self, len: usize) -> bool {
+        self.eager.is_some_and(|limit| len <= limit)
+    }
+}
+
+/// A buffer that the peer has let this rank map.
+pub(super) struct Offer {
+    pub(super) group: GroupId,
+    pub(super) number: u64,
+    pub(super) memory: Memory,
+}
+
+pub(super) struct Link {
+    peer: usize,
+    limits: Limits,
+    /// The proof that the peer's first frame must bring; `None` once it has.
+    challenge: Option<[u8; 32]>,
+    /// Whether the peer's last frame has arrived.
+    pub(super) ended: bool,
+
+    outbound: Outbound,
+    /// Credit left to spend.
+    credit: usize,
+    /// Announced sends, oldest first.
+    announced: VecDeque<(Header, Owner)>,
+    /// Grants that came before their sends.
+    early_grants: VecDeque<(Label, u64)>,
+
+    reader: Reader,
+    body: Option<Body>,
+    /// Credit that the peer has spent and not been given back.
+    spent: usize,
+    /// Unmatched receives, oldest first.
+    posted: VecDeque<Receive>,
+    /// Matched receives whose data is still to come.
+    filling: VecDeque<Receive>,
+    stash: Stash,
+
+    pub(super) offers: Vec<Offer>,
+    pub(super) counters: Counters,
+}
+
+impl Link {
+    pub(super) fn new(peer: usize, limits: Limits) -> Self {
+        Self {
+            peer,
+            limits,
+            challenge: None,
+            ended: false,
+            outbound: Outbound::new(),
+            credit: CREDIT_BYTES / CREDIT_UNIT,
+            announced: VecDeque::with_capacity(ROOM),
+            early_grants: VecDeque::with_capacity(ROOM),
+            reader: Reader::new(),
+            body: None,
+            spent: 0,
+            posted: VecDeque::with_capacity(ROOM),
+            filling: VecDeque::with_capacity(ROOM),
+            stash: Stash::new(),
+            offers: Vec::new(),
+            counters: Counters::default(),
+        }
+    }
+
+    /// Opens the conversation with `proof`, and demands `expected` of the peer.
+    pub(super) fn greet(&mut self, proof: [u8; 32], expected: [u8; 32]) {
+        self.challenge = Some(expected);
+        self.outbound.push_first(Header::new(Kind::Hello), proof.to_vec());
+    }
+
+    /// Queues a frame for the peer's engine itself.
+    pub(super) fn say(&mut self, header: Header, payload: Vec<u8>) {
+        self.outbound.push_note(header, payload);
+    }
+
+    /// Starts sending the message that `header` describes.
+    pub(super) fn send(&mut self, header: Header, owner: Owner) -> Result<()> {
+        let len = header.len as usize;
+        self.counters.messages_sent += 1;
+        if self.limits.is_small(len) && cost(len) <= self.credit {
+            self.credit -= cost(len);
+            self.outbound.push_message(header.as_kind(Kind::Eager), owner);
+        } else if let Some((_, ticket)) = take(&mut self.early_grants, |g| g.0 == header.label()) {
+            self.outbound.push_stream(Stream::new(header, owner, ticket));
+        } else if self.announced.len() < MAX_WAITING {
+            self.announced.push_back((header, owner));
+            self.say(header.as_kind(Kind::Announce), Vec::new());
+        } else {
+            let message = format!(
+                "{MAX_WAITING} sends to rank {} await a receive; wait for some before starting more",
+                self.peer
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        Ok(())
+    }
+
+    /// Matches `receive` with a message that came early, or else posts it.
+    pub(super) fn receive(&mut self, mut receive: Receive, header: Header, ledger: &mut Ledger) {
+        if let Some(arrival) = self.stash.take(receive.label) {
+            return self.claim(receive, arrival, ledger);
+        }
+        let large = header.is_collective() && !self.limits.is_small(receive.len);
+        if large && self.posted.len() < MAX_WAITING {
+            self.grant(&mut receive, header);
+        }
+        self.posted.push_back(receive);
+    }
+
+    fn grant(&mut self, receive: &mut Receive, mut header: Header) {
+        if !std::mem::replace(&mut receive.granted, true) {
+            header.len = receive.ticket;
+            self.say(header.as_kind(Kind::Grant), Vec::new());
+        }
+    }
+
+    /// When the oldest message that would match `label` arrived, as a ticket.
+    pub(super) fn oldest(&self, label: Label) -> Option<u64> {
+        self.stash.oldest(label)
+    }
+
+    /// Writes what it can, and returns whether that was anything.
+    pub(super) fn flush(&mut self, pair: &mut dyn Pair, ledger: &mut Ledger) -> Result<bool> {
+        self.spent -= self.outbound.prepare(self.limits.frame);
+        let written = self.outbound.write(pair, self.peer, ledger)?;
+        self.counters.bytes_sent += written as u64;
+        Ok(written > 0)
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        !self.outbound.is_empty()
+    }
+
+    /// The tasks that have a transfer here, some more than once.
+    pub(super) fn tasks(&self) -> impl Iterator<Item = usize> {
+        let receives = self.posted.iter().chain(&self.filling);
+        let receives = receives.chain(self.body.as_ref().and_then(Body::receive));
+        let sends = self.announced.iter().map(|&(_, owner)| owner).chain(self.outbound.owners());
+        receives.map(|receive| receive.owner).chain(sends).map(|owner| owner.task)
+    }
+
+    /// Forgets the transfers of `task`, leaving both streams whole for other groups.
+    pub(super) fn strike(&mut self, task: usize, ledger: &Ledger) {
+        self.posted.retain(|receive| receive.owner.task != task);
+        self.filling.retain(|receive| receive.owner.task != task);
+        self.announced.retain(|(_, owner)| owner.task != task);
+        self.outbound.strike(task, ledger);
+        if let Some(body) = &mut self.body {
+            body.strike(task);
+        }
+    }
+
+    /// Drops what the peer sent for a group that is over.
+    pub(super) fn forget(&mut self, group: GroupId) {
+        self.early_grants.retain(|(label, _)| label.group != group);
+        self.offers.retain(|offer| offer.group != group);
+        let credit = self.stash.forget(group);
+        self.outbound.refund(credit);
+    }
+}
+
+/// Removes the first item that `wanted` accepts.
+fn take<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> Option<T> {
+    queue.remove(queue.iter().position(wanted)?)
+}

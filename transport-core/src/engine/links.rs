@@ -1,0 +1,395 @@
+//! The devices, and this rank's link to each peer. A pair is made when either side first needs it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::context::GroupId;
+use super::frame::{Header, Kind};
+use super::ledger::Ledger;
+use super::link::{Limits, Link, Loopback};
+use super::notice::Notice;
+use super::traffic::Traffic;
+use crate::auth::Key;
+use crate::control::Control;
+use crate::rendezvous::Members;
+use crate::topology::Topology;
+use crate::{Buffer, Device, Error, ErrorKind, Pair, PairId, Result, Settings, Sleep};
+
+/// An open device.
+struct Rail {
+    device: Box<dyn Device>,
+    limits: Limits,
+    /// Whether it has made a pair. Others are not polled.
+    used: bool,
+}
+
+pub(super) struct Connection {
+    pub(super) link: Link,
+    /// `None` once it has ended or broken. The link keeps what it had received.
+    pair: Option<Box<dyn Pair>>,
+    /// What this side published, until the other side's address arrives.
+    published: Option<(Vec<u8>, [u8; 16])>,
+    /// Whether it is in `Links::readable`, in `Links::writable`, and counted in `Links::busy`.
+    readable: bool,
+    writable: bool,
+    busy: bool,
+    /// The peer has said that it is leaving, and awaits a farewell.
+    leaving: bool,
+}
+
+/// A pair that broke for no reason known yet. The control channel usually supplies one shortly.
+pub(super) struct Breakage {
+    pub(super) peer: usize,
+    pub(super) error: Error,
+    pub(super) when: Instant,
+}
+
+pub(super) struct Links {
+    pub(super) me: usize,
+    pub(super) names: Members,
+    pub(super) control: Arc<Control>,
+    topology: Arc<Topology>,
+    key: Key,
+    rails: Vec<Option<Rail>>,
+    connections: Vec<Option<Box<Connection>>>,
+    /// The peers that have a connection.
+    pub(super) talked_to: Vec<usize>,
+    /// Why each peer that can no longer be talked to cannot.
+    gone: Vec<Option<Error>>,
+    /// Peers that have said goodbye and have nothing left to read.
+    pub(super) departed: Vec<usize>,
+    pub(super) broken: Vec<Breakage>,
+    readable: Vec<usize>,
+    writable: Vec<usize>,
+    active: Vec<PairId>,
+    /// How many connections need driving even if no task does.
+    pub(super) busy: usize,
+    /// The next pass must poll the devices.
+    pub(super) poll_soon: bool,
+}
+
+impl Links {
+    pub(super) fn new(
+        settings: &Settings,
+        devices: Vec<Option<Box<dyn Device>>>,
+        topology: Arc<Topology>,
+        control: Arc<Control>,
+        names: Members,
+        key: Key,
+    ) -> Self {
+        let rail = |device: Box<dyn Device>| {
+            let info = device.info();
+            let eager = settings.eager_limit().unwrap_or(info.eager_limit);
+            let limits = Limits::new(eager, settings.frame_size().unwrap_or(info.frame_size));
+            tracing::info!("opened {}, with {limits:?}", info.description);
+            Rail { device, limits, used: false }
+        };
+        let size = settings.size();
+        Self {
+            me: settings.rank(),
+            names,
+            control,
+            topology,
+            key,
+            rails: devices.into_iter().map(|device| device.map(rail)).collect(),
+            connections: (0..size).map(|_| None).collect(),
+            talked_to: Vec::new(),
+            gone: vec![None; size],
+            departed: Vec::new(),
+            broken: Vec::new(),
+            readable: Vec::with_capacity(size),
+            writable: Vec::with_capacity(size),
+            active: Vec::with_capacity(2 * size),
+            busy: 0,
+            poll_soon: false,
+        }
+    }
+
+    pub(super) fn tell(&self, peer: usize, notice: &Notice) {
+        if peer != self.me {
+            self.control.send(peer, &notice.encode());
+        }
+    }
+
+    /// Fails if `peer` can no longer be talked to.
+    pub(super) fn require(&self, peer: usize) -> Result<()> {
+        self.gone[peer].clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn get(&self, peer: usize) -> Option<&Link> {
+        self.connections[peer].as_ref().map(|connection| &connection.link)
+    }
+
+    /// The link to `peer`, for changes that queue no frame.
+    pub(super) fn get_mut(&mut self, peer: usize) -> Option<&mut Link> {
+        self.connections[peer].as_mut().map(|connection| &mut connection.link)
+    }
+
+    /// The link to `peer`, connected if need be, and due to be flushed.
+    pub(super) fn open(&mut self, peer: usize) -> Result<&mut Link> {
+        Ok(&mut self.connection(peer)?.link)
+    }
+
+    fn connection(&mut self, peer: usize) -> Result<&mut Connection> {
+        let connection = match self.connections[peer].take() {
+            Some(connection) => connection,
+            None => self.dial(peer)?,
+        };
+        let connection = self.connections[peer].insert(connection);
+        if !std::mem::replace(&mut connection.writable, true) {
+            self.writable.push(peer);
+        }
+        Ok(connection)
+    }
+
+    #[cold]
+    fn dial(&mut self, peer: usize) -> Result<Box<Connection>> {
+        self.require(peer)?;
+        let route = self.topology.route(self.me, peer);
+        let Some(rail) = route.and_then(|route| self.rails[route].as_mut()) else {
+            let message = format!("no transport reaches {}", self.names.name(peer));
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        };
+        let link = Link::new(peer, rail.limits);
+        let (pair, published) = if peer == self.me {
+            (Box::<Loopback>::default() as Box<dyn Pair>, None)
+        } else {
+            let pair = rail.device.pair(PairId(peer));
+            rail.used = true;
+            let pair = pair.map_err(|error| error.during(self.over(peer)))?;
+            let (address, nonce) = (pair.address(), crate::net::random()?);
+            tracing::debug!("opening {}", self.over(peer));
+            self.tell(peer, &Notice::Address { address: address.clone(), nonce });
+            (pair, Some((address, nonce)))
+        };
+        self.talked_to.push(peer);
+        let (pair, readable, writable, busy, leaving) = (Some(pair), false, false, false, false);
+        Ok(Box::new(Connection { link, pair, published, readable, writable, busy, leaving }))
+    }
+
+    /// Names the connection to `peer`, for messages.
+    fn over(&self, peer: usize) -> String {
+        let transport = self.topology.transport(self.me, peer).unwrap_or_default();
+        format!("the {transport} connection from rank {} to {}", self.me, self.names.name(peer))
+    }
+
+    /// Connects to the address that `peer` has published.
+    pub(super) fn join(&mut self, peer: usize, address: &[u8], nonce: &[u8; 16]) -> Result<()> {
+        let (key, me) = (self.key.clone(), (self.me as u64).to_le_bytes());
+        let connection = self.connection(peer)?;
+        if let (Some((own, own_nonce)), Some(pair)) =
+            (connection.published.take(), &mut connection.pair)
+        {
+            let them = (peer as u64).to_le_bytes();
+            let ours = key.prove(&[b"data", &me, &own, &own_nonce, &them, address, nonce]);
+            let theirs = key.prove(&[b"data", &them, address, nonce, &me, &own, &own_nonce]);
+            connection.link.greet(ours, theirs);
+            match pair.connect(address) {
+                Ok(()) => self.mark_readable(peer),
+                Err(error) => self.break_off(peer, error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets `peer` map `buffer` as the group's buffer `number`, unless that must wait.
+    pub(super) fn offer(
+        &mut self,
+        peer: usize,
+        group: GroupId,
+        number: u64,
+        buffer: &dyn Buffer,
+    ) -> Result<bool> {
+        self.require(peer)?;
+        let connection = self.connection(peer)?;
+        let pair = connection.pair.as_mut().filter(|_| connection.published.is_none());
+        let Some(sharer) = pair.and_then(|pair| pair.sharer()) else { return Ok(false) };
+        match sharer.export(buffer) {
+            Ok(true) => {
+                let mut header = Header::new(Kind::Offer);
+                (header.group, header.tag) = (group, number);
+                connection.link.say(header, buffer.remote_key());
+                Ok(true)
+            }
+            Ok(false) => Ok(false),
+            Err(error) => {
+                self.break_off(peer, error);
+                Ok(false)
+            }
+        }
+    }
+
+    /// Makes a buffer that the peers which share memory with this rank can map.
+    pub(super) fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Buffer>>> {
+        self.rails
+            .iter_mut()
+            .flatten()
+            .find_map(|rail| Some(rail.device.allocator()?.allocate(len)))
+    }
+
+    fn mark_readable(&mut self, peer: usize) {
+        if let Some(Some(connection)) = self.connections.get_mut(peer)
+            && !std::mem::replace(&mut connection.readable, true)
+        {
+            self.readable.push(peer);
+        }
+    }
+
+    pub(super) fn has_readable(&self) -> bool {
+        !self.readable.is_empty()
+    }
+
+    /// Asks the devices which pairs need attention.
+    pub(super) fn poll(&mut self) -> Result<()> {
+        self.poll_soon = false;
+        for rail in self.rails.iter_mut().flatten().filter(|rail| rail.used) {
+            rail.device.poll(&mut self.active)?;
+        }
+        while let Some(PairId(peer)) = self.active.pop() {
+            self.mark_readable(peer);
+        }
+        Ok(())
+    }
+
+    pub(super) fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
+        self.poll_soon = true;
+        let mut used = self.rails.iter_mut().flatten().filter(|rail| rail.used);
+        used.try_for_each(|rail| rail.device.arm(sleep))
+    }
+
+    /// Gives each readable link a turn. Returns whether anything arrived.
+    pub(super) fn read(&mut self, ledger: &mut Ledger) -> bool {
+        let mut progressed = false;
+        for index in (0..self.readable.len()).rev() {
+            let peer = self.readable[index];
+            let Some(connection) = &mut self.connections[peer] else { continue };
+            let turn = match &mut connection.pair {
+                Some(pair) if connection.published.is_none() => {
+                    Some(connection.link.read(&mut **pair, ledger))
+                }
+                _ => None,
+            };
+            if !matches!(&turn, Some(Ok(turn)) if !turn.drained) {
+                connection.readable = false;
+                self.readable.swap_remove(index);
+            }
+            // What was read may need an answer, and the device may have meant room to write.
+            if connection.link.has_output() && !std::mem::replace(&mut connection.writable, true) {
+                self.writable.push(peer);
+            }
+            if connection.link.ended {
+                connection.pair = None;
+                self.review(peer);
+            }
+            match turn {
+                Some(Ok(turn)) => progressed |= turn.progressed,
+                Some(Err(error)) => self.break_off(peer, error),
+                None => {}
+            }
+        }
+        progressed
+    }
+
+    /// Makes one write on each link that may have room. Returns whether anything left.
+    pub(super) fn flush(&mut self, ledger: &mut Ledger) -> bool {
+        let mut progressed = false;
+        for index in (0..self.writable.len()).rev() {
+            let peer = self.writable[index];
+            let Some(connection) = &mut self.connections[peer] else { continue };
+            let wrote = match &mut connection.pair {
+                Some(pair) if connection.published.is_none() => {
+                    connection.link.flush(&mut **pair, ledger)
+                }
+                _ => Ok(false),
+            };
+            if !(matches!(wrote, Ok(true)) && connection.link.has_output()) {
+                connection.writable = false;
+                self.writable.swap_remove(index);
+            }
+            match wrote {
+                Ok(true) if peer == self.me => self.mark_readable(peer),
+                Err(ref error) => self.break_off(peer, error.clone()),
+                Ok(_) => {}
+            }
+            progressed |= matches!(wrote, Ok(true));
+            self.review(peer);
+        }
+        progressed
+    }
+
+    /// Brings the count of busy connections, and the list of departed peers, up to date.
+    fn review(&mut self, peer: usize) {
+        let Some(connection) = &mut self.connections[peer] else { return };
+        if connection.leaving && connection.pair.is_none() {
+            connection.leaving = false;
+            self.departed.push(peer);
+        }
+        let busy =
+            connection.pair.is_some() && (connection.leaving || connection.link.has_output());
+        self.busy = self.busy + usize::from(busy) - usize::from(connection.busy);
+        connection.busy = busy;
+    }
+
+    #[cold]
+    fn break_off(&mut self, peer: usize, error: Error) {
+        let error = error.during(format!("{} failed", self.over(peer))).blaming([peer]);
+        tracing::debug!("{error}");
+        self.broken.push(Breakage { peer, error, when: Instant::now() });
+        self.close(peer);
+    }
+
+    fn close(&mut self, peer: usize) {
+        if let Some(connection) = &mut self.connections[peer] {
+            connection.pair = None;
+        }
+        self.review(peer);
+    }
+
+    /// Reads on until the last frame of `peer`, which is leaving.
+    pub(super) fn see_off(&mut self, peer: usize) {
+        match &mut self.connections[peer] {
+            Some(connection) => connection.leaving = true,
+            None => self.departed.push(peer),
+        }
+        self.review(peer);
+    }
+
+    /// Stops talking to `peer`. The first reason given stands.
+    pub(super) fn lose(&mut self, peer: usize, error: Error) {
+        self.gone[peer].get_or_insert(error);
+        self.broken.retain(|breakage| breakage.peer != peer);
+        self.close(peer);
+    }
+
+    /// Sends the last frame to every peer.
+    pub(super) fn say_goodbye(&mut self) {
+        for peer in self.talked_to.clone() {
+            if let (Ok(()), Ok(link)) = (self.require(peer), self.open(peer)) {
+                link.say(Header::new(Kind::Bye), Vec::new());
+                self.tell(peer, &Notice::Leaving);
+            }
+        }
+    }
+
+    /// Whether some peer has yet to read this rank's last frame.
+    pub(super) fn lingers(&self) -> bool {
+        self.talked_to.iter().any(|&peer| peer != self.me && self.gone[peer].is_none())
+    }
+
+    /// Closes every pair and device.
+    pub(super) fn shut_down(&mut self) {
+        for peer in self.talked_to.clone() {
+            self.close(peer);
+        }
+        self.rails.fill_with(|| None);
+    }
+
+    pub(super) fn traffic(&self) -> Vec<Traffic> {
+        let reports = self.connections.iter().enumerate().filter(|&(peer, _)| peer != self.me);
+        let reports = reports.filter_map(|(peer, connection)| {
+            let transport = self.topology.transport(self.me, peer)?;
+            Some(connection.as_ref()?.link.counters.report(peer, transport))
+        });
+        reports.collect()
+    }
+}

@@ -1,0 +1,140 @@
+//! One buffer on each member of a group, mapped by all the members that share memory with it.
+//!
+//! Each buffer begins with a flag that its owner raises before sleeping. Whoever then stores
+//! something that the owner may be waiting for lowers the flag and sends it a frame.
+
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use super::context::GroupId;
+use super::frame::{Header, Kind, violation};
+use super::links::Links;
+use super::task::Activity;
+use crate::{Buffer, Memory, Result};
+
+/// Two cache lines, since CPUs fetch them in pairs.
+pub(super) const LINE: usize = 128;
+/// Where the user of a mesh may start to lay out its own data.
+pub(super) const PREAMBLE: usize = LINE;
+
+/// The memory of one member, at least as long as the mesh asked for.
+pub(super) struct Mapping(Memory);
+
+impl Mapping {
+    fn new(memory: Memory, len: usize) -> Result<Self> {
+        if memory.len() < len || !memory.as_ptr().addr().is_multiple_of(LINE) {
+            return Err(violation(format!("a buffer of {} bytes, not {len}", memory.len())));
+        }
+        Ok(Self(memory))
+    }
+
+    /// The address of `len` bytes at `offset`. Callers lay out within the size that they chose.
+    pub(super) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.0.len() && len <= self.0.len() - offset);
+        self.0.as_ptr().wrapping_add(offset)
+    }
+
+    /// The words at `offset`, which must never be accessed in any other way.
+    pub(super) fn words<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: the words are in bounds and aligned, `self` keeps them alive, and `Memory`
+        // promises that they are initialised and that no plain reference to them exists.
+        unsafe { &*self.bytes(offset, 8 * N).cast() }
+    }
+
+    pub(super) fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.words::<1>(offset)[0]
+    }
+}
+
+pub(super) struct Mesh {
+    group: GroupId,
+    number: u64,
+    len: usize,
+    rank: usize,
+    buffer: Box<dyn Buffer>,
+    /// By rank in the group, this rank included.
+    mappings: Vec<Option<Mapping>>,
+    /// The members, as (group's rank, world's rank), that have not been offered the buffer.
+    unoffered: Vec<(usize, usize)>,
+    /// Those whose own offer has not come.
+    unmapped: Vec<(usize, usize)>,
+    settled: bool,
+}
+
+impl Mesh {
+    /// Begins to swap `buffer` with `sharers`. All members give the same `number` and `len`.
+    pub(super) fn new(
+        (group, number): (GroupId, u64),
+        (rank, size): (usize, usize),
+        sharers: Vec<(usize, usize)>,
+        buffer: Box<dyn Buffer>,
+        len: usize,
+    ) -> Result<Self> {
+        let mut mappings: Vec<_> = (0..size).map(|_| None).collect();
+        mappings[rank] = Some(Mapping::new(buffer.memory().clone(), len)?);
+        let (unoffered, unmapped) = (sharers.clone(), sharers);
+        Ok(Self { group, number, len, rank, buffer, mappings, unoffered, unmapped, settled: false })
+    }
+
+    /// Carries the swap on, and returns whether it is complete.
+    pub(super) fn settle(&mut self, links: &mut Links, activity: &mut Activity) -> Result<bool> {
+        if self.settled {
+            return Ok(true);
+        }
+        links.poll_soon = true;
+        for index in (0..self.unoffered.len()).rev() {
+            if links.offer(self.unoffered[index].1, self.group, self.number, &*self.buffer)? {
+                self.unoffered.swap_remove(index);
+            }
+        }
+        for index in (0..self.unmapped.len()).rev() {
+            let (rank, peer) = self.unmapped[index];
+            let Some(offers) = links.get_mut(peer).map(|link| &mut link.offers) else { continue };
+            let wanted = (self.group, self.number);
+            if let Some(at) = offers.iter().position(|offer| (offer.group, offer.number) == wanted)
+            {
+                self.mappings[rank] = Some(Mapping::new(offers.swap_remove(at).memory, self.len)?);
+                self.unmapped.swap_remove(index);
+            }
+        }
+        if let Some(&(_, peer)) = self.unmapped.first().or(self.unoffered.first()) {
+            return activity.wait_for(peer, links);
+        }
+        // Every sharer has its mapping, so the descriptor behind the key is no longer needed.
+        self.buffer.revoke()?;
+        self.settled = true;
+        activity.worked = true;
+        Ok(true)
+    }
+
+    pub(super) fn mapping(&self, rank: usize) -> Option<&Mapping> {
+        self.mappings.get(rank)?.as_ref()
+    }
+
+    /// Asks to be woken. The caller must look once more at what it waits for before it sleeps.
+    pub(super) fn doze(&self) {
+        if let Some(own) = self.mapping(self.rank) {
+            own.word(0).store(1, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+        }
+    }
+
+    /// Wakes those of `ranks` that may have slept through this rank's stores.
+    pub(super) fn rouse(
+        &self,
+        ranks: std::ops::Range<usize>,
+        members: &[usize],
+        links: &mut Links,
+    ) {
+        fence(Ordering::SeqCst);
+        for rank in ranks.filter(|&rank| rank != self.rank) {
+            if let Some(asleep) = self.mapping(rank).map(|mapping| mapping.word(0))
+                && asleep.load(Ordering::Relaxed) != 0
+                && asleep.swap(0, Ordering::Relaxed) != 0
+                && let Ok(link) = links.open(members[rank])
+            {
+                link.say(Header::new(Kind::Nudge), Vec::new());
+            }
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! The one engine under every transport: framing, matching, flow control, deadlines and failure.
+//!
+//! This module is the interface between Tenon's own crates. Programs use groups and windows
+//! instead, and it is outside the promise of stability.
+//!
+//! All state lies behind one lock, and whoever holds it may drive any task (`driver`). A pass of
+//! `progress` advances tasks, which post transfers to `links`, each of which speaks the protocol
+//! of `link` over a pair. News from the control thread is handled in `failure`, and the passing of
+//! time in `watchdog`.
+
+mod board;
+mod call;
+mod channel;
+mod context;
+mod driver;
+mod endpoint;
+mod failure;
+mod frame;
+mod ledger;
+mod link;
+mod links;
+mod mesh;
+mod notice;
+mod pending;
+mod progress;
+mod task;
+mod traffic;
+mod watchdog;
+
+pub use board::{Board, SLOT_BYTES, SLOTS};
+pub use call::{Call, mix};
+pub use channel::Channel;
+pub use context::Describe;
+pub use driver::call_out;
+pub use pending::{Finished, Pending};
+pub use progress::Work;
+pub use task::{Io, Task};
+pub use traffic::Traffic;
+
+pub use crate::topology::Topology;

@@ -1,0 +1,47 @@
+//! What one rank's engine tells another's over the control channel.
+
+use serde::{Deserialize, Serialize};
+
+use super::call::{Call, Stamp};
+use super::context::GroupId;
+use crate::Error;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Notice {
+    /// The sender's side of a pair, and the challenge that the other side's first frame answers.
+    Address { address: Vec<u8>, nonce: [u8; 16] },
+    /// The sender waits for the receiver in the last of `calls`. Do they agree on them?
+    Stalled { group: GroupId, calls: Vec<Stamp> },
+    /// The sender is about to time out, and asks how far the receiver has come.
+    RollCall { group: GroupId },
+    /// The answer to a roll call.
+    Present { group: GroupId, position: Position },
+    /// To all: the group has failed.
+    Revoke { group: GroupId, error: Error },
+    /// To all: the sender gives up.
+    Abort { error: Error },
+    /// The sender has sent its last frame, and lingers until that has been read. Closing a socket
+    /// earlier could lose what is still in it.
+    Leaving,
+    /// The answer to `Leaving`.
+    Farewell,
+}
+
+/// How far a rank has come on one group.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Position {
+    NotMade,
+    Open { calls: u64, last: Option<Call> },
+    Dropped,
+}
+
+impl Notice {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        // Writing plain data to a vector cannot fail.
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+}

@@ -1,0 +1,320 @@
+//! The engine's state, and one pass of moving everything forward. Nothing here blocks.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
+use std::time::Instant;
+
+use super::call::{Call, Stamp};
+use super::failure::Failures;
+use super::frame::{Header, Kind, POINT_TO_POINT};
+use super::ledger::{Entry, Ledger, Owner, Receive};
+use super::links::Links;
+use super::pending::Finished;
+use super::task::{Activity, Io, Post, Task};
+use super::watchdog::Watch;
+use crate::{Error, ErrorKind, Result};
+
+/// However busy the engine is, it polls the devices, reads its mail and looks at the clock once in
+/// so many passes.
+const POLL_EVERY: u32 = 32;
+const MAIL_EVERY: u32 = 64;
+const SWEEP_EVERY: u32 = 1024;
+
+/// A task, and the call that it carries out.
+pub struct Work {
+    /// What the call's peers must agree with.
+    pub call: Call,
+    /// Whether all members make the call, in the same order.
+    pub collective: bool,
+    /// The state machine.
+    pub task: Box<dyn Task>,
+}
+
+impl std::fmt::Debug for Work {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Work").field("call", &self.call).finish_non_exhaustive()
+    }
+}
+
+/// What must happen outside the lock, because it runs the user's code.
+#[derive(Default)]
+pub(super) struct Deferred {
+    pub(super) wakers: Vec<Waker>,
+    pub(super) orphans: Vec<(Box<dyn Task>, Box<dyn Send>)>,
+}
+
+impl Deferred {
+    pub(super) fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.orphans.is_empty()
+    }
+}
+
+pub(super) struct Engine {
+    pub(super) links: Links,
+    pub(super) ledger: Ledger,
+    pub(super) failures: Failures,
+    pub(super) deferred: Deferred,
+    /// Whether a task has ended or expired since the other waiting threads were last told.
+    pub(super) news: bool,
+    /// Raised by the control thread when it has events.
+    mail: Arc<AtomicBool>,
+    posts: Vec<Post>,
+    passes: u32,
+}
+
+impl Engine {
+    pub(super) fn new(links: Links, mail: Arc<AtomicBool>) -> Self {
+        let (ledger, failures, deferred) = Default::default();
+        let posts = Vec::with_capacity(64);
+        Self { links, ledger, failures, deferred, news: false, mail, posts, passes: 0 }
+    }
+
+    /// Whether anything needs driving.
+    pub(super) fn has_work(&self) -> bool {
+        self.ledger.running > 0 || self.links.busy > 0 || self.has_mail()
+    }
+
+    fn has_mail(&self) -> bool {
+        self.mail.load(Ordering::Relaxed)
+    }
+
+    /// Numbers the call and takes its task in. The caller then arranges to take it out again
+    /// whatever happens, and calls [`launch`](Self::launch).
+    #[inline]
+    pub(super) fn admit(&mut self, group: usize, work: Work, watch: Watch) -> usize {
+        if self.has_mail() {
+            self.guarded(Self::collect_mail);
+        }
+        let Work { call, collective, task } = work;
+        let context = &mut self.ledger.contexts.open[group];
+        let stamp =
+            if collective { context.log.record(call) } else { Stamp { call, ..Stamp::default() } };
+        context.holders += 1;
+        self.ledger.running += 1;
+        self.ledger.tasks.insert(Entry {
+            task,
+            context: group,
+            stamp,
+            collective,
+            transfers: 0,
+            committed: collective,
+            queued: false,
+            awaits: None,
+            outcome: None,
+            watch,
+            waker: None,
+            estate: None,
+        })
+    }
+
+    /// Takes a new task as far as it goes without waiting.
+    #[inline]
+    pub(super) fn launch(&mut self, id: usize) {
+        match self.ledger.contexts.open[self.ledger.tasks[id].context].failure.clone() {
+            Some(error) => self.finish(id, Err(error)),
+            None => {
+                self.guarded(|engine| engine.advance(id) | engine.push_on());
+            }
+        }
+    }
+
+    /// Moves everything that can move, a little. Returns whether anything did.
+    pub(super) fn pass(&mut self) -> bool {
+        self.guarded(|engine| {
+            engine.passes = engine.passes.wrapping_add(1);
+            let running = engine.ledger.running;
+            let mut progressed = engine.push_on();
+            if engine.ledger.running < running {
+                return true;
+            }
+            progressed |= engine.pull_in();
+            // Mail comes last, so that what a rank sent before it died is still received.
+            if engine.has_mail() && (!progressed || engine.passes.is_multiple_of(MAIL_EVERY)) {
+                progressed |= engine.collect_mail();
+            }
+            if engine.passes.is_multiple_of(SWEEP_EVERY) {
+                engine.sweep(Instant::now());
+            }
+            progressed
+        })
+    }
+
+    /// Runs code that calls into transports and tasks. If one panics, the world fails with that.
+    pub(super) fn guarded(&mut self, step: impl FnOnce(&mut Self) -> bool) -> bool {
+        catch_unwind(AssertUnwindSafe(|| step(self) | self.settle())).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            self.posts.clear();
+            self.abort(&format!("panicked in a transport or a reduction: {text}"));
+            true
+        })
+    }
+
+    fn collect_mail(&mut self) -> bool {
+        self.mail.swap(false, Ordering::Acquire) && self.read_mail()
+    }
+
+    /// Advances the runnable tasks, and writes what they posted.
+    fn push_on(&mut self) -> bool {
+        let mut progressed = false;
+        for _ in 0..self.ledger.runnable.len() {
+            if let Some(id) = self.ledger.runnable.pop_front() {
+                self.ledger.tasks[id].queued = false;
+                progressed |= self.advance(id);
+            }
+        }
+        progressed | self.links.flush(&mut self.ledger)
+    }
+
+    /// Reads what has arrived.
+    fn pull_in(&mut self) -> bool {
+        // Tasks that only watch shared memory need no system call between looks.
+        let ledger = &self.ledger;
+        let only_memory = ledger.transfers == 0 && ledger.running > 0 && self.links.busy == 0;
+        let wanted = !only_memory && !self.links.has_readable();
+        if (wanted || self.links.poll_soon || self.passes.is_multiple_of(POLL_EVERY))
+            && let Err(error) = self.links.poll()
+        {
+            self.abort(&format!("lost a device: {error}"));
+        }
+        // A read that got nothing may still mean that there is room to write.
+        self.links.has_readable() && (self.links.read(&mut self.ledger) | self.push_on())
+    }
+
+    fn advance(&mut self, id: usize) -> bool {
+        let entry = &mut self.ledger.tasks[id];
+        let group = entry.context;
+        let mut io = Io {
+            context: &mut self.ledger.contexts.open[group],
+            links: &mut self.links,
+            posts: &mut self.posts,
+            stamp: &entry.stamp,
+            activity: Activity::default(),
+        };
+        let mut result = entry.task.advance(&mut io);
+        let Io { context, links, activity, .. } = io;
+        entry.awaits = activity.awaits.or(entry.awaits.filter(|_| entry.transfers > 0));
+        // Looking for sleepers takes a fence, so it waits until the task has nothing better to do.
+        if !activity.worked || !activity.polls {
+            context.board.rouse(&context.members, links);
+        }
+        let posted = !self.posts.is_empty();
+        if posted {
+            let mut posts = std::mem::take(&mut self.posts);
+            for post in posts.drain(..) {
+                result = result.and_then(|done| self.post(id, post).map(|()| done));
+            }
+            self.posts = posts;
+        }
+        match result {
+            Ok(true) if self.ledger.tasks[id].transfers == 0 => {
+                self.finish(id, Ok(()));
+                return true;
+            }
+            Ok(_) if activity.polls => self.ledger.schedule(id),
+            Ok(_) => {}
+            Err(error) => self.ledger.faults.push((group, error)),
+        }
+        posted || activity.worked
+    }
+
+    fn post(&mut self, id: usize, post: Post) -> Result<()> {
+        let ticket = self.ledger.ticket();
+        self.ledger.transfers += 1;
+        let entry = &mut self.ledger.tasks[id];
+        entry.transfers += 1;
+        entry.committed |= post.sends;
+        let mut header = Header::new(Kind::Eager);
+        header.group = self.ledger.contexts.open[entry.context].id;
+        header.tag =
+            if entry.collective { post.tag & !POINT_TO_POINT } else { post.tag | POINT_TO_POINT };
+        (header.len, header.stamp) = (post.len as u64, entry.stamp);
+        let (owner, label) = (Owner { task: id, transfer: post.transfer }, header.label());
+        let receive = Receive { owner, label, ticket, len: post.len, filled: 0, granted: false };
+        let peer = post.peer.or_else(|| {
+            let peers = self.links.talked_to.iter();
+            let waiting =
+                peers.filter_map(|&peer| Some((self.links.get(peer)?.oldest(label)?, peer)));
+            waiting.min().map(|(_, peer)| peer)
+        });
+        match peer {
+            Some(peer) if post.sends => {
+                self.links.require(peer)?;
+                self.links.open(peer)?.send(header, owner)?;
+            }
+            Some(peer) => {
+                // A rank that has left may have sent the message first.
+                self.links.open(peer)?.receive(receive, header, &mut self.ledger);
+                if self.links.require(peer).is_err() {
+                    self.strand(peer);
+                }
+            }
+            None => self.ledger.from_any.push_back(receive),
+        }
+        Ok(())
+    }
+
+    /// Gives a task its outcome. No link may still name it.
+    pub(super) fn finish(&mut self, id: usize, outcome: Result<()>) {
+        let entry = &mut self.ledger.tasks[id];
+        self.ledger.running -= 1;
+        self.ledger.transfers -= std::mem::take(&mut entry.transfers);
+        if std::mem::take(&mut entry.queued) {
+            self.ledger.runnable.retain(|&other| other != id);
+        }
+        entry.outcome = Some(outcome);
+        self.news = true;
+        if let Some(waker) = entry.waker.take() {
+            self.deferred.wakers.push(waker);
+        }
+        if let Some(buffers) = entry.estate.take() {
+            let orphan = self.collect(id).task;
+            self.deferred.orphans.push((orphan, buffers));
+        }
+    }
+
+    /// Takes a task that has its outcome out of the engine.
+    pub(super) fn collect(&mut self, id: usize) -> Finished {
+        let outcome = self.ledger.tasks[id].outcome.take();
+        let outcome = outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Aborted, "cancelled")));
+        let result = outcome.map_err(|error| self.attribute(id, error));
+        let Entry { task, context, .. } = self.ledger.tasks.remove(id);
+        self.release(context);
+        Finished { task, result }
+    }
+
+    /// Says in which call `error` struck.
+    #[cold]
+    pub(super) fn attribute(&self, id: usize, error: Error) -> Error {
+        let entry = &self.ledger.tasks[id];
+        let context = &self.ledger.contexts.open[entry.context];
+        let mut call = (context.describe)(&entry.stamp.call);
+        if entry.collective {
+            call += &format!(" #{}", context.log.ordinal(entry.stamp.seq));
+        }
+        error.during(format!("{call} on rank {}", self.links.me))
+    }
+
+    /// Gives up one hold on a group, and closes it if that was the last.
+    pub(super) fn release(&mut self, group: usize) {
+        let context = &mut self.ledger.contexts.open[group];
+        context.holders -= 1;
+        if context.holders == 0 {
+            let id = context.id;
+            self.ledger.contexts.remove(group);
+            self.ledger.faults.retain(|&(faulty, _)| faulty != group);
+            self.forget(id);
+        }
+    }
+
+    /// Asks the peers on every board that is in use to wake this rank.
+    pub(super) fn doze(&mut self) {
+        self.links.poll_soon = true;
+        for &id in &self.ledger.runnable {
+            let context = &self.ledger.contexts.open[self.ledger.tasks[id].context];
+            context.board.mesh.iter().for_each(|mesh| mesh.doze());
+        }
+    }
+}

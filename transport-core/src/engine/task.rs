@@ -1,0 +1,123 @@
+//! The contract between the engine and a piece of work such as one collective call.
+//!
+//! The engine holds no pointer into a task's memory. It asks for the bytes each time that it moves
+//! some, so taking a task out of the engine is all that it takes to detach them.
+
+use std::any::Any;
+
+use super::board::Board;
+use super::call::Stamp;
+use super::context::Context;
+use super::links::Links;
+use crate::{Error, Result};
+
+/// A state machine that the engine drives from whichever thread is waiting.
+///
+/// A task names each of its transfers with a number of its own choosing.
+pub trait Task: Any + Send {
+    /// Starts what can start, and returns whether nothing is left to start. The task is complete
+    /// once that holds and its transfers are. Called at first, and after any transfer completes.
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool>;
+
+    /// The whole message of a send.
+    fn source(&self, transfer: usize) -> &[u8];
+
+    /// Where a receive goes, or `None` to have it passed to [`absorb`](Self::absorb).
+    fn target(&mut self, transfer: usize) -> Option<&mut [u8]>;
+
+    /// Takes the piece of a message that starts at `offset`, which is a multiple of eight.
+    fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
+        let _ = (transfer, offset, piece);
+    }
+
+    /// Notes that a transfer of `len` bytes, with the world's rank `peer`, is complete.
+    fn completed(&mut self, transfer: usize, peer: usize, len: usize);
+}
+
+/// A transfer that a task has asked for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Post {
+    pub(super) sends: bool,
+    /// The world's rank; `None` receives from any.
+    pub(super) peer: Option<usize>,
+    pub(super) transfer: usize,
+    pub(super) tag: u64,
+    pub(super) len: usize,
+}
+
+/// What a task did during one call of `advance`, besides posting.
+#[derive(Default)]
+pub(super) struct Activity {
+    /// It moved data or state forward by itself.
+    pub(super) worked: bool,
+    /// No transfer will announce what it waits for, so it must be asked again.
+    pub(super) polls: bool,
+    /// The world's rank that it polls for.
+    pub(super) awaits: Option<usize>,
+}
+
+/// What a task can do while it advances. Ranks are its group's.
+pub struct Io<'a> {
+    pub(super) context: &'a mut Context,
+    pub(super) links: &'a mut Links,
+    pub(super) posts: &'a mut Vec<Post>,
+    pub(super) stamp: &'a Stamp,
+    pub(super) activity: Activity,
+}
+
+impl Io<'_> {
+    /// Sends the `len` bytes of [`Task::source`]. Only the low 63 bits of `tag` count.
+    pub fn send(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
+        let peer = Some(self.context.world_rank(to)?);
+        self.posts.push(Post { sends: true, peer, transfer, tag, len });
+        Ok(())
+    }
+
+    /// Receives from one rank, or from any. A message of a collective must have exactly `len`
+    /// bytes, and any other at most that.
+    pub fn recv(
+        &mut self,
+        transfer: usize,
+        from: Option<usize>,
+        tag: u64,
+        len: usize,
+    ) -> Result<()> {
+        let peer = from.map(|from| self.context.world_rank(from)).transpose()?;
+        self.posts.push(Post { sends: false, peer, transfer, tag, len });
+        Ok(())
+    }
+
+    /// Asks to be advanced again at once: the task stopped only to let others have a turn.
+    pub fn pause(&mut self) {
+        self.activity.worked = true;
+        self.activity.polls = true;
+    }
+
+    /// The address of the `len` bytes that `rank` publishes on the board in `round`, once the task
+    /// has entered it.
+    #[inline]
+    pub fn slot(&self, rank: usize, round: u64, len: usize) -> Option<*mut u8> {
+        self.context.board.slot(rank, round, len)
+    }
+
+    /// The group's board, for a group whose ranks all share memory.
+    #[inline]
+    pub fn board(&mut self) -> Board<'_> {
+        Board::new(self.context, self.links, self.stamp, &mut self.activity)
+    }
+}
+
+impl Activity {
+    /// Notes that the task waits for `peer` to write to shared memory.
+    pub(super) fn wait_for(&mut self, peer: usize, links: &Links) -> Result<bool, Error> {
+        self.polls = true;
+        self.awaits = Some(peer);
+        links.require(peer).map(|()| false)
+    }
+}
+
+impl std::fmt::Debug for Io<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Io").field("stamp", &self.stamp).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,48 @@
+//! What has moved between this rank and each peer.
+
+/// The running totals of one link.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counters {
+    pub(super) bytes_sent: u64,
+    pub(super) bytes_received: u64,
+    pub(super) messages_sent: u64,
+    pub(super) messages_received: u64,
+    pub(super) bytes_mapped: u64,
+}
+
+/// What has moved between this rank and one peer, over all the groups of a world.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The peer's rank in the world.
+    pub peer: usize,
+    /// The transport that joins the two.
+    pub transport: String,
+    /// Bytes written to the connection, headers included.
+    pub bytes_sent: u64,
+    /// Bytes read from the connection, headers included.
+    pub bytes_received: u64,
+    /// Messages sent. A collective sends one for each step of each segment.
+    pub messages_sent: u64,
+    /// Messages received.
+    pub messages_received: u64,
+    /// Bytes that this rank loaded from or stored to the peer's memory, with no message.
+    pub bytes_mapped: u64,
+}
+
+impl Counters {
+    pub(super) fn report(self, peer: usize, transport: &str) -> Traffic {
+        let Self { bytes_sent, bytes_received, messages_sent, messages_received, bytes_mapped } =
+            self;
+        let transport = transport.to_owned();
+        Traffic {
+            peer,
+            transport,
+            bytes_sent,
+            bytes_received,
+            messages_sent,
+            messages_received,
+            bytes_mapped,
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Everything that depends on the time: stalls, deadlines, and saying who is to blame.
+//!
+//! The clock is read only in a sweep, and a task's time starts at the first sweep that sees it, so
+//! a call that completes at once reads no clock.
+
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use super::call::Stamp;
+use super::context::{Context, GroupId};
+use super::notice::{Notice, Position};
+use super::progress::Engine;
+use crate::{Error, ErrorKind};
+
+/// A stalled collective asks its peers whether they made the same call after this long, and then
+/// at doubling intervals.
+const FIRST_PROBE: Duration = Duration::from_millis(50);
+/// The longest between two probes, or two sweeps.
+const LONGEST: Duration = Duration::from_secs(2);
+/// The most time before a deadline that is spent on finding out who has not arrived.
+const ROLL_CALL: Duration = Duration::from_millis(500);
+/// A wait shorter than this is a poll, and not worth a roll call.
+const BRIEF: Duration = Duration::from_millis(200);
+/// How long a broken pair waits for the control channel to explain it.
+const GRACE: Duration = Duration::from_millis(500);
+/// The most ranks that one message names.
+const NAMED: usize = 8;
+
+/// The timers of one task.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// How long the current wait may last, if anyone waits.
+    limit: Option<Duration>,
+    since: Option<Instant>,
+    /// When the roll was called.
+    asked: Option<Instant>,
+    /// When to probe next, and the interval that led there.
+    probe: Option<(Instant, Duration)>,
+    /// Set when the wait has expired.
+    pub(super) expired: Option<Error>,
+}
+
+impl Watch {
+    pub(super) fn limited(limit: Duration) -> Self {
+        Self { limit: Some(limit), ..Self::default() }
+    }
+
+    /// Begins a new wait, or with `None` ends one.
+    pub(super) fn restart(&mut self, limit: Option<Duration>) {
+        *self = Self { limit, probe: self.probe, ..Self::default() };
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.limit.is_some()
+    }
+}
+
+impl Engine {
+    /// Does what has fallen due, and returns how long it is until something else may.
+    pub(super) fn sweep(&mut self, now: Instant) -> Duration {
+        let mut next = if self.links.broken.is_empty() { LONGEST } else { GRACE / 4 };
+        while let Some(at) = self.links.broken.iter().position(|broken| now >= broken.when + GRACE)
+        {
+            let broken = self.links.broken.swap_remove(at);
+            self.cut_off(broken.peer, broken.error);
+            next = Duration::ZERO;
+        }
+        for id in 0..self.ledger.tasks.capacity() {
+            if self.ledger.tasks.get(id).is_some_and(|entry| entry.outcome.is_none()) {
+                next = next.min(self.probe(id, now)).min(self.check_deadline(id, now));
+            }
+        }
+        next
+    }
+
+    /// The world's ranks that a task is waiting for.
+    fn awaited(&self, id: usize) -> impl Iterator<Item = usize> {
+        self.links.talked_to.iter().copied().filter(move |&peer| {
+            self.ledger.tasks[id].awaits == Some(peer)
+                || self.links.get(peer).is_some_and(|link| link.tasks().any(|task| task == id))
+        })
+    }
+
+    /// Ranks that made different calls may have chosen plans that never meet. This finds them.
+    fn probe(&mut self, id: usize, now: Instant) -> Duration {
+        let entry = &mut self.ledger.tasks[id];
+        if !entry.collective {
+            return LONGEST;
+        }
+        let (due, interval) = *entry.watch.probe.get_or_insert((now + FIRST_PROBE, FIRST_PROBE));
+        if now < due {
+            return due - now;
+        }
+        let interval = LONGEST.min(2 * interval);
+        entry.watch.probe = Some((now + interval, interval));
+        let context = &self.ledger.contexts.open[entry.context];
+        let notice =
+            Notice::Stalled { group: context.id, calls: context.log.up_to(entry.stamp.seq) };
+        self.awaited(id).for_each(|peer| self.links.tell(peer, &notice));
+        interval
+    }
+
+    /// Compares the latest calls of `peer`, which is stalled, with this rank's.
+    pub(super) fn check_stall(&mut self, peer: usize, group: GroupId, calls: &[Stamp]) {
+        let contexts = &self.ledger.contexts;
+        let Some(last) = calls.last() else { return };
+        let Some(index) = contexts.index(group) else {
+            if let Some(&made) = contexts.dropped.get(&group)
+                && last.seq.wrapping_sub(made as u32).cast_signed() >= 0
+            {
+                let (me, them) =
+                    (self.links.names.name(self.links.me), self.links.names.name(peer));
+                let message =
+                    format!("{me} dropped the group after {made} calls, but {them} made more");
+                let error = Error::new(ErrorKind::Mismatch, message).blaming([self.links.me]);
+                self.links.control.flood(&Notice::Revoke { group, error }.encode());
+            }
+            return;
+        };
+        let context = &contexts.open[index];
+        let differing = calls.iter().find_map(|theirs| context.compare(peer, theirs).err());
+        let forgotten = || {
+            context.log.get(last.seq).filter(|mine| mine.history != last.history)?;
+            let remedy = "all ranks must make the same calls in the same order";
+            Some(context.contrast(peer, "made one call a while ago", "made another", remedy))
+        };
+        if let Some(error) = differing.or_else(forgotten) {
+            self.ledger.faults.push((index, error));
+        }
+    }
+
+    /// How far this rank has come on a group.
+    pub(super) fn position(&self, group: GroupId) -> Position {
+        let contexts = &self.ledger.contexts;
+        match contexts.index(group).map(|index| &contexts.open[index].log) {
+            Some(log) => {
+                let last = log.get((log.calls() as u32).wrapping_sub(1)).map(|stamp| stamp.call);
+                Position::Open { calls: log.calls(), last }
+            }
+            None if contexts.dropped.contains_key(&group) => Position::Dropped,
+            None => Position::NotMade,
+        }
+    }
+
+    fn check_deadline(&mut self, id: usize, now: Instant) -> Duration {
+        let entry = &mut self.ledger.tasks[id];
+        let watch = &mut entry.watch;
+        let Some(limit) = watch.limit.filter(|_| watch.expired.is_none()) else { return LONGEST };
+        let left = limit.saturating_sub(now.duration_since(*watch.since.get_or_insert(now)));
+        if entry.collective && limit >= BRIEF && watch.asked.is_none() {
+            let lead = ROLL_CALL.min(limit / 4);
+            if left > lead {
+                return left - lead;
+            }
+            // If this rank itself was held up, the others still get their time to answer.
+            watch.since = now.checked_sub(limit - lead).or(watch.since);
+            watch.asked = Some(now);
+            let context = &self.ledger.contexts.open[entry.context];
+            let notice = Notice::RollCall { group: context.id };
+            context.members.iter().for_each(|&peer| self.links.tell(peer, &notice));
+            return lead;
+        }
+        if left.is_zero() {
+            let error = self.timeout(id, limit);
+            let entry = &mut self.ledger.tasks[id];
+            entry.watch.expired = Some(error);
+            self.deferred.wakers.extend(entry.waker.take());
+            self.news = true;
+        }
+        left
+    }
+
+    fn timeout(&self, id: usize, limit: Duration) -> Error {
+        let entry = &self.ledger.tasks[id];
+        let context = &self.ledger.contexts.open[entry.context];
+        let mut culprits = match entry.watch.asked {
+            Some(asked) => absentees(context, context.log.ordinal(entry.stamp.seq), asked),
+            None => Vec::new(),
+        };
+        if culprits.is_empty() {
+            culprits.extend(self.awaited(id).map(|peer| (peer, "has not done its part".into())));
+        }
+        let mut message = format!("rank {} timed out after {limit:?}: ", self.links.me);
+        for (peer, what) in culprits.iter().take(NAMED) {
+            let _ = write!(message, "{} {what}; ", self.links.names.name(*peer));
+        }
+        match culprits.len() {
+            0 => message += "nothing has arrived; ",
+            1..=NAMED => {}
+            all => message += &format!("{} more ranks are missing too; ", all - NAMED),
+        }
+        message += "if that is only slowness, raise `timeout`";
+        Error::new(ErrorKind::Timeout, message).blaming(culprits.iter().map(|&(peer, _)| peer))
+    }
+}
+
+/// The members that, by their answers to a roll call, have not reached the call `ordinal`.
+fn absentees(context: &Context, ordinal: u64, asked: Instant) -> Vec<(usize, String)> {
+    let others = context.members.iter().copied().filter(|&peer| peer != context.me());
+    let absent = others.filter_map(|peer| {
+        let answer = context.roll.get(&peer).filter(|(_, when)| *when >= asked);
+        let what = match answer.map(|&(position, _)| position) {
+            Some(Position::Open { calls, .. }) if calls >= ordinal => return None,
+            Some(Position::Open { calls, last: Some(last) }) => {
+                format!("has not arrived, and last called {} #{calls}", (context.describe)(&last))
+            }
+            Some(Position::Open { .. }) => {
+                "has not arrived, and has made no call on this group".into()
+            }
+            Some(Position::NotMade) => "has not made this group".into(),
+            Some(Position::Dropped) => "has dropped this group".into(),
+            None => "does not answer, so it has left or is stopped or cut off".into(),
+        };
+        Some((peer, what))
+    });
+    absent.collect()
+}

@@ -1,0 +1,213 @@
+//! Joins pairs through one set of listeners, for back ends that are built on stream sockets.
+//!
+//! Each side of a pair has a random token, which only its peer learns. The side with the lower
+//! token dials, and first sends the other's token, which tells the listener whose call it is.
+//! A caller that sends anything else, or nothing, is dropped and reported to nobody.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry};
+use socket2::Socket;
+
+use crate::{Error, ErrorKind, PairId, Result};
+
+type Token = [u8; 16];
+
+/// The poller's name for listeners and callers. A pair's socket goes by its `PairId`.
+const LOBBY: mio::Token = mio::Token(usize::MAX - 1);
+/// How many more callers than are expected may wait. Beyond that, the oldest is dropped.
+const STRAYS: usize = 64;
+
+/// A connection that has yet to say whose it is.
+#[derive(Debug)]
+struct Caller {
+    socket: Socket,
+    token: Token,
+    read: usize,
+}
+
+/// The listeners and the poller of one device.
+#[derive(Debug)]
+pub struct Switchboard {
+    poll: Poll,
+    events: Events,
+    registry: Arc<Registry>,
+    interest: Interest,
+    listeners: Vec<Socket>,
+    callers: VecDeque<Caller>,
+    expected: HashMap<Token, (PairId, Weak<OnceLock<Socket>>)>,
+}
+
+impl Switchboard {
+    /// Serves non-blocking `listeners`. Pairs are reported when they become readable, and with
+    /// `writes` also when they become writable.
+    pub fn new(listeners: Vec<Socket>, writes: bool) -> Result<Self> {
+        let poll = Poll::new()?;
+        let registry = Arc::new(poll.registry().try_clone()?);
+        for listener in &listeners {
+            registry.register(&mut SourceFd(&listener.as_raw_fd()), LOBBY, Interest::READABLE)?;
+        }
+        let interest =
+            if writes { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        let (events, callers, expected) =
+            (Events::with_capacity(256), VecDeque::new(), HashMap::new());
+        Ok(Self { poll, events, registry, interest, listeners, callers, expected })
+    }
+
+    /// Makes one side of a connection.
+    pub fn line(&mut self, id: PairId) -> Result<Line> {
+        let (token, socket) = (random()?, Arc::default());
+        self.expected.insert(token, (id, Arc::downgrade(&socket)));
+        let (registry, interest) = (self.registry.clone(), self.interest);
+        Ok(Line { id, token, socket, registry, interest, unsent: Vec::new() })
+    }
+
+    /// Answers calls, and adds the pairs whose sockets have become ready to `active`.
+    pub fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
+        match self.poll.poll(&mut self.events, Some(Duration::ZERO)) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error.into()),
+            _ => {}
+        }
+        let mut visited = false;
+        for event in &self.events {
+            match event.token() {
+                LOBBY => visited = true,
+                mio::Token(id) => active.push(PairId(id)),
+            }
+        }
+        if visited { self.answer(active) } else { Ok(()) }
+    }
+
+    fn answer(&mut self, active: &mut Vec<PairId>) -> Result<()> {
+        self.expected
+            .retain(|_, (_, line)| line.upgrade().is_some_and(|line| line.get().is_none()));
+        for caller in std::mem::take(&mut self.callers) {
+            self.interview(caller, active)?;
+        }
+        for index in 0..self.listeners.len() {
+            loop {
+                let socket = match self.listeners[index].accept() {
+                    Ok((socket, _)) => socket,
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                    Err(error) => return Err(error.into()),
+                };
+                socket.set_nonblocking(true)?;
+                self.registry.register(
+                    &mut SourceFd(&socket.as_raw_fd()),
+                    LOBBY,
+                    Interest::READABLE,
+                )?;
+                self.interview(Caller { socket, token: Token::default(), read: 0 }, active)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a caller through, drops it, or has it wait.
+    fn interview(&mut self, mut caller: Caller, active: &mut Vec<PairId>) -> Result<()> {
+        while caller.read < size_of::<Token>() {
+            match (&caller.socket).read(&mut caller.token[caller.read..]) {
+                Ok(count @ 1..) => caller.read += count,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.callers.push_back(caller);
+                    if self.callers.len() > self.expected.len() + STRAYS {
+                        self.callers.pop_front();
+                    }
+                    return Ok(());
+                }
+                _ => return Ok(()),
+            }
+        }
+        if let Some((id, line)) = self.expected.remove(&caller.token)
+            && let Some(line) = line.upgrade()
+        {
+            let source = &mut SourceFd(&caller.socket.as_raw_fd());
+            self.registry.reregister(source, mio::Token(id.0), self.interest)?;
+            active.extend(line.set(caller.socket).ok().map(|()| id));
+        }
+        Ok(())
+    }
+}
+
+/// Readable whenever [`Switchboard::poll`] has something to do.
+impl AsRawFd for Switchboard {
+    fn as_raw_fd(&self) -> RawFd {
+        self.poll.as_raw_fd()
+    }
+}
+
+/// One side of a connection, which gets its socket by dialling or from the switchboard.
+#[derive(Debug)]
+pub struct Line {
+    id: PairId,
+    token: Token,
+    socket: Arc<OnceLock<Socket>>,
+    registry: Arc<Registry>,
+    interest: Interest,
+    /// What is left to send of the other side's token.
+    unsent: Vec<u8>,
+}
+
+impl Line {
+    /// This side's address: its token, then `location`, which says where its listeners are.
+    pub fn address(&self, location: &[u8]) -> Vec<u8> {
+        [&self.token, location].concat()
+    }
+
+    /// Connects to the other side's address. If it falls to this side, calls `dial` with the other's
+    /// location to start a non-blocking connect, and returns `true`.
+    pub fn connect(
+        &mut self,
+        remote: &[u8],
+        dial: impl FnOnce(&[u8]) -> Result<Socket>,
+    ) -> Result<bool> {
+        let (token, location) = remote
+            .split_first_chunk()
+            .ok_or_else(|| Error::new(ErrorKind::Protocol, "the peer's address is too short"))?;
+        if self.token > *token {
+            return Ok(false);
+        }
+        let socket = dial(location)?;
+        self.registry.register(
+            &mut SourceFd(&socket.as_raw_fd()),
+            mio::Token(self.id.0),
+            self.interest,
+        )?;
+        self.unsent = token.to_vec();
+        Ok(self.socket.set(socket).is_ok())
+    }
+
+    /// The socket, once it is ready for the pair's own bytes.
+    #[inline]
+    pub fn socket(&mut self) -> Result<Option<&Socket>> {
+        let Some(socket) = self.socket.get() else { return Ok(None) };
+        while !self.unsent.is_empty() {
+            match socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL) {
+                Ok(count) => drop(self.unsent.drain(..count)),
+                Err(e)
+                    if matches!(
+                        e.kind(),
+                        io::ErrorKind::WouldBlock | io::ErrorKind::NotConnected
+                    ) =>
+                {
+                    return Ok(None);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Some(socket))
+    }
+}
+
+/// Sixteen bytes that nobody can guess.
+pub fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}

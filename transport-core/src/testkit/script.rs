@@ -1,0 +1,91 @@
+//! A task that makes a list of transfers all at once, on buffers of its own.
+
+use std::any::Any;
+use std::time::Duration;
+
+use crate::Result;
+use crate::engine::{Call, Channel, Finished, Io, Task, Work};
+
+pub(super) const LIMIT: Duration = Duration::from_secs(60);
+
+struct Transfer {
+    sends: bool,
+    peer: usize,
+    tag: u64,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(super) struct Script {
+    transfers: Vec<Transfer>,
+    posted: bool,
+    /// Whether to be a collective that takes its messages in pieces, as a reduction does.
+    absorbs: bool,
+}
+
+impl Script {
+    pub(super) fn absorbing() -> Self {
+        Self { absorbs: true, ..Self::default() }
+    }
+
+    pub(super) fn send(mut self, peer: usize, tag: u64, bytes: Vec<u8>) -> Self {
+        self.transfers.push(Transfer { sends: true, peer, tag, bytes });
+        self
+    }
+
+    pub(super) fn recv(mut self, peer: usize, tag: u64, len: usize) -> Self {
+        self.transfers.push(Transfer { sends: false, peer, tag, bytes: vec![0; len] });
+        self
+    }
+
+    pub(super) fn work(self) -> Work {
+        Work { call: Call::default(), collective: self.absorbs, task: Box::new(self) }
+    }
+
+    /// Returns what each receive got.
+    pub(super) fn run(self, channel: &Channel) -> Result<Vec<Vec<u8>>> {
+        Self::received(channel.run(self.work(), LIMIT))
+    }
+
+    pub(super) fn received(finished: Finished) -> Result<Vec<Vec<u8>>> {
+        finished.result?;
+        let script = (finished.task as Box<dyn Any>).downcast::<Self>().expect("a script");
+        Ok(script
+            .transfers
+            .into_iter()
+            .filter(|t| !t.sends)
+            .map(|transfer| transfer.bytes)
+            .collect())
+    }
+}
+
+impl Task for Script {
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        if !std::mem::replace(&mut self.posted, true) {
+            for (index, Transfer { sends, peer, tag, bytes }) in self.transfers.iter().enumerate() {
+                match sends {
+                    true => io.send(index, *peer, *tag, bytes.len())?,
+                    false => io.recv(index, Some(*peer), *tag, bytes.len())?,
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn source(&self, transfer: usize) -> &[u8] {
+        &self.transfers[transfer].bytes
+    }
+
+    fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
+        (!self.absorbs).then(|| &mut self.transfers[transfer].bytes[..])
+    }
+
+    fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
+        assert!(offset.is_multiple_of(8), "a piece starts at {offset}");
+        self.transfers[transfer].bytes[offset..][..piece.len()].copy_from_slice(piece);
+    }
+
+    fn completed(&mut self, transfer: usize, _: usize, len: usize) {
+        self.transfers[transfer].bytes.truncate(len);
+    }
+}

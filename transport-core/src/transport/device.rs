@@ -1,0 +1,140 @@
+//! One opened NIC or rail.
+
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use super::{Allocate, Pair};
+use crate::Result;
+
+/// One opened NIC or rail: it makes pairs, and says which of them need attention.
+///
+/// No method may block.
+pub trait Device: Send {
+    /// Describes the device. Asked once.
+    fn info(&self) -> DeviceInfo;
+
+    /// Makes this side of a connection, which [`poll`](Self::poll) will report as `id`.
+    fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>>;
+
+    /// Adds to `active` each pair that may now send, receive or fail where it last moved nothing.
+    ///
+    /// Reporting a pair once is enough, since the engine keeps at it until it moves nothing.
+    /// Reporting too many only costs time.
+    fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()>;
+
+    /// Says what to sleep on until [`poll`](Self::poll) has something to report.
+    fn arm(&mut self, sleep: &mut Sleep) -> Result<()>;
+
+    /// Probes whether pairs can connect to the device that published `locator`.
+    ///
+    /// Asked only of devices that have a [locator](DeviceInfo::with_locator). Reach must be
+    /// mutual and transitive.
+    fn reaches(&self, locator: &[u8]) -> bool {
+        let _ = locator;
+        true
+    }
+
+    /// Optional: memory that peers on this device can load and store.
+    fn allocator(&mut self) -> Option<&mut dyn Allocate> {
+        None
+    }
+}
+
+/// The engine's name for one of a device's pairs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PairId(pub usize);
+
+/// What a device says about itself.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub(crate) description: String,
+    pub(crate) locator: Option<Vec<u8>>,
+    pub(crate) eager_limit: usize,
+    pub(crate) frame_size: usize,
+}
+
+impl DeviceInfo {
+    /// A device that reaches every rank, with thresholds that suit a socket.
+    pub fn new(description: impl Into<String>) -> Self {
+        let description = description.into();
+        Self { description, locator: None, eager_limit: 128 << 10, frame_size: 512 << 10 }
+    }
+
+    /// Marks the device as reaching only its own node: other ranks there pass `locator`, at most
+    /// 256 bytes, to [`Device::reaches`].
+    #[must_use]
+    pub fn with_locator(mut self, locator: Vec<u8>) -> Self {
+        self.locator = Some(locator);
+        self
+    }
+
+    /// Sets the largest message sent without asking first, unless the config says otherwise.
+    #[must_use]
+    pub fn with_eager_limit(mut self, bytes: usize) -> Self {
+        self.eager_limit = bytes;
+        self
+    }
+
+    /// Sets the most bytes of a large message that a small one may wait behind, unless the config
+    /// says otherwise.
+    #[must_use]
+    pub fn with_frame_size(mut self, bytes: usize) -> Self {
+        self.frame_size = bytes;
+        self
+    }
+}
+
+/// The descriptors that a thread is about to sleep on.
+#[derive(Default)]
+pub struct Sleep {
+    descriptors: Vec<libc::pollfd>,
+    cancelled: bool,
+}
+
+impl Sleep {
+    /// Ends the sleep when `source` can be read.
+    pub fn until_readable(&mut self, source: &impl AsRawFd) {
+        self.watch(source, libc::POLLIN);
+    }
+
+    /// Ends the sleep when `sink` can be written.
+    pub fn until_writable(&mut self, sink: &impl AsRawFd) {
+        self.watch(sink, libc::POLLOUT);
+    }
+
+    /// Skips the sleep, because there is something to report already.
+    pub fn cancel(&mut self) {
+        self.cancelled = true;
+    }
+
+    fn watch(&mut self, descriptor: &impl AsRawFd, events: libc::c_short) {
+        self.descriptors.push(libc::pollfd { fd: descriptor.as_raw_fd(), events, revents: 0 });
+    }
+
+    pub(crate) fn with_room() -> Self {
+        Self { descriptors: Vec::with_capacity(16), cancelled: false }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.descriptors.clear();
+        self.cancelled = false;
+    }
+
+    /// Sleeps for at most `limit`. Waking early, by a signal or an error, is harmless.
+    pub(crate) fn begin(&mut self, limit: Duration) {
+        if self.cancelled {
+            return;
+        }
+        let millis = limit.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
+        let count = self.descriptors.len() as libc::nfds_t;
+        // SAFETY: the pointer and count describe a live vector. `poll` only watches descriptors,
+        // so one that another thread has closed meanwhile does no more than end the sleep.
+        unsafe { libc::poll(self.descriptors.as_mut_ptr(), count, millis) };
+    }
+}
+
+impl std::fmt::Debug for Sleep {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Sleep").field("cancelled", &self.cancelled).finish_non_exhaustive()
+    }
+}

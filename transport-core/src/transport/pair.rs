@@ -1,0 +1,44 @@
+//! One reliable, ordered connection.
+
+use std::io::IoSlice;
+
+use super::Share;
+use crate::Result;
+
+/// One side of a reliable, ordered byte stream between two ranks.
+///
+/// No method may block. A stream that has ended or broken is an error, never `Ok(0)`. Dropping
+/// the pair closes it.
+pub trait Pair: Send {
+    /// What the other side needs to connect to this one: opaque bytes, at most 1 KiB.
+    fn address(&self) -> Vec<u8>;
+
+    /// Starts connecting. Both sides call it, in either order, each with the other's address.
+    /// Until the connection is up, sends and receives move nothing.
+    fn connect(&mut self, remote: &[u8]) -> Result<()>;
+
+    /// Sends as much of `bytes` as fits now, and returns how much that was.
+    fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize>;
+
+    /// Fills `into` with as much as has arrived, and returns how much that was.
+    fn try_recv(&mut self, into: &mut [u8]) -> Result<usize>;
+
+    /// Optional: received bytes can be read where they lie.
+    fn lender(&mut self) -> Option<&mut dyn Lend> {
+        None
+    }
+
+    /// Optional: the two sides can map each other's buffers.
+    fn sharer(&mut self) -> Option<&mut dyn Share> {
+        None
+    }
+}
+
+/// Lends received bytes in place, which saves a reduction one copy.
+pub trait Lend {
+    /// Some of the next bytes of the stream; empty only if none have arrived.
+    fn peek(&mut self) -> Result<&[u8]>;
+
+    /// Takes the first `count` of the bytes last peeked off the stream.
+    fn consume(&mut self, count: usize);
+}
