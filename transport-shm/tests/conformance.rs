@@ -1,0 +1,9 @@
+//! The conformance suite.
+
+#![cfg(target_os = "linux")]
+
+use tenon_transport_core::testkit::Subject;
+use tenon_transport_core::{Registry, conformance};
+use tenon_transport_shm::ShmDevice;
+
+conformance!(Subject::new(Registry::new().with("shm", ShmDevice::open), "transport=shm"));

@@ -1,0 +1,60 @@
+//! The listeners of one IP interface.
+
+use std::sync::Arc;
+
+use socket2::Socket;
+use tenon_transport_core::net::{Interface, Switchboard};
+use tenon_transport_core::{Device, DeviceInfo, Pair, PairId, Result, Settings, Sleep};
+
+use crate::pair::TcpPair;
+
+/// TCP on one IP interface.
+#[derive(Debug)]
+pub struct TcpDevice {
+    switchboard: Switchboard,
+    home: Arc<Home>,
+}
+
+/// Where a device listens.
+#[derive(Debug)]
+pub(crate) struct Home {
+    pub(crate) interface: Interface,
+    /// The listeners' addresses, separated by spaces.
+    pub(crate) location: String,
+}
+
+impl TcpDevice {
+    /// Listens on the interface that `settings` chose.
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let interface = settings.ip_interface().clone();
+        let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
+        for listener in interface.listen()? {
+            addresses.push(listener.local_addr()?.to_string());
+            let listener = Socket::from(listener);
+            // Accepted sockets inherit it.
+            listener.set_tcp_nodelay(true)?;
+            listeners.push(listener);
+        }
+        let home = Arc::new(Home { interface, location: addresses.join(" ") });
+        Ok(Self { switchboard: Switchboard::new(listeners, true)?, home })
+    }
+}
+
+impl Device for TcpDevice {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new(format!("tcp on {} ({})", self.home.interface.name(), self.home.location))
+    }
+
+    fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
+        Ok(Box::new(TcpPair::new(self.switchboard.line(id)?, self.home.clone())))
+    }
+
+    fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
+        self.switchboard.poll(active)
+    }
+
+    fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
+        sleep.until_readable(&self.switchboard);
+        Ok(())
+    }
+}

@@ -1,0 +1,18 @@
+//! The conformance suite, over both address families.
+
+use tenon_transport_core::Registry;
+use tenon_transport_core::testkit::Subject;
+use tenon_transport_tcp::TcpDevice;
+
+fn on(interface: &str) -> Subject {
+    let registry = Registry::new().with("tcp", TcpDevice::open);
+    Subject::new(registry, &format!("transport=tcp interface={interface}"))
+}
+
+mod ipv4 {
+    tenon_transport_core::conformance!(super::on("127.0.0.1"));
+}
+
+mod ipv6 {
+    tenon_transport_core::conformance!(super::on("::1"));
+}
