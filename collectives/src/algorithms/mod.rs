@@ -1,0 +1,90 @@
+//! The functions that make plans, one family to a file. They do no I/O and know no sizes.
+//!
+//! Each family offers its phases over any team of ranks, so hierarchy is composition.
+
+mod direct;
+mod doubling;
+mod hierarchical;
+mod pairwise;
+mod ring;
+mod tree;
+
+use crate::plan::{Algorithm, Blocks, Builder, Cluster, Collective, Plan, Recipe};
+
+/// Some ranks in some order, seen from one of them.
+struct Team {
+    ranks: Vec<usize>,
+    /// This rank's index in `ranks`.
+    me: usize,
+}
+
+impl Team {
+    /// The team of `ranks`, if this rank is one of them.
+    fn of(ranks: impl IntoIterator<Item = usize>, plan: &Builder) -> Option<Self> {
+        let ranks: Vec<_> = ranks.into_iter().collect();
+        Some(Self { me: ranks.iter().position(|&rank| rank == plan.rank)?, ranks })
+    }
+
+    fn everyone(plan: &Builder) -> Self {
+        Self { ranks: (0..plan.size).collect(), me: plan.rank }
+    }
+
+    /// The same team with `first`, if it is a member, turned to the front.
+    fn led_by(mut self, first: usize) -> Self {
+        let turn = self.ranks.iter().position(|&rank| rank == first).unwrap_or(0);
+        self.ranks.rotate_left(turn);
+        self.me = (self.me + self.len() - turn) % self.len();
+        self
+    }
+
+    fn len(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// The index `distance` places after this rank's, around the team.
+    fn after(&self, distance: usize) -> usize {
+        (self.me + distance) % self.len()
+    }
+
+    fn before(&self, distance: usize) -> usize {
+        self.after(self.len() - distance % self.len())
+    }
+}
+
+/// The blocks that belong to the member of a team with a given index.
+type Share<'a> = &'a dyn Fn(usize) -> Vec<usize>;
+
+fn own_block(index: usize) -> Vec<usize> {
+    vec![index]
+}
+
+fn one(block: usize) -> Blocks {
+    block..block + 1
+}
+
+pub(crate) fn plan(recipe: Recipe, cluster: &Cluster, rank: usize) -> Plan {
+    let size = cluster.size();
+    let start = |blocks| {
+        let blocks = if recipe.collective.has_block_per_rank() { size } else { blocks };
+        Builder::new(recipe, rank, size, blocks)
+    };
+    let mut plan = match recipe.algorithm {
+        Algorithm::Direct => direct::plan(start(1)),
+        Algorithm::DirectSplit => direct::split(start(size)),
+        Algorithm::RecursiveDoubling => doubling::plan(start(1)),
+        Algorithm::HalvingDoubling => doubling::halving(start(doubling::core(size))),
+        Algorithm::Ring => ring::plan(start(if recipe.collective.has_root() { 1 } else { size })),
+        Algorithm::Tree => tree::plan(start(1)),
+        Algorithm::Pairwise => pairwise::plan(start(size)),
+        Algorithm::Hierarchical if !recipe.collective.has_root() => {
+            hierarchical::rails(start(hierarchical::blocks(cluster)), cluster)
+        }
+        Algorithm::Hierarchical | Algorithm::HierarchicalTree => {
+            hierarchical::leaders(start(1), cluster)
+        }
+    };
+    if recipe.collective == Collective::Broadcast {
+        plan.keep(0..1);
+    }
+    plan.build()
+}

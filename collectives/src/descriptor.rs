@@ -1,0 +1,85 @@
+//! Packs a call into the descriptor that ranks compare, and puts one back into words.
+
+use std::any::TypeId;
+use std::fmt::Write;
+
+use tenon_cpu_kernels::{DType, Element, Op, bf16, f16};
+use tenon_transport_core::engine::Call;
+
+use crate::plan::{Algorithm, Collective};
+
+/// The `dtype` of any type that is not an [`Element`], and the `op` of a user's function.
+pub(crate) const OTHER: u8 = u8::MAX;
+
+/// A call's `kind`, where it is not a [`Collective`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Errand {
+    Message = 128,
+    Split,
+    Subgroup,
+    Duplicate,
+}
+
+impl Errand {
+    const NAMES: [&str; 4] = ["message", "split", "subgroup", "duplicate"];
+}
+
+/// The code of an element type.
+#[inline]
+pub(crate) fn dtype_of<T: 'static>() -> u8 {
+    macro_rules! among {
+        ($($element:ty)*) => {
+            $(if TypeId::of::<T>() == TypeId::of::<$element>() { <$element>::DTYPE as u8 } else)* { OTHER }
+        };
+    }
+    among!(f32 f64 f16 bf16 i8 i16 i32 i64 u8 u16 u32 u64)
+}
+
+/// The code of a preference for an algorithm.
+pub(crate) fn preference(algorithm: Option<Algorithm>) -> u8 {
+    algorithm.map_or(0, |algorithm| algorithm as u8 + 1)
+}
+
+/// Words for a call, such as `all_reduce(1024 × f32, sum)`. It may have come from a peer.
+pub(crate) fn describe(call: &Call) -> String {
+    let element = match DType::ALL.iter().find(|&&dtype| dtype as u8 == call.dtype) {
+        Some(dtype) => dtype.to_string(),
+        None => format!("{}-byte elements", call.element_size),
+    };
+    let Some(&collective) = Collective::ALL.iter().find(|&&known| known as u8 == call.kind) else {
+        let errand = Errand::NAMES.get(usize::from(call.kind.wrapping_sub(Errand::Message as u8)));
+        let name = errand.unwrap_or(&"an unknown call");
+        return match call.counts_hash {
+            _ if call.kind == Errand::Message as u8 => format!("{name} of {element}"),
+            0 => name.to_string(),
+            hash => format!("{name}(arguments hashing to {hash:08x})"),
+        };
+    };
+    if collective == Collective::Barrier {
+        return collective.to_string();
+    }
+    let mut text = match (collective, call.counts_hash) {
+        (Collective::AllToAll, 1..) => format!("{collective}(uneven counts of {element}"),
+        (_, hash @ 1..) => {
+            format!("{collective}({} × {element} in counts hashing to {hash:08x}", call.count)
+        }
+        _ if collective.has_block_per_rank() => {
+            format!("{collective}({} × {element} a block", call.count)
+        }
+        _ => format!("{collective}({} × {element}", call.count),
+    };
+    if collective.reduces() {
+        let op = Op::ALL.iter().find(|&&op| op as u8 == call.op);
+        let _ = write!(text, ", {}", op.map_or("a user's function".into(), Op::to_string));
+    }
+    if collective.has_root() {
+        let _ = write!(text, ", root {}", call.root);
+    }
+    if let Some(algorithm) =
+        Algorithm::ALL.iter().find(|&&known| preference(Some(known)) == call.algorithm)
+    {
+        let _ = write!(text, ", algorithm {algorithm}");
+    }
+    text + ")"
+}

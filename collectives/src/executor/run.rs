@@ -1,0 +1,298 @@
+//! Runs a plan on every segment of a call.
+//!
+//! A few segments are in flight at once, each in a lane with its own scratch, so that one can be
+//! on the wire while another is reduced. Segments start and retire in order.
+//!
+//! Memory is sound to touch for three reasons, to which the `unsafe` blocks refer as "the rules":
+//! the caller's buffers outlive the task's time in the engine; lanes cover disjoint bytes; and no
+//! plan writes its input or a peer's slot, lets a written range overlap another in use, or reads a
+//! slot before its signal.
+
+use std::sync::Arc;
+
+use tenon_transport_core::Result;
+use tenon_transport_core::engine::{Io, Task};
+
+use super::layout::Segment;
+use super::{Layout, Span};
+use crate::plan::{Area, Plan, Range, Recipe, Step};
+use crate::reduction::Kernel;
+
+const LANES: usize = 4;
+/// The most segments that one advance retires before other tasks get a turn.
+const TURN: usize = 16;
+/// A tag has the message's number below this bit, and the segment's from it up.
+const SEGMENT_SHIFT: u32 = 24;
+
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    index: usize,
+    segment: Segment,
+    /// The next step to start.
+    next: usize,
+    in_flight: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct CacheLine(#[allow(dead_code, reason = "used through spans")] [u8; 64]);
+
+pub(crate) struct Run {
+    pub(crate) recipe: Recipe,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) layout: Layout,
+    pub(crate) kernel: Kernel,
+    ranks: usize,
+    lanes: [Lane; LANES],
+    started: usize,
+    retired: usize,
+    /// The board's round for segment zero, once it has been claimed.
+    first_round: Option<u64>,
+    /// Kept from call to call, so that a warm one allocates nothing.
+    storage: Vec<CacheLine>,
+    scratch: Span,
+    lane_bytes: usize,
+}
+
+impl Run {
+    pub(crate) fn new(recipe: Recipe, plan: Arc<Plan>, ranks: usize) -> Self {
+        let (layout, kernel, lanes, storage, scratch) = Default::default();
+        let (started, retired, first_round, lane_bytes) = (0, 0, None, 0);
+        Self {
+            recipe,
+            plan,
+            layout,
+            kernel,
+            ranks,
+            lanes,
+            started,
+            retired,
+            first_round,
+            storage,
+            scratch,
+            lane_bytes,
+        }
+    }
+
+    /// Gets ready to run, once the plan and the layout are set.
+    #[inline]
+    pub(crate) fn rewind(&mut self) {
+        (self.started, self.retired, self.first_round) = (0, 0, None);
+        if self.plan.scratch > 0 {
+            let lines =
+                (self.plan.scratch * self.layout.segment(0).cell).div_ceil(size_of::<CacheLine>());
+            let needed = lines * self.layout.segments.min(LANES);
+            if self.storage.len() < needed {
+                self.storage = vec![CacheLine([0; 64]); needed];
+            }
+            self.lane_bytes = lines * size_of::<CacheLine>();
+            self.scratch =
+                Span::new(self.storage.as_mut_ptr().cast(), needed * size_of::<CacheLine>());
+        }
+    }
+
+    /// The bytes of a range that is not on the board.
+    #[inline]
+    fn local(&self, lane: &Lane, range: &Range) -> Span {
+        self.layout.locate(&lane.segment, range, |_| self.lane_scratch(lane))
+    }
+
+    #[inline]
+    fn lane_scratch(&self, lane: &Lane) -> Span {
+        self.scratch.part(lane.index % LANES * self.lane_bytes, self.lane_bytes)
+    }
+
+    #[inline]
+    fn round(&self, lane: &Lane) -> u64 {
+        self.first_round.unwrap_or(0) + lane.index as u64
+    }
+
+    #[inline]
+    fn anywhere(&self, lane: &Lane, range: &Range, io: &Io<'_>) -> Span {
+        self.layout.locate(&lane.segment, range, |area| match area {
+            Area::Board(rank) => {
+                let len = self.plan.board * lane.segment.cell;
+                io.slot(rank, self.round(lane), len)
+                    .map_or(Span::default(), |start| Span::new(start, len))
+            }
+            _ => self.lane_scratch(lane),
+        })
+    }
+
+    /// Starts the steps of one lane until one must wait.
+    #[inline]
+    fn step(&self, lane: &mut Lane, io: &mut Io<'_>) -> Result<()> {
+        while let Some(step) = self.plan.steps.get(lane.next) {
+            let transfer = lane.next * LANES + lane.index % LANES;
+            let tag = |nth: usize| (lane.index as u64) << SEGMENT_SHIFT | nth as u64;
+            match *step {
+                Step::Send { peer, nth, ref from } => {
+                    io.send(transfer, peer, tag(nth), self.local(lane, from).len())?;
+                    lane.in_flight += 1;
+                }
+                Step::Recv { peer, nth, ref into }
+                | Step::RecvReduce { peer, nth, ref into, .. } => {
+                    io.recv(transfer, Some(peer), tag(nth), self.local(lane, into).len())?;
+                    lane.in_flight += 1;
+                }
+                Step::Join if lane.in_flight > 0 => break,
+                Step::Join => {}
+                Step::Signal { phase } => io.board().signal(self.round(lane), phase)?,
+                Step::Wait { peer, phase } => {
+                    if !io.board().arrived(peer, self.round(lane), phase)? {
+                        break;
+                    }
+                }
+                _ => self.compute(lane, step, io),
+            }
+            lane.next += 1;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn compute(&self, lane: &Lane, step: &Step, io: &mut Io<'_>) {
+        let count = |io: &mut Io<'_>, range: &Range, len| {
+            if let Area::Board(rank) = range.area {
+                io.board().count(rank, len);
+            }
+        };
+        match step {
+            Step::Copy { from, into } => {
+                let (source, target) =
+                    (self.anywhere(lane, from, io), self.anywhere(lane, into, io));
+                // SAFETY: the rules.
+                unsafe { target.write().copy_from_slice(source.read()) };
+                count(io, from, source.len());
+            }
+            Step::Reduce { from, with, into } => {
+                // SAFETY: the rules.
+                self.reduce(lane, with, into, 0, unsafe { self.local(lane, from).read() });
+            }
+            Step::Finish(range) => {
+                if let Some(reducer) = self.kernel.pairwise() {
+                    // SAFETY: the rules.
+                    reducer.finish(unsafe { self.local(lane, range).write() }, self.ranks);
+                }
+            }
+            Step::Fold { operands, into } => {
+                let operand = |index: usize| {
+                    let range = &operands[index];
+                    // SAFETY: the rules; the operand that is also the target is not borrowed.
+                    (range != into).then(|| unsafe { self.anywhere(lane, range, io).read() })
+                };
+                let target = self.local(lane, into);
+                // SAFETY: the rules.
+                self.kernel.fold(unsafe { target.write() }, operands.len(), operand);
+                operands.iter().for_each(|range| count(io, range, target.len()));
+            }
+            _ => {}
+        }
+    }
+
+    /// Reduces `piece` with the bytes of `with` at `offset`, into the same bytes of `into`.
+    #[inline]
+    fn reduce(&self, lane: &Lane, with: &Range, into: &Range, offset: usize, piece: &[u8]) {
+        let Some(reducer) = self.kernel.pairwise() else { return };
+        let part = |range| self.local(lane, range).part(offset, piece.len());
+        // SAFETY: the rules; `with` is borrowed only where it is not `into`.
+        unsafe {
+            if with == into {
+                reducer.accumulate(part(into).write(), piece);
+            } else {
+                reducer.combine(part(into).write(), part(with).read(), piece);
+            }
+        }
+    }
+
+    #[inline]
+    fn transfer(&self, transfer: usize) -> (&Lane, &Step) {
+        (&self.lanes[transfer % LANES], &self.plan.steps[transfer / LANES])
+    }
+
+    /// Starts the next segment, if there is one and there is room for it.
+    #[inline]
+    fn start_segment(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        let index = self.started;
+        if index == self.layout.segments || index == self.retired + LANES {
+            return Ok(false);
+        }
+        let mut lane = Lane { index, segment: self.layout.segment(index), next: 0, in_flight: 0 };
+        if self.plan.board > 0 && !io.board().acquire(self.round(&lane))? {
+            return Ok(false);
+        }
+        self.step(&mut lane, io)?;
+        self.lanes[index % LANES] = lane;
+        self.started += 1;
+        Ok(true)
+    }
+
+    /// Carries on the segments in flight, and returns whether that retired one.
+    #[inline]
+    fn resume_segments(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        let oldest = self.retired;
+        for index in oldest..self.started {
+            let mut lane = self.lanes[index % LANES];
+            self.step(&mut lane, io)?;
+            self.lanes[index % LANES] = lane;
+            if index == self.retired && lane.next == self.plan.steps.len() {
+                self.retired += 1;
+                if self.plan.board > 0 {
+                    io.board().retire()?;
+                }
+            }
+        }
+        Ok(self.retired > oldest)
+    }
+}
+
+impl Task for Run {
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        if self.plan.board > 0 && self.started == 0 {
+            let rounds = self.layout.segments as u64;
+            let first = *self.first_round.get_or_insert_with(|| io.board().claim(rounds));
+            if !io.board().enter(first)? {
+                return Ok(false);
+            }
+        }
+        let turn_ends = self.retired + TURN;
+        while self.start_segment(io)? | self.resume_segments(io)? {
+            if self.retired == self.layout.segments {
+                return Ok(true);
+            }
+            if self.retired >= turn_ends {
+                io.pause();
+            }
+            if self.retired >= turn_ends || self.started == self.layout.segments {
+                break;
+            }
+        }
+        Ok(false)
+    }
+
+    fn source(&self, transfer: usize) -> &[u8] {
+        match self.transfer(transfer) {
+            // SAFETY: the rules.
+            (lane, Step::Send { from, .. }) => unsafe { self.local(lane, from).read() },
+            _ => &[],
+        }
+    }
+
+    fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
+        match self.transfer(transfer) {
+            // SAFETY: the rules.
+            (lane, Step::Recv { into, .. }) => Some(unsafe { self.local(lane, into).write() }),
+            _ => None,
+        }
+    }
+
+    fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
+        if let (lane, Step::RecvReduce { with, into, .. }) = self.transfer(transfer) {
+            self.reduce(lane, with, into, offset, piece);
+        }
+    }
+
+    fn completed(&mut self, transfer: usize, _: usize, _: usize) {
+        self.lanes[transfer % LANES].in_flight -= 1;
+    }
+}

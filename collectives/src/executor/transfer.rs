@@ -1,0 +1,91 @@
+//! A send, a receive, or both at once.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use tenon_transport_core::engine::{Io, Task};
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use super::Span;
+
+const SEND: usize = 0;
+const RECEIVE: usize = 1;
+
+/// What a receive got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// The sender's rank in the group.
+    pub from: usize,
+    /// How many elements it sent. The rest of the buffer is unchanged.
+    pub count: usize,
+}
+
+pub(crate) struct Transfer {
+    members: Arc<[usize]>,
+    pub(crate) send: Option<(usize, Span)>,
+    pub(crate) receive: Option<(Option<usize>, Span)>,
+    pub(crate) tag: u32,
+    pub(crate) element_size: usize,
+    pub(crate) posted: bool,
+    pub(crate) received: Option<Received>,
+}
+
+impl Transfer {
+    pub(crate) fn new(members: Arc<[usize]>) -> Self {
+        Self {
+            members,
+            send: None,
+            receive: None,
+            tag: 0,
+            element_size: 1,
+            posted: false,
+            received: None,
+        }
+    }
+
+    /// What `task` got, if it was a receive.
+    pub(crate) fn outcome(task: &dyn Task) -> Option<Received> {
+        (task as &dyn Any).downcast_ref::<Self>()?.received
+    }
+}
+
+impl Task for Transfer {
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        if !std::mem::replace(&mut self.posted, true) {
+            if let Some((to, input)) = self.send {
+                io.send(SEND, to, self.tag.into(), input.len())?;
+            }
+            if let Some((from, output)) = self.receive {
+                io.recv(RECEIVE, from, self.tag.into(), output.len())?;
+            }
+        }
+        Ok(true)
+    }
+
+    fn source(&self, _: usize) -> &[u8] {
+        // SAFETY: the caller lends the input for as long as the task is in the engine.
+        self.send.map_or(&[], |(_, input)| unsafe { input.read() })
+    }
+
+    fn target(&mut self, _: usize) -> Option<&mut [u8]> {
+        // SAFETY: the caller lends the output, exclusively, for as long as the task is in the engine.
+        self.receive.map(|(_, output)| unsafe { output.write() })
+    }
+
+    fn completed(&mut self, transfer: usize, peer: usize, len: usize) {
+        if transfer == RECEIVE {
+            let named = self.receive.and_then(|(from, _)| from);
+            let from = named.or_else(|| self.members.iter().position(|&member| member == peer));
+            self.received =
+                from.map(|from| Received { from, count: len / self.element_size.max(1) });
+        }
+    }
+}
+
+impl Received {
+    pub(crate) fn required(received: Option<Self>) -> Result<Self> {
+        let stranger = || Error::new(ErrorKind::Protocol, "a rank outside the group sent to it");
+        received.ok_or_else(stranger)
+    }
+}

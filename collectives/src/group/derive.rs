@@ -1,0 +1,61 @@
+//! Makes groups from groups. They share the world's connections and threads.
+
+use tenon_transport_core::Result;
+use tenon_transport_core::engine::mix;
+
+use super::shape::{check_rank, invalid};
+use crate::descriptor::Errand;
+use crate::{Group, Operation};
+
+impl Group {
+    /// Divides the ranks by `colour`. Within each new group they are ordered by `key`, and then by
+    /// their ranks here. Every member must call it.
+    ///
+    /// ```
+    /// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// // Rows of eight ranks.
+    /// let row = world.split(world.rank() / 8, world.rank())?;
+    /// # Ok(()) }
+    /// ```
+    pub fn split(&mut self, colour: usize, key: usize) -> Result<Self> {
+        let mut all = vec![[colour as u64, key as u64]; self.size()];
+        self.run(Operation::all_gather(&mut all).errand(Errand::Split, 0))?;
+        let mut ranks: Vec<_> =
+            (0..self.size()).filter(|&rank| all[rank][0] == colour as u64).collect();
+        ranks.sort_by_key(|&rank| all[rank][1]);
+        self.child(&ranks)
+    }
+
+    /// Makes a group of `ranks`, in that order. Every member of this group must call it with the
+    /// same list, and those not in the list get `None`.
+    pub fn subgroup(&mut self, ranks: &[usize]) -> Result<Option<Self>> {
+        let mut listed = vec![false; self.size()];
+        let checked = ranks.iter().try_for_each(|&rank| {
+            check_rank("ranks", rank, listed.len())?;
+            match std::mem::replace(&mut listed[rank], true) {
+                true => Err(invalid(format!("`ranks` lists rank {rank} twice"))),
+                false => Ok(()),
+            }
+        });
+        checked.map_err(|error| self.channel.reject("subgroup", error))?;
+        let hash = ranks.iter().fold(0, |hash, &rank| mix(hash, rank as u64));
+        self.run(Operation::barrier().errand(Errand::Subgroup, hash as u32 | 1))?;
+        if listed[self.rank()] {
+            return self.child(ranks).map(Some);
+        }
+        self.children += 1;
+        Ok(None)
+    }
+
+    /// Makes a group of the same ranks, whose calls never meet this one's: for another thread, or
+    /// for a library. Every member must call it.
+    pub fn duplicate(&mut self) -> Result<Self> {
+        self.run(Operation::barrier().errand(Errand::Duplicate, 0))?;
+        self.child(&(0..self.size()).collect::<Vec<_>>())
+    }
+
+    fn child(&mut self, ranks: &[usize]) -> Result<Self> {
+        self.children += 1;
+        Ok(Self::new(self.channel.derive(ranks, [self.children])?, self.timeout, self.preferred))
+    }
+}

@@ -1,0 +1,196 @@
+//! A group of ranks, and the three ways to make a call on it.
+
+mod calls;
+mod derive;
+mod prepare;
+mod shape;
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tenon_transport_core::engine::{Channel, Finished, Pending, Traffic};
+use tenon_transport_core::{Config, Registry, Result};
+
+use crate::executor::{Pinned, Received, Run, Transfer};
+use crate::operation::{Operation, Spec, View};
+use crate::plan::{Algorithm, Cluster, Plan, Recipe};
+use crate::{Request, Scope, descriptor};
+
+/// Ranks that communicate: the whole world, or a part of it.
+///
+/// All members must make the same collective calls in the same order. If they do not, or if one
+/// fails or passes a bad argument, the group fails: every call on it, on every member, returns the
+/// first cause. The output of a call that failed is unspecified.
+///
+/// A group is used from one thread at a time, and different groups may run at once. A rank leaves
+/// the job when its last group is dropped. One that exits without that counts as dead.
+pub struct Group {
+    channel: Channel,
+    cluster: Cluster,
+    timeout: Duration,
+    preferred: Option<Algorithm>,
+    last: Option<Algorithm>,
+    plans: FxHashMap<Recipe, Arc<Plan>>,
+    /// The tasks of the last blocking calls, for the next ones to use.
+    spare_run: Option<Box<Run>>,
+    spare_transfer: Option<Box<Transfer>>,
+    /// How many groups have been made from this one.
+    children: u64,
+}
+
+impl Group {
+    /// Joins the job that `config` describes, and returns the group of all its ranks.
+    ///
+    /// This is `tenon::connect` with transports of one's own choosing.
+    pub fn connect(config: Config, registry: &Registry) -> Result<Self> {
+        let mut preferred = None;
+        let channel = Channel::connect(&config, registry, descriptor::describe, |settings| {
+            preferred = settings.algorithm().map(str::parse).transpose()?;
+            Ok(())
+        })?;
+        let timeout = channel.settings().timeout();
+        Ok(Self::new(channel, timeout, preferred))
+    }
+
+    fn new(channel: Channel, timeout: Duration, preferred: Option<Algorithm>) -> Self {
+        let cluster = Cluster::of(channel.members(), channel.topology());
+        let (last, plans, spare_run, spare_transfer, children) = Default::default();
+        Self {
+            channel,
+            cluster,
+            timeout,
+            preferred,
+            last,
+            plans,
+            spare_run,
+            spare_transfer,
+            children,
+        }
+    }
+
+    /// This rank's number in the group.
+    pub fn rank(&self) -> usize {
+        self.channel.rank()
+    }
+
+    /// The number of ranks in the group.
+    pub fn size(&self) -> usize {
+        self.members().len()
+    }
+
+    /// Each member's rank in the world, which is how errors name ranks.
+    pub fn members(&self) -> &[usize] {
+        self.channel.members()
+    }
+
+    /// The name of the transport that joins this rank to `peer`, if that is in the group.
+    pub fn transport(&self, peer: usize) -> Option<&str> {
+        self.channel.topology().transport(self.members()[self.rank()], *self.members().get(peer)?)
+    }
+
+    /// What has moved between this rank and each peer that it has talked to, in any group.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.channel.traffic()
+    }
+
+    /// The longest that a call waits.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Changes the timeout of this rank's later calls on this group, and on groups made from it.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// Has later collectives use `algorithm` wherever it fits, or with `None` choose for
+    /// themselves. All members must do the same.
+    pub fn set_algorithm(&mut self, algorithm: Option<Algorithm>) {
+        self.preferred = algorithm;
+    }
+
+    /// The algorithm of the latest collective.
+    pub fn last_algorithm(&self) -> Option<Algorithm> {
+        self.last
+    }
+
+    /// Takes this rank out of the job. Every group that holds it fails, on every rank, with an
+    /// error that gives `reason`. The process carries on.
+    pub fn abort(&self, reason: &str) {
+        self.channel.abort(reason);
+    }
+
+    /// Carries out `operation`, and returns when it is complete; with what it got, if it receives.
+    ///
+    /// If the timeout passes first, a receive that nothing has matched is withdrawn, and any other
+    /// call fails the group.
+    #[inline]
+    pub fn run<T, B>(&mut self, mut operation: Operation<T, B>) -> Result<Option<Received>> {
+        let view = (operation.view)(&mut operation.buffers);
+        // The buffers stay where they are until this returns or unwinds, as `run_view` requires.
+        self.run_view(&operation.spec, view)
+    }
+
+    /// The engine lets go of the buffers before this returns or unwinds.
+    fn run_view(&mut self, spec: &Spec, view: View) -> Result<Option<Received>> {
+        let work = self.prepare(spec, view)?;
+        let Finished { task, result } = self.channel.run(work, self.timeout);
+        let mut received = None;
+        match (task as Box<dyn Any>).downcast::<Run>() {
+            Ok(run) => self.spare_run = Some(run),
+            Err(task) => {
+                self.spare_transfer = task.downcast().ok();
+                received = self.spare_transfer.as_ref().and_then(|transfer| transfer.received);
+            }
+        }
+        result.map(|()| received)
+    }
+
+    /// Starts `operation` on buffers that it owns. It goes on while the caller computes, and the
+    /// request gives the buffers back.
+    pub fn start<T, B: Send + 'static>(&mut self, operation: Operation<T, B>) -> Request<B> {
+        let (buffers, view) = Pinned::new(operation.buffers, operation.view);
+        let pending = self.launch(&operation.spec, view);
+        Request::new(buffers, pending, self.timeout)
+    }
+
+    /// Runs `body`, which may start any number of operations on borrowed buffers, and then waits
+    /// for those still in flight. If it fails or panics they are cancelled instead, as by a timeout.
+    ///
+    /// ```
+    /// # use tenon_collectives::{Group, Operation};
+    /// # use tenon_cpu_kernels::Op;
+    /// # fn backward(_: &mut [f32]) {}
+    /// # fn example(group: &mut Group, layers: &mut [Vec<f32>]) -> tenon_transport_core::Result<()> {
+    /// group.scope(|scope| {
+    ///     for gradients in layers {
+    ///         backward(gradients); // while the earlier layers are being reduced
+    ///         scope.start(Operation::all_reduce(gradients, Op::Average));
+    ///     }
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    pub fn scope<'env, R>(
+        &'env mut self,
+        body: impl FnOnce(&Scope<'env>) -> Result<R>,
+    ) -> Result<R> {
+        let scope = Scope::new(self);
+        let value = body(&scope)?;
+        scope.finish().map(|()| value)
+    }
+
+    /// Puts an operation in the engine. The caller must keep its buffers until it has come out.
+    pub(crate) fn launch(&mut self, spec: &Spec, view: View) -> Result<Pending> {
+        self.prepare(spec, view).map(|work| self.channel.start(work))
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

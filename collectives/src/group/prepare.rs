@@ -1,0 +1,161 @@
+//! Turns an operation into work for the engine: checks it, and chooses its plan.
+
+use std::sync::Arc;
+
+use tenon_cpu_kernels::{DType, Op, Reducer};
+use tenon_transport_core::Result;
+use tenon_transport_core::engine::{Call, Work};
+
+use super::shape::{self, Seat, check_rank, invalid};
+use crate::Group;
+use crate::descriptor::{self, Errand};
+use crate::executor::{Run, Transfer};
+use crate::operation::{Source, Spec, View, What};
+use crate::plan::{Algorithm, Collective, Demand, Plan, Recipe};
+use crate::reduction::{Kernel, Rule};
+
+/// The most plans that a group keeps. Only a large group that uses many roots has more.
+const CACHED_PLANS: usize = 256;
+
+impl Group {
+    /// A bad argument fails the group, since the other ranks would wait for this one in vain.
+    #[inline]
+    pub(super) fn prepare(&mut self, spec: &Spec, view: View) -> Result<Work> {
+        let (name, work) = match spec.what {
+            What::Collective { collective, root } => {
+                (collective.name(), self.collective(collective, root, spec, view))
+            }
+            What::Message { to, from } => {
+                (if to.is_some() { "send" } else { "recv" }, self.message(to, from, spec, view))
+            }
+        };
+        work.map_err(|error| self.channel.reject(name, error))
+    }
+
+    #[inline]
+    fn collective(
+        &mut self,
+        collective: Collective,
+        root: usize,
+        spec: &Spec,
+        view: View,
+    ) -> Result<Work> {
+        let seat = Seat { rank: self.rank(), size: self.size(), root };
+        check_rank("root", root, seat.size)?;
+        if spec.tag.is_some() {
+            return Err(invalid("a collective takes no `tag`; use a duplicate of the group"));
+        }
+        let shape = shape::of(collective, spec, view, seat)?;
+        let (kernel, op, ordered) = self.kernel(spec.rule.as_ref())?;
+        let (bytes, element_size, uneven) =
+            (shape.bytes, spec.element_size, shape.counts_hash != 0);
+        let demand = Demand { collective, bytes, element_size, uneven, ordered };
+        let (algorithm, reason) = Algorithm::choose(&demand, &self.cluster, self.preferred);
+        self.last = Some(algorithm);
+
+        let recipe = Recipe { collective, algorithm, root, in_place: view.input.is_none() };
+        let mut run = match self.spare_run.take() {
+            Some(run) if run.recipe == recipe => run,
+            spare => self.replan(spare, recipe, bytes, reason),
+        };
+        (run.layout, run.kernel) = (shape.layout, kernel);
+        run.layout.cut(&demand, algorithm, &run.plan, self.channel.settings().segment_size());
+        run.rewind();
+
+        let (kind, counts_hash) =
+            spec.errand.map_or((collective as u8, shape.counts_hash), |(e, hash)| (e as u8, hash));
+        let call = Call {
+            count: shape.count as u64,
+            root: root as u32,
+            counts_hash,
+            kind,
+            op,
+            algorithm: descriptor::preference(self.preferred),
+            ..typed(spec)
+        };
+        Ok(Work { call, collective: true, task: run })
+    }
+
+    fn replan(
+        &mut self,
+        spare: Option<Box<Run>>,
+        recipe: Recipe,
+        bytes: usize,
+        reason: &str,
+    ) -> Box<Run> {
+        if self.plans.len() == CACHED_PLANS {
+            self.plans.clear();
+        }
+        let plan = self.plans.entry(recipe).or_insert_with(|| {
+            tracing::info!(
+                "{} of {bytes} bytes uses {} because {reason}",
+                recipe.collective,
+                recipe.algorithm
+            );
+            Arc::new(Plan::new(recipe, &self.cluster, self.channel.rank()))
+        });
+        let Some(mut run) = spare else {
+            return Box::new(Run::new(recipe, plan.clone(), self.cluster.size()));
+        };
+        (run.recipe, run.plan) = (recipe, plan.clone());
+        run
+    }
+
+    /// The kernel for a rule, its code, and whether it must see all operands in order.
+    #[inline]
+    fn kernel(&self, rule: Option<&Rule>) -> Result<(Kernel, u8, bool)> {
+        match rule {
+            None => Ok((Kernel::None, 0, false)),
+            Some(Rule::Custom(function)) => {
+                Ok((Kernel::Custom(function.clone()), descriptor::OTHER, true))
+            }
+            Some(&Rule::BuiltIn(dtype, op)) => {
+                let settings = self.channel.settings();
+                let reducer =
+                    Reducer::new(dtype, op).map_err(|error| invalid(format!("`op`: {error}")))?;
+                let reducer = if settings.accumulate_f32() { reducer.widened() } else { reducer };
+                let rounds = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::Bf16)
+                    && matches!(op, Op::Sum | Op::Product | Op::Average);
+                let ordered = reducer.needs_fold() || (rounds && settings.deterministic());
+                Ok((Kernel::BuiltIn(reducer), op as u8, ordered))
+            }
+        }
+    }
+
+    fn message(
+        &mut self,
+        to: Option<usize>,
+        from: Option<Source>,
+        spec: &Spec,
+        view: View,
+    ) -> Result<Work> {
+        if spec.counts.is_some() || spec.input_counts.is_some() {
+            return Err(invalid("a send or receive takes no `counts`; pass a shorter slice"));
+        }
+        if to.is_some() != view.input.is_some() {
+            return Err(invalid("a receive takes no `input`; use send_recv"));
+        }
+        let from = from.map(|source| match source {
+            Source::Rank(rank) => Some(rank),
+            Source::Any => None,
+        });
+        to.map(|to| check_rank("to", to, self.size())).transpose()?;
+        from.flatten().map(|from| check_rank("from", from, self.size())).transpose()?;
+
+        let spare = self.spare_transfer.take();
+        let mut task =
+            spare.unwrap_or_else(|| Box::new(Transfer::new(self.channel.members().clone())));
+        (task.send, task.receive) = (to.zip(view.input), from.map(|from| (from, view.output)));
+        (task.tag, task.element_size) = (spec.tag.unwrap_or(0), spec.element_size);
+        (task.posted, task.received) = (false, None);
+        Ok(Work {
+            call: Call { kind: Errand::Message as u8, ..typed(spec) },
+            collective: false,
+            task,
+        })
+    }
+}
+
+fn typed(spec: &Spec) -> Call {
+    Call { element_size: spec.element_size as u32, dtype: spec.dtype, ..Call::default() }
+}

@@ -1,0 +1,22 @@
+//! Tenon's groups and collectives. Programs use them through the `tenon` crate.
+//!
+//! An [`Operation`] says what to do, and a [`Group`] carries it out: it checks the arguments,
+//! chooses an [`Algorithm`], and has the executor run that algorithm's [plan](plan).
+
+mod algorithms;
+mod descriptor;
+mod executor;
+mod group;
+mod operation;
+pub mod plan;
+mod reduction;
+mod request;
+mod scope;
+
+pub use executor::Received;
+pub use group::Group;
+pub use operation::{Operation, Source, Split};
+pub use plan::Algorithm;
+pub use reduction::Reduction;
+pub use request::Request;
+pub use scope::{Handle, Scope};

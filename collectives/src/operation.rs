@@ -1,0 +1,262 @@
+//! A call as a value, so that one description serves the blocking, scoped and owned forms.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use crate::descriptor::{self, Errand};
+use crate::executor::Span;
+use crate::plan::Collective;
+use crate::reduction::{Reduction, Rule};
+
+/// One call on buffers `B` of elements `T`, for [`Group::run`](crate::Group::run),
+/// [`Group::start`](crate::Group::start) or [`Scope::start`](crate::Scope::start).
+///
+/// A buffer is anything that can be seen as a slice, borrowed or owned. A collective works in
+/// place on its buffer unless it is given a separate [`input`](Self::input). One with a block for
+/// each rank takes blocks of one size unless it is given [`counts`](Self::counts). Blocks lie end
+/// to end, in the order of the ranks.
+///
+/// ```
+/// # use tenon_collectives::{Group, Operation};
+/// # fn example(group: &mut Group) -> tenon_transport_core::Result<()> {
+/// // Three ranks gather 2, 0 and 5 numbers.
+/// let counts = [2, 0, 5];
+/// let (mine, mut all) = (vec![1.0f32; counts[group.rank()]], [0.0; 7]);
+/// group.run(Operation::all_gather(&mut all).input(&mine).counts(&counts))?;
+/// # Ok(()) }
+/// ```
+#[must_use = "an operation does nothing until a group runs it"]
+pub struct Operation<T, B> {
+    pub(crate) spec: Spec,
+    pub(crate) buffers: B,
+    pub(crate) view: fn(&mut B) -> View,
+    element: PhantomData<fn(T) -> T>,
+}
+
+/// The two buffers of a call that is not in place.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Split<I, O> {
+    /// What was read.
+    pub input: I,
+    /// What was written.
+    pub output: O,
+}
+
+/// Whom to receive from. A rank converts into one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// This rank of the group.
+    Rank(usize),
+    /// Whichever rank's message arrived first.
+    Any,
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+/// Everything about an operation but its buffers.
+pub(crate) struct Spec {
+    pub(crate) what: What,
+    pub(crate) element_size: usize,
+    pub(crate) dtype: u8,
+    pub(crate) rule: Option<Rule>,
+    pub(crate) tag: Option<u32>,
+    pub(crate) counts: Option<Vec<usize>>,
+    pub(crate) input_counts: Option<Vec<usize>>,
+    /// What to call it, and a hash of its arguments, if the library makes it for its own ends.
+    pub(crate) errand: Option<(Errand, u32)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum What {
+    Collective { collective: Collective, root: usize },
+    Message { to: Option<usize>, from: Option<Source> },
+}
+
+/// An operation's buffers as bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct View {
+    pub(crate) input: Option<Span>,
+    pub(crate) output: Span,
+}
+
+impl<T: Pod, B> Operation<T, B> {
+    #[inline]
+    fn new(what: What, buffers: B, view: fn(&mut B) -> View) -> Self {
+        let (element_size, dtype) = (size_of::<T>(), descriptor::dtype_of::<T>());
+        let spec = Spec {
+            what,
+            element_size,
+            dtype,
+            rule: None,
+            tag: None,
+            counts: None,
+            input_counts: None,
+            errand: None,
+        };
+        Self { spec, buffers, view, element: PhantomData }
+    }
+
+    /// Gives each rank's block its own number of elements, zero included. All ranks pass the same
+    /// counts, except to an all-to-all, where they say how much this rank receives from each.
+    pub fn counts(mut self, counts: &[usize]) -> Self {
+        self.spec.counts = Some(counts.to_vec());
+        self
+    }
+
+    /// Says how much an all-to-all sends to each rank, where that differs from what it receives.
+    pub fn input_counts(mut self, counts: &[usize]) -> Self {
+        self.spec.input_counts = Some(counts.to_vec());
+        self
+    }
+
+    /// Sets the tag of a send or receive, which is otherwise 0. A receive takes only messages with
+    /// its own tag, and those from one rank in the order that they were sent.
+    pub fn tag(mut self, tag: u32) -> Self {
+        self.spec.tag = Some(tag);
+        self
+    }
+
+    pub(crate) fn errand(mut self, errand: Errand, arguments: u32) -> Self {
+        self.spec.errand = Some((errand, arguments));
+        self
+    }
+}
+
+impl Operation<u8, ()> {
+    /// Completes on no rank until all have started it.
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::new(What::Collective { collective: Collective::Barrier, root: 0 }, (), |()| {
+            View::default()
+        })
+    }
+}
+
+impl<T: Pod, B: AsRef<[T]>> Operation<T, B> {
+    /// Sends `buffer` to the rank `to`. A small message may complete before it is received.
+    #[inline]
+    pub fn send(buffer: B, to: usize) -> Self {
+        let view =
+            |buffer: &mut B| View { input: Some(Span::of((*buffer).as_ref())), ..View::default() };
+        Self::new(What::Message { to: Some(to), from: None }, buffer, view)
+    }
+}
+
+impl<T: Pod, I: AsRef<[T]>, O: AsMut<[T]>> Operation<T, Split<I, O>> {
+    /// Sends and receives at once, so that a ring of ranks cannot deadlock.
+    #[inline]
+    pub fn send_recv(input: I, to: usize, output: O, from: impl Into<Source>) -> Self {
+        let mut both = Operation::recv(output, from).input(input);
+        if let What::Message { to: destination, .. } = &mut both.spec.what {
+            *destination = Some(to);
+        }
+        both
+    }
+}
+
+impl<T: Pod, B: AsMut<[T]>> Operation<T, B> {
+    #[inline]
+    fn writing(what: What, buffer: B) -> Self {
+        Self::new(what, buffer, |buffer| View {
+            input: None,
+            output: Span::of_mut(buffer.as_mut()),
+        })
+    }
+
+    #[inline]
+    fn collective(collective: Collective, buffer: B, root: usize) -> Self {
+        Self::writing(What::Collective { collective, root }, buffer)
+    }
+
+    #[inline]
+    fn reducing(mut self, op: impl Into<Reduction<T>>) -> Self {
+        self.spec.rule = Some(op.into().rule);
+        self
+    }
+
+    /// Receives a message of at most as many elements as `buffer` holds.
+    #[inline]
+    pub fn recv(buffer: B, from: impl Into<Source>) -> Self {
+        Self::writing(What::Message { to: None, from: Some(from.into()) }, buffer)
+    }
+
+    /// Leaves the reduction of all ranks' data in every rank's `buffer`, with the same bits.
+    #[inline]
+    pub fn all_reduce(buffer: B, op: impl Into<Reduction<T>>) -> Self {
+        Self::collective(Collective::AllReduce, buffer, 0).reducing(op)
+    }
+
+    /// Leaves the reduction of all ranks' data in the root's `buffer`. The others' is not written,
+    /// and may be empty if they pass an input.
+    #[inline]
+    pub fn reduce(buffer: B, op: impl Into<Reduction<T>>, root: usize) -> Self {
+        Self::collective(Collective::Reduce, buffer, root).reducing(op)
+    }
+
+    /// Leaves the root's data in every rank's `buffer`.
+    #[inline]
+    pub fn broadcast(buffer: B, root: usize) -> Self {
+        Self::collective(Collective::Broadcast, buffer, root)
+    }
+
+    /// Fills `buffer` with every rank's block. In place, this rank's block is already in its
+    /// place; an input holds just that block.
+    #[inline]
+    pub fn all_gather(buffer: B) -> Self {
+        Self::collective(Collective::AllGather, buffer, 0)
+    }
+
+    /// Reduces all ranks' data, and gives each rank its own block of the result. In place,
+    /// `buffer` holds all blocks and only this rank's is written; with an input, it holds just that.
+    #[inline]
+    pub fn reduce_scatter(buffer: B, op: impl Into<Reduction<T>>) -> Self {
+        Self::collective(Collective::ReduceScatter, buffer, 0).reducing(op)
+    }
+
+    /// Fills the root's `buffer` with every rank's block. In place, the root's block is already in
+    /// its place, and the others' `buffer` is just their block. With an input, theirs is ignored.
+    #[inline]
+    pub fn gather(buffer: B, root: usize) -> Self {
+        Self::collective(Collective::Gather, buffer, root)
+    }
+
+    /// Fills each rank's `buffer` with its own block of the root's data. In place, the root's
+    /// `buffer` holds all blocks and is not written. Only the root's input is read.
+    #[inline]
+    pub fn scatter(buffer: B, root: usize) -> Self {
+        Self::collective(Collective::Scatter, buffer, root)
+    }
+
+    /// Sends block `j` of rank `i` to block `i` of rank `j`. Uneven counts need an input.
+    #[inline]
+    pub fn all_to_all(buffer: B) -> Self {
+        Self::collective(Collective::AllToAll, buffer, 0)
+    }
+
+    /// Reads this rank's data from `input`, and only writes the operation's buffer.
+    #[inline]
+    pub fn input<I: AsRef<[T]>>(self, input: I) -> Operation<T, Split<I, B>> {
+        let view = |both: &mut Split<I, B>| View {
+            input: Some(Span::of(both.input.as_ref())),
+            output: Span::of_mut(both.output.as_mut()),
+        };
+        Operation {
+            spec: self.spec,
+            buffers: Split { input, output: self.buffers },
+            view,
+            element: PhantomData,
+        }
+    }
+}
+
+impl<T, B> fmt::Debug for Operation<T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Operation").field(&self.spec.what).finish()
+    }
+}

@@ -1,0 +1,185 @@
+//! The algorithms, and the choice among them: a pure function of facts that all ranks share.
+
+use std::fmt;
+use std::str::FromStr;
+
+use tenon_transport_core::engine::SLOT_BYTES;
+use tenon_transport_core::{Error, ErrorKind};
+
+use super::Cluster;
+use super::Collective::{self, *};
+
+/// The most ranks that use one board. Each reads all the others, so the cost grows as the square.
+const BOARD_RANKS: usize = 32;
+/// Below this many bytes, the number of hops matters more than the bytes on each.
+const SMALL: usize = 64 << 10;
+
+/// A way to carry out a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u8)]
+pub enum Algorithm {
+    /// Each rank writes to shared memory once, and reads the others'.
+    Direct,
+    /// A direct reduce-scatter, then a direct all-gather.
+    DirectSplit,
+    /// Ranks swap everything with partners at doubling distances.
+    RecursiveDoubling,
+    /// A reduce-scatter by halving, then an all-gather by doubling.
+    HalvingDoubling,
+    /// Data passes from each rank to the next, in a pipeline.
+    Ring,
+    /// Data flows up or down a tree.
+    Tree,
+    /// Each block goes straight to the rank that needs it. Reductions follow the order of the ranks.
+    Pairwise,
+    /// Within nodes, then around a ring of nodes.
+    Hierarchical,
+    /// Within nodes, then in few hops between one rank of each.
+    HierarchicalTree,
+}
+
+use Algorithm::*;
+
+/// What a call needs of its algorithm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Demand {
+    /// The collective.
+    pub collective: Collective,
+    /// The size of all its blocks together.
+    pub bytes: usize,
+    /// The size of one element.
+    pub element_size: usize,
+    /// Whether the blocks differ in size.
+    pub uneven: bool,
+    /// Whether the reduction must see all operands at once, in the order of the ranks.
+    pub ordered: bool,
+}
+
+impl Algorithm {
+    /// Every algorithm.
+    pub const ALL: &[Self] = &[
+        Direct,
+        DirectSplit,
+        RecursiveDoubling,
+        HalvingDoubling,
+        Ring,
+        Tree,
+        Pairwise,
+        Hierarchical,
+        HierarchicalTree,
+    ];
+
+    /// The name that the `algorithm` setting knows it by.
+    pub fn name(self) -> &'static str {
+        match self {
+            Direct => "direct",
+            DirectSplit => "direct-split",
+            RecursiveDoubling => "recursive-doubling",
+            HalvingDoubling => "halving-doubling",
+            Ring => "ring",
+            Tree => "tree",
+            Pairwise => "pairwise",
+            Hierarchical => "hierarchical",
+            HierarchicalTree => "hierarchical-tree",
+        }
+    }
+
+    /// Whether it can carry out the call.
+    pub fn fits(self, demand: &Demand, cluster: &Cluster) -> bool {
+        let &Demand { collective, element_size, uneven, ordered, .. } = demand;
+        let size = cluster.size();
+        // In an uneven all-to-all no rank knows how many rounds the others need.
+        let board = cluster.shares_memory()
+            && (2..=BOARD_RANKS).contains(&size)
+            && element_size <= SLOT_BYTES / BOARD_RANKS
+            && !(uneven && collective == AllToAll);
+        match (self, collective) {
+            (Direct, _) | (DirectSplit, AllReduce) => board,
+            (Pairwise, _) => collective != Broadcast,
+            _ if ordered => false,
+            (RecursiveDoubling | Tree, AllReduce | Barrier) | (HalvingDoubling, AllReduce) => true,
+            (RecursiveDoubling, AllGather) => size.is_power_of_two() && !uneven,
+            (Tree, Reduce | Broadcast) => true,
+            (Ring, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter) => true,
+            (Hierarchical, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter)
+            | (HierarchicalTree, AllReduce | Reduce | Broadcast | Barrier) => cluster.is_layered(),
+            _ => false,
+        }
+    }
+
+    /// The algorithm for a call, and the reason for it. A `preferred` one is taken where it fits.
+    pub fn choose(
+        demand: &Demand,
+        cluster: &Cluster,
+        preferred: Option<Self>,
+    ) -> (Self, &'static str) {
+        let fits = |algorithm: Self| algorithm.fits(demand, cluster);
+        let (bytes, size) = (demand.bytes, cluster.size());
+        let small = bytes <= SMALL;
+        if let Some(preferred) = preferred.filter(|&preferred| fits(preferred)) {
+            return (preferred, "the `algorithm` setting asks for it");
+        }
+        if fits(Direct) {
+            return if size > 2 && bytes > (32 << 10) / size && fits(DirectSplit) {
+                (DirectSplit, "the ranks share memory, and each should reduce only its part")
+            } else {
+                (Direct, "the ranks share memory")
+            };
+        }
+        if demand.ordered {
+            return (Pairwise, "the reduction must see all operands in the order of the ranks");
+        }
+        if small && fits(HierarchicalTree) {
+            return (HierarchicalTree, "the message is small, and few hops should cross nodes");
+        }
+        if fits(Hierarchical) {
+            return (Hierarchical, "each byte should cross between nodes as seldom as it can");
+        }
+        match demand.collective {
+            AllReduce | Barrier if cluster.is_crowded() && size > 2 && bytes <= 4 * SMALL => {
+                (Tree, "ranks outnumber CPUs, so the fewest messages win")
+            }
+            AllReduce | Barrier if small || (size == 2 && bytes <= 2 * SMALL) => {
+                (RecursiveDoubling, "the message is small, so the fewest hops win")
+            }
+            AllReduce if size > 3 && bytes / size < SMALL => {
+                (HalvingDoubling, "the pieces of a ring would be too small to fill it")
+            }
+            Reduce | Broadcast if bytes / size < SMALL => {
+                (Tree, "the message is too small to fill a pipeline")
+            }
+            AllGather if small && fits(RecursiveDoubling) => {
+                (RecursiveDoubling, "the message is small, so the fewest hops win")
+            }
+            AllGather | ReduceScatter if small && size <= 8 => {
+                (Pairwise, "with few ranks, one hop wins")
+            }
+            Gather | Scatter | AllToAll => {
+                (Pairwise, "each block has one source and one destination")
+            }
+            _ => (Ring, "a pipeline keeps every link busy with the fewest bytes"),
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let spelling = name.replace('_', "-");
+        let named = |algorithm: &Self| algorithm.name().eq_ignore_ascii_case(&spelling);
+        Self::ALL.iter().copied().find(named).ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|algorithm| algorithm.name()).collect();
+            let message =
+                format!("there is no algorithm {name:?}; choose from auto, {}", names.join(", "));
+            Error::new(ErrorKind::Config, message)
+        })
+    }
+}

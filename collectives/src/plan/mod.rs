@@ -1,0 +1,100 @@
+//! A collective as data: one rank's steps, over blocks whose sizes are not yet known.
+//!
+//! A plan does not depend on the count. The executor cuts a call into segments and runs the plan
+//! on each, several at a time. Steps start in order. Sends and receives complete later, by the next
+//! [`Step::Join`]; all others complete before the next step starts.
+
+mod algorithm;
+mod builder;
+mod cluster;
+mod collective;
+
+pub use self::algorithm::{Algorithm, Demand};
+pub(crate) use self::builder::{Blocks, Builder};
+pub use self::cluster::Cluster;
+pub use self::collective::Collective;
+
+/// Where blocks lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Area {
+    /// The caller's input. A call in place has none.
+    Input,
+    /// The caller's output, or its only buffer.
+    Output,
+    /// This rank's private memory.
+    Scratch,
+    /// The given rank's slot in shared scratch memory. Only that rank writes it.
+    Board(usize),
+}
+
+/// Consecutive cells of an area, each of which holds one block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Range {
+    /// The memory.
+    pub area: Area,
+    /// The first cell. In the caller's buffers, cells are numbered like blocks.
+    pub cell: usize,
+    /// The block in the first cell, which decides its size.
+    pub block: usize,
+    /// The number of cells.
+    pub len: usize,
+}
+
+/// One thing that a rank does. Ranks are the group's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant explains its fields")]
+pub enum Step {
+    /// Sends `from` as this rank's message number `nth` to `peer`.
+    Send { peer: usize, nth: usize, from: Range },
+    /// Receives `peer`'s message number `nth` to this rank.
+    Recv { peer: usize, nth: usize, into: Range },
+    /// Receives likewise, and leaves in `into` the reduction of the message and `with`.
+    RecvReduce { peer: usize, nth: usize, with: Range, into: Range },
+    /// Waits for every send and receive so far.
+    Join,
+    /// Copies one range to another.
+    Copy { from: Range, into: Range },
+    /// Leaves in `into` the reduction of `from` and `with`.
+    Reduce { from: Range, with: Range, into: Range },
+    /// Completes a reduction made two operands at a time: an average is divided here.
+    Finish(Range),
+    /// Reduces one operand from every rank, in the order of the ranks, and completes the result.
+    Fold { operands: Vec<Range>, into: Range },
+    /// Lets the others read what this rank has put on the board. Phases count from zero.
+    Signal { phase: u8 },
+    /// Waits for that signal from `peer`.
+    Wait { peer: usize, phase: u8 },
+}
+
+/// What a plan is made from, besides the cluster and the rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Recipe {
+    /// What to do.
+    pub collective: Collective,
+    /// How.
+    pub algorithm: Algorithm,
+    /// The root, or zero.
+    pub root: usize,
+    /// Whether this rank passed one buffer. Ranks may differ in this.
+    pub in_place: bool,
+}
+
+/// One rank's part in one segment of a collective.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// What to do, in order. No transfer is left to join after the last.
+    pub steps: Vec<Step>,
+    /// How many blocks a segment is cut into. The same on all ranks.
+    pub blocks: usize,
+    /// The cells of [`Area::Scratch`] that it uses.
+    pub scratch: usize,
+    /// The cells of each [`Area::Board`], or zero. The same on all ranks.
+    pub board: usize,
+}
+
+impl Plan {
+    /// The plan of `rank`. The recipe's algorithm must [fit](Algorithm::fits).
+    pub fn new(recipe: Recipe, cluster: &Cluster, rank: usize) -> Self {
+        crate::algorithms::plan(recipe, cluster, rank)
+    }
+}
