@@ -1,5 +1,6 @@
 //! The `tenon` command.
 
+mod bench;
 mod launch;
 mod run;
 
@@ -14,11 +15,13 @@ use clap::Parser;
 #[command(name = "tenon", version)]
 enum Command {
     Run(run::Args),
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(args),
+        Command::Bench(args) => bench::run(args),
     };
     outcome.unwrap_or_else(|error| {
         report(format_args!("{error:#}"));

@@ -48,7 +48,6 @@ enum Event {
 
 impl Job {
     /// A job of copies of this executable, whose rank 0 speaks for it.
-    #[expect(dead_code, reason = "for subcommands that start their own ranks")]
     pub(crate) fn of_this_program(layout: Layout, args: Vec<OsString>) -> Result<Self> {
         let program = env::current_exe().context("cannot find this program's own file")?.into();
         Ok(Self { program, args, layout, keep_going: false, plain_rank_0: true })

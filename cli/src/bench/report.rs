@@ -1,0 +1,108 @@
+//! What rank 0 prints: a table or JSON, a row at a time, and progress on a terminal.
+
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tenon::{DType, Group};
+
+use super::Args;
+use super::measure::Measured;
+use super::workload::Benchmark;
+
+pub(super) struct Report {
+    benchmark: Benchmark,
+    dtype: DType,
+    ranks: usize,
+    /// The transports between rank 0 and the ranks that it is timed with.
+    transport: String,
+    format: Format,
+    progress: ProgressBar,
+}
+
+enum Format {
+    Table,
+    Json,
+    Silent,
+}
+
+impl Report {
+    /// Prints the heading.
+    pub(super) fn new(world: &Group, args: &Args, batches: usize) -> io::Result<Self> {
+        let &Args { benchmark, dtype, op, json, .. } = args;
+        let ranks = world.size();
+        let first = if benchmark.is_point_to_point() || ranks == 1 { ranks - 1 } else { 1 };
+        let mut transports: Vec<_> =
+            (first..ranks).filter_map(|peer| world.transport(peer)).collect();
+        transports.sort_unstable();
+        transports.dedup();
+        let transport = transports.join(",");
+
+        let (format, progress) = match world.rank() {
+            0 => (if json { Format::Json } else { Format::Table }, progress(batches)),
+            _ => (Format::Silent, ProgressBar::hidden()),
+        };
+        if let Format::Table = format {
+            let op = if benchmark.reduces() { format!(", {op}") } else { String::new() };
+            let plural = if ranks == 1 { "" } else { "s" };
+            writeln!(
+                io::stdout(),
+                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {transport}"
+            )?;
+            let [size, count, algorithm, time, speed, bus, wrong] = [
+                "size (B)",
+                "count",
+                "algorithm",
+                "time (µs)",
+                "algbw (GB/s)",
+                "busbw (GB/s)",
+                "wrong",
+            ];
+            writeln!(
+                io::stdout(),
+                "#{size:>11} {count:>11}  {algorithm:<18} {time:>12} {speed:>13} {bus:>13} {wrong:>6}"
+            )?;
+        }
+        Ok(Self { benchmark, dtype, ranks, transport, format, progress })
+    }
+
+    pub(super) fn tick(&self) {
+        self.progress.inc(1);
+    }
+
+    pub(super) fn row(&self, measured: &Measured) -> io::Result<()> {
+        let &Measured { bytes, time_us, algorithm, wrong } = measured;
+        let (count, algorithm) =
+            (bytes / self.dtype.size(), algorithm.map_or("send", |a| a.name()));
+        let speed = bytes as f64 / time_us / 1e3;
+        let bus = speed * self.benchmark.bus_factor(self.ranks);
+        let line = match self.format {
+            Format::Table => format!(
+                "{bytes:>12} {count:>11}  {algorithm:<18} {time_us:>12.2} {speed:>13.2} {bus:>13.2} {wrong:>6}"
+            ),
+            Format::Json => serde_json::json!({
+                "benchmark": self.benchmark.to_string(),
+                "ranks": self.ranks,
+                "dtype": self.dtype.to_string(),
+                "bytes": bytes,
+                "count": count,
+                "time_us": time_us,
+                "algbw_gb_s": speed,
+                "busbw_gb_s": bus,
+                "transport": self.transport,
+                "algorithm": algorithm,
+                "wrong": wrong,
+            })
+            .to_string(),
+            Format::Silent => return Ok(()),
+        };
+        self.progress.suspend(|| writeln!(io::stdout(), "{line}"))
+    }
+}
+
+/// Drawn between batches and never by a timer, which would disturb them. Hidden off a terminal.
+fn progress(batches: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:40} {pos}/{len} batches");
+    ProgressBar::new(batches as u64)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,54 @@
+//! Tenon moves tensors between processes. A library is written once, and its user picks the wire
+//! with a string.
+//!
+//! ```
+//! # fn main() -> tenon::Result<()> {
+//! let config: tenon::Config = r#"transport="tcp" interface="127.0.0.1""#.parse()?;
+//! let mut world = tenon::connect(config)?; // rank, size and store come from the launcher
+//!
+//! let mut gradients = vec![1.0f32; 1024];
+//! world.all_reduce(&mut gradients, tenon::Op::Sum)?;
+//! assert_eq!(gradients[0], world.size() as f32);
+//! # Ok(()) }
+//! ```
+//!
+//! [`Group`] has the collectives, and [`Config`] the settings. To add a wire of your own, see
+//! [`transport`].
+
+#![forbid(unsafe_code)]
+
+pub use tenon_collectives::{
+    Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split,
+};
+pub use tenon_cpu_kernels::{DType, Element, Op, bf16, f16};
+pub use tenon_transport_core::engine::Traffic;
+pub use tenon_transport_core::{Config, Error, ErrorKind, Registry, Result};
+
+/// Where ranks find each other.
+pub mod store {
+    pub use tenon_transport_core::{MemoryStore, Store, TcpStore};
+}
+
+/// What a back end implements. Add one with [`Registry::with`], and pass the registry to
+/// [`Group::connect`].
+pub mod transport {
+    pub use tenon_transport_core::{
+        Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Settings, Share, Sleep,
+    };
+}
+
+/// Joins the job that `config` and the environment describe, and returns the group of all its
+/// ranks. With no rank or size in either, that is a world of one.
+pub fn connect(config: Config) -> Result<Group> {
+    Group::connect(config, &registry())
+}
+
+/// The transports that are built in.
+pub fn registry() -> Registry {
+    let registry = Registry::new();
+    #[cfg(feature = "tcp")]
+    let registry = registry.with("tcp", tenon_transport_tcp::TcpDevice::open);
+    #[cfg(all(feature = "shm", target_os = "linux"))]
+    let registry = registry.with("shm", tenon_transport_shm::ShmDevice::open);
+    registry
+}

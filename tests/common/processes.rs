@@ -1,0 +1,122 @@
+//! Ranks as real processes: copies of the test binary that run only the calling test.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use socket2::{Domain, Socket, Type};
+use tenon::Group;
+
+const LIMIT: Duration = Duration::from_secs(120);
+/// Starts the lines that a rank means for the test.
+const MARK: &str = "@rank ";
+
+/// In a rank's process, the world and the argument of its [`Job`]. A test begins by playing that
+/// part, and otherwise starts the job.
+pub(crate) fn as_rank() -> Option<(Group, String)> {
+    let argument = env::var("JOB_ARGUMENT").ok()?;
+    let config = env::var("JOB_SETTINGS").unwrap().parse().unwrap();
+    Some((tenon::connect(config).unwrap(), argument))
+}
+
+/// Sends a line from a rank to the test.
+pub(crate) fn report(line: impl std::fmt::Display) {
+    println!("\n{MARK}{line}");
+}
+
+/// Blocks a rank until the test calls [`Job::release`].
+pub(crate) fn await_release() {
+    std::io::stdin().read_line(&mut String::new()).unwrap();
+}
+
+/// Running ranks. Dropping it kills any that are left.
+pub(crate) struct Job {
+    ranks: Vec<(Child, Receiver<String>)>,
+    /// Bound but not listening, which keeps the store's port from being given to anyone else.
+    _port: Socket,
+}
+
+impl Job {
+    pub(crate) fn start(size: usize, argument: &str, settings: impl Fn(usize) -> String) -> Self {
+        let port = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        port.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        port.set_reuse_address(true).unwrap();
+        let number = port.local_addr().unwrap().as_socket().unwrap().port();
+        let test = thread::current().name().unwrap().to_owned();
+        let ranks = (0..size).map(|rank| {
+            let mut child = Command::new(env::current_exe().unwrap())
+                .args([&test, "--exact", "--nocapture", "--include-ignored", "--quiet"])
+                .envs(
+                    [("RANK", rank), ("WORLD_SIZE", size), ("MASTER_PORT", number.into())]
+                        .map(|(k, v)| (k, v.to_string())),
+                )
+                .envs([
+                    ("MASTER_ADDR", "127.0.0.1"),
+                    ("TENON_TIMEOUT", "60s"),
+                    ("JOB_ARGUMENT", argument),
+                ])
+                .env("JOB_SETTINGS", settings(rank))
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            let (lines, (sender, receiver)) =
+                (BufReader::new(child.stdout.take().unwrap()).lines(), channel());
+            thread::spawn(move || {
+                let reports = lines
+                    .map_while(Result::ok)
+                    .filter_map(|l| Some(l.strip_prefix(MARK)?.to_owned()));
+                reports.for_each(|line| drop(sender.send(line)));
+            });
+            (child, receiver)
+        });
+        Self { ranks: ranks.collect(), _port: port }
+    }
+
+    /// The next line that `rank` reported.
+    #[track_caller]
+    pub(crate) fn line(&self, rank: usize) -> String {
+        self.ranks[rank].1.recv_timeout(LIMIT).expect("a report from the rank")
+    }
+
+    pub(crate) fn release(&mut self, rank: usize) {
+        writeln!(self.ranks[rank].0.stdin.as_ref().unwrap()).unwrap();
+    }
+
+    pub(crate) fn signal(&self, rank: usize, signal: i32) {
+        // SAFETY: the id is that of a child which has not been reaped.
+        assert_eq!(unsafe { libc::kill(self.ranks[rank].0.id().cast_signed(), signal) }, 0);
+    }
+
+    #[track_caller]
+    pub(crate) fn status(&mut self, rank: usize) -> ExitStatus {
+        let start = Instant::now();
+        loop {
+            if let Some(status) = self.ranks[rank].0.try_wait().unwrap() {
+                return status;
+            }
+            assert!(start.elapsed() < LIMIT, "rank {rank} hangs");
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// Waits for the given ranks, whose assertions must all have held.
+    #[track_caller]
+    pub(crate) fn expect_success(&mut self, ranks: impl IntoIterator<Item = usize>) {
+        for rank in ranks {
+            assert!(self.status(rank).success(), "rank {rank} failed");
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        for (child, _) in &mut self.ranks {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! What a rank costs, measured in processes of its own.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use common::processes::{Job, as_rank, report};
+use common::{WIRES, Wire};
+use tenon::Op;
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: it passes everything on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn run(size: usize, wires: &[Wire]) {
+    for wire in wires {
+        Job::start(size, "", |rank| wire.settings(rank)).expect_success(0..size);
+    }
+}
+
+/// A figure in KiB from `/proc/self/status`.
+fn status(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_warm_allreduce_allocates_nothing() {
+    let Some((mut world, _)) = as_rank() else {
+        return [2, 4].into_iter().for_each(|size| run(size, &WIRES));
+    };
+    let mut data = vec![0.0f32; 1 << 20];
+    let mut round = |world: &mut tenon::Group| {
+        let (before, start) = (ALLOCATIONS.get(), Instant::now());
+        for count in [2, 256, 16 << 10, 1 << 20] {
+            world.all_reduce(&mut data[..count], Op::Sum).unwrap();
+        }
+        (ALLOCATIONS.get() - before, start.elapsed())
+    };
+    assert!(round(&mut world).0 > 0, "the counter does not count");
+    let rounds: Vec<_> = (0..40).map(|_| round(&mut world)).collect();
+    // A call that stalls for 50 ms asks its peers why, and that does allocate.
+    let allocating =
+        rounds.iter().filter(|&&(count, time)| count > 0 && time < Duration::from_millis(50));
+    assert!(allocating.count() <= 2 && rounds.iter().any(|round| round.0 == 0), "{rounds:?}");
+    world.barrier().unwrap();
+}
+
+#[test]
+fn extra_memory_does_not_grow_with_the_message() {
+    let Some((mut world, _)) = as_rank() else { return run(2, &[Wire::Shm, Wire::Tcp]) };
+    let mut data = vec![1.0f32; 256 << 20];
+    world.all_reduce(&mut data, Op::Sum).unwrap();
+    assert!(data.iter().all(|&sum| sum == 2.0));
+    let extra = status("VmHWM:") - (1 << 20);
+    assert!(extra < 32 << 10, "the whole process held {extra} KiB beyond the gibibyte");
+}
+
+#[test]
+fn a_message_of_over_four_gibibytes_arrives_intact() {
+    const LEN: usize = (4 << 30) + 1;
+    let Some((mut world, _)) = as_rank() else { return run(2, &[Wire::Shm, Wire::Tcp]) };
+    // A period that divides no power of two, so that a wrapped offset shows.
+    let period = tenon_transport_core::testkit::pattern(0, 1_000_003);
+    let mut data = vec![0u8; LEN];
+    if world.rank() == 0 {
+        data.chunks_mut(period.len())
+            .for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
+        world.send(&data, 1, 0).unwrap();
+    } else {
+        assert_eq!(world.recv(&mut data, 0, 0).unwrap().count, LEN);
+        assert!(data.chunks(period.len()).all(|chunk| *chunk == period[..chunk.len()]));
+    }
+}
+
+#[test]
+fn a_rank_that_waits_a_second_sleeps() {
+    let Some((mut world, _)) = as_rank() else { return run(2, &[Wire::Shm, Wire::Tcp]) };
+    let used = || {
+        let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    };
+    world.barrier().unwrap();
+    let before = used();
+    if world.rank() == 0 {
+        thread::sleep(Duration::from_secs(1));
+    }
+    world.all_reduce(&mut [1.0f32], Op::Sum).unwrap();
+    assert!(used() - before < Duration::from_millis(50), "used {:?}", used() - before);
+}
+
+#[test]
+fn killed_ranks_leave_no_file_behind() {
+    if let Some((mut world, _)) = as_rank() {
+        world.all_reduce(&mut vec![1.0f32; 1 << 20], Op::Sum).unwrap();
+        world.send_recv(&[0u8], 1 - world.rank(), &mut [0], 1 - world.rank(), 0).unwrap();
+        // Whatever has no name in a file system goes with its process.
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
+        let sockets = fs::read_to_string("/proc/net/unix").unwrap();
+        let ours: Vec<_> = sockets.lines().filter(|line| line.contains("tenon")).collect();
+        assert!(
+            !shared.is_empty() && shared.iter().all(|line| line.contains("/memfd:")),
+            "{shared:?}"
+        );
+        assert!(!ours.is_empty() && ours.iter().all(|line| line.contains(" @tenon-")), "{ours:?}");
+        report("anonymous");
+        return common::processes::await_release();
+    }
+    let names = || {
+        fs::read_dir("/dev/shm")
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .collect::<Vec<_>>()
+    };
+    let before = names();
+    let mut job = Job::start(2, "", |rank| Wire::Shm.settings(rank));
+    assert_eq!([job.line(0), job.line(1)], ["anonymous"; 2]);
+    for rank in 0..2 {
+        job.signal(rank, libc::SIGKILL);
+        job.status(rank);
+    }
+    assert_eq!(names(), before);
+}
