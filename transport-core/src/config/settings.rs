@@ -165,7 +165,8 @@ impl Config {
             }
             (None, Some(store)) => Interface::towards(store.address())?,
         };
-        let interface = interface.with_ports(values.ports.clone());
+        let store_port = store.as_ref().and_then(StoreChoice::address).map(StoreAddress::port);
+        let interface = interface.with_ports(values.ports.clone()).sparing(store_port);
         values.transport.get_or_insert_with(|| DEFAULT_TRANSPORTS.map(String::from).into());
         Ok(Settings { values, rank, size, store, interface })
     }

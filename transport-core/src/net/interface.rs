@@ -26,15 +26,21 @@ pub struct Interface {
     addresses: Vec<IpAddr>,
     reason: String,
     ports: Option<RangeInclusive<u16>>,
+    /// The store's port, which rank 0 may not have bound yet.
+    reserved: Option<u16>,
 }
 
 impl Interface {
     pub(super) fn new(name: &str, addresses: Vec<IpAddr>, reason: &str) -> Self {
-        Self { name: name.into(), addresses, reason: reason.into(), ports: None }
+        Self { name: name.into(), addresses, reason: reason.into(), ports: None, reserved: None }
     }
 
     pub(crate) fn with_ports(self, ports: Option<RangeInclusive<u16>>) -> Self {
         Self { ports, ..self }
+    }
+
+    pub(crate) fn sparing(self, reserved: Option<u16>) -> Self {
+        Self { reserved, ..self }
     }
 
     /// Its name, such as `eth0`.
@@ -73,9 +79,15 @@ impl Interface {
 
     fn listen_on(&self, ip: IpAddr) -> io::Result<TcpListener> {
         let taken = io::ErrorKind::AddrInUse;
-        let ports = self.ports.clone().unwrap_or(0..=0);
+        let bind = |port| super::bind(SocketAddr::new(ip, port));
+        let Some(ports) = self.ports.clone() else {
+            let first = bind(0)?;
+            let reserved = Some(first.local_addr()?.port()) == self.reserved;
+            return if reserved { bind(0) } else { Ok(first) };
+        };
         ports
-            .map(|port| super::bind(SocketAddr::new(ip, port)))
+            .filter(|&port| Some(port) != self.reserved)
+            .map(bind)
             .find(|outcome| !matches!(outcome, Err(error) if error.kind() == taken))
             .unwrap_or_else(|| Err(taken.into()))
     }
@@ -151,11 +163,11 @@ mod tests {
     }
 
     #[test]
-    fn listeners_take_distinct_ports_within_the_range() {
-        let interface = loopback().with_ports(Some(21_000..=21_100));
+    fn listeners_take_distinct_ports_within_the_range_and_spare_the_stores() {
+        let interface = loopback().with_ports(Some(21_000..=21_100)).sparing(Some(21_000));
         let listeners = [interface.listen().unwrap(), interface.listen().unwrap()];
         let [first, second] = listeners.each_ref().map(|all| all[0].local_addr().unwrap().port());
-        assert!(first != second && [first, second].iter().all(|p| (21_000..=21_100).contains(p)));
+        assert!(first != second && [first, second].iter().all(|p| (21_001..=21_100).contains(p)));
     }
 
     #[test]

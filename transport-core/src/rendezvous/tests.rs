@@ -1,6 +1,7 @@
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
 use super::*;
@@ -42,9 +43,19 @@ pub(crate) fn pester(address: SocketAddr) -> Vec<TcpStream> {
     noisy.into_iter().chain((0..80).map(|_| dial())).collect()
 }
 
+/// Below the ports that the kernel hands out, so that a test running alongside cannot be given it.
+pub(crate) fn free_address() -> SocketAddr {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let next = || (std::process::id() % 100 * 100 + NEXT.fetch_add(1, Ordering::Relaxed)) % 10_000;
+    let mut candidates =
+        (0..1000).map(|_| SocketAddr::from(([127, 0, 0, 1], 10_000 + next() as u16)));
+    let is_free = |&address: &SocketAddr| net::ForkSafe::open(|| net::bind(address)).is_ok();
+    candidates.find(is_free).unwrap()
+}
+
 /// A job whose rank 0 serves the store.
 fn hosted_job(size: usize) -> Vec<Config> {
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = free_address();
     let base = Config::new().size(size).timeout(TIMEOUT).store(format!("tcp://{address}"));
     (0..size).map(|rank| base.clone().rank(rank)).collect()
 }
