@@ -66,6 +66,10 @@ pub(crate) struct Args {
     #[arg(long)]
     timeout: Option<String>,
 
+    /// Leave the ranks that -n starts to the scheduler, instead of pinning each to a CPU
+    #[arg(long, requires = "ranks")]
+    no_pin: bool,
+
     /// Print one JSON object for each size instead of a table
     #[arg(long)]
     json: bool,
@@ -85,6 +89,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         return Job::of_this_program(Layout::new(ranks, args.simulate_nodes)?, arguments)?.run();
     }
     let world = tenon::connect(config)?;
+    if args.launched && !args.no_pin {
+        measure::pin(world.rank(), world.size());
+    }
     match args.dtype {
         DType::F32 => bench::<f32>(world, &args),
         DType::F64 => bench::<f64>(world, &args),

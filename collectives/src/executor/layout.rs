@@ -56,6 +56,12 @@ impl Layout {
         Self { input, output, len, ..Self::default() }
     }
 
+    /// Moves the layout onto other buffers of the same sizes.
+    #[inline]
+    pub(crate) fn rebase(&mut self, input: Span, output: Span) {
+        (self.input.span, self.output.span) = (input, output);
+    }
+
     /// Chooses the segments.
     #[inline]
     pub(crate) fn cut(
@@ -98,7 +104,7 @@ impl Layout {
     }
 
     /// Where a range's blocks would start in a buffer of all blocks, and their size.
-    #[inline]
+    #[inline(always)]
     fn extent(&self, side: &Side, segment: &Segment, range: &Range) -> (usize, usize) {
         let (first, last) = (range.block, range.block + range.len);
         if self.stripes > 0 {
@@ -114,7 +120,7 @@ impl Layout {
     }
 
     /// The bytes of `range`. `cells` gives an area that is not the caller's.
-    #[inline]
+    #[inline(always)]
     pub(super) fn locate(
         &self,
         segment: &Segment,

@@ -92,7 +92,7 @@ impl Run {
     }
 
     /// The bytes of a range that is not on the board.
-    #[inline]
+    #[inline(always)]
     fn local(&self, lane: &Lane, range: &Range) -> Span {
         self.layout.locate(&lane.segment, range, |_| self.lane_scratch(lane))
     }
@@ -107,7 +107,7 @@ impl Run {
         self.first_round.unwrap_or(0) + lane.index as u64
     }
 
-    #[inline]
+    #[inline(always)]
     fn anywhere(&self, lane: &Lane, range: &Range, io: &Io<'_>) -> Span {
         self.layout.locate(&lane.segment, range, |area| match area {
             Area::Board(rank) => {

@@ -11,9 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tenon_transport_core::engine::{Channel, Finished, Pending, Traffic};
+use tenon_transport_core::engine::{Call, Channel, Finished, Pending, Traffic};
 use tenon_transport_core::{Config, Registry, Result};
 
+use self::prepare::Signature;
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
 use crate::plan::{Algorithm, Cluster, Plan, Recipe};
@@ -37,6 +38,8 @@ pub struct Group {
     /// The tasks of the last blocking calls, for the next ones to use.
     spare_run: Option<Box<Run>>,
     spare_transfer: Option<Box<Transfer>>,
+    /// The call that `spare_run`, if there is one, was last set up for.
+    repeatable: Option<(Signature, Call)>,
     /// How many groups have been made from this one.
     children: u64,
 }
@@ -57,7 +60,7 @@ impl Group {
 
     fn new(channel: Channel, timeout: Duration, preferred: Option<Algorithm>) -> Self {
         let cluster = Cluster::of(channel.members(), channel.topology());
-        let (last, plans, spare_run, spare_transfer, children) = Default::default();
+        let (last, plans, spare_run, spare_transfer, repeatable, children) = Default::default();
         Self {
             channel,
             cluster,
@@ -67,6 +70,7 @@ impl Group {
             plans,
             spare_run,
             spare_transfer,
+            repeatable,
             children,
         }
     }

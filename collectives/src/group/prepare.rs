@@ -9,13 +9,27 @@ use tenon_transport_core::engine::{Call, Work};
 use super::shape::{self, Seat, check_rank, invalid};
 use crate::Group;
 use crate::descriptor::{self, Errand};
-use crate::executor::{Run, Transfer};
+use crate::executor::{Run, Span, Transfer};
 use crate::operation::{Source, Spec, View, What};
 use crate::plan::{Algorithm, Collective, Demand, Plan, Recipe};
 use crate::reduction::{Kernel, Rule};
 
 /// The most plans that a group keeps. Only a large group that uses many roots has more.
 const CACHED_PLANS: usize = 256;
+
+/// All that decides how a collective of even blocks is carried out. Programs repeat their calls,
+/// and one with the same signature as the last needs no checking or planning.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Signature {
+    root: usize,
+    element_size: usize,
+    input: Option<usize>,
+    output: usize,
+    collective: Collective,
+    dtype: u8,
+    op: Option<Op>,
+    preferred: Option<Algorithm>,
+}
 
 impl Group {
     /// A bad argument fails the group, since the other ranks would wait for this one in vain.
@@ -34,6 +48,59 @@ impl Group {
 
     #[inline]
     fn collective(
+        &mut self,
+        collective: Collective,
+        root: usize,
+        spec: &Spec,
+        view: View,
+    ) -> Result<Work> {
+        let signature = self.signature(collective, root, spec, view);
+        if let Some((last, call)) = &self.repeatable
+            && signature.as_ref() == Some(last)
+            && let Some(mut run) = self.spare_run.take()
+        {
+            run.layout.rebase(view.input.unwrap_or_default(), view.output);
+            run.rewind();
+            return Ok(Work { call: *call, collective: true, task: run });
+        }
+        self.repeatable = None;
+        let work = self.plan_anew(collective, root, spec, view)?;
+        self.repeatable = signature.map(|signature| (signature, work.call));
+        Ok(work)
+    }
+
+    #[inline]
+    fn signature(
+        &self,
+        collective: Collective,
+        root: usize,
+        spec: &Spec,
+        view: View,
+    ) -> Option<Signature> {
+        let Spec {
+            element_size,
+            dtype,
+            tag: None,
+            counts: None,
+            input_counts: None,
+            errand: None,
+            ..
+        } = *spec
+        else {
+            return None;
+        };
+        let op = match spec.rule {
+            None => None,
+            Some(Rule::BuiltIn(_, op)) => Some(op),
+            Some(Rule::Custom(_)) => return None,
+        };
+        let (input, output, preferred) =
+            (view.input.map(Span::len), view.output.len(), self.preferred);
+        Some(Signature { root, element_size, input, output, collective, dtype, op, preferred })
+    }
+
+    #[inline(never)]
+    fn plan_anew(
         &mut self,
         collective: Collective,
         root: usize,

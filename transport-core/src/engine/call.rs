@@ -57,6 +57,7 @@ impl CallLog {
         self.calls
     }
 
+    #[inline]
     pub(super) fn record(&mut self, call: Call) -> Stamp {
         let stamp = Stamp { call, seq: self.calls as u32, history: self.history };
         self.latest[stamp.seq as usize % REMEMBERED] = stamp;
@@ -85,6 +86,7 @@ impl CallLog {
 }
 
 /// Stirs `word` into `hash`, the same way on every rank. Not for use against an adversary.
+#[inline]
 pub fn mix(hash: u64, word: u64) -> u64 {
     let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
     (product >> 64) as u64 ^ product as u64

@@ -9,7 +9,6 @@ use super::endpoint::Endpoint;
 use super::pending::{Finished, Pending};
 use super::progress::{Engine, Work};
 use super::traffic::Traffic;
-use super::watchdog::Watch;
 use crate::topology::Topology;
 use crate::{Config, Error, ErrorKind, Registry, Result, Settings};
 
@@ -101,11 +100,11 @@ impl Channel {
             Ok(state) => state,
             Err(error) => return Finished { task: work.task, result: Err(error) },
         };
-        let id = state.engine.admit(self.group, work, Watch::limited(limit));
+        let id = state.engine.admit(self.group, work, Some(limit));
         on_unwind = Evict(driver, id);
         state.engine.launch(id);
         state = driver.wait(state, |engine| engine.is_ready(id));
-        if let Some(error) = state.engine.ledger.tasks[id].watch.expired.take() {
+        if let Some(error) = state.engine.ledger.watches[id].expired.take() {
             state.engine.cancel(id, error);
         }
         let finished = state.engine.collect(id);

@@ -4,7 +4,6 @@
 //! no transfers, and fails only after they have been struck out.
 
 use std::collections::VecDeque;
-use std::task::Waker;
 
 use slab::Slab;
 
@@ -30,8 +29,6 @@ pub(super) struct Entry {
     /// A rank that it waits for other than through a transfer.
     pub(super) awaits: Option<usize>,
     pub(super) outcome: Option<Result<()>>,
-    pub(super) watch: Watch,
-    pub(super) waker: Option<Waker>,
     /// Its buffers, if nobody will collect it.
     pub(super) estate: Option<Box<dyn Send>>,
 }
@@ -59,6 +56,8 @@ pub(super) struct Receive {
 #[derive(Default)]
 pub(super) struct Ledger {
     pub(super) tasks: Slab<Entry>,
+    /// Indexed like `tasks`, and kept apart so that an entry stays cheap to move.
+    pub(super) watches: Vec<Watch>,
     pub(super) contexts: Contexts,
     pub(super) runnable: VecDeque<usize>,
     /// Unmatched receives from any rank, oldest first.

@@ -112,6 +112,7 @@ impl Links {
     }
 
     /// Fails if `peer` can no longer be talked to.
+    #[inline]
     pub(super) fn require(&self, peer: usize) -> Result<()> {
         self.gone[peer].clone().map_or(Ok(()), Err)
     }
@@ -121,6 +122,7 @@ impl Links {
     }
 
     /// The link to `peer`, for changes that queue no frame.
+    #[inline]
     pub(super) fn get_mut(&mut self, peer: usize) -> Option<&mut Link> {
         self.connections[peer].as_mut().map(|connection| &mut connection.link)
     }
@@ -239,6 +241,10 @@ impl Links {
         !self.readable.is_empty()
     }
 
+    pub(super) fn has_writable(&self) -> bool {
+        !self.writable.is_empty()
+    }
+
     /// Asks the devices which pairs need attention.
     pub(super) fn poll(&mut self) -> Result<()> {
         self.poll_soon = false;
@@ -269,7 +275,9 @@ impl Links {
                 }
                 _ => None,
             };
-            if !matches!(&turn, Some(Ok(turn)) if !turn.drained) {
+            // While one receive is all that is awaited, trying it again is the quickest way to poll.
+            let awaited = ledger.transfers == 1 && connection.link.is_receiving();
+            if !matches!(&turn, Some(Ok(turn)) if !turn.drained || awaited) {
                 connection.readable = false;
                 self.readable.swap_remove(index);
             }

@@ -28,12 +28,14 @@ impl Mapping {
     }
 
     /// The address of `len` bytes at `offset`. Callers lay out within the size that they chose.
+    #[inline]
     pub(super) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.0.len() && len <= self.0.len() - offset);
         self.0.as_ptr().wrapping_add(offset)
     }
 
     /// The words at `offset`, which must never be accessed in any other way.
+    #[inline]
     pub(super) fn words<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
         assert!(offset.is_multiple_of(8));
         // SAFETY: the words are in bounds and aligned, `self` keeps them alive, and `Memory`
@@ -41,6 +43,7 @@ impl Mapping {
         unsafe { &*self.bytes(offset, 8 * N).cast() }
     }
 
+    #[inline]
     pub(super) fn word(&self, offset: usize) -> &AtomicU64 {
         &self.words::<1>(offset)[0]
     }
@@ -77,10 +80,13 @@ impl Mesh {
     }
 
     /// Carries the swap on, and returns whether it is complete.
+    #[inline]
     pub(super) fn settle(&mut self, links: &mut Links, activity: &mut Activity) -> Result<bool> {
-        if self.settled {
-            return Ok(true);
-        }
+        if self.settled { Ok(true) } else { self.swap(links, activity) }
+    }
+
+    #[cold]
+    fn swap(&mut self, links: &mut Links, activity: &mut Activity) -> Result<bool> {
         links.poll_soon = true;
         for index in (0..self.unoffered.len()).rev() {
             if links.offer(self.unoffered[index].1, self.group, self.number, &*self.buffer)? {
@@ -107,6 +113,7 @@ impl Mesh {
         Ok(true)
     }
 
+    #[inline]
     pub(super) fn mapping(&self, rank: usize) -> Option<&Mapping> {
         self.mappings.get(rank)?.as_ref()
     }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use super::endpoint::Endpoint;
 use super::progress::{Engine, Work};
 use super::task::Task;
-use super::watchdog::Watch;
 use crate::{Error, ErrorKind, Result};
 
 /// A task that has left the engine, and how it ended.
@@ -39,7 +38,7 @@ impl Pending {
     pub(super) fn start(endpoint: Arc<Endpoint>, group: usize, work: Work) -> Self {
         let state = match endpoint.driver.enter() {
             Ok(mut state) => {
-                let id = state.engine.admit(group, work, Watch::default());
+                let id = state.engine.admit(group, work, None);
                 let pending = Self { endpoint: endpoint.clone(), state: State::Running(id) };
                 // On unwinding the lock must go first, so that the handle can take it.
                 let mut state = state;
@@ -56,7 +55,7 @@ impl Pending {
     pub fn wait(&mut self, limit: Duration) -> Result<Finished> {
         let State::Running(id) = self.state else { return self.leftover() };
         let mut state = self.endpoint.driver.enter()?;
-        state.engine.ledger.tasks[id].watch.restart(Some(limit));
+        state.engine.ledger.watches[id].restart(Some(limit));
         state = self.endpoint.driver.wait(state, |engine| engine.is_ready(id));
         let result = self.state.conclude(&mut state.engine, id);
         self.endpoint.driver.leave(state);
@@ -79,11 +78,11 @@ impl Pending {
             let Some((waker, limit)) = waker.take_if(|_| matches!(result, Ok(None))) else {
                 return (result, None);
             };
-            let entry = &mut engine.ledger.tasks[id];
-            if !entry.watch.is_running() {
-                entry.watch.restart(Some(limit));
+            let watch = &mut engine.ledger.watches[id];
+            if !watch.is_running() {
+                watch.restart(Some(limit));
             }
-            (result, entry.waker.replace(waker))
+            (result, watch.waker.replace(waker))
         })?;
         result
     }
@@ -120,7 +119,7 @@ impl Pending {
             self.state = State::Collected;
             let entry = &mut engine.ledger.tasks[id];
             if entry.committed && entry.outcome.is_none() {
-                entry.watch.restart(None);
+                engine.ledger.watches[id].restart(None);
                 entry.estate = buffers.take();
                 return None;
             }
@@ -143,13 +142,13 @@ fn collected() -> Error {
 impl State {
     /// Collects the task if it has ended, or reports that the wait for it has expired.
     fn conclude(&mut self, engine: &mut Engine, id: usize) -> Result<Option<Finished>> {
-        let entry = &mut engine.ledger.tasks[id];
-        if entry.outcome.is_some() {
+        if engine.ledger.tasks[id].outcome.is_some() {
             *self = Self::Collected;
             return Ok(Some(engine.collect(id)));
         }
-        let Some(error) = entry.watch.expired.take() else { return Ok(None) };
-        entry.watch.restart(None);
+        let watch = &mut engine.ledger.watches[id];
+        let Some(error) = watch.expired.take() else { return Ok(None) };
+        watch.restart(None);
         Err(error)
     }
 }
@@ -158,8 +157,7 @@ impl Engine {
     /// Whether a wait for the task is over.
     #[inline]
     pub(super) fn is_ready(&self, id: usize) -> bool {
-        let entry = &self.ledger.tasks[id];
-        entry.outcome.is_some() || entry.watch.expired.is_some()
+        self.ledger.tasks[id].outcome.is_some() || self.ledger.watches[id].expired.is_some()
     }
 
     /// Takes a task out of the engine, whatever its state.

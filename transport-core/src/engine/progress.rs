@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::call::{Call, Stamp};
 use super::failure::Failures;
@@ -83,7 +83,7 @@ impl Engine {
     /// Numbers the call and takes its task in. The caller then arranges to take it out again
     /// whatever happens, and calls [`launch`](Self::launch).
     #[inline]
-    pub(super) fn admit(&mut self, group: usize, work: Work, watch: Watch) -> usize {
+    pub(super) fn admit(&mut self, group: usize, work: Work, limit: Option<Duration>) -> usize {
         if self.has_mail() {
             self.guarded(Self::collect_mail);
         }
@@ -93,6 +93,11 @@ impl Engine {
             if collective { context.log.record(call) } else { Stamp { call, ..Stamp::default() } };
         context.holders += 1;
         self.ledger.running += 1;
+        let id = self.ledger.tasks.vacant_key();
+        if id == self.ledger.watches.len() {
+            self.ledger.watches.push(Watch::default());
+        }
+        self.ledger.watches[id].begin(limit);
         self.ledger.tasks.insert(Entry {
             task,
             context: group,
@@ -103,8 +108,6 @@ impl Engine {
             queued: false,
             awaits: None,
             outcome: None,
-            watch,
-            waker: None,
             estate: None,
         })
     }
@@ -142,6 +145,7 @@ impl Engine {
     }
 
     /// Runs code that calls into transports and tasks. If one panics, the world fails with that.
+    #[inline]
     pub(super) fn guarded(&mut self, step: impl FnOnce(&mut Self) -> bool) -> bool {
         catch_unwind(AssertUnwindSafe(|| step(self) | self.settle())).unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -157,6 +161,7 @@ impl Engine {
     }
 
     /// Advances the runnable tasks, and writes what they posted.
+    #[inline]
     fn push_on(&mut self) -> bool {
         let mut progressed = false;
         for _ in 0..self.ledger.runnable.len() {
@@ -165,7 +170,7 @@ impl Engine {
                 progressed |= self.advance(id);
             }
         }
-        progressed | self.links.flush(&mut self.ledger)
+        progressed | (self.links.has_writable() && self.links.flush(&mut self.ledger))
     }
 
     /// Reads what has arrived.
@@ -173,7 +178,9 @@ impl Engine {
         // Tasks that only watch shared memory need no system call between looks.
         let ledger = &self.ledger;
         let only_memory = ledger.transfers == 0 && ledger.running > 0 && self.links.busy == 0;
-        let wanted = !only_memory && !self.links.has_readable();
+        // Nor does a single receive need the devices to say where to look.
+        let only_one = ledger.transfers == 1 && self.links.has_readable() && self.links.busy == 0;
+        let wanted = !only_memory && !only_one;
         if (wanted || self.links.poll_soon || self.passes.is_multiple_of(POLL_EVERY))
             && let Err(error) = self.links.poll()
         {
@@ -257,6 +264,7 @@ impl Engine {
     }
 
     /// Gives a task its outcome. No link may still name it.
+    #[inline]
     pub(super) fn finish(&mut self, id: usize, outcome: Result<()>) {
         let entry = &mut self.ledger.tasks[id];
         self.ledger.running -= 1;
@@ -266,7 +274,7 @@ impl Engine {
         }
         entry.outcome = Some(outcome);
         self.news = true;
-        if let Some(waker) = entry.waker.take() {
+        if let Some(waker) = self.ledger.watches[id].waker.take() {
             self.deferred.wakers.push(waker);
         }
         if let Some(buffers) = entry.estate.take() {
@@ -276,6 +284,7 @@ impl Engine {
     }
 
     /// Takes a task that has its outcome out of the engine.
+    #[inline]
     pub(super) fn collect(&mut self, id: usize) -> Finished {
         let outcome = self.ledger.tasks[id].outcome.take();
         let outcome = outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Aborted, "cancelled")));
@@ -298,6 +307,7 @@ impl Engine {
     }
 
     /// Gives up one hold on a group, and closes it if that was the last.
+    #[inline]
     pub(super) fn release(&mut self, group: usize) {
         let context = &mut self.ledger.contexts.open[group];
         context.holders -= 1;

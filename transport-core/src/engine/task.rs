@@ -67,6 +67,7 @@ pub struct Io<'a> {
 
 impl Io<'_> {
     /// Sends the `len` bytes of [`Task::source`]. Only the low 63 bits of `tag` count.
+    #[inline]
     pub fn send(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
         let peer = Some(self.context.world_rank(to)?);
         self.posts.push(Post { sends: true, peer, transfer, tag, len });
@@ -75,6 +76,7 @@ impl Io<'_> {
 
     /// Receives from one rank, or from any. A message of a collective must have exactly `len`
     /// bytes, and any other at most that.
+    #[inline]
     pub fn recv(
         &mut self,
         transfer: usize,
@@ -109,6 +111,7 @@ impl Io<'_> {
 
 impl Activity {
     /// Notes that the task waits for `peer` to write to shared memory.
+    #[inline]
     pub(super) fn wait_for(&mut self, peer: usize, links: &Links) -> Result<bool, Error> {
         self.polls = true;
         self.awaits = Some(peer);

@@ -4,6 +4,7 @@
 //! a call that completes at once reads no clock.
 
 use std::fmt::Write;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::call::Stamp;
@@ -38,16 +39,22 @@ pub(super) struct Watch {
     probe: Option<(Instant, Duration)>,
     /// Set when the wait has expired.
     pub(super) expired: Option<Error>,
+    /// Whom to wake then, or when the task ends.
+    pub(super) waker: Option<Waker>,
 }
 
 impl Watch {
-    pub(super) fn limited(limit: Duration) -> Self {
-        Self { limit: Some(limit), ..Self::default() }
+    /// Starts to watch a new task.
+    #[inline]
+    pub(super) fn begin(&mut self, limit: Option<Duration>) {
+        self.probe = None;
+        self.restart(limit);
     }
 
     /// Begins a new wait, or with `None` ends one.
+    #[inline]
     pub(super) fn restart(&mut self, limit: Option<Duration>) {
-        *self = Self { limit, probe: self.probe, ..Self::default() };
+        (self.limit, self.since, self.asked, self.expired) = (limit, None, None, None);
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -83,16 +90,16 @@ impl Engine {
 
     /// Ranks that made different calls may have chosen plans that never meet. This finds them.
     fn probe(&mut self, id: usize, now: Instant) -> Duration {
-        let entry = &mut self.ledger.tasks[id];
+        let (entry, watch) = (&self.ledger.tasks[id], &mut self.ledger.watches[id]);
         if !entry.collective {
             return LONGEST;
         }
-        let (due, interval) = *entry.watch.probe.get_or_insert((now + FIRST_PROBE, FIRST_PROBE));
+        let (due, interval) = *watch.probe.get_or_insert((now + FIRST_PROBE, FIRST_PROBE));
         if now < due {
             return due - now;
         }
         let interval = LONGEST.min(2 * interval);
-        entry.watch.probe = Some((now + interval, interval));
+        watch.probe = Some((now + interval, interval));
         let context = &self.ledger.contexts.open[entry.context];
         let notice =
             Notice::Stalled { group: context.id, calls: context.log.up_to(entry.stamp.seq) };
@@ -143,8 +150,7 @@ impl Engine {
     }
 
     fn check_deadline(&mut self, id: usize, now: Instant) -> Duration {
-        let entry = &mut self.ledger.tasks[id];
-        let watch = &mut entry.watch;
+        let (entry, watch) = (&self.ledger.tasks[id], &mut self.ledger.watches[id]);
         let Some(limit) = watch.limit.filter(|_| watch.expired.is_none()) else { return LONGEST };
         let left = limit.saturating_sub(now.duration_since(*watch.since.get_or_insert(now)));
         if entry.collective && limit >= BRIEF && watch.asked.is_none() {
@@ -162,9 +168,9 @@ impl Engine {
         }
         if left.is_zero() {
             let error = self.timeout(id, limit);
-            let entry = &mut self.ledger.tasks[id];
-            entry.watch.expired = Some(error);
-            self.deferred.wakers.extend(entry.waker.take());
+            let watch = &mut self.ledger.watches[id];
+            watch.expired = Some(error);
+            self.deferred.wakers.extend(watch.waker.take());
             self.news = true;
         }
         left
@@ -173,7 +179,7 @@ impl Engine {
     fn timeout(&self, id: usize, limit: Duration) -> Error {
         let entry = &self.ledger.tasks[id];
         let context = &self.ledger.contexts.open[entry.context];
-        let mut culprits = match entry.watch.asked {
+        let mut culprits = match self.ledger.watches[id].asked {
             Some(asked) => absentees(context, context.log.ordinal(entry.stamp.seq), asked),
             None => Vec::new(),
         };

@@ -35,11 +35,13 @@ impl Memory {
     }
 
     /// The address of the first byte.
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
     /// The size in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }

@@ -185,6 +185,10 @@ impl Link {
         !self.outbound.is_empty()
     }
 
+    pub(super) fn is_receiving(&self) -> bool {
+        !self.posted.is_empty() || !self.filling.is_empty() || self.body.is_some()
+    }
+
     /// The tasks that have a transfer here, some more than once.
     pub(super) fn tasks(&self) -> impl Iterator<Item = usize> {
         let receives = self.posted.iter().chain(&self.filling);
