@@ -33,10 +33,20 @@ impl TcpDevice {
             let listener = Socket::from(listener);
             // Accepted sockets inherit it.
             listener.set_tcp_nodelay(true)?;
+            tune(&listener, &interface);
             listeners.push(listener);
         }
         let home = Arc::new(Home { interface, location: addresses.join(" ") });
         Ok(Self { switchboard: Switchboard::new(listeners, true)?, home })
+    }
+}
+
+/// Loopback has no network to protect, and pacing such as BBR's only delays it. So there, sockets
+/// use the one congestion control that Linux always allows.
+pub(crate) fn tune(socket: &Socket, interface: &Interface) {
+    #[cfg(target_os = "linux")]
+    if interface.addresses().iter().all(|address| address.is_loopback()) {
+        let _ = socket.set_tcp_congestion(b"reno");
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tenon_transport_core::net::Line;
 use tenon_transport_core::{Error, ErrorKind, Pair, Result};
 
-use crate::device::Home;
+use crate::device::{Home, tune};
 
 pub(crate) struct TcpPair {
     line: Line,
@@ -32,7 +32,10 @@ impl Pair for TcpPair {
                 location.split(' ').map(str::parse).collect();
             let unreadable =
                 |_| Error::new(ErrorKind::Protocol, "the peer's address is unreadable");
-            self.home.interface.dial(&addresses.map_err(unreadable)?)
+            let interface = &self.home.interface;
+            interface
+                .dial(&addresses.map_err(unreadable)?)
+                .inspect(|socket| tune(socket, interface))
         };
         self.line.connect(remote, dial).map(drop)
     }

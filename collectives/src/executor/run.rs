@@ -8,6 +8,7 @@
 //! plan writes its input or a peer's slot, lets a written range overlap another in use, or reads a
 //! slot before its signal.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use tenon_transport_core::Result;
@@ -24,13 +25,13 @@ const TURN: usize = 16;
 /// A tag has the message's number below this bit, and the segment's from it up.
 const SEGMENT_SHIFT: u32 = 24;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Lane {
     index: usize,
     segment: Segment,
     /// The next step to start.
-    next: usize,
-    in_flight: usize,
+    next: Cell<usize>,
+    in_flight: Cell<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -121,21 +122,21 @@ impl Run {
 
     /// Starts the steps of one lane until one must wait.
     #[inline]
-    fn step(&self, lane: &mut Lane, io: &mut Io<'_>) -> Result<()> {
-        while let Some(step) = self.plan.steps.get(lane.next) {
-            let transfer = lane.next * LANES + lane.index % LANES;
+    fn step(&self, lane: &Lane, io: &mut Io<'_>) -> Result<()> {
+        while let Some(step) = self.plan.steps.get(lane.next.get()) {
+            let transfer = lane.next.get() * LANES + lane.index % LANES;
             let tag = |nth: usize| (lane.index as u64) << SEGMENT_SHIFT | nth as u64;
             match *step {
                 Step::Send { peer, nth, ref from } => {
                     io.send(transfer, peer, tag(nth), self.local(lane, from).len())?;
-                    lane.in_flight += 1;
+                    lane.in_flight.update(|count| count + 1);
                 }
                 Step::Recv { peer, nth, ref into }
                 | Step::RecvReduce { peer, nth, ref into, .. } => {
                     io.recv(transfer, Some(peer), tag(nth), self.local(lane, into).len())?;
-                    lane.in_flight += 1;
+                    lane.in_flight.update(|count| count + 1);
                 }
-                Step::Join if lane.in_flight > 0 => break,
+                Step::Join if lane.in_flight.get() > 0 => break,
                 Step::Join => {}
                 Step::Signal { phase } => io.board().signal(self.round(lane), phase)?,
                 Step::Wait { peer, phase } => {
@@ -145,7 +146,7 @@ impl Run {
                 }
                 _ => self.compute(lane, step, io),
             }
-            lane.next += 1;
+            lane.next.update(|next| next + 1);
         }
         Ok(())
     }
@@ -217,12 +218,13 @@ impl Run {
         if index == self.layout.segments || index == self.retired + LANES {
             return Ok(false);
         }
-        let mut lane = Lane { index, segment: self.layout.segment(index), next: 0, in_flight: 0 };
-        if self.plan.board > 0 && !io.board().acquire(self.round(&lane))? {
+        self.lanes[index % LANES] =
+            Lane { index, segment: self.layout.segment(index), ..Lane::default() };
+        let lane = &self.lanes[index % LANES];
+        if self.plan.board > 0 && !io.board().acquire(self.round(lane))? {
             return Ok(false);
         }
-        self.step(&mut lane, io)?;
-        self.lanes[index % LANES] = lane;
+        self.step(lane, io)?;
         self.started += 1;
         Ok(true)
     }
@@ -232,10 +234,9 @@ impl Run {
     fn resume_segments(&mut self, io: &mut Io<'_>) -> Result<bool> {
         let oldest = self.retired;
         for index in oldest..self.started {
-            let mut lane = self.lanes[index % LANES];
-            self.step(&mut lane, io)?;
-            self.lanes[index % LANES] = lane;
-            if index == self.retired && lane.next == self.plan.steps.len() {
+            let lane = &self.lanes[index % LANES];
+            self.step(lane, io)?;
+            if index == self.retired && lane.next.get() == self.plan.steps.len() {
                 self.retired += 1;
                 if self.plan.board > 0 {
                     io.board().retire()?;
@@ -293,6 +294,6 @@ impl Task for Run {
     }
 
     fn completed(&mut self, transfer: usize, _: usize, _: usize) {
-        self.lanes[transfer % LANES].in_flight -= 1;
+        self.lanes[transfer % LANES].in_flight.update(|count| count - 1);
     }
 }

@@ -121,7 +121,9 @@ impl Algorithm {
             return (preferred, "the `algorithm` setting asks for it");
         }
         if fits(Direct) {
-            return if size > 2 && bytes > (32 << 10) / size && fits(DirectSplit) {
+            return if bytes > if size == 2 { 32 << 10 } else { (32 << 10) / size }
+                && fits(DirectSplit)
+            {
                 (DirectSplit, "the ranks share memory, and each should reduce only its part")
             } else {
                 (Direct, "the ranks share memory")
@@ -137,13 +139,16 @@ impl Algorithm {
             return (Hierarchical, "each byte should cross between nodes as seldom as it can");
         }
         match demand.collective {
-            AllReduce | Barrier if cluster.is_crowded() && size > 2 && bytes <= 4 * SMALL => {
+            AllReduce | Barrier if cluster.is_crowded() && size > 2 && bytes <= 2 * SMALL => {
                 (Tree, "ranks outnumber CPUs, so the fewest messages win")
             }
             AllReduce | Barrier if small || (size == 2 && bytes <= 2 * SMALL) => {
                 (RecursiveDoubling, "the message is small, so the fewest hops win")
             }
-            AllReduce if size > 3 && bytes / size < SMALL => {
+            AllReduce
+                if size > 3
+                    && bytes / size < if size.is_power_of_two() { 4 * SMALL } else { SMALL } =>
+            {
                 (HalvingDoubling, "the pieces of a ring would be too small to fill it")
             }
             Reduce | Broadcast if bytes / size < SMALL => {

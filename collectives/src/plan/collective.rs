@@ -74,15 +74,6 @@ impl Collective {
         matches!(self, AllGather | ReduceScatter | Gather | Scatter | AllToAll)
     }
 
-    /// Whether `rank` starts with `block`.
-    pub(crate) fn provides(self, rank: usize, root: usize, block: usize) -> bool {
-        match self {
-            AllGather | Gather => block == rank,
-            Broadcast | Scatter => rank == root,
-            AllReduce | Reduce | Barrier | ReduceScatter | AllToAll => true,
-        }
-    }
-
     /// Whether `rank` must end with `block`.
     pub(crate) fn yields(self, rank: usize, root: usize, block: usize) -> bool {
         match self {
