@@ -15,7 +15,7 @@ use crate::executor::{Pinned, Received, Transfer};
 ///
 /// A wait that times out leaves the request pending and the group usable; await `&mut request` to
 /// be able to try again. Dropping the request withdraws a receive that nothing has matched, and
-/// lets anything else run to its end.
+/// lets anything else run on; dropping the last group then waits five seconds at most for it.
 ///
 /// ```
 /// # use tenon_cpu_kernels::Op;

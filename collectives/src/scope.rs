@@ -61,28 +61,22 @@ impl<'env> Scope<'env> {
     /// Waits for every operation, and returns the first error that nobody has seen.
     pub(crate) fn finish(&self) -> Result<()> {
         let count = self.flights.borrow().len();
-        (0..count)
-            .try_for_each(|index| self.land(index, |pending| wait(pending, self.timeout)).map(drop))
+        let outcomes = (0..count).map(|index| self.land(index).map(drop));
+        outcomes.fold(Ok(()), Result::and)
     }
 
-    /// Has `end` take an operation out of the engine, unless it is out, and takes its outcome.
-    fn land(
-        &self,
-        index: usize,
-        end: impl FnOnce(&mut Pending) -> Result<Finished>,
-    ) -> Result<Option<Received>> {
+    /// Waits until an operation is out of the engine, and takes its outcome.
+    fn land(&self, index: usize) -> Result<Option<Received>> {
         let flight = &mut self.flights.borrow_mut()[index];
         let outcome = match flight {
-            Flight::InFlight(pending) => outcome(end(pending)?),
+            Flight::InFlight(pending) => {
+                outcome(pending.wait(self.timeout).or_else(|expired| pending.cancel(expired))?)
+            }
             Flight::Over(outcome) => outcome.clone(),
         };
         *flight = Flight::Over(Ok(None));
         outcome
     }
-}
-
-fn wait(pending: &mut Pending, limit: Duration) -> Result<Finished> {
-    pending.wait(limit).or_else(|expired| pending.cancel(expired))
 }
 
 fn outcome(finished: Finished) -> Result<Option<Received>> {
@@ -95,7 +89,7 @@ impl<B> Handle<'_, '_, B> {
     /// If the timeout passes first, a receive that nothing has matched is withdrawn, and any other
     /// operation fails the group.
     pub fn wait(mut self) -> Result<(B, Option<Received>)> {
-        let received = self.scope.land(self.index, |pending| wait(pending, self.scope.timeout))?;
+        let received = self.scope.land(self.index)?;
         let gone = || Error::new(ErrorKind::InvalidArgument, "the buffers have been taken");
         Ok((self.buffers.take().ok_or_else(gone)?.into_inner(), received))
     }

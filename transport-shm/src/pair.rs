@@ -30,8 +30,9 @@ impl Status {
         self.watcher.get().is_none()
     }
 
+    /// A pair that is still connecting may have to try again to send its rings.
     pub(crate) fn can_move(&self) -> bool {
-        self.watcher.get().is_some_and(Watcher::can_move)
+        self.watcher.get().is_none_or(Watcher::can_move)
     }
 
     /// Asks the peer to knock, and returns whether it is safe to sleep.

@@ -25,9 +25,9 @@ pub(super) fn measure<T: Number>(
     mut after_batch: impl FnMut(),
 ) -> Result<Measured> {
     let bytes = workload.bytes();
-    let calls = calls.unwrap_or(match bytes {
-        ..=0x1_0000 => 300,
-        ..=0x10_0000 => 40,
+    let calls = calls.unwrap_or(match bytes.div_ceil(1024) {
+        0..=64 => 300,
+        65..=1024 => 40,
         _ => 4,
     });
     let legs = if workload.benchmark == Benchmark::Latency { 2.0 } else { 1.0 };

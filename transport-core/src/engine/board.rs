@@ -163,6 +163,8 @@ impl<'a> Board<'a> {
             }
             // If it is an earlier call that differed, the watchdog finds out which.
             self.context.compare(peer, &theirs)?;
+            (self.activity.awaits, self.activity.disputed) = (Some(peer), true);
+            return Ok(false);
         }
         self.activity.wait_for(peer, self.links)
     }

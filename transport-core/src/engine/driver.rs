@@ -91,6 +91,8 @@ pub(super) struct State {
     rung: bool,
     led: bool,
     followers: usize,
+    /// How many of them have been woken, and count as contenders until they have the lock.
+    called: usize,
     pub(super) stopped: bool,
 }
 
@@ -109,7 +111,15 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(engine: Engine, bell: Arc<Bell>, crowded: bool) -> Self {
         let sleep = Some(Sleep::with_room());
-        let state = State { engine, sleep, rung: false, led: false, followers: 0, stopped: false };
+        let state = State {
+            engine,
+            sleep,
+            rung: false,
+            led: false,
+            followers: 0,
+            called: 0,
+            stopped: false,
+        };
         Self {
             state: Mutex::new(state),
             turn: Condvar::new(),
@@ -160,7 +170,7 @@ impl Driver {
     pub(super) fn leave(&self, mut state: Guard<'_>) {
         self.alert(&mut state);
         if !state.led && state.followers > 0 {
-            self.turn.notify_all();
+            self.call_followers(&mut state);
         } else if !state.led && (state.engine.has_work() || state.stopped) {
             self.bell.summon();
         }
@@ -173,7 +183,7 @@ impl Driver {
         if !state.engine.deferred.is_empty() {
             let deferred = std::mem::take(&mut state.engine.deferred);
             drop(state);
-            deferred.wakers.into_iter().for_each(std::task::Waker::wake);
+            deferred.run();
         }
     }
 
@@ -184,8 +194,15 @@ impl Driver {
             self.bell.ring();
         }
         if std::mem::take(&mut state.engine.news) && state.followers > 0 {
-            self.turn.notify_all();
+            self.call_followers(state);
         }
+    }
+
+    #[cold]
+    fn call_followers(&self, state: &mut State) {
+        self.contenders.fetch_add(state.followers - state.called, Ordering::Relaxed);
+        state.called = state.followers;
+        self.turn.notify_all();
     }
 
     /// Drives or follows until `done`. Whatever that waits for must have a deadline in the engine.
@@ -203,6 +220,10 @@ impl Driver {
                 state.followers += 1;
                 state = self.turn.wait(state).unwrap_or_else(PoisonError::into_inner);
                 state.followers -= 1;
+                if state.called > 0 {
+                    state.called -= 1;
+                    self.contenders.fetch_sub(1, Ordering::Relaxed);
+                }
                 continue;
             }
             state.led = true;

@@ -4,8 +4,9 @@
 //! tells all others before its own caller hears, so nobody can mistake its leaving for the cause.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::causes::{Causes, RankSet};
 use super::context::{Context, GroupId};
 use super::frame::violation;
 use super::notice::Notice;
@@ -13,8 +14,6 @@ use super::progress::Engine;
 use crate::control::Event;
 use crate::{Error, ErrorKind};
 
-/// A rank that leaves this soon after a failure is taken to have left because of it.
-const AFTERMATH: Duration = Duration::from_secs(10);
 /// The most characters of a reason that cross the wire.
 const REASON: usize = 2000;
 
@@ -24,26 +23,7 @@ pub(super) struct Failures {
     ranks: BTreeMap<usize, Error>,
     /// Set once this rank itself is out of the job.
     pub(super) fatal: Option<Error>,
-    /// The cause that began the latest run of failures.
-    first: Option<(Error, Instant)>,
-}
-
-impl Failures {
-    fn note(&mut self, error: &Error) {
-        self.first.take_if(|(_, when)| when.elapsed() > AFTERMATH);
-        self.first.get_or_insert_with(|| (error.clone(), Instant::now()));
-    }
-
-    /// `error` says that a rank is gone. Puts the blame on what made it go, if something did.
-    fn explain(&self, error: Error) -> Error {
-        match &self.first {
-            Some((cause, when)) if when.elapsed() <= AFTERMATH => {
-                let message = format!("{cause} (after that, {error})");
-                Error::new(cause.kind(), message).blaming(cause.ranks().iter().copied())
-            }
-            _ => error,
-        }
-    }
+    causes: Causes,
 }
 
 impl Engine {
@@ -57,7 +37,9 @@ impl Engine {
     /// Acts on what was found while links were being served. Returns whether there was anything.
     #[inline]
     pub(super) fn settle(&mut self) -> bool {
-        let any = !self.ledger.faults.is_empty() || !self.links.departed.is_empty();
+        let any = !self.ledger.faults.is_empty()
+            || !self.ledger.stranded.is_empty()
+            || !self.links.departed.is_empty();
         if any {
             self.settle_all();
         }
@@ -74,17 +56,26 @@ impl Engine {
             let (group, error) = self.ledger.faults.remove(0);
             self.revoke(group, error);
         }
+        for (task, error) in std::mem::take(&mut self.ledger.stranded) {
+            if self.ledger.tasks.contains(task) {
+                self.cancel(task, error);
+            }
+        }
     }
 
     /// Fails a group here and on all its members.
     pub(super) fn revoke(&mut self, group: usize, error: Error) {
         let context = &self.ledger.contexts.open[group];
         if context.failure.is_none() {
-            self.links
-                .control
-                .flood(&Notice::Revoke { group: context.id, error: error.clone() }.encode());
-            self.fail_group(group, error);
+            self.announce(context.id, RankSet::of(context.members.iter().copied()), error);
         }
+    }
+
+    /// Tells every rank, this one last, that a group has failed.
+    pub(super) fn announce(&mut self, group: GroupId, members: RankSet, error: Error) {
+        let notice = Notice::Revoke { group, members, error };
+        self.links.control.flood(&notice.encode());
+        self.notice(self.links.me, notice);
     }
 
     fn fail_group(&mut self, group: usize, error: Error) {
@@ -94,7 +85,6 @@ impl Engine {
             tracing::warn!("a group of {} has failed: {error}", context.members.len());
         }
         let (id, error) = (context.id, context.failure.get_or_insert(error).clone());
-        self.failures.note(&error);
         let running =
             self.ledger.tasks.iter().filter(|(_, e)| e.context == group && e.outcome.is_none());
         for task in running.map(|(task, _)| task).collect::<Vec<_>>() {
@@ -148,7 +138,8 @@ impl Engine {
     pub(super) fn abort(&mut self, what: &str) {
         let (me, what) = (self.links.me, what.chars().take(REASON).collect::<String>());
         let message = format!("{} {what}", self.links.names.name(me));
-        let error = self.failures.explain(Error::new(ErrorKind::Aborted, message).blaming([me]));
+        let error =
+            self.failures.causes.explain(me, Error::new(ErrorKind::Aborted, message).blaming([me]));
         if self.failures.fatal.is_none() {
             self.links.control.flood(&Notice::Abort { error: error.clone() }.encode());
         }
@@ -162,7 +153,7 @@ impl Engine {
     }
 
     fn rank_failed(&mut self, rank: usize, error: Error) {
-        self.failures.note(&error);
+        self.failures.causes.note(&error, RankSet::of(0..self.links.names.len()));
         let error = self.failures.ranks.entry(rank).or_insert(error).clone();
         self.fail_groups(&error, |context| context.members.contains(&rank));
         self.links.lose(rank, error);
@@ -174,7 +165,7 @@ impl Engine {
             self.links.names.name(peer)
         );
         let error = Error::new(ErrorKind::RankFailed, message).blaming([peer]);
-        self.cut_off(peer, self.failures.explain(error));
+        self.cut_off(peer, self.failures.causes.explain(peer, error));
     }
 
     /// Stops talking to `peer`. Only groups that go on to need it fail.
@@ -183,11 +174,12 @@ impl Engine {
         self.strand(peer);
     }
 
-    /// Fails the groups that have transfers with `peer`, which is gone.
+    /// Ends the tasks that have transfers with `peer`, which is gone.
     pub(super) fn strand(&mut self, peer: usize) {
         if let (Some(link), Err(error)) = (self.links.get(peer), self.links.require(peer)) {
-            let groups = link.tasks().map(|task| self.ledger.tasks[task].context);
-            self.ledger.faults.extend(groups.map(|group| (group, error.clone())));
+            self.ledger.stranded.extend(link.tasks().map(|task| (task, error.clone())));
+            // It may have left because it made other calls, and that is the better explanation.
+            self.audit(peer);
         }
     }
 
@@ -203,8 +195,9 @@ impl Engine {
                     None => self.cut_off(from, violation("an unreadable notice").blaming([from])),
                 },
                 Event::Left { rank } => self.left(rank),
-                Event::Failed { rank, error, .. } => {
-                    self.rank_failed(rank, self.failures.explain(error))
+                Event::Failed { rank, dead, error } => {
+                    tracing::debug!(dead, "{error}");
+                    self.rank_failed(rank, self.failures.causes.explain(rank, error))
                 }
                 Event::Fenced { error } => self.withdraw(error),
             }
@@ -218,6 +211,7 @@ impl Engine {
             Notice::Address { address, nonce } => {
                 if self.links.require(from).is_ok()
                     && self.failures.fatal.is_none()
+                    && !self.links.leaving
                     && let Err(error) = self.links.join(from, &address, &nonce)
                 {
                     // The peer would wait for an answer until its timeout.
@@ -233,15 +227,16 @@ impl Engine {
                     self.ledger.contexts.open[index].roll.insert(from, (position, Instant::now()));
                 }
             }
-            Notice::Revoke { group, error } => self.revoked(group, error),
+            Notice::Revoke { group, members, error } => self.revoked(group, members, error),
+            Notice::Broken { error } => self.cut_off(from, error),
             Notice::Abort { error } => self.rank_failed(from, error),
             Notice::Leaving => self.links.see_off(from),
             Notice::Farewell => self.left(from),
         }
     }
 
-    fn revoked(&mut self, group: GroupId, error: Error) {
-        self.failures.note(&error);
+    fn revoked(&mut self, group: GroupId, members: RankSet, error: Error) {
+        self.failures.causes.note(&error, members);
         let contexts = &mut self.ledger.contexts;
         if let Some(index) = contexts.index(group) {
             self.fail_group(index, error);

@@ -28,6 +28,8 @@ pub(super) struct Entry {
     pub(super) queued: bool,
     /// A rank that it waits for other than through a transfer.
     pub(super) awaits: Option<usize>,
+    /// Whether that rank is known to have made other calls, though not yet which.
+    pub(super) disputed: bool,
     pub(super) outcome: Option<Result<()>>,
     /// Its buffers, if nobody will collect it.
     pub(super) estate: Option<Box<dyn Send>>,
@@ -64,6 +66,8 @@ pub(super) struct Ledger {
     pub(super) from_any: VecDeque<Receive>,
     /// Failures found in the middle of serving a link, to be acted on after it.
     pub(super) faults: Vec<(usize, Error)>,
+    /// Likewise, tasks that need a rank which is gone.
+    pub(super) stranded: Vec<(usize, Error)>,
     /// Tasks that have no outcome yet.
     pub(super) running: usize,
     /// The sum of their transfers.
@@ -130,7 +134,7 @@ impl Ledger {
         let (theirs, mine) = (&header.stamp, &entry.stamp);
         let error = if theirs.history != mine.history {
             // An earlier call differed. The task stalls, and the watchdog finds out which.
-            entry.awaits = Some(peer);
+            (entry.awaits, entry.disputed) = (Some(peer), true);
             return;
         } else if theirs.call != mine.call && entry.collective {
             context.mismatch(peer, theirs, mine)

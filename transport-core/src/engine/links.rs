@@ -64,6 +64,8 @@ pub(super) struct Links {
     active: Vec<PairId>,
     /// How many connections need driving even if no task does.
     pub(super) busy: usize,
+    /// Whether this rank has said goodbye, and so makes no more pairs.
+    pub(super) leaving: bool,
     /// The next pass must poll the devices.
     pub(super) poll_soon: bool,
 }
@@ -101,6 +103,7 @@ impl Links {
             writable: Vec::with_capacity(size),
             active: Vec::with_capacity(2 * size),
             busy: 0,
+            leaving: false,
             poll_soon: false,
         }
     }
@@ -371,6 +374,7 @@ impl Links {
 
     /// Sends the last frame to every peer.
     pub(super) fn say_goodbye(&mut self) {
+        self.leaving = true;
         for peer in self.talked_to.clone() {
             if let (Ok(()), Ok(link)) = (self.require(peer), self.open(peer)) {
                 link.say(Header::new(Kind::Bye), Vec::new());

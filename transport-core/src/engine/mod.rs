@@ -10,6 +10,7 @@
 
 mod board;
 mod call;
+mod causes;
 mod channel;
 mod context;
 mod driver;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Stamp};
+use super::causes::RankSet;
 use super::context::GroupId;
 use crate::Error;
 
@@ -17,7 +18,9 @@ pub(super) enum Notice {
     /// The answer to a roll call.
     Present { group: GroupId, position: Position },
     /// To all: the group has failed.
-    Revoke { group: GroupId, error: Error },
+    Revoke { group: GroupId, members: RankSet, error: Error },
+    /// The pair between the two has broken, and neither rank has died.
+    Broken { error: Error },
     /// To all: the sender gives up.
     Abort { error: Error },
     /// The sender has sent its last frame, and lingers until that has been read. Closing a socket

@@ -55,7 +55,7 @@ impl Pending {
     pub fn wait(&mut self, limit: Duration) -> Result<Finished> {
         let State::Running(id) = self.state else { return self.leftover() };
         let mut state = self.endpoint.driver.enter()?;
-        state.engine.ledger.watches[id].restart(Some(limit));
+        state.engine.ledger.watches[id].start_now(limit);
         state = self.endpoint.driver.wait(state, |engine| engine.is_ready(id));
         let result = self.state.conclude(&mut state.engine, id);
         self.endpoint.driver.leave(state);
@@ -80,7 +80,7 @@ impl Pending {
             };
             let watch = &mut engine.ledger.watches[id];
             if !watch.is_running() {
-                watch.restart(Some(limit));
+                watch.start_now(limit);
             }
             (result, watch.waker.replace(waker))
         })?;

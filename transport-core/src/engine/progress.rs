@@ -49,6 +49,17 @@ impl Deferred {
     pub(super) fn is_empty(&self) -> bool {
         self.wakers.is_empty() && self.orphans.is_empty()
     }
+
+    /// A panic in one user's waker or destructor must not stop the thread that drives all others.
+    #[cold]
+    pub(super) fn run(self) {
+        for waker in self.wakers {
+            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+        for orphan in self.orphans {
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(orphan)));
+        }
+    }
 }
 
 pub(super) struct Engine {
@@ -62,13 +73,14 @@ pub(super) struct Engine {
     mail: Arc<AtomicBool>,
     posts: Vec<Post>,
     passes: u32,
+    effort: u32,
 }
 
 impl Engine {
     pub(super) fn new(links: Links, mail: Arc<AtomicBool>) -> Self {
         let (ledger, failures, deferred) = Default::default();
         let posts = Vec::with_capacity(64);
-        Self { links, ledger, failures, deferred, news: false, mail, posts, passes: 0 }
+        Self { links, ledger, failures, deferred, news: false, mail, posts, passes: 0, effort: 0 }
     }
 
     /// Whether anything needs driving.
@@ -107,6 +119,7 @@ impl Engine {
             committed: collective,
             queued: false,
             awaits: None,
+            disputed: false,
             outcome: None,
             estate: None,
         })
@@ -137,7 +150,10 @@ impl Engine {
             if engine.has_mail() && (!progressed || engine.passes.is_multiple_of(MAIL_EVERY)) {
                 progressed |= engine.collect_mail();
             }
-            if engine.passes.is_multiple_of(SWEEP_EVERY) {
+            // A pass that moves data can take a thousand times as long as one that does not.
+            engine.effort += if progressed { SWEEP_EVERY / 16 } else { 1 };
+            if engine.effort >= SWEEP_EVERY {
+                engine.effort = 0;
                 engine.sweep(Instant::now());
             }
             progressed
@@ -202,7 +218,9 @@ impl Engine {
         };
         let mut result = entry.task.advance(&mut io);
         let Io { context, links, activity, .. } = io;
-        entry.awaits = activity.awaits.or(entry.awaits.filter(|_| entry.transfers > 0));
+        if !entry.disputed {
+            (entry.awaits, entry.disputed) = (activity.awaits, activity.disputed);
+        }
         // Looking for sleepers takes a fence, so it waits until the task has nothing better to do.
         if !activity.worked || !activity.polls {
             context.board.rouse(&context.members, links);

@@ -54,6 +54,8 @@ pub(super) struct Activity {
     pub(super) polls: bool,
     /// The world's rank that it polls for.
     pub(super) awaits: Option<usize>,
+    /// What that rank has published belongs to another call.
+    pub(super) disputed: bool,
 }
 
 /// What a task can do while it advances. Ranks are its group's.

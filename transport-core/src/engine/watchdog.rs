@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::call::Stamp;
+use super::causes::RankSet;
 use super::context::{Context, GroupId};
 use super::notice::{Notice, Position};
 use super::progress::Engine;
@@ -18,6 +19,8 @@ use crate::{Error, ErrorKind};
 const FIRST_PROBE: Duration = Duration::from_millis(50);
 /// The longest between two probes, or two sweeps.
 const LONGEST: Duration = Duration::from_secs(2);
+/// How long to try to learn which call differed, once it is certain that one did.
+const DISPUTE: Duration = Duration::from_millis(500);
 /// The most time before a deadline that is spent on finding out who has not arrived.
 const ROLL_CALL: Duration = Duration::from_millis(500);
 /// A wait shorter than this is a poll, and not worth a roll call.
@@ -57,6 +60,12 @@ impl Watch {
         (self.limit, self.since, self.asked, self.expired) = (limit, None, None, None);
     }
 
+    /// Begins a wait whose time counts from now.
+    pub(super) fn start_now(&mut self, limit: Duration) {
+        self.restart(Some(limit));
+        self.since = Some(Instant::now());
+    }
+
     pub(super) fn is_running(&self) -> bool {
         self.limit.is_some()
     }
@@ -69,6 +78,7 @@ impl Engine {
         while let Some(at) = self.links.broken.iter().position(|broken| now >= broken.when + GRACE)
         {
             let broken = self.links.broken.swap_remove(at);
+            self.links.tell(broken.peer, &Notice::Broken { error: broken.error.clone() });
             self.cut_off(broken.peer, broken.error);
             next = Duration::ZERO;
         }
@@ -103,8 +113,30 @@ impl Engine {
         let context = &self.ledger.contexts.open[entry.context];
         let notice =
             Notice::Stalled { group: context.id, calls: context.log.up_to(entry.stamp.seq) };
-        self.awaited(id).for_each(|peer| self.links.tell(peer, &notice));
+        let (group, unsettled) =
+            (entry.context, entry.awaits.filter(|_| entry.disputed && interval > DISPUTE));
+        for peer in self.awaited(id).collect::<Vec<_>>() {
+            self.links.tell(peer, &notice);
+            self.audit(peer);
+        }
+        if let Some(peer) = unsettled {
+            let remedy = "all ranks must make the same calls in the same order";
+            let error = self.ledger.contexts.open[group].contrast(
+                peer,
+                "made one call earlier",
+                "made another",
+                remedy,
+            );
+            self.ledger.faults.push((group, error));
+        }
         interval
+    }
+
+    /// Checks the messages of `peer` that came before this rank had made their calls.
+    pub(super) fn audit(&mut self, peer: usize) {
+        for header in self.links.get(peer).into_iter().flat_map(|link| link.unmatched()) {
+            self.ledger.admit(peer, header);
+        }
     }
 
     /// Compares the latest calls of `peer`, which is stalled, with this rank's.
@@ -120,18 +152,12 @@ impl Engine {
                 let message =
                     format!("{me} dropped the group after {made} calls, but {them} made more");
                 let error = Error::new(ErrorKind::Mismatch, message).blaming([self.links.me]);
-                self.links.control.flood(&Notice::Revoke { group, error }.encode());
+                self.announce(group, RankSet::of([self.links.me, peer]), error);
             }
             return;
         };
         let context = &contexts.open[index];
-        let differing = calls.iter().find_map(|theirs| context.compare(peer, theirs).err());
-        let forgotten = || {
-            context.log.get(last.seq).filter(|mine| mine.history != last.history)?;
-            let remedy = "all ranks must make the same calls in the same order";
-            Some(context.contrast(peer, "made one call a while ago", "made another", remedy))
-        };
-        if let Some(error) = differing.or_else(forgotten) {
+        if let Some(error) = calls.iter().find_map(|theirs| context.compare(peer, theirs).err()) {
             self.ledger.faults.push((index, error));
         }
     }

@@ -62,8 +62,9 @@ impl End {
 
 impl Harness {
     fn new(subject: &Subject, connections: usize) -> Self {
-        let settings =
-            subject.config.resolve(&Environment::default()).ok().expect("a valid config");
+        let Ok(settings) = subject.config.resolve(&Environment::default()) else {
+            panic!("the config under test is wrong")
+        };
         let open = || subject.registry.open(&settings).unwrap().swap_remove(0).device.unwrap();
         let mut devices = [open(), open()];
         let ends = (0..2 * connections).map(|id| End {

@@ -173,6 +173,11 @@ impl Link {
         self.stash.oldest(label)
     }
 
+    /// The messages that await a receive.
+    pub(super) fn unmatched(&self) -> impl Iterator<Item = &Header> {
+        self.stash.headers()
+    }
+
     /// Writes what it can, and returns whether that was anything.
     pub(super) fn flush(&mut self, pair: &mut dyn Pair, ledger: &mut Ledger) -> Result<bool> {
         self.spent -= self.outbound.prepare(self.limits.frame);

@@ -59,6 +59,10 @@ impl Stash {
         self.arrivals.push_back(arrival);
     }
 
+    pub(super) fn headers(&self) -> impl Iterator<Item = &Header> {
+        self.arrivals.iter().map(|arrival| &arrival.header)
+    }
+
     pub(super) fn oldest(&self, label: Label) -> Option<u64> {
         self.arrivals.iter().find(|arrival| arrival.header.label() == label).map(|a| a.ticket)
     }
