@@ -50,6 +50,20 @@ pub(super) struct Segment {
     pub(super) cell: usize,
 }
 
+/// Whether a plan sends runs of the ranks' blocks, which lie end to end only while they are whole.
+#[inline]
+pub(crate) fn is_never_cut(collective: Collective, algorithm: Algorithm) -> bool {
+    (collective, algorithm) == (Collective::AllGather, Algorithm::RecursiveDoubling)
+}
+
+/// How many segments a call of even blocks has by default.
+pub(crate) fn segments(demand: &Demand, algorithm: Algorithm, plan: &Plan) -> usize {
+    let blocks = if demand.collective.has_block_per_rank() { plan.blocks.max(1) } else { 1 };
+    let mut layout = Layout { len: demand.bytes / blocks, ..Layout::default() };
+    layout.cut(demand, algorithm, plan, None);
+    layout.segments
+}
+
 impl Layout {
     #[inline]
     pub(crate) fn new(input: Side, output: Side, len: usize) -> Self {
@@ -74,10 +88,9 @@ impl Layout {
         let element = demand.element_size.max(1);
         self.stripes = if demand.collective.has_block_per_rank() { 0 } else { plan.blocks };
         self.unit = if element.is_power_of_two() { element.max(CACHE_LINE) } else { element };
-        // In the first no rank knows the others' counts, and the second sends runs of blocks.
+        // In an uneven all-to-all no rank knows the others' counts.
         let whole = (demand.collective == Collective::AllToAll && demand.uneven)
-            || (demand.collective, algorithm)
-                == (Collective::AllGather, Algorithm::RecursiveDoubling);
+            || is_never_cut(demand.collective, algorithm);
         let most = match plan.board {
             0 => piece.unwrap_or_else(|| PIECE.min(SMALLEST_PIECE.max(SEGMENT / plan.blocks))),
             1 => piece.unwrap_or(SLOT_BYTES).min(SLOT_BYTES),

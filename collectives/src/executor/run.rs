@@ -6,7 +6,7 @@
 //! Memory is sound to touch for three reasons, to which the `unsafe` blocks refer as "the rules":
 //! the caller's buffers outlive the task's time in the engine; lanes cover disjoint bytes; and no
 //! plan writes its input or a peer's slot, lets a written range overlap another in use, or reads a
-//! slot before its signal.
+//! slot before its signal. [`check`](crate::plan::check()) verifies the last of these.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -19,11 +19,11 @@ use super::{Layout, Span};
 use crate::plan::{Area, Plan, Range, Recipe, Step};
 use crate::reduction::Kernel;
 
-const LANES: usize = 4;
+pub(crate) const LANES: usize = 4;
 /// The most segments that one advance retires before other tasks get a turn.
 const TURN: usize = 16;
 /// A tag has the message's number below this bit, and the segment's from it up.
-const SEGMENT_SHIFT: u32 = 24;
+pub(crate) const SEGMENT_SHIFT: u32 = 24;
 
 #[derive(Default)]
 struct Lane {

@@ -74,6 +74,15 @@ impl Collective {
         matches!(self, AllGather | ReduceScatter | Gather | Scatter | AllToAll)
     }
 
+    /// Whether `rank` starts with `block`.
+    pub(crate) fn supplies(self, rank: usize, root: usize, block: usize) -> bool {
+        match self {
+            AllGather | Gather => block == rank,
+            Broadcast | Scatter => rank == root,
+            AllReduce | Reduce | Barrier | ReduceScatter | AllToAll => true,
+        }
+    }
+
     /// Whether `rank` must end with `block`.
     pub(crate) fn yields(self, rank: usize, root: usize, block: usize) -> bool {
         match self {

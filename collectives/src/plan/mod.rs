@@ -3,16 +3,23 @@
 //! A plan does not depend on the count. The executor cuts a call into segments and runs the plan
 //! on each, several at a time. Steps start in order. Sends and receives complete later, by the next
 //! [`Step::Join`]; all others complete before the next step starts.
+//!
+//! Since plans are data, [`check()`] can verify them and a [`Model`] can time them with no I/O.
 
 mod algorithm;
 mod builder;
+mod check;
 mod cluster;
 mod collective;
+mod display;
+mod model;
 
 pub use self::algorithm::{Algorithm, Demand};
 pub(crate) use self::builder::{Blocks, Builder};
+pub use self::check::{Flaw, Rule, check};
 pub use self::cluster::Cluster;
 pub use self::collective::Collective;
+pub use self::model::{Link, Model};
 
 /// Where blocks lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,5 +103,10 @@ impl Plan {
     /// The plan of `rank`. The recipe's algorithm must [fit](Algorithm::fits).
     pub fn new(recipe: Recipe, cluster: &Cluster, rank: usize) -> Self {
         crate::algorithms::plan(recipe, cluster, rank)
+    }
+
+    /// How many segments a call of even blocks is cut into, with the default `segment_size`.
+    pub fn segments(&self, demand: &Demand, algorithm: Algorithm) -> usize {
+        crate::executor::segments(demand, algorithm, self)
     }
 }

@@ -20,7 +20,7 @@ pub const SLOT_BYTES: usize = 64 << 10;
 pub const SLOTS: usize = 16;
 
 /// How often a member may signal in one round.
-const PHASES: u64 = 4;
+pub const PHASES: u64 = 4;
 const RETIRED: usize = PREAMBLE;
 const FIRST_SLOT: usize = RETIRED + LINE;
 const STRIDE: usize = LINE + SLOT_BYTES;

@@ -28,7 +28,7 @@ mod task;
 mod traffic;
 mod watchdog;
 
-pub use board::{Board, SLOT_BYTES, SLOTS};
+pub use board::{Board, PHASES, SLOT_BYTES, SLOTS};
 pub use call::{Call, mix};
 pub use channel::Channel;
 pub use context::Describe;

@@ -1,0 +1,156 @@
+//! The rules that a step keeps or breaks by itself. After this pass, every index is in bounds.
+
+use tenon_transport_core::engine::PHASES;
+
+use super::{Breach, Call, Flaw, require};
+use crate::executor::{SEGMENT_SHIFT, is_never_cut};
+use crate::plan::{Area, Collective, Range, Step};
+
+pub(super) fn check(call: &Call<'_>) -> Result<(), Flaw> {
+    for rank in 0..call.ranks() {
+        let seat = Seat { call, rank };
+        for (index, step) in call.plan(rank).steps.iter().enumerate() {
+            seat.step(step).map_err(|breach| call.flaw(breach, rank, index))?;
+        }
+    }
+    Ok(())
+}
+
+struct Seat<'a> {
+    call: &'a Call<'a>,
+    rank: usize,
+}
+
+impl Seat<'_> {
+    fn step(&self, step: &Step) -> Result<(), Breach> {
+        match step {
+            Step::Send { peer, nth, from } => {
+                self.message(*peer, *nth)?;
+                self.private(from)
+            }
+            Step::Recv { peer, nth, into } => {
+                self.message(*peer, *nth)?;
+                self.result(into)
+            }
+            Step::RecvReduce { peer, nth, with, into } => {
+                self.message(*peer, *nth)?;
+                self.pairwise(with, into)
+            }
+            Step::Join => Ok(()),
+            Step::Copy { from, into } => {
+                self.exists(into)?;
+                self.writable(into)?;
+                self.operand(from, into)
+            }
+            Step::Reduce { from, with, into } => {
+                self.pairwise(with, into)?;
+                self.private(from)?;
+                self.operand(from, into)
+            }
+            Step::Finish(range) => self.pairwise(range, range),
+            Step::Fold { operands, into } => {
+                let (count, ranks) = (operands.len(), self.call.ranks());
+                self.reduces()?;
+                self.result(into)?;
+                require!(count == ranks, Contribution, "there are {ranks} ranks");
+                let mut others = operands.iter().filter(|&operand| operand != into);
+                others.try_for_each(|operand| self.operand(operand, into))
+            }
+            Step::Signal { phase } => self.phase(*phase),
+            Step::Wait { peer, phase } => self.peer(*peer).and(self.phase(*phase)),
+        }
+    }
+
+    fn peer(&self, peer: usize) -> Result<(), Breach> {
+        require!(peer < self.call.ranks() && peer != self.rank, Bounds, "{peer} is not a peer");
+        Ok(())
+    }
+
+    fn message(&self, peer: usize, nth: usize) -> Result<(), Breach> {
+        require!(nth >> SEGMENT_SHIFT == 0, Bounds, "message number {nth} does not fit a tag");
+        self.peer(peer)
+    }
+
+    fn phase(&self, phase: u8) -> Result<(), Breach> {
+        require!(self.call.plan(self.rank).board > 0, Bounds, "the plan has no board");
+        require!(u64::from(phase) < PHASES, Bounds, "there are only {PHASES} phases");
+        Ok(())
+    }
+
+    /// A barrier has no bytes, so it may borrow the plan of an allreduce.
+    fn reduces(&self) -> Result<(), Breach> {
+        let collective = self.call.collective;
+        let reduces = collective.reduces() || collective == Collective::Barrier;
+        require!(reduces, Contribution, "{collective} has no reduction");
+        Ok(())
+    }
+
+    /// Part of a reduction made two operands at a time. It may work in place.
+    fn pairwise(&self, with: &Range, into: &Range) -> Result<(), Breach> {
+        self.reduces()?;
+        require!(!self.call.ordered, Order, "this algorithm may reduce only by folding");
+        self.result(into)?;
+        self.private(with)?;
+        if with == into { Ok(()) } else { self.operand(with, into) }
+    }
+
+    /// A range that is read while `into`, which exists, is written.
+    fn operand(&self, from: &Range, into: &Range) -> Result<(), Breach> {
+        self.exists(from)?;
+        let apart = from.area != into.area
+            || from.cell + from.len <= into.cell
+            || into.cell + into.len <= from.cell;
+        require!(apart, Conflict, "{from} overlaps {into}");
+        let size = |range| self.call.size(self.rank, range);
+        require!(size(from) == size(into), Size, "{from} and {into} hold different blocks");
+        Ok(())
+    }
+
+    fn result(&self, into: &Range) -> Result<(), Breach> {
+        self.private(into).and_then(|()| self.writable(into))
+    }
+
+    fn private(&self, range: &Range) -> Result<(), Breach> {
+        let shared = matches!(range.area, Area::Board(_));
+        require!(!shared, Bounds, "only a copy, or an operand of a fold, can reach {range}");
+        self.exists(range)
+    }
+
+    fn writable(&self, range: &Range) -> Result<(), Breach> {
+        let writable = match range.area {
+            Area::Input => false,
+            Area::Output => range.blocks().all(|block| self.call.is_due(self.rank, block)),
+            Area::Scratch => true,
+            Area::Board(owner) => owner == self.rank,
+        };
+        require!(writable, ReadOnly, "{range} is not this rank's to write");
+        Ok(())
+    }
+
+    fn exists(&self, range: &Range) -> Result<(), Breach> {
+        let (call, rank, &Range { area, cell, block, len }) = (self.call, self.rank, range);
+        let ((recipe, plan), blocks) = (&call.parts[rank], call.blocks);
+        let within = block < blocks && (1..=blocks - block).contains(&len);
+        require!(within, Bounds, "{range} is {len} blocks from block {block}, of {blocks}");
+        let adjacent = matches!(area, Area::Input | Area::Output)
+            && (!call.collective.has_block_per_rank()
+                || is_never_cut(call.collective, recipe.algorithm));
+        require!(len == 1 || adjacent, Bounds, "the blocks of {range} need not lie end to end");
+        let held = |block| {
+            call.is_supplied(rank, area, block) || area == Area::Output && call.is_due(rank, block)
+        };
+        let exists = match area {
+            Area::Input | Area::Output => cell == block && range.blocks().all(held),
+            Area::Scratch => cell < plan.scratch,
+            Area::Board(owner) => owner < call.ranks() && cell < plan.board,
+        };
+        require!(exists, Bounds, "there is no {range} for block {block}");
+        Ok(())
+    }
+}
+
+impl Range {
+    fn blocks(&self) -> std::ops::Range<usize> {
+        self.block..self.block + self.len
+    }
+}

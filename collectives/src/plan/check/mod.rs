@@ -1,0 +1,139 @@
+//! Verifies that the plans of all ranks, taken together, carry out their collective.
+//!
+//! There are three passes, and each relies on those before it: [`form`] looks at each step alone,
+//! [`messages`] pairs sends with receives, and [`walk`] runs the plans on symbols.
+//!
+//! One run stands for every timing. A message has one possible match, and a step that could race
+//! with another is a flaw whichever comes first, so all timings compute the same values. Starting a
+//! step never disables another, so if one timing finishes, all do.
+
+mod flaw;
+mod form;
+mod memory;
+mod messages;
+#[cfg(test)]
+mod tests;
+mod value;
+mod walk;
+
+use self::flaw::{Breach, require};
+pub use self::flaw::{Flaw, Rule};
+use super::{Area, Cluster, Collective, Demand, Plan, Range, Recipe};
+
+/// Checks a collective, given each rank's recipe and plan in the order of the ranks.
+///
+/// Plans count in blocks, so the verdict holds for every size and element type.
+///
+/// ```
+/// use tenon_collectives::plan::{Algorithm, Cluster, Collective, Plan, Recipe, Rule, check};
+///
+/// let (collective, algorithm) = (Collective::AllReduce, Algorithm::Ring);
+/// let recipe = Recipe { collective, algorithm, root: 0, in_place: true };
+/// let cluster = Cluster::new([0, 0, 1]);
+/// let mut parts: Vec<_> = (0..3).map(|rank| (recipe, Plan::new(recipe, &cluster, rank))).collect();
+/// assert_eq!(check(&cluster, &parts), Ok(()));
+///
+/// parts[1].1.steps.remove(0);
+/// assert_eq!(check(&cluster, &parts).unwrap_err().rule, Rule::Matching);
+/// ```
+///
+/// # Errors
+/// The first flaw found.
+pub fn check(cluster: &Cluster, parts: &[(Recipe, Plan)]) -> Result<(), Flaw> {
+    let call = Call::new(cluster, parts)?;
+    form::check(&call)?;
+    walk::check(&call, &messages::pair(&call)?)
+}
+
+/// All ranks' plans, and what they agree on.
+struct Call<'a> {
+    parts: &'a [(Recipe, Plan)],
+    collective: Collective,
+    root: usize,
+    blocks: usize,
+    /// Whether the algorithm is offered for reductions that must follow the order of the ranks.
+    ordered: bool,
+    /// Whether it may be run on blocks of different sizes.
+    uneven: bool,
+}
+
+/// Ranges have the same number of bytes, whatever the counts, only if these are equal.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Size {
+    block: usize,
+    /// In an all-to-all a block's size also depends on the rank that supplies it.
+    supplier: usize,
+    len: usize,
+}
+
+impl<'a> Call<'a> {
+    fn new(cluster: &Cluster, parts: &'a [(Recipe, Plan)]) -> Result<Self, Flaw> {
+        for rank in 0..cluster.size().max(1) {
+            agrees(cluster, parts, rank).map_err(|breach| breach.by(rank))?;
+        }
+        let (Recipe { collective, algorithm, root, .. }, Plan { blocks, .. }) = parts[0];
+        let plain = Demand { collective, bytes: 0, element_size: 1, uneven: false, ordered: false };
+        let ordered = algorithm.fits(&Demand { ordered: true, ..plain }, cluster);
+        // An all-to-all in place has even blocks.
+        let uneven = algorithm.fits(&Demand { uneven: true, ..plain }, cluster)
+            && !(collective == Collective::AllToAll && parts.iter().any(|part| part.0.in_place));
+        Ok(Self { parts, collective, root, blocks, ordered, uneven })
+    }
+
+    fn ranks(&self) -> usize {
+        self.parts.len()
+    }
+
+    fn plan(&self, rank: usize) -> &'a Plan {
+        &self.parts[rank].1
+    }
+
+    /// The buffer in which `rank` finds the blocks that it supplies.
+    fn source(&self, rank: usize) -> Area {
+        if self.parts[rank].0.in_place { Area::Output } else { Area::Input }
+    }
+
+    /// Whether a cell holds some of the caller's data before the first step.
+    fn is_supplied(&self, rank: usize, area: Area, block: usize) -> bool {
+        area == self.source(rank) && self.collective.supplies(rank, self.root, block)
+    }
+
+    fn is_due(&self, rank: usize, block: usize) -> bool {
+        self.collective.yields(rank, self.root, block)
+    }
+
+    /// The size of `range` in a step of `rank`.
+    fn size(&self, rank: usize, range: &Range) -> Size {
+        let &Range { area, block, len, .. } = range;
+        match self.collective {
+            Collective::AllToAll if !self.uneven => Size { len, ..Size::default() },
+            Collective::AllToAll if area == Area::Input => Size { block, supplier: rank, len },
+            Collective::AllToAll => Size { block: rank, supplier: block, len },
+            _ => Size { block, supplier: 0, len },
+        }
+    }
+
+    fn flaw(&self, breach: Breach, rank: usize, step: usize) -> Flaw {
+        breach.by(rank).at(step, &self.plan(rank).steps[step])
+    }
+}
+
+fn agrees(cluster: &Cluster, parts: &[(Recipe, Plan)], rank: usize) -> Result<(), Breach> {
+    let (plans, ranks) = (parts.len(), cluster.size());
+    require!(plans == ranks && ranks > 0, Agreement, "there are {plans} plans for {ranks} ranks");
+    let shared = |(recipe, plan): &(Recipe, Plan)| {
+        (Recipe { in_place: false, ..*recipe }, plan.blocks, plan.board)
+    };
+    require!(
+        shared(&parts[rank]) == shared(&parts[0]),
+        Agreement,
+        "its recipe, its number of blocks or its board differs from rank 0's"
+    );
+    let (Recipe { collective, root, .. }, Plan { blocks, board, .. }) = parts[rank];
+    let fewest = if collective.has_block_per_rank() { ranks } else { 1 };
+    require!(root < ranks, Agreement, "its root is {root}, of {ranks} ranks");
+    require!((fewest..=ranks).contains(&blocks), Agreement, "{blocks} blocks for {ranks} ranks");
+    require!(board <= ranks, Agreement, "a slot has room for {ranks} cells, not {board}");
+    require!(board == 0 || cluster.shares_memory(), Agreement, "a board needs shared memory");
+    Ok(())
+}

@@ -1,0 +1,116 @@
+use super::*;
+use crate::plan::Algorithm::{self, *};
+use crate::plan::Collective::{self, *};
+
+const LOCAL: Link = Link { overhead_us: 0.25, latency_us: 0.5, bandwidth_gb_s: 20.0 };
+const NETWORK: Link = Link { overhead_us: 1.0, latency_us: 10.0, bandwidth_gb_s: 2.0 };
+const MODEL: Model = Model { local: LOCAL, network: NETWORK, reduce_gb_s: 8.0, copy_gb_s: 16.0 };
+
+fn call(collective: Collective, algorithm: Algorithm, bytes: usize) -> (Demand, Recipe) {
+    let demand = Demand { collective, bytes, element_size: 4, uneven: false, ordered: false };
+    (demand, Recipe { collective, algorithm, root: 0, in_place: true })
+}
+
+fn time(collective: Collective, algorithm: Algorithm, bytes: usize, cluster: &Cluster) -> f64 {
+    let (demand, recipe) = call(collective, algorithm, bytes);
+    MODEL.time_us(&demand, recipe, cluster).unwrap()
+}
+
+fn at(gb_s: f64, bytes: usize) -> f64 {
+    bytes as f64 / gb_s / 1e3
+}
+
+fn hop(link: Link, bytes: usize) -> f64 {
+    2.0 * link.overhead_us + link.latency_us + at(link.bandwidth_gb_s, bytes)
+}
+
+#[track_caller]
+fn assert_near(time: f64, due: f64, tolerance: f64) {
+    assert!((time - due).abs() <= tolerance * due, "{time} µs instead of {due}");
+}
+
+#[test]
+fn a_ring_takes_two_hops_and_a_reduction_for_each_other_rank() {
+    for ranks in [1, 2, 7, 256] {
+        let each = 2.0 * hop(NETWORK, 4096) + at(MODEL.reduce_gb_s, 4096);
+        let time = time(AllReduce, Ring, 4096 * ranks, &Cluster::new(0..ranks));
+        assert_near(time, (ranks - 1) as f64 * each, 1e-6);
+    }
+}
+
+#[test]
+fn recursive_doubling_takes_a_hop_and_a_reduction_for_each_bit() {
+    for bits in [1, 5, 12] {
+        let time = time(AllReduce, RecursiveDoubling, 1024, &Cluster::new(0..1 << bits));
+        assert_near(time, f64::from(bits) * (hop(NETWORK, 1024) + at(8.0, 1024)), 1e-6);
+    }
+}
+
+#[test]
+fn the_ranks_of_a_node_share_its_link() {
+    let cluster = Cluster::new((0..8).map(|rank| rank / 4));
+    let due = 2.0 * hop(LOCAL, 8192) + hop(NETWORK, 4 * 8192) + 3.0 * at(8.0, 8192);
+    assert_near(time(AllReduce, RecursiveDoubling, 8192, &cluster), due, 1e-6);
+}
+
+#[test]
+fn a_gather_is_bound_by_the_link_of_its_root() {
+    let due = NETWORK.latency_us + 15.0 * (at(2.0, 65_536) + NETWORK.overhead_us);
+    assert_near(time(Gather, Pairwise, 16 * 65_536, &Cluster::new(0..16)), due, 1e-6);
+}
+
+#[test]
+fn a_direct_allreduce_is_a_copy_a_signal_and_a_fold() {
+    let cluster = Cluster::new([0; 4]).sharing_memory(true);
+    let due = at(16.0, 4096) + LOCAL.overhead_us + LOCAL.latency_us + 3.0 * at(8.0, 4096);
+    assert_near(time(AllReduce, Direct, 4096, &cluster), due, 1e-6);
+}
+
+#[test]
+fn a_full_pipeline_runs_at_the_rate_of_the_link() {
+    let (bytes, cluster) = (1 << 32, Cluster::new(0..16));
+    assert_near(time(Broadcast, Ring, bytes, &cluster), at(2.0, bytes), 0.01);
+    assert_near(time(AllReduce, Ring, bytes, &cluster), at(2.0, bytes) * 2.0 * 15.0 / 16.0, 0.01);
+    let layered = Cluster::new((0..16).map(|rank| rank / 4));
+    assert_near(time(AllReduce, Hierarchical, bytes, &layered), at(2.0, bytes) * 1.5, 0.01);
+}
+
+#[test]
+fn a_long_latency_is_hidden_only_as_far_as_the_lanes_go() {
+    let model = Model { network: Link { latency_us: 1e6, ..NETWORK }, ..MODEL };
+    let ((demand, recipe), cluster) = (call(AllReduce, Ring, 1 << 30), Cluster::new(0..2));
+    let segments = Plan::new(recipe, &cluster, 0).segments(&demand, Ring) as f64;
+    let due = 2e6 * segments / crate::executor::LANES as f64;
+    assert_near(model.time_us(&demand, recipe, &cluster).unwrap(), due, 0.01);
+}
+
+#[test]
+fn every_plan_takes_longer_on_more_bytes() {
+    let shared = Cluster::new([0; 5]).sharing_memory(true);
+    for cluster in [shared, Cluster::new([0, 0, 0, 1]), Cluster::new((0..11).map(|r| r % 3))] {
+        for &collective in Collective::ALL {
+            for &algorithm in Algorithm::ALL {
+                if algorithm.fits(&call(collective, algorithm, 0).0, &cluster) {
+                    let time = |bytes| time(collective, algorithm, bytes, &cluster);
+                    assert!(0.0 < time(0), "{collective} by {algorithm}");
+                    assert!(collective == Barrier || time(1 << 10) < time(1 << 24));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn what_cannot_be_modelled_is_an_error() {
+    let (demand, recipe) = call(AllReduce, Ring, 8);
+    let error = |model: Model, recipe, ranks| {
+        model.time_us(&demand, recipe, &Cluster::new(0..ranks)).unwrap_err().to_string()
+    };
+    let undefined = Link { latency_us: f64::NAN, ..LOCAL };
+    assert!(error(Model { local: undefined, ..MODEL }, recipe, 2).contains("a time of NaN"));
+    assert!(error(Model { copy_gb_s: 0.0, ..MODEL }, recipe, 2).contains("a rate of 0"));
+    assert!(error(MODEL, recipe, 0).contains("not 0"));
+    assert!(error(MODEL, recipe, 4097).contains("not 4097"));
+    assert!(error(MODEL, Recipe { root: 2, ..recipe }, 2).contains("the root is 2"));
+    assert!(error(MODEL, Recipe { algorithm: Direct, ..recipe }, 2).contains("does not fit"));
+}
