@@ -8,25 +8,26 @@ use crate::peer::{GlooMode, GlooMode::Poll, GlooMode::Sync};
 
 const SIZES: &[Size] =
     &[Size(8), Size(1 << 10), Size(64 << 10), Size(1 << 20), Size(16 << 20), Size(64 << 20)];
+const NO_DATA: &[Size] = &[Size(0)];
 
 pub(crate) const CASES: &[Case] = &[
     Case {
         job: Job { collective: ALL_REDUCE, transport: Transport::Shm, ranks: 2 },
         sizes: SIZES,
         peers: &[OpenMpi],
-        target: Target { mean: 1.5, worst: 0.9 },
+        target: Target { mean: 1.5, worst: Some(0.9) },
     },
     Case {
         job: Job { collective: ALL_REDUCE, transport: Transport::Tcp, ranks: 2 },
         sizes: SIZES,
         peers: &[OpenMpi, Gloo(GlooMode::Default), Gloo(Sync), Gloo(Poll), PyTorch],
-        target: Target { mean: 1.1, worst: 0.9 },
+        target: Target { mean: 1.1, worst: Some(0.9) },
     },
     Case {
         job: Job { collective: ALL_REDUCE, transport: Transport::Shm, ranks: 4 },
         sizes: SIZES,
         peers: &[OpenMpi, OpenMpiUnpinned],
-        target: Target { mean: 1.2, worst: 0.9 },
+        target: Target { mean: 1.2, worst: Some(0.9) },
     },
     Case {
         job: Job { collective: ALL_REDUCE, transport: Transport::Tcp, ranks: 4 },
@@ -39,9 +40,33 @@ pub(crate) const CASES: &[Case] = &[
             Gloo(Poll),
             PyTorch,
         ],
-        target: Target { mean: 1.2, worst: 0.9 },
+        target: Target { mean: 1.2, worst: Some(0.9) },
     },
+    against_open_mpi("broadcast", Transport::Shm, SIZES),
+    against_open_mpi("broadcast", Transport::Tcp, SIZES),
+    against_open_mpi("all-gather", Transport::Shm, SIZES),
+    against_open_mpi("all-gather", Transport::Tcp, SIZES),
+    against_open_mpi("reduce-scatter", Transport::Shm, SIZES),
+    against_open_mpi("reduce-scatter", Transport::Tcp, SIZES),
+    against_open_mpi("all-to-all", Transport::Shm, SIZES),
+    against_open_mpi("all-to-all", Transport::Tcp, SIZES),
+    against_open_mpi("barrier", Transport::Shm, NO_DATA),
+    against_open_mpi("barrier", Transport::Tcp, NO_DATA),
 ];
+
+/// Two ranks, with a target for the mean alone.
+const fn against_open_mpi(
+    collective: &'static str,
+    transport: Transport,
+    sizes: &'static [Size],
+) -> Case {
+    let mean = match transport {
+        Transport::Shm => 1.2,
+        Transport::Tcp => 1.0,
+    };
+    let job = Job { collective, transport, ranks: 2 };
+    Case { job, sizes, peers: &[OpenMpi], target: Target { mean, worst: None } }
+}
 
 pub(crate) const ALL_REDUCE: &str = "all-reduce";
 
@@ -56,7 +81,7 @@ pub(crate) struct Case {
 pub(crate) struct Target {
     /// The geometric mean over all sizes.
     pub(crate) mean: f64,
-    pub(crate) worst: f64,
+    pub(crate) worst: Option<f64>,
 }
 
 /// What every contender is asked to do.

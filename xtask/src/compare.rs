@@ -46,9 +46,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         verdicts.push(format!("{name}: {}", results.verdict()));
         if !args.no_write {
             let mut page = Page::open()?;
-            let plot = Page::save_plot(&name, &plot::draw(&results)?)?;
+            let mut text = report;
+            if case.sizes.len() > 1 {
+                let plot = Page::save_plot(&name, &plot::draw(&results)?)?;
+                text += &format!("\n![Time against size]({plot})\n");
+            }
             page.replace("machine", &machine)?;
-            page.replace(&name, &format!("{report}\n![Time against size]({plot})\n"))?;
+            page.replace(&name, &text)?;
             page.save()?;
         }
     }

@@ -73,12 +73,13 @@ impl<'a> Results<'a> {
         let Some((mean, worst)) = self.score(&self.tenon) else {
             return "not judged, since at some size no peer gave a result".into();
         };
-        let judge = |value: f64, target: f64| {
+        let judge = |value: f64, target: Option<f64>| {
+            let Some(target) = target else { return format!("{value:.2}×") };
             let outcome = if value >= target { "met" } else { "missed" };
             format!("{value:.2}× (target {target}×, {outcome})")
         };
         let (mean, worst) =
-            (judge(mean, self.case.target.mean), judge(worst, self.case.target.worst));
+            (judge(mean, Some(self.case.target.mean)), judge(worst, self.case.target.worst));
         format!("geometric mean {mean}, worst size {worst}")
     }
 
@@ -122,7 +123,7 @@ pub(crate) mod tests {
         job: Job { collective: ALL_REDUCE, transport: Transport::Tcp, ranks: 2 },
         sizes: &[SMALL, LARGE],
         peers: &[Peer::OpenMpi, Peer::PyTorch],
-        target: Target { mean: 1.1, worst: 0.9 },
+        target: Target { mean: 1.1, worst: Some(0.9) },
     };
 
     fn rounds(times: &[&[f64]]) -> Rounds {
@@ -163,6 +164,15 @@ pub(crate) mod tests {
 Speed-up over the fastest peer: geometric mean 1.41× (target 1.1×, met), \
 worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
 "
+        );
+    }
+
+    #[test]
+    fn a_worst_size_with_no_target_is_shown_but_not_judged() {
+        let case = Case { target: Target { mean: 1.2, worst: None }, ..CASE };
+        assert_eq!(
+            Results { case: &case, ..example() }.verdict(),
+            "geometric mean 1.41× (target 1.2×, met), worst size 0.50×"
         );
     }
 
