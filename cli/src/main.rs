@@ -2,6 +2,7 @@
 
 mod bench;
 mod launch;
+mod plan;
 mod run;
 
 use std::fmt::Display;
@@ -16,12 +17,14 @@ use clap::Parser;
 enum Command {
     Run(run::Args),
     Bench(bench::Args),
+    Plan(plan::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Plan(args) => plan::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         report(format_args!("{error:#}"));

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 
-/// The value of `--simulate-nodes`.
+/// The value of `--simulate-nodes` or `--nodes`.
 #[derive(Clone, Debug)]
 pub(crate) enum Nodes {
     /// So many nodes, as equal in size as they can be.
@@ -51,7 +51,7 @@ impl Layout {
                 let count = usize::from(count.get());
                 ensure!(
                     count <= ranks,
-                    "--simulate-nodes is {count} but -n is {ranks}; every node needs a rank"
+                    "there are {count} nodes but -n is {ranks}; every node needs a rank"
                 );
                 (0..count).map(|node| ranks / count + usize::from(node < ranks % count)).collect()
             }
@@ -59,12 +59,16 @@ impl Layout {
         };
         let layout = Self { blocks, simulated: nodes.is_some() };
         let total = layout.size();
-        ensure!(total == ranks, "--simulate-nodes adds up to {total} ranks, but -n is {ranks}");
+        ensure!(total == ranks, "the list of nodes adds up to {total} ranks, but -n is {ranks}");
         Ok(layout)
     }
 
     pub(super) fn size(&self) -> usize {
         self.blocks.iter().sum()
+    }
+
+    pub(crate) fn node_of_each_rank(&self) -> impl Iterator<Item = usize> {
+        self.places().map(|place| place.simulated_node.unwrap_or(0))
     }
 
     /// Every rank's place, in order of rank.

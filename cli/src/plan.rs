@@ -1,0 +1,172 @@
+//! `tenon plan`: its arguments, and the questions that it asks of the plans. It starts no ranks.
+
+mod machine;
+mod report;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tenon_collectives::plan::{self, Algorithm, Cluster, Collective, Demand, Model, Plan, Recipe};
+use tenon_transport_core::parse_size;
+
+use self::machine::{Machine, Transport};
+use self::report::{Report, Simulation};
+use crate::launch::{Layout, Nodes};
+
+/// A check holds every rank's plan at once, which for a ring of this many is about 1 GB.
+const MAX_CHECKED_RANKS: usize = 1024;
+
+/// Shows how a collective would be carried out, without running it
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// What to plan
+    #[arg(value_parser = collectives())]
+    collective: Collective,
+
+    /// The number of ranks, up to 4096
+    #[arg(short = 'n', long, value_name = "N")]
+    ranks: usize,
+
+    /// The size of the largest buffer; K, M and G are powers of 1024
+    #[arg(long, value_parser = parse_size, default_value = "1M")]
+    bytes: usize,
+
+    /// Put the ranks on K nodes, or on nodes of given sizes such as 3+1
+    #[arg(long, value_name = "K")]
+    nodes: Option<Nodes>,
+
+    /// What joins the ranks of one node
+    #[arg(long, default_value = "shm", ignore_case = true)]
+    transport: Transport,
+
+    /// The algorithm to use, or auto
+    #[arg(long, default_value = "auto")]
+    algorithm: String,
+
+    /// The root of a reduce, broadcast, gather or scatter
+    #[arg(long, default_value_t = 0)]
+    root: usize,
+
+    /// Reduce in the order of the ranks, as the setting of that name does
+    #[arg(long)]
+    deterministic: bool,
+
+    /// The ranks pass one buffer, rather than an input and an output
+    #[arg(long)]
+    in_place: bool,
+
+    /// The ranks outnumber the CPUs
+    #[arg(long)]
+    crowded: bool,
+
+    /// Verify the plans of all ranks, up to 1024 of them
+    #[arg(long)]
+    check: bool,
+
+    /// Model the time of every algorithm that fits; nothing is measured
+    #[arg(long)]
+    simulate: bool,
+
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    machine: Machine,
+}
+
+/// A collective's name on the command line.
+fn spelling(collective: Collective) -> String {
+    collective.name().replace('_', "-")
+}
+
+fn collectives() -> impl TypedValueParser<Value = Collective> {
+    let all = || Collective::ALL.iter().copied();
+    PossibleValuesParser::new(all().map(|collective| &*spelling(collective).leak()))
+        .try_map(move |name| all().find(|&each| spelling(each) == name).ok_or("no such collective"))
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let &Args { collective, root, in_place, .. } = args;
+    let cluster = cluster(args)?;
+    let demand = Demand {
+        collective,
+        bytes: if collective == Collective::Barrier { 0 } else { args.bytes },
+        element_size: size_of::<f32>(),
+        uneven: false,
+        ordered: args.deterministic && collective.reduces(),
+    };
+    let fitting: Vec<_> =
+        Algorithm::ALL.iter().copied().filter(|each| each.fits(&demand, &cluster)).collect();
+    let (algorithm, reason) = Algorithm::choose(&demand, &cluster, preferred(args, &fitting)?);
+    let recipe = Recipe { collective, algorithm, root, in_place };
+
+    let checked_steps = args.check.then(|| check(recipe, &cluster)).transpose()?;
+    let simulate = || {
+        let model = args.machine.model(args.transport);
+        let time = |&algorithm| {
+            Ok((algorithm, model.time_us(&demand, Recipe { algorithm, ..recipe }, &cluster)?))
+        };
+        let mut times = fitting.iter().map(time).collect::<Result<Vec<_>>>()?;
+        times.sort_by(|a, b| a.1.total_cmp(&b.1));
+        anyhow::Ok(Simulation { model, times })
+    };
+    let simulation = args.simulate.then(simulate).transpose()?;
+
+    let plan = Plan::new(recipe, &cluster, 0);
+    let others = fitting.into_iter().filter(|&other| other != algorithm).collect();
+    let report =
+        Report { demand, recipe, cluster, reason, others, plan, checked_steps, simulation };
+    if args.json {
+        writeln!(io::stdout(), "{}", report.json())?;
+    } else {
+        write!(io::stdout(), "{report}")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn cluster(args: &Args) -> Result<Cluster> {
+    let &Args { collective, ranks, root, .. } = args;
+    let most = Model::MAX_RANKS;
+    ensure!((1..=most).contains(&ranks), "--ranks is {ranks}; give a number from 1 to {most}");
+    ensure!(root < ranks, "--root is {root}, but there are {ranks} ranks, counted from 0");
+    ensure!(
+        root == 0 || collective.has_root(),
+        "{} has no root; leave out --root",
+        spelling(collective)
+    );
+    let layout = Layout::new(ranks.try_into()?, args.nodes.clone())?;
+    let cluster = Cluster::new(layout.node_of_each_rank()).crowded(args.crowded);
+    let shares_memory = args.transport == Transport::Shm && cluster.nodes().len() == 1;
+    Ok(cluster.sharing_memory(shares_memory))
+}
+
+/// The library passes over an algorithm that does not fit, but here that would answer another
+/// question than the one asked.
+fn preferred(args: &Args, fitting: &[Algorithm]) -> Result<Option<Algorithm>> {
+    if args.algorithm.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    let algorithm = args.algorithm.parse()?;
+    ensure!(
+        fitting.contains(&algorithm),
+        "{algorithm} does not fit this {}; choose from {}",
+        spelling(args.collective),
+        report::list(fitting)
+    );
+    Ok(Some(algorithm))
+}
+
+/// Returns the number of steps checked.
+fn check(recipe: Recipe, cluster: &Cluster) -> Result<usize> {
+    let ranks = cluster.size();
+    ensure!(
+        ranks <= MAX_CHECKED_RANKS,
+        "--check takes up to {MAX_CHECKED_RANKS} ranks, but --ranks is {ranks}"
+    );
+    let parts: Vec<_> = (0..ranks).map(|rank| (recipe, Plan::new(recipe, cluster, rank))).collect();
+    plan::check(cluster, &parts).context("the plan is wrong, which is a bug in Tenon")?;
+    Ok(parts.iter().map(|(_, plan)| plan.steps.len()).sum())
+}
