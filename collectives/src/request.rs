@@ -81,7 +81,8 @@ impl<B: Send + 'static> Request<B> {
         step: impl FnOnce(&mut Pending) -> Result<Option<Finished>>,
     ) -> Result<Option<B>> {
         if let State::InFlight(pending) = &mut self.state
-            && let Some(Finished { task, result }) = step(pending)?
+            && let Some(Finished { task, result }) =
+                step(pending).map_err(|error| pending.attribute(error))?
         {
             self.received = Transfer::outcome(&*task);
             self.state = State::Over(result);

@@ -87,6 +87,12 @@ impl Pending {
         result
     }
 
+    /// Says in which call a wait failed with `error`.
+    pub fn attribute(&self, error: Error) -> Error {
+        let State::Running(id) = self.state else { return error };
+        self.endpoint.driver.with(|engine| engine.attribute(id, error.clone())).unwrap_or(error)
+    }
+
     /// Ends the task now. A receive that nothing has matched is withdrawn, and any other task
     /// fails its group; either way with `error`, unless the task had ended already.
     pub fn cancel(&mut self, error: Error) -> Result<Finished> {
