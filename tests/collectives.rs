@@ -2,9 +2,10 @@
 
 mod common;
 
-use common::{WIRES, world_of};
+use common::{WIRES, with, world_of};
 use fastrand::Rng;
-use tenon::{Algorithm, Group, Op, Operation};
+use tenon::{Algorithm, Config, Group, Op, Operation};
+use tenon_transport_core::testkit::{self, Injected, Network};
 
 /// Pipelines of many segments and frames, out of a few hundred bytes.
 const TINY: &str = "segment_size=64 frame_size=40 eager_limit=24";
@@ -188,6 +189,32 @@ fn uneven_and_interleaved_nodes_match_the_reference() {
             world_of(nodes.len(), settings, |world| check_everything(world, seed, 300, 2));
         }
     }
+}
+
+#[test]
+fn calls_over_a_simulated_network_match_the_reference() {
+    let mut injected = Vec::new();
+    for (seed, size) in (300..).zip([2, 3, 4, 5, 7].repeat(3)) {
+        println!("seed {seed}");
+        let network = Network::new(seed);
+        let registry = tenon::registry().with("simulated", network.opener());
+        let profile = PROFILES[seed as usize % PROFILES.len()];
+        let most = if profile == TINY { 200 } else { 5000 };
+        testkit::threads(size, &Config::new(), |rank, config| {
+            // Every other world has two ranks to a node, so that hierarchical plans run too.
+            let wire = match seed % 2 {
+                0 => "transport=simulated".into(),
+                _ => format!("transport=shm,simulated node=node-{}", rank / 2),
+            };
+            let world = Group::connect(with(config, &format!("{wire} {profile}")), &registry);
+            check_everything(world.unwrap(), seed, most, 1);
+        });
+        injected.push(network.injected());
+    }
+    let met_all = |n: &Injected| {
+        ![n.short_writes, n.short_reads, n.refusals, n.full_buffers, n.loans].contains(&0)
+    };
+    assert!(injected.iter().any(met_all), "{injected:?}");
 }
 
 #[test]

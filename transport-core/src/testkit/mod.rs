@@ -8,11 +8,13 @@ pub mod messages;
 #[doc(hidden)]
 pub mod pairs;
 mod script;
+mod simulated;
 
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+pub use self::simulated::{Injected, Network, SimulatedDevice};
 use crate::{Config, MemoryStore, Registry};
 
 /// The transport under test, and the config to test it with.
