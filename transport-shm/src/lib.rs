@@ -19,4 +19,7 @@ mod pair;
 mod ring;
 mod socket;
 
+// The ring takes its atomics from here, so that its models can supply others.
+use std::sync::atomic;
+
 pub use device::ShmDevice;

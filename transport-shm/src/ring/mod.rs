@@ -7,17 +7,19 @@
 //! A side about to sleep raises its flag and then looks at the other's cursor. A side that moves
 //! its cursor then looks at the other's flag. With a full fence in between on both, one of them
 //! sees the other's store, so no wake-up is lost.
+//!
+//! `tests/models.rs` compiles this file with loom's atomics, and checks both protocols.
 
 mod mapped;
 
 use std::io::IoSlice;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
 use crossbeam_utils::CachePadded;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 pub(crate) use self::mapped::Mapped;
+use crate::atomic::{AtomicU64, fence};
 
 /// A ring's shared state. All zeroes is an empty ring.
 #[derive(Default)]
@@ -55,7 +57,10 @@ pub(crate) trait Storage: Clone {
 ///
 /// # Safety
 /// `outgoing` must be new and get no other producer, and `incoming` no other consumer.
-unsafe fn ends<S: Storage>(outgoing: S, incoming: S) -> (Producer<S>, Consumer<S>, Watcher<S>) {
+pub(crate) unsafe fn ends<S: Storage>(
+    outgoing: S,
+    incoming: S,
+) -> (Producer<S>, Consumer<S>, Watcher<S>) {
     let producer = Producer { ring: outgoing.clone(), tail: 0, head: 0, blocked: false };
     let consumer = Consumer { ring: incoming.clone(), head: 0, published: 0, tail: 0 };
     (producer, consumer, Watcher { outgoing, incoming })
