@@ -121,9 +121,7 @@ impl Algorithm {
             return (preferred, "the `algorithm` setting asks for it");
         }
         if fits(Direct) {
-            return if bytes > if size == 2 { 32 << 10 } else { (32 << 10) / size }
-                && fits(DirectSplit)
-            {
+            return if size > 2 && bytes > (32 << 10) / size && fits(DirectSplit) {
                 (DirectSplit, "the ranks share memory, and each should reduce only its part")
             } else {
                 (Direct, "the ranks share memory")
@@ -147,7 +145,7 @@ impl Algorithm {
             }
             AllReduce
                 if size > 3
-                    && bytes / size < if size.is_power_of_two() { 4 * SMALL } else { SMALL } =>
+                    && bytes / size <= if size.is_power_of_two() { 8 * SMALL } else { SMALL } =>
             {
                 (HalvingDoubling, "the pieces of a ring would be too small to fill it")
             }

@@ -57,7 +57,7 @@ impl DeviceInfo {
     /// A device that reaches every rank, with thresholds that suit a socket.
     pub fn new(description: impl Into<String>) -> Self {
         let description = description.into();
-        Self { description, locator: None, eager_limit: 128 << 10, frame_size: 512 << 10 }
+        Self { description, locator: None, eager_limit: 256 << 10, frame_size: 512 << 10 }
     }
 
     /// Marks the device as reaching only its own node: other ranks there pass `locator`, at most
