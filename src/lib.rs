@@ -21,8 +21,9 @@ pub use tenon_collectives::{
     Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split,
 };
 pub use tenon_cpu_kernels::{DType, Element, Op, bf16, f16};
-pub use tenon_transport_core::engine::Traffic;
-pub use tenon_transport_core::{Config, Error, ErrorKind, Registry, Result};
+pub use tenon_transport_core::{
+    Allocation, Config, Error, ErrorKind, Payload, Registry, Result, Traffic, Window,
+};
 
 /// Where ranks find each other.
 pub mod store {

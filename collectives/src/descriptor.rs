@@ -19,10 +19,16 @@ pub(crate) enum Errand {
     Split,
     Subgroup,
     Duplicate,
+    /// Its `root` is the number of signals.
+    Window,
 }
 
 impl Errand {
-    const NAMES: [&str; 4] = ["message", "split", "subgroup", "duplicate"];
+    const NAMES: [&str; 5] = ["message", "split", "subgroup", "duplicate", "window"];
+
+    pub(crate) fn call(self) -> Call {
+        Call { kind: self as u8, ..Call::default() }
+    }
 }
 
 /// The code of an element type.
@@ -52,6 +58,9 @@ pub(crate) fn describe(call: &Call) -> String {
         let name = errand.unwrap_or(&"an unknown call");
         return match call.counts_hash {
             _ if call.kind == Errand::Message as u8 => format!("{name} of {element}"),
+            _ if call.kind == Errand::Window as u8 => {
+                format!("{name}({} × {element}, {} signals)", call.count, call.root)
+            }
             0 => name.to_string(),
             hash => format!("{name}(arguments hashing to {hash:08x})"),
         };

@@ -1,7 +1,7 @@
 //! Tenon's groups and collectives. Programs use them through the `tenon` crate.
 //!
 //! An [`Operation`] says what to do, and a [`Group`] carries it out: it checks the arguments,
-//! chooses an [`Algorithm`], and has the executor run that algorithm's [plan](plan).
+//! chooses an [`Algorithm`], and has the executor run that algorithm's [plan].
 
 mod algorithms;
 mod descriptor;

@@ -4,8 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use tenon_transport_core::engine::Call;
 
-use crate::descriptor::{self, Errand};
+use crate::descriptor;
 use crate::executor::Span;
 use crate::plan::Collective;
 use crate::reduction::{Reduction, Rule};
@@ -68,8 +69,8 @@ pub(crate) struct Spec {
     pub(crate) tag: Option<u32>,
     pub(crate) counts: Option<Vec<usize>>,
     pub(crate) input_counts: Option<Vec<usize>>,
-    /// What to call it, and a hash of its arguments, if the library makes it for its own ends.
-    pub(crate) errand: Option<(Errand, u32)>,
+    /// What ranks compare instead, if the library makes it for its own ends.
+    pub(crate) errand: Option<Call>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -122,8 +123,8 @@ impl<T: Pod, B> Operation<T, B> {
         self
     }
 
-    pub(crate) fn errand(mut self, errand: Errand, arguments: u32) -> Self {
-        self.spec.errand = Some((errand, arguments));
+    pub(crate) fn errand(mut self, call: Call) -> Self {
+        self.spec.errand = Some(call);
         self
     }
 }

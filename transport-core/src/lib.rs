@@ -1,5 +1,6 @@
 //! The base of Tenon: what a transport implements, and the engine that runs on top of it.
 
+mod allocation;
 mod auth;
 mod config;
 mod control;
@@ -16,7 +17,10 @@ pub mod testkit;
 mod topology;
 mod transport;
 
+pub use allocation::Allocation;
 pub use config::{Config, Settings, parse_size};
+#[doc(inline)]
+pub use engine::{Payload, Traffic, Window};
 pub use error::{Error, ErrorKind, Result};
 pub use registry::Registry;
 pub use store::{MemoryStore, Store, TcpStore};

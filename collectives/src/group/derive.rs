@@ -1,7 +1,7 @@
 //! Makes groups from groups. They share the world's connections and threads.
 
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::mix;
+use tenon_transport_core::engine::{Call, mix};
 
 use super::shape::{check_rank, invalid};
 use crate::descriptor::Errand;
@@ -19,7 +19,7 @@ impl Group {
     /// ```
     pub fn split(&mut self, colour: usize, key: usize) -> Result<Self> {
         let mut all = vec![[colour as u64, key as u64]; self.size()];
-        self.run(Operation::all_gather(&mut all).errand(Errand::Split, 0))?;
+        self.run(Operation::all_gather(&mut all).errand(Errand::Split.call()))?;
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| all[rank][0] == colour as u64).collect();
         ranks.sort_by_key(|&rank| all[rank][1]);
@@ -39,7 +39,8 @@ impl Group {
         });
         checked.map_err(|error| self.channel.reject("subgroup", error))?;
         let hash = ranks.iter().fold(0, |hash, &rank| mix(hash, rank as u64));
-        self.run(Operation::barrier().errand(Errand::Subgroup, hash as u32 | 1))?;
+        let call = Call { counts_hash: hash as u32 | 1, ..Errand::Subgroup.call() };
+        self.run(Operation::barrier().errand(call))?;
         if listed[self.rank()] {
             return self.child(ranks).map(Some);
         }
@@ -50,7 +51,7 @@ impl Group {
     /// Makes a group of the same ranks, whose calls never meet this one's: for another thread, or
     /// for a library. Every member must call it.
     pub fn duplicate(&mut self) -> Result<Self> {
-        self.run(Operation::barrier().errand(Errand::Duplicate, 0))?;
+        self.run(Operation::barrier().errand(Errand::Duplicate.call()))?;
         self.child(&(0..self.size()).collect::<Vec<_>>())
     }
 

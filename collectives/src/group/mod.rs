@@ -2,6 +2,7 @@
 
 mod calls;
 mod derive;
+mod memory;
 mod prepare;
 mod shape;
 

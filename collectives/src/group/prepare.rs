@@ -129,18 +129,16 @@ impl Group {
         run.layout.cut(&demand, algorithm, &run.plan, self.channel.settings().segment_size());
         run.rewind();
 
-        let (kind, counts_hash) =
-            spec.errand.map_or((collective as u8, shape.counts_hash), |(e, hash)| (e as u8, hash));
         let call = Call {
             count: shape.count as u64,
             root: root as u32,
-            counts_hash,
-            kind,
+            counts_hash: shape.counts_hash,
+            kind: collective as u8,
             op,
             algorithm: descriptor::preference(self.preferred),
             ..typed(spec)
         };
-        Ok(Work { call, collective: true, task: run })
+        Ok(Work { call: spec.errand.unwrap_or(call), collective: true, task: run })
     }
 
     fn replan(

@@ -113,11 +113,7 @@ impl<'a> Board<'a> {
 
     #[cold]
     fn set_up(&mut self) -> Result<bool> {
-        let Context { id, ref members, rank, .. } = *self.context;
-        let buffer = self.links.allocate(BOARD_BYTES).ok_or_else(unmapped)??;
-        let others = members.iter().copied().enumerate().filter(|&(other, _)| other != rank);
-        let mesh =
-            Mesh::new((id, 0), (rank, members.len()), others.collect(), buffer, BOARD_BYTES)?;
+        let mesh = Mesh::new(self.context, self.links, 0, BOARD_BYTES)?;
         self.context.board.mesh.insert(mesh).settle(self.links, self.activity)
     }
 

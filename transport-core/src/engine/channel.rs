@@ -61,6 +61,12 @@ impl Channel {
         Self::open(self.endpoint.clone(), id, members, self.describe)
     }
 
+    /// Another handle on the same group.
+    pub fn share(&self) -> Result<Self> {
+        self.endpoint.driver.with(|engine| engine.ledger.contexts.open[self.group].holders += 1)?;
+        Ok(Self { endpoint: self.endpoint.clone(), members: self.members.clone(), ..*self })
+    }
+
     /// This rank's number in the group.
     #[inline]
     pub fn rank(&self) -> usize {

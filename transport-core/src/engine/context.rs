@@ -12,6 +12,7 @@ use slab::Slab;
 use super::board::BoardState;
 use super::call::{Call, CallLog, Stamp, mix};
 use super::notice::Position;
+use super::window::WindowState;
 use crate::rendezvous::Members;
 use crate::{Error, ErrorKind, Result};
 
@@ -41,9 +42,10 @@ pub(super) struct Context {
     /// The first cause. Once set, every call on the group fails with it.
     pub(super) failure: Option<Error>,
     pub(super) board: BoardState,
+    pub(super) windows: FxHashMap<u64, WindowState>,
     /// What members last answered to a roll call, and when, by the world's rank.
     pub(super) roll: HashMap<usize, (Position, Instant)>,
-    /// The handle and the tasks that keep the group open.
+    /// The handles and the tasks that keep the group open.
     pub(super) holders: usize,
     pub(super) describe: Describe,
     pub(super) names: Members,
@@ -57,8 +59,21 @@ impl Context {
         describe: Describe,
         names: Members,
     ) -> Self {
-        let (log, board, roll) = (CallLog::new(), BoardState::default(), HashMap::new());
-        Self { id, members, rank, log, failure: None, board, roll, holders: 1, describe, names }
+        let (board, windows, roll) = Default::default();
+        let log = CallLog::new();
+        Self {
+            id,
+            members,
+            rank,
+            log,
+            failure: None,
+            board,
+            windows,
+            roll,
+            holders: 1,
+            describe,
+            names,
+        }
     }
 
     /// This rank's number in the world.

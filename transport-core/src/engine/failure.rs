@@ -211,7 +211,7 @@ impl Engine {
             Notice::Address { address, nonce } => {
                 if self.links.require(from).is_ok()
                     && self.failures.fatal.is_none()
-                    && !self.links.leaving
+                    && (!self.links.leaving || self.links.get(from).is_some())
                     && let Err(error) = self.links.join(from, &address, &nonce)
                 {
                     // The peer would wait for an answer until its timeout.

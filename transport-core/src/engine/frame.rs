@@ -34,6 +34,10 @@ pub(super) enum Kind {
     Nudge,
     /// The payload is the remote key of the group's buffer numbered `tag`.
     Offer,
+    /// The payload goes to offset `len` of the group's window numbered `tag`.
+    Put,
+    /// In that window, signal `len` of the writer in the call's `root` rises to its `count`.
+    Signal,
     /// The last frame.
     Bye,
 }
@@ -87,7 +91,7 @@ impl Header {
         if self.version != WIRE_VERSION {
             return Err(violation(format!("wire version {}, not {WIRE_VERSION}", self.version)));
         }
-        let kinds = [Hello, Eager, Announce, Grant, Data, Nudge, Offer, Bye];
+        let kinds = [Hello, Eager, Announce, Grant, Data, Nudge, Offer, Put, Signal, Bye];
         let Some(&kind) = kinds.get(usize::from(self.kind).wrapping_sub(1)) else {
             return Err(violation(format!("a frame of unknown kind {}", self.kind)));
         };
@@ -96,7 +100,8 @@ impl Header {
             Hello | Offer => payload <= MAX_NOTE,
             Eager => payload <= MAX_PAYLOAD && payload as u64 == self.len,
             Data => payload <= MAX_PAYLOAD && payload as u64 <= self.len,
-            Announce | Grant | Nudge | Bye => payload == 0,
+            Put => payload <= MAX_PAYLOAD,
+            Announce | Grant | Nudge | Signal | Bye => payload == 0,
         };
         if fits { Ok(kind) } else { Err(violation(format!("{kind:?} with {payload} bytes"))) }
     }

@@ -72,6 +72,8 @@ pub(super) struct Ledger {
     pub(super) running: usize,
     /// The sum of their transfers.
     pub(super) transfers: usize,
+    /// Open windows that peers reach by frames, which must be read even if nobody waits.
+    pub(super) emulated_windows: usize,
     tickets: u64,
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::context::GroupId;
 use super::frame::{Header, Kind};
 use super::ledger::Ledger;
-use super::link::{Limits, Link, Loopback};
+use super::link::{Limits, Link, Loopback, Put};
 use super::notice::Notice;
 use super::traffic::Traffic;
 use crate::auth::Key;
@@ -64,7 +64,7 @@ pub(super) struct Links {
     active: Vec<PairId>,
     /// How many connections need driving even if no task does.
     pub(super) busy: usize,
-    /// Whether this rank has said goodbye, and so makes no more pairs.
+    /// Whether this rank has said goodbye, and so makes no new pairs.
     pub(super) leaving: bool,
     /// The next pass must poll the devices.
     pub(super) poll_soon: bool,
@@ -224,6 +224,10 @@ impl Links {
         }
     }
 
+    pub(super) fn shares_memory(&self, peer: usize) -> bool {
+        self.topology.shares_memory(self.me, peer)
+    }
+
     /// Makes a buffer that the peers which share memory with this rank can map.
     pub(super) fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Buffer>>> {
         self.rails
@@ -377,7 +381,8 @@ impl Links {
         self.leaving = true;
         for peer in self.talked_to.clone() {
             if let (Ok(()), Ok(link)) = (self.require(peer), self.open(peer)) {
-                link.say(Header::new(Kind::Bye), Vec::new());
+                // It queues behind the puts, which must not be cut off.
+                link.puts().push(Put::bare(Header::new(Kind::Bye)));
                 self.tell(peer, &Notice::Leaving);
             }
         }

@@ -3,9 +3,10 @@
 //! Each buffer begins with a flag that its owner raises before sleeping. Whoever then stores
 //! something that the owner may be waiting for lowers the flag and sends it a frame.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use super::context::GroupId;
+use super::context::{Context, GroupId};
 use super::frame::{Header, Kind, violation};
 use super::links::Links;
 use super::task::Activity;
@@ -17,6 +18,7 @@ pub(super) const LINE: usize = 128;
 pub(super) const PREAMBLE: usize = LINE;
 
 /// The memory of one member, at least as long as the mesh asked for.
+#[derive(Clone)]
 pub(super) struct Mapping(Memory);
 
 impl Mapping {
@@ -32,6 +34,10 @@ impl Mapping {
     pub(super) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.0.len() && len <= self.0.len() - offset);
         self.0.as_ptr().wrapping_add(offset)
+    }
+
+    pub(super) fn slice(&self, range: Range<usize>) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.bytes(range.start, range.len()), range.len())
     }
 
     /// The words at `offset`, which must never be accessed in any other way.
@@ -54,29 +60,60 @@ pub(super) struct Mesh {
     number: u64,
     len: usize,
     rank: usize,
-    buffer: Box<dyn Buffer>,
+    /// `None` if nobody is left to map it.
+    buffer: Option<Box<dyn Buffer>>,
+    own: Mapping,
     /// By rank in the group, this rank included.
     mappings: Vec<Option<Mapping>>,
     /// The members, as (group's rank, world's rank), that have not been offered the buffer.
     unoffered: Vec<(usize, usize)>,
     /// Those whose own offer has not come.
     unmapped: Vec<(usize, usize)>,
+    partial: bool,
     settled: bool,
 }
 
 impl Mesh {
-    /// Begins to swap `buffer` with `sharers`. All members give the same `number` and `len`.
+    /// Allocates `len` bytes, and begins to swap them. All members give the same `number` and `len`.
     pub(super) fn new(
-        (group, number): (GroupId, u64),
-        (rank, size): (usize, usize),
-        sharers: Vec<(usize, usize)>,
-        buffer: Box<dyn Buffer>,
+        context: &Context,
+        links: &mut Links,
+        number: u64,
         len: usize,
     ) -> Result<Self> {
-        let mut mappings: Vec<_> = (0..size).map(|_| None).collect();
-        mappings[rank] = Some(Mapping::new(buffer.memory().clone(), len)?);
-        let (unoffered, unmapped) = (sharers.clone(), sharers);
-        Ok(Self { group, number, len, rank, buffer, mappings, unoffered, unmapped, settled: false })
+        let Context { id: group, rank, ref members, .. } = *context;
+        let others = members.iter().copied().enumerate().filter(|&(other, _)| other != rank);
+        let unmapped: Vec<_> = others.filter(|&(_, peer)| links.shares_memory(peer)).collect();
+        let buffer = if unmapped.is_empty() { None } else { links.allocate(len).transpose()? };
+        let memory = buffer
+            .as_ref()
+            .map_or_else(|| Memory::zeroed(len), |buffer| Ok(buffer.memory().clone()))?;
+        let (own, unoffered) = (Mapping::new(memory, len)?, unmapped.clone());
+        let mut mappings = vec![None; members.len()];
+        mappings[rank] = Some(own.clone());
+        let partial = unmapped.len() + 1 < members.len();
+        Ok(Self {
+            group,
+            number,
+            len,
+            rank,
+            buffer,
+            own,
+            mappings,
+            unoffered,
+            unmapped,
+            partial,
+            settled: false,
+        })
+    }
+
+    /// Whether some members do not share memory with this one.
+    pub(super) fn is_partial(&self) -> bool {
+        self.partial
+    }
+
+    pub(super) fn own(&self) -> &Mapping {
+        &self.own
     }
 
     /// Carries the swap on, and returns whether it is complete.
@@ -89,7 +126,9 @@ impl Mesh {
     fn swap(&mut self, links: &mut Links, activity: &mut Activity) -> Result<bool> {
         links.poll_soon = true;
         for index in (0..self.unoffered.len()).rev() {
-            if links.offer(self.unoffered[index].1, self.group, self.number, &*self.buffer)? {
+            if let Some(buffer) = &self.buffer
+                && links.offer(self.unoffered[index].1, self.group, self.number, &**buffer)?
+            {
                 self.unoffered.swap_remove(index);
             }
         }
@@ -107,7 +146,7 @@ impl Mesh {
             return activity.wait_for(peer, links);
         }
         // Every sharer has its mapping, so the descriptor behind the key is no longer needed.
-        self.buffer.revoke()?;
+        self.buffer.take().map(|mut buffer| buffer.revoke()).transpose()?;
         self.settled = true;
         activity.worked = true;
         Ok(true)
@@ -120,19 +159,12 @@ impl Mesh {
 
     /// Asks to be woken. The caller must look once more at what it waits for before it sleeps.
     pub(super) fn doze(&self) {
-        if let Some(own) = self.mapping(self.rank) {
-            own.word(0).store(1, Ordering::Relaxed);
-            fence(Ordering::SeqCst);
-        }
+        self.own.word(0).store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
     }
 
     /// Wakes those of `ranks` that may have slept through this rank's stores.
-    pub(super) fn rouse(
-        &self,
-        ranks: std::ops::Range<usize>,
-        members: &[usize],
-        links: &mut Links,
-    ) {
+    pub(super) fn rouse(&self, ranks: Range<usize>, members: &[usize], links: &mut Links) {
         fence(Ordering::SeqCst);
         for rank in ranks.filter(|&rank| rank != self.rank) {
             if let Some(asleep) = self.mapping(rank).map(|mapping| mapping.word(0))

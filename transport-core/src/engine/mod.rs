@@ -27,6 +27,7 @@ mod progress;
 mod task;
 mod traffic;
 mod watchdog;
+mod window;
 
 pub use board::{Board, PHASES, SLOT_BYTES, SLOTS};
 pub use call::{Call, mix};
@@ -37,5 +38,6 @@ pub use pending::{Finished, Pending};
 pub use progress::Work;
 pub use task::{Io, Task};
 pub use traffic::Traffic;
+pub use window::{Payload, Window};
 
 pub use crate::topology::Topology;

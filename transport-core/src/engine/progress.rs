@@ -85,7 +85,10 @@ impl Engine {
 
     /// Whether anything needs driving.
     pub(super) fn has_work(&self) -> bool {
-        self.ledger.running > 0 || self.links.busy > 0 || self.has_mail()
+        self.ledger.running > 0
+            || self.links.busy > 0
+            || self.ledger.emulated_windows > 0
+            || self.has_mail()
     }
 
     fn has_mail(&self) -> bool {
@@ -337,12 +340,13 @@ impl Engine {
         }
     }
 
-    /// Asks the peers on every board that is in use to wake this rank.
+    /// Asks the peers on every board and window that is in use to wake this rank.
     pub(super) fn doze(&mut self) {
         self.links.poll_soon = true;
         for &id in &self.ledger.runnable {
             let context = &self.ledger.contexts.open[self.ledger.tasks[id].context];
-            context.board.mesh.iter().for_each(|mesh| mesh.doze());
+            let windows = context.windows.values().map(|window| &window.mesh);
+            context.board.mesh.iter().chain(windows).for_each(|mesh| mesh.doze());
         }
     }
 }

@@ -9,6 +9,8 @@ pub mod messages;
 pub mod pairs;
 mod script;
 mod simulated;
+#[doc(hidden)]
+pub mod windows;
 
 use std::sync::Arc;
 use std::thread;
@@ -89,6 +91,8 @@ macro_rules! conformance {
             a_dropped_pair_is_an_error_after_its_last_byte
             pairs_of_one_device_do_not_mix
         ]);
+        $crate::conformance!(@windows windows, super::conformance_subject());
+        $crate::conformance!(@windows windows_in_small_frames, super::conformance_subject().with_thresholds(0, 4000));
         $crate::conformance!(@messages as_configured, super::conformance_subject());
         $crate::conformance!(@messages tiny_thresholds, super::conformance_subject().with_thresholds(16, 200));
         $crate::conformance!(@messages eager_sends_off, super::conformance_subject().with_thresholds(0, 64 << 10));
@@ -104,6 +108,14 @@ macro_rules! conformance {
             a_sleeping_rank_is_woken
             what_a_rank_sent_before_leaving_arrives
             an_abort_ends_a_transfer_half_way
+        ]);
+    };
+    (@windows $module:ident, $subject:expr) => {
+        $crate::conformance!(@module $module, windows, $subject, [
+            a_signal_vouches_for_the_puts_before_it
+            puts_need_no_call_on_their_target
+            a_signal_wakes_a_sleeper
+            a_put_out_of_bounds_is_an_error_on_both_sides
         ]);
     };
     (@module $module:ident, $suite:ident, $subject:expr, [$($check:ident)*]) => {

@@ -4,7 +4,9 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::Result;
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::{Error, ErrorKind, Result};
 
 /// Bytes that stay valid for as long as any clone lives, so that hardware or a peer may reach
 /// them after a call returns. It hands out addresses only, never references.
@@ -32,6 +34,16 @@ impl Memory {
         owner: impl Any + Send + Sync,
     ) -> Self {
         Self { start, len, _owner: Arc::new(owner) }
+    }
+
+    /// Private, zeroed memory that starts on a page.
+    pub(crate) fn zeroed(len: usize) -> Result<Self> {
+        let mapping = MmapMut::map_anon(len.max(1)).map(MmapRaw::from).map_err(|error| {
+            Error::new(ErrorKind::InvalidArgument, format!("cannot allocate {len} bytes: {error}"))
+        })?;
+        let start = NonNull::new(mapping.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        // SAFETY: the mapping lasts until it is dropped, and `MmapRaw` hands out no references.
+        Ok(unsafe { Self::from_raw_parts(start, len, mapping) })
     }
 
     /// The address of the first byte.

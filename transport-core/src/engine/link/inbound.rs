@@ -7,6 +7,7 @@ use super::stash::Arrival;
 use super::{CREDIT_BYTES, CREDIT_UNIT, Link, MAX_WAITING, Offer, cost, take};
 use crate::engine::frame::{GRAIN, HEADER, Header, Kind, violation};
 use crate::engine::ledger::{Ledger, Receive};
+use crate::engine::mesh::Mapping;
 use crate::{Pair, Result};
 
 /// The most reads in one turn, so that one busy peer cannot starve the others.
@@ -23,6 +24,7 @@ pub(super) struct Body {
 enum Sink {
     Task(Receive),
     Stash { offset: usize },
+    Window(Mapping, usize),
     Note(Vec<u8>),
     Discard,
 }
@@ -112,6 +114,12 @@ impl Link {
             Sink::Stash { offset } => {
                 self.reader.read(pair, self.stash.bytes(*offset + done, left))?
             }
+            Sink::Window(mapping, offset) => {
+                let target = mapping.slice(*offset + done..*offset + done + left);
+                // SAFETY: the slice lives for one read, under the engine's lock, and in this
+                // process a window is touched only under that lock.
+                self.reader.read(pair, unsafe { &mut *target })?
+            }
             Sink::Note(note) => self.reader.read(pair, &mut note[done..])?,
             Sink::Discard => self.reader.show(pair, 1, left, |bytes| bytes.len().min(left))?,
         };
@@ -137,6 +145,7 @@ impl Link {
             }
             Kind::Announce => self.arrive(header, None, ledger),
             Kind::Grant => self.granted(header, ledger)?,
+            Kind::Put | Kind::Signal => return self.begin_put(kind, header, ledger),
             Kind::Nudge => {}
             Kind::Bye => self.ended = true,
         }
@@ -167,6 +176,20 @@ impl Link {
             return Err(violation(format!("{payload} bytes of a message that lacked {left}")));
         }
         Ok(Sink::Task(receive))
+    }
+
+    fn begin_put(&self, kind: Kind, header: &Header, ledger: &Ledger) -> Result<Sink> {
+        let context = ledger.contexts.index(header.group).map(|index| &ledger.contexts.open[index]);
+        // A window that is not here has been dropped.
+        match context.and_then(|context| Some((context, context.windows.get(&header.tag)?))) {
+            Some((_, window)) if kind == Kind::Put => {
+                window.landing(header).map(|(mapping, offset)| Sink::Window(mapping, offset))
+            }
+            Some((context, window)) => {
+                window.signalled(context, self.peer, header).map(|()| Sink::Discard)
+            }
+            None => Ok(Sink::Discard),
+        }
     }
 
     fn granted(&mut self, header: &Header, ledger: &mut Ledger) -> Result<()> {
@@ -200,7 +223,7 @@ impl Link {
                     self.offers.push(Offer { group, number, memory });
                 }
             }
-            Sink::Discard => {}
+            Sink::Window(..) | Sink::Discard => {}
         }
         Ok(())
     }

@@ -8,6 +8,7 @@
 mod inbound;
 mod loopback;
 mod outbound;
+mod puts;
 mod reader;
 mod stash;
 
@@ -16,6 +17,7 @@ use std::collections::VecDeque;
 use self::inbound::Body;
 pub(super) use self::loopback::Loopback;
 use self::outbound::{Outbound, Stream};
+pub(super) use self::puts::{Origin, Put, Puts};
 use self::reader::Reader;
 use self::stash::Stash;
 use super::context::GroupId;
@@ -125,6 +127,10 @@ impl Link {
     /// Queues a frame for the peer's engine itself.
     pub(super) fn say(&mut self, header: Header, payload: Vec<u8>) {
         self.outbound.push_note(header, payload);
+    }
+
+    pub(super) fn puts(&mut self) -> &mut Puts {
+        &mut self.outbound.puts
     }
 
     /// Starts sending the message that `header` describes.

@@ -1,12 +1,13 @@
 //! The frames on their way to one peer.
 //!
 //! Queued frames leave in order. Granted messages take turns to add one frame to the queue, and
-//! only when it holds none of theirs, so a small message waits behind one frame at most.
+//! only when it holds none of theirs, and puts add a frame's worth likewise. So a small message
+//! never waits behind more than that.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
 
-use super::{CREDIT_BYTES, CREDIT_UNIT, ROOM};
+use super::{CREDIT_BYTES, CREDIT_UNIT, Put, Puts, ROOM};
 use crate::engine::frame::{HEADER, Header, Kind};
 use crate::engine::ledger::{Ledger, Owner};
 use crate::{Error, ErrorKind, Pair, Result};
@@ -29,12 +30,15 @@ enum Payload {
         owner: Owner,
         offset: usize,
     },
+    /// A piece of a put, and whether it is the last.
+    Put(Box<(Put, bool)>),
 }
 
 impl Frame {
     fn payload<'a>(&'a self, ledger: &'a Ledger) -> &'a [u8] {
         match &self.payload {
             Payload::Owned(bytes) => bytes,
+            Payload::Put(piece) => piece.0.bytes(),
             Payload::Lent { owner, offset } => {
                 &ledger.source(*owner)[*offset..][..self.header.payload as usize]
             }
@@ -43,7 +47,7 @@ impl Frame {
 
     fn owner(&self) -> Option<Owner> {
         match self.payload {
-            Payload::Owned(_) => None,
+            Payload::Owned(_) | Payload::Put(_) => None,
             Payload::Lent { owner, .. } => Some(owner),
         }
     }
@@ -70,6 +74,9 @@ pub(super) struct Outbound {
     streams: VecDeque<Stream>,
     /// Whether the queue holds a stream's frame.
     streaming: bool,
+    pub(super) puts: Puts,
+    /// How many frames of puts the queue holds.
+    putting: usize,
     /// Credit that is due to the peer.
     owed: usize,
 }
@@ -77,11 +84,22 @@ pub(super) struct Outbound {
 impl Outbound {
     pub(super) fn new() -> Self {
         let (queue, streams) = (VecDeque::with_capacity(ROOM), VecDeque::with_capacity(ROOM));
-        Self { queue, written: 0, streams, streaming: false, owed: 0 }
+        Self {
+            queue,
+            written: 0,
+            streams,
+            streaming: false,
+            puts: Puts::default(),
+            putting: 0,
+            owed: 0,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.streams.is_empty() && self.owed < REFUND_ALONE
+        self.queue.is_empty()
+            && self.streams.is_empty()
+            && self.puts.is_empty()
+            && self.owed < REFUND_ALONE
     }
 
     pub(super) fn refund(&mut self, credit: usize) {
@@ -130,6 +148,9 @@ impl Outbound {
                 self.streams.push_back(stream);
             }
         }
+        if self.putting == 0 && !self.puts.is_empty() {
+            self.admit_puts(frame_size);
+        }
         let begun = usize::from(self.written > 0);
         if self.owed >= REFUND_ALONE && self.queue.len() == begun {
             self.push_note(Header::new(Kind::Nudge), Vec::new());
@@ -139,6 +160,24 @@ impl Outbound {
             frame.header.credit = frame.header.credit.saturating_add(self.owed as u16);
             std::mem::take(&mut self.owed)
         })
+    }
+
+    fn admit_puts(&mut self, frame_size: usize) {
+        let mut bytes = 0;
+        while bytes < frame_size
+            && self.putting < BATCH
+            && let Some(piece) = self.puts.next(frame_size)
+        {
+            let mut header = piece.0.header;
+            header.payload = piece.0.range.len() as u32;
+            bytes += piece.0.range.len();
+            self.putting += 1;
+            self.queue.push_back(Frame {
+                header,
+                payload: Payload::Put(Box::new(piece)),
+                from_stream: false,
+            });
+        }
     }
 
     /// Makes one write, completes the sends that it finished, and returns its length.
@@ -180,10 +219,17 @@ impl Outbound {
             let Some(rest) = self.written.checked_sub(HEADER + payload) else { break };
             self.written = rest;
             self.streaming &= !frame.from_stream;
-            if let Payload::Lent { owner, offset } = frame.payload
-                && (offset + payload) as u64 == frame.header.len
-            {
-                ledger.complete(owner, peer, offset + payload);
+            match frame.payload {
+                Payload::Lent { owner, offset }
+                    if (offset + payload) as u64 == frame.header.len =>
+                {
+                    ledger.complete(owner, peer, offset + payload);
+                }
+                Payload::Put(ref piece) => {
+                    self.putting -= 1;
+                    self.puts.written += u64::from(piece.1);
+                }
+                _ => {}
             }
             self.queue.pop_front();
         }

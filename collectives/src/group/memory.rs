@@ -1,0 +1,42 @@
+//! Memory that the library owns.
+
+use bytemuck::Pod;
+use tenon_transport_core::engine::Call;
+use tenon_transport_core::{Allocation, Result, Window};
+
+use crate::descriptor::{Errand, dtype_of};
+use crate::{Group, Operation};
+
+impl Group {
+    /// Allocates `len` zeroed elements on this rank alone. Any call takes them as a buffer.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        Allocation::new(len).map_err(|error| error.during("alloc"))
+    }
+
+    /// Makes a window of `len` zeroed elements on every rank, with `signals` signals for each
+    /// writer. Every member must call it, with the same arguments.
+    ///
+    /// ```
+    /// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// let (rank, size) = (world.rank(), world.size());
+    /// let mut window = world.window::<f32>(1024, 1)?;
+    /// window.put_signal((rank + 1) % size, 0, &[rank as f32; 1024], 0, 1)?;
+    ///
+    /// window.wait((rank + size - 1) % size, 0, 1)?;
+    /// let mut arrived = [0.0; 1024];
+    /// window.read(0, &mut arrived)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn window<T: Pod>(&mut self, len: usize, signals: usize) -> Result<Window<T>> {
+        let call = Call {
+            count: len as u64,
+            root: signals.try_into().unwrap_or(u32::MAX),
+            element_size: size_of::<T>() as u32,
+            dtype: dtype_of::<T>(),
+            ..Errand::Window.call()
+        };
+        let (channel, timeout) = (self.channel.share()?, self.timeout);
+        let meet = || self.run(Operation::barrier().errand(call)).map(drop);
+        Window::open(channel, call, (len, signals), timeout, meet)
+    }
+}

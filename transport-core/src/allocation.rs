@@ -1,0 +1,65 @@
+//! Elements in memory that the library owns.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+use crate::{Error, ErrorKind, Memory, Result};
+
+/// Zeroed elements that start on a page and stay where they are. It is a slice to every call, and
+/// can be given to a request like a `Vec`.
+pub struct Allocation<T> {
+    memory: Memory,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Allocation<T> {
+    #[doc(hidden)]
+    pub fn new(len: usize) -> Result<Self> {
+        let memory = Memory::zeroed(len.saturating_mul(size_of::<T>()))?;
+        if !memory.as_ptr().cast::<T>().is_aligned() {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "the element type is aligned to more than a page",
+            ));
+        }
+        Ok(Self { memory, len, element: PhantomData })
+    }
+}
+
+impl<T: Pod> Deref for Allocation<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the memory is aligned, holds `len` elements, and has no other owner.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.len) }
+    }
+}
+
+impl<T: Pod> DerefMut for Allocation<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().cast(), self.len) }
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for Allocation<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> AsMut<[T]> for Allocation<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T> fmt::Debug for Allocation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allocation").field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,70 @@
+//! The waits of a window, as a task, so that they get the engine's deadlines and failures.
+
+use crate::Result;
+use crate::engine::task::{Io, Task};
+
+pub(super) struct Until {
+    pub(super) window: u64,
+    pub(super) goal: Goal,
+}
+
+/// Ranks are the group's.
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    /// Every member that shares memory has been mapped.
+    Mapped,
+    Signalled {
+        from: usize,
+        signal: usize,
+        value: u64,
+    },
+    /// More can be queued for the rank.
+    Room {
+        to: usize,
+    },
+    /// So many operations for the rank have left.
+    Written {
+        to: usize,
+        count: u64,
+    },
+}
+
+impl Task for Until {
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        let Some(window) = io.context.windows.get_mut(&self.window) else { return Ok(true) };
+        let members = &io.context.members;
+        let (rank, reached) = match self.goal {
+            Goal::Mapped => return window.mesh.settle(io.links, &mut io.activity),
+            Goal::Signalled { from, signal, value } => {
+                (from, window.read_signal(from, signal) >= value)
+            }
+            Goal::Room { to } => {
+                (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().has_room()))
+            }
+            Goal::Written { to, count } => {
+                (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().written >= count))
+            }
+        };
+        if reached {
+            return Ok(true);
+        }
+        if window.mesh.mapping(rank).is_none() {
+            io.links.poll_soon = true;
+            // Having a link is how this rank hears that the other has left.
+            if io.links.get(members[rank]).is_none() {
+                io.links.open(members[rank])?;
+            }
+        }
+        io.activity.wait_for(members[rank], io.links)
+    }
+
+    fn source(&self, _: usize) -> &[u8] {
+        &[]
+    }
+
+    fn target(&mut self, _: usize) -> Option<&mut [u8]> {
+        None
+    }
+
+    fn completed(&mut self, _: usize, _: usize, _: usize) {}
+}
