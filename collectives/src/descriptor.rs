@@ -21,10 +21,11 @@ pub(crate) enum Errand {
     Duplicate,
     /// Its `root` is the number of signals.
     Window,
+    Shrink,
 }
 
 impl Errand {
-    const NAMES: [&str; 5] = ["message", "split", "subgroup", "duplicate", "window"];
+    const NAMES: [&str; 6] = ["message", "split", "subgroup", "duplicate", "window", "shrink"];
 
     pub(crate) fn call(self) -> Call {
         Call { kind: self as u8, ..Call::default() }

@@ -8,6 +8,8 @@ mod cpus;
 #[doc(hidden)]
 pub mod engine;
 mod error;
+#[cfg(feature = "log")]
+mod log;
 pub mod net;
 mod registry;
 mod rendezvous;

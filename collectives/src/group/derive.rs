@@ -55,6 +55,29 @@ impl Group {
         self.child(&(0..self.size()).collect::<Vec<_>>())
     }
 
+    /// Makes a group of the members that have not failed or left, in the same order. Every
+    /// survivor must call it, and all get the same group. This one fails, if it had not already.
+    ///
+    /// It needs a strict majority of the members that are not proven dead, and silence is no
+    /// proof. A rank on the smaller side of a cut link, or one that was given up while it was
+    /// stopped, gets [`ErrorKind::Fenced`](tenon_transport_core::ErrorKind::Fenced).
+    ///
+    /// A call that failed here may have succeeded on other ranks, so the survivors should first
+    /// agree on where to resume. If the new group fails in turn, shrink that.
+    ///
+    /// ```
+    /// # use tenon_cpu_kernels::Op;
+    /// # fn example(mut world: tenon_collectives::Group, step: u64) -> tenon_transport_core::Result<()> {
+    /// world = world.shrink()?;
+    /// let mut resume_from = [step];
+    /// world.all_reduce(&mut resume_from, Op::Min)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn shrink(&mut self) -> Result<Self> {
+        let channel = self.channel.shrink(Errand::Shrink.call(), self.timeout)?;
+        Ok(Self::new(channel, self.timeout, self.preferred))
+    }
+
     fn child(&mut self, ranks: &[usize]) -> Result<Self> {
         self.children += 1;
         Ok(Self::new(self.channel.derive(ranks, [self.children])?, self.timeout, self.preferred))

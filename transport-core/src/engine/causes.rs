@@ -12,7 +12,7 @@ const AFTERMATH: Duration = Duration::from_secs(10);
 const REMEMBERED: usize = 64;
 
 /// Some of the world's ranks, as one bit each.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct RankSet(Vec<u8>);
 
 impl RankSet {
@@ -25,7 +25,11 @@ impl RankSet {
         Self(bits)
     }
 
-    fn contains(&self, rank: usize) -> bool {
+    pub(super) fn is_within(&self, other: &Self) -> bool {
+        self.0.iter().enumerate().all(|(index, byte)| byte & !other.0.get(index).unwrap_or(&0) == 0)
+    }
+
+    pub(super) fn contains(&self, rank: usize) -> bool {
         self.0.get(rank / 8).is_some_and(|byte| byte >> (rank % 8) & 1 == 1)
     }
 }
@@ -40,6 +44,11 @@ impl Causes {
         if self.0.len() < REMEMBERED {
             self.0.push_back((error.clone(), struck, Instant::now()));
         }
+    }
+
+    /// The survivors have recovered, so whoever goes next does so for a new reason.
+    pub(super) fn clear(&mut self) {
+        self.0.clear();
     }
 
     /// `error` says that `rank` is gone. Puts the blame on what made it go, if something did.

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::context::{Context, Describe, GroupId};
 use super::driver::Driver;
 use super::endpoint::Endpoint;
+use super::panics;
 use super::pending::{Finished, Pending};
-use super::progress::{Engine, Work};
+use super::progress::Work;
 use super::traffic::Traffic;
 use crate::topology::Topology;
 use crate::{Config, Error, ErrorKind, Registry, Result, Settings};
@@ -55,8 +56,15 @@ impl Channel {
     /// Makes a group of the given ranks of this one. Its members must all pass the same `ranks`
     /// and `name`, and never use that name on this channel again.
     pub fn derive(&self, ranks: &[usize], name: impl IntoIterator<Item = u64>) -> Result<Self> {
-        let members: Arc<[_]> =
-            ranks.iter().filter_map(|&rank| self.members.get(rank).copied()).collect();
+        let members = ranks.iter().filter_map(|&rank| self.members.get(rank).copied());
+        self.derive_from_world(members.collect(), name)
+    }
+
+    pub(super) fn derive_from_world(
+        &self,
+        members: Arc<[usize]>,
+        name: impl IntoIterator<Item = u64>,
+    ) -> Result<Self> {
         let id = self.id.derive(name).derive(members.iter().map(|&member| member as u64));
         Self::open(self.endpoint.clone(), id, members, self.describe)
     }
@@ -148,7 +156,12 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let _ = self.endpoint.driver.with(|engine: &mut Engine| engine.release(self.group));
+        let _ = self.endpoint.driver.with(|engine| {
+            if let Some(what) = panics::current() {
+                engine.abort(&what);
+            }
+            engine.release(self.group);
+        });
     }
 }
 

@@ -28,6 +28,9 @@ impl Endpoint {
         registry: &Registry,
         check: impl FnOnce(&Settings) -> Result<()>,
     ) -> Result<Self> {
+        #[cfg(feature = "log")]
+        crate::log::start()?;
+        super::panics::listen();
         let (mut meeting, (candidates, bell)) = rendezvous::meet(config, |settings| {
             check(settings)?;
             let mut candidates = registry.open(settings)?;

@@ -3,7 +3,7 @@
 //! A group fails as a whole, on every member, with the first cause. The rank that finds the cause
 //! tells all others before its own caller hears, so nobody can mistake its leaving for the cause.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Instant;
 
 use super::causes::{Causes, RankSet};
@@ -11,25 +11,42 @@ use super::context::{Context, GroupId};
 use super::frame::violation;
 use super::notice::Notice;
 use super::progress::Engine;
+use super::shrink::Shrinking;
 use crate::control::Event;
 use crate::{Error, ErrorKind};
 
 /// The most characters of a reason that cross the wire.
 const REASON: usize = 2000;
 
+pub(super) struct Failure {
+    error: Error,
+    /// Whether the rank is certain to take no further part. One that fell silent may be running.
+    pub(super) dead: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Failures {
     /// Ranks that died, fell silent or aborted. No group that holds one can work.
-    ranks: BTreeMap<usize, Error>,
+    pub(super) ranks: BTreeMap<usize, Failure>,
+    /// Ranks that are known to have said goodbye.
+    pub(super) left: BTreeSet<usize>,
     /// Set once this rank itself is out of the job.
     pub(super) fatal: Option<Error>,
-    causes: Causes,
+    pub(super) causes: Causes,
+    pub(super) shrinking: HashMap<GroupId, Shrinking>,
+}
+
+impl Failures {
+    /// Why one of `ranks` has failed, if any has.
+    pub(super) fn any_of(&self, ranks: &[usize]) -> Option<&Error> {
+        ranks.iter().find_map(|rank| self.ranks.get(rank)).map(|failure| &failure.error)
+    }
 }
 
 impl Engine {
     /// Opens a group. If a member has already failed, so has the group.
     pub(super) fn open_group(&mut self, mut context: Context) -> usize {
-        let failed = context.members.iter().find_map(|rank| self.failures.ranks.get(rank));
+        let failed = self.failures.any_of(&context.members);
         context.failure = self.failures.fatal.as_ref().or(failed).cloned();
         self.ledger.contexts.insert(context)
     }
@@ -51,6 +68,7 @@ impl Engine {
         while let Some(peer) = self.links.departed.pop() {
             self.links.tell(peer, &Notice::Farewell);
             self.left(peer);
+            self.reconsider();
         }
         while !self.ledger.faults.is_empty() {
             let (group, error) = self.ledger.faults.remove(0);
@@ -152,14 +170,16 @@ impl Engine {
         self.links.shut_down();
     }
 
-    fn rank_failed(&mut self, rank: usize, error: Error) {
+    fn rank_failed(&mut self, rank: usize, dead: bool, error: Error) {
         self.failures.causes.note(&error, RankSet::of(0..self.links.names.len()));
-        let error = self.failures.ranks.entry(rank).or_insert(error).clone();
+        let error =
+            self.failures.ranks.entry(rank).or_insert(Failure { error, dead }).error.clone();
         self.fail_groups(&error, |context| context.members.contains(&rank));
         self.links.lose(rank, error);
     }
 
     fn left(&mut self, peer: usize) {
+        self.failures.left.insert(peer);
         let message = format!(
             "{} has left the job, but a call still needs it; all ranks must make the same calls",
             self.links.names.name(peer)
@@ -196,12 +216,12 @@ impl Engine {
                 },
                 Event::Left { rank } => self.left(rank),
                 Event::Failed { rank, dead, error } => {
-                    tracing::debug!(dead, "{error}");
-                    self.rank_failed(rank, self.failures.causes.explain(rank, error))
+                    self.rank_failed(rank, dead, self.failures.causes.explain(rank, error));
                 }
                 Event::Fenced { error } => self.withdraw(error),
             }
         }
+        self.reconsider();
         self.links.flush(&mut self.ledger);
         any
     }
@@ -229,7 +249,10 @@ impl Engine {
             }
             Notice::Revoke { group, members, error } => self.revoked(group, members, error),
             Notice::Broken { error } => self.cut_off(from, error),
-            Notice::Abort { error } => self.rank_failed(from, error),
+            Notice::Abort { error } => self.rank_failed(from, true, error),
+            Notice::Vote { group, vote } => {
+                self.failures.shrinking.entry(group).or_default().agreement.hear(from, vote)
+            }
             Notice::Leaving => self.links.see_off(from),
             Notice::Farewell => self.left(from),
         }

@@ -163,7 +163,10 @@ impl Links {
             rail.used = true;
             let pair = pair.map_err(|error| error.during(self.over(peer)))?;
             let (address, nonce) = (pair.address(), crate::net::random()?);
-            tracing::debug!("opening {}", self.over(peer));
+            tracing::info!(
+                "opening {}: that is the first transport listed that reaches it",
+                self.over(peer)
+            );
             self.tell(peer, &Notice::Address { address: address.clone(), nonce });
             (pair, Some((address, nonce)))
         };

@@ -8,6 +8,7 @@
 //! of `link` over a pair. News from the control thread is handled in `failure`, and the passing of
 //! time in `watchdog`.
 
+mod agreement;
 mod board;
 mod call;
 mod causes;
@@ -22,8 +23,10 @@ mod link;
 mod links;
 mod mesh;
 mod notice;
+mod panics;
 mod pending;
 mod progress;
+mod shrink;
 mod task;
 mod traffic;
 mod watchdog;

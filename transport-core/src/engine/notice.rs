@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::agreement::Vote;
 use super::call::{Call, Stamp};
 use super::causes::RankSet;
 use super::context::GroupId;
@@ -21,6 +22,8 @@ pub(super) enum Notice {
     Revoke { group: GroupId, members: RankSet, error: Error },
     /// The pair between the two has broken, and neither rank has died.
     Broken { error: Error },
+    /// A step in shrinking the group.
+    Vote { group: GroupId, vote: Vote },
     /// To all: the sender gives up.
     Abort { error: Error },
     /// The sender has sent its last frame, and lingers until that has been read. Closing a socket

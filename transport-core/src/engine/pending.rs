@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::endpoint::Endpoint;
+use super::panics;
 use super::progress::{Engine, Work};
 use super::task::Task;
 use crate::{Error, ErrorKind, Result};
@@ -170,7 +171,8 @@ impl Engine {
     pub(super) fn evict(&mut self, id: usize) -> Box<dyn Task> {
         if self.ledger.tasks[id].outcome.is_none() {
             let me = self.links.me;
-            let message = format!("{} gave up a call half way", self.links.names.name(me));
+            let what = panics::current().unwrap_or_else(|| "gave up a call half way".into());
+            let message = format!("{} {what}", self.links.names.name(me));
             self.cancel(id, Error::new(ErrorKind::Aborted, message).blaming([me]));
         }
         self.collect(id).task

@@ -11,6 +11,7 @@ use super::failure::Failures;
 use super::frame::{Header, Kind, POINT_TO_POINT};
 use super::ledger::{Entry, Ledger, Owner, Receive};
 use super::links::Links;
+use super::panics;
 use super::pending::Finished;
 use super::task::{Activity, Io, Post, Task};
 use super::watchdog::Watch;
@@ -167,8 +168,7 @@ impl Engine {
     #[inline]
     pub(super) fn guarded(&mut self, step: impl FnOnce(&mut Self) -> bool) -> bool {
         catch_unwind(AssertUnwindSafe(|| step(self) | self.settle())).unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            let text = panics::text(&*panic);
             self.posts.clear();
             self.abort(&format!("panicked in a transport or a reduction: {text}"));
             true

@@ -20,10 +20,16 @@ pub trait Task: Any + Send {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool>;
 
     /// The whole message of a send.
-    fn source(&self, transfer: usize) -> &[u8];
+    fn source(&self, transfer: usize) -> &[u8] {
+        let _ = transfer;
+        &[]
+    }
 
     /// Where a receive goes, or `None` to have it passed to [`absorb`](Self::absorb).
-    fn target(&mut self, transfer: usize) -> Option<&mut [u8]>;
+    fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
+        let _ = transfer;
+        None
+    }
 
     /// Takes the piece of a message that starts at `offset`, which is a multiple of eight.
     fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
@@ -31,7 +37,9 @@ pub trait Task: Any + Send {
     }
 
     /// Notes that a transfer of `len` bytes, with the world's rank `peer`, is complete.
-    fn completed(&mut self, transfer: usize, peer: usize, len: usize);
+    fn completed(&mut self, transfer: usize, peer: usize, len: usize) {
+        let _ = (transfer, peer, len);
+    }
 }
 
 /// A transfer that a task has asked for.

@@ -57,14 +57,4 @@ impl Task for Until {
         }
         io.activity.wait_for(members[rank], io.links)
     }
-
-    fn source(&self, _: usize) -> &[u8] {
-        &[]
-    }
-
-    fn target(&mut self, _: usize) -> Option<&mut [u8]> {
-        None
-    }
-
-    fn completed(&mut self, _: usize, _: usize, _: usize) {}
 }

@@ -1,0 +1,238 @@
+//! How the survivors of a group agree on who they are. There is no I/O here.
+//!
+//! Each rank sends its view (whom it counts as gone, and whether that is proven) to everyone in
+//! it, and again whenever the view shrinks. It decides once all in its view have sent that same
+//! view. A rank that has decided answers any later proposal with the decision, which a rank that
+//! still counts it as a survivor adopts.
+//!
+//! A rank never trusts one that it has excluded, and views only shrink. So two ranks decide
+//! differently only if one has excluded the other, and since a decision needs more survivors than
+//! silent ranks, two sides of a cut cannot both decide.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::causes::RankSet;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Vote {
+    Proposal { gone: RankSet, dead: RankSet },
+    Decision { gone: RankSet },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Verdict {
+    /// The members that carry on, in their order.
+    Survivors(Vec<usize>),
+    /// This rank's side has no majority over the given silent ranks, and never will.
+    Outnumbered(Vec<usize>),
+    /// The given rank has gone on without this one.
+    ExcludedBy(usize),
+}
+
+/// One rank's part in shrinking one group. Ranks are the world's.
+#[derive(Default)]
+pub(super) struct Agreement {
+    /// The latest vote of each rank. Votes may come before this rank takes part.
+    votes: BTreeMap<usize, Vote>,
+    members: Vec<usize>,
+    me: usize,
+    gone: BTreeSet<usize>,
+    dead: BTreeSet<usize>,
+    proposed: Option<RankSet>,
+    verdict: Option<Verdict>,
+    /// Votes to send.
+    pub(super) outbox: Vec<(usize, Vote)>,
+}
+
+impl Agreement {
+    pub(super) fn join(&mut self, me: usize, members: &[usize]) {
+        (self.me, self.members) = (me, members.to_vec());
+    }
+
+    pub(super) fn verdict(&self) -> Option<&Verdict> {
+        self.verdict.as_ref()
+    }
+
+    pub(super) fn hear(&mut self, from: usize, vote: Vote) {
+        if matches!((&self.verdict, &vote), (Some(Verdict::Survivors(_)), Vote::Proposal { .. })) {
+            self.outbox.push((from, Vote::Decision { gone: self.view() }));
+        }
+        self.votes.insert(from, vote);
+    }
+
+    /// The survivors that have not sent this rank's view.
+    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
+        let view = self.view();
+        self.others().filter(move |&rank| !self.agrees(rank, &view))
+    }
+
+    /// Moves on. `failed` says whether a rank is known to have failed, and if so whether it is
+    /// proven dead. `left` says whether it has said goodbye.
+    pub(super) fn reconsider(
+        &mut self,
+        failed: impl Fn(usize) -> Option<bool>,
+        left: impl Fn(usize) -> bool,
+    ) {
+        if self.members.is_empty() || self.verdict.is_some() {
+            return;
+        }
+        loop {
+            let view = self.view();
+            for rank in self.others().collect::<Vec<_>>() {
+                // A rank that agreed and then left may have decided first, so it stays in.
+                let departed = left(rank) && !self.agrees(rank, &view);
+                match (failed(rank), self.votes.get(&rank).cloned()) {
+                    _ if self.gone.contains(&rank) => {}
+                    (Some(dead), _) => self.exclude(rank, dead),
+                    (_, Some(Vote::Proposal { gone, .. } | Vote::Decision { gone }))
+                        if gone.contains(self.me) =>
+                    {
+                        return self.verdict = Some(Verdict::ExcludedBy(rank));
+                    }
+                    (_, Some(Vote::Decision { gone })) => {
+                        self.gone = self
+                            .members
+                            .iter()
+                            .copied()
+                            .filter(|&rank| gone.contains(rank))
+                            .collect();
+                        return self.decide();
+                    }
+                    (_, Some(Vote::Proposal { gone, dead })) if !gone.is_within(&view) => {
+                        let theirs =
+                            self.members.clone().into_iter().filter(|&rank| gone.contains(rank));
+                        theirs.for_each(|rank| self.exclude(rank, dead.contains(rank)));
+                    }
+                    _ if departed => self.exclude(rank, true),
+                    _ => {}
+                }
+            }
+            if self.view() == view {
+                break;
+            }
+        }
+        let silent: Vec<_> = self.gone.difference(&self.dead).copied().collect();
+        if self.members.len() - self.gone.len() <= silent.len() {
+            return self.verdict = Some(Verdict::Outnumbered(silent));
+        }
+        if self.proposed.replace(self.view()) != Some(self.view()) {
+            let proposal =
+                Vote::Proposal { gone: self.view(), dead: RankSet::of(self.dead.iter().copied()) };
+            let votes: Vec<_> = self.others().map(|rank| (rank, proposal.clone())).collect();
+            self.outbox.extend(votes);
+        }
+        if self.awaited().next().is_none() {
+            self.decide();
+        }
+    }
+
+    fn decide(&mut self) {
+        let decision = Vote::Decision { gone: self.view() };
+        let behind: Vec<_> = self.awaited().map(|rank| (rank, decision.clone())).collect();
+        self.outbox.extend(behind);
+        let survivors = self.members.iter().copied().filter(|rank| !self.gone.contains(rank));
+        self.verdict = Some(Verdict::Survivors(survivors.collect()));
+    }
+
+    fn exclude(&mut self, rank: usize, dead: bool) {
+        self.gone.insert(rank);
+        self.dead.extend(dead.then_some(rank));
+    }
+
+    fn view(&self) -> RankSet {
+        RankSet::of(self.gone.iter().copied())
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().copied().filter(|rank| *rank != self.me && !self.gone.contains(rank))
+    }
+
+    fn agrees(&self, rank: usize, view: &RankSet) -> bool {
+        matches!(self.votes.get(&rank), Some(Vote::Proposal { gone, .. } | Vote::Decision { gone }) if gone == view)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+    use crate::engine::mix;
+
+    /// Runs `size` ranks to the end, with random delays. The first `cut` cannot talk to the rest,
+    /// and `kills` ranks die at random moments, losing what they had not yet delivered.
+    fn simulate(seed: u64, size: usize, cut: usize, kills: usize) -> Vec<Option<Verdict>> {
+        let mut state = seed;
+        let mut draw = move |bound: usize| {
+            state = mix(state, 1);
+            state as usize % bound
+        };
+        let members: Vec<_> = (0..size).collect();
+        let mut ranks: Vec<_> = (0..size).map(|_| Agreement::default()).collect();
+        let mut wires = vec![VecDeque::new(); size * size];
+        let mut known = vec![None; size * size];
+        let deaths: Vec<_> = (0..kills).map(|_| (draw(size * size * 8), draw(size))).collect();
+        let mut dead = vec![false; size];
+        for step in 0..size * size * 200 {
+            deaths.iter().filter(|death| death.0 == step).for_each(|death| dead[death.1] = true);
+            let (me, other) = (draw(size), draw(size));
+            if dead[me] {
+                continue;
+            }
+            if (me < cut) != (other < cut) {
+                known[me * size + other] = Some(false);
+            } else if dead[other] && draw(2) == 0 {
+                known[me * size + other] = Some(true);
+            } else if let Some(vote) = wires[other * size + me].pop_front() {
+                ranks[me].hear(other, vote);
+            } else if me == other {
+                ranks[me].join(me, &members);
+            }
+            ranks[me].reconsider(|rank| known[me * size + rank], |_| false);
+            for (to, vote) in ranks[me].outbox.drain(..) {
+                wires[me * size + to].push_back(vote);
+            }
+        }
+        let verdict = |(rank, dead): (&Agreement, bool)| {
+            (!dead).then(|| rank.verdict.clone().expect("a verdict"))
+        };
+        ranks.iter().zip(dead).map(verdict).collect()
+    }
+
+    #[test]
+    fn all_survivors_decide_alike_whoever_dies_meanwhile() {
+        for seed in 0..1500 {
+            let size = 2 + seed as usize % 5;
+            let verdicts = simulate(seed, size, 0, seed as usize % 4);
+            let first = verdicts.iter().flatten().next();
+            for (rank, verdict) in
+                verdicts.iter().enumerate().filter(|(_, verdict)| verdict.is_some())
+            {
+                assert_eq!(verdict.as_ref(), first, "seed {seed}");
+                assert!(
+                    matches!(first, Some(Verdict::Survivors(all)) if all.contains(&rank)),
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn only_the_larger_side_of_a_cut_decides() {
+        for seed in 0..500 {
+            let size = 2 + seed as usize % 5;
+            let cut = 1 + seed as usize % (size - 1);
+            for (rank, verdict) in simulate(seed, size, cut, 0).into_iter().enumerate() {
+                let side: Vec<_> = if rank < cut { 0..cut } else { cut..size }.collect();
+                match verdict {
+                    Some(Verdict::Outnumbered(_)) => assert!(2 * side.len() <= size, "seed {seed}"),
+                    other => {
+                        assert!(2 * side.len() > size && other == Some(Verdict::Survivors(side)))
+                    }
+                }
+            }
+        }
+    }
+}

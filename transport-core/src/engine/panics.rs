@@ -1,0 +1,38 @@
+//! Lets a rank that is unwinding say why. A destructor cannot see the panic, so a hook notes it.
+
+use std::cell::RefCell;
+use std::sync::Once;
+use std::{panic, thread};
+
+thread_local! {
+    static LATEST: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Adds to the process's panic hook, which still runs.
+pub(super) fn listen() {
+    static HOOKED: Once = Once::new();
+    // Changing the hook while panicking would itself panic.
+    if !thread::panicking() {
+        HOOKED.call_once(|| {
+            let previous = panic::take_hook();
+            panic::set_hook(Box::new(move |info| {
+                let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
+                let _ = LATEST.try_with(|latest| {
+                    latest.replace(Some(format!("{place}: {}", text(info.payload()))))
+                });
+                previous(info);
+            }));
+        });
+    }
+}
+
+pub(super) fn text(payload: &(dyn std::any::Any + Send)) -> &str {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+/// If this thread is unwinding, words that follow a rank's name to say so.
+pub(super) fn current() -> Option<String> {
+    let latest = || LATEST.try_with(|latest| latest.borrow().clone()).ok().flatten();
+    thread::panicking().then(|| format!("panicked{}", latest().unwrap_or_default()))
+}

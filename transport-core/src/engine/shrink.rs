@@ -1,0 +1,141 @@
+//! Carries an [agreement](super::agreement) over the control channel, and makes its group.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::agreement::{Agreement, Verdict};
+use super::call::Call;
+use super::channel::Channel;
+use super::context::GroupId;
+use super::notice::Notice;
+use super::progress::{Engine, Work};
+use super::task::{Io, Task};
+use crate::{Error, ErrorKind, Result};
+
+/// Names of derived groups that no ordinary child has.
+const SHRUNK: u64 = u64::MAX;
+const WAITING_ROOM: u64 = u64::MAX - 1;
+
+/// It outlives its group, since a slower rank may still ask what was decided.
+#[derive(Default)]
+pub(super) struct Shrinking {
+    pub(super) agreement: Agreement,
+    over: Arc<AtomicBool>,
+    /// Whether the caller has been given the new group.
+    claimed: bool,
+}
+
+/// A task that completes when a flag is raised.
+struct Await(Arc<AtomicBool>);
+
+impl Task for Await {
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        io.activity.polls = true;
+        Ok(self.0.load(Relaxed))
+    }
+}
+
+impl Engine {
+    /// Moves every agreement on, after any news.
+    pub(super) fn reconsider(&mut self) {
+        let failures = &mut self.failures;
+        for (&group, shrinking) in &mut failures.shrinking {
+            let failed = |rank| failures.ranks.get(&rank).map(|failure| failure.dead);
+            shrinking.agreement.reconsider(failed, |rank| failures.left.contains(&rank));
+            for (to, vote) in shrinking.agreement.outbox.drain(..) {
+                self.links.tell(to, &Notice::Vote { group, vote });
+            }
+            shrinking.over.store(shrinking.agreement.verdict().is_some(), Relaxed);
+        }
+    }
+
+    /// The survivors of `group`, once the wait for them has ended with `waited`.
+    fn survivors(
+        &mut self,
+        group: GroupId,
+        waited: Result<()>,
+        limit: Duration,
+    ) -> Result<Vec<usize>> {
+        let shrinking = self.failures.shrinking.entry(group).or_default();
+        let names = |ranks: &[usize]| {
+            ranks.iter().map(|&rank| self.links.names.name(rank)).collect::<Vec<_>>().join(", ")
+        };
+        let (kind, ranks, message) = match (waited, shrinking.agreement.verdict()) {
+            (Err(error), _) if error.kind() != ErrorKind::Timeout => return Err(error),
+            (_, Some(Verdict::Survivors(survivors))) if !shrinking.claimed => {
+                shrinking.claimed = true;
+                self.failures.causes.clear();
+                return Ok(survivors.clone());
+            }
+            (_, Some(Verdict::Survivors(_))) => (
+                ErrorKind::InvalidArgument,
+                Vec::new(),
+                "this group has been shrunk; shrink the new one".into(),
+            ),
+            (_, Some(Verdict::Outnumbered(silent))) => {
+                let message = format!(
+                    "this side has no majority, and {} may be running still; restart the job",
+                    names(silent)
+                );
+                (ErrorKind::Fenced, silent.clone(), message)
+            }
+            (_, Some(&Verdict::ExcludedBy(rank))) => (
+                ErrorKind::Fenced,
+                vec![self.links.me],
+                format!("{} has gone on without this rank", names(&[rank])),
+            ),
+            (_, None) => {
+                let awaited: Vec<_> = shrinking.agreement.awaited().collect();
+                let message = format!(
+                    "timed out after {limit:?} waiting for {}; every survivor must call it",
+                    names(&awaited)
+                );
+                (ErrorKind::Timeout, awaited, message)
+            }
+        };
+        Err(Error::new(kind, message)
+            .blaming(ranks)
+            .during(format!("shrink on rank {}", self.links.me)))
+    }
+}
+
+impl Channel {
+    /// Agrees with the other survivors on a group without the failed ranks. `call` describes this
+    /// in errors.
+    pub fn shrink(&self, call: Call, limit: Duration) -> Result<Self> {
+        let mut shrunk = self.shrink_once(call, limit)?;
+        // Every other member finds this too, now or at its first call. Each turn loses a rank.
+        while shrunk
+            .endpoint
+            .driver
+            .with(|engine| engine.failures.any_of(shrunk.members()).is_some())?
+        {
+            shrunk = shrunk.shrink_once(call, limit)?;
+        }
+        Ok(shrunk)
+    }
+
+    fn shrink_once(&self, call: Call, limit: Duration) -> Result<Self> {
+        let (driver, me) = (&self.endpoint.driver, self.members()[self.rank()]);
+        // No task runs on a failed group, so the wait needs one that holds this rank alone.
+        let room = self.derive(&[self.rank()], [WAITING_ROOM])?;
+        let over = driver.with(|engine| {
+            let message =
+                format!("{} is shrinking the group; call shrink too", engine.links.names.name(me));
+            engine.guarded(Engine::read_mail);
+            engine.revoke(self.group, Error::new(ErrorKind::Aborted, message));
+            let shrinking = engine.failures.shrinking.entry(self.id).or_default();
+            shrinking.agreement.join(me, self.members());
+            let over = shrinking.over.clone();
+            engine.reconsider();
+            over
+        })?;
+        // A silent rank is given up only at the heartbeat limit.
+        let limit = limit.max(2 * self.settings().heartbeat());
+        let waited =
+            room.run(Work { call, collective: false, task: Box::new(Await(over)) }, limit).result;
+        let survivors = driver.with(|engine| engine.survivors(self.id, waited, limit))??;
+        self.derive_from_world(survivors.into(), [SHRUNK])
+    }
+}
