@@ -11,12 +11,14 @@
 //! # Ok::<(), tenon_cpu_kernels::Unsupported>(())
 //! ```
 
+mod copy;
 mod dtype;
 mod format;
 mod name;
 mod op;
 mod reduce;
 
+pub use copy::copy;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use name::UnknownName;

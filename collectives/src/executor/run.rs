@@ -163,7 +163,7 @@ impl Run {
                 let (source, target) =
                     (self.anywhere(lane, from, io), self.anywhere(lane, into, io));
                 // SAFETY: the rules.
-                unsafe { target.write().copy_from_slice(source.read()) };
+                unsafe { tenon_cpu_kernels::copy(target.write(), source.read()) };
                 count(io, from, source.len());
             }
             Step::Reduce { from, with, into } => {

@@ -5,6 +5,7 @@
 //! retires rounds in order, and takes a slot again only when all have retired its last round.
 //! A signal carries the call's stamp, so nothing is read from a rank that made another call.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::call::Stamp;
@@ -21,6 +22,8 @@ pub const SLOTS: usize = 16;
 
 /// How often a member may signal in one round.
 pub const PHASES: u64 = 4;
+/// A rank that runs ahead polls the others' counts, which makes every store to them a miss.
+const RETIRE_EVERY: u64 = 4;
 const RETIRED: usize = PREAMBLE;
 const FIRST_SLOT: usize = RETIRED + LINE;
 const STRIDE: usize = LINE + SLOT_BYTES;
@@ -44,14 +47,17 @@ pub(super) struct BoardState {
 impl BoardState {
     #[inline]
     pub(super) fn slot(&self, rank: usize, round: u64, len: usize) -> Option<*mut u8> {
-        let mesh = self.mesh.as_ref().filter(|_| len <= SLOT_BYTES)?;
-        if INLINE + len <= BODY {
-            return Some(mesh.mapping(rank)?.bytes(slot(round) + INLINE, len));
-        }
-        // Neighbours trade bodies on every other lap, so that a rank writes the cache lines that
-        // it last read, and now owns. Between distant cores that halves the time.
-        let host = rank ^ (round / SLOTS as u64 % 2) as usize;
-        Some(mesh.mapping(host).or_else(|| mesh.mapping(rank))?.bytes(slot(round) + BODY, len))
+        let start = slot(round) + if INLINE + len <= BODY { INLINE } else { BODY };
+        self.host(rank, round).filter(|_| len <= SLOT_BYTES).map(|host| host.bytes(start, len))
+    }
+
+    /// The memory that holds the slot of `rank`. Neighbours trade slots on every other lap, so
+    /// that a rank writes the cache lines that it last read, and already owns. Between distant
+    /// cores that halves the time.
+    #[inline]
+    fn host(&self, rank: usize, round: u64) -> Option<&Mapping> {
+        let (mesh, neighbour) = (self.mesh.as_ref()?, rank ^ (round / SLOTS as u64 % 2) as usize);
+        mesh.mapping(rank).map(|own| mesh.mapping(neighbour).unwrap_or(own))
     }
 
     #[inline]
@@ -122,6 +128,12 @@ impl<'a> Board<'a> {
         self.context.board.mesh.as_ref().and_then(|mesh| mesh.mapping(rank)).ok_or_else(unmapped)
     }
 
+    /// The signal and the stamp of a slot.
+    #[inline]
+    fn header(&self, rank: usize, round: u64) -> Result<&[AtomicU64; 5]> {
+        Ok(self.context.board.host(rank, round).ok_or_else(unmapped)?.words(slot(round)))
+    }
+
     /// Whether this rank may write its slot for `round`.
     #[inline]
     pub fn acquire(&mut self, round: u64) -> Result<bool> {
@@ -142,7 +154,7 @@ impl<'a> Board<'a> {
     /// Publishes what this rank has written to its slot. Phases of a round ascend from zero.
     #[inline]
     pub fn signal(&mut self, round: u64, phase: u8) -> Result<()> {
-        let [flag, stamp @ ..] = self.mapping(self.context.rank)?.words::<5>(slot(round));
+        let [flag, stamp @ ..] = self.header(self.context.rank, round)?;
         for (word, value) in stamp.iter().zip(bytemuck::cast::<_, [u64; 4]>(*self.stamp)) {
             word.store(value, Relaxed);
         }
@@ -155,7 +167,7 @@ impl<'a> Board<'a> {
     /// Whether `rank` has signalled `phase` of `round`, in the same call as this rank's.
     #[inline]
     pub fn arrived(&mut self, rank: usize, round: u64, phase: u8) -> Result<bool> {
-        let [flag, stamp @ ..] = self.mapping(rank)?.words::<5>(slot(round));
+        let [flag, stamp @ ..] = self.header(rank, round)?;
         let peer = self.context.members[rank];
         if flag.load(Acquire) >= signal(round, phase) {
             let theirs: Stamp = bytemuck::cast(stamp.each_ref().map(|word| word.load(Relaxed)));
@@ -184,8 +196,11 @@ impl<'a> Board<'a> {
     #[inline]
     pub fn retire(&mut self) -> Result<()> {
         self.context.board.retired += 1;
-        self.mapping(self.context.rank)?.word(RETIRED).store(self.context.board.retired, Release);
-        self.context.board.stored = true;
+        let retired = self.context.board.retired;
+        if retired.is_multiple_of(RETIRE_EVERY) {
+            self.mapping(self.context.rank)?.word(RETIRED).store(retired, Release);
+            self.context.board.stored = true;
+        }
         self.activity.worked = true;
         Ok(())
     }
