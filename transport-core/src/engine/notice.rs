@@ -37,7 +37,12 @@ pub(super) enum Notice {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Position {
     NotMade,
-    Open { calls: u64, last: Option<Call> },
+    /// `waiting` if it is still in one of those calls.
+    Open {
+        calls: u64,
+        last: Option<Call>,
+        waiting: bool,
+    },
     Dropped,
 }
 

@@ -165,10 +165,14 @@ impl Engine {
     /// How far this rank has come on a group.
     pub(super) fn position(&self, group: GroupId) -> Position {
         let contexts = &self.ledger.contexts;
-        match contexts.index(group).map(|index| &contexts.open[index].log) {
-            Some(log) => {
+        match contexts.index(group) {
+            Some(index) => {
+                let log = &contexts.open[index].log;
+                let mut running =
+                    self.ledger.tasks.iter().filter(|(_, entry)| entry.outcome.is_none());
+                let waiting = running.any(|(_, entry)| entry.collective && entry.context == index);
                 let last = log.get((log.calls() as u32).wrapping_sub(1)).map(|stamp| stamp.call);
-                Position::Open { calls: log.calls(), last }
+                Position::Open { calls: log.calls(), last, waiting }
             }
             None if contexts.dropped.contains_key(&group) => Position::Dropped,
             None => Position::NotMade,
@@ -229,11 +233,12 @@ impl Engine {
 /// The members that, by their answers to a roll call, have not reached the call `ordinal`.
 fn absentees(context: &Context, ordinal: u64, asked: Instant) -> Vec<(usize, String)> {
     let others = context.members.iter().copied().filter(|&peer| peer != context.me());
+    let answer =
+        |peer| context.roll.get(&peer).filter(|(_, when)| *when >= asked).map(|answer| answer.0);
     let absent = others.filter_map(|peer| {
-        let answer = context.roll.get(&peer).filter(|(_, when)| *when >= asked);
-        let what = match answer.map(|&(position, _)| position) {
+        let what = match answer(peer) {
             Some(Position::Open { calls, .. }) if calls >= ordinal => return None,
-            Some(Position::Open { calls, last: Some(last) }) => {
+            Some(Position::Open { calls, last: Some(last), .. }) => {
                 format!("has not arrived, and last called {} #{calls}", (context.describe)(&last))
             }
             Some(Position::Open { .. }) => {
@@ -245,5 +250,8 @@ fn absentees(context: &Context, ordinal: u64, asked: Instant) -> Vec<(usize, Str
         };
         Some((peer, what))
     });
-    absent.collect()
+    // A rank that is held up in an earlier call is another victim, if there is anyone else to blame.
+    let (victims, culprits): (Vec<_>, Vec<_>) = absent
+        .partition(|&(peer, _)| matches!(answer(peer), Some(Position::Open { waiting: true, .. })));
+    if culprits.is_empty() { victims } else { culprits }
 }
