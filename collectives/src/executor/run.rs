@@ -271,6 +271,10 @@ impl Task for Run {
         Ok(false)
     }
 
+    fn is_brief(&self) -> bool {
+        self.plan.board > 0 && self.layout.segments == 1
+    }
+
     fn source(&self, transfer: usize) -> &[u8] {
         match self.transfer(transfer) {
             // SAFETY: the rules.

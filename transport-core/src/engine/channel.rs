@@ -100,7 +100,7 @@ impl Channel {
     /// Carries out `work`, cancelling it after `limit`. Whether this returns or unwinds, the task
     /// is no longer in the engine.
     #[inline]
-    pub fn run(&self, work: Work, limit: Duration) -> Finished {
+    pub fn run(&self, mut work: Work, limit: Duration) -> Finished {
         struct Evict<'a>(&'a Driver, usize);
         impl Drop for Evict<'_> {
             fn drop(&mut self) {
@@ -114,7 +114,12 @@ impl Channel {
             Ok(state) => state,
             Err(error) => return Finished { task: work.task, result: Err(error) },
         };
-        let id = state.engine.admit(self.group, work, Some(limit));
+        let stamp = state.engine.stamp(self.group, &work);
+        if work.task.is_brief() && state.engine.sprint(self.group, &mut *work.task, &stamp) {
+            driver.leave(state);
+            return Finished { task: work.task, result: Ok(()) };
+        }
+        let id = state.engine.admit(self.group, work, stamp, Some(limit));
         on_unwind = Evict(driver, id);
         state.engine.launch(id);
         state = driver.wait(state, |engine| engine.is_ready(id));

@@ -44,7 +44,7 @@ impl Endpoint {
 
         let devices = candidates.into_iter().map(|candidate| candidate.device.ok()).collect();
         let links = Links::new(&settings, devices, topology.clone(), control, names.clone(), key);
-        let crowded = topology.crowded(settings.rank());
+        let crowded = links.crowded;
         if crowded {
             tracing::info!("this machine has more ranks than CPUs, so waits will not spin");
         }

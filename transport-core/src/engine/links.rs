@@ -46,6 +46,8 @@ pub(super) struct Breakage {
 
 pub(super) struct Links {
     pub(super) me: usize,
+    /// Whether this machine has more ranks than CPUs.
+    pub(super) crowded: bool,
     pub(super) names: Members,
     pub(super) control: Arc<Control>,
     topology: Arc<Topology>,
@@ -89,6 +91,7 @@ impl Links {
         let size = settings.size();
         Self {
             me: settings.rank(),
+            crowded: topology.crowded(settings.rank()),
             names,
             control,
             topology,

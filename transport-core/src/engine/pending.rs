@@ -39,7 +39,8 @@ impl Pending {
     pub(super) fn start(endpoint: Arc<Endpoint>, group: usize, work: Work) -> Self {
         let state = match endpoint.driver.enter() {
             Ok(mut state) => {
-                let id = state.engine.admit(group, work, None);
+                let stamp = state.engine.stamp(group, &work);
+                let id = state.engine.admit(group, work, stamp, None);
                 let pending = Self { endpoint: endpoint.clone(), state: State::Running(id) };
                 // On unwinding the lock must go first, so that the handle can take it.
                 let mut state = state;

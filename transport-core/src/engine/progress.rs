@@ -22,6 +22,8 @@ use crate::{Error, ErrorKind, Result};
 const POLL_EVERY: u32 = 32;
 const MAIL_EVERY: u32 = 64;
 const SWEEP_EVERY: u32 = 1024;
+/// How often a brief task is advanced before it is treated like any other.
+const SPRINT: u32 = 24;
 
 /// A task, and the call that it carries out.
 pub struct Work {
@@ -96,18 +98,56 @@ impl Engine {
         self.mail.load(Ordering::Relaxed)
     }
 
-    /// Numbers the call and takes its task in. The caller then arranges to take it out again
-    /// whatever happens, and calls [`launch`](Self::launch).
+    /// Numbers a new call.
     #[inline]
-    pub(super) fn admit(&mut self, group: usize, work: Work, limit: Option<Duration>) -> usize {
+    pub(super) fn stamp(&mut self, group: usize, work: &Work) -> Stamp {
         if self.has_mail() {
             self.guarded(Self::collect_mail);
         }
-        let Work { call, collective, task } = work;
-        let context = &mut self.ledger.contexts.open[group];
-        let stamp =
-            if collective { context.log.record(call) } else { Stamp { call, ..Stamp::default() } };
-        context.holders += 1;
+        match work.collective {
+            true => self.ledger.contexts.open[group].log.record(work.call),
+            false => Stamp { call: work.call, ..Stamp::default() },
+        }
+    }
+
+    /// Gives a [brief](Task::is_brief) task a moment to complete without being taken in, which
+    /// is a good part of its cost. Returns whether it did.
+    #[inline]
+    pub(super) fn sprint(&mut self, group: usize, task: &mut dyn Task, stamp: &Stamp) -> bool {
+        let mut done = false;
+        self.guarded(|Self { ledger, links, posts, .. }| {
+            let (context, activity) = (&mut ledger.contexts.open[group], Activity::default());
+            let tries = if context.failure.is_some() {
+                0
+            } else if links.crowded {
+                1
+            } else {
+                SPRINT
+            };
+            let mut io = Io { context, links, posts, stamp, activity };
+            // An error is met again, and dealt with, once the task has been taken in.
+            done = (0..tries)
+                .map(|_| task.advance(&mut io))
+                .find(|done| !matches!(done, Ok(false)))
+                .is_some_and(|done| done.is_ok());
+            io.context.board.rouse(&io.context.members, io.links);
+            links.has_writable() && links.flush(ledger)
+        });
+        done
+    }
+
+    /// Takes a task in. The caller then arranges to take it out again
+    /// whatever happens, and calls [`launch`](Self::launch).
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        group: usize,
+        work: Work,
+        stamp: Stamp,
+        limit: Option<Duration>,
+    ) -> usize {
+        let Work { collective, task, .. } = work;
+        self.ledger.contexts.open[group].holders += 1;
         self.ledger.running += 1;
         let id = self.ledger.tasks.vacant_key();
         if id == self.ledger.watches.len() {

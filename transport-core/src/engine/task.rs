@@ -19,6 +19,11 @@ pub trait Task: Any + Send {
     /// once that holds and its transfers are. Called at first, and after any transfer completes.
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool>;
 
+    /// Whether it makes no transfers, and takes no longer than one round on the board.
+    fn is_brief(&self) -> bool {
+        false
+    }
+
     /// The whole message of a send.
     fn source(&self, transfer: usize) -> &[u8] {
         let _ = transfer;
