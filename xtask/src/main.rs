@@ -8,6 +8,7 @@ mod peer;
 mod plot;
 mod process;
 mod results;
+mod soak;
 mod statistics;
 mod tenon;
 mod toolbox;
@@ -21,11 +22,13 @@ use clap::Parser;
 enum Chore {
     Compare(compare::Args),
     Cliffs(cliffs::Args),
+    Soak(soak::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Compare(args) => compare::run(&args),
         Chore::Cliffs(args) => cliffs::run(&args),
+        Chore::Soak(args) => soak::run(&args),
     }
 }

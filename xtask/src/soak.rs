@@ -1,0 +1,25 @@
+//! `cargo xtask soak`. The program is a crate of its own, so that other chores need not build Tenon.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::workspace;
+
+/// Runs seeded random collectives on real processes, with random kills, stops and delays
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub(crate) struct Args {
+    #[arg(allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["run", "--quiet", "--package", "soak", "--manifest-path"]);
+    cargo.arg(workspace::path("Cargo.toml")).arg("--").args(&args.arguments);
+    Err(cargo.exec()).context("cannot start cargo")
+}
