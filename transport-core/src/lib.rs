@@ -30,5 +30,14 @@ pub use transport::{
     Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Share, Sleep,
 };
 
+/// The entry points of the targets in `fuzz/`.
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::config::trial::settings;
+    pub use crate::engine::trial::{frames, notice};
+    pub use crate::store::trial::requests;
+}
+
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
 pub const WIRE_VERSION: u8 = 1;

@@ -9,6 +9,8 @@ mod pairs;
 mod settings;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod trial;
 mod values;
 
 use std::collections::BTreeMap;

@@ -188,9 +188,7 @@ proptest! {
         let spell = |(key, equals, value): &(usize, String, String)| {
             format!("{}{equals}{value}", keys::KEYS[*key].name)
         };
-        if let Err(error) = pairs.iter().map(spell).collect::<Vec<_>>().join(" ").parse::<Config>() {
-            prop_assert_eq!(error.kind(), ErrorKind::Config);
-        }
+        trial::settings(&pairs.iter().map(spell).collect::<Vec<_>>().join(" "));
     }
 
     #[test]

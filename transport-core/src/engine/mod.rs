@@ -29,6 +29,8 @@ mod progress;
 mod shrink;
 mod task;
 mod traffic;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod trial;
 mod watchdog;
 mod window;
 

@@ -6,6 +6,8 @@ mod server;
 mod tcp;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod trial;
 mod wire;
 
 use std::pin::pin;

@@ -184,8 +184,6 @@ proptest! {
     ) {
         let mut bytes = request.encode().bytes().to_vec();
         *at.get_mut(&mut bytes) = byte;
-        if let Ok(Some((read, length))) = wire::parse(&bytes, Request::read) {
-            prop_assert_eq!(read.encode().bytes().to_vec(), &bytes[..length]);
-        }
+        trial::requests(&bytes);
     }
 }

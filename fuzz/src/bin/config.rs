@@ -1,0 +1,5 @@
+//! Configuration strings.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|text: &str| tenon_transport_core::fuzzing::settings(text));

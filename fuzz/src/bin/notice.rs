@@ -1,0 +1,5 @@
+//! What engines tell each other over the control channel.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tenon_transport_core::fuzzing::notice(bytes));
