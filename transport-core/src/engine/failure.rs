@@ -38,7 +38,7 @@ pub(super) struct Failures {
 
 impl Failures {
     /// Why one of `ranks` has failed, if any has.
-    pub(super) fn any_of(&self, ranks: &[usize]) -> Option<&Error> {
+    fn any_of(&self, ranks: &[usize]) -> Option<&Error> {
         ranks.iter().find_map(|rank| self.ranks.get(rank)).map(|failure| &failure.error)
     }
 }

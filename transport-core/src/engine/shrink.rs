@@ -103,20 +103,10 @@ impl Engine {
 impl Channel {
     /// Agrees with the other survivors on a group without the failed ranks. `call` describes this
     /// in errors.
+    ///
+    /// A member may be known to have died since. Its group is returned all the same, already
+    /// failed: others may not know yet, and all must get the same one.
     pub fn shrink(&self, call: Call, limit: Duration) -> Result<Self> {
-        let mut shrunk = self.shrink_once(call, limit)?;
-        // Every other member finds this too, now or at its first call. Each turn loses a rank.
-        while shrunk
-            .endpoint
-            .driver
-            .with(|engine| engine.failures.any_of(shrunk.members()).is_some())?
-        {
-            shrunk = shrunk.shrink_once(call, limit)?;
-        }
-        Ok(shrunk)
-    }
-
-    fn shrink_once(&self, call: Call, limit: Duration) -> Result<Self> {
         let (driver, me) = (&self.endpoint.driver, self.members()[self.rank()]);
         // No task runs on a failed group, so the wait needs one that holds this rank alone.
         let room = self.derive(&[self.rank()], [WAITING_ROOM])?;
