@@ -152,7 +152,13 @@ fn check_everything(mut world: Group, seed: u64, most: usize, rounds: usize) {
     for algorithm in Algorithm::ALL.iter().copied().map(Some).chain([None]) {
         world.set_algorithm(algorithm);
         for kind in KINDS.repeat(rounds) {
-            Case::draw(&mut rng, kind, world.size(), most).check(&mut world);
+            let mut case = Case::draw(&mut rng, kind, world.size(), most);
+            case.check(&mut world);
+            // A call that repeats the last takes a shorter path.
+            if rng.bool() {
+                case.seed = rng.u64(..);
+                case.check(&mut world);
+            }
         }
         world.barrier().unwrap();
     }

@@ -171,3 +171,24 @@ fn a_window_spans_mapped_and_distant_ranks_of_a_subgroup() {
         group.barrier().unwrap();
     });
 }
+
+#[test]
+fn traffic_counts_messages_and_mapped_bytes_of_allocated_buffers() {
+    on_every_wire(2, |mut world| {
+        let (peer, mut buffer) = (1 - world.rank(), world.alloc::<u8>(1000).unwrap());
+        world.send_recv(&[1; 700], peer, &mut buffer, peer, 0).unwrap();
+        let [traffic] = &world.traffic()[..] else { panic!("one peer") };
+        assert_eq!((traffic.messages_sent, traffic.messages_received), (1, 1));
+        assert!(
+            [traffic.bytes_sent, traffic.bytes_received].iter().all(|&n| n > 700),
+            "{traffic:?}"
+        );
+
+        let sums = world.start_all_reduce(buffer, Op::Sum).wait().unwrap();
+        assert_eq!((sums[699], sums[700]), (2, 0));
+        assert_eq!(
+            world.traffic()[0].bytes_mapped,
+            if traffic.transport == "shm" { 1000 } else { 0 }
+        );
+    });
+}

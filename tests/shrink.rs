@@ -111,6 +111,26 @@ fn silence_is_no_proof_so_half_of_the_ranks_are_not_enough() {
 }
 
 #[test]
+fn each_subgroup_is_shrunk_for_itself() {
+    on_every_wire(4, |mut world| {
+        let mut half = world.split(world.rank() % 2, 0).unwrap();
+        // The abort may overtake the end of this barrier, but not its start.
+        let _ = world.barrier();
+        if world.rank() == 3 {
+            return world.abort("enough");
+        }
+        world.barrier().unwrap_err();
+        assert_eq!(world.failed_ranks(), [3]);
+        if world.rank() == 1 {
+            assert_eq!(recover(half), [1]);
+        } else {
+            half.barrier().unwrap();
+        }
+        assert_eq!(recover(world), [0, 1, 2]);
+    });
+}
+
+#[test]
 fn ranks_that_aborted_or_left_are_left_out() {
     on_every_wire(4, |world| match world.rank() {
         1 => world.abort("enough"),

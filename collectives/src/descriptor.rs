@@ -62,12 +62,12 @@ pub(crate) fn describe(call: &Call) -> String {
             _ if call.kind == Errand::Window as u8 => {
                 format!("{name}({} × {element}, {} signals)", call.count, call.root)
             }
-            0 => name.to_string(),
+            0 => format!("{name}{}", with_algorithm(call, " by ")),
             hash => format!("{name}(arguments hashing to {hash:08x})"),
         };
     };
     if collective == Collective::Barrier {
-        return collective.to_string();
+        return format!("{collective}{}", with_algorithm(call, " by "));
     }
     let mut text = match (collective, call.counts_hash) {
         (Collective::AllToAll, 1..) => format!("{collective}(uneven counts of {element}"),
@@ -86,10 +86,11 @@ pub(crate) fn describe(call: &Call) -> String {
     if collective.has_root() {
         let _ = write!(text, ", root {}", call.root);
     }
-    if let Some(algorithm) =
-        Algorithm::ALL.iter().find(|&&known| preference(Some(known)) == call.algorithm)
-    {
-        let _ = write!(text, ", algorithm {algorithm}");
-    }
-    text + ")"
+    text + &with_algorithm(call, ", ") + ")"
+}
+
+/// Names the algorithm that the caller asked for, if any.
+fn with_algorithm(call: &Call, separator: &str) -> String {
+    let asked = Algorithm::ALL.iter().find(|&&known| preference(Some(known)) == call.algorithm);
+    asked.map(|algorithm| format!("{separator}algorithm {algorithm}")).unwrap_or_default()
 }

@@ -101,6 +101,12 @@ impl Group {
         self.channel.traffic()
     }
 
+    /// The members known so far to have died, fallen silent or aborted, as the world's ranks. An
+    /// error names only the first.
+    pub fn failed_ranks(&self) -> Vec<usize> {
+        self.channel.failed_ranks()
+    }
+
     /// The longest that a call waits.
     pub fn timeout(&self) -> Duration {
         self.timeout

@@ -138,7 +138,8 @@ impl Group {
             algorithm: descriptor::preference(self.preferred),
             ..typed(spec)
         };
-        Ok(Work { call: spec.errand.unwrap_or(call), collective: true, task: run })
+        let call = spec.errand.map_or(call, |errand| Call { algorithm: call.algorithm, ..errand });
+        Ok(Work { call, collective: true, task: run })
     }
 
     fn replan(

@@ -40,7 +40,8 @@ pub(crate) enum Event {
     /// Sent to this rank, or flooded.
     Message { from: usize, payload: Vec<u8> },
     /// It said goodbye on a link to this rank, or was gone when dialled. Nobody else is told.
-    Left { rank: usize },
+    /// Only a goodbye is `proven`: a firewall can refuse a dial to a rank that is running.
+    Left { rank: usize, proven: bool },
     /// Every survivor is told, once. Only `dead` is proof that the rank has stopped running.
     Failed { rank: usize, dead: bool, error: Error },
     /// The others gave this rank up. It is the last event.

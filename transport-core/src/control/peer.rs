@@ -46,6 +46,8 @@ pub(super) struct Peer {
     pub backlog: Vec<Arc<[u8]>>,
     /// When its silence began.
     pub heard: Instant,
+    /// Whether the end of its link would prove nothing, until it has been heard from again.
+    pub doubted: bool,
     /// Why the last dial came to nothing.
     pub setback: Option<String>,
 }
@@ -53,7 +55,15 @@ pub(super) struct Peer {
 impl Peer {
     pub(super) fn new(now: Instant) -> Self {
         let (links, backlog, setback) = Default::default();
-        Self { fate: Fate::Alive, links, dial: Dial::Idle, backlog, heard: now, setback }
+        Self {
+            fate: Fate::Alive,
+            links,
+            dial: Dial::Idle,
+            backlog,
+            heard: now,
+            doubted: false,
+            setback,
+        }
     }
 
     pub(super) fn has_failed(&self) -> bool {

@@ -103,7 +103,7 @@ impl Protocol {
         for event in &self.events {
             match event {
                 Event::Failed { error, .. } | Event::Fenced { error } => return Err(error.clone()),
-                &Event::Left { rank } => {
+                &Event::Left { rank, .. } => {
                     let addresses = &self.members.get(rank).addresses;
                     let what = format!(
                         "is not at {addresses:?}: it has exited, or a firewall refuses the port \
@@ -192,6 +192,7 @@ impl Protocol {
 
     /// The peer's end of an established link was closed or reset.
     pub(super) fn link_closed(&mut self, rank: usize, link: Link, now: Instant) {
+        self.doubt_if_absent(now);
         self.close(rank, link, Sign::Rupture, now);
     }
 
@@ -207,7 +208,7 @@ impl Protocol {
     pub(super) fn received(&mut self, from: usize, link: Link, note: Note, now: Instant) {
         let (me, size) = (self.me, self.members.len());
         let peer = self.peer(from, now);
-        peer.heard = now;
+        (peer.heard, peer.doubted) = (now, false);
         let fate = peer.fate;
         match note {
             Note::Goodbye => self.close(from, link, Sign::Goodbye, now),
@@ -241,6 +242,7 @@ impl Protocol {
         if now < self.due {
             return;
         }
+        self.doubt_if_absent(now);
         // Having overslept, this rank cannot tell another's silence from its own absence.
         if now > self.due + self.limit / 8 {
             self.peers.values_mut().for_each(|peer| peer.heard = now);
@@ -267,6 +269,14 @@ impl Protocol {
         self.standing = Standing::Fenced;
         let error = Error::new(ErrorKind::Fenced, cause.to_string()).blaming([self.me]);
         self.events.push(Event::Fenced { error });
+    }
+
+    /// After an absence this long the others may have given this rank up, and if its host was
+    /// frozen, their kernels may have dropped the links with that news undelivered.
+    fn doubt_if_absent(&mut self, now: Instant) {
+        if now > self.due + self.limit {
+            self.peers.values_mut().for_each(|peer| peer.doubted = true);
+        }
     }
 
     fn watch(&mut self, rank: usize, now: Instant) {
@@ -341,10 +351,11 @@ impl Protocol {
         if sign == Sign::Rupture {
             let what = "died: its connection closed with no goodbye; see its output for a crash, \
                         or its host's log for an out-of-memory kill";
-            self.condemn(rank, true, self.blame(rank, what), now);
+            let proven = !peer.doubted;
+            self.condemn(rank, proven, self.blame(rank, what), now);
         } else {
             peer.end(Fate::Left);
-            self.events.push(Event::Left { rank });
+            self.events.push(Event::Left { rank, proven: sign == Sign::Goodbye });
         }
     }
 

@@ -60,7 +60,7 @@ impl Rank {
 pub(super) fn summary(event: &Event) -> String {
     match event {
         Event::Message { from, payload } => format!("{from}: {}", payload.escape_ascii()),
-        Event::Left { rank } => format!("{rank} left"),
+        Event::Left { rank, .. } => format!("{rank} left"),
         Event::Failed { rank, dead, error } => {
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankFailed, &[*rank][..]));
             format!("{rank} {}", if *dead { "died" } else { "given up" })

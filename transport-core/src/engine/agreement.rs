@@ -69,11 +69,11 @@ impl Agreement {
     }
 
     /// Moves on. `failed` says whether a rank is known to have failed, and if so whether it is
-    /// proven dead. `left` says whether it has said goodbye.
+    /// proven dead. `left` says the same of its having left.
     pub(super) fn reconsider(
         &mut self,
         failed: impl Fn(usize) -> Option<bool>,
-        left: impl Fn(usize) -> bool,
+        left: impl Fn(usize) -> Option<bool>,
     ) {
         if self.members.is_empty() || self.verdict.is_some() {
             return;
@@ -82,7 +82,7 @@ impl Agreement {
             let view = self.view();
             for rank in self.others().collect::<Vec<_>>() {
                 // A rank that agreed and then left may have decided first, so it stays in.
-                let departed = left(rank) && !self.agrees(rank, &view);
+                let departed = left(rank).filter(|_| !self.agrees(rank, &view));
                 match (failed(rank), self.votes.get(&rank).cloned()) {
                     _ if self.gone.contains(&rank) => {}
                     (Some(dead), _) => self.exclude(rank, dead),
@@ -105,15 +105,20 @@ impl Agreement {
                             self.members.clone().into_iter().filter(|&rank| gone.contains(rank));
                         theirs.for_each(|rank| self.exclude(rank, dead.contains(rank)));
                     }
-                    _ if departed => self.exclude(rank, true),
-                    _ => {}
+                    _ => departed.into_iter().for_each(|proven| self.exclude(rank, proven)),
                 }
             }
             if self.view() == view {
                 break;
             }
         }
-        let silent: Vec<_> = self.gone.difference(&self.dead).copied().collect();
+        // Another survivor's proof is as good as this rank's own.
+        let proven = |rank: usize| {
+            let mut votes = self.others().filter_map(|other| self.votes.get(&other));
+            votes.any(|vote| matches!(vote, Vote::Proposal { dead, .. } if dead.contains(rank)))
+        };
+        let silent: Vec<_> =
+            self.gone.difference(&self.dead).copied().filter(|&rank| !proven(rank)).collect();
         if self.members.len() - self.gone.len() <= silent.len() {
             return self.verdict = Some(Verdict::Outnumbered(silent));
         }
@@ -190,7 +195,7 @@ mod tests {
             } else if me == other {
                 ranks[me].join(me, &members);
             }
-            ranks[me].reconsider(|rank| known[me * size + rank], |_| false);
+            ranks[me].reconsider(|rank| known[me * size + rank], |_| None);
             for (to, vote) in ranks[me].outbox.drain(..) {
                 wires[me * size + to].push_back(vote);
             }
@@ -216,6 +221,18 @@ mod tests {
                     "seed {seed}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_refused_dial_is_no_proof_but_a_goodbye_is() {
+        for (proven, due) in
+            [(false, Verdict::Outnumbered(vec![1])), (true, Verdict::Survivors(vec![0]))]
+        {
+            let mut agreement = Agreement::default();
+            agreement.join(0, &[0, 1]);
+            agreement.reconsider(|_| None, |_| Some(proven));
+            assert_eq!(agreement.verdict(), Some(&due));
         }
     }
 

@@ -3,7 +3,7 @@
 //! A group fails as a whole, on every member, with the first cause. The rank that finds the cause
 //! tells all others before its own caller hears, so nobody can mistake its leaving for the cause.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use super::causes::{Causes, RankSet};
@@ -28,8 +28,8 @@ pub(super) struct Failure {
 pub(super) struct Failures {
     /// Ranks that died, fell silent or aborted. No group that holds one can work.
     pub(super) ranks: BTreeMap<usize, Failure>,
-    /// Ranks that are known to have said goodbye.
-    pub(super) left: BTreeSet<usize>,
+    /// Ranks that have left, and whether a goodbye proves it.
+    pub(super) left: BTreeMap<usize, bool>,
     /// Set once this rank itself is out of the job.
     pub(super) fatal: Option<Error>,
     pub(super) causes: Causes,
@@ -67,7 +67,7 @@ impl Engine {
     fn settle_all(&mut self) {
         while let Some(peer) = self.links.departed.pop() {
             self.links.tell(peer, &Notice::Farewell);
-            self.left(peer);
+            self.left(peer, true);
             self.reconsider();
         }
         while !self.ledger.faults.is_empty() {
@@ -178,8 +178,8 @@ impl Engine {
         self.links.lose(rank, error);
     }
 
-    fn left(&mut self, peer: usize) {
-        self.failures.left.insert(peer);
+    fn left(&mut self, peer: usize, proven: bool) {
+        *self.failures.left.entry(peer).or_default() |= proven;
         let message = format!(
             "{} has left the job, but a call still needs it; all ranks must make the same calls",
             self.links.names.name(peer)
@@ -214,9 +214,12 @@ impl Engine {
                     Some(notice) => self.notice(from, notice),
                     None => self.cut_off(from, violation("an unreadable notice").blaming([from])),
                 },
-                Event::Left { rank } => self.left(rank),
+                Event::Left { rank, proven } => self.left(rank, proven),
                 Event::Failed { rank, dead, error } => {
-                    self.rank_failed(rank, dead, self.failures.causes.explain(rank, error));
+                    // A rank may exit because of a failure, but does not fall silent because of one.
+                    let error =
+                        if dead { self.failures.causes.explain(rank, error) } else { error };
+                    self.rank_failed(rank, dead, error);
                 }
                 Event::Fenced { error } => self.withdraw(error),
             }
@@ -254,16 +257,17 @@ impl Engine {
                 self.failures.shrinking.entry(group).or_default().agreement.hear(from, vote)
             }
             Notice::Leaving => self.links.see_off(from),
-            Notice::Farewell => self.left(from),
+            Notice::Farewell => self.left(from, true),
         }
     }
 
     fn revoked(&mut self, group: GroupId, members: RankSet, error: Error) {
+        let is_member = members.contains(self.links.me);
         self.failures.causes.note(&error, members);
         let contexts = &mut self.ledger.contexts;
         if let Some(index) = contexts.index(group) {
             self.fail_group(index, error);
-        } else if !contexts.dropped.contains_key(&group) {
+        } else if is_member && !contexts.dropped.contains_key(&group) {
             contexts.stillborn.entry(group).or_insert(error);
             self.forget(group);
         }

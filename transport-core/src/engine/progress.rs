@@ -265,7 +265,7 @@ impl Engine {
             (entry.awaits, entry.disputed) = (activity.awaits, activity.disputed);
         }
         // Looking for sleepers takes a fence, so it waits until the task has nothing better to do.
-        if !activity.worked || !activity.polls {
+        if !(activity.worked && activity.polls && matches!(result, Ok(false))) {
             context.board.rouse(&context.members, links);
         }
         let posted = !self.posts.is_empty();

@@ -8,6 +8,7 @@ use super::agreement::{Agreement, Verdict};
 use super::call::Call;
 use super::channel::Channel;
 use super::context::GroupId;
+use super::failure::Failures;
 use super::notice::Notice;
 use super::progress::{Engine, Work};
 use super::task::{Io, Task};
@@ -42,7 +43,7 @@ impl Engine {
         let failures = &mut self.failures;
         for (&group, shrinking) in &mut failures.shrinking {
             let failed = |rank| failures.ranks.get(&rank).map(|failure| failure.dead);
-            shrinking.agreement.reconsider(failed, |rank| failures.left.contains(&rank));
+            shrinking.agreement.reconsider(failed, |rank| failures.left.get(&rank).copied());
             for (to, vote) in shrinking.agreement.outbox.drain(..) {
                 self.links.tell(to, &Notice::Vote { group, vote });
             }
@@ -101,6 +102,16 @@ impl Engine {
 }
 
 impl Channel {
+    /// The members that are known to have died, fallen silent or aborted, as the world's ranks.
+    pub fn failed_ranks(&self) -> Vec<usize> {
+        let failed = self.endpoint.driver.with(|engine| {
+            engine.guarded(Engine::read_mail);
+            let members = self.members().iter().copied();
+            members.filter(|rank| engine.failures.ranks.contains_key(rank)).collect()
+        });
+        failed.unwrap_or_default()
+    }
+
     /// Agrees with the other survivors on a group without the failed ranks. `call` describes this
     /// in errors.
     ///
@@ -115,12 +126,19 @@ impl Channel {
                 format!("{} is shrinking the group; call shrink too", engine.links.names.name(me));
             engine.guarded(Engine::read_mail);
             engine.revoke(self.group, Error::new(ErrorKind::Aborted, message));
+            // A pair that broke between two live ranks would fail the new group too.
+            let Failures { ranks, left, .. } = &engine.failures;
+            let mut alive = self
+                .members()
+                .iter()
+                .filter(|&rank| !ranks.contains_key(rank) && !left.contains_key(rank));
+            alive.try_for_each(|&rank| engine.links.require(rank))?;
             let shrinking = engine.failures.shrinking.entry(self.id).or_default();
             shrinking.agreement.join(me, self.members());
             let over = shrinking.over.clone();
             engine.reconsider();
-            over
-        })?;
+            Ok::<_, Error>(over)
+        })??;
         // A silent rank is given up only at the heartbeat limit.
         let limit = limit.max(2 * self.settings().heartbeat());
         let waited =

@@ -22,7 +22,7 @@ pub struct Traffic {
     pub bytes_sent: u64,
     /// Bytes read from the connection, headers included.
     pub bytes_received: u64,
-    /// Messages sent. A collective sends one for each step of each segment.
+    /// Messages sent. Direct plans send none, and count in `bytes_mapped` instead.
     pub messages_sent: u64,
     /// Messages received.
     pub messages_received: u64,
