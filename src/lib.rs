@@ -26,8 +26,38 @@ pub use tenon_transport_core::{
 };
 
 /// Where ranks find each other.
+///
+/// The `store` setting picks a built-in store. To meet through anything else, implement
+/// [`Store`](store::Store) and pass it to [`Config::with_store`]:
+///
+/// ```
+/// use std::sync::Arc;
+/// use tenon::store::{MemoryStore, Store, async_trait};
+///
+/// struct Logged(MemoryStore);
+///
+/// #[async_trait]
+/// impl Store for Logged {
+///     async fn set(&self, key: &str, value: &[u8]) -> tenon::Result<()> {
+///         eprintln!("set {key}");
+///         self.0.set(key, value).await
+///     }
+///     async fn get(&self, key: &str) -> tenon::Result<Option<Vec<u8>>> {
+///         self.0.get(key).await
+///     }
+///     async fn add(&self, key: &str, delta: i64) -> tenon::Result<i64> {
+///         self.0.add(key, delta).await
+///     }
+/// }
+///
+/// let store = Arc::new(Logged(MemoryStore::new()));
+/// let config = tenon::Config::new().rank(0).size(2).with_store(store);
+/// ```
 pub mod store {
-    pub use tenon_transport_core::{MemoryStore, Store, TcpStore};
+    pub use async_trait::async_trait;
+    #[cfg(feature = "redis")]
+    pub use tenon_transport_core::RedisStore;
+    pub use tenon_transport_core::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
 }
 
 /// What a back end implements. Add one with [`Registry::with`], and pass the registry to

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 pub(crate) mod processes;
+pub(crate) mod programs;
 
 use tenon::{Config, Error, ErrorKind, Group};
 use tenon_transport_core::testkit;

@@ -25,7 +25,9 @@ pub use config::{Config, Settings, parse_size};
 pub use engine::{Payload, Traffic, Window};
 pub use error::{Error, ErrorKind, Result};
 pub use registry::Registry;
-pub use store::{MemoryStore, Store, TcpStore};
+#[cfg(feature = "redis")]
+pub use store::RedisStore;
+pub use store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
 pub use transport::{
     Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Share, Sleep,
 };

@@ -12,6 +12,7 @@ mod soak;
 mod statistics;
 mod tenon;
 mod toolbox;
+mod with_peers;
 mod workspace;
 
 use clap::Parser;
@@ -20,6 +21,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    WithPeers(with_peers::Args),
     Compare(compare::Args),
     Cliffs(cliffs::Args),
     Soak(soak::Args),
@@ -27,6 +29,7 @@ enum Chore {
 
 fn main() -> anyhow::Result<()> {
     match Chore::parse() {
+        Chore::WithPeers(args) => with_peers::run(&args),
         Chore::Compare(args) => compare::run(&args),
         Chore::Cliffs(args) => cliffs::run(&args),
         Chore::Soak(args) => soak::run(&args),

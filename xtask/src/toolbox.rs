@@ -21,16 +21,21 @@ pub(crate) struct Toolbox {
 
 impl Toolbox {
     pub(crate) fn prepare() -> Result<Self> {
+        let toolbox = Self::locate()?;
+        install_gloo()?;
+        toolbox.install_conda()?;
+        toolbox.build()?;
+        Ok(toolbox)
+    }
+
+    fn locate() -> Result<Self> {
         let cache =
             env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
         let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-        let toolbox = Self {
+        Ok(Self {
             environment: cache.context("set HOME or XDG_CACHE_HOME")?.join("tenon/peers"),
             drivers: workspace::target()?.join("peers"),
-        };
-        toolbox.install()?;
-        toolbox.build()?;
-        Ok(toolbox)
+        })
     }
 
     /// A program of the conda environment.
@@ -55,11 +60,7 @@ impl Toolbox {
         format!("{} CPUs ({model}); Open MPI {mpi}, PyTorch {torch}, Gloo {gloo}.\n", cpus())
     }
 
-    fn install(&self) -> Result<()> {
-        if !Path::new("/usr/include/gloo/allreduce.h").exists() {
-            process::run(Command::new("apt-get").args(["install", "--yes", GLOO_PACKAGE]))
-                .with_context(|| format!("Gloo is missing; install {GLOO_PACKAGE} as root"))?;
-        }
+    fn install_conda(&self) -> Result<()> {
         if ["openmpi", "pytorch"].iter().any(|package| self.conda_version(package).is_none()) {
             let mut micromamba = Command::new("micromamba");
             micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]);
@@ -90,6 +91,21 @@ impl Toolbox {
             (name == package).then(|| version.to_owned())
         })
     }
+}
+
+/// The folder of PyTorch's and Open MPI's programs, which are installed if need be.
+pub(crate) fn conda_programs() -> Result<PathBuf> {
+    let toolbox = Toolbox::locate()?;
+    toolbox.install_conda()?;
+    Ok(toolbox.environment.join("bin"))
+}
+
+fn install_gloo() -> Result<()> {
+    if !Path::new("/usr/include/gloo/allreduce.h").exists() {
+        process::run(Command::new("apt-get").args(["install", "--yes", GLOO_PACKAGE]))
+            .with_context(|| format!("Gloo is missing; install {GLOO_PACKAGE} as root"))?;
+    }
+    Ok(())
 }
 
 /// How many CPUs this program and its children may use.

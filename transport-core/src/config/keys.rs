@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::values::{self, Parsed};
 use super::{alternatives, invalid, printable};
 use crate::Result;
-use crate::store::StoreAddress;
+use crate::store::StoreUrl;
 
 /// The most ranks that a world can have.
 pub(super) const MAX_SIZE: usize = 1 << 16;
@@ -21,7 +21,7 @@ pub(super) struct Values {
     pub interface: Option<Vec<String>>,
     pub rank: Option<usize>,
     pub size: Option<usize>,
-    pub store: Option<StoreAddress>,
+    pub store: Option<StoreUrl>,
     pub timeout: Option<Duration>,
     pub heartbeat: Option<Duration>,
     pub node: Option<String>,
@@ -65,7 +65,7 @@ pub(super) const KEYS: &[Key] = keys! {
     interface: |text| values::list(text, "`eth0`, `10.0.0.7` or `eth0,eth1`"),
     rank: |text| values::integer(text, 0..=MAX_SIZE - 1),
     size: |text| values::integer(text, 1..=MAX_SIZE),
-    store: StoreAddress::from_url,
+    store: StoreUrl::parse,
     timeout: values::duration,
     heartbeat: values::duration,
     node: values::name,

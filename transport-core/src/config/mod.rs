@@ -88,7 +88,8 @@ impl Config {
         self.with("size", size)
     }
 
-    /// Where the ranks meet: `tcp://host:port`, on rank 0's host.
+    /// Where the ranks meet: `tcp://host:port` on rank 0's host, `file:///folder`, or
+    /// `redis://host:port`.
     pub fn store(self, url: impl AsRef<str>) -> Self {
         self.with("store", url.as_ref())
     }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::keys::{KEYS, Key, Values};
+use super::launcher::{self, Launcher};
 use super::values::show_size;
-use super::{Config, alternatives, invalid, launcher};
+use super::{Config, alternatives, invalid};
 use crate::net::Interface;
 use crate::store::{Store, StoreAddress};
 use crate::{Error, Result};
@@ -55,6 +57,12 @@ pub(crate) enum StoreChoice {
     Hosted(StoreAddress),
     /// A TCP store that the launcher serves.
     Launcher(StoreAddress),
+    /// A folder that the user named.
+    File(PathBuf),
+    /// A temporary folder, for ranks on one host.
+    Scratch(PathBuf),
+    #[cfg(feature = "redis")]
+    Redis(crate::store::RedisUrl),
     /// The user's own.
     Given(Arc<dyn Store>),
 }
@@ -63,7 +71,9 @@ impl StoreChoice {
     pub(crate) fn address(&self) -> Option<&StoreAddress> {
         match self {
             Self::Hosted(address) | Self::Launcher(address) => Some(address),
-            Self::Given(_) => None,
+            #[cfg(feature = "redis")]
+            Self::Redis(url) => Some(&url.address),
+            Self::File(_) | Self::Scratch(_) | Self::Given(_) => None,
         }
     }
 }
@@ -73,6 +83,11 @@ impl fmt::Debug for StoreChoice {
         match self {
             Self::Hosted(address) => write!(f, "the store at {address}"),
             Self::Launcher(address) => write!(f, "the launcher's store at {address}"),
+            Self::File(folder) | Self::Scratch(folder) => {
+                write!(f, "the store at file://{}", folder.display())
+            }
+            #[cfg(feature = "redis")]
+            Self::Redis(url) => write!(f, "the store at {url}"),
             Self::Given(_) => f.write_str("the given store"),
         }
     }
@@ -132,11 +147,13 @@ impl Config {
         env: &Environment,
         problems: &mut Vec<Error>,
     ) -> Result<Settings> {
-        launcher::complete(&mut values, self.store.is_some(), env)?;
+        let launcher = Launcher::detect(env);
+        launcher.place(&mut values, env)?;
         let store = match (&self.store, values.store.take()) {
             (Some(store), _) => Some(StoreChoice::Given(store.clone())),
-            (None, Some(at)) if launcher::serves(&at, env) => Some(StoreChoice::Launcher(at)),
-            (None, address) => address.map(StoreChoice::Hosted),
+            (None, Some(url)) => Some(launcher::choose(url, env)?),
+            (None, None) if values.size > Some(1) => launcher.store(&mut values, env)?,
+            (None, None) => None,
         };
         let (rank, size) = place(&values, store.is_some())?;
         if rank >= size {
@@ -162,6 +179,9 @@ impl Config {
             (None, None) => Interface::loopback("this is a world of one")?,
             (None, Some(StoreChoice::Given(store))) if store.is_local() => {
                 Interface::loopback("the store is local to this host")?
+            }
+            (None, Some(StoreChoice::Scratch(_))) => {
+                Interface::loopback("mpirun started every rank on this host")?
             }
             (None, Some(store)) => Interface::towards(store.address())?,
         };

@@ -161,7 +161,8 @@ fn no_slip_shows_the_secret() {
         "node= secret=hunter2",
         "transport=tcp,secret=hunter2",
         "node='a secret=hunter2'",
-        "store=redis://:hunter2@host:1",
+        "store=redis://:hunter2@host:0",
+        "store=redis://:hunter2/x@host",
     ] {
         assert!(!complaint(text).contains("hunter2"), "{}", complaint(text));
     }
@@ -181,7 +182,7 @@ proptest! {
     #[test]
     fn any_text_parses_or_is_a_config_error(
         pairs in prop::collection::vec(
-            (0..keys::KEYS.len(), "[ =]{0,2}", r#"(tcp://)?[0-9a-zKMGé@:.,'"= \[\]-]{0,8}|\PC{0,4}"#),
+            (0..keys::KEYS.len(), "[ =]{0,2}", r#"((tcp|file|redis)://)?[0-9a-zKMGé@:.,'"= \[\]-]{0,8}|\PC{0,4}"#),
             0..4,
         ),
     ) {

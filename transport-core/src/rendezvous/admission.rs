@@ -228,11 +228,14 @@ impl Advert {
         Self { board, job, written, changed: now, due: now, outsider, displaced, trouble }
     }
 
-    /// Fails only if another rank 0 is writing too.
+    /// Fails only if another rank 0 is writing too, or the store can never work as it is set up.
     fn refresh(&mut self, me: &Identity, now: Instant) -> Result<()> {
         if now >= self.due {
             self.trouble = self.rewrite(me, now).err();
             self.due = Instant::now() + pause_after(now - self.changed);
+        }
+        if let Some(error) = self.trouble.as_ref().filter(|e| e.kind() == ErrorKind::Config) {
+            return Err(error.clone());
         }
         if self.displaced {
             return Err(messages::duplicate(

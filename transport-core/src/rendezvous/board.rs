@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::messages::refusal;
 use crate::auth::{Key, Nonce};
 use crate::config::StoreChoice;
-use crate::store::{Store, StoreAddress, TcpStore, block_on};
+use crate::store::{FileStore, PrefixStore, Scratch, Store, StoreAddress, TcpStore, block_on};
 use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
 
 /// Where rank 0 is. This layout and [`Outsider`]'s must outlive every wire version, since they
@@ -60,21 +60,36 @@ pub(super) struct Outsider {
 }
 
 pub(super) struct Board {
-    store: Arc<dyn Store>,
-    prefix: String,
+    store: PrefixStore,
     deadline: Instant,
+    /// Keeps a temporary store's folder in being.
+    _scratch: Option<Scratch>,
 }
 
 impl Board {
     /// No operation will outlast `deadline`.
-    pub(super) fn visit(settings: &Settings, choice: &StoreChoice, deadline: Instant) -> Self {
-        let store = match choice {
+    pub(super) fn visit(
+        settings: &Settings,
+        choice: &StoreChoice,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let mut scratch = None;
+        let store: Arc<dyn Store> = match choice {
             StoreChoice::Given(store) => store.clone(),
             StoreChoice::Hosted(address) | StoreChoice::Launcher(address) => {
                 Arc::new(TcpStore::at(address.clone()).until(deadline))
             }
+            StoreChoice::File(folder) => Arc::new(FileStore::open(folder)?.until(deadline)),
+            StoreChoice::Scratch(folder) => {
+                scratch = Some(Scratch::enter(folder, deadline)?);
+                Arc::new(FileStore::open(folder)?.until(deadline))
+            }
+            #[cfg(feature = "redis")]
+            StoreChoice::Redis(url) => {
+                Arc::new(crate::RedisStore::at(url.clone())?.until(deadline))
+            }
         };
-        Self::on(store, settings, deadline)
+        Ok(Self { _scratch: scratch, ..Self::on(store, settings, deadline) })
     }
 
     /// Serves the store for as long as the board lives. An error that blames rank 0 means that
@@ -110,16 +125,16 @@ impl Board {
     }
 
     fn on(store: Arc<dyn Store>, settings: &Settings, deadline: Instant) -> Self {
-        let prefix = settings.job().map_or("tenon/".into(), |job| format!("tenon/{job}/"));
-        Self { store, prefix, deadline }
+        let prefix = settings.job().map_or("tenon".into(), |job| format!("tenon/{job}"));
+        Self { store: PrefixStore::new(prefix, store), deadline, _scratch: None }
     }
 
     pub(super) fn take_ticket(&self) -> Result<i64> {
-        block_on(self.store.add(&self.key("clock"), 1), self.deadline)
+        block_on(self.store.add("clock", 1), self.deadline)
     }
 
     pub(super) fn clock(&self) -> Result<i64> {
-        block_on(self.store.add(&self.key("clock"), 0), self.deadline)
+        block_on(self.store.add("clock", 0), self.deadline)
     }
 
     pub(super) fn leader(&self) -> Result<Option<Record>> {
@@ -143,16 +158,12 @@ impl Board {
     /// Whatever does not parse was left by someone else, and will be overwritten.
     fn read<T: for<'a> Deserialize<'a>>(&self, name: &str) -> Result<Option<T>> {
         const MAX_VALUE: usize = 1 << 10;
-        let value = block_on(self.store.get(&self.key(name)), self.deadline)?;
+        let value = block_on(self.store.get(name), self.deadline)?;
         Ok(value.filter(|v| v.len() <= MAX_VALUE).and_then(|v| postcard::from_bytes(&v).ok()))
     }
 
     fn write(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        block_on(self.store.set(&self.key(name), &encode(value)), self.deadline)
-    }
-
-    fn key(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        block_on(self.store.set(name, &encode(value)), self.deadline)
     }
 }
 

@@ -34,7 +34,7 @@ impl Follower {
         party: Party,
         deadline: Instant,
     ) -> Result<(Self, Key)> {
-        let (board, started) = (Board::visit(settings, store, deadline), Instant::now());
+        let (board, started) = (Board::visit(settings, store, deadline)?, Instant::now());
         let mut setback = None;
         while Instant::now() < deadline {
             let error = match fresh_record(&board, deadline) {
@@ -50,6 +50,7 @@ impl Follower {
                     }
                 }
                 Ok(None) => Error::new(ErrorKind::Timeout, "it wrote nothing there"),
+                Err(error) if error.kind() == ErrorKind::Config => return Err(error),
                 Err(error) => error,
             };
             // An attempt that the deadline cut short says less than the one before it.

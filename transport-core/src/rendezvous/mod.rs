@@ -85,7 +85,7 @@ fn open_board(settings: &Settings) -> Result<Option<Board>> {
     let deadline = Instant::now() + settings.timeout() + LINGER;
     match settings.store().filter(|_| settings.rank() == 0) {
         Some(StoreChoice::Hosted(address)) => Board::host(settings, address, deadline).map(Some),
-        store => Ok(store.map(|store| Board::visit(settings, store, deadline))),
+        store => store.map(|store| Board::visit(settings, store, deadline)).transpose(),
     }
 }
 
@@ -96,7 +96,7 @@ fn report(settings: &Settings, board: Result<Option<Board>>, error: &Error) {
     match (board, settings.store()) {
         (Ok(Some(board)), Some(store)) => {
             let board = match store {
-                StoreChoice::Hosted(_) => board,
+                StoreChoice::Hosted(_) => Ok(board),
                 // Someone else's store may never answer, so it gets the shorter deadline.
                 _ => Board::visit(settings, store, deadline),
             };
@@ -104,7 +104,7 @@ fn report(settings: &Settings, board: Result<Option<Board>>, error: &Error) {
             let interface = settings.ip_interface();
             let _ = Listeners::open(interface)
                 .or_else(|_| Listeners::open(&interface.clone().with_ports(None)))
-                .and_then(|listeners| Admission::open(settings, board, listeners, application))
+                .and_then(|listeners| Admission::open(settings, board?, listeners, application))
                 .map(|admission| admission.run(deadline));
         }
         // This rank 0 has no store, and nobody else has taken its port.

@@ -67,7 +67,7 @@ fn with(mut configs: Vec<Config>, rank: usize, change: impl Fn(Config) -> Config
 
 fn board_of(config: &Config) -> Board {
     let settings = config.resolve(&Environment::default()).unwrap();
-    Board::visit(&settings, settings.store().unwrap(), Instant::now() + TIMEOUT)
+    Board::visit(&settings, settings.store().unwrap(), Instant::now() + TIMEOUT).unwrap()
 }
 
 fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {

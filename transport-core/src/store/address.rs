@@ -1,4 +1,4 @@
-//! The host and port of a TCP store.
+//! The host and port of a store's server.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
@@ -42,6 +42,16 @@ impl StoreAddress {
         self.port
     }
 
+    /// `host:port`, as in a URL.
+    pub(super) fn authority(&self) -> String {
+        let Self { host, port } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+
+    pub(super) fn is_loopback(&self) -> bool {
+        self.resolve().is_ok_and(|all| all.iter().all(|one| one.ip().is_loopback()))
+    }
+
     /// IPv4 comes first, so that every rank tries the same address first.
     pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let mut addresses: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
@@ -58,11 +68,6 @@ impl From<SocketAddr> for StoreAddress {
 
 impl fmt::Display for StoreAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') {
-            write!(f, "tcp://[{host}]:{port}")
-        } else {
-            write!(f, "tcp://{host}:{port}")
-        }
+        write!(f, "tcp://{}", self.authority())
     }
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
 
-use super::{Store, sum};
-use crate::{Error, ErrorKind, Result};
+use super::{Store, no_counter, sum};
+use crate::Result;
 
 /// A store for ranks that are threads of one process. Clones share their contents.
 ///
@@ -44,10 +44,8 @@ impl Store for MemoryStore {
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
         let mut entries = self.entries();
-        let total = sum(entries.get(key).map(Vec::as_slice), delta).ok_or_else(|| {
-            let message = format!("cannot add {delta} to `{key}`: it is no counter, or overflows");
-            Error::new(ErrorKind::InvalidArgument, message)
-        })?;
+        let total = sum(entries.get(key).map(Vec::as_slice), delta)
+            .ok_or_else(|| no_counter(key, delta))?;
         entries.insert(key.to_owned(), total.to_string().into_bytes());
         Ok(total)
     }

@@ -1,13 +1,20 @@
 //! Key-value stores, through which ranks find rank 0.
 
 mod address;
+mod file;
 mod memory;
+mod patience;
+mod prefix;
+#[cfg(feature = "redis")]
+mod redis;
+mod scratch;
 mod server;
 mod tcp;
 #[cfg(test)]
 mod tests;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod trial;
+mod url;
 mod wire;
 
 use std::pin::pin;
@@ -18,9 +25,19 @@ use std::time::Instant;
 
 pub(crate) use address::StoreAddress;
 use async_trait::async_trait;
+pub use file::FileStore;
+pub(crate) use file::file_name;
 pub use memory::MemoryStore;
+use patience::Patience;
+pub use prefix::PrefixStore;
+pub(crate) use scratch::Scratch;
 pub use tcp::TcpStore;
+#[cfg(feature = "redis")]
+pub(crate) use url::RedisUrl;
+pub(crate) use url::StoreUrl;
 
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
 use crate::{Error, ErrorKind, Result};
 
 /// A map that every rank can reach. It is used only while ranks connect, and may hold anything
@@ -28,29 +45,7 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// Each operation must be atomic, and visible to all ranks once it returns. The futures are
 /// polled on the thread that connects, outside any async runtime, and dropped at its deadline.
-///
-/// ```
-/// use std::sync::Arc;
-/// use tenon_transport_core::{Config, MemoryStore, Result, Store};
-///
-/// struct Logged(MemoryStore);
-///
-/// #[async_trait::async_trait]
-/// impl Store for Logged {
-///     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-///         eprintln!("set {key}");
-///         self.0.set(key, value).await
-///     }
-///     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-///         self.0.get(key).await
-///     }
-///     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
-///         self.0.add(key, delta).await
-///     }
-/// }
-///
-/// let config = Config::new().rank(0).size(2).with_store(Arc::new(Logged(MemoryStore::new())));
-/// ```
+/// One that fails is tried again until then, unless its error is an [`ErrorKind::Config`].
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Creates or replaces a value.
@@ -95,4 +90,17 @@ pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>, deadline: Ins
 fn sum(counter: Option<&[u8]>, delta: i64) -> Option<i64> {
     let Some(text) = counter else { return Some(delta) };
     str::from_utf8(text).ok()?.parse::<i64>().ok()?.checked_add(delta)
+}
+
+fn no_counter(key: &str, delta: i64) -> Error {
+    let message = format!("cannot add {delta} to `{key}`: it is no counter, or overflows");
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn within(limit: usize, what: &str, length: usize) -> Result<()> {
+    if length > limit {
+        let message = format!("a store {what} of {length} bytes is over the limit of {limit}");
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use mio::Poll;
 
 use super::server::Server;
 use super::wire::{self, MAGIC, MAX_KEY, MAX_VALUE, READY, Reader, Request, Stop};
-use super::{Store, StoreAddress};
+use super::{Patience, Store, StoreAddress, within};
 use crate::net::Connection;
 use crate::{Error, ErrorKind, Result};
 
@@ -33,8 +33,7 @@ use crate::{Error, ErrorKind, Result};
 /// ```
 pub struct TcpStore {
     address: StoreAddress,
-    timeout: Duration,
-    deadline: Option<Instant>,
+    patience: Patience,
     session: Mutex<Option<Session>>,
     server: Option<Server>,
 }
@@ -63,7 +62,7 @@ impl TcpStore {
     /// Sets the longest that one operation takes: 10 seconds unless set.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(crate::config::LONGEST), ..self }
+        Self { patience: self.patience.each(timeout), ..self }
     }
 
     /// The store's address, as `tcp://host:port`.
@@ -72,8 +71,7 @@ impl TcpStore {
     }
 
     pub(crate) fn at(address: StoreAddress) -> Self {
-        let timeout = Duration::from_secs(10);
-        Self { address, timeout, deadline: None, session: Mutex::default(), server: None }
+        Self { address, patience: Patience::DEFAULT, session: Mutex::default(), server: None }
     }
 
     pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
@@ -83,13 +81,12 @@ impl TcpStore {
 
     /// No operation will outlast `deadline`.
     pub(crate) fn until(self, deadline: Instant) -> Self {
-        Self { deadline: Some(deadline), ..self }
+        Self { patience: self.patience.until(deadline), ..self }
     }
 
     fn converse<T>(&self, talk: impl FnOnce(&mut Session) -> io::Result<T>) -> Result<T> {
         let mut slot = self.session.lock().unwrap_or_else(PoisonError::into_inner);
-        let deadline = Instant::now() + self.timeout;
-        let deadline = self.deadline.map_or(deadline, |last| last.min(deadline));
+        let deadline = self.patience.deadline();
         let attempt = || {
             let mut session = match slot.take() {
                 Some(session) => Session { deadline, ..session },
@@ -136,7 +133,7 @@ impl Store for TcpStore {
     }
 
     fn is_local(&self) -> bool {
-        self.address.resolve().is_ok_and(|all| all.iter().all(|one| one.ip().is_loopback()))
+        self.address.is_loopback()
     }
 }
 
@@ -151,14 +148,6 @@ impl fmt::Debug for TcpStore {
 fn wire_key(key: &str) -> Result<Vec<u8>> {
     within(MAX_KEY - 1, "key", key.len())?;
     Ok([b"/", key.as_bytes()].concat())
-}
-
-fn within(limit: usize, what: &str, length: usize) -> Result<()> {
-    if length > limit {
-        let message = format!("a store {what} of {length} bytes is over the limit of {limit}");
-        return Err(Error::new(ErrorKind::InvalidArgument, message));
-    }
-    Ok(())
 }
 
 struct Session {

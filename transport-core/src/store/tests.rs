@@ -45,21 +45,6 @@ fn blob(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn every_store_sets_gets_and_adds() {
-    let stores: [Box<dyn Store>; 2] = [Box::new(MemoryStore::new()), Box::new(serve().0)];
-    for store in stores {
-        assert_eq!(run(store.get("key")).unwrap(), None);
-        for value in [vec![], vec![7; MAX_VALUE]] {
-            run(store.set("key", &value)).unwrap();
-            assert!(run(store.get("key")).unwrap() == Some(value));
-        }
-        assert_eq!([5, 0, -7].map(|delta| run(store.add("count", delta)).unwrap()), [5, 5, -2]);
-        assert!(run(store.add("key", 1)).is_err() && run(store.add("count", i64::MIN)).is_err());
-        assert_eq!(run(store.get("count")).unwrap().unwrap(), b"-2");
-    }
-}
-
-#[test]
 fn the_server_compares_deletes_and_gets_many() {
     let (_server, address) = serve();
     let mut client = Raw::new(address);

@@ -1,0 +1,111 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::{Config, ErrorKind, Result, Settings};
+
+const TORCHRUN: &str = "RANK=1 WORLD_SIZE=2";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 \
+                        OMPI_COMM_WORLD_LOCAL_SIZE=3 PMIX_NAMESPACE=prterun-a-7@1";
+const MPICH: &str = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=4";
+const SRUN: &str = "SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=5 SLURM_JOB_ID=10 SLURM_STEP_ID=2 \
+                    SLURM_STEP_NODELIST=127.0.0.[1,7-9]";
+const MASTER: &str = "MASTER_ADDR=127.0.0.1 MASTER_PORT=5000";
+
+/// Later variables replace earlier ones.
+fn resolve(variables: &[&str]) -> Result<Settings> {
+    let pairs = variables.iter().flat_map(|text| text.split_whitespace());
+    let env = pairs.filter_map(|pair| pair.split_once('=')).collect();
+    Config::new().interface("127.0.0.1").resolve(&env).map_err(|failure| failure.error)
+}
+
+fn place(variables: &[&str]) -> (usize, usize) {
+    resolve(variables).map(|settings| (settings.rank(), settings.size())).unwrap()
+}
+
+fn store(variables: &[&str]) -> String {
+    format!("{:?}", resolve(variables).unwrap().store().unwrap())
+}
+
+#[test]
+fn the_innermost_launcher_is_believed_and_master_addr_holds_under_each() {
+    let all = [TORCHRUN, OPEN_MPI, MPICH, SRUN, MASTER];
+    for outer in 0..4 {
+        assert_eq!(place(&all[outer..]), (outer + 1, outer + 2));
+        assert_eq!(store(&all[outer..]), "the store at tcp://127.0.0.1:5000");
+    }
+}
+
+#[test]
+fn a_size_without_a_rank_does_not_hide_the_launcher() {
+    assert_eq!(place(&["WORLD_SIZE=9", SRUN]), (4, 5));
+}
+
+#[test]
+fn a_batch_script_is_a_world_of_one() {
+    assert_eq!(place(&["SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=10"]), (0, 1));
+}
+
+#[test]
+fn srun_meets_on_its_first_host_at_a_port_of_the_steps_own() {
+    for (extra, address) in [
+        ("", "127.0.0.1:21012"),
+        ("PMI_RANK=4 PMI_SIZE=5", "127.0.0.1:21012"),
+        ("SLURM_STEP_ID=3", "127.0.0.1:21013"),
+        ("SLURM_JOB_ID=11", "127.0.0.1:21113"),
+        ("TENON_PORTS=5000-5009", "127.0.0.1:5002"),
+        ("MASTER_PORT=5000", "127.0.0.1:5000"),
+        ("MASTER_ADDR=head", "head:21012"),
+        ("SLURM_STEP_NODELIST=a,b[1-2]", "a:21012"),
+        ("SLURM_STEP_NODELIST=rack[1-2]-node[007,010-015],login", "rack1-node007:21012"),
+    ] {
+        assert_eq!(store(&[SRUN, extra]), format!("the store at tcp://{address}"));
+    }
+    assert_eq!(resolve(&[SRUN]).unwrap().job(), Some("slurm-10.2"));
+}
+
+#[test]
+fn the_ranks_of_one_mpirun_share_a_folder_that_no_other_job_has() {
+    assert_eq!(store(&[OPEN_MPI]), store(&[OPEN_MPI, "OMPI_COMM_WORLD_RANK=0"]));
+    assert_ne!(store(&[OPEN_MPI]), store(&[OPEN_MPI, "PMIX_NAMESPACE=prterun-a-8@1"]));
+    assert!(store(&[OPEN_MPI, "TMPDIR=/scratch"]).contains("/scratch/tenon-"));
+}
+
+#[test]
+fn a_launcher_that_says_too_little_is_an_error_that_says_what_to_set() {
+    for (variables, remedy) in [
+        ([OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=1"], "-x TENON_STORE=tcp://host:port"),
+        ([MPICH, "MPI_LOCALNRANKS=2"], "-genv TENON_STORE=tcp://host:port"),
+        ([MPICH, ""], "another job"),
+        ([OPEN_MPI, "TENON_SIZE=4"], "store=tcp://host:port"),
+        (["MPI_LOCALNRANKS=2", ""], "set `rank` and `size`"),
+        ([SRUN, "SLURM_STEP_NODELIST=node[1"], "set MASTER_ADDR"),
+        ([SRUN, "SLURM_JOB_ID=x"], "bad SLURM_JOB_ID"),
+    ] {
+        let error = resolve(&variables).unwrap_err();
+        assert!(error.kind() == ErrorKind::Config && error.to_string().contains(remedy), "{error}");
+    }
+}
+
+#[test]
+fn redis_needs_its_feature_and_its_password_is_never_shown() {
+    let outcome = resolve(&[TORCHRUN, "TENON_STORE=redis://me:hunter2@127.0.0.1/3"]);
+    let shown = format!("{outcome:?}");
+    assert!(shown.contains("redis://127.0.0.1:6379") && !shown.contains("hunter2"), "{shown}");
+    let expected = (!cfg!(feature = "redis")).then_some(ErrorKind::NotBuiltIn);
+    assert_eq!(outcome.err().map(|error| error.kind()), expected);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_node_list_gives_a_host_or_a_config_error(list in r"[né0-9,\[\]-]{0,12}") {
+        if let Err(error) = resolve(&[SRUN, &format!("SLURM_STEP_NODELIST={list}")]) {
+            prop_assert_eq!(error.kind(), ErrorKind::Config);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! A private folder that lasts for as long as any process uses it.
+//!
+//! Every user holds a shared lock on the folder, and only the holder of an exclusive one removes
+//! it. So it never vanishes under a rank, and the last to leave cleans up, whichever that is.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use super::file::{acquire, unusable};
+use crate::Result;
+
+/// One process's hold on the folder.
+#[derive(Debug)]
+pub(crate) struct Scratch {
+    path: PathBuf,
+    folder: File,
+}
+
+impl Scratch {
+    pub(crate) fn enter(path: &Path, deadline: Instant) -> Result<Self> {
+        loop {
+            match Self::try_enter(path, deadline) {
+                // The last user removed the folder just as this one came.
+                Err(error) if vanished(&error, path) && Instant::now() < deadline => {}
+                outcome => return outcome.map_err(|error| unusable(path, &error)),
+            }
+        }
+    }
+
+    fn try_enter(path: &Path, deadline: Instant) -> io::Result<Self> {
+        match DirBuilder::new().mode(0o700).create(path) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
+        }
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        let folder = File::options().read(true).custom_flags(flags).open(path)?;
+        let found = folder.metadata()?;
+        // Anyone can guess the name, and make the folder first.
+        if found.uid() != rustix::process::geteuid().as_raw() || found.mode() & 0o077 != 0 {
+            return Err(io::Error::other("it is not private to this user"));
+        }
+        acquire(|| folder.try_lock_shared(), deadline)?;
+        if !is_at(&folder, path) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(Self { path: path.into(), folder })
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // Letting go comes first, or two that leave together could each defer to the other.
+        let last = self.folder.unlock().is_ok() && self.folder.try_lock().is_ok();
+        if last && is_at(&self.folder, &self.path) {
+            let _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}
+
+fn vanished(error: &io::Error, path: &Path) -> bool {
+    error.kind() == io::ErrorKind::NotFound && path.parent().is_some_and(Path::is_dir)
+}
+
+fn is_at(folder: &File, path: &Path) -> bool {
+    let identity = |found: fs::Metadata| (found.dev(), found.ino());
+    let held = folder.metadata().map(identity).ok();
+    held.is_some() && held == path.symlink_metadata().map(identity).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+
+    fn enter(path: &Path) -> Result<Scratch> {
+        Scratch::enter(path, Instant::now() + Duration::from_secs(10))
+    }
+
+    #[test]
+    fn the_folder_lasts_until_its_last_user_leaves() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("job");
+        let visit = || {
+            let _held = enter(&path).unwrap();
+            fs::write(path.join("key"), "value").unwrap();
+        };
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..100).for_each(|_| visit()));
+            }
+        });
+        assert!(!path.exists());
+    }
+
+    #[test]
+    fn a_link_or_a_folder_that_others_can_enter_is_refused_and_left_alone() {
+        let parent = tempfile::tempdir().unwrap();
+        let [open, link] = ["open", "link"].map(|name| parent.path().join(name));
+        fs::create_dir(&open).unwrap();
+        fs::set_permissions(&open, fs::Permissions::from_mode(0o777)).unwrap();
+        symlink(&parent, &link).unwrap();
+        for path in [open, link] {
+            assert!(enter(&path).is_err() && path.exists());
+        }
+    }
+}
