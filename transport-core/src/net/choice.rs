@@ -2,6 +2,7 @@
 //!
 //! The host's name is the last thing to trust, since it often resolves to 127.0.1.1 or to nothing.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::path::Path;
 
@@ -29,6 +30,8 @@ impl Interface {
     /// The interface by which the other users of a store are likeliest to reach this host.
     pub(crate) fn towards(store: Option<&StoreAddress>) -> Result<Self> {
         let host = Host::survey()?;
+        // This host's own name would lead to loopback, which ranks elsewhere cannot dial.
+        let store = store.filter(|store| !store.is_own_name());
         let remote = store.and_then(|store| store.resolve().ok()).unwrap_or_default();
         let mut sources = remote.into_iter().filter_map(source_for);
         if let Some(routed) = sources.find_map(|ip| host.owner(ip, "it routes to the store")) {
@@ -37,6 +40,12 @@ impl Interface {
         let own = (host_name(), 0).to_socket_addrs().into_iter().flatten();
         Ok(host.guess(own.map(|address| address.ip())))
     }
+}
+
+/// Every address at which this host may be listening.
+pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    let host = Host::survey().map_err(io::Error::other)?;
+    Ok(host.assigned.into_iter().map(|held| held.ip).collect())
 }
 
 /// Asks the routing table: connecting a UDP socket sends nothing.

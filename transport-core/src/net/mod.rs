@@ -11,6 +11,7 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::time::Instant;
 
+pub(crate) use choice::own_addresses;
 pub(crate) use connection::{Connection, Frame};
 pub use fork::ForkSafe;
 pub(crate) use fork::forks;

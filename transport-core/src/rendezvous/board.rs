@@ -102,14 +102,13 @@ impl Board {
             );
             Error::new(ErrorKind::Config, message)
         };
-        let mut outcome = Err(io::Error::other("the host has no address"));
-        for address in at.resolve().map_err(elsewhere)? {
-            outcome = TcpStore::bind(address);
-            if !matches!(&outcome, Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable) {
-                break;
-            }
-        }
-        let store = outcome.map_err(|error| match error.kind() {
+        let candidates = if at.is_own_name() {
+            let chosen = settings.ip_interface().addresses();
+            chosen.iter().map(|&ip| SocketAddr::new(ip, at.port())).collect()
+        } else {
+            at.resolve().map_err(elsewhere)?
+        };
+        let store = TcpStore::bind(&candidates).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => refusal(
                 0,
                 format!(

@@ -97,8 +97,8 @@ pub(super) fn outsider(rank: usize, version: u8, leaders_version: u8) -> Error {
     debug_assert!([version, leaders_version].contains(&WIRE_VERSION));
     let message = if version == leaders_version {
         format!(
-            "rank {rank} and rank 0 have different secrets; give every rank the same `secret` \
-             (TENON_SECRET), or none"
+            "rank {rank} and rank 0 have different secrets, or rank 0's record in the store was \
+             altered; give every rank the same `secret` (TENON_SECRET), or none"
         )
     } else {
         format!(

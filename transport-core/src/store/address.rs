@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
 
+use crate::net;
+
 const EXPECTED: &str = "expected tcp://host:port, with an IPv6 address in brackets";
 
 /// A host that has not been resolved: its name may come to exist only once rank 0 has started.
@@ -52,8 +54,31 @@ impl StoreAddress {
         self.resolve().is_ok_and(|all| all.iter().all(|one| one.ip().is_loopback()))
     }
 
-    /// IPv4 comes first, so that every rank tries the same address first.
+    /// Whether the host is a name that other hosts may know this one by, though here it resolves to
+    /// loopback or to nothing. Such a name says which host is meant, but not which of its addresses.
+    pub(crate) fn is_own_name(&self) -> bool {
+        let name = self.host.to_ascii_lowercase();
+        let means_loopback = name.contains("localhost") || name.contains("loopback");
+        if means_loopback || name.parse::<IpAddr>().is_ok() {
+            return false;
+        }
+        match self.look_up() {
+            Ok(addresses) => addresses.iter().any(|address| address.ip().is_loopback()),
+            Err(_) => name.eq_ignore_ascii_case(&net::host_name()),
+        }
+    }
+
+    /// Where the store may be, in the order in which to try.
     pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        if !self.is_own_name() {
+            return self.look_up();
+        }
+        let own = net::own_addresses()?.into_iter().map(|ip| SocketAddr::new(ip, self.port));
+        Ok(self.look_up().into_iter().flatten().chain(own).collect())
+    }
+
+    /// IPv4 comes first, so that every rank tries the same address first.
+    fn look_up(&self) -> io::Result<Vec<SocketAddr>> {
         let mut addresses: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
         addresses.sort_by_key(SocketAddr::is_ipv6);
         Ok(addresses)

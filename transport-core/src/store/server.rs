@@ -38,16 +38,18 @@ pub(super) struct Server {
 }
 
 impl Server {
-    /// Returns the address too, which tells the port if 0 was asked for.
-    pub(super) fn start(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
-        let mut listener = ForkSafe::open(|| net::bind(address).map(TcpListener::from_std))?;
-        let address = listener.local_addr()?;
+    /// Returns its first address too, which tells the port if 0 was asked for.
+    pub(super) fn start(candidates: &[SocketAddr]) -> io::Result<(Self, SocketAddr)> {
+        let mut listeners = listen(candidates)?;
+        let address = listeners[0].local_addr()?;
         let poll = Poll::new()?;
-        poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
+        for listener in &mut listeners {
+            poll.registry().register(&mut **listener, LISTENER, Interest::READABLE)?;
+        }
         let stop = Waker::new(poll.registry(), STOP)?;
         let service = Service {
             poll,
-            listener,
+            listeners,
             accept_at: None,
             clients: HashMap::new(),
             strangers: BTreeMap::new(),
@@ -73,6 +75,27 @@ impl Drop for Server {
     }
 }
 
+/// Binds the first of `candidates` that this host has and, for clients that lack its family, the
+/// first of the other family that can be bound.
+fn listen(candidates: &[SocketAddr]) -> io::Result<Vec<ForkSafe<TcpListener>>> {
+    let bind = |&at: &SocketAddr| ForkSafe::open(|| net::bind(at).map(TcpListener::from_std));
+    let mut absent = io::Error::other("the host has no address");
+    for address in candidates {
+        match bind(address) {
+            Ok(first) => {
+                let mut others = candidates.iter().filter(|at| at.is_ipv4() != address.is_ipv4());
+                return Ok([first]
+                    .into_iter()
+                    .chain(others.find_map(|at| bind(at).ok()))
+                    .collect());
+            }
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => absent = error,
+            Err(error) => return Err(error),
+        }
+    }
+    Err(absent)
+}
+
 struct Client {
     connection: Connection,
     /// The keys of the wait that it is in.
@@ -81,7 +104,7 @@ struct Client {
 
 struct Service {
     poll: Poll,
-    listener: ForkSafe<TcpListener>,
+    listeners: Vec<ForkSafe<TcpListener>>,
     accept_at: Option<Instant>,
     clients: HashMap<Token, Client>,
     /// Clients that have not validated, oldest first, with their deadlines.
@@ -118,10 +141,13 @@ impl Service {
 
     fn accept(&mut self) {
         loop {
-            let connection = match Connection::accept(&self.listener, self.poll.registry()) {
-                Ok(Some(connection)) => connection,
-                Ok(None) => return,
-                Err(error) => {
+            let registry = self.poll.registry();
+            let next =
+                self.listeners.iter().find_map(|l| Connection::accept(l, registry).transpose());
+            let connection = match next {
+                Some(Ok(connection)) => connection,
+                None => return,
+                Some(Err(error)) => {
                     tracing::debug!("the store cannot accept: {error}");
                     self.accept_at = Some(Instant::now() + ACCEPT_RETRY);
                     return;

@@ -54,7 +54,7 @@ impl TcpStore {
     /// # Errors
     /// If `address` cannot be bound.
     pub fn serve(address: SocketAddr) -> Result<Self> {
-        Self::bind(address).map_err(|error| {
+        Self::bind(&[address]).map_err(|error| {
             Error::from(error).during(format_args!("serving a store at {address}"))
         })
     }
@@ -74,8 +74,8 @@ impl TcpStore {
         Self { address, patience: Patience::DEFAULT, session: Mutex::default(), server: None }
     }
 
-    pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
-        let (server, address) = Server::start(address)?;
+    pub(crate) fn bind(candidates: &[SocketAddr]) -> io::Result<Self> {
+        let (server, address) = Server::start(candidates)?;
         Ok(Self { server: Some(server), ..Self::at(address.into()) })
     }
 
