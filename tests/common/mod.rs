@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+mod listeners;
+pub(crate) mod network;
 pub(crate) mod processes;
 pub(crate) mod programs;
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use socket2::{Domain, Socket, Type};
-use tenon::Group;
+use tenon::{Config, Group};
 
 const LIMIT: Duration = Duration::from_secs(120);
 /// Starts the lines that a rank means for the test.
@@ -17,9 +17,13 @@ const MARK: &str = "@rank ";
 /// In a rank's process, the world and the argument of its [`Job`]. A test begins by playing that
 /// part, and otherwise starts the job.
 pub(crate) fn as_rank() -> Option<(Group, String)> {
+    as_unconnected_rank().map(|(config, argument)| (tenon::connect(config).unwrap(), argument))
+}
+
+/// Like [`as_rank`], for a rank that connects when it sees fit.
+pub(crate) fn as_unconnected_rank() -> Option<(Config, String)> {
     let argument = env::var("JOB_ARGUMENT").ok()?;
-    let config = env::var("JOB_SETTINGS").unwrap().parse().unwrap();
-    Some((tenon::connect(config).unwrap(), argument))
+    Some((env::var("JOB_SETTINGS").unwrap().parse().unwrap(), argument))
 }
 
 /// Sends a line from a rank to the test.
@@ -41,13 +45,23 @@ pub(crate) struct Job {
 
 impl Job {
     pub(crate) fn start(size: usize, argument: &str, settings: impl Fn(usize) -> String) -> Self {
+        Self::start_with(size, argument, settings, |_| Command::new(env::current_exe().unwrap()))
+    }
+
+    /// `program` gives each rank's command, which must turn into the test binary without forking.
+    pub(crate) fn start_with(
+        size: usize,
+        argument: &str,
+        settings: impl Fn(usize) -> String,
+        program: impl Fn(usize) -> Command,
+    ) -> Self {
         let port = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         port.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
         port.set_reuse_address(true).unwrap();
         let number = port.local_addr().unwrap().as_socket().unwrap().port();
         let test = thread::current().name().unwrap().to_owned();
         let ranks = (0..size).map(|rank| {
-            let mut child = Command::new(env::current_exe().unwrap())
+            let mut child = program(rank)
                 .args([&test, "--exact", "--nocapture", "--include-ignored", "--quiet"])
                 .envs(
                     [("RANK", rank), ("WORLD_SIZE", size), ("MASTER_PORT", number.into())]
@@ -80,6 +94,20 @@ impl Job {
     #[track_caller]
     pub(crate) fn line(&self, rank: usize) -> String {
         self.ranks[rank].1.recv_timeout(LIMIT).expect("a report from the rank")
+    }
+
+    /// Where `rank` listens for TCP, once that is in at least `count` places.
+    #[track_caller]
+    pub(crate) fn listeners(&self, rank: usize, count: usize) -> Vec<SocketAddr> {
+        let start = Instant::now();
+        loop {
+            let found = super::listeners::of_process(self.ranks[rank].0.id());
+            if found.len() >= count {
+                return found;
+            }
+            assert!(start.elapsed() < LIMIT, "rank {rank} listens only at {found:?}");
+            thread::sleep(Duration::from_millis(5));
+        }
     }
 
     pub(crate) fn release(&mut self, rank: usize) {
