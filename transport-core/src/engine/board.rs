@@ -38,6 +38,8 @@ pub(super) struct BoardState {
     pub(super) mesh: Option<Mesh>,
     claimed: u64,
     retired: u64,
+    /// The last round in which this rank signalled.
+    signalled: u64,
     /// Rounds below this are known to have a free slot.
     free: u64,
     /// Whether there have been stores since sleepers were last looked for.
@@ -159,6 +161,8 @@ impl<'a> Board<'a> {
             word.store(value, Relaxed);
         }
         flag.store(signal(round, phase), Release);
+        prefetch::<true>(self.header(self.context.rank, round + 1)?);
+        self.context.board.signalled = round;
         self.context.board.stored = true;
         self.activity.worked = true;
         Ok(())
@@ -172,6 +176,10 @@ impl<'a> Board<'a> {
         if flag.load(Acquire) >= signal(round, phase) {
             let theirs: Stamp = bytemuck::cast(stamp.each_ref().map(|word| word.load(Relaxed)));
             if theirs == *self.stamp {
+                // A peer that does not wait for this rank has probably gone on already.
+                if self.context.board.signalled != round {
+                    prefetch::<false>(self.header(rank, round + 1)?);
+                }
                 self.activity.worked = true;
                 return Ok(true);
             }
@@ -204,6 +212,21 @@ impl<'a> Board<'a> {
         self.activity.worked = true;
         Ok(())
     }
+}
+
+/// Starts to fetch a header, to be written or only read, so that the next call finds it in cache.
+#[inline]
+fn prefetch<const WRITE: bool>(header: &[AtomicU64; 5]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and cannot fault.
+    unsafe {
+        if WRITE {
+            std::arch::asm!("prefetchw [{}]", in(reg) header, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) header, options(nostack, readonly, preserves_flags));
+        }
+    }
+    let _ = header;
 }
 
 #[cold]
