@@ -68,10 +68,11 @@ fn a_warm_allreduce_allocates_nothing() {
     };
     assert!(round(&mut world).0 > 0, "the counter does not count");
     let rounds: Vec<_> = (0..40).map(|_| round(&mut world)).collect();
-    // A call that stalls for 50 ms asks its peers why, and that does allocate.
-    let allocating =
-        rounds.iter().filter(|&&(count, time)| count > 0 && time < Duration::from_millis(50));
-    assert!(allocating.count() <= 2 && rounds.iter().any(|round| round.0 == 0), "{rounds:?}");
+    // A call that stalls for 50 ms asks its peers why, and that allocates on both sides.
+    let mut calm =
+        rounds.windows(3).filter(|three| three.iter().all(|round| round.1.as_millis() < 40));
+    assert!(calm.all(|three| three[2].0 == 0), "{rounds:?}");
+    assert!(rounds.iter().any(|round| round.0 == 0), "{rounds:?}");
     world.barrier().unwrap();
 }
 
