@@ -324,7 +324,7 @@ fn peers_outlive_a_scope_ended_by(
 ) {
     with_a_gate(|mut world, gate| {
         let mut data = share(0, world.rank(), LARGE);
-        // The last rank never calls, so that the operation cannot complete first.
+        // The last rank never joins in, so that the operation cannot complete first.
         match world.rank() {
             0 => check(catch_unwind(AssertUnwindSafe(|| {
                 world.scope(|scope| {
@@ -337,7 +337,11 @@ fn peers_outlive_a_scope_ended_by(
                 let error = world.all_reduce(&mut data, Op::Sum).unwrap_err();
                 assert_error(&error, ErrorKind::Aborted, &["rank 0"]);
             }
-            _ => {}
+            // Until it has heard of the failure, its barrier would be a call that differs.
+            _ => {
+                let error = world.recv(&mut [0u8], 0, 0).unwrap_err();
+                assert_error(&error, ErrorKind::Aborted, &["rank 0"]);
+            }
         }
         data.fill(7);
         gate.pass();
