@@ -20,7 +20,7 @@ pub(crate) struct Cpus {
 
 impl Cpus {
     pub(crate) fn here() -> Self {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = crate::net::host_name();
         let quota = quota().map(|(group, cpus)| (format!("{host}:{group}"), cpus));
         let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or(host);
         Self { machine, allowed: allowed(), quota }

@@ -43,3 +43,10 @@ pub mod fuzzing {
 
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
 pub const WIRE_VERSION: u8 = 1;
+
+/// Makes a property test try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), cases, failure_persistence: None, ..Config::default() }
+}

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use memmap2::MmapRaw;
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use tenon_transport_core::net::random;
+use tenon_transport_core::net::nonce;
 use tenon_transport_core::{Buffer, Error, ErrorKind, Memory, Result};
 
 /// Names a buffer in the message that carries its descriptor.
@@ -29,7 +29,7 @@ impl ShmBuffer {
         let descriptor = create().map_err(|error| failed(error.into()))?;
         Ok(Self {
             memory: map(&descriptor).map_err(failed)?,
-            key: random()?,
+            key: nonce()?,
             descriptor: Some(descriptor),
         })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenon_transport_core::net::{Switchboard, random};
+use tenon_transport_core::net::{Switchboard, nonce};
 use tenon_transport_core::{
     Allocate, Buffer, Device, DeviceInfo, Error, ErrorKind, Pair, PairId, Result, Settings, Sleep,
 };
@@ -24,7 +24,7 @@ pub struct ShmDevice {
 impl ShmDevice {
     /// Opens the device, or says why this host does not allow it.
     pub fn open(_: &Settings) -> Result<Self> {
-        let name: Arc<str> = format!("tenon-{:032x}", u128::from_le_bytes(random()?)).into();
+        let name: Arc<str> = format!("tenon-{:032x}", u128::from_le_bytes(nonce()?)).into();
         let listener = ShmBuffer::new(1).and_then(|_| Ok(socket::listen(name.as_bytes())?));
         let listener = listener.map_err(|error| {
             let message = format!("it needs memfd and Unix sockets, but: {error}; use tcp");

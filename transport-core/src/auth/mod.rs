@@ -16,7 +16,8 @@ use crate::{Error, ErrorKind, Result, WIRE_VERSION};
 
 pub(crate) type Nonce = [u8; 16];
 
-pub(crate) fn nonce() -> Result<Nonce> {
+/// Sixteen bytes that nobody can guess.
+pub fn nonce() -> Result<Nonce> {
     let mut nonce = Nonce::default();
     getrandom::fill(&mut nonce).map_err(|error| {
         Error::new(ErrorKind::Transport, format!("the system gave no random bytes: {error}"))

@@ -165,7 +165,7 @@ impl Links {
             let pair = rail.device.pair(PairId(peer));
             rail.used = true;
             let pair = pair.map_err(|error| error.during(self.over(peer)))?;
-            let (address, nonce) = (pair.address(), crate::net::random()?);
+            let (address, nonce) = (pair.address(), crate::auth::nonce()?);
             tracing::info!(
                 "opening {}: that is the first transport listed that reaches it",
                 self.over(peer)

@@ -17,7 +17,9 @@ pub use fork::ForkSafe;
 pub(crate) use fork::forks;
 pub use interface::Interface;
 use socket2::{Domain, Socket, Type};
-pub use switchboard::{Line, Switchboard, random};
+pub use switchboard::{Line, Switchboard};
+
+pub use crate::auth::nonce;
 
 /// Every rank may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;

@@ -14,6 +14,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry};
 use socket2::Socket;
 
+use crate::auth::nonce;
 use crate::{Error, ErrorKind, PairId, Result};
 
 type Token = [u8; 16];
@@ -61,7 +62,7 @@ impl Switchboard {
 
     /// Makes one side of a connection.
     pub fn line(&mut self, id: PairId) -> Result<Line> {
-        let (token, socket) = (random()?, Arc::default());
+        let (token, socket) = (nonce()?, Arc::default());
         self.expected.insert(token, (id, Arc::downgrade(&socket)));
         let (registry, interest) = (self.registry.clone(), self.interest);
         Ok(Line { id, token, socket, registry, interest, unsent: Vec::new() })
@@ -203,11 +204,4 @@ impl Line {
         }
         Ok(Some(socket))
     }
-}
-
-/// Sixteen bytes that nobody can guess.
-pub fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(bytes)
 }

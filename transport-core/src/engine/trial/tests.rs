@@ -3,7 +3,6 @@ use std::mem::take;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
 use super::side::{EAGER_LIMIT, PROOF, STASH_LIMIT, frame};
 use super::*;
@@ -147,12 +146,7 @@ fn damage(mut bytes: Vec<u8>, changes: Vec<(Index, u8)>) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        cases: 2000,
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::seeded(2000))]
 
     #[test]
     fn messages_arrive_intact_however_the_stream_is_split_and_whichever_side_is_first(
