@@ -64,7 +64,8 @@ pub mod store {
 /// [`Group::connect`].
 pub mod transport {
     pub use tenon_transport_core::{
-        Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Settings, Share, Sleep,
+        Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Settings,
+        Share, Sleep,
     };
 }
 

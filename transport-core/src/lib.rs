@@ -11,6 +11,7 @@ mod error;
 #[cfg(feature = "log")]
 mod log;
 pub mod net;
+mod rails;
 mod registry;
 mod rendezvous;
 mod store;
@@ -29,7 +30,7 @@ pub use registry::Registry;
 pub use store::RedisStore;
 pub use store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
 pub use transport::{
-    Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Share, Sleep,
+    Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Share, Sleep,
 };
 
 /// The entry points of the targets in `fuzz/`.

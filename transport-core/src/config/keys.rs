@@ -34,6 +34,9 @@ pub(super) struct Values {
     pub eager_limit: Option<usize>,
     pub frame_size: Option<usize>,
     pub segment_size: Option<usize>,
+    pub gid_index: Option<u8>,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
 }
 
 #[derive(Clone)]
@@ -78,6 +81,9 @@ pub(super) const KEYS: &[Key] = keys! {
     eager_limit: |text| values::size_within(text, 0..=MIB),
     frame_size: |text| values::size_within(text, 8..=MIB),
     segment_size: |text| values::size_within(text, 8..=1024 * MIB),
+    gid_index: |text| values::byte(text, u8::MAX),
+    traffic_class: |text| values::byte(text, u8::MAX),
+    service_level: |text| values::byte(text, 15),
 };
 
 impl Key {

@@ -160,6 +160,21 @@ impl Config {
         self.with("segment_size", bytes)
     }
 
+    /// The entry of an RDMA port's GID table to send from.
+    pub fn gid_index(self, index: u8) -> Self {
+        self.with("gid_index", index)
+    }
+
+    /// The traffic class of RDMA packets: on RoCE, four times the DSCP.
+    pub fn traffic_class(self, class: u8) -> Self {
+        self.with("traffic_class", class)
+    }
+
+    /// The service level of RDMA packets, from 0 to 15.
+    pub fn service_level(self, level: u8) -> Self {
+        self.with("service_level", level)
+    }
+
     fn with(mut self, key: &'static str, value: impl fmt::Display) -> Self {
         self.values.insert(key, value.to_string());
         self

@@ -108,12 +108,22 @@ pub(crate) struct Unresolved {
 pub struct Settings {
     values: Values,
     rank: usize,
+    local_rank: usize,
     size: usize,
     store: Option<StoreChoice>,
-    interface: Interface,
+    /// Never empty.
+    interfaces: Vec<Interface>,
 }
 
 impl Config {
+    /// What this comes to in this process's environment. It opens nothing and meets nobody.
+    ///
+    /// # Errors
+    /// The first thing that [`Config`] or the environment has wrong.
+    pub fn settings(&self) -> Result<Settings> {
+        self.resolve(&Environment::of_process()).map_err(|unresolved| unresolved.error)
+    }
+
     /// Reports the first thing that is wrong, but reads on, to learn whom to tell.
     pub(crate) fn resolve(&self, env: &Environment) -> Result<Settings, Unresolved> {
         let mut problems = Vec::from_iter(env.check_names().err());
@@ -174,21 +184,29 @@ impl Config {
 
         let named = Interface::named(values.interface.as_deref().unwrap_or_default());
         problems.extend(named.clone().err());
-        let interface = match (named.ok().flatten(), &store) {
-            (Some(interface), _) => interface,
-            (None, None) => Interface::loopback("this is a world of one")?,
-            (None, Some(StoreChoice::Given(store))) if store.is_local() => {
-                Interface::loopback("the store is local to this host")?
-            }
-            (None, Some(StoreChoice::Scratch(_))) => {
-                Interface::loopback("mpirun started every rank on this host")?
-            }
-            (None, Some(store)) => Interface::towards(store.address())?,
-        };
+        let mut interfaces = named.unwrap_or_default();
+        if interfaces.is_empty() {
+            interfaces.push(default_interface(store.as_ref())?);
+        }
         let store_port = store.as_ref().and_then(StoreChoice::address).map(StoreAddress::port);
-        let interface = interface.with_ports(values.ports.clone()).sparing(store_port);
+        let confine = |one: Interface| one.with_ports(values.ports.clone()).sparing(store_port);
+        let interfaces = interfaces.into_iter().map(confine).collect();
+        let local_rank = launcher.local_rank(env).unwrap_or(rank);
         values.transport.get_or_insert_with(|| DEFAULT_TRANSPORTS.map(String::from).into());
-        Ok(Settings { values, rank, size, store, interface })
+        Ok(Settings { values, rank, local_rank, size, store, interfaces })
+    }
+}
+
+fn default_interface(store: Option<&StoreChoice>) -> Result<Interface> {
+    match store {
+        None => Interface::loopback("this is a world of one"),
+        Some(StoreChoice::Given(store)) if store.is_local() => {
+            Interface::loopback("the store is local to this host")
+        }
+        Some(StoreChoice::Scratch(_)) => {
+            Interface::loopback("mpirun started every rank on this host")
+        }
+        Some(store) => Interface::towards(store.address()),
     }
 }
 
@@ -217,14 +235,26 @@ impl Settings {
         self.values.interface.as_deref().unwrap_or_default()
     }
 
-    /// The IP interface that this rank listens on.
+    /// The IP interface that this rank listens on: the first of
+    /// [`ip_interfaces`](Self::ip_interfaces).
     pub fn ip_interface(&self) -> &Interface {
-        &self.interface
+        &self.interfaces[0]
+    }
+
+    /// The IP interfaces that the `interface` key names, or else the one that was chosen.
+    pub fn ip_interfaces(&self) -> &[Interface] {
+        &self.interfaces
     }
 
     /// This rank's number, below [`size`](Self::size).
     pub fn rank(&self) -> usize {
         self.rank
+    }
+
+    /// This rank's number on its host, if the launcher gives one, and otherwise its rank. It serves
+    /// to spread ranks over devices, and need not be unique.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
     }
 
     /// The number of ranks, from 1 to 65,536.
@@ -275,6 +305,21 @@ impl Settings {
     /// The unit in which collectives are pipelined, if set.
     pub fn segment_size(&self) -> Option<usize> {
         self.values.segment_size
+    }
+
+    /// The entry of an RDMA port's GID table to send from, if set.
+    pub fn gid_index(&self) -> Option<u8> {
+        self.values.gid_index
+    }
+
+    /// The traffic class of RDMA packets.
+    pub fn traffic_class(&self) -> u8 {
+        self.values.traffic_class.unwrap_or(0)
+    }
+
+    /// The service level of RDMA packets, from 0 to 15.
+    pub fn service_level(&self) -> u8 {
+        self.values.service_level.unwrap_or(0)
     }
 
     /// The keys that all ranks must agree on, each spelt one way however it was typed.

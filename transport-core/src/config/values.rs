@@ -56,6 +56,10 @@ pub(super) fn size_within(text: &str, range: RangeInclusive<usize>) -> Parsed<us
     })
 }
 
+pub(super) fn byte(text: &str, most: u8) -> Parsed<u8> {
+    integer(text, 0..=most.into()).map(|number| number as u8)
+}
+
 pub(super) fn integer(text: &str, range: RangeInclusive<usize>) -> Parsed<usize> {
     let number = text.trim().parse().ok().filter(|number| range.contains(number));
     number

@@ -13,12 +13,13 @@ use crate::{Error, ErrorKind, Result};
 
 /// Bridges of containers and virtual machines, which other hosts cannot reach.
 const HOST_ONLY: [&str; 8] = ["docker", "br-", "veth", "virbr", "cni", "flannel", "lxc", "podman"];
+const RDMA_CLASS: &str = "/sys/class/infiniband";
 
 impl Interface {
-    /// The first IP interface among `entries`, every one of which must name something here.
-    pub(crate) fn named(entries: &[String]) -> Result<Option<Self>> {
+    /// The IP interfaces among `entries`, every one of which must name something here.
+    pub(crate) fn named(entries: &[String]) -> Result<Vec<Self>> {
         if entries.is_empty() {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         Host::survey()?.named(entries)
     }
@@ -66,7 +67,13 @@ struct Assigned {
 /// What this host has. IPv4 addresses come first.
 struct Host {
     assigned: Vec<Assigned>,
+    /// RDMA cards, and their network interfaces, which need have no address.
     rdma_devices: Vec<String>,
+}
+
+fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = folder.as_ref().read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
 impl Host {
@@ -80,13 +87,15 @@ impl Host {
             .filter(|entry| !matches!(entry.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
             .collect();
         assigned.sort_by_key(|entry| entry.ip.is_ipv6());
-        let devices = Path::new("/sys/class/infiniband").read_dir().into_iter().flatten().flatten();
-        let rdma_devices = devices.map(|dir| dir.file_name().to_string_lossy().into()).collect();
+        let with_interfaces = |card: String| {
+            names_in(format!("{RDMA_CLASS}/{card}/device/net")).into_iter().chain([card])
+        };
+        let rdma_devices = names_in(RDMA_CLASS).into_iter().flat_map(with_interfaces).collect();
         Ok(Self { assigned, rdma_devices })
     }
 
-    fn named(&self, entries: &[String]) -> Result<Option<Interface>> {
-        let mut first = None;
+    fn named(&self, entries: &[String]) -> Result<Vec<Interface>> {
+        let mut all = Vec::new();
         for entry in entries {
             let reason = "the `interface` setting names it";
             let found = match entry.trim_matches(['[', ']']).parse() {
@@ -98,9 +107,9 @@ impl Host {
             if found.is_none() && !self.rdma_devices.iter().any(|name| name == device) {
                 return Err(self.no_such(entry));
             }
-            first = first.or(found);
+            all.extend(found);
         }
-        Ok(first)
+        Ok(all)
     }
 
     fn loopback(&self, reason: &str) -> Interface {
@@ -149,13 +158,14 @@ impl Host {
 
     fn no_such(&self, entry: &str) -> Error {
         let mut names: Vec<_> = self.assigned.iter().map(|held| held.name.clone()).collect();
+        names.extend(self.rdma_devices.iter().cloned());
         names.sort();
         names.dedup();
-        names.extend(self.rdma_devices.iter().cloned());
+        let rdma = if self.rdma_devices.is_empty() { "; this host has no RDMA device" } else { "" };
         let addresses: Vec<_> =
             self.assigned.iter().map(|held| format!("{} ({})", held.ip, held.name)).collect();
         let message = format!(
-            "no interface `{entry}` with an address on {}: {}, or from the addresses {}",
+            "no interface `{entry}` with an address on {}: {}, or from the addresses {}{rdma}",
             host_name(),
             alternatives(entry, &names),
             addresses.join(", ")
@@ -181,21 +191,21 @@ mod tests {
         Host { assigned: assigned.into(), rdma_devices: vec!["mlx5_0".into()] }
     }
 
-    fn named(entries: &str) -> Result<Option<String>> {
+    fn named(entries: &str) -> Result<Vec<String>> {
         let entries: Vec<_> = entries.split(',').map(String::from).collect();
-        Ok(host().named(&entries)?.map(|interface| interface.to_string()))
+        Ok(host().named(&entries)?.iter().map(Interface::to_string).collect())
     }
 
     #[test]
     fn a_name_gives_both_families_and_an_address_gives_only_itself() {
-        assert_eq!(named("eth1").unwrap().unwrap(), "eth1 (198.51.100.1, 2001:db8::1)");
-        assert_eq!(named("2001:db8::1").unwrap().unwrap(), "eth1 (2001:db8::1)");
+        assert_eq!(named("eth1").unwrap(), ["eth1 (198.51.100.1, 2001:db8::1)"]);
+        assert_eq!(named("2001:db8::1").unwrap(), ["eth1 (2001:db8::1)"]);
     }
 
     #[test]
     fn rdma_entries_are_left_to_their_transport() {
-        assert_eq!(named("mlx5_0:2,eth2,eth1").unwrap().unwrap(), "eth2 (203.0.113.1)");
-        assert_eq!(named("mlx5_0").unwrap(), None);
+        assert_eq!(named("mlx5_0:2,eth2,lo").unwrap(), ["eth2 (203.0.113.1)", "lo (127.0.0.1)"]);
+        assert!(named("mlx5_0").unwrap().is_empty());
     }
 
     #[test]

@@ -24,12 +24,20 @@ use crate::{Config, MemoryStore, Registry};
 pub struct Subject {
     registry: Registry,
     config: Config,
+    hangs_up: bool,
 }
 
 impl Subject {
     /// `config` names a transport of `registry`, and any other settings that it needs.
     pub fn new(registry: Registry, config: &str) -> Self {
-        Self { registry, config: config.parse().expect("the config under test") }
+        Self { registry, config: config.parse().expect("the config under test"), hangs_up: true }
+    }
+
+    /// For a wire, such as RDMA, on which a dropped pair may lose what it had sent and shows only
+    /// to a side that goes on sending.
+    #[must_use]
+    pub fn closing_silently(self) -> Self {
+        Self { hangs_up: false, ..self }
     }
 
     #[doc(hidden)]

@@ -155,6 +155,10 @@ pub fn a_dropped_pair_is_an_error_after_its_last_byte(subject: &Subject) {
     (0..2).for_each(|id| harness.connect(id));
     harness.ends[0].unsent = pattern(0, 10_000);
     harness.run_until(|ends| ends[0].sent == 10_000);
+    if !subject.hangs_up {
+        harness.deliver_all();
+        (harness.ends[1].unsent, harness.ends[1].active) = (pattern(1, 10_000), true);
+    }
     harness.ends[0].pair = None;
     harness.run_until(|ends| ends[1].error.is_some());
     assert!(harness.ends[1].received == harness.ends[0].unsent);

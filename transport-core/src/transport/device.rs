@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use super::{Allocate, Pair};
+use super::{Allocate, Pair, Register};
 use crate::Result;
 
 /// One opened NIC or rail: it makes pairs, and says which of them need attention.
@@ -36,6 +36,11 @@ pub trait Device: Send {
 
     /// Optional: memory that peers on this device can load and store.
     fn allocator(&mut self) -> Option<&mut dyn Allocate> {
+        None
+    }
+
+    /// Optional: memory that peers on this device can put into.
+    fn registrar(&mut self) -> Option<&mut dyn Register> {
         None
     }
 }

@@ -5,8 +5,12 @@
 
 mod buffer;
 mod device;
+mod memory;
 mod pair;
+mod put;
 
-pub use buffer::{Allocate, Buffer, Memory, Share};
+pub use buffer::{Allocate, Buffer, Share};
 pub use device::{Device, DeviceInfo, PairId, Sleep};
+pub use memory::Memory;
 pub use pair::{Lend, Pair};
+pub use put::{Put, Register};

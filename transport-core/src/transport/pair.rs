@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use super::Share;
+use super::{Put, Share};
 use crate::Result;
 
 /// One side of a reliable, ordered byte stream between two ranks.
@@ -30,6 +30,11 @@ pub trait Pair: Send {
 
     /// Optional: the two sides can map each other's buffers.
     fn sharer(&mut self) -> Option<&mut dyn Share> {
+        None
+    }
+
+    /// Optional: bytes can leave from registered buffers, and land in them, with no copy.
+    fn putter(&mut self) -> Option<&mut dyn Put> {
         None
     }
 }

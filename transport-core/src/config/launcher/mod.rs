@@ -57,6 +57,18 @@ impl Launcher {
         }
     }
 
+    /// This process's number among those of the job on its host. It is only a hint, so a bad value
+    /// counts as none.
+    pub(super) fn local_rank(self, env: &Environment) -> Option<usize> {
+        let name = match self {
+            Self::Torchrun => "LOCAL_RANK",
+            Self::OpenMpi => "OMPI_COMM_WORLD_LOCAL_RANK",
+            Self::Mpich => "MPI_LOCALRANKID",
+            Self::Srun => "SLURM_LOCALID",
+        };
+        number(env, name, 0..=MAX_SIZE - 1).ok().flatten()
+    }
+
     /// Fills in the rank and the size, if `values` lacks them.
     pub(super) fn place(self, values: &mut Values, env: &Environment) -> Result<()> {
         let (rank, size) = self.variables();

@@ -1,0 +1,50 @@
+//! Moving bytes between registered buffers, with no copy.
+
+use std::ops::Range;
+
+use super::{Buffer, Memory};
+use crate::Result;
+
+/// A device's capability to register existing memory. Its pairs must then offer [`Put`].
+///
+/// # Safety
+/// The buffer must hold on to `memory` for as long as the device can reach it, and the device may
+/// write to it only what a peer puts there with its remote key.
+pub unsafe trait Register {
+    /// Registers `memory` as a source of puts and as a target for them.
+    fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>>;
+}
+
+/// A pair's capability to send from registered buffers, and to write into the other side's.
+///
+/// Both `try_` methods take as much of `range` as they have room for, and return how much that
+/// was. `source` comes from this pair's device. The bytes are read at any time until
+/// [`released`](Self::released) counts them, and the caller keeps `source` until then or until it
+/// drops the pair.
+///
+/// The device must report the pair whenever either count may have grown.
+///
+/// # Safety
+/// Neither count may run ahead of the truth. A put may write only the bytes that it names. Once
+/// the pair has been dropped, nothing may be read or written on its behalf, or on the other side's.
+pub unsafe trait Put {
+    /// Appends `range` of `source` to the stream, as [`try_send`](super::Pair::try_send) would.
+    fn try_send_from(&mut self, source: &dyn Buffer, range: Range<usize>) -> Result<usize>;
+
+    /// Writes `range` of `source` at `offset` of the other side's buffer that has `remote_key`.
+    /// Puts need keep no order, among themselves or with the stream.
+    fn try_put(
+        &mut self,
+        source: &dyn Buffer,
+        range: Range<usize>,
+        remote_key: &[u8],
+        offset: usize,
+    ) -> Result<usize>;
+
+    /// Of all the bytes that the two methods above have taken, how many from the first on will not
+    /// be read again. It must reach their sum with no further call of either.
+    fn released(&mut self) -> Result<u64>;
+
+    /// Of all the bytes that the other side has put, how many from the first on are in place.
+    fn landed(&mut self) -> Result<u64>;
+}
