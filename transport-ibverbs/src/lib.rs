@@ -1,0 +1,3 @@
+//! Tenon's RDMA transport, for InfiniBand and RoCE cards of any vendor.
+
+#![cfg(target_os = "linux")]
