@@ -79,7 +79,7 @@ pub fn connect(config: Config) -> Result<Group> {
 pub fn registry() -> Registry {
     let registry = Registry::new();
     #[cfg(feature = "tcp")]
-    let registry = registry.with("tcp", tenon_transport_tcp::TcpDevice::open);
+    let registry = registry.with_rails("tcp", tenon_transport_tcp::TcpDevice::open);
     #[cfg(all(feature = "shm", target_os = "linux"))]
     let registry = registry.with("shm", tenon_transport_shm::ShmDevice::open);
     registry

@@ -106,6 +106,25 @@ fn as_debian_does(host: &Host) -> String {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
+fn a_list_of_interfaces_shares_a_large_transfer_evenly() {
+    if played_a_joiner() {
+        return;
+    }
+    let network = Network::of(&[V4, V4]);
+    network.add_rail();
+    let mut job = network.start(&[0, 1], "", &format!("{BY_ADDRESS} interface=eth0,eth1"));
+    (0..2).for_each(|rank| job.release(rank));
+    (0..2).for_each(|rank| assert_eq!(job.line(rank), "tcp"));
+    finish(job, 2);
+    for (host, link) in network.hosts.iter().flat_map(|host| [(host, "eth0"), (host, "eth1")]) {
+        // The allreduce sends 4 MiB each way.
+        let sent = host.inside.bytes_sent(link);
+        assert!((15 << 17..3 << 20).contains(&sent), "{host} sent {sent} bytes by {link}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_host_name_that_resolves_to_loopback_does_no_harm() {
     if played_a_joiner() {
         return;

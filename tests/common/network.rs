@@ -57,6 +57,13 @@ impl Namespace {
         self.run(&format!("timeout 20 sh -c \"{wait}\""));
     }
 
+    /// How many bytes have left by `link`.
+    pub(crate) fn bytes_sent(&self, link: &str) -> u64 {
+        let table = std::fs::read_to_string(format!("/proc/{}/net/dev", self.0.id())).unwrap();
+        let row = table.lines().find_map(|row| row.trim().strip_prefix(link)?.strip_prefix(':'));
+        row.unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
+    }
+
     /// Drops what `rules` say to drop, at one hook of one nftables family.
     pub(crate) fn filter(&self, family: &str, hook: &str, rules: &str) {
         let chain = format!("chain test {{ type filter hook {hook} priority 0; {rules}; }}");
@@ -145,6 +152,17 @@ impl Network {
             switch.await_link(&host.to_string());
         }
         Self { hosts, switch }
+    }
+
+    /// Joins the first two hosts by a cable as well, which is `eth1` on both.
+    pub(crate) fn add_rail(&self) {
+        let far_end = format!("peer name eth1 netns {}", self.hosts[1].inside.0.id());
+        self.hosts[0].inside.run(&format!("ip link add name eth1 type veth {far_end}"));
+        for host in &self.hosts[..2] {
+            let address = format!("198.51.100.{}/24", host.number + 1);
+            host.inside.run(&format!("ip address add {address} dev eth1; ip link set eth1 up"));
+        }
+        self.hosts[..2].iter().for_each(|host| host.inside.await_link("eth1"));
     }
 
     /// Starts one rank for each entry of `placement`, on the host with that number.

@@ -6,19 +6,23 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
+use crate::engine::Registration;
 use crate::{Error, ErrorKind, Memory, Result};
 
 /// Zeroed elements that start on a page and stay where they are. It is a slice to every call, and
-/// can be given to a request like a `Vec`.
+/// can be given to a request like a `Vec`. Over RDMA, its world moves it with no copy.
 pub struct Allocation<T> {
     memory: Memory,
     len: usize,
+    _registrations: Vec<Registration>,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> Allocation<T> {
-    #[doc(hidden)]
-    pub fn new(len: usize) -> Result<Self> {
+    pub(crate) fn new(
+        len: usize,
+        register: impl FnOnce(&Memory) -> Result<Vec<Registration>>,
+    ) -> Result<Self> {
         let memory = Memory::zeroed(len.saturating_mul(size_of::<T>()))?;
         if !memory.as_ptr().cast::<T>().is_aligned() {
             return Err(Error::new(
@@ -26,7 +30,7 @@ impl<T: Pod> Allocation<T> {
                 "the element type is aligned to more than a page",
             ));
         }
-        Ok(Self { memory, len, element: PhantomData })
+        Ok(Self { _registrations: register(&memory)?, memory, len, element: PhantomData })
     }
 }
 
@@ -34,7 +38,8 @@ impl<T: Pod> Deref for Allocation<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the memory is aligned, holds `len` elements, and has no other owner.
+        // SAFETY: the memory is aligned, and holds `len` elements. A device touches it only for a
+        // call, which borrows or owns it until the device has stopped.
         unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.len) }
     }
 }

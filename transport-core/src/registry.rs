@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Device, Error, ErrorKind, Result, Settings, rails};
+use crate::rails::Bond;
+use crate::{Device, Error, ErrorKind, Result, Settings};
 
 /// What `transport=auto` stands for, best first.
 const AUTO: [&str; 3] = ["shm", "ibverbs", "tcp"];
@@ -37,26 +38,26 @@ impl Registry {
     /// host lacks what it needs, so that a list of transports goes on to its next entry.
     #[must_use]
     pub fn with<D: Device + 'static>(
-        self,
+        mut self,
         name: &str,
         open: impl Fn(&Settings) -> Result<D> + Send + Sync + 'static,
     ) -> Self {
-        self.with_rails(name, move |settings| Ok(vec![open(settings)?]))
+        let factory: Factory = Arc::new(move |settings| Ok(Box::new(open(settings)?)));
+        self.factories.insert(name.to_lowercase(), factory);
+        self
     }
 
     /// Like [`with`](Self::with), for a transport that opens a device on each of up to eight
     /// rails. Two ranks join their rails in order, as many as both have, and stripe over them.
     #[must_use]
     pub fn with_rails<D: Device + 'static>(
-        mut self,
+        self,
         name: &str,
         open: impl Fn(&Settings) -> Result<Vec<D>> + Send + Sync + 'static,
     ) -> Self {
-        let factory: Factory = Arc::new(move |settings| {
-            rails::bond(open(settings)?.into_iter().map(|rail| Box::new(rail) as _).collect())
-        });
-        self.factories.insert(name.to_lowercase(), factory);
-        self
+        self.with(name, move |settings| {
+            Bond::new(open(settings)?.into_iter().map(|rail| Box::new(rail) as _).collect())
+        })
     }
 
     /// The names of the transports, in alphabetical order.

@@ -11,6 +11,30 @@ conformance!(Subject::new(
     "transport=simulated"
 ));
 
+mod with_puts {
+    use super::*;
+
+    conformance!(Subject::new(
+        Registry::new().with("simulated", Network::new(2).with_puts().opener()),
+        "transport=simulated"
+    ));
+}
+
+/// Rank 0 has three rails, of which the others use two.
+mod with_puts_on_rails {
+    use super::*;
+
+    fn registry() -> Registry {
+        let network = Network::new(3).with_puts();
+        Registry::new().with_rails("simulated", move |settings| {
+            let rails = if settings.rank() == 0 { 0..3 } else { 0..2 };
+            rails.map(|rail| network.device(8 * settings.rank() + rail)).collect()
+        })
+    }
+
+    conformance!(Subject::new(registry(), "transport=simulated"));
+}
+
 /// Moves a message between two devices in this thread, and returns what each read gave, and when.
 fn trace(seed: u64) -> (Vec<(Duration, usize)>, Injected) {
     let network = Network::new(seed);

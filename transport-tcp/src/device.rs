@@ -24,9 +24,12 @@ pub(crate) struct Home {
 }
 
 impl TcpDevice {
-    /// Listens on the interface that `settings` chose.
-    pub fn open(settings: &Settings) -> Result<Self> {
-        let interface = settings.ip_interface().clone();
+    /// Opens a rail on each IP interface that `settings` names, or else on the one that it chose.
+    pub fn open(settings: &Settings) -> Result<Vec<Self>> {
+        settings.ip_interfaces().iter().cloned().map(Self::listen).collect()
+    }
+
+    fn listen(interface: Interface) -> Result<Self> {
         let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
         for listener in interface.listen()? {
             addresses.push(listener.local_addr()?.to_string());

@@ -4,7 +4,7 @@
 //! use tenon_transport_core::Registry;
 //! use tenon_transport_tcp::TcpDevice;
 //!
-//! let registry = Registry::new().with("tcp", TcpDevice::open);
+//! let registry = Registry::new().with_rails("tcp", TcpDevice::open);
 //! ```
 
 #![forbid(unsafe_code)]

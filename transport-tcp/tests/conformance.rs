@@ -5,7 +5,7 @@ use tenon_transport_core::testkit::Subject;
 use tenon_transport_tcp::TcpDevice;
 
 fn on(interface: &str) -> Subject {
-    let registry = Registry::new().with("tcp", TcpDevice::open);
+    let registry = Registry::new().with_rails("tcp", TcpDevice::open);
     Subject::new(registry, &format!("transport=tcp interface={interface}"))
 }
 
@@ -15,4 +15,8 @@ mod ipv4 {
 
 mod ipv6 {
     tenon_transport_core::conformance!(super::on("::1"));
+}
+
+mod three_rails {
+    tenon_transport_core::conformance!(super::on("127.0.0.1,::1,127.0.0.2"));
 }

@@ -9,8 +9,9 @@ use crate::{Group, Operation};
 
 impl Group {
     /// Allocates `len` zeroed elements on this rank alone. Any call takes them as a buffer.
+    /// They are registered once with the world's RDMA cards, which then move them with no copy.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
-        Allocation::new(len).map_err(|error| error.during("alloc"))
+        self.channel.alloc(len).map_err(|error| error.during("alloc"))
     }
 
     /// Makes a window of `len` zeroed elements on every rank, with `signals` signals for each

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::Pod;
+
 use super::context::{Context, Describe, GroupId};
 use super::driver::Driver;
 use super::endpoint::Endpoint;
@@ -11,7 +13,7 @@ use super::pending::{Finished, Pending};
 use super::progress::Work;
 use super::traffic::Traffic;
 use crate::topology::Topology;
-use crate::{Config, Error, ErrorKind, Registry, Result, Settings};
+use crate::{Allocation, Config, Error, ErrorKind, Registry, Result, Settings};
 
 /// One group's share of an engine. The rank leaves the job when its last channel and its last
 /// pending task are gone.
@@ -95,6 +97,14 @@ impl Channel {
     /// The layout of the world.
     pub fn topology(&self) -> &Topology {
         &self.endpoint.topology
+    }
+
+    /// Allocates `len` zeroed elements, and registers them with the devices that can put.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        let everyone = 0..self.settings().size();
+        Allocation::new(len, |memory| {
+            self.endpoint.driver.with(|engine| engine.links.register(memory, everyone))?
+        })
     }
 
     /// Carries out `work`, cancelling it after `limit`. Whether this returns or unwinds, the task

@@ -168,6 +168,7 @@ impl Driver {
     /// Releases the lock, making sure that what is left has a driver.
     #[inline]
     pub(super) fn leave(&self, mut state: Guard<'_>) {
+        state.engine.reclaim();
         self.alert(&mut state);
         if !state.led && state.followers > 0 {
             self.call_followers(&mut state);
@@ -250,6 +251,7 @@ impl Driver {
                 thread::park();
             } else {
                 state = self.drive(state, BACKGROUND, idle);
+                state.engine.reclaim();
                 self.alert(&mut state);
                 Self::unlock(state);
             }

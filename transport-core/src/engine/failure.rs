@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::causes::{Causes, RankSet};
 use super::context::{Context, GroupId};
 use super::frame::violation;
+use super::link::Recall;
 use super::notice::Notice;
 use super::progress::Engine;
 use super::shrink::Shrinking;
@@ -122,9 +123,10 @@ impl Engine {
     /// Removes every transfer of a task.
     fn strike(&mut self, task: usize) {
         self.ledger.from_any.retain(|receive| receive.owner.task != task);
+        let group = self.ledger.contexts.open[self.ledger.tasks[task].context].id;
         for peer in self.links.talked_to.clone() {
-            if let Some(link) = self.links.get_mut(peer) {
-                link.strike(task, &self.ledger);
+            if self.links.get_mut(peer).is_some_and(|link| link.strike(task, &self.ledger)) {
+                self.links.recall(peer, group, Recall::Calls);
             }
         }
     }
@@ -258,6 +260,7 @@ impl Engine {
             }
             Notice::Leaving => self.links.see_off(from),
             Notice::Farewell => self.left(from, true),
+            Notice::Recall => self.links.expect_recall(from),
         }
     }
 

@@ -13,7 +13,7 @@ pub(super) const HEADER: usize = size_of::<Header>();
 /// The most that follows one header.
 pub(super) const MAX_PAYLOAD: usize = 1 << 20;
 /// The most that follows a header which is addressed to the engine itself.
-const MAX_NOTE: usize = 256;
+const MAX_NOTE: usize = 512;
 /// Messages are cut only at multiples of this, so no piece splits a built-in element.
 pub(super) const GRAIN: usize = 8;
 
@@ -26,7 +26,8 @@ pub(super) enum Kind {
     Eager,
     /// A message of `len` bytes is ready to be sent.
     Announce,
-    /// The message may come; its data frames must bear `len` as their tag.
+    /// The message may come; its data frames must bear `len` as their tag. A payload says where
+    /// it may be put.
     Grant,
     /// The next piece of a granted message of `len` bytes.
     Data,
@@ -40,6 +41,14 @@ pub(super) enum Kind {
     Signal,
     /// The last frame.
     Bye,
+    /// Like `Data`, or with no tag like `Put`, but the payload is put and does not follow.
+    Placed,
+    /// The payload says where puts to the group's window numbered `tag` may be placed.
+    Expose,
+    /// Place nothing more in that window, or with no tag in the group's calls.
+    Recall,
+    /// The answer to a `Recall`.
+    Recalled,
 }
 
 /// What a receive must share with a message to match it.
@@ -91,17 +100,20 @@ impl Header {
         if self.version != WIRE_VERSION {
             return Err(violation(format!("wire version {}, not {WIRE_VERSION}", self.version)));
         }
-        let kinds = [Hello, Eager, Announce, Grant, Data, Nudge, Offer, Put, Signal, Bye];
+        let kinds = &[
+            Hello, Eager, Announce, Grant, Data, Nudge, Offer, Put, Signal, Bye, Placed, Expose,
+            Recall, Recalled,
+        ];
         let Some(&kind) = kinds.get(usize::from(self.kind).wrapping_sub(1)) else {
             return Err(violation(format!("a frame of unknown kind {}", self.kind)));
         };
         let payload = self.payload as usize;
         let fits = match kind {
-            Hello | Offer => payload <= MAX_NOTE,
+            Hello | Offer | Grant | Expose => payload <= MAX_NOTE,
             Eager => payload <= MAX_PAYLOAD && payload as u64 == self.len,
             Data => payload <= MAX_PAYLOAD && payload as u64 <= self.len,
-            Put => payload <= MAX_PAYLOAD,
-            Announce | Grant | Nudge | Signal | Bye => payload == 0,
+            Put | Placed => payload <= MAX_PAYLOAD,
+            Announce | Nudge | Signal | Bye | Recall | Recalled => payload == 0,
         };
         if fits { Ok(kind) } else { Err(violation(format!("{kind:?} with {payload} bytes"))) }
     }

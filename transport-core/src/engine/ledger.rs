@@ -53,6 +53,14 @@ pub(super) struct Receive {
     pub(super) len: usize,
     pub(super) filled: usize,
     pub(super) granted: bool,
+    /// Whether the grant lets the sender put into the receive's memory.
+    pub(super) exposed: bool,
+}
+
+impl Receive {
+    pub(super) fn new(owner: Owner, label: Label, ticket: u64, len: usize) -> Self {
+        Self { owner, label, ticket, len, filled: 0, granted: false, exposed: false }
+    }
 }
 
 #[derive(Default)]
@@ -72,7 +80,7 @@ pub(super) struct Ledger {
     pub(super) running: usize,
     /// The sum of their transfers.
     pub(super) transfers: usize,
-    /// Open windows that peers reach by frames, which must be read even if nobody waits.
+    /// Open windows that some peer cannot map, whose frames must be read even if nobody waits.
     pub(super) emulated_windows: usize,
     tickets: u64,
 }

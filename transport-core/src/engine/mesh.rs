@@ -29,6 +29,10 @@ impl Mapping {
         Ok(Self(memory))
     }
 
+    pub(super) fn memory(&self) -> &Memory {
+        &self.0
+    }
+
     /// The address of `len` bytes at `offset`. Callers lay out within the size that they chose.
     #[inline]
     pub(super) fn bytes(&self, offset: usize, len: usize) -> *mut u8 {

@@ -31,6 +31,8 @@ pub(super) enum Notice {
     Leaving,
     /// The answer to `Leaving`.
     Farewell,
+    /// The sender has put a recall on the data connection, which must be read even if nobody waits.
+    Recall,
 }
 
 /// How far a rank has come on one group.

@@ -300,7 +300,7 @@ impl Engine {
             if entry.collective { post.tag & !POINT_TO_POINT } else { post.tag | POINT_TO_POINT };
         (header.len, header.stamp) = (post.len as u64, entry.stamp);
         let (owner, label) = (Owner { task: id, transfer: post.transfer }, header.label());
-        let receive = Receive { owner, label, ticket, len: post.len, filled: 0, granted: false };
+        let receive = Receive::new(owner, label, ticket, post.len);
         let peer = post.peer.or_else(|| {
             let peers = self.links.talked_to.iter();
             let waiting =

@@ -1,8 +1,70 @@
-//! Several devices of one transport, made to look like one.
+//! The devices of one transport, bonded so that they look like one.
+//!
+//! Two ranks join their rails in order, as many as both have. Which rail carries a byte follows
+//! from its position alone ([`stripes`]), so striping needs no headers and no fence between rails.
 
-use crate::{Device, Error, ErrorKind, Result};
+mod buffer;
+mod pair;
+mod stripes;
 
-/// Makes one device of `rails`.
-pub(crate) fn bond(rails: Vec<Box<dyn Device>>) -> Result<Box<dyn Device>> {
-    rails.into_iter().next().ok_or_else(|| Error::new(ErrorKind::Unavailable, "it has no device"))
+use self::buffer::BondedBuffer;
+use self::pair::BondedPair;
+use crate::{
+    Buffer, Device, DeviceInfo, Error, ErrorKind, Memory, Pair, PairId, Register, Result, Sleep,
+};
+
+/// So many remote keys of 30 bytes fit in one of 256.
+const MOST_RAILS: usize = 8;
+
+/// Has from one to [`MOST_RAILS`] rails.
+pub(crate) struct Bond(Vec<Box<dyn Device>>);
+
+impl Bond {
+    pub(crate) fn new(rails: Vec<Box<dyn Device>>) -> Result<Self> {
+        match rails.len() {
+            0 => Err(Error::new(ErrorKind::Unavailable, "it has no device on this host")),
+            1..=MOST_RAILS => Ok(Self(rails)),
+            count => Err(Error::new(
+                ErrorKind::Config,
+                format!("`interface` names {count} rails; name at most {MOST_RAILS}"),
+            )),
+        }
+    }
+}
+
+impl Device for Bond {
+    fn info(&self) -> DeviceInfo {
+        let descriptions: Vec<_> = self.0.iter().map(|rail| rail.info().description).collect();
+        DeviceInfo { description: descriptions.join(" and "), ..self.0[0].info() }
+    }
+
+    fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
+        let rails = self.0.iter_mut().map(|rail| rail.pair(id)).collect::<Result<_>>()?;
+        Ok(Box::new(BondedPair::new(rails)))
+    }
+
+    fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
+        self.0.iter_mut().try_for_each(|rail| rail.poll(active))
+    }
+
+    fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
+        self.0.iter_mut().try_for_each(|rail| rail.arm(sleep))
+    }
+
+    fn reaches(&self, locator: &[u8]) -> bool {
+        self.0[0].reaches(locator)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Register> {
+        self.0.iter_mut().all(|rail| rail.registrar().is_some()).then_some(self)
+    }
+}
+
+// SAFETY: the buffer holds every rail's, and lets nothing else reach the memory.
+unsafe impl Register for Bond {
+    fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>> {
+        let registrars = self.0.iter_mut().filter_map(|rail| rail.registrar());
+        let rails = registrars.map(|rail| rail.register(memory)).collect::<Result<_>>()?;
+        Ok(Box::new(BondedBuffer::new(memory.clone(), rails)?))
+    }
 }

@@ -10,7 +10,7 @@ use crate::ErrorKind;
 use crate::engine::Channel;
 
 /// Around every threshold that the suite or a built-in transport sets.
-const SIZES: [usize; 14] = [
+pub(super) const SIZES: [usize; 14] = [
     0,
     1,
     7,

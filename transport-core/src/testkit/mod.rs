@@ -4,6 +4,8 @@
 //! Like any test, these functions report a failure by panicking.
 
 #[doc(hidden)]
+pub mod allocations;
+#[doc(hidden)]
 pub mod messages;
 #[doc(hidden)]
 pub mod pairs;
@@ -99,6 +101,11 @@ macro_rules! conformance {
             a_dropped_pair_is_an_error_after_its_last_byte
             pairs_of_one_device_do_not_mix
         ]);
+        $crate::conformance!(@module allocations, allocations, super::conformance_subject(), [
+            messages_arrive_intact_whichever_side_is_allocated
+            a_sender_may_leave_as_soon_as_its_send_returns
+            nothing_touches_a_failed_calls_memory_and_the_pair_lives_on
+        ]);
         $crate::conformance!(@windows windows, super::conformance_subject());
         $crate::conformance!(@windows windows_in_small_frames, super::conformance_subject().with_thresholds(0, 4000));
         $crate::conformance!(@messages as_configured, super::conformance_subject());
@@ -122,6 +129,7 @@ macro_rules! conformance {
         $crate::conformance!(@module $module, windows, $subject, [
             a_signal_vouches_for_the_puts_before_it
             puts_need_no_call_on_their_target
+            a_window_may_be_dropped_while_a_peer_puts_into_it
             a_signal_wakes_a_sleeper
             a_put_out_of_bounds_is_an_error_on_both_sides
         ]);

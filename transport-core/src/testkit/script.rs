@@ -1,6 +1,7 @@
 //! A task that makes a list of transfers all at once, on buffers of its own.
 
 use std::any::Any;
+use std::ops::DerefMut;
 use std::time::Duration;
 
 use crate::Result;
@@ -12,7 +13,9 @@ struct Transfer {
     sends: bool,
     peer: usize,
     tag: u64,
-    bytes: Vec<u8>,
+    bytes: Box<dyn DerefMut<Target = [u8]> + Send>,
+    /// How many of them were received.
+    len: usize,
 }
 
 #[derive(Default)]
@@ -29,13 +32,38 @@ impl Script {
     }
 
     pub(super) fn send(mut self, peer: usize, tag: u64, bytes: Vec<u8>) -> Self {
-        self.transfers.push(Transfer { sends: true, peer, tag, bytes });
+        self.transfers.push(Transfer { sends: true, peer, tag, bytes: Box::new(bytes), len: 0 });
         self
     }
 
     pub(super) fn recv(mut self, peer: usize, tag: u64, len: usize) -> Self {
-        self.transfers.push(Transfer { sends: false, peer, tag, bytes: vec![0; len] });
+        self.transfers.push(Transfer {
+            sends: false,
+            peer,
+            tag,
+            bytes: Box::new(vec![0; len]),
+            len: 0,
+        });
         self
+    }
+
+    /// Moves the buffers of its sends, its receives or both into the library's memory.
+    pub(super) fn allocated(mut self, channel: &Channel, sends: bool, receives: bool) -> Self {
+        for transfer in self.transfers.iter_mut().filter(|t| if t.sends { sends } else { receives })
+        {
+            let mut allocation = channel.alloc(transfer.bytes.len()).expect("allocating");
+            allocation.copy_from_slice(&transfer.bytes);
+            transfer.bytes = Box::new(allocation);
+        }
+        self
+    }
+
+    pub(super) fn of(task: Box<dyn Task>) -> Self {
+        *(task as Box<dyn Any>).downcast().expect("a script")
+    }
+
+    pub(super) fn bytes(&mut self, transfer: usize) -> &mut [u8] {
+        &mut self.transfers[transfer].bytes
     }
 
     pub(super) fn work(self) -> Work {
@@ -49,20 +77,17 @@ impl Script {
 
     pub(super) fn received(finished: Finished) -> Result<Vec<Vec<u8>>> {
         finished.result?;
-        let script = (finished.task as Box<dyn Any>).downcast::<Self>().expect("a script");
-        Ok(script
-            .transfers
-            .into_iter()
-            .filter(|t| !t.sends)
-            .map(|transfer| transfer.bytes)
-            .collect())
+        let receives = Self::of(finished.task).transfers.into_iter().filter(|t| !t.sends);
+        Ok(receives.map(|receive| receive.bytes[..receive.len].to_vec()).collect())
     }
 }
 
 impl Task for Script {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if !std::mem::replace(&mut self.posted, true) {
-            for (index, Transfer { sends, peer, tag, bytes }) in self.transfers.iter().enumerate() {
+            for (index, Transfer { sends, peer, tag, bytes, .. }) in
+                self.transfers.iter().enumerate()
+            {
                 match sends {
                     true => io.send(index, *peer, *tag, bytes.len())?,
                     false => io.recv(index, Some(*peer), *tag, bytes.len())?,
@@ -86,6 +111,6 @@ impl Task for Script {
     }
 
     fn completed(&mut self, transfer: usize, _: usize, len: usize) {
-        self.transfers[transfer].bytes.truncate(len);
+        self.transfers[transfer].len = len;
     }
 }

@@ -8,7 +8,7 @@ use super::messages::ranks;
 use super::script::{LIMIT, Script};
 use super::{Subject, pattern};
 use crate::engine::{Call, Channel};
-use crate::{Allocation, ErrorKind, Window};
+use crate::{ErrorKind, Window};
 
 fn open(channel: &Channel, len: usize, limit: Duration) -> Window<u8> {
     let everyone = 0..channel.members().len();
@@ -18,8 +18,8 @@ fn open(channel: &Channel, len: usize, limit: Duration) -> Window<u8> {
     Window::open(channel.share().unwrap(), Call::default(), (len, 2), limit, meet).unwrap()
 }
 
-fn read(window: &Window<u8>, offset: usize, len: usize) -> Allocation<u8> {
-    let mut bytes = Allocation::new(len).unwrap();
+fn read(window: &Window<u8>, offset: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
     window.read(offset, &mut bytes).unwrap();
     bytes
 }
@@ -48,7 +48,7 @@ pub fn a_signal_vouches_for_the_puts_before_it(subject: &Subject) {
             window.write(3 * SLOT, &vec![0; len]).unwrap();
             for from in 0..3 {
                 assert_eq!(window.wait(from, 0, round).unwrap(), round);
-                assert!(*read(&window, from * SLOT, len) == bytes(from), "round {round}");
+                assert!(read(&window, from * SLOT, len) == bytes(from), "round {round}");
                 window.signal(from, 1, round).unwrap();
             }
             (0..3).for_each(|from| assert!(window.wait(from, 1, round).unwrap() >= round));
@@ -68,7 +68,23 @@ pub fn puts_need_no_call_on_their_target(subject: &Subject) {
         sent.transpose().unwrap();
         if me == 1 {
             assert_eq!(window.wait(0, 0, 1).unwrap(), 7);
-            assert!(*read(&window, 0, LEN) == bytes);
+            assert!(read(&window, 0, LEN) == bytes);
+        }
+    });
+}
+
+pub fn a_window_may_be_dropped_while_a_peer_puts_into_it(subject: &Subject) {
+    const LEN: usize = 400_000;
+    ranks(subject, 2, |me, channel| {
+        for round in 0..4 {
+            let mut window = open(&channel, LEN, LIMIT);
+            if me == round % 2 {
+                (0..8).try_for_each(|_| window.put(1 - me, 0, 0..LEN)).unwrap();
+                window.flush().unwrap();
+            }
+            drop(window);
+            let swap = Script::default().send(1 - me, 0, vec![7]).recv(1 - me, 0, 1);
+            assert_eq!(swap.run(&channel).unwrap(), [[7]]);
         }
     });
 }
@@ -102,6 +118,6 @@ pub fn a_put_out_of_bounds_is_an_error_on_both_sides(subject: &Subject) {
             error.to_string().contains("3 elements from 98 on, but the window has 100"),
             "{error}"
         );
-        assert_eq!(*read(&window, 98, 2), [0, 0]);
+        assert_eq!(read(&window, 98, 2), [0, 0]);
     });
 }

@@ -2,6 +2,7 @@
 
 use subtle::ConstantTimeEq;
 
+use super::direct::{Grant, Target, putter};
 use super::outbound::Stream;
 use super::stash::Arrival;
 use super::{CREDIT_BYTES, CREDIT_UNIT, Link, MAX_WAITING, Offer, cost, take};
@@ -96,6 +97,15 @@ impl Link {
         let Some(body) = &mut self.body else { return Ok(0) };
         let (left, done) = (body.left, body.header.payload as usize - body.left);
         let count = match &mut body.sink {
+            sink if body.kind == Kind::Placed => {
+                let landed = putter(pair)?.landed()?.saturating_sub(self.access.landed);
+                let count = landed.min(left as u64) as usize;
+                self.access.landed += count as u64;
+                if let Sink::Task(receive) = sink {
+                    receive.filled += count;
+                }
+                count
+            }
             Sink::Task(receive) => {
                 let task = &mut ledger.tasks[receive.owner.task].task;
                 let (transfer, offset) = (receive.owner.transfer, receive.filled);
@@ -137,15 +147,18 @@ impl Link {
             return Err(violation("back more credit than it was paid"));
         }
         match kind {
-            Kind::Hello | Kind::Offer => return Ok(Sink::Note(vec![0; header.payload as usize])),
+            Kind::Hello | Kind::Offer | Kind::Grant | Kind::Expose => {
+                return Ok(Sink::Note(vec![0; header.payload as usize]));
+            }
             Kind::Eager => return self.begin_eager(header, ledger),
-            Kind::Data => return self.begin_data(header, ledger),
+            Kind::Data | Kind::Placed => return self.begin_data(kind, header, ledger),
             Kind::Announce if self.stash.announcements == MAX_WAITING => {
                 return Err(violation(format!("over {MAX_WAITING} unmatched announcements")));
             }
             Kind::Announce => self.arrive(header, None, ledger),
-            Kind::Grant => self.granted(header, ledger)?,
             Kind::Put | Kind::Signal => return self.begin_put(kind, header, ledger),
+            Kind::Recall => self.obey_recall(header),
+            Kind::Recalled => self.recalled()?,
             Kind::Nudge => {}
             Kind::Bye => self.ended = true,
         }
@@ -165,7 +178,7 @@ impl Link {
         Ok(ledger.accept(self.peer, receive, header).map_or(Sink::Discard, Sink::Task))
     }
 
-    fn begin_data(&mut self, header: &Header, ledger: &mut Ledger) -> Result<Sink> {
+    fn begin_data(&mut self, kind: Kind, header: &Header, ledger: &mut Ledger) -> Result<Sink> {
         let named = |receive: &Receive| receive.granted && receive.ticket == header.tag;
         let receive = take(&mut self.filling, named)
             .or_else(|| ledger.accept(self.peer, take(&mut self.posted, named)?, header));
@@ -174,6 +187,9 @@ impl Link {
         let (payload, left) = (header.payload as usize, receive.len - receive.filled);
         if payload != left && (payload > left || payload == 0 || payload % GRAIN != 0) {
             return Err(violation(format!("{payload} bytes of a message that lacked {left}")));
+        }
+        if kind == Kind::Placed && !receive.exposed {
+            return Err(violation("word of a put that it had no leave to make"));
         }
         Ok(Sink::Task(receive))
     }
@@ -192,14 +208,16 @@ impl Link {
         }
     }
 
-    fn granted(&mut self, header: &Header, ledger: &mut Ledger) -> Result<()> {
-        let (label, ticket) = (header.label(), header.len);
+    fn granted(&mut self, header: &Header, note: &[u8], ledger: &mut Ledger) -> Result<()> {
+        let target = (!note.is_empty()).then(|| Target::decode(note)).transpose()?;
+        let target = target.map(|target| Box::new((target, header.stamp)));
+        let (label, grant) = (header.label(), Grant { ticket: header.len, target });
         if let Some((message, owner)) = take(&mut self.announced, |send| send.0.label() == label) {
-            self.outbound.push_stream(Stream::new(message, owner, ticket));
+            self.outbound.push_stream(Stream::new(message, owner, grant));
         } else if self.early_grants.len() == MAX_WAITING {
             return Err(violation(format!("over {MAX_WAITING} grants for messages not sent")));
         } else if ledger.admit(self.peer, header) {
-            self.early_grants.push_back((label, ticket));
+            self.early_grants.push_back((label, grant));
         }
         Ok(())
     }
@@ -213,6 +231,14 @@ impl Link {
             Sink::Note(proof) if body.kind == Kind::Hello => {
                 if !self.challenge.take().is_some_and(|due| due[..].ct_eq(&proof).into()) {
                     return Err(violation("no valid proof that it belongs to this job"));
+                }
+            }
+            Sink::Note(note) if body.kind == Kind::Grant => {
+                self.granted(&body.header, &note, ledger)?
+            }
+            Sink::Note(note) if body.kind == Kind::Expose => {
+                if !ledger.contexts.is_over(body.header.group) {
+                    self.exposed(&body.header, &note)?;
                 }
             }
             Sink::Note(key) => {
@@ -264,7 +290,7 @@ impl Link {
             ledger.deliver(&mut receive, payload);
             self.complete(receive, ledger);
         } else {
-            self.grant(&mut receive, arrival.header);
+            self.grant(&mut receive, arrival.header, ledger);
             self.filling.push_back(receive);
         }
     }

@@ -5,6 +5,7 @@
 //! read straight into its destination. Grants need no credit, so no group can block another.
 //! A collective grants a large message as it posts the receive, which hides the round trip.
 
+mod direct;
 mod inbound;
 mod loopback;
 mod outbound;
@@ -14,6 +15,8 @@ mod stash;
 
 use std::collections::VecDeque;
 
+pub(super) use self::direct::Recall;
+use self::direct::{Access, Grant, Target};
 use self::inbound::Body;
 pub(super) use self::loopback::Loopback;
 use self::outbound::{Outbound, Stream};
@@ -23,6 +26,7 @@ use self::stash::Stash;
 use super::context::GroupId;
 use super::frame::{GRAIN, HEADER, Header, Kind, Label, MAX_PAYLOAD};
 use super::ledger::{Ledger, Owner, Receive};
+use super::regions::Regions;
 use super::traffic::Counters;
 use crate::{Error, ErrorKind, Memory, Pair, Result};
 
@@ -80,7 +84,7 @@ pub(super) struct Link {
     /// Announced sends, oldest first.
     announced: VecDeque<(Header, Owner)>,
     /// Grants that came before their sends.
-    early_grants: VecDeque<(Label, u64)>,
+    early_grants: VecDeque<(Label, Grant)>,
 
     reader: Reader,
     body: Option<Body>,
@@ -92,12 +96,14 @@ pub(super) struct Link {
     filling: VecDeque<Receive>,
     stash: Stash,
 
+    access: Access,
     pub(super) offers: Vec<Offer>,
     pub(super) counters: Counters,
 }
 
 impl Link {
-    pub(super) fn new(peer: usize, limits: Limits) -> Self {
+    /// `regions` is the memory registered with the pair's device, if that can put.
+    pub(super) fn new(peer: usize, limits: Limits, regions: Option<Regions>) -> Self {
         Self {
             peer,
             limits,
@@ -113,6 +119,7 @@ impl Link {
             posted: VecDeque::with_capacity(ROOM),
             filling: VecDeque::with_capacity(ROOM),
             stash: Stash::new(),
+            access: Access::new(regions),
             offers: Vec::new(),
             counters: Counters::default(),
         }
@@ -140,8 +147,8 @@ impl Link {
         if self.limits.is_small(len) && cost(len) <= self.credit {
             self.credit -= cost(len);
             self.outbound.push_message(header.as_kind(Kind::Eager), owner);
-        } else if let Some((_, ticket)) = take(&mut self.early_grants, |g| g.0 == header.label()) {
-            self.outbound.push_stream(Stream::new(header, owner, ticket));
+        } else if let Some((_, grant)) = take(&mut self.early_grants, |g| g.0 == header.label()) {
+            self.outbound.push_stream(Stream::new(header, owner, grant));
         } else if self.announced.len() < MAX_WAITING {
             self.announced.push_back((header, owner));
             self.say(header.as_kind(Kind::Announce), Vec::new());
@@ -162,16 +169,21 @@ impl Link {
         }
         let large = header.is_collective() && !self.limits.is_small(receive.len);
         if large && self.posted.len() < MAX_WAITING {
-            self.grant(&mut receive, header);
+            self.grant(&mut receive, header, ledger);
         }
         self.posted.push_back(receive);
     }
 
-    fn grant(&mut self, receive: &mut Receive, mut header: Header) {
-        if !std::mem::replace(&mut receive.granted, true) {
-            header.len = receive.ticket;
-            self.say(header.as_kind(Kind::Grant), Vec::new());
+    fn grant(&mut self, receive: &mut Receive, mut header: Header, ledger: &mut Ledger) {
+        if std::mem::replace(&mut receive.granted, true) {
+            return;
         }
+        let target = self.access.regions.as_ref().and_then(|regions| {
+            let bytes = ledger.tasks[receive.owner.task].task.target(receive.owner.transfer)?;
+            Target::encode(regions, bytes.get(..receive.len)?)
+        });
+        (header.len, receive.exposed) = (receive.ticket, target.is_some());
+        self.say(header.as_kind(Kind::Grant), target.unwrap_or_default());
     }
 
     /// When the oldest message that would match `label` arrived, as a ticket.
@@ -186,10 +198,20 @@ impl Link {
 
     /// Writes what it can, and returns whether that was anything.
     pub(super) fn flush(&mut self, pair: &mut dyn Pair, ledger: &mut Ledger) -> Result<bool> {
-        self.spent -= self.outbound.prepare(self.limits.frame);
+        self.spent -= self.outbound.prepare(self.limits, &self.access, ledger);
         let written = self.outbound.write(pair, self.peer, ledger)?;
         self.counters.bytes_sent += written as u64;
-        Ok(written > 0)
+        let released = self.outbound.has_loans() && {
+            let released = direct::putter(pair)?.released()?;
+            self.outbound.release(released, self.peer, ledger)
+        };
+        Ok(written > 0 || released)
+    }
+
+    /// Completes the sends that were wholly written before the pair was dropped. The peer may have
+    /// received them and left before the device said so here.
+    pub(super) fn release_all(&mut self, ledger: &mut Ledger) {
+        self.outbound.release(u64::MAX, self.peer, ledger);
     }
 
     pub(super) fn has_output(&self) -> bool {
@@ -202,27 +224,32 @@ impl Link {
 
     /// The tasks that have a transfer here, some more than once.
     pub(super) fn tasks(&self) -> impl Iterator<Item = usize> {
-        let receives = self.posted.iter().chain(&self.filling);
-        let receives = receives.chain(self.body.as_ref().and_then(Body::receive));
         let sends = self.announced.iter().map(|&(_, owner)| owner).chain(self.outbound.owners());
-        receives.map(|receive| receive.owner).chain(sends).map(|owner| owner.task)
+        self.receives().map(|receive| receive.owner).chain(sends).map(|owner| owner.task)
     }
 
-    /// Forgets the transfers of `task`, leaving both streams whole for other groups.
-    pub(super) fn strike(&mut self, task: usize, ledger: &Ledger) {
+    fn receives(&self) -> impl Iterator<Item = &Receive> {
+        self.posted.iter().chain(&self.filling).chain(self.body.as_ref().and_then(Body::receive))
+    }
+
+    /// Forgets the transfers of `task`, leaving both streams whole for other groups. Returns
+    /// whether the device may still touch its memory.
+    pub(super) fn strike(&mut self, task: usize, ledger: &Ledger) -> bool {
+        let exposed = self.receives().any(|receive| receive.owner.task == task && receive.exposed);
         self.posted.retain(|receive| receive.owner.task != task);
         self.filling.retain(|receive| receive.owner.task != task);
         self.announced.retain(|(_, owner)| owner.task != task);
-        self.outbound.strike(task, ledger);
         if let Some(body) = &mut self.body {
             body.strike(task);
         }
+        self.outbound.strike(task, ledger) || exposed
     }
 
     /// Drops what the peer sent for a group that is over.
     pub(super) fn forget(&mut self, group: GroupId) {
         self.early_grants.retain(|(label, _)| label.group != group);
         self.offers.retain(|offer| offer.group != group);
+        self.access.windows.retain(|&(other, _), _| other != group);
         let credit = self.stash.forget(group);
         self.outbound.refund(credit);
     }

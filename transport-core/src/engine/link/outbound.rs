@@ -7,20 +7,31 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 
-use super::{CREDIT_BYTES, CREDIT_UNIT, Put, Puts, ROOM};
+use super::direct::{Access, Direct, Ends, Grant, Loans, Target};
+use super::{CREDIT_BYTES, CREDIT_UNIT, Limits, Put, Puts, ROOM};
+use crate::engine::context::GroupId;
 use crate::engine::frame::{HEADER, Header, Kind};
 use crate::engine::ledger::{Ledger, Owner};
 use crate::{Error, ErrorKind, Pair, Result};
 
 /// The most frames gathered into one write.
 const BATCH: usize = 8;
+const SHORTEST_DIRECT: usize = 2048;
 /// Credit goes back with any frame; this much is worth a frame of its own.
 const REFUND_ALONE: usize = CREDIT_BYTES / CREDIT_UNIT / 4;
 
 struct Frame {
     header: Header,
     payload: Payload,
-    from_stream: bool,
+    turn: Turn,
+}
+
+/// Which of the queue's sources a frame counts against.
+#[derive(Clone, Copy, PartialEq)]
+enum Turn {
+    Free,
+    Stream,
+    Put,
 }
 
 enum Payload {
@@ -32,24 +43,43 @@ enum Payload {
     },
     /// A piece of a put, and whether it is the last.
     Put(Box<(Put, bool)>),
+    /// Registered memory, which the device reads for itself.
+    Direct(Box<(Direct, Ends)>),
 }
 
 impl Frame {
+    /// What is copied into the stream after the header.
     fn payload<'a>(&'a self, ledger: &'a Ledger) -> &'a [u8] {
         match &self.payload {
             Payload::Owned(bytes) => bytes,
             Payload::Put(piece) => piece.0.bytes(),
+            Payload::Direct(_) => &[],
             Payload::Lent { owner, offset } => {
                 &ledger.source(*owner)[*offset..][..self.header.payload as usize]
             }
         }
     }
 
-    fn owner(&self) -> Option<Owner> {
+    fn ends(&self) -> Ends {
         match self.payload {
-            Payload::Owned(_) | Payload::Put(_) => None,
-            Payload::Lent { owner, .. } => Some(owner),
+            Payload::Lent { owner, offset } => Ends::piece(owner, offset, &self.header),
+            Payload::Put(ref piece) if piece.1 => Ends::Put,
+            Payload::Direct(ref direct) => direct.1,
+            Payload::Owned(_) | Payload::Put(_) => Ends::Nothing,
         }
+    }
+
+    /// The same frame, with a payload that is not copied.
+    fn direct(mut self, direct: Option<Direct>) -> Self {
+        let Some(direct) = direct else { return self };
+        let ends = self.ends();
+        if direct.target.is_some() {
+            self.header = self.header.as_kind(Kind::Placed);
+            if self.turn == Turn::Put {
+                self.header.tag = 0;
+            }
+        }
+        Self { payload: Payload::Direct(Box::new((direct, ends))), ..self }
     }
 }
 
@@ -58,12 +88,28 @@ pub(super) struct Stream {
     header: Header,
     owner: Owner,
     offset: usize,
+    target: Option<Target>,
 }
 
 impl Stream {
-    pub(super) fn new(mut header: Header, owner: Owner, ticket: u64) -> Self {
-        header.tag = ticket;
-        Self { header: header.as_kind(Kind::Data), owner, offset: 0 }
+    pub(super) fn new(mut header: Header, owner: Owner, grant: Grant) -> Self {
+        header.tag = grant.ticket;
+        let target = grant.target_for(&header);
+        Self { header: header.as_kind(Kind::Data), owner, offset: 0, target }
+    }
+
+    /// Cuts off the next frame.
+    fn next(&mut self, frame_size: usize, access: &Access, ledger: &Ledger) -> Frame {
+        let Self { mut header, owner, offset, .. } = *self;
+        let len = frame_size.min(header.len as usize - offset);
+        header.payload = len as u32;
+        self.offset += len;
+        let frame = Frame { header, payload: Payload::Lent { owner, offset }, turn: Turn::Stream };
+        let direct = access.regions.as_ref().filter(|_| len > 0).and_then(|regions| {
+            let target = self.target.as_ref().and_then(|target| target.part(offset, len));
+            Some(Direct { source: regions.find(frame.payload(ledger))?, target })
+        });
+        frame.direct(direct)
     }
 }
 
@@ -77,6 +123,7 @@ pub(super) struct Outbound {
     pub(super) puts: Puts,
     /// How many frames of puts the queue holds.
     putting: usize,
+    loans: Loans,
     /// Credit that is due to the peer.
     owed: usize,
 }
@@ -91,6 +138,7 @@ impl Outbound {
             streaming: false,
             puts: Puts::default(),
             putting: 0,
+            loans: Loans::default(),
             owed: 0,
         }
     }
@@ -99,7 +147,12 @@ impl Outbound {
         self.queue.is_empty()
             && self.streams.is_empty()
             && self.puts.is_empty()
+            && self.loans.is_empty()
             && self.owed < REFUND_ALONE
+    }
+
+    pub(super) fn has_loans(&self) -> bool {
+        !self.loans.is_empty()
     }
 
     pub(super) fn refund(&mut self, credit: usize) {
@@ -115,17 +168,13 @@ impl Outbound {
     pub(super) fn push_note(&mut self, mut header: Header, payload: Vec<u8>) {
         header.payload = payload.len() as u32;
         header.credit = 0;
-        self.queue.push_back(Frame {
-            header,
-            payload: Payload::Owned(payload),
-            from_stream: false,
-        });
+        self.queue.push_back(Frame { header, payload: Payload::Owned(payload), turn: Turn::Free });
     }
 
     pub(super) fn push_message(&mut self, mut header: Header, owner: Owner) {
         header.payload = header.len as u32;
         let payload = Payload::Lent { owner, offset: 0 };
-        self.queue.push_back(Frame { header, payload, from_stream: false });
+        self.queue.push_back(Frame { header, payload, turn: Turn::Free });
     }
 
     pub(super) fn push_stream(&mut self, stream: Stream) {
@@ -133,23 +182,18 @@ impl Outbound {
     }
 
     /// Tops the queue up before a write. Returns the credit that it thereby gave back.
-    pub(super) fn prepare(&mut self, frame_size: usize) -> usize {
+    pub(super) fn prepare(&mut self, limits: Limits, access: &Access, ledger: &Ledger) -> usize {
         if !self.streaming
             && let Some(mut stream) = self.streams.pop_front()
         {
-            let Stream { mut header, owner, offset } = stream;
-            let len = frame_size.min(header.len as usize - offset);
-            header.payload = len as u32;
-            let payload = Payload::Lent { owner, offset };
-            self.queue.push_back(Frame { header, payload, from_stream: true });
+            self.queue.push_back(stream.next(limits.frame, access, ledger));
             self.streaming = true;
-            stream.offset += len;
-            if stream.offset < header.len as usize {
+            if stream.offset < stream.header.len as usize {
                 self.streams.push_back(stream);
             }
         }
         if self.putting == 0 && !self.puts.is_empty() {
-            self.admit_puts(frame_size);
+            self.admit_puts(limits, access);
         }
         let begun = usize::from(self.written > 0);
         if self.owed >= REFUND_ALONE && self.queue.len() == begun {
@@ -162,21 +206,21 @@ impl Outbound {
         })
     }
 
-    fn admit_puts(&mut self, frame_size: usize) {
+    fn admit_puts(&mut self, limits: Limits, access: &Access) {
         let mut bytes = 0;
-        while bytes < frame_size
+        while bytes < limits.frame
             && self.putting < BATCH
-            && let Some(piece) = self.puts.next(frame_size)
+            && let Some(piece) = self.puts.next(limits.frame)
         {
-            let mut header = piece.0.header;
-            header.payload = piece.0.range.len() as u32;
-            bytes += piece.0.range.len();
+            let (mut header, len) = (piece.0.header, piece.0.range.len());
+            header.payload = len as u32;
+            bytes += len;
             self.putting += 1;
-            self.queue.push_back(Frame {
-                header,
-                payload: Payload::Put(Box::new(piece)),
-                from_stream: false,
-            });
+            // A short piece is quicker to copy, since it then shares one write with its header.
+            let direct = (len >= SHORTEST_DIRECT.min(limits.frame))
+                .then(|| access.for_put(&header, piece.0.bytes()));
+            let frame = Frame { header, payload: Payload::Put(Box::new(piece)), turn: Turn::Put };
+            self.queue.push_back(frame.direct(direct.flatten()));
         }
     }
 
@@ -187,6 +231,28 @@ impl Outbound {
         peer: usize,
         ledger: &mut Ledger,
     ) -> Result<usize> {
+        let (sent, offered) = match self.queue.front() {
+            Some(Frame { payload: Payload::Direct(direct), header, .. })
+                if self.written >= HEADER =>
+            {
+                let (done, len) = (self.written - HEADER, header.payload as usize);
+                (self.loans.lend(pair, &direct.0, (done, len))?, len - done)
+            }
+            Some(_) => self.gather(pair, ledger)?,
+            None => return Ok(0),
+        };
+        if sent > offered {
+            let message = format!("the transport claims to have sent {sent} of {offered} bytes");
+            return Err(Error::new(ErrorKind::Protocol, message));
+        }
+        self.written += sent;
+        self.retire(peer, ledger);
+        Ok(sent)
+    }
+
+    /// Offers the pair the first few frames, up to a direct payload. Returns the bytes taken, and
+    /// those offered.
+    fn gather(&self, pair: &mut dyn Pair, ledger: &Ledger) -> Result<(usize, usize)> {
         let mut slices = [IoSlice::new(&[]); 2 * BATCH];
         let (mut count, mut offered, mut skip) = (0, 0, self.written);
         for frame in self.queue.iter().take(BATCH) {
@@ -199,54 +265,78 @@ impl Outbound {
                     offered += unsent.len();
                 }
             }
+            if matches!(frame.payload, Payload::Direct(_)) {
+                break;
+            }
         }
-        if count == 0 {
-            return Ok(0);
-        }
-        let sent = pair.try_send(&slices[..count])?;
-        if sent > offered {
-            let message = format!("the transport claims to have sent {sent} of {offered} bytes");
-            return Err(Error::new(ErrorKind::Protocol, message));
-        }
-        self.written += sent;
-        self.retire(peer, ledger);
-        Ok(sent)
+        Ok((pair.try_send(&slices[..count])?, offered))
     }
 
     fn retire(&mut self, peer: usize, ledger: &mut Ledger) {
         while let Some(frame) = self.queue.front() {
-            let payload = frame.header.payload as usize;
-            let Some(rest) = self.written.checked_sub(HEADER + payload) else { break };
+            let len = HEADER + frame.header.payload as usize;
+            let Some(rest) = self.written.checked_sub(len) else { break };
             self.written = rest;
-            self.streaming &= !frame.from_stream;
-            match frame.payload {
-                Payload::Lent { owner, offset }
-                    if (offset + payload) as u64 == frame.header.len =>
-                {
-                    ledger.complete(owner, peer, offset + payload);
+            self.streaming &= frame.turn != Turn::Stream;
+            self.putting -= usize::from(frame.turn == Turn::Put);
+            match (&frame.payload, frame.ends()) {
+                (Payload::Direct(direct), ends) => {
+                    self.loans.push(ends, Some(direct.0.source.buffer.clone()));
                 }
-                Payload::Put(ref piece) => {
-                    self.putting -= 1;
-                    self.puts.written += u64::from(piece.1);
-                }
-                _ => {}
+                // Puts are counted, so they must end in order.
+                (_, Ends::Put) if self.has_loans() => self.loans.push(Ends::Put, None),
+                (_, ends) => self.end(ends, peer, ledger),
             }
             self.queue.pop_front();
         }
     }
 
-    pub(super) fn owners(&self) -> impl Iterator<Item = Owner> {
-        self.queue.iter().filter_map(Frame::owner).chain(self.streams.iter().map(|s| s.owner))
+    /// Ends the frames whose payloads are among the first `released` bytes lent. Returns whether
+    /// there were any.
+    pub(super) fn release(&mut self, released: u64, peer: usize, ledger: &mut Ledger) -> bool {
+        let mut any = false;
+        while let Some(ends) = self.loans.pop(released) {
+            self.end(ends, peer, ledger);
+            any = true;
+        }
+        any
     }
 
-    /// Detaches `task`. Its queued frames still leave, from copies: one may be half written, and
-    /// the others have spent credit that only the peer can give back.
-    pub(super) fn strike(&mut self, task: usize, ledger: &Ledger) {
+    #[inline]
+    fn end(&mut self, ends: Ends, peer: usize, ledger: &mut Ledger) {
+        match ends {
+            Ends::Piece(owner, Some(len)) => ledger.complete(owner, peer, len),
+            Ends::Put => self.puts.written += 1,
+            Ends::Piece(_, None) | Ends::Nothing => {}
+        }
+    }
+
+    pub(super) fn owners(&self) -> impl Iterator<Item = Owner> {
+        let frames = self.queue.iter().map(Frame::ends).chain(self.loans.ends());
+        frames.filter_map(Ends::owner).chain(self.streams.iter().map(|stream| stream.owner))
+    }
+
+    pub(super) fn forget_targets(&mut self, group: GroupId) {
+        let streams = self.streams.iter_mut().filter(|stream| stream.header.group == group);
+        streams.for_each(|stream| stream.target = None);
+    }
+
+    /// Detaches `task`. Its queued frames still leave: one may be half written, and the others have
+    /// spent credit that only the peer can give back. They leave from copies, unless they are
+    /// direct. Returns whether any is, or has been lent.
+    pub(super) fn strike(&mut self, task: usize, ledger: &Ledger) -> bool {
+        let owned = |ends: Ends| ends.owner().is_some_and(|owner| owner.task == task);
+        let mut lent = false;
         self.streams.retain(|stream| stream.owner.task != task);
-        for frame in &mut self.queue {
-            if frame.owner().is_some_and(|owner| owner.task == task) {
-                frame.payload = Payload::Owned(frame.payload(ledger).to_vec());
+        for frame in self.queue.iter_mut().filter(|frame| owned(frame.ends())) {
+            match &mut frame.payload {
+                Payload::Direct(direct) => (direct.1, lent) = (Ends::Nothing, true),
+                _ => frame.payload = Payload::Owned(frame.payload(ledger).to_vec()),
             }
         }
+        for ends in self.loans.ends_mut().filter(|ends| owned(**ends)) {
+            (*ends, lent) = (Ends::Nothing, true);
+        }
+        lent
     }
 }

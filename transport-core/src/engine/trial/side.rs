@@ -94,7 +94,7 @@ impl Side {
             outcome: None,
             estate: None,
         });
-        let mut link = Link::new(1, Limits::new(EAGER_LIMIT, FRAME_SIZE));
+        let mut link = Link::new(1, Limits::new(EAGER_LIMIT, FRAME_SIZE), None);
         link.greet(PROOF, PROOF);
         Self { link, ledger, task, pair: Script::new(seed) }
     }
@@ -115,7 +115,7 @@ impl Side {
         let (header, len) = (message.header(Kind::Eager), message.len);
         let (owner, label, ticket) =
             (self.enrol(vec![0; len]), header.label(), self.ledger.ticket());
-        let receive = Receive { owner, label, ticket, len, filled: 0, granted: false };
+        let receive = Receive::new(owner, label, ticket, len);
         self.link.receive(receive, header, &mut self.ledger);
     }
 

@@ -111,12 +111,17 @@ fn any_messages() -> impl Strategy<Value = Vec<Message>> {
 /// A frame that is well formed, so that it reaches the link's state, but is sent for no reason.
 fn any_frame() -> impl Strategy<Value = Vec<u8>> {
     use Kind::*;
-    let kind =
-        select(&[Eager, Announce, Announce, Grant, Grant, Data, Data, Nudge, Put, Signal][..]);
+    let kind = select(
+        &[
+            Eager, Announce, Announce, Grant, Grant, Data, Data, Nudge, Put, Signal, Placed,
+            Expose, Recall, Recalled,
+        ][..],
+    );
     let len = || select(&[0, 1, 5, 8, 64, 296, 300][..]);
     (kind, 0..12u64, any::<bool>(), len(), len()).prop_map(|(kind, tag, collective, len, piece)| {
         let payload = match kind {
-            Eager | Put => len,
+            Eager | Put | Placed | Expose => len,
+            Grant => piece.min(64),
             Data => len.min(piece),
             _ => 0,
         };

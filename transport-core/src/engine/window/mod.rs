@@ -49,7 +49,8 @@ impl<T> From<Range<usize>> for Payload<'_, T> {
 ///
 /// A signal is a 64-bit counter that starts at zero and only grows. Each rank has a set of them for
 /// every writer. A rank that sees a signal's value also sees all that its writer put into this
-/// window before. Where puts race with each other or with reads, the elements are unspecified.
+/// window before. Puts themselves may land in any order, even those of one writer. Where they race
+/// with each other or with reads, the elements are unspecified.
 ///
 /// An argument out of bounds fails the group. A wait that times out does not.
 pub struct Window<T> {
@@ -310,10 +311,11 @@ impl<T: Pod> Window<T> {
 impl<T> Drop for Window<T> {
     fn drop(&mut self) {
         let _ = self.channel.endpoint.driver.with(|engine| {
-            let window =
-                engine.ledger.contexts.open[self.channel.group].windows.remove(&self.number);
-            engine.ledger.emulated_windows -=
-                usize::from(window.is_some_and(|w| w.mesh.is_partial()));
+            let windows = &mut engine.ledger.contexts.open[self.channel.group].windows;
+            if let Some(window) = windows.remove(&self.number) {
+                engine.ledger.emulated_windows -= usize::from(window.mesh.is_partial());
+                window.close(&mut engine.links);
+            }
         });
     }
 }

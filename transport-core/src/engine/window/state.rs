@@ -1,17 +1,20 @@
 //! The engine's side of a window: its layout, and carrying out puts and signals.
 //!
 //! After the mesh's preamble come the signals, a few cache lines for each writer, and then the
-//! data. A peer that shares memory is written to directly, and any other is sent frames, which its
-//! engine applies.
+//! data. A peer that shares memory is written to directly. Any other is sent frames, which its
+//! engine applies, though where the transport can put, the data itself goes straight to its place.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::engine::context::Context;
 use crate::engine::frame::{Header, Kind, violation};
-use crate::engine::link::{Origin, Put};
+use crate::engine::link::{Origin, Put, Recall};
 use crate::engine::links::Links;
 use crate::engine::mesh::{LINE, Mapping, Mesh, PREAMBLE};
+use crate::engine::regions::Registration;
+use crate::engine::task::Activity;
 use crate::{Error, ErrorKind, Result};
 
 /// The data starts on a page, which suits any element type and any device.
@@ -32,6 +35,9 @@ pub(in crate::engine) struct WindowState {
     /// The bytes of signals that each writer has.
     stride: usize,
     data: Range<usize>,
+    registrations: Arc<[Registration]>,
+    /// The world's ranks that have leave to put into the data, and give the same in return.
+    putters: Vec<usize>,
 }
 
 impl WindowState {
@@ -56,13 +62,34 @@ impl WindowState {
         })?;
         let mut header = Header::new(Kind::Put);
         (header.group, header.tag) = (context.id, number);
-        Ok(Self {
-            mesh: Mesh::new(context, links, number, data.end)?,
-            header,
-            signals,
-            stride,
-            data,
-        })
+        let mesh = Mesh::new(context, links, number, data.end)?;
+        let mut putters = context.members.to_vec();
+        putters.retain(|&peer| len > 0 && links.puts_to(peer) && !links.shares_memory(peer));
+        let registrations = links.register(mesh.own().memory(), putters.iter().copied())?.into();
+        for &peer in &putters {
+            links.open(peer)?.expose(header, mesh.own().slice(data.clone()));
+        }
+        Ok(Self { mesh, header, signals, stride, data, registrations, putters })
+    }
+
+    /// Carries on swapping mappings and keys, and returns whether that is complete.
+    pub(super) fn settle(&mut self, links: &mut Links, activity: &mut Activity) -> Result<bool> {
+        if !self.mesh.settle(links, activity)? {
+            return Ok(false);
+        }
+        links.poll_soon = true;
+        let Header { group, tag: number, .. } = self.header;
+        let knows = |peer| links.get(peer).is_some_and(|link| link.knows_window(group, number));
+        let awaited = self.putters.iter().find(|&&peer| !knows(peer));
+        awaited.map_or(Ok(true), |&peer| activity.wait_for(peer, links))
+    }
+
+    /// Takes back the peers' leave to put. The memory lasts until they have all answered.
+    pub(super) fn close(self, links: &mut Links) {
+        for peer in self.putters {
+            let recall = Recall::Window(self.header.tag, self.registrations.clone());
+            links.recall(peer, self.header.group, recall);
+        }
     }
 
     /// The address of a part of this rank's data.

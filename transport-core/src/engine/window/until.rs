@@ -11,7 +11,7 @@ pub(super) struct Until {
 /// Ranks are the group's.
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
-    /// Every member that shares memory has been mapped.
+    /// Every member that shares memory has been mapped, and every key has come.
     Mapped,
     Signalled {
         from: usize,
@@ -34,7 +34,7 @@ impl Task for Until {
         let Some(window) = io.context.windows.get_mut(&self.window) else { return Ok(true) };
         let members = &io.context.members;
         let (rank, reached) = match self.goal {
-            Goal::Mapped => return window.mesh.settle(io.links, &mut io.activity),
+            Goal::Mapped => return window.settle(io.links, &mut io.activity),
             Goal::Signalled { from, signal, value } => {
                 (from, window.read_signal(from, signal) >= value)
             }

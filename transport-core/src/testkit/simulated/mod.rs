@@ -5,17 +5,23 @@
 //! so an engine that stops reading early stalls. A device with bytes on the way never sleeps: it
 //! moves the clock to them instead.
 
+mod puts;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::io::{IoSlice, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use fastrand::Rng;
 
+use self::puts::Puts;
 use crate::engine::mix;
-use crate::{Device, DeviceInfo, Error, ErrorKind, Lend, Pair, PairId, Result, Settings, Sleep};
+use crate::{
+    Device, DeviceInfo, Error, ErrorKind, Lend, Memory, Pair, PairId, Put, Register, Result,
+    Settings, Sleep,
+};
 
 /// A simulated network with a virtual clock. Clones are handles on the same one.
 ///
@@ -57,6 +63,8 @@ pub struct Injected {
     pub full_buffers: u64,
     /// Pieces lent in place.
     pub loans: u64,
+    /// Bytes that were put, and so passed through no stream.
+    pub bytes_put: u64,
 }
 
 struct State {
@@ -67,6 +75,10 @@ struct State {
     sleepers: Vec<Option<Arc<UnixStream>>>,
     /// By address. A dropped pair keeps its place, so that no address is used twice.
     ends: Vec<End>,
+    /// Whether devices register memory and put.
+    puts: bool,
+    /// By remote key.
+    buffers: Vec<Weak<Memory>>,
 }
 
 /// One side of a connection, and the direction that leads to it.
@@ -87,6 +99,7 @@ struct End {
     flights: VecDeque<(Duration, usize)>,
     /// Whether the writer has found the inbox full since it was last read.
     overflowed: bool,
+    puts: Puts,
 }
 
 /// The fixed properties of a direction, and when its wire is next free.
@@ -247,8 +260,15 @@ impl State {
 impl Network {
     /// A network with no devices yet, at time zero.
     pub fn new(seed: u64) -> Self {
-        let (now, injected, sleepers, ends) = Default::default();
-        Self(Arc::new(Mutex::new(State { seed, now, injected, sleepers, ends })))
+        let (now, injected, sleepers, ends, puts, buffers) = Default::default();
+        Self(Arc::new(Mutex::new(State { seed, now, injected, sleepers, ends, puts, buffers })))
+    }
+
+    /// Has its devices register memory and put, as RDMA cards do. Call it before opening any.
+    #[must_use]
+    pub fn with_puts(self) -> Self {
+        self.lock().puts = true;
+        self
     }
 
     /// Opens devices on this network. Pass it to [`Registry::with`](crate::Registry::with).
@@ -323,6 +343,7 @@ impl Device for SimulatedDevice {
             arrived: 0,
             flights: VecDeque::new(),
             overflowed: false,
+            puts: Puts::default(),
         });
         Ok(Box::new(SimulatedPair {
             network: self.network.clone(),
@@ -354,6 +375,11 @@ impl Device for SimulatedDevice {
             sleep.until_readable(&self.ear);
         }
         Ok(())
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Register> {
+        let puts = self.network.lock().puts;
+        puts.then_some(self)
     }
 }
 
@@ -398,6 +424,11 @@ impl Pair for SimulatedPair {
     fn lender(&mut self) -> Option<&mut dyn Lend> {
         self.lends.then_some(self)
     }
+
+    fn putter(&mut self) -> Option<&mut dyn Put> {
+        let puts = self.network.lock().puts;
+        puts.then_some(self)
+    }
 }
 
 impl Lend for SimulatedPair {
@@ -424,6 +455,7 @@ impl Drop for SimulatedPair {
         let mut state = self.network.lock();
         let end = &mut state.ends[self.end];
         (end.closed, end.inbox, end.flights) = (true, VecDeque::new(), VecDeque::new());
+        end.puts = Puts::default();
         if let Some(peer) = state.ends.iter().position(|end| end.peer == Some(self.end)) {
             state.stir(peer);
         }

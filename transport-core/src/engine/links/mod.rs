@@ -1,24 +1,28 @@
 //! The devices, and this rank's link to each peer. A pair is made when either side first needs it.
 
+mod memory;
+
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::context::GroupId;
 use super::frame::{Header, Kind};
 use super::ledger::Ledger;
 use super::link::{Limits, Link, Loopback, Put};
 use super::notice::Notice;
+use super::regions::Regions;
 use super::traffic::Traffic;
 use crate::auth::Key;
 use crate::control::Control;
 use crate::rendezvous::Members;
 use crate::topology::Topology;
-use crate::{Buffer, Device, Error, ErrorKind, Pair, PairId, Result, Settings, Sleep};
+use crate::{Device, Error, ErrorKind, Pair, PairId, Result, Settings, Sleep};
 
-/// An open device.
-struct Rail {
+/// The open device of one transport.
+struct Route {
     device: Box<dyn Device>,
     limits: Limits,
+    /// What is registered with it; `None` if it cannot put.
+    regions: Option<Regions>,
     /// Whether it has made a pair. Others are not polled.
     used: bool,
 }
@@ -52,7 +56,7 @@ pub(super) struct Links {
     pub(super) control: Arc<Control>,
     topology: Arc<Topology>,
     key: Key,
-    rails: Vec<Option<Rail>>,
+    routes: Vec<Option<Route>>,
     connections: Vec<Option<Box<Connection>>>,
     /// The peers that have a connection.
     pub(super) talked_to: Vec<usize>,
@@ -61,6 +65,8 @@ pub(super) struct Links {
     /// Peers that have said goodbye and have nothing left to read.
     pub(super) departed: Vec<usize>,
     pub(super) broken: Vec<Breakage>,
+    /// Peers that may still reach the memory of a call that has ended.
+    pub(super) debtors: Vec<usize>,
     readable: Vec<usize>,
     writable: Vec<usize>,
     active: Vec<PairId>,
@@ -81,12 +87,13 @@ impl Links {
         names: Members,
         key: Key,
     ) -> Self {
-        let rail = |device: Box<dyn Device>| {
+        let route = |mut device: Box<dyn Device>| {
             let info = device.info();
             let eager = settings.eager_limit().unwrap_or(info.eager_limit);
             let limits = Limits::new(eager, settings.frame_size().unwrap_or(info.frame_size));
             tracing::info!("opened {}, with {limits:?}", info.description);
-            Rail { device, limits, used: false }
+            let regions = device.registrar().map(|_| Regions::default());
+            Route { device, limits, regions, used: false }
         };
         let size = settings.size();
         Self {
@@ -96,12 +103,13 @@ impl Links {
             control,
             topology,
             key,
-            rails: devices.into_iter().map(|device| device.map(rail)).collect(),
+            routes: devices.into_iter().map(|device| device.map(route)).collect(),
             connections: (0..size).map(|_| None).collect(),
             talked_to: Vec::new(),
             gone: vec![None; size],
             departed: Vec::new(),
             broken: Vec::new(),
+            debtors: Vec::new(),
             readable: Vec::with_capacity(size),
             writable: Vec::with_capacity(size),
             active: Vec::with_capacity(2 * size),
@@ -154,16 +162,16 @@ impl Links {
     fn dial(&mut self, peer: usize) -> Result<Box<Connection>> {
         self.require(peer)?;
         let route = self.topology.route(self.me, peer);
-        let Some(rail) = route.and_then(|route| self.rails[route].as_mut()) else {
+        let Some(route) = route.and_then(|index| self.routes[index].as_mut()) else {
             let message = format!("no transport reaches {}", self.names.name(peer));
             return Err(Error::new(ErrorKind::Unavailable, message));
         };
-        let link = Link::new(peer, rail.limits);
+        let link = Link::new(peer, route.limits, route.regions.clone().filter(|_| peer != self.me));
         let (pair, published) = if peer == self.me {
             (Box::<Loopback>::default() as Box<dyn Pair>, None)
         } else {
-            let pair = rail.device.pair(PairId(peer));
-            rail.used = true;
+            let pair = route.device.pair(PairId(peer));
+            route.used = true;
             let pair = pair.map_err(|error| error.during(self.over(peer)))?;
             let (address, nonce) = (pair.address(), crate::auth::nonce()?);
             tracing::info!(
@@ -203,45 +211,6 @@ impl Links {
         Ok(())
     }
 
-    /// Lets `peer` map `buffer` as the group's buffer `number`, unless that must wait.
-    pub(super) fn offer(
-        &mut self,
-        peer: usize,
-        group: GroupId,
-        number: u64,
-        buffer: &dyn Buffer,
-    ) -> Result<bool> {
-        self.require(peer)?;
-        let connection = self.connection(peer)?;
-        let pair = connection.pair.as_mut().filter(|_| connection.published.is_none());
-        let Some(sharer) = pair.and_then(|pair| pair.sharer()) else { return Ok(false) };
-        match sharer.export(buffer) {
-            Ok(true) => {
-                let mut header = Header::new(Kind::Offer);
-                (header.group, header.tag) = (group, number);
-                connection.link.say(header, buffer.remote_key());
-                Ok(true)
-            }
-            Ok(false) => Ok(false),
-            Err(error) => {
-                self.break_off(peer, error);
-                Ok(false)
-            }
-        }
-    }
-
-    pub(super) fn shares_memory(&self, peer: usize) -> bool {
-        self.topology.shares_memory(self.me, peer)
-    }
-
-    /// Makes a buffer that the peers which share memory with this rank can map.
-    pub(super) fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Buffer>>> {
-        self.rails
-            .iter_mut()
-            .flatten()
-            .find_map(|rail| Some(rail.device.allocator()?.allocate(len)))
-    }
-
     fn mark_readable(&mut self, peer: usize) {
         if let Some(Some(connection)) = self.connections.get_mut(peer)
             && !std::mem::replace(&mut connection.readable, true)
@@ -261,8 +230,8 @@ impl Links {
     /// Asks the devices which pairs need attention.
     pub(super) fn poll(&mut self) -> Result<()> {
         self.poll_soon = false;
-        for rail in self.rails.iter_mut().flatten().filter(|rail| rail.used) {
-            rail.device.poll(&mut self.active)?;
+        for route in self.routes.iter_mut().flatten().filter(|route| route.used) {
+            route.device.poll(&mut self.active)?;
         }
         while let Some(PairId(peer)) = self.active.pop() {
             self.mark_readable(peer);
@@ -272,8 +241,8 @@ impl Links {
 
     pub(super) fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
         self.poll_soon = true;
-        let mut used = self.rails.iter_mut().flatten().filter(|rail| rail.used);
-        used.try_for_each(|rail| rail.device.arm(sleep))
+        let mut used = self.routes.iter_mut().flatten().filter(|route| route.used);
+        used.try_for_each(|route| route.device.arm(sleep))
     }
 
     /// Gives each readable link a turn. Returns whether anything arrived.
@@ -300,6 +269,9 @@ impl Links {
             }
             if connection.link.ended {
                 connection.pair = None;
+                connection.link.release_all(ledger);
+                self.close(peer);
+            } else if connection.busy {
                 self.review(peer);
             }
             match turn {
@@ -338,15 +310,20 @@ impl Links {
         progressed
     }
 
-    /// Brings the count of busy connections, and the list of departed peers, up to date.
+    /// Brings the count of busy connections, and the lists of departed peers and of debtors, up to date.
     fn review(&mut self, peer: usize) {
         let Some(connection) = &mut self.connections[peer] else { return };
         if connection.leaving && connection.pair.is_none() {
             connection.leaving = false;
             self.departed.push(peer);
         }
-        let busy =
-            connection.pair.is_some() && (connection.leaving || connection.link.has_output());
+        let Connection { link, pair, leaving, .. } = &**connection;
+        let recalling = link.is_recalling();
+        if recalling || !self.debtors.is_empty() {
+            self.debtors.retain(|&debtor| debtor != peer);
+            self.debtors.extend(link.holds_callers_memory().then_some(peer));
+        }
+        let busy = pair.is_some() && (*leaving || recalling || link.has_output());
         self.busy = self.busy + usize::from(busy) - usize::from(connection.busy);
         connection.busy = busy;
     }
@@ -362,6 +339,7 @@ impl Links {
     fn close(&mut self, peer: usize) {
         if let Some(connection) = &mut self.connections[peer] {
             connection.pair = None;
+            connection.link.disconnected();
         }
         self.review(peer);
     }
@@ -404,7 +382,7 @@ impl Links {
         for peer in self.talked_to.clone() {
             self.close(peer);
         }
-        self.rails.fill_with(|| None);
+        self.routes.fill_with(|| None);
     }
 
     pub(super) fn traffic(&self) -> Vec<Traffic> {

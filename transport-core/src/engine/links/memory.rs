@@ -1,0 +1,104 @@
+//! Memory that peers can reach: making it, letting them at it, and taking it back.
+
+use std::time::Duration;
+
+use super::Links;
+use crate::engine::context::GroupId;
+use crate::engine::frame::{Header, Kind};
+use crate::engine::link::Recall;
+use crate::engine::notice::Notice;
+use crate::engine::regions::Registration;
+use crate::{Buffer, Error, ErrorKind, Memory, Result};
+
+impl Links {
+    /// Lets `peer` map `buffer` as the group's buffer `number`, unless that must wait.
+    pub(in crate::engine) fn offer(
+        &mut self,
+        peer: usize,
+        group: GroupId,
+        number: u64,
+        buffer: &dyn Buffer,
+    ) -> Result<bool> {
+        self.require(peer)?;
+        let connection = self.connection(peer)?;
+        let pair = connection.pair.as_mut().filter(|_| connection.published.is_none());
+        let Some(sharer) = pair.and_then(|pair| pair.sharer()) else { return Ok(false) };
+        match sharer.export(buffer) {
+            Ok(true) => {
+                let mut header = Header::new(Kind::Offer);
+                (header.group, header.tag) = (group, number);
+                connection.link.say(header, buffer.remote_key());
+                Ok(true)
+            }
+            Ok(false) => Ok(false),
+            Err(error) => {
+                self.break_off(peer, error);
+                Ok(false)
+            }
+        }
+    }
+
+    pub(in crate::engine) fn shares_memory(&self, peer: usize) -> bool {
+        self.topology.shares_memory(self.me, peer)
+    }
+
+    /// Makes a buffer that the peers which share memory with this rank can map.
+    pub(in crate::engine) fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Buffer>>> {
+        self.routes
+            .iter_mut()
+            .flatten()
+            .find_map(|route| Some(route.device.allocator()?.allocate(len)))
+    }
+
+    /// Whether this rank and `peer` can put into each other's registered memory.
+    pub(in crate::engine) fn puts_to(&self, peer: usize) -> bool {
+        let route = self.topology.route(self.me, peer).filter(|_| peer != self.me);
+        route.and_then(|route| self.routes[route].as_ref()).is_some_and(|r| r.regions.is_some())
+    }
+
+    /// Registers `memory` with each device that can put, and leads to one of `peers`.
+    pub(in crate::engine) fn register(
+        &mut self,
+        memory: &Memory,
+        peers: impl Iterator<Item = usize>,
+    ) -> Result<Vec<Registration>> {
+        let mut wanted = vec![false; self.routes.len()];
+        let others = peers.filter(|&peer| peer != self.me && !memory.is_empty());
+        others.filter_map(|peer| self.topology.route(self.me, peer)).for_each(|r| wanted[r] = true);
+        let routes = self.routes.iter_mut().zip(wanted).filter(|&(_, wanted)| wanted);
+        let registrations = routes.filter_map(|(route, _)| {
+            let route = route.as_mut()?;
+            let (regions, registrar) = (route.regions.as_ref()?, route.device.registrar()?);
+            Some(registrar.register(memory).map(|buffer| regions.insert(buffer)))
+        });
+        registrations.collect()
+    }
+
+    /// Takes back the leave that `peer` had to put, unless the pair is gone anyway.
+    pub(in crate::engine) fn recall(&mut self, peer: usize, group: GroupId, recall: Recall) {
+        if let Ok(connection) = self.connection(peer)
+            && connection.pair.is_some()
+        {
+            connection.link.recall(group, recall);
+            self.tell(peer, &Notice::Recall);
+            self.review(peer);
+        }
+    }
+
+    pub(in crate::engine) fn expect_recall(&mut self, peer: usize) {
+        if let Some(link) = self.get_mut(peer) {
+            link.expect_recall();
+            self.review(peer);
+        }
+    }
+
+    /// Drops the pair of one peer that has not answered a recall `within` its time.
+    pub(in crate::engine) fn write_off_debtor(&mut self, within: Duration) -> bool {
+        let message = format!(
+            "a call failed, and the peer did not confirm within {within:?} that it had stopped \
+             writing to the call's memory; check that it is running"
+        );
+        let debtor = self.debtors.pop();
+        debtor.map(|peer| self.break_off(peer, Error::new(ErrorKind::Timeout, message))).is_some()
+    }
+}
