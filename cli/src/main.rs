@@ -1,6 +1,7 @@
 //! The `tenon` command.
 
 mod bench;
+mod doctor;
 mod launch;
 mod plan;
 mod run;
@@ -18,6 +19,7 @@ enum Command {
     Run(run::Args),
     Bench(bench::Args),
     Plan(plan::Args),
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -25,6 +27,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Plan(args) => plan::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         report(format_args!("{error:#}"));

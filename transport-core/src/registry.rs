@@ -65,6 +65,19 @@ impl Registry {
         self.factories.keys().map(String::as_str)
     }
 
+    /// Opens and closes the transport `name`, and returns what its device says of itself.
+    #[doc(hidden)]
+    pub fn describe(&self, name: &str, settings: &Settings) -> Result<String> {
+        let open = self.factories.get(name).ok_or_else(|| self.missing(name))?;
+        Ok(open(settings)?.info().description)
+    }
+
+    /// Fails as `connect` would, if the transports that `settings` lists cannot be opened.
+    #[doc(hidden)]
+    pub fn check(&self, settings: &Settings) -> Result<()> {
+        self.open(settings).map(drop)
+    }
+
     /// Opens the transports that `settings` lists. At least one of them has a device.
     pub(crate) fn open(&self, settings: &Settings) -> Result<Vec<Candidate>> {
         let names = settings.transports().iter().flat_map(|name| match name.as_str() {

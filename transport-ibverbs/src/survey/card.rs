@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Port, Tree};
 
-const CARDS: &str = "/sys/class/infiniband";
+pub(super) const CARDS: &str = "/sys/class/infiniband";
 const DEVICE_FILES: &str = "/sys/class/infiniband_verbs";
 /// The kernel's number for an iWARP card, whose connections only librdmacm can make.
 const IWARP: u8 = 4;
@@ -102,7 +102,7 @@ impl Card {
                 card.names("device/net").into_iter().filter(on_port).collect()
             }
         };
-        let port = |&number: &u8| Port::read(&card, &name, number, iwarp, interfaces_of(number));
+        let port = |&number: &u8| Port::read(tree, &name, number, iwarp, interfaces_of(number));
         let ports = numbers.iter().map(port).collect();
 
         let files = tree.under(DEVICE_FILES);

@@ -47,7 +47,7 @@ impl Libibverbs {
         Ok(Self { path, abi, config: config.into(), folders, tree: tree.clone() })
     }
 
-    /// The file of every provider that it is told to load and can find.
+    /// The name and file of every provider that it is told to load and can find.
     pub fn providers(&self) -> Vec<(String, String)> {
         let found = |entry: String| Some((provider_name(&entry).into(), self.file(&entry)?));
         self.entries().into_iter().filter_map(found).collect()

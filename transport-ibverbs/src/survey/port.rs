@@ -5,7 +5,11 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use super::card::CARDS;
 use super::{Tree, unavailable};
+
+/// What the kernel leaves free in an Ethernet frame for RoCE's headers and checksum.
+const ROCE_HEADERS: u32 = 96;
 
 /// How a port's packets travel. Two ports can talk only if theirs is the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,6 +90,8 @@ pub struct Port {
     pub link_layer: LinkLayer,
     /// Its rate in Gb/s, or 0 if unknown.
     pub rate: f64,
+    /// On RoCE, the largest payload of a packet. sysfs does not give it for InfiniBand.
+    pub mtu: Option<u32>,
     /// Its address on InfiniBand, once a subnet manager has given it one.
     pub lid: Option<u32>,
     /// The entries of its GID table that this network namespace can see.
@@ -96,13 +102,13 @@ pub struct Port {
 
 impl Port {
     pub(super) fn read(
-        card: &Tree,
+        tree: &Tree,
         name: &str,
         number: u8,
         iwarp: bool,
         interfaces: Vec<String>,
     ) -> Self {
-        let port = card.under(&format!("ports/{number}"));
+        let port = tree.under(&format!("{CARDS}/{name}/ports/{number}"));
         // The file reads "4: ACTIVE".
         let state = port.text("state").and_then(|s| Some(s.split_once(": ")?.1.to_lowercase()));
         let link_layer = match port.text("link_layer").as_deref() {
@@ -110,6 +116,9 @@ impl Port {
             Some("Ethernet") if !iwarp => LinkLayer::Ethernet,
             _ => LinkLayer::Other,
         };
+        let frame = interfaces.first().filter(|_| link_layer == LinkLayer::Ethernet);
+        let frame = frame.and_then(|name| tree.value(&format!("/sys/class/net/{name}/mtu")));
+        let fits = |mtu: &u32| Some(mtu + ROCE_HEADERS) <= frame;
         let indices = port.names("gids").into_iter().flat_map(|index| index.parse());
         Self {
             card: name.into(),
@@ -117,6 +126,7 @@ impl Port {
             state: state.unwrap_or_else(|| "unknown".into()),
             link_layer,
             rate: port.value("rate").unwrap_or(0.0),
+            mtu: [4096, 2048, 1024, 512, 256].into_iter().find(fits),
             lid: port.hex("lid").filter(|lid| !matches!(lid, 0 | 0xffff)),
             gids: indices.filter_map(|index| Gid::read(&port, index)).collect(),
             interfaces,

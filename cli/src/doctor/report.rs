@@ -1,0 +1,53 @@
+//! What the doctor finds, and its two forms.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+use tenon::Error;
+
+pub(super) struct Section {
+    pub title: &'static str,
+    pub findings: Vec<Finding>,
+}
+
+/// One thing on the host: a row of the text, and an object of the JSON.
+pub(super) struct Finding {
+    label: String,
+    text: String,
+    fields: Value,
+    problem: Option<String>,
+}
+
+impl Finding {
+    /// `fields` is a JSON object. Scripts read it, so a field keeps its name and meaning for good.
+    pub(super) fn new(kind: &str, label: &str, text: String, mut fields: Value) -> Self {
+        fields["kind"] = json!(kind);
+        fields["problem"] = Value::Null;
+        Self { label: label.into(), text, fields, problem: None }
+    }
+
+    /// Adds the cause and the remedy of what is wrong with it, if anything is.
+    pub(super) fn with_problem(mut self, problem: Option<&Error>) -> Self {
+        self.problem = problem.map(Error::to_string);
+        self.fields["problem"] = json!(self.problem);
+        self
+    }
+}
+
+pub(super) fn print(out: &mut impl Write, sections: &[Section], json: bool) -> io::Result<()> {
+    let mut findings = sections.iter().flat_map(|section| &section.findings);
+    if json {
+        return findings.try_for_each(|finding| writeln!(out, "{}", finding.fields));
+    }
+    let width = findings.map(|finding| finding.label.len()).max().unwrap_or(0);
+    for (index, Section { title, findings }) in sections.iter().enumerate() {
+        writeln!(out, "{}{title}", if index == 0 { "" } else { "\n" })?;
+        for Finding { label, text, problem, .. } in findings {
+            writeln!(out, "  {label:width$}  {text}")?;
+            if let Some(problem) = problem {
+                writeln!(out, "  {:width$}  ! {problem}", "")?;
+            }
+        }
+    }
+    Ok(())
+}

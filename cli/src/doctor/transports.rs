@@ -1,0 +1,18 @@
+//! Opens each transport, as a rank would, and closes it again.
+
+use serde_json::json;
+use tenon_transport_core::Settings;
+
+use super::report::{Finding, Section};
+
+pub(super) fn section(settings: &Settings) -> Section {
+    let registry = tenon::registry();
+    let finding = |name| {
+        let opened = registry.describe(name, settings);
+        let text = opened.as_ref().map_or("not usable".into(), |what| format!("usable: {what}"));
+        let fields =
+            json!({"name": name, "usable": opened.is_ok(), "description": opened.as_ref().ok()});
+        Finding::new("transport", name, text, fields).with_problem(opened.as_ref().err())
+    };
+    Section { title: "Transports", findings: registry.names().map(finding).collect() }
+}

@@ -1,0 +1,94 @@
+//! `tenon doctor`, on this host and on made-up ones.
+
+#![cfg(target_os = "linux")]
+
+mod common;
+#[path = "../../transport-ibverbs/tests/made_up/mod.rs"]
+mod made_up;
+
+use common::{assert_fails, rows, text};
+use made_up::{DEBIAN, Machine};
+use serde_json::{Value, json};
+
+fn doctor(machine: &Machine) -> String {
+    format!("doctor --root {}", machine.root().display())
+}
+
+fn find<'a>(rows: &'a [Value], kind: &str, name: &str) -> &'a Value {
+    rows.iter().find(|row| row["kind"] == kind && row["name"] == name).unwrap()
+}
+
+#[test]
+fn it_shows_the_chosen_interface_and_opens_the_transports() {
+    let rows = rows("doctor");
+    let loopback = find(&rows, "interface", "lo");
+    assert_eq!(loopback["chosen"], true);
+    assert_eq!(loopback["reason"], "the `interface` setting names it");
+    assert_eq!(find(&rows, "transport", "tcp")["usable"], true);
+    assert!(rows.iter().all(|row| row.get("problem").is_some()));
+}
+
+#[test]
+fn it_fails_where_a_job_would() {
+    assert_fails("doctor --interface no-such-card", "no interface `no-such-card`");
+    assert_fails("doctor --transport pigeon", "there is no transport \"pigeon\"");
+}
+
+#[test]
+fn it_names_each_cards_vendor_port_and_gid() {
+    let machine = Machine::of_three_vendors();
+    machine.write("/sys/class/net/eth2/mtu", "1500");
+    let expected = "\
+RDMA
+  libibverbs     /usr/lib/x86_64-linux-gnu/libibverbs.so.1, ABI 65, providers: bnxt_re ionic mlx5
+  locked memory  unlimited
+  bnxt_re0       NVIDIA ConnectX, PCI 15b3:1021, driver mlx5_core, NUMA node 0
+  bnxt_re0:1     active, InfiniBand, 400 Gb/s, LID 42, GID 0 (fe80::a088:c203:1:2)
+  ionic_0        Broadcom Thor2, PCI 14e4:1760, driver bnxt_en, NUMA node 0
+  ionic_0:1      active, Ethernet, 400 Gb/s, MTU 4096, GID 5 (192.0.2.1, RoCE v2 on eth1)
+  mlx5_0         AMD AINIC, PCI 1dd8:1002, driver ionic, NUMA node 1
+  mlx5_0:1       active, Ethernet, 400 Gb/s, MTU 1024, GID 5 (2001:db8::2, RoCE v2 on eth2)
+  rails          mlx5_0:1 (GID 5), because the `interface` setting names an interface on it
+";
+    assert_eq!(text(&format!("{} --interface eth2", doctor(&machine))), expected);
+}
+
+#[test]
+fn the_json_fields_stay_as_they_are() {
+    let rows = rows(&doctor(&Machine::of_three_vendors()));
+    let expected = json!([
+        {"kind": "libibverbs", "path": format!("{DEBIAN}/libibverbs.so.1"), "abi": 65,
+         "providers": ["bnxt_re", "ionic", "mlx5"], "problem": null},
+        {"kind": "locked_memory", "limit_bytes": null, "exempt": false, "problem": null},
+        {"kind": "card", "name": "ionic_0", "vendor": "broadcom", "pci_id": "14e4:1760",
+         "driver": "bnxt_en", "numa_node": 0,
+         "provider": format!("{DEBIAN}/libibverbs/libbnxt_re-rdmav65.so"), "problem": null},
+        {"kind": "port", "card": "ionic_0", "port": 1, "state": "active", "link_layer": "ethernet",
+         "rate_gbit_s": 400.0, "mtu": 4096, "lid": null, "interfaces": ["eth1"], "gid_index": 5,
+         "gid": "192.0.2.1", "problem": null},
+        {"kind": "rails", "rails": [{"card": "bnxt_re0", "port": 1, "gid_index": 0}],
+         "reason": "it is the best port", "problem": null},
+    ]);
+    assert_eq!(json!([0, 1, 4, 5, 8].map(|index| &rows[index])), expected);
+}
+
+#[test]
+fn each_fault_of_a_container_is_reported_once_with_its_remedy() {
+    let check = |fault: &dyn Fn(&Machine) -> &Machine, kind: &str, words: &str| {
+        let machine = Machine::of_three_vendors();
+        let command = doctor(fault(&machine));
+        let mut rows = rows(&command);
+        rows.retain(|row| !row["problem"].is_null());
+        let [row] = &rows[..] else { panic!("{words}: {rows:?}") };
+        let problem = row["problem"].as_str().unwrap();
+        assert!(row["kind"] == kind && problem.contains(words), "{row}");
+        assert!(text(&command).contains(&format!("  ! {problem}\n")));
+    };
+    let ionic = |abi| format!("{DEBIAN}/libibverbs/libionic-rdmav{abi}.so");
+    check(&|m| m.remove("/dev/infiniband/uverbs1"), "card", "--device /dev/infiniband");
+    check(&|m| m.locked_memory("8388608"), "locked_memory", "--ulimit memlock=-1");
+    check(&|m| m.remove(&format!("{DEBIAN}/libibverbs.so.1")), "libibverbs", "install rdma-core");
+    check(&|m| m.remove(&ionic(65)), "card", "libionic-rdmav65.so is missing");
+    check(&|m| m.remove(&ionic(65)).write(&ionic(34), ""), "card", "built for another libibverbs");
+    check(&|m| m.set("mlx5_0:1", "state", "1: DOWN"), "port", "port mlx5_0:1 is down");
+}
