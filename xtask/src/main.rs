@@ -3,10 +3,12 @@
 mod case;
 mod cliffs;
 mod compare;
+mod install;
 mod page;
 mod peer;
 mod plot;
 mod process;
+mod rdma;
 mod results;
 mod soak;
 mod statistics;
@@ -25,6 +27,7 @@ enum Chore {
     Compare(compare::Args),
     Cliffs(cliffs::Args),
     Soak(soak::Args),
+    Rdma(rdma::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -33,5 +36,6 @@ fn main() -> anyhow::Result<()> {
         Chore::Compare(args) => compare::run(&args),
         Chore::Cliffs(args) => cliffs::run(&args),
         Chore::Soak(args) => soak::run(&args),
+        Chore::Rdma(args) => rdma::run(&args),
     }
 }

@@ -1,10 +1,11 @@
 //! Running other programs, always under a time limit.
 
-use std::io::{Read, Seek};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use wait_timeout::ChildExt;
 
@@ -42,6 +43,35 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
         Some(status) => bail!("{command:?} failed with {status}"),
         None => bail!("{command:?} ran out of time"),
     }
+}
+
+/// Like [`run`], but returns the standard output instead of showing it.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let stdout = tempfile::tempfile()?;
+    run(command.stdout(stdout.try_clone()?))?;
+    contents(stdout)
+}
+
+/// Like [`run`], and also returns the standard output.
+pub(crate) fn watch(mut command: Command) -> Result<String> {
+    let (reader, writer) = io::pipe()?;
+    let echo = thread::spawn(|| {
+        let lines = BufReader::new(reader).split(b'\n').map_while(Result::ok);
+        let lines = lines.map(|line| format!("{}\n", String::from_utf8_lossy(&line)));
+        lines.inspect(|line| print!("{line}")).collect()
+    });
+    let status = finish(command.stdout(writer), CHORE_LIMIT)?.context("ran out of time")?;
+    // It holds the pipe open.
+    drop(command);
+    let output = echo.join().ok().context("cannot show the output")?;
+    ensure!(status.success(), "{status}");
+    Ok(output)
+}
+
+/// What a quick question printed, if it succeeded.
+pub(crate) fn answer(command: &mut Command) -> Option<String> {
+    let captured = capture(command, Duration::from_secs(60)).ok()?;
+    captured.check().is_ok().then_some(captured.stdout)
 }
 
 /// Runs `command` for at most `limit`, and keeps whatever it printed by then.

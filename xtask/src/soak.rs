@@ -1,9 +1,7 @@
 //! `cargo xtask soak`. The program is a crate of its own, so that other chores need not build Tenon.
 
-use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -18,7 +16,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut cargo = workspace::cargo();
     cargo.args(["run", "--quiet", "--package", "soak", "--manifest-path"]);
     cargo.arg(workspace::path("Cargo.toml")).arg("--").args(&args.arguments);
     Err(cargo.exec()).context("cannot start cargo")

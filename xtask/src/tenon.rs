@@ -1,6 +1,5 @@
 //! Building the `tenon` command, and measuring with it.
 
-use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -28,7 +27,7 @@ pub(crate) struct Row {
 
 impl Tenon {
     pub(crate) fn build() -> Result<Self> {
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        let mut cargo = workspace::cargo();
         cargo.args(["build", "--release", "--package", "tenon-cli", "--manifest-path"]);
         process::run(cargo.arg(workspace::path("Cargo.toml")))?;
         Ok(Self(workspace::target()?.join("release/tenon")))

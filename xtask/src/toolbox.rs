@@ -1,13 +1,12 @@
 //! Installing the peers, building their drivers, and saying which versions they are.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::{process, workspace};
+use crate::{install, process, workspace};
 
 const GLOO_PACKAGE: &str = "libgloo-dev";
 const CONDA_PACKAGES: [&str; 4] = ["python=3.12", "pytorch-cpu", "openmpi", "numpy"];
@@ -22,18 +21,15 @@ pub(crate) struct Toolbox {
 impl Toolbox {
     pub(crate) fn prepare() -> Result<Self> {
         let toolbox = Self::locate()?;
-        install_gloo()?;
+        install::debian(&[GLOO_PACKAGE])?;
         toolbox.install_conda()?;
         toolbox.build()?;
         Ok(toolbox)
     }
 
     fn locate() -> Result<Self> {
-        let cache =
-            env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
         Ok(Self {
-            environment: cache.context("set HOME or XDG_CACHE_HOME")?.join("tenon/peers"),
+            environment: install::cache("peers")?,
             drivers: workspace::target()?.join("peers"),
         })
     }
@@ -53,7 +49,7 @@ impl Toolbox {
         let model =
             cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
         let model = model.map_or(env::consts::ARCH, |(_, model)| model.trim());
-        let gloo = answer(Command::new("dpkg-query").args(["-Wf", "${Version}", GLOO_PACKAGE]));
+        let gloo = install::debian_version(GLOO_PACKAGE);
         let [mpi, torch, gloo] =
             [self.conda_version("openmpi"), self.conda_version("pytorch"), gloo]
                 .map(|version| version.unwrap_or("of unknown version".into()));
@@ -62,10 +58,7 @@ impl Toolbox {
 
     fn install_conda(&self) -> Result<()> {
         if ["openmpi", "pytorch"].iter().any(|package| self.conda_version(package).is_none()) {
-            let mut micromamba = Command::new("micromamba");
-            micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]);
-            process::run(micromamba.arg(&self.environment).args(CONDA_PACKAGES))
-                .context("cannot install Open MPI and PyTorch, which takes micromamba on PATH")?;
+            install::conda(&self.environment, &CONDA_PACKAGES)?;
         }
         Ok(())
     }
@@ -83,13 +76,8 @@ impl Toolbox {
         compile(&mut Command::new("cc"), "bare_loop.c", &[])
     }
 
-    /// Conda records each package in a file called `NAME-VERSION-BUILD.json`.
     fn conda_version(&self, package: &str) -> Option<String> {
-        fs::read_dir(self.environment.join("conda-meta")).ok()?.flatten().find_map(|entry| {
-            let file = entry.file_name();
-            let (name, version) = file.to_str()?.rsplit_once('-')?.0.rsplit_once('-')?;
-            (name == package).then(|| version.to_owned())
-        })
+        install::conda_version(&self.environment, package)
     }
 }
 
@@ -100,20 +88,7 @@ pub(crate) fn conda_programs() -> Result<PathBuf> {
     Ok(toolbox.environment.join("bin"))
 }
 
-fn install_gloo() -> Result<()> {
-    if !Path::new("/usr/include/gloo/allreduce.h").exists() {
-        process::run(Command::new("apt-get").args(["install", "--yes", GLOO_PACKAGE]))
-            .with_context(|| format!("Gloo is missing; install {GLOO_PACKAGE} as root"))?;
-    }
-    Ok(())
-}
-
 /// How many CPUs this program and its children may use.
 pub(crate) fn cpus() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
-}
-
-fn answer(command: &mut Command) -> Option<String> {
-    let captured = process::capture(command, Duration::from_secs(10)).ok()?;
-    captured.check().is_ok().then_some(captured.stdout)
 }

@@ -1,0 +1,80 @@
+//! Getting packages from Debian and conda-forge. Nothing is fetched that is already there.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::process;
+
+/// Where to keep something that is too large for the checkout, or that checkouts can share.
+pub(crate) fn cache(name: &str) -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(cache.context("set HOME or XDG_CACHE_HOME")?.join("tenon").join(name))
+}
+
+pub(crate) fn debian(packages: &[&str]) -> Result<()> {
+    let missing: Vec<_> = packages.iter().filter(|name| debian_version(name).is_none()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let install = ["install", "--yes", "--no-install-recommends"];
+    process::run(apt_as_root().arg("update"))
+        .and_then(|()| process::run(apt_as_root().args(install).args(&missing)))
+        .with_context(|| format!("cannot install Debian's {missing:?}, which takes root or sudo"))
+}
+
+/// The version of a package that is installed.
+pub(crate) fn debian_version(package: &str) -> Option<String> {
+    let format = "${db:Status-Status} ${Version}\n";
+    let answer = process::answer(Command::new("dpkg-query").args(["-Wf", format, package]))?;
+    answer.lines().find_map(|line| line.strip_prefix("installed ")).map(str::to_owned)
+}
+
+/// Makes `folder` of the files in the kernel that a metapackage stands for, without installing it.
+pub(crate) fn unpack_kernel(metapackage: &str, folder: &Path) -> Result<()> {
+    if folder.exists() {
+        return Ok(());
+    }
+    // Mirrors drop a kernel once it has a successor.
+    process::run(apt_as_root().arg("update"))?;
+    let mut depends = Command::new("apt-cache");
+    let depends = process::answer(depends.args(["depends", metapackage])).unwrap_or_default();
+    let package = depends
+        .split_whitespace()
+        .find(|&word| word.starts_with("linux-image-") && word != metapackage)
+        .with_context(|| format!("apt has no {metapackage}; add Debian 12's security archive"))?;
+
+    let parent = folder.parent().context("the kernel needs a folder of its own")?;
+    fs::create_dir_all(parent)?;
+    let work = tempfile::tempdir_in(parent)?;
+    let script = r#"apt-get download "$1" && dpkg --extract ./*.deb files"#;
+    process::run(Command::new("sh").args(["-c", script, "sh", package]).current_dir(&work))?;
+    Ok(fs::rename(work.path().join("files"), folder)?)
+}
+
+fn apt_as_root() -> Command {
+    let mut command =
+        Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"]);
+    command
+}
+
+/// Makes a conda environment, in place of any that is there.
+pub(crate) fn conda(environment: &Path, packages: &[&str]) -> Result<()> {
+    let mut micromamba = Command::new("micromamba");
+    micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]);
+    process::run(micromamba.arg(environment).args(packages))
+        .with_context(|| format!("cannot install {packages:?}, which takes micromamba on PATH"))
+}
+
+/// Conda records each package in a file called `NAME-VERSION-BUILD.json`.
+pub(crate) fn conda_version(environment: &Path, package: &str) -> Option<String> {
+    fs::read_dir(environment.join("conda-meta")).ok()?.flatten().find_map(|entry| {
+        let file = entry.file_name();
+        let (name, version) = file.to_str()?.rsplit_once('-')?.0.rsplit_once('-')?;
+        (name == package).then(|| version.to_owned())
+    })
+}

@@ -1,0 +1,73 @@
+//! Building what the guest runs, and finding where Cargo put it.
+//!
+//! The packages and features are those of `cargo test --workspace`, so neither build spoils the
+//! other.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::{install, process, workspace};
+
+const CROSSCHECK: &str = "transport-ibverbs/crosscheck";
+/// What the build scripts of `rdma-sys` and `ibverbs` need.
+const CROSSCHECK_PACKAGES: [&str; 10] = [
+    "cmake",
+    "libclang-14-dev",
+    "libclang-common-14-dev",
+    "libibverbs-dev",
+    "libnl-3-dev",
+    "libnl-route-3-dev",
+    "librdmacm-dev",
+    "make",
+    "pkg-config",
+    "python3",
+];
+
+/// A line of Cargo's output that tells of a program.
+#[derive(Deserialize)]
+struct Artifact {
+    manifest_path: PathBuf,
+    executable: PathBuf,
+    profile: Profile,
+}
+
+#[derive(Deserialize)]
+struct Profile {
+    test: bool,
+}
+
+/// The test programs of the package in `folder`, among those that Cargo's `targets` options select.
+pub(super) fn tests(folder: &str, targets: &str) -> Result<Vec<PathBuf>> {
+    Ok(select(build("", &format!("--workspace {targets}"))?, folder, true))
+}
+
+pub(super) fn tenon() -> Result<PathBuf> {
+    // Cargo builds a package's programs along with any of its integration tests.
+    select(build("", "--workspace --test bench")?, "cli", false)
+        .pop()
+        .context("no `tenon` was built")
+}
+
+pub(super) fn crosscheck() -> Result<Vec<PathBuf>> {
+    install::debian(&CROSSCHECK_PACKAGES)?;
+    Ok(select(build(CROSSCHECK, "--tests")?, CROSSCHECK, true))
+}
+
+fn build(folder: &str, options: &str) -> Result<Vec<Artifact>> {
+    let mut cargo = workspace::cargo();
+    cargo.args(["test", "--no-run", "--quiet", "--message-format=json-render-diagnostics"]);
+    cargo.args(options.split_whitespace()).current_dir(workspace::path(folder));
+    let messages = process::output(&mut cargo)?;
+    Ok(messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
+}
+
+fn select(artifacts: Vec<Artifact>, folder: &str, test: bool) -> Vec<PathBuf> {
+    let manifest = workspace::path(folder).join("Cargo.toml");
+    let wanted = |built: &Artifact| built.manifest_path == manifest && built.profile.test == test;
+    let mut programs: Vec<_> =
+        artifacts.into_iter().filter(wanted).map(|built| built.executable).collect();
+    programs.sort();
+    programs
+}

@@ -1,0 +1,149 @@
+//! What is run in the guest, and what counts as passing. No step passes by doing nothing.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use super::binaries;
+use super::guest::{DEVICES, Guest};
+use crate::install;
+
+pub(super) struct Step {
+    pub(super) name: &'static str,
+    /// Takes a filter on the names of tests, which may be empty.
+    pub(super) run: fn(&Guest, &str) -> Result<()>,
+}
+
+#[rustfmt::skip]
+pub(super) const STEPS: &[Step] = &[
+    Step { name: "transport", run: |guest, only| ignored(guest, only, "transport-ibverbs", "--tests") },
+    Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
+    Step { name: "bench", run: |guest, _| bench(guest, "all-reduce -n 2", "ibverbs") },
+    Step { name: "doctor", run: |guest, _| doctor(guest) },
+    Step { name: "new-rdma-core", run: conformance_on_new_rdma_core },
+    Step { name: "crosscheck", run: crosscheck },
+];
+
+/// A release with providers for NVIDIA's, Broadcom's and AMD's cards, which Debian 12's is not.
+const NEW_RDMA_CORE: &str = "65";
+
+/// Runs programs one after another. Their tests take turns too, as they share two devices.
+const RUN_TESTS: &str = r#"
+    which=$1 filter=$2
+    shift 2
+    for program; do "$program" "$which" --test-threads=1 "$filter"; done
+"#;
+
+/// Runs the ignored tests of the package in `folder`.
+fn ignored(guest: &Guest, filter: &str, folder: &str, targets: &str) -> Result<()> {
+    let programs = binaries::tests(folder, targets)?;
+    some_passed(&guest.script(RUN_TESTS, arguments(&["--ignored", filter], &programs))?)
+}
+
+fn crosscheck(guest: &Guest, filter: &str) -> Result<()> {
+    let programs = binaries::crosscheck()?;
+    some_passed(&guest.script(RUN_TESTS, arguments(&["--include-ignored", filter], &programs))?)
+}
+
+fn conformance_on_new_rdma_core(guest: &Guest, filter: &str) -> Result<()> {
+    let environment = install::cache("rdma-core")?;
+    let version = install::conda_version(&environment, "rdma-core").unwrap_or_default();
+    if version.split('.').next() != Some(NEW_RDMA_CORE) {
+        install::conda(&environment, &[&format!("rdma-core={NEW_RDMA_CORE}")])?;
+    }
+    let libraries = environment.join("lib");
+    let programs = binaries::tests("transport-ibverbs", "--test conformance")?;
+    // The dynamic linker is the witness of which libraries ran.
+    let script = format!(
+        r#"libraries=$1
+        shift
+        (export LD_LIBRARY_PATH=$libraries LD_DEBUG=libs LD_DEBUG_OUTPUT=$TMPDIR/linker; {RUN_TESTS})
+        grep -Eho 'calling init: .*/lib(ibverbs\.|rxe)[^/]*$' "$TMPDIR"/linker.* | sort -u"#
+    );
+    let words = [libraries.as_os_str(), "--ignored".as_ref(), filter.as_ref()];
+    let output = guest.script(&script, arguments(&words, &programs))?;
+    some_passed(&output)?;
+    loaded_only_from(&libraries, &output)
+}
+
+fn bench(guest: &Guest, options: &str, transport: &str) -> Result<()> {
+    let device = DEVICES[0];
+    let script =
+        format!(r#""$1" bench {options} --transport {transport} --interface {device} --json"#);
+    all_right(&guest.script(&script, [binaries::tenon()?])?, transport)
+}
+
+fn doctor(guest: &Guest) -> Result<()> {
+    let output = guest.script(r#""$1" doctor"#, [binaries::tenon()?])?;
+    for device in DEVICES {
+        ensure!(output.contains(device), "`tenon doctor` does not list {device}");
+    }
+    Ok(())
+}
+
+fn arguments<'a, W: AsRef<OsStr>>(
+    words: &'a [W],
+    programs: &'a [PathBuf],
+) -> impl Iterator<Item = &'a OsStr> {
+    words.iter().map(W::as_ref).chain(programs.iter().map(|program| program.as_os_str()))
+}
+
+fn some_passed(output: &str) -> Result<()> {
+    let mut results = output.lines().filter_map(|line| line.strip_prefix("test result: ok. "));
+    ensure!(results.any(|result| !result.starts_with("0 passed")), "no test ran");
+    Ok(())
+}
+
+fn loaded_only_from(folder: &Path, output: &str) -> Result<()> {
+    let loaded = output.lines().filter_map(|line| line.strip_prefix("calling init: "));
+    let loaded: Vec<_> = loaded.map(Path::new).collect();
+    let provider = format!("librxe-rdmav{NEW_RDMA_CORE}.so");
+    ensure!(
+        loaded.iter().all(|path| path.starts_with(folder))
+            && loaded.iter().any(|path| path.ends_with(&provider)),
+        "the tests should have run on rdma-core {NEW_RDMA_CORE}, but loaded {loaded:?}"
+    );
+    Ok(())
+}
+
+fn all_right(rows: &str, transport: &str) -> Result<()> {
+    ensure!(!rows.is_empty(), "nothing was measured");
+    for line in rows.lines() {
+        let row: Value = serde_json::from_str(line)?;
+        ensure!(row["transport"] == transport, "this did not run over {transport}: {line}");
+        ensure!(row["wrong"] == 0, "this has wrong elements: {line}");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_that_ran_no_test_fails() {
+        let none = "test result: ok. 0 passed; 0 failed\n";
+        assert!(some_passed("").is_err() && some_passed(none).is_err());
+        some_passed(&format!("{none}test result: ok. 10 passed; 0 failed\n")).unwrap();
+    }
+
+    #[test]
+    fn a_run_that_touched_the_systems_rdma_core_does_not_count_for_the_new_one() {
+        let check = |output: &str| loaded_only_from(Path::new("/new"), output);
+        let new = "calling init: /new/libibverbs/librxe-rdmav65.so\n";
+        check(new).unwrap();
+        check("").unwrap_err();
+        check(&format!("{new}calling init: /lib/libibverbs.so.1\n")).unwrap_err();
+    }
+
+    #[test]
+    fn a_benchmark_must_be_right_and_over_the_transport_that_was_asked_for() {
+        all_right(r#"{"transport":"ibverbs","wrong":0}"#, "ibverbs").unwrap();
+        for rows in ["", r#"{"transport":"tcp","wrong":0}"#, r#"{"transport":"ibverbs","wrong":1}"#]
+        {
+            all_right(rows, "ibverbs").unwrap_err();
+        }
+    }
+}
