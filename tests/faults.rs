@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use common::processes::{Job, as_rank, await_release, report};
-use common::{WIRES, assert_error};
+use common::{WIRES, assert_blames, assert_error};
 use tenon::{Error, ErrorKind, Group, Op, Source};
 
 const SIZE: usize = 4;
@@ -25,12 +25,6 @@ fn work(world: &mut Group) -> Error {
         }
     }
     panic!("the fault never came");
-}
-
-#[track_caller]
-fn assert_blames(error: &Error, kind: ErrorKind, rank: usize) {
-    assert_error(error, kind, &[&format!("rank {rank} (")]);
-    assert_eq!(error.ranks(), [rank], "{error}");
 }
 
 /// Sends `signal` to `victim` once all ranks are ready, and returns how long it took until the

@@ -6,6 +6,7 @@ mod listeners;
 pub(crate) mod network;
 pub(crate) mod processes;
 pub(crate) mod programs;
+pub(crate) mod reference;
 
 use tenon::{Config, Error, ErrorKind, Group};
 use tenon_transport_core::testkit;
@@ -63,4 +64,11 @@ pub(crate) fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
     for word in words {
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
+}
+
+/// Checks that an error names `rank`, and no other, as at fault.
+#[track_caller]
+pub(crate) fn assert_blames(error: &Error, kind: ErrorKind, rank: usize) {
+    assert_error(error, kind, &[&format!("rank {rank} (")]);
+    assert_eq!(error.ranks(), [rank], "{error}");
 }
