@@ -82,5 +82,7 @@ pub fn registry() -> Registry {
     let registry = registry.with_rails("tcp", tenon_transport_tcp::TcpDevice::open);
     #[cfg(all(feature = "shm", target_os = "linux"))]
     let registry = registry.with("shm", tenon_transport_shm::ShmDevice::open);
+    #[cfg(all(feature = "ibverbs", target_os = "linux"))]
+    let registry = registry.with_rails("ibverbs", tenon_transport_ibverbs::IbverbsDevice::open);
     registry
 }

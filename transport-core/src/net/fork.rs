@@ -82,7 +82,7 @@ impl<S: AsRawFd> Drop for ForkSafe<S> {
 
 /// Differs from every value that it had in an ancestor of this process.
 #[inline]
-pub(crate) fn forks() -> u64 {
+pub fn forks() -> u64 {
     install_handlers();
     FORKS.load(Ordering::Relaxed)
 }

@@ -14,7 +14,8 @@ use std::time::Instant;
 pub(crate) use choice::own_addresses;
 pub(crate) use connection::{Connection, Frame};
 pub use fork::ForkSafe;
-pub(crate) use fork::forks;
+#[doc(hidden)]
+pub use fork::forks;
 pub use interface::Interface;
 use socket2::{Domain, Socket, Type};
 pub use switchboard::{Line, Switchboard};

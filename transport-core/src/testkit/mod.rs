@@ -77,7 +77,8 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 /// Defines the tests of the conformance suite, for the [`Subject`] that an expression makes.
 ///
 /// The tests of messages run three times: as configured, with thresholds of a few bytes, and with
-/// eager sends off, so that small messages take the paths of large ones.
+/// eager sends off, so that small messages take the paths of large ones. Attributes after the
+/// subject go on every test, as in `conformance!(subject, #[ignore = "needs a pigeon"])`.
 ///
 /// ```
 /// # use tenon_transport_core::{Device, Result, Settings};
@@ -90,30 +91,33 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 /// ```
 #[macro_export]
 macro_rules! conformance {
-    ($subject:expr) => {
+    ($subject:expr $(, $(#[$attribute:meta])*)?) => {
+        $crate::conformance!(@all [$($(#[$attribute])*)?] $subject);
+    };
+    (@all $attributes:tt $subject:expr) => {
         #[cfg(test)]
         fn conformance_subject() -> $crate::testkit::Subject {
             $subject
         }
-        $crate::conformance!(@module pairs, pairs, super::conformance_subject(), [
+        $crate::conformance!(@module $attributes pairs, pairs, super::conformance_subject(), [
             bytes_arrive_in_order_whichever_side_connects_first
             a_full_pair_takes_more_once_it_is_read
             a_dropped_pair_is_an_error_after_its_last_byte
             pairs_of_one_device_do_not_mix
         ]);
-        $crate::conformance!(@module allocations, allocations, super::conformance_subject(), [
+        $crate::conformance!(@module $attributes allocations, allocations, super::conformance_subject(), [
             messages_arrive_intact_whichever_side_is_allocated
             a_sender_may_leave_as_soon_as_its_send_returns
             nothing_touches_a_failed_calls_memory_and_the_pair_lives_on
         ]);
-        $crate::conformance!(@windows windows, super::conformance_subject());
-        $crate::conformance!(@windows windows_in_small_frames, super::conformance_subject().with_thresholds(0, 4000));
-        $crate::conformance!(@messages as_configured, super::conformance_subject());
-        $crate::conformance!(@messages tiny_thresholds, super::conformance_subject().with_thresholds(16, 200));
-        $crate::conformance!(@messages eager_sends_off, super::conformance_subject().with_thresholds(0, 64 << 10));
+        $crate::conformance!(@windows $attributes windows, super::conformance_subject());
+        $crate::conformance!(@windows $attributes windows_in_small_frames, super::conformance_subject().with_thresholds(0, 4000));
+        $crate::conformance!(@messages $attributes as_configured, super::conformance_subject());
+        $crate::conformance!(@messages $attributes tiny_thresholds, super::conformance_subject().with_thresholds(16, 200));
+        $crate::conformance!(@messages $attributes eager_sends_off, super::conformance_subject().with_thresholds(0, 64 << 10));
     };
-    (@messages $module:ident, $subject:expr) => {
-        $crate::conformance!(@module $module, messages, $subject, [
+    (@messages $attributes:tt $module:ident, $subject:expr) => {
+        $crate::conformance!(@module $attributes $module, messages, $subject, [
             messages_of_every_size_arrive_intact
             pieces_for_a_reduction_never_split_an_element
             tags_match_out_of_order_and_each_keeps_its_order
@@ -125,8 +129,8 @@ macro_rules! conformance {
             an_abort_ends_a_transfer_half_way
         ]);
     };
-    (@windows $module:ident, $subject:expr) => {
-        $crate::conformance!(@module $module, windows, $subject, [
+    (@windows $attributes:tt $module:ident, $subject:expr) => {
+        $crate::conformance!(@module $attributes $module, windows, $subject, [
             a_signal_vouches_for_the_puts_before_it
             puts_need_no_call_on_their_target
             a_window_may_be_dropped_while_a_peer_puts_into_it
@@ -134,13 +138,17 @@ macro_rules! conformance {
             a_put_out_of_bounds_is_an_error_on_both_sides
         ]);
     };
-    (@module $module:ident, $suite:ident, $subject:expr, [$($check:ident)*]) => {
+    (@module $attributes:tt $module:ident, $suite:ident, $subject:expr, [$($check:ident)*]) => {
         #[cfg(test)]
         mod $module {
-            $(#[test]
-            fn $check() {
-                $crate::testkit::$suite::$check(&$subject);
-            })*
+            $($crate::conformance!(@test $attributes $suite, $check, $subject);)*
+        }
+    };
+    (@test [$($attribute:tt)*] $suite:ident, $check:ident, $subject:expr) => {
+        #[test]
+        $($attribute)*
+        fn $check() {
+            $crate::testkit::$suite::$check(&$subject);
         }
     };
 }

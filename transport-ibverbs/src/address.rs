@@ -1,0 +1,109 @@
+//! What one side tells the other: how to connect to it, and how to reach one of its buffers.
+//! Whatever comes from a peer is checked here, before the card sees it.
+
+use std::net::Ipv6Addr;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use crate::flow::RING;
+use crate::sys::{IBV_MTU_256, IBV_MTU_4096};
+use crate::verbs::{Endpoint, Path, Region, Route};
+
+/// The numbers of queue pairs and packets have 24 bits.
+pub(crate) const NUMBERS: u32 = 1 << 24;
+
+/// A buffer, as a peer's writes name it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Target {
+    pub address: u64,
+    pub len: u64,
+    pub key: u32,
+}
+
+impl Target {
+    /// The first `len` bytes of `region`.
+    pub(crate) fn new(region: &Region, len: usize) -> Self {
+        Self { address: region.address(), len: len as u64, key: region.remote_key() }
+    }
+
+    /// At most 25 bytes.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+
+    /// Decodes a remote key, and checks that its buffer has `len` bytes at `offset`.
+    pub(crate) fn decode(bytes: &[u8], offset: usize, len: usize) -> Result<Self> {
+        let this = decode(bytes).filter(Self::is_valid).ok_or_else(|| malformed("remote key"))?;
+        if offset.checked_add(len).is_none_or(|end| end as u64 > this.len) {
+            let size = this.len;
+            let message = format!("cannot put {len} bytes at {offset} in a buffer of {size}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        Ok(this)
+    }
+
+    fn is_valid(&self) -> bool {
+        self.address.checked_add(self.len).is_some()
+    }
+}
+
+/// One side of a connection.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub endpoint: Endpoint,
+    pub ethernet: bool,
+    pub mtu: u32,
+    pub ring: Target,
+    /// The queue pair and key of its [`Door`](crate::door::Door).
+    pub door: (u32, u32),
+}
+
+impl Address {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        decode(bytes).filter(Self::is_valid).ok_or_else(|| malformed("address"))
+    }
+
+    fn is_valid(&self) -> bool {
+        [self.endpoint.qpn, self.endpoint.psn, self.door.0].iter().all(|&number| number < NUMBERS)
+            && (IBV_MTU_256..=IBV_MTU_4096).contains(&self.mtu)
+            && self.ring.len == RING as u64
+            && self.ring.is_valid()
+    }
+
+    /// The way from this side to `remote`.
+    pub(crate) fn path_to(&self, remote: &Self, route: Route) -> Result<Path> {
+        let (here, there) = (self.network(), remote.network());
+        if here != there {
+            let message = format!(
+                "this port is on {here} and the peer's on {there}; choose ports of one kind with \
+                 `interface` and `gid_index`"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        // A LID means something only within a subnet, which the first half of a GID names.
+        let global = self.ethernet || self.endpoint.gid[..8] != remote.endpoint.gid[..8];
+        Ok(Path { route, remote: remote.endpoint, global, mtu: self.mtu.min(remote.mtu) })
+    }
+
+    fn network(&self) -> &'static str {
+        match Ipv6Addr::from(self.endpoint.gid).to_ipv4_mapped() {
+            _ if !self.ethernet => "InfiniBand",
+            Some(_) => "RoCE over IPv4",
+            None => "RoCE over IPv6",
+        }
+    }
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::take_from_bytes(bytes).ok().and_then(|(value, rest)| rest.is_empty().then_some(value))
+}
+
+fn malformed(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("the peer's ibverbs {what} is malformed"))
+}

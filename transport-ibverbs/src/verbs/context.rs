@@ -1,0 +1,203 @@
+//! An opened device, and its protection domains.
+
+use std::ffi::c_uint;
+use std::fmt::Display;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bytemuck::Zeroable;
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use super::library::Symbols;
+use super::{Handle, Library, check, never_block};
+use crate::survey::locked_memory_error;
+use crate::sys::*;
+
+/// An opened device. Its descriptor is readable when it has an [`Event`].
+#[derive(Debug)]
+pub struct Context {
+    handle: Handle<ibv_context>,
+    library: &'static Library,
+    name: String,
+}
+
+/// What a port is like at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    /// Whether it can carry traffic.
+    pub active: bool,
+    /// RoCE rather than InfiniBand.
+    pub ethernet: bool,
+    /// Its address on InfiniBand.
+    pub lid: u16,
+    /// The active MTU, as one of `IBV_MTU_*`.
+    pub mtu: c_uint,
+    /// The most bytes that one request may move.
+    pub max_message: usize,
+}
+
+/// A failure that the completions of a queue pair may never show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The port of this number has gone down.
+    PortDown(u8),
+    /// The device, or one of its completion queues, is beyond use.
+    Fatal,
+}
+
+impl Context {
+    /// # Safety
+    /// `device` must be an entry of a live list.
+    pub(super) unsafe fn open(
+        library: &'static Library,
+        device: *mut ibv_device,
+        name: &str,
+    ) -> io::Result<Arc<Self>> {
+        let symbols = &library.symbols;
+        // SAFETY: the caller vouches for `device`, and the context is new.
+        let handle =
+            unsafe { Handle::new((symbols.ibv_open_device)(device), symbols.ibv_close_device) }?;
+        let context = Self { handle, library, name: name.into() };
+        // SAFETY: the descriptor is open for as long as the context.
+        never_block(unsafe { BorrowedFd::borrow_raw(context.as_raw_fd()) })?;
+        Ok(Arc::new(context))
+    }
+
+    /// The device's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The library that opened it.
+    pub fn library(&self) -> &'static Library {
+        self.library
+    }
+
+    /// The C object, for a vendor's own calls.
+    pub fn as_ptr(&self) -> *mut ibv_context {
+        self.handle.as_ptr()
+    }
+
+    /// The device's identity and limits.
+    pub fn attributes(&self) -> Result<ibv_device_attr> {
+        let mut attributes = ibv_device_attr::zeroed();
+        // SAFETY: the context is live, and the struct has the header's size.
+        check(unsafe { (self.symbols().ibv_query_device)(self.as_ptr(), &mut attributes) })
+            .map_err(|error| self.error("query the device", error))?;
+        Ok(attributes)
+    }
+
+    /// Asks after a port. They are numbered from 1.
+    pub fn port(&self, number: u8) -> Result<Port> {
+        // The exported call fills in only the fields of its day, and expects the rest to be zero.
+        let mut room = [ibv_port_attr::zeroed(); 4];
+        // SAFETY: the context is live, and there is room for the struct however it has grown.
+        check(unsafe { (self.symbols().ibv_query_port)(self.as_ptr(), number, room.as_mut_ptr()) })
+            .map_err(|error| self.error(format_args!("query port {number}"), error))?;
+        let [port, ..] = room;
+        Ok(Port {
+            active: port.state == IBV_PORT_ACTIVE,
+            ethernet: port.link_layer == IBV_LINK_LAYER_ETHERNET,
+            lid: port.lid,
+            mtu: port.active_mtu,
+            max_message: port.max_msg_sz as usize,
+        })
+    }
+
+    /// An entry of a port's GID table.
+    pub fn gid(&self, port: u8, index: u8) -> Result<[u8; 16]> {
+        let mut gid = ibv_gid::zeroed();
+        // SAFETY: the context is live, and the library checks the port and the index.
+        check(unsafe {
+            (self.symbols().ibv_query_gid)(self.as_ptr(), port, index.into(), &mut gid)
+        })
+        .map_err(|error| self.error(format_args!("read GID {index} of port {port}"), error))?;
+        Ok(gid.raw)
+    }
+
+    /// The next event that matters, if one has come. It costs a system call.
+    pub fn next_event(&self) -> Option<Event> {
+        let mut event = ibv_async_event::zeroed();
+        // SAFETY: the context is live. Each event is acknowledged once, and at once, since
+        // destroying the object that it names would wait for that.
+        while unsafe { (self.symbols().ibv_get_async_event)(self.as_ptr(), &mut event) } == 0 {
+            // SAFETY: as above; and any bits are a valid `port_num`.
+            let port = unsafe {
+                (self.symbols().ibv_ack_async_event)(&mut event);
+                event.element.port_num
+            };
+            match event.event_type {
+                IBV_EVENT_PORT_ERR => return Some(Event::PortDown(port as u8)),
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR => return Some(Event::Fatal),
+                _ => {}
+            }
+        }
+        None
+    }
+
+    pub(super) fn symbols(&self) -> &'static Symbols {
+        &self.library.symbols
+    }
+
+    /// One of the provider's calls of the data path.
+    pub(super) fn operation<F>(&self, pick: impl Fn(&ibv_context_ops) -> Option<F>) -> Result<F> {
+        // SAFETY: the context is live, and its table is not written once it is open.
+        pick(unsafe { &(*self.as_ptr()).ops })
+            .ok_or_else(|| self.error("move data", io::ErrorKind::Unsupported.into()))
+    }
+
+    #[cold]
+    pub(super) fn error(&self, action: impl Display, error: io::Error) -> Error {
+        Error::new(ErrorKind::Transport, format!("{} cannot {action}: {error}", self.name))
+    }
+
+    /// The error of a call that pins about `bytes`.
+    #[cold]
+    pub(super) fn pinning_error(&self, action: &str, bytes: usize, error: io::Error) -> Error {
+        match error.kind() {
+            io::ErrorKind::OutOfMemory => locked_memory_error(bytes).during(&self.name),
+            _ => self.error(action, error),
+        }
+    }
+}
+
+impl AsRawFd for Context {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the context is live.
+        unsafe { (*self.as_ptr()).async_fd }
+    }
+}
+
+/// The queue pairs and regions that may be used together.
+#[derive(Debug)]
+pub struct ProtectionDomain {
+    handle: Handle<ibv_pd>,
+    context: Arc<Context>,
+    /// One of its queue pairs could not be destroyed, and so may still be moving bytes.
+    pub(super) haunted: AtomicBool,
+}
+
+impl ProtectionDomain {
+    /// Makes an empty domain.
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        let symbols = context.symbols();
+        // SAFETY: the context is live, and the domain is new.
+        let handle = unsafe {
+            Handle::new((symbols.ibv_alloc_pd)(context.as_ptr()), symbols.ibv_dealloc_pd)
+        }
+        .map_err(|error| context.error("make a protection domain", error))?;
+        Ok(Arc::new(Self { handle, context: context.clone(), haunted: AtomicBool::new(false) }))
+    }
+
+    /// Its device.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// The C object, for a vendor's own calls.
+    pub fn as_ptr(&self) -> *mut ibv_pd {
+        self.handle.as_ptr()
+    }
+}

@@ -1,0 +1,163 @@
+//! Registered memory.
+
+use std::ffi::c_int;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
+
+use super::{Handle, ProtectionDomain};
+use crate::sys::*;
+
+const ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+
+/// Memory that the card may read and write, and that peers with its key may write. Both address it
+/// as this process does.
+#[derive(Debug)]
+pub struct Region {
+    handle: Handle<ibv_mr>,
+    local_key: u32,
+    remote_key: u32,
+    memory: Memory,
+    domain: Arc<ProtectionDomain>,
+}
+
+/// Some bytes of a [`Region`], as a request names them. The default is no bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    /// Where they start.
+    pub address: u64,
+    /// How many there are.
+    pub len: u32,
+    /// The region's local key.
+    pub key: u32,
+}
+
+impl Region {
+    /// Registers `memory` with relaxed ordering where the card has it. Writes may then land out of
+    /// order, and only a completion shows that one is in place.
+    pub fn new(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
+        Self::register(domain, memory, IBV_ACCESS_RELAXED_ORDERING)
+    }
+
+    /// Registers `memory` so that a write lands after all those before it, as a flag must.
+    pub fn strictly_ordered(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
+        Self::register(domain, memory, 0)
+    }
+
+    fn register(domain: &Arc<ProtectionDomain>, memory: &Memory, optional: u32) -> Result<Self> {
+        let (context, symbols) = (domain.context(), domain.context().symbols());
+        let (pd, start, len) = (domain.as_ptr(), memory.as_ptr().cast(), memory.len());
+        let (address, access) = (memory.as_ptr() as u64, ACCESS | optional);
+        let starts_a_page = memory.as_ptr().addr().is_multiple_of(rustix::param::page_size());
+        if context.library().hides_pages && memory.is_host() && !starts_a_page {
+            let message = "on this kernel a forked child loses registered pages, and all else that \
+                           is on them; register whole pages, or use Linux 5.12 and rdma-core 35";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        // SAFETY: the domain is live and the region is new. It holds on to `memory`, whose bytes
+        // no Rust reference covers while Tenon uses them.
+        let handle = unsafe {
+            let own = |raw| Handle::new(raw, symbols.ibv_dereg_mr);
+            match (memory.dma_buf(), symbols.ibv_reg_dmabuf_mr, symbols.ibv_reg_mr_iova2) {
+                (Some((file, offset)), Some(register), _) => {
+                    own(register(pd, offset, len, address, file.as_raw_fd(), access as c_int))
+                }
+                (Some(_), None, _) => Err(io::Error::other("libibverbs is too old")),
+                // Only this call drops the optional flags that the kernel does not know.
+                (None, _, Some(register)) => own(register(pd, start, len, address, access)),
+                (None, _, None) => own((symbols.ibv_reg_mr)(pd, start, len, ACCESS as c_int)),
+            }
+        };
+        let handle = handle.map_err(|error| refusal(domain, memory, error))?;
+        // SAFETY: the region is live.
+        let &ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { &*handle.as_ptr() };
+        let memory = memory.clone();
+        Ok(Self { handle, local_key, remote_key, memory, domain: domain.clone() })
+    }
+
+    /// The registered memory.
+    #[inline]
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// The domain whose queue pairs may use it.
+    pub fn domain(&self) -> &Arc<ProtectionDomain> {
+        &self.domain
+    }
+
+    /// The address of its first byte.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.memory.as_ptr() as u64
+    }
+
+    /// The key that this side's requests need.
+    pub fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    /// The key that a peer's writes need.
+    pub fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+
+    /// Names `range` for a request.
+    ///
+    /// # Panics
+    /// If the range does not lie in the region, or has 4 GiB or more.
+    #[inline]
+    pub fn segment(&self, range: Range<usize>) -> Segment {
+        assert!(range.start <= range.end && range.end <= self.memory.len());
+        let len = range.len().try_into().expect("a segment of less than 4 GiB");
+        Segment { address: self.address() + range.start as u64, len, key: self.local_key }
+    }
+
+    /// Drops the region, and says whether the card has let go of the memory.
+    pub fn deregister(mut self) -> Result<()> {
+        // SAFETY: only the drop follows, which sees that this has been done.
+        if unsafe { self.release() } {
+            return Ok(());
+        }
+        let stuck = io::Error::other("it may still be in use, so it is never freed");
+        Err(self.domain.context().error("deregister memory", stuck))
+    }
+
+    /// # Safety
+    /// The handle must not be used again.
+    unsafe fn release(&mut self) -> bool {
+        // SAFETY: the caller vouches for that.
+        let released = unsafe { self.handle.destroy() } && !self.domain.haunted.load(Relaxed);
+        if !released {
+            std::mem::forget(self.memory.clone());
+        }
+        released
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.handle.destroy.is_some() {
+            // SAFETY: this is the last use.
+            unsafe { self.release() };
+        }
+    }
+}
+
+fn refusal(domain: &ProtectionDomain, memory: &Memory, error: io::Error) -> Error {
+    let (context, len) = (domain.context(), memory.len());
+    let (kind, remedy) = match memory.dma_buf() {
+        _ if memory.is_host() => {
+            return context.pinning_error(&format!("register {len} bytes"), len, error);
+        }
+        Some(_) => ("a dma-buf", "that takes Linux 5.12, rdma-core 34 and a card that supports it"),
+        None => ("peer memory", "load the GPU's peer-memory module, such as nvidia-peermem"),
+    };
+    let name = context.name();
+    let message = format!("{name} cannot register {len} bytes as {kind}: {error}; {remedy}");
+    Error::new(ErrorKind::Unavailable, message)
+}
