@@ -25,6 +25,8 @@ fn it_shows_the_chosen_interface_and_opens_the_transports() {
     assert_eq!(loopback["chosen"], true);
     assert_eq!(loopback["reason"], "the `interface` setting names it");
     assert_eq!(find(&rows, "transport", "tcp")["usable"], true);
+    let ibverbs = find(&rows, "transport", "ibverbs");
+    assert_eq!(ibverbs["usable"], ibverbs["problem"].is_null());
     assert!(rows.iter().all(|row| row.get("problem").is_some()));
 }
 

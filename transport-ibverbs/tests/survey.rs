@@ -216,7 +216,7 @@ fn an_unlisted_card_is_traced_to_the_first_thing_that_it_lacks() {
         assert_unlisted(machine.write(&old, ""), &[&old, "another libibverbs", "-rdmav65.so"]);
         machine.remove(&format!("{DEBIAN}/libibverbs.so.1"));
         assert_unlisted(&machine, &["libibverbs.so.1 is missing", "install rdma-core"]);
-        assert_unlisted(machine.remove("/dev/infiniband"), &["uverbs0, which is missing"]);
+        assert_unlisted(machine.remove("/dev/infiniband"), &["there is no /dev/infiniband"]);
         // Root may open any file for writing, but not a folder.
         assert_unlisted(machine.write("/dev/infiniband/uverbs0/x", ""), &["cannot be opened"]);
         assert_unlisted(machine.remove("/sys/class/infiniband_verbs"), &["modprobe ib_uverbs"]);

@@ -1,6 +1,9 @@
 //! libibverbs, the locked-memory limit, the RDMA cards, and the rails that a rank would use.
+//!
+//! On a real host libibverbs has the last word: it is loaded, and asked to open each card.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::json;
 use tenon::Result;
@@ -8,34 +11,64 @@ use tenon_transport_core::Settings;
 use tenon_transport_ibverbs::survey::{
     Card, Choice, Host, Libibverbs, LinkLayer, Port, Request, Vendor,
 };
+use tenon_transport_ibverbs::verbs::{Context, Library};
 
 use super::report::{Finding, Section};
 
 pub(super) fn section(settings: Option<&Settings>) -> Section {
-    examine(&Host::here(), settings.map(Request::from).as_ref())
+    examine(&Host::here(), Some(Library::load()), settings.map(Request::from).as_ref())
 }
 
 /// The same for a host that exists only as files.
 pub(super) fn under(root: &Path, interface: Option<&str>) -> Section {
     let entries = interface.into_iter().flat_map(|list| list.split(',')).map(String::from);
-    examine(&Host::at(root), Some(&Request { entries: entries.collect(), ..Request::default() }))
+    let request = Request { entries: entries.collect(), ..Request::default() };
+    examine(&Host::at(root), None, Some(&request))
 }
 
 /// Without a `request` the settings are wrong, and no rails are chosen.
-fn examine(host: &Host, request: Option<&Request>) -> Section {
-    let libibverbs = host.libibverbs();
-    let mut findings = vec![library(&libibverbs), locked_memory(host)];
+fn examine(
+    host: &Host,
+    loaded: Option<Result<&'static Library>>,
+    request: Option<&Request>,
+) -> Section {
+    let (found, loaded) = (host.libibverbs(), loaded.transpose());
+    let problem = match &loaded {
+        Ok(Some(_)) => None,
+        _ => found.as_ref().err().or(loaded.as_ref().err()),
+    };
+    let found = found.as_ref().ok();
+    let mut findings = vec![library(found).with_problem(problem), locked_memory(host)];
+    let gid_index = request.and_then(|request| request.gid_index);
     for one in host.cards() {
-        findings.push(card(host, one, libibverbs.as_ref().ok()));
-        let gid_index = request.and_then(|request| request.gid_index);
-        findings.extend(one.ports.iter().map(|one| port(one, gid_index)));
+        let opened = open(host, one, found, loaded.clone().ok().flatten());
+        let context = opened.as_ref().ok().and_then(Option::as_deref);
+        findings.push(card(one, found, context).with_problem(opened.as_ref().err()));
+        findings.extend(one.ports.iter().map(|one| port(one, gid_index, context)));
     }
     findings.extend(request.map(|request| rails(host, request)));
     Section { title: "RDMA", findings }
 }
 
-fn library(found: &Result<Libibverbs>) -> Finding {
-    let library = found.as_ref().ok();
+/// Opens the card if libibverbs is loaded, and otherwise checks what files can show.
+fn open(
+    host: &Host,
+    card: &Card,
+    found: Option<&Libibverbs>,
+    loaded: Option<&'static Library>,
+) -> Result<Option<Arc<Context>>> {
+    host.access(card)?;
+    match (loaded, found) {
+        (Some(library), _) => {
+            library.open(&card.name)?.map(Some).ok_or_else(|| host.why_unlisted(&card.name))
+        }
+        (None, Some(library)) => library.provider(card).map(|_| None),
+        // A missing library has its own row.
+        (None, None) => Ok(None),
+    }
+}
+
+fn library(library: Option<&Libibverbs>) -> Finding {
     let mut providers: Vec<_> =
         library.into_iter().flat_map(Libibverbs::providers).map(|(name, _)| name).collect();
     providers.sort();
@@ -50,7 +83,7 @@ fn library(found: &Result<Libibverbs>) -> Finding {
         "abi": library.and_then(|library| library.abi),
         "providers": providers,
     });
-    Finding::new("libibverbs", "libibverbs", text, fields).with_problem(found.as_ref().err())
+    Finding::new("libibverbs", "libibverbs", text, fields)
 }
 
 fn locked_memory(host: &Host) -> Finding {
@@ -60,21 +93,21 @@ fn locked_memory(host: &Host) -> Finding {
         .with_problem(memory.check().err().as_ref())
 }
 
-fn card(host: &Host, card: &Card, library: Option<&Libibverbs>) -> Finding {
-    // A missing library has its own row, and the provider of an unknown driver may well be there.
-    let provider = library.filter(|_| card.provider().is_some()).map(|l| l.provider(card));
-    let provider = provider.transpose();
-    let problem = host.access(card).err().or(provider.clone().err());
+fn card(card: &Card, library: Option<&Libibverbs>, context: Option<&Context>) -> Finding {
+    let vendor = match (card.vendor, context.and_then(|context| context.attributes().ok())) {
+        (Vendor::Other, Some(attributes)) => Vendor::from_id(attributes.vendor_id),
+        (vendor, _) => vendor,
+    };
     let pci_id = card.pci_id.map(|(vendor, device)| format!("{vendor:04x}:{device:04x}"));
     let text = [
-        Some(card.vendor.to_string()),
+        Some(vendor.to_string()),
         pci_id.as_ref().map(|id| format!("PCI {id}")),
         card.driver.as_ref().map(|driver| format!("driver {driver}")),
         card.numa_node.map(|node| format!("NUMA node {node}")),
     ];
     let fields = json!({
         "name": card.name,
-        "vendor": match card.vendor {
+        "vendor": match vendor {
             Vendor::Nvidia => "nvidia",
             Vendor::Broadcom => "broadcom",
             Vendor::Amd => "amd",
@@ -84,19 +117,22 @@ fn card(host: &Host, card: &Card, library: Option<&Libibverbs>) -> Finding {
         "pci_id": pci_id,
         "driver": card.driver,
         "numa_node": card.numa_node,
-        "provider": provider.ok(),
+        "provider": library.and_then(|library| library.provider(card).ok()),
     });
-    Finding::new("card", &card.name, list(text), fields).with_problem(problem.as_ref())
+    Finding::new("card", &card.name, list(text), fields)
 }
 
-fn port(port: &Port, gid_index: Option<u8>) -> Finding {
+fn port(port: &Port, gid_index: Option<u8>, context: Option<&Context>) -> Finding {
+    // Verbs numbers the MTUs from 1, which is 256 bytes.
+    let asked = context.and_then(|context| context.port(port.number).ok());
+    let mtu = asked.and_then(|port| 128_u32.checked_shl(port.mtu)).or(port.mtu);
     let found = port.gid(gid_index);
     let gid = found.as_ref().ok();
     let text = [
         Some(port.state.clone()),
         Some(port.link_layer.to_string()),
         Some(format!("{} Gb/s", port.rate)),
-        port.mtu.map(|mtu| format!("MTU {mtu}")),
+        mtu.map(|mtu| format!("MTU {mtu}")),
         port.lid.map(|lid| format!("LID {lid}")),
         gid.map(|gid| format!("GID {gid}")),
     ];
@@ -110,7 +146,7 @@ fn port(port: &Port, gid_index: Option<u8>) -> Finding {
             LinkLayer::Other => "other",
         },
         "rate_gbit_s": port.rate,
-        "mtu": port.mtu,
+        "mtu": mtu,
         "lid": port.lid,
         "interfaces": port.interfaces,
         "gid_index": gid.map(|gid| gid.index),

@@ -77,6 +77,9 @@ impl Host {
         };
         let pass = "start the container with `--device /dev/infiniband`";
         Err(unavailable(match error.kind() {
+            io::ErrorKind::NotFound if !self.tree.has("/dev/infiniband") => {
+                format!("there is no /dev/infiniband; {pass}")
+            }
             io::ErrorKind::NotFound => format!("{name} needs {file}, which is missing; {pass}"),
             _ => format!(
                 "{name} needs {file}, which cannot be opened: {error}; let this user read and \
