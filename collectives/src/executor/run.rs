@@ -247,7 +247,8 @@ impl Run {
     }
 }
 
-impl Task for Run {
+// SAFETY: a step's range is fixed while it is in flight, and the rules keep other steps off it.
+unsafe impl Task for Run {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if self.plan.board > 0 && self.started == 0 {
             let rounds = self.layout.segments as u64;

@@ -50,7 +50,8 @@ impl Transfer {
     }
 }
 
-impl Task for Transfer {
+// SAFETY: its spans are set before it starts, and it never touches their bytes.
+unsafe impl Task for Transfer {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if !std::mem::replace(&mut self.posted, true) {
             if let Some((to, input)) = self.send {

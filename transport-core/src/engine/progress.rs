@@ -91,6 +91,8 @@ impl Engine {
         self.ledger.running > 0
             || self.links.busy > 0
             || self.ledger.emulated_windows > 0
+            // The peer may have noticed nothing, and is told only by a sweep.
+            || !self.links.broken.is_empty()
             || self.has_mail()
     }
 

@@ -48,10 +48,12 @@ impl Regions {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // In a forked child the lock may be held by a thread that does not exist.
+        // In a forked child the buffers are the parent's, and nobody may be left to free the lock.
         if self.forks == crate::net::forks() {
             // Deregistering is slow, so it happens after the lock is released.
             let _buffer = self.regions.lock().remove(&self.start);
+        } else {
+            std::mem::forget(self.regions.clone());
         }
     }
 }

@@ -30,7 +30,8 @@ pub(super) struct Shrinking {
 /// A task that completes when a flag is raised.
 struct Await(Arc<AtomicBool>);
 
-impl Task for Await {
+// SAFETY: it makes no transfers.
+unsafe impl Task for Await {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         io.activity.polls = true;
         Ok(self.0.load(Relaxed))
@@ -126,24 +127,26 @@ impl Channel {
                 format!("{} is shrinking the group; call shrink too", engine.links.names.name(me));
             engine.guarded(Engine::read_mail);
             engine.revoke(self.group, Error::new(ErrorKind::Aborted, message));
-            // A pair that broke between two live ranks would fail the new group too.
-            let Failures { ranks, left, .. } = &engine.failures;
-            let mut alive = self
-                .members()
-                .iter()
-                .filter(|&rank| !ranks.contains_key(rank) && !left.contains_key(rank));
-            alive.try_for_each(|&rank| engine.links.require(rank))?;
             let shrinking = engine.failures.shrinking.entry(self.id).or_default();
             shrinking.agreement.join(me, self.members());
             let over = shrinking.over.clone();
             engine.reconsider();
-            Ok::<_, Error>(over)
-        })??;
+            over
+        })?;
         // A silent rank is given up only at the heartbeat limit.
         let limit = limit.max(2 * self.settings().heartbeat());
         let waited =
             room.run(Work { call, collective: false, task: Box::new(Await(over)) }, limit).result;
         let survivors = driver.with(|engine| engine.survivors(self.id, waited, limit))??;
-        self.derive_from_world(survivors.into(), [SHRUNK])
+        let shrunk = self.derive_from_world(survivors.into(), [SHRUNK])?;
+        // A pair that broke between two live ranks would fail the new group, and every later one.
+        driver.with(|engine| {
+            let Failures { ranks, left, .. } = &engine.failures;
+            let gone = |rank| ranks.contains_key(rank) || left.contains_key(rank);
+            let mut alive = shrunk.members().iter().filter(|rank| !gone(rank));
+            let whole = alive.try_for_each(|&rank| engine.links.require(rank));
+            whole.inspect_err(|error| engine.revoke(shrunk.group, error.clone()))
+        })??;
+        Ok(shrunk)
     }
 }

@@ -1,7 +1,8 @@
 //! The contract between the engine and a piece of work such as one collective call.
 //!
 //! The engine holds no pointer into a task's memory. It asks for the bytes each time that it moves
-//! some, so taking a task out of the engine is all that it takes to detach them.
+//! some, so taking a task out of the engine is all that it takes to detach them. Only registered
+//! memory is left with a device, and no thread leaves the engine until `reclaim` has that back.
 
 use std::any::Any;
 
@@ -14,7 +15,13 @@ use crate::{Error, Result};
 /// A state machine that the engine drives from whichever thread is waiting.
 ///
 /// A task names each of its transfers with a number of its own choosing.
-pub trait Task: Any + Send {
+///
+/// # Safety
+/// A device may reach a transfer's bytes with no further call. So from posting until the transfer
+/// is complete, or the task has been handed back, [`source`](Self::source) and
+/// [`target`](Self::target) must keep giving the same bytes, nothing else may write to either, and
+/// nothing else may read a target.
+pub unsafe trait Task: Any + Send {
     /// Starts what can start, and returns whether nothing is left to start. The task is complete
     /// once that holds and its transfers are. Called at first, and after any transfer completes.
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool>;

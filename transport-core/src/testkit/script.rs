@@ -82,7 +82,8 @@ impl Script {
     }
 }
 
-impl Task for Script {
+// SAFETY: each transfer has a buffer of its own, which nothing else touches while it runs.
+unsafe impl Task for Script {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if !std::mem::replace(&mut self.posted, true) {
             for (index, Transfer { sends, peer, tag, bytes, .. }) in

@@ -92,13 +92,13 @@ impl Links {
         }
     }
 
-    /// Drops the pair of one peer that has not answered a recall `within` its time.
-    pub(in crate::engine) fn write_off_debtor(&mut self, within: Duration) -> bool {
+    /// Drops the pair of a peer that has not answered a recall `within` its time.
+    pub(in crate::engine) fn write_off(&mut self, peer: usize, within: Duration) -> bool {
         let message = format!(
             "a call failed, and the peer did not confirm within {within:?} that it had stopped \
              writing to the call's memory; check that it is running"
         );
-        let debtor = self.debtors.pop();
-        debtor.map(|peer| self.break_off(peer, Error::new(ErrorKind::Timeout, message))).is_some()
+        self.break_off(peer, Error::new(ErrorKind::Timeout, message));
+        true
     }
 }

@@ -45,7 +45,8 @@ struct Transfers {
     complete: Vec<bool>,
 }
 
-impl Task for Transfers {
+// SAFETY: each transfer has a buffer of its own, and no device is involved.
+unsafe impl Task for Transfers {
     fn advance(&mut self, _: &mut Io<'_>) -> Result<bool> {
         Ok(true)
     }

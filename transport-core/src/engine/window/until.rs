@@ -29,7 +29,8 @@ pub(super) enum Goal {
     },
 }
 
-impl Task for Until {
+// SAFETY: it makes no transfers.
+unsafe impl Task for Until {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         let Some(window) = io.context.windows.get_mut(&self.window) else { return Ok(true) };
         let members = &io.context.members;
