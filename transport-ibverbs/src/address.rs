@@ -107,3 +107,64 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 fn malformed(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer's ibverbs {what} is malformed"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(ethernet: bool, gid: &str, mtu: u32) -> Address {
+        let gid = gid.parse::<Ipv6Addr>().unwrap().octets();
+        let ring = Target { address: 4096, len: RING as u64, key: 9 };
+        Address {
+            endpoint: Endpoint { qpn: 1, psn: 2, lid: 3, gid },
+            ethernet,
+            mtu,
+            ring,
+            door: (4, 5),
+        }
+    }
+
+    #[test]
+    fn a_malformed_address_is_refused() {
+        let good = address(true, "::ffff:10.0.0.1", 3);
+        let bytes = good.encode();
+        assert_eq!(Address::decode(&bytes).unwrap().endpoint, good.endpoint);
+        (0..bytes.len()).for_each(|len| drop(Address::decode(&bytes[..len]).unwrap_err()));
+        Address::decode(&[&bytes[..], &[0]].concat()).unwrap_err();
+        for bad in [
+            Address { mtu: 0, ..good },
+            Address { door: (NUMBERS, 0), ..good },
+            Address { ring: Target { len: 1, ..good.ring }, ..good },
+            Address { ring: Target { address: u64::MAX, ..good.ring }, ..good },
+        ] {
+            assert_eq!(Address::decode(&bad.encode()).unwrap_err().kind(), ErrorKind::Protocol);
+        }
+    }
+
+    #[test]
+    fn a_path_takes_the_smaller_mtu_and_goes_by_lid_only_within_an_infiniband_subnet() {
+        let path = |ethernet, gid| {
+            let (here, there) = (address(ethernet, "fe80::1", 5), address(ethernet, gid, 3));
+            here.path_to(&there, Route::default()).map(|path| (path.global, path.mtu)).unwrap()
+        };
+        assert_eq!(path(false, "fe80::2"), (false, 3));
+        assert_eq!(path(false, "fec0::2"), (true, 3));
+        assert_eq!(path(true, "fe80::2"), (true, 3));
+    }
+
+    #[test]
+    fn ports_on_different_kinds_of_network_are_told_so() {
+        let (here, there) = (address(false, "fe80::1", 5), address(true, "::ffff:10.0.0.1", 5));
+        let error = here.path_to(&there, Route::default()).unwrap_err().to_string();
+        assert!(error.contains("on InfiniBand and the peer's on RoCE over IPv4"), "{error}");
+    }
+
+    #[test]
+    fn the_longest_remote_key_suits_a_rail_and_bounds_its_puts() {
+        let key = Target { address: 1 << 63, len: (1 << 63) - 1, key: u32::MAX }.encode();
+        assert!(key.len() <= 30);
+        Target::decode(&key, (1 << 63) - 2, 1).unwrap();
+        Target::decode(&key, (1 << 63) - 2, 2).unwrap_err();
+        Target::decode(&key, usize::MAX, 2).unwrap_err();
+    }
+}

@@ -11,8 +11,8 @@ use tenon_transport_core::{Buffer, Lend, Memory, Pair, PairId, Put, Result};
 
 use crate::address::Target;
 use crate::buffer;
-use crate::connection::Token;
-use crate::flow::Cargo;
+use crate::connection::{Connection, Token};
+use crate::flow::{Cargo, Flow};
 use crate::hub::{Hub, Shared};
 use crate::nic::Nic;
 
@@ -22,6 +22,9 @@ pub(crate) struct IbverbsPair {
     nic: Arc<Nic>,
     /// Starts with the connection's inbox.
     inbox: Memory,
+    /// The counts of [`Put`], as last returned.
+    released: u64,
+    landed: u64,
 }
 
 impl IbverbsPair {
@@ -29,7 +32,7 @@ impl IbverbsPair {
         let mut hub = shared.lock()?;
         let token = hub.add(id)?;
         let inbox = hub.connection(token).memory().clone();
-        Ok(Self { hub: shared.clone(), token, nic: nic.clone(), inbox })
+        Ok(Self { hub: shared.clone(), token, nic: nic.clone(), inbox, released: 0, landed: 0 })
     }
 
     /// The next unread bytes. A failure shows only once all that came before it has been read.
@@ -128,16 +131,21 @@ unsafe impl Put for IbverbsPair {
     }
 
     fn released(&mut self) -> Result<u64> {
-        let mut hub = self.hub.lock()?;
-        let connection = hub.refresh(self.token, |_| false);
-        connection.check().map(|()| connection.flow().released())
+        tally(self.hub.lock()?.refresh(self.token, |_| false), Flow::released, &mut self.released)
     }
 
     fn landed(&mut self) -> Result<u64> {
-        let mut hub = self.hub.lock()?;
-        let connection = hub.refresh(self.token, |_| false);
-        connection.check().map(|()| connection.flow().landed())
+        tally(self.hub.lock()?.refresh(self.token, |_| false), Flow::landed, &mut self.landed)
     }
+}
+
+/// Reads a count. As in the stream, a failure shows only once all that came before it has.
+fn tally(connection: &Connection, count: fn(&Flow) -> u64, last: &mut u64) -> Result<u64> {
+    let count = count(connection.flow());
+    if std::mem::replace(last, count) == count {
+        connection.check()?;
+    }
+    Ok(count)
 }
 
 impl Drop for IbverbsPair {

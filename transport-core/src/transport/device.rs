@@ -126,7 +126,8 @@ impl Sleep {
     }
 
     /// Sleeps for at most `limit`. Waking early, by a signal or an error, is harmless.
-    pub(crate) fn begin(&mut self, limit: Duration) {
+    #[doc(hidden)]
+    pub fn begin(&mut self, limit: Duration) {
         if self.cancelled {
             return;
         }

@@ -8,6 +8,9 @@
 //! That write needs a receive itself, so the last one is kept for a write that gives receives back.
 //! Whoever spends it thus enables the other side to answer, and the two cannot both run dry.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
