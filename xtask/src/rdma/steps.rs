@@ -76,10 +76,13 @@ fn bench(guest: &Guest, options: &str, transport: &str) -> Result<()> {
 }
 
 fn doctor(guest: &Guest) -> Result<()> {
-    let output = guest.script(r#""$1" doctor"#, [binaries::tenon()?])?;
+    let output = guest.script(r#""$1" doctor; "$1" doctor --json"#, [binaries::tenon()?])?;
+    let rows: Vec<Value> = output.lines().flat_map(serde_json::from_str).collect();
+    let row = |name: &str| rows.iter().find(|row| row["name"] == name);
     for device in DEVICES {
-        ensure!(output.contains(device), "`tenon doctor` does not list {device}");
+        ensure!(row(device).is_some_and(|row| row["problem"].is_null()), "{device} is not sound");
     }
+    ensure!(row("ibverbs").is_some_and(|row| row["usable"] == true), "ibverbs is not usable");
     Ok(())
 }
 
