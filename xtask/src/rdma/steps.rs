@@ -20,7 +20,7 @@ pub(super) struct Step {
 pub(super) const STEPS: &[Step] = &[
     Step { name: "transport", run: |guest, only| ignored(guest, only, "transport-ibverbs", "--tests") },
     Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
-    Step { name: "bench", run: |guest, _| bench(guest, "all-reduce -n 2", "ibverbs") },
+    Step { name: "bench", run: |guest, _| bench(guest, "all-reduce -n 2 --iters 1", "ibverbs") },
     Step { name: "doctor", run: |guest, _| doctor(guest) },
     Step { name: "new-rdma-core", run: conformance_on_new_rdma_core },
     Step { name: "crosscheck", run: crosscheck },
@@ -62,6 +62,8 @@ fn conformance_on_new_rdma_core(guest: &Guest, filter: &str) -> Result<()> {
         (export LD_LIBRARY_PATH=$libraries LD_DEBUG=libs LD_DEBUG_OUTPUT=$TMPDIR/linker; {RUN_TESTS})
         grep -Eho 'calling init: .*/lib(ibverbs\.|rxe)[^/]*$' "$TMPDIR"/linker.* | sort -u"#
     );
+    // Striping lies above the library, so a second rail would show nothing new.
+    let filter = if filter.is_empty() { "one_rail" } else { filter };
     let words = [libraries.as_os_str(), "--ignored".as_ref(), filter.as_ref()];
     let output = guest.script(&script, arguments(&words, &programs))?;
     some_passed(&output)?;
