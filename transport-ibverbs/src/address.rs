@@ -54,6 +54,8 @@ impl Target {
 pub(crate) struct Address {
     pub endpoint: Endpoint,
     pub ethernet: bool,
+    /// Whether its port needs packets addressed by GID.
+    pub global: bool,
     pub mtu: u32,
     pub ring: Target,
     /// The queue pair and key of its [`Door`](crate::door::Door).
@@ -87,7 +89,15 @@ impl Address {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         // A LID means something only within a subnet, which the first half of a GID names.
-        let global = self.ethernet || self.endpoint.gid[..8] != remote.endpoint.gid[..8];
+        if !self.ethernet && self.endpoint.gid[..8] != remote.endpoint.gid[..8] {
+            let [here, there] = [self, remote].map(|side| Ipv6Addr::from(side.endpoint.gid));
+            let message = format!(
+                "this port ({here}) and the peer's ({there}) are on different InfiniBand subnets; \
+                 choose ports of one subnet with `interface`"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let global = self.global || remote.global;
         Ok(Path { route, remote: remote.endpoint, global, mtu: self.mtu.min(remote.mtu) })
     }
 
@@ -118,6 +128,7 @@ mod tests {
         Address {
             endpoint: Endpoint { qpn: 1, psn: 2, lid: 3, gid },
             ethernet,
+            global: ethernet,
             mtu,
             ring,
             door: (4, 5),
@@ -142,14 +153,17 @@ mod tests {
     }
 
     #[test]
-    fn a_path_takes_the_smaller_mtu_and_goes_by_lid_only_within_an_infiniband_subnet() {
-        let path = |ethernet, gid| {
-            let (here, there) = (address(ethernet, "fe80::1", 5), address(ethernet, gid, 3));
-            here.path_to(&there, Route::default()).map(|path| (path.global, path.mtu)).unwrap()
+    fn a_path_takes_the_smaller_mtu_and_goes_by_gid_if_either_side_must() {
+        let path = |there: Address| {
+            let here = address(there.ethernet, "fe80::1", 5);
+            here.path_to(&there, Route::default()).map(|path| (path.global, path.mtu))
         };
-        assert_eq!(path(false, "fe80::2"), (false, 3));
-        assert_eq!(path(false, "fec0::2"), (true, 3));
-        assert_eq!(path(true, "fe80::2"), (true, 3));
+        let infiniband = address(false, "fe80::2", 3);
+        assert_eq!(path(infiniband).unwrap(), (false, 3));
+        assert_eq!(path(Address { global: true, ..infiniband }).unwrap(), (true, 3));
+        assert_eq!(path(address(true, "fec0::2", 3)).unwrap(), (true, 3));
+        let error = path(address(false, "fec0::2", 3)).unwrap_err().to_string();
+        assert!(error.contains("different InfiniBand subnets"), "{error}");
     }
 
     #[test]

@@ -17,7 +17,8 @@ use crate::flow::{Cargo, Flow, RECEIVES, REFILL, RING, SENDS, Ticket};
 use crate::nic::Nic;
 use crate::sys::{IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
 use crate::verbs::{
-    Capacity, CompletionQueue, Endpoint, Operation, QueuePair, Receive, Region, Request, Segment,
+    Capacity, CompletionQueue, Endpoint, Operation, Path, QueuePair, Receive, Region, Request,
+    Segment,
 };
 
 /// The most completions that a connection has waiting: a failure completes all that is posted.
@@ -28,6 +29,9 @@ const INLINE: u32 = 192;
 const COPY_CHUNK: usize = 64 << 10;
 /// The most of a registered buffer in one write, so that the peer can start on it early.
 const CHUNK: usize = 256 << 10;
+/// On RoCE the kernel waits a second for the peer's MAC address, which is too short when a large
+/// job starts with cold caches. So connecting is tried this often.
+const DIALS: u32 = 10;
 
 /// Names a connection, and is never used for another: completions may outlive theirs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,9 +62,11 @@ pub(crate) struct Connection {
     nic: Arc<Nic>,
     token: Token,
     address: Address,
+    /// Until this side has connected: the way to the peer, its door, and the tries that are left.
+    dialling: Option<(Path, (u32, u32), u32)>,
     /// This side has connected.
     connected: bool,
-    /// The peer's inbox, from then on.
+    /// The peer's inbox.
     remote: Target,
     /// The peer is known to have connected.
     heard: bool,
@@ -90,6 +96,7 @@ impl Connection {
         let address = Address {
             endpoint: Endpoint { qpn: queue.number(), psn, lid: port.lid, gid },
             ethernet: port.ethernet,
+            global: port.global,
             mtu: port.mtu,
             ring: Target::new(&rings, RING),
             door: (door.number(), key),
@@ -102,6 +109,7 @@ impl Connection {
             token,
             address,
             remote: Target::default(),
+            dialling: None,
             connected: false,
             heard: false,
             max_message: port.max_message,
@@ -129,19 +137,31 @@ impl Connection {
 
     pub(crate) fn connect(&mut self, remote: &[u8]) -> Result<()> {
         self.check()?;
-        let (Some(door), false) = (&mut self.door, self.connected) else {
+        if self.connected || self.dialling.is_some() {
             return Err(Error::new(ErrorKind::InvalidArgument, "the pair is connected already"));
-        };
+        }
         let remote = Address::decode(remote)?;
         let path = self.address.path_to(&remote, self.nic.route);
         let path = path.map_err(|error| error.during(&self.nic.name))?;
-        self.queue.connect(&path, self.address.endpoint.psn)?;
-        (self.remote, self.connected) = (remote.ring, true);
-        if self.heard {
-            return self.open();
+        (self.remote, self.dialling) = (remote.ring, Some((path, remote.door, DIALS)));
+        self.approach()
+    }
+
+    /// Connects this side if it has not, and then knocks if it is time to.
+    fn approach(&mut self) -> Result<()> {
+        let Some(door) = &mut self.door else { return Ok(()) };
+        if let Some((path, other, tries)) = self.dialling.take() {
+            let faced = door.face(&self.nic.domain, &path, other);
+            match faced.and_then(|()| self.queue.connect(&path, self.address.endpoint.psn)) {
+                Ok(()) => self.connected = true,
+                Err(error) if error.kind() == ErrorKind::Timeout && tries > 1 => {
+                    self.dialling = Some((path, other, tries - 1));
+                    return Ok(());
+                }
+                Err(error) => return Err(Error::new(ErrorKind::Transport, error.to_string())),
+            }
         }
-        door.face(&self.nic.domain, &path, remote.door)?;
-        door.knock(self.token.id(KNOCK), &self.nic.name)
+        if self.heard { self.open() } else { door.knock(self.token.id(KNOCK), &self.nic.name) }
     }
 
     /// Both sides have connected. Tells the peer so, in case that it has heard no knock.
@@ -151,15 +171,14 @@ impl Connection {
         self.post_own(greeting)
     }
 
-    /// Whether it has connected, and waits to hear that the peer has.
+    /// Whether it is connecting, or waits to hear that the peer has connected.
     pub(crate) fn is_knocking(&self) -> bool {
-        self.connected && self.door.is_some() && self.failure.is_none()
+        (self.connected || self.dialling.is_some()) && self.door.is_some() && self.failure.is_none()
     }
 
     /// Knocks again, if it is time to.
     pub(crate) fn knock(&mut self) {
-        let (id, name) = (self.token.id(KNOCK), &self.nic.name);
-        if let Some(Err(error)) = self.door.as_mut().map(|door| door.knock(id, name)) {
+        if let Err(error) = self.approach() {
             self.fail(error);
         }
     }

@@ -27,6 +27,8 @@ pub const IBV_MTU_4096: c_uint = 5;
 
 pub const IBV_PORT_ACTIVE: c_uint = 4;
 
+pub const IB_UVERBS_QPF_GRH_REQUIRED: u8 = 1;
+
 pub const IBV_QP_STATE: c_int = 1;
 pub const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
 pub const IBV_QP_PKEY_INDEX: c_int = 1 << 4;

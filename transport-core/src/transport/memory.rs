@@ -37,6 +37,7 @@ impl Memory {
     /// # Safety
     /// Until `owner` is dropped, the `len` bytes at `start` must stay initialised, readable and
     /// writable from any thread, and no Rust reference to them may exist while Tenon uses them.
+    /// If they are to be registered, `owner` must own all of every page that they touch.
     pub unsafe fn from_raw_parts(
         start: NonNull<u8>,
         len: usize,

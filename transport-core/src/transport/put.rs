@@ -45,6 +45,7 @@ pub unsafe trait Put {
     /// be read again. It must reach their sum with no further call of either.
     fn released(&mut self) -> Result<u64>;
 
-    /// Of all the bytes that the other side has put, how many from the first on are in place.
+    /// Of all the bytes that the other side has put, how many from the first on are in place. In an
+    /// accelerator's memory, its driver must still be told to flush them before a kernel looks.
     fn landed(&mut self) -> Result<u64>;
 }

@@ -66,6 +66,10 @@ pub struct CompletionQueue {
 }
 
 impl CompletionQueue {
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.channel.context
+    }
+
     /// Makes a queue with room for at least `entries`.
     pub fn new(channel: &Arc<CompletionChannel>, entries: usize) -> Result<Arc<Self>> {
         let (context, symbols) = (&channel.context, channel.context.symbols());

@@ -30,6 +30,8 @@ pub struct Port {
     pub active: bool,
     /// RoCE rather than InfiniBand.
     pub ethernet: bool,
+    /// Whether packets must be addressed by GID: on RoCE, and on InfiniBand's virtual functions.
+    pub global: bool,
     /// Its address on InfiniBand.
     pub lid: u16,
     /// The active MTU, as one of `IBV_MTU_*`.
@@ -97,9 +99,11 @@ impl Context {
         check(unsafe { (self.symbols().ibv_query_port)(self.as_ptr(), number, room.as_mut_ptr()) })
             .map_err(|error| self.error(format_args!("query port {number}"), error))?;
         let [port, ..] = room;
+        let ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
         Ok(Port {
             active: port.state == IBV_PORT_ACTIVE,
-            ethernet: port.link_layer == IBV_LINK_LAYER_ETHERNET,
+            ethernet,
+            global: ethernet || port.flags & IB_UVERBS_QPF_GRH_REQUIRED != 0,
             lid: port.lid,
             mtu: port.active_mtu,
             max_message: port.max_msg_sz as usize,
@@ -115,6 +119,19 @@ impl Context {
         })
         .map_err(|error| self.error(format_args!("read GID {index} of port {port}"), error))?;
         Ok(gid.raw)
+    }
+
+    /// The index of the first partition that a port is a full member of, or else 0. Two limited
+    /// members cannot talk, and on a partitioned fabric entry 0 is usually such a one.
+    pub(super) fn partition(&self, port: u8) -> u16 {
+        const FULL_MEMBER: u16 = 0x8000;
+        let mut keys = (0..u16::MAX).map_while(|index| {
+            let (query, mut key) = (self.symbols().ibv_query_pkey, 0);
+            // SAFETY: the context is live, and the library checks the port and the index.
+            let found = unsafe { query(self.as_ptr(), port, index.into(), &mut key) } == 0;
+            found.then_some((index, u16::from_be(key)))
+        });
+        keys.find(|&(_, key)| key > FULL_MEMBER).map_or(0, |(index, _)| index)
     }
 
     /// The next event that matters, if one has come. It costs a system call.

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
 use serde::{Deserialize, Serialize};
-use tenon_transport_core::Result;
+use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::{CompletionQueue, Context, Handle, ProtectionDomain, Segment, check};
 use crate::sys::*;
@@ -32,7 +32,7 @@ pub struct Endpoint {
     pub psn: u32,
     /// Its port's address on InfiniBand.
     pub lid: u16,
-    /// Its port's address on RoCE, and across InfiniBand routers.
+    /// Its port's address wherever a LID is not enough.
     pub gid: [u8; 16],
 }
 
@@ -78,12 +78,19 @@ impl Path {
         attributes
     }
 
-    fn error(&self, context: &Context, error: io::Error) -> tenon_transport_core::Error {
+    /// Its kind is `Timeout` if the neighbour did not answer in time, which another try may cure.
+    fn error(&self, context: &Context, error: io::Error) -> Error {
         let (gid, lid) = (std::net::Ipv6Addr::from(self.remote.gid), self.remote.lid);
         let remedy = "check that the two ports share a network, or set `interface` and `gid_index`";
-        let error = io::Error::other(format!("{error}; {remedy}"));
-        context
-            .error(format_args!("reach GID {gid} (LID {lid}) by port {}", self.route.port), error)
+        let (name, port) = (context.name(), self.route.port);
+        let kind = match error.kind() {
+            io::ErrorKind::TimedOut => ErrorKind::Timeout,
+            _ => ErrorKind::Transport,
+        };
+        Error::new(
+            kind,
+            format!("{name}:{port} cannot reach GID {gid} (LID {lid}): {error}; {remedy}"),
+        )
     }
 }
 
@@ -182,6 +189,7 @@ impl QueuePair {
         let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
         this.enter(IBV_QPS_INIT, mask, |to| {
             (to.port_num, to.qp_access_flags) = (port, IBV_ACCESS_REMOTE_WRITE);
+            to.pkey_index = domain.context().partition(port);
         })
         .map_err(|error| domain.context().error("prepare a queue pair", error))?;
         Ok(this)
@@ -197,10 +205,13 @@ impl QueuePair {
     ) -> Result<Self> {
         let this = Self::new(domain, completions, IBV_QPT_UD, capacity)?;
         let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY;
-        this.enter(IBV_QPS_INIT, mask, |to| (to.port_num, to.qkey) = (port, qkey))
-            .and_then(|()| this.enter(IBV_QPS_RTR, 0, |_| ()))
-            .and_then(|()| this.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN, |_| ()))
-            .map_err(|error| domain.context().error("prepare a datagram queue pair", error))?;
+        let partition = domain.context().partition(port);
+        this.enter(IBV_QPS_INIT, mask, |to| {
+            (to.port_num, to.qkey, to.pkey_index) = (port, qkey, partition)
+        })
+        .and_then(|()| this.enter(IBV_QPS_RTR, 0, |_| ()))
+        .and_then(|()| this.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN, |_| ()))
+        .map_err(|error| domain.context().error("prepare a datagram queue pair", error))?;
         Ok(this)
     }
 
@@ -211,6 +222,10 @@ impl QueuePair {
         Capacity { sends, receives, mut inline }: Capacity,
     ) -> Result<Self> {
         let (context, symbols) = (domain.context(), domain.context().symbols());
+        if !Arc::ptr_eq(context, completions.context()) {
+            let message = "a queue pair's domain and completion queue must be of one device";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
         // No call tells how much a card can inline, so ask for less until it agrees.
         let handle = loop {
             let mut wanted = ibv_qp_init_attr::zeroed();
