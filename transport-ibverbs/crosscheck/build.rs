@@ -60,6 +60,13 @@ fn check(item: &Item) -> String {
 }
 
 fn constant(name: &str) -> String {
+    // Neither crate has the kernel's own constants, so they are read from the installed header.
+    if name.starts_with("IB_UVERBS_") {
+        let header = fs::read_to_string("/usr/include/infiniband/ib_user_ioctl_verbs.h").unwrap();
+        let value =
+            header.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(" ="));
+        return format!("same_value!({name}, {});\n", value.unwrap().trim_end_matches(','));
+    }
     let found = CONSTANTS.iter().find(|(start, _)| name.starts_with(start));
     let (_, theirs) = found.unwrap_or_else(|| panic!("add {name} to CONSTANTS in build.rs"));
     format!("same_value!({name}, {});\n", theirs.replace('@', name))

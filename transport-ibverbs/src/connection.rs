@@ -7,6 +7,7 @@
 use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tenon_transport_core::net::nonce;
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
@@ -32,6 +33,9 @@ const CHUNK: usize = 256 << 10;
 /// On RoCE the kernel waits a second for the peer's MAC address, which is too short when a large
 /// job starts with cold caches. So connecting is tried this often.
 const DIALS: u32 = 10;
+/// A driver may flush its queues before it says that their port is down, so a flush with no cause
+/// is reported only after this long.
+const SUSPENSE: Duration = Duration::from_millis(250);
 
 /// Names a connection, and is never used for another: completions may outlive theirs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,8 +77,8 @@ pub(crate) struct Connection {
     max_message: usize,
     flow: Flow,
     failure: Option<Error>,
-    /// The failure is only a flush, whose cause may yet complete.
-    unexplained: bool,
+    /// Since when the failure has been only a flush, whose cause may yet come.
+    unexplained: Option<Instant>,
 }
 
 impl Connection {
@@ -115,7 +119,7 @@ impl Connection {
             max_message: port.max_message,
             flow: Flow::new(),
             failure: None,
-            unexplained: false,
+            unexplained: None,
         };
         (0..RECEIVES / REFILL).try_for_each(|_| this.post_receives())?;
         Ok(this)
@@ -185,13 +189,20 @@ impl Connection {
 
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+        let failure = self.failure.as_ref().filter(|_| !self.awaits_cause());
+        failure.map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Whether it has failed, and is holding that back in the hope of learning why.
+    #[inline]
+    pub(crate) fn awaits_cause(&self) -> bool {
+        self.unexplained.is_some_and(|since| since.elapsed() < SUSPENSE)
     }
 
     #[cold]
     pub(crate) fn fail(&mut self, error: Error) {
-        if self.failure.is_none() || self.unexplained {
-            (self.failure, self.unexplained) = (Some(error), false);
+        if self.failure.is_none() || self.unexplained.is_some() {
+            (self.failure, self.unexplained) = (Some(error), None);
         }
     }
 
@@ -211,7 +222,8 @@ impl Connection {
         } else if self.failure.is_none() || completion.status != IBV_WC_WR_FLUSH_ERR {
             let first = self.failure.is_none();
             self.fail(self.nic.completion_error(completion));
-            self.unexplained = first && completion.status == IBV_WC_WR_FLUSH_ERR;
+            self.unexplained =
+                (first && completion.status == IBV_WC_WR_FLUSH_ERR).then(Instant::now);
         }
     }
 

@@ -79,8 +79,8 @@ pub(crate) struct Hub {
     tokens: u64,
     /// Those to report.
     active: Vec<Token>,
-    /// Those that may have to knock again, for which `timer` ends a sleep.
-    knocking: Vec<Token>,
+    /// Those that may have to knock again or await the cause of a failure, for which `timer` ends a sleep.
+    timed: Vec<Token>,
     timer: OwnedFd,
     queues: Vec<Queue>,
     max_seats: usize,
@@ -97,7 +97,7 @@ impl Hub {
             members: FxHashMap::default(),
             tokens: 0,
             active: Vec::new(),
-            knocking: Vec::new(),
+            timed: Vec::new(),
             timer: timer.map_err(std::io::Error::from)?,
             queues: Vec::new(),
             max_seats: (nic.context().attributes()?.max_cqe as usize / COMPLETIONS).max(1),
@@ -156,7 +156,7 @@ impl Hub {
 
     pub(crate) fn connect(&mut self, token: Token, remote: &[u8]) -> Result<()> {
         self.connection(token).connect(remote)?;
-        self.knocking.push(token);
+        self.timed.push(token);
         Ok(())
     }
 
@@ -178,8 +178,8 @@ impl Hub {
         if let Err(error) = self.take_completions() {
             self.fail_all(&error);
         }
-        if !self.knocking.is_empty() {
-            self.knock();
+        if !self.timed.is_empty() {
+            self.tend_timed();
         }
         match self.until_events.checked_sub(1) {
             Some(left) => self.until_events = left,
@@ -197,6 +197,9 @@ impl Hub {
                     if let Some(member) = self.members.get_mut(&token) {
                         member.connection.complete(completion);
                         member.list(token, &mut self.active);
+                        if member.connection.awaits_cause() && !self.timed.contains(&token) {
+                            self.timed.push(token);
+                        }
                     }
                 }
                 if completions.len() < BATCH {
@@ -208,17 +211,21 @@ impl Hub {
     }
 
     #[cold]
-    fn knock(&mut self) {
-        self.knocking.retain(|&token| {
+    fn tend_timed(&mut self) {
+        self.timed.retain(|&token| {
             let Some(member) = self.members.get_mut(&token) else { return false };
             if member.connection.is_knocking() {
                 member.connection.knock();
             }
-            let knocking = member.connection.is_knocking();
-            if !knocking {
+            let awaits_cause = member.connection.awaits_cause();
+            if awaits_cause {
+                self.until_events = 0;
+            }
+            let waits = awaits_cause || member.connection.is_knocking();
+            if !waits {
                 member.list(token, &mut self.active);
             }
-            knocking
+            waits
         });
     }
 
@@ -264,7 +271,7 @@ impl Hub {
         }
         sleep.until_readable(&*self.channel);
         sleep.until_readable(self.nic.context());
-        if !self.knocking.is_empty() {
+        if !self.timed.is_empty() {
             self.set_timer(PATIENCE)?;
             sleep.until_readable(&self.timer);
         }
