@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use half::{bf16, f16};
 
+use crate::format::{self, Format};
 use crate::name::{self, UnknownName};
 
 /// A Rust type that tensors can be made of.
@@ -19,6 +20,45 @@ pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// This type, as a value.
     const DTYPE: DType;
 }
+
+/// The types that models compute in: `f32`, `f16` and `bf16`. Each widens to `f32` exactly.
+pub trait Float: Element {
+    /// The same number.
+    fn to_f32(self) -> f32;
+
+    /// The nearest number, with ties to even.
+    fn from_f32(value: f32) -> Self;
+}
+
+impl Float for f32 {
+    #[inline]
+    fn to_f32(self) -> f32 {
+        self
+    }
+
+    #[inline]
+    fn from_f32(value: f32) -> Self {
+        value
+    }
+}
+
+macro_rules! narrow_floats {
+    ($($type:ty: $format:ty),*) => {$(
+        impl Float for $type {
+            #[inline]
+            fn to_f32(self) -> f32 {
+                <$format>::load(self.to_bits())
+            }
+
+            #[inline]
+            fn from_f32(value: f32) -> Self {
+                Self::from_bits(<$format>::store(value))
+            }
+        }
+    )*};
+}
+
+narrow_floats!(f16: format::F16, bf16: format::Bf16);
 
 mod sealed {
     pub trait Sealed {}

@@ -19,7 +19,7 @@ mod op;
 mod reduce;
 
 pub use copy::copy;
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, Float};
 pub use half::{bf16, f16};
 pub use name::UnknownName;
 pub use op::Op;
