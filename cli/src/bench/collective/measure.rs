@@ -50,17 +50,3 @@ pub(super) fn measure<T: Number>(
     world.all_reduce(&mut wrong, Op::Sum)?;
     Ok(Measured { bytes, time_us: times[BATCHES / 2], algorithm, wrong: wrong[0] })
 }
-
-/// Pins the calling thread to one CPU, as mpirun pins its ranks. Ranks that outnumber the CPUs
-/// share them evenly.
-pub(super) fn pin(rank: usize, ranks: usize) {
-    #[cfg(target_os = "linux")]
-    if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
-        let cpus: Vec<_> =
-            (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-        let mut own = rustix::thread::CpuSet::new();
-        own.set(cpus[rank * cpus.len().min(ranks) / ranks]);
-        // Unpinned, the figures are only noisier.
-        let _ = rustix::thread::sched_setaffinity(None, &own);
-    }
-}

@@ -2,12 +2,13 @@
 
 use std::io::{self, Write};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use tenon::{DType, Group};
 
 use super::Args;
 use super::measure::Measured;
 use super::workload::Benchmark;
+use crate::bench::{job, progress};
 
 pub(super) struct Report {
     benchmark: Benchmark,
@@ -27,18 +28,21 @@ enum Format {
 
 impl Report {
     /// Prints the heading.
-    pub(super) fn new(world: &Group, args: &Args, batches: usize) -> io::Result<Self> {
-        let &Args { benchmark, dtype, op, json, .. } = args;
+    pub(super) fn new(
+        world: &Group,
+        benchmark: Benchmark,
+        args: &Args,
+        batches: usize,
+    ) -> io::Result<Self> {
+        let &Args { dtype, op, job: job::Args { json, .. }, .. } = args;
         let ranks = world.size();
         let first = if benchmark.is_point_to_point() || ranks == 1 { ranks - 1 } else { 1 };
-        let mut transports: Vec<_> =
-            (first..ranks).filter_map(|peer| world.transport(peer)).collect();
-        transports.sort_unstable();
-        transports.dedup();
-        let transport = transports.join(",");
+        let transport = job::transports(world, first..ranks);
 
         let (format, progress) = match world.rank() {
-            0 => (if json { Format::Json } else { Format::Table }, progress(batches)),
+            0 => {
+                (if json { Format::Json } else { Format::Table }, progress::bar(batches, "batches"))
+            }
             _ => (Format::Silent, ProgressBar::hidden()),
         };
         if let Format::Table = format {
@@ -97,12 +101,4 @@ impl Report {
         };
         self.progress.suspend(|| writeln!(io::stdout(), "{line}"))
     }
-}
-
-/// Drawn between batches and never by a timer, which would disturb them. Hidden off a terminal.
-fn progress(batches: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:40} {pos}/{len} batches");
-    ProgressBar::new(batches as u64)
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-        .with_finish(ProgressFinish::AndClear)
 }
