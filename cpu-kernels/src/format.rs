@@ -120,7 +120,7 @@ roomy_integers!(u8 => u64, u16 => u64, u32 => u64, u64 => u128);
 /// Drops the low `dropped` bits, rounding to nearest, ties to even. A carry out of a float's
 /// mantissa lands in its exponent, which is where it belongs.
 #[inline(always)]
-fn round_off(bits: u32, dropped: u32) -> u32 {
+pub(crate) fn round_off(bits: u32, dropped: u32) -> u32 {
     let just_under_half = (1 << (dropped - 1)) - 1;
     let odd = (bits >> dropped) & 1;
     bits.wrapping_add(just_under_half + odd) >> dropped

@@ -13,13 +13,17 @@
 
 mod copy;
 mod dtype;
+mod e4m3;
 mod format;
+mod isa;
 mod name;
 mod op;
 mod reduce;
+pub mod rows;
 
 pub use copy::copy;
 pub use dtype::{DType, Element, Float};
+pub use e4m3::E4m3;
 pub use half::{bf16, f16};
 pub use name::UnknownName;
 pub use op::Op;

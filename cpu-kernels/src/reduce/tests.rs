@@ -207,14 +207,14 @@ fn portable_kernels_match_the_reference() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn avx2_kernels_match_the_reference() {
-    check_table(isa::x86::avx2());
+    check_table(isa::avx2());
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
 #[ignore = "needs AVX-512"]
 fn avx512_kernels_match_the_reference() {
-    check_table(isa::x86::avx512());
+    check_table(isa::avx512());
 }
 
 fn all_reducers() -> impl Iterator<Item = Reducer> {

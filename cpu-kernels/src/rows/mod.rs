@@ -1,0 +1,71 @@
+//! What dispatch and combine do to a token's row: FP8 scaling, weighted sums and copies.
+//!
+//! SIMD is chosen at run time, and results do not depend on the choice: no multiplication is fused
+//! with an addition, and every NaN comes out as the positive quiet one. If the lengths of slices
+//! differ, a call works on the values that all of them have, and leaves the rest alone.
+
+mod isa;
+mod loops;
+#[cfg(test)]
+mod tests;
+
+pub use crate::copy::copy_past_cache;
+use crate::{E4m3, Float};
+
+/// How many FP8 values share a scale.
+pub const SCALE_BLOCK: usize = 128;
+
+/// Turns `row` into FP8 `values`, with one of `scales` for each [`SCALE_BLOCK`] values and one for
+/// the rest, so that a number is about its value times its scale.
+///
+/// A scale is its block's largest magnitude (at least 10⁻⁴) over 448, rounded up to a power of two
+/// if `power_of_two` is set. A block that holds a NaN or an infinity gets such a scale, and so comes
+/// back as NaNs.
+///
+/// ```
+/// use tenon_cpu_kernels::{E4m3, rows};
+///
+/// let (mut values, mut scales, mut back) = ([E4m3(0); 2], [0.0], [0.0f32; 2]);
+/// rows::quantise(&[896.0f32, 6.1], &mut values, &mut scales, false);
+/// rows::dequantise(&values, &scales, &mut back);
+/// assert_eq!((scales, back), ([2.0], [896.0, 6.0]));
+/// ```
+pub fn quantise<T: Float>(row: &[T], values: &mut [E4m3], scales: &mut [f32], power_of_two: bool) {
+    isa::best().quantise(row, values, scales, power_of_two);
+}
+
+/// Undoes [`quantise`]: each number of `row` is a value times its block's scale.
+pub fn dequantise<T: Float>(values: &[E4m3], scales: &[f32], row: &mut [T]) {
+    isa::best().dequantise(values, scales, row);
+}
+
+/// A row of a [`weighted_sum`].
+#[derive(Clone, Copy, Debug)]
+pub enum Term<'a, T> {
+    /// A row, and what to multiply it by.
+    Weighted(&'a [T], f32),
+    /// A sum of other rows, not yet rounded.
+    Partial(&'a [f32]),
+}
+
+impl<T> Term<'_, T> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Weighted(row, _) => row.len(),
+            Self::Partial(row) => row.len(),
+        }
+    }
+}
+
+/// Adds `terms` in order, in `f32`, and rounds the sum once into `out`. No terms give zeros.
+///
+/// ```
+/// use tenon_cpu_kernels::rows::{Term, weighted_sum};
+///
+/// let mut sum = [0.0f32; 2];
+/// weighted_sum(&[Term::Weighted(&[2.0f32, 4.0], 0.5), Term::Partial(&[10.0, 20.0])], &mut sum);
+/// assert_eq!(sum, [11.0, 22.0]);
+/// ```
+pub fn weighted_sum<T: Float, O: Float>(terms: &[Term<'_, T>], out: &mut [O]) {
+    isa::best().weighted_sum(terms, out);
+}
