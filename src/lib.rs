@@ -20,7 +20,7 @@
 pub use tenon_collectives::{
     Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split,
 };
-pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16};
+pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16, gemm};
 pub use tenon_transport_core::{
     Allocation, Config, Error, ErrorKind, Payload, Registry, Result, Traffic, Window,
 };

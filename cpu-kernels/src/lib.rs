@@ -15,6 +15,7 @@ mod copy;
 mod dtype;
 mod e4m3;
 mod format;
+pub mod gemm;
 mod isa;
 mod name;
 mod op;

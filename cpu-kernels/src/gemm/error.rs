@@ -1,0 +1,40 @@
+//! What is said of arguments that do not fit together.
+
+use std::fmt;
+
+/// Arguments that describe no multiplication. The message names the argument and both values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(String);
+
+impl Error {
+    pub(super) fn new(message: String) -> Self {
+        Self(message)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "grouped GEMM: {}", self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Checks that the slice `argument` has as many elements as the product of the named sizes.
+pub(super) fn check_length(
+    argument: &str,
+    length: usize,
+    shape: &[(&str, usize)],
+) -> Result<(), Error> {
+    let needed = shape.iter().fold(1u128, |all, &(_, size)| all.saturating_mul(size as u128));
+    if needed == length as u128 {
+        return Ok(());
+    }
+    let names: Vec<_> = shape.iter().map(|&(name, _)| name).collect();
+    let sizes: Vec<_> = shape.iter().map(|(_, size)| size.to_string()).collect();
+    Err(Error(format!(
+        "`{argument}` has {length} elements, but {} is {} = {needed}",
+        names.join(" × "),
+        sizes.join(" × ")
+    )))
+}

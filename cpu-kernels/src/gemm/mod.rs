@@ -1,0 +1,126 @@
+//! Grouped matrix multiplication: `Y_g = X_g · W_gᵀ` for every group `g`, summed in `f32`.
+//!
+//! All matrices are row-major and dense. `X_g` is `m_g × k`, `W_g` is `n × k`, as a linear layer
+//! stores it, and `Y_g` is `m_g × n`. Work is shared among the threads of rayon's current pool.
+//!
+//! On one kind of processor, an element of `Y` depends only on its row of `X` and its row of `W`:
+//! not on the threads, the layout, the other rows, or whether the weights were packed.
+//!
+//! ```
+//! # use tenon_cpu_kernels::gemm;
+//! use gemm::{Layout, Weights};
+//!
+//! // Two experts of 1 × 2. The first has two rows, and the second has one.
+//! let weights = Weights::new(&[1.0f32, 1.0, 10.0, 0.0], 2, 1, 2)?;
+//! let x = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
+//! let mut y = [0.0f32; 3];
+//! gemm::grouped(&x, weights, Layout::contiguous(&[0, 2, 3]), &mut y)?;
+//! assert_eq!(y, [3.0, 7.0, 50.0]);
+//! # Ok::<(), gemm::Error>(())
+//! ```
+
+mod block;
+mod error;
+mod kernel;
+mod layout;
+mod microkernel;
+mod schedule;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod weights;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use block::Product;
+pub use error::Error;
+use error::check_length;
+#[doc(hidden)]
+pub use kernel::Kernel;
+pub use layout::Layout;
+pub use weights::{PackedWeights, Weights};
+
+use crate::Float;
+
+/// Multiplies each group of rows of `x` by the transpose of that group's weights.
+///
+/// `x` holds the layout's rows of `k` elements, and `y` as many of `n`. Rows that belong to no
+/// group are neither read nor written. Each sum is rounded to `Y` once.
+///
+/// # Errors
+///
+/// If the layout contradicts itself or the weights, or a slice has the wrong length. Then `y` is
+/// unchanged.
+pub fn grouped<T: Float, Y: Float>(
+    x: &[T],
+    weights: Weights<'_, T>,
+    layout: Layout<'_>,
+    y: &mut [Y],
+) -> Result<(), Error> {
+    let (n, k) = (weights.n(), weights.k());
+    let rows = layout.check(weights.groups())?;
+    check_length("x", x.len(), &[("rows", rows), ("k", k)])?;
+    check_length("y", y.len(), &[("rows", rows), ("n", n)])?;
+
+    let mut products = Vec::new();
+    let (mut rest, mut rest_start) = (y, 0);
+    for group in 0..weights.groups() {
+        let rows = layout.rows(group);
+        let y;
+        (y, rest) = rest[(rows.start - rest_start) * n..].split_at_mut(rows.len() * n);
+        rest_start = rows.end;
+        let x = &x[rows.start * k..rows.end * k];
+        products.push(Product::new(rows.len(), x, weights.matrix(group), y));
+    }
+    schedule::run(&products);
+    Ok(())
+}
+
+/// One multiplication `Y = X · Wᵀ` in a [`batch`].
+#[derive(Debug)]
+pub struct Problem<'a>(Product<'a>);
+
+impl<'a> Problem<'a> {
+    /// Describes the product of `m` rows and one matrix of weights.
+    ///
+    /// # Errors
+    ///
+    /// If `weights` is not exactly one group (see [`Weights::group`]), `x` is not `m × k`, or `y`
+    /// is not `m × n`.
+    pub fn new<T: Float, Y: Float>(
+        m: usize,
+        x: &'a [T],
+        weights: Weights<'a, T>,
+        y: &'a mut [Y],
+    ) -> Result<Self, Error> {
+        if weights.groups() != 1 {
+            return Err(Error::new(format!(
+                "`weights` has {} groups, but a problem takes 1: choose it with `Weights::group`",
+                weights.groups()
+            )));
+        }
+        check_length("x", x.len(), &[("m", m), ("k", weights.k())])?;
+        check_length("y", y.len(), &[("m", m), ("n", weights.n())])?;
+        Ok(Self(Product::new(m, x, weights.matrix(0), y)))
+    }
+}
+
+/// Computes problems of any shapes together, as the adapters of LoRA need.
+///
+/// ```
+/// # use tenon_cpu_kernels::gemm;
+/// use gemm::{Problem, Weights};
+///
+/// let wide = Weights::new(&[1.0f32, 2.0, 3.0], 1, 1, 3)?;
+/// let tall = Weights::new(&[4.0f32, 5.0], 1, 2, 1)?;
+/// let (mut first, mut second) = ([0.0f32; 1], [0.0f32; 4]);
+/// gemm::batch([
+///     Problem::new(1, &[1.0, 1.0, 1.0], wide, &mut first)?,
+///     Problem::new(2, &[1.0, 10.0], tall, &mut second)?,
+/// ]);
+/// assert_eq!((first, second), ([6.0], [4.0, 5.0, 40.0, 50.0]));
+/// # Ok::<(), gemm::Error>(())
+/// ```
+pub fn batch<'a>(problems: impl IntoIterator<Item = Problem<'a>>) {
+    schedule::run(&problems.into_iter().map(|problem| problem.0).collect::<Vec<_>>());
+}

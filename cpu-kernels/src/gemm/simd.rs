@@ -1,0 +1,95 @@
+//! The little that the kernels ask of an instruction set, and its portable form.
+//!
+//! Vectors run along `k`, the direction in which both `X` and `W` lie in memory, so nothing is
+//! ever transposed. The unit of work is a [`Line`] of either, whatever its element type.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Float;
+
+/// The bytes in a [`Line`].
+pub(super) const LINE: usize = 64;
+
+/// A cache line's worth of consecutive elements of a row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Line(pub(super) [u8; LINE]);
+
+impl Line {
+    /// The first line of `bytes`, filled up with zeros.
+    #[inline(always)]
+    pub(super) fn padded(bytes: &[u8]) -> Self {
+        if let Some(whole) = bytes.first_chunk() {
+            return Self(*whole);
+        }
+        let mut line = Self::zeroed();
+        line.0[..bytes.len()].copy_from_slice(bytes);
+        line
+    }
+}
+
+/// A way to multiply rows of one element type. Its methods may be called only on a processor that
+/// has the instructions which they use.
+pub(super) trait Simd {
+    type Element: Float;
+    /// A register, of operands or of `f32` sums.
+    type Vector: Pod;
+
+    /// The vectors that a line becomes.
+    const PARTS: usize;
+
+    /// One of the vectors of the line at `line`, which need not be aligned. Elements may be dealt
+    /// to parts and lanes in any order, since both operands are loaded alike.
+    unsafe fn load(line: *const u8, part: usize) -> Self::Vector;
+
+    /// Adds the products of `x` and `w` to `sums`.
+    unsafe fn multiply_add(x: Self::Vector, w: Self::Vector, sums: Self::Vector) -> Self::Vector;
+
+    /// The total of each vector's lanes, added in the same order for all four.
+    unsafe fn totals(sums: [Self::Vector; 4]) -> [f32; 4];
+}
+
+/// Arrays, which the compiler turns into whatever vectors every processor of the target has.
+pub(super) struct Portable<T>(PhantomData<T>);
+
+impl<T: Float> Simd for Portable<T> {
+    type Element = T;
+    type Vector = [f32; 4];
+
+    const PARTS: usize = LINE / size_of::<[T; 4]>();
+
+    #[inline(always)]
+    unsafe fn load(line: *const u8, part: usize) -> [f32; 4] {
+        // SAFETY: the caller gives a whole line, which has `PARTS` such arrays.
+        unsafe { line.cast::<[T; 4]>().add(part).read_unaligned() }.map(T::to_f32)
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(x: [f32; 4], w: [f32; 4], sums: [f32; 4]) -> [f32; 4] {
+        // Where the target does not promise the instruction, `mul_add` is a slow library call.
+        const FUSED: bool = cfg!(target_arch = "aarch64");
+        std::array::from_fn(
+            |i| if FUSED { x[i].mul_add(w[i], sums[i]) } else { x[i] * w[i] + sums[i] },
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn totals(sums: [[f32; 4]; 4]) -> [f32; 4] {
+        sums.map(|[a, b, c, d]| (a + c) + (b + d))
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,143 @@
+//! [`Simd`] for AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+use std::marker::PhantomData;
+
+use bytemuck::cast;
+
+use super::simd::{LINE, Simd};
+use crate::{DType, Float, bf16};
+
+/// The odd `bf16` of a pair is an `f32` once the even one is masked off. The even one takes a shift.
+const ODD: i32 = -1 << 16;
+
+/// Needs AVX2, FMA and F16C.
+pub(super) struct Avx2<T>(PhantomData<T>);
+
+impl<T: Float> Simd for Avx2<T> {
+    type Element = T;
+    type Vector = __m256;
+
+    const PARTS: usize = LINE / size_of::<[T; 8]>();
+
+    #[inline(always)]
+    unsafe fn load(line: *const u8, part: usize) -> __m256 {
+        // SAFETY: the caller vouches for the instructions and the line, and each part is within it.
+        unsafe {
+            match T::DTYPE {
+                DType::Bf16 => {
+                    let pairs = _mm256_loadu_si256(line.add(part / 2 * 32).cast());
+                    _mm256_castsi256_ps(match part % 2 {
+                        0 => _mm256_slli_epi32::<16>(pairs),
+                        _ => _mm256_and_si256(pairs, _mm256_set1_epi32(ODD)),
+                    })
+                }
+                DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(line.add(part * 16).cast())),
+                _ => _mm256_loadu_ps(line.add(part * 32).cast()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(x: __m256, w: __m256, sums: __m256) -> __m256 {
+        // SAFETY: the caller vouches for the instruction.
+        unsafe { _mm256_fmadd_ps(x, w, sums) }
+    }
+
+    #[inline(always)]
+    unsafe fn totals([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        // SAFETY: the caller vouches for the instructions.
+        unsafe {
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let (low, high) =
+                (_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            let [low, high] = cast(_mm256_add_ps(low, high));
+            cast(_mm_add_ps(low, high))
+        }
+    }
+}
+
+/// Needs AVX-512F.
+pub(super) struct Avx512<T>(PhantomData<T>);
+
+impl<T: Float> Simd for Avx512<T> {
+    type Element = T;
+    type Vector = __m512;
+
+    const PARTS: usize = LINE / size_of::<[T; 16]>();
+
+    #[inline(always)]
+    unsafe fn load(line: *const u8, part: usize) -> __m512 {
+        // SAFETY: the caller vouches for the instructions and the line, and each part is within it.
+        unsafe {
+            match T::DTYPE {
+                DType::Bf16 => {
+                    let pairs = _mm512_loadu_si512(line.cast());
+                    _mm512_castsi512_ps(match part {
+                        0 => _mm512_slli_epi32::<16>(pairs),
+                        _ => _mm512_and_si512(pairs, _mm512_set1_epi32(ODD)),
+                    })
+                }
+                DType::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(line.add(part * 32).cast())),
+                _ => _mm512_loadu_ps(line.cast()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(x: __m512, w: __m512, sums: __m512) -> __m512 {
+        // SAFETY: the caller vouches for the instruction.
+        unsafe { _mm512_fmadd_ps(x, w, sums) }
+    }
+
+    #[inline(always)]
+    unsafe fn totals([a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+        // SAFETY: the caller vouches for the instructions.
+        unsafe {
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let (low, high) =
+                (_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let [low, high] = cast(_mm512_add_ps(low, high));
+            let [low, high] = cast(_mm256_add_ps(low, high));
+            cast(_mm_add_ps(low, high))
+        }
+    }
+}
+
+/// Needs AVX-512F and AVX-512 BF16, whose `vdpbf16ps` multiplies pairs without widening them. It
+/// takes subnormal operands and sums for zero.
+pub(super) struct Avx512Bf16;
+
+impl Simd for Avx512Bf16 {
+    type Element = bf16;
+    type Vector = __m512;
+
+    const PARTS: usize = 1;
+
+    #[inline(always)]
+    unsafe fn load(line: *const u8, _: usize) -> __m512 {
+        // SAFETY: the caller vouches for the instruction and the line.
+        unsafe { _mm512_loadu_ps(line.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(x: __m512, w: __m512, sums: __m512) -> __m512 {
+        use std::mem::transmute;
+        // SAFETY: the caller vouches for the instruction, and any bits are valid in either type.
+        unsafe {
+            _mm512_dpbf16_ps(
+                sums,
+                transmute::<__m512, __m512bh>(x),
+                transmute::<__m512, __m512bh>(w),
+            )
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn totals(sums: [__m512; 4]) -> [f32; 4] {
+        // SAFETY: the caller vouches for AVX-512F.
+        unsafe { Avx512::<f32>::totals(sums) }
+    }
+}
