@@ -18,7 +18,7 @@
 #![forbid(unsafe_code)]
 
 pub use tenon_collectives::{
-    Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split,
+    Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split, ep,
 };
 pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16, gemm};
 pub use tenon_transport_core::{

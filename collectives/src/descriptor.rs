@@ -22,10 +22,15 @@ pub(crate) enum Errand {
     /// Its `root` is the number of signals.
     Window,
     Shrink,
+    /// Its `count` numbers the dispatch whose handle it follows, if any, and `op` is 1 for FP8.
+    Dispatch,
+    /// Its `count` numbers the dispatch of its handle, and `op` is 1 if it is unweighted.
+    Combine,
 }
 
 impl Errand {
-    const NAMES: [&str; 6] = ["message", "split", "subgroup", "duplicate", "window", "shrink"];
+    const NAMES: [&str; 8] =
+        ["message", "split", "subgroup", "duplicate", "window", "shrink", "dispatch", "combine"];
 
     pub(crate) fn call(self) -> Call {
         Call { kind: self as u8, ..Call::default() }
@@ -61,6 +66,17 @@ pub(crate) fn describe(call: &Call) -> String {
             _ if call.kind == Errand::Message as u8 => format!("{name} of {element}"),
             _ if call.kind == Errand::Window as u8 => {
                 format!("{name}({} × {element}, {} signals)", call.count, call.root)
+            }
+            _ if call.kind == Errand::Dispatch as u8 => {
+                let form = if call.op == 0 { "" } else { " in FP8" };
+                match call.count {
+                    0 => format!("{name}{form}"),
+                    number => format!("dispatch_again(the handle of dispatch #{number}){form}"),
+                }
+            }
+            _ if call.kind == Errand::Combine as u8 => {
+                let form = if call.op == 0 { "" } else { "_unweighted" };
+                format!("{name}{form}(the handle of dispatch #{})", call.count)
             }
             0 => format!("{name}{}", with_algorithm(call, " by ")),
             hash => format!("{name}(arguments hashing to {hash:08x})"),

@@ -5,6 +5,7 @@
 
 mod algorithms;
 mod descriptor;
+pub mod ep;
 mod executor;
 mod group;
 mod operation;

@@ -16,6 +16,7 @@ use tenon_transport_core::engine::{Call, Channel, Finished, Pending, Traffic};
 use tenon_transport_core::{Config, Registry, Result};
 
 use self::prepare::Signature;
+pub(crate) use self::shape::invalid;
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
 use crate::plan::{Algorithm, Cluster, Plan, Recipe};
@@ -89,6 +90,19 @@ impl Group {
     /// Each member's rank in the world, which is how errors name ranks.
     pub fn members(&self) -> &[usize] {
         self.channel.members()
+    }
+
+    /// The node of `rank`, if that is in the group. The group's nodes are numbered from 0.
+    pub fn node(&self, rank: usize) -> Option<usize> {
+        self.cluster.nodes().iter().position(|ranks| ranks.contains(&rank))
+    }
+
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    pub(crate) fn channel(&self) -> &Channel {
+        &self.channel
     }
 
     /// The name of the transport that joins this rank to `peer`, if that is in the group.

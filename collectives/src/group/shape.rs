@@ -35,7 +35,7 @@ pub(super) struct Seat {
 }
 
 #[cold]
-pub(super) fn invalid(message: impl Into<String>) -> Error {
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 

@@ -15,6 +15,26 @@ use crate::{E4m3, Float};
 /// How many FP8 values share a scale.
 pub const SCALE_BLOCK: usize = 128;
 
+/// A form in which rows of `T` can travel: as `T` itself, or as [`E4m3`] with scales.
+pub trait Encoding<T>: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// Whether it is FP8.
+    const FP8: bool;
+}
+
+impl<T: Float> Encoding<T> for T {
+    const FP8: bool = false;
+}
+
+impl<T: Float> Encoding<T> for E4m3 {
+    const FP8: bool = true;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T: crate::Float> Sealed for T {}
+    impl Sealed for crate::E4m3 {}
+}
+
 /// Turns `row` into FP8 `values`, with one of `scales` for each [`SCALE_BLOCK`] values and one for
 /// the rest, so that a number is about its value times its scale.
 ///

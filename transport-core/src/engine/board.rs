@@ -194,9 +194,8 @@ impl<'a> Board<'a> {
     /// Counts `len` bytes as read from the slot of `rank`.
     #[inline]
     pub fn count(&mut self, rank: usize, len: usize) {
-        let link = self.context.members.get(rank).and_then(|&peer| self.links.get_mut(peer));
-        if let Some(link) = link {
-            link.counters.bytes_mapped += len as u64;
+        if let Some(&peer) = self.context.members.get(rank) {
+            self.links.count_mapped(peer, len);
         }
     }
 

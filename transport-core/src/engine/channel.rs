@@ -154,8 +154,27 @@ impl Channel {
         let me = self.members[self.rank];
         let error =
             error.during(format!("{call} on {}", self.endpoint.names.name(me))).blaming([me]);
-        let _ = self.endpoint.driver.with(|engine| engine.revoke(self.group, error.clone()));
+        self.fail(error.clone());
         error
+    }
+
+    /// Fails the group on all its members, unless it has failed already.
+    pub fn fail(&self, error: Error) {
+        let _ = self.endpoint.driver.with(|engine| engine.revoke(self.group, error));
+    }
+
+    /// The error for the member `rank` having done one thing, and this rank another.
+    #[cold]
+    pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
+        let error = self.endpoint.driver.with(|engine| {
+            engine.ledger.contexts.open[self.group].contrast(
+                self.members[rank],
+                theirs,
+                mine,
+                remedy,
+            )
+        });
+        error.unwrap_or_else(|error| error)
     }
 
     /// Takes this rank out of the job: every group that holds it fails, on every rank.

@@ -42,6 +42,13 @@ impl Links {
         self.topology.shares_memory(self.me, peer)
     }
 
+    #[inline]
+    pub(in crate::engine) fn count_mapped(&mut self, peer: usize, bytes: usize) {
+        if let Some(link) = self.get_mut(peer) {
+            link.counters.bytes_mapped += bytes as u64;
+        }
+    }
+
     /// Makes a buffer that the peers which share memory with this rank can map.
     pub(in crate::engine) fn allocate(&mut self, len: usize) -> Option<Result<Box<dyn Buffer>>> {
         self.routes

@@ -224,6 +224,23 @@ impl<T: Pod> Window<T> {
         Ok(unsafe { std::slice::from_raw_parts_mut(start, range.len()) })
     }
 
+    /// Where the elements of `rank` start, if they are mapped here. A signal vouches for stores to
+    /// them as it does for puts.
+    #[doc(hidden)]
+    pub fn mapping(&self, rank: usize) -> Result<Option<*mut u8>> {
+        self.with(|window, _, _| Ok(window.data_of(rank)))
+    }
+
+    /// Adds `bytes` that were stored through a [mapping](Self::mapping) to the traffic.
+    #[doc(hidden)]
+    pub fn count_stored(&self, rank: usize, bytes: usize) -> Result<()> {
+        let peer = self.check_rank("put", "to", rank)?;
+        self.with(|_, _, links| {
+            links.count_mapped(peer, bytes);
+            Ok(())
+        })
+    }
+
     /// Does something under the engine's lock, and sends what it queued.
     fn with<R>(
         &self,

@@ -97,6 +97,10 @@ impl WindowState {
         self.mesh.own().bytes(self.data.start + range.start, range.len())
     }
 
+    pub(super) fn data_of(&self, rank: usize) -> Option<*mut u8> {
+        Some(self.mesh.mapping(rank)?.bytes(self.data.start, self.data.len()))
+    }
+
     pub(super) fn read_signal(&self, writer: usize, signal: usize) -> u64 {
         self.mesh.own().word(self.signal_at(writer, signal)).load(Acquire)
     }
@@ -122,9 +126,7 @@ impl WindowState {
             // SAFETY: both are in bounds, and may overlap. In this process a window is touched
             // only under the engine's lock, which the caller holds.
             unsafe { target.bytes(self.data.start + offset, len).copy_from(source, len) };
-            if let Some(link) = links.get_mut(peer) {
-                link.counters.bytes_mapped += len as u64;
-            }
+            links.count_mapped(peer, len);
             return Ok(());
         }
         let (origin, range) = match bytes {

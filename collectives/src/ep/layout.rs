@@ -1,0 +1,143 @@
+//! Where everything lies in an exchange's window, and what its signals mean. Host code and kernels
+//! both follow it.
+//!
+//! Two ranks that talk have a *ring* of equal slots in each other's windows. Their `n`th *letter*
+//! goes into slot `n % slots`, and its writer then raises [`WRITTEN`] to `n + 1`. A letter is a
+//! [`Header`] and then records, each of which starts on a cache line:
+//!
+//! | Call | A record for each token | Holds |
+//! |---|---|---|
+//! | Dispatch | that the reader, or a rank behind it, has an expert for | Its [`Pick`]s, then its values, and for FP8 their scales |
+//! | Combine | that the reader sent, in the same order | The one row, if the writer and those behind it had only one; else their weighted sum in `f32` |
+//!
+//! In throughput mode the reader raises [`READ`] to `n + 1` to free the slot. In low-latency mode
+//! it need not. Every call is one letter each way, so a rank that has its peer's letter `n + 1`
+//! knows that its own letter `n` has been read, and two slots are enough.
+
+use bytemuck::{Pod, Zeroable};
+use tenon_cpu_kernels::rows::SCALE_BLOCK;
+use tenon_transport_core::engine::Call;
+
+/// The signal that counts the letters that its writer has sent.
+pub const WRITTEN: usize = 0;
+/// The signal that counts the letters that its writer has finished with.
+pub const READ: usize = 1;
+/// The signals that each writer has.
+pub const SIGNALS: usize = 2;
+/// Slots, records and a token's values all start at a multiple of this.
+pub const LINE: usize = 64;
+
+/// The start of a letter.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// What its writer called, which its reader must have called too.
+    pub call: Call,
+    /// The rank whose tokens it is about.
+    pub source: u32,
+    /// Which chunk of them.
+    pub round: u32,
+    /// The number of records.
+    pub count: u32,
+    /// Zero.
+    pub spare: [u32; 7],
+}
+
+const _: () = assert!(size_of::<Header>() == LINE);
+
+/// One of a token's top-k experts, once a replica has been chosen.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pick {
+    /// The rank that holds it.
+    pub rank: u16,
+    /// Its place among that rank's experts, or [`Pick::NOWHERE`].
+    pub place: u16,
+    /// Its share of the token's output.
+    pub weight: f32,
+}
+
+impl Pick {
+    /// The `place` of an id of -1.
+    pub const NOWHERE: u16 = u16::MAX;
+
+    /// The rank that holds it, if it is an expert at all.
+    #[inline]
+    pub fn holder(self) -> Option<usize> {
+        (self.place != Self::NOWHERE).then_some(self.rank.into())
+    }
+}
+
+/// One token as dispatch carries it, in bytes.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Form {
+    /// Its values.
+    pub values: usize,
+    /// Where its scales start, if it has any.
+    pub scales_at: usize,
+    /// All of it.
+    pub len: usize,
+}
+
+/// The sizes in an exchange's window, in bytes. They are the same on every rank.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Layout {
+    /// The values in a token.
+    pub hidden: usize,
+    /// The picks of a token.
+    pub top_k: usize,
+    /// The most records in a letter. A rank's tokens travel in rounds of so many.
+    pub chunk: usize,
+    /// Where a token starts in its record.
+    pub token_at: usize,
+    /// A token as it is.
+    pub plain: Form,
+    /// A token in FP8.
+    pub fp8: Form,
+}
+
+impl Layout {
+    /// For sizes that the settings have checked.
+    pub(super) fn new(hidden: usize, top_k: usize, element: usize, chunk: usize) -> Self {
+        let (row, scales_at) = (hidden * element, hidden.next_multiple_of(16));
+        let len = scales_at + hidden.div_ceil(SCALE_BLOCK) * size_of::<f32>();
+        Self {
+            hidden,
+            top_k,
+            chunk,
+            token_at: (top_k * size_of::<Pick>()).next_multiple_of(LINE),
+            plain: Form { values: row, scales_at: row, len: row },
+            fp8: Form { values: hidden, scales_at, len },
+        }
+    }
+
+    /// A record of dispatch.
+    pub fn record(&self, form: Form) -> usize {
+        self.token_at + form.len.next_multiple_of(LINE)
+    }
+
+    /// A record of combine that holds values of `element` bytes.
+    pub fn result(&self, element: usize) -> usize {
+        (self.hidden * element).next_multiple_of(LINE)
+    }
+
+    /// A slot, which holds the longest letter.
+    pub fn slot(&self) -> usize {
+        let record = self.record(self.plain).max(self.record(self.fp8));
+        size_of::<Header>() + self.chunk * record.max(self.result(size_of::<f32>()))
+    }
+}
+
+/// The two rings that join this rank to a peer, counted in slots.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ring {
+    /// The length of each. Zero if the two never talk.
+    pub slots: usize,
+    /// Where the peer's letters start in this rank's window.
+    pub inbox: usize,
+    /// Where this rank's letters start in the peer's.
+    pub outbox: usize,
+}

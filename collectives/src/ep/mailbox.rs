@@ -1,0 +1,152 @@
+//! Letters between ranks, through the rings of one window.
+//!
+//! A letter is written where it will be read if the reader's window is mapped here. Otherwise it is
+//! written in the second half of this rank's window, which mirrors the first, and put from there.
+//!
+//! A slot belongs to its writer until the signal that follows the letter, and then to its reader
+//! until that has finished with it (see [`layout`](super::layout)). By then the put has arrived,
+//! so its source is free too. That ownership is what the `unsafe` blocks rely on.
+
+use std::cell::{Cell, RefCell};
+
+use bytemuck::Zeroable;
+use tenon_transport_core::engine::{Call, Channel};
+use tenon_transport_core::{Error, ErrorKind, Result, Window};
+
+use super::layout::{Header, Layout, READ, Ring, SIGNALS, WRITTEN};
+use super::paths::Paths;
+use super::settings::{Mode, Plan};
+use crate::Group;
+use crate::descriptor::describe;
+use crate::executor::Span;
+
+pub(super) struct Mailbox {
+    pub(super) layout: Layout,
+    pub(super) paths: Paths,
+    /// The call under way.
+    pub(super) call: Call,
+    window: RefCell<Window<u8>>,
+    channel: Channel,
+    own: Span,
+    peers: Vec<Peer>,
+    acknowledges: bool,
+}
+
+struct Peer {
+    ring: Ring,
+    /// Its window, if that is mapped here.
+    mapped: Option<Span>,
+    written: Cell<u64>,
+    opened: Cell<u64>,
+}
+
+/// A letter that has arrived. It must be closed before the next from its writer is opened, and
+/// before the call ends.
+pub(super) struct Letter<'a> {
+    pub(super) from: usize,
+    pub(super) count: usize,
+    /// Its records, and whatever follows them in the slot.
+    pub(super) body: &'a [u8],
+}
+
+impl Mailbox {
+    pub(super) fn open(group: &mut Group, plan: Plan) -> Result<Self> {
+        let Plan { layout, paths, mode, window_bytes } = plan;
+        let window = group.window::<u8>(window_bytes, SIGNALS)?;
+        let peers = (0..paths.size()).map(|peer| {
+            let (written, opened) = Default::default();
+            let mapped = window.mapping(peer)?.map(|start| Span::new(start, window_bytes));
+            Ok(Peer { ring: paths.ring(peer), mapped, written, opened })
+        });
+        let peers: Vec<_> = peers.collect::<Result<_>>()?;
+        let (own, channel) = (peers[paths.me].mapped.unwrap_or_default(), group.channel().share()?);
+        let (call, acknowledges) = (Call::default(), mode == Mode::Throughput);
+        Ok(Self { layout, paths, call, window: window.into(), channel, own, peers, acknowledges })
+    }
+
+    /// Sends `to` the letter for a `round` of the tokens of `source`. `write` fills in the records,
+    /// and returns their number and their bytes.
+    pub(super) fn send(
+        &self,
+        to: usize,
+        (source, round): (usize, usize),
+        write: impl FnOnce(&mut [u8]) -> Result<(usize, usize)>,
+    ) -> Result<()> {
+        let Peer { ring, mapped, written, .. } = &self.peers[to];
+        let number = written.replace(written.get() + 1);
+        if let Some(due) = (number + 1).checked_sub(ring.slots as u64).filter(|_| self.acknowledges)
+        {
+            self.window.borrow_mut().wait(to, READ, due)?;
+        }
+        let (index, size) = ((number % ring.slots as u64) as usize, self.layout.slot());
+        let (target, staged) =
+            ((ring.outbox + index) * size, self.own.len() / 2 + (ring.inbox + index) * size);
+        let slot =
+            mapped.map_or_else(|| self.own.part(staged, size), |window| window.part(target, size));
+        // SAFETY: the window keeps the slot alive, and it is this rank's until the signal.
+        let (head, body) = unsafe { slot.write() }.split_at_mut(size_of::<Header>());
+        let (count, len) = write(body)?;
+        let header = Header { count: count as u32, ..self.header(source, round) };
+        head.copy_from_slice(bytemuck::bytes_of(&header));
+
+        let (mut window, len) = (self.window.borrow_mut(), size_of::<Header>() + len);
+        match mapped {
+            Some(_) => window.count_stored(to, len)?,
+            None => window.put(to, target, staged..staged + len)?,
+        }
+        window.signal(to, WRITTEN, number + 1)
+    }
+
+    /// Waits for the next letter of `from`, which must be for that `round` of that `source`.
+    pub(super) fn receive(
+        &self,
+        from: usize,
+        (source, round): (usize, usize),
+    ) -> Result<Letter<'_>> {
+        let Peer { ring, opened, .. } = &self.peers[from];
+        let number = opened.replace(opened.get() + 1);
+        self.window.borrow_mut().wait(from, WRITTEN, number + 1)?;
+        let (index, size) = ((number % ring.slots as u64) as usize, self.layout.slot());
+        // SAFETY: the window keeps the slot alive, and it is this rank's until the letter is closed.
+        let slot = unsafe { self.own.part((ring.inbox + index) * size, size).read() };
+        let (head, body) = slot.split_at(size_of::<Header>());
+        let header: Header = bytemuck::pod_read_unaligned(head);
+        if header.call != self.call {
+            let called = |call| format!("called {}", describe(call));
+            let remedy = "all ranks must make the same calls, with handles of the same dispatch";
+            return Err(self.channel.contrast(
+                from,
+                &called(&header.call),
+                &called(&self.call),
+                remedy,
+            ));
+        }
+        let count = header.count as usize;
+        if (Header { count: 0, ..header }) != self.header(source, round)
+            || count > self.layout.chunk
+        {
+            return Err(self.violation(from, "a letter out of turn"));
+        }
+        Ok(Letter { from, count, body })
+    }
+
+    pub(super) fn close(&self, letter: Letter<'_>) {
+        if self.acknowledges {
+            // Its writer may have finished and left. Any other failure shows at the next wait.
+            let read = self.peers[letter.from].opened.get();
+            let _ = self.window.borrow_mut().signal(letter.from, READ, read);
+        }
+    }
+
+    fn header(&self, source: usize, round: usize) -> Header {
+        Header { call: self.call, source: source as u32, round: round as u32, ..Header::zeroed() }
+    }
+
+    #[cold]
+    pub(super) fn violation(&self, rank: usize, what: &str) -> Error {
+        let rank = self.channel.members()[rank];
+        let message =
+            format!("rank {rank} sent {what}; check that all ranks run one build of Tenon");
+        Error::new(ErrorKind::Protocol, message).blaming([rank])
+    }
+}

@@ -1,0 +1,42 @@
+//! Expert parallelism: takes tokens to the ranks that hold their experts, and the results home.
+//!
+//! ```
+//! use tenon_collectives::ep::{Exchange, Rows, Settings};
+//!
+//! # fn experts(rows: &mut Rows<f32>) {}
+//! # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+//! let (hidden, top_k) = (64, 2);
+//! let mut exchange = Exchange::<f32>::new(world, Settings::new(hidden, 8, top_k, 128))?;
+//! let mut rows = Rows::<f32>::new();
+//!
+//! // One token, for experts 3 and 5.
+//! let (token, mut output) = (vec![1.0; hidden], vec![0.0; hidden]);
+//! let handle = exchange.dispatch(&token, &[3, 5], &[0.75, 0.25], &mut rows)?;
+//! experts(&mut rows);
+//! exchange.combine(&handle, rows.values(), &mut output)?;
+//! # Ok(()) }
+//! ```
+//!
+//! It is written once, on a window, so it runs on every transport.
+
+mod combine;
+mod dispatch;
+mod exchange;
+mod halves;
+#[doc(hidden)]
+pub mod layout;
+mod mailbox;
+mod paths;
+mod placement;
+mod routing;
+mod rows;
+mod schedule;
+mod settings;
+
+pub use exchange::Exchange;
+pub use halves::{Combining, Dispatching};
+pub use placement::Placement;
+pub use routing::Handle;
+pub use rows::{Host, Rows, Space};
+pub use settings::{Footprint, Mode, Settings};
+pub use tenon_cpu_kernels::rows::Encoding;

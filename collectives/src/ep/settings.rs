@@ -1,0 +1,241 @@
+//! What an exchange is made for, and the memory that it comes to.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use tenon_cpu_kernels::{DType, Float};
+use tenon_transport_core::engine::mix;
+use tenon_transport_core::{Error, Result};
+
+use super::Placement;
+use super::layout::Layout;
+use super::paths::Paths;
+use crate::group::invalid;
+use crate::{Group, Operation};
+
+/// By default a letter of throughput mode has about this many bytes of tokens ...
+const LETTER: usize = 256 << 10;
+/// ... unless the window would then be larger than this.
+const WINDOW: usize = 256 << 20;
+/// The most of any one count. It keeps every product of two or three of them within 64 bits.
+const LARGEST: usize = 1 << 24;
+
+/// How tokens travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// For training and prefill. Ranks exchange counts, and then stream through small rings. A token
+    /// crosses to another node once, and is forwarded there.
+    Throughput,
+    /// For decoding. Every rank has room for all the tokens of every other, so a call is one message
+    /// each way, and can be made in halves.
+    LowLatency,
+}
+
+impl Mode {
+    const ALL: [Self; 2] = [Self::Throughput, Self::LowLatency];
+
+    /// The usual choice for calls of up to `tokens` a rank.
+    pub fn suiting(tokens: usize) -> Self {
+        if tokens <= 256 { Self::LowLatency } else { Self::Throughput }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Throughput => "throughput",
+            Self::LowLatency => "low-latency",
+        })
+    }
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(typed: &str) -> Result<Self> {
+        let name = typed.to_lowercase().replace('_', "-");
+        let found = Self::ALL.into_iter().find(|mode| mode.to_string() == name);
+        found.ok_or_else(|| {
+            invalid(format!("unknown mode {typed:?}; use throughput or low-latency"))
+        })
+    }
+}
+
+/// The shape of an MoE layer, and how to run it. All ranks must give an exchange the same.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Settings {
+    hidden: usize,
+    pub(super) experts: usize,
+    top_k: usize,
+    pub(super) max_tokens: usize,
+    pub(super) mode: Mode,
+    pub(super) alignment: usize,
+    chunk: Option<usize>,
+    pub(super) power_of_two_scales: bool,
+    placement: Option<Placement>,
+}
+
+/// The memory that an exchange needs on each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// The size of its window, which it holds from start to end.
+    pub window_bytes: usize,
+    /// The most rows that one dispatch can bring, padding included: all that every rank could
+    /// send. [`Rows`](super::Rows) grows only to what does come.
+    pub max_rows: usize,
+}
+
+/// What settings come to on one group.
+pub(super) struct Plan {
+    pub(super) layout: Layout,
+    pub(super) paths: Paths,
+    pub(super) mode: Mode,
+    pub(super) window_bytes: usize,
+}
+
+impl Settings {
+    /// For tokens of `hidden` values that each pick `top_k` of `experts`, in calls of up to
+    /// `max_tokens` on a rank.
+    pub fn new(hidden: usize, experts: usize, top_k: usize, max_tokens: usize) -> Self {
+        Self {
+            hidden,
+            experts,
+            top_k,
+            max_tokens,
+            mode: Mode::suiting(max_tokens),
+            alignment: 1,
+            chunk: None,
+            power_of_two_scales: false,
+            placement: None,
+        }
+    }
+
+    /// By default, [the one that suits](Mode::suiting) `max_tokens`.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// Has each expert's rows start at a multiple of `rows`, with rows of zeros between.
+    pub fn alignment(self, rows: usize) -> Self {
+        Self { alignment: rows, ..self }
+    }
+
+    /// The tokens in a slot of throughput mode's rings. By default, about 256 KiB of them.
+    pub fn chunk(self, tokens: usize) -> Self {
+        Self { chunk: Some(tokens), ..self }
+    }
+
+    /// Rounds the scales of FP8 up to powers of two.
+    pub fn power_of_two_scales(self, round: bool) -> Self {
+        Self { power_of_two_scales: round, ..self }
+    }
+
+    /// By default, an [even](Placement::even) one.
+    pub fn placement(self, placement: Placement) -> Self {
+        Self { placement: Some(placement), ..self }
+    }
+
+    /// The memory that an exchange of `T` on `group` would need. No other rank takes part.
+    ///
+    /// # Errors
+    /// If a setting is out of range.
+    pub fn footprint<T: Float>(&self, group: &Group) -> Result<Footprint> {
+        let window_bytes = self.plan(size_of::<T>(), group)?.window_bytes;
+        Ok(Footprint { window_bytes, max_rows: self.max_rows(group.size()) })
+    }
+
+    pub(super) fn placed_on(&self, ranks: usize) -> Cow<'_, Placement> {
+        let even = || Cow::Owned(Placement::even(self.experts, ranks));
+        self.placement.as_ref().map_or_else(even, Cow::Borrowed)
+    }
+
+    fn max_rows(&self, ranks: usize) -> usize {
+        let padding = self.placed_on(ranks).widest() * (self.alignment - 1);
+        (ranks * self.max_tokens).saturating_mul(self.top_k).saturating_add(padding)
+    }
+
+    fn counts(&self) -> [(&'static str, usize); 6] {
+        [
+            ("hidden", self.hidden),
+            ("experts", self.experts),
+            ("top_k", self.top_k),
+            ("max_tokens", self.max_tokens),
+            ("alignment", self.alignment),
+            ("chunk", self.chunk.unwrap_or(1)),
+        ]
+    }
+
+    pub(super) fn plan(&self, element: usize, group: &Group) -> Result<Plan> {
+        let wrong = self.counts().into_iter().find(|(_, count)| !(1..=LARGEST).contains(count));
+        if let Some((name, count)) = wrong {
+            return Err(invalid(format!("`{name}` is {count}, but must be from 1 to {LARGEST}")));
+        }
+        let paths = Paths::new(group.cluster(), group.rank(), self.mode);
+        // Where some peer is not mapped, letters are staged in a mirror of the rings.
+        let slots = paths.most_slots() * if group.cluster().shares_memory() { 1 } else { 2 };
+        let layout = |chunk| Layout::new(self.hidden, self.top_k, element, chunk);
+        let chunk = match self.mode {
+            Mode::LowLatency => self.max_tokens,
+            Mode::Throughput => self.chunk.unwrap_or_else(|| {
+                let affordable = WINDOW / slots.max(1) / layout(1).slot();
+                (LETTER / (self.hidden * element)).min(affordable)
+            }),
+        };
+        let layout = layout(chunk.clamp(1, self.max_tokens));
+        let numbered = u32::try_from(self.max_rows(group.size())).is_ok();
+        let window_bytes =
+            slots.checked_mul(layout.slot()).filter(|_| numbered).ok_or_else(|| {
+                invalid(format!(
+                    "`max_tokens` is {}, which is too many for {} ranks",
+                    self.max_tokens,
+                    group.size()
+                ))
+            })?;
+        Ok(Plan { layout, paths, mode: self.mode, window_bytes })
+    }
+
+    /// Fails, on every rank alike, unless all have these settings and `dtype`.
+    pub(super) fn agree(&self, dtype: DType, group: &mut Group) -> Result<()> {
+        type Show = fn(u64) -> String;
+        let number: Show = |value| value.to_string();
+        let placement = self.placed_on(group.size());
+        let ids = placement.lists().iter().flat_map(|ids| ids.iter().chain([&u32::MAX]));
+        let mut fields: Vec<(&str, u64, Show)> = vec![
+            ("dtype", dtype as u64, |code| {
+                DType::ALL.get(code as usize).map_or("?".into(), DType::to_string)
+            }),
+            ("mode", self.mode as u64, |code| {
+                Mode::ALL.get(code as usize).map_or("?".into(), Mode::to_string)
+            }),
+            ("power_of_two_scales", self.power_of_two_scales.into(), |on| (on != 0).to_string()),
+            ("placement", ids.fold(0, |hash, &id| mix(hash, id.into())), |hash| {
+                format!("hashing to {hash:016x}")
+            }),
+            ("chunk", self.chunk.unwrap_or(0) as u64, |n| {
+                if n == 0 { "unset".into() } else { n.to_string() }
+            }),
+        ];
+        // The counts come first, since a difference in one shows in the placement too.
+        fields.splice(
+            ..0,
+            self.counts()[..5].iter().map(|&(name, count)| (name, count as u64, number)),
+        );
+
+        let mut all = fields.iter().map(|field| field.1).collect::<Vec<_>>().repeat(group.size());
+        group.run(Operation::all_gather(&mut all))?;
+        for (index, (name, _, show)) in fields.iter().enumerate() {
+            let value = |rank: usize| all[rank * fields.len() + index];
+            let differs = |rank: &usize| value(*rank) != value(group.rank());
+            if let Some(rank) = (0..group.size()).find(differs) {
+                let has = |rank| format!("has `{name}` {}", show(value(rank)));
+                let remedy = "give every rank the same settings";
+                return Err(group.channel().contrast(rank, &has(rank), &has(group.rank()), remedy));
+            }
+        }
+        Ok(())
+    }
+}
