@@ -4,6 +4,7 @@
 //! Every other kind is a subcommand.
 
 mod collective;
+mod gemm;
 mod job;
 mod progress;
 
@@ -28,10 +29,13 @@ pub(crate) struct Args {
 }
 
 #[derive(clap::Subcommand)]
-enum Kind {}
+enum Kind {
+    GroupedGemm(gemm::Args),
+}
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     match args.kind {
+        Some(Kind::GroupedGemm(args)) => gemm::run(&args),
         None => collective::run(&args.collective),
     }
 }

@@ -1,0 +1,161 @@
+//! Timing grouped GEMM, beside what the machine could do at best.
+
+mod ceilings;
+mod report;
+mod workload;
+
+use std::fmt;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+use tenon::gemm::{Kernel, PackedWeights, Weights};
+use tenon::{DType, Float, bf16, f16};
+
+use self::ceilings::Ceilings;
+use self::report::Report;
+use self::workload::{Shape, Workload};
+
+/// The timed calls of a measurement.
+const CALLS: usize = 5;
+
+/// Times the experts' multiplications Y = X · Wᵀ in one process
+///
+/// A time is the median of 5 calls after one to warm up. Every row and every column of every
+/// group's result is sampled, and checked against a sum in f64.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Args {
+    /// Takes the groups, N and K of this model's gate and up projections
+    #[arg(long, conflicts_with_all = ["groups", "n", "k"])]
+    model: Option<Model>,
+
+    /// The ranks among which the model's experts are shared [default: 1]
+    #[arg(long, requires = "model", value_parser = value_parser!(u32).range(1..))]
+    tp_size: Option<u32>,
+
+    /// The number of weight matrices
+    #[arg(long, default_value_t = 32, value_parser = value_parser!(u32).range(1..))]
+    groups: u32,
+
+    /// The rows of a weight matrix
+    #[arg(long, default_value_t = 2816, value_parser = value_parser!(u32).range(1..))]
+    n: u32,
+
+    /// The columns of a weight matrix
+    #[arg(long, default_value_t = 2048, value_parser = value_parser!(u32).range(1..))]
+    k: u32,
+
+    /// The rows in each group
+    #[arg(long, value_delimiter = ',', default_value = "1,16,128", value_parser = value_parser!(u32).range(1..))]
+    m: Vec<u32>,
+
+    /// The type of X, W and Y: f32, f16 or bf16
+    #[arg(long, default_value = "bf16")]
+    dtype: DType,
+
+    /// The threads to use [default: one for each processor]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=4096))]
+    threads: Option<u16>,
+
+    /// Where to multiply
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+
+    /// The instruction set, such as avx2 [default: the fastest that this processor has]
+    #[arg(long)]
+    kernel: Option<String>,
+
+    /// Packs the weights beforehand
+    #[arg(long)]
+    packed: bool,
+
+    /// Prints a JSON object for each row count
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Model {
+    DeepseekV2,
+    DeepseekV2Lite,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Device {
+    Cpu,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+impl Args {
+    fn shape(&self) -> Result<Shape> {
+        let (experts, n, k) = match self.model {
+            Some(Model::DeepseekV2) => (160, 3072, 5120),
+            Some(Model::DeepseekV2Lite) => (64, 2816, 2048),
+            None => (self.groups, self.n, self.k),
+        };
+        let ranks = self.tp_size.unwrap_or(1);
+        ensure!(
+            experts.is_multiple_of(ranks),
+            "--tp-size {ranks} does not divide the model's {experts} experts; choose one that does"
+        );
+        Ok(Shape { groups: (experts / ranks) as usize, n: n as usize, k: k as usize })
+    }
+
+    fn kernel<T: Float>(&self) -> Result<&'static Kernel> {
+        let Some(name) = &self.kernel else { return Ok(Kernel::best::<T>()) };
+        Kernel::available::<T>().find(|kernel| kernel.name() == name).with_context(|| {
+            let names: Vec<_> = Kernel::available::<T>().map(Kernel::name).collect();
+            format!("no kernel `{name}` for {} runs here; try {}", T::DTYPE, names.join(", "))
+        })
+    }
+}
+
+pub(super) fn run(args: &Args) -> Result<ExitCode> {
+    let bench = match args.dtype {
+        DType::F32 => bench::<f32>,
+        DType::F16 => bench::<f16>,
+        DType::Bf16 => bench::<bf16>,
+        other => bail!("grouped GEMM takes f32, f16 or bf16, not {other}"),
+    };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(args.threads.map_or(0, usize::from));
+    pool.build().context("cannot start the threads; lower --threads")?.install(|| bench(args))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn bench<T: Float>(args: &Args) -> Result<()> {
+    let (shape, kernel) = (args.shape()?, args.kernel::<T>()?);
+    let w = workload::random::<T>("the weights", [shape.groups, shape.n, shape.k])?;
+    let plain = Weights::new(&w, shape.groups, shape.n, shape.k)?.with_kernel(kernel);
+    let plain = plain.context("the kernel is for another type")?;
+    let packed = args.packed.then(|| PackedWeights::new(plain)).transpose()?;
+    let weights = packed.as_ref().map_or(plain, PackedWeights::weights);
+
+    let report = Report::new(args, shape, kernel, Ceilings::measure(&w, kernel))?;
+    let mut all_wrong = 0;
+    for &m in &args.m {
+        let mut workload = Workload::new(shape, m)?;
+        let mut times = [0.0; 1 + CALLS];
+        for time in &mut times {
+            let start = Instant::now();
+            workload.multiply(weights)?;
+            *time = start.elapsed().as_secs_f64();
+            report.tick();
+        }
+        let timed = &mut times[1..];
+        timed.sort_by(f64::total_cmp);
+        let wrong = workload.count_wrong(&w);
+        report.row(m, timed[CALLS / 2], wrong)?;
+        all_wrong += wrong;
+    }
+    ensure!(all_wrong == 0, "{all_wrong} elements were wrong");
+    Ok(())
+}
