@@ -56,7 +56,8 @@ impl<T: Float> Exchange<T> {
         let (plan, replicas, placement) =
             checked.map_err(|error| group.channel().reject("Exchange::new", error))?;
         settings.agree(T::DTYPE, &mut group)?;
-        let (spares, places, scratch, counts) = Default::default();
+        let spares = Spares::new(group.channel().share()?);
+        let (places, scratch, counts) = Default::default();
         Ok(Self {
             mail: Mailbox::open(&mut group, plan)?,
             group,

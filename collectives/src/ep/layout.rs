@@ -22,6 +22,8 @@ use tenon_transport_core::engine::Call;
 pub const WRITTEN: usize = 0;
 /// The signal that counts the letters that its writer has finished with.
 pub const READ: usize = 1;
+/// Added to both signals when their writer drops its exchange, which ends any wait for them.
+pub const CLOSED: u64 = 1 << 62;
 /// The signals that each writer has.
 pub const SIGNALS: usize = 2;
 /// Slots, records and a token's values all start at a multiple of this.

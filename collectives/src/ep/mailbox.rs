@@ -13,7 +13,7 @@ use bytemuck::Zeroable;
 use tenon_transport_core::engine::{Call, Channel};
 use tenon_transport_core::{Error, ErrorKind, Result, Window};
 
-use super::layout::{Header, Layout, READ, Ring, SIGNALS, WRITTEN};
+use super::layout::{CLOSED, Header, Layout, READ, Ring, SIGNALS, WRITTEN};
 use super::paths::Paths;
 use super::settings::{Mode, Plan};
 use crate::Group;
@@ -73,11 +73,11 @@ impl Mailbox {
         write: impl FnOnce(&mut [u8]) -> Result<(usize, usize)>,
     ) -> Result<()> {
         let Peer { ring, mapped, written, .. } = &self.peers[to];
-        let number = written.replace(written.get() + 1);
-        if let Some(due) = (number + 1).checked_sub(ring.slots as u64).filter(|_| self.acknowledges)
-        {
-            self.window.borrow_mut().wait(to, READ, due)?;
-        }
+        let number = written.get();
+        // Even a wait for nothing fails in a forked child, which must not touch the slot.
+        let due =
+            if self.acknowledges { (number + 1).saturating_sub(ring.slots as u64) } else { 0 };
+        self.wait(to, READ, due)?;
         let (index, size) = ((number % ring.slots as u64) as usize, self.layout.slot());
         let (target, staged) =
             ((ring.outbox + index) * size, self.own.len() / 2 + (ring.inbox + index) * size);
@@ -94,6 +94,7 @@ impl Mailbox {
             Some(_) => window.count_stored(to, len)?,
             None => window.put(to, target, staged..staged + len)?,
         }
+        written.set(number + 1);
         window.signal(to, WRITTEN, number + 1)
     }
 
@@ -105,7 +106,7 @@ impl Mailbox {
     ) -> Result<Letter<'_>> {
         let Peer { ring, opened, .. } = &self.peers[from];
         let number = opened.replace(opened.get() + 1);
-        self.window.borrow_mut().wait(from, WRITTEN, number + 1)?;
+        self.wait(from, WRITTEN, number + 1)?;
         let (index, size) = ((number % ring.slots as u64) as usize, self.layout.slot());
         // SAFETY: the window keeps the slot alive, and it is this rank's until the letter is closed.
         let slot = unsafe { self.own.part((ring.inbox + index) * size, size).read() };
@@ -138,6 +139,15 @@ impl Mailbox {
         }
     }
 
+    fn wait(&self, peer: usize, signal: usize, count: u64) -> Result<()> {
+        if self.window.borrow_mut().wait(peer, signal, count)? & !CLOSED >= count {
+            return Ok(());
+        }
+        let (mine, remedy) =
+            (format!("called {}", describe(&self.call)), "all ranks must make the same calls");
+        Err(self.channel.contrast(peer, "dropped the exchange", &mine, remedy))
+    }
+
     fn header(&self, source: usize, round: usize) -> Header {
         Header { call: self.call, source: source as u32, round: round as u32, ..Header::zeroed() }
     }
@@ -148,5 +158,23 @@ impl Mailbox {
         let message =
             format!("rank {rank} sent {what}; check that all ranks run one build of Tenon");
         Error::new(ErrorKind::Protocol, message).blaming([rank])
+    }
+}
+
+/// Tells the peers that nothing more will come, and sees off the letters of the last call, which
+/// may have returned before they left.
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        // A panic reaches the peers by itself, with its reason.
+        if std::thread::panicking() {
+            return;
+        }
+        let window = self.window.get_mut();
+        for (rank, peer) in self.peers.iter().enumerate().filter(|(_, peer)| peer.ring.slots > 0) {
+            // A peer that has left needs no telling.
+            let _ = window.signal(rank, WRITTEN, peer.written.get() | CLOSED);
+            let _ = window.signal(rank, READ, peer.opened.get() | CLOSED);
+        }
+        let _ = window.flush();
     }
 }

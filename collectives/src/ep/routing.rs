@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tenon_transport_core::Result;
+use tenon_transport_core::engine::Channel;
 
 use super::layout::Pick;
 use crate::group::invalid;
@@ -46,13 +47,21 @@ pub(super) struct Routing {
 }
 
 /// Routings to use again. It is also what ties a handle to its exchange.
-#[derive(Default)]
-pub(super) struct Spares(Arc<Mutex<Vec<Routing>>>);
+pub(super) struct Spares(Arc<Home>);
+
+struct Home {
+    routings: Mutex<Vec<Routing>>,
+    channel: Channel,
+}
 
 impl Spares {
+    pub(super) fn new(channel: Channel) -> Self {
+        Self(Arc::new(Home { routings: Mutex::default(), channel }))
+    }
+
     /// A handle with an empty routing for `ranks`.
     pub(super) fn take(&self, ranks: usize) -> Handle {
-        let spare = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let spare = self.0.routings.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let mut visits = spare.unwrap_or_default().visits;
         visits.resize_with(ranks, Visits::default);
         for Visits { stops, ends } in &mut visits {
@@ -66,7 +75,12 @@ impl Spares {
     pub(super) fn check<'a>(&self, handle: &'a Handle) -> Result<&'a Routing> {
         match handle.home.upgrade() {
             Some(home) if Arc::ptr_eq(&home, &self.0) => Ok(&handle.routing),
-            Some(_) => Err(invalid("`handle` is foreign: pass it to the exchange that made it")),
+            Some(home) => {
+                let error = invalid("`handle` is foreign: pass it to the exchange that made it");
+                // That is where the other ranks may be waiting.
+                home.channel.reject("another exchange's call", error.clone());
+                Err(error)
+            }
             None => Err(invalid("`handle` is stale: its exchange has been dropped; dispatch anew")),
         }
     }
@@ -76,7 +90,7 @@ impl Spares {
 /// those of the backward pass.
 pub struct Handle {
     pub(super) routing: Routing,
-    home: Weak<Mutex<Vec<Routing>>>,
+    home: Weak<Home>,
 }
 
 impl Handle {
@@ -100,7 +114,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if let Some(home) = self.home.upgrade() {
             let routing = std::mem::take(&mut self.routing);
-            home.lock().unwrap_or_else(PoisonError::into_inner).push(routing);
+            home.routings.lock().unwrap_or_else(PoisonError::into_inner).push(routing);
         }
     }
 }

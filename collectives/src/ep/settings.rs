@@ -11,6 +11,7 @@ use tenon_transport_core::{Error, Result};
 use super::Placement;
 use super::layout::Layout;
 use super::paths::Paths;
+use super::routing::Stop;
 use crate::group::invalid;
 use crate::{Group, Operation};
 
@@ -84,6 +85,10 @@ pub struct Settings {
 pub struct Footprint {
     /// The size of its window, which it holds from start to end.
     pub window_bytes: usize,
+    /// The most that it holds besides: this rank's own tokens in FP8, or between two halves.
+    pub scratch_bytes: usize,
+    /// The most routing in one [`Handle`](super::Handle).
+    pub handle_bytes: usize,
     /// The most rows that one dispatch can bring, padding included: all that every rank could
     /// send. [`Rows`](super::Rows) grows only to what does come.
     pub max_rows: usize,
@@ -142,10 +147,17 @@ impl Settings {
     /// The memory that an exchange of `T` on `group` would need. No other rank takes part.
     ///
     /// # Errors
-    /// If a setting is out of range.
+    /// If a setting is out of range, or the placement does not fit.
     pub fn footprint<T: Float>(&self, group: &Group) -> Result<Footprint> {
-        let window_bytes = self.plan(size_of::<T>(), group)?.window_bytes;
-        Ok(Footprint { window_bytes, max_rows: self.max_rows(group.size()) })
+        let Plan { window_bytes, layout, .. } = self.plan(size_of::<T>(), group)?;
+        self.placed_on(group.size()).replicas(self.experts, group.size())?;
+        let kept = if self.mode == Mode::LowLatency { layout.hidden * size_of::<f32>() } else { 0 };
+        Ok(Footprint {
+            window_bytes,
+            scratch_bytes: layout.chunk * kept.max(layout.fp8.len),
+            handle_bytes: group.size() * self.max_tokens * self.top_k * size_of::<Stop>(),
+            max_rows: self.max_rows(group.size()),
+        })
     }
 
     pub(super) fn placed_on(&self, ranks: usize) -> Cow<'_, Placement> {
