@@ -4,6 +4,7 @@
 //! Every other kind is a subcommand.
 
 mod collective;
+mod ep;
 mod gemm;
 mod job;
 mod progress;
@@ -31,11 +32,13 @@ pub(crate) struct Args {
 #[derive(clap::Subcommand)]
 enum Kind {
     GroupedGemm(gemm::Args),
+    Ep(ep::Args),
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     match args.kind {
         Some(Kind::GroupedGemm(args)) => gemm::run(&args),
+        Some(Kind::Ep(args)) => ep::run(&args),
         None => collective::run(&args.collective),
     }
 }
