@@ -4,14 +4,12 @@
 //! network, name and mounts are never touched. The namespaces have no names: each lives as long as
 //! a process that waits on a pipe from the test, so even a killed test leaves none behind.
 
+use std::fmt;
 use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::process::{Child, Command, Stdio};
-use std::{env, fmt};
 
 use tempfile::NamedTempFile;
-
-use super::processes::Job;
 
 /// A network stack, a host name and a mount table of one's own.
 pub(crate) struct Namespace(Child);
@@ -32,7 +30,8 @@ impl Namespace {
         namespace
     }
 
-    fn enter(&self) -> Command {
+    /// A command that runs its arguments inside.
+    pub(crate) fn enter(&self) -> Command {
         let mut command = Command::new("nsenter");
         command.arg(format!("--target={}", self.0.id())).args(["--net", "--uts", "--mount", "--"]);
         command
@@ -163,16 +162,6 @@ impl Network {
             host.inside.run(&format!("ip address add {address} dev eth1; ip link set eth1 up"));
         }
         self.hosts[..2].iter().for_each(|host| host.inside.await_link("eth1"));
-    }
-
-    /// Starts one rank for each entry of `placement`, on the host with that number.
-    pub(crate) fn start(&self, placement: &[usize], argument: &str, settings: &str) -> Job {
-        let program = |rank: usize| {
-            let mut command = self.hosts[placement[rank]].inside.enter();
-            command.arg(env::current_exe().unwrap());
-            command
-        };
-        Job::start_with(placement.len(), argument, |_| settings.into(), program)
     }
 
     /// Silently drops every packet to or from one host.

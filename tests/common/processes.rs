@@ -10,6 +10,8 @@ use std::{env, thread};
 use socket2::{Domain, Socket, Type};
 use tenon::{Config, Group};
 
+use super::network::Network;
+
 const LIMIT: Duration = Duration::from_secs(120);
 /// Starts the lines that a rank means for the test.
 const MARK: &str = "@rank ";
@@ -146,5 +148,17 @@ impl Drop for Job {
             let _ = child.kill();
             let _ = child.wait();
         }
+    }
+}
+
+impl Network {
+    /// Starts one rank for each entry of `placement`, on the host with that number.
+    pub(crate) fn start(&self, placement: &[usize], argument: &str, settings: &str) -> Job {
+        let program = |rank: usize| {
+            let mut command = self.hosts[placement[rank]].inside.enter();
+            command.arg(env::current_exe().unwrap());
+            command
+        };
+        Job::start_with(placement.len(), argument, |_| settings.into(), program)
     }
 }

@@ -21,6 +21,7 @@ pub(super) const STEPS: &[Step] = &[
     Step { name: "transport", run: |guest, only| ignored(guest, only, "transport-ibverbs", "--tests") },
     Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
     Step { name: "bench", run: |guest, _| bench(guest, "all-reduce -n 2 --iters 1", "ibverbs") },
+    Step { name: "bench-ep", run: |guest, _| bench_ep(guest) },
     Step { name: "doctor", run: |guest, _| doctor(guest) },
     Step { name: "new-rdma-core", run: conformance_on_new_rdma_core },
     Step { name: "crosscheck", run: crosscheck },
@@ -75,6 +76,13 @@ fn bench(guest: &Guest, options: &str, transport: &str) -> Result<()> {
     let script =
         format!(r#""$1" bench {options} --transport {transport} --interface {device} --json"#);
     all_right(&guest.script(&script, [binaries::tenon()?])?, transport)
+}
+
+fn bench_ep(guest: &Guest) -> Result<()> {
+    ["low-latency", "throughput"].into_iter().try_for_each(|mode| {
+        let options = format!("ep -n 2 --mode {mode} --tokens 16 --hidden 512 --iters 1");
+        bench(guest, &options, "ibverbs")
+    })
 }
 
 fn doctor(guest: &Guest) -> Result<()> {
