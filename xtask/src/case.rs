@@ -1,9 +1,12 @@
 //! What is compared with what, and how well Tenon should do. A new comparison is a row of [`CASES`]
 //! and a pair of markers in `docs/performance.md`.
 
-use std::fmt;
-
-use crate::peer::Peer::{self, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch};
+use crate::figure::Figure;
+use crate::job::Transport::{self, Shm, Tcp};
+use crate::job::{ALL_REDUCE, Gemm, Job, Size, World};
+use crate::peer::Peer::{
+    self, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
+};
 use crate::peer::{GlooMode, GlooMode::Poll, GlooMode::Sync};
 
 const SIZES: &[Size] =
@@ -11,48 +14,39 @@ const SIZES: &[Size] =
 const NO_DATA: &[Size] = &[Size(0)];
 
 pub(crate) const CASES: &[Case] = &[
-    Case {
-        job: Job { collective: ALL_REDUCE, transport: Transport::Shm, ranks: 2 },
-        sizes: SIZES,
-        peers: &[OpenMpi],
-        target: Target { mean: 1.5, worst: Some(0.9) },
-    },
-    Case {
-        job: Job { collective: ALL_REDUCE, transport: Transport::Tcp, ranks: 2 },
-        sizes: SIZES,
-        peers: &[OpenMpi, Gloo(GlooMode::Default), Gloo(Sync), Gloo(Poll), PyTorch],
-        target: Target { mean: 1.1, worst: Some(0.9) },
-    },
-    Case {
-        job: Job { collective: ALL_REDUCE, transport: Transport::Shm, ranks: 4 },
-        sizes: SIZES,
-        peers: &[OpenMpi, OpenMpiUnpinned],
-        target: Target { mean: 1.2, worst: Some(0.9) },
-    },
-    Case {
-        job: Job { collective: ALL_REDUCE, transport: Transport::Tcp, ranks: 4 },
-        sizes: SIZES,
-        peers: &[
-            OpenMpi,
-            OpenMpiUnpinned,
-            Gloo(GlooMode::Default),
-            Gloo(Sync),
-            Gloo(Poll),
-            PyTorch,
-        ],
-        target: Target { mean: 1.2, worst: Some(0.9) },
-    },
-    against_open_mpi("broadcast", Transport::Shm, SIZES),
-    against_open_mpi("broadcast", Transport::Tcp, SIZES),
-    against_open_mpi("all-gather", Transport::Shm, SIZES),
-    against_open_mpi("all-gather", Transport::Tcp, SIZES),
-    against_open_mpi("reduce-scatter", Transport::Shm, SIZES),
-    against_open_mpi("reduce-scatter", Transport::Tcp, SIZES),
-    against_open_mpi("all-to-all", Transport::Shm, SIZES),
-    against_open_mpi("all-to-all", Transport::Tcp, SIZES),
-    against_open_mpi("barrier", Transport::Shm, NO_DATA),
-    against_open_mpi("barrier", Transport::Tcp, NO_DATA),
+    all_reduce(Shm.between(2), &[OpenMpi], 1.5),
+    all_reduce(
+        Tcp.between(2),
+        &[OpenMpi, Gloo(GlooMode::Default), Gloo(Sync), Gloo(Poll), PyTorch],
+        1.1,
+    ),
+    all_reduce(Shm.between(4), &[OpenMpi, OpenMpiUnpinned], 1.2),
+    all_reduce(
+        Tcp.between(4),
+        &[OpenMpi, OpenMpiUnpinned, Gloo(GlooMode::Default), Gloo(Sync), Gloo(Poll), PyTorch],
+        1.2,
+    ),
+    against_open_mpi("broadcast", Shm, SIZES),
+    against_open_mpi("broadcast", Tcp, SIZES),
+    against_open_mpi("all-gather", Shm, SIZES),
+    against_open_mpi("all-gather", Tcp, SIZES),
+    against_open_mpi("reduce-scatter", Shm, SIZES),
+    against_open_mpi("reduce-scatter", Tcp, SIZES),
+    against_open_mpi("all-to-all", Shm, SIZES),
+    against_open_mpi("all-to-all", Tcp, SIZES),
+    against_open_mpi("barrier", Shm, NO_DATA),
+    against_open_mpi("barrier", Tcp, NO_DATA),
+    ep(Shm, &[8.0, 8.0], &phases(Some(2.0))),
+    ep(Tcp, &[4.0, 4.0], &phases(None)),
+    grouped_gemm("deepseek-v2", 20, 3072, 5120),
+    grouped_gemm("deepseek-v2-lite", 32, 2816, 2048),
 ];
+
+const fn all_reduce(world: World, peers: &'static [Peer], mean: f64) -> Case {
+    let (job, target) =
+        (Job::Collective(ALL_REDUCE, world), Target::Overall { mean, worst: Some(0.9) });
+    Case { job, sizes: SIZES, peers, target, figures: &[], sweep: &[] }
+}
 
 /// Two ranks, with a target for the mean alone.
 const fn against_open_mpi(
@@ -61,77 +55,76 @@ const fn against_open_mpi(
     sizes: &'static [Size],
 ) -> Case {
     let mean = match transport {
-        Transport::Shm => 1.2,
-        Transport::Tcp => 1.0,
+        Shm => 1.2,
+        Tcp => 1.0,
     };
-    let job = Job { collective, transport, ranks: 2 };
-    Case { job, sizes, peers: &[OpenMpi], target: Target { mean, worst: None } }
+    let (job, target) =
+        (Job::Collective(collective, transport.between(2)), Target::Overall { mean, worst: None });
+    Case { job, sizes, peers: &[OpenMpi], target, figures: &[], sweep: &[] }
 }
 
-pub(crate) const ALL_REDUCE: &str = "all-reduce";
+/// Two ranks, at a size for each mode.
+const fn ep(transport: Transport, speed_ups: &'static [f64], figures: &'static [Figure]) -> Case {
+    Case {
+        job: Job::Ep(transport.between(2)),
+        sizes: &[Size(128), Size(4096)],
+        peers: &[PyTorch, PyTorchOverOpenMpi],
+        target: Target::AtEachSize(speed_ups),
+        figures,
+        sweep: &[],
+    }
+}
+
+/// Each phase should take no longer than so many `copies`.
+const fn phases(copies: Option<f64>) -> [Figure; 5] {
+    [
+        Figure::plain("Tenon's dispatch", "dispatch_us"),
+        Figure::plain("Tenon's combine", "combine_us"),
+        Figure::plain("Plain copy", "copy_us"),
+        Figure::ratio("Dispatch ÷ copy", "dispatch_us", "copy_us", copies),
+        Figure::ratio("Combine ÷ copy", "combine_us", "copy_us", copies),
+    ]
+}
+
+const fn grouped_gemm(model: &'static str, groups: usize, n: usize, k: usize) -> Case {
+    const RATES: &[Figure] = &[
+        Figure::plain("Tenon's GB/s of weights", "weights_gb_s"),
+        Figure::share("Share of the read ceiling", "weights_gb_s", "ceiling_gb_s"),
+        Figure::plain("Tenon's GFLOP/s", "gflop_s"),
+        Figure::share("Share of the FLOP ceiling", "gflop_s", "ceiling_gflop_s"),
+    ];
+    #[rustfmt::skip]
+    const SWEEP: &[Size] = &[
+        Size(1), Size(2), Size(3), Size(4), Size(6), Size(8), Size(12), Size(16), Size(24),
+        Size(32), Size(48), Size(64), Size(96), Size(128),
+    ];
+    Case {
+        job: Job::GroupedGemm(Gemm { model, groups, n, k, threads: 2 }),
+        sizes: &[Size(1), Size(16), Size(128)],
+        peers: &[PyTorchIn("f32"), PyTorchIn("bf16")],
+        target: Target::AtEachSize(&[1.2, 1.8, 1.2]),
+        figures: RATES,
+        sweep: SWEEP,
+    }
+}
 
 pub(crate) struct Case {
     pub(crate) job: Job,
     pub(crate) sizes: &'static [Size],
     pub(crate) peers: &'static [Peer],
     pub(crate) target: Target,
+    /// What else to show of Tenon's runs.
+    pub(crate) figures: &'static [Figure],
+    /// The sizes at which Tenon then runs alone, in search of cliffs.
+    pub(crate) sweep: &'static [Size],
 }
 
 /// The least speed-ups over the fastest peer that will do.
-pub(crate) struct Target {
-    /// The geometric mean over all sizes.
-    pub(crate) mean: f64,
-    pub(crate) worst: Option<f64>,
-}
-
-/// What every contender is asked to do.
-#[derive(Clone, Copy)]
-pub(crate) struct Job {
-    /// As `tenon bench` and the MPI driver both spell it.
-    pub(crate) collective: &'static str,
-    pub(crate) transport: Transport,
-    pub(crate) ranks: usize,
-}
-
-impl Job {
-    pub(crate) fn name(self) -> String {
-        format!("{}-{}-{}", self.collective, self.transport.name(), self.ranks)
-    }
-
-    pub(crate) fn has_bare_loop(self) -> bool {
-        self.collective == ALL_REDUCE && self.ranks == 2
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Transport {
-    Shm,
-    Tcp,
-}
-
-impl Transport {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-/// The bytes in the largest buffer on a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Size(pub(crate) u64);
-
-impl Size {
-    pub(crate) fn as_argument(&self) -> String {
-        self.0.to_string()
-    }
-}
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [("MiB", 1 << 20), ("KiB", 1 << 10)];
-        let (unit, scale) = units.into_iter().find(|unit| self.0 >= unit.1).unwrap_or(("B", 1));
-        write!(f, "{} {unit}", self.0 as f64 / scale as f64)
-    }
+pub(crate) enum Target {
+    /// For the geometric mean over all sizes, and for the worst size.
+    Overall {
+        mean: f64,
+        worst: Option<f64>,
+    },
+    AtEachSize(&'static [f64]),
 }

@@ -4,18 +4,22 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 
-use crate::case::{CASES, Case, Size};
+use crate::case::{CASES, Case};
+use crate::job::{Job, Size};
 use crate::page::Page;
 use crate::peer::Peer;
 use crate::plot;
 use crate::results::{Results, Rounds, Timings};
+use crate::sweep::Sweep;
 use crate::tenon::Tenon;
 use crate::toolbox::Toolbox;
 
 /// A peer this many times slower than another is beyond what noise could make the fastest.
 const HOPELESS: f64 = 5.0;
+/// The most sweeps to take the median of.
+const SWEEPS: usize = 3;
 
-/// Measures Tenon against Open MPI and Gloo, installing them if need be
+/// Measures Tenon against Open MPI, Gloo and PyTorch, installing them if need be
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// How many times to run Tenon and the peers in turn
@@ -41,17 +45,23 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut verdicts = Vec::new();
     for case in cases {
         let results = measure(case, args.rounds.get(), &toolbox, &tenon)?;
-        let (name, report) = (case.job.name(), results.report());
+        let (name, mut report, mut verdict) =
+            (case.job.name(), results.report(), results.verdict());
+        if !case.sweep.is_empty() {
+            eprintln!("{name}: looking for cliffs");
+            let sweep = Sweep::run(&tenon, case.job, case.sweep, args.rounds.get().min(SWEEPS))?;
+            report += &format!("\n{}", sweep.report()?);
+            verdict += &format!(". {}", sweep.verdict()?);
+        }
         println!("{name}\n\n{report}");
-        verdicts.push(format!("{name}: {}", results.verdict()));
+        verdicts.push(format!("{name}: {verdict}"));
         if !args.no_write {
             let mut page = Page::open()?;
-            let mut text = report;
-            if case.sizes.len() > 1 {
+            let mut text = format!("{report}\nMeasured on {machine}.\n");
+            if matches!(case.job, Job::Collective(..)) && case.sizes.len() > 1 {
                 let plot = Page::save_plot(&name, &plot::draw(&results)?)?;
                 text += &format!("\n![Time against size]({plot})\n");
             }
-            page.replace("machine", &machine)?;
             page.replace(&name, &text)?;
             page.save()?;
         }
@@ -80,10 +90,7 @@ fn measure<'a>(
 
     for round in 0..rounds {
         eprintln!("{}: round {} of {rounds}", case.job.name(), round + 1);
-        let rows = tenon.bench(case.job, case.sizes)?;
-        let times = rows.iter().map(|row| row.time_us);
-        results.tenon.0.push(case.sizes.iter().copied().zip(times).collect());
-        results.algorithms = rows.into_iter().map(|row| row.algorithm).collect();
+        results.record(tenon.bench(case.job, case.sizes)?)?;
 
         for ((peer, runs), agenda) in results.peers.iter_mut().zip(&mut agendas) {
             if agenda.is_empty() {
@@ -135,7 +142,7 @@ mod tests {
     fn the_page_has_a_place_for_every_result() {
         let mut page = Page::open().unwrap();
         let cases = CASES.iter().map(|case| case.job.name());
-        for name in cases.chain(["machine".into(), "cliffs".into()]) {
+        for name in cases.chain(["cliffs".into()]) {
             assert_eq!(page.replace(&name, "").map_err(|error| error.to_string()), Ok(()));
         }
     }

@@ -62,10 +62,11 @@ fn apt_as_root() -> Command {
     command
 }
 
-/// Makes a conda environment, in place of any that is there.
+/// Installs packages into a conda environment, which is made if need be.
 pub(crate) fn conda(environment: &Path, packages: &[&str]) -> Result<()> {
     let mut micromamba = Command::new("micromamba");
-    micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]);
+    let verb = if environment.join("conda-meta").is_dir() { "install" } else { "create" };
+    micromamba.args([verb, "--yes", "--channel", "conda-forge", "--prefix"]);
     process::run(micromamba.arg(environment).args(packages))
         .with_context(|| format!("cannot install {packages:?}, which takes micromamba on PATH"))
 }

@@ -3,7 +3,10 @@
 mod case;
 mod cliffs;
 mod compare;
+mod figure;
 mod install;
+mod job;
+mod machine;
 mod page;
 mod peer;
 mod plot;
@@ -12,6 +15,7 @@ mod rdma;
 mod results;
 mod soak;
 mod statistics;
+mod sweep;
 mod tenon;
 mod toolbox;
 mod with_peers;

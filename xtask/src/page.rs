@@ -65,16 +65,20 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
     [heading, &rule.collect()].into_iter().chain(body).map(line).collect()
 }
 
-/// A time to about three figures, or to the microsecond if that is more.
-pub(crate) fn microseconds(time: f64) -> String {
-    match time {
-        ..10.0 => format!("{time:.2}"),
-        ..100.0 => format!("{time:.1}"),
-        _ => with_commas(time.round() as u64),
+/// To about three figures, or to the nearest whole number if that is more.
+pub(crate) fn number(value: f64) -> String {
+    match value {
+        ..10.0 => format!("{value:.2}"),
+        ..100.0 => format!("{value:.1}"),
+        _ => with_commas(value.round() as u64),
     }
 }
 
-fn with_commas(number: u64) -> String {
+pub(crate) fn factor(value: f64) -> String {
+    format!("{value:.2}×")
+}
+
+pub(crate) fn with_commas(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),
         thousands => format!("{},{:03}", with_commas(thousands), number % 1000),
@@ -99,7 +103,7 @@ mod tests {
 
     #[test]
     fn times_keep_the_digits_that_matter() {
-        let shown = [0.094, 14.26, 666.4, 1_002_003.0].map(microseconds);
+        let shown = [0.094, 14.26, 666.4, 1_002_003.0].map(number);
         assert_eq!(shown, ["0.09", "14.3", "666", "1,002,003"]);
     }
 }

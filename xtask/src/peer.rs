@@ -1,19 +1,19 @@
 //! The programs that Tenon is measured against, and how to get the best out of each.
 //!
 //! Their drivers are in `xtask/peers`. Each takes sizes as its last arguments, and prints
-//! `bytes microseconds` for each in turn.
+//! `size microseconds` for each in turn.
 
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use crate::case::{Job, Size, Transport};
+use crate::job::{ALL_REDUCE, Gemm, Job, Size, Transport, World};
 use crate::results::Timings;
 use crate::tenon::Tenon;
-use crate::toolbox::{self, Toolbox};
-use crate::{process, workspace};
+use crate::toolbox::Toolbox;
+use crate::{machine, process, workspace};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
@@ -23,7 +23,11 @@ pub(crate) enum Peer {
     OpenMpi,
     OpenMpiUnpinned,
     Gloo(GlooMode),
+    /// With its Gloo back end.
     PyTorch,
+    PyTorchOverOpenMpi,
+    /// Computing in this type.
+    PyTorchIn(&'static str),
     /// No rival but a yardstick: about the fastest that the machine allows.
     BareLoop,
 }
@@ -58,6 +62,8 @@ impl Peer {
             Self::OpenMpiUnpinned => "Open MPI, unpinned".into(),
             Self::Gloo(mode) => format!("Gloo, {}", mode.name()),
             Self::PyTorch => "PyTorch Gloo".into(),
+            Self::PyTorchOverOpenMpi => "PyTorch, Open MPI".into(),
+            Self::PyTorchIn(dtype) => format!("PyTorch, {dtype}"),
             Self::BareLoop => "Bare loop".into(),
         }
     }
@@ -76,7 +82,7 @@ impl Peer {
         tenon: &Tenon,
     ) -> Result<Attempt> {
         let store = tempfile::tempdir()?;
-        let mut command = self.command(job, toolbox, tenon, store.path());
+        let mut command = self.command(job, toolbox, tenon, store.path())?;
         command.args(sizes.iter().map(Size::as_argument));
         let captured = process::capture(&mut command, TIME_LIMIT)?;
         if let Err(error) = captured.check() {
@@ -85,41 +91,54 @@ impl Peer {
         Ok(Attempt { timings: parse(&captured.stdout, sizes), timed_out: captured.timed_out() })
     }
 
-    fn command(self, job: Job, toolbox: &Toolbox, tenon: &Tenon, store: &Path) -> Command {
+    fn command(self, job: Job, toolbox: &Toolbox, tenon: &Tenon, store: &Path) -> Result<Command> {
+        let python = toolbox.program("python");
+        let script = |name| workspace::path("xtask/peers").join(name);
         let mut command;
-        match self {
-            Self::OpenMpi | Self::OpenMpiUnpinned => {
-                let binding = if self == Self::OpenMpi { "core:overload-allowed" } else { "none" };
-                command = mpirun(job, toolbox);
-                command.args(["--bind-to", binding]).arg(toolbox.driver("mpi")).arg(job.collective);
+        match (self, job) {
+            (Self::OpenMpi | Self::OpenMpiUnpinned, Job::Collective(name, world)) => {
+                command = mpirun(world, self == Self::OpenMpi, toolbox);
+                command.arg(toolbox.driver("mpi")).arg(name);
             }
-            Self::Gloo(mode) => {
-                command = tenon.launcher(job.ranks);
+            (Self::Gloo(mode), Job::Collective(ALL_REDUCE, world)) => {
+                command = tenon.launcher(world.ranks);
                 command.arg(toolbox.driver("gloo")).arg(mode.name()).arg(store);
             }
-            Self::PyTorch => {
-                command = tenon.launcher(job.ranks);
-                command.env("GLOO_SOCKET_IFNAME", "lo").arg(toolbox.program("python"));
-                command.arg(workspace::path("xtask/peers/pytorch.py")).arg(store);
+            (Self::PyTorch, Job::Collective(ALL_REDUCE, world)) => {
+                command = tenon.launcher(world.ranks);
+                command.arg(python).arg(script("pytorch.py")).arg(store);
             }
-            Self::BareLoop => {
+            (Self::BareLoop, Job::Collective(ALL_REDUCE, world)) => {
                 command = Command::new(toolbox.driver("bare_loop"));
-                command.arg(job.transport.name());
+                command.arg(world.transport.name());
             }
+            (Self::PyTorch | Self::PyTorchOverOpenMpi, Job::Ep(world)) => {
+                let mover = if self == Self::PyTorch { "gloo" } else { "mpi" };
+                command = mpirun(world, true, toolbox);
+                command.arg(python).arg(script("ep.py")).arg(mover).arg(store);
+            }
+            (Self::PyTorchIn(dtype), Job::GroupedGemm(Gemm { groups, n, k, threads, .. })) => {
+                command = Command::new(python);
+                command.arg(script("grouped_gemm.py")).arg(dtype);
+                command.args([groups, n, k, threads].map(|number| number.to_string()));
+            }
+            _ => bail!("{} has no driver for {}", self.name(), job.name()),
         }
-        command
+        command.env("GLOO_SOCKET_IFNAME", "lo");
+        Ok(command)
     }
 }
 
-fn mpirun(job: Job, toolbox: &Toolbox) -> Command {
-    let layers = match job.transport {
+fn mpirun(world: World, pinned: bool, toolbox: &Toolbox) -> Command {
+    let layers = match world.transport {
         Transport::Shm => "self,sm",
         Transport::Tcp => "self,tcp",
     };
     // A rank that spins while the one it waits for has no CPU wastes a whole time slice.
-    let yields = if job.ranks > toolbox::cpus() { "1" } else { "0" };
+    let yields = if world.ranks > machine::cpus() { "1" } else { "0" };
     let mut command = Command::new(toolbox.program("mpirun"));
-    command.args(["--allow-run-as-root", "--oversubscribe", "-n", &job.ranks.to_string()]);
+    command.args(["--allow-run-as-root", "--oversubscribe", "-n", &world.ranks.to_string()]);
+    command.args(["--bind-to", if pinned { "core:overload-allowed" } else { "none" }]);
     for (key, value) in [
         ("pml", "ob1"),
         ("btl", layers),
@@ -135,8 +154,8 @@ fn mpirun(job: Job, toolbox: &Toolbox) -> Command {
 /// so other lines are skipped.
 fn parse(output: &str, sizes: &[Size]) -> Timings {
     let times = output.lines().filter_map(|line| {
-        let (bytes, time) = line.split_once(' ')?;
-        bytes.parse::<u64>().ok().and(time.parse().ok())
+        let (size, time) = line.split_once(' ')?;
+        size.parse::<u64>().ok().and(time.parse().ok())
     });
     sizes.iter().copied().zip(times).collect()
 }

@@ -41,7 +41,7 @@ pub(crate) fn draw(results: &Results) -> Result<String> {
         ticks.iter().fold((i32::MAX, 0), |(l, r), &tick| (l.min(tick), r.max(tick)));
     let size_at = |tick: &i32| {
         let index = ticks.iter().position(|other| other == tick);
-        index.map(|index| sizes[index].to_string()).unwrap_or_default()
+        index.map(|index| results.case.job.show(sizes[index])).unwrap_or_default()
     };
 
     let mut svg = String::new();

@@ -4,10 +4,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::case::{Case, Size};
+use anyhow::Result;
+
+use crate::case::{Case, Target};
+use crate::job::Size;
 use crate::page;
 use crate::peer::Peer;
 use crate::statistics::{geometric_mean, median};
+use crate::tenon::Row;
 
 /// Microseconds for one call at each size, from one run.
 pub(crate) type Timings = BTreeMap<Size, f64>;
@@ -31,7 +35,7 @@ impl Rounds {
 
     fn cell(&self, size: Size) -> String {
         let mark = if self.times(size).count() < self.0.len() { "†" } else { "" };
-        self.median(size).map_or("no result".into(), |time| page::microseconds(time) + mark)
+        self.median(size).map_or("no result".into(), |time| page::number(time) + mark)
     }
 }
 
@@ -39,7 +43,9 @@ pub(crate) struct Results<'a> {
     pub(crate) case: &'a Case,
     pub(crate) tenon: Rounds,
     /// What Tenon chose at each size.
-    pub(crate) algorithms: Vec<String>,
+    choices: Vec<String>,
+    /// The values of each of the case's figures.
+    figures: Vec<Rounds>,
     pub(crate) peers: Vec<(Peer, Rounds)>,
 }
 
@@ -48,7 +54,8 @@ impl<'a> Results<'a> {
         let yardstick = case.job.has_bare_loop().then_some(Peer::BareLoop);
         let peers = case.peers.iter().copied().chain(yardstick);
         let peers = peers.map(|peer| (peer, Rounds::default())).collect();
-        Self { case, tenon: Rounds::default(), algorithms: Vec::new(), peers }
+        let figures = case.figures.iter().map(|_| Rounds::default()).collect();
+        Self { case, tenon: Rounds::default(), choices: Vec::new(), figures, peers }
     }
 
     pub(crate) fn fastest_rival(&self, round: usize, size: Size) -> Option<f64> {
@@ -61,26 +68,55 @@ impl<'a> Results<'a> {
         median((0..of.0.len()).filter_map(ratio))
     }
 
-    /// The geometric mean and the worst of the speed-ups, if there is one at every size.
-    fn score(&self, of: &Rounds) -> Option<(f64, f64)> {
-        let speed_ups = self.case.sizes.iter().map(|&size| self.speed_up(of, size));
-        let speed_ups = speed_ups.collect::<Option<Vec<_>>>()?;
-        geometric_mean(&speed_ups).zip(speed_ups.into_iter().reduce(f64::min))
+    /// Adds a round of Tenon's.
+    pub(crate) fn record(&mut self, rows: Vec<Row>) -> Result<()> {
+        let sized = || self.case.sizes.iter().copied().zip(&rows);
+        self.tenon.0.push(sized().map(|(size, row)| (size, row.time_us)).collect());
+        for (figure, rounds) in self.case.figures.iter().zip(&mut self.figures) {
+            let values = sized().map(|(size, row)| Ok((size, figure.read(row)?)));
+            rounds.0.push(values.collect::<Result<_>>()?);
+        }
+        self.choices = rows.into_iter().map(|row| row.choice).collect();
+        Ok(())
     }
 
     /// Whether Tenon met its targets, in one line.
     pub(crate) fn verdict(&self) -> String {
-        let Some((mean, worst)) = self.score(&self.tenon) else {
-            return "not judged, since at some size no peer gave a result".into();
+        let speed_ups = self.judge_speed_ups();
+        let speed_ups =
+            speed_ups.unwrap_or("not judged, since at some size no peer gave a result".into());
+        let limits = self.case.figures.iter().zip(&self.figures).filter_map(|(figure, rounds)| {
+            let values = self.case.sizes.iter().filter_map(|&size| rounds.median(size));
+            let (limit, worst) = (figure.limit?, values.reduce(f64::max)?);
+            let (label, outcome) = (figure.label, outcome(worst <= limit));
+            Some(format!(". {label}: at most {worst:.2}× (limit {limit}×, {outcome})"))
+        });
+        speed_ups + &limits.collect::<String>()
+    }
+
+    /// `None` unless there is a speed-up at every size.
+    fn judge_speed_ups(&self) -> Option<String> {
+        let Case { job, sizes, target, .. } = self.case;
+        let speed_ups = sizes.iter().map(|&size| self.speed_up(&self.tenon, size));
+        let speed_ups = speed_ups.collect::<Option<Vec<_>>>()?;
+        let judge = |value: f64, target: Option<f64>| match target {
+            Some(target) => format!("{value:.2}× (target {target}×, {})", outcome(value >= target)),
+            None => page::factor(value),
         };
-        let judge = |value: f64, target: Option<f64>| {
-            let Some(target) = target else { return format!("{value:.2}×") };
-            let outcome = if value >= target { "met" } else { "missed" };
-            format!("{value:.2}× (target {target}×, {outcome})")
-        };
-        let (mean, worst) =
-            (judge(mean, Some(self.case.target.mean)), judge(worst, self.case.target.worst));
-        format!("geometric mean {mean}, worst size {worst}")
+        Some(match *target {
+            Target::Overall { mean, worst } => {
+                let mean = judge(geometric_mean(&speed_ups)?, Some(mean));
+                let worst = judge(speed_ups.into_iter().reduce(f64::min)?, worst);
+                format!("geometric mean {mean}, worst size {worst}")
+            }
+            Target::AtEachSize(targets) => {
+                let each = sizes.iter().enumerate().map(|(index, &size)| {
+                    let judged = judge(speed_ups[index], targets.get(index).copied());
+                    format!("at {} {judged}", job.show(size))
+                });
+                each.collect::<Vec<_>>().join(", ")
+            }
+        })
     }
 
     /// The table and its caption, in Markdown.
@@ -89,11 +125,10 @@ impl<'a> Results<'a> {
             let cells = self.case.sizes.iter().map(|&size| cell(size));
             [label.to_owned()].into_iter().chain(cells).collect()
         };
-        let speed_up =
-            |of, size| self.speed_up(of, size).map_or("–".into(), |x| format!("{x:.2}×"));
+        let speed_up = |of, size| self.speed_up(of, size).map_or("–".into(), page::factor);
         let bare_loop = self.peers.iter().find(|(peer, _)| *peer == Peer::BareLoop);
 
-        let mut rows = vec![row("µs", &|size| size.to_string())];
+        let mut rows = vec![row("µs", &|size| self.case.job.show(size))];
         rows.push(row("Tenon", &|size| self.tenon.cell(size)));
         for (peer, rounds) in &self.peers {
             let cell = |size| if peer.can_run(size) { rounds.cell(size) } else { "not run".into() };
@@ -103,7 +138,12 @@ impl<'a> Results<'a> {
         if let Some((_, rounds)) = bare_loop {
             rows.push(row("Bare loop's speed-up", &|size| speed_up(rounds, size)));
         }
-        rows.push([&["Tenon's algorithm".to_owned()], &self.algorithms[..]].concat());
+        for (figure, rounds) in self.case.figures.iter().zip(&self.figures) {
+            rows.push(row(figure.label, &|size| {
+                rounds.median(size).map_or("–".into(), figure.show)
+            }));
+        }
+        rows.push([&[format!("Tenon's {}", self.case.job.choice())], &self.choices[..]].concat());
 
         let (table, verdict, rounds) = (page::table(&rows), self.verdict(), self.tenon.0.len());
         let note = if table.contains('†') { " († fewer)" } else { "" };
@@ -111,19 +151,26 @@ impl<'a> Results<'a> {
     }
 }
 
+fn outcome(met: bool) -> &'static str {
+    if met { "met" } else { "missed" }
+}
+
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::case::{ALL_REDUCE, Job, Target, Transport};
+    use crate::figure::Figure;
+    use crate::job::{ALL_REDUCE, Job, Transport};
 
     pub(crate) const SMALL: Size = Size(8);
     pub(crate) const LARGE: Size = Size(1536);
 
     const CASE: Case = Case {
-        job: Job { collective: ALL_REDUCE, transport: Transport::Tcp, ranks: 2 },
+        job: Job::Collective(ALL_REDUCE, Transport::Tcp.between(2)),
         sizes: &[SMALL, LARGE],
         peers: &[Peer::OpenMpi, Peer::PyTorch],
-        target: Target { mean: 1.1, worst: Some(0.9) },
+        target: Target::Overall { mean: 1.1, worst: Some(0.9) },
+        figures: &[],
+        sweep: &[],
     };
 
     fn rounds(times: &[&[f64]]) -> Rounds {
@@ -137,7 +184,8 @@ pub(crate) mod tests {
         Results {
             case: &CASE,
             tenon: rounds(&[&[1.0, 100.0], &[3.0, 300.0], &[9.0, 900.0]]),
-            algorithms: vec!["direct".into(), "ring".into()],
+            choices: vec!["direct".into(), "ring".into()],
+            figures: Vec::new(),
             peers: vec![
                 (Peer::OpenMpi, rounds(&[&[4.0, 50.0], &[12.0, 150.0], &[4.0, 50.0]])),
                 (Peer::PyTorch, rounds(&[&[2000.0], &[], &[]])),
@@ -169,10 +217,26 @@ worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
 
     #[test]
     fn a_worst_size_with_no_target_is_shown_but_not_judged() {
-        let case = Case { target: Target { mean: 1.2, worst: None }, ..CASE };
+        let case = Case { target: Target::Overall { mean: 1.2, worst: None }, ..CASE };
         assert_eq!(
             Results { case: &case, ..example() }.verdict(),
             "geometric mean 1.41× (target 1.2×, met), worst size 0.50×"
+        );
+    }
+
+    #[test]
+    fn each_size_may_have_a_target_and_a_figure_is_judged_at_its_worst_size() {
+        let case = Case {
+            job: Job::Ep(Transport::Shm.between(2)),
+            target: Target::AtEachSize(&[8.0, 0.5]),
+            figures: const { &[Figure::ratio("Cost", "", "", Some(2.0))] },
+            ..CASE
+        };
+        let results = Results { case: &case, figures: vec![rounds(&[&[1.0, 2.5]])], ..example() };
+        assert_eq!(
+            results.verdict(),
+            "at 8 tokens 4.00× (target 8×, missed), at 1,536 tokens 0.50× (target 0.5×, met). \
+             Cost: at most 2.50× (limit 2×, missed)"
         );
     }
 

@@ -5,9 +5,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde_json::Value;
 
-use crate::case::{Job, Size};
+use crate::job::{Gemm, Job, Size, World};
 use crate::{process, workspace};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
@@ -16,13 +16,39 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 pub(crate) struct Tenon(PathBuf);
 
 /// One line of `tenon bench --json`.
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Row {
-    bytes: u64,
     pub(crate) time_us: f64,
-    transport: String,
-    pub(crate) algorithm: String,
-    wrong: u64,
+    /// See [`Job::choice`].
+    pub(crate) choice: String,
+    fields: Value,
+}
+
+impl Row {
+    /// A line with a wrong element, or from another transport, is an error.
+    fn parse(line: &str, job: Job) -> Result<Self> {
+        let fields: Value = serde_json::from_str(line)?;
+        let time_us = match job {
+            Job::Ep(_) => number(&fields, "dispatch_us")? + number(&fields, "combine_us")?,
+            _ => number(&fields, "time_us")?,
+        };
+        let (wrong, transport) = (number(&fields, "wrong")?, &fields["transport"]);
+        ensure!(wrong == 0.0, "{wrong} wrong elements");
+        ensure!(time_us > 0.0, "a time of {time_us} µs");
+        let as_asked = job.world().is_none_or(|world| transport == world.transport.name());
+        ensure!(as_asked, "it went over {transport}");
+        let choice =
+            fields[job.choice()].as_str().with_context(|| format!("no {}", job.choice()))?;
+        Ok(Self { time_us, choice: choice.into(), fields })
+    }
+
+    pub(crate) fn number(&self, field: &str) -> Result<f64> {
+        number(&self.fields, field)
+    }
+}
+
+fn number(fields: &Value, field: &str) -> Result<f64> {
+    fields[field].as_f64().with_context(|| format!("tenon bench gave no {field}"))
 }
 
 impl Tenon {
@@ -42,50 +68,69 @@ impl Tenon {
 
     /// One row for each size. Anything less, or a wrong element, is an error.
     pub(crate) fn bench(&self, job: Job, sizes: &[Size]) -> Result<Vec<Row>> {
-        let list: Vec<_> = sizes.iter().map(Size::as_argument).collect();
+        let list = sizes.iter().map(Size::as_argument).collect::<Vec<_>>().join(",");
+        let runs = match job {
+            Job::Collective(name, _) => vec![format!("{name} --sizes {list}")],
+            Job::Ep(_) => sizes.iter().map(|size| format!("ep --tokens {}", size.0)).collect(),
+            Job::GroupedGemm(Gemm { groups, n, k, threads, .. }) => vec![format!(
+                "grouped-gemm --groups {groups} --n {n} --k {k} --m {list} --dtype bf16 \
+                 --threads {threads}"
+            )],
+        };
+        let output = runs.iter().map(|run| self.output(run, job)).collect::<Result<String>>()?;
+        parse(&output, job, sizes.len())
+    }
+
+    fn output(&self, arguments: &str, job: Job) -> Result<String> {
         let mut command = Command::new(&self.0);
-        command.args(["bench", job.collective, "-n", &job.ranks.to_string()]);
-        command.args(["--transport", job.transport.name(), "--sizes", &list.join(","), "--json"]);
+        command.arg("bench").args(arguments.split(' ')).arg("--json");
+        if let Some(World { transport, ranks }) = job.world() {
+            command.args(["-n", &ranks.to_string(), "--transport", transport.name()]);
+        }
         let captured = process::capture(&mut command, TIME_LIMIT)?;
-        let rows = captured.check().and_then(|()| parse(&captured.stdout, job, sizes.len()));
-        rows.with_context(|| format!("{command:?} failed"))
+        captured.check().with_context(|| format!("{command:?} failed"))?;
+        Ok(captured.stdout)
     }
 }
 
 fn parse(output: &str, job: Job, expected: usize) -> Result<Vec<Row>> {
-    let row = |line| serde_json::from_str(line).with_context(|| format!("cannot read {line:?}"));
-    let rows = output.lines().map(row).collect::<Result<Vec<Row>>>()?;
+    let row = |line| Row::parse(line, job).with_context(|| format!("cannot use {line}"));
+    let rows = output.lines().map(row).collect::<Result<Vec<_>>>()?;
     ensure!(rows.len() == expected, "{} rows for {expected} sizes", rows.len());
-    for Row { bytes, time_us, transport, wrong, .. } in &rows {
-        ensure!(*wrong == 0, "{wrong} wrong elements at {bytes} bytes");
-        ensure!(*time_us > 0.0, "a time of {time_us} µs at {bytes} bytes");
-        ensure!(transport == job.transport.name(), "{bytes} bytes went over {transport}");
-    }
     Ok(rows)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::case::{ALL_REDUCE, Transport};
+    use crate::job::{ALL_REDUCE, Transport};
 
-    const JOB: Job = Job { collective: ALL_REDUCE, transport: Transport::Shm, ranks: 2 };
+    const JOB: Job = Job::Collective(ALL_REDUCE, Transport::Shm.between(2));
     const LINE: &str =
         r#"{"bytes":8,"time_us":0.25,"transport":"shm","algorithm":"ring","wrong":0,"more":1}"#;
 
     #[test]
     fn a_row_may_have_more_fields_than_are_needed() {
         let rows = parse(LINE, JOB, 1).unwrap();
-        assert_eq!((rows[0].time_us, &*rows[0].algorithm), (0.25, "ring"));
+        assert_eq!((rows[0].time_us, &*rows[0].choice), (0.25, "ring"));
+    }
+
+    #[test]
+    fn the_time_of_an_exchange_is_that_of_both_phases() {
+        let line = r#"{"dispatch_us":3,"combine_us":5,"copy_us":2,"transport":"shm","mode":"m","wrong":0}"#;
+        let row = Row::parse(line, Job::Ep(Transport::Shm.between(2))).unwrap();
+        let ratio = crate::figure::Figure::ratio("", "combine_us", "copy_us", None);
+        assert_eq!((row.time_us, ratio.read(&row).unwrap()), (8.0, 2.5));
     }
 
     #[test]
     fn results_that_cannot_be_trusted_are_errors() {
-        let error = |output: &str| parse(output, JOB, 1).unwrap_err().to_string();
-        assert_eq!(error(&LINE.replace(":0,", ":2,")), "2 wrong elements at 8 bytes");
-        assert_eq!(error(&LINE.replace("shm", "tcp")), "8 bytes went over tcp");
-        assert_eq!(error(&LINE.replace("0.25", "0")), "a time of 0 µs at 8 bytes");
+        let error = |output: &str| parse(output, JOB, 1).unwrap_err().root_cause().to_string();
+        assert_eq!(error(&LINE.replace(":0,", ":2,")), "2 wrong elements");
+        assert_eq!(error(&LINE.replace("shm", "tcp")), "it went over \"tcp\"");
+        assert_eq!(error(&LINE.replace("0.25", "0")), "a time of 0 µs");
         assert_eq!(error(""), "0 rows for 1 sizes");
-        assert_eq!(error("oops"), "cannot read \"oops\"");
+        assert_eq!(error("{}"), "tenon bench gave no time_us");
+        assert_eq!(parse("oops", JOB, 1).unwrap_err().to_string(), "cannot use oops");
     }
 }

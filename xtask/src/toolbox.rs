@@ -1,15 +1,15 @@
 //! Installing the peers, building their drivers, and saying which versions they are.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs, thread};
 
 use anyhow::Result;
 
-use crate::{install, process, workspace};
+use crate::{install, machine, process, workspace};
 
 const GLOO_PACKAGE: &str = "libgloo-dev";
-const CONDA_PACKAGES: [&str; 4] = ["python=3.12", "pytorch-cpu", "openmpi", "numpy"];
+const CONDA_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "openmpi", "mpi4py", "numpy"];
 
 /// The peers' programs, ready to run.
 pub(crate) struct Toolbox {
@@ -43,21 +43,18 @@ impl Toolbox {
         self.drivers.join(name)
     }
 
-    /// One sentence on the hardware and the peers' versions.
+    /// The hardware and the peers' versions.
     pub(crate) fn describe(&self) -> String {
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let model =
-            cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-        let model = model.map_or(env::consts::ARCH, |(_, model)| model.trim());
         let gloo = install::debian_version(GLOO_PACKAGE);
         let [mpi, torch, gloo] =
             [self.conda_version("openmpi"), self.conda_version("pytorch"), gloo]
                 .map(|version| version.unwrap_or("of unknown version".into()));
-        format!("{} CPUs ({model}); Open MPI {mpi}, PyTorch {torch}, Gloo {gloo}.\n", cpus())
+        format!("{}; Open MPI {mpi}, PyTorch {torch}, Gloo {gloo}", machine::describe())
     }
 
     fn install_conda(&self) -> Result<()> {
-        if ["openmpi", "pytorch"].iter().any(|package| self.conda_version(package).is_none()) {
+        let mut names = CONDA_PACKAGES.iter().filter_map(|package| package.split('=').next());
+        if names.any(|name| self.conda_version(name).is_none()) {
             install::conda(&self.environment, &CONDA_PACKAGES)?;
         }
         Ok(())
@@ -86,9 +83,4 @@ pub(crate) fn conda_programs() -> Result<PathBuf> {
     let toolbox = Toolbox::locate()?;
     toolbox.install_conda()?;
     Ok(toolbox.environment.join("bin"))
-}
-
-/// How many CPUs this program and its children may use.
-pub(crate) fn cpus() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
 }

@@ -1,0 +1,109 @@
+//! What every contender is asked to do, and at which sizes.
+
+pub(crate) const ALL_REDUCE: &str = "all-reduce";
+
+#[derive(Clone, Copy)]
+pub(crate) enum Job {
+    /// Named as `tenon bench` and the MPI driver both spell it.
+    Collective(&'static str, World),
+    /// Dispatch and then combine, in the default shape of `tenon bench ep`.
+    Ep(World),
+    GroupedGemm(Gemm),
+}
+
+impl Job {
+    pub(crate) fn name(self) -> String {
+        match self {
+            Self::Collective(name, world) => format!("{name}-{}", world.name()),
+            Self::Ep(world) => format!("ep-{}", world.name()),
+            Self::GroupedGemm(gemm) => format!("grouped-gemm-{}", gemm.model),
+        }
+    }
+
+    pub(crate) fn world(self) -> Option<World> {
+        match self {
+            Self::Collective(_, world) | Self::Ep(world) => Some(world),
+            Self::GroupedGemm(_) => None,
+        }
+    }
+
+    pub(crate) fn has_bare_loop(self) -> bool {
+        matches!(self, Self::Collective(ALL_REDUCE, World { ranks: 2, .. }))
+    }
+
+    /// What Tenon chooses at each size, as `tenon bench --json` calls it.
+    pub(crate) fn choice(self) -> &'static str {
+        match self {
+            Self::Collective(..) => "algorithm",
+            Self::Ep(_) => "mode",
+            Self::GroupedGemm(_) => "kernel",
+        }
+    }
+
+    /// A size with its unit.
+    pub(crate) fn show(self, Size(size): Size) -> String {
+        let plural = if size == 1 { "" } else { "s" };
+        match self {
+            Self::Collective(..) => {
+                let units = [("MiB", 1 << 20), ("KiB", 1 << 10)];
+                let (unit, scale) =
+                    units.into_iter().find(|unit| size >= unit.1).unwrap_or(("B", 1));
+                format!("{} {unit}", size as f64 / scale as f64)
+            }
+            Self::Ep(_) => format!("{} token{plural}", crate::page::with_commas(size)),
+            Self::GroupedGemm(_) => format!("{size} row{plural}"),
+        }
+    }
+}
+
+/// Ranks on one host.
+#[derive(Clone, Copy)]
+pub(crate) struct World {
+    pub(crate) transport: Transport,
+    pub(crate) ranks: usize,
+}
+
+impl World {
+    fn name(self) -> String {
+        format!("{}-{}", self.transport.name(), self.ranks)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Transport {
+    Shm,
+    Tcp,
+}
+
+impl Transport {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+
+    pub(crate) const fn between(self, ranks: usize) -> World {
+        World { transport: self, ranks }
+    }
+}
+
+/// One rank's share of a model's experts, each `n` × `k`.
+#[derive(Clone, Copy)]
+pub(crate) struct Gemm {
+    pub(crate) model: &'static str,
+    pub(crate) groups: usize,
+    pub(crate) n: usize,
+    pub(crate) k: usize,
+    pub(crate) threads: usize,
+}
+
+/// The bytes in the largest buffer on a rank, the tokens on a rank, or the rows in a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Size(pub(crate) u64);
+
+impl Size {
+    pub(crate) fn as_argument(&self) -> String {
+        self.0.to_string()
+    }
+}
