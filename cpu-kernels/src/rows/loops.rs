@@ -133,11 +133,12 @@ fn widen<F: Format<Value = f32>>(
 /// Rounds `from` into `into`, which is as long.
 #[inline(always)]
 fn narrow<F: Format<Value = f32>>(from: &[f32], into: &mut [F::Stored]) {
-    let ((blocks, rest), (into_blocks, into_rest)) = (from.as_chunks(), into.as_chunks_mut());
-    for (into, &block) in into_blocks.iter_mut().zip(blocks) {
+    // Given blocks of plain code, the compiler vectorises across them, with scatters.
+    let done = if F::PREFERS_BLOCKS { from.len() / BLOCK * BLOCK } else { 0 };
+    for (into, &block) in into[..done].as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
         *into = F::store_block(block);
     }
-    for (into, &number) in into_rest.iter_mut().zip(rest) {
+    for (into, &number) in into[done..].iter_mut().zip(&from[done..]) {
         *into = F::store(number);
     }
 }
