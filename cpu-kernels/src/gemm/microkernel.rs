@@ -4,6 +4,7 @@
 //! element is summed in the same order wherever it lies in a tile, and whatever the tile's size.
 
 use std::hint::black_box;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::{Zeroable, cast_slice_mut};
 
@@ -141,6 +142,8 @@ unsafe fn step<S: Simd, const ROWS: usize, const COLUMNS: usize>(
     // SAFETY: the caller's promise.
     unsafe {
         for part in 0..S::PARTS {
+            // Or the compiler keeps one part's loads for the next, and spills sums to make room.
+            compiler_fence(Ordering::SeqCst);
             let mut weights = [S::Vector::zeroed(); COLUMNS];
             for (vector, w) in weights.iter_mut().zip(w) {
                 *vector = S::load(w.add(offset), part);
