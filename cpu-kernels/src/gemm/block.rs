@@ -18,12 +18,12 @@ use super::simd::{LINE, Line};
 use super::weights::{Format, Matrix};
 use crate::Float;
 
-/// The most lines of a packed row of `X` in a stretch. A strip of them fills half of the
-/// first-level cache.
-const STRETCH: usize = 64;
+/// The most that a strip holds of one stretch. It leaves room for `W` to pass through a first-level
+/// cache of 32 KiB.
+const STRIP_BYTES: usize = 18 << 10;
 
-/// The most panels in a block.
-const PANELS: usize = 16;
+/// The panels in a block. Two blocks fit well within a second-level cache of 512 KiB.
+const PANELS: usize = SUMS_WIDTH / 4;
 
 /// A checked multiplication `Y = X · Wᵀ`, with its types erased so that the loops are compiled
 /// once, in this crate.
@@ -82,6 +82,11 @@ impl<'a> Product<'a> {
         self.format().lines() * self.format().kernel.growth
     }
 
+    /// The columns in a block.
+    pub(super) fn block_width(&self) -> usize {
+        self.format().kernel.columns * PANELS
+    }
+
     /// Cuts `rows` rows into strips whose heights differ by one at most.
     fn strips(&self, rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
         let strips = rows.div_ceil(self.format().kernel.rows);
@@ -127,14 +132,13 @@ impl<'a> Product<'a> {
         let offset = |column, line| column / kernel.columns * strides.panel + line * strides.line;
 
         let strips = self.strips(rows.len());
-        // A wider block saves reloading strips, which few strips hardly need.
-        let width = kernel.columns * strips.len().next_power_of_two().min(PANELS);
-        let stretches = self.packed_lines().div_ceil(STRETCH);
+        let width = self.block_width();
+        let stretches = self.packed_lines().div_ceil(STRIP_BYTES / LINE / kernel.rows);
         let stretch = lines.div_ceil(stretches.max(1));
 
         for column in columns.clone().step_by(width) {
             let columns = width.min(columns.end - column);
-            scratch.sums.iter_mut().for_each(|sums| sums[..width].fill(0.0));
+            scratch.sums.iter_mut().for_each(|sums| sums.fill(0.0));
             for line in (0..lines).step_by(stretch.max(1)) {
                 let bytes = (stretch * LINE).min(readable - line * LINE);
                 let here = offset(column, line);

@@ -10,8 +10,8 @@ use bytemuck::{Zeroable, cast_slice_mut};
 
 use super::simd::{LINE, Line, Simd, prefetch};
 
-/// The columns in a row of [`Strip::sums`].
-pub(super) const SUMS_WIDTH: usize = 96;
+/// The most columns in a strip.
+pub(super) const SUMS_WIDTH: usize = 64;
 
 /// A few rows of `X` times some panels of `W`, over part of `k`.
 pub(super) struct Strip {
@@ -69,10 +69,10 @@ pub(super) unsafe fn pack_rows<S: Simd>(x: &[u8], rows: usize, packed: &mut [Lin
 /// # Safety
 ///
 /// The processor has the instructions of `S`, the strip's pointers are valid for its sizes, and
-/// its columns fit in [`SUMS_WIDTH`].
+/// its columns, in whole panels, fit in [`SUMS_WIDTH`].
 #[inline(always)]
 pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const COLUMNS: usize>(strip: &Strip) {
-    const { assert!(COLUMNS <= 4 && SUMS_WIDTH.is_multiple_of(COLUMNS)) };
+    const { assert!(COLUMNS <= 4) };
     let Strip { strides, columns, lines, tail, ahead, pace, .. } = *strip;
     for panel in 0..columns.div_ceil(COLUMNS) {
         let first = panel * COLUMNS;
@@ -149,6 +149,7 @@ unsafe fn step<S: Simd, const ROWS: usize, const COLUMNS: usize>(
                 *vector = S::load(w.add(offset), part);
             }
             for (row, sums) in tile.iter_mut().enumerate() {
+                compiler_fence(Ordering::SeqCst);
                 let x = x.add(part * ROWS + row).read();
                 for (sum, w) in sums.iter_mut().zip(weights) {
                     *sum = S::multiply_add(x, w, *sum);
@@ -165,12 +166,13 @@ unsafe fn step<S: Simd, const ROWS: usize, const COLUMNS: usize>(
 /// The processor has the instructions of `S`.
 #[inline(always)]
 pub(super) unsafe fn spin<S: Simd, const CHAINS: usize>(rounds: u32) -> u64 {
-    let (x, w) = black_box((S::Vector::zeroed(), S::Vector::zeroed()));
+    let x = black_box(S::Vector::zeroed());
     let mut sums = black_box([x; CHAINS]);
+    // The chains run through a factor, or a product that is not fused would be hoisted.
     for _ in 0..rounds {
         for sum in &mut sums {
             // SAFETY: the caller's promise.
-            *sum = unsafe { S::multiply_add(x, w, *sum) };
+            *sum = unsafe { S::multiply_add(*sum, x, x) };
         }
     }
     black_box(sums);

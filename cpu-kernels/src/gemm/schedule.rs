@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::prelude::*;
 
 use super::block::{Product, Scratch};
-use super::microkernel::SUMS_WIDTH;
 use super::simd::LINE;
 
 /// The most rows in a rectangle. With this many, reading `W` again costs next to nothing.
@@ -78,7 +77,7 @@ fn cut<'a>(products: impl Iterator<Item = &'a Product<'a>>, grain: usize) -> Vec
         for start in (0..m).step_by(height) {
             let rows = start..m.min(start + height);
             let pieces = cost(product, rows.len()).div_ceil(grain);
-            let width = n.div_ceil(pieces).next_multiple_of(SUMS_WIDTH);
+            let width = n.div_ceil(pieces).next_multiple_of(product.block_width());
             let rectangles = count..count + n.div_ceil(width);
             count = rectangles.end;
             bands.push(Band { product, rows, width, rectangles });
@@ -98,8 +97,8 @@ fn work(bands: &[Band<'_>], next: &AtomicUsize, scratch: &mut Scratch) {
         while rectangles.contains(&claimed) {
             let start = (claimed - rectangles.start) * width;
             let columns = start..product.format().n.min(start + width);
-            // SAFETY: no other thread drew this number, the rows are packed, and `SUMS_WIDTH` is
-            // a whole number of panels.
+            // SAFETY: no other thread drew this number, the rows are packed, and `width` is a
+            // whole number of panels.
             unsafe { product.compute(rows.clone(), columns, scratch) };
             claimed = claim();
         }

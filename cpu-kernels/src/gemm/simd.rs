@@ -5,9 +5,10 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
+use wide::{f32x4, i32x4};
 
-use crate::Float;
+use crate::{DType, Float};
 
 /// The bytes in a [`Line`].
 pub(super) const LINE: usize = 64;
@@ -51,33 +52,42 @@ pub(super) trait Simd {
     unsafe fn totals(sums: [Self::Vector; 4]) -> [f32; 4];
 }
 
-/// Arrays, which the compiler turns into whatever vectors every processor of the target has.
+/// The odd `bf16` of a pair is an `f32` once the even one is masked off. The even one takes a shift.
+pub(super) const ODD: i32 = -1 << 16;
+
+/// The vectors that every processor of the target has: SSE2, NEON, or none.
 pub(super) struct Portable<T>(PhantomData<T>);
 
 impl<T: Float> Simd for Portable<T> {
     type Element = T;
-    type Vector = [f32; 4];
+    type Vector = f32x4;
 
     const PARTS: usize = LINE / size_of::<[T; 4]>();
 
     #[inline(always)]
-    unsafe fn load(line: *const u8, part: usize) -> [f32; 4] {
-        // SAFETY: the caller gives a whole line, which has `PARTS` such arrays.
-        unsafe { line.cast::<[T; 4]>().add(part).read_unaligned() }.map(T::to_f32)
+    unsafe fn load(line: *const u8, part: usize) -> f32x4 {
+        // SAFETY: the caller gives a whole line, and each part is within it.
+        unsafe {
+            if T::DTYPE == DType::Bf16 {
+                let pairs = line.cast::<i32x4>().add(part / 2).read_unaligned();
+                return cast(match part % 2 {
+                    0 => pairs << 16i32,
+                    _ => pairs & i32x4::splat(ODD),
+                });
+            }
+            line.cast::<[T; 4]>().add(part).read_unaligned().map(T::to_f32).into()
+        }
     }
 
     #[inline(always)]
-    unsafe fn multiply_add(x: [f32; 4], w: [f32; 4], sums: [f32; 4]) -> [f32; 4] {
-        // Where the target does not promise the instruction, `mul_add` is a slow library call.
-        const FUSED: bool = cfg!(target_arch = "aarch64");
-        std::array::from_fn(
-            |i| if FUSED { x[i].mul_add(w[i], sums[i]) } else { x[i] * w[i] + sums[i] },
-        )
+    unsafe fn multiply_add(x: f32x4, w: f32x4, sums: f32x4) -> f32x4 {
+        x.mul_add(w, sums)
     }
 
     #[inline(always)]
-    unsafe fn totals(sums: [[f32; 4]; 4]) -> [f32; 4] {
-        sums.map(|[a, b, c, d]| (a + c) + (b + d))
+    unsafe fn totals(sums: [f32x4; 4]) -> [f32; 4] {
+        let [a, b, c, d] = f32x4::transpose(sums);
+        ((a + c) + (b + d)).into()
     }
 }
 

@@ -5,11 +5,8 @@ use std::marker::PhantomData;
 
 use bytemuck::cast;
 
-use super::simd::{LINE, Simd};
+use super::simd::{LINE, ODD, Simd};
 use crate::{DType, Float, bf16};
-
-/// The odd `bf16` of a pair is an `f32` once the even one is masked off. The even one takes a shift.
-const ODD: i32 = -1 << 16;
 
 /// Needs AVX2, FMA and F16C.
 pub(super) struct Avx2<T>(PhantomData<T>);
