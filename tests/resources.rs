@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use common::processes::{Job, as_rank, report};
+use common::processes::{Job, as_rank, report, status};
 use common::{WIRES, Wire};
 use tenon::Op;
 
@@ -44,13 +44,6 @@ fn run(size: usize, wires: &[Wire]) {
     for wire in wires {
         Job::start(size, "", |rank| wire.settings(rank)).expect_success(0..size);
     }
-}
-
-/// A figure in KiB from `/proc/self/status`.
-fn status(field: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+pub(crate) mod experts;
 mod listeners;
 pub(crate) mod network;
 pub(crate) mod processes;

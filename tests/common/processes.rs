@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use socket2::{Domain, Socket, Type};
 use tenon::{Config, Group};
@@ -36,6 +36,13 @@ pub(crate) fn report(line: impl std::fmt::Display) {
 /// Blocks a rank until the test calls [`Job::release`].
 pub(crate) fn await_release() {
     std::io::stdin().read_line(&mut String::new()).unwrap();
+}
+
+/// A figure in KiB from `/proc/self/status`.
+pub(crate) fn status(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// Running ranks. Dropping it kills any that are left.

@@ -9,6 +9,7 @@ mod calls;
 #[path = "../common/mod.rs"]
 mod common;
 mod costs;
+mod experts;
 mod fabric;
 mod faults;
 

@@ -1,0 +1,104 @@
+//! A handle owns a routing for as long as it lives, and calls come in halves.
+
+use std::sync::Barrier;
+
+use tenon::bf16;
+use tenon::ep::Mode;
+
+use crate::common::experts::{Buffers, Case, Input};
+use crate::common::on_every_wire;
+use crate::in_both_modes;
+
+#[test]
+fn a_handle_serves_the_backward_pass() {
+    in_both_modes(4, |world, mode| {
+        let (me, case) = (world.rank(), Case { alignment: 4, ..Case::default() });
+        let (mut exchange, mut buffers) = (case.exchange::<bf16>(world, mode), Buffers::new());
+        let handle = case.dispatch(&mut exchange, me, &mut buffers).unwrap();
+        let mut output = case.blank(&handle);
+        for (seed, fp8) in [(1, false), (2, true), (3, false)] {
+            let case = Case { fp8, ..case.clone() };
+            let gradients = |rank| Input {
+                tokens: case.with_seed(seed).input::<bf16>(rank).tokens,
+                ..case.input(rank)
+            };
+            let all: Vec<_> = (0..world.size()).map(gradients).collect();
+            match fp8 {
+                true => exchange.dispatch_again(&handle, &all[me].tokens, &mut buffers.fp8),
+                false => exchange.dispatch_again(&handle, &all[me].tokens, &mut buffers.plain),
+            }
+            .unwrap();
+            let arrived = case.arrived(&buffers);
+            case.check_rows_from(&all, world, exchange.local_experts(), &arrived);
+
+            let results = case.results(exchange.local_experts(), &arrived);
+            exchange.combine_unweighted(&handle, &results, &mut output).unwrap();
+            case.check_sums(&all[me], &output, |_| 1.0);
+            exchange.combine(&handle, &results, &mut output).unwrap();
+            case.check_sums(&all[me], &output, |weight| weight);
+        }
+    });
+}
+
+#[test]
+fn several_handles_live_at_once_and_are_combined_in_any_order() {
+    in_both_modes(4, |world, mode| {
+        let mut exchange = Case::default().exchange::<bf16>(world, mode);
+        let mut buffers = Buffers::new();
+        let layers = [0, 1, 2, 3, 4].map(|seed| {
+            let case = Case { seed, tokens: vec![30 - 6 * seed as usize, 11], ..Case::default() };
+            let handle = case.dispatch(&mut exchange, world.rank(), &mut buffers).unwrap();
+            (case.results(exchange.local_experts(), &case.arrived(&buffers)), handle, case)
+        });
+        for (results, handle, case) in [4, 0, 2, 2, 1, 3].map(|layer| &layers[layer]) {
+            let mut output = case.blank(handle);
+            exchange.combine(handle, results, &mut output).unwrap();
+            case.check_output(world.rank(), &output);
+        }
+    });
+}
+
+#[test]
+fn send_halves_wait_for_nobody_and_keep_nothing_borrowed() {
+    let (turn, case) = (Barrier::new(3), Case::default());
+    on_every_wire(3, |mut world| {
+        let me = world.rank();
+        let mut exchange = case.exchange::<bf16>(&mut world, Mode::LowLatency);
+        let mut buffers = Buffers::<bf16>::new();
+        // Each rank starts to send only when the one before it has finished.
+        let pass = |turns| (0..turns).for_each(|_| _ = turn.wait());
+        for case in (0..4).map(|seed| case.with_seed(seed)) {
+            let Input { mut tokens, ids, weights } = case.input::<bf16>(me);
+            pass(me);
+            let sent = exchange.send_dispatch(&tokens, &ids, &weights).unwrap();
+            tokens.fill(bf16::NAN);
+            pass(3 - me);
+            let handle = sent.receive(&mut buffers.plain).unwrap();
+            let arrived = case.arrived(&buffers);
+            case.check_rows::<bf16>(&mut world, exchange.local_experts(), &arrived);
+
+            let results = case.results(exchange.local_experts(), &arrived);
+            let mut output = case.blank(&handle);
+            pass(me);
+            let sent = exchange.send_combine(&handle, &results).unwrap();
+            pass(3 - me);
+            sent.receive(&mut output).unwrap();
+            case.check_output(me, &output);
+            world.barrier().unwrap();
+        }
+    });
+}
+
+#[test]
+fn two_exchanges_overlap_as_microbatches_do() {
+    on_every_wire(4, |mut world| {
+        let (me, cases) = (world.rank(), [1, 2].map(|seed| Case::default().with_seed(seed)));
+        let [mut first, mut second] =
+            [0, 1].map(|at| cases[at].exchange::<f32>(&mut world, Mode::LowLatency));
+        let (input, mut buffers) = (cases[0].input::<f32>(me), Buffers::new());
+        let sent = first.send_dispatch(&input.tokens, &input.ids, &input.weights).unwrap();
+        cases[1].round(&mut world, &mut second, &mut buffers);
+        sent.receive(&mut buffers.plain).unwrap();
+        cases[0].check_rows::<f32>(&mut world, first.local_experts(), &cases[0].arrived(&buffers));
+    });
+}
