@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use crate::{install, process, workspace};
 
+const TESTS: &str = "test --no-run";
 const CROSSCHECK: &str = "transport-ibverbs/crosscheck";
 /// What the build scripts of `rdma-sys` and `ibverbs` need.
 const CROSSCHECK_PACKAGES: [&str; 10] = [
@@ -40,24 +41,31 @@ struct Profile {
 
 /// The test programs of the package in `folder`, among those that Cargo's `targets` options select.
 pub(super) fn tests(folder: &str, targets: &str) -> Result<Vec<PathBuf>> {
-    Ok(select(build("", &format!("--workspace {targets}"))?, folder, true))
+    Ok(select(build(TESTS, "", &format!("--workspace {targets}"))?, folder, true))
 }
 
 pub(super) fn tenon() -> Result<PathBuf> {
     // Cargo builds a package's programs along with any of its integration tests.
-    select(build("", "--workspace --test bench")?, "cli", false)
+    select(build(TESTS, "", "--workspace --test bench")?, "cli", false)
         .pop()
         .context("no `tenon` was built")
 }
 
-pub(super) fn crosscheck() -> Result<Vec<PathBuf>> {
-    install::debian(&CROSSCHECK_PACKAGES)?;
-    Ok(select(build(CROSSCHECK, "--tests")?, CROSSCHECK, true))
+pub(super) fn example(name: &str) -> Result<PathBuf> {
+    let programs = select(build("build", "", &format!("--workspace --example {name}"))?, "", false);
+    programs.into_iter().next().with_context(|| format!("no `{name}` was built"))
 }
 
-fn build(folder: &str, options: &str) -> Result<Vec<Artifact>> {
+pub(super) fn crosscheck() -> Result<Vec<PathBuf>> {
+    install::debian(&CROSSCHECK_PACKAGES)?;
+    Ok(select(build(TESTS, CROSSCHECK, "--tests")?, CROSSCHECK, true))
+}
+
+fn build(command: &str, folder: &str, options: &str) -> Result<Vec<Artifact>> {
     let mut cargo = workspace::cargo();
-    cargo.args(["test", "--no-run", "--quiet", "--message-format=json-render-diagnostics"]);
+    cargo
+        .args(command.split_whitespace())
+        .args(["--quiet", "--message-format=json-render-diagnostics"]);
     cargo.args(options.split_whitespace()).current_dir(workspace::path(folder));
     let messages = process::output(&mut cargo)?;
     Ok(messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())

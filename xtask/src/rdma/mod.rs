@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use self::guest::Guest;
-use self::steps::STEPS;
+use self::steps::{STEPS, Skipped};
 
 /// Runs the RDMA tests in an emulated guest with two Soft-RoCE devices, installing what that needs.
 #[derive(clap::Args)]
@@ -45,6 +45,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         let start = Instant::now();
         match (step.run)(&guest, args.filter.as_deref().unwrap_or_default()) {
             Ok(()) => println!("-- {} passed in {:.0?}", step.name, start.elapsed()),
+            Err(error) if error.is::<Skipped>() => println!("-- {} {error}", step.name),
             Err(error) => {
                 eprintln!("-- {} failed: {error:#}", step.name);
                 failed.push(step.name);

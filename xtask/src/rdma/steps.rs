@@ -1,14 +1,16 @@
 //! What is run in the guest, and what counts as passing. No step passes by doing nothing.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::binaries;
 use super::guest::{DEVICES, Guest};
-use crate::install;
+use crate::{install, process, workspace};
 
 pub(super) struct Step {
     pub(super) name: &'static str,
@@ -16,12 +18,25 @@ pub(super) struct Step {
     pub(super) run: fn(&Guest, &str) -> Result<()>,
 }
 
+/// The error of a step that lacks something which only the internet has.
+#[derive(Debug)]
+pub(super) struct Skipped;
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("was skipped")
+    }
+}
+
+impl std::error::Error for Skipped {}
+
 #[rustfmt::skip]
 pub(super) const STEPS: &[Step] = &[
     Step { name: "transport", run: |guest, only| ignored(guest, only, "transport-ibverbs", "--tests") },
     Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
     Step { name: "bench", run: |guest, _| bench(guest, "all-reduce -n 2 --iters 1", "ibverbs") },
     Step { name: "bench-ep", run: |guest, _| bench_ep(guest) },
+    Step { name: "granite", run: |guest, _| granite(guest) },
     Step { name: "doctor", run: |guest, _| doctor(guest) },
     Step { name: "new-rdma-core", run: conformance_on_new_rdma_core },
     Step { name: "crosscheck", run: crosscheck },
@@ -83,6 +98,33 @@ fn bench_ep(guest: &Guest) -> Result<()> {
         let options = format!("ep -n 2 --mode {mode} --tokens 16 --hidden 512 --iters 1");
         bench(guest, &options, "ibverbs")
     })
+}
+
+/// A block of a real model, on one to four ranks.
+fn granite(guest: &Guest) -> Result<()> {
+    let check =
+        [workspace::path(".ci/granite"), binaries::tenon()?, binaries::example("moe_layer")?];
+    // The guest has no network, so a run on the host leaves the layer where it can read it.
+    let downloads = install::cache("huggingface")?;
+    let mut fetch = Command::new(&check[0]);
+    fetch
+        .args(&check[1..])
+        .env("HF_HOME", &downloads)
+        .env_remove("HF_HUB_CACHE")
+        .env_remove("HF_ASSETS_CACHE");
+    if process::watch(fetch)?.contains("SKIPPED") {
+        return Err(Skipped.into());
+    }
+    let device = DEVICES[0];
+    let runs = [(1, "throughput"), (2, "low-latency"), (3, "throughput"), (4, "low-latency")].map(
+        |(ranks, mode)| {
+            format!("'-n {ranks} -- --mode {mode} --transport ibverbs --interface {device}'")
+        },
+    );
+    let script = format!(r#"export HF_HOME=$1; shift; "$@" {}"#, runs.join(" "));
+    let output = guest.script(&script, arguments(&[downloads], &check))?;
+    ensure!(!output.contains("SKIPPED"), "the guest cannot read the downloaded layer");
+    Ok(())
 }
 
 fn doctor(guest: &Guest) -> Result<()> {
