@@ -48,7 +48,14 @@ impl<T: Float> Exchange<T> {
     /// Makes an exchange among the members of `group`, who must all call it with the same settings.
     /// It takes the group's timeout, and its calls never meet the group's.
     pub fn new(group: &mut Group, settings: Settings) -> Result<Self> {
-        let mut group = group.duplicate()?;
+        let exchange = Self::open(group.duplicate()?, settings);
+        // Or a fast rank's bad first call would fail a slow rank's `new`. The exchange's own group
+        // will not do for this, as that call fails it.
+        let all_opened = group.barrier();
+        exchange.and_then(|exchange| all_opened.map(|()| exchange))
+    }
+
+    fn open(mut group: Group, settings: Settings) -> Result<Self> {
         let checked = settings.plan(size_of::<T>(), &group).and_then(|plan| {
             let placement = settings.placed_on(group.size()).into_owned();
             Ok((plan, placement.replicas(settings.experts, group.size())?, placement))
