@@ -42,6 +42,9 @@ unsafe impl Task for Until {
             Goal::Room { to } => {
                 (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().has_room()))
             }
+            // What was queued for a rank that has left will never be read. Waiting for it would fail
+            // the group for those who are still at work.
+            Goal::Written { to, .. } if io.links.require(members[to]).is_err() => (to, true),
             Goal::Written { to, count } => {
                 (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().written >= count))
             }
