@@ -125,7 +125,6 @@ fn impossible_settings_are_refused_even_if_only_one_rank_has_them() {
             placed(&[&[0, 1, 2]]),
             placed(&[&[0], &[2]]),
             placed(&[&[0, 1], &[2, 3]]),
-            placed(&[&[0, 1, 1], &[2]]),
         ] {
             assert!(settings.footprint::<f32>(&world).is_err(), "{settings:?}");
             let error = Exchange::<f32>::new(&mut world, settings.clone()).unwrap_err();

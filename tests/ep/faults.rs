@@ -46,7 +46,8 @@ fn survivors_of_a_rank_killed_in_mid_dispatch_rebuild_with_a_new_map() {
 
 #[test]
 fn ranks_may_exit_as_soon_as_their_own_combine_returns() {
-    for (wire, mode) in WIRES.into_iter().flat_map(|wire| MODES.map(|mode| (wire, mode))) {
+    for (wire, mode) in WIRES.repeat(3).into_iter().flat_map(|wire| MODES.map(|mode| (wire, mode)))
+    {
         // Three ranks have no sums to wait for, and owe the first many.
         let case = Case { hidden: 2048, tokens: vec![200, 0, 0, 0], ..Case::default() };
         world_of(
