@@ -43,10 +43,12 @@ macro_rules! kernel {
         $(#[target_feature(enable = $feature)])*
         unsafe fn spin(rounds: u32) -> u64 {
             // SAFETY: the caller vouches for the features.
-            unsafe { microkernel::spin::<$simd, { ROWS * $columns }>(rounds) }
+            unsafe { microkernel::spin::<$simd, CHAINS>(rounds) }
         }
 
         const ROWS: usize = [$($rows),*].len();
+        /// Enough to hide the latency of a product and a sum that are not fused.
+        const CHAINS: usize = if ROWS * $columns < 12 { 12 } else { ROWS * $columns };
         static KERNEL: Kernel = Kernel {
             name: $name,
             dtype: <$simd as Simd>::Element::DTYPE,

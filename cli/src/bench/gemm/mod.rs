@@ -139,7 +139,7 @@ fn bench<T: Float>(args: &Args) -> Result<()> {
     let packed = args.packed.then(|| PackedWeights::new(plain)).transpose()?;
     let weights = packed.as_ref().map_or(plain, PackedWeights::weights);
 
-    let report = Report::new(args, shape, kernel, Ceilings::measure(&w, kernel))?;
+    let report = Report::new(args, shape, kernel)?;
     let mut all_wrong = 0;
     for &m in &args.m {
         let mut workload = Workload::new(shape, m)?;
@@ -152,8 +152,10 @@ fn bench<T: Float>(args: &Args) -> Result<()> {
         }
         let timed = &mut times[1..];
         timed.sort_by(f64::total_cmp);
+        // Beside each time, because a shared machine's speed changes from second to second.
+        let ceilings = Ceilings::measure(&w, kernel);
         let wrong = workload.count_wrong(&w);
-        report.row(m, timed[CALLS / 2], wrong)?;
+        report.row(m, timed[CALLS / 2], ceilings, wrong)?;
         all_wrong += wrong;
     }
     ensure!(all_wrong == 0, "{all_wrong} elements were wrong");

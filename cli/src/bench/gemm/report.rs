@@ -15,48 +15,50 @@ pub(super) struct Report<'a> {
     shape: Shape,
     kernel: &'static str,
     threads: usize,
-    ceilings: Ceilings,
     progress: ProgressBar,
 }
 
 impl<'a> Report<'a> {
     /// Prints the heading.
-    pub(super) fn new(
-        args: &'a Args,
-        shape: Shape,
-        kernel: &Kernel,
-        ceilings: Ceilings,
-    ) -> io::Result<Self> {
+    pub(super) fn new(args: &'a Args, shape: Shape, kernel: &Kernel) -> io::Result<Self> {
         let (kernel, threads) = (kernel.name(), rayon::current_num_threads());
         if !args.json {
-            let (Shape { groups, n, k }, Ceilings { gb_s, gflop_s }) = (shape, ceilings);
+            let Shape { groups, n, k } = shape;
             let (dtype, packed) = (args.dtype, if args.packed { ", packed" } else { "" });
             let plural = if threads == 1 { "" } else { "s" };
-            let [m, time, speed, read, share, bound, wrong] =
-                ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "bound by", "wrong"];
+            let [m, time, speed, read, share, ceiling, wrong] =
+                ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "of ceiling", "wrong"];
             writeln!(
                 io::stdout(),
                 "# grouped-gemm of {dtype}{packed}: {groups} × {n} × {k}, {kernel} on {threads} thread{plural}\n\
-                 # ceilings: {gb_s:.1} GB/s read, {gflop_s:.0} GFLOP/s\n\
-                 #{m:>6} {time:>12} {speed:>9} {read:>15} {share:>6}  {bound:<10} {wrong:>6}"
+                 #{m:>6} {time:>12} {speed:>9} {read:>15} {share:>6}  {ceiling:<14} {wrong:>6}"
             )?;
         }
         let progress = progress::bar(args.m.len() * (1 + CALLS), "calls");
-        Ok(Self { args, shape, kernel, threads, ceilings, progress })
+        Ok(Self { args, shape, kernel, threads, progress })
     }
 
     pub(super) fn tick(&self) {
         self.progress.inc(1);
     }
 
-    pub(super) fn row(&self, m: u32, seconds: f64, wrong: usize) -> io::Result<()> {
-        let Self { args, shape: Shape { groups, n, k }, ceilings, .. } = *self;
+    pub(super) fn row(
+        &self,
+        m: u32,
+        seconds: f64,
+        ceilings: Ceilings,
+        wrong: usize,
+    ) -> io::Result<()> {
+        let Self { args, shape: Shape { groups, n, k }, .. } = *self;
         let billions_a_second = (groups * n * k) as f64 / seconds / 1e9;
         let gflop_s = billions_a_second * 2.0 * f64::from(m);
         let gb_s = billions_a_second * args.dtype.size() as f64;
         let (memory, arithmetic) = (gb_s / ceilings.gb_s, gflop_s / ceilings.gflop_s);
-        let (share, bound) =
-            if memory > arithmetic { (memory, "memory") } else { (arithmetic, "arithmetic") };
+        let (share, bound, ceiling) = if memory > arithmetic {
+            (memory, "memory", format!("{:.1} GB/s", ceilings.gb_s))
+        } else {
+            (arithmetic, "arithmetic", format!("{:.0} GFLOP/s", ceilings.gflop_s))
+        };
         let time_us = seconds * 1e6;
         let line = if args.json {
             serde_json::json!({
@@ -83,7 +85,7 @@ impl<'a> Report<'a> {
         } else {
             let percent = share * 100.0;
             format!(
-                "{m:>7} {time_us:>12.1} {gflop_s:>9.1} {gb_s:>15.1} {percent:>5.0}%  {bound:<10} {wrong:>6}"
+                "{m:>7} {time_us:>12.1} {gflop_s:>9.1} {gb_s:>15.1} {percent:>5.0}%  {ceiling:<14} {wrong:>6}"
             )
         };
         self.progress.suspend(|| writeln!(io::stdout(), "{line}"))
