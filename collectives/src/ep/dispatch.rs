@@ -61,7 +61,7 @@ fn pass_on<'a, I: Iterator<Item = &'a [u8]>>(
                 let (picks, rest) = record.split_at_mut(layout.token_at);
                 let picks = bytemuck::cast_slice_mut::<_, Pick>(picks);
                 picks.iter_mut().zip(stops).for_each(|(pick, stop)| *pick = stop.pick);
-                tenon_cpu_kernels::copy(rest, token);
+                rest[..token.len()].copy_from_slice(token);
                 count += 1;
             }
             Ok((count, count * layout.record(form)))

@@ -118,10 +118,13 @@ impl<R: Pod> Rows<R> {
     /// Makes `token`, which has `form`, the row numbered `row`.
     #[inline]
     pub(super) fn set(&mut self, row: usize, token: &[u8], form: Form, weight: f32) {
-        let copy =
-            if self.len * form.values > CACHED { copy_past_cache } else { tenon_cpu_kernels::copy };
         let row = row..row + 1;
-        copy(bytemuck::cast_slice_mut(&mut self.values[scaled(&row, self.widths.0)]), token);
+        let values = bytemuck::cast_slice_mut(&mut self.values[scaled(&row, self.widths.0)]);
+        // Either way of copying spares the read of lines that are not in this core's cache.
+        match self.len * form.values > CACHED {
+            true => copy_past_cache(values, token),
+            false => values.copy_from_slice(&token[..form.values]),
+        }
         bytemuck::cast_slice_mut(&mut self.scales[scaled(&row, self.widths.1)])
             .copy_from_slice(&token[form.scales_at..form.len]);
         self.weights[row.start] = weight;
