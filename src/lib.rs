@@ -21,6 +21,9 @@ pub use tenon_collectives::{
     Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split, ep,
 };
 pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16, gemm};
+#[cfg(feature = "gpu")]
+#[doc(inline)]
+pub use tenon_gpu_kernels as gpu;
 pub use tenon_transport_core::{
     Allocation, Config, Error, ErrorKind, Payload, Registry, Result, Traffic, Window,
 };

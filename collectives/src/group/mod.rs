@@ -101,7 +101,9 @@ impl Group {
         &self.cluster
     }
 
-    pub(crate) fn channel(&self) -> &Channel {
+    /// The engine's side of the group, for Tenon's own crates.
+    #[doc(hidden)]
+    pub fn channel(&self) -> &Channel {
         &self.channel
     }
 

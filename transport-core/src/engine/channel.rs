@@ -163,6 +163,20 @@ impl Channel {
         let _ = self.endpoint.driver.with(|engine| engine.revoke(self.group, error));
     }
 
+    /// Fails if the group has.
+    pub fn check(&self) -> Result<()> {
+        let failure = self
+            .endpoint
+            .driver
+            .with(|engine| engine.ledger.contexts.open[self.group].failure.clone());
+        failure?.map_or(Ok(()), Err)
+    }
+
+    /// Whether this process is a forked child of the one that made it.
+    pub fn is_inherited(&self) -> bool {
+        self.endpoint.driver.is_inherited()
+    }
+
     /// The error for the member `rank` having done one thing, and this rank another.
     #[cold]
     pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {

@@ -130,10 +130,15 @@ impl Driver {
         }
     }
 
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.forks != crate::net::forks()
+    }
+
     /// Takes the lock for a caller from outside, who must hand it back to [`leave`](Self::leave).
     #[inline]
     pub(super) fn enter(&self) -> Result<Guard<'_>> {
-        let refusal = if self.forks != crate::net::forks() {
+        let refusal = if self.is_inherited() {
             "this world belongs to the parent process; connect after forking"
         } else if CALLED_OUT.get() {
             "a reduction function may not call Tenon"

@@ -1,0 +1,147 @@
+// The device's side of a `tenon::gpu::Channel`: one-sided communication from inside a kernel.
+//
+// Every rank has a window of bytes, and signals for each writer. A signal is a 64-bit counter that
+// only grows, and whoever sees its value also sees all that its writer put before. Ranks are the
+// group's. An argument out of bounds fails the channel, and no wait outlasts that or the deadline.
+
+#pragma once
+
+#include "ptx.cuh"
+
+namespace tenon {
+
+// Host memory, through which the host and the device tell each other of a failure.
+struct Status {
+  u64 aborted;
+  u64 fault[4];
+};
+
+struct Peer {
+  char* window;
+  // Where this rank's signals to it start.
+  u64* signals;
+  // Whether kernels may store to its window.
+  u64 mapped;
+};
+
+struct Channel {
+  int rank;
+  int ranks;
+  u64 signals;
+  u64 bytes;
+  u64 timeout_ns;
+  const Peer* peers;
+  // The signals to this rank, by writer, `stride` words apart.
+  const u64* inbox;
+  u64 stride;
+  // Not zero once the channel has failed.
+  u64* broken;
+  Status* status;
+};
+
+// The codes of a fault that are the channel's own. Those from 256 up are for its users.
+enum Fault : u64 { TIMED_OUT = 1, BAD_PUT, BAD_SIGNAL };
+
+TENON_INLINE bool failed(const Channel& channel) { return load_acquire(channel.broken) != 0; }
+
+// Fails the channel on every rank. The host hears of the first call.
+TENON_INLINE void fail(const Channel& channel, u64 code, u64 a, u64 b, u64 c) {
+  if (atomic_compare_swap(channel.broken, 0, 1) == 0) {
+    u64* fault = channel.status->fault;
+    fault[1] = a;
+    fault[2] = b;
+    fault[3] = c;
+    store_release(&fault[0], code);
+  }
+}
+
+TENON_INLINE bool is_rank(const Channel& channel, int rank) {
+  return u32(rank) < u32(channel.ranks);
+}
+
+// This rank's window.
+TENON_INLINE char* window(const Channel& channel) { return channel.peers[channel.rank].window; }
+
+// The window of `rank` if stores reach it from here, and otherwise null. They count as puts.
+TENON_INLINE char* mapped(const Channel& channel, int rank) {
+  return is_rank(channel, rank) && channel.peers[rank].mapped ? channel.peers[rank].window : nullptr;
+}
+
+// Puts `bytes` from `source` in this rank's window to `offset` in that of `to`. All three are
+// multiples of 16. A whole warp calls it, with the same arguments.
+TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u64 bytes) {
+  constexpr int IN_FLIGHT = 4;
+  constexpr u64 STEP = WARP * sizeof(Bytes16);
+  if (!is_rank(channel, to) || (offset | source | bytes) % sizeof(Bytes16) != 0 ||
+      bytes > channel.bytes || offset > channel.bytes - bytes || source > channel.bytes - bytes) {
+    return fail(channel, BAD_PUT, to, offset > source ? offset : source, bytes);
+  }
+  const char* from = window(channel) + source;
+  char* into = channel.peers[to].window + offset;
+  __syncwarp();
+  for (u64 at = threadIdx.x % WARP * sizeof(Bytes16); at < bytes; at += IN_FLIGHT * STEP) {
+    Bytes16 pieces[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (at + i * STEP < bytes) pieces[i] = load16(from + at + i * STEP);
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (at + i * STEP < bytes) store16(into + at + i * STEP, pieces[i]);
+    }
+  }
+  __syncwarp();
+}
+
+// Raises this rank's signal `number` on `to`. One thread calls it. It vouches for that thread's
+// puts and stores, and for those that a barrier or an acquire has ordered before it. So once the
+// channel has failed, when those may be missing, it does nothing.
+TENON_INLINE void signal(const Channel& channel, int to, int number, u64 value) {
+  if (!is_rank(channel, to) || u64(number) >= channel.signals) {
+    return fail(channel, BAD_SIGNAL, to, number, 0);
+  }
+  if (!failed(channel)) store_release(&channel.peers[to].signals[number], value);
+}
+
+// A put and then a signal. A whole warp calls it.
+TENON_INLINE void put_signal(const Channel& channel, int to, u64 offset, u64 source, u64 bytes,
+                             int number, u64 value) {
+  put(channel, to, offset, source, bytes);
+  if (threadIdx.x % WARP == 0) signal(channel, to, number, value);
+}
+
+// Waits until the signal `number` from `from` is at least `value`. One thread calls it. Returns
+// false if the channel has failed instead, as it does at the deadline.
+TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
+                       u64* seen = nullptr) {
+  // The host's flag is a trip over PCIe away, so it is read once in this many looks.
+  constexpr u32 PATIENCE = 64;
+  if (!is_rank(channel, from) || u64(number) >= channel.signals) {
+    fail(channel, BAD_SIGNAL, from, number, 0);
+    return false;
+  }
+  const u64* counter = &channel.inbox[from * channel.stride + number];
+  const u64 start = now_ns();
+  for (u32 looks = 1;; looks++) {
+    const u64 now = load_acquire(counter);
+    if (seen) *seen = now;
+    if (now >= value) return true;
+    if (failed(channel)) return false;
+    if (looks % PATIENCE == 0) {
+      if (load_acquire(&channel.status->aborted)) store_release(channel.broken, 1);
+      if (i64(now_ns() - start) > i64(channel.timeout_ns)) {
+        fail(channel, TIMED_OUT, from, number, value);
+      }
+    }
+    pause();
+  }
+}
+
+// Waits until the sources of earlier puts may be changed. One thread calls it. Returns false if
+// the channel has failed.
+TENON_INLINE bool flush(const Channel& channel) {
+  // Over mapped memory, a put has read its source by the time that it returns.
+  return !failed(channel);
+}
+
+}  // namespace tenon

@@ -1,0 +1,165 @@
+// Every instruction that plain C++ cannot say. Kernels use no other intrinsic and no other PTX, so
+// a second version of this one header lets the tests run them on a CPU.
+
+#pragma once
+
+#include "types.cuh"
+
+namespace tenon {
+
+// The block's dynamic shared memory, aligned to 128 bytes.
+TENON_INLINE char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+// ---- Warps. All 32 lanes must take part.
+
+TENON_INLINE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+TENON_INLINE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+// The value of the lane `delta` below, or the lane's own if there is none.
+TENON_INLINE u32 shuffle_up(u32 value, int delta) { return __shfl_up_sync(~0u, value, delta); }
+TENON_INLINE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+TENON_INLINE int popcount(u32 bits) { return __popc(bits); }
+
+// ---- Numbers. Narrowing rounds to nearest, ties to even.
+
+TENON_INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+TENON_INLINE u64 bits_of(double value) { return __double_as_longlong(value); }
+TENON_INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
+TENON_INLINE double double_of(u64 bits) { return __longlong_as_double(bits); }
+
+TENON_INLINE float widen(float value) { return value; }
+TENON_INLINE float widen(bf16 value) { return float_of(u32(value.bits) << 16); }
+TENON_INLINE float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+// Any NaN becomes the positive quiet one, as on the CPU.
+template <class T>
+TENON_INLINE T narrow(float value);
+
+template <>
+TENON_INLINE float narrow<float>(float value) {
+  return value == value ? value : float_of(0x7fc00000);
+}
+
+template <>
+TENON_INLINE bf16 narrow<bf16>(float value) {
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {value == value ? bits : u16(0x7fc0)};
+}
+
+template <>
+TENON_INLINE f16 narrow<f16>(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return {value == value ? bits : u16(0x7e00)};
+}
+
+// ---- Global memory, 16 aligned bytes at a time.
+
+// Bypasses the multiprocessor's own cache, so it suits data that is read once or that a peer wrote.
+TENON_INLINE Bytes16 load16(const void* from) {
+  Bytes16 v;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+TENON_INLINE void store16(void* to, Bytes16 v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(v.words[0]), "r"(v.words[1]), "r"(v.words[2]), "r"(v.words[3])
+               : "memory");
+}
+
+// ---- Ordering, as seen by the host and by other GPUs too.
+
+TENON_INLINE u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+TENON_INLINE void store_release(u64* to, u64 value) {
+  asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
+}
+
+TENON_INLINE void fence() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
+
+// ---- Atomics among the threads of one GPU, on global or shared memory. They order nothing, and
+// return the old value.
+
+TENON_INLINE u32 atomic_add(u32* to, u32 value) { return atomicAdd(to, value); }
+TENON_INLINE u64 atomic_add(u64* to, u64 value) { return atomicAdd(to, value); }
+TENON_INLINE u64 atomic_compare_swap(u64* to, u64 expected, u64 value) {
+  return atomicCAS(to, expected, value);
+}
+
+// ---- Time
+
+TENON_INLINE u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Belongs in every loop that waits.
+TENON_INLINE void pause() { asm volatile("nanosleep.u32 64;"); }
+
+// ---- Tensor cores, and the pipeline that feeds them
+
+TENON_INLINE u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy 16 aligned bytes to shared memory. Only the first `valid` are read, and the rest
+// become zeros.
+TENON_INLINE void copy_async16(void* to, const void* from, u32 valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(valid)
+               : "memory");
+}
+
+// Makes a group of this thread's copies since the last one.
+TENON_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// Waits until at most the latest `Pending` of this thread's groups are incomplete.
+template <int Pending>
+TENON_INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
+}
+
+// Loads four 8 × 8 matrices of 16-bit elements. Lane 8i + r gives row r of matrix i.
+TENON_INLINE void load_matrices(u32 (&fragments)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// c (16 × 8) += a (16 × 16, by rows) · b (16 × 8, by columns), over a warp.
+template <class T>
+TENON_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
+
+#define TENON_MMA(T)                                                                        \
+  template <>                                                                               \
+  TENON_INLINE void mma<T>(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "                 \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));           \
+  }
+
+TENON_MMA(bf16)
+TENON_MMA(f16)
+#undef TENON_MMA
+
+}  // namespace tenon

@@ -1,0 +1,200 @@
+//! Elements in a GPU's memory, owned and borrowed.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+use tenon_transport_core::{Memory, Result};
+
+use crate::{Gpu, invalid};
+
+/// Some elements in a GPU's memory. It is to a [`GpuBuffer`] what a slice is to a `Vec`.
+// A reference to it holds the device's address and the length, and refers to no bytes.
+#[repr(transparent)]
+pub struct GpuSlice<T> {
+    element: PhantomData<T>,
+    elements: [()],
+}
+
+impl<T> GpuSlice<T> {
+    /// `address` must not be zero.
+    fn at(address: u64, len: usize) -> *mut Self {
+        ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut::<()>(address as usize), len) as _
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.elements.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.elements.is_empty()
+    }
+
+    /// The device's address of the first.
+    pub fn address(&self) -> u64 {
+        self.elements.as_ptr().addr() as u64
+    }
+
+    /// Their size in bytes.
+    pub fn bytes(&self) -> usize {
+        self.len() * size_of::<T>()
+    }
+
+    /// A part of them, or `None` if `range` is out of bounds.
+    pub fn get(&self, range: impl RangeBounds<usize>) -> Option<&Self> {
+        // SAFETY: a reference to no bytes needs only not to be null.
+        self.part(range).map(|part| unsafe { &*part })
+    }
+
+    /// Like [`get`](Self::get), to be written.
+    pub fn get_mut(&mut self, range: impl RangeBounds<usize>) -> Option<&mut Self> {
+        // SAFETY: as for `get`.
+        self.part(range).map(|part| unsafe { &mut *part })
+    }
+
+    fn part(&self, range: impl RangeBounds<usize>) -> Option<*mut Self> {
+        let (start, end) = (range.start_bound().cloned(), range.end_bound().cloned());
+        let len = self.elements.get((start, end))?.len();
+        let skipped = self.len() - self.elements.get((start, Bound::Unbounded))?.len();
+        Some(Self::at(self.address() + (skipped * size_of::<T>()) as u64, len))
+    }
+}
+
+/// Elements in a GPU's memory. A [`Stream`](crate::Stream) makes them, and copies to and from them.
+///
+/// Dropping it waits for all the work that is queued on its GPU.
+pub struct GpuBuffer<T> {
+    /// Never zero.
+    address: u64,
+    len: usize,
+    pub(crate) owner: Arc<Owner>,
+    element: PhantomData<T>,
+}
+
+/// Keeps memory allocated for as long as the GPU may be using it.
+pub(crate) struct Owner {
+    pub(crate) gpu: Gpu,
+    _keeps: Box<dyn Any + Send + Sync>,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.gpu.quiesce();
+    }
+}
+
+struct Allocated(u64);
+
+impl Drop for Allocated {
+    fn drop(&mut self) {
+        // SAFETY: it came from `cuMemAlloc`, and its owner has just bound and drained the context.
+        let _ = unsafe { call!(cuMemFree_v2(self.0)) };
+    }
+}
+
+impl<T: Pod> GpuBuffer<T> {
+    /// Takes `len` elements that another library has allocated on `gpu`, with no copy.
+    ///
+    /// # Safety
+    /// They must stay allocated until `owner` is dropped.
+    ///
+    /// # Errors
+    /// If `address` is not on that GPU, or is not aligned for `T`.
+    pub unsafe fn from_raw_parts(
+        gpu: &Gpu,
+        address: u64,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let buffer = Self::owning(gpu, address, len, owner);
+        gpu.check("address", &buffer, align_of::<T>()).map(|()| buffer)
+    }
+
+    /// Allocates elements with no particular value.
+    pub(crate) fn allocate(gpu: &Gpu, len: usize) -> Result<Self> {
+        let size = size_of::<T>();
+        let bytes = len.checked_mul(size);
+        let bytes =
+            bytes.ok_or_else(|| invalid(format!("no memory holds {len} × {size} bytes")))?;
+        let mut address = 0;
+        gpu.bind()?;
+        // SAFETY: the driver writes one address.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.map_err(|error| {
+            error.during(format!("allocating {bytes} bytes on GPU {}", gpu.ordinal()))
+        })?;
+        Ok(Self::owning(gpu, address, len, Allocated(address)))
+    }
+
+    pub(crate) fn owning(
+        gpu: &Gpu,
+        address: u64,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self::sharing(address, len, Arc::new(Owner { gpu: gpu.clone(), _keeps: Box::new(owner) }))
+    }
+
+    pub(crate) fn sharing(address: u64, len: usize, owner: Arc<Owner>) -> Self {
+        // Other libraries give empty tensors the address zero.
+        Self { address: address.max(1), len, owner, element: PhantomData }
+    }
+
+    /// The GPU that it was made for.
+    pub fn gpu(&self) -> &Gpu {
+        &self.owner.gpu
+    }
+
+    /// The same memory, for an RDMA card to register. It comes with a dma-buf if the driver can
+    /// export one, which takes a whole number of pages.
+    #[doc(hidden)]
+    pub fn for_card(&self) -> Memory {
+        let mut descriptor: c_int = -1;
+        // SAFETY: for this kind of handle the driver writes one descriptor, which is then ours.
+        let dma_buf = self.gpu().bind().and_then(|()| unsafe {
+            let (answer, kind) =
+                ((&raw mut descriptor).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+            call!(cuMemGetHandleForAddressRange(answer, self.address, self.bytes(), kind, 0))?;
+            Ok((OwnedFd::from_raw_fd(descriptor), 0))
+        });
+        let start = NonNull::new(self.address as *mut u8).unwrap_or(NonNull::dangling());
+        // SAFETY: the owner keeps the bytes allocated, and the dma-buf was exported from them.
+        unsafe { Memory::from_device(start, self.bytes(), dma_buf.ok(), self.owner.clone()) }
+    }
+}
+
+impl<T> Deref for GpuBuffer<T> {
+    type Target = GpuSlice<T>;
+
+    fn deref(&self) -> &GpuSlice<T> {
+        // SAFETY: a reference to no bytes needs only not to be null.
+        unsafe { &*GpuSlice::at(self.address, self.len) }
+    }
+}
+
+impl<T> DerefMut for GpuBuffer<T> {
+    fn deref_mut(&mut self) -> &mut GpuSlice<T> {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *GpuSlice::at(self.address, self.len) }
+    }
+}
+
+impl<T> fmt::Debug for GpuSlice<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{} elements at {:#x}]", self.len(), self.address())
+    }
+}
+
+impl<T> fmt::Debug for GpuBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} on GPU {}", &**self, self.owner.gpu.ordinal())
+    }
+}

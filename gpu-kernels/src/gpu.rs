@@ -1,0 +1,220 @@
+//! One GPU, through its primary context: the one that the CUDA runtime and PyTorch use too.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_int};
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+use cudarc::driver::sys::{CUcontext, CUdevice};
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use crate::kernel::Modules;
+use crate::{GpuSlice, invalid};
+
+/// The oldest architecture that has `cp.async` and tensor cores for bf16.
+const OLDEST: (u32, u32) = (8, 0);
+
+/// An open GPU. Clones are handles on the same one, which stays open until the process ends.
+///
+/// Any call that uses it makes its context current on the calling thread.
+#[derive(Clone)]
+pub struct Gpu {
+    opened: Arc<Opened>,
+    hides_mappings: bool,
+}
+
+struct Opened {
+    ordinal: usize,
+    device: CUdevice,
+    context: CUcontext,
+    name: String,
+    capability: (u32, u32),
+    multiprocessors: u32,
+    modules: Modules,
+}
+
+// SAFETY: a context may be current on any number of threads, and this one is never released.
+unsafe impl Send for Opened {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Opened {}
+
+impl Gpu {
+    /// The number of GPUs that this process can see.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`] if there is no driver, or no GPU.
+    pub fn count() -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the driver writes one number.
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }?;
+        Ok(count as usize)
+    }
+
+    /// Opens the GPU with this number.
+    ///
+    /// # Errors
+    /// If there is no driver or no such GPU, or the GPU is older than sm_80.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<Option<HashMap<usize, Arc<Opened>>>> = Mutex::new(None);
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let open = open.get_or_insert_default();
+        let opened = open.get(&ordinal).cloned().map_or_else(|| Opened::new(ordinal), Ok)?;
+        open.insert(ordinal, opened.clone());
+        Ok(Self { opened, hides_mappings: false })
+    }
+
+    /// Its number.
+    pub fn ordinal(&self) -> usize {
+        self.opened.ordinal
+    }
+
+    /// What the driver calls it.
+    pub fn name(&self) -> &str {
+        &self.opened.name
+    }
+
+    /// Its compute capability: `(9, 0)` for sm_90.
+    pub fn capability(&self) -> (u32, u32) {
+        self.opened.capability
+    }
+
+    /// How many multiprocessors it has.
+    pub fn multiprocessors(&self) -> u32 {
+        self.opened.multiprocessors
+    }
+
+    /// The most shared memory that a block may have.
+    #[doc(hidden)]
+    pub fn shared_memory(&self) -> Result<u32> {
+        self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    }
+
+    /// The bytes of its memory that are free, and all of them.
+    #[doc(hidden)]
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        self.bind()?;
+        // SAFETY: the driver writes two numbers.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
+    }
+
+    /// Whether the driver says that it is the tests' emulation, on which times mean nothing.
+    #[doc(hidden)]
+    pub fn is_stand_in(&self) -> bool {
+        self.name().contains("stand-in")
+    }
+
+    /// For tests: a handle whose channels behave as if no peer's window could be mapped.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn hiding_mappings(&self) -> Self {
+        Self { hides_mappings: true, ..self.clone() }
+    }
+
+    /// Whether it came from [`hiding_mappings`](Self::hiding_mappings).
+    #[doc(hidden)]
+    pub fn hides_mappings(&self) -> bool {
+        self.hides_mappings
+    }
+
+    /// Makes its context current on this thread.
+    #[doc(hidden)]
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxSetCurrent(self.opened.context)) }
+    }
+
+    /// Fails unless the argument `name` lies on this GPU, at a multiple of `alignment` bytes.
+    #[doc(hidden)]
+    pub fn check<T>(&self, name: &str, slice: &GpuSlice<T>, alignment: usize) -> Result<()> {
+        if slice.is_empty() {
+            return Ok(());
+        }
+        let (address, own) = (slice.address(), self.ordinal());
+        match self.owner_of(address)? {
+            Some(ordinal) if ordinal != own => Err(invalid(format!(
+                "`{name}` is on GPU {ordinal}, but the stream is on GPU {own}; use one GPU for both"
+            ))),
+            None => Err(invalid(format!("`{name}` is not in a GPU's memory"))),
+            Some(_) if !address.is_multiple_of(alignment as u64) => Err(invalid(format!(
+                "`{name}` starts at {address:#x}, but must be aligned to {alignment} bytes"
+            ))),
+            Some(_) => Ok(()),
+        }
+    }
+
+    fn owner_of(&self, address: u64) -> Result<Option<usize>> {
+        let mut ordinal: c_int = 0;
+        self.bind()?;
+        // SAFETY: this attribute is one `int`.
+        let found = unsafe {
+            let answer = (&raw mut ordinal).cast();
+            call!(cuPointerGetAttribute(answer, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+        };
+        Ok(found.ok().map(|()| ordinal as usize))
+    }
+
+    pub(crate) fn attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        attribute_of(self.opened.device, attribute)
+    }
+
+    pub(crate) fn context(&self) -> CUcontext {
+        self.opened.context
+    }
+
+    pub(crate) fn modules(&self) -> &Modules {
+        &self.opened.modules
+    }
+
+    /// Waits for all the work that is queued on it, so that memory may be freed. After a failure
+    /// none is running either.
+    pub(crate) fn quiesce(&self) {
+        // SAFETY: it takes no argument.
+        let _ = self.bind().and_then(|()| unsafe { call!(cuCtxSynchronize()) });
+    }
+}
+
+impl Opened {
+    fn new(ordinal: usize) -> Result<Arc<Self>> {
+        let count = Gpu::count()?;
+        if ordinal >= count {
+            return Err(invalid(format!(
+                "there is no GPU {ordinal}; this process can see {count}"
+            )));
+        }
+        let (mut device, mut name, mut context) = (0, [0u8; 256], null_mut());
+        // SAFETY: the driver writes a device, and at most 255 bytes of its name.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
+        let major = attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if (major, minor) < OLDEST {
+            let message =
+                format!("GPU {ordinal} ({name}) is sm_{major}{minor}; use sm_80 or later");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let multiprocessors = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        // SAFETY: the driver writes a context.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        let (capability, modules) = ((major, minor), Modules::default());
+        Ok(Arc::new(Self { ordinal, device, context, name, capability, multiprocessors, modules }))
+    }
+}
+
+fn attribute_of(device: CUdevice, attribute: CUdevice_attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the driver writes one number.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gpu").field("ordinal", &self.ordinal()).field("name", &self.name()).finish()
+    }
+}

@@ -1,0 +1,90 @@
+//! Lets other ranks on this host map a buffer. Its owner must keep it until they have dropped it.
+//!
+//! CUDA cannot open a handle in the process that made it, so ranks that are threads share the
+//! buffer itself.
+
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
+use cudarc::driver::sys::{CUipcMemHandle, CUresult};
+use tenon_transport_core::{Result, net};
+
+use crate::buffer::Owner;
+use crate::{Gpu, GpuBuffer, driver, invalid};
+
+/// Tells this process from all others, in any container.
+static PROCESS: LazyLock<Result<[u8; 16]>> = LazyLock::new(net::nonce);
+/// The buffers that it has exported.
+static EXPORTED: Mutex<Vec<(Handle, Weak<Owner>)>> = Mutex::new(Vec::new());
+
+/// Names a buffer to another rank.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Handle {
+    process: [u8; 16],
+    address: u64,
+    bytes: u64,
+    opaque: [u8; 64],
+}
+
+/// Makes a handle for a buffer that Tenon allocated.
+pub fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
+    let mut raw = CUipcMemHandle { reserved: [0; 64] };
+    buffer.gpu().bind()?;
+    // SAFETY: the driver writes one handle.
+    unsafe { call!(cuIpcGetMemHandle(&mut raw, buffer.address())) }?;
+    let (address, bytes, opaque) =
+        (buffer.address(), buffer.bytes() as u64, bytemuck::cast(raw.reserved));
+    let handle = Handle { process: PROCESS.clone()?, address, bytes, opaque };
+    let mut exported = EXPORTED.lock().unwrap_or_else(PoisonError::into_inner);
+    exported.retain(|(other, owner)| *other != handle && owner.strong_count() > 0);
+    exported.push((handle, Arc::downgrade(&buffer.owner)));
+    Ok(handle)
+}
+
+/// Maps the buffer of `handle` for use on `gpu`.
+pub fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
+    gpu.bind()?;
+    if handle.process == PROCESS.clone()? {
+        return share(gpu, handle);
+    }
+    let (raw, mut address) = (CUipcMemHandle { reserved: bytemuck::cast(handle.opaque) }, 0);
+    // SAFETY: the driver checks the handle, and writes one address.
+    unsafe {
+        call!(cuIpcOpenMemHandle_v2(&mut address, raw, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _))
+    }?;
+    let buffer = GpuBuffer::owning(gpu, address, handle.bytes as usize, Mapped(address));
+    let (mut base, mut size) = (0, 0);
+    // SAFETY: the driver writes two numbers.
+    unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut size, address)) }?;
+    match address.checked_add(handle.bytes).is_some_and(|end| end <= base + size as u64) {
+        true => Ok(buffer),
+        false => Err(invalid("a peer's buffer is shorter than it said")),
+    }
+}
+
+fn share(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
+    let exported = EXPORTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let owner =
+        exported.iter().filter(|(other, _)| other == handle).find_map(|(_, owner)| owner.upgrade());
+    drop(exported);
+    let owner = owner.ok_or_else(|| invalid("a peer has dropped its buffer"))?;
+    if owner.gpu.ordinal() != gpu.ordinal() {
+        // SAFETY: the context is never released.
+        match unsafe { status!(cuCtxEnablePeerAccess(owner.gpu.context(), 0)) }? {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+            status => driver::check("cuCtxEnablePeerAccess", status)?,
+        }
+    }
+    Ok(GpuBuffer::owning(gpu, handle.address, handle.bytes as usize, owner))
+}
+
+struct Mapped(u64);
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: it came from a handle, and its owner has just bound and drained the context.
+        let _ = unsafe { call!(cuIpcCloseMemHandle(self.0)) };
+    }
+}

@@ -1,0 +1,159 @@
+//! Kernels: their sources, and launching them.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use cudarc::driver::sys::{CUfunction, CUmodule};
+use tenon_transport_core::Result;
+
+use crate::{Gpu, Stream, compiler, invalid};
+
+/// The [`Source`] of a file in `kernels/`.
+macro_rules! source {
+    ($file:literal) => {
+        $crate::Source::new(
+            $file,
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file)),
+        )
+    };
+}
+
+/// Every file of Tenon's own kernels.
+pub static SOURCES: &[&Source] = &[];
+
+/// What a source may include.
+pub(crate) static HEADERS: &[Source] =
+    &[source!("channel.cuh"), source!("ptx.cuh"), source!("types.cuh")];
+
+/// The text of a `.cu` file. It may include Tenon's headers, such as `channel.cuh`, and no others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub(crate) name: &'static str,
+    pub(crate) text: &'static str,
+}
+
+impl Source {
+    /// `name` stands for it in the compiler's messages.
+    pub const fn new(name: &'static str, text: &'static str) -> Self {
+        Self { name, text }
+    }
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    /// The blocks of the grid. With none, nothing is launched.
+    pub blocks: u32,
+    /// The threads of a block.
+    pub threads: u32,
+    /// The dynamic shared memory of a block.
+    pub shared_bytes: u32,
+}
+
+/// A kernel that has been loaded onto a GPU.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    gpu: Gpu,
+    function: CUfunction,
+}
+
+// SAFETY: any thread may launch a function, and its module is never unloaded.
+unsafe impl Send for Kernel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Kernel {}
+
+/// The sources that have been loaded onto one GPU.
+#[derive(Default)]
+pub(crate) struct Modules(Mutex<HashMap<Source, CUmodule>>);
+
+impl Gpu {
+    /// The `extern "C"` kernel `name` of `source`, which is compiled for this GPU unless it is in the
+    /// cache. Loading may wait for running kernels, so do it before any waits for a peer.
+    ///
+    /// # Errors
+    /// If NVRTC is missing, the source does not compile, or it has no such kernel.
+    pub fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
+        let symbol = CString::new(name).map_err(|_| invalid("a kernel's name has a zero byte"))?;
+        let (module, mut function) = (self.module(source)?, null_mut());
+        let most = self.shared_memory()? as _;
+        // SAFETY: the module is never unloaded, and the driver writes one function.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr())).map_err(|_| {
+                invalid(format!("{} has no `extern \"C\"` kernel {name}", source.name))
+            })?;
+            // This is refused for a kernel with static shared memory, which keeps the usual limit.
+            let _ = call!(cuFuncSetAttribute(
+                function,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                most
+            ));
+        }
+        Ok(Kernel { gpu: self.clone(), function })
+    }
+
+    fn module(&self, source: &Source) -> Result<CUmodule> {
+        let mut modules = self.modules().0.lock().unwrap_or_else(PoisonError::into_inner);
+        self.bind()?;
+        if let Some(&module) = modules.get(source) {
+            return Ok(module);
+        }
+        let (major, minor) = self.capability();
+        let (cubin, mut module) = (compiler::cached(source, 10 * major + minor)?, null_mut());
+        // SAFETY: the bytes are a whole cubin, and the driver writes one module.
+        unsafe { call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast())) }.map_err(
+            |error| {
+                error.during(format!(
+                    "loading {}, which takes a driver as new as NVRTC",
+                    source.name
+                ))
+            },
+        )?;
+        Ok(*modules.entry(*source).or_insert(module))
+    }
+}
+
+impl Kernel {
+    /// Queues the kernel on `stream`.
+    ///
+    /// # Safety
+    /// The kernel must take one struct with the layout of `P`, and touch no memory but what that
+    /// lets it, which must stay allocated until it has ended.
+    pub unsafe fn launch<P: Copy>(
+        &self,
+        stream: &Stream,
+        launch: Launch,
+        parameters: &P,
+    ) -> Result<()> {
+        let (own, other) = (self.gpu.ordinal(), stream.gpu().ordinal());
+        if own != other {
+            return Err(invalid(format!(
+                "the kernel is on GPU {own}, but the stream on GPU {other}"
+            )));
+        }
+        let Launch { blocks, threads, shared_bytes } = launch;
+        if blocks == 0 {
+            return Ok(());
+        }
+        let mut arguments = [std::ptr::from_ref(parameters).cast_mut().cast()];
+        let (function, stream, arguments) = (self.function, stream.bind()?, arguments.as_mut_ptr());
+        // SAFETY: the driver copies the parameters at once, and the caller vouches for the rest.
+        unsafe {
+            call!(cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                stream,
+                arguments,
+                null_mut()
+            ))
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Tenon on NVIDIA GPUs, from sm_80 on. Programs use it as `tenon::gpu`.
+//!
+//! The driver, NVRTC and cuBLAS are loaded when first needed, so this builds and starts without
+//! them. **It has been compiled and run in emulation, and has not run on a GPU.**
+//!
+//! ```no_run
+//! # use tenon_gpu_kernels::Gpu;
+//! let stream = Gpu::open(0)?.stream()?;
+//! let numbers = stream.upload(&[1.0f32, 2.0])?;
+//! assert_eq!(stream.download(&numbers)?, [1.0, 2.0]);
+//! # Ok::<(), tenon_transport_core::Error>(())
+//! ```
+//!
+//! Device memory is plain data. The safe API keeps every access in bounds, and memory allocated
+//! until the work queued on it is done. Work on two streams that races gives unspecified values.
+
+#[macro_use]
+mod driver;
+#[macro_use]
+mod kernel;
+
+mod buffer;
+mod channel;
+#[doc(hidden)]
+pub mod compiler;
+mod event;
+mod gpu;
+#[doc(hidden)]
+pub mod ipc;
+mod libraries;
+mod pinned;
+mod stream;
+
+pub use buffer::{GpuBuffer, GpuSlice};
+pub use channel::Channel;
+#[doc(hidden)]
+pub use event::Event;
+pub use gpu::Gpu;
+#[doc(hidden)]
+pub use kernel::SOURCES;
+pub use kernel::{Kernel, Launch, Source};
+#[doc(hidden)]
+pub use libraries::Library;
+#[doc(hidden)]
+pub use pinned::Pinned;
+pub use stream::Stream;
+
+use tenon_transport_core::{Error, ErrorKind};
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}

@@ -1,0 +1,137 @@
+//! A queue of work on one GPU.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{CUstream, CUstream_flags};
+use tenon_transport_core::Result;
+
+use crate::{Gpu, GpuBuffer, GpuSlice, invalid};
+
+/// A CUDA stream, whose work runs in order. Clones are handles on the same one.
+#[derive(Clone, Debug)]
+pub struct Stream(Arc<Raw>);
+
+#[derive(Debug)]
+struct Raw {
+    gpu: Gpu,
+    stream: CUstream,
+    owned: bool,
+}
+
+// SAFETY: the driver lets any thread use a stream.
+unsafe impl Send for Raw {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Raw {}
+
+impl Drop for Raw {
+    fn drop(&mut self) {
+        if self.owned && self.gpu.bind().is_ok() {
+            // SAFETY: nothing else has the stream. The driver finishes its work first.
+            let _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
+        }
+    }
+}
+
+impl Gpu {
+    /// Makes a stream, which does not wait for the default one.
+    pub fn stream(&self) -> Result<Stream> {
+        let mut stream = null_mut();
+        self.bind()?;
+        // SAFETY: the driver writes one stream.
+        unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as _)) }?;
+        Ok(Stream(Arc::new(Raw { gpu: self.clone(), stream, owned: true })))
+    }
+}
+
+impl Stream {
+    /// Takes another library's `CUstream` or `cudaStream_t`. Null is the default stream.
+    ///
+    /// # Safety
+    /// It must belong to the primary context of `gpu`, and outlive all clones of the result.
+    pub unsafe fn from_raw(gpu: &Gpu, stream: *mut c_void) -> Self {
+        Self(Arc::new(Raw { gpu: gpu.clone(), stream: stream.cast(), owned: false }))
+    }
+
+    /// Its `CUstream`, for another library.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.stream.cast()
+    }
+
+    /// Its GPU.
+    pub fn gpu(&self) -> &Gpu {
+        &self.0.gpu
+    }
+
+    /// Makes its context current, and returns it for a call of the driver.
+    pub(crate) fn bind(&self) -> Result<CUstream> {
+        self.gpu().bind().map(|()| self.0.stream)
+    }
+
+    /// Waits for all its work.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { call!(cuStreamSynchronize(self.bind()?)) }
+    }
+
+    /// Allocates `len` elements, and queues setting them to zero.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<GpuBuffer<T>> {
+        let buffer = GpuBuffer::allocate(self.gpu(), len)?;
+        if buffer.bytes() > 0 {
+            // SAFETY: the bytes are the buffer's, which outlives the work.
+            unsafe { call!(cuMemsetD8Async(buffer.address(), 0, buffer.bytes(), self.bind()?)) }?;
+        }
+        Ok(buffer)
+    }
+
+    /// Allocates a copy of `elements`, and waits for the stream.
+    pub fn upload<T: Pod>(&self, elements: &[T]) -> Result<GpuBuffer<T>> {
+        let mut buffer = GpuBuffer::allocate(self.gpu(), elements.len())?;
+        self.write(&mut buffer, elements).map(|()| buffer)
+    }
+
+    /// Copies `from` into `to`, which must be as long, and waits for the stream.
+    pub fn write<T: Pod>(&self, to: &mut GpuSlice<T>, from: &[T]) -> Result<()> {
+        if self.check_copy(to, from.len())? {
+            let (source, stream) = (from.as_ptr().cast(), self.bind()?);
+            // SAFETY: both are that long, and the wait below ends the copy before the borrows.
+            unsafe { call!(cuMemcpyHtoDAsync_v2(to.address(), source, to.bytes(), stream)) }?;
+        }
+        self.synchronize()
+    }
+
+    /// Waits for the stream, and returns a copy of `from`.
+    pub fn download<T: Pod>(&self, from: &GpuSlice<T>) -> Result<Vec<T>> {
+        self.gpu().check("from", from, 1)?;
+        let mut elements = bytemuck::try_zeroed_vec::<T>(from.len())
+            .map_err(|()| invalid(format!("cannot allocate {} bytes on the host", from.bytes())))?;
+        if from.bytes() > 0 {
+            let (target, stream) = (elements.as_mut_ptr().cast(), self.bind()?);
+            // SAFETY: both are that long, and the wait below ends the copy.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(target, from.address(), from.bytes(), stream)) }?;
+        }
+        self.synchronize().map(|()| elements)
+    }
+
+    /// Queues a copy of `from` into `to`, which must be as long.
+    pub fn copy<T: Pod>(&self, to: &mut GpuSlice<T>, from: &GpuSlice<T>) -> Result<()> {
+        self.gpu().check("from", from, 1)?;
+        if self.check_copy(to, from.len())? {
+            // SAFETY: both are that long, and outlive the work.
+            unsafe {
+                call!(cuMemcpyDtoDAsync_v2(to.address(), from.address(), to.bytes(), self.bind()?))
+            }?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there is anything to copy.
+    fn check_copy<T>(&self, to: &GpuSlice<T>, len: usize) -> Result<bool> {
+        if to.len() != len {
+            return Err(invalid(format!("`to` has {} elements, but `from` has {len}", to.len())));
+        }
+        self.gpu().check("to", to, 1).map(|()| to.bytes() > 0)
+    }
+}

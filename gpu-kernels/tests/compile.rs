@@ -1,0 +1,54 @@
+//! Every kernel compiles for every supported architecture. This takes NVRTC, and no GPU.
+
+use tenon_gpu_kernels::compiler::{cached_in, compile};
+use tenon_gpu_kernels::{SOURCES, Source};
+
+const NO_SPILLS: [&str; 2] =
+    ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"];
+const USES_THE_CHANNEL: Source = Source::new("channel.cu", include_str!("channel.cu"));
+
+#[test]
+#[ignore = "needs NVRTC; run `cargo xtask cuda`"]
+fn every_kernel_compiles_with_no_spills() {
+    for source in SOURCES.iter().chain([&&USES_THE_CHANNEL]) {
+        for architecture in [80, 90, 100] {
+            let cubin =
+                compile(source, architecture, &NO_SPILLS).unwrap_or_else(|error| panic!("{error}"));
+            assert!(cubin.starts_with(b"\x7fELF"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC; run `cargo xtask cuda`"]
+fn a_spill_is_an_error() {
+    let greedy = r#"extern "C" __global__ void __launch_bounds__(1024, 1) greedy(volatile float* x) {
+        float kept[100];
+        #pragma unroll
+        for (int i = 0; i < 100; i++) kept[i] = x[i];
+        #pragma unroll
+        for (int i = 0; i < 100; i++) x[i] = kept[99 - i];
+    }"#;
+    let source = Source::new("greedy.cu", greedy);
+    compile(&source, 90, &[]).unwrap();
+    let error = compile(&source, 90, &NO_SPILLS).unwrap_err().to_string();
+    assert!(error.contains("greedy.cu for sm_90") && error.contains("spill"), "{error}");
+}
+
+#[test]
+#[ignore = "needs NVRTC; run `cargo xtask cuda`"]
+fn the_cache_keeps_a_file_for_each_architecture_and_replaces_one_that_is_damaged() {
+    let folder = tempfile::tempdir().unwrap();
+    let get = |architecture| cached_in(folder.path(), &USES_THE_CHANNEL, architecture).unwrap();
+    let files =
+        || Vec::from_iter(folder.path().read_dir().unwrap().map(|file| file.unwrap().path()));
+    let (cubin, file) = (get(90), files().remove(0));
+    let written = || file.metadata().unwrap().modified().unwrap();
+    let first = written();
+    assert!(get(90) == cubin && written() == first, "it was compiled again");
+
+    let whole = std::fs::read(&file).unwrap();
+    std::fs::write(&file, &whole[..whole.len() / 2]).unwrap();
+    assert!(get(90) == cubin && std::fs::read(&file).unwrap() == whole);
+    assert!(get(80) != cubin && files().len() == 2);
+}
