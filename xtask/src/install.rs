@@ -1,4 +1,4 @@
-//! Getting packages from Debian and conda-forge. Nothing is fetched that is already there.
+//! Getting packages from Debian, conda-forge and PyPI. Nothing is fetched that is already there.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -60,6 +60,18 @@ fn apt_as_root() -> Command {
         Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"]);
     command
+}
+
+/// Unpacks a wheel, given as `NAME==VERSION`, into `folder`.
+pub(crate) fn pypi(folder: &Path, package: &str) -> Result<()> {
+    let record = format!("{}.dist-info", package.replace('-', "_").replace("==", "-"));
+    if folder.join(record).is_dir() {
+        return Ok(());
+    }
+    let mut pip = Command::new("python3");
+    pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--no-deps", "--target"]);
+    process::run(pip.arg(folder).arg(package))
+        .with_context(|| format!("cannot install {package}, which takes Python 3 with pip"))
 }
 
 /// Installs packages into a conda environment, which is made if need be.

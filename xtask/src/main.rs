@@ -1,8 +1,10 @@
 //! Chores for Tenon's developers, run as `cargo xtask`.
 
+mod binaries;
 mod case;
 mod cliffs;
 mod compare;
+mod cuda;
 mod figure;
 mod install;
 mod job;
@@ -32,6 +34,7 @@ enum Chore {
     Cliffs(cliffs::Args),
     Soak(soak::Args),
     Rdma(rdma::Args),
+    Cuda(cuda::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -41,5 +44,6 @@ fn main() -> anyhow::Result<()> {
         Chore::Cliffs(args) => cliffs::run(&args),
         Chore::Soak(args) => soak::run(&args),
         Chore::Rdma(args) => rdma::run(&args),
+        Chore::Cuda(args) => cuda::run(&args),
     }
 }

@@ -1,6 +1,5 @@
 //! `cargo xtask rdma`.
 
-mod binaries;
 mod guest;
 mod steps;
 

@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::binaries;
 use super::guest::{DEVICES, Guest};
+use crate::binaries::{self, some_passed};
 use crate::{install, process, workspace};
 
 pub(super) struct Step {
@@ -145,12 +145,6 @@ fn arguments<'a, W: AsRef<OsStr>>(
     words.iter().map(W::as_ref).chain(programs.iter().map(|program| program.as_os_str()))
 }
 
-fn some_passed(output: &str) -> Result<()> {
-    let mut results = output.lines().filter_map(|line| line.strip_prefix("test result: ok. "));
-    ensure!(results.any(|result| !result.starts_with("0 passed")), "no test ran");
-    Ok(())
-}
-
 fn loaded_only_from(folder: &Path, output: &str) -> Result<()> {
     let loaded = output.lines().filter_map(|line| line.strip_prefix("calling init: "));
     let loaded: Vec<_> = loaded.map(Path::new).collect();
@@ -176,13 +170,6 @@ fn all_right(rows: &str, transport: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_step_that_ran_no_test_fails() {
-        let none = "test result: ok. 0 passed; 0 failed\n";
-        assert!(some_passed("").is_err() && some_passed(none).is_err());
-        some_passed(&format!("{none}test result: ok. 10 passed; 0 failed\n")).unwrap();
-    }
 
     #[test]
     fn a_run_that_touched_the_systems_rdma_core_does_not_count_for_the_new_one() {

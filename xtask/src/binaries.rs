@@ -1,11 +1,11 @@
-//! Building what the guest runs, and finding where Cargo put it.
+//! Building programs to run outside Cargo, and finding where it put them.
 //!
 //! The packages and features are those of `cargo test --workspace`, so neither build spoils the
 //! other.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::{install, process, workspace};
@@ -40,25 +40,32 @@ struct Profile {
 }
 
 /// The test programs of the package in `folder`, among those that Cargo's `targets` options select.
-pub(super) fn tests(folder: &str, targets: &str) -> Result<Vec<PathBuf>> {
+pub(crate) fn tests(folder: &str, targets: &str) -> Result<Vec<PathBuf>> {
     Ok(select(build(TESTS, "", &format!("--workspace {targets}"))?, folder, true))
 }
 
-pub(super) fn tenon() -> Result<PathBuf> {
+pub(crate) fn tenon() -> Result<PathBuf> {
     // Cargo builds a package's programs along with any of its integration tests.
     select(build(TESTS, "", "--workspace --test bench")?, "cli", false)
         .pop()
         .context("no `tenon` was built")
 }
 
-pub(super) fn example(name: &str) -> Result<PathBuf> {
+pub(crate) fn example(name: &str) -> Result<PathBuf> {
     let programs = select(build("build", "", &format!("--workspace --example {name}"))?, "", false);
     programs.into_iter().next().with_context(|| format!("no `{name}` was built"))
 }
 
-pub(super) fn crosscheck() -> Result<Vec<PathBuf>> {
+pub(crate) fn crosscheck() -> Result<Vec<PathBuf>> {
     install::debian(&CROSSCHECK_PACKAGES)?;
     Ok(select(build(TESTS, CROSSCHECK, "--tests")?, CROSSCHECK, true))
+}
+
+/// Fails unless the output of test programs shows that a test ran.
+pub(crate) fn some_passed(output: &str) -> Result<()> {
+    let mut results = output.lines().filter_map(|line| line.strip_prefix("test result: ok. "));
+    ensure!(results.any(|result| !result.starts_with("0 passed")), "no test ran");
+    Ok(())
 }
 
 fn build(command: &str, folder: &str, options: &str) -> Result<Vec<Artifact>> {
@@ -78,4 +85,16 @@ fn select(artifacts: Vec<Artifact>, folder: &str, test: bool) -> Vec<PathBuf> {
         artifacts.into_iter().filter(wanted).map(|built| built.executable).collect();
     programs.sort();
     programs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_of_no_test_fails() {
+        let none = "test result: ok. 0 passed; 0 failed\n";
+        assert!(some_passed("").is_err() && some_passed(none).is_err());
+        some_passed(&format!("{none}test result: ok. 10 passed; 0 failed\n")).unwrap();
+    }
 }

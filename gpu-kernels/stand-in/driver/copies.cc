@@ -1,0 +1,72 @@
+// Copies and fills. Each is as late as CUDA's "API synchronization behavior" lets it be.
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "driver.h"
+
+namespace stand_in {
+
+enum class Side { HOST, DEVICE, EITHER };
+
+static Space check_side(const void* address, size_t bytes, Side side) {
+  Space space = space_of(address, bytes);
+  if (side == Side::HOST) require(space != Space::DEVICE);
+  if (side == Side::DEVICE) require(space != Space::PAGEABLE);
+  return space;
+}
+
+// A `plain` copy is one of those that take no stream.
+static int transfer(void* to, Side to_side, const void* from, Side from_side, size_t bytes,
+                    const void* stream, bool plain) {
+  return in_context([&](Context&) {
+    if (bytes == 0) return;
+    Space target = check_side(to, bytes, to_side), source = check_side(from, bytes, from_side);
+    if (source == Space::PAGEABLE && target == Space::DEVICE) {
+      auto first = static_cast<const char*>(from);
+      enqueue(stream, [=, staged = std::vector(first, first + bytes)] {
+        memcpy(to, staged.data(), bytes);
+      });
+      return;
+    }
+    enqueue(stream, [=] { memmove(to, from, bytes); });
+    int ends_on_host = (source != Space::DEVICE) + (target != Space::DEVICE);
+    if (ends_on_host >= (plain ? 1 : 2)) synchronize(stream);
+  });
+}
+
+template <class T>
+static int fill(T* to, T value, size_t count, const void* stream) {
+  return in_context([&](Context&) {
+    if (count == 0) return;
+    require(uintptr_t(to) % sizeof(T) == 0 && count <= MEMORY);
+    check_side(to, count * sizeof(T), Side::DEVICE);
+    enqueue(stream, [=] { std::fill_n(to, count, value); });
+  });
+}
+
+#define COPY(plain, asynchronous, from_side, to_side)                                  \
+  int plain(void* to, const void* from, size_t bytes) {                                \
+    return transfer(to, Side::to_side, from, Side::from_side, bytes, nullptr, true);   \
+  }                                                                                    \
+  int asynchronous(void* to, const void* from, size_t bytes, Stream* stream) {         \
+    return transfer(to, Side::to_side, from, Side::from_side, bytes, stream, false);   \
+  }
+
+#define FILL(plain, asynchronous, T)                                                   \
+  int plain(T* to, T value, size_t count) { return fill(to, value, count, nullptr); }  \
+  int asynchronous(T* to, T value, size_t count, Stream* stream) {                     \
+    return fill(to, value, count, stream);                                             \
+  }
+
+extern "C" {
+COPY(cuMemcpy, cuMemcpyAsync, EITHER, EITHER)
+COPY(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2, HOST, DEVICE)
+COPY(cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2, DEVICE, HOST)
+COPY(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, DEVICE, DEVICE)
+FILL(cuMemsetD8_v2, cuMemsetD8Async, uint8_t)
+FILL(cuMemsetD32_v2, cuMemsetD32Async, uint32_t)
+}
+
+}  // namespace stand_in

@@ -1,0 +1,32 @@
+// A launch of a kernel.
+
+#pragma once
+
+#include <vector>
+
+#include "driver.h"
+
+namespace stand_in {
+
+struct alignas(64) ParameterLine {
+  char bytes[64];
+};
+
+struct Grid {
+  Context* context;
+  std::string name;
+  const Entry* entry;
+  unsigned blocks, threads, shared_bytes;
+  std::vector<ParameterLine> parameters;
+};
+
+// How many such blocks a multiprocessor holds. A launch keeps exactly that many running on each.
+unsigned occupancy(unsigned threads, size_t shared_bytes);
+
+// From now on, a signal that a kernel causes is a `fault`.
+void catch_faults();
+
+// Runs every block on the calling thread, unless the context is spoiled first.
+void execute(const Grid&);
+
+}  // namespace stand_in

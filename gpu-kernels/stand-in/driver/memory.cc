@@ -1,0 +1,258 @@
+// Device memory, pinned memory and IPC.
+//
+// Device memory is a mapped file, so that another process can open it and an RDMA card can
+// register it by its address.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "driver.h"
+#include "guarded.h"
+
+namespace stand_in {
+
+constexpr size_t ALIGNMENT = 256;
+
+struct File {
+  int descriptor;
+
+  explicit File(int descriptor) : descriptor(descriptor) {}
+  File(const File&) = delete;
+  ~File() {
+    if (descriptor >= 0) close(descriptor);
+  }
+
+  ino_t inode() const {
+    struct stat status;
+    return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
+  }
+};
+
+struct Allocation {
+  enum Kind { DEVICE, IMPORTED, PINNED, REGISTERED } kind;
+  Context* context;
+  char* start;
+  size_t bytes;
+  std::unique_ptr<Guarded> memory;
+  std::unique_ptr<File> file;
+  int references = 1;
+
+  bool on_device() const { return kind == DEVICE || kind == IMPORTED; }
+};
+
+struct IpcHandle {
+  int64_t process, descriptor;
+  uint64_t inode, bytes, unused[4];
+};
+static_assert(sizeof(IpcHandle) == 64);
+
+static auto& allocations = *new std::map<const char*, Allocation>;
+
+static Allocation* holding(const void* pointer) {
+  auto address = static_cast<const char*>(pointer);
+  auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return nullptr;
+  Allocation& allocation = std::prev(after)->second;
+  return address < allocation.start + allocation.bytes ? &allocation : nullptr;
+}
+
+static bool overlaps_any(const char* start, size_t bytes) {
+  auto after = allocations.lower_bound(start);
+  return holding(start) || (after != allocations.end() && size_t(after->first - start) < bytes);
+}
+
+Space space_of(const void* address, size_t bytes) {
+  auto start = static_cast<const char*>(address);
+  Allocation* allocation = holding(start);
+  if (!allocation) {
+    require(start && !overlaps_any(start, bytes));
+    return Space::PAGEABLE;
+  }
+  require(bytes <= size_t(allocation->start + allocation->bytes - start));
+  return allocation->on_device() ? Space::DEVICE : Space::PINNED;
+}
+
+int device_of(const void* address) {
+  Allocation* allocation = holding(address);
+  return allocation && allocation->on_device() ? allocation->context->device : -1;
+}
+
+bool any_margin_written(const Context& context) {
+  return std::any_of(allocations.begin(), allocations.end(), [&](auto& entry) {
+    auto& allocation = entry.second;
+    return allocation.context == &context && allocation.memory &&
+           allocation.memory->margin_written();
+  });
+}
+
+static char* map(Allocation::Kind kind, size_t bytes, std::unique_ptr<File> file) {
+  size_t alignment = kind == Allocation::PINNED ? 4096 : ALIGNMENT;
+  auto memory = std::make_unique<Guarded>(bytes, alignment, file ? file->descriptor : -1);
+  if (kind != Allocation::IMPORTED) memory->poison();
+  char* start = memory->data();
+  allocations[start] = {kind, &context(), start, bytes, std::move(memory), std::move(file)};
+  return start;
+}
+
+// Frees memory even in a spoiled context, whose own end would free it on a GPU.
+static int release(const void* start, Allocation::Kind kind, Error otherwise = INVALID_VALUE) {
+  return locked([&] {
+    auto find = [&]() -> Allocation& {
+      Allocation* allocation = holding(start);
+      require(allocation && allocation->start == start && allocation->kind == kind, otherwise);
+      return *allocation;
+    };
+    drain(*find().context);
+    Allocation& allocation = find();
+    if (kind == Allocation::DEVICE) allocation.context->allocated -= allocation.bytes;
+    if (--allocation.references == 0) allocations.erase(allocations.find(allocation.start));
+    context();
+  });
+}
+
+// Memory that CUDA does not know has zeros for attributes.
+static void pointer_attribute(void* value, int which, const void* address) {
+  Allocation* known = holding(address);
+  auto give = [&](auto answer) { *static_cast<decltype(answer)*>(value) = answer; };
+  switch (which) {
+    case 1: return give(known ? known->context : nullptr);
+    case 2: return give(!known ? 0u : known->on_device() ? 2u : 1u);  // The type of memory.
+    case 3: return give(known ? address : nullptr);  // The device's pointer, and the host's.
+    case 4: return give(known && !known->on_device() ? address : nullptr);
+    case 8: return give(false);  // Managed.
+    case 9: return give(known ? known->context->device : -2);
+    case 10: return give(known && known->kind == Allocation::DEVICE);  // Can be exported.
+    case 11: return give(known ? known->start : nullptr);
+    case 12: return give(known ? known->bytes : 0);
+    default: throw INVALID_VALUE;
+  }
+}
+
+extern "C" {
+
+int cuMemAlloc_v2(void** address, size_t bytes) {
+  return in_context([&](Context& context) {
+    require(bytes > 0);
+    require(bytes <= MEMORY - context.allocated, OUT_OF_MEMORY);
+    auto file = std::make_unique<File>(memfd_create("stand-in", MFD_CLOEXEC));
+    require(ftruncate(file->descriptor, Guarded::in_pages(bytes)) == 0, OUT_OF_MEMORY);
+    *address = map(Allocation::DEVICE, bytes, std::move(file));
+    context.allocated += bytes;
+  });
+}
+
+int cuMemFree_v2(void* address) { return address ? release(address, Allocation::DEVICE) : 0; }
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  return in_context([&](Context& context) {
+    *free = MEMORY - context.allocated;
+    *total = MEMORY;
+  });
+}
+
+int cuMemGetAddressRange_v2(void** start, size_t* bytes, void* address) {
+  return in_context([&](Context&) {
+    Allocation* allocation = holding(address);
+    require(allocation, NOT_FOUND);
+    if (start) *start = allocation->start;
+    if (bytes) *bytes = allocation->bytes;
+  });
+}
+
+int cuPointerGetAttribute(void* value, int which, void* address) {
+  return locked([&] {
+    require(holding(address));
+    pointer_attribute(value, which, address);
+  });
+}
+
+int cuPointerGetAttributes(unsigned count, int* which, void** values, void* address) {
+  return locked([&] {
+    for (unsigned i = 0; i < count; i++) pointer_attribute(values[i], which[i], address);
+  });
+}
+
+int cuPointerSetAttribute(const void*, int which, void* address) {
+  constexpr int SYNC_MEMOPS = 6;
+  return locked([&] { require(which == SYNC_MEMOPS && holding(address)); });
+}
+
+int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
+  return in_context([&](Context&) {
+    require(bytes <= MEMORY, OUT_OF_MEMORY);
+    *address = bytes > 0 ? map(Allocation::PINNED, bytes, nullptr) : nullptr;
+  });
+}
+
+int cuMemFreeHost(void* address) { return address ? release(address, Allocation::PINNED) : 0; }
+
+int cuMemHostRegister_v2(char* start, size_t bytes, unsigned) {
+  return in_context([&](Context& context) {
+    require(start && bytes > 0);
+    require(!overlaps_any(start, bytes), HOST_MEMORY_ALREADY_REGISTERED);
+    allocations[start] = {Allocation::REGISTERED, &context, start, bytes};
+  });
+}
+
+int cuMemHostUnregister(void* start) {
+  return release(start, Allocation::REGISTERED, HOST_MEMORY_NOT_REGISTERED);
+}
+
+int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned flags) {
+  return in_context([&](Context&) {
+    require(flags == 0 && space_of(host, 1) == Space::PINNED);
+    *address = host;
+  });
+}
+
+// As on a GPU, the handle is that of the whole allocation, wherever in it `address` lies.
+int cuIpcGetMemHandle(IpcHandle* handle, void* address) {
+  return in_context([&](Context&) {
+    Allocation* allocation = holding(address);
+    require(allocation && allocation->kind == Allocation::DEVICE);
+    File& file = *allocation->file;
+    *handle = {getpid(), file.descriptor, file.inode(), allocation->bytes};
+  });
+}
+
+int cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned flags) {
+  constexpr unsigned LAZY_ENABLE_PEER_ACCESS = 1;
+  return in_context([&](Context& context) {
+    require(flags == LAZY_ENABLE_PEER_ACCESS);
+    require(handle.process != getpid(), INVALID_CONTEXT);
+    for (auto& [_, open] : allocations) {
+      if (open.kind == Allocation::IMPORTED && open.context == &context &&
+          open.file->inode() == handle.inode) {
+        open.references++;
+        *address = open.start;
+        return;
+      }
+    }
+    auto path = "/proc/" + std::to_string(handle.process) + "/fd/";
+    path += std::to_string(handle.descriptor);
+    struct stat status;
+    require(stat(path.c_str(), &status) == 0 && status.st_ino == handle.inode &&
+                size_t(status.st_size) == Guarded::in_pages(handle.bytes),
+            INVALID_HANDLE);
+    auto file = std::make_unique<File>(open(path.c_str(), O_RDWR | O_CLOEXEC));
+    require(file->inode() == handle.inode, INVALID_HANDLE);
+    *address = map(Allocation::IMPORTED, handle.bytes, std::move(file));
+  });
+}
+
+int cuIpcCloseMemHandle(void* address) { return release(address, Allocation::IMPORTED); }
+
+int cuMemGetHandleForAddressRange(void*, void*, size_t, int, unsigned long long) {
+  return in_context([](Context&) { throw NOT_SUPPORTED; });
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope) {
+  constexpr int TO_OWNER = 100, TO_ALL_DEVICES = 200;
+  return in_context([&](Context&) {
+    require(target == 0 && (scope == TO_OWNER || scope == TO_ALL_DEVICES));
+  });
+}
+
+}  // extern "C"
+}  // namespace stand_in

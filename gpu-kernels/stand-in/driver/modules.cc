@@ -1,0 +1,180 @@
+// Modules and launches.
+//
+// A cubin is read only for its architecture and the names of its kernels. What runs is the library
+// in the folder `kernels`, beside the driver, that g++ made of the same source.
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <elf.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+#include "grid.h"
+
+namespace stand_in {
+
+struct Function {
+  Context* context;
+  std::string name;
+  const Entry* entry;
+  unsigned most_shared = DEFAULT_SHARED;
+};
+
+struct Module {
+  std::map<std::string, Function*> functions;
+};
+
+static auto& modules = *new Handles<Module>;
+static auto& functions = *new Handles<Function>;
+
+static std::vector<std::string> kernels_in(const char* cubin) {
+  constexpr unsigned char IS_KERNEL = 0x10;
+  require(cubin && strncmp(cubin, ELFMAG, SELFMAG) == 0, INVALID_IMAGE);
+  auto& header = *reinterpret_cast<const Elf64_Ehdr*>(cubin);
+  require(header.e_machine == EM_CUDA, INVALID_IMAGE);
+  unsigned architecture = header.e_flags >> (header.e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xff;
+  require(architecture == CAPABILITY, NO_BINARY_FOR_GPU);
+
+  std::vector<std::string> names;
+  auto sections = reinterpret_cast<const Elf64_Shdr*>(cubin + header.e_shoff);
+  for (auto table = sections; table < sections + header.e_shnum; table++) {
+    if (table->sh_type != SHT_SYMTAB) continue;
+    auto symbols = reinterpret_cast<const Elf64_Sym*>(cubin + table->sh_offset);
+    for (auto symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; symbol++) {
+      if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_other & IS_KERNEL) {
+        names.push_back(cubin + sections[table->sh_link].sh_offset + symbol->st_name);
+      }
+    }
+  }
+  return names;
+}
+
+static std::vector<void*> open_libraries() {
+  Dl_info self;
+  dladdr(reinterpret_cast<void*>(execute), &self);
+  std::string driver = self.dli_fname;
+  const char* other = getenv("STAND_IN_KERNELS");
+  std::string folder = other ? other : driver.substr(0, driver.rfind('/')) + "/kernels";
+
+  std::vector<void*> libraries;
+  DIR* listing = opendir(folder.c_str());
+  if (!listing) return libraries;
+  while (dirent* file = readdir(listing)) {
+    const char* extension = strrchr(file->d_name, '.');
+    if (!extension || strcmp(extension, ".so") != 0) continue;
+    if (void* library = dlopen((folder + "/" + file->d_name).c_str(), RTLD_NOW)) {
+      libraries.push_back(library);
+    } else {
+      fprintf(stderr, "stand-in: %s\n", dlerror());
+    }
+  }
+  closedir(listing);
+  return libraries;
+}
+
+static const Entry* entry_in(void* library, const std::string& kernel) {
+  return static_cast<const Entry*>(dlsym(library, ("entry_" + kernel).c_str()));
+}
+
+static void* library_with(const std::vector<std::string>& kernels) {
+  static auto& libraries = *new auto(open_libraries());
+  auto has_all = [&](void* library) {
+    return std::all_of(kernels.begin(), kernels.end(),
+                       [&](auto& kernel) { return entry_in(library, kernel); });
+  };
+  if (int count = std::count_if(libraries.begin(), libraries.end(), has_all); count != 1) {
+    fprintf(stderr, "stand-in: %d sources that `cargo xtask cuda` built have the kernel %s\n",
+            count, kernels[0].c_str());
+    throw NO_BINARY_FOR_GPU;
+  }
+  return *std::find_if(libraries.begin(), libraries.end(), has_all);
+}
+
+unsigned occupancy(unsigned threads, size_t shared_bytes) {
+  unsigned by_shared = MULTIPROCESSOR_SHARED / (shared_bytes + RESERVED_SHARED);
+  return std::min({MULTIPROCESSOR_BLOCKS, MULTIPROCESSOR_THREADS / threads, by_shared});
+}
+
+extern "C" {
+
+// It waits for running kernels, as a GPU's driver may.
+int cuModuleLoadData(Module** handle, const char* cubin) {
+  return in_context([&](Context& context) {
+    auto kernels = kernels_in(cubin);
+    void* library = kernels.empty() ? nullptr : library_with(kernels);
+    drain(context);
+    auto module = std::make_shared<Module>();
+    for (auto& name : kernels) {
+      Function function{&context, name, entry_in(library, name)};
+      module->functions[name] = functions.add(std::make_shared<Function>(function));
+    }
+    *handle = modules.add(module);
+  });
+}
+
+int cuModuleUnload(Module* handle) {
+  return in_context([&](Context& context) {
+    drain(context);
+    for (auto& [_, function] : modules.at(handle)->functions) functions.live.erase(function);
+    modules.live.erase(handle);
+  });
+}
+
+int cuModuleGetFunction(Function** function, Module* module, const char* name) {
+  return in_context([&](Context&) {
+    require(modules.at(module)->functions.count(name), NOT_FOUND);
+    *function = module->functions[name];
+  });
+}
+
+int cuFuncSetAttribute(Function* handle, int which, int value) {
+  constexpr int MAX_DYNAMIC_SHARED_SIZE = 8, PREFERRED_CARVEOUT = 9;
+  return in_context([&](Context&) {
+    auto function = functions.at(handle);
+    if (which == PREFERRED_CARVEOUT) return require(value >= -1 && value <= 100);
+    require(which == MAX_DYNAMIC_SHARED_SIZE && unsigned(value) <= BLOCK_SHARED);
+    function->most_shared = value;
+  });
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* handle, int threads,
+                                                size_t shared_bytes) {
+  return in_context([&](Context&) {
+    auto function = functions.at(handle);
+    require(threads > 0);
+    bool fits = unsigned(threads) <= function->entry->most_threads &&
+                shared_bytes <= function->most_shared;
+    *blocks = fits ? occupancy(threads, shared_bytes) : 0;
+  });
+}
+
+int cuLaunchKernel(Function* handle, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+                   unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
+                   Stream* stream, void** parameters, void** extra) {
+  return in_context([&](Context& context) {
+    auto function = functions.at(handle);
+    const Entry* entry = function->entry;
+    require(function->context == &context, INVALID_HANDLE);
+    require(blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1 && !extra,
+            NOT_SUPPORTED);
+    require(blocks > 0 && blocks <= INT32_MAX && parameters && parameters[0]);
+    require(threads > 0 && threads <= std::min(BLOCK_THREADS, entry->most_threads));
+    require(shared_bytes <= function->most_shared);
+
+    Grid grid{&context, function->name, entry, blocks, threads, shared_bytes};
+    grid.parameters.resize(entry->parameter_bytes / sizeof(ParameterLine) + 1);
+    memcpy(grid.parameters.data(), parameters[0], entry->parameter_bytes);
+    enqueue(stream, [grid] {
+      execute(grid);
+      std::lock_guard guard(lock);
+      if (any_margin_written(*grid.context)) {
+        grid.context->spoil(ILLEGAL_ADDRESS, grid.name + ": a store just outside an allocation");
+      }
+    });
+  });
+}
+
+}  // extern "C"
+}  // namespace stand_in

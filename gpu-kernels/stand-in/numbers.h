@@ -1,0 +1,37 @@
+// The conversions of kernels/ptx.cuh, which the stand-in for cuBLAS uses too.
+
+#pragma once
+
+#include "types.cuh"
+
+namespace tenon {
+
+inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+inline u64 bits_of(double value) { return __builtin_bit_cast(u64, value); }
+inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline double double_of(u64 bits) { return __builtin_bit_cast(double, bits); }
+
+inline float widen(float value) { return value; }
+inline float widen(bf16 value) { return float_of(u32(value.bits) << 16); }
+inline float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
+
+template <class T>
+T narrow(float value);
+
+template <>
+inline float narrow<float>(float value) {
+  return value == value ? value : float_of(0x7fc00000);
+}
+
+template <>
+inline bf16 narrow<bf16>(float value) {
+  u32 bits = bits_of(narrow<float>(value));
+  return {u16((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+template <>
+inline f16 narrow<f16>(float value) {
+  return {__builtin_bit_cast(u16, _Float16(narrow<float>(value)))};
+}
+
+}  // namespace tenon

@@ -1,0 +1,215 @@
+// kernels/ptx.cuh for g++, written from the PTX manual. Whatever the manual forbids is a fault here.
+
+#pragma once
+
+#include "numbers.h"
+#include "thread.h"
+#include "types.cuh"
+
+#define __device__
+#define __forceinline__ inline
+#define threadIdx (::stand_in::current->thread)
+#define blockIdx (::stand_in::current->block)
+#define blockDim (::stand_in::current->threads)
+#define gridDim (::stand_in::current->blocks)
+
+inline void __syncthreads(int line = __builtin_LINE()) { stand_in::barrier(line); }
+inline void __syncwarp() { stand_in::join_warp(nullptr, nullptr, 0); }
+
+namespace stand_in {
+
+inline bool is_shared(const void* address) {
+  return tenon::u64(address) - tenon::u64(current->shared) < current->shared_bytes;
+}
+
+inline void check_alignment(const void* address, unsigned bytes) {
+  if (tenon::u64(address) % bytes != 0) fault(MISALIGNED_ADDRESS, "a misaligned access");
+}
+
+inline void check_global16(const void* address) {
+  check_alignment(address, 16);
+  if (is_shared(address)) fault(ILLEGAL_ADDRESS, "a global access to shared memory");
+}
+
+inline void check_shared16(const void* address) {
+  check_alignment(address, 16);
+  if (!is_shared(address)) fault(ILLEGAL_ADDRESS, "a shared access outside shared memory");
+}
+
+// Every lane's operands. A `Lane` has them as members, and what is done with them as `apply`.
+template <class Lane>
+struct Lanes {
+  void* const* operands;
+  Lane& operator[](int lane) const { return *static_cast<Lane*>(operands[lane]); }
+};
+
+template <class Lane>
+Lane across_warp(Lane mine, int line = 0) {
+  join_warp([](void* const* operands) { Lane::apply({operands}); }, &mine, line);
+  return mine;
+}
+
+struct Shuffle {
+  tenon::u32 value, source, result;
+
+  static void apply(Lanes<Shuffle> lanes) {
+    for (int i = 0; i < tenon::WARP; i++) {
+      lanes[i].result = lanes[lanes[i].source % tenon::WARP].value;
+    }
+  }
+};
+
+struct Ballot {
+  bool vote;
+  tenon::u32 result;
+
+  static void apply(Lanes<Ballot> lanes) {
+    tenon::u32 votes = 0;
+    for (int i = 0; i < tenon::WARP; i++) votes |= tenon::u32(lanes[i].vote) << i;
+    for (int i = 0; i < tenon::WARP; i++) lanes[i].result = votes;
+  }
+};
+
+// Four neighbouring lanes share each row of a matrix, two elements to a lane.
+struct LoadMatrices {
+  const tenon::u32* row;
+  tenon::u32* fragments;
+
+  static void apply(Lanes<LoadMatrices> lanes) {
+    for (int i = 0; i < tenon::WARP; i++) {
+      for (int m = 0; m < 4; m++) lanes[i].fragments[m] = lanes[8 * m + i / 4].row[i % 4];
+    }
+  }
+};
+
+// The manual's "Matrix Fragments for mma.m16n8k16 with floating point type".
+template <class T>
+struct Mma {
+  float* c;
+  const tenon::u32* a;
+  tenon::u32 b[2];
+
+  static float half(tenon::u32 pair, int which) {
+    return tenon::widen(T{tenon::u16(pair >> 16 * which)});
+  }
+
+  static void apply(Lanes<Mma> lanes) {
+    float a[16][16], b[16][8], product[16][8] = {};
+    for (int i = 0; i < tenon::WARP; i++) {
+      int group = i / 4;
+      for (int e = 0; e < 2; e++) {
+        int k = i % 4 * 2 + e;
+        for (int r = 0; r < 4; r++) a[group + r % 2 * 8][k + r / 2 * 8] = half(lanes[i].a[r], e);
+        for (int r = 0; r < 2; r++) b[k + r * 8][group] = half(lanes[i].b[r], e);
+      }
+    }
+    for (int m = 0; m < 16; m++) {
+      for (int k = 0; k < 16; k++) {
+        for (int n = 0; n < 8; n++) product[m][n] += a[m][k] * b[k][n];
+      }
+    }
+    for (int i = 0; i < tenon::WARP; i++) {
+      for (int r = 0; r < 4; r++) lanes[i].c[r] += product[i / 4 + r / 2 * 8][i % 4 * 2 + r % 2];
+    }
+  }
+};
+
+}  // namespace stand_in
+
+namespace tenon {
+
+inline char* shared_memory() { return stand_in::current->shared; }
+
+// ---- Warps
+
+inline u32 shuffle(u32 value, int lane) {
+  return stand_in::across_warp(stand_in::Shuffle{value, u32(lane), 0}).result;
+}
+inline u32 shuffle_xor(u32 value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
+inline u32 shuffle_up(u32 value, int delta) {
+  int lane = threadIdx.x % WARP;
+  return shuffle(value, lane < delta ? lane : lane - delta);
+}
+inline u32 ballot(bool vote) { return stand_in::across_warp(stand_in::Ballot{vote, 0}).result; }
+inline int popcount(u32 bits) { return __builtin_popcount(bits); }
+
+// ---- Global memory
+
+inline Bytes16 load16(const void* from) {
+  stand_in::check_global16(from);
+  return *static_cast<const Bytes16*>(from);
+}
+
+inline void store16(void* to, Bytes16 v) {
+  stand_in::check_global16(to);
+  *static_cast<Bytes16*>(to) = v;
+}
+
+// ---- Ordering
+
+inline u64 load_acquire(const u64* from) {
+  stand_in::check_alignment(from, 8);
+  stand_in::yield();
+  return __atomic_load_n(from, __ATOMIC_ACQUIRE);
+}
+
+// Others run at once, so that a flag which is raised before its data is seen to be.
+inline void store_release(u64* to, u64 value) {
+  stand_in::check_alignment(to, 8);
+  __atomic_store_n(to, value, __ATOMIC_RELEASE);
+  stand_in::progress();
+  stand_in::yield();
+}
+
+inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+
+// ---- Atomics
+
+inline u32 atomic_add(u32* to, u32 value) {
+  stand_in::check_alignment(to, 4);
+  return __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
+}
+
+inline u64 atomic_add(u64* to, u64 value) {
+  stand_in::check_alignment(to, 8);
+  return __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
+}
+
+inline u64 atomic_compare_swap(u64* to, u64 expected, u64 value) {
+  stand_in::check_alignment(to, 8);
+  __atomic_compare_exchange_n(to, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return expected;
+}
+
+// ---- Time
+
+inline u64 now_ns() { return stand_in::now_ns(); }
+inline void pause() { stand_in::yield(); }
+
+// ---- Tensor cores, and the pipeline that feeds them
+
+inline void copy_async16(void* to, const void* from, u32 valid) {
+  stand_in::check_shared16(to);
+  stand_in::check_global16(from);
+  if (valid > 16) stand_in::fault(stand_in::ILLEGAL_INSTRUCTION, "a copy of over 16 bytes");
+  stand_in::start_copy(to, from, valid);
+}
+
+inline void commit_copies() { stand_in::commit_copies(); }
+
+template <int Pending>
+void await_copies() {
+  stand_in::await_copies(Pending);
+}
+
+inline void load_matrices(u32 (&fragments)[4], const void* row, int line = __builtin_LINE()) {
+  stand_in::check_shared16(row);
+  stand_in::across_warp(stand_in::LoadMatrices{static_cast<const u32*>(row), fragments}, line);
+}
+
+template <class T>
+void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE()) {
+  stand_in::across_warp(stand_in::Mma<T>{c, a, {b0, b1}}, line);
+}
+
+}  // namespace tenon

@@ -1,0 +1,65 @@
+//! `cargo xtask cuda`.
+
+mod entries;
+mod stand_in;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) use self::stand_in::StandIn;
+use crate::{binaries, process, workspace};
+
+/// Compiles every kernel with NVRTC, and runs the GPU tests on a stand-in for the driver.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+
+    /// The seconds after which a test program is stopped
+    #[arg(long, default_value_t = 300)]
+    limit: u32,
+
+    /// Run this on the stand-in instead
+    #[arg(last = true, conflicts_with = "filter")]
+    command: Vec<OsString>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let stand_in = StandIn::prepare()?;
+    if let [program, arguments @ ..] = &args.command[..] {
+        let error = Command::new(program).args(arguments).envs(stand_in.environment()?).exec();
+        return Err(error).with_context(|| format!("cannot start {program:?}"));
+    }
+    let (mut output, mut failed) = (String::new(), Vec::new());
+    for program in test_programs()? {
+        println!("\n-- {}", program.display());
+        let mut tests = ignored_tests(&stand_in, &program, args.limit)?;
+        tests.args(&args.filter);
+        match process::watch(tests) {
+            Ok(printed) => output += &printed,
+            Err(error) => failed.push(format!("{} ({error})", program.display())),
+        }
+    }
+    ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
+    binaries::some_passed(&output)
+}
+
+/// The programs whose ignored tests need a GPU, or NVRTC.
+fn test_programs() -> Result<Vec<PathBuf>> {
+    let mut programs = binaries::tests("gpu-kernels", "--tests")?;
+    if workspace::path("cli/tests/cuda.rs").exists() {
+        programs.extend(binaries::tests("cli", "--test cuda")?);
+    }
+    Ok(programs)
+}
+
+fn ignored_tests(stand_in: &StandIn, program: &Path, seconds: u32) -> Result<Command> {
+    let mut tests = Command::new("timeout");
+    tests.args(["--kill-after=10", &seconds.to_string()]).arg(program).arg("--ignored");
+    tests.envs(stand_in.environment()?);
+    Ok(tests)
+}

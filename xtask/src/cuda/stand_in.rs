@@ -1,0 +1,175 @@
+//! Building the stand-ins for the CUDA driver and cuBLAS, and the kernels that they run.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+
+use super::entries;
+use crate::{install, process, workspace};
+
+const NVRTC: &str = "nvidia-cuda-nvrtc==13.0.88";
+
+const FLAGS: &str = "-std=c++17 -fPIC -ffp-contract=off -fno-strict-aliasing -Wall";
+const LIBRARY_FLAGS: &str = "-O2 -U_FORTIFY_SOURCE -pthread -Wl,-z,now,-z,nodelete";
+/// A misaligned access traps, as on a GPU, and no frame may come near the size of a fiber's stack.
+const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unknown-pragmas \
+    -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
+
+pub(crate) struct StandIn {
+    folder: PathBuf,
+    nvrtc: PathBuf,
+}
+
+impl StandIn {
+    /// Installs NVRTC, and builds whatever has changed.
+    pub(crate) fn prepare() -> Result<Self> {
+        install::debian(&["g++"])?;
+        let packages = install::cache("nvrtc")?;
+        install::pypi(&packages, NVRTC)?;
+        let folder = workspace::target()?.join("stand-in");
+        fs::create_dir_all(folder.join("cublas-12.4"))?;
+        let turn = File::create(folder.join("lock"))?;
+        turn.lock()?;
+
+        let this = Self { folder, nvrtc: packages.join("nvidia/cu13/lib") };
+        this.library("driver", "libcuda.so.1", "")?;
+        thread::scope(|scope| {
+            let cublas = scope.spawn(|| {
+                this.library("cublas", "libcublas.so.13", "-DVERSION=130000")?;
+                this.library("cublas", "cublas-12.4/libcublas.so.12", "-DVERSION=120400")
+            });
+            this.kernels(&this.folder.join("kernels"), &sources()?, |_| true)?;
+            cublas.join().ok().context("cannot build the stand-in for cuBLAS")?
+        })?;
+        Ok(this)
+    }
+
+    /// The variables that put a program on the stand-ins.
+    ///
+    /// A test that wants a cuBLAS with no grouped GEMM starts a process with the folder in
+    /// `STAND_IN_OLD_CUBLAS` first on the loader's path.
+    pub(crate) fn environment(&self) -> Result<Vec<(&'static str, OsString)>> {
+        let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+        let ours = [self.folder.clone(), self.nvrtc.clone()];
+        let path = ours.into_iter().chain(inherited.iter().flat_map(env::split_paths));
+        Ok(vec![
+            ("LD_LIBRARY_PATH", env::join_paths(path)?),
+            ("STAND_IN_OLD_CUBLAS", self.folder.join("cublas-12.4").into()),
+        ])
+    }
+
+    /// Builds the C++ files of one part as a single unit, which is quickest.
+    fn library(&self, part: &str, name: &str, flags: &str) -> Result<()> {
+        let library = self.folder.join(name);
+        let soname = name.rsplit('/').next().unwrap_or(name);
+        let flags = format!("{LIBRARY_FLAGS} {flags} -Wl,-soname,{soname}");
+        let mut preprocess = compiler(&flags);
+        preprocess.arg("-I").arg(workspace::path("gpu-kernels/kernels"));
+        for file in files(&workspace::path("gpu-kernels/stand-in").join(part), &["cc"])? {
+            preprocess.arg("-include").arg(file);
+        }
+        self.compile(&process::output(preprocess.args(["-E", "-xc++", "-"]))?, &flags, &library)?;
+
+        // Loaders try the name without a version first, and must not find a real library by it.
+        let bare = library.with_extension("");
+        if !bare.is_symlink() {
+            std::os::unix::fs::symlink(soname, bare)?;
+        }
+        Ok(())
+    }
+
+    /// Makes `folder` hold a library for each `.cu` among `sources` that is `wanted`.
+    pub(super) fn kernels(
+        &self,
+        folder: &Path,
+        sources: &[Source],
+        wanted: impl Fn(&Source) -> bool,
+    ) -> Result<()> {
+        // Side by side, as NVRTC sees them.
+        let copies = folder.join("sources");
+        fs::create_dir_all(&copies)?;
+        for source in sources {
+            fs::write(copies.join(&source.name), &source.text)?;
+        }
+        let mut stale = files(folder, &["so"])?;
+        for source in sources.iter().filter(|source| source.name.ends_with(".cu") && wanted(source))
+        {
+            let mut preprocess = compiler(KERNEL_FLAGS);
+            preprocess.arg("-I").arg(workspace::path("gpu-kernels/stand-in"));
+            preprocess.arg("-I").arg(&copies).arg("-include").arg(copies.join("ptx.cuh"));
+            preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
+            let text = entries::add(&process::output(&mut preprocess)?)
+                .with_context(|| format!("cannot find the kernels in {}", source.name))?;
+            let library = folder.join(&source.name).with_extension("so");
+            self.compile(&text, KERNEL_FLAGS, &library)?;
+            stale.retain(|path| *path != library);
+        }
+        Ok(stale.iter().try_for_each(fs::remove_file)?)
+    }
+
+    /// Compiles preprocessed `text`, unless `library` was made from the same.
+    fn compile(&self, text: &str, flags: &str, library: &Path) -> Result<()> {
+        let text = format!("{text}// {flags}\n");
+        let (built, next) = (library.with_extension("ii"), library.with_extension("next.ii"));
+        if library.exists() && fs::read_to_string(&built).is_ok_and(|built| built == text) {
+            return Ok(());
+        }
+        fs::write(&next, text)?;
+        let (driver, output) = (self.folder.join("libcuda.so.1"), library.with_extension("next"));
+        let mut compile = compiler(flags);
+        compile.args(["-shared", "-Wl,--no-undefined", "-o"]).arg(&output).arg(&next);
+        process::run(compile.args((library != driver).then_some(&driver)))?;
+        fs::rename(output, library)?;
+        Ok(fs::rename(next, built)?)
+    }
+}
+
+/// A kernel's file or header.
+#[derive(Clone)]
+pub(super) struct Source {
+    pub(super) name: String,
+    pub(super) text: String,
+}
+
+/// Those of the product, its tests and its examples, with the stand-in's `ptx.cuh` for the real one.
+pub(super) fn sources() -> Result<Vec<Source>> {
+    let mut sources: Vec<Source> = Vec::new();
+    let folders = ["stand-in", "kernels", "tests", "examples", "../examples"];
+    for folder in folders.map(|folder| workspace::path("gpu-kernels").join(folder)) {
+        for path in files(&folder, &["cu", "cuh"])? {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            if sources.iter().all(|source| source.name != name) {
+                sources.push(Source { name, text: fs::read_to_string(&path)? });
+            } else {
+                anyhow::ensure!(name == "ptx.cuh", "two kernel files are called {name}");
+            }
+        }
+    }
+    Ok(sources)
+}
+
+fn compiler(flags: &str) -> Command {
+    let mut compiler = Command::new("g++");
+    compiler.args(FLAGS.split_whitespace()).args(flags.split_whitespace());
+    compiler.arg("-fno-working-directory");
+    compiler
+}
+
+/// The files at any depth in `folder`, if it exists, that have one of these extensions.
+fn files(folder: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten() {
+        let path = entry?.path();
+        if path.is_dir() {
+            found.extend(files(&path, extensions)?);
+        } else if extensions.iter().any(|wanted| path.extension() == Some(wanted.as_ref())) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    Ok(found)
+}
