@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use tenon::{Config, Group};
 
+use super::device::Device;
 use crate::launch::{Job, Layout, Nodes};
 
 #[derive(clap::Args)]
@@ -34,6 +35,10 @@ pub(super) struct Args {
     /// Leave the ranks that -n starts to the scheduler, instead of pinning each to a CPU
     #[arg(long, requires = "ranks")]
     no_pin: bool,
+
+    /// Where the data lies
+    #[arg(long, default_value = "cpu")]
+    pub(super) device: Device,
 
     /// Print one JSON object for each result instead of a table
     #[arg(long)]
