@@ -115,6 +115,11 @@ impl Layout {
         }
     }
 
+    /// The form in which tokens travel.
+    pub fn form(&self, fp8: bool) -> Form {
+        if fp8 { self.fp8 } else { self.plain }
+    }
+
     /// A record of dispatch.
     pub fn record(&self, form: Form) -> usize {
         self.token_at + form.len.next_multiple_of(LINE)

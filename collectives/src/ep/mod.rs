@@ -17,26 +17,37 @@
 //! # Ok(()) }
 //! ```
 //!
-//! It is written once, on a window, so it runs on every transport.
+//! [`Exchange::on`] makes one for another [`Space`], such as a GPU's stream, with the same calls.
 
-mod combine;
-mod dispatch;
 mod exchange;
 mod halves;
+mod host;
 #[doc(hidden)]
 pub mod layout;
-mod mailbox;
 mod paths;
 mod placement;
 mod routing;
 mod rows;
-mod schedule;
 mod settings;
+mod space;
+mod team;
 
 pub use exchange::Exchange;
 pub use halves::{Combining, Dispatching};
+pub use host::Host;
 pub use placement::Placement;
 pub use routing::Handle;
-pub use rows::{Host, Rows, Space};
+pub use rows::Rows;
 pub use settings::{Footprint, Mode, Settings};
+pub use space::Space;
 pub use tenon_cpu_kernels::rows::Encoding;
+
+/// What another of Tenon's crates needs to add a [`Space`].
+#[doc(hidden)]
+pub mod backend {
+    pub use super::paths::{Paths, pipeline};
+    pub use super::routing::Routing;
+    pub use super::settings::{Budget, Plan};
+    pub use super::space::Courier;
+    pub use super::team::{Blame, Team, Violation, unknown_expert};
+}

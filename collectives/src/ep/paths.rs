@@ -11,8 +11,11 @@ use crate::plan::Cluster;
 /// The rounds that a ring holds in throughput mode. Two would do; the third absorbs jitter.
 const DEPTH: usize = 3;
 
-pub(super) struct Paths {
-    pub(super) me: usize,
+/// The trees, as one rank sees them.
+#[derive(Clone, Debug)]
+pub struct Paths {
+    /// That rank.
+    pub me: usize,
     /// The sets of ranks that share a way in. Without forwarding, each rank is one.
     nodes: Vec<Vec<usize>>,
     /// Each rank's node, and its place there.
@@ -39,7 +42,8 @@ impl Paths {
         Self { me, nodes, homes, served, depth }
     }
 
-    pub(super) fn size(&self) -> usize {
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
         self.homes.len()
     }
 
@@ -51,20 +55,20 @@ impl Paths {
     }
 
     /// The rank that brings this one the tokens of `source`.
-    pub(super) fn parent(&self, source: usize) -> usize {
+    pub fn parent(&self, source: usize) -> usize {
         Some(self.via(source, self.me)).filter(|&via| via != self.me).unwrap_or(source)
     }
 
     /// The child through which this rank passes the tokens of `source` to `holder`, if it does.
     #[inline]
-    pub(super) fn branch(&self, source: usize, holder: usize) -> Option<usize> {
+    pub fn branch(&self, source: usize, holder: usize) -> Option<usize> {
         let via = self.via(source, holder);
         let next = if source == self.me { via } else { holder };
         (holder != self.me && (source == self.me || via == self.me)).then_some(next)
     }
 
     /// The ranks to which this one passes the tokens of `source`.
-    pub(super) fn children(&self, source: usize) -> impl Iterator<Item = usize> {
+    pub fn children(&self, source: usize) -> impl Iterator<Item = usize> {
         let neighbours = self.nodes[self.homes[self.me].0].iter().copied();
         let everyone = self.others().take(if source == self.me { usize::MAX } else { 0 });
         let candidates = everyone.chain(neighbours.filter(move |_| source != self.me));
@@ -72,7 +76,7 @@ impl Paths {
     }
 
     /// The sources that send to this rank themselves, or else those that do not.
-    pub(super) fn sources(&self, direct: bool) -> impl Iterator<Item = usize> {
+    pub fn sources(&self, direct: bool) -> impl Iterator<Item = usize> {
         self.others().filter(move |&source| (self.parent(source) == source) == direct)
     }
 
@@ -98,7 +102,8 @@ impl Paths {
         (0..writer).map(|earlier| self.slots(earlier, reader)).sum()
     }
 
-    pub(super) fn ring(&self, peer: usize) -> Ring {
+    /// The rings that join this rank to `peer`.
+    pub fn ring(&self, peer: usize) -> Ring {
         let (inbox, outbox) = (self.start(peer, self.me), self.start(self.me, peer));
         Ring { slots: self.slots(self.me, peer), inbox, outbox }
     }
@@ -107,6 +112,16 @@ impl Paths {
     pub(super) fn most_slots(&self) -> usize {
         (0..self.size()).map(|reader| self.start(self.size(), reader)).max().unwrap_or(0)
     }
+}
+
+/// For each turn, the round that is at each of three stages, if one is.
+///
+/// In each turn a rank starts one round, passes on the one before, and finishes the one before
+/// that. All that it reads in a turn was written in the turn before, in the same order, so rings
+/// that hold two turns cannot deadlock.
+pub fn pipeline(rounds: usize) -> impl Iterator<Item = [Option<usize>; 3]> {
+    let at = move |turn: usize, stage| turn.checked_sub(stage).filter(|&round| round < rounds);
+    (0..rounds + 2).map(move |turn| [0, 1, 2].map(|stage| at(turn, stage)))
 }
 
 #[cfg(test)]

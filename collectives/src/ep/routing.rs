@@ -1,78 +1,60 @@
 //! What a dispatch leaves behind so that combine can retrace it.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tenon_transport_core::Result;
 use tenon_transport_core::engine::Channel;
 
-use super::layout::Pick;
+use super::{Host, Space};
 use crate::group::invalid;
 
-/// A pick, and its row if its expert is on this rank.
-#[derive(Clone, Copy)]
-pub(super) struct Stop {
-    pub(super) pick: Pick,
-    pub(super) row: u32,
-}
-
-/// The tokens of one source that came to this rank, to stay or to be passed on.
-#[derive(Default)]
-pub(super) struct Visits {
-    /// Top-k for each.
-    pub(super) stops: Vec<Stop>,
-    /// Where each round's stops end.
-    pub(super) ends: Vec<usize>,
-}
-
-impl Visits {
-    /// Where the stops of `round` lie. A source may have run out of tokens before it.
-    pub(super) fn round(&self, round: usize) -> Range<usize> {
-        let end = |round: usize| self.ends.get(round).copied().unwrap_or(self.stops.len());
-        round.checked_sub(1).map_or(0, end)..end(round)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Routing {
+/// The way that the tokens of one dispatch went.
+#[non_exhaustive]
+pub struct Routing<S: Space = Host> {
     /// The number of the dispatch that chose it, which is the same on all ranks.
     pub(super) number: u64,
-    pub(super) tokens: usize,
-    pub(super) rounds: usize,
-    pub(super) rows: usize,
+    /// The tokens of this rank.
+    pub tokens: usize,
+    /// The rounds of the rank with the most tokens.
+    pub rounds: usize,
+    /// The rows that this rank got.
+    pub rows: usize,
     pub(super) received: usize,
-    /// By source. This rank's own has all its tokens.
-    pub(super) visits: Vec<Visits>,
+    /// The rest, as its space keeps it.
+    pub visits: S::Visits,
+}
+
+impl<S: Space> Routing<S> {
+    /// Whether its picks are its own, and so add to the load, rather than an earlier dispatch's.
+    pub fn is_new(&self) -> bool {
+        self.number > 0
+    }
 }
 
 /// Routings to use again. It is also what ties a handle to its exchange.
-pub(super) struct Spares(Arc<Home>);
+pub(super) struct Spares<S: Space>(Arc<Home<S>>);
 
-struct Home {
-    routings: Mutex<Vec<Routing>>,
+struct Home<S: Space> {
+    visits: Mutex<Vec<S::Visits>>,
     channel: Channel,
 }
 
-impl Spares {
+impl<S: Space> Spares<S> {
     pub(super) fn new(channel: Channel) -> Self {
-        Self(Arc::new(Home { routings: Mutex::default(), channel }))
+        Self(Arc::new(Home { visits: Mutex::default(), channel }))
     }
 
-    /// A handle with an empty routing for `ranks`.
-    pub(super) fn take(&self, ranks: usize) -> Handle {
-        let spare = self.0.routings.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let mut visits = spare.unwrap_or_default().visits;
-        visits.resize_with(ranks, Visits::default);
-        for Visits { stops, ends } in &mut visits {
-            stops.clear();
-            ends.clear();
-        }
-        Handle { routing: Routing { visits, ..Routing::default() }, home: Arc::downgrade(&self.0) }
+    /// A handle for `tokens`, whose visits may be left over from another.
+    pub(super) fn take(&self, tokens: usize) -> Handle<S> {
+        let spare = self.0.visits.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let visits = spare.unwrap_or_default();
+        let routing = Routing { number: 0, tokens, rounds: 1, rows: 0, received: 0, visits };
+        Handle { routing, home: Arc::downgrade(&self.0) }
     }
 
     /// The routing of `handle`, if that was made here.
-    pub(super) fn check<'a>(&self, handle: &'a Handle) -> Result<&'a Routing> {
+    pub(super) fn check<'a>(&self, handle: &'a Handle<S>) -> Result<&'a Routing<S>> {
         match handle.home.upgrade() {
             Some(home) if Arc::ptr_eq(&home, &self.0) => Ok(&handle.routing),
             Some(home) => {
@@ -88,44 +70,51 @@ impl Spares {
 
 /// The routing of one dispatch. It serves any number of later calls on the same exchange, such as
 /// those of the backward pass.
-pub struct Handle {
-    pub(super) routing: Routing,
-    home: Weak<Home>,
+pub struct Handle<S: Space = Host> {
+    pub(super) routing: Routing<S>,
+    home: Weak<Home<S>>,
 }
 
-impl Handle {
+impl<S: Space> Handle<S> {
     /// The number of tokens that this rank dispatched.
     pub fn tokens(&self) -> usize {
         self.routing.tokens
     }
 
-    /// The number of rows that it got, padding included.
+    /// The [`len`](super::Rows::len) of the rows that it got.
     pub fn rows(&self) -> usize {
         self.routing.rows
     }
+}
 
-    /// The number of tokens that those rows are copies of, its own included.
+impl Handle {
+    /// The number of tokens that this rank's rows are copies of, its own included.
     pub fn received(&self) -> usize {
         self.routing.received
     }
 }
 
-impl Drop for Handle {
+impl<S: Space> Drop for Handle<S> {
     fn drop(&mut self) {
         if let Some(home) = self.home.upgrade() {
-            let routing = std::mem::take(&mut self.routing);
-            home.routings.lock().unwrap_or_else(PoisonError::into_inner).push(routing);
+            let visits = std::mem::take(&mut self.routing.visits);
+            home.visits.lock().unwrap_or_else(PoisonError::into_inner).push(visits);
         }
     }
 }
 
-impl fmt::Debug for Handle {
+impl<S: Space> fmt::Debug for Routing<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Routing { number, tokens, rows, .. } = &self.routing;
         f.debug_struct("Handle")
-            .field("dispatch", number)
-            .field("tokens", tokens)
-            .field("rows", rows)
+            .field("dispatch", &self.number)
+            .field("tokens", &self.tokens)
+            .field("rows", &self.rows)
             .finish()
+    }
+}
+
+impl<S: Space> fmt::Debug for Handle<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.routing.fmt(f)
     }
 }

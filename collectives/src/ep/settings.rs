@@ -8,17 +8,13 @@ use tenon_cpu_kernels::{DType, Float};
 use tenon_transport_core::engine::mix;
 use tenon_transport_core::{Error, Result};
 
-use super::Placement;
-use super::layout::Layout;
+use super::layout::{Layout, Pick};
 use super::paths::Paths;
-use super::routing::Stop;
+use super::space::Courier;
+use super::{Host, Placement, Space};
 use crate::group::invalid;
 use crate::{Group, Operation};
 
-/// By default a letter of throughput mode has about this many bytes of tokens ...
-const LETTER: usize = 256 << 10;
-/// ... unless the window would then be larger than this.
-const WINDOW: usize = 256 << 20;
 /// The most of any one count. It keeps every product of two or three of them within 64 bits.
 const LARGEST: usize = 1 << 24;
 
@@ -69,13 +65,13 @@ impl FromStr for Mode {
 #[must_use]
 pub struct Settings {
     hidden: usize,
-    pub(super) experts: usize,
+    experts: usize,
     top_k: usize,
-    pub(super) max_tokens: usize,
-    pub(super) mode: Mode,
-    pub(super) alignment: usize,
+    max_tokens: usize,
+    mode: Mode,
+    alignment: usize,
     chunk: Option<usize>,
-    pub(super) power_of_two_scales: bool,
+    power_of_two_scales: bool,
     placement: Option<Placement>,
 }
 
@@ -90,16 +86,48 @@ pub struct Footprint {
     /// The most routing in one [`Handle`](super::Handle).
     pub handle_bytes: usize,
     /// The most rows that one dispatch can bring, padding included: all that every rank could
-    /// send. [`Rows`](super::Rows) grows only to what does come.
+    /// send. [`Rows`](super::Rows) grows only to what does come, except in low-latency mode on a
+    /// GPU.
     pub max_rows: usize,
 }
 
+/// What a space can afford for the rings of an exchange.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    /// By default a letter of throughput mode has about this many bytes of tokens ...
+    pub letter: usize,
+    /// ... unless the window would then be larger than this.
+    pub window: usize,
+    /// Whether ranks that share memory are sure to map each other's windows.
+    pub maps_neighbours: bool,
+}
+
 /// What settings come to on one group.
-pub(super) struct Plan {
-    pub(super) layout: Layout,
-    pub(super) paths: Paths,
-    pub(super) mode: Mode,
-    pub(super) window_bytes: usize,
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The sizes in the window.
+    pub layout: Layout,
+    /// Who talks to whom.
+    pub paths: Paths,
+    /// How tokens travel.
+    pub mode: Mode,
+    /// The size of the window.
+    pub window_bytes: usize,
+    /// The most tokens of one rank.
+    pub max_tokens: usize,
+    /// The most rows that a dispatch can bring.
+    pub max_rows: usize,
+    /// What each expert's first row is a multiple of.
+    pub alignment: usize,
+    /// Whether the scales of FP8 are rounded up.
+    pub power_of_two_scales: bool,
+    /// The ids of this rank's experts.
+    pub local: Vec<u32>,
+    /// By expert id.
+    pub replicas: Vec<Vec<Pick>>,
+    /// One more than the most experts on a rank.
+    pub width: usize,
 }
 
 impl Settings {
@@ -129,7 +157,8 @@ impl Settings {
         Self { alignment: rows, ..self }
     }
 
-    /// The tokens in a slot of throughput mode's rings. By default, about 256 KiB of them.
+    /// The tokens in a slot of throughput mode's rings. By default, about 256 KiB of them on the
+    /// host, and 8 MiB on a GPU.
     pub fn chunk(self, tokens: usize) -> Self {
         Self { chunk: Some(tokens), ..self }
     }
@@ -149,18 +178,18 @@ impl Settings {
     /// # Errors
     /// If a setting is out of range, or the placement does not fit.
     pub fn footprint<T: Float>(&self, group: &Group) -> Result<Footprint> {
-        let Plan { window_bytes, layout, .. } = self.plan(size_of::<T>(), group)?;
-        self.placed_on(group.size()).replicas(self.experts, group.size())?;
-        let kept = if self.mode == Mode::LowLatency { layout.hidden * size_of::<f32>() } else { 0 };
-        Ok(Footprint {
-            window_bytes,
-            scratch_bytes: layout.chunk * kept.max(layout.fp8.len),
-            handle_bytes: group.size() * self.max_tokens * self.top_k * size_of::<Stop>(),
-            max_rows: self.max_rows(group.size()),
-        })
+        self.footprint_in::<T, Host>(group)
     }
 
-    pub(super) fn placed_on(&self, ranks: usize) -> Cow<'_, Placement> {
+    /// The [`footprint`](Self::footprint) of an exchange in the space `S`.
+    pub fn footprint_in<T: Float, S: Space>(&self, group: &Group) -> Result<Footprint> {
+        let plan = self.plan(size_of::<T>(), S::Courier::BUDGET, group)?;
+        let (scratch_bytes, handle_bytes) = S::Courier::footprint(&plan);
+        let Plan { window_bytes, max_rows, .. } = plan;
+        Ok(Footprint { window_bytes, scratch_bytes, handle_bytes, max_rows })
+    }
+
+    fn placed_on(&self, ranks: usize) -> Cow<'_, Placement> {
         let even = || Cow::Owned(Placement::even(self.experts, ranks));
         self.placement.as_ref().map_or_else(even, Cow::Borrowed)
     }
@@ -181,24 +210,26 @@ impl Settings {
         ]
     }
 
-    pub(super) fn plan(&self, element: usize, group: &Group) -> Result<Plan> {
+    pub(super) fn plan(&self, element: usize, budget: Budget, group: &Group) -> Result<Plan> {
         let wrong = self.counts().into_iter().find(|(_, count)| !(1..=LARGEST).contains(count));
         if let Some((name, count)) = wrong {
             return Err(invalid(format!("`{name}` is {count}, but must be from 1 to {LARGEST}")));
         }
         let paths = Paths::new(group.cluster(), group.rank(), self.mode);
         // Where some peer is not mapped, letters are staged in a mirror of the rings.
-        let slots = paths.most_slots() * if group.cluster().shares_memory() { 1 } else { 2 };
+        let mapped = budget.maps_neighbours && group.cluster().shares_memory();
+        let slots = paths.most_slots() * if mapped { 1 } else { 2 };
         let layout = |chunk| Layout::new(self.hidden, self.top_k, element, chunk);
         let chunk = match self.mode {
             Mode::LowLatency => self.max_tokens,
             Mode::Throughput => self.chunk.unwrap_or_else(|| {
-                let affordable = WINDOW / slots.max(1) / layout(1).slot();
-                (LETTER / (self.hidden * element)).min(affordable)
+                let affordable = budget.window / slots.max(1) / layout(1).slot();
+                (budget.letter / (self.hidden * element)).min(affordable)
             }),
         };
         let layout = layout(chunk.clamp(1, self.max_tokens));
-        let numbered = u32::try_from(self.max_rows(group.size())).is_ok();
+        let max_rows = self.max_rows(group.size());
+        let numbered = u32::try_from(max_rows).is_ok();
         let window_bytes =
             slots.checked_mul(layout.slot()).filter(|_| numbered).ok_or_else(|| {
                 invalid(format!(
@@ -207,11 +238,24 @@ impl Settings {
                     group.size()
                 ))
             })?;
-        Ok(Plan { layout, paths, mode: self.mode, window_bytes })
+        let placement = self.placed_on(group.size());
+        Ok(Plan {
+            layout,
+            paths,
+            mode: self.mode,
+            window_bytes,
+            max_tokens: self.max_tokens,
+            max_rows,
+            alignment: self.alignment,
+            power_of_two_scales: self.power_of_two_scales,
+            local: placement.experts_of(group.rank()).to_vec(),
+            replicas: placement.replicas(self.experts, group.size())?,
+            width: 1 + placement.widest(),
+        })
     }
 
-    /// Fails, on every rank alike, unless all have these settings and `dtype`.
-    pub(super) fn agree(&self, dtype: DType, group: &mut Group) -> Result<()> {
+    /// Fails, on every rank alike, unless all have these settings, `dtype` and kind of memory.
+    pub(super) fn agree(&self, dtype: DType, on_host: bool, group: &mut Group) -> Result<()> {
         type Show = fn(u64) -> String;
         let number: Show = |value| value.to_string();
         let placement = self.placed_on(group.size());
@@ -220,6 +264,7 @@ impl Settings {
             ("dtype", dtype as u64, |code| {
                 DType::ALL.get(code as usize).map_or("?".into(), DType::to_string)
             }),
+            ("space", on_host.into(), |host| if host != 0 { "host" } else { "GPU" }.into()),
             ("mode", self.mode as u64, |code| {
                 Mode::ALL.get(code as usize).map_or("?".into(), Mode::to_string)
             }),

@@ -4,20 +4,20 @@
 //! written in the second half of this rank's window, which mirrors the first, and put from there.
 //!
 //! A slot belongs to its writer until the signal that follows the letter, and then to its reader
-//! until that has finished with it (see [`layout`](super::layout)). By then the put has arrived,
+//! until that has finished with it (see [`layout`](crate::ep::layout)). By then the put has arrived,
 //! so its source is free too. That ownership is what the `unsafe` blocks rely on.
 
 use std::cell::{Cell, RefCell};
 
 use bytemuck::Zeroable;
 use tenon_transport_core::engine::{Call, Channel};
-use tenon_transport_core::{Error, ErrorKind, Result, Window};
+use tenon_transport_core::{Error, Result, Window};
 
-use super::layout::{CLOSED, Header, Layout, READ, Ring, SIGNALS, WRITTEN};
-use super::paths::Paths;
-use super::settings::{Mode, Plan};
 use crate::Group;
-use crate::descriptor::describe;
+use crate::ep::layout::{CLOSED, Header, Layout, READ, Ring, SIGNALS, WRITTEN};
+use crate::ep::paths::Paths;
+use crate::ep::settings::{Mode, Plan};
+use crate::ep::team::{Blame, Violation};
 use crate::executor::Span;
 
 pub(super) struct Mailbox {
@@ -50,8 +50,8 @@ pub(super) struct Letter<'a> {
 }
 
 impl Mailbox {
-    pub(super) fn open(group: &mut Group, plan: Plan) -> Result<Self> {
-        let Plan { layout, paths, mode, window_bytes } = plan;
+    pub(super) fn open(group: &mut Group, plan: &Plan) -> Result<Self> {
+        let (&Plan { layout, mode, window_bytes, .. }, paths) = (plan, plan.paths.clone());
         let window = group.window::<u8>(window_bytes, SIGNALS)?;
         let peers = (0..paths.size()).map(|peer| {
             let (written, opened) = Default::default();
@@ -113,20 +113,13 @@ impl Mailbox {
         let (head, body) = slot.split_at(size_of::<Header>());
         let header: Header = bytemuck::pod_read_unaligned(head);
         if header.call != self.call {
-            let called = |call| format!("called {}", describe(call));
-            let remedy = "all ranks must make the same calls, with handles of the same dispatch";
-            return Err(self.channel.contrast(
-                from,
-                &called(&header.call),
-                &called(&self.call),
-                remedy,
-            ));
+            return Err(Blame(&self.channel).mismatch(from, &header.call, &self.call));
         }
         let count = header.count as usize;
         if (Header { count: 0, ..header }) != self.header(source, round)
             || count > self.layout.chunk
         {
-            return Err(self.violation(from, "a letter out of turn"));
+            return Err(self.violation(from, Violation::Turn));
         }
         Ok(Letter { from, count, body })
     }
@@ -143,21 +136,15 @@ impl Mailbox {
         if self.window.borrow_mut().wait(peer, signal, count)? & !CLOSED >= count {
             return Ok(());
         }
-        let (mine, remedy) =
-            (format!("called {}", describe(&self.call)), "all ranks must make the same calls");
-        Err(self.channel.contrast(peer, "dropped the exchange", &mine, remedy))
+        Err(Blame(&self.channel).dropped(peer, &self.call))
     }
 
     fn header(&self, source: usize, round: usize) -> Header {
         Header { call: self.call, source: source as u32, round: round as u32, ..Header::zeroed() }
     }
 
-    #[cold]
-    pub(super) fn violation(&self, rank: usize, what: &str) -> Error {
-        let rank = self.channel.members()[rank];
-        let message =
-            format!("rank {rank} sent {what}; check that all ranks run one build of Tenon");
-        Error::new(ErrorKind::Protocol, message).blaming([rank])
+    pub(super) fn violation(&self, rank: usize, violation: Violation) -> Error {
+        Blame(&self.channel).violation(rank, violation)
     }
 }
 

@@ -10,7 +10,9 @@ use tenon_cpu_kernels::rows::{Term, weighted_sum};
 use tenon_transport_core::Result;
 
 use super::mailbox::{Letter, Mailbox};
-use super::routing::{Routing, Stop};
+use super::visits::Stop;
+use crate::ep::routing::Routing;
+use crate::ep::team::Violation;
 
 /// Where the terms for this rank's own experts come from.
 #[derive(Clone, Copy)]
@@ -119,9 +121,7 @@ impl<'a, T: Float> Combine<'a, T> {
             take(token, &terms);
         }
         match letters.iter().find(|letter| letter.count > 0) {
-            Some(letter) => {
-                Err(self.mail.violation(letter.from, "results for tokens that it was not sent"))
-            }
+            Some(letter) => Err(self.mail.violation(letter.from, Violation::Results)),
             None => Ok(()),
         }
     }
@@ -129,7 +129,7 @@ impl<'a, T: Float> Combine<'a, T> {
     /// Takes a record off the front of `letter`.
     fn next<E: Pod>(self, letter: &mut Letter<'a>) -> Result<&'a [E]> {
         let left = letter.count.checked_sub(1);
-        letter.count = left.ok_or_else(|| self.mail.violation(letter.from, "too few results"))?;
+        letter.count = left.ok_or_else(|| self.mail.violation(letter.from, Violation::Results))?;
         // A slot has room for as many of the longest records as a letter may count.
         let record;
         (record, letter.body) = letter.body.split_at(self.mail.layout.result(size_of::<E>()));

@@ -8,10 +8,12 @@ use std::ops::Range;
 use bytemuck::Pod;
 use tenon_transport_core::Result;
 
-use super::Rows;
-use super::layout::{Form, Pick};
 use super::mailbox::{Letter, Mailbox};
-use super::routing::{Routing, Stop};
+use super::visits::Stop;
+use crate::ep::Rows;
+use crate::ep::layout::{Form, Pick};
+use crate::ep::routing::Routing;
+use crate::ep::team::Violation;
 
 /// Some of this rank's tokens, in the form in which they travel.
 #[derive(Clone, Copy)]
@@ -178,7 +180,7 @@ impl<'a, R: Pod> Delivery<'a, R> {
         visits.ends.push(visits.stops.len());
         let stops = &visits.stops[visits.round(round)];
         if stops.iter().any(|stop| stop.pick.holder() >= Some(mail.paths.size())) {
-            return Err(mail.violation(letter.from, "a token for a rank outside the group"));
+            return Err(mail.violation(letter.from, Violation::Holder));
         }
         let tokens = || records(mail, &letter, form).map(|(_, token)| token);
         pass_on(mail, (source, round), stops, form, tokens)?;
@@ -200,8 +202,7 @@ impl<'a, R: Pod> Delivery<'a, R> {
             let mut stays = false;
             for stop in stops.iter_mut().filter(|stop| stop.pick.holder() == Some(mail.paths.me)) {
                 let row = open.get_mut(usize::from(stop.pick.place)).and_then(Range::next);
-                stop.row =
-                    row.ok_or_else(|| mail.violation(source, "a token that it had not counted"))?;
+                stop.row = row.ok_or_else(|| mail.violation(source, Violation::Uncounted))?;
                 self.rows.set(stop.row as usize, token, self.form, stop.pick.weight);
                 stays = true;
             }
@@ -213,9 +214,7 @@ impl<'a, R: Pod> Delivery<'a, R> {
     /// Fails unless every row has come.
     pub(super) fn finish(self) -> Result<()> {
         match self.places.open.iter().position(|rows| !rows.is_empty()) {
-            Some(at) => Err(self
-                .mail
-                .violation(at / self.places.experts, "fewer tokens than it had counted")),
+            Some(at) => Err(self.mail.violation(at / self.places.experts, Violation::Missing)),
             None => Ok(()),
         }
     }

@@ -1,0 +1,49 @@
+//! Dispatch and combine in the CPU's memory. They are written once, on a window, so they run on
+//! every transport.
+
+mod combine;
+mod dispatch;
+mod mailbox;
+mod schedule;
+mod visits;
+
+use bytemuck::Pod;
+use tenon_transport_core::Result;
+
+use super::Space;
+use crate::group::invalid;
+
+/// The CPU's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Host;
+
+impl Space for Host {
+    type Slice<T: Pod> = [T];
+    type Array<T: Pod> = Vec<T>;
+    type Visits = visits::AllVisits;
+    type Courier = schedule::HostCourier;
+
+    fn len<T: Pod>(slice: &[T]) -> usize {
+        slice.len()
+    }
+
+    fn grow<T: Pod>(&self, array: &mut Vec<T>, len: usize) -> Result<()> {
+        if array.len() < len {
+            *array = Vec::new();
+            // The next call may bring a little more, and pages that are never touched cost nothing.
+            *array = bytemuck::try_zeroed_vec(len + len / 8).map_err(|()| {
+                let bytes = len * size_of::<T>();
+                invalid(format!("cannot allocate {bytes} bytes; send fewer tokens"))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn front<T: Pod>(array: &Vec<T>, len: usize) -> &[T] {
+        &array[..len]
+    }
+
+    fn front_mut<T: Pod>(array: &mut Vec<T>, len: usize) -> &mut [T] {
+        &mut array[..len]
+    }
+}

@@ -1,0 +1,320 @@
+//! The order of the steps of a call whose arguments have been checked.
+//!
+//! Throughput mode is a [`pipeline`] of rounds. Low-latency mode is a single round.
+
+use std::fmt;
+
+use bytemuck::Pod;
+use tenon_cpu_kernels::rows::{Encoding, quantise};
+use tenon_cpu_kernels::{Element, Float};
+use tenon_transport_core::Result;
+
+use super::combine::{Combine, Own};
+use super::dispatch::{self, Delivery, Places, Tokens};
+use super::mailbox::Mailbox;
+use super::visits::{Stop, Visits};
+use crate::ep::backend::{Budget, Courier, Plan, Routing, Team, pipeline, unknown_expert};
+use crate::ep::layout::Pick;
+use crate::ep::{Host, Mode, Rows, Space};
+
+/// Carries out each call before it returns.
+pub struct HostCourier {
+    mail: Mailbox,
+    places: Places,
+    /// A round of this rank's tokens or sums, when the caller's own memory will not do.
+    scratch: Vec<f32>,
+    /// What [`Team::swap_counts`] swaps.
+    counts: Vec<u32>,
+    load: Vec<u64>,
+}
+
+impl Courier<Host> for HostCourier {
+    const BUDGET: Budget = Budget { letter: 256 << 10, window: 256 << 20, maps_neighbours: true };
+
+    fn footprint(plan: &Plan) -> (usize, usize) {
+        let Plan { layout, paths, mode, max_tokens, .. } = plan;
+        let kept = if *mode == Mode::LowLatency { layout.hidden * size_of::<f32>() } else { 0 };
+        let stops = paths.size() * max_tokens * layout.top_k;
+        (layout.chunk * kept.max(layout.fp8.len), stops * size_of::<Stop>())
+    }
+
+    fn open<T: Float>(_: &Host, team: &mut Team) -> Result<Self> {
+        let mail = Mailbox::open(&mut team.group, &team.plan)?;
+        let (places, scratch, counts) = Default::default();
+        Ok(Self { mail, places, scratch, counts, load: vec![0; team.plan.replicas.len()] })
+    }
+
+    fn admit<E: Pod>(&self, _: &str, _: &[E]) -> Result<()> {
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self) -> &[u64] {
+        &self.load
+    }
+
+    fn reset_load(&mut self) -> Result<()> {
+        self.load.fill(0);
+        Ok(())
+    }
+
+    fn route<I: Element + Into<i64>>(
+        &mut self,
+        team: &Team,
+        routing: &mut Routing,
+        ids: &[I],
+        weights: &[f32],
+    ) -> Result<()> {
+        let Plan { layout, paths, replicas, .. } = &team.plan;
+        let stops = start(&team.plan, routing);
+        for (index, (id, &weight)) in ids.iter().map(|&id| id.into()).zip(weights).enumerate() {
+            let token = index / layout.top_k;
+            let pick = match usize::try_from(id).ok().and_then(|id| replicas.get(id)) {
+                Some(replicas) => Pick { weight, ..replicas[(token + paths.me) % replicas.len()] },
+                None if id == -1 => Pick { rank: 0, place: Pick::NOWHERE, weight: 0.0 },
+                None => return Err(unknown_expert(token, id, replicas.len())),
+            };
+            stops.push(Stop { pick, row: 0 });
+        }
+        Ok(())
+    }
+
+    fn retrace(&mut self, team: &Team, routing: &mut Routing, earlier: &Routing) -> Result<()> {
+        start(&team.plan, routing).extend(&earlier.visits[team.plan.paths.me].stops);
+        Ok(())
+    }
+
+    fn move_tokens<T: Float, R: Encoding<T>>(
+        &mut self,
+        team: &mut Team,
+        routing: &mut Routing,
+        tokens: &[T],
+        rows: &mut Rows<R>,
+    ) -> Result<()> {
+        self.mail.call = team.call;
+        let mut scratch = std::mem::take(&mut self.scratch);
+        match team.plan.mode {
+            Mode::Throughput => self.stream_tokens(team, routing, tokens, rows, &mut scratch)?,
+            Mode::LowLatency => {
+                let tokens = encode::<T, R>(&team.plan, tokens, &mut scratch)?;
+                dispatch::send(&self.mail, routing, 0, tokens)?;
+                self.take_tokens(&team.plan, routing, tokens, rows)?;
+            }
+        }
+        self.scratch = scratch;
+        self.note_load(&team.plan, routing, rows);
+        Ok(())
+    }
+
+    fn send_tokens<T: Float, R: Encoding<T>>(
+        &mut self,
+        team: &Team,
+        routing: &mut Routing,
+        tokens: &[T],
+    ) -> Result<()> {
+        self.mail.call = team.call;
+        let encoded = encode::<T, R>(&team.plan, tokens, &mut self.scratch)?;
+        dispatch::send(&self.mail, routing, 0, encoded)?;
+        if !R::FP8 {
+            Host.grow(&mut self.scratch, size_of_val(tokens).div_ceil(size_of::<f32>()))?;
+            tenon_cpu_kernels::copy(
+                bytemuck::cast_slice_mut(&mut self.scratch),
+                bytemuck::cast_slice(tokens),
+            );
+        }
+        Ok(())
+    }
+
+    fn receive_tokens<T: Float, R: Encoding<T>>(
+        &mut self,
+        team: &Team,
+        routing: &mut Routing,
+        rows: &mut Rows<R>,
+    ) -> Result<()> {
+        let (scratch, form) = (std::mem::take(&mut self.scratch), team.plan.layout.form(R::FP8));
+        let bytes = &bytemuck::cast_slice(&scratch)[..routing.tokens * form.len];
+        self.take_tokens(&team.plan, routing, Tokens { bytes, form }, rows)?;
+        self.scratch = scratch;
+        self.note_load(&team.plan, routing, rows);
+        Ok(())
+    }
+
+    fn move_results<T: Float>(
+        &mut self,
+        team: &Team,
+        routing: &Routing,
+        results: &[T],
+        output: &mut [T],
+        weighted: bool,
+    ) -> Result<()> {
+        self.mail.call = team.call;
+        let combine = Combine { mail: &self.mail, routing, own: Own::Rows(results), weighted };
+        for [first, second, third] in pipeline(routing.rounds) {
+            for (round, direct) in [(first, false), (second, true)] {
+                let Some(round) = round else { continue };
+                self.mail
+                    .paths
+                    .sources(direct)
+                    .try_for_each(|source| combine.send(source, round))?;
+            }
+            third.map_or(Ok(()), |round| combine.receive(round, output))?;
+        }
+        Ok(())
+    }
+
+    fn send_results<T: Float>(
+        &mut self,
+        team: &Team,
+        routing: &Routing,
+        results: &[T],
+    ) -> Result<()> {
+        self.mail.call = team.call;
+        let combine =
+            Combine { mail: &self.mail, routing, own: Own::Rows(results), weighted: true };
+        self.mail.paths.sources(true).try_for_each(|source| combine.send(source, 0))?;
+        Host.grow(&mut self.scratch, routing.tokens * team.plan.layout.hidden)?;
+        combine.sum_own(0, &mut [], &mut self.scratch)
+    }
+
+    fn receive_results<T: Float>(
+        &mut self,
+        _: &Team,
+        routing: &Routing,
+        output: &mut [T],
+    ) -> Result<()> {
+        let own = Own::Sums(&self.scratch);
+        Combine { mail: &self.mail, routing, own, weighted: true }.receive(0, output)
+    }
+}
+
+impl HostCourier {
+    /// The second half of a low-latency dispatch, whose letters bring their own counts.
+    fn take_tokens<R: Pod>(
+        &mut self,
+        plan: &Plan,
+        routing: &mut Routing,
+        own: Tokens<'_>,
+        rows: &mut Rows<R>,
+    ) -> Result<()> {
+        let (mail, me) = (&self.mail, plan.paths.me);
+        self.places.reset(plan.paths.size(), plan.local.len());
+        self.places.count(me, me, routing.visits[me].stops.iter().map(|stop| stop.pick));
+        let letters = mail.paths.sources(true).map(|source| mail.receive(source, (source, 0)));
+        let letters = letters.collect::<Result<Vec<_>>>()?;
+        letters.iter().for_each(|letter| self.places.count_letter(mail, letter, own.form));
+
+        let shape = (plan.alignment, own.form);
+        let mut delivery = Delivery::new(mail, routing, &mut self.places, rows, shape)?;
+        delivery.keep(0, own)?;
+        for letter in letters {
+            let source = letter.from;
+            delivery.take(letter, (source, 0))?;
+        }
+        delivery.finish()
+    }
+
+    fn stream_tokens<T: Float, R: Encoding<T>>(
+        &mut self,
+        team: &mut Team,
+        routing: &mut Routing,
+        tokens: &[T],
+        rows: &mut Rows<R>,
+        scratch: &mut Vec<f32>,
+    ) -> Result<()> {
+        self.swap_counts(team, routing)?;
+        let (mail, plan, rounds) = (&self.mail, &team.plan, routing.rounds);
+        let shape = (plan.alignment, plan.layout.form(R::FP8));
+        let mut delivery = Delivery::new(mail, routing, &mut self.places, rows, shape)?;
+        let mut chunks = tokens.chunks(mail.layout.chunk * mail.layout.hidden);
+        for [first, second, third] in pipeline(rounds) {
+            if let Some(round) = first {
+                let tokens = encode::<T, R>(plan, chunks.next().unwrap_or_default(), scratch)?;
+                dispatch::send(mail, delivery.routing, round, tokens)?;
+                delivery.keep(round, tokens)?;
+            }
+            for (round, direct) in [(second, true), (third, false)] {
+                let Some(round) = round else { continue };
+                for source in mail.paths.sources(direct) {
+                    let letter = mail.receive(mail.paths.parent(source), (source, round))?;
+                    delivery.take(letter, (source, round))?;
+                }
+            }
+        }
+        delivery.finish()
+    }
+
+    /// Learns how many rows each rank has for this one, and how many rounds there will be.
+    fn swap_counts(&mut self, team: &mut Team, routing: &mut Routing) -> Result<()> {
+        let (me, size, width) = (team.group.rank(), team.group.size(), team.plan.width);
+        self.counts.clear();
+        self.counts.resize(size * width, 0);
+        for Stop { pick, .. } in &routing.visits[me].stops {
+            if let Some(holder) = pick.holder() {
+                self.counts[holder * width + 1 + usize::from(pick.place)] += 1;
+            }
+        }
+        routing.rounds = team.swap_counts(routing.tokens, &mut self.counts)?;
+        self.places.reset(size, team.plan.local.len());
+        for (source, block) in self.counts.chunks_exact(width).enumerate() {
+            self.places.expect(source, &block[1..]);
+        }
+        Ok(())
+    }
+
+    fn note_load<R: Pod>(&mut self, plan: &Plan, routing: &Routing, rows: &Rows<R>) {
+        if routing.is_new() {
+            for (&expert, &count) in plan.local.iter().zip(rows.counts()) {
+                self.load[expert as usize] += u64::from(count);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for HostCourier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostCourier").finish_non_exhaustive()
+    }
+}
+
+/// Empties `routing`, cuts this rank's own tokens into rounds, and returns the list for their stops.
+fn start<'a>(plan: &Plan, routing: &'a mut Routing) -> &'a mut Vec<Stop> {
+    let Plan { layout, paths, .. } = plan;
+    routing.visits.resize_with(paths.size(), Visits::default);
+    for Visits { stops, ends } in &mut routing.visits {
+        stops.clear();
+        ends.clear();
+    }
+    let own = &mut routing.visits[paths.me];
+    let firsts = (0..routing.tokens).step_by(layout.chunk);
+    own.ends.extend(firsts.skip(1).map(|token| token * layout.top_k));
+    &mut own.stops
+}
+
+/// Puts `tokens` into the form in which they travel, in `scratch` if that is another.
+fn encode<'a, T: Float, R: Encoding<T>>(
+    plan: &Plan,
+    tokens: &'a [T],
+    scratch: &'a mut Vec<f32>,
+) -> Result<Tokens<'a>> {
+    let (form, hidden) = (plan.layout.form(R::FP8), plan.layout.hidden);
+    if !R::FP8 {
+        return Ok(Tokens { bytes: bytemuck::cast_slice(tokens), form });
+    }
+    let words = tokens.len() / hidden * form.len / size_of::<f32>();
+    Host.grow(scratch, words)?;
+    let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut scratch[..words]);
+    for (token, encoded) in tokens.chunks_exact(hidden).zip(bytes.chunks_exact_mut(form.len)) {
+        let (values, scales) = encoded.split_at_mut(form.scales_at);
+        let (values, scales) =
+            (bytemuck::cast_slice_mut(&mut values[..hidden]), bytemuck::cast_slice_mut(scales));
+        quantise(token, values, scales, plan.power_of_two_scales);
+    }
+    Ok(Tokens { bytes, form })
+}

@@ -1,0 +1,108 @@
+//! What the ranks of an exchange do alike in every space: swap counts, and put faults into words.
+
+use tenon_transport_core::engine::{Call, Channel};
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use super::settings::Plan;
+use crate::descriptor::describe;
+use crate::group::invalid;
+use crate::{Group, Operation};
+
+/// The ranks of an exchange, and what they have agreed on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Team {
+    /// The exchange's own.
+    pub group: Group,
+    /// What its settings come to.
+    pub plan: Plan,
+    /// The call under way.
+    pub call: Call,
+}
+
+impl Team {
+    /// Tells each rank how many rows to expect, and returns how many rounds there will be.
+    ///
+    /// `counts` has a block of [`Plan::width`] for each rank: a number of tokens, which is filled
+    /// in here, and then the rows for each expert there. It ends with the blocks for this rank.
+    pub fn swap_counts(&mut self, tokens: usize, counts: &mut [u32]) -> Result<usize> {
+        let Plan { layout, max_tokens, width, .. } = self.plan;
+        counts.iter_mut().step_by(width).for_each(|count| *count = tokens as u32);
+        self.group.run(Operation::all_to_all(&mut *counts).errand(self.call))?;
+        counts.chunks_exact(width).enumerate().try_fold(1, |rounds, (source, block)| {
+            let (tokens, rows) = (block[0] as usize, block[1..].iter().map(|&rows| rows as usize));
+            if tokens > max_tokens || rows.sum::<usize>() > tokens * layout.top_k {
+                return Err(Blame(self.group.channel()).violation(source, Violation::Counts));
+            }
+            Ok(tokens.div_ceil(layout.chunk).max(rounds))
+        })
+    }
+}
+
+/// The error for an `id` that is not one of so many `experts`.
+#[cold]
+pub fn unknown_expert(token: usize, id: i64, experts: usize) -> Error {
+    invalid(format!(
+        "token {token} names expert {id}, but there are {experts}; use an id from 0 to {}, or -1 for none",
+        experts - 1
+    ))
+}
+
+/// Something that no sound peer sends.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "`Blame::violation` has the words")]
+pub enum Violation {
+    Counts,
+    Turn,
+    Holder,
+    Uncounted,
+    Missing,
+    Results,
+}
+
+/// Words for what a rank of an exchange's group did wrong.
+#[derive(Clone, Copy)]
+pub struct Blame<'a>(pub &'a Channel);
+
+impl Blame<'_> {
+    /// It made another call.
+    #[cold]
+    pub fn mismatch(self, rank: usize, theirs: &Call, mine: &Call) -> Error {
+        let remedy = "all ranks must make the same calls, with handles of the same dispatch";
+        self.0.contrast(rank, &called(theirs), &called(mine), remedy)
+    }
+
+    /// It dropped its exchange instead of making the call.
+    #[cold]
+    pub fn dropped(self, rank: usize, mine: &Call) -> Error {
+        let remedy = "all ranks must make the same calls";
+        self.0.contrast(rank, "dropped the exchange", &called(mine), remedy)
+    }
+
+    /// It broke the protocol.
+    #[cold]
+    pub fn violation(self, rank: usize, violation: Violation) -> Error {
+        let what = match violation {
+            Violation::Counts => "counts that do not add up",
+            Violation::Turn => "a letter out of turn",
+            Violation::Holder => "a token for a rank outside the group",
+            Violation::Uncounted => "a token that it had not counted",
+            Violation::Missing => "fewer tokens than it had counted",
+            Violation::Results => "results for other tokens than it was sent",
+        };
+        let rank = self.0.members()[rank];
+        let message =
+            format!("rank {rank} sent {what}; check that all ranks run one build of Tenon");
+        Error::new(ErrorKind::Protocol, message).blaming([rank])
+    }
+}
+
+impl std::fmt::Debug for Blame<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Blame").finish_non_exhaustive()
+    }
+}
+
+fn called(call: &Call) -> String {
+    format!("called {}", describe(call))
+}
