@@ -93,7 +93,7 @@ pub(super) fn transports(world: &Group, peers: impl Iterator<Item = usize>) -> S
 
 /// Pins the calling thread to one CPU, as mpirun pins its ranks. Ranks that outnumber the CPUs
 /// share them evenly.
-fn pin(rank: usize, ranks: usize) {
+pub(super) fn pin(rank: usize, ranks: usize) {
     #[cfg(target_os = "linux")]
     if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
         let cpus: Vec<_> =

@@ -175,7 +175,10 @@ pub(super) unsafe fn spin<S: Simd, const CHAINS: usize>(rounds: u32) -> u64 {
             *sum = unsafe { S::multiply_add(*sum, x, x) };
         }
     }
-    black_box(sums);
+    // One at a time, since an array that escapes whole is kept in memory.
+    for sum in sums {
+        black_box(sum);
+    }
     let products = LINE / size_of::<S::Element>() / S::PARTS;
     u64::from(rounds) * (2 * products * CHAINS) as u64
 }

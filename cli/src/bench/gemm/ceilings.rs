@@ -1,13 +1,14 @@
-//! The speeds of bare loops on every thread of the current pool.
+//! The speeds of bare loops on as many threads as the current pool has.
 
 use std::hint::black_box;
 use std::time::Instant;
 
-use rayon::prelude::*;
+use anyhow::Result;
 use tenon::Float;
 use tenon::gemm::Kernel;
 
 use super::CALLS;
+use crate::bench::job::pin;
 
 #[derive(Clone, Copy)]
 pub(super) struct Ceilings {
@@ -18,14 +19,21 @@ pub(super) struct Ceilings {
 }
 
 impl Ceilings {
-    pub(super) fn measure<T: Float>(weights: &[T], kernel: &Kernel) -> Self {
+    pub(super) fn measure<T: Float>(weights: &[T], kernel: &Kernel) -> Result<Self> {
         const ROUNDS: u32 = 1 << 22;
         let bytes: &[u8] = bytemuck::cast_slice(weights);
-        let share = bytes.len().div_ceil(rayon::current_num_threads());
-        Self {
-            gb_s: best_rate(|| bytes.par_chunks(share).map(read).sum()),
-            gflop_s: best_rate(|| rayon::broadcast(|_| kernel.spin(ROUNDS)).into_iter().sum()),
-        }
+        let threads = rayon::current_num_threads();
+        // Threads that are woken for so short a time may otherwise share a CPU.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        let pool = pool.start_handler(move |thread| pin(thread, threads)).build()?;
+        let share = |thread| bytes.chunks(bytes.len().div_ceil(threads).max(1)).nth(thread);
+        let on_all = |work: &(dyn Fn(usize) -> u64 + Sync)| {
+            best_rate(|| pool.broadcast(|thread| work(thread.index())).into_iter().sum())
+        };
+        Ok(Self {
+            gb_s: on_all(&|thread| share(thread).map_or(0, read)),
+            gflop_s: on_all(&|_| kernel.spin(ROUNDS)),
+        })
     }
 }
 

@@ -153,7 +153,7 @@ fn bench<T: Float>(args: &Args) -> Result<()> {
         let timed = &mut times[1..];
         timed.sort_by(f64::total_cmp);
         // Beside each time, because a shared machine's speed changes from second to second.
-        let ceilings = Ceilings::measure(&w, kernel);
+        let ceilings = Ceilings::measure(&w, kernel)?;
         let wrong = workload.count_wrong(&w);
         report.row(m, timed[CALLS / 2], ceilings, wrong)?;
         all_wrong += wrong;
