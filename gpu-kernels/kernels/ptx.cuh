@@ -19,6 +19,8 @@ TENON_INLINE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, l
 TENON_INLINE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 // The value of the lane `delta` below, or the lane's own if there is none.
 TENON_INLINE u32 shuffle_up(u32 value, int delta) { return __shfl_up_sync(~0u, value, delta); }
+// NVRTC declares a `ballot` of its own, which no GPU since sm_70 can run.
+#define ballot ballot_of_warp
 TENON_INLINE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 TENON_INLINE int popcount(u32 bits) { return __popc(bits); }
 
