@@ -22,7 +22,7 @@ macro_rules! source {
 }
 
 /// Every file of Tenon's own kernels.
-pub static SOURCES: &[&Source] = &[];
+pub static SOURCES: &[&Source] = &[&crate::gemm::SOURCE];
 
 /// What a source may include.
 pub(crate) static HEADERS: &[Source] =

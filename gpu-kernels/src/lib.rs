@@ -24,6 +24,7 @@ mod channel;
 #[doc(hidden)]
 pub mod compiler;
 mod event;
+pub mod gemm;
 mod gpu;
 #[doc(hidden)]
 pub mod ipc;

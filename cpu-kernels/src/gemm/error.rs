@@ -21,11 +21,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Checks that the slice `argument` has as many elements as the product of the named sizes.
-pub(super) fn check_length(
-    argument: &str,
-    length: usize,
-    shape: &[(&str, usize)],
-) -> Result<(), Error> {
+pub fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> Result<(), Error> {
     let needed = shape.iter().fold(1u128, |all, &(_, size)| all.saturating_mul(size as u128));
     if needed == length as u128 {
         return Ok(());

@@ -39,7 +39,8 @@ impl<'a> Layout<'a> {
     }
 
     /// Checks that this describes `groups` groups, and returns the number of rows, used or not.
-    pub(super) fn check(&self, groups: usize) -> Result<usize, Error> {
+    #[doc(hidden)]
+    pub fn check(&self, groups: usize) -> Result<usize, Error> {
         let fail = |message| Err(Error::new(message));
         if let Some(counts) = self.counts.filter(|counts| counts.len() != groups) {
             let given = counts.len();
@@ -80,7 +81,8 @@ impl<'a> Layout<'a> {
     }
 
     /// The rows that a group of a checked layout uses.
-    pub(super) fn rows(&self, group: usize) -> Range<usize> {
+    #[doc(hidden)]
+    pub fn rows(&self, group: usize) -> Range<usize> {
         let start = self.start(group);
         start..self.counts.map_or(self.start(group + 1), |counts| start + counts[group] as usize)
     }

@@ -34,7 +34,8 @@ mod x86;
 
 use block::Product;
 pub use error::Error;
-use error::check_length;
+#[doc(hidden)]
+pub use error::check_length;
 #[doc(hidden)]
 pub use kernel::Kernel;
 pub use layout::Layout;

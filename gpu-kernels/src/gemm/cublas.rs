@@ -1,0 +1,232 @@
+//! Grouped GEMM by cuBLAS, for groups whose sizes are on the host.
+//!
+//! cuBLAS is column-major, so to it `Y = X · Wᵀ` is `Yᵀ = (Wᵀ)ᵀ · Xᵀ`: its A is `W`, transposed, and
+//! its B is `X`.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use cudarc::cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+use cudarc::cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
+use cudarc::cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+use cudarc::cublas::sys::cublasStatus_t::{self, *};
+use cudarc::cublas::sys::cudaDataType_t::{self, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+use cudarc::cublas::sys::{self, cublasHandle_t};
+use tenon_cpu_kernels::{DType, Float, gemm as cpu};
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use super::{Operands, SOURCE, Weights};
+use crate::{GpuBuffer, Kernel, Launch, Library, Stream};
+
+/// The most products in a grouped call: their addresses must fit in a kernel's parameters.
+const BATCH: usize = 128;
+/// The grouped call cannot see its matrices' addresses, and assumes this much of them.
+const ALIGNMENT: u64 = 16;
+
+/// Calls a function of cuBLAS, or fails if the library lacks it.
+macro_rules! cublas {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        Library::Cublas
+            .require(stringify!($function))
+            .and_then(|()| check(stringify!($function), sys::$function($($argument),*)))
+    };
+}
+
+pub(super) struct Cublas {
+    handle: cublasHandle_t,
+    stream: Stream,
+    /// Whether the library has the grouped call, which came with 12.5.
+    has_grouped: bool,
+    /// The addresses of a batch's `W`, then `X`, then `Y`. Each batch rewrites them in its turn on
+    /// the stream, when the one before has finished with them.
+    table: GpuBuffer<u64>,
+    write_table: Kernel,
+}
+
+// SAFETY: any thread may use a handle, and only `&mut self` does.
+unsafe impl Send for Cublas {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Cublas {}
+
+/// One group that has rows.
+struct Product {
+    rows: c_int,
+    /// Of `W`, `X` and `Y`.
+    addresses: [u64; 3],
+}
+
+/// What all the products of a call share.
+#[derive(Clone, Copy)]
+struct Shape {
+    n: c_int,
+    k: c_int,
+    dtype: cudaDataType_t,
+}
+
+/// The parameters of `gemm_write_table`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Table {
+    to: u64,
+    addresses: [[u64; BATCH]; 3],
+}
+
+impl Cublas {
+    pub(super) fn new(stream: &Stream) -> Result<Self> {
+        Library::Cublas.require("cublasDestroy_v2")?;
+        let has_grouped = Library::Cublas.require("cublasGemmGroupedBatchedEx").is_ok();
+        let write_table = stream.gpu().kernel(&SOURCE, "gemm_write_table")?;
+        let table = stream.zeros(3 * BATCH)?;
+        let (raw, mut handle) = (stream.bind()?, null_mut());
+        // SAFETY: cuBLAS writes one handle, for the current context.
+        unsafe { cublas!(cublasCreate_v2(&mut handle)) }?;
+        let cublas = Self { handle, stream: stream.clone(), has_grouped, table, write_table };
+        // SAFETY: the handle is live, and keeps the stream so.
+        unsafe {
+            cublas!(cublasSetStream_v2(handle, raw.cast()))?;
+            // Otherwise a sum that is split among blocks may be finished in 16 bits.
+            cublas!(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION))?;
+        }
+        Ok(cublas)
+    }
+
+    /// `layout` has passed its check, and has the operands' rows.
+    pub(super) fn multiply<T: Float>(
+        &mut self,
+        Operands { x, weights, y, .. }: Operands<'_, T>,
+        layout: cpu::Layout<'_>,
+    ) -> Result<()> {
+        if y.is_empty() {
+            return Ok(());
+        }
+        let Weights { elements, groups, n, k } = weights;
+        let dtype = match T::DTYPE {
+            DType::Bf16 => CUDA_R_16BF,
+            DType::F16 => CUDA_R_16F,
+            _ => CUDA_R_32F,
+        };
+        let shape = Shape { n: n as c_int, k: k as c_int, dtype };
+        let product = |group| {
+            let rows = Some(layout.rows(group)).filter(|rows| !rows.is_empty())?;
+            let starts = [(elements, group * n * k), (x, rows.start * k), (&*y, rows.start * n)];
+            let addresses =
+                starts.map(|(all, start)| all.address() + (start * size_of::<T>()) as u64);
+            Some(Product { rows: rows.len() as c_int, addresses })
+        };
+        let products: Vec<_> = (0..groups).filter_map(product).collect();
+        let mut addresses = products.iter().flat_map(|product| product.addresses);
+        let aligned = addresses.all(|address| address.is_multiple_of(ALIGNMENT));
+
+        self.stream.bind()?;
+        // SAFETY: every product lies within the operands, which outlive the work queued on them.
+        unsafe {
+            if self.has_grouped && aligned && k > 0 {
+                products.chunks(BATCH).try_for_each(|batch| self.together(batch, shape))
+            } else {
+                products.iter().try_for_each(|product| self.alone(product, shape))
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`alone`](Self::alone), and every address must be aligned.
+    unsafe fn together(&mut self, batch: &[Product], Shape { n, k, dtype }: Shape) -> Result<()> {
+        // A launch takes its parameters at once, where a copy would need its source to be kept.
+        let mut table = Table { to: self.table.address(), addresses: [[0; BATCH]; 3] };
+        let mut rows = [0; BATCH];
+        for (i, product) in batch.iter().enumerate() {
+            rows[i] = product.rows;
+            for (column, address) in table.addresses.iter_mut().zip(product.addresses) {
+                column[i] = address;
+            }
+        }
+        let launch = Launch { blocks: 1, threads: 3 * BATCH as u32, shared_bytes: 0 };
+        let [w, x, y] =
+            [0, 1, 2].map(|column| table.to + (column * BATCH * size_of::<u64>()) as u64);
+        // SAFETY: each thread writes one entry of the table. cuBLAS reads the arrays on the host
+        // before it returns, and each has an entry for every product.
+        unsafe {
+            self.write_table.launch(&self.stream, launch, &table)?;
+            cublas!(cublasGemmGroupedBatchedEx(
+                self.handle,
+                [CUBLAS_OP_T; BATCH].as_ptr(),
+                [CUBLAS_OP_N; BATCH].as_ptr(),
+                [n; BATCH].as_ptr(),
+                rows.as_ptr(),
+                [k; BATCH].as_ptr(),
+                [1.0f32; BATCH].as_ptr().cast(),
+                w as _,
+                dtype,
+                [k; BATCH].as_ptr(),
+                x as _,
+                dtype,
+                [k; BATCH].as_ptr(),
+                [0.0f32; BATCH].as_ptr().cast(),
+                y as _,
+                dtype,
+                [n; BATCH].as_ptr(),
+                batch.len() as c_int,
+                [1; BATCH].as_ptr(),
+                CUBLAS_COMPUTE_32F,
+            ))
+        }
+    }
+
+    /// # Safety
+    /// The matrices must have this shape, and stay allocated until the stream has passed them.
+    unsafe fn alone(&mut self, product: &Product, Shape { n, k, dtype }: Shape) -> Result<()> {
+        let [w, x, y] = product.addresses.map(|address| address as *mut c_void);
+        let (alpha, beta, stride) = (1.0f32, 0.0f32, k.max(1));
+        // SAFETY: the caller vouches for the matrices, and cuBLAS reads the factors at once.
+        unsafe {
+            cublas!(cublasGemmEx(
+                self.handle,
+                CUBLAS_OP_T,
+                CUBLAS_OP_N,
+                n,
+                product.rows,
+                k,
+                (&raw const alpha).cast(),
+                w,
+                dtype,
+                stride,
+                x,
+                dtype,
+                stride,
+                (&raw const beta).cast(),
+                y,
+                dtype,
+                n,
+                CUBLAS_COMPUTE_32F,
+                CUBLAS_GEMM_DFALT,
+            ))
+        }
+    }
+}
+
+impl Drop for Cublas {
+    fn drop(&mut self) {
+        if self.stream.bind().is_ok() {
+            // SAFETY: nothing else has the handle, and cuBLAS waits for its work.
+            let _ = unsafe { cublas!(cublasDestroy_v2(self.handle)) };
+        }
+    }
+}
+
+fn check(function: &str, status: cublasStatus_t) -> Result<()> {
+    let (kind, remedy) = match status {
+        CUBLAS_STATUS_SUCCESS => return Ok(()),
+        CUBLAS_STATUS_ALLOC_FAILED => {
+            (ErrorKind::InvalidArgument, "the GPU is out of memory; free some")
+        }
+        CUBLAS_STATUS_NOT_INITIALIZED | CUBLAS_STATUS_ARCH_MISMATCH => {
+            (ErrorKind::Unavailable, "install a cuBLAS that suits this driver and GPU")
+        }
+        _ => (
+            ErrorKind::Transport,
+            "set CUBLAS_LOGINFO_DBG=1 and CUBLAS_LOGDEST_DBG=stderr to see why",
+        ),
+    };
+    Err(Error::new(kind, format!("{function} failed with {status:?}: {remedy}")))
+}
