@@ -220,8 +220,8 @@ TENON_INLINE void multiply(const Parameters& p, const Tile& tile, Pipeline& pipe
       Bytes16 eight;
 #pragma unroll
       for (u32 j = 0; j < 4; j++) {
-        const float* pair = &sums[i / 2][half * 4 + j][i % 2 * 2];
-        eight.words[j] = narrow<T>(pair[0]).bits | u32(narrow<T>(pair[1]).bits) << 16;
+        const float* adjacent = &sums[i / 2][half * 4 + j][i % 2 * 2];
+        eight.words[j] = narrow_pair<T>(adjacent[0], adjacent[1]);
       }
       const u64 to = p.y + (u64(tile.row + row) * p.n + tile.column + column) * 2;
       if (row < tile.rows && column < tile.columns) store16(reinterpret_cast<void*>(to), eight);

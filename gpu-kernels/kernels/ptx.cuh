@@ -62,6 +62,22 @@ TENON_INLINE f16 narrow<f16>(float value) {
   return {value == value ? bits : u16(0x7e00)};
 }
 
+// Two 16-bit numbers in a word, much faster than one at a time. A NaN may become any NaN.
+template <class T>
+TENON_INLINE u32 narrow_pair(float low, float high);
+
+#define TENON_NARROW_PAIR(T)                                                    \
+  template <>                                                                   \
+  TENON_INLINE u32 narrow_pair<T>(float low, float high) {                      \
+    u32 pair;                                                                   \
+    asm("cvt.rn." #T "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));  \
+    return pair;                                                                \
+  }
+
+TENON_NARROW_PAIR(bf16)
+TENON_NARROW_PAIR(f16)
+#undef TENON_NARROW_PAIR
+
 // ---- Global memory, 16 aligned bytes at a time.
 
 // Bypasses the multiprocessor's own cache, so it suits data that is read once or that a peer wrote.
@@ -122,9 +138,9 @@ TENON_INLINE u32 shared_address(const void* pointer) {
 }
 
 // Starts to copy 16 aligned bytes to shared memory. Only the first `valid` are read, and the rest
-// become zeros.
+// become zeros. L2 fetches the 256 bytes around them, which DRAM serves faster than two halves.
 TENON_INLINE void copy_async16(void* to, const void* from, u32 valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(to)), "l"(from), "r"(valid)
                : "memory");

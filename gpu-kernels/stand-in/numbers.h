@@ -34,4 +34,9 @@ inline f16 narrow<f16>(float value) {
   return {__builtin_bit_cast(u16, _Float16(narrow<float>(value)))};
 }
 
+template <class T>
+u32 narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | u32(narrow<T>(high).bits) << 16;
+}
+
 }  // namespace tenon
