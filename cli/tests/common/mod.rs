@@ -1,13 +1,19 @@
 //! Running the `tenon` command to its end.
 
+use std::env;
 use std::process::{Command, Output};
 
 use serde_json::Value;
 
 fn tenon(arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tenon"));
+    // Tests that have been carried to another host are told where it is now.
+    let program = env::var_os("CARGO_BIN_EXE_tenon").unwrap_or(env!("CARGO_BIN_EXE_tenon").into());
+    let mut command = Command::new(program);
     // No launcher's variables and no settings reach it, and its sockets stay on loopback.
     command.env_clear().envs([("TENON_INTERFACE", "127.0.0.1"), ("TENON_TIMEOUT", "30s")]);
+    // These find NVIDIA's libraries, the GPU and the cache of kernels.
+    let kept = ["LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HOME", "XDG_CACHE_HOME"];
+    command.envs(kept.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     command.args(arguments.split_whitespace()).output().unwrap()
 }
 

@@ -1,10 +1,10 @@
 //! Timing grouped GEMM, beside what the machine could do at best.
 
 mod ceilings;
+mod cuda;
 mod report;
 mod workload;
 
-use std::fmt;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -15,7 +15,8 @@ use tenon::{DType, Float, bf16, f16};
 
 use self::ceilings::Ceilings;
 use self::report::Report;
-use self::workload::{Shape, Workload};
+use self::workload::{Shape, Sums, Workload};
+use super::device::Device;
 
 /// The timed calls of a measurement.
 const CALLS: usize = 5;
@@ -23,7 +24,8 @@ const CALLS: usize = 5;
 /// Times the experts' multiplications Y = X · Wᵀ in one process
 ///
 /// A time is the median of 5 calls after one to warm up. Every row and every column of every
-/// group's result is sampled, and checked against a sum in f64.
+/// group's result is sampled, and checked against a sum in f64. On a GPU it is the median of 21,
+/// which never find their weights in its cache.
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
@@ -63,7 +65,8 @@ pub(super) struct Args {
     #[arg(long, default_value = "cpu")]
     device: Device,
 
-    /// The instruction set, such as avx2 [default: the fastest that this processor has]
+    /// The instruction set, such as avx2; on a GPU, tenon or cublas [default: the fastest that this
+    /// processor has; tenon, or cublas for f32]
     #[arg(long)]
     kernel: Option<String>,
 
@@ -80,19 +83,6 @@ pub(super) struct Args {
 enum Model {
     DeepseekV2,
     DeepseekV2Lite,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Device {
-    Cpu,
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cpu => "cpu",
-        })
-    }
 }
 
 impl Args {
@@ -132,6 +122,16 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn bench<T: Float>(args: &Args) -> Result<()> {
+    let wrong = match args.device {
+        Device::Cpu => on_cpu::<T>(args)?,
+        Device::Cuda => cuda::bench::<T>(args)?,
+    };
+    ensure!(wrong == 0, "{wrong} elements were wrong");
+    Ok(())
+}
+
+/// Returns the number of wrong elements.
+fn on_cpu<T: Float>(args: &Args) -> Result<usize> {
     let (shape, kernel) = (args.shape()?, args.kernel::<T>()?);
     let w = workload::random::<T>("the weights", [shape.groups, shape.n, shape.k])?;
     let plain = Weights::new(&w, shape.groups, shape.n, shape.k)?.with_kernel(kernel);
@@ -154,10 +154,9 @@ fn bench<T: Float>(args: &Args) -> Result<()> {
         timed.sort_by(f64::total_cmp);
         // Beside each time, because a shared machine's speed changes from second to second.
         let ceilings = Ceilings::measure(&w, kernel)?;
-        let wrong = workload.count_wrong(&w);
+        let wrong = workload.count_wrong(&w, Sums::Rounded);
         report.row(m, timed[CALLS / 2], ceilings, wrong)?;
         all_wrong += wrong;
     }
-    ensure!(all_wrong == 0, "{all_wrong} elements were wrong");
-    Ok(())
+    Ok(all_wrong)
 }

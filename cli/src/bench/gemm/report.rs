@@ -63,7 +63,7 @@ impl<'a> Report<'a> {
         let line = if args.json {
             serde_json::json!({
                 "benchmark": "grouped-gemm",
-                "device": args.device.to_string(),
+                "device": "cpu",
                 "groups": groups,
                 "m": m,
                 "n": n,

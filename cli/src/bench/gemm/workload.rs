@@ -17,9 +17,17 @@ pub(super) struct Shape {
 pub(super) struct Workload<T> {
     shape: Shape,
     m: usize,
-    offsets: Vec<u32>,
-    x: Vec<T>,
-    y: Vec<T>,
+    pub(super) offsets: Vec<u32>,
+    pub(super) x: Vec<T>,
+    pub(super) y: Vec<T>,
+}
+
+/// How partial sums are cut to `f32`.
+#[derive(Clone, Copy)]
+pub(super) enum Sums {
+    Rounded,
+    /// Towards zero, as tensor cores do, so that errors add up rather than cancel.
+    Truncated,
 }
 
 impl<T: Float> Workload<T> {
@@ -38,13 +46,13 @@ impl<T: Float> Workload<T> {
     }
 
     /// Checks a diagonal of each group, wrapped round until it has met every row and column.
-    pub(super) fn count_wrong(&self, w: &[T]) -> usize {
+    pub(super) fn count_wrong(&self, w: &[T], sums: Sums) -> usize {
         let (Shape { groups, n, k }, m) = (self.shape, self.m);
         let wrong_in = |group| {
             let is_wrong = |i: &usize| {
                 let (row, column) = (group * m + (i + group) % m, i % n);
                 let (x, w) = (&self.x[row * k..][..k], &w[(group * n + column) * k..][..k]);
-                !is_product(x, w, self.y[row * n + column])
+                !is_product(x, w, self.y[row * n + column], sums)
             };
             (0..m.max(n)).filter(is_wrong).count()
         };
@@ -53,7 +61,7 @@ impl<T: Float> Workload<T> {
 }
 
 /// Whether `y` is `x · w`, as nearly as a sum in `f32` and one rounding to `T` allow.
-fn is_product<T: Float>(x: &[T], w: &[T], y: T) -> bool {
+fn is_product<T: Float>(x: &[T], w: &[T], y: T, sums: Sums) -> bool {
     let terms = x.iter().zip(w).map(|(x, w)| f64::from(x.to_f32()) * f64::from(w.to_f32()));
     let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
     let (rounding, least) = match T::DTYPE {
@@ -61,7 +69,11 @@ fn is_product<T: Float>(x: &[T], w: &[T], y: T) -> bool {
         DType::F16 => (2f64.powi(-11), 2f64.powi(-25)),
         _ => (0.0, 0.0),
     };
-    (f64::from(y.to_f32()) - sum).abs() <= f64::abs(sum) * rounding + size * 1e-6 + least
+    let drift = match sums {
+        Sums::Rounded => 1e-6,
+        Sums::Truncated => 1e-5,
+    };
+    (f64::from(y.to_f32()) - sum).abs() <= f64::abs(sum) * rounding + size * drift + least
 }
 
 /// Numbers between -1 and 1, the same in every run and different for every name.
@@ -96,14 +108,14 @@ mod tests {
         let (m, shape) = (7, Shape { groups: 2, n: 5, k: 40 });
         let w = random::<bf16>("W", [2, 5, 40]).unwrap();
         let mut workload = Workload::new(shape, m).unwrap();
-        assert_eq!(workload.count_wrong(&w), 14, "nothing is written yet");
+        assert_eq!(workload.count_wrong(&w, Sums::Truncated), 14, "nothing is written yet");
         for line in 0..7usize {
             for is_spoilt in [|i, row| i / 5 == 7 + row, |i, column| i % 5 == column % 5] {
                 workload.multiply(Weights::new(&w, 2, 5, 40).unwrap()).unwrap();
-                assert_eq!(workload.count_wrong(&w), 0);
+                assert_eq!(workload.count_wrong(&w, Sums::Truncated), 0);
                 let spoilt = workload.y.iter_mut().enumerate().filter(|&(i, _)| is_spoilt(i, line));
                 spoilt.for_each(|(_, y)| *y *= bf16::from_f32(1.03));
-                assert!(workload.count_wrong(&w) > 0);
+                assert!(workload.count_wrong(&w, Sums::Truncated) > 0);
             }
         }
     }

@@ -1,0 +1,159 @@
+//! The same benchmark on a GPU, timed by events, beside a device-to-device copy.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, bail, ensure};
+use tenon::gpu::gemm::{Gemm, Layout, Weights};
+use tenon::gpu::{Event, Gpu, Stream};
+use tenon::{DType, Float};
+
+use super::Args;
+use super::workload::{self, Shape, Sums, Workload};
+
+/// The timed calls of a measurement.
+const CALLS: usize = 21;
+/// Calls before those, which also let the host get ahead of the GPU.
+const WARM_UP: usize = 5;
+/// At least twice the L2 cache of any GPU.
+const BEYOND_CACHE: usize = 256 << 20;
+
+/// Returns the number of wrong elements.
+pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
+    ensure!(!args.packed, "--packed is for the CPU; a GPU reads weights as they lie");
+    let kernel = match args.kernel.as_deref() {
+        Some(name @ ("tenon" | "cublas")) => name,
+        Some(name) => bail!("no kernel `{name}` runs on a GPU; try tenon, cublas"),
+        None if T::DTYPE == DType::F32 => "cublas",
+        None => "tenon",
+    };
+    let shape @ Shape { groups, n, k } = args.shape()?;
+    let gpu = Gpu::open(0)?;
+    let stream = gpu.stream()?;
+    let mut gemm = Gemm::new(&stream)?;
+
+    let w = workload::random::<T>("the weights", [groups, n, k])?;
+    // Calls take small weights from several copies in turn, and the copy for the ceiling has pushed
+    // them all out of the cache beforehand.
+    let copies = BEYOND_CACHE.div_ceil(size_of_val(&*w)).min(WARM_UP + CALLS);
+    let copies = (0..if gpu.is_stand_in() { 1 } else { copies }).map(|_| stream.upload(&w));
+    let copies = copies.collect::<Result<Vec<_>, _>>()?;
+
+    let report = Report { args, gpu: &gpu, shape, kernel };
+    report.heading()?;
+    let mut all_wrong = 0;
+    for &m in &args.m {
+        let mut workload = Workload::<T>::new(shape, m)?;
+        let (x, mut y) = (stream.upload(&workload.x)?, stream.upload(&workload.y)?);
+        let offsets = stream.upload(&workload.offsets)?;
+        let layout = match kernel {
+            "cublas" => tenon::gemm::Layout::contiguous(&workload.offsets).into(),
+            _ => Layout::contiguous(&offsets),
+        };
+        let mut multiply = |call: usize| {
+            let weights = Weights::new(&copies[call % copies.len()], groups, n, k)?;
+            gemm.grouped(&x, weights, layout, &mut y)
+        };
+        let speed = if gpu.is_stand_in() {
+            multiply(0)?;
+            None
+        } else {
+            Some(Speed { copy_gb_s: copy_gb_s(&stream)?, seconds: time(&stream, multiply)? })
+        };
+        workload.y = stream.download(&y)?;
+        let wrong = workload.count_wrong(&w, Sums::Truncated);
+        report.row(m, speed, wrong)?;
+        all_wrong += wrong;
+    }
+    Ok(all_wrong)
+}
+
+#[derive(Clone, Copy)]
+struct Speed {
+    seconds: f64,
+    copy_gb_s: f64,
+}
+
+/// The bandwidth of memory, counting the bytes that a copy reads and those that it writes.
+fn copy_gb_s(stream: &Stream) -> Result<f64> {
+    const BYTES: usize = 2 * BEYOND_CACHE;
+    let (from, mut to) = (stream.zeros::<u8>(BYTES)?, stream.zeros(BYTES)?);
+    Ok(2.0 * BYTES as f64 / time(stream, |_| stream.copy(&mut to, &from))? / 1e9)
+}
+
+/// The median of the seconds that the GPU spends on each call, when they are queued back to back.
+fn time(stream: &Stream, mut call: impl FnMut(usize) -> tenon::Result<()>) -> Result<f64> {
+    let ends = (0..WARM_UP + CALLS).map(|_| Event::timing(stream.gpu()));
+    let ends = ends.collect::<Result<Vec<_>, _>>()?;
+    for (index, end) in ends.iter().enumerate() {
+        call(index)?;
+        stream.record_into(end)?;
+    }
+    stream.synchronize()?;
+    let times = ends[WARM_UP - 1..].windows(2).map(|pair| pair[1].since(&pair[0]));
+    let mut times = times.collect::<Result<Vec<_>, _>>()?;
+    times.sort();
+    Ok(times[CALLS / 2].as_secs_f64())
+}
+
+struct Report<'a> {
+    args: &'a Args,
+    gpu: &'a Gpu,
+    shape: Shape,
+    kernel: &'a str,
+}
+
+impl Report<'_> {
+    fn heading(&self) -> io::Result<()> {
+        let Self { args, gpu, shape: Shape { groups, n, k }, kernel } = *self;
+        if args.json {
+            return Ok(());
+        }
+        let (dtype, name) = (args.dtype, gpu.name());
+        let note = if gpu.is_stand_in() { "; the driver is a stand-in, so no times" } else { "" };
+        let [m, time, speed, read, share, ceiling, wrong] =
+            ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "of a copy (GB/s)", "wrong"];
+        writeln!(
+            io::stdout(),
+            "# grouped-gemm of {dtype}: {groups} × {n} × {k}, {kernel} on {name}{note}\n\
+             #{m:>6} {time:>12} {speed:>9} {read:>15} {share:>6} {ceiling:>17} {wrong:>6}"
+        )
+    }
+
+    fn row(&self, m: u32, speed: Option<Speed>, wrong: usize) -> io::Result<()> {
+        let Self { args, gpu, shape: Shape { groups, n, k }, kernel } = *self;
+        let time_us = speed.map(|speed| speed.seconds * 1e6);
+        let billions_a_second = speed.map(|speed| (groups * n * k) as f64 / speed.seconds / 1e9);
+        let gflop_s = billions_a_second.map(|rate| rate * 2.0 * f64::from(m));
+        let gb_s = billions_a_second.map(|rate| rate * args.dtype.size() as f64);
+        let ceiling = speed.map(|speed| speed.copy_gb_s);
+        let share = gb_s.zip(ceiling).map(|(gb_s, ceiling)| gb_s / ceiling);
+        if args.json {
+            let row = serde_json::json!({
+                "benchmark": "grouped-gemm",
+                "device": "cuda",
+                "gpu": gpu.name(),
+                "stand_in": gpu.is_stand_in(),
+                "groups": groups,
+                "m": m,
+                "n": n,
+                "k": k,
+                "dtype": args.dtype.to_string(),
+                "kernel": kernel,
+                "time_us": time_us,
+                "gflop_s": gflop_s,
+                "weights_gb_s": gb_s,
+                "ceiling_gb_s": ceiling,
+                "share": share,
+                "wrong": wrong,
+            });
+            return writeln!(io::stdout(), "{row}");
+        }
+        let [time_us, gflop_s, gb_s, ceiling] = [time_us, gflop_s, gb_s, ceiling]
+            .map(|figure| figure.map_or("-".into(), |figure| format!("{figure:.1}")));
+        let share = share.map_or("-".into(), |share| format!("{:.0}%", share * 100.0));
+        writeln!(
+            io::stdout(),
+            "{m:>7} {time_us:>12} {gflop_s:>9} {gb_s:>15} {share:>6} {ceiling:>17} {wrong:>6}"
+        )
+    }
+}

@@ -1,0 +1,29 @@
+//! The `tenon` command on a GPU.
+
+mod common;
+
+use common::{assert_fails, rows, text};
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
+    const BENCH: &str = "bench grouped-gemm --device cuda --groups 3 --n 24 --k 72 --m 1,40";
+    for (arguments, kernel) in [
+        ("", "tenon"),
+        ("--dtype f16", "tenon"),
+        ("--kernel cublas", "cublas"),
+        ("--dtype f32", "cublas"),
+    ] {
+        let rows = rows(&format!("{BENCH} {arguments}"));
+        assert_eq!(rows.len(), 2);
+        for row in rows {
+            assert!(
+                row["device"] == "cuda" && row["kernel"] == kernel && row["wrong"] == 0,
+                "{row}"
+            );
+            assert_eq!(row["time_us"].is_null(), row["stand_in"] == true, "{row}");
+        }
+    }
+    assert!(text(BENCH).starts_with("# grouped-gemm of bf16: 3 × 24 × 72, tenon on "));
+    assert_fails(&format!("{BENCH} --dtype f32 --kernel tenon"), "bf16 or f16, not f32");
+}
