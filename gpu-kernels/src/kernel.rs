@@ -22,11 +22,22 @@ macro_rules! source {
 }
 
 /// Every file of Tenon's own kernels.
-pub static SOURCES: &[&Source] = &[&crate::gemm::SOURCE];
+pub static SOURCES: &[&Source] = &[
+    &crate::ep::LETTERS,
+    &crate::ep::ROUTE,
+    &crate::ep::SCATTER,
+    &crate::ep::GATHER,
+    &crate::gemm::SOURCE,
+];
 
 /// What a source may include.
-pub(crate) static HEADERS: &[Source] =
-    &[source!("channel.cuh"), source!("ptx.cuh"), source!("types.cuh")];
+pub(crate) static HEADERS: &[Source] = &[
+    source!("channel.cuh"),
+    source!("ep.cuh"),
+    source!("ep_rows.cuh"),
+    source!("ptx.cuh"),
+    source!("types.cuh"),
+];
 
 /// The text of a `.cu` file. It may include Tenon's headers, such as `channel.cuh`, and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -23,6 +23,7 @@ mod buffer;
 mod channel;
 #[doc(hidden)]
 pub mod compiler;
+mod ep;
 mod event;
 pub mod gemm;
 mod gpu;

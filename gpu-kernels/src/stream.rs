@@ -78,12 +78,19 @@ impl Stream {
 
     /// Allocates `len` elements, and queues setting them to zero.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<GpuBuffer<T>> {
-        let buffer = GpuBuffer::allocate(self.gpu(), len)?;
-        if buffer.bytes() > 0 {
-            // SAFETY: the bytes are the buffer's, which outlives the work.
-            unsafe { call!(cuMemsetD8Async(buffer.address(), 0, buffer.bytes(), self.bind()?)) }?;
+        let mut buffer = GpuBuffer::allocate(self.gpu(), len)?;
+        self.clear(&mut buffer).map(|()| buffer)
+    }
+
+    /// Queues setting `elements` of its GPU to zero.
+    pub(crate) fn clear<T: Pod>(&self, elements: &mut GpuSlice<T>) -> Result<()> {
+        if elements.bytes() > 0 {
+            // SAFETY: the bytes are a buffer's, which outlives the work.
+            unsafe {
+                call!(cuMemsetD8Async(elements.address(), 0, elements.bytes(), self.bind()?))
+            }?;
         }
-        Ok(buffer)
+        Ok(())
     }
 
     /// Allocates a copy of `elements`, and waits for the stream.

@@ -1,0 +1,268 @@
+// Routing: where each pick's row lies, and each token's record in each letter, in both directions.
+//
+// Every number counts the earlier picks of its kind, by ballots and prefix sums, so none depends on
+// timing. Atomics only make totals.
+
+#include "ep.cuh"
+
+using namespace tenon;
+
+constexpr int THREADS = 1024;
+// The experts whose rows are numbered in one pass over the stops.
+constexpr u32 KEYS = 256;
+
+// A block's shared memory. Only the warps that it has need their row of `counts`.
+struct Shared {
+  u32 word;
+  u32 totals[KEYS];
+  u32 counts[THREADS / WARP][KEYS];
+};
+
+TENON_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+// Gives all threads the first one's `value`. It is a barrier.
+TENON_INLINE u32 broadcast(u32 value) {
+  if (threadIdx.x == 0) shared().word = value;
+  __syncthreads();
+  value = shared().word;
+  __syncthreads();
+  return value;
+}
+
+TENON_INLINE i64 id_at(const Picks& p, u32 index) {
+  return p.id_bytes == sizeof(i64) ? static_cast<const i64*>(p.ids)[index]
+                                   : static_cast<const i32*>(p.ids)[index];
+}
+
+// One of this rank's own picks. An id out of range fails the channel.
+TENON_INLINE Pick own_pick(const Step& s, u32 index) {
+  const Fixed& f = s.fixed;
+  if (s.picks.earlier) return s.picks.earlier[index].pick;
+  const i64 id = id_at(s.picks, index);
+  const float weight = s.picks.weights[index];
+  if (u64(id) < f.experts) {
+    const u32 first = f.first_replicas[id], replicas = f.first_replicas[id + 1] - first;
+    const Pick replica = f.replicas[first + (index / f.top_k + f.rank) % replicas];
+    return {replica.rank, replica.place, weight};
+  }
+  if (id != -1) {
+    // The error names the first such id, whichever thread gets here first.
+    u32 first = 0;
+    while (first < index && u64(id_at(s.picks, first)) + 1 <= f.experts) first++;
+    if (first == index) fail(*f.channel, UNKNOWN_EXPERT, index / f.top_k, id, 0);
+  }
+  return {0, NOWHERE, 0.0f};
+}
+
+// Adds up this rank's rows for each expert of each rank, in `announced`.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_count(Step s) {
+  const Fixed& f = s.fixed;
+  const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (index >= s.tokens * f.top_k) return;
+  const Pick pick = own_pick(s, index);
+  if (pick.place != NOWHERE) atomic_add(&f.announced[u64(pick.rank) * f.width + 1 + pick.place], 1);
+}
+
+// One source's tokens of one round.
+struct Survey {
+  u32 position, source, tokens;
+  Stop* stops;
+  Term* terms;
+};
+
+TENON_INLINE void note_stops(const Step& s, const Survey& v) {
+  const Fixed& f = s.fixed;
+  for (u32 i = threadIdx.x; i < v.tokens * f.top_k; i += blockDim.x) {
+    Pick pick;
+    if (v.position == 0) {
+      pick = own_pick(s, s.round * f.chunk * f.top_k + i);
+    } else {
+      const char* record = f.arrived[v.position] + sizeof(Header) + i / f.top_k * s.record;
+      pick = reinterpret_cast<const Pick*>(record)[i % f.top_k];
+    }
+    u32 link = NONE;
+    if (pick.place != NOWHERE) {
+      if (pick.rank >= f.ranks) {
+        fail(*f.channel, UNKNOWN_HOLDER, f.links[v.position].peer, 0, 0);
+      } else if (pick.rank == f.rank && pick.place >= f.local_experts) {
+        fail(*f.channel, UNCOUNTED, v.source, 0, 0);
+      } else {
+        link = f.branches[u64(v.position) * f.ranks + pick.rank];
+      }
+    }
+    v.stops[i] = {pick, link, NONE, 0};
+  }
+}
+
+// Sorts each token's terms as the host adds them: its rows here by pick, and then by child.
+TENON_INLINE void order_terms(const Fixed& f, const Survey& v) {
+  for (u32 i = threadIdx.x; i < v.tokens * f.top_k; i += blockDim.x) {
+    const u32 first = i - i % f.top_k, link = v.stops[i].link;
+    u32 turn = 0;
+    for (u32 other = first; other < first + f.top_k; other++) {
+      turn += v.stops[other].link < link || (v.stops[other].link == link && other < i);
+    }
+    v.stops[i].turn = turn;
+    v.terms[first + turn] = {link == HERE ? Term::ROW : Term::NOTHING, link, 0,
+                             v.stops[i].pick.weight};
+  }
+}
+
+// Numbers the rows for `keys` experts from `first` on, going on from the round before.
+TENON_INLINE void number_rows(const Step& s, const Survey& v, u32 first, u32 keys) {
+  const Fixed& f = s.fixed;
+  const u64 block = u64(v.source) * f.width + 1 + first;
+  u32 *totals = shared().totals, *of_warp = shared().counts[threadIdx.x / WARP];
+  for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
+    totals[key] = s.round == 0 ? 0 : f.found[block + key];
+  }
+  for (u32 tile = 0; tile < v.tokens * f.top_k; tile += blockDim.x) {
+    const u32 i = tile + threadIdx.x;
+    const bool is_here = i < v.tokens * f.top_k && v.stops[i].link == HERE;
+    const u32 own = is_here ? v.stops[i].pick.place - first : NONE;
+    u32 alike = ballot(own < keys);
+    for (u32 bit = 1; bit < keys; bit <<= 1) alike &= ballot(own & bit) ^ (own & bit ? 0 : ~0u);
+
+    for (u32 key = lane(); key < keys; key += WARP) of_warp[key] = 0;
+    __syncwarp();
+    if (own < keys && (alike & lanes_below()) == 0) of_warp[own] = popcount(alike);
+    __syncthreads();
+    for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
+      u32 total = totals[key];
+      for (u32 warp = 0; warp < blockDim.x / WARP; warp++) {
+        const u32 count = shared().counts[warp][key];
+        shared().counts[warp][key] = total;
+        total += count;
+      }
+      totals[key] = total;
+    }
+    __syncthreads();
+    if (own < keys) v.stops[i].number = of_warp[own] + popcount(alike & lanes_below());
+    __syncwarp();
+  }
+  for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
+    f.found[block + key] = totals[key];
+    if (!f.is_pipelined) continue;
+    const u32 due = f.announced[block + key];
+    if (totals[key] > due) fail(*f.channel, UNCOUNTED, v.source, 0, 0);
+    if (totals[key] < due && s.round + 1 == s.rounds) fail(*f.channel, MISSING, v.source, 0, 0);
+  }
+}
+
+// Numbers the records of one link's letters. A whole warp calls it.
+TENON_INLINE void number_records(const Step& s, const Survey& v, u32 link) {
+  const Fixed& f = s.fixed;
+  const bool to_parent = link == v.position;
+  Tally total = {};
+  for (u32 tile = 0; tile < v.tokens; tile += WARP) {
+    const u32 token = tile + lane();
+    u32 rows = 0, leader = 0;
+    for (u32 i = token * f.top_k; token < v.tokens && i < (token + 1) * f.top_k; i++) {
+      const bool is_behind = to_parent ? v.stops[i].link != NONE : v.stops[i].link == link;
+      if (is_behind && rows++ == 0) leader = i;
+    }
+    const bool travels = to_parent ? token < v.tokens : rows > 0;
+    const u32 records = ballot(travels), sums = ballot(travels && rows != 1);
+    const Tally before = {total.records + popcount(records & lanes_below()),
+                          total.sums + popcount(sums & lanes_below())};
+    total = {total.records + popcount(records), total.sums + popcount(sums)};
+    if (travels && to_parent) {
+      s.visits.replies[first_visit(s, v.position) + token] = {lines(f, before), rows == 1};
+    } else if (travels) {
+      v.stops[leader].number = before.records;
+      Term& term = v.terms[token * f.top_k + v.stops[leader].turn];
+      term.kind = rows == 1 ? Term::LONE_ROW : Term::SUM;
+      term.at = lines(f, before);
+    }
+  }
+  if (lane() == 0) tally(s, link) = total;
+}
+
+// Lays out the rows by expert and then by source. A whole block calls it.
+TENON_INLINE void arrange(const Step& s) {
+  const Fixed& f = s.fixed;
+  const u32* counts = f.is_pipelined ? f.announced : f.found;
+  u32 *of_warps = shared().totals, end = 0;
+  for (u32 tile = 0; tile < f.local_experts; tile += blockDim.x) {
+    const u32 expert = tile + threadIdx.x, sources = expert < f.local_experts ? f.ranks : 0;
+    u32 rows = 0;
+    for (u64 source = 0; source < sources; source++) rows += counts[source * f.width + 1 + expert];
+    const u32 padded = (rows + f.alignment - 1) / f.alignment * f.alignment;
+
+    u32 through = padded;
+    for (u32 delta = 1; delta < WARP; delta <<= 1) {
+      const u32 below = shuffle_up(through, delta);
+      if (lane() >= delta) through += below;
+    }
+    __syncthreads();
+    if (lane() == WARP - 1) of_warps[threadIdx.x / WARP] = through;
+    __syncthreads();
+    u32 start = end + through - padded;
+    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) {
+      if (warp < threadIdx.x / WARP) start += of_warps[warp];
+      end += of_warps[warp];
+    }
+
+    if (expert >= f.local_experts) continue;
+    s.rows.offsets[expert] = start;
+    s.rows.counts[expert] = rows;
+    if (s.tasks & ADDS_LOAD) atomic_add(&f.load[f.local_ids[expert]], u64(rows));
+    for (u64 source = 0; source < sources; source++) {
+      f.starts[source * f.width + 1 + expert] = start;
+      start += counts[source * f.width + 1 + expert];
+    }
+  }
+  if (threadIdx.x == 0) s.rows.offsets[f.local_experts] = end;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_arrange(Step s) { arrange(s); }
+
+// Whether all other blocks have come here, in which case their writes are visible.
+TENON_INLINE bool is_last_block(const Fixed& f) {
+  if (gridDim.x == 1) return true;
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    fence();
+    is_last = atomic_add(f.surveyed, 1) == gridDim.x - 1;
+    fence();
+    if (is_last) *f.surveyed = 0;
+  }
+  return broadcast(is_last);
+}
+
+TENON_INLINE u32 tokens_in_round(const Step& s, u32 position) {
+  const Fixed& f = s.fixed;
+  if (*f.halted) return 0;
+  if (position == 0) return s.depth;
+  return least(reinterpret_cast<const Header*>(f.arrived[position])->count, f.chunk);
+}
+
+// Writes a round into the handle. Each source has a block.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_survey(Step s) {
+  const Fixed& f = s.fixed;
+  const u32 position = s.positions.start + blockIdx.x;
+  const u64 first = first_visit(s, position) * f.top_k;
+  const Survey v = {position, f.links[position].source, broadcast(tokens_in_round(s, position)),
+                    s.visits.stops + first, s.visits.terms + first};
+  note_stops(s, v);
+  __syncthreads();
+  order_terms(f, v);
+  __syncthreads();
+  for (u32 expert = 0; expert < f.local_experts; expert += KEYS) {
+    number_rows(s, v, expert, least(KEYS, f.local_experts - expert));
+  }
+  const u32 child = f.first_children[position], children = f.first_children[position + 1] - child;
+  for (u32 i = threadIdx.x / WARP; i < children + (position > 0); i += blockDim.x / WARP) {
+    number_records(s, v, i < children ? child + i : position);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    // After a fault the numbers may be out of bounds, so no token may move.
+    if (failed(*f.channel)) {
+      tally(s, position) = {};
+    } else if (position == 0) {
+      tally(s, position) = {v.tokens, 0};
+    }
+  }
+  if (s.tasks & ARRANGES && is_last_block(f)) arrange(s);
+}

@@ -1,0 +1,72 @@
+// A row's bytes, 16 to a lane, and how a grid shares out the rows of a step.
+
+#pragma once
+
+#include "ep.cuh"
+
+namespace tenon {
+
+constexpr u32 PIECE = sizeof(Bytes16);
+
+TENON_INLINE bool is_whole(const char* piece, u64 left) {
+  return left >= PIECE && reinterpret_cast<u64>(piece) % PIECE == 0;
+}
+
+// The piece that starts `at` bytes into a row of `len`. What lies beyond the row reads as zeros.
+TENON_INLINE Bytes16 load_piece(const char* row, u32 at, u32 len) {
+  Bytes16 piece = {};
+  if (at >= len) return piece;
+  if (is_whole(row + at, len - at)) return load16(row + at);
+#pragma unroll
+  for (u32 i = 0; i < PIECE; i++) {
+    if (at + i < len) piece.words[i / 4] |= u32(u8(row[at + i])) << i % 4 * 8;
+  }
+  return piece;
+}
+
+TENON_INLINE void store_piece(char* row, u32 at, u32 len, Bytes16 piece) {
+  if (at >= len) return;
+  if (is_whole(row + at, len - at)) return store16(row + at, piece);
+#pragma unroll
+  for (u32 i = 0; i < PIECE; i++) {
+    if (at + i < len) row[at + i] = piece.words[i / 4] >> i % 4 * 8;
+  }
+}
+
+// Value `i` of some pieces of `T`. With an index that the compiler knows, they stay in registers.
+template <class T>
+TENON_INLINE float value_of(const Bytes16* pieces, u32 i) {
+  if constexpr (sizeof(T) == 4) {
+    return float_of(pieces[i / 4].words[i % 4]);
+  } else {
+    return widen(T{u16(pieces[i / 8].words[i % 8 / 2] >> i % 2 * 16)});
+  }
+}
+
+// Rounds as many `values` to `T` as fill a piece.
+template <class T>
+TENON_INLINE Bytes16 piece_of(const float* values) {
+  Bytes16 piece;
+#pragma unroll
+  for (u32 i = 0; i < 4; i++) {
+    if constexpr (sizeof(T) == 4) {
+      piece.words[i] = bits_of(narrow<T>(values[i]));
+    } else {
+      piece.words[i] = narrow<T>(values[2 * i]).bits | u32(narrow<T>(values[2 * i + 1]).bits) << 16;
+    }
+  }
+  return piece;
+}
+
+// Has each warp `work` on its share of the parts of the step's tokens.
+template <class Work>
+TENON_INLINE void each_part(const Step& s, u32 parts, Work work) {
+  const u32 warps = blockDim.x / WARP;
+  const u32 items = (s.positions.end - s.positions.start) * s.depth * parts;
+  for (u32 item = blockIdx.x * warps + threadIdx.x / WARP; item < items; item += gridDim.x * warps) {
+    const u32 position = s.positions.start + item / parts / s.depth, token = item / parts % s.depth;
+    if (token < tally(s, position).records) work(position, token, item % parts);
+  }
+}
+
+}  // namespace tenon

@@ -1,0 +1,34 @@
+//! Puts what kernels pass to `fail` into the host's words.
+
+use tenon_collectives::ep::backend::{Blame, Violation, unknown_expert};
+use tenon_transport_core::Error;
+use tenon_transport_core::engine::{Call, Channel};
+
+// `ExchangeFault` of `kernels/ep.cuh`.
+const UNKNOWN_EXPERT: u64 = 256;
+const OTHER_CALL: u64 = 257;
+const DROPPED: u64 = 258;
+const OUT_OF_TURN: u64 = 259;
+const UNKNOWN_HOLDER: u64 = 260;
+const UNCOUNTED: u64 = 261;
+const MISSING: u64 = 262;
+
+pub(super) fn explain(group: &Channel, experts: usize, [code, a, b, c]: [u64; 4]) -> Error {
+    let (blame, rank) = (Blame(group), a as usize);
+    let violation = match code {
+        UNKNOWN_EXPERT => return unknown_expert(a as usize, b.cast_signed(), experts),
+        OTHER_CALL => return blame.mismatch(rank, &call(b), &call(c)),
+        DROPPED => return blame.dropped(rank, &call(c)),
+        OUT_OF_TURN => Violation::Turn,
+        UNKNOWN_HOLDER => Violation::Holder,
+        UNCOUNTED => Violation::Uncounted,
+        MISSING => Violation::Missing,
+        _ => Violation::Results,
+    };
+    blame.violation(rank, violation)
+}
+
+/// Undoes `gist` of `kernels/ep_letters.cu`.
+fn call(gist: u64) -> Call {
+    bytemuck::cast([gist & u64::from(u32::MAX), 0, gist >> 32 << 32])
+}

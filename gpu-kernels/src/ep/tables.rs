@@ -1,0 +1,197 @@
+//! A plan as kernels read it: the placement and the trees in tables, beside the counters that last
+//! from call to call.
+
+use std::iter::once;
+
+use bytemuck::{Pod, cast_slice};
+use tenon_collectives::ep::Mode;
+use tenon_collectives::ep::backend::{Paths, Plan};
+use tenon_collectives::ep::layout::Ring;
+use tenon_transport_core::Result;
+
+use super::step::{Fixed, HERE, Link, NONE, REPLY, Range, Rings, STOP, TALLY, TERM, Visits};
+use crate::{Channel, GpuBuffer, Stream};
+
+/// Sources whose tokens are at the same point of their way when they are on this rank.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stage {
+    pub(super) positions: Range,
+    /// Their links to parents and to children.
+    pub(super) parents: Range,
+    pub(super) children: Range,
+}
+
+/// The sources' trees, where they pass through this rank.
+pub(super) struct Trees {
+    /// This rank, the sources that send to it themselves, and the rest.
+    stages: [Stage; 3],
+    links: Vec<Link>,
+    first_children: Vec<u32>,
+    branches: Vec<u32>,
+}
+
+impl Trees {
+    pub(super) fn new(paths: &Paths) -> Self {
+        let link = |source: usize, peer: usize| Link {
+            source: source as u32,
+            peer: peer as u32,
+            ..Link::default()
+        };
+        let sources: Vec<_> =
+            once(paths.me).chain(paths.sources(true)).chain(paths.sources(false)).collect();
+        let mut links: Vec<_> =
+            sources.iter().map(|&source| link(source, paths.parent(source))).collect();
+        let (mut first_children, mut branches) = (vec![links.len() as u32], Vec::new());
+        for &source in &sources {
+            let mut to_child = vec![NONE; paths.size()];
+            for child in paths.children(source) {
+                to_child[child] = links.len() as u32;
+                links.push(link(source, child));
+            }
+            first_children.push(links.len() as u32);
+            branches.extend((0..paths.size()).map(|holder| match paths.branch(source, holder) {
+                Some(child) => to_child[child],
+                None if holder == paths.me => HERE,
+                None => NONE,
+            }));
+        }
+
+        let forwarded = 1 + paths.sources(true).count();
+        let stages = [(0, 1), (1, forwarded), (forwarded, sources.len())].map(|(start, end)| {
+            let positions = Range { start: start as u32, end: end as u32 };
+            let children = Range { start: first_children[start], end: first_children[end] };
+            Stage {
+                positions,
+                parents: Range { start: positions.start.max(1), ..positions },
+                children,
+            }
+        });
+        for range in stages.iter().flat_map(|stage| [stage.parents, stage.children]) {
+            queue(&mut links[range.start as usize..range.end as usize], paths.size());
+        }
+        Self { stages, links, first_children, branches }
+    }
+
+    /// Where the parts of a handle's memory end, in the order of [`Visits`].
+    pub(super) fn handle_ends(&self, plan: &Plan) -> [usize; 4] {
+        let rounds = plan.max_tokens.div_ceil(plan.layout.chunk);
+        let tokens = plan.paths.size() * rounds * plan.layout.chunk;
+        let (stops, tallies) = (tokens * plan.layout.top_k, rounds * self.links.len());
+        let mut end = 0;
+        [stops * TERM, stops * STOP, tokens * REPLY, tallies * TALLY].map(|bytes| {
+            end += bytes;
+            end
+        })
+    }
+}
+
+/// Gives the letters of one step their places in the rings.
+fn queue(links: &mut [Link], ranks: usize) {
+    let mut letters = vec![0; ranks];
+    for link in &mut *links {
+        link.before = letters[link.peer as usize];
+        letters[link.peer as usize] += 1;
+    }
+    links.iter_mut().for_each(|link| link.after = letters[link.peer as usize] - 1 - link.before);
+}
+
+/// The device memory that an exchange holds, apart from its window.
+#[derive(Debug)]
+pub(super) struct Tables {
+    pub(super) fixed: Fixed,
+    pub(super) stages: [Stage; 3],
+    pub(super) load: GpuBuffer<u64>,
+    pub(super) announced: GpuBuffer<u32>,
+    handle_ends: [usize; 4],
+    _rest: GpuBuffer<u8>,
+}
+
+impl Tables {
+    pub(super) fn new(stream: &Stream, plan: &Plan, channel: &Channel) -> Result<Self> {
+        let (Plan { layout, paths, replicas, .. }, trees) = (plan, Trees::new(&plan.paths));
+        let ends = replicas.iter().scan(0, |end, replicas| {
+            *end += replicas.len() as u32;
+            Some(*end)
+        });
+        let rings = (0..paths.size()).map(|peer| {
+            let Ring { slots, inbox, outbox } = paths.ring(peer);
+            Rings { slots, inbox, outbox, written: 0, opened: 0 }
+        });
+        let (mut image, counts) = (Vec::new(), vec![0u32; paths.size() * plan.width]);
+        let starts = [
+            append(&mut image, &once(0).chain(ends).collect::<Vec<u32>>()),
+            append(&mut image, &replicas.concat()),
+            append(&mut image, &plan.local),
+            append(&mut image, &trees.links),
+            append(&mut image, &trees.first_children),
+            append(&mut image, &trees.branches),
+            append(&mut image, &rings.collect::<Vec<_>>()),
+            append(&mut image, &vec![0u64; trees.links.len()]),
+            append(&mut image, &counts),
+            append(&mut image, &counts),
+            append(&mut image, &[0u32]),
+            append(&mut image, &[0u32]),
+        ];
+        let (load, announced) = (stream.zeros(replicas.len())?, stream.zeros(counts.len())?);
+        let rest = stream.upload(&image)?;
+        let mut addresses = starts.map(|start| rest.address() + start as u64).into_iter();
+        let mut next = || addresses.next().unwrap_or_default();
+        let fixed = Fixed {
+            channel: channel.descriptor(),
+            first_replicas: next(),
+            replicas: next(),
+            local_ids: next(),
+            load: load.address(),
+            links: next(),
+            first_children: next(),
+            branches: next(),
+            rings: next(),
+            arrived: next(),
+            announced: announced.address(),
+            found: next(),
+            starts: next(),
+            surveyed: next(),
+            halted: next(),
+            slot: layout.slot(),
+            mirror: plan.window_bytes / 2,
+            token_at: layout.token_at,
+            lone_record: layout.result(layout.plain.values / layout.hidden),
+            sum_record: layout.result(size_of::<f32>()),
+            rank: paths.me as u32,
+            ranks: paths.size() as u32,
+            experts: replicas.len() as u32,
+            local_experts: plan.local.len() as u32,
+            width: plan.width as u32,
+            alignment: plan.alignment as u32,
+            hidden: layout.hidden as u32,
+            top_k: layout.top_k as u32,
+            chunk: layout.chunk as u32,
+            most_rounds: plan.max_tokens.div_ceil(layout.chunk) as u32,
+            link_count: trees.links.len() as u32,
+            is_pipelined: (plan.mode == Mode::Throughput).into(),
+            power_of_two_scales: plan.power_of_two_scales.into(),
+            spare: 0,
+        };
+        let (stages, handle_ends) = (trees.stages, trees.handle_ends(plan));
+        Ok(Self { fixed, stages, load, announced, handle_ends, _rest: rest })
+    }
+
+    pub(super) fn handle_bytes(&self) -> usize {
+        self.handle_ends[3]
+    }
+
+    /// The parts of a handle's `memory`.
+    pub(super) fn visits(&self, memory: &Option<GpuBuffer<u8>>) -> Visits {
+        let terms = memory.as_ref().map_or(0, |memory| memory.address());
+        let [stops, replies, tallies, _] = self.handle_ends.map(|end| terms + end as u64);
+        Visits { terms, stops, replies, tallies }
+    }
+}
+
+/// Adds `table` to `image`, and returns where it starts.
+fn append<T: Pod>(image: &mut Vec<u8>, table: &[T]) -> usize {
+    let start = image.len().next_multiple_of(16);
+    image.resize(start, 0);
+    image.extend_from_slice(cast_slice(table));
+    start
+}
