@@ -1,6 +1,7 @@
 //! `cargo xtask cuda`.
 
 mod entries;
+mod planted;
 mod stand_in;
 
 use std::ffi::OsString;
@@ -19,12 +20,16 @@ pub(crate) struct Args {
     /// Run only the tests whose names contain this
     filter: Option<String>,
 
+    /// Only plant bugs in the kernels: those whose names contain the filter
+    #[arg(long)]
+    planted: bool,
+
     /// The seconds after which a test program is stopped
     #[arg(long, default_value_t = 300)]
     limit: u32,
 
     /// Run this on the stand-in instead
-    #[arg(last = true, conflicts_with = "filter")]
+    #[arg(last = true, conflicts_with_all = ["filter", "planted"])]
     command: Vec<OsString>,
 }
 
@@ -34,11 +39,23 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         let error = Command::new(program).args(arguments).envs(stand_in.environment()?).exec();
         return Err(error).with_context(|| format!("cannot start {program:?}"));
     }
+    let filter = args.filter.as_deref().unwrap_or_default();
+    if !args.planted {
+        run_tests(&stand_in, filter, args.limit)?;
+    }
+    if args.planted || args.filter.is_none() {
+        println!("\n-- planted bugs");
+        planted::check(&stand_in, filter, args.limit)?;
+    }
+    Ok(())
+}
+
+fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     let (mut output, mut failed) = (String::new(), Vec::new());
     for program in test_programs()? {
         println!("\n-- {}", program.display());
-        let mut tests = ignored_tests(&stand_in, &program, args.limit)?;
-        tests.args(&args.filter);
+        let mut tests = ignored_tests(stand_in, &program, seconds)?;
+        tests.arg(filter);
         match process::watch(tests) {
             Ok(printed) => output += &printed,
             Err(error) => failed.push(format!("{} ({error})", program.display())),

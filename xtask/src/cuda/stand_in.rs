@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::entries;
 use crate::{install, process, workspace};
@@ -32,8 +32,7 @@ impl StandIn {
         install::pypi(&packages, NVRTC)?;
         let folder = workspace::target()?.join("stand-in");
         fs::create_dir_all(folder.join("cublas-12.4"))?;
-        let turn = File::create(folder.join("lock"))?;
-        turn.lock()?;
+        let _turn = take_turn(&folder)?;
 
         let this = Self { folder, nvrtc: packages.join("nvidia/cu13/lib") };
         this.library("driver", "libcuda.so.1", "")?;
@@ -62,6 +61,13 @@ impl StandIn {
         ])
     }
 
+    /// Builds one `file` from other `sources`, and returns a folder for `STAND_IN_KERNELS`.
+    pub(super) fn variant(&self, name: &str, sources: &[Source], file: &str) -> Result<PathBuf> {
+        let (_turn, folder) = (take_turn(&self.folder)?, self.folder.join("variants").join(name));
+        self.kernels(&folder, sources, |source| source.name == file)?;
+        Ok(folder)
+    }
+
     /// Builds the C++ files of one part as a single unit, which is quickest.
     fn library(&self, part: &str, name: &str, flags: &str) -> Result<()> {
         let library = self.folder.join(name);
@@ -83,7 +89,7 @@ impl StandIn {
     }
 
     /// Makes `folder` hold a library for each `.cu` among `sources` that is `wanted`.
-    pub(super) fn kernels(
+    fn kernels(
         &self,
         folder: &Path,
         sources: &[Source],
@@ -145,11 +151,18 @@ pub(super) fn sources() -> Result<Vec<Source>> {
             if sources.iter().all(|source| source.name != name) {
                 sources.push(Source { name, text: fs::read_to_string(&path)? });
             } else {
-                anyhow::ensure!(name == "ptx.cuh", "two kernel files are called {name}");
+                ensure!(name == "ptx.cuh", "two kernel files are called {name}");
             }
         }
     }
     Ok(sources)
+}
+
+/// Keeps other builds out of `folder` until the file is dropped.
+fn take_turn(folder: &Path) -> Result<File> {
+    let file = File::create(folder.join("lock"))?;
+    file.lock()?;
+    Ok(file)
 }
 
 fn compiler(flags: &str) -> Command {
