@@ -1,4 +1,4 @@
-// kernels/ptx.cuh for g++, written from the PTX manual. Whatever the manual forbids is a fault here.
+// kernels/ptx.cuh for g++, written from the PTX manual. What the manual forbids is a fault here.
 
 #pragma once
 
@@ -153,12 +153,10 @@ inline u64 load_acquire(const u64* from) {
   return __atomic_load_n(from, __ATOMIC_ACQUIRE);
 }
 
-// Others run at once, so that a flag which is raised before its data is seen to be.
 inline void store_release(u64* to, u64 value) {
   stand_in::check_alignment(to, 8);
   __atomic_store_n(to, value, __ATOMIC_RELEASE);
-  stand_in::progress();
-  stand_in::yield();
+  stand_in::publish();
 }
 
 inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }

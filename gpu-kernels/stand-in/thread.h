@@ -32,9 +32,10 @@ void barrier(int line);
 using WarpOperation = void (*)(void* const* operands);
 void join_warp(WarpOperation operation, void* operand, int line);
 
-// Lets other threads run. A launch that does only this, and reports no progress, sleeps.
+// Lets other threads run. A launch that does nothing else sleeps.
 void yield();
-void progress();
+// Follows the raising of a flag. Others get to see it before anything that this thread stores next.
+void publish();
 
 // The 16 bytes at `to` are poisoned at once, and get their value at the wait that covers them.
 void start_copy(void* to, const void* from, unsigned valid);

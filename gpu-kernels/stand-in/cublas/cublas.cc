@@ -125,7 +125,9 @@ struct Gemm {
 
   void run() const {
     if (m == 0 || n == 0) return;
-    type == F32 ? multiply<float>() : type == F16 ? multiply<tenon::f16>() : multiply<tenon::bf16>();
+    if (type == F32) multiply<float>();
+    if (type == F16) multiply<tenon::f16>();
+    if (type == BF16) multiply<tenon::bf16>();
   }
 };
 

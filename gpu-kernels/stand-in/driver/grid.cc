@@ -24,6 +24,7 @@ __thread Thread* current;
 namespace {
 
 constexpr unsigned LANES = 32;
+constexpr std::chrono::microseconds LONGEST_SLEEP(250);
 
 struct Copy {
   void* to;
@@ -59,7 +60,7 @@ uint64_t seed() {
 
 class Scheduler {
  public:
-  explicit Scheduler(const Grid& grid) : grid(grid), blocks(grid.blocks), random(seed()) {
+  explicit Scheduler(const Grid& grid) : grid(grid), random(seed()), blocks(grid.blocks) {
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), random);
     size_t room = MULTIPROCESSORS * occupancy(grid.threads, grid.shared_bytes);
@@ -83,7 +84,7 @@ class Scheduler {
       slots.erase(std::remove(slots.begin(), slots.end(), nullptr), slots.end());
       idle_rounds = progressed ? 0 : idle_rounds + 1;
       if (idle_rounds > 16) {
-        std::this_thread::sleep_for(std::chrono::microseconds(std::min(2 * idle_rounds, 250u)));
+        std::this_thread::sleep_for(LONGEST_SLEEP * std::min(idle_rounds, 128u) / 128);
       }
     }
   }
@@ -98,6 +99,7 @@ class Scheduler {
   }
 
   const Grid& grid;
+  std::mt19937_64 random;
   void* stack;
   bool progressed;
   jmp_buf failure;
@@ -193,7 +195,7 @@ class Scheduler {
       if (!first) first = &fiber;
       if (fiber.line != first->line) {
         char why[80];
-        snprintf(why, 80, "a block is at two barriers, on lines %d and %d", first->line, fiber.line);
+        snprintf(why, 80, "a block is at barriers on lines %d and %d", first->line, fiber.line);
         fail(ILLEGAL_INSTRUCTION, why);
       }
       fiber.state = Fiber::READY;
@@ -204,7 +206,6 @@ class Scheduler {
   // Those that have not started.
   std::vector<unsigned> blocks;
   std::vector<std::unique_ptr<Slot>> slots;
-  std::mt19937_64 random;
 };
 
 __thread Scheduler* scheduler __attribute__((tls_model("initial-exec")));
@@ -218,7 +219,7 @@ void suspend(Fiber::State state) {
 
 void Scheduler::fiber_main() {
   scheduler->grid.entry->call(scheduler->grid.parameters.data());
-  progress();
+  scheduler->progressed = true;
   suspend(Fiber::DONE);
 }
 
@@ -247,7 +248,13 @@ void join_warp(WarpOperation operation, void* operand, int line) {
 }
 
 void yield() { suspend(Fiber::YIELDED); }
-void progress() { scheduler->progressed = true; }
+
+void publish() {
+  scheduler->progressed = true;
+  // Now and then, for long enough that a sleeping launch of another process looks too.
+  if (scheduler->random() % 8 == 0) std::this_thread::sleep_for(2 * LONGEST_SLEEP);
+  yield();
+}
 
 void start_copy(void* to, const void* from, unsigned valid) {
   Copy copy{to, this_fiber().groups, {}};

@@ -141,7 +141,7 @@ pub(super) struct Source {
     pub(super) text: String,
 }
 
-/// Those of the product, its tests and its examples, with the stand-in's `ptx.cuh` for the real one.
+/// Those of the product, its tests and its examples, but with the stand-in's `ptx.cuh`.
 pub(super) fn sources() -> Result<Vec<Source>> {
     let mut sources: Vec<Source> = Vec::new();
     let folders = ["stand-in", "kernels", "tests", "examples", "../examples"];
