@@ -18,7 +18,8 @@
 #![forbid(unsafe_code)]
 
 pub use tenon_collectives::{
-    Algorithm, Group, Handle, Operation, Received, Reduction, Request, Scope, Source, Split, ep,
+    Algorithm, DevicePath, Group, Handle, Input, On, Operation, Output, Received, Reduction,
+    Request, Scope, Source, Split, ep,
 };
 pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16, gemm};
 #[cfg(feature = "gpu")]

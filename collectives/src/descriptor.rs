@@ -11,6 +11,9 @@ use crate::plan::{Algorithm, Collective};
 /// The `dtype` of any type that is not an [`Element`], and the `op` of a user's function.
 pub(crate) const OTHER: u8 = u8::MAX;
 
+/// Set in a call's `algorithm` if its buffers are a GPU's.
+pub(crate) const ON_DEVICE: u8 = 0x80;
+
 /// A call's `kind`, where it is not a [`Collective`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -55,6 +58,10 @@ pub(crate) fn preference(algorithm: Option<Algorithm>) -> u8 {
 
 /// Words for a call, such as `all_reduce(1024 × f32, sum)`. It may have come from a peer.
 pub(crate) fn describe(call: &Call) -> String {
+    if call.algorithm & ON_DEVICE != 0 {
+        let plain = Call { algorithm: call.algorithm & !ON_DEVICE, ..*call };
+        return describe(&plain) + " in GPU memory";
+    }
     let element = match DType::ALL.iter().find(|&&dtype| dtype as u8 == call.dtype) {
         Some(dtype) => dtype.to_string(),
         None => format!("{}-byte elements", call.element_size),

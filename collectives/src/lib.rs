@@ -4,7 +4,9 @@
 //! chooses an [`Algorithm`], and has the executor run that algorithm's [plan].
 
 mod algorithms;
+mod buffers;
 mod descriptor;
+pub mod device;
 pub mod ep;
 mod executor;
 mod group;
@@ -14,6 +16,8 @@ mod reduction;
 mod request;
 mod scope;
 
+pub use buffers::{Input, On, Output};
+pub use device::DevicePath;
 pub use executor::Received;
 pub use group::Group;
 pub use operation::{Operation, Source, Split};

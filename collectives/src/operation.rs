@@ -6,7 +6,9 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 use tenon_transport_core::engine::Call;
 
+use crate::buffers::{Input, Output};
 use crate::descriptor;
+use crate::device::Streams;
 use crate::executor::Span;
 use crate::plan::Collective;
 use crate::reduction::{Reduction, Rule};
@@ -14,10 +16,10 @@ use crate::reduction::{Reduction, Rule};
 /// One call on buffers `B` of elements `T`, for [`Group::run`](crate::Group::run),
 /// [`Group::start`](crate::Group::start) or [`Scope::start`](crate::Scope::start).
 ///
-/// A buffer is anything that can be seen as a slice, borrowed or owned. A collective works in
-/// place on its buffer unless it is given a separate [`input`](Self::input). One with a block for
-/// each rank takes blocks of one size unless it is given [`counts`](Self::counts). Blocks lie end
-/// to end, in the order of the ranks.
+/// A buffer is anything that can be seen as a slice, or a GPU's memory [`On`](crate::On) a stream,
+/// borrowed or owned. A collective works in place on its buffer unless it is given a separate
+/// [`input`](Self::input). One with a block for each rank takes blocks of one size unless it is
+/// given [`counts`](Self::counts). Blocks lie end to end, in the order of the ranks.
 ///
 /// ```
 /// # use tenon_collectives::{Group, Operation};
@@ -71,6 +73,8 @@ pub(crate) struct Spec {
     pub(crate) input_counts: Option<Vec<usize>>,
     /// What ranks compare instead, if the library makes it for its own ends.
     pub(crate) errand: Option<Call>,
+    /// `None` if all its buffers are the host's.
+    pub(crate) streams: Option<Box<Streams>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,6 +103,7 @@ impl<T: Pod, B> Operation<T, B> {
             counts: None,
             input_counts: None,
             errand: None,
+            streams: None,
         };
         Self { spec, buffers, view, element: PhantomData }
     }
@@ -139,17 +144,20 @@ impl Operation<u8, ()> {
     }
 }
 
-impl<T: Pod, B: AsRef<[T]>> Operation<T, B> {
+impl<T: Pod, B: Input<T>> Operation<T, B> {
     /// Sends `buffer` to the rank `to`. A small message may complete before it is received.
     #[inline]
     pub fn send(buffer: B, to: usize) -> Self {
-        let view =
-            |buffer: &mut B| View { input: Some(Span::of((*buffer).as_ref())), ..View::default() };
-        Self::new(What::Message { to: Some(to), from: None }, buffer, view)
+        let view = |buffer: &mut B| View { input: Some(B::span(buffer)), ..View::default() };
+        let mut send = Self::new(What::Message { to: Some(to), from: None }, buffer, view);
+        if let Some(stream) = B::stream(&send.buffers) {
+            send.spec.streams.get_or_insert_default().input = Some(stream);
+        }
+        send
     }
 }
 
-impl<T: Pod, I: AsRef<[T]>, O: AsMut<[T]>> Operation<T, Split<I, O>> {
+impl<T: Pod, I: Input<T>, O: Output<T>> Operation<T, Split<I, O>> {
     /// Sends and receives at once, so that a ring of ranks cannot deadlock.
     #[inline]
     pub fn send_recv(input: I, to: usize, output: O, from: impl Into<Source>) -> Self {
@@ -161,13 +169,15 @@ impl<T: Pod, I: AsRef<[T]>, O: AsMut<[T]>> Operation<T, Split<I, O>> {
     }
 }
 
-impl<T: Pod, B: AsMut<[T]>> Operation<T, B> {
+impl<T: Pod, B: Output<T>> Operation<T, B> {
     #[inline]
     fn writing(what: What, buffer: B) -> Self {
-        Self::new(what, buffer, |buffer| View {
-            input: None,
-            output: Span::of_mut(buffer.as_mut()),
-        })
+        let view = |buffer: &mut B| View { input: None, output: B::span(buffer) };
+        let mut operation = Self::new(what, buffer, view);
+        if let Some(stream) = B::stream(&operation.buffers) {
+            operation.spec.streams.get_or_insert_default().output = Some(stream);
+        }
+        operation
     }
 
     #[inline]
@@ -242,11 +252,14 @@ impl<T: Pod, B: AsMut<[T]>> Operation<T, B> {
 
     /// Reads this rank's data from `input`, and only writes the operation's buffer.
     #[inline]
-    pub fn input<I: AsRef<[T]>>(self, input: I) -> Operation<T, Split<I, B>> {
+    pub fn input<I: Input<T>>(mut self, input: I) -> Operation<T, Split<I, B>> {
         let view = |both: &mut Split<I, B>| View {
-            input: Some(Span::of(both.input.as_ref())),
-            output: Span::of_mut(both.output.as_mut()),
+            input: Some(I::span(&both.input)),
+            output: B::span(&mut both.output),
         };
+        if let Some(stream) = I::stream(&input) {
+            self.spec.streams.get_or_insert_default().input = Some(stream);
+        }
         Operation {
             spec: self.spec,
             buffers: Split { input, output: self.buffers },

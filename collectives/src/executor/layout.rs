@@ -38,16 +38,16 @@ pub(crate) struct Layout {
     piece: usize,
     /// Stripes start at multiples of this.
     unit: usize,
-    pub(super) segments: usize,
+    pub(crate) segments: usize,
 }
 
 /// Where one segment lies.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Segment {
+pub(crate) struct Segment {
     start: usize,
     len: usize,
     /// The size of its largest block, and of a cell in scratch or on the board.
-    pub(super) cell: usize,
+    pub(crate) cell: usize,
 }
 
 /// Whether a plan sends runs of the ranks' blocks, which lie end to end only while they are whole.
@@ -106,7 +106,7 @@ impl Layout {
     }
 
     #[inline]
-    pub(super) fn segment(&self, index: usize) -> Segment {
+    pub(crate) fn segment(&self, index: usize) -> Segment {
         let most = self.piece * self.stripes.max(1);
         let (start, len) = (index * most, most.min(self.len - index * most));
         let cell = match self.stripes {
@@ -134,7 +134,7 @@ impl Layout {
 
     /// The bytes of `range`. `cells` gives an area that is not the caller's.
     #[inline(always)]
-    pub(super) fn locate(
+    pub(crate) fn locate(
         &self,
         segment: &Segment,
         range: &Range,

@@ -8,7 +8,7 @@ mod run;
 mod span;
 mod transfer;
 
-pub(crate) use self::layout::{Layout, Side, is_never_cut, segments};
+pub(crate) use self::layout::{Layout, Segment, Side, is_never_cut, segments};
 pub(crate) use self::run::{LANES, Run, SEGMENT_SHIFT};
 pub(crate) use self::span::{Pinned, Span};
 pub use self::transfer::Received;

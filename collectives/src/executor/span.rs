@@ -6,7 +6,8 @@ use bytemuck::Pod;
 
 /// Some bytes, with no lifetime.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
+#[allow(unreachable_pub, reason = "sealed traits return it")]
+pub struct Span {
     start: *mut u8,
     len: usize,
 }
@@ -33,6 +34,15 @@ impl Span {
     pub(crate) fn of_mut<T: Pod>(elements: &mut [T]) -> Self {
         let len = size_of_val(elements);
         Self::new(elements.as_mut_ptr().cast(), len)
+    }
+
+    /// A span of an accelerator's memory, which may be neither read nor written from here.
+    pub(crate) fn at(address: u64, len: usize) -> Self {
+        Self::new(std::ptr::without_provenance_mut(address as usize), len)
+    }
+
+    pub(crate) fn address(self) -> u64 {
+        self.start.addr() as u64
     }
 
     pub(crate) fn len(self) -> usize {

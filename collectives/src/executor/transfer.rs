@@ -7,6 +7,7 @@ use tenon_transport_core::engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Span;
+use crate::device::DeviceTask;
 
 const SEND: usize = 0;
 const RECEIVE: usize = 1;
@@ -46,7 +47,11 @@ impl Transfer {
 
     /// What `task` got, if it was a receive.
     pub(crate) fn outcome(task: &dyn Task) -> Option<Received> {
-        (task as &dyn Any).downcast_ref::<Self>()?.received
+        let task = task as &dyn Any;
+        match task.downcast_ref::<Self>() {
+            Some(transfer) => transfer.received,
+            None => task.downcast_ref::<DeviceTask>()?.received(),
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod calls;
 mod derive;
+mod device;
 mod memory;
 mod prepare;
 mod shape;
@@ -17,6 +18,7 @@ use tenon_transport_core::{Config, Registry, Result};
 
 use self::prepare::Signature;
 pub(crate) use self::shape::invalid;
+use crate::device::{DeviceTask, Port};
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
 use crate::plan::{Algorithm, Cluster, Plan, Recipe};
@@ -44,6 +46,8 @@ pub struct Group {
     repeatable: Option<(Signature, Call)>,
     /// How many groups have been made from this one.
     children: u64,
+    /// Made by the first call on a GPU's memory.
+    port: Option<Arc<Port>>,
 }
 
 impl Group {
@@ -74,6 +78,7 @@ impl Group {
             spare_transfer,
             repeatable,
             children,
+            port: None,
         }
     }
 
@@ -169,8 +174,9 @@ impl Group {
         match (task as Box<dyn Any>).downcast::<Run>() {
             Ok(run) => self.spare_run = Some(run),
             Err(task) => {
+                let on_device = task.downcast_ref().and_then(DeviceTask::received);
                 self.spare_transfer = task.downcast().ok();
-                received = self.spare_transfer.as_ref().and_then(|transfer| transfer.received);
+                received = self.spare_transfer.as_ref().map_or(on_device, |task| task.received);
             }
         }
         result.map(|()| received)

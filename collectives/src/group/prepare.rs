@@ -6,9 +6,11 @@ use tenon_cpu_kernels::{DType, Op, Reducer};
 use tenon_transport_core::Result;
 use tenon_transport_core::engine::{Call, Work};
 
+use super::device::Job;
 use super::shape::{self, Seat, check_rank, invalid};
 use crate::Group;
 use crate::descriptor::{self, Errand};
+use crate::device;
 use crate::executor::{Run, Span, Transfer};
 use crate::operation::{Source, Spec, View, What};
 use crate::plan::{Algorithm, Collective, Demand, Plan, Recipe};
@@ -84,6 +86,7 @@ impl Group {
             counts: None,
             input_counts: None,
             errand: None,
+            streams: None,
             ..
         } = *spec
         else {
@@ -117,17 +120,16 @@ impl Group {
         let (bytes, element_size, uneven) =
             (shape.bytes, spec.element_size, shape.counts_hash != 0);
         let demand = Demand { collective, bytes, element_size, uneven, ordered };
-        let (algorithm, reason) = Algorithm::choose(&demand, &self.cluster, self.preferred);
-        self.last = Some(algorithm);
-
-        let recipe = Recipe { collective, algorithm, root, in_place: view.input.is_none() };
-        let mut run = match self.spare_run.take() {
-            Some(run) if run.recipe == recipe => run,
-            spare => self.replan(spare, recipe, bytes, reason),
+        let (algorithm, reason) = match spec.streams {
+            None => Algorithm::choose(&demand, &self.cluster, self.preferred),
+            // A GPU cannot reach the board.
+            Some(_) => Algorithm::choose(
+                &demand,
+                &self.cluster.clone().sharing_memory(false),
+                self.preferred,
+            ),
         };
-        (run.layout, run.kernel) = (shape.layout, kernel);
-        run.layout.cut(&demand, algorithm, &run.plan, self.channel.settings().segment_size());
-        run.rewind();
+        self.last = Some(algorithm);
 
         let call = Call {
             count: shape.count as u64,
@@ -138,6 +140,20 @@ impl Group {
             algorithm: descriptor::preference(self.preferred),
             ..typed(spec)
         };
+        let recipe = Recipe { collective, algorithm, root, in_place: view.input.is_none() };
+        if let Some(streams) = &spec.streams {
+            let (plan, mut layout) = (self.plan(recipe, bytes, reason), shape.layout);
+            let piece = self.channel.settings().segment_size();
+            layout.cut(&demand, algorithm, &plan, piece.or(Some(device::piece(&plan))));
+            return self.on_device(call, spec, view, streams, Job::Plan(plan, layout));
+        }
+        let mut run = match self.spare_run.take() {
+            Some(run) if run.recipe == recipe => run,
+            spare => self.replan(spare, recipe, bytes, reason),
+        };
+        (run.layout, run.kernel) = (shape.layout, kernel);
+        run.layout.cut(&demand, algorithm, &run.plan, self.channel.settings().segment_size());
+        run.rewind();
         let call = spec.errand.map_or(call, |errand| Call { algorithm: call.algorithm, ..errand });
         Ok(Work { call, collective: true, task: run })
     }
@@ -149,6 +165,15 @@ impl Group {
         bytes: usize,
         reason: &str,
     ) -> Box<Run> {
+        let plan = self.plan(recipe, bytes, reason);
+        let Some(mut run) = spare else {
+            return Box::new(Run::new(recipe, plan, self.cluster.size()));
+        };
+        (run.recipe, run.plan) = (recipe, plan);
+        run
+    }
+
+    fn plan(&mut self, recipe: Recipe, bytes: usize, reason: &str) -> Arc<Plan> {
         if self.plans.len() == CACHED_PLANS {
             self.plans.clear();
         }
@@ -160,11 +185,7 @@ impl Group {
             );
             Arc::new(Plan::new(recipe, &self.cluster, self.channel.rank()))
         });
-        let Some(mut run) = spare else {
-            return Box::new(Run::new(recipe, plan.clone(), self.cluster.size()));
-        };
-        (run.recipe, run.plan) = (recipe, plan.clone());
-        run
+        plan.clone()
     }
 
     /// The kernel for a rule, its code, and whether it must see all operands in order.
@@ -208,17 +229,17 @@ impl Group {
         to.map(|to| check_rank("to", to, self.size())).transpose()?;
         from.flatten().map(|from| check_rank("from", from, self.size())).transpose()?;
 
+        let call = Call { kind: Errand::Message as u8, ..typed(spec) };
+        if let Some(streams) = &spec.streams {
+            return self.on_device(call, spec, view, streams, Job::Message { to, from });
+        }
         let spare = self.spare_transfer.take();
         let mut task =
             spare.unwrap_or_else(|| Box::new(Transfer::new(self.channel.members().clone())));
         (task.send, task.receive) = (to.zip(view.input), from.map(|from| (from, view.output)));
         (task.tag, task.element_size) = (spec.tag.unwrap_or(0), spec.element_size);
         (task.posted, task.received) = (false, None);
-        Ok(Work {
-            call: Call { kind: Errand::Message as u8, ..typed(spec) },
-            collective: false,
-            task,
-        })
+        Ok(Work { call, collective: false, task })
     }
 }
 

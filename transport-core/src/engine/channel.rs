@@ -11,9 +11,10 @@ use super::endpoint::Endpoint;
 use super::panics;
 use super::pending::{Finished, Pending};
 use super::progress::Work;
+use super::regions::Registration;
 use super::traffic::Traffic;
 use crate::topology::Topology;
-use crate::{Allocation, Config, Error, ErrorKind, Registry, Result, Settings};
+use crate::{Allocation, Config, Error, ErrorKind, Memory, Registry, Result, Settings};
 
 /// One group's share of an engine. The rank leaves the job when its last channel and its last
 /// pending task are gone.
@@ -105,6 +106,21 @@ impl Channel {
         Allocation::new(len, |memory| {
             self.endpoint.driver.with(|engine| engine.links.register(memory, everyone))?
         })
+    }
+
+    /// For each member, whether it and this rank can put into each other's registered memory.
+    pub fn puts(&self) -> Result<Vec<bool>> {
+        let members = self.members.iter();
+        self.endpoint
+            .driver
+            .with(|engine| members.map(|&peer| engine.links.puts_to(peer)).collect())
+    }
+
+    /// Registers `memory` with the devices that can put to a member, for as long as the result lives.
+    pub fn register(&self, memory: &Memory) -> Result<Vec<Registration>> {
+        self.endpoint
+            .driver
+            .with(|engine| engine.links.register(memory, self.members.iter().copied()))?
     }
 
     /// Carries out `work`, cancelling it after `limit`. Whether this returns or unwinds, the task

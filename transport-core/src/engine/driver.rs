@@ -31,6 +31,9 @@ const CROWDED: Patience = Patience { spins: 0, ..ROOMY };
 /// sooner than a thread that yielded.
 const BACKGROUND: Patience = Patience { spins: 16, yields: Duration::ZERO };
 
+/// How long a thread sleeps while a task waits for something that cannot wake it.
+const NAP: Duration = Duration::from_micros(50);
+
 thread_local! {
     static CALLED_OUT: Cell<bool> = const { Cell::new(false) };
 }
@@ -321,8 +324,14 @@ impl Driver {
             engine.doze();
             false
         });
+        state.engine.naps = false;
         if swept || state.engine.pass() || state.engine.news || done(&state) {
             return (state, true);
+        }
+        if state.engine.naps {
+            drop(state);
+            thread::sleep(NAP);
+            return (self.lock(), false);
         }
         let Some(mut sleep) = state.sleep.take() else {
             // The background thread has been rung, and is on its way out.

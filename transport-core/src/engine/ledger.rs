@@ -101,6 +101,10 @@ impl Ledger {
         self.tasks[owner.task].task.source(owner.transfer)
     }
 
+    pub(super) fn placed(&self, owner: Owner) -> Option<*const [u8]> {
+        self.tasks[owner.task].task.placed(owner.transfer)
+    }
+
     pub(super) fn complete(&mut self, owner: Owner, peer: usize, len: usize) {
         let entry = &mut self.tasks[owner.task];
         entry.task.completed(owner.transfer, peer, len);
@@ -151,7 +155,12 @@ impl Ledger {
         } else if theirs.call != mine.call {
             let sent = format!("sent a {}", (context.describe)(&theirs.call));
             let wanted = format!("expected a {}", (context.describe)(&mine.call));
-            context.contrast(peer, &sent, &wanted, "use one element type on both sides")
+            context.contrast(
+                peer,
+                &sent,
+                &wanted,
+                "use one element type and one kind of memory on both sides",
+            )
         } else {
             let elements = |bytes: u64| bytes / u64::from(mine.call.element_size.max(1));
             let sent = format!("sent {} elements", elements(header.len));

@@ -43,7 +43,7 @@ pub use context::Describe;
 pub use driver::call_out;
 pub use pending::{Finished, Pending};
 pub use progress::Work;
-pub(crate) use regions::Registration;
+pub use regions::Registration;
 pub use task::{Io, Task};
 pub use traffic::Traffic;
 pub use window::{Payload, Window};

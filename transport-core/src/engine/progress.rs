@@ -72,6 +72,8 @@ pub(super) struct Engine {
     pub(super) deferred: Deferred,
     /// Whether a task has ended or expired since the other waiting threads were last told.
     pub(super) news: bool,
+    /// Whether a task has asked for a [nap](Io::nap) since this was cleared.
+    pub(super) naps: bool,
     /// Raised by the control thread when it has events.
     mail: Arc<AtomicBool>,
     posts: Vec<Post>,
@@ -83,7 +85,18 @@ impl Engine {
     pub(super) fn new(links: Links, mail: Arc<AtomicBool>) -> Self {
         let (ledger, failures, deferred) = Default::default();
         let posts = Vec::with_capacity(64);
-        Self { links, ledger, failures, deferred, news: false, mail, posts, passes: 0, effort: 0 }
+        Self {
+            links,
+            ledger,
+            failures,
+            deferred,
+            news: false,
+            naps: false,
+            mail,
+            posts,
+            passes: 0,
+            effort: 0,
+        }
     }
 
     /// Whether anything needs driving.
@@ -263,6 +276,7 @@ impl Engine {
         };
         let mut result = entry.task.advance(&mut io);
         let Io { context, links, activity, .. } = io;
+        self.naps |= activity.naps;
         if !entry.disputed {
             (entry.awaits, entry.disputed) = (activity.awaits, activity.disputed);
         }
@@ -312,7 +326,7 @@ impl Engine {
         match peer {
             Some(peer) if post.sends => {
                 self.links.require(peer)?;
-                self.links.open(peer)?.send(header, owner)?;
+                self.links.open(peer)?.send(header, owner, post.placed)?;
             }
             Some(peer) => {
                 // A rank that has left may have sent the message first.

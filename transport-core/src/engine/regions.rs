@@ -19,7 +19,7 @@ pub(super) struct Part {
 }
 
 /// Keeps a buffer among the regions.
-pub(crate) struct Registration {
+pub struct Registration {
     regions: Regions,
     start: usize,
     forks: u64,
@@ -43,6 +43,12 @@ impl Regions {
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<usize, Arc<dyn Buffer>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl std::fmt::Debug for Registration {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Registration").field("start", &self.start).finish_non_exhaustive()
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 /// A device may reach a transfer's bytes with no further call. So from posting until the transfer
 /// is complete, or the task has been handed back, [`source`](Self::source) and
 /// [`target`](Self::target) must keep giving the same bytes, nothing else may write to either, and
-/// nothing else may read a target.
+/// nothing else may read a target. The same goes for [`placed`](Self::placed).
 pub unsafe trait Task: Any + Send {
     /// Starts what can start, and returns whether nothing is left to start. The task is complete
     /// once that holds and its transfers are. Called at first, and after any transfer completes.
@@ -43,6 +43,19 @@ pub unsafe trait Task: Any + Send {
         None
     }
 
+    /// The bytes of a transfer that lie in an accelerator's registered memory. The engine only looks
+    /// their address up, and never asks for them as a source or a target. A receive that gives some
+    /// must be met by [`Io::put`].
+    fn placed(&self, transfer: usize) -> Option<*const [u8]> {
+        let _ = transfer;
+        None
+    }
+
+    /// What it waits for on this rank itself, if anything, for the words of a timeout.
+    fn holdup(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Takes the piece of a message that starts at `offset`, which is a multiple of eight.
     fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
         let _ = (transfer, offset, piece);
@@ -58,6 +71,8 @@ pub unsafe trait Task: Any + Send {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Post {
     pub(super) sends: bool,
+    /// Whether a send must wait for a grant, however small it is.
+    pub(super) placed: bool,
     /// The world's rank; `None` receives from any.
     pub(super) peer: Option<usize>,
     pub(super) transfer: usize,
@@ -72,6 +87,8 @@ pub(super) struct Activity {
     pub(super) worked: bool,
     /// No transfer will announce what it waits for, so it must be asked again.
     pub(super) polls: bool,
+    /// Nor will anything wake a thread that sleeps meanwhile.
+    pub(super) naps: bool,
     /// The world's rank that it polls for.
     pub(super) awaits: Option<usize>,
     /// What that rank has published belongs to another call.
@@ -92,7 +109,14 @@ impl Io<'_> {
     #[inline]
     pub fn send(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
         let peer = Some(self.context.world_rank(to)?);
-        self.posts.push(Post { sends: true, peer, transfer, tag, len });
+        self.posts.push(Post { sends: true, placed: false, peer, transfer, tag, len });
+        Ok(())
+    }
+
+    /// Like [`send`](Self::send) for the bytes of [`Task::placed`], which go by grant and put alone.
+    pub fn put(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
+        let peer = Some(self.context.world_rank(to)?);
+        self.posts.push(Post { sends: true, placed: true, peer, transfer, tag, len });
         Ok(())
     }
 
@@ -107,7 +131,7 @@ impl Io<'_> {
         len: usize,
     ) -> Result<()> {
         let peer = from.map(|from| self.context.world_rank(from)).transpose()?;
-        self.posts.push(Post { sends: false, peer, transfer, tag, len });
+        self.posts.push(Post { sends: false, placed: false, peer, transfer, tag, len });
         Ok(())
     }
 
@@ -115,6 +139,19 @@ impl Io<'_> {
     pub fn pause(&mut self) {
         self.activity.worked = true;
         self.activity.polls = true;
+    }
+
+    /// Asks to be advanced again soon: the task waits for something that wakes nobody.
+    pub fn nap(&mut self) {
+        self.activity.polls = true;
+        self.activity.naps = true;
+    }
+
+    /// The error for the member `rank` having done one thing, and this rank another.
+    #[cold]
+    pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
+        let contrast = |peer| self.context.contrast(peer, theirs, mine, remedy);
+        self.context.world_rank(rank).map_or_else(|error| error, contrast)
     }
 
     /// The address of the `len` bytes that `rank` publishes on the board in `round`, once the task

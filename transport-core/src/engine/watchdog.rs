@@ -220,9 +220,11 @@ impl Engine {
         for (peer, what) in culprits.iter().take(NAMED) {
             let _ = write!(message, "{} {what}; ", self.links.names.name(*peer));
         }
+        let holdup = entry.task.holdup();
+        message.extend(holdup.map(|holdup| format!("{holdup}; ")));
         match culprits.len() {
-            0 => message += "nothing has arrived; ",
-            1..=NAMED => {}
+            0 if holdup.is_none() => message += "nothing has arrived; ",
+            0..=NAMED => {}
             all => message += &format!("{} more ranks are missing too; ", all - NAMED),
         }
         message += "if that is only slowness, raise `timeout`";

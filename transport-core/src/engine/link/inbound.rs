@@ -191,6 +191,9 @@ impl Link {
         if kind == Kind::Placed && !receive.exposed {
             return Err(violation("word of a put that it had no leave to make"));
         }
+        if kind == Kind::Data && receive.exposed && ledger.placed(receive.owner).is_some() {
+            return Err(violation("bytes that it should have put"));
+        }
         Ok(Sink::Task(receive))
     }
 

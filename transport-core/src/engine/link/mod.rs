@@ -140,11 +140,11 @@ impl Link {
         &mut self.outbound.puts
     }
 
-    /// Starts sending the message that `header` describes.
-    pub(super) fn send(&mut self, header: Header, owner: Owner) -> Result<()> {
+    /// Starts sending the message that `header` describes. A `placed` one is never copied.
+    pub(super) fn send(&mut self, header: Header, owner: Owner, placed: bool) -> Result<()> {
         let len = header.len as usize;
         self.counters.messages_sent += 1;
-        if self.limits.is_small(len) && cost(len) <= self.credit {
+        if self.limits.is_small(len) && cost(len) <= self.credit && !placed {
             self.credit -= cost(len);
             self.outbound.push_message(header.as_kind(Kind::Eager), owner);
         } else if let Some((_, grant)) = take(&mut self.early_grants, |g| g.0 == header.label()) {
@@ -179,6 +179,9 @@ impl Link {
             return;
         }
         let target = self.access.regions.as_ref().and_then(|regions| {
+            if let Some(bytes) = ledger.placed(receive.owner) {
+                return Target::encode(regions, bytes).filter(|_| bytes.len() == receive.len);
+            }
             let bytes = ledger.tasks[receive.owner.task].task.target(receive.owner.transfer)?;
             Target::encode(regions, bytes.get(..receive.len)?)
         });

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ptr::slice_from_raw_parts;
 
 use super::direct::{Access, Direct, Ends, Grant, Loans, Target};
 use super::{CREDIT_BYTES, CREDIT_UNIT, Limits, Put, Puts, ROOM};
@@ -98,18 +99,24 @@ impl Stream {
         Self { header: header.as_kind(Kind::Data), owner, offset: 0, target }
     }
 
-    /// Cuts off the next frame.
-    fn next(&mut self, frame_size: usize, access: &Access, ledger: &Ledger) -> Frame {
+    /// Cuts off the next frame. An accelerator's memory has none without leave to put, which a
+    /// receiver withholds or recalls only when the group is failing.
+    fn next(&mut self, frame_size: usize, access: &Access, ledger: &Ledger) -> Option<Frame> {
         let Self { mut header, owner, offset, .. } = *self;
         let len = frame_size.min(header.len as usize - offset);
         header.payload = len as u32;
         self.offset += len;
         let frame = Frame { header, payload: Payload::Lent { owner, offset }, turn: Turn::Stream };
-        let direct = access.regions.as_ref().filter(|_| len > 0).and_then(|regions| {
-            let target = self.target.as_ref().and_then(|target| target.part(offset, len));
-            Some(Direct { source: regions.find(frame.payload(ledger))?, target })
-        });
-        frame.direct(direct)
+        let Some(regions) = access.regions.as_ref().filter(|_| len > 0) else { return Some(frame) };
+        let target = self.target.as_ref().and_then(|target| target.part(offset, len));
+        let direct = match ledger.placed(owner) {
+            Some(bytes) => {
+                let piece = slice_from_raw_parts(bytes.cast::<u8>().wrapping_add(offset), len);
+                Some(Direct { source: regions.find(piece)?, target: Some(target?) })
+            }
+            None => regions.find(frame.payload(ledger)).map(|source| Direct { source, target }),
+        };
+        Some(frame.direct(direct))
     }
 }
 
@@ -185,8 +192,9 @@ impl Outbound {
     pub(super) fn prepare(&mut self, limits: Limits, access: &Access, ledger: &Ledger) -> usize {
         if !self.streaming
             && let Some(mut stream) = self.streams.pop_front()
+            && let Some(frame) = stream.next(limits.frame, access, ledger)
         {
-            self.queue.push_back(stream.next(limits.frame, access, ledger));
+            self.queue.push_back(frame);
             self.streaming = true;
             if stream.offset < stream.header.len as usize {
                 self.streams.push_back(stream);

@@ -109,7 +109,7 @@ impl Side {
 
     pub(super) fn send(&mut self, message: Message) {
         let owner = self.enrol(message.bytes());
-        self.link.send(message.header(Kind::Eager), owner).expect("few sends are waiting");
+        self.link.send(message.header(Kind::Eager), owner, false).expect("few sends are waiting");
     }
 
     pub(super) fn receive(&mut self, message: Message) {

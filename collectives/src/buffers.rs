@@ -1,0 +1,102 @@
+//! What an operation takes as a buffer: a slice of the host's memory, or a GPU's on a stream.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use crate::device::{Compute, Resident, ResidentMut};
+use crate::executor::Span;
+
+/// A buffer that an operation can read: any `AsRef<[T]>`, or a GPU's memory [`On`] a stream.
+pub trait Input<T>: sealed::Input<T> {}
+
+/// A buffer that an operation can write: any `AsMut<[T]>`, or a GPU's memory [`On`] a stream.
+pub trait Output<T>: sealed::Output<T> {}
+
+/// A GPU's memory, and the stream on which it is used. `stream.on(buffer)` makes one.
+///
+/// An operation touches the memory only once the stream has run all that was queued on it before
+/// the operation started. When the operation is complete, so is all its work on the GPU.
+pub struct On<B> {
+    buffer: B,
+    stream: Arc<dyn Compute>,
+}
+
+impl<B> On<B> {
+    #[doc(hidden)]
+    pub fn new(buffer: B, stream: Arc<dyn Compute>) -> Self {
+        Self { buffer, stream }
+    }
+
+    /// The buffer, such as one that a request has given back.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+}
+
+impl<B: fmt::Debug> fmt::Debug for On<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("On").field(&self.buffer).finish()
+    }
+}
+
+mod sealed {
+    use super::{Arc, Compute, Span};
+
+    pub trait Input<T> {
+        fn span(this: &Self) -> Span;
+
+        fn stream(_: &Self) -> Option<Arc<dyn Compute>> {
+            None
+        }
+    }
+
+    pub trait Output<T> {
+        fn span(this: &mut Self) -> Span;
+
+        fn stream(_: &Self) -> Option<Arc<dyn Compute>> {
+            None
+        }
+    }
+}
+
+impl<T: Pod, B: AsRef<[T]>> Input<T> for B {}
+impl<T: Pod, B: AsMut<[T]>> Output<T> for B {}
+impl<T: Pod, B: Resident<Element = T>> Input<T> for On<B> {}
+impl<T: Pod, B: ResidentMut<Element = T>> Output<T> for On<B> {}
+
+impl<T: Pod, B: AsRef<[T]>> sealed::Input<T> for B {
+    #[inline]
+    fn span(this: &Self) -> Span {
+        Span::of(this.as_ref())
+    }
+}
+
+impl<T: Pod, B: AsMut<[T]>> sealed::Output<T> for B {
+    #[inline]
+    fn span(this: &mut Self) -> Span {
+        Span::of_mut(this.as_mut())
+    }
+}
+
+impl<T: Pod, B: Resident<Element = T>> sealed::Input<T> for On<B> {
+    fn span(this: &Self) -> Span {
+        let (address, len) = this.buffer.extent();
+        Span::at(address, len * size_of::<T>())
+    }
+
+    fn stream(this: &Self) -> Option<Arc<dyn Compute>> {
+        Some(this.stream.clone())
+    }
+}
+
+impl<T: Pod, B: ResidentMut<Element = T>> sealed::Output<T> for On<B> {
+    fn span(this: &mut Self) -> Span {
+        <Self as sealed::Input<T>>::span(this)
+    }
+
+    fn stream(this: &Self) -> Option<Arc<dyn Compute>> {
+        Some(this.stream.clone())
+    }
+}

@@ -1,0 +1,27 @@
+//! Calls on an accelerator's memory. It names no back end: one implements [`Compute`].
+//!
+//! This module is the interface between Tenon's own crates, and is outside the promise of stability.
+//!
+//! The plans are the host's, but `run` starts steps that complete later. Each message is a pair of
+//! `flows`, which pass it a parcel at a time through the slots of the group's `port`, and talk by
+//! `mail`. So only the library's own memory is ever mapped by a peer or registered with a card.
+//!
+//! What may block (allocating, loading a kernel, registering) happens before a task enters the
+//! engine, and mapping a peer's memory on a thread of its own. A task only queues work and polls.
+//! It queues none until the caller's stream has caught up, so its work never waits for anything, and
+//! dropping it, which happens outside the engine's lock, waits for that work.
+
+mod compute;
+mod flows;
+mod mail;
+mod port;
+mod run;
+mod task;
+
+pub use self::compute::{
+    Compute, Exported, Fold, HANDLE, Mark, Queue, Resident, ResidentMut, Routine,
+};
+pub use self::port::DevicePath;
+pub(crate) use self::port::Port;
+pub(crate) use self::run::{Run, piece};
+pub(crate) use self::task::{Arithmetic, DeviceTask, Streams};

@@ -1,0 +1,230 @@
+//! One call on an accelerator's memory, as the engine sees it, and the means that its parts share.
+
+use std::sync::Arc;
+
+use tenon_cpu_kernels::Op;
+use tenon_transport_core::Result;
+use tenon_transport_core::engine::{Io, Task};
+
+use super::flows::{Receiving, Sending};
+use super::mail::{Body, Mail, Ticket};
+use super::port::{Direction, Port, Reach, Slot};
+use super::{Compute, DevicePath, Fold, Mark, Routine, Run};
+use crate::executor::{Received, Span};
+
+/// The streams of an operation's buffers. One in the host's memory has none.
+#[derive(Default)]
+pub(crate) struct Streams {
+    pub(crate) input: Option<Arc<dyn Compute>>,
+    pub(crate) output: Option<Arc<dyn Compute>>,
+}
+
+/// How a call reduces.
+pub(crate) struct Arithmetic {
+    pub(crate) routine: Routine,
+    pub(crate) op: Op,
+    pub(crate) widened: bool,
+}
+
+/// What the parts of a call work with. It notes why they wait, so that the engine can be told.
+pub(super) struct Shop {
+    pub(super) port: Arc<Port>,
+    pub(super) mail: Mail,
+    pub(super) element_size: usize,
+    pub(super) is_collective: bool,
+    pub(super) arithmetic: Option<Arithmetic>,
+    /// Where the caller's streams were at the call, until they have got there.
+    marks: Vec<Box<dyn Mark>>,
+    /// Whether this advance has moved anything on.
+    worked: bool,
+    /// Whether it has met something to wait for that no transfer will announce.
+    pub(super) polls: bool,
+}
+
+impl Shop {
+    /// Whether the caller's memory may be touched yet.
+    pub(super) fn may_begin(&mut self) -> Result<bool> {
+        while let Some(mark) = self.marks.last() {
+            if !mark.is_reached()? {
+                self.polls = true;
+                return Ok(false);
+            }
+            self.marks.pop();
+        }
+        Ok(true)
+    }
+
+    pub(super) fn listen(
+        &mut self,
+        io: &mut Io<'_>,
+        from: Option<usize>,
+        tag: u64,
+    ) -> Result<Ticket> {
+        self.mail.recv(io, from, tag, Body::blank())
+    }
+
+    /// The path for a message from `peer`, once nothing here could hold its parcels up.
+    pub(super) fn choose(&mut self, peer: usize, theirs: &Reach) -> Result<Option<DevicePath>> {
+        let path = self.port.choose(peer, theirs)?;
+        self.polls |= path.is_none();
+        let path = if self.may_begin()? { path } else { None };
+        Ok(path.inspect(|&path| self.port.note_path(peer, path)))
+    }
+
+    pub(super) fn take(&mut self, direction: Direction) -> Option<Slot> {
+        let slot = self.port.take(direction);
+        (self.worked, self.polls) = (self.worked || slot.is_some(), true);
+        slot
+    }
+
+    pub(super) fn give_back(&mut self, slot: Slot) {
+        self.worked = true;
+        self.port.give_back(slot);
+    }
+
+    pub(super) fn is_idle(&mut self, slot: &mut Slot) -> Result<bool> {
+        slot.queue.is_idle().inspect(|idle| self.polls |= !idle)
+    }
+
+    /// Queues the reduction of `operands`, and if it is the `last`, completes it.
+    ///
+    /// # Safety
+    /// As for [`Queue::fold`](super::Queue::fold).
+    pub(super) unsafe fn fold(
+        &mut self,
+        slot: &mut Slot,
+        operands: &[u64],
+        into: Span,
+        last: bool,
+    ) -> Result<()> {
+        let Some(Arithmetic { ref routine, op, widened }) = self.arithmetic else { return Ok(()) };
+        let divisor = (last && op == Op::Average).then_some(self.port.members.len());
+        let (into, len) = (into.address(), into.len());
+        // SAFETY: the caller's promise.
+        unsafe {
+            match *operands {
+                // As on the host, a lone operand keeps even the payloads of its NaNs.
+                [only] if divisor.is_none() && only == into => Ok(()),
+                [only] if divisor.is_none() => slot.queue.copy(into, only, len),
+                _ => slot.queue.fold(&Fold { routine, op, widened, divisor, operands, into, len }),
+            }
+        }
+    }
+}
+
+/// Dropping it waits for its work on the accelerator, so `job` comes before the memory of `shop`.
+pub(crate) struct DeviceTask {
+    job: Job,
+    shop: Shop,
+    received: Option<Received>,
+}
+
+enum Job {
+    Plan(Box<Run>),
+    Unposted { tag: u32, send: Option<(usize, Span)>, receive: Option<(Option<usize>, Span)> },
+    Posted(Option<Sending>, Option<Receiving>),
+}
+
+impl DeviceTask {
+    pub(crate) fn collective(
+        port: Arc<Port>,
+        marks: Vec<Box<dyn Mark>>,
+        element_size: usize,
+        run: Run,
+        arithmetic: Option<Arithmetic>,
+    ) -> Self {
+        let mut task = Self::new(port, marks, element_size, Job::Plan(Box::new(run)));
+        task.shop.arithmetic = arithmetic;
+        task
+    }
+
+    pub(crate) fn message(
+        port: Arc<Port>,
+        marks: Vec<Box<dyn Mark>>,
+        element_size: usize,
+        tag: u32,
+        send: Option<(usize, Span)>,
+        receive: Option<(Option<usize>, Span)>,
+    ) -> Self {
+        Self::new(port, marks, element_size, Job::Unposted { tag, send, receive })
+    }
+
+    fn new(port: Arc<Port>, marks: Vec<Box<dyn Mark>>, element_size: usize, job: Job) -> Self {
+        let (mail, arithmetic, worked, polls) = Default::default();
+        let is_collective = matches!(job, Job::Plan(_));
+        let shop =
+            Shop { port, mail, element_size, is_collective, arithmetic, marks, worked, polls };
+        Self { job, shop, received: None }
+    }
+
+    pub(crate) fn received(&self) -> Option<Received> {
+        self.received
+    }
+
+    fn work(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        let shop = &mut self.shop;
+        match &mut self.job {
+            Job::Plan(run) => run.advance(shop, io),
+            // They are posted before the stream has caught up, so that they match in the order of
+            // the calls.
+            &mut Job::Unposted { tag, send, receive } => {
+                let tag = tag.into();
+                let send = send.map(|(to, span)| Sending::start(shop, io, to, tag, span));
+                let receive =
+                    receive.map(|(from, span)| Receiving::start(shop, io, (from, tag), None, span));
+                self.job = Job::Posted(send.transpose()?, receive.transpose()?);
+                self.work(io)
+            }
+            Job::Posted(send, receive) => {
+                if let Some(flow) = send
+                    && flow.advance(shop, io)?
+                {
+                    *send = None;
+                }
+                if let Some(flow) = receive
+                    && flow.advance(shop, io)?
+                {
+                    let (from, len) = flow.outcome();
+                    self.received = Some(Received { from, count: len / shop.element_size.max(1) });
+                    *receive = None;
+                }
+                Ok(send.is_none() && receive.is_none())
+            }
+        }
+    }
+}
+
+// SAFETY: notes are boxed, and a parcel's slot is its own, with no work queued, during its transfer.
+unsafe impl Task for DeviceTask {
+    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        (self.shop.worked, self.shop.polls) = (false, false);
+        let done = self.work(io)?;
+        if self.shop.worked && !done {
+            io.pause();
+        } else if self.shop.polls && !done {
+            io.nap();
+        }
+        Ok(done)
+    }
+
+    fn source(&self, transfer: usize) -> &[u8] {
+        self.shop.mail.source(transfer)
+    }
+
+    fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
+        self.shop.mail.target(transfer)
+    }
+
+    fn placed(&self, transfer: usize) -> Option<*const [u8]> {
+        self.shop.mail.placed(transfer)
+    }
+
+    fn holdup(&self) -> Option<&'static str> {
+        let is_behind = self.shop.marks.iter().any(|mark| matches!(mark.is_reached(), Ok(false)));
+        is_behind.then_some("its own GPU has not run what was queued on the stream before the call")
+    }
+
+    fn completed(&mut self, transfer: usize, peer: usize, _: usize) {
+        self.shop.mail.completed(transfer, peer);
+    }
+}
