@@ -25,7 +25,7 @@ pub struct GpuSlice<T> {
 
 impl<T> GpuSlice<T> {
     /// `address` must not be zero.
-    fn at(address: u64, len: usize) -> *mut Self {
+    pub(crate) fn at(address: u64, len: usize) -> *mut Self {
         ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut::<()>(address as usize), len) as _
     }
 

@@ -23,6 +23,7 @@ macro_rules! source {
 
 /// Every file of Tenon's own kernels.
 pub static SOURCES: &[&Source] = &[
+    &crate::collective::SOURCE,
     &crate::ep::LETTERS,
     &crate::ep::ROUTE,
     &crate::ep::SCATTER,

@@ -21,6 +21,7 @@ mod kernel;
 
 mod buffer;
 mod channel;
+mod collective;
 #[doc(hidden)]
 pub mod compiler;
 mod ep;
