@@ -113,7 +113,10 @@ struct Long {
   u64 low;
   i32 high;
 
-  static TENON_INLINE Long of(T element) { return {u64(element), T(-1) < T(0) ? -i32(u64(element) >> 63) : 0}; }
+  static TENON_INLINE Long of(T element) {
+    return {u64(element), T(-1) < T(0) ? -i32(u64(element) >> 63) : 0};
+  }
+
   TENON_INLINE T element() const { return T(low); }
 
   TENON_INLINE void take(T element, u32 op, bool) {
@@ -136,16 +139,16 @@ struct Long {
 // ---- Memory, either one element or 16 bytes at a time.
 
 template <class T, int N>
-struct Pack {
+union Pack {
   T elements[N];
+  Bytes16 bytes;
 
   static TENON_INLINE Pack load(u64 address) {
     Pack pack;
     if constexpr (N == 1) {
       pack.elements[0] = *reinterpret_cast<const T*>(address);
     } else {
-      Bytes16 bytes = load16(reinterpret_cast<const void*>(address));
-      memcpy(&pack, &bytes, sizeof bytes);
+      pack.bytes = load16(reinterpret_cast<const void*>(address));
     }
     return pack;
   }
@@ -154,12 +157,17 @@ struct Pack {
     if constexpr (N == 1) {
       *reinterpret_cast<T*>(address) = elements[0];
     } else {
-      Bytes16 bytes;
-      memcpy(&bytes, this, sizeof bytes);
       store16(reinterpret_cast<void*>(address), bytes);
     }
   }
 };
+
+template <Op OP, class Partial, int N>
+TENON_INLINE void take(Partial (&partials)[N], const Pack<typename Partial::Element, N>& pack,
+                       bool widened) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) partials[i].take(pack.elements[i], OP, widened);
+}
 
 // Reduces the `N` elements at `offset` bytes.
 template <class Partial, int N>
@@ -174,8 +182,16 @@ TENON_INLINE void fold(const Parameters& p, u64 offset) {
 #pragma unroll 1
     for (u64 operand = r == 0; operand < p.runs[r].count; ++operand) {
       pack = Elements::load(p.runs[r].first + operand * p.runs[r].stride + offset);
-#pragma unroll
-      for (int i = 0; i < N; ++i) partials[i].take(pack.elements[i], p.op, p.widened);
+      // One branch for all the elements, each of whose operations is then a constant.
+      switch (p.op) {
+        case PRODUCT: take<PRODUCT>(partials, pack, p.widened); break;
+        case MIN: take<MIN>(partials, pack, p.widened); break;
+        case MAX: take<MAX>(partials, pack, p.widened); break;
+        case AND: take<AND>(partials, pack, p.widened); break;
+        case OR: take<OR>(partials, pack, p.widened); break;
+        case XOR: take<XOR>(partials, pack, p.widened); break;
+        default: take<SUM>(partials, pack, p.widened);
+      }
     }
   }
   if (p.divisor != 0) {
@@ -196,9 +212,9 @@ TENON_INLINE void reduce(const Parameters& p) {
   for (u64 i = p.wide + thread; i < p.count; i += threads) fold<Partial, 1>(p, i * SIZE);
 }
 
-#define TENON_REDUCE(type, ...)                                                       \
-  extern "C" __global__ void __launch_bounds__(THREADS) reduce_##type(Parameters p) { \
-    reduce<__VA_ARGS__>(p);                                                           \
+#define TENON_REDUCE(type, ...)                                                          \
+  extern "C" __global__ void __launch_bounds__(THREADS, 2) reduce_##type(Parameters p) { \
+    reduce<__VA_ARGS__>(p);                                                              \
   }
 
 TENON_REDUCE(f32, Real<float, float>)

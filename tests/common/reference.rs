@@ -3,10 +3,37 @@
 use std::ops::DerefMut;
 
 use fastrand::Rng;
-use tenon::{Algorithm, Group, Op, Operation};
+use tenon::{Algorithm, Group, Input, Op, Operation, Output};
 
 /// Pipelines of many segments and frames, out of a few hundred bytes.
 pub(crate) const TINY: &str = "segment_size=64 frame_size=40 eager_limit=24";
+
+/// Somewhere that buffers can lie.
+pub(crate) trait Place: Copy {
+    /// Runs `case` on copies of the buffers that lie there, and returns what became of `buffer`.
+    fn call(
+        self,
+        world: &mut Group,
+        case: &Case,
+        buffer: Vec<u32>,
+        input: Option<Vec<u32>>,
+    ) -> tenon::Result<Vec<u32>>;
+}
+
+impl Place for Memory {
+    fn call(
+        self,
+        world: &mut Group,
+        case: &Case,
+        buffer: Vec<u32>,
+        input: Option<Vec<u32>>,
+    ) -> tenon::Result<Vec<u32>> {
+        let (mut buffer, input) =
+            (self.hold(world, buffer), input.map(|input| self.hold(world, input)));
+        case.run(world, &mut buffer[..], input.as_ref().map(|input| &input[..]))?;
+        Ok(buffer.to_vec())
+    }
+}
 
 /// Whose memory the buffers of a call are.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +75,7 @@ const KINDS: [Kind; 8] =
 
 /// One call, as all ranks draw it from the same seed.
 #[derive(Debug)]
-struct Case {
+pub(crate) struct Case {
     kind: Kind,
     op: Op,
     root: usize,
@@ -124,7 +151,37 @@ impl Case {
         [given.collect(), due.collect()]
     }
 
-    fn check(&self, world: &mut Group, memory: Memory) {
+    /// Makes the call.
+    pub(crate) fn run(
+        &self,
+        world: &mut Group,
+        buffer: impl Output<u32>,
+        input: Option<impl Input<u32>>,
+    ) -> tenon::Result<()> {
+        let me = world.rank();
+        let mut operation = match self.kind {
+            AllReduce => Operation::all_reduce(buffer, self.op),
+            Reduce => Operation::reduce(buffer, self.op, self.root),
+            Broadcast => Operation::broadcast(buffer, self.root),
+            AllGather => Operation::all_gather(buffer),
+            ReduceScatter => Operation::reduce_scatter(buffer, self.op),
+            Gather => Operation::gather(buffer, self.root),
+            Scatter => Operation::scatter(buffer, self.root),
+            AllToAll => Operation::all_to_all(buffer),
+        };
+        if self.uneven && self.kind == AllToAll {
+            let column: Vec<_> = self.counts.iter().map(|row| row[me]).collect();
+            operation = operation.counts(&column).input_counts(&self.counts[me]);
+        } else if self.uneven {
+            operation = operation.counts(&self.counts[me]);
+        }
+        match input {
+            None => world.run(operation).map(drop),
+            Some(input) => world.run(operation.input(input)).map(drop),
+        }
+    }
+
+    fn check(&self, world: &mut Group, memory: impl Place) {
         let me = world.rank();
         let [given, due] = self.blocks(me);
         let blank = |block: &Vec<u32>| vec![0xdead_beef; block.len()];
@@ -134,33 +191,11 @@ impl Case {
             buffer.extend(given.clone().or(due.as_ref().map(blank)).unwrap_or_default());
             expected.extend(due.clone().or(given).unwrap_or_default());
         }
-        let mut buffer = memory.hold(world, buffer);
-        let buffer = &mut buffer[..];
-        let mut operation = match self.kind {
-            AllReduce => Operation::all_reduce(&mut *buffer, self.op),
-            Reduce => Operation::reduce(&mut *buffer, self.op, self.root),
-            Broadcast => Operation::broadcast(&mut *buffer, self.root),
-            AllGather => Operation::all_gather(&mut *buffer),
-            ReduceScatter => Operation::reduce_scatter(&mut *buffer, self.op),
-            Gather => Operation::gather(&mut *buffer, self.root),
-            Scatter => Operation::scatter(&mut *buffer, self.root),
-            AllToAll => Operation::all_to_all(&mut *buffer),
-        };
-        if self.uneven && self.kind == AllToAll {
-            let column: Vec<_> = self.counts.iter().map(|row| row[me]).collect();
-            operation = operation.counts(&column).input_counts(&self.counts[me]);
-        } else if self.uneven {
-            operation = operation.counts(&self.counts[me]);
-        }
-        let input = memory.hold(world, given.into_iter().flatten().flatten().collect());
-        let result = if self.in_place[me] {
-            world.run(operation)
-        } else {
-            world.run(operation.input(&input[..]))
-        };
-        result.unwrap_or_else(|error| panic!("{error}, in {self:?}"));
+        let input = (!self.in_place[me]).then(|| given.into_iter().flatten().flatten().collect());
+        let buffer = memory.call(world, self, buffer, input);
+        let buffer = buffer.unwrap_or_else(|error| panic!("{error}, in {self:?}"));
         assert!(
-            *buffer == expected,
+            buffer == expected,
             "rank {me} is wrong by {:?}, in {self:?}",
             world.last_algorithm()
         );
@@ -173,7 +208,13 @@ pub(crate) fn check_everything(mut world: Group, seed: u64, most: usize, rounds:
 }
 
 /// Like [`check_everything`], on buffers in `memory`.
-pub(crate) fn check_in(memory: Memory, world: &mut Group, seed: u64, most: usize, rounds: usize) {
+pub(crate) fn check_in(
+    memory: impl Place,
+    world: &mut Group,
+    seed: u64,
+    most: usize,
+    rounds: usize,
+) {
     let mut rng = Rng::with_seed(seed);
     for algorithm in Algorithm::ALL.iter().copied().map(Some).chain([None]) {
         world.set_algorithm(algorithm);
@@ -191,7 +232,7 @@ pub(crate) fn check_in(memory: Memory, world: &mut Group, seed: u64, most: usize
 }
 
 /// Makes each kind of call once, with even or uneven blocks that come to about `total` elements.
-pub(crate) fn check_each_kind(memory: Memory, world: &mut Group, seed: u64, total: usize) {
+pub(crate) fn check_each_kind(memory: impl Place, world: &mut Group, seed: u64, total: usize) {
     let mut rng = Rng::with_seed(seed);
     for kind in KINDS {
         let mut case = Case::draw(&mut rng, kind, world.size(), 20);

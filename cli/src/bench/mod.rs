@@ -4,7 +4,6 @@
 //! Every other kind is a subcommand.
 
 mod collective;
-#[allow(dead_code, reason = "no benchmark opens a GPU yet")]
 mod device;
 mod ep;
 mod gemm;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tenon::{Algorithm, Group, Op, Result};
+use tenon::{Algorithm, DevicePath, Group, Op, Result};
 
 use super::data::Number;
 use super::workload::{Benchmark, Workload};
@@ -14,6 +14,8 @@ pub(super) struct Measured {
     pub(super) bytes: usize,
     pub(super) time_us: f64,
     pub(super) algorithm: Option<Algorithm>,
+    /// The ways in which GPU memory has travelled between this rank and its peers.
+    pub(super) paths: Vec<DevicePath>,
     /// Over all ranks.
     pub(super) wrong: u64,
 }
@@ -33,7 +35,7 @@ pub(super) fn measure<T: Number>(
     let legs = if workload.benchmark == Benchmark::Latency { 2.0 } else { 1.0 };
     let mut times = [0.0; BATCHES];
     for time in &mut times {
-        workload.fill_for_timing();
+        workload.fill_for_timing()?;
         world.barrier()?;
         let start = Instant::now();
         for _ in 0..calls {
@@ -48,5 +50,8 @@ pub(super) fn measure<T: Number>(
     let mut wrong = [workload.check(world)?];
     let algorithm = world.last_algorithm().filter(|_| !workload.benchmark.is_point_to_point());
     world.all_reduce(&mut wrong, Op::Sum)?;
-    Ok(Measured { bytes, time_us: times[BATCHES / 2], algorithm, wrong: wrong[0] })
+    let mut paths: Vec<_> = (0..world.size()).filter_map(|peer| world.device_path(peer)).collect();
+    paths.sort_by_key(|&path| path as u8);
+    paths.dedup();
+    Ok(Measured { bytes, time_us: times[BATCHES / 2], algorithm, paths, wrong: wrong[0] })
 }

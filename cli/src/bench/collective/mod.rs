@@ -3,11 +3,13 @@
 mod data;
 mod measure;
 mod report;
+mod resident;
 mod workload;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use tenon::gpu::Gpu;
 use tenon::{Config, DType, Group, Op, bf16, f16};
 use tenon_transport_core::parse_size;
 
@@ -77,10 +79,13 @@ fn bench<T: Number>(mut world: Group, benchmark: Benchmark, args: &Args) -> Resu
         "{benchmark} needs two ranks; pass -n 2"
     );
     let sizes = if benchmark == Benchmark::Barrier { &[0] } else { &args.sizes[..] };
-    let report = Report::new(&world, benchmark, args, sizes.len() * measure::BATCHES)?;
+    let gpu = args.job.device.open(&world)?;
+    let stream = gpu.as_ref().map(Gpu::stream).transpose()?;
+    let report =
+        Report::new(&world, benchmark, args, gpu.as_ref(), sizes.len() * measure::BATCHES)?;
     let mut wrong = 0;
     for &size in sizes {
-        let mut workload = Workload::<T>::new(benchmark, args.op, size, &world)?;
+        let mut workload = Workload::<T>::new(benchmark, args.op, size, &world, stream.as_ref())?;
         let measured = measure::measure(&mut world, &mut workload, args.iters, || report.tick())?;
         wrong += measured.wrong;
         report.row(&measured)?;

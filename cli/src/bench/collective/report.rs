@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use indicatif::ProgressBar;
+use tenon::gpu::Gpu;
 use tenon::{DType, Group};
 
 use super::Args;
@@ -16,6 +17,7 @@ pub(super) struct Report {
     ranks: usize,
     /// The transports between rank 0 and the ranks that it is timed with.
     transport: String,
+    gpu: Option<Gpu>,
     format: Format,
     progress: ProgressBar,
 }
@@ -32,6 +34,7 @@ impl Report {
         world: &Group,
         benchmark: Benchmark,
         args: &Args,
+        gpu: Option<&Gpu>,
         batches: usize,
     ) -> io::Result<Self> {
         let &Args { dtype, op, job: job::Args { json, .. }, .. } = args;
@@ -48,10 +51,16 @@ impl Report {
         if let Format::Table = format {
             let op = if benchmark.reduces() { format!(", {op}") } else { String::new() };
             let plural = if ranks == 1 { "" } else { "s" };
+            let place =
+                gpu.map(|gpu| format!(", in the memory of {}", gpu.name())).unwrap_or_default();
             writeln!(
                 io::stdout(),
-                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {transport}"
+                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {transport}{place}"
             )?;
+            if gpu.is_some_and(Gpu::is_stand_in) {
+                writeln!(io::stdout(), "# the driver is a stand-in, so there are no times")?;
+            }
+            let path = if gpu.is_some() { "  path" } else { "" };
             let [size, count, algorithm, time, speed, bus, wrong] = [
                 "size (B)",
                 "count",
@@ -63,10 +72,10 @@ impl Report {
             ];
             writeln!(
                 io::stdout(),
-                "#{size:>11} {count:>11}  {algorithm:<18} {time:>12} {speed:>13} {bus:>13} {wrong:>6}"
+                "#{size:>11} {count:>11}  {algorithm:<18} {time:>12} {speed:>13} {bus:>13} {wrong:>6}{path}"
             )?;
         }
-        Ok(Self { benchmark, dtype, ranks, transport, format, progress })
+        Ok(Self { benchmark, dtype, ranks, transport, gpu: gpu.cloned(), format, progress })
     }
 
     pub(super) fn tick(&self) {
@@ -74,15 +83,24 @@ impl Report {
     }
 
     pub(super) fn row(&self, measured: &Measured) -> io::Result<()> {
-        let &Measured { bytes, time_us, algorithm, wrong } = measured;
+        let &Measured { bytes, time_us, algorithm, ref paths, wrong } = measured;
         let (count, algorithm) =
             (bytes / self.dtype.size(), algorithm.map_or("send", |a| a.name()));
-        let speed = bytes as f64 / time_us / 1e3;
-        let bus = speed * self.benchmark.bus_factor(self.ranks);
+        let is_stand_in = self.gpu.as_ref().is_some_and(Gpu::is_stand_in);
+        let time_us = Some(time_us).filter(|_| !is_stand_in);
+        let speed = time_us.map(|time_us| bytes as f64 / time_us / 1e3);
+        let bus = speed.map(|speed| speed * self.benchmark.bus_factor(self.ranks));
+        let path = paths.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let path = Some(path).filter(|path| !path.is_empty());
         let line = match self.format {
-            Format::Table => format!(
-                "{bytes:>12} {count:>11}  {algorithm:<18} {time_us:>12.2} {speed:>13.2} {bus:>13.2} {wrong:>6}"
-            ),
+            Format::Table => {
+                let [time, speed, bus] = [time_us, speed, bus]
+                    .map(|figure| figure.map_or("-".into(), |figure| format!("{figure:.2}")));
+                let path = path.map(|path| format!("  {path}")).unwrap_or_default();
+                format!(
+                    "{bytes:>12} {count:>11}  {algorithm:<18} {time:>12} {speed:>13} {bus:>13} {wrong:>6}{path}"
+                )
+            }
             Format::Json => serde_json::json!({
                 "benchmark": self.benchmark.to_string(),
                 "ranks": self.ranks,
@@ -93,6 +111,9 @@ impl Report {
                 "algbw_gb_s": speed,
                 "busbw_gb_s": bus,
                 "transport": self.transport,
+                "device": if self.gpu.is_some() { "cuda" } else { "cpu" },
+                "stand_in": is_stand_in,
+                "path": path,
                 "algorithm": algorithm,
                 "wrong": wrong,
             })

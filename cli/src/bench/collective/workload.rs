@@ -6,9 +6,11 @@ use std::fmt;
 
 use anyhow::Context;
 use clap::ValueEnum;
+use tenon::gpu::Stream;
 use tenon::{Group, Op};
 
 use super::data::{self, Number};
+use super::resident::Resident;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Benchmark {
@@ -66,6 +68,8 @@ pub(super) struct Workload<T> {
     /// Empty for the calls that work in place.
     input: Vec<T>,
     output: Vec<T>,
+    /// Their copies on a GPU, if the calls are to use those.
+    resident: Option<Resident<T>>,
 }
 
 impl<T: Number> Workload<T> {
@@ -75,6 +79,7 @@ impl<T: Number> Workload<T> {
         op: Op,
         bytes: usize,
         world: &Group,
+        stream: Option<&Stream>,
     ) -> anyhow::Result<Self> {
         let (rank, ranks) = (world.rank(), world.size());
         let (inputs, outputs) = match benchmark {
@@ -98,6 +103,9 @@ impl<T: Number> Workload<T> {
             rank,
             ranks,
             count,
+            resident: stream
+                .map(|stream| Resident::new(stream, inputs * count, outputs * count))
+                .transpose()?,
             input: buffer(inputs)?,
             output: buffer(outputs)?,
         })
@@ -113,15 +121,23 @@ impl<T: Number> Workload<T> {
     }
 
     /// Fills in data that repeated sums do not blow up, the same as the peers' drivers use.
-    pub(super) fn fill_for_timing(&mut self) {
+    pub(super) fn fill_for_timing(&mut self) -> tenon::Result<()> {
         let sign = if self.rank % 2 == 1 { -1.0 } else { 1.0 };
         for (index, element) in self.source().iter_mut().enumerate() {
             *element = T::from_f64(sign * (index % 97 + 1) as f64);
         }
+        self.upload()
+    }
+
+    fn upload(&mut self) -> tenon::Result<()> {
+        self.resident.as_mut().map_or(Ok(()), |resident| resident.write(&self.input, &self.output))
     }
 
     #[inline]
     pub(super) fn call(&mut self, world: &mut Group) -> tenon::Result<()> {
+        if let Some(resident) = &mut self.resident {
+            return resident.call(world, self.benchmark, self.op);
+        }
         let (input, output, op, last) =
             (&self.input[..], &mut self.output[..], self.op, self.ranks - 1);
         match self.benchmark {
@@ -158,7 +174,11 @@ impl<T: Number> Workload<T> {
             };
             *element = T::from_f64(value.into());
         }
+        self.upload()?;
         self.call(world)?;
+        if let Some(resident) = &self.resident {
+            self.output = resident.read()?;
+        }
         let wrong = |(index, &element): (usize, &T)| {
             self.expected(index).is_some_and(|due| element != T::from_f64(due))
         };

@@ -77,6 +77,7 @@ struct State {
     ends: Vec<End>,
     /// Whether devices register memory and put.
     puts: bool,
+    reaches_devices: bool,
     /// By remote key.
     buffers: Vec<Weak<Memory>>,
 }
@@ -260,8 +261,17 @@ impl State {
 impl Network {
     /// A network with no devices yet, at time zero.
     pub fn new(seed: u64) -> Self {
-        let (now, injected, sleepers, ends, puts, buffers) = Default::default();
-        Self(Arc::new(Mutex::new(State { seed, now, injected, sleepers, ends, puts, buffers })))
+        let (now, injected, sleepers, ends, puts, reaches_devices, buffers) = Default::default();
+        Self(Arc::new(Mutex::new(State {
+            seed,
+            now,
+            injected,
+            sleepers,
+            ends,
+            puts,
+            reaches_devices,
+            buffers,
+        })))
     }
 
     /// Has its devices register memory and put, as RDMA cards do. Call it before opening any.
@@ -269,6 +279,16 @@ impl Network {
     pub fn with_puts(self) -> Self {
         self.lock().puts = true;
         self
+    }
+
+    /// Like [`with_puts`](Self::with_puts), for cards that register an accelerator's memory too.
+    ///
+    /// # Safety
+    /// The CPU must be able to load and store all such memory, as it can an emulated GPU's.
+    #[must_use]
+    pub unsafe fn with_device_puts(self) -> Self {
+        self.lock().reaches_devices = true;
+        self.with_puts()
     }
 
     /// Opens devices on this network. Pass it to [`Registry::with`](crate::Registry::with).

@@ -98,7 +98,7 @@ unsafe impl Buffer for SimulatedBuffer {
 // SAFETY: a put holds on to both memories while it copies, and finds its target by key.
 unsafe impl Register for SimulatedDevice {
     fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>> {
-        if !memory.is_host() {
+        if !memory.is_host() && !self.network.lock().reaches_devices {
             return Err(refused("memory that the CPU cannot reach"));
         }
         let (reachable, buffers) = (Arc::new(memory.clone()), &mut self.network.lock().buffers);
@@ -112,7 +112,11 @@ unsafe impl Register for SimulatedDevice {
 // both ends are open.
 unsafe impl Put for SimulatedPair {
     fn try_send_from(&mut self, source: &dyn Buffer, range: Range<usize>) -> Result<usize> {
-        let start = memory_of(source, &range)?.as_ptr().wrapping_add(range.start);
+        let memory = memory_of(source, &range)?;
+        if !memory.is_host() {
+            return Err(refused("an accelerator's memory in the stream"));
+        }
+        let start = memory.as_ptr().wrapping_add(range.start);
         // SAFETY: the bytes are in bounds, and the caller lends them to be read.
         let bytes = unsafe { std::slice::from_raw_parts(start, range.len()) };
         let mut state = self.network.lock();
