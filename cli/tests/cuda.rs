@@ -27,3 +27,20 @@ fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
     assert!(text(BENCH).starts_with("# grouped-gemm of bf16: 3 × 24 × 72, tenon on "));
     assert_fails(&format!("{BENCH} --dtype f32 --kernel tenon"), "bf16 or f16, not f32");
 }
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn collectives_are_checked_in_device_memory_and_name_their_path() {
+    const FLAGS: &str = "--device cuda --sizes 1K --iters 1";
+    let names = "all-reduce reduce broadcast all-gather reduce-scatter gather scatter all-to-all \
+                 latency bandwidth";
+    let within_a_node = names.split_whitespace().map(|name| (format!("{name} -n 2"), "ipc"));
+    let across_nodes = ("all-to-all -n 3 --simulate-nodes 2+1".into(), "ipc,staged");
+    for (arguments, path) in within_a_node.chain([across_nodes]) {
+        let [row] = &rows(&format!("bench {arguments} {FLAGS}"))[..] else { panic!("not one row") };
+        assert!(row["device"] == "cuda" && row["path"] == path && row["wrong"] == 0, "{row}");
+        assert_eq!(row["time_us"].is_null(), row["stand_in"] == true, "{row}");
+    }
+    let table = text(&format!("bench all-reduce -n 2 --simulate-nodes 2 --dtype bf16 {FLAGS}"));
+    assert!(table.contains(", in the memory of ") && table.ends_with("  staged\n"), "{table}");
+}
