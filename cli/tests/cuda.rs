@@ -6,6 +6,16 @@ use common::{assert_fails, rows, text};
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn the_doctor_finds_the_gpu_and_its_libraries() {
+    let rows = rows("doctor");
+    let of = |kind: &str| Vec::from_iter(rows.iter().filter(|row| row["kind"] == kind));
+    let (gpu, libraries) = (of("gpu")[0], of("gpu_library"));
+    assert!(gpu["usable"] == true && gpu["total_bytes"].as_u64() > Some(0), "{gpu}");
+    assert!(libraries.len() == 3 && libraries.iter().all(|row| row["version"].is_string()));
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
     const BENCH: &str = "bench grouped-gemm --device cuda --groups 3 --n 24 --k 72 --m 1,40";
     for (arguments, kernel) in [

@@ -36,14 +36,8 @@ impl Layer {
         exchange: &mut Exchange<bf16>,
         states: &[f32],
     ) -> Result<Vec<f32>> {
-        let Shape { hidden, inner, experts, .. } = self.shape;
-        let (count, local) = (states.len() / hidden, exchange.local_experts().len());
-
-        let mut logits = vec![0.0; count * experts];
-        let router = Weights::new(&self.router, 1, experts, hidden)?;
-        gemm::batch([gemm::Problem::new(count, states, router, &mut logits)?]);
-        let (ids, weights): (Vec<_>, Vec<_>) =
-            logits.chunks(experts).flat_map(|logits| self.choose(logits)).unzip();
+        let (Shape { hidden, inner, .. }, local) = (self.shape, exchange.local_experts().len());
+        let (ids, weights) = self.route(states)?;
 
         // A model would keep these buffers from one call to the next.
         let mut tokens: Vec<_> = states.iter().copied().map(bf16::from_f32).collect();
@@ -65,6 +59,16 @@ impl Layer {
 
         exchange.combine(&handle, &results, &mut tokens)?;
         Ok(tokens.into_iter().map(bf16::to_f32).collect())
+    }
+
+    /// Each token's experts, and their weights.
+    pub(crate) fn route(&self, states: &[f32]) -> Result<(Vec<i32>, Vec<f32>)> {
+        let Shape { hidden, experts, .. } = self.shape;
+        let count = states.len() / hidden;
+        let mut logits = vec![0.0; count * experts];
+        let router = Weights::new(&self.router, 1, experts, hidden)?;
+        gemm::batch([gemm::Problem::new(count, states, router, &mut logits)?]);
+        Ok(logits.chunks(experts).flat_map(|logits| self.choose(logits)).unzip())
     }
 
     /// The experts with the largest logits, and the softmax of those.

@@ -5,12 +5,13 @@
 //!         --input examples/moe_layer/granite-layer0.safetensors --output out.safetensors
 //!
 //! With no arguments it runs on seeded random weights, and checks itself against one process.
-//! [`layer`] is the part to copy. The rest reads checkpoints.
+//! [`layer`] is the part to copy, or with `--device cuda`, [`gpu`]. The rest reads checkpoints.
 //!
 //! `granite-layer0.safetensors` holds 49 tokens of English as they reach the first block of that
 //! model (by IBM, under Apache-2.0), and the block's `output` in f32 from transformers 5.27.
 
 mod checkpoint;
+mod gpu;
 mod hub;
 mod layer;
 
@@ -21,6 +22,7 @@ use clap::Parser;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tenon::ep::{Exchange, Mode, Placement, Settings};
+use tenon::gpu::Gpu;
 use tenon::{Config, Group, Operation};
 
 use crate::checkpoint::{Model, Tensor};
@@ -55,6 +57,9 @@ struct Args {
     /// throughput or low-latency [default: what suits the number of tokens]
     #[arg(long)]
     mode: Option<Mode>,
+    /// Where the experts run. With cuda the ranks must be on one host, and take its GPUs in turn
+    #[arg(long, default_value = "cpu", value_parser = ["cpu", "cuda"])]
+    device: String,
 }
 
 fn main() -> Result<()> {
@@ -91,19 +96,24 @@ fn run(world: &mut Group, args: &Args) -> Result<()> {
     };
     let tokens = states.len() / hidden;
     let most = tokens.div_ceil(ranks).max(1);
-    let settings = Settings::new(hidden, shape.experts, shape.top_k, most)
-        .mode(args.mode.unwrap_or(Mode::suiting(most)))
-        .placement(placement);
-    let mut exchange = Exchange::new(world, settings)?;
+    let mode = args.mode.unwrap_or(Mode::suiting(most));
+    let settings =
+        Settings::new(hidden, shape.experts, shape.top_k, most).mode(mode).placement(placement);
 
     let share = |rank| tokens * rank / ranks * hidden..tokens * (rank + 1) / ranks * hidden;
-    let mine = layer.forward(&mut exchange, &states[share(rank)])?;
+    let mine = if args.device == "cuda" {
+        let stream = Gpu::open(rank % Gpu::count()?.max(1))?.stream()?;
+        let mut exchange = Exchange::on(world, settings, &stream)?;
+        gpu::forward(&layer, &mut exchange, &stream, &states[share(rank)])?
+    } else {
+        layer.forward(&mut Exchange::new(world, settings)?, &states[share(rank)])?
+    };
     let counts: Vec<_> = (0..ranks).map(|rank| share(rank).len()).collect();
     let mut output = vec![0.0; states.len()];
     world.run(Operation::all_gather(&mut output[..]).counts(&counts).input(&mine[..]))?;
 
     if rank == 0 {
-        let (experts, mode) = (shape.experts, exchange.mode());
+        let experts = shape.experts;
         println!("{tokens} tokens went through {experts} experts on {ranks} ranks in {mode} mode");
         if let Some(path) = &args.output {
             let tensor = TensorView::new(Dtype::F32, dimensions, bytemuck::cast_slice(&output))?;

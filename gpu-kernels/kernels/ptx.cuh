@@ -31,6 +31,8 @@ TENON_INLINE u64 bits_of(double value) { return __double_as_longlong(value); }
 TENON_INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
 TENON_INLINE double double_of(u64 bits) { return __longlong_as_double(bits); }
 
+TENON_INLINE float exponential(float value) { return expf(value); }
+
 TENON_INLINE float widen(float value) { return value; }
 TENON_INLINE float widen(bf16 value) { return float_of(u32(value.bits) << 16); }
 TENON_INLINE float widen(f16 value) {

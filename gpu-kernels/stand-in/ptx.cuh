@@ -132,6 +132,7 @@ inline u32 shuffle_up(u32 value, int delta) {
 }
 inline u32 ballot(bool vote) { return stand_in::across_warp(stand_in::Ballot{vote, 0}).result; }
 inline int popcount(u32 bits) { return __builtin_popcount(bits); }
+inline float exponential(float value) { return __builtin_expf(value); }
 
 // ---- Global memory
 

@@ -3,6 +3,7 @@
 //! Each section is a file with one function that returns its findings. None stops the others: a
 //! host is examined because something on it is broken.
 
+mod gpus;
 mod interfaces;
 #[cfg(target_os = "linux")]
 mod rdma;
@@ -17,7 +18,7 @@ use anyhow::{Context, Result};
 use tenon::Config;
 use tenon_transport_core::Settings;
 
-/// Shows this host's interfaces, RDMA cards and transports, and why any cannot be used
+/// Shows this host's interfaces, RDMA cards, GPUs and transports, and why any cannot be used
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The transports that must work, as in the setting of that name
@@ -49,6 +50,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let mut sections = vec![interfaces::section(known)?];
     #[cfg(target_os = "linux")]
     sections.push(rdma::section(known));
+    sections.push(gpus::section());
     sections.extend(known.map(transports::section));
     print(&sections)?;
     tenon::registry().check(&settings?).context("a job could not start on this host")?;
