@@ -17,9 +17,8 @@ struct Addend {
   float weight;
 };
 
-TENON_INLINE Addend addend(const Step& s, const Term* terms, u32 turn, const float* kept, u32 len) {
+TENON_INLINE Addend addend(const Step& s, Term term, u32 turn, const float* kept, u32 len) {
   if (turn >= s.fixed.top_k) return {};
-  const Term term = terms[turn];
   const float weight = s.tasks & WEIGHS ? term.weight : 1.0f;
   if (term.kind == Term::ROW) {
     if (!(s.tasks & TAKES_SUMS)) return {s.input + u64(term.at) * len, false, weight};
@@ -45,7 +44,8 @@ TENON_INLINE void gather(const Step& s, u32 position, u32 token, u32 part) {
     const Reply reply = s.visits.replies[visit];
     wide = outbox(f, f.links[position]).slot + sizeof(Header) + reply.line * LINE;
     if (reply.is_lone) {
-      return store_piece(wide, at, len, load_piece(addend(s, terms, 0, kept, len).row, at, len));
+      const char* row = addend(s, terms[0], 0, kept, len).row;
+      return store_piece(wide, at, len, load_piece(row, at, len));
     }
   }
 
@@ -55,17 +55,21 @@ TENON_INLINE void gather(const Step& s, u32 position, u32 token, u32 part) {
 #pragma unroll
   for (u32 v = 0; v < VALUES; v++) totals[v] = zero;
   for (u32 turn = 0; turn < f.top_k; turn += IN_FLIGHT) {
+    Term next[IN_FLIGHT];
     Addend addends[IN_FLIGHT];
     Bytes16 pieces[IN_FLIGHT][WIDE] = {};
 #pragma unroll
-    for (u32 i = 0; i < IN_FLIGHT; i++) addends[i] = addend(s, terms, turn + i, kept, len);
+    for (u32 i = 0; i < IN_FLIGHT; i++) next[i] = terms[least(turn + i, f.top_k - 1)];
+#pragma unroll
+    for (u32 i = 0; i < IN_FLIGHT; i++) addends[i] = addend(s, next[i], turn + i, kept, len);
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; i++) {
       const Addend a = addends[i];
       const u32 width = a.is_sum ? WIDE : 1;
 #pragma unroll
       for (u32 j = 0; j < WIDE; j++) {
-        if (a.row && j < width) pieces[i][j] = load_piece(a.row, at * width + j * PIECE, len * width);
+        if (!a.row || j >= width) break;
+        pieces[i][j] = load_piece(a.row, at * width + j * PIECE, len * width);
       }
     }
 #pragma unroll
@@ -74,7 +78,8 @@ TENON_INLINE void gather(const Step& s, u32 position, u32 token, u32 part) {
       if (!a.row) continue;
 #pragma unroll
       for (u32 v = 0; v < VALUES; v++) {
-        totals[v] += a.is_sum ? value_of<float>(pieces[i], v) : value_of<T>(pieces[i], v) * a.weight;
+        totals[v] +=
+            a.is_sum ? value_of<float>(pieces[i], v) : value_of<T>(pieces[i], v) * a.weight;
       }
     }
   }

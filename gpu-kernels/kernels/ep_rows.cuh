@@ -58,12 +58,14 @@ TENON_INLINE Bytes16 piece_of(const float* values) {
   return piece;
 }
 
+TENON_INLINE u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
+TENON_INLINE u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
+
 // Has each warp `work` on its share of the parts of the step's tokens.
 template <class Work>
 TENON_INLINE void each_part(const Step& s, u32 parts, Work work) {
-  const u32 warps = blockDim.x / WARP;
   const u32 items = (s.positions.end - s.positions.start) * s.depth * parts;
-  for (u32 item = blockIdx.x * warps + threadIdx.x / WARP; item < items; item += gridDim.x * warps) {
+  for (u32 item = warp_in_grid(); item < items; item += warps_in_grid()) {
     const u32 position = s.positions.start + item / parts / s.depth, token = item / parts % s.depth;
     if (token < tally(s, position).records) work(position, token, item % parts);
   }

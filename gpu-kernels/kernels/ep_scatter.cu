@@ -149,9 +149,9 @@ SCATTER(ep_scatter_fp8_bf16, true, bf16, 2)
 // Zeroes the rows between one expert's and the next's. Each takes a warp.
 extern "C" __global__ void __launch_bounds__(THREADS) ep_pad(Step s) {
   const Fixed& f = s.fixed;
-  const u64 warps = blockDim.x / WARP, most = f.alignment - 1, items = f.local_experts * most;
+  const u32 most = f.alignment - 1, items = f.local_experts * most;
   const u32* counts = f.is_pipelined ? f.announced : f.found;
-  for (u64 item = blockIdx.x * warps + threadIdx.x / WARP; item < items; item += gridDim.x * warps) {
+  for (u32 item = warp_in_grid(); item < items; item += warps_in_grid()) {
     // The caller can write to the offsets from another stream, but not to these.
     const u64 last = u64(f.ranks - 1) * f.width + 1 + item / most;
     const u64 end = f.starts[last] + counts[last], row = end + item % most;

@@ -192,6 +192,17 @@ fn two_nodes_of_two_get_the_hosts_bytes() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn rings_that_carry_several_sources_wrap_around() {
+    on_nodes(&[0, 0, 0, 1, 1], |world, gpu| {
+        let tokens = vec![21, 0, 9, 20, 3];
+        let case = Case { hidden: 12, top_k: 6, tokens, chunk: Some(2), ..Case::default() };
+        compare::<f32>(world, gpu, &case);
+        compare::<bf16>(world, &gpu.hiding_mappings(), &Case { fp8: true, ..case });
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn shapes_wider_than_a_warp_or_a_block_get_the_hosts_bytes() {
     on_nodes(&[0, 0], |world, gpu| {
         let long = Case { hidden: 2200, tokens: vec![3, 2], alignment: 4, ..Case::default() };
@@ -232,8 +243,12 @@ struct Layer {
 }
 
 impl Layer {
+    fn case() -> Case {
+        Case { tokens: vec![6], ..Case::default() }
+    }
+
     fn new(world: &mut Group, gpu: &Gpu, mode: Mode) -> Self {
-        let (case, stream) = (Case { tokens: vec![6], ..Case::default() }, gpu.stream().unwrap());
+        let (case, stream) = (Self::case(), gpu.stream().unwrap());
         let (tokens, ids, weights) = upload(&stream, &case.input(world.rank()));
         let output = stream.zeros(tokens.len()).unwrap();
         let exchange = Exchange::on(world, case.settings(mode), &stream).unwrap();
@@ -263,7 +278,9 @@ fn warm_low_latency_calls_return_before_the_peer_has_begun_and_keep_their_memory
         layer.run().unwrap();
         let (due, rows) =
             (layer.stream.download(&layer.output).unwrap(), layer.rows.values().address());
-        assert_eq!(layer.rows.len(), 2 * 6 * 3);
+        let settings = Layer::case().settings(Mode::LowLatency);
+        let footprint = settings.footprint_in::<f32, Stream>(world).unwrap();
+        assert_eq!([layer.rows.len(), footprint.max_rows], [2 * 6 * 3; 2]);
         layer.stream.write(&mut layer.output, &[0.0; 6 * 40]).unwrap();
         // Rank 0 could not reach its barrier if a call waited, or allocated, which waits too.
         if world.rank() == 1 {
