@@ -54,3 +54,23 @@ fn collectives_are_checked_in_device_memory_and_name_their_path() {
     let table = text(&format!("bench all-reduce -n 2 --simulate-nodes 2 --dtype bf16 {FLAGS}"));
     assert!(table.contains(", in the memory of ") && table.ends_with("  staged\n"), "{table}");
 }
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn dispatch_and_combine_are_checked_in_both_modes_and_timed_only_on_a_real_gpu() {
+    const BENCH: &str =
+        "bench ep --device cuda --tokens 5 --hidden 136 --experts 6 --top-k 3 --iters 1";
+    for (arguments, mode) in [
+        ("-n 1", "low-latency"),
+        ("-n 2 --fp8", "low-latency"),
+        ("-n 3 --simulate-nodes 2+1 --mode throughput --dtype f32", "throughput"),
+    ] {
+        let [row] = &rows(&format!("{BENCH} {arguments}"))[..] else { panic!("not one row") };
+        assert!(row["device"] == "cuda" && row["mode"] == mode && row["wrong"] == 0, "{row}");
+        let times = ["dispatch_us", "combine_us", "copy_us"].map(|time| &row[time]);
+        for time in times.into_iter().chain([&row["dispatch"]["worst"]["latency_us"]]) {
+            assert_eq!(time.is_null(), row["stand_in"] == true, "{row}");
+        }
+    }
+    assert!(text(BENCH).starts_with("# ep of bf16, low-latency: 1 rank over cuda-ipc"));
+}

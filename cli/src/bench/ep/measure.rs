@@ -1,11 +1,10 @@
 //! The rounds of a run, and what every rank saw in them.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use indicatif::ProgressBar;
 use tenon::{Float, Group, Op};
 
+use super::memory::{Clock, Memory};
 use super::workload::Workload;
 use crate::bench::progress;
 
@@ -26,7 +25,7 @@ pub(super) struct Measured {
     pub(super) wrong: u64,
 }
 
-/// Microseconds, by rank and then by round.
+/// Microseconds, by rank and then by round. On a stand-in for a GPU they are NaN.
 pub(super) struct Times(pub(super) Vec<Vec<f64>>);
 
 /// The bytes that all ranks together moved over one transport in one round.
@@ -46,16 +45,17 @@ impl Times {
     /// The median over rounds of the slowest rank's time.
     pub(super) fn typical(&self) -> f64 {
         let rounds = self.0[0].len();
-        let slowest = |round: usize| self.0.iter().map(|times| times[round]).fold(0.0, f64::max);
+        let slowest =
+            |round: usize| self.0.iter().map(|times| times[round]).fold(f64::NAN, f64::max);
         let mut times: Vec<_> = (0..rounds).map(slowest).collect();
         times.sort_by(f64::total_cmp);
         times[(rounds - 1) / 2].midpoint(times[rounds / 2])
     }
 }
 
-pub(super) fn measure<T: Float>(
+pub(super) fn measure<T: Float, S: Memory>(
     world: &mut Group,
-    workload: &mut Workload<T>,
+    workload: &mut Workload<T, S>,
     iters: usize,
 ) -> Result<Measured> {
     let rounds = WARM_UPS + iters;
@@ -63,20 +63,20 @@ pub(super) fn measure<T: Float>(
         0 => progress::bar(rounds, "rounds"),
         _ => ProgressBar::hidden(),
     };
-    let (handle, wrong) = workload.check()?;
-    let mut wrong = [wrong as u64];
+    let mut clock = workload.memory.clock()?;
+    let mut wrong = [workload.check()? as u64];
     world.all_reduce(&mut wrong, Op::Sum)?;
 
     let (mut dispatch, mut combine, mut copy) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds {
-        let handle = time(world, &mut dispatch, || workload.dispatch())??;
-        time(world, &mut combine, || workload.combine(&handle))??;
+        let handle = time(world, &mut clock, &mut dispatch, || workload.dispatch())?;
+        time(world, &mut clock, &mut combine, || workload.combine(&handle))?;
         progress.inc(1);
     }
     let crossed = count_bytes(world, workload)?;
     let mut copier = workload.copier()?;
     for _ in 0..rounds {
-        time(world, &mut copy, &mut copier)?;
+        time(world, &mut clock, &mut copy, &mut copier)?;
     }
 
     let node_visits = workload.node_visits(world);
@@ -85,18 +85,22 @@ pub(super) fn measure<T: Float>(
         combine: Times::gather(world, &combine[WARM_UPS..])?,
         copy: Times::gather(world, &copy[WARM_UPS..])?,
         node_visits: gather(world, node_visits)?,
-        received: gather(world, handle.received())?,
+        received: gather(world, workload.tokens_received())?,
         crossed,
         wrong: wrong[0],
     })
 }
 
 /// Starts `phase` on all ranks together, and adds its time on this one to `times`.
-fn time<R>(world: &mut Group, times: &mut Vec<f64>, phase: impl FnOnce() -> R) -> tenon::Result<R> {
+fn time<R>(
+    world: &mut Group,
+    clock: &mut impl Clock,
+    times: &mut Vec<f64>,
+    phase: impl FnOnce() -> tenon::Result<R>,
+) -> tenon::Result<R> {
     world.barrier()?;
-    let start = Instant::now();
-    let outcome = phase();
-    times.push(start.elapsed().as_secs_f64() * 1e6);
+    let (outcome, micros) = clock.time(phase)?;
+    times.push(micros);
     Ok(outcome)
 }
 
@@ -106,7 +110,10 @@ fn gather(world: &mut Group, own: usize) -> tenon::Result<Vec<u64>> {
 }
 
 /// Runs one more round, and reads the transports' counters around each phase.
-fn count_bytes<T: Float>(world: &mut Group, workload: &mut Workload<T>) -> Result<Vec<Crossed>> {
+fn count_bytes<T: Float, S: Memory>(
+    world: &mut Group,
+    workload: &mut Workload<T, S>,
+) -> Result<Vec<Crossed>> {
     let registry = tenon::registry();
     let transports: Vec<_> = registry.names().collect();
     let totals = |world: &mut Group| {
@@ -124,6 +131,7 @@ fn count_bytes<T: Float>(world: &mut Group, workload: &mut Workload<T>) -> Resul
     let handle = workload.dispatch()?;
     let between = totals(world)?;
     workload.combine(&handle)?;
+    workload.synchronize()?;
     let after = totals(world)?;
     // Reading the counters moves a few bytes itself, and the same number each time.
     let again = totals(world)?;

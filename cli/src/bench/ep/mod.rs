@@ -3,6 +3,7 @@
 mod batch;
 mod check;
 mod measure;
+mod memory;
 mod report;
 mod workload;
 
@@ -10,9 +11,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
-use tenon::ep::Mode;
+use tenon::ep::{Host, Mode};
+use tenon::gpu::Gpu;
 use tenon::{Config, DType, Float, Group, bf16, f16};
 
+use self::memory::Memory;
 use self::report::Report;
 use self::workload::Workload;
 use super::job;
@@ -20,7 +23,8 @@ use super::job;
 /// Times the dispatch and combine of a mixture-of-experts layer, and checks their results
 ///
 /// Each token picks distinct experts uniformly. One round is checked and four warm up. In the
-/// rest, the ranks start each phase together.
+/// rest, the ranks start each phase together. On a GPU a phase is timed by events, with a cold
+/// cache, and the copy is from device to device.
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
@@ -87,10 +91,22 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn bench<T: Float>(mut world: Group, args: &Args) -> Result<()> {
-    let mut workload = Workload::<T>::new(&mut world, args)?;
-    let measured = measure::measure(&mut world, &mut workload, args.iters)?;
+    match args.job.device.open(&world)? {
+        None => bench_in::<T, _>(&mut world, args, Host, None),
+        Some(gpu) => bench_in::<T, _>(&mut world, args, gpu.stream()?, Some(&gpu)),
+    }
+}
+
+fn bench_in<T: Float, S: Memory>(
+    world: &mut Group,
+    args: &Args,
+    memory: S,
+    gpu: Option<&Gpu>,
+) -> Result<()> {
+    let mut workload = Workload::<T, S>::new(world, args, memory)?;
+    let measured = measure::measure(world, &mut workload, args.iters)?;
     if world.rank() == 0 {
-        Report::new(&world, args, workload.mode(), &measured).print()?;
+        Report::new(world, args, workload.mode(), gpu, &measured).print()?;
         ensure!(measured.wrong == 0, "{} elements were wrong", measured.wrong);
     }
     Ok(())

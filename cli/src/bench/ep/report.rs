@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use serde_json::{Map, Value, json};
 use tenon::Group;
 use tenon::ep::Mode;
+use tenon::gpu::Gpu;
 
 use super::measure::{Crossed, Measured, Times};
 use super::{Args, Shape};
@@ -17,6 +18,7 @@ pub(super) struct Report<'a> {
     args: &'a Args,
     measured: &'a Measured,
     mode: Mode,
+    gpu: Option<&'a Gpu>,
     ranks: usize,
     /// The transports between rank 0 and the others.
     transport: String,
@@ -34,10 +36,19 @@ struct Row {
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn new(world: &Group, args: &'a Args, mode: Mode, measured: &'a Measured) -> Self {
+    pub(super) fn new(
+        world: &Group,
+        args: &'a Args,
+        mode: Mode,
+        gpu: Option<&'a Gpu>,
+        measured: &'a Measured,
+    ) -> Self {
         let ranks = world.size();
-        let transport = job::transports(world, usize::from(ranks > 1)..ranks);
-        Self { args, measured, mode, ranks, transport }
+        let transport = match gpu {
+            Some(_) => "cuda-ipc".into(),
+            None => job::transports(world, usize::from(ranks > 1)..ranks),
+        };
+        Self { args, measured, mode, gpu, ranks, transport }
     }
 
     pub(super) fn print(&self) -> io::Result<()> {
@@ -57,7 +68,7 @@ impl<'a> Report<'a> {
     }
 
     fn text(&self, out: &mut impl Write) -> io::Result<()> {
-        let Self { args, measured, mode, ranks, transport } = self;
+        let Self { args, measured, mode, gpu, ranks, transport } = self;
         let (Shape { tokens, hidden, experts, top_k }, dtype) = (args.shape, args.dtype);
         let fp8 = if args.fp8 { " dispatched as FP8" } else { "" };
         let plural = if *ranks == 1 { "" } else { "s" };
@@ -66,6 +77,14 @@ impl<'a> Report<'a> {
             out,
             "# {tokens} tokens a rank, hidden {hidden}, top-{top_k} of {experts} experts"
         )?;
+        match gpu {
+            Some(gpu) if gpu.is_stand_in() => {
+                writeln!(out, "# the driver is a stand-in, so nothing is timed")?;
+                return writeln!(out, "\nwrong\n{:>5}", measured.wrong);
+            }
+            Some(gpu) => writeln!(out, "# on {}, whose tokens cross no transport", gpu.name())?,
+            None => {}
+        }
 
         for (phase, table) in ["Dispatch", "Combine"].into_iter().zip(self.tables()) {
             writeln!(out, "\n{phase:<9}  RDMA (GB/s)  XGMI (GB/s)    LL (GB/s)  latency (µs)")?;
@@ -95,7 +114,7 @@ impl<'a> Report<'a> {
         let crossed = measured.crossed.iter().map(|Crossed { transport, dispatch, combine }| {
             (transport.clone(), json!({ "dispatch": dispatch, "combine": combine }))
         });
-        json!({
+        let mut all = json!({
             "benchmark": "ep",
             "ranks": self.ranks,
             "transport": self.transport,
@@ -113,7 +132,13 @@ impl<'a> Report<'a> {
             "combine_us": measured.combine.typical(),
             "copy_us": measured.copy.typical(),
             "wrong": measured.wrong,
-        })
+        });
+        if let Some(gpu) = self.gpu {
+            all["device"] = "cuda".into();
+            all["gpu"] = gpu.name().into();
+            all["stand_in"] = gpu.is_stand_in().into();
+        }
+        all
     }
 }
 
@@ -158,8 +183,8 @@ struct Spread {
 impl Spread {
     fn of(values: &[f64]) -> Self {
         Self {
-            least: values.iter().copied().fold(f64::INFINITY, f64::min),
-            most: values.iter().copied().fold(0.0, f64::max),
+            least: values.iter().copied().fold(f64::NAN, f64::min),
+            most: values.iter().copied().fold(f64::NAN, f64::max),
             mean: values.iter().sum::<f64>() / values.len() as f64,
         }
     }

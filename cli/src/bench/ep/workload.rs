@@ -3,53 +3,63 @@
 //! In timed rounds the experts do nothing: combine takes the rows that dispatch gave. FP8 rows
 //! cannot be combined, so those have a buffer of results beside them.
 
-use std::hint::black_box;
+use std::collections::HashSet;
+use std::iter;
 
 use anyhow::Result;
+use bytemuck::Pod;
 use tenon::ep::{Exchange, Handle, Mode, Placement, Rows, Settings};
 use tenon::{E4m3, Float, Group};
 
 use super::batch::{Batch, Pick, collect, zeros};
 use super::check::{wrong_fp8_rows, wrong_output, wrong_rows};
+use super::memory::Memory;
 use super::{Args, Shape};
 
-pub(super) struct Workload<T: Float> {
-    exchange: Exchange<T>,
+pub(super) type Copier<'a> = Box<dyn FnMut() -> tenon::Result<()> + 'a>;
+
+pub(super) struct Workload<T: Float, S: Memory> {
+    pub(super) memory: S,
+    exchange: Exchange<T, S>,
     batch: Batch<T>,
     rank: usize,
     ranks: usize,
-    tokens: Vec<T>,
-    ids: Vec<i32>,
-    weights: Vec<f32>,
-    received: Received<T>,
-    output: Vec<T>,
+    tokens: S::Buffer<T>,
+    ids: S::Buffer<i32>,
+    weights: S::Buffer<f32>,
+    received: Received<T, S>,
+    output: S::Buffer<T>,
 }
 
-enum Received<T: Float> {
-    Plain(Rows<T>),
-    Fp8 { rows: Rows<E4m3>, results: Vec<T> },
+enum Received<T: Float, S: Memory> {
+    Plain(Rows<T, S>),
+    Fp8 { rows: Rows<E4m3, S>, results: S::Buffer<T> },
 }
 
-impl<T: Float> Workload<T> {
-    pub(super) fn new(world: &mut Group, args: &Args) -> Result<Self> {
+impl<T: Float, S: Memory> Workload<T, S> {
+    pub(super) fn new(world: &mut Group, args: &Args, memory: S) -> Result<Self> {
         let Shape { tokens, hidden, experts, top_k } = args.shape;
         let (rank, ranks) = (world.rank(), world.size());
-        let output = zeros(tokens * hidden)?;
+        let output = memory.own(zeros(tokens * hidden)?)?;
         let batch = Batch::new(args.shape, ranks)?;
         let values = (rank * tokens..).flat_map(|token| batch.token(token)).copied();
         let mode = args.mode.unwrap_or(Mode::suiting(tokens));
         Ok(Self {
-            tokens: collect(tokens * hidden, values)?,
-            ids: collect(tokens * top_k, batch.picks(rank).map(|pick| pick.expert as i32))?,
-            weights: collect(tokens * top_k, batch.picks(rank).map(|pick| pick.weight))?,
+            tokens: memory.own(collect(tokens * hidden, values)?)?,
+            ids: memory
+                .own(collect(tokens * top_k, batch.picks(rank).map(|pick| pick.expert as i32))?)?,
+            weights: memory
+                .own(collect(tokens * top_k, batch.picks(rank).map(|pick| pick.weight))?)?,
             received: match args.fp8 {
                 false => Received::Plain(Rows::new()),
-                true => Received::Fp8 { rows: Rows::new(), results: Vec::new() },
+                true => Received::Fp8 { rows: Rows::new(), results: memory.own(Vec::new())? },
             },
-            exchange: Exchange::new(
+            exchange: Exchange::on(
                 world,
                 Settings::new(hidden, experts, top_k, tokens).mode(mode),
+                &memory,
             )?,
+            memory,
             batch,
             rank,
             ranks,
@@ -61,15 +71,17 @@ impl<T: Float> Workload<T> {
         self.exchange.mode()
     }
 
-    pub(super) fn dispatch(&mut self) -> tenon::Result<Handle> {
+    pub(super) fn dispatch(&mut self) -> tenon::Result<Handle<S>> {
         let Self { exchange, tokens, ids, weights, received, .. } = self;
         match received {
-            Received::Plain(rows) => exchange.dispatch(tokens, ids, weights, rows),
-            Received::Fp8 { rows, .. } => exchange.dispatch(tokens, ids, weights, rows),
+            Received::Plain(rows) => exchange.dispatch::<T, i32>(tokens, ids, weights, rows),
+            Received::Fp8 { rows, .. } => {
+                exchange.dispatch::<E4m3, i32>(tokens, ids, weights, rows)
+            }
         }
     }
 
-    pub(super) fn combine(&mut self, handle: &Handle) -> tenon::Result<()> {
+    pub(super) fn combine(&mut self, handle: &Handle<S>) -> tenon::Result<()> {
         let results = match &self.received {
             Received::Plain(rows) => rows.values(),
             Received::Fp8 { results, .. } => results,
@@ -77,16 +89,33 @@ impl<T: Float> Workload<T> {
         self.exchange.combine(handle, results, &mut self.output)
     }
 
+    pub(super) fn synchronize(&mut self) -> tenon::Result<()> {
+        self.exchange.synchronize()
+    }
+
     /// A plain copy of the rows of the last dispatch, ready to be made again and again.
-    pub(super) fn copier(&self) -> Result<Box<dyn FnMut() + '_>> {
-        fn of<R: Copy>(rows: &[R]) -> Result<Box<dyn FnMut() + '_>> {
-            let mut copy = collect(rows.len(), rows.iter().copied())?;
-            Ok(Box::new(move || black_box(&mut copy).copy_from_slice(rows)))
-        }
+    pub(super) fn copier(&self) -> Result<Copier<'_>> {
         match &self.received {
-            Received::Plain(rows) => of(rows.values()),
-            Received::Fp8 { rows, .. } => of(rows.values()),
+            Received::Plain(rows) => self.copier_of(rows),
+            Received::Fp8 { rows, .. } => self.copier_of(rows),
         }
+    }
+
+    fn copier_of<'a, R: Pod>(&'a self, rows: &'a Rows<R, S>) -> Result<Copier<'a>> {
+        let len = self.used(rows)? * self.batch.shape.hidden;
+        let mut copy = self.memory.own(collect(len, iter::repeat(R::zeroed()))?)?;
+        Ok(Box::new(move || self.memory.copy_front::<R>(&mut copy, rows.values())))
+    }
+
+    /// How many of `rows` are in use. On a GPU there may be room for more.
+    fn used<R: Pod>(&self, rows: &Rows<R, S>) -> tenon::Result<usize> {
+        let end = self.memory.read::<u32>(rows.offsets())?.last().copied().unwrap_or(0);
+        Ok(rows.len().min(end as usize))
+    }
+
+    /// The tokens that reach this rank's experts, once each.
+    pub(super) fn tokens_received(&self) -> usize {
+        HashSet::<usize>::from_iter(self.rows_due().iter().map(|pick| pick.token)).len()
     }
 
     /// The distinct pairs of one of this rank's tokens and a node that it goes to.
@@ -99,34 +128,49 @@ impl<T: Float> Workload<T> {
                 homes[expert as usize] = world.node(rank);
             }
         }
-        let visits = |ids: &[i32]| {
-            let mut nodes: Vec<_> = ids.iter().map(|&id| homes[id as usize]).collect();
+        let visits = |picks: &[Pick]| {
+            let mut nodes: Vec<_> = picks.iter().map(|pick| homes[pick.expert]).collect();
             nodes.sort_unstable();
             nodes.dedup();
             nodes.len()
         };
-        self.ids.chunks(top_k).map(visits).sum()
+        Vec::from_iter(self.batch.picks(self.rank)).chunks(top_k).map(visits).sum()
     }
 
     /// Runs a round in which every expert answers differently, and counts the wrong elements of
     /// the rows and the output on this rank.
-    pub(super) fn check(&mut self) -> Result<(Handle, usize)> {
+    pub(super) fn check(&mut self) -> Result<usize> {
         let handle = self.dispatch()?;
+        self.synchronize()?;
         let (due, hidden) = (self.rows_due(), self.batch.shape.hidden);
-        let (wrong_rows, results) = match &mut self.received {
-            Received::Plain(rows) => {
-                (wrong_rows(&self.batch, &due, rows.values()), rows.values_mut())
-            }
-            Received::Fp8 { rows, results } => {
-                *results = zeros(rows.len() * hidden)?;
-                (wrong_fp8_rows(&self.batch, &due, rows.values(), rows.scales()), &mut results[..])
+        let (memory, batch) = (&self.memory, &self.batch);
+        let wrong_rows = match &self.received {
+            Received::Plain(rows) => wrong_rows(
+                batch,
+                &due,
+                &memory.read::<T>(rows.values())?[..self.used(rows)? * hidden],
+            ),
+            Received::Fp8 { rows, .. } => {
+                let (values, scales) =
+                    (memory.read::<E4m3>(rows.values())?, memory.read::<f32>(rows.scales())?);
+                wrong_fp8_rows(batch, &due, &values[..self.used(rows)? * hidden], &scales)
             }
         };
-        for (result, &pick) in results.chunks_exact_mut(hidden).zip(&due) {
-            result.copy_from_slice(self.batch.answer(pick));
-        }
+        let results = match &mut self.received {
+            Received::Plain(rows) => rows.values_mut(),
+            Received::Fp8 { rows, results } => {
+                *results = memory.own(zeros(rows.len() * hidden)?)?;
+                results
+            }
+        };
+        memory.edit::<T>(results, |results| {
+            for (result, &pick) in results.chunks_exact_mut(hidden).zip(&due) {
+                result.copy_from_slice(batch.answer(pick));
+            }
+        })?;
         self.combine(&handle)?;
-        Ok((handle, wrong_rows + wrong_output(&self.batch, self.rank, &self.output)))
+        self.synchronize()?;
+        Ok(wrong_rows + wrong_output(&self.batch, self.rank, &self.memory.read::<T>(&self.output)?))
     }
 
     /// What each of this rank's rows should hold.

@@ -1,0 +1,122 @@
+//! What the benchmark itself does with memory and clocks, on the host and on a GPU.
+
+use std::borrow::Cow;
+use std::hint::black_box;
+use std::ops::DerefMut;
+use std::time::Instant;
+
+use bytemuck::Pod;
+use tenon::Result;
+use tenon::ep::{Host, Space};
+use tenon::gpu::{Event, GpuBuffer, GpuSlice, Stream};
+
+pub(super) trait Memory: Space + Clone {
+    type Buffer<E: Pod>: DerefMut<Target = Self::Slice<E>>;
+    type Clock: Clock;
+
+    fn clock(&self) -> Result<Self::Clock>;
+
+    fn own<E: Pod>(&self, elements: Vec<E>) -> Result<Self::Buffer<E>>;
+
+    fn read<'a, E: Pod>(&self, from: &'a Self::Slice<E>) -> Result<Cow<'a, [E]>>;
+
+    fn edit<E: Pod>(&self, slice: &mut Self::Slice<E>, edit: impl FnOnce(&mut [E])) -> Result<()>;
+
+    /// Fills `to` from the start of `from`, if that is long enough.
+    fn copy_front<E: Pod>(&self, to: &mut Self::Slice<E>, from: &Self::Slice<E>) -> Result<()>;
+}
+
+pub(super) trait Clock {
+    /// Runs `phase`, and returns its microseconds too, or NaN if they would mean nothing.
+    fn time<R>(&mut self, phase: impl FnOnce() -> Result<R>) -> Result<(R, f64)>;
+}
+
+impl Memory for Host {
+    type Buffer<E: Pod> = Vec<E>;
+    type Clock = Self;
+
+    fn clock(&self) -> Result<Self> {
+        Ok(Self)
+    }
+
+    fn own<E: Pod>(&self, elements: Vec<E>) -> Result<Vec<E>> {
+        Ok(elements)
+    }
+
+    fn read<'a, E: Pod>(&self, from: &'a [E]) -> Result<Cow<'a, [E]>> {
+        Ok(from.into())
+    }
+
+    fn edit<E: Pod>(&self, slice: &mut [E], edit: impl FnOnce(&mut [E])) -> Result<()> {
+        edit(slice);
+        Ok(())
+    }
+
+    fn copy_front<E: Pod>(&self, to: &mut [E], from: &[E]) -> Result<()> {
+        if let Some(front) = from.get(..to.len()) {
+            black_box(to).copy_from_slice(front);
+        }
+        Ok(())
+    }
+}
+
+impl Clock for Host {
+    fn time<R>(&mut self, phase: impl FnOnce() -> Result<R>) -> Result<(R, f64)> {
+        let start = Instant::now();
+        phase().map(|outcome| (outcome, start.elapsed().as_secs_f64() * 1e6))
+    }
+}
+
+impl Memory for Stream {
+    type Buffer<E: Pod> = GpuBuffer<E>;
+    type Clock = Events;
+
+    fn clock(&self) -> Result<Events> {
+        let ballast = || self.zeros(if self.gpu().is_stand_in() { 0 } else { BALLAST });
+        let (start, end) = (Event::timing(self.gpu())?, Event::timing(self.gpu())?);
+        Ok(Events { stream: self.clone(), start, end, ballast: [ballast()?, ballast()?] })
+    }
+
+    fn own<E: Pod>(&self, elements: Vec<E>) -> Result<GpuBuffer<E>> {
+        self.upload(&elements)
+    }
+
+    fn read<'a, E: Pod>(&self, from: &'a GpuSlice<E>) -> Result<Cow<'a, [E]>> {
+        self.download(from).map(Cow::Owned)
+    }
+
+    fn edit<E: Pod>(&self, slice: &mut GpuSlice<E>, edit: impl FnOnce(&mut [E])) -> Result<()> {
+        let mut elements = self.download(slice)?;
+        edit(&mut elements);
+        self.write(slice, &elements)
+    }
+
+    fn copy_front<E: Pod>(&self, to: &mut GpuSlice<E>, from: &GpuSlice<E>) -> Result<()> {
+        from.get(..to.len()).map_or(Ok(()), |front| self.copy(to, front))
+    }
+}
+
+/// More bytes than any GPU's cache holds.
+const BALLAST: usize = 256 << 20;
+
+/// Times work on a GPU.
+pub(super) struct Events {
+    stream: Stream,
+    start: Event,
+    end: Event,
+    /// Copied before each phase. That leaves the cache cold, and the GPU busy while the host queues
+    /// the phase, as the layer before would.
+    ballast: [GpuBuffer<u8>; 2],
+}
+
+impl Clock for Events {
+    fn time<R>(&mut self, phase: impl FnOnce() -> Result<R>) -> Result<(R, f64)> {
+        let Self { stream, start, end, ballast: [to, from] } = self;
+        stream.copy(to, from)?;
+        stream.record_into(start)?;
+        let outcome = phase()?;
+        stream.record_into(end)?;
+        let micros = end.since(start)?.as_secs_f64() * 1e6;
+        Ok((outcome, if stream.gpu().is_stand_in() { f64::NAN } else { micros }))
+    }
+}
