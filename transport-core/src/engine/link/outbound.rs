@@ -190,10 +190,10 @@ impl Outbound {
 
     /// Tops the queue up before a write. Returns the credit that it thereby gave back.
     pub(super) fn prepare(&mut self, limits: Limits, access: &Access, ledger: &Ledger) -> usize {
-        if !self.streaming
+        while !self.streaming
             && let Some(mut stream) = self.streams.pop_front()
-            && let Some(frame) = stream.next(limits.frame, access, ledger)
         {
+            let Some(frame) = stream.next(limits.frame, access, ledger) else { continue };
             self.queue.push_back(frame);
             self.streaming = true;
             if stream.offset < stream.header.len as usize {
