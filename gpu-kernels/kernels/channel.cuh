@@ -51,7 +51,7 @@ TENON_INLINE void fail(const Channel& channel, u64 code, u64 a, u64 b, u64 c) {
     fault[1] = a;
     fault[2] = b;
     fault[3] = c;
-    store_release(&fault[0], code);
+    store_release(&fault[0], code != 0 ? code : 256);
   }
 }
 

@@ -28,6 +28,13 @@ pub struct Handle {
     opaque: [u8; 64],
 }
 
+impl Handle {
+    /// Whether its buffer belongs to a thread of this process.
+    pub fn is_from_this_process(&self) -> bool {
+        PROCESS.as_ref().is_ok_and(|process| *process == self.process)
+    }
+}
+
 /// Makes a handle for a buffer that Tenon allocated.
 pub fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
     let mut raw = CUipcMemHandle { reserved: [0; 64] };
@@ -46,7 +53,7 @@ pub fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
 /// Maps the buffer of `handle` for use on `gpu`.
 pub fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     gpu.bind()?;
-    if handle.process == PROCESS.clone()? {
+    if handle.is_from_this_process() {
         return share(gpu, handle);
     }
     let (raw, mut address) = (CUipcMemHandle { reserved: bytemuck::cast(handle.opaque) }, 0);

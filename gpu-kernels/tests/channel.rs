@@ -109,3 +109,16 @@ fn ranks_that_ask_for_different_sizes_are_told_so() {
     let error = Channel::new(&mut world, &Gpu::open(0).unwrap(), bytes, 1).unwrap_err();
     assert_error(&error, ErrorKind::Mismatch, &["[64, 1]", "[128, 1]"]);
 }
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn threads_that_share_a_gpu_are_refused() {
+    common::world_of(
+        2,
+        |_| String::new(),
+        |mut world| {
+            let error = Channel::new(&mut world, &Gpu::open(0).unwrap(), 64, 1).unwrap_err();
+            assert_error(&error, ErrorKind::InvalidArgument, &["threads on one GPU"]);
+        },
+    );
+}

@@ -1,25 +1,22 @@
 //! Windows in device memory, which kernels put into and wait on. `kernels/channel.cuh` is the
 //! device's side.
 //!
-//! A rank's *block* is a byte for each rank that says that it has let go, then each writer's
-//! signals, then the window. Every other rank maps it by CUDA IPC.
+//! A rank's *block* is each writer's signals, and then the window. Every other rank maps it by CUDA
+//! IPC.
 
+mod lease;
 mod watch;
-
-use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
 use tenon_collectives::Group;
 use tenon_transport_core::{Error, Result};
 
+use self::lease::{Claim, Lease};
 use self::watch::Watch;
 use crate::{Gpu, GpuBuffer, GpuSlice, Stream, invalid, ipc};
 
 /// Signals of different writers, and the window, start this many bytes apart at least.
 const LINE: usize = 256;
-
-/// Blocks whose channels are gone, and which CUDA forbids freeing while a peer still maps them.
-static RETIRED: Mutex<Vec<Block>> = Mutex::new(Vec::new());
 
 /// `tenon::Channel` of the header.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -51,13 +48,14 @@ struct Peer {
 #[repr(C)]
 struct Card {
     handle: ipc::Handle,
+    claim: lease::Name,
+    ordinal: u64,
     shape: [u64; 2],
 }
 
 /// Where things start in a block, in bytes.
 #[derive(Clone, Copy)]
 struct Layout {
-    signals: usize,
     stride: usize,
     window: usize,
     end: usize,
@@ -66,22 +64,8 @@ struct Layout {
 impl Layout {
     fn new(ranks: usize, bytes: usize, signals: usize) -> Option<Self> {
         let stride = signals.checked_mul(8)?.checked_next_multiple_of(LINE)?;
-        let first = ranks.next_multiple_of(LINE);
-        let window = stride.checked_mul(ranks)?.checked_add(first)?;
-        Some(Self { signals: first, stride, window, end: window.checked_add(bytes)? })
-    }
-}
-
-struct Block {
-    memory: GpuBuffer<u8>,
-    ranks: usize,
-    stream: Stream,
-}
-
-impl Block {
-    fn is_mapped(&self) -> bool {
-        let flags = self.memory.get(..self.ranks).map(|flags| self.stream.download(flags));
-        matches!(flags, Some(Ok(flags)) if flags.contains(&0))
+        let window = stride.checked_mul(ranks)?;
+        Some(Self { stride, window, end: window.checked_add(bytes)? })
     }
 }
 
@@ -91,9 +75,12 @@ impl Block {
 /// A wait on the device ends when the group fails or its timeout passes. A fault on the device
 /// fails the group. Dropping the channel waits for the work that is queued on its GPU.
 pub struct Channel {
+    // In this order: closing the mappings waits for the kernels, which the watch must outlast, and
+    // only then does the claim end.
     /// Every rank's block, this rank's included.
-    blocks: Vec<GpuBuffer<u8>>,
-    own: Option<Block>,
+    _blocks: Vec<GpuBuffer<u8>>,
+    _claim: Claim,
+    _own: Lease,
     rank: usize,
     window: GpuBuffer<u8>,
     descriptor: GpuBuffer<Descriptor>,
@@ -105,7 +92,7 @@ impl Channel {
     /// Makes a channel with `bytes` of zeros on every rank, and `signals` signals for each writer.
     /// Every member must call it, with the same sizes.
     pub fn new(group: &mut Group, gpu: &Gpu, bytes: usize, signals: usize) -> Result<Self> {
-        RETIRED.lock().unwrap_or_else(PoisonError::into_inner).retain(Block::is_mapped);
+        lease::sweep();
         let engine = group.channel().share()?;
         let reject = |error| engine.reject("Channel::new", error);
         let (rank, ranks) = (group.rank(), group.size());
@@ -113,25 +100,41 @@ impl Channel {
             let layout = Layout::new(ranks, bytes, signals)
                 .ok_or_else(|| invalid("`bytes` and `signals` come to more than memory holds"))?;
             let stream = gpu.stream()?;
-            let memory = stream.zeros(layout.end)?;
+            let block = stream.zeros(layout.end)?;
             stream.synchronize()?;
-            Ok((layout, ipc::export(&memory)?, Block { memory, ranks, stream }))
+            Ok((layout, ipc::export(&block)?, block, Claim::new()?, stream))
         };
-        let (layout, handle, own) = allocate().map_err(reject)?;
-        let card = Card { handle, shape: [bytes as u64, signals as u64] };
+        let (layout, handle, block, claim, stream) = allocate().map_err(reject)?;
+        let (shape, ordinal) = ([bytes as u64, signals as u64], gpu.ordinal() as u64);
+        let card = Card { handle, claim: claim.name, ordinal, shape };
         let mut cards = vec![card; ranks];
         group.all_gather(&[card], &mut cards)?;
+        let own = Lease { block, claims: cards.iter().map(|card| card.claim).collect() };
+        let shares_context =
+            |other: &&Card| other.handle.is_from_this_process() && other.ordinal == ordinal;
+        if cards.iter().filter(shares_context).count() > 1 {
+            // One rank's freeing of memory would wait for the other's kernel, which waits for it.
+            return Err(reject(invalid(
+                "two ranks are threads on one GPU; give each a GPU or a process",
+            )));
+        }
         if let Some(other) = cards.iter().position(|other| other.shape != card.shape) {
             let asked =
                 |rank: usize| format!("asked for {:?} bytes and signals", cards[rank].shape);
             return Err(engine.contrast(other, &asked(other), &asked(rank), "make them agree"));
         }
-        let channel = Self::map(group, own, layout, &cards).map_err(reject)?;
+        let channel = Self::map(group, &stream, (own, claim), layout, &cards).map_err(reject)?;
         group.barrier().map(|()| channel)
     }
 
-    fn map(group: &Group, own: Block, layout: Layout, cards: &[Card]) -> Result<Self> {
-        let (rank, stream) = (group.rank(), own.stream.clone());
+    fn map(
+        group: &Group,
+        stream: &Stream,
+        (own, claim): (Lease, Claim),
+        layout: Layout,
+        cards: &[Card],
+    ) -> Result<Self> {
+        let rank = group.rank();
         let (gpu, [bytes, signals]) = (stream.gpu(), cards[rank].shape);
         let blocks = cards.iter().enumerate().map(|(peer, card)| {
             let whole = |block: GpuBuffer<u8>| match block.len() == layout.end {
@@ -147,11 +150,11 @@ impl Channel {
         let blocks = blocks.collect::<Result<Vec<_>>>()?;
         let peers = blocks.iter().enumerate().map(|(peer, block)| Peer {
             window: block.address() + layout.window as u64,
-            signals: block.address() + (layout.signals + rank * layout.stride) as u64,
+            signals: block.address() + (rank * layout.stride) as u64,
             mapped: (peer == rank || !gpu.hides_mappings()).into(),
         });
         let (peers, broken) = (stream.upload(&peers.collect::<Vec<_>>())?, stream.zeros(1)?);
-        let (watch, start) = (Watch::start(group, gpu)?, own.memory.address());
+        let (watch, start) = (Watch::start(group, gpu)?, own.block.address());
         let descriptor = stream.upload(&[Descriptor {
             rank: rank as u32,
             ranks: cards.len() as u32,
@@ -159,7 +162,7 @@ impl Channel {
             bytes,
             timeout_ns: group.timeout().as_nanos().min(i64::MAX as u128) as u64,
             peers: peers.address(),
-            inbox: start + layout.signals as u64,
+            inbox: start,
             stride: layout.stride as u64 / 8,
             broken: broken.address(),
             status: watch.address(),
@@ -167,11 +170,12 @@ impl Channel {
         let window = GpuBuffer::sharing(
             start + layout.window as u64,
             bytes as usize,
-            own.memory.owner.clone(),
+            own.block.owner.clone(),
         );
         Ok(Self {
-            blocks,
-            own: Some(own),
+            _blocks: blocks,
+            _claim: claim,
+            _own: own,
             rank,
             window,
             descriptor,
@@ -209,22 +213,6 @@ impl Channel {
     /// Has `explain` put this rank's faults with codes from 256 up into words, for all ranks.
     pub fn explain_faults(&mut self, explain: impl Fn([u64; 4]) -> Error + Send + 'static) {
         self.watch.explain_faults(Box::new(explain));
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        let Some(own) = self.own.take() else { return };
-        // Kernels may still be waiting, and the watch must outlast them.
-        own.stream.gpu().quiesce();
-        for mut block in self.blocks.drain(..) {
-            if let Some(flag) = block.get_mut(self.rank..=self.rank) {
-                let _ = own.stream.write(flag, &[1]);
-            }
-        }
-        if own.is_mapped() {
-            RETIRED.lock().unwrap_or_else(PoisonError::into_inner).push(own);
-        }
     }
 }
 
