@@ -1,9 +1,10 @@
-"""Times PyTorch's grouped GEMM on the CPU.
+"""Times PyTorch's grouped GEMM on the CPU, or on the first GPU.
 
-Usage: python grouped_gemm.py f32|bf16 GROUPS N K THREADS ROWS_PER_GROUP...
+Usage: python grouped_gemm.py [--cuda] f32|bf16 GROUPS N K THREADS ROWS_PER_GROUP...
 """
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 CALLS = 6
+# As in `tenon bench grouped-gemm --device cuda`.
+GPU_WARM_UP, GPU_CALLS = 5, 21
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -21,9 +24,25 @@ def time_call(inputs: Tensor, weights: Tensor, ends: Tensor) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
+def time_on_cpu(inputs: Tensor, weights: Tensor, ends: Tensor) -> list[float]:
+    """Returns the times of the calls after the first, in microseconds."""
+    return [time_call(inputs, weights, ends) for _ in range(CALLS)][1:]
+
+
+def time_on_gpu(inputs: Tensor, weights: Tensor, ends: Tensor) -> list[float]:
+    """Returns the times of warm calls that are queued back to back, in microseconds."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(GPU_WARM_UP + GPU_CALLS)]
+    for event in events:
+        torch._grouped_mm(inputs, weights, ends)
+        event.record()
+    torch.cuda.synchronize()
+    return [a.elapsed_time(b) * 1e3 for a, b in itertools.pairwise(events[GPU_WARM_UP - 1 :])]
+
+
 def main() -> None:
     """Prints "rows microseconds" for each number of rows in a group."""
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cuda", action="store_true")
     parser.add_argument("dtype", choices=DTYPES)
     for name in ("groups", "n", "k", "threads"):
         parser.add_argument(name, type=int)
@@ -31,13 +50,16 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
-    dtype = DTYPES[args.dtype]
+    device, measure = ("cuda", time_on_gpu) if args.cuda else ("cpu", time_on_cpu)
+
+    def random(rows: int) -> Tensor:
+        return torch.empty(rows, args.k, dtype=DTYPES[args.dtype], device=device).uniform_(-1, 1)
+
     # Copies of one matrix take as much memory as random ones, and far less time to make.
-    weights = torch.rand(args.n, args.k, dtype=dtype).repeat(args.groups, 1, 1).transpose(1, 2)
+    weights = random(args.n).repeat(args.groups, 1, 1).transpose(1, 2)
     for rows in args.rows:
-        inputs = torch.rand(args.groups * rows, args.k, dtype=dtype)
-        ends = (torch.arange(1, args.groups + 1) * rows).int()
-        _warm_up, *times = (time_call(inputs, weights, ends) for _ in range(CALLS))
+        ends = (torch.arange(1, args.groups + 1, device=device) * rows).int()
+        times = measure(random(args.groups * rows), weights, ends)
         print(rows, f"{statistics.median(times):.3f}", flush=True)
 
 

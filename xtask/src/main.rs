@@ -35,6 +35,7 @@ enum Chore {
     Soak(soak::Args),
     Rdma(rdma::Args),
     Cuda(cuda::Args),
+    GpuBundle(cuda::bundle::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -45,5 +46,6 @@ fn main() -> anyhow::Result<()> {
         Chore::Soak(args) => soak::run(&args),
         Chore::Rdma(args) => rdma::run(&args),
         Chore::Cuda(args) => cuda::run(&args),
+        Chore::GpuBundle(args) => cuda::bundle::run(&args),
     }
 }

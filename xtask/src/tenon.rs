@@ -1,6 +1,6 @@
 //! Building the `tenon` command, and measuring with it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -57,6 +57,10 @@ impl Tenon {
         cargo.args(["build", "--release", "--package", "tenon-cli", "--manifest-path"]);
         process::run(cargo.arg(workspace::path("Cargo.toml")))?;
         Ok(Self(workspace::target()?.join("release/tenon")))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
     }
 
     /// A command that starts `ranks` copies of the program given as its next argument.

@@ -1,5 +1,6 @@
 //! `cargo xtask cuda`.
 
+pub(crate) mod bundle;
 mod entries;
 mod planted;
 mod stand_in;
@@ -46,6 +47,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.planted || args.filter.is_none() {
         println!("\n-- planted bugs");
         planted::check(&stand_in, filter, args.limit)?;
+    }
+    if !args.planted && args.filter.is_none() {
+        println!("\n-- the bundle");
+        bundle::rehearse(&stand_in)?;
     }
     Ok(())
 }
