@@ -177,6 +177,28 @@ impl Gpu {
     }
 }
 
+/// Gives a thread its context back when dropped. Any thread that waits in Tenon may do the work of
+/// another's call, and must not find itself on another GPU afterwards.
+pub(crate) struct Home(CUcontext);
+
+impl Home {
+    pub(crate) fn note() -> Self {
+        let mut context = null_mut();
+        // SAFETY: the driver writes one context.
+        let _ = unsafe { call!(cuCtxGetCurrent(&mut context)) };
+        Self(context)
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: it was current on this thread a moment ago.
+            let _ = unsafe { call!(cuCtxSetCurrent(self.0)) };
+        }
+    }
+}
+
 impl Opened {
     fn new(ordinal: usize) -> Result<Arc<Self>> {
         let count = Gpu::count()?;

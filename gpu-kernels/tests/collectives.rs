@@ -328,11 +328,24 @@ fn bad_input_is_named_and_leaves_the_gpu_usable() {
     let Some((mut world, _)) = as_rank() else { return start(1, 1, "").expect_success(0..1) };
     let stream = stream();
     let on_gpu = |len| stream.on(stream.zeros::<f32>(len).unwrap());
+    warm_up(&mut world, &stream);
     let mut refuse = |words: &[&str], call: &dyn Fn(&mut Group) -> Result<_>| {
         let error = call(&mut world.duplicate().unwrap()).unwrap_err();
         assert_error(&error, ErrorKind::InvalidArgument, words);
         warm_up(&mut world, &stream);
     };
+    // Filling a real GPU would fail the other tests. The stand-in's memory is this process's.
+    // It comes first, while no dropped group has left a block to spare.
+    if stream.gpu().is_stand_in() {
+        refuse(&["allocating 16777216 bytes", "out of memory"], &|group| {
+            let (buffer, usual) = (on_gpu(3), getrlimit(Resource::As));
+            let current = Some((status("VmSize:") as u64 + 4096) << 10);
+            setrlimit(Resource::As, Rlimit { current, ..usual }).unwrap();
+            let result = group.run(Operation::all_reduce(buffer, Op::Sum));
+            setrlimit(Resource::As, usual).unwrap();
+            result
+        });
+    }
     refuse(&["`output` has 4 elements", "needs 3"], &|group| {
         group.run(Operation::all_gather(on_gpu(4)).input(on_gpu(3)))
     });
@@ -345,17 +358,6 @@ fn bad_input_is_named_and_leaves_the_gpu_usable() {
     refuse(&["a user's function, which a GPU cannot run"], &|group| {
         group.run(Operation::all_reduce(on_gpu(3), Reduction::custom(f32::hypot)))
     });
-    // Filling a real GPU would fail the other tests. The stand-in's memory is this process's.
-    if stream.gpu().is_stand_in() {
-        refuse(&["allocating 16777216 bytes", "out of memory"], &|group| {
-            let (buffer, usual) = (on_gpu(3), getrlimit(Resource::As));
-            let current = Some((status("VmSize:") as u64 + 4096) << 10);
-            setrlimit(Resource::As, Rlimit { current, ..usual }).unwrap();
-            let result = group.run(Operation::all_reduce(buffer, Op::Sum));
-            setrlimit(Resource::As, usual).unwrap();
-            result
-        });
-    }
     if let Ok(other) = Gpu::open(1).and_then(|gpu| gpu.stream()) {
         let elsewhere = other.zeros::<f32>(3).unwrap();
         refuse(&["`input` is on GPU 1, but the stream is on GPU 0"], &|group| {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tenon_cpu_kernels::Op;
-use tenon_transport_core::Result;
 use tenon_transport_core::engine::{Io, Task};
+use tenon_transport_core::{Error, Result};
 
 use super::flows::{Receiving, Sending};
 use super::mail::{Body, Mail, Ticket};
@@ -117,6 +117,8 @@ pub(crate) struct DeviceTask {
     job: Job,
     shop: Shop,
     received: Option<Received>,
+    /// The engine may advance a task again before it acts on an error, which leaves flows half done.
+    failure: Option<Error>,
 }
 
 enum Job {
@@ -154,7 +156,7 @@ impl DeviceTask {
         let is_collective = matches!(job, Job::Plan(_));
         let shop =
             Shop { port, mail, element_size, is_collective, arithmetic, marks, worked, polls };
-        Self { job, shop, received: None }
+        Self { job, shop, received: None, failure: None }
     }
 
     pub(crate) fn received(&self) -> Option<Received> {
@@ -198,7 +200,8 @@ impl DeviceTask {
 unsafe impl Task for DeviceTask {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         (self.shop.worked, self.shop.polls) = (false, false);
-        let done = self.work(io)?;
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let done = self.work(io).inspect_err(|error| self.failure = Some(error.clone()))?;
         if self.shop.worked && !done {
             io.pause();
         } else if self.shop.polls && !done {

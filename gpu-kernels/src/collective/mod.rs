@@ -1,5 +1,6 @@
 //! Device memory in collectives and messages: CUDA as the executor's [`Compute`].
 
+mod pool;
 mod queue;
 
 use std::ptr::NonNull;
@@ -16,6 +17,7 @@ use tenon_cpu_kernels::DType;
 use tenon_transport_core::{Memory, Result};
 
 use self::queue::Lane;
+use crate::gpu::Home;
 use crate::{Event, GpuBuffer, GpuSlice, Pinned, Source, Stream, ipc};
 
 pub(crate) static SOURCE: Source = source!("reduce.cu");
@@ -94,8 +96,8 @@ unsafe impl Compute for Cuda {
     }
 
     fn export(&self, len: usize, for_card: bool) -> Result<Exported> {
-        let buffer = GpuBuffer::<u8>::allocate(self.0.gpu(), len)?;
-        let handle = ipc::export(&buffer).map(|handle| {
+        let (buffer, handle) = pool::take(self.0.gpu(), len)?;
+        let handle = handle.map(|handle| {
             let mut padded = [0; HANDLE];
             padded[..HANDLE_BYTES].copy_from_slice(bytemuck::bytes_of(&handle));
             padded
@@ -118,6 +120,7 @@ unsafe impl Compute for Cuda {
     fn flush(&self) -> Result<()> {
         let (gpu, scope) = (self.0.gpu(), CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
         let target = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let _home = Home::note();
         gpu.bind()?;
         // SAFETY: it takes no pointer.
         unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) }.or_else(|error| {
@@ -135,6 +138,7 @@ unsafe impl Compute for Cuda {
 
 impl Mark for Event {
     fn is_reached(&self) -> Result<bool> {
+        let _home = Home::note();
         self.is_done()
     }
 }

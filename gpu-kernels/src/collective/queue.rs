@@ -3,6 +3,7 @@
 use tenon_collectives::device::{Fold, Queue};
 use tenon_transport_core::Result;
 
+use crate::gpu::Home;
 use crate::{Event, Kernel, Launch, Stream, invalid};
 
 /// These and the two structs below mirror `reduce.cu`.
@@ -53,6 +54,7 @@ impl Lane {
 // SAFETY: the event follows each piece of work, and dropping waits for the whole stream.
 unsafe impl Queue for Lane {
     unsafe fn copy(&mut self, into: u64, from: u64, len: usize) -> Result<()> {
+        let _home = Home::note();
         // SAFETY: the caller's promise. Addresses are unified, so they tell the driver the direction.
         unsafe { call!(cuMemcpyAsync(into, from, len, self.stream.bind()?)) }?;
         self.stream.record_into(&self.end)
@@ -78,12 +80,14 @@ unsafe impl Queue for Lane {
         let most = BLOCKS_EACH * self.stream.gpu().multiprocessors();
         let blocks = packs.max(count - wide).div_ceil(THREADS as usize).min(most as usize) as u32;
         let launch = Launch { blocks, threads: THREADS, shared_bytes: 0 };
+        let _home = Home::note();
         // SAFETY: the kernel touches `len` bytes of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
         self.stream.record_into(&self.end)
     }
 
     fn is_idle(&mut self) -> Result<bool> {
+        let _home = Home::note();
         self.end.is_done()
     }
 }
