@@ -168,11 +168,12 @@ unsafe fn step<S: Simd, const ROWS: usize, const COLUMNS: usize>(
 pub(super) unsafe fn spin<S: Simd, const CHAINS: usize>(rounds: u32) -> u64 {
     let x = black_box(S::Vector::zeroed());
     let mut sums = black_box([x; CHAINS]);
-    // The chains run through a factor, or a product that is not fused would be hoisted.
+    // A chain runs through the sum, so that it needs one register, and through a factor, or a
+    // product that is not fused would be hoisted.
     for _ in 0..rounds {
         for sum in &mut sums {
             // SAFETY: the caller's promise.
-            *sum = unsafe { S::multiply_add(*sum, x, x) };
+            *sum = unsafe { S::multiply_add(*sum, x, *sum) };
         }
     }
     // One at a time, since an array that escapes whole is kept in memory.
