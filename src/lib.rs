@@ -26,7 +26,7 @@ pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16, gemm};
 #[doc(inline)]
 pub use tenon_gpu_kernels as gpu;
 pub use tenon_transport_core::{
-    Allocation, Config, Error, ErrorKind, Payload, Registry, Result, Traffic, Window,
+    Allocation, Config, Error, ErrorKind, IbgdaMode, Payload, Registry, Result, Traffic, Window,
 };
 
 /// Where ranks find each other.
@@ -68,8 +68,8 @@ pub mod store {
 /// [`Group::connect`].
 pub mod transport {
     pub use tenon_transport_core::{
-        Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Settings,
-        Share, Sleep,
+        Accelerator, Allocate, Buffer, Conduit, Device, DeviceInfo, DeviceSide, Feed, Initiate,
+        Lend, Mapped, Memory, Pair, PairId, Put, Register, Settings, Share, Sleep,
     };
 }
 

@@ -21,7 +21,7 @@ mod topology;
 mod transport;
 
 pub use allocation::Allocation;
-pub use config::{Config, Settings, parse_size};
+pub use config::{Config, IbgdaMode, Settings, parse_size};
 #[doc(inline)]
 pub use engine::{Payload, Traffic, Window};
 pub use error::{Error, ErrorKind, Result};
@@ -30,7 +30,8 @@ pub use registry::Registry;
 pub use store::RedisStore;
 pub use store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
 pub use transport::{
-    Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Share, Sleep,
+    Accelerator, Allocate, Buffer, Conduit, Device, DeviceInfo, DeviceSide, Feed, Initiate, Lend,
+    Mapped, Memory, Pair, PairId, Put, Register, Share, Sleep,
 };
 
 /// The entry points of the targets in `fuzz/`.

@@ -25,6 +25,17 @@ struct Card {
 struct Port {
     locator: Option<Vec<u8>>,
     shares_memory: bool,
+    /// The lanes of its conduits, and whether threads can feed them.
+    conduits: Option<(u8, bool)>,
+}
+
+/// What the conduits of a group are like.
+#[derive(Clone, Copy)]
+pub(crate) struct Conduits {
+    /// The transport that makes them.
+    pub(crate) route: usize,
+    pub(crate) lanes: usize,
+    pub(crate) serves_threads: bool,
 }
 
 /// For each transport, the lowest rank that a rank reaches with it. Ranks reach each other
@@ -43,6 +54,7 @@ struct Place {
     node: usize,
     islands: Islands,
     shares_memory: Vec<bool>,
+    conduits: Vec<Option<(u8, bool)>>,
     crowded: bool,
 }
 
@@ -51,7 +63,12 @@ impl Topology {
     pub(crate) fn card(candidates: &mut [Candidate], node: Option<&str>) -> Result<Vec<u8>> {
         let ports = candidates.iter_mut().map(|candidate| {
             let device = candidate.device.as_mut().map_err(|error| error.to_string())?;
-            Ok(Port { locator: device.info().locator, shares_memory: device.allocator().is_some() })
+            let lanes = |count: usize| count.try_into().unwrap_or(u8::MAX);
+            Ok(Port {
+                locator: device.info().locator,
+                shares_memory: device.allocator().is_some(),
+                conduits: device.initiator().map(|it| (lanes(it.lanes()), it.serves_threads())),
+            })
         });
         encode(&Card { cpus: Cpus::here(), node: node.map(Into::into), ports: ports.collect() })
     }
@@ -91,6 +108,18 @@ impl Topology {
     pub fn shares_memory(&self, a: usize, b: usize) -> bool {
         self.route(a, b).is_some_and(|route| {
             [a, b].iter().all(|&rank| self.places[rank].shares_memory.get(route) == Some(&true))
+        })
+    }
+
+    /// The first transport with conduits that joins some two of `ranks`.
+    pub(crate) fn conduits(&self, ranks: &[usize]) -> Option<Conduits> {
+        (0..self.transports.len()).find_map(|route| {
+            let offer = |rank: usize| *self.places[rank].conduits.get(route)?;
+            let offers = || ranks.iter().filter_map(|&rank| offer(rank));
+            let lanes = offers().map(|(lanes, _)| lanes).min()?.max(1).into();
+            let joins = |a, b| a != b && self.route(a, b) == Some(route);
+            let used = ranks.iter().any(|&a| ranks.iter().any(|&b| joins(a, b)));
+            used.then(|| Conduits { route, lanes, serves_threads: offers().all(|(_, does)| does) })
         })
     }
 
@@ -156,6 +185,7 @@ fn places(cards: &[Card], islands: Vec<Islands>, members: &Members) -> Vec<Place
         Place {
             node: probed.unwrap_or_else(|| *hosts.entry(&members.get(rank).host).or_insert(rank)),
             shares_memory: ports().map(|port| port.is_some_and(|p| p.shares_memory)).collect(),
+            conduits: ports().map(|port| port?.conduits).collect(),
             crowded: crowded[&card.cpus.machine],
             islands,
         }

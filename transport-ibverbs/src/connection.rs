@@ -12,14 +12,13 @@ use std::time::{Duration, Instant};
 use tenon_transport_core::net::nonce;
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 
-use crate::address::{Address, NUMBERS, Target};
+use crate::address::{Address, NUMBERS, Station, Target};
 use crate::door::{self, Door, KNOCK_BYTES};
 use crate::flow::{Cargo, Flow, RECEIVES, REFILL, RING, SENDS, Ticket};
 use crate::nic::Nic;
 use crate::sys::{IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
 use crate::verbs::{
-    Capacity, CompletionQueue, Endpoint, Operation, Path, QueuePair, Receive, Region, Request,
-    Segment,
+    Capacity, CompletionQueue, Operation, Path, QueuePair, Receive, Region, Request, Segment,
 };
 
 /// The most completions that a connection has waiting: a failure completes all that is posted.
@@ -83,7 +82,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn new(nic: &Arc<Nic>, queue: &Arc<CompletionQueue>, token: Token) -> Result<Self> {
-        let (port, gid) = nic.port()?;
+        let port = nic.port()?;
         let (domain, number) = (&nic.domain, nic.route.port);
         let rings = Region::new(domain, &Memory::zeroed(2 * RING + KNOCK_BYTES)?)?;
         nic.counters.registrations.add(1);
@@ -98,10 +97,9 @@ impl Connection {
         let capacity = Capacity { sends: SENDS, receives: RECEIVES, inline: INLINE };
         let queue = QueuePair::reliable(domain, queue, number, capacity)?;
         let address = Address {
-            endpoint: Endpoint { qpn: queue.number(), psn, lid: port.lid, gid },
-            ethernet: port.ethernet,
-            global: port.global,
-            mtu: port.mtu,
+            station: Station::of(nic.context(), nic.route)?,
+            qpn: queue.number(),
+            psn,
             ring: Target::new(&rings, RING),
             door: (door.number(), key),
         };
@@ -156,7 +154,7 @@ impl Connection {
         let Some(door) = &mut self.door else { return Ok(()) };
         if let Some((path, other, tries)) = self.dialling.take() {
             let faced = door.face(&self.nic.domain, &path, other);
-            match faced.and_then(|()| self.queue.connect(&path, self.address.endpoint.psn)) {
+            match faced.and_then(|()| self.queue.connect(&path, self.address.psn)) {
                 Ok(()) => self.connected = true,
                 Err(error) if error.kind() == ErrorKind::Timeout && tries > 1 => {
                     self.dialling = Some((path, other, tries - 1));

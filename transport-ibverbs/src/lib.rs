@@ -31,5 +31,7 @@ pub mod sys;
 pub mod verbs;
 
 #[doc(hidden)]
+pub use address::{NUMBERS, Station, Target};
+#[doc(hidden)]
 pub use counters::{Counter, Counters};
 pub use device::IbverbsDevice;

@@ -29,11 +29,11 @@ impl Nic {
         self.domain.context()
     }
 
-    /// The port and its GID as they are now, provided that it is up.
-    pub(crate) fn port(&self) -> Result<(Port, [u8; 16])> {
+    /// The port as it is now, provided that it is up.
+    pub(crate) fn port(&self) -> Result<Port> {
         match self.context().port(self.route.port)? {
             port if !port.active => Err(self.port_down()),
-            port => Ok((port, self.context().gid(self.route.port, self.route.gid_index)?)),
+            port => Ok(port),
         }
     }
 

@@ -37,6 +37,8 @@ pub(super) struct Values {
     pub gid_index: Option<u8>,
     pub traffic_class: Option<u8>,
     pub service_level: Option<u8>,
+    pub ibgda_mode: Option<&'static str>,
+    pub ibgda_queues: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -84,6 +86,8 @@ pub(super) const KEYS: &[Key] = keys! {
     gid_index: |text| values::byte(text, u8::MAX),
     traffic_class: |text| values::byte(text, u8::MAX),
     service_level: |text| values::byte(text, 15),
+    ibgda_mode: |text| values::one_of(text, &["proxy", "direct"]),
+    ibgda_queues: |text| values::integer(text, 1..=16),
 };
 
 impl Key {

@@ -175,9 +175,38 @@ impl Config {
         self.with("service_level", level)
     }
 
+    /// Who posts the puts of kernels on the `ibgda` transport.
+    pub fn ibgda_mode(self, mode: IbgdaMode) -> Self {
+        self.with("ibgda_mode", mode)
+    }
+
+    /// The queue pairs that each window or channel has to each peer on `ibgda`, from 1 to 16.
+    pub fn ibgda_queues(self, count: usize) -> Self {
+        self.with("ibgda_queues", count)
+    }
+
     fn with(mut self, key: &'static str, value: impl fmt::Display) -> Self {
         self.values.insert(key, value.to_string());
         self
+    }
+}
+
+/// Who posts the puts of kernels on the `ibgda` transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IbgdaMode {
+    /// A thread does, on any card.
+    Proxy,
+    /// The kernels do. This is experimental, and has not run on hardware.
+    Direct,
+}
+
+impl fmt::Display for IbgdaMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Proxy => "proxy",
+            Self::Direct => "direct",
+        })
     }
 }
 

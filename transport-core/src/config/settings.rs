@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::keys::{KEYS, Key, Values};
 use super::launcher::{self, Launcher};
 use super::values::show_size;
-use super::{Config, alternatives, invalid};
+use super::{Config, IbgdaMode, alternatives, invalid};
 use crate::net::Interface;
 use crate::store::{Store, StoreAddress};
 use crate::{Error, Result};
@@ -322,6 +322,16 @@ impl Settings {
         self.values.service_level.unwrap_or(0)
     }
 
+    /// Who posts the puts of kernels on the `ibgda` transport.
+    pub fn ibgda_mode(&self) -> IbgdaMode {
+        if self.values.ibgda_mode == Some("direct") { IbgdaMode::Direct } else { IbgdaMode::Proxy }
+    }
+
+    /// The queue pairs that each window or channel has to each peer on `ibgda`, from 1 to 16.
+    pub fn ibgda_queues(&self) -> usize {
+        self.values.ibgda_queues.unwrap_or(1)
+    }
+
     /// The keys that all ranks must agree on, each spelt one way however it was typed.
     pub(crate) fn shared(&self) -> Vec<(&'static str, String)> {
         let size = |bytes: Option<usize>| bytes.map_or("(default)".into(), show_size);
@@ -333,6 +343,8 @@ impl Settings {
             ("eager_limit", size(self.eager_limit())),
             ("frame_size", size(self.frame_size())),
             ("segment_size", size(self.segment_size())),
+            ("ibgda_mode", self.ibgda_mode().to_string()),
+            ("ibgda_queues", self.ibgda_queues().to_string()),
         ]
     }
 

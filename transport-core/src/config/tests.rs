@@ -52,11 +52,13 @@ fn every_key_has_a_builder_method_that_means_the_same_as_its_text() {
         .segment_size(1 << 30)
         .gid_index(3)
         .traffic_class(106)
-        .service_level(15);
+        .service_level(15)
+        .ibgda_mode(IbgdaMode::Direct)
+        .ibgda_queues(4);
     let text = "transport=tcp interface=127.0.0.1 rank=1 size=2 store=tcp://[::1]:5000 \
                 timeout=1.5s heartbeat=250ms node=a secret=s ports=5000-5100 job=j algorithm=auto \
                 deterministic=on accumulate=F32 eager_limit=0 frame_size=1M segment_size=1GiB \
-                gid_index=3 traffic_class=106 service_level=15";
+                gid_index=3 traffic_class=106 service_level=15 ibgda_mode=Direct ibgda_queues=4";
     assert_eq!(built.values.len(), keys::KEYS.len());
     let built = built.resolve(&Environment::default()).unwrap();
     assert_eq!(format!("{built:?}"), format!("{:?}", resolve(text, &[]).unwrap()));

@@ -14,7 +14,7 @@ use super::call::{Call, CallLog, Stamp, mix};
 use super::notice::Position;
 use super::window::WindowState;
 use crate::rendezvous::Members;
-use crate::{Error, ErrorKind, Result};
+use crate::{Conduit, Error, ErrorKind, Result};
 
 /// A group's name on the wire. All members derive it from what they agreed on to make the group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, Serialize, Deserialize)]
@@ -43,6 +43,8 @@ pub(super) struct Context {
     pub(super) failure: Option<Error>,
     pub(super) board: BoardState,
     pub(super) windows: FxHashMap<u64, WindowState>,
+    /// Each also has an owner outside the engine, so it is never dropped under the lock.
+    pub(super) conduits: FxHashMap<u64, Arc<dyn Conduit>>,
     /// What members last answered to a roll call, and when, by the world's rank.
     pub(super) roll: HashMap<usize, (Position, Instant)>,
     /// The handles and the tasks that keep the group open.
@@ -59,7 +61,7 @@ impl Context {
         describe: Describe,
         names: Members,
     ) -> Self {
-        let (board, windows, roll) = Default::default();
+        let (board, windows, conduits, roll) = Default::default();
         let log = CallLog::new();
         Self {
             id,
@@ -69,6 +71,7 @@ impl Context {
             failure: None,
             board,
             windows,
+            conduits,
             roll,
             holders: 1,
             describe,
@@ -86,6 +89,13 @@ impl Context {
             let message = format!("rank {rank} is outside this group of {}", self.members.len());
             Error::new(ErrorKind::InvalidArgument, message)
         })
+    }
+
+    /// Gives up the writes to the world's rank `peer` on one conduit, or else on all.
+    pub(super) fn abandon(&self, peer: usize, number: Option<u64>) {
+        let Some(rank) = self.members.iter().position(|&member| member == peer) else { return };
+        let wanted = self.conduits.iter().filter(|&(&own, _)| number.is_none_or(|n| n == own));
+        wanted.for_each(|(_, conduit)| conduit.abandon(rank));
     }
 
     /// Compares `peer`'s call with the one that this rank made in the same place, if any.

@@ -182,6 +182,7 @@ impl Engine {
 
     fn left(&mut self, peer: usize, proven: bool) {
         *self.failures.left.entry(peer).or_default() |= proven;
+        self.ledger.contexts.open.iter().for_each(|(_, context)| context.abandon(peer, None));
         let message = format!(
             "{} has left the job, but a call still needs it; all ranks must make the same calls",
             self.links.names.name(peer)
@@ -261,6 +262,11 @@ impl Engine {
             Notice::Leaving => self.links.see_off(from),
             Notice::Farewell => self.left(from, true),
             Notice::Recall => self.links.expect_recall(from),
+            Notice::Parted { group, conduit } => {
+                if let Some(index) = self.ledger.contexts.index(group) {
+                    self.ledger.contexts.open[index].abandon(from, Some(conduit));
+                }
+            }
         }
     }
 

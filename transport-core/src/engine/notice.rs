@@ -33,6 +33,8 @@ pub(super) enum Notice {
     Farewell,
     /// The sender has put a recall on the data connection, which must be read even if nobody waits.
     Recall,
+    /// The sender has dropped its end of this conduit.
+    Parted { group: GroupId, conduit: u64 },
 }
 
 /// How far a rank has come on one group.

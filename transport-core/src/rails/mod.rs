@@ -7,10 +7,13 @@ mod buffer;
 mod pair;
 mod stripes;
 
+use std::sync::Arc;
+
 use self::buffer::BondedBuffer;
 use self::pair::BondedPair;
 use crate::{
-    Buffer, Device, DeviceInfo, Error, ErrorKind, Memory, Pair, PairId, Register, Result, Sleep,
+    Buffer, Device, DeviceInfo, Error, ErrorKind, Initiate, Memory, Pair, PairId, Register, Result,
+    Sleep,
 };
 
 /// So many remote keys of 30 bytes fit in one of 256.
@@ -57,6 +60,10 @@ impl Device for Bond {
 
     fn registrar(&mut self) -> Option<&mut dyn Register> {
         self.0.iter_mut().all(|rail| rail.registrar().is_some()).then_some(self)
+    }
+
+    fn initiator(&self) -> Option<Arc<dyn Initiate>> {
+        self.0[0].initiator()
     }
 }
 

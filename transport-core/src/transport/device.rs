@@ -1,9 +1,10 @@
 //! One opened NIC or rail.
 
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Allocate, Pair, Register};
+use super::{Allocate, Initiate, Pair, Register};
 use crate::Result;
 
 /// One opened NIC or rail: it makes pairs, and says which of them need attention.
@@ -41,6 +42,12 @@ pub trait Device: Send {
 
     /// Optional: memory that peers on this device can put into.
     fn registrar(&mut self) -> Option<&mut dyn Register> {
+        None
+    }
+
+    /// Optional: kernels, and perhaps threads, can put to peers without the engine. Of several
+    /// rails, the first is asked.
+    fn initiator(&self) -> Option<Arc<dyn Initiate>> {
         None
     }
 }

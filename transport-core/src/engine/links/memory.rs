@@ -1,5 +1,6 @@
 //! Memory that peers can reach: making it, letting them at it, and taking it back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Links;
@@ -8,7 +9,7 @@ use crate::engine::frame::{Header, Kind};
 use crate::engine::link::Recall;
 use crate::engine::notice::Notice;
 use crate::engine::regions::Registration;
-use crate::{Buffer, Error, ErrorKind, Memory, Result};
+use crate::{Buffer, Error, ErrorKind, Initiate, Memory, Result};
 
 impl Links {
     /// Lets `peer` map `buffer` as the group's buffer `number`, unless that must wait.
@@ -61,6 +62,10 @@ impl Links {
     pub(in crate::engine) fn puts_to(&self, peer: usize) -> bool {
         let route = self.topology.route(self.me, peer).filter(|_| peer != self.me);
         route.and_then(|route| self.routes[route].as_ref()).is_some_and(|r| r.regions.is_some())
+    }
+
+    pub(in crate::engine) fn initiator(&self, route: usize) -> Option<Arc<dyn Initiate>> {
+        self.routes.get(route)?.as_ref()?.device.initiator()
     }
 
     /// Registers `memory` with each device that can put, and leads to one of `peers`.

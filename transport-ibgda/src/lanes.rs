@@ -1,0 +1,60 @@
+//! What the two ends of a conduit tell each other, in either mode. Whatever comes from a peer is
+//! checked here, before the card sees it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tenon_transport_core::net::nonce;
+use tenon_transport_core::{Error, ErrorKind, Result};
+use tenon_transport_ibverbs::verbs::{Endpoint, Path, ProtectionDomain, Region, Route};
+use tenon_transport_ibverbs::{NUMBERS, Station, Target};
+
+/// The port that conduits leave by.
+#[derive(Clone, Debug)]
+pub(crate) struct Rail {
+    pub(crate) domain: Arc<ProtectionDomain>,
+    pub(crate) route: Route,
+}
+
+/// One end of the lanes between two ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Address {
+    station: Station,
+    pub(crate) block: Target,
+    /// The first packet of every lane.
+    pub(crate) psn: u32,
+    /// The number of each lane's queue pair.
+    queues: Vec<u32>,
+}
+
+impl Address {
+    pub(crate) fn new(rail: &Rail, block: &Region, queues: Vec<u32>) -> Result<Self> {
+        let station = Station::of(rail.domain.context(), rail.route)?;
+        let psn = u128::from_le_bytes(nonce()?) as u32 % NUMBERS;
+        Ok(Self { station, block: Target::new(block, block.memory().len()), psn, queues })
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+
+    /// Reads the other end's address, and returns its block and the way to each of its lanes.
+    pub(crate) fn meet(&self, other: &[u8], route: Route) -> Result<(Target, Vec<Path>)> {
+        let fits = |other: &Self| {
+            other.station.is_valid()
+                && other.block.is_valid()
+                && other.block.len == self.block.len
+                && other.queues.len() == self.queues.len()
+                && other.queues.iter().chain([&other.psn]).all(|&number| number < NUMBERS)
+        };
+        let other = postcard::from_bytes(other).ok().filter(fits).ok_or_else(|| {
+            Error::new(ErrorKind::Protocol, "the peer's ibgda address is malformed")
+        })?;
+        let Station { lid, gid, .. } = other.station;
+        let paths = other.queues.iter().map(|&qpn| {
+            let remote = Endpoint { qpn, psn: other.psn, lid, gid };
+            self.station.path_to(&other.station, remote, route)
+        });
+        Ok((other.block, paths.collect::<Result<_>>()?))
+    }
+}
