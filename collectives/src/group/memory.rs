@@ -37,7 +37,10 @@ impl Group {
             ..Errand::Window.call()
         };
         let (channel, timeout) = (self.channel.share()?, self.timeout);
-        let meet = || self.run(Operation::barrier().errand(call)).map(drop);
-        Window::open(channel, call, (len, signals), timeout, meet)
+        let swap = |mine: &[u8], theirs: &mut [u8]| match mine {
+            [] => self.run(Operation::barrier().errand(call)).map(drop),
+            _ => self.run(Operation::all_to_all(theirs).input(mine).errand(call)).map(drop),
+        };
+        Window::open(channel, call, (len, signals), timeout, swap)
     }
 }

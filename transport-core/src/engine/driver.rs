@@ -31,8 +31,10 @@ const CROWDED: Patience = Patience { spins: 0, ..ROOMY };
 /// sooner than a thread that yielded.
 const BACKGROUND: Patience = Patience { spins: 16, yields: Duration::ZERO };
 
-/// How long a thread sleeps while a task waits for something that cannot wake it.
-const NAP: Duration = Duration::from_micros(50);
+/// While a task waits for something that cannot wake it, a thread sleeps for this share of the time
+/// that it has waited, within these bounds.
+const NAP_SHARE: u32 = 32;
+const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
 
 thread_local! {
     static CALLED_OUT: Cell<bool> = const { Cell::new(false) };
@@ -286,7 +288,8 @@ impl Driver {
                 thread::yield_now();
             } else {
                 let stirred;
-                (state, stirred) = self.sleep(state, &done);
+                (state, stirred) =
+                    self.sleep(state, since.map_or(Duration::ZERO, |at| at.elapsed()), &done);
                 if stirred {
                     (idle, since) = (0, None);
                 }
@@ -316,6 +319,7 @@ impl Driver {
     fn sleep<'a>(
         &'a self,
         mut state: Guard<'a>,
+        waited: Duration,
         done: &dyn Fn(&State) -> bool,
     ) -> (Guard<'a>, bool) {
         let mut limit = Duration::ZERO;
@@ -330,7 +334,7 @@ impl Driver {
         }
         if state.engine.naps {
             drop(state);
-            thread::sleep(NAP);
+            thread::sleep((waited / NAP_SHARE).clamp(NAPS[0], NAPS[1]));
             return (self.lock(), false);
         }
         let Some(mut sleep) = state.sleep.take() else {

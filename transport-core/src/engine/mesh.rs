@@ -73,7 +73,6 @@ pub(super) struct Mesh {
     unoffered: Vec<(usize, usize)>,
     /// Those whose own offer has not come.
     unmapped: Vec<(usize, usize)>,
-    partial: bool,
     settled: bool,
 }
 
@@ -95,7 +94,6 @@ impl Mesh {
         let (own, unoffered) = (Mapping::new(memory, len)?, unmapped.clone());
         let mut mappings = vec![None; members.len()];
         mappings[rank] = Some(own.clone());
-        let partial = unmapped.len() + 1 < members.len();
         Ok(Self {
             group,
             number,
@@ -106,14 +104,8 @@ impl Mesh {
             mappings,
             unoffered,
             unmapped,
-            partial,
             settled: false,
         })
-    }
-
-    /// Whether some members do not share memory with this one.
-    pub(super) fn is_partial(&self) -> bool {
-        self.partial
     }
 
     pub(super) fn own(&self) -> &Mapping {

@@ -1,4 +1,4 @@
-//! Checks of windows, which a transport gets by mapping memory or else by frames.
+//! Checks of windows, which a transport gets by mapping memory, by a conduit or else by frames.
 
 use std::sync::Barrier;
 use std::thread::sleep;
@@ -11,11 +11,14 @@ use crate::engine::{Call, Channel};
 use crate::{ErrorKind, Window};
 
 fn open(channel: &Channel, len: usize, limit: Duration) -> Window<u8> {
-    let everyone = 0..channel.members().len();
-    let barrier =
-        everyone.fold(Script::absorbing(), |s, peer| s.send(peer, 0, Vec::new()).recv(peer, 0, 0));
-    let meet = || barrier.run(channel).map(drop);
-    Window::open(channel.share().unwrap(), Call::default(), (len, 2), limit, meet).unwrap()
+    let swap = |mine: &[u8], theirs: &mut [u8]| {
+        let (ranks, len) = (channel.members().len(), mine.len() / channel.members().len());
+        let script = (0..ranks).fold(Script::default(), |script, peer| {
+            script.send(peer, 0, mine[peer * len..][..len].to_vec()).recv(peer, 0, len)
+        });
+        script.run(channel).map(|received| theirs.copy_from_slice(&received.concat()))
+    };
+    Window::open(channel.share().unwrap(), Call::default(), (len, 2), limit, swap).unwrap()
 }
 
 fn read(window: &Window<u8>, offset: usize, len: usize) -> Vec<u8> {

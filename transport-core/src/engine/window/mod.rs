@@ -1,5 +1,6 @@
 //! One-sided communication: memory that every rank of a group can put into.
 
+mod remote;
 mod state;
 mod until;
 
@@ -10,13 +11,15 @@ use std::time::Duration;
 use bytemuck::Pod;
 use rustc_hash::FxHashMap;
 
-use self::state::Bytes;
+use self::remote::Remote;
 pub(super) use self::state::WindowState;
+use self::state::{Bytes, Layout};
 use self::until::{Goal, Until};
 use super::call::Call;
 use super::channel::Channel;
 use super::context::Context;
 use super::links::Links;
+use super::outlet::Outlet;
 use super::progress::Work;
 use crate::{Error, ErrorKind, Result};
 
@@ -64,35 +67,43 @@ pub struct Window<T> {
     sent: FxHashMap<(usize, usize), u64>,
     /// For each rank with operations that may not have left, the count at which they all have.
     unflushed: FxHashMap<usize, u64>,
+    remote: Option<Remote>,
     element: PhantomData<fn(T) -> T>,
 }
 
 impl<T: Pod> Window<T> {
-    /// Makes a window. All members pass the same arguments, and `meet` must be a barrier among
-    /// them. `call` describes the window in errors.
+    /// Makes a window. All members pass the same arguments, and `swap` must be an all-to-all
+    /// among them, or with no bytes a barrier. `call` describes the window in errors.
     #[doc(hidden)]
     pub fn open(
         channel: Channel,
         call: Call,
         (len, signals): (usize, usize),
         timeout: Duration,
-        meet: impl FnOnce() -> Result<()>,
+        mut swap: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let number = channel.endpoint.driver.with(|engine| {
+        let layout = Layout::new(channel.members().len(), channel.lanes(false), bytes, signals);
+        let layout = layout.map_err(|error| channel.reject("window", error))?;
+        let by_conduit = channel.conduit_peers(false);
+        let made = channel.endpoint.driver.with(|engine| {
             let context = &mut engine.ledger.contexts.open[channel.group];
             // Unique, since a collective call follows. Zero is the board's.
             let number = context.log.calls() + 1;
-            let window = WindowState::new(context, &mut engine.links, number, bytes, signals)?;
-            engine.ledger.emulated_windows += usize::from(window.mesh.is_partial());
+            let window =
+                WindowState::new(context, &mut engine.links, number, layout.clone(), by_conduit)?;
+            engine.ledger.emulated_windows += usize::from(window.is_emulated);
+            let block = window.mesh.own().memory().clone();
             context.windows.insert(number, window);
-            Ok(number)
+            Ok((number, block))
         })?;
-        let number = number.map_err(|error| channel.reject("window", error))?;
-        let (sent, unflushed, element) = Default::default();
-        let window =
-            Self { channel, number, call, len, signals, timeout, sent, unflushed, element };
-        meet()?;
+        let (number, block) = made.map_err(|error| channel.reject("window", error))?;
+        let (sent, unflushed, remote, element) = Default::default();
+        let mut window =
+            Self { channel, number, call, len, signals, timeout, sent, unflushed, remote, element };
+        window.remote = Outlet::open(&window.channel, "window", &block, None, &mut swap)?
+            .map(|outlet| Remote { outlet, block, layout, call, timeout, turn: 0, staged: 0 });
+        swap(&[], &mut [])?;
         window.until(Goal::Mapped).map_err(|error| window.channel.reject("window", error))?;
         Ok(window)
     }
@@ -115,7 +126,7 @@ impl<T: Pod> Window<T> {
         offset: usize,
         payload: impl Into<Payload<'a, T>>,
     ) -> Result<()> {
-        let peer = self.check_rank("put", "to", to)?;
+        self.check_rank("put", "to", to)?;
         match payload.into() {
             Payload::Range(range) => {
                 if range.start > range.end {
@@ -125,31 +136,42 @@ impl<T: Pod> Window<T> {
                 }
                 let source = self.check_span("put", "payload", range.start, range.len())?;
                 let target = self.check_span("put", "offset", offset, range.len())?;
-                self.post(to, |window, _, links| {
-                    window.put(to, peer, target.start, Bytes::Own(source), links)
-                })
+                self.put_bytes(to, target.start, Bytes::Own(source))
             }
             Payload::Slice(elements) => {
                 let target = self.check_span("put", "offset", offset, elements.len())?;
                 let pieces = bytemuck::cast_slice(elements).chunks(PIECE);
                 target.step_by(PIECE).zip(pieces).try_for_each(|(offset, piece)| {
-                    self.post(to, |window, _, links| {
-                        window.put(to, peer, offset, Bytes::Borrowed(piece), links)
-                    })
+                    self.put_bytes(to, offset, Bytes::Borrowed(piece))
                 })
             }
         }
     }
 
+    fn put_bytes(&mut self, to: usize, offset: usize, bytes: Bytes<'_>) -> Result<()> {
+        let peer = self.channel.members()[to];
+        match self.remote.as_mut().filter(|remote| remote.outlet.reaches(to)) {
+            Some(remote) => {
+                admit(&self.channel, peer, bytes.len())?;
+                remote.put(&self.channel, to, offset, bytes)
+            }
+            None => self.post(to, |window, _, links| window.put(to, peer, offset, bytes, links)),
+        }
+    }
+
     /// Raises this rank's signal number `signal` on the rank `to`, to `value`.
     pub fn signal(&mut self, to: usize, signal: usize, value: u64) -> Result<()> {
-        self.check_rank("signal", "to", to)?;
+        let peer = self.check_rank("signal", "to", to)?;
         self.check_signal("signal", signal)?;
         let last = self.sent.insert((to, signal), value).unwrap_or(0);
         if value < last {
             let message =
                 format!("`value` is {value}, but the signal is at {last} and may only grow");
             return Err(self.reject("signal", message));
+        }
+        if let Some(remote) = self.remote.as_ref().filter(|remote| remote.outlet.reaches(to)) {
+            admit(&self.channel, peer, size_of::<u64>())?;
+            return remote.signal(&self.channel, to, signal, value);
         }
         self.post(to, |window, context, links| window.signal(context, to, signal, value, links))
     }
@@ -186,7 +208,7 @@ impl<T: Pod> Window<T> {
             self.until(Goal::Written { to, count })?;
         }
         self.unflushed.clear();
-        Ok(())
+        self.remote.as_mut().map_or(Ok(()), |remote| remote.flush(&self.channel))
     }
 
     /// Copies this rank's elements from `offset` on into `into`.
@@ -325,12 +347,25 @@ impl<T: Pod> Window<T> {
     }
 }
 
+/// Counts `bytes` that are about to go to the world's rank `peer` by a conduit, if they may.
+fn admit(channel: &Channel, peer: usize, bytes: usize) -> Result<()> {
+    channel.endpoint.driver.with(|engine| {
+        let failure = engine.ledger.contexts.open[channel.group].failure.clone();
+        failure.map_or(engine.links.require(peer), Err)?;
+        engine.links.open(peer).map(|link| link.counters.bytes_sent += bytes as u64)
+    })?
+}
+
 impl<T> Drop for Window<T> {
     fn drop(&mut self) {
+        if let Some(mut remote) = self.remote.take() {
+            // A failure here has failed the group, which is how it is heard.
+            let _ = remote.flush(&self.channel);
+        }
         let _ = self.channel.endpoint.driver.with(|engine| {
             let windows = &mut engine.ledger.contexts.open[self.channel.group].windows;
             if let Some(window) = windows.remove(&self.number) {
-                engine.ledger.emulated_windows -= usize::from(window.mesh.is_partial());
+                engine.ledger.emulated_windows -= usize::from(window.is_emulated);
                 window.close(&mut engine.links);
             }
         });

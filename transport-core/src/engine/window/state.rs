@@ -1,13 +1,15 @@
 //! The engine's side of a window: its layout, and carrying out puts and signals.
 //!
 //! After the mesh's preamble come the signals, a few cache lines for each writer, and then the
-//! data. A peer that shares memory is written to directly. Any other is sent frames, which its
-//! engine applies, though where the transport can put, the data itself goes straight to its place.
+//! data. A peer that shares memory is written to directly, and one that a conduit reaches is left to
+//! `remote`. Any other is sent frames, which its engine applies, though where the transport can
+//! put, the data itself goes straight to its place.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::PIECE;
 use crate::engine::context::Context;
 use crate::engine::frame::{Header, Kind, violation};
 use crate::engine::link::{Origin, Put, Recall};
@@ -27,14 +29,59 @@ pub(super) enum Bytes<'a> {
     Own(Range<usize>),
 }
 
+impl Bytes<'_> {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::Own(range) => range.len(),
+        }
+    }
+}
+
+/// Where things lie in a window's memory, alike on all members.
+#[derive(Clone)]
+pub(super) struct Layout {
+    signals: usize,
+    /// The bytes of one set of signals. A writer has a set for each lane.
+    stride: usize,
+    pub(super) lanes: usize,
+    pub(super) data: Range<usize>,
+    /// Room for slices on their way into a conduit.
+    pub(super) stage: Range<usize>,
+}
+
+impl Layout {
+    /// With no `lanes`, the group has no conduits.
+    pub(super) fn new(ranks: usize, lanes: usize, len: usize, signals: usize) -> Result<Self> {
+        let (stage, lanes) = (if lanes > 0 { len.min(4 * PIECE) } else { 0 }, lanes.max(1));
+        let layout = || {
+            let stride = signals.checked_mul(8)?.checked_next_multiple_of(LINE)?;
+            let table = stride.checked_mul(ranks * lanes)?;
+            let start = table.checked_add(PREAMBLE)?.checked_next_multiple_of(PAGE)?;
+            let end = start.checked_add(len)?;
+            let stage = end..end.checked_add(stage)?;
+            Some(Self { signals, stride, lanes, data: start..end, stage })
+        };
+        layout().ok_or_else(|| {
+            let message = "`len` and `signals` come to more than memory holds";
+            Error::new(ErrorKind::InvalidArgument, message)
+        })
+    }
+
+    pub(super) fn signal(&self, writer: usize, lane: usize, signal: usize) -> usize {
+        PREAMBLE + (writer * self.lanes + lane) * self.stride + signal * 8
+    }
+}
+
 pub(in crate::engine) struct WindowState {
     pub(in crate::engine) mesh: Mesh,
     /// The header of this window's frames.
     header: Header,
-    signals: usize,
-    /// The bytes of signals that each writer has.
-    stride: usize,
-    data: Range<usize>,
+    layout: Layout,
+    /// For each member, whether a conduit joins it to this rank.
+    pub(super) by_conduit: Vec<bool>,
+    /// Whether some member sends frames, which this engine must be running to apply.
+    pub(super) is_emulated: bool,
     registrations: Arc<[Registration]>,
     /// The world's ranks that have leave to put into the data, and give the same in return.
     putters: Vec<usize>,
@@ -45,31 +92,22 @@ impl WindowState {
         context: &Context,
         links: &mut Links,
         number: u64,
-        len: usize,
-        signals: usize,
+        layout: Layout,
+        by_conduit: Vec<bool>,
     ) -> Result<Self> {
-        let layout = || {
-            let stride = signals.checked_mul(8)?.checked_next_multiple_of(LINE)?;
-            let table = stride.checked_mul(context.members.len())?;
-            let start = table.checked_add(PREAMBLE)?.checked_next_multiple_of(PAGE)?;
-            Some((stride, start..start.checked_add(len)?))
-        };
-        let (stride, data) = layout().ok_or_else(|| {
-            Error::new(
-                ErrorKind::InvalidArgument,
-                "`len` and `signals` come to more than memory holds",
-            )
-        })?;
         let mut header = Header::new(Kind::Put);
         (header.group, header.tag) = (context.id, number);
-        let mesh = Mesh::new(context, links, number, data.end)?;
-        let mut putters = context.members.to_vec();
-        putters.retain(|&peer| len > 0 && links.puts_to(peer) && !links.shares_memory(peer));
+        let mesh = Mesh::new(context, links, number, layout.stage.end)?;
+        let others = context.members.iter().zip(&by_conduit).filter(|&(_, &joined)| !joined);
+        let mut others: Vec<_> = others.map(|(&peer, _)| peer).collect();
+        others.retain(|&peer| peer != context.me() && !links.shares_memory(peer));
+        let (is_emulated, mut putters) = (!others.is_empty(), others);
+        putters.retain(|&peer| !layout.data.is_empty() && links.puts_to(peer));
         let registrations = links.register(mesh.own().memory(), putters.iter().copied())?.into();
         for &peer in &putters {
-            links.open(peer)?.expose(header, mesh.own().slice(data.clone()));
+            links.open(peer)?.expose(header, mesh.own().slice(layout.data.clone()));
         }
-        Ok(Self { mesh, header, signals, stride, data, registrations, putters })
+        Ok(Self { mesh, header, layout, by_conduit, is_emulated, registrations, putters })
     }
 
     /// Carries on swapping mappings and keys, and returns whether that is complete.
@@ -94,19 +132,17 @@ impl WindowState {
 
     /// The address of a part of this rank's data.
     pub(super) fn own(&self, range: Range<usize>) -> *mut u8 {
-        self.mesh.own().bytes(self.data.start + range.start, range.len())
+        self.mesh.own().bytes(self.layout.data.start + range.start, range.len())
     }
 
     pub(super) fn data_of(&self, rank: usize) -> Option<*mut u8> {
-        Some(self.mesh.mapping(rank)?.bytes(self.data.start, self.data.len()))
+        Some(self.mesh.mapping(rank)?.bytes(self.layout.data.start, self.layout.data.len()))
     }
 
     pub(super) fn read_signal(&self, writer: usize, signal: usize) -> u64 {
-        self.mesh.own().word(self.signal_at(writer, signal)).load(Acquire)
-    }
-
-    fn signal_at(&self, writer: usize, signal: usize) -> usize {
-        PREAMBLE + writer * self.stride + signal * 8
+        let lanes = if self.by_conduit[writer] { self.layout.lanes } else { 1 };
+        let word = |lane| self.mesh.own().word(self.layout.signal(writer, lane, signal));
+        (0..lanes).map(|lane| word(lane).load(Acquire)).min().unwrap_or(0)
     }
 
     /// Puts bytes into the data of `to`, within bounds that the caller has checked.
@@ -125,7 +161,7 @@ impl WindowState {
             };
             // SAFETY: both are in bounds, and may overlap. In this process a window is touched
             // only under the engine's lock, which the caller holds.
-            unsafe { target.bytes(self.data.start + offset, len).copy_from(source, len) };
+            unsafe { target.bytes(self.layout.data.start + offset, len).copy_from(source, len) };
             links.count_mapped(peer, len);
             return Ok(());
         }
@@ -133,7 +169,7 @@ impl WindowState {
             Bytes::Borrowed(bytes) => (Origin::Copy(bytes.into()), 0..bytes.len()),
             Bytes::Own(Range { start, end }) => (
                 Origin::Window(self.mesh.own().clone()),
-                self.data.start + start..self.data.start + end,
+                self.layout.data.start + start..self.layout.data.start + end,
             ),
         };
         let mut header = self.header;
@@ -151,7 +187,7 @@ impl WindowState {
         links: &mut Links,
     ) -> Result<()> {
         if let Some(target) = self.mesh.mapping(to) {
-            target.word(self.signal_at(context.rank, signal)).store(value, Release);
+            target.word(self.layout.signal(context.rank, 0, signal)).store(value, Release);
             self.mesh.rouse(to..to + 1, &context.members, links);
             return Ok(());
         }
@@ -164,10 +200,10 @@ impl WindowState {
 
     /// Where the payload of a peer's put goes.
     pub(in crate::engine) fn landing(&self, header: &Header) -> Result<(Mapping, usize)> {
-        if header.len.saturating_add(header.payload.into()) > self.data.len() as u64 {
+        if header.len.saturating_add(header.payload.into()) > self.layout.data.len() as u64 {
             return Err(violation("a put that ends outside its window"));
         }
-        Ok((self.mesh.own().clone(), self.data.start + header.len as usize))
+        Ok((self.mesh.own().clone(), self.layout.data.start + header.len as usize))
     }
 
     /// Applies a signal from `peer`.
@@ -178,10 +214,13 @@ impl WindowState {
         header: &Header,
     ) -> Result<()> {
         let (writer, value) = (header.stamp.call.root as usize, header.stamp.call.count);
-        if context.members.get(writer) != Some(&peer) || header.len >= self.signals as u64 {
+        if context.members.get(writer) != Some(&peer) || header.len >= self.layout.signals as u64 {
             return Err(violation("a signal that is not its own"));
         }
-        self.mesh.own().word(self.signal_at(writer, header.len as usize)).fetch_max(value, Release);
+        self.mesh
+            .own()
+            .word(self.layout.signal(writer, 0, header.len as usize))
+            .fetch_max(value, Release);
         Ok(())
     }
 }
