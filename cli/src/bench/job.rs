@@ -28,6 +28,10 @@ pub(super) struct Args {
     #[arg(long)]
     interface: Option<String>,
 
+    /// Who posts the puts on ibgda: proxy or direct
+    #[arg(long, value_name = "MODE")]
+    ibgda_mode: Option<String>,
+
     /// The longest that any call waits, such as 30s
     #[arg(long)]
     timeout: Option<String>,
@@ -75,20 +79,17 @@ impl Args {
     }
 
     fn settings(&self, config: Config) -> tenon::Result<Config> {
-        let Self { transport, interface, timeout, .. } = self;
-        [("transport", transport), ("interface", interface), ("timeout", timeout)]
-            .into_iter()
-            .filter_map(|(key, value)| Some((key, value.as_ref()?)))
-            .try_fold(config, |config, (key, value)| config.set(key, value))
+        let Self { transport, interface, ibgda_mode, timeout, .. } = self;
+        [
+            ("transport", transport),
+            ("interface", interface),
+            ("ibgda_mode", ibgda_mode),
+            ("timeout", timeout),
+        ]
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value.as_ref()?)))
+        .try_fold(config, |config, (key, value)| config.set(key, value))
     }
-}
-
-/// The transports between this rank and `peers`, as a list such as `shm,tcp`.
-pub(super) fn transports(world: &Group, peers: impl Iterator<Item = usize>) -> String {
-    let mut names: Vec<_> = peers.filter_map(|peer| world.transport(peer)).collect();
-    names.sort_unstable();
-    names.dedup();
-    names.join(",")
 }
 
 /// Pins the calling thread to one CPU, as mpirun pins its ranks. Ranks that outnumber the CPUs

@@ -9,6 +9,7 @@ mod ep;
 mod gemm;
 mod job;
 mod progress;
+mod wire;
 
 use std::process::ExitCode;
 

@@ -9,6 +9,7 @@ use tenon::{DType, Group};
 use super::Args;
 use super::measure::Measured;
 use super::workload::Benchmark;
+use crate::bench::wire::Wire;
 use crate::bench::{job, progress};
 
 pub(super) struct Report {
@@ -16,7 +17,7 @@ pub(super) struct Report {
     dtype: DType,
     ranks: usize,
     /// The transports between rank 0 and the ranks that it is timed with.
-    transport: String,
+    wire: Wire,
     gpu: Option<Gpu>,
     format: Format,
     progress: ProgressBar,
@@ -40,7 +41,7 @@ impl Report {
         let &Args { dtype, op, job: job::Args { json, .. }, .. } = args;
         let ranks = world.size();
         let first = if benchmark.is_point_to_point() || ranks == 1 { ranks - 1 } else { 1 };
-        let transport = job::transports(world, first..ranks);
+        let wire = Wire::to(world, first..ranks);
 
         let (format, progress) = match world.rank() {
             0 => {
@@ -55,7 +56,7 @@ impl Report {
                 gpu.map(|gpu| format!(", in the memory of {}", gpu.name())).unwrap_or_default();
             writeln!(
                 io::stdout(),
-                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {transport}{place}"
+                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {wire}{place}"
             )?;
             if gpu.is_some_and(Gpu::is_stand_in) {
                 writeln!(io::stdout(), "# the driver is a stand-in, so there are no times")?;
@@ -75,7 +76,7 @@ impl Report {
                 "#{size:>11} {count:>11}  {algorithm:<18} {time:>12} {speed:>13} {bus:>13} {wrong:>6}{path}"
             )?;
         }
-        Ok(Self { benchmark, dtype, ranks, transport, gpu: gpu.cloned(), format, progress })
+        Ok(Self { benchmark, dtype, ranks, wire, gpu: gpu.cloned(), format, progress })
     }
 
     pub(super) fn tick(&self) {
@@ -110,7 +111,8 @@ impl Report {
                 "time_us": time_us,
                 "algbw_gb_s": speed,
                 "busbw_gb_s": bus,
-                "transport": self.transport,
+                "transport": self.wire.transport,
+                "ibgda_mode": self.wire.ibgda_mode.map(|mode| mode.to_string()),
                 "device": if self.gpu.is_some() { "cuda" } else { "cpu" },
                 "stand_in": is_stand_in,
                 "path": path,

@@ -13,12 +13,13 @@ use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use tenon::ep::{Host, Mode};
 use tenon::gpu::Gpu;
-use tenon::{Config, DType, Float, Group, bf16, f16};
+use tenon::{Config, DType, Float, Group, IbgdaMode, bf16, f16};
 
 use self::memory::Memory;
 use self::report::Report;
 use self::workload::Workload;
 use super::job;
+use super::wire::Wire;
 
 /// Times the dispatch and combine of a mixture-of-experts layer, and checks their results
 ///
@@ -92,6 +93,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 
 fn bench<T: Float>(mut world: Group, args: &Args) -> Result<()> {
     match args.job.device.open(&world)? {
+        None if Wire::to(&world, 0..world.size()).ibgda_mode == Some(IbgdaMode::Direct) => {
+            bail!("only kernels post directly; pass --device cuda, or --ibgda-mode proxy")
+        }
         None => bench_in::<T, _>(&mut world, args, Host, None),
         Some(gpu) => bench_in::<T, _>(&mut world, args, gpu.stream()?, Some(&gpu)),
     }

@@ -12,7 +12,7 @@ use tenon::gpu::Gpu;
 
 use super::measure::{Crossed, Measured, Times};
 use super::{Args, Shape};
-use crate::bench::job;
+use crate::bench::wire::Wire;
 
 pub(super) struct Report<'a> {
     args: &'a Args,
@@ -21,7 +21,7 @@ pub(super) struct Report<'a> {
     gpu: Option<&'a Gpu>,
     ranks: usize,
     /// The transports between rank 0 and the others.
-    transport: String,
+    wire: Wire,
 }
 
 /// A row of one of MoRI's tables. The bandwidths are in GB/s.
@@ -44,11 +44,10 @@ impl<'a> Report<'a> {
         measured: &'a Measured,
     ) -> Self {
         let ranks = world.size();
-        let transport = match gpu {
-            Some(_) => "cuda-ipc".into(),
-            None => job::transports(world, usize::from(ranks > 1)..ranks),
-        };
-        Self { args, measured, mode, gpu, ranks, transport }
+        let peers = usize::from(ranks > 1)..ranks;
+        let wire =
+            if gpu.is_some() { Wire::of_kernels(world, peers) } else { Wire::to(world, peers) };
+        Self { args, measured, mode, gpu, ranks, wire }
     }
 
     pub(super) fn print(&self) -> io::Result<()> {
@@ -68,11 +67,11 @@ impl<'a> Report<'a> {
     }
 
     fn text(&self, out: &mut impl Write) -> io::Result<()> {
-        let Self { args, measured, mode, gpu, ranks, transport } = self;
+        let Self { args, measured, mode, gpu, ranks, wire } = self;
         let (Shape { tokens, hidden, experts, top_k }, dtype) = (args.shape, args.dtype);
         let fp8 = if args.fp8 { " dispatched as FP8" } else { "" };
         let plural = if *ranks == 1 { "" } else { "s" };
-        writeln!(out, "# ep of {dtype}{fp8}, {mode}: {ranks} rank{plural} over {transport}")?;
+        writeln!(out, "# ep of {dtype}{fp8}, {mode}: {ranks} rank{plural} over {wire}")?;
         writeln!(
             out,
             "# {tokens} tokens a rank, hidden {hidden}, top-{top_k} of {experts} experts"
@@ -82,7 +81,7 @@ impl<'a> Report<'a> {
                 writeln!(out, "# the driver is a stand-in, so nothing is timed")?;
                 return writeln!(out, "\nwrong\n{:>5}", measured.wrong);
             }
-            Some(gpu) => writeln!(out, "# on {}, whose tokens cross no transport", gpu.name())?,
+            Some(gpu) => writeln!(out, "# on {}, whose kernels count no bytes", gpu.name())?,
             None => {}
         }
 
@@ -117,7 +116,8 @@ impl<'a> Report<'a> {
         let mut all = json!({
             "benchmark": "ep",
             "ranks": self.ranks,
-            "transport": self.transport,
+            "transport": self.wire.transport,
+            "ibgda_mode": self.wire.ibgda_mode.map(|mode| mode.to_string()),
             "mode": self.mode.to_string(),
             "dtype": args.dtype.to_string(),
             "fp8": args.fp8,
