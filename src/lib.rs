@@ -88,5 +88,7 @@ pub fn registry() -> Registry {
     let registry = registry.with("shm", tenon_transport_shm::ShmDevice::open);
     #[cfg(all(feature = "ibverbs", target_os = "linux"))]
     let registry = registry.with_rails("ibverbs", tenon_transport_ibverbs::IbverbsDevice::open);
+    #[cfg(all(feature = "ibgda", target_os = "linux"))]
+    let registry = registry.with_rails("ibgda", tenon_transport_ibgda::IbgdaDevice::open);
     registry
 }

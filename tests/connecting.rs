@@ -28,7 +28,9 @@ fn a_misspelt_name_is_refused_with_those_that_exist() {
 
 #[test]
 fn unknown_unbuilt_and_unusable_transports_are_three_errors() {
-    assert_error(&failure("transport=ibgda"), ErrorKind::NotBuiltIn, &["ibgda", "shm, tcp"]);
+    let tcp_only = Registry::new().with_rails("tcp", tenon_transport_tcp::TcpDevice::open);
+    let error = Group::connect(Config::new().transport("ibgda"), &tcp_only).unwrap_err();
+    assert_error(&error, ErrorKind::NotBuiltIn, &["ibgda", "tcp"]);
     let refuses = |_: &_| {
         Err::<tenon_transport_tcp::TcpDevice, _>(tenon::Error::new(
             ErrorKind::Unavailable,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tenon_transport_core::net::nonce;
 use tenon_transport_core::{Error, ErrorKind, Result};
 use tenon_transport_ibverbs::verbs::{Endpoint, Path, ProtectionDomain, Region, Route};
-use tenon_transport_ibverbs::{NUMBERS, Station, Target};
+use tenon_transport_ibverbs::{DIALS, NUMBERS, Station, Target};
 
 /// The port that conduits leave by.
 #[derive(Clone, Debug)]
@@ -57,4 +57,16 @@ impl Address {
         });
         Ok((other.block, paths.collect::<Result<_>>()?))
     }
+}
+
+/// Connects a lane, and tries again while the peer's port is only slow to be found.
+pub(crate) fn dial(mut connect: impl FnMut() -> Result<()>) -> Result<()> {
+    let is_slow = |error: &Error| error.kind() == ErrorKind::Timeout;
+    for _ in 1..DIALS {
+        match connect() {
+            Err(error) if is_slow(&error) => {}
+            result => return result,
+        }
+    }
+    connect().map_err(|error| Error::new(ErrorKind::Transport, error.to_string()))
 }

@@ -7,5 +7,8 @@
 
 #![cfg(target_os = "linux")]
 
-#[allow(dead_code)]
+mod device;
 mod lanes;
+mod proxy;
+
+pub use device::IbgdaDevice;

@@ -31,7 +31,7 @@ const COPY_CHUNK: usize = 64 << 10;
 const CHUNK: usize = 256 << 10;
 /// On RoCE the kernel waits a second for the peer's MAC address, which is too short when a large
 /// job starts with cold caches. So connecting is tried this often.
-const DIALS: u32 = 10;
+pub const DIALS: u32 = 10;
 /// A driver may flush its queues before it says that their port is down, so a flush with no cause
 /// is reported only after this long.
 const SUSPENSE: Duration = Duration::from_millis(250);

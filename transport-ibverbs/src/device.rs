@@ -54,14 +54,20 @@ impl IbverbsDevice {
     pub fn verbs(&self) -> (&Arc<ProtectionDomain>, Route) {
         (&self.nic.domain, self.nic.route)
     }
+
+    /// Its [`info`](Device::info), with what `describe` makes of the port's name.
+    #[doc(hidden)]
+    pub fn info_as(&self, describe: impl FnOnce(&str) -> String) -> DeviceInfo {
+        // Above the limit, a round trip costs less than the copies that it may save.
+        DeviceInfo::new(describe(&self.nic.name))
+            .with_eager_limit(32 << 10)
+            .with_frame_size(256 << 10)
+    }
 }
 
 impl Device for IbverbsDevice {
     fn info(&self) -> DeviceInfo {
-        // Above the limit, a round trip costs less than the copies that it may save.
-        DeviceInfo::new(format!("ibverbs {}", self.nic.name))
-            .with_eager_limit(32 << 10)
-            .with_frame_size(256 << 10)
+        self.info_as(|port| format!("ibverbs {port}"))
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {

@@ -33,5 +33,9 @@ pub mod verbs;
 #[doc(hidden)]
 pub use address::{NUMBERS, Station, Target};
 #[doc(hidden)]
+pub use connection::DIALS;
+#[doc(hidden)]
 pub use counters::{Counter, Counters};
 pub use device::IbverbsDevice;
+#[doc(hidden)]
+pub use nic::Nic;

@@ -11,18 +11,25 @@ use crate::sys::{
 use crate::verbs::{Context, Port, ProtectionDomain, Route};
 
 /// One port of an opened card.
-pub(crate) struct Nic {
+#[derive(Debug)]
+pub struct Nic {
     /// As the `interface` key would have it: `mlx5_0:1`.
     pub name: String,
-    pub domain: Arc<ProtectionDomain>,
+    pub(crate) domain: Arc<ProtectionDomain>,
+    /// How packets leave it.
     pub route: Route,
-    pub counters: Arc<Counters>,
+    pub(crate) counters: Arc<Counters>,
 }
 
 impl Nic {
     pub(crate) fn new(context: &Arc<Context>, route: Route) -> Result<Self> {
-        let name = format!("{}:{}", context.name(), route.port);
-        Ok(Self { name, domain: ProtectionDomain::new(context)?, route, counters: Arc::default() })
+        Ok(Self::on(&ProtectionDomain::new(context)?, route))
+    }
+
+    /// The port of `route`, for queue pairs of `domain`.
+    pub fn on(domain: &Arc<ProtectionDomain>, route: Route) -> Self {
+        let name = format!("{}:{}", domain.context().name(), route.port);
+        Self { name, domain: domain.clone(), route, counters: Arc::default() }
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -30,7 +37,7 @@ impl Nic {
     }
 
     /// The port as it is now, provided that it is up.
-    pub(crate) fn port(&self) -> Result<Port> {
+    pub fn port(&self) -> Result<Port> {
         match self.context().port(self.route.port)? {
             port if !port.active => Err(self.port_down()),
             port => Ok(port),
@@ -45,8 +52,9 @@ impl Nic {
         self.error("the card has failed", "see the kernel's log")
     }
 
+    /// Why a request failed, and what to do about it.
     #[cold]
-    pub(crate) fn completion_error(&self, completion: &ibv_wc) -> Error {
+    pub fn completion_error(&self, completion: &ibv_wc) -> Error {
         // The port's own event may come later than the failures that it causes.
         if self.context().port(self.route.port).is_ok_and(|port| !port.active) {
             return self.port_down();

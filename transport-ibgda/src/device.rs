@@ -1,0 +1,81 @@
+//! A port of the ibverbs transport that can also make conduits.
+
+use std::sync::Arc;
+
+use tenon_transport_core::{
+    Device, DeviceInfo, Error, ErrorKind, IbgdaMode, Initiate, Pair, PairId, Register, Result,
+    Settings, Sleep,
+};
+use tenon_transport_ibverbs::IbverbsDevice;
+
+use crate::lanes::Rail;
+use crate::proxy::Proxies;
+
+/// One port of an InfiniBand or RoCE card, to which kernels can hand their puts.
+pub struct IbgdaDevice {
+    verbs: IbverbsDevice,
+    mode: IbgdaMode,
+    /// Only the first rail has one.
+    initiator: Option<Arc<dyn Initiate>>,
+}
+
+impl IbgdaDevice {
+    /// Opens a device for each rail that `settings` ask for, or says why this host cannot.
+    pub fn open(settings: &Settings) -> Result<Vec<Self>> {
+        let rails = IbverbsDevice::open(settings)?.into_iter().enumerate().map(|(rail, verbs)| {
+            let initiator = (rail == 0).then(|| initiator(&verbs, settings)).transpose()?;
+            Ok(Self { verbs, mode: settings.ibgda_mode(), initiator })
+        });
+        rails.collect()
+    }
+}
+
+fn initiator(verbs: &IbverbsDevice, settings: &Settings) -> Result<Arc<dyn Initiate>> {
+    let (domain, route) = verbs.verbs();
+    let (rail, lanes) = (Rail { domain: domain.clone(), route }, settings.ibgda_queues());
+    match settings.ibgda_mode() {
+        IbgdaMode::Direct => Err(Error::new(
+            ErrorKind::Unavailable,
+            "this build has no provider for direct mode; use ibgda_mode=\"proxy\"",
+        ))
+        .map_err(|error: Error| {
+            // A list would pass over a transport that is unavailable, and with it the mode.
+            let listed = settings.transports().len() > 1;
+            if listed { Error::new(ErrorKind::Config, error.to_string()) } else { error }
+        }),
+        _ => Ok(Arc::new(Proxies { rail, lanes })),
+    }
+}
+
+impl Device for IbgdaDevice {
+    fn info(&self) -> DeviceInfo {
+        self.verbs.info_as(|port| format!("ibgda {port} ({})", self.mode))
+    }
+
+    fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
+        self.verbs.pair(id)
+    }
+
+    fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
+        self.verbs.poll(active)
+    }
+
+    fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
+        self.verbs.arm(sleep)
+    }
+
+    fn registrar(&mut self) -> Option<&mut dyn Register> {
+        self.verbs.registrar()
+    }
+
+    fn initiator(&self) -> Option<Arc<dyn Initiate>> {
+        self.initiator.clone()
+    }
+}
+
+impl std::fmt::Debug for IbgdaDevice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { verbs, mode, .. } = self;
+        f.debug_struct("IbgdaDevice").field("verbs", verbs).field("mode", mode).finish()
+    }
+}

@@ -1,0 +1,303 @@
+//! Turns writes into requests on queue pairs, and counts them as they end.
+//!
+//! A write waits in its lane's backlog, so a lane that is slow holds up no other until the ring is
+//! full. Each round posts a lane's backlog as one chain, of which only the last request asks for a
+//! completion. Writes to a peer that has failed never end, unless it is abandoned.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
+use tenon_transport_ibverbs::sys::{IBV_WC_SUCCESS, ibv_wc};
+use tenon_transport_ibverbs::verbs::{
+    Capacity, CompletionChannel, CompletionQueue, Operation, QueuePair, Region, Request,
+};
+use tenon_transport_ibverbs::{Nic, Target};
+
+use super::SLOTS;
+use super::ring::{Source, Write};
+use crate::lanes::{Address, Rail, dial};
+
+/// The most requests under way on one lane. On all lanes together it is [`SLOTS`].
+const SENDS: usize = 256;
+const WORD: usize = size_of::<u64>();
+
+/// What is left to post of a write that has been checked.
+struct Pending {
+    ticket: u64,
+    is_word: bool,
+    start: usize,
+    len: usize,
+    offset: u64,
+}
+
+struct Lane {
+    queue: QueuePair,
+    backlog: VecDeque<Pending>,
+    /// For each request under way, the ticket of the write that ends with it, if one does.
+    posted: VecDeque<Option<u64>>,
+    /// The number of the first of those.
+    first: u32,
+}
+
+struct Peer {
+    /// None are left once it has been abandoned.
+    lanes: Vec<Lane>,
+    /// This end, as the peer is told of it.
+    address: Address,
+    block: Target,
+    failed: bool,
+}
+
+/// Which writes have ended. They end in order only within a lane.
+#[derive(Default)]
+struct Tally {
+    /// All tickets below it have.
+    ended: u64,
+    /// Whether each of the later ones has.
+    later: VecDeque<bool>,
+}
+
+impl Tally {
+    fn end(&mut self, ticket: u64) {
+        self.later[(ticket - self.ended) as usize] = true;
+        while self.later.front() == Some(&true) {
+            self.later.pop_front();
+            self.ended += 1;
+        }
+    }
+}
+
+/// What has been posted, for the log.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Costs {
+    pub(super) requests: usize,
+    pub(super) signalled: usize,
+    pub(super) inlined: usize,
+}
+
+pub(super) struct Poster {
+    // The queue pairs come first, so that they stop before the memory goes.
+    peers: Vec<Option<Peer>>,
+    completions: Arc<CompletionQueue>,
+    block: Region,
+    /// A word for each slot of the ring, where its value lies while it is sent.
+    words: Region,
+    nic: Nic,
+    lanes: usize,
+    pub(super) max_message: usize,
+    /// The peers and lanes that have a backlog.
+    waiting: VecDeque<(usize, usize)>,
+    under_way: usize,
+    tally: Tally,
+    chain: Vec<Request<'static>>,
+    /// Each blames its peer, if it has one.
+    pub(super) failures: Vec<Error>,
+    pub(super) costs: Costs,
+}
+
+impl Poster {
+    pub(super) fn new(rail: &Rail, block: &Memory, peers: &[bool], lanes: usize) -> Result<Self> {
+        let (domain, nic) = (&rail.domain, Nic::on(&rail.domain, rail.route));
+        let block = Region::strictly_ordered(domain, block)?;
+        let words = Region::new(domain, &Memory::zeroed(SLOTS * WORD)?)?;
+        // A failure completes every request, and those of an abandoned peer may linger.
+        let channel = CompletionChannel::new(domain.context())?;
+        let completions = CompletionQueue::new(&channel, 2 * SLOTS)?;
+        let lane = |_| {
+            let capacity = Capacity { sends: SENDS as u32, receives: 1, inline: WORD as u32 };
+            let queue = QueuePair::reliable(domain, &completions, rail.route.port, capacity)?;
+            Ok(Lane { queue, backlog: VecDeque::new(), posted: VecDeque::new(), first: 0 })
+        };
+        let peer = || {
+            let lanes = (0..lanes).map(lane).collect::<Result<Vec<_>>>()?;
+            let numbers = lanes.iter().map(|lane| lane.queue.number()).collect();
+            let address = Address::new(rail, &block, numbers)?;
+            Ok(Peer { lanes, address, block: Target::default(), failed: false })
+        };
+        let peers = peers.iter().map(|reached| reached.then(peer).transpose());
+        Ok(Self {
+            max_message: nic.port()?.max_message.clamp(WORD, 1 << 30),
+            peers: peers.collect::<Result<_>>()?,
+            completions,
+            block,
+            words,
+            nic,
+            lanes,
+            waiting: VecDeque::new(),
+            under_way: 0,
+            tally: Tally::default(),
+            chain: Vec::new(),
+            failures: Vec::new(),
+            costs: Costs::default(),
+        })
+    }
+
+    /// This end's address for each rank. It is empty for one that is no peer.
+    pub(super) fn addresses(&self) -> Vec<Vec<u8>> {
+        let encode = |peer: &Peer| peer.address.encode();
+        self.peers.iter().map(|peer| peer.as_ref().map(encode).unwrap_or_default()).collect()
+    }
+
+    pub(super) fn connect(&mut self, addresses: &[&[u8]]) -> Result<()> {
+        for (rank, peer) in self.peers.iter_mut().enumerate() {
+            let Some(Peer { lanes, address, block, .. }) = peer else { continue };
+            let other = addresses.get(rank).copied().unwrap_or_default();
+            let paths;
+            (*block, paths) =
+                address.meet(other, self.nic.route).map_err(|e| e.during(&self.nic.name))?;
+            for (lane, path) in lanes.iter().zip(&paths) {
+                dial(|| lane.queue.connect(path, address.psn))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The ticket of the next write.
+    pub(super) fn taken(&self) -> u64 {
+        self.tally.ended + self.tally.later.len() as u64
+    }
+
+    /// The ticket of the first write that has not ended.
+    pub(super) fn ended(&self) -> u64 {
+        self.tally.ended
+    }
+
+    /// Takes the next write, unless it names what is not there.
+    pub(super) fn accept(&mut self, write: Write) -> Result<()> {
+        let (Write { peer: rank, lane, offset, source }, ticket) = (write, self.taken());
+        let size = self.block.memory().len() as u64;
+        let fits = |start: u64, len| start.checked_add(len).is_some_and(|end| end <= size);
+        let (sound, start, len) = match source {
+            Source::Block { start, len } => (fits(start, len), start, len),
+            Source::Word(_) => (offset % 8 == 0, ticket % SLOTS as u64 * 8, 8),
+        };
+        let peer = self.peers.get_mut(rank).and_then(Option::as_mut);
+        let Some(peer) = peer.filter(|_| sound && fits(offset, len) && lane < self.lanes) else {
+            let lanes = self.lanes;
+            return Err(self.refusal(&format!(
+                "{write:?} does not fit a conduit of {size} bytes and {lanes} lanes, or its peers"
+            )));
+        };
+        self.tally.later.push_back(false);
+        let Some(Lane { backlog, .. }) = peer.lanes.get_mut(lane).filter(|_| len > 0) else {
+            self.tally.end(ticket);
+            return Ok(());
+        };
+        let (start, len) = (start as usize, len as usize);
+        if let Source::Word(value) = source {
+            // SAFETY: the word lies in the region, to which nothing refers. The write that used it
+            // last has ended, since the caller takes no more than `SLOTS` beyond those that have.
+            unsafe { self.words.memory().as_ptr().add(start).cast::<u64>().write(value) };
+        }
+        if backlog.is_empty() {
+            self.waiting.push_back((rank, lane));
+        }
+        let is_word = matches!(source, Source::Word(_));
+        backlog.push_back(Pending { ticket, is_word, start, len, offset });
+        Ok(())
+    }
+
+    /// The error for a descriptor that makes no sense.
+    #[cold]
+    pub(super) fn refusal(&self, cause: &str) -> Error {
+        let (name, remedy) = (&self.nic.name, "look for a wrong argument or a stray store");
+        let message = format!("{name}: the ibgda proxy refused a write: {cause}; {remedy}");
+        Error::new(ErrorKind::InvalidArgument, message)
+    }
+
+    /// Posts as much of each backlog as there is room for.
+    pub(super) fn post(&mut self) {
+        for _ in 0..self.waiting.len() {
+            let Some((rank, lane)) = self.waiting.pop_front() else { break };
+            if let Err(error) = self.post_lane(rank, lane) {
+                self.fail(rank, error);
+            }
+        }
+    }
+
+    fn post_lane(&mut self, rank: usize, index: usize) -> Result<()> {
+        let Some(peer) = self.peers[rank].as_mut().filter(|peer| !peer.failed) else {
+            return Ok(());
+        };
+        let Some(lane) = peer.lanes.get_mut(index) else { return Ok(()) };
+        let room = (SENDS - lane.posted.len()).min(SLOTS - self.under_way);
+        self.chain.clear();
+        while self.chain.len() < room
+            && let Some(write) = lane.backlog.front_mut()
+        {
+            let len = write.len.min(self.max_message);
+            let region = if write.is_word { &self.words } else { &self.block };
+            let (address, key) = (peer.block.address + write.offset, peer.block.key);
+            let number = lane.first.wrapping_add(lane.posted.len() as u32);
+            self.chain.push(Request {
+                id: ((rank * self.lanes + index) as u64) << 32 | u64::from(number),
+                operation: Operation::Write { address, key, immediate: None },
+                source: region.segment(write.start..write.start + len),
+                signalled: false,
+                inline: write.is_word && lane.queue.inline_limit() >= WORD,
+            });
+            (write.start, write.len) = (write.start + len, write.len - len);
+            write.offset += len as u64;
+            lane.posted.push_back((write.len == 0).then_some(write.ticket));
+            if write.len == 0 {
+                lane.backlog.pop_front();
+            }
+        }
+        if !lane.backlog.is_empty() {
+            self.waiting.push_back((rank, index));
+        }
+        let Some(last) = self.chain.last_mut() else { return Ok(()) };
+        last.signalled = true;
+        self.under_way += self.chain.len();
+        self.costs.requests += self.chain.len();
+        self.costs.signalled += 1;
+        self.costs.inlined += self.chain.iter().filter(|request| request.inline).count();
+        // SAFETY: only words are sent inline, and they are the host's. The card reads any other
+        // source through its region, which outlives the queue pair.
+        unsafe { lane.queue.post(&self.chain) }
+    }
+
+    /// Takes all the completions that there are.
+    pub(super) fn reap(&mut self) -> Result<()> {
+        let mut room = [ibv_wc::zeroed(); 32];
+        while let completions @ [_, ..] = self.completions.poll(&mut room)? {
+            completions.iter().for_each(|completion| self.complete(completion));
+        }
+        Ok(())
+    }
+
+    fn complete(&mut self, completion: &ibv_wc) {
+        let (place, number) = ((completion.wr_id >> 32) as usize, completion.wr_id as u32);
+        let (rank, index) = (place / self.lanes, place % self.lanes);
+        let peer = self.peers.get_mut(rank).and_then(Option::as_mut).filter(|peer| !peer.failed);
+        let Some(lane) = peer.and_then(|peer| peer.lanes.get_mut(index)) else { return };
+        if completion.status != IBV_WC_SUCCESS {
+            return self.fail(rank, self.nic.completion_error(completion));
+        }
+        let count = (number.wrapping_sub(lane.first) as usize + 1).min(lane.posted.len());
+        lane.posted.drain(..count).flatten().for_each(|ticket| self.tally.end(ticket));
+        lane.first = lane.first.wrapping_add(count as u32);
+        self.under_way -= count;
+    }
+
+    #[cold]
+    fn fail(&mut self, rank: usize, error: Error) {
+        self.peers[rank].iter_mut().for_each(|peer| peer.failed = true);
+        self.failures.push(error.blaming([rank]));
+    }
+
+    /// Destroys the lanes to a peer, and counts its writes as ended.
+    pub(super) fn abandon(&mut self, rank: usize) {
+        let lanes = self.peers[rank].iter_mut().flat_map(|peer| peer.lanes.drain(..));
+        for Lane { queue, backlog, posted, .. } in lanes {
+            // The card must stop reading before a flush says that it has.
+            drop(queue);
+            self.under_way -= posted.len();
+            let tickets = posted.into_iter().flatten().chain(backlog.iter().map(|w| w.ticket));
+            tickets.for_each(|ticket| self.tally.end(ticket));
+        }
+        self.failures.retain(|error| error.ranks() != [rank]);
+    }
+}
