@@ -3,6 +3,7 @@
 //! A file in the cache is named by a hash of all that went into it, and starts with a hash of its
 //! contents. One that is damaged, or cannot be read or written, only costs a compilation.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -68,8 +69,10 @@ pub fn compile(source: &Source, architecture: u32, extra: &[&str]) -> Result<Vec
     let target = format!("--gpu-architecture=sm_{architecture}");
     let options = Strings::new(OPTIONS.iter().chain(extra).copied().chain([&*target]))?;
     let own = Strings::new([source.text, source.name])?;
-    let texts = Strings::new(HEADERS.iter().map(|header| header.text))?;
-    let names = Strings::new(HEADERS.iter().map(|header| header.name))?;
+    let usual = HEADERS.iter().map(|header| (header.name, header.text));
+    let headers: BTreeMap<_, _> = usual.chain(source.headers.iter().copied()).collect();
+    let texts = Strings::new(headers.values().copied())?;
+    let names = Strings::new(headers.keys().copied())?;
 
     let mut program = Program(null_mut());
     // SAFETY: the symbols are there, and the strings and their lists outlive the calls. Each

@@ -29,6 +29,11 @@ pub struct Handle {
 }
 
 impl Handle {
+    /// One that names only this process, and no buffer.
+    pub(crate) fn empty() -> Result<Self> {
+        Ok(Self { process: PROCESS.clone()?, ..Self::zeroed() })
+    }
+
     /// Whether its buffer belongs to a thread of this process.
     pub fn is_from_this_process(&self) -> bool {
         PROCESS.as_ref().is_ok_and(|process| *process == self.process)

@@ -23,6 +23,7 @@ macro_rules! source {
 
 /// Every file of Tenon's own kernels.
 pub static SOURCES: &[&Source] = &[
+    &crate::channel::OUTLET,
     &crate::collective::SOURCE,
     &crate::ep::LETTERS,
     &crate::ep::ROUTE,
@@ -34,6 +35,7 @@ pub static SOURCES: &[&Source] = &[
 /// What a source may include.
 pub(crate) static HEADERS: &[Source] = &[
     source!("channel.cuh"),
+    source!("conduit.cuh"),
     source!("ep.cuh"),
     source!("ep_rows.cuh"),
     source!("ptx.cuh"),
@@ -45,12 +47,21 @@ pub(crate) static HEADERS: &[Source] = &[
 pub struct Source {
     pub(crate) name: &'static str,
     pub(crate) text: &'static str,
+    /// The names and texts of headers that join Tenon's, or take their places.
+    pub(crate) headers: &'static [(&'static str, &'static str)],
 }
 
 impl Source {
     /// `name` stands for it in the compiler's messages.
     pub const fn new(name: &'static str, text: &'static str) -> Self {
-        Self { name, text }
+        Self { name, text, headers: &[] }
+    }
+
+    /// The same text, to be compiled with a conduit's headers.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn with_headers(self, headers: &'static [(&'static str, &'static str)]) -> Self {
+        Self { headers, ..self }
     }
 }
 
@@ -83,7 +94,8 @@ pub(crate) struct Modules(Mutex<HashMap<Source, CUmodule>>);
 
 impl Gpu {
     /// The `extern "C"` kernel `name` of `source`, which is compiled for this GPU unless it is in the
-    /// cache. Loading may wait for running kernels, so do it before any waits for a peer.
+    /// cache. Loading may wait for running kernels, so do it before any waits for a peer. One that
+    /// sends on a channel comes from [`Channel::kernel`](crate::Channel::kernel) instead.
     ///
     /// # Errors
     /// If NVRTC is missing, the source does not compile, or it has no such kernel.

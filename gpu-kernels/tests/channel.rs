@@ -14,7 +14,7 @@ const SOURCE: Source = Source::new("channel.cu", include_str!("channel.cu"));
 
 /// Runs a kernel of one warp to its end, and returns its result.
 fn run(gpu: &Gpu, channel: &Channel, kernel: &str, bytes: u64, rounds: u64) -> u64 {
-    let (stream, kernel) = (gpu.stream().unwrap(), gpu.kernel(&SOURCE, kernel).unwrap());
+    let (stream, kernel) = (gpu.stream().unwrap(), channel.kernel(&SOURCE, kernel).unwrap());
     let result = stream.zeros::<u64>(1).unwrap();
     let errand = [channel.descriptor(), bytes, rounds, result.address()];
     let launch = Launch { blocks: 1, threads: 32, shared_bytes: 0 };

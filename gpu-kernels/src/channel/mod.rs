@@ -1,22 +1,31 @@
 //! Windows in device memory, which kernels put into and wait on. `kernels/channel.cuh` is the
 //! device's side.
 //!
-//! A rank's *block* is each writer's signals, and then the window. Every other rank maps it by CUDA
-//! IPC.
+//! A rank's *block* is each writer's signals, the slots for test writes, and then the window. Other
+//! ranks write to it through a conduit where their transport has one, and else map it by CUDA IPC.
 
+mod accelerator;
 mod lease;
+mod remote;
 mod watch;
+
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use tenon_collectives::Group;
-use tenon_transport_core::{Error, Result};
+use tenon_transport_core::engine::Outlet;
+use tenon_transport_core::{DeviceSide, Error, Result};
 
+use self::accelerator::Feeder;
 use self::lease::{Claim, Lease};
+pub(crate) use self::remote::OUTLET;
+use self::remote::Remote;
 use self::watch::Watch;
-use crate::{Gpu, GpuBuffer, GpuSlice, Stream, invalid, ipc};
+use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, Source, Stream, invalid, ipc};
 
 /// Signals of different writers, and the window, start this many bytes apart at least.
 const LINE: usize = 256;
+const CALL: &str = "Channel::new";
 
 /// `tenon::Channel` of the header.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,6 +39,8 @@ struct Descriptor {
     peers: u64,
     inbox: u64,
     stride: u64,
+    lanes: u64,
+    outlet: u64,
     broken: u64,
     status: u64,
 }
@@ -41,6 +52,7 @@ struct Peer {
     window: u64,
     signals: u64,
     mapped: u64,
+    remote: u64,
 }
 
 /// What a rank tells the others.
@@ -48,6 +60,8 @@ struct Peer {
 #[repr(C)]
 struct Card {
     handle: ipc::Handle,
+    /// Where its block starts in the buffer of `handle`.
+    start: u64,
     claim: lease::Name,
     ordinal: u64,
     shape: [u64; 2],
@@ -56,62 +70,125 @@ struct Card {
 /// Where things start in a block, in bytes.
 #[derive(Clone, Copy)]
 struct Layout {
+    /// The words of a signal.
+    lanes: usize,
     stride: usize,
+    slots: usize,
     window: usize,
     end: usize,
 }
 
 impl Layout {
-    fn new(ranks: usize, bytes: usize, signals: usize) -> Option<Self> {
-        let stride = signals.checked_mul(8)?.checked_next_multiple_of(LINE)?;
-        let window = stride.checked_mul(ranks)?;
-        Some(Self { stride, window, end: window.checked_add(bytes)? })
+    fn new(ranks: usize, lanes: usize, bytes: usize, signals: usize) -> Option<Self> {
+        let (trials, lanes) = (2 * ranks * lanes * remote::SLOT, lanes.max(1));
+        let stride = signals.checked_mul(8 * lanes)?.checked_next_multiple_of(LINE)?;
+        let slots = stride.checked_mul(ranks)?;
+        let window = slots.checked_add(trials)?;
+        Some(Self { lanes, stride, slots, window, end: window.checked_add(bytes)? })
+    }
+}
+
+/// A rank's block, and those of its peers that it has mapped.
+struct Blocks {
+    // In this order: the claim ends only once the mappings are closed.
+    mapped: Vec<Option<GpuBuffer<u8>>>,
+    _claim: Option<Claim>,
+    own: Lease,
+    layout: Layout,
+}
+
+impl Blocks {
+    /// `remote` says which ranks a conduit reaches.
+    fn allocate(
+        stream: &Stream,
+        layout: Layout,
+        remote: &[bool],
+        shape: [u64; 2],
+    ) -> Result<(Self, Card)> {
+        let (whole, block) = if remote.contains(&true) {
+            accelerator::pages(stream, layout.end)?
+        } else {
+            let whole = stream.zeros(layout.end)?;
+            let block = GpuBuffer::sharing(whole.address(), layout.end, whole.owner.clone());
+            (whole, block)
+        };
+        stream.synchronize()?;
+        let is_shared = remote.iter().filter(|&&remote| !remote).count() > 1;
+        let claim = is_shared.then(Claim::new).transpose()?;
+        let card = Card {
+            handle: if is_shared { ipc::export(&whole) } else { ipc::Handle::empty() }?,
+            start: block.address() - whole.address(),
+            claim: claim.as_ref().map(|claim| claim.name).unwrap_or_default(),
+            ordinal: stream.gpu().ordinal() as u64,
+            shape,
+        };
+        let own = Lease { block, claims: Vec::new() };
+        Ok((Self { mapped: Vec::new(), _claim: claim, own, layout }, card))
+    }
+
+    /// Maps the block of each rank that has a card here.
+    fn map(&mut self, cards: &[Option<&Card>]) -> Result<()> {
+        let (gpu, len) = (self.own.block.gpu(), self.layout.end);
+        let import = |card: &Card| {
+            let whole = ipc::import(gpu, &card.handle)?;
+            let block = whole.get(card.start as usize..).and_then(|rest| rest.get(..len));
+            let block = block.ok_or_else(|| invalid("it has another size"))?;
+            Ok(GpuBuffer::sharing(block.address(), len, whole.owner.clone()))
+        };
+        for (peer, card) in cards.iter().enumerate() {
+            self.mapped.push(card.map(import).transpose().map_err(|error: Error| {
+                error.during(format!(
+                    "mapping the window of rank {peer} (for one on another host, set \
+                     transport=\"ibgda\")"
+                ))
+            })?);
+        }
+        Ok(())
     }
 }
 
 /// A window of device memory on every rank of a group, for kernels that communicate by themselves
-/// with the put, put_signal, signal, wait and flush of `channel.cuh`. Its ranks must be on one host.
+/// with the put, put_signal, signal, wait and flush of `channel.cuh`. Two ranks must be on one host,
+/// unless their transport lets kernels send, as `ibgda` does.
 ///
 /// A wait on the device ends when the group fails or its timeout passes. A fault on the device
-/// fails the group. Dropping the channel waits for the work that is queued on its GPU.
+/// fails the group. Dropping the channel waits for the work that is queued on its GPU, and then for
+/// the puts that are under way.
 pub struct Channel {
-    // In this order: closing the mappings waits for the kernels, which the watch must outlast, and
-    // only then does the claim end.
-    /// Every rank's block, this rank's included.
-    _blocks: Vec<GpuBuffer<u8>>,
-    _claim: Claim,
-    _own: Lease,
+    remote: Option<Remote>,
+    side: Option<DeviceSide>,
     rank: usize,
     window: GpuBuffer<u8>,
     descriptor: GpuBuffer<Descriptor>,
     _tables: (GpuBuffer<Peer>, GpuBuffer<u64>),
+    /// It has the outlet.
     watch: Watch,
+    _blocks: Blocks,
 }
 
 impl Channel {
     /// Makes a channel with `bytes` of zeros on every rank, and `signals` signals for each writer.
-    /// Every member must call it, with the same sizes.
+    /// Every member must call it, with the same sizes. Across a network it fails unless a test write
+    /// arrives intact from every peer.
     pub fn new(group: &mut Group, gpu: &Gpu, bytes: usize, signals: usize) -> Result<Self> {
         lease::sweep();
         let engine = group.channel().share()?;
-        let reject = |error| engine.reject("Channel::new", error);
+        let reject = |error| engine.reject(CALL, error);
         let (rank, ranks) = (group.rank(), group.size());
-        let allocate = || {
-            let layout = Layout::new(ranks, bytes, signals)
-                .ok_or_else(|| invalid("`bytes` and `signals` come to more than memory holds"))?;
-            let stream = gpu.stream()?;
-            let block = stream.zeros(layout.end)?;
-            stream.synchronize()?;
-            Ok((layout, ipc::export(&block)?, block, Claim::new()?, stream))
-        };
-        let (layout, handle, block, claim, stream) = allocate().map_err(reject)?;
-        let (shape, ordinal) = ([bytes as u64, signals as u64], gpu.ordinal() as u64);
-        let card = Card { handle, claim: claim.name, ordinal, shape };
+        let (lanes, remote) = (engine.lanes(true), engine.conduit_peers(true));
+        let layout = Layout::new(ranks, lanes, bytes, signals).ok_or_else(|| {
+            reject(invalid("`bytes` and `signals` come to more than memory holds"))
+        })?;
+        let (stream, shape) = (gpu.stream().map_err(reject)?, [bytes as u64, signals as u64]);
+        let (mut blocks, card) =
+            Blocks::allocate(&stream, layout, &remote, shape).map_err(reject)?;
         let mut cards = vec![card; ranks];
         group.all_gather(&[card], &mut cards)?;
-        let own = Lease { block, claims: cards.iter().map(|card| card.claim).collect() };
+        let near = |peer: usize| (peer != rank && !remote[peer]).then_some(&cards[peer]);
+        let near: Vec<_> = (0..ranks).map(near).collect();
+        blocks.own.claims = near.iter().flatten().map(|card| card.claim).collect();
         let shares_context =
-            |other: &&Card| other.handle.is_from_this_process() && other.ordinal == ordinal;
+            |other: &&Card| other.handle.is_from_this_process() && other.ordinal == card.ordinal;
         if cards.iter().filter(shares_context).count() > 1 {
             // One rank's freeing of memory would wait for the other's kernel, which waits for it.
             return Err(reject(invalid(
@@ -123,65 +200,81 @@ impl Channel {
                 |rank: usize| format!("asked for {:?} bytes and signals", cards[rank].shape);
             return Err(engine.contrast(other, &asked(other), &asked(rank), "make them agree"));
         }
-        let channel = Self::map(group, &stream, (own, claim), layout, &cards).map_err(reject)?;
-        group.barrier().map(|()| channel)
+        blocks.map(&near).map_err(reject)?;
+
+        let mut outlet = None;
+        if lanes > 0 {
+            let (block, feeder) = (blocks.own.block.for_card(), Arc::new(Feeder(stream.clone())));
+            let swap = |mine: &[u8], theirs: &mut [u8]| group.all_to_all(mine, theirs);
+            outlet = Outlet::open(&engine, CALL, &block, Some(feeder), swap)?;
+        }
+        let channel = Self::describe(group, &stream, blocks, outlet, shape).map_err(reject)?;
+        group.barrier()?;
+        if lanes > 0 {
+            if let Some(remote) = &channel.remote {
+                remote.try_out(layout.slots, group.timeout()).map_err(reject)?;
+            }
+            channel.watch.end_trial()?;
+            group.barrier()?;
+        }
+        Ok(channel)
     }
 
-    fn map(
+    /// Tells the device where everything is.
+    fn describe(
         group: &Group,
         stream: &Stream,
-        (own, claim): (Lease, Claim),
-        layout: Layout,
-        cards: &[Card],
+        blocks: Blocks,
+        outlet: Option<Outlet>,
+        [bytes, signals]: [u64; 2],
     ) -> Result<Self> {
-        let rank = group.rank();
-        let (gpu, [bytes, signals]) = (stream.gpu(), cards[rank].shape);
-        let blocks = cards.iter().enumerate().map(|(peer, card)| {
-            let whole = |block: GpuBuffer<u8>| match block.len() == layout.end {
-                true => Ok(block),
-                false => Err(invalid("it has another size")),
-            };
-            ipc::import(gpu, &card.handle).and_then(whole).map_err(|error| {
-                error.during(format!(
-                    "mapping the window of rank {peer}, which must be on this host"
-                ))
-            })
+        let (rank, gpu, layout, own) =
+            (group.rank(), stream.gpu(), blocks.layout, &blocks.own.block);
+        let side = outlet.as_ref().map(|outlet| {
+            outlet.conduit().device_side().ok_or_else(|| invalid("kernels cannot feed its conduit"))
         });
-        let blocks = blocks.collect::<Result<Vec<_>>>()?;
-        let peers = blocks.iter().enumerate().map(|(peer, block)| Peer {
-            window: block.address() + layout.window as u64,
-            signals: block.address() + (rank * layout.stride) as u64,
-            mapped: (peer == rank || !gpu.hides_mappings()).into(),
+        let side = side.transpose()?;
+        let peers = blocks.mapped.iter().enumerate().map(|(peer, block)| {
+            match block.as_ref().or((peer == rank).then_some(own)) {
+                Some(block) => Peer {
+                    window: block.address() + layout.window as u64,
+                    signals: block.address() + (rank * layout.stride) as u64,
+                    mapped: (peer == rank || !gpu.hides_mappings()).into(),
+                    remote: 0,
+                },
+                None => Peer { remote: 1, ..Peer::zeroed() },
+            }
         });
         let (peers, broken) = (stream.upload(&peers.collect::<Vec<_>>())?, stream.zeros(1)?);
-        let (watch, start) = (Watch::start(group, gpu)?, own.block.address());
+        let watch = Watch::start(group, gpu, outlet)?;
         let descriptor = stream.upload(&[Descriptor {
             rank: rank as u32,
-            ranks: cards.len() as u32,
+            ranks: group.size() as u32,
             signals,
             bytes,
             timeout_ns: group.timeout().as_nanos().min(i64::MAX as u128) as u64,
             peers: peers.address(),
-            inbox: start,
+            inbox: own.address(),
             stride: layout.stride as u64 / 8,
+            lanes: layout.lanes as u64,
+            outlet: side.map_or(0, |side| side.state),
             broken: broken.address(),
             status: watch.address(),
         }])?;
-        let window = GpuBuffer::sharing(
-            start + layout.window as u64,
-            bytes as usize,
-            own.block.owner.clone(),
-        );
-        Ok(Self {
-            _blocks: blocks,
-            _claim: claim,
-            _own: own,
-            rank,
-            window,
-            descriptor,
-            _tables: (peers, broken),
-            watch,
-        })
+        let start = own.address() + layout.window as u64;
+        let window = GpuBuffer::sharing(start, bytes as usize, own.owner.clone());
+        let _tables = (peers, broken);
+        let mut this =
+            Self { remote: None, side, rank, window, descriptor, _tables, watch, _blocks: blocks };
+        this.remote = side.map(|_| Remote::load(&this, stream)).transpose()?;
+        Ok(this)
+    }
+
+    /// Like [`Gpu::kernel`], for a kernel that sends on this channel: it is compiled with the code
+    /// for the channel's transport and network card. One that lacks that fails the channel.
+    pub fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
+        let headers = self.side.map(|side| side.headers).unwrap_or_default();
+        self.window.gpu().kernel(&source.with_headers(headers), name)
     }
 
     /// The device's address of the `tenon::Channel`, for a kernel's parameters.
@@ -213,6 +306,20 @@ impl Channel {
     /// Has `explain` put this rank's faults with codes from 256 up into words, for all ranks.
     pub fn explain_faults(&mut self, explain: impl Fn([u64; 4]) -> Error + Send + 'static) {
         self.watch.explain_faults(Box::new(explain));
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // The watch must outlast the kernels, since it ends their waits.
+        self.window.gpu().quiesce();
+        if let Some(remote) = &self.remote
+            && !std::thread::panicking()
+            && self.check().is_ok()
+        {
+            // The check tells the peers if their data was lost.
+            let _ = remote.flush().and_then(|()| self.check());
+        }
     }
 }
 

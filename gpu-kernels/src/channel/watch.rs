@@ -3,16 +3,19 @@
 //! The caller's thread may be blocked in the driver, behind a kernel that waits for a dead rank.
 //! So a thread of the channel's own looks at both sides, and passes on what it finds.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tenon_collectives::Group;
-use tenon_transport_core::{Error, ErrorKind, Result, engine};
+use tenon_transport_core::engine::{self, Outlet};
+use tenon_transport_core::{Error, ErrorKind, IbgdaMode, Result};
 
+use super::CALL;
+use super::remote::PATIENCE;
 use crate::{Gpu, Pinned, invalid};
 
 const PERIOD: Duration = Duration::from_millis(10);
@@ -21,6 +24,10 @@ const PERIOD: Duration = Duration::from_millis(10);
 const TIMED_OUT: u64 = 1;
 const BAD_PUT: u64 = 2;
 const BAD_SIGNAL: u64 = 3;
+const STALLED: u64 = 4;
+const UNSENT: u64 = 5;
+const FOREIGN: u64 = 6;
+const GARBLED: u64 = 7;
 
 type Explain = Box<dyn Fn([u64; 4]) -> Error + Send>;
 
@@ -38,6 +45,9 @@ pub(super) struct Watch {
 }
 
 struct Shared {
+    outlet: Option<Outlet>,
+    /// Until the test writes have arrived.
+    is_on_trial: AtomicBool,
     status: Pinned,
     group: engine::Channel,
     timeout: Duration,
@@ -45,8 +55,10 @@ struct Shared {
 }
 
 impl Watch {
-    pub(super) fn start(group: &Group, gpu: &Gpu) -> Result<Self> {
+    pub(super) fn start(group: &Group, gpu: &Gpu, outlet: Option<Outlet>) -> Result<Self> {
         let shared = Arc::new(Shared {
+            is_on_trial: outlet.is_some().into(),
+            outlet,
             status: Pinned::new(gpu, size_of::<Status>())?,
             group: group.channel().share()?,
             timeout: group.timeout(),
@@ -71,6 +83,11 @@ impl Watch {
         self.shared.check()
     }
 
+    /// Fails if the test writes have.
+    pub(super) fn end_trial(&self) -> Result<()> {
+        self.check().map(|()| self.shared.is_on_trial.store(false, Release))
+    }
+
     pub(super) fn fault(&self) -> Option<[u64; 4]> {
         self.shared.fault()
     }
@@ -92,10 +109,46 @@ impl Shared {
     }
 
     fn check(&self) -> Result<()> {
-        if let (Some(fault), Ok(())) = (self.fault(), self.group.check()) {
-            self.report(fault);
+        // The fault is read first, so that the conduit has its cause by the time that it is asked.
+        if let (fault, Ok(())) = (self.fault(), self.group.check()) {
+            match (&self.outlet, fault) {
+                (Some(outlet), _) if self.is_on_trial.load(Acquire) => self.judge(outlet, fault),
+                (Some(outlet), _) if outlet.check().is_err() => {}
+                (_, Some(fault)) => self.report(fault),
+                (_, None) => {}
+            }
         }
         self.group.check().inspect_err(|_| self.status().aborted.store(1, Release))
+    }
+
+    /// Fails the group if a test write has gone wrong.
+    fn judge(&self, outlet: &Outlet, fault: Option<[u64; 4]>) {
+        let limit = self.timeout.min(PATIENCE);
+        let (way, peer, what) = match (outlet.conduit().check(), fault) {
+            (Ok(()), None) => return,
+            (Err(error), _) => ("to", error.ranks().first().copied(), format!("failed: {error}")),
+            (_, Some([code, peer, lane, _])) => {
+                let (way, what) = match code {
+                    TIMED_OUT => ("from", format!("did not arrive on lane {lane} in {limit:?}")),
+                    GARBLED => ("from", format!("arrived damaged on lane {lane}")),
+                    STALLED => ("to", format!("did not complete in {limit:?}")),
+                    _ => ("to", "failed".into()),
+                };
+                (way, Some(peer as usize), what)
+            }
+        };
+        let remedy = match self.group.settings().ibgda_mode() {
+            IbgdaMode::Direct => "try ibgda_mode=\"proxy\"",
+            _ => "check the network, and that the card can reach the GPU's memory",
+        };
+        let message = format!("the test write {way} {} {what}; {remedy}", self.name(peer));
+        self.group.reject(CALL, Error::new(ErrorKind::Transport, message));
+    }
+
+    /// What the world calls a rank of the group.
+    fn name(&self, rank: Option<usize>) -> String {
+        let member = rank.and_then(|rank| self.group.members().get(rank));
+        member.map_or("a peer".into(), |member| format!("rank {member}"))
     }
 
     #[cold]
@@ -120,6 +173,24 @@ impl Shared {
                 "it named signal {} of rank {rank}, which does not exist",
                 b as i64
             )),
+            (STALLED, _) => {
+                let (peer, timeout) = (self.name(Some(a as usize)), self.timeout);
+                let message = format!(
+                    "its puts to {peer} did not complete in {timeout:?}; if that is only slowness, \
+                     raise `timeout`"
+                );
+                Error::new(ErrorKind::Timeout, message)
+            }
+            (UNSENT, _) => {
+                let peer = self.name(Some(a as usize));
+                Error::new(
+                    ErrorKind::Transport,
+                    format!("a put to {peer} failed; run `tenon doctor`"),
+                )
+            }
+            (FOREIGN, _) => invalid(
+                "it was not compiled for this channel's transport; load it with `Channel::kernel`",
+            ),
             (_, Some(explain)) => explain(fault),
             (_, None) => Error::new(ErrorKind::Aborted, format!("it failed with {fault:?}")),
         };

@@ -40,8 +40,9 @@ impl Courier<Stream> for GpuCourier {
 
     fn open<T: Float>(stream: &Stream, team: &mut Team) -> Result<Self> {
         let Team { group, plan, .. } = team;
-        let kernels = Kernels::load(stream, plan, T::DTYPE)?;
+        Kernels::admit(plan)?;
         let mut channel = Channel::new(group, stream.gpu(), plan.window_bytes, SIGNALS)?;
+        let kernels = Kernels::load(stream, &channel, plan, T::DTYPE)?;
         let (group, experts) = (group.channel().share()?, plan.replicas.len());
         channel.explain_faults(move |fault| faults::explain(&group, experts, fault));
         let (kept, tables) = (stream.zeros(kept_len(plan))?, Tables::new(stream, plan, &channel)?);

@@ -5,7 +5,7 @@ use tenon_cpu_kernels::DType;
 use tenon_transport_core::Result;
 
 use super::step::Step;
-use crate::{Kernel, Launch, Source, Stream, invalid};
+use crate::{Channel, Kernel, Launch, Source, Stream, invalid};
 
 pub(crate) static LETTERS: Source = source!("ep_letters.cu");
 pub(crate) static ROUTE: Source = source!("ep_route.cu");
@@ -41,8 +41,9 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    pub(super) fn load(stream: &Stream, plan: &Plan, dtype: DType) -> Result<Self> {
-        let (gpu, layout, result) = (stream.gpu(), plan.layout, plan.layout.plain.values);
+    /// Fails if `plan` is too large for them.
+    pub(super) fn admit(plan: &Plan) -> Result<()> {
+        let (layout, result) = (plan.layout, plan.layout.plain.values);
         // Kernels count a step's parts, and the lines of a letter, in 32 bits.
         let parts = plan.paths.size() * layout.chunk * result.div_ceil(RESULT_PART);
         if parts.max(layout.slot() / 64).max(plan.max_rows) > i32::MAX as usize {
@@ -50,11 +51,21 @@ impl Kernels {
                 "that is too many tokens for a GPU; lower `max_tokens` or `chunk`",
             ));
         }
+        Ok(())
+    }
+
+    pub(super) fn load(
+        stream: &Stream,
+        channel: &Channel,
+        plan: &Plan,
+        dtype: DType,
+    ) -> Result<Self> {
+        let (gpu, result) = (stream.gpu(), plan.layout.plain.values);
         Ok(Self {
             stream: stream.clone(),
-            collect: gpu.kernel(&LETTERS, "ep_collect")?,
-            post: gpu.kernel(&LETTERS, "ep_post")?,
-            close: gpu.kernel(&LETTERS, "ep_close")?,
+            collect: channel.kernel(&LETTERS, "ep_collect")?,
+            post: channel.kernel(&LETTERS, "ep_post")?,
+            close: channel.kernel(&LETTERS, "ep_close")?,
             count: gpu.kernel(&ROUTE, "ep_count")?,
             survey: gpu.kernel(&ROUTE, "ep_survey")?,
             arrange: gpu.kernel(&ROUTE, "ep_arrange")?,

@@ -187,9 +187,15 @@ int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
 
 int cuMemFreeHost(void* address) { return address ? release(address, Allocation::PINNED) : 0; }
 
-int cuMemHostRegister_v2(char* start, size_t bytes, unsigned) {
+int cuMemHostRegister_v2(char* start, size_t bytes, unsigned flags) {
+  constexpr unsigned IO_MEMORY = 4, ALL_FLAGS = 15;
   return in_context([&](Context& context) {
-    require(start && bytes > 0);
+    require(start && bytes > 0 && flags <= ALL_FLAGS);
+    if (flags & IO_MEMORY) {
+      require((uintptr_t(start) | bytes) % getpagesize() == 0);
+      // As a driver does that lacks the option PeerMappingOverride.
+      require(!getenv("STAND_IN_NO_IO_MEMORY"), NOT_PERMITTED);
+    }
     require(!overlaps_any(start, bytes), HOST_MEMORY_ALREADY_REGISTERED);
     allocations[start] = {Allocation::REGISTERED, &context, start, bytes};
   });

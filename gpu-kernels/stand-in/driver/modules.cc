@@ -1,7 +1,8 @@
 // Modules and launches.
 //
-// A cubin is read only for its architecture and the names of its kernels. What runs is the library
-// in the folder `kernels`, beside the driver, that g++ made of the same source.
+// A cubin is read only for its architecture, the names of its kernels and its kind of conduit. What
+// runs is the library that g++ made of the same source: in the folder `STAND_IN_KERNELS` if it is
+// there, and else in `kernels`, beside the driver.
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -29,7 +30,12 @@ struct Module {
 static auto& modules = *new Handles<Module>;
 static auto& functions = *new Handles<Function>;
 
-static std::vector<std::string> kernels_in(const char* cubin) {
+struct Contents {
+  std::vector<std::string> kernels;
+  uint64_t conduit = 0;
+};
+
+static Contents contents_of(const char* cubin) {
   constexpr unsigned char IS_KERNEL = 0x10;
   require(cubin && strncmp(cubin, ELFMAG, SELFMAG) == 0, INVALID_IMAGE);
   auto& header = *reinterpret_cast<const Elf64_Ehdr*>(cubin);
@@ -37,27 +43,32 @@ static std::vector<std::string> kernels_in(const char* cubin) {
   unsigned architecture = header.e_flags >> (header.e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xff;
   require(architecture == CAPABILITY, NO_BINARY_FOR_GPU);
 
-  std::vector<std::string> names;
+  Contents contents;
   auto sections = reinterpret_cast<const Elf64_Shdr*>(cubin + header.e_shoff);
   for (auto table = sections; table < sections + header.e_shnum; table++) {
     if (table->sh_type != SHT_SYMTAB) continue;
     auto symbols = reinterpret_cast<const Elf64_Sym*>(cubin + table->sh_offset);
     for (auto symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; symbol++) {
+      std::string name = cubin + sections[table->sh_link].sh_offset + symbol->st_name;
       if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_other & IS_KERNEL) {
-        names.push_back(cubin + sections[table->sh_link].sh_offset + symbol->st_name);
+        contents.kernels.push_back(name);
+      } else if (name == "tenon_conduit_kind" && sections[symbol->st_shndx].sh_type != SHT_NOBITS) {
+        auto value = cubin + sections[symbol->st_shndx].sh_offset + symbol->st_value;
+        memcpy(&contents.conduit, value, sizeof contents.conduit);
       }
     }
   }
-  return names;
+  return contents;
 }
 
-static std::vector<void*> open_libraries() {
+static std::string usual_folder() {
   Dl_info self;
   dladdr(reinterpret_cast<void*>(execute), &self);
   std::string driver = self.dli_fname;
-  const char* other = getenv("STAND_IN_KERNELS");
-  std::string folder = other ? other : driver.substr(0, driver.rfind('/')) + "/kernels";
+  return driver.substr(0, driver.rfind('/')) + "/kernels";
+}
 
+static std::vector<void*> open_libraries(const std::string& folder) {
   std::vector<void*> libraries;
   DIR* listing = opendir(folder.c_str());
   if (!listing) return libraries;
@@ -78,12 +89,18 @@ static const Entry* entry_in(void* library, const std::string& kernel) {
   return static_cast<const Entry*>(dlsym(library, ("entry_" + kernel).c_str()));
 }
 
-static void* library_with(const std::vector<std::string>& kernels) {
-  static auto& libraries = *new auto(open_libraries());
+static void* library_with(const std::vector<std::string>& kernels, uint64_t conduit) {
+  static const char* other = getenv("STAND_IN_KERNELS");
+  static auto& preferred = *new auto(open_libraries(other ? other : ""));
+  static auto& usual = *new auto(open_libraries(usual_folder()));
   auto has_all = [&](void* library) {
-    return std::all_of(kernels.begin(), kernels.end(),
+    // A source that never sends is built once, for all conduits.
+    auto kind = static_cast<const uint64_t*>(dlsym(library, "stand_in_conduit"));
+    return (!kind || *kind == conduit) &&
+           std::all_of(kernels.begin(), kernels.end(),
                        [&](auto& kernel) { return entry_in(library, kernel); });
   };
+  auto& libraries = std::any_of(preferred.begin(), preferred.end(), has_all) ? preferred : usual;
   if (int count = std::count_if(libraries.begin(), libraries.end(), has_all); count != 1) {
     fprintf(stderr, "stand-in: %d sources that `cargo xtask cuda` built have the kernel %s\n",
             count, kernels[0].c_str());
@@ -102,8 +119,8 @@ extern "C" {
 // It waits for running kernels, as a GPU's driver may.
 int cuModuleLoadData(Module** handle, const char* cubin) {
   return in_context([&](Context& context) {
-    auto kernels = kernels_in(cubin);
-    void* library = kernels.empty() ? nullptr : library_with(kernels);
+    auto [kernels, conduit] = contents_of(cubin);
+    void* library = kernels.empty() ? nullptr : library_with(kernels, conduit);
     drain(context);
     auto module = std::make_shared<Module>();
     for (auto& name : kernels) {

@@ -3,7 +3,7 @@
 pub(crate) mod bundle;
 mod entries;
 mod planted;
-mod stand_in;
+pub(crate) mod stand_in;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;

@@ -19,6 +19,13 @@ const LIBRARY_FLAGS: &str = "-O2 -U_FORTIFY_SOURCE -pthread -Wl,-z,now,-z,nodele
 const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unknown-pragmas \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
 
+/// The headers that may stand as `conduit.cuh`, from the default on.
+const CONDUITS: [&str; 5] = ["conduit", "proxy", "mlx5", "bnxt_re", "ionic"];
+/// Tells the driver which of them a library was built with.
+const KIND: &str = r#"
+extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_conduit = tenon::conduit::KIND;
+"#;
+
 pub(crate) struct StandIn {
     folder: PathBuf,
     nvrtc: PathBuf,
@@ -61,8 +68,9 @@ impl StandIn {
         ])
     }
 
-    /// Builds one `file` from other `sources`, and returns a folder for `STAND_IN_KERNELS`.
-    pub(super) fn variant(&self, name: &str, sources: &[Source], file: &str) -> Result<PathBuf> {
+    /// Builds one `file` from other `sources`, and returns a folder for `STAND_IN_KERNELS`. The
+    /// kernels of other files stay as they are.
+    pub(crate) fn variant(&self, name: &str, sources: &[Source], file: &str) -> Result<PathBuf> {
         let (_turn, folder) = (take_turn(&self.folder)?, self.folder.join("variants").join(name));
         self.kernels(&folder, sources, |source| source.name == file)?;
         Ok(folder)
@@ -88,31 +96,46 @@ impl StandIn {
         Ok(())
     }
 
-    /// Makes `folder` hold a library for each `.cu` among `sources` that is `wanted`.
+    /// Makes `folder` hold a library for each `.cu` among `sources` that is `wanted`. One that sends
+    /// gets a library for each version of `conduit.cuh`.
     fn kernels(
         &self,
         folder: &Path,
         sources: &[Source],
         wanted: impl Fn(&Source) -> bool,
     ) -> Result<()> {
-        // Side by side, as NVRTC sees them.
-        let copies = folder.join("sources");
-        fs::create_dir_all(&copies)?;
-        for source in sources {
-            fs::write(copies.join(&source.name), &source.text)?;
-        }
         let mut stale = files(folder, &["so"])?;
-        for source in sources.iter().filter(|source| source.name.ends_with(".cu") && wanted(source))
-        {
-            let mut preprocess = compiler(KERNEL_FLAGS);
-            preprocess.arg("-I").arg(workspace::path("gpu-kernels/stand-in"));
-            preprocess.arg("-I").arg(&copies).arg("-include").arg(copies.join("ptx.cuh"));
-            preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
-            let text = entries::add(&process::output(&mut preprocess)?)
-                .with_context(|| format!("cannot find the kernels in {}", source.name))?;
-            let library = folder.join(&source.name).with_extension("so");
-            self.compile(&text, KERNEL_FLAGS, &library)?;
-            stale.retain(|path| *path != library);
+        for conduit in CONDUITS {
+            let header = format!("{conduit}.cuh");
+            let Some(header) = sources.iter().find(|source| source.name == header) else {
+                continue;
+            };
+            // Side by side, as NVRTC sees them.
+            let copies = folder.join("sources").join(conduit);
+            fs::create_dir_all(&copies)?;
+            for source in sources {
+                let text = if source.name == "conduit.cuh" { &header.text } else { &source.text };
+                fs::write(copies.join(&source.name), text)?;
+            }
+            let is_due = |source: &&Source| {
+                source.name.ends_with(".cu")
+                    && wanted(source)
+                    && (conduit == CONDUITS[0] || source.sends())
+            };
+            for source in sources.iter().filter(is_due) {
+                let mut preprocess = compiler(KERNEL_FLAGS);
+                preprocess.arg("-I").arg(workspace::path("gpu-kernels/stand-in"));
+                preprocess.arg("-I").arg(&copies).arg("-include").arg(copies.join("ptx.cuh"));
+                preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
+                let mut text = entries::add(&process::output(&mut preprocess)?)
+                    .with_context(|| format!("cannot find the kernels in {}", source.name))?;
+                if source.sends() {
+                    text += KIND;
+                }
+                let library = folder.join(source.name.replace(".cu", &format!("-{conduit}.so")));
+                self.compile(&text, KERNEL_FLAGS, &library)?;
+                stale.retain(|path| *path != library);
+            }
         }
         Ok(stale.iter().try_for_each(fs::remove_file)?)
     }
@@ -136,15 +159,26 @@ impl StandIn {
 
 /// A kernel's file or header.
 #[derive(Clone)]
-pub(super) struct Source {
-    pub(super) name: String,
-    pub(super) text: String,
+pub(crate) struct Source {
+    pub(crate) name: String,
+    pub(crate) text: String,
+}
+
+impl Source {
+    /// Whether it calls one of the channel's functions that use the conduit.
+    fn sends(&self) -> bool {
+        let calls = self.text.split('(');
+        let mut names =
+            calls.filter_map(|text| text.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next());
+        names.any(|name| ["put", "put_signal", "signal", "flush"].contains(&name))
+    }
 }
 
 /// Those of the product, its tests and its examples, but with the stand-in's `ptx.cuh`.
-pub(super) fn sources() -> Result<Vec<Source>> {
+pub(crate) fn sources() -> Result<Vec<Source>> {
     let mut sources: Vec<Source> = Vec::new();
-    let folders = ["stand-in", "kernels", "tests", "examples", "../examples"];
+    let folders =
+        ["stand-in", "kernels", "tests", "examples", "../examples", "../transport-ibgda/kernels"];
     for folder in folders.map(|folder| workspace::path("gpu-kernels").join(folder)) {
         for path in files(&folder, &["cu", "cuh"])? {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();

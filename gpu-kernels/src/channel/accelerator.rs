@@ -1,0 +1,114 @@
+//! What a conduit needs of a GPU: memory that a card can register, and the host's pages mapped.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_IOMEMORY, CU_MEMHOSTREGISTER_PORTABLE,
+};
+use tenon_transport_core::{Accelerator, Error, ErrorKind, Mapped, Memory, Result};
+
+use crate::{Gpu, GpuBuffer, Stream, invalid};
+
+/// A card reaches a GPU's memory in pages of this size.
+const PAGE: usize = 64 << 10;
+
+/// How many mappings there are of each registered range, since CUDA registers a page only once.
+static REGISTERED: Mutex<BTreeMap<(usize, usize), usize>> = Mutex::new(BTreeMap::new());
+
+/// Allocates whole pages of zeros for at least `bytes`. Returns the allocation, and the pages in it.
+pub(super) fn pages(stream: &Stream, bytes: usize) -> Result<(GpuBuffer<u8>, GpuBuffer<u8>)> {
+    let padded = bytes.max(1).checked_next_multiple_of(PAGE).and_then(|len| len.checked_add(PAGE));
+    let padded = padded.ok_or_else(|| invalid(format!("no memory holds {bytes} bytes")))?;
+    let whole = stream.zeros(padded)?;
+    // Otherwise a copy may return before its bytes are where a card would read them.
+    // SAFETY: the driver reads one flag.
+    unsafe {
+        let yes = std::ptr::from_ref(&1u32).cast();
+        call!(cuPointerSetAttribute(yes, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, whole.address()))
+    }?;
+    let start = whole.address().next_multiple_of(PAGE as u64);
+    let pages = GpuBuffer::sharing(start, padded - PAGE, whole.owner.clone());
+    Ok((whole, pages))
+}
+
+/// The GPU of this stream.
+pub(super) struct Feeder(pub(super) Stream);
+
+// SAFETY: each result owns what it describes, and the addresses are the driver's.
+unsafe impl Accelerator for Feeder {
+    fn upload(&self, bytes: &[u8]) -> Result<Memory> {
+        let (_, pages) = pages(&self.0, bytes.len())?;
+        let mut front = GpuBuffer::sharing(pages.address(), bytes.len(), pages.owner.clone());
+        self.0.write(&mut front, bytes).map(|()| pages.for_card())
+    }
+
+    fn map(&self, memory: &Memory) -> Result<Mapped> {
+        let range = (memory.as_ptr() as usize, memory.len());
+        // SAFETY: the result keeps the memory until after it has been unregistered.
+        let (registration, address) = unsafe { Registration::new(self.0.gpu(), range, 0) }
+            .map_err(|error| error.during("mapping a conduit's queues into the GPU"))?;
+        Ok(Mapped::new(address, (registration, memory.clone())))
+    }
+
+    unsafe fn map_registers(&self, registers: NonNull<u8>) -> Result<Mapped> {
+        let (start, page) = (registers.as_ptr() as usize, rustix::param::page_size());
+        let (gpu, range) = (self.0.gpu(), (start - start % page, page));
+        // SAFETY: the caller keeps the page mapped.
+        let made = unsafe { Registration::new(gpu, range, CU_MEMHOSTREGISTER_IOMEMORY) };
+        let (registration, address) = made.map_err(|error| {
+            let message = format!(
+                "GPU {} cannot map the card's doorbell, which takes the nvidia module's option \
+                 NVreg_RegistryDwords=\"PeerMappingOverride=1;\" ({error})",
+                gpu.ordinal()
+            );
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+        Ok(Mapped::new(address + (start % page) as u64, registration))
+    }
+}
+
+/// One share in the registration of a start and a length.
+struct Registration(Gpu, (usize, usize));
+
+impl Registration {
+    /// Also returns where the GPU sees the start.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the result is dropped.
+    unsafe fn new(
+        gpu: &Gpu,
+        range @ (start, len): (usize, usize),
+        flags: u32,
+    ) -> Result<(Self, u64)> {
+        let flags = flags | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE;
+        let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
+        gpu.bind()?;
+        if !registered.contains_key(&range) {
+            // SAFETY: the caller keeps the range mapped.
+            unsafe { call!(cuMemHostRegister_v2(start as *mut c_void, len, flags)) }?;
+        }
+        *registered.entry(range).or_default() += 1;
+        drop(registered);
+        let (this, mut address) = (Self(gpu.clone(), range), 0);
+        // SAFETY: the driver writes one address.
+        unsafe { call!(cuMemHostGetDevicePointer_v2(&mut address, start as *mut c_void, 0)) }?;
+        Ok((this, address))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let Self(gpu, range) = self;
+        gpu.quiesce();
+        let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
+        match registered.remove(range) {
+            Some(shares @ 2..) => drop(registered.insert(*range, shares - 1)),
+            // SAFETY: this was the last share, and the kernels of each have ended.
+            _ => drop(unsafe { call!(cuMemHostUnregister(range.0 as *mut c_void)) }),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The kernels with which a channel tries its conduit at first, and flushes it at last.
+
+use std::sync::Once;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
+use tenon_transport_core::Result;
+
+use super::Channel;
+use crate::{Gpu, Kernel, Launch, Source, Stream};
+
+pub(crate) static OUTLET: Source = source!("outlet.cu");
+
+/// The bytes of one test write.
+pub(super) const SLOT: usize = 128;
+/// The longest that a test write may take.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) struct Remote {
+    stream: Stream,
+    descriptor: u64,
+    trial: Kernel,
+    flush: Kernel,
+}
+
+impl Remote {
+    pub(super) fn load(channel: &Channel, stream: &Stream) -> Result<Self> {
+        warn_if_unordered(stream.gpu());
+        Ok(Self {
+            stream: stream.clone(),
+            descriptor: channel.descriptor(),
+            trial: channel.kernel(&OUTLET, "outlet_try")?,
+            flush: channel.kernel(&OUTLET, "outlet_flush")?,
+        })
+    }
+
+    /// Swaps test writes through the slots at `slots` of the blocks. A bad one is a fault.
+    pub(super) fn try_out(&self, slots: usize, timeout: Duration) -> Result<()> {
+        let trial = [self.descriptor, slots as u64 / 8, timeout.min(PATIENCE).as_nanos() as u64];
+        let launch = Launch { blocks: 1, threads: 256, shared_bytes: 0 };
+        // SAFETY: these words are a `Trial`, and the channel that owns `self` has those slots.
+        unsafe { self.trial.launch(&self.stream, launch, &trial) }?;
+        self.stream.synchronize()
+    }
+
+    /// Waits for the writes of the kernels that have ended.
+    pub(super) fn flush(&self) -> Result<()> {
+        let launch = Launch { blocks: 1, threads: 1, shared_bytes: 0 };
+        // SAFETY: the kernel takes the descriptor of the channel that owns `self`.
+        unsafe { self.flush.launch(&self.stream, launch, &self.descriptor) }?;
+        self.stream.synchronize()
+    }
+}
+
+/// CUDA promises that a running kernel sees a card's writes in order only where the driver says so.
+/// The remedies elsewhere are a call by the host or a read by the card, for each signal received.
+fn warn_if_unordered(gpu: &Gpu) {
+    static WARNED: Once = Once::new();
+    let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING).unwrap_or(0);
+    if ordering < CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as u32 {
+        WARNED.call_once(|| {
+            tracing::warn!(
+                "the driver does not promise that a running kernel on GPU {} ({}) sees a network \
+                 card's writes in order, so a signal may show before its data; check results, or \
+                 use a GPU for which it does",
+                gpu.ordinal(),
+                gpu.name(),
+            );
+        });
+    }
+}
