@@ -113,6 +113,12 @@ TENON_INLINE void store_release(u64* to, u64 value) {
 
 TENON_INLINE void fence() { asm volatile("fence.acq_rel.sys;" : : : "memory"); }
 
+// Stores to a card's register, such as a doorbell: once, whole, and never merged with another store.
+// It takes a `fence` to order it after earlier ones.
+TENON_INLINE void store_register(u64* to, u64 value) {
+  asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
+}
+
 // ---- Atomics among the threads of one GPU, on global or shared memory. They order nothing, and
 // return the old value.
 

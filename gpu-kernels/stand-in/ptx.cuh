@@ -162,6 +162,8 @@ inline void store_release(u64* to, u64 value) {
 
 inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
+inline void store_register(u64* to, u64 value) { store_release(to, value); }
+
 // ---- Atomics
 
 inline u32 atomic_add(u32* to, u32 value) {
