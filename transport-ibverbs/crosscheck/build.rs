@@ -13,11 +13,13 @@ const SYS: &str = "../src/sys.rs";
 /// Where a constant's counterpart is, by the start of its name, which `@` stands for.
 const CONSTANTS: &[(&str, &str)] = &[
     ("IBV_ACCESS_", "rdma_sys::ibv_access_flags::@.0"),
+    ("IBV_CQ_INIT_ATTR_MASK_", "rdma_sys::ibv_cq_init_attr_mask::@"),
     ("IBV_EVENT_", "rdma_sys::ibv_event_type::@"),
     ("IBV_FORK_", "rdma_sys::@"),
     // These belong to an enum with no name, which rdma-sys leaves out.
     ("IBV_LINK_LAYER_", "ibverbs_sys::@"),
     ("IBV_MTU_", "rdma_sys::ibv_mtu::@"),
+    ("IBV_PARENT_DOMAIN_", "rdma_sys::ibv_parent_domain_init_attr_mask::@"),
     ("IBV_PORT_", "rdma_sys::ibv_port_state::@"),
     ("IBV_QP_", "rdma_sys::ibv_qp_attr_mask::@.0"),
     ("IBV_QPS_", "rdma_sys::ibv_qp_state::@"),
@@ -38,7 +40,10 @@ const RENAMED: &[(&str, &str)] = &[
 ];
 
 /// Structs that only the library allocates, and of which Tenon declares only the start.
-const PARTIAL: &[&str] = &["ibv_context", "ibv_cq", "ibv_qp"];
+const PARTIAL: &[&str] = &["ibv_cq", "ibv_qp"];
+
+/// A struct that grows at its start, and of which Tenon declares only the end.
+const TAIL: &str = "verbs_context";
 
 fn main() {
     println!("cargo::rerun-if-changed={SYS}");
@@ -73,13 +78,17 @@ fn constant(name: &str) -> String {
 }
 
 fn layout<'a>(name: &Ident, fields: impl IntoIterator<Item = &'a Field>) -> String {
-    let (theirs, size) =
-        (renamed(name), if PARTIAL.iter().any(|p| name == p) { "<=" } else { "==" });
+    let (theirs, is_tail) = (renamed(name), name == TAIL);
+    let size = if is_tail || PARTIAL.iter().any(|p| name == p) { "<=" } else { "==" };
+    let skipped = match is_tail {
+        true => format!("size_of::<rdma_sys::{theirs}>() - size_of::<sys::{name}>()"),
+        false => "0".into(),
+    };
     let mut checks = format!("same_layout!({name} {size} {theirs});\n");
     // A private field is padding, which shows in the offsets after it and in the size.
     for field in fields.into_iter().filter(|field| matches!(field.vis, Visibility::Public(_))) {
         let field = field.ident.as_ref().unwrap();
-        checks += &format!("same_field!({name}.{field}, {theirs}.{});\n", renamed(field));
+        checks += &format!("same_field!({name}.{field}, {theirs}.{}, {skipped});\n", renamed(field));
     }
     checks
 }

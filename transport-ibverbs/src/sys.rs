@@ -1,8 +1,8 @@
 //! The parts of `<infiniband/verbs.h>` that Tenon uses, under the header's names.
 //!
-//! A struct that we allocate is declared whole. One that only the library allocates (`ibv_context`,
-//! `ibv_cq`, `ibv_qp`) ends at the last field that we read. C enums are plain integers, since a
-//! newer library may return a value that is not listed here.
+//! A struct that we allocate is declared whole. One that only the library allocates (`ibv_cq`,
+//! `ibv_qp`) ends at the last field that we read. C enums are plain integers, since a newer library
+//! may return a value that is not listed here.
 
 #![allow(missing_docs, missing_debug_implementations, non_camel_case_types)]
 
@@ -14,6 +14,8 @@ pub const IBV_ACCESS_LOCAL_WRITE: c_uint = 1;
 pub const IBV_ACCESS_REMOTE_WRITE: c_uint = 1 << 1;
 pub const IBV_ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
 
+pub const IBV_CQ_INIT_ATTR_MASK_PD: u32 = 1 << 1;
+
 pub const IBV_EVENT_CQ_ERR: c_uint = 0;
 pub const IBV_EVENT_DEVICE_FATAL: c_uint = 8;
 pub const IBV_EVENT_PORT_ERR: c_uint = 10;
@@ -24,6 +26,9 @@ pub const IBV_LINK_LAYER_ETHERNET: u8 = 2;
 
 pub const IBV_MTU_256: c_uint = 1;
 pub const IBV_MTU_4096: c_uint = 5;
+
+pub const IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS: u32 = 1;
+pub const IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT: u32 = 1 << 1;
 
 pub const IBV_PORT_ACTIVE: c_uint = 4;
 
@@ -58,10 +63,20 @@ pub const IBV_SEND_SIGNALED: c_uint = 1 << 1;
 pub const IBV_SEND_INLINE: c_uint = 1 << 3;
 
 pub const IBV_WC_SUCCESS: c_uint = 0;
+pub const IBV_WC_LOC_LEN_ERR: c_uint = 1;
+pub const IBV_WC_LOC_QP_OP_ERR: c_uint = 2;
 pub const IBV_WC_LOC_PROT_ERR: c_uint = 4;
 pub const IBV_WC_WR_FLUSH_ERR: c_uint = 5;
+pub const IBV_WC_MW_BIND_ERR: c_uint = 6;
+pub const IBV_WC_BAD_RESP_ERR: c_uint = 7;
+pub const IBV_WC_LOC_ACCESS_ERR: c_uint = 8;
+pub const IBV_WC_REM_INV_REQ_ERR: c_uint = 9;
 pub const IBV_WC_REM_ACCESS_ERR: c_uint = 10;
+pub const IBV_WC_REM_OP_ERR: c_uint = 11;
 pub const IBV_WC_RETRY_EXC_ERR: c_uint = 12;
+pub const IBV_WC_RNR_RETRY_EXC_ERR: c_uint = 13;
+pub const IBV_WC_REM_ABORT_ERR: c_uint = 16;
+pub const IBV_WC_GENERAL_ERR: c_uint = 21;
 
 pub const IBV_WC_RECV_RDMA_WITH_IMM: c_uint = 129;
 
@@ -72,6 +87,7 @@ pub const IBV_WR_SEND: c_uint = 2;
 pub type ibv_ah = c_void;
 pub type ibv_device = c_void;
 pub type ibv_pd = c_void;
+pub type ibv_td = c_void;
 
 #[repr(C)]
 pub struct ibv_context {
@@ -79,6 +95,56 @@ pub struct ibv_context {
     pub ops: ibv_context_ops,
     pub cmd_fd: c_int,
     pub async_fd: c_int,
+    pub num_comp_vectors: c_int,
+    pub mutex: libc::pthread_mutex_t,
+    /// All ones if this is the end of a [`verbs_context`].
+    pub abi_compat: *mut c_void,
+}
+
+/// Newer calls with no symbol. The struct grows at its start, and this is only its end.
+#[repr(C)]
+pub struct verbs_context {
+    pub alloc_parent_domain: Option<Make<ibv_parent_domain_init_attr, ibv_pd>>,
+    pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
+    pub alloc_td: Option<Make<ibv_td_init_attr, ibv_td>>,
+    _before_create_cq_ex: [*mut c_void; 8],
+    /// What it returns starts as an `ibv_cq` does.
+    pub create_cq_ex: Option<Make<ibv_cq_init_attr_ex, ibv_cq>>,
+    _before_sz: [*mut c_void; 12],
+    _placeholder: u64,
+    pub sz: usize,
+    pub context: ibv_context,
+}
+
+pub type Make<Attributes, Object> =
+    unsafe extern "C" fn(*mut ibv_context, *mut Attributes) -> *mut Object;
+
+#[repr(C)]
+pub struct ibv_td_init_attr {
+    pub comp_mask: u32,
+}
+
+#[repr(C)]
+pub struct ibv_parent_domain_init_attr {
+    pub pd: *mut ibv_pd,
+    pub td: *mut ibv_td,
+    pub comp_mask: u32,
+    pub alloc: unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void,
+    pub free: unsafe extern "C" fn(*mut ibv_pd, *mut c_void, *mut c_void, u64),
+    pub pd_context: *mut c_void,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Zeroable)]
+pub struct ibv_cq_init_attr_ex {
+    pub cqe: u32,
+    pub cq_context: *mut c_void,
+    pub channel: *mut ibv_comp_channel,
+    pub comp_vector: u32,
+    pub wc_flags: u64,
+    pub comp_mask: u32,
+    pub flags: u32,
+    pub parent_domain: *mut ibv_pd,
 }
 
 /// The calls of the data path, which are inline functions in the header and so have no symbol.

@@ -19,9 +19,10 @@ macro_rules! same_layout {
 }
 
 macro_rules! same_field {
-    ($ours:ident.$field:ident, $theirs:ident.$their_field:ident) => {
+    ($ours:ident.$field:ident, $theirs:ident.$their_field:ident, $skipped:expr) => {
+        let (offset, size) = place!(sys::$ours, $field);
         assert_eq!(
-            place!(sys::$ours, $field),
+            (offset + $skipped, size),
             place!(rdma_sys::$theirs, $their_field),
             concat!("the offset and size of ", stringify!($ours.$field))
         )

@@ -3,7 +3,9 @@
 use std::ffi::c_uint;
 use std::fmt::Display;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -165,14 +167,27 @@ impl Context {
             .ok_or_else(|| self.error("move data", io::ErrorKind::Unsupported.into()))
     }
 
+    /// The provider's newer calls, if it is as new as all that `sys` declares.
+    pub(super) fn extension(&self) -> Option<NonNull<verbs_context>> {
+        let context = self.as_ptr();
+        let whole = context.wrapping_byte_sub(offset_of!(verbs_context, context));
+        let whole = whole.cast::<verbs_context>();
+        // SAFETY: the context is live, and one with this mark has the size of the whole before it.
+        let fits = unsafe {
+            (*context).abi_compat.addr() == usize::MAX && (*whole).sz >= size_of::<verbs_context>()
+        };
+        NonNull::new(whole).filter(|_| fits)
+    }
+
+    /// The error of a call that failed to do `action`.
     #[cold]
-    pub(super) fn error(&self, action: impl Display, error: io::Error) -> Error {
+    pub fn error(&self, action: impl Display, error: io::Error) -> Error {
         Error::new(ErrorKind::Transport, format!("{} cannot {action}: {error}", self.name))
     }
 
     /// The error of a call that pins about `bytes`.
     #[cold]
-    pub(super) fn pinning_error(&self, action: &str, bytes: usize, error: io::Error) -> Error {
+    pub fn pinning_error(&self, action: &str, bytes: usize, error: io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::OutOfMemory => locked_memory_error(bytes).during(&self.name),
             _ => self.error(action, error),

@@ -7,6 +7,7 @@
 mod completion;
 mod context;
 mod library;
+mod parent;
 mod queue_pair;
 mod region;
 
@@ -18,14 +19,15 @@ use std::ptr::NonNull;
 pub use completion::{CompletionChannel, CompletionQueue};
 pub use context::{Context, Event, Port, ProtectionDomain};
 pub use library::Library;
+pub use parent::{ParentDomain, ring_pages};
 pub use queue_pair::{
-    AddressHandle, Capacity, Endpoint, Operation, Path, QueuePair, Receive, Request, Route,
+    AddressHandle, Capacity, Endpoint, Modify, Operation, Path, QueuePair, Receive, Request, Route,
 };
 pub use region::{Region, Segment};
 use tenon_transport_core::net::forks;
 
 /// An object of the library, destroyed on drop by the process that made it.
-struct Handle<T> {
+pub struct Handle<T> {
     raw: NonNull<T>,
     /// Taken by the first attempt.
     destroy: Option<unsafe extern "C" fn(*mut T) -> c_int>,
@@ -42,13 +44,17 @@ impl<T> Handle<T> {
     ///
     /// # Safety
     /// `raw` must be null, or a new object that `destroy` destroys.
-    unsafe fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
+    pub unsafe fn new(
+        raw: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> io::Result<Self> {
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         Ok(Self { raw, destroy: Some(destroy), forks: forks() })
     }
 
+    /// The C object.
     #[inline]
-    fn as_ptr(&self) -> *mut T {
+    pub fn as_ptr(&self) -> *mut T {
         self.raw.as_ptr()
     }
 
@@ -83,7 +89,7 @@ impl<T> Drop for Handle<T> {
 /// Reads the result of a call that returns an error number. Some providers negate it, and some
 /// return -1 and set `errno`.
 #[inline]
-fn check(code: c_int) -> io::Result<()> {
+pub fn check(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),
         -1 => Err(io::Error::last_os_error()),

@@ -1,5 +1,6 @@
 //! Queue pairs, and the requests that are posted to them.
 
+use std::any::Any;
 use std::ffi::{c_int, c_uint};
 use std::io;
 use std::mem::MaybeUninit;
@@ -163,15 +164,20 @@ pub struct Receive {
     pub target: Segment,
 }
 
+/// `ibv_modify_qp`, or a vendor's call in its place.
+pub type Modify = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+
 /// A send queue and a receive queue. Dropping it stops all their work at once.
 #[derive(Debug)]
 pub struct QueuePair {
     handle: Handle<ibv_qp>,
+    modify: Modify,
     post_send: Post<ibv_send_wr>,
     post_recv: Post<ibv_recv_wr>,
     inline: usize,
     domain: Arc<ProtectionDomain>,
-    _completions: Arc<CompletionQueue>,
+    /// Its completion queue, and whatever else the card uses on its behalf.
+    parts: Arc<dyn Any + Send + Sync>,
 }
 
 impl QueuePair {
@@ -185,14 +191,39 @@ impl QueuePair {
         port: u8,
         capacity: Capacity,
     ) -> Result<Self> {
-        let this = Self::new(domain, completions, IBV_QPT_RC, capacity)?;
+        Self::new(domain, completions, IBV_QPT_RC, capacity)?.prepare(port)
+    }
+
+    /// Takes over a reliable queue pair whose rings the caller drives, and prepares it as
+    /// [`reliable`](Self::reliable) does. `parts` is dropped only once it has been destroyed.
+    ///
+    /// # Safety
+    /// It must be new, of `domain`, and one that `modify` takes. `parts` must keep alive all else
+    /// that it uses.
+    pub unsafe fn adopt(
+        domain: &Arc<ProtectionDomain>,
+        handle: Handle<ibv_qp>,
+        modify: Modify,
+        parts: Arc<dyn Any + Send + Sync>,
+        port: u8,
+    ) -> Result<Self> {
+        unsafe extern "C" fn refuse<T>(_: *mut ibv_qp, _: *mut T, _: *mut *mut T) -> c_int {
+            libc::EOPNOTSUPP
+        }
+        let domain = domain.clone();
+        Self { handle, modify, post_send: refuse, post_recv: refuse, inline: 0, domain, parts }
+            .prepare(port)
+    }
+
+    fn prepare(self, port: u8) -> Result<Self> {
+        let context = self.domain.context();
         let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-        this.enter(IBV_QPS_INIT, mask, |to| {
+        self.enter(IBV_QPS_INIT, mask, |to| {
             (to.port_num, to.qp_access_flags) = (port, IBV_ACCESS_REMOTE_WRITE);
-            to.pkey_index = domain.context().partition(port);
+            to.pkey_index = context.partition(port);
         })
-        .map_err(|error| domain.context().error("prepare a queue pair", error))?;
-        Ok(this)
+        .map_err(|error| context.error("prepare a queue pair", error))?;
+        Ok(self)
     }
 
     /// Makes a queue pair for datagrams, which is ready at once and takes those that bear `qkey`.
@@ -254,11 +285,12 @@ impl QueuePair {
         };
         Ok(Self {
             handle,
+            modify: symbols.ibv_modify_qp,
             post_send: context.operation(|ops| ops.post_send)?,
             post_recv: context.operation(|ops| ops.post_recv)?,
             inline: inline as usize,
             domain: domain.clone(),
-            _completions: completions.clone(),
+            parts: completions.clone(),
         })
     }
 
@@ -310,9 +342,8 @@ impl QueuePair {
     fn enter(&self, state: c_uint, mask: c_int, set: impl Fn(&mut ibv_qp_attr)) -> io::Result<()> {
         let mut attributes = ibv_qp_attr { qp_state: state, ..Zeroable::zeroed() };
         set(&mut attributes);
-        let modify = self.domain.context().symbols().ibv_modify_qp;
         // SAFETY: the queue pair is live, and the attributes hold no pointer.
-        check(unsafe { modify(self.as_ptr(), &mut attributes, mask | IBV_QP_STATE) })
+        check(unsafe { (self.modify)(self.as_ptr(), &mut attributes, mask | IBV_QP_STATE) })
     }
 
     /// Posts `requests`, with one doorbell for every [`CHAIN`](Self::CHAIN) of them. The caller
@@ -403,6 +434,7 @@ impl Drop for QueuePair {
         // SAFETY: this is the last use.
         if !unsafe { self.handle.destroy() } {
             self.domain.haunted.store(true, Relaxed);
+            std::mem::forget(self.parts.clone());
         }
     }
 }

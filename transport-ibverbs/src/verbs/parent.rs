@@ -1,0 +1,155 @@
+//! Queues whose rings are on pages of ours, so that an accelerator can be given them and no others.
+
+use std::ffi::c_void;
+use std::io;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytemuck::Zeroable;
+use rustix::mm::{Advice, madvise};
+use tenon_transport_core::{Memory, Result};
+
+use super::{Capacity, Handle, ProtectionDomain, QueuePair};
+use crate::sys::*;
+
+/// What an entry of a ring takes on most cards.
+const ENTRY_BYTES: usize = 64;
+
+type Pages = Mutex<Vec<Memory>>;
+
+/// A protection domain under another name, whose provider asks us for the memory of its queues.
+#[derive(Debug)]
+pub struct ParentDomain {
+    handle: Handle<ibv_pd>,
+    _thread_domain: Option<Handle<ibv_td>>,
+    create_cq: Make<ibv_cq_init_attr_ex, ibv_cq>,
+    /// All that the provider has been given. Boxed, since it has the address.
+    pages: Box<Pages>,
+    domain: Arc<ProtectionDomain>,
+}
+
+impl ParentDomain {
+    /// With `own_doorbell`, its queue pairs share no register with those that the CPU posts to,
+    /// where the provider can keep them apart.
+    pub fn new(domain: &Arc<ProtectionDomain>, own_doorbell: bool) -> Result<Arc<Self>> {
+        let context = domain.context();
+        let calls = context.extension().and_then(|calls| {
+            let calls = calls.as_ptr();
+            // SAFETY: the context is live, and its table is not written once it is open.
+            unsafe {
+                let threads = (*calls).alloc_td.zip((*calls).dealloc_td);
+                Some(((*calls).alloc_parent_domain?, (*calls).create_cq_ex?, threads))
+            }
+        });
+        let refusal = |error| context.error("make a parent domain", error);
+        let (create, create_cq, threads) =
+            calls.ok_or_else(|| refusal(io::ErrorKind::Unsupported.into()))?;
+        // SAFETY: the context is live, and the thread domain is new.
+        let thread_domain = threads.filter(|_| own_doorbell).map(|(create, destroy)| unsafe {
+            Handle::new(create(context.as_ptr(), &mut ibv_td_init_attr { comp_mask: 0 }), destroy)
+        });
+        let thread_domain =
+            thread_domain.transpose().map_err(|e| context.error("set a doorbell aside", e))?;
+        let pages = Box::<Pages>::default();
+        let mut wanted = ibv_parent_domain_init_attr {
+            pd: domain.as_ptr(),
+            td: thread_domain.as_ref().map_or(null_mut(), Handle::as_ptr),
+            comp_mask: IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+                | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
+            alloc: allocate,
+            free: keep,
+            pd_context: (&raw const *pages).cast_mut().cast(),
+        };
+        // SAFETY: the parent domain is new, and is destroyed before all that `wanted` points to.
+        let handle = unsafe {
+            Handle::new(create(context.as_ptr(), &mut wanted), context.symbols().ibv_dealloc_pd)
+        };
+        let (handle, domain) = (handle.map_err(refusal)?, domain.clone());
+        Ok(Arc::new(Self { handle, _thread_domain: thread_domain, create_cq, pages, domain }))
+    }
+
+    /// The C object, for a vendor's own calls.
+    pub fn as_ptr(&self) -> *mut ibv_pd {
+        self.handle.as_ptr()
+    }
+
+    /// Makes a reliable queue pair, and a completion queue of at least `entries` that lasts as long.
+    /// Nothing can be posted to it, for its rings are the caller's to drive.
+    pub fn queues(
+        self: &Arc<Self>,
+        port: u8,
+        Capacity { sends, receives, inline }: Capacity,
+        entries: u32,
+    ) -> Result<(QueuePair, *mut ibv_cq)> {
+        let (context, symbols) = (self.domain.context(), self.domain.context().symbols());
+        let refusal = |action, entries: u32, error| {
+            context.pinning_error(action, entries as usize * ENTRY_BYTES, error)
+        };
+        let mut wanted = ibv_cq_init_attr_ex::zeroed();
+        (wanted.cqe, wanted.comp_mask) = (entries, IBV_CQ_INIT_ATTR_MASK_PD);
+        wanted.parent_domain = self.as_ptr();
+        // SAFETY: the context and the domain are live, and the queue is new.
+        let completions = unsafe {
+            Handle::new((self.create_cq)(context.as_ptr(), &mut wanted), symbols.ibv_destroy_cq)
+        };
+        let completions =
+            completions.map_err(|error| refusal("make a completion queue", entries, error))?;
+
+        let (mut wanted, raw) = (ibv_qp_init_attr::zeroed(), completions.as_ptr());
+        (wanted.send_cq, wanted.recv_cq, wanted.qp_type) = (raw, raw, IBV_QPT_RC);
+        wanted.cap = ibv_qp_cap {
+            max_send_wr: sends,
+            max_recv_wr: receives,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: inline,
+        };
+        // SAFETY: the queue pair is new, and holds on to its completion queue and then this domain.
+        let pair = unsafe {
+            let handle = (symbols.ibv_create_qp)(self.as_ptr(), &mut wanted);
+            let handle = Handle::new(handle, symbols.ibv_destroy_qp)
+                .map_err(|error| refusal("make a queue pair", sends, error))?;
+            let parts = Arc::new((completions, self.clone()));
+            QueuePair::adopt(&self.domain, handle, symbols.ibv_modify_qp, parts, port)
+        };
+        Ok((pair?, raw))
+    }
+
+    /// The pages that hold all of the `len` bytes at `start`, if they are ours.
+    pub fn pages_of(&self, start: *mut c_void, len: usize) -> Option<Memory> {
+        let holds = |pages: &&Memory| {
+            let offset = start.addr().checked_sub(pages.as_ptr().addr());
+            offset.and_then(|offset| offset.checked_add(len)).is_some_and(|end| end <= pages.len())
+        };
+        self.pages.lock().unwrap_or_else(PoisonError::into_inner).iter().find(holds).cloned()
+    }
+}
+
+/// Whole pages of zeros for a ring. A forked child does not get them, so they stay the card's.
+pub fn ring_pages(len: usize) -> Result<Memory> {
+    let pages = Memory::zeroed(len.max(1).next_multiple_of(rustix::param::page_size()))?;
+    // SAFETY: the mapping is new and ours alone. Only a fork before Linux 5.12 needs the advice.
+    let _ = unsafe { madvise(pages.as_ptr().cast(), pages.len(), Advice::LinuxDontFork) };
+    Ok(pages)
+}
+
+unsafe extern "C" fn allocate(
+    _: *mut ibv_pd,
+    pages: *mut c_void,
+    len: usize,
+    alignment: usize,
+    _kind: u64,
+) -> *mut c_void {
+    let Ok(memory) = ring_pages(len) else { return null_mut() };
+    let start = memory.as_ptr();
+    if !start.addr().is_multiple_of(alignment.max(1)) {
+        return null_mut();
+    }
+    // SAFETY: the provider passes the domain's `pd_context`, which outlives it.
+    let pages = unsafe { &*pages.cast::<Pages>() };
+    pages.lock().unwrap_or_else(PoisonError::into_inner).push(memory);
+    start.cast()
+}
+
+/// The pages go with the domain, since an accelerator may still have them mapped.
+unsafe extern "C" fn keep(_: *mut ibv_pd, _: *mut c_void, _: *mut c_void, _kind: u64) {}
