@@ -8,6 +8,7 @@ use tenon_transport_core::{
 };
 use tenon_transport_ibverbs::IbverbsDevice;
 
+use crate::direct;
 use crate::lanes::Rail;
 use crate::proxy::Proxies;
 
@@ -34,11 +35,7 @@ fn initiator(verbs: &IbverbsDevice, settings: &Settings) -> Result<Arc<dyn Initi
     let (domain, route) = verbs.verbs();
     let (rail, lanes) = (Rail { domain: domain.clone(), route }, settings.ibgda_queues());
     match settings.ibgda_mode() {
-        IbgdaMode::Direct => Err(Error::new(
-            ErrorKind::Unavailable,
-            "this build has no provider for direct mode; use ibgda_mode=\"proxy\"",
-        ))
-        .map_err(|error: Error| {
+        IbgdaMode::Direct => direct::open(&rail, lanes).map_err(|error| {
             // A list would pass over a transport that is unavailable, and with it the mode.
             let listed = settings.transports().len() > 1;
             if listed { Error::new(ErrorKind::Config, error.to_string()) } else { error }

@@ -8,7 +8,10 @@
 #![cfg(target_os = "linux")]
 
 mod device;
+mod direct;
 mod lanes;
 mod proxy;
 
 pub use device::IbgdaDevice;
+#[doc(hidden)]
+pub use direct::provider as direct_provider;

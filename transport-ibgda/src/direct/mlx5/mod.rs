@@ -1,0 +1,91 @@
+//! NVIDIA's ConnectX. Its queues are ordinary ones, which rdma-core's own library describes.
+
+mod sys;
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use tenon_transport_core::Result;
+use tenon_transport_ibverbs::sys::*;
+use tenon_transport_ibverbs::verbs::{Capacity, ParentDomain};
+
+use self::sys::*;
+use super::{DEPTH, Format, Provider, Queue, vendor};
+use crate::lanes::Rail;
+
+vendor::library! {
+    Mlx5 in ["libmlx5.so.1", "libmlx5.so"], from "rdma-core's libmlx5";
+    mlx5dv_init_obj: fn(*mut mlx5dv_obj, u64) -> c_int;
+}
+
+static FORMAT: Format = Format {
+    name: "mlx5",
+    kind: 2,
+    headers: vendor::headers!("mlx5.cuh"),
+    statuses: &[
+        (0x01, IBV_WC_LOC_LEN_ERR),
+        (0x02, IBV_WC_LOC_QP_OP_ERR),
+        (0x04, IBV_WC_LOC_PROT_ERR),
+        (0x05, IBV_WC_WR_FLUSH_ERR),
+        (0x06, IBV_WC_MW_BIND_ERR),
+        (0x10, IBV_WC_BAD_RESP_ERR),
+        (0x11, IBV_WC_LOC_ACCESS_ERR),
+        (0x12, IBV_WC_REM_INV_REQ_ERR),
+        (0x13, IBV_WC_REM_ACCESS_ERR),
+        (0x14, IBV_WC_REM_OP_ERR),
+        (0x15, IBV_WC_RETRY_EXC_ERR),
+        (0x16, IBV_WC_RNR_RETRY_EXC_ERR),
+        (0x22, IBV_WC_REM_ABORT_ERR),
+    ],
+};
+
+impl Provider for Mlx5 {
+    fn format(&self) -> &'static Format {
+        &FORMAT
+    }
+
+    fn queues(&'static self, rail: &Rail, count: usize) -> Result<Vec<Queue>> {
+        // Without it, records would share pages with other queues' records. And the CPU writes whole
+        // requests to its doorbells, which a kernel's store must not come between.
+        let parent = ParentDomain::new(&rail.domain, true)?;
+        (0..count).map(|_| self.queue(&parent, rail.route.port)).collect()
+    }
+}
+
+impl Mlx5 {
+    fn queue(&self, parent: &Arc<ParentDomain>, port: u8) -> Result<Queue> {
+        // The library leaves four entries for each request, and adds one to the completions.
+        let capacity = Capacity { sends: DEPTH / 4, receives: 0, inline: 8 };
+        let (pair, cq_in) = parent.queues(port, capacity, DEPTH - 1)?;
+        let (mut qp, mut cq) = (mlx5dv_qp::zeroed(), mlx5dv_cq::zeroed());
+        let mut objects = mlx5dv_obj::zeroed();
+        (objects.qp_in, objects.qp_out) = (pair.as_ptr(), &raw mut qp);
+        (objects.cq_in, objects.cq_out) = (cq_in, &raw mut cq);
+        // SAFETY: both queues are live, and there is room for what is said of them.
+        let code = unsafe { (self.mlx5dv_init_obj)(&mut objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ) };
+        vendor::check("mlx5dv_init_obj", code)?;
+        if qp.sq_stride != MLX5_SEND_WQE_BB || ![64, 128].contains(&cq.cqe_size) {
+            let sizes = format!("{} and {} bytes", qp.sq_stride, cq.cqe_size);
+            return Err(vendor::refusal(format!("its requests and completions have {sizes}")));
+        }
+        let ring = |start, entries: u32, bytes: u32| {
+            vendor::ring(parent, start, entries as usize * bytes as usize)
+        };
+        Ok(Queue {
+            requests: ring(qp.sq_buf, qp.sq_wqe_cnt, qp.sq_stride)?,
+            completions: ring(cq.buf, cq.cqe_cnt, cq.cqe_size)?,
+            doorbell: vendor::register(qp.bf_reg)?,
+            receipt: ring(cq.dbrec, 2, 4)?,
+            extra: Some(ring(qp.dbrec, 2, 4)?),
+            doorbell_tag: pair.number().into(),
+            receipt_tag: 0,
+            depth: qp.sq_wqe_cnt,
+            completion_depth: cq.cqe_cnt,
+            completion_bytes: cq.cqe_size,
+            spare: 1,
+            registers: parent.clone(),
+            pair,
+        })
+    }
+}
