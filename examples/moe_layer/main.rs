@@ -57,7 +57,7 @@ struct Args {
     /// throughput or low-latency [default: what suits the number of tokens]
     #[arg(long)]
     mode: Option<Mode>,
-    /// Where the experts run. With cuda the ranks must be on one host, and take its GPUs in turn
+    /// Where the experts run. With cuda the ranks take a host's GPUs in turn
     #[arg(long, default_value = "cpu", value_parser = ["cpu", "cuda"])]
     device: String,
 }

@@ -9,11 +9,12 @@ struct Errand {
   u64 bytes;
   u64 rounds;
   u64* result;
+  u64 piece;
 };
 
 // A window is an inbox and an outbox. Each round, a rank fills its outbox and puts it to the next,
 // and counts the right words among those that the one before put.
-extern "C" __global__ void __launch_bounds__(WARP) pass_round_the_ring(Errand errand) {
+extern "C" __global__ void __launch_bounds__(WARP, 1) pass_round_the_ring(Errand errand) {
   enum { FULL, EMPTY };
   const Channel& channel = *errand.channel;
   const int next = (channel.rank + 1) % channel.ranks;
@@ -40,12 +41,63 @@ extern "C" __global__ void __launch_bounds__(WARP) pass_round_the_ring(Errand er
 }
 
 // Leaves 1 in the result if the signal came from the other of two ranks, and otherwise 2.
-extern "C" __global__ void __launch_bounds__(WARP) await_the_other(Errand errand) {
+extern "C" __global__ void __launch_bounds__(WARP, 1) await_the_other(Errand errand) {
   const Channel& channel = *errand.channel;
   if (threadIdx.x == 0) *errand.result = wait(channel, 1 - channel.rank, 0, 1) ? 1 : 2;
 }
 
-extern "C" __global__ void __launch_bounds__(WARP) put_to_the_other(Errand errand) {
+extern "C" __global__ void __launch_bounds__(WARP, 1) put_to_the_other(Errand errand) {
   const Channel& channel = *errand.channel;
   put_signal(channel, 1 - channel.rank, 0, 0, errand.bytes, 0, 1);
+}
+
+// A window is an outbox and then an inbox for each rank, and every warp has `bytes` of each. Each
+// round, it puts its part to all other ranks, a `piece` at a time. One thread signals for its whole
+// block and flushes, and the outbox is spoilt at once. Counts the right words that came.
+extern "C" __global__ void __launch_bounds__(4 * WARP, 1) flood_the_others(Errand errand) {
+  const Channel& channel = *errand.channel;
+  const int me = channel.rank, full = 2 * blockIdx.x, empty = full + 1;
+  const u64 box = errand.bytes * gridDim.x * (blockDim.x / WARP);
+  const u64 part = errand.bytes * ((blockIdx.x * blockDim.x + threadIdx.x) / WARP);
+  const u64 first = part / sizeof(u64) + threadIdx.x % WARP, end = (part + errand.bytes) / sizeof(u64);
+  const u64 target = (1 + me) * box + part;
+  u64* words = reinterpret_cast<u64*>(window(channel));
+  // Thread `peer` of the block signals that rank, and waits for it.
+  const int peer = threadIdx.x;
+  const bool speaks = peer < channel.ranks && peer != me;
+
+  for (u64 round = 1; round <= errand.rounds; round++) {
+    if (speaks) wait(channel, peer, empty, round - 1);
+    __syncthreads();
+    for (u64 i = first; i < end; i += WARP) words[i] = round << 40 | i << 8 | me;
+    for (int to = 0; to < channel.ranks; to++) {
+      if (to == me) continue;
+      // Zeros from the inbox that nobody fills, which the later puts must overwrite.
+      put(channel, to, target, target, errand.bytes);
+      for (u64 at = 0; at < errand.bytes; at += errand.piece) {
+        put(channel, to, target + at, part + at, errand.piece);
+      }
+    }
+    __syncthreads();
+    if (speaks) signal(channel, peer, full, round);
+    if (threadIdx.x == 0) flush(channel);
+    __syncthreads();
+    for (u64 i = first; i < end; i += WARP) words[i] = 0;
+
+    if (speaks) wait(channel, peer, full, round);
+    __syncthreads();
+    u64 right = 0;
+    for (int from = 0; from < channel.ranks; from++) {
+      const u64* inbox = words + (1 + from) * box / sizeof(u64);
+      for (u64 i = first; i < end; i += WARP) right += inbox[i] == (round << 40 | i << 8 | from);
+    }
+    atomic_add(errand.result, right);
+    __syncthreads();
+    if (speaks) signal(channel, peer, empty, round);
+  }
+}
+
+// Leaves a bit in the result for each rank whose window is mapped.
+extern "C" __global__ void __launch_bounds__(WARP, 1) list_the_mapped(Errand errand) {
+  *errand.result = ballot(mapped(*errand.channel, threadIdx.x) != nullptr);
 }

@@ -1,4 +1,5 @@
-//! Kernels of different processes that put, signal and wait.
+//! Kernels of different processes that put, signal and wait. They take their transport from
+//! `TENON_TRANSPORT` and the like, so the same tests run over CUDA IPC and over a network.
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
@@ -8,24 +9,51 @@ use std::time::{Duration, Instant};
 use common::assert_error;
 use common::processes::{Job, as_rank, await_release, report};
 use tenon::{ErrorKind, Group};
-use tenon_gpu_kernels::{Channel, Gpu, Launch, Source};
+use tenon_gpu_kernels::{Channel, Gpu, Kernel, Launch, Source};
 
 const SOURCE: Source = Source::new("channel.cu", include_str!("channel.cu"));
 
-/// Runs a kernel of one warp to its end, and returns its result.
-fn run(gpu: &Gpu, channel: &Channel, kernel: &str, bytes: u64, rounds: u64) -> u64 {
-    let (stream, kernel) = (gpu.stream().unwrap(), channel.kernel(&SOURCE, kernel).unwrap());
+const ONE_WARP: Launch = Launch { blocks: 1, threads: 32, shared_bytes: 0 };
+
+/// Runs a kernel to its end, and returns its result.
+fn finish(gpu: &Gpu, channel: &Channel, kernel: &Kernel, launch: Launch, sizes: [u64; 3]) -> u64 {
+    let (stream, [bytes, rounds, piece]) = (gpu.stream().unwrap(), sizes);
     let result = stream.zeros::<u64>(1).unwrap();
-    let errand = [channel.descriptor(), bytes, rounds, result.address()];
-    let launch = Launch { blocks: 1, threads: 32, shared_bytes: 0 };
-    // SAFETY: the kernels take these four words, and the window has room for what they write.
+    let errand = [channel.descriptor(), bytes, rounds, result.address(), piece];
+    // SAFETY: the kernels take these five words, and the window has room for what they write.
     unsafe { kernel.launch(&stream, launch, &errand) }.unwrap();
     stream.download(&result).unwrap()[0]
 }
 
+/// The same, for a kernel of one warp.
+fn run(gpu: &Gpu, channel: &Channel, kernel: &str, bytes: u64, rounds: u64) -> u64 {
+    finish(gpu, channel, &channel.kernel(&SOURCE, kernel).unwrap(), ONE_WARP, [bytes, rounds, 0])
+}
+
+/// Has the four warps of each of `blocks` send `bytes` to every other rank, a `piece` at a time.
+fn flood(
+    world: &mut Group,
+    blocks: u32,
+    sizes @ [bytes, rounds, _piece]: [u64; 3],
+) -> (Gpu, Channel) {
+    let (ranks, outbox) = (world.size() as u64, u64::from(blocks) * 4 * bytes);
+    let (gpu, channel) = open(world, ((1 + ranks) * outbox) as usize);
+    let kernel = channel.kernel(&SOURCE, "flood_the_others").unwrap();
+    let right = finish(&gpu, &channel, &kernel, Launch { blocks, threads: 128, ..ONE_WARP }, sizes);
+    channel.check().unwrap();
+    assert_eq!(right, rounds * (ranks - 1) * outbox / 8);
+    (gpu, channel)
+}
+
+/// The last of the transports that the tests were given.
+fn network() -> String {
+    let transports = std::env::var("TENON_TRANSPORT").unwrap_or("tcp".into());
+    transports.rsplit(',').next().unwrap().into()
+}
+
 fn open(world: &mut Group, bytes: usize) -> (Gpu, Channel) {
     let gpu = Gpu::open(0).unwrap();
-    let channel = Channel::new(world, &gpu, bytes, 2).unwrap();
+    let channel = Channel::new(world, &gpu, bytes, 8).unwrap();
     (gpu, channel)
 }
 
@@ -45,6 +73,110 @@ fn a_signal_vouches_for_the_put_before_it() {
         channel.check().unwrap();
         world.barrier().unwrap();
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn one_signal_vouches_for_the_small_puts_of_many_warps() {
+    let Some((mut world, _)) = as_rank() else { return start(3).expect_success(0..3) };
+    flood(&mut world, 4, [100 * 48, 3, 48]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn large_puts_keep_their_order_and_a_flush_frees_their_source() {
+    let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
+    flood(&mut world, 1, [2 * 150_000, 3, 150_000]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn near_ranks_are_mapped_and_far_ones_are_reached_by_their_transport() {
+    let Some((mut world, _)) = as_rank() else {
+        let settings = |rank| format!("transport=shm,{} node=node-{}", network(), rank / 2);
+        return Job::start(3, "", settings).expect_success(0..3);
+    };
+    let (gpu, channel) = flood(&mut world, 2, [20_000, 2, 10_000]);
+    let due = if network() == "ibgda" { [0b011, 0b011, 0b100][world.rank()] } else { 0b111 };
+    assert_eq!(run(&gpu, &channel, "list_the_mapped", 0, 0), due);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_new_window_is_zeros_and_a_kernel_must_suit_its_channel() {
+    let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
+    let (gpu, channel) = open(&mut world.duplicate().unwrap(), 4096);
+    assert_eq!(gpu.stream().unwrap().download(channel.window()).unwrap(), [0; 4096]);
+    let is_mapped = run(&gpu, &channel, "list_the_mapped", 0, 0) == 0b11;
+    let plain = gpu.kernel(&SOURCE, "pass_round_the_ring").unwrap();
+    world.barrier().unwrap();
+    let right = finish(&gpu, &channel, &plain, ONE_WARP, [64, 1, 0]);
+    match channel.check() {
+        Ok(()) => assert!(is_mapped && right == 8),
+        Err(error) => {
+            assert_error(&error, ErrorKind::InvalidArgument, &["`Channel::kernel`"]);
+            assert!(!is_mapped && right == 0);
+        }
+    }
+    world.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn puts_outlive_their_channel_and_a_rank_that_has_dropped_its_own_causes_no_fault() {
+    const BYTES: usize = 1 << 20;
+    let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
+    let (gpu, mut channel) = open(&mut world, BYTES);
+    let stream = gpu.stream().unwrap();
+    if world.rank() == 0 {
+        stream.write(channel.window_mut(), &vec![7; BYTES]).unwrap();
+        run(&gpu, &channel, "put_to_the_other", BYTES as u64, 0);
+        drop(channel);
+        world.barrier().unwrap();
+    } else {
+        world.barrier().unwrap();
+        assert_eq!(run(&gpu, &channel, "await_the_other", 0, 0), 1);
+        assert!(stream.download(channel.window()).unwrap() == vec![7; BYTES]);
+        run(&gpu, &channel, "put_to_the_other", BYTES as u64, 0);
+        drop(channel);
+    }
+    world.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_rank_that_has_left_the_job_causes_no_fault() {
+    let Some((mut world, _)) = as_rank() else {
+        let mut job = start(2);
+        job.expect_success([1]);
+        job.release(0);
+        return job.expect_success([0]);
+    };
+    let (gpu, channel) = open(&mut world, 64);
+    if world.rank() == 0 {
+        await_release();
+        run(&gpu, &channel, "put_to_the_other", 64, 0);
+        drop(channel);
+        world.channel().check().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_rank_that_is_killed_among_puts_is_blamed() {
+    let Some((mut world, _)) = as_rank() else {
+        let mut job = start(2);
+        (0..2).for_each(|rank| drop(job.line(rank)));
+        std::thread::sleep(Duration::from_millis(200));
+        job.signal(1, libc::SIGKILL);
+        return job.expect_success([0]);
+    };
+    let (gpu, channel) = open(&mut world, 200_000);
+    run(&gpu, &channel, "list_the_mapped", 0, 0);
+    report("loaded");
+    run(&gpu, &channel, "pass_round_the_ring", 100_000, 1 << 23);
+    let error = channel.check().unwrap_err();
+    assert!(error.ranks() == [1] && error.kind() != ErrorKind::Timeout, "{error}");
 }
 
 #[test]

@@ -21,6 +21,30 @@ fn every_kernel_compiles_with_no_spills() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
+fn every_kernel_that_sends_compiles_for_every_conduit_with_no_spills() {
+    macro_rules! header {
+        ($file:literal) => {
+            include_str!(concat!("../../transport-ibgda/kernels/", $file))
+        };
+    }
+    const CONDUITS: [(&str, &[(&str, &str)]); 1] =
+        [("proxy", &[("conduit.cuh", header!("proxy.cuh"))])];
+    let senders = [
+        Source::new("ep_letters.cu", include_str!("../kernels/ep_letters.cu")),
+        Source::new("outlet.cu", include_str!("../kernels/outlet.cu")),
+    ];
+    for (conduit, headers) in CONDUITS {
+        for source in senders.map(|source| source.with_headers(headers)) {
+            for architecture in [80, 90, 100] {
+                compile(&source, architecture, &NO_SPILLS)
+                    .unwrap_or_else(|error| panic!("with {conduit}: {error}"));
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC; run `cargo xtask cuda`"]
 fn a_spill_is_an_error() {
     let greedy = r#"extern "C" __global__ void __launch_bounds__(1024, 1) greedy(volatile float* x) {
         float kept[100];

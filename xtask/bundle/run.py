@@ -136,6 +136,8 @@ def run_tests(steps: Steps, stand_in: bool) -> None:
         steps.run("tests", f"tests: {program.name}", [program, *options], limit, r"ok\. [1-9]")
     layer = [TENON, "run", "-n", 2, "--", HERE / "bin" / "moe_layer", "--device", "cuda"]
     steps.run("tests", "moe_layer on 2 ranks", layer, 30, r"\S")
+    greet = [TENON, "run", "-n", 2, "--", HERE / "bin" / "device_put"]
+    steps.run("tests", "device_put on 2 ranks", greet, 15, "words arrived")
 
 
 def pytorch_times(steps: Steps, model: str) -> dict[int, float]:

@@ -42,6 +42,7 @@ fn make(name: &str, tenon: &Path) -> Result<PathBuf> {
     install::debian(&["binutils"])?;
     let mut programs = vec![
         (tenon.to_owned(), "bin/tenon".to_owned()),
+        (binaries::example("device_put")?, "bin/device_put".to_owned()),
         (binaries::example("moe_layer")?, "bin/moe_layer".to_owned()),
     ];
     for program in test_programs()? {
