@@ -1,0 +1,43 @@
+// How a test steers the card, and hears from it. README.md lists the variables.
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+
+#include "verbs.h"
+
+namespace card {
+
+std::string control(const char* suffix) {
+  const char* value = getenv((std::string("STAND_IN_CARD") + suffix).c_str());
+  return value ? value : "";
+}
+
+bool chance(u32 times) {
+  static u64 state = 1;
+  state = state * 6364136223846793005 + 1442695040888963407;
+  return (state >> 33) % times == 0;
+}
+
+void report(const char* format, ...) {
+  static const int file = open(control("_REPORT").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  char line[512];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(line, sizeof line, format, arguments);
+  va_end(arguments);
+  if (file >= 0) dprintf(file, "%s\n", line);
+}
+
+void violation(const char* format, ...) {
+  char what[400];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(what, sizeof what, format, arguments);
+  va_end(arguments);
+  report("violation %s", what);
+  dprintf(STDERR_FILENO, "the %s model found a violation: %s\n", control("").c_str(), what);
+  _exit(70);
+}
+
+}  // namespace card

@@ -1,0 +1,34 @@
+// What the files of the stand-in libibverbs share.
+
+#pragma once
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "../card.h"
+
+namespace card {
+
+// Starts the card's thread.
+void start_wire(Card&);
+// Has that thread look for work.
+void wake();
+// Ends all the work of a queue pair, the first with `status`.
+void fail(Qp&, ibv_wc_status status);
+// Adds an entry to a queue that is polled through verbs.
+void deliver(ibv_cq*, const ibv_wc&);
+
+// Whether the controls apply. Only a conduit's queue pairs take no receives.
+inline bool is_lane(const Qp& qp) { return qp.direct || qp.cap.max_recv_wr == 0; }
+
+struct Ah : ibv_ah {
+  u64 card;
+};
+
+template <class Function>
+Function* next_symbol(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+}  // namespace card
