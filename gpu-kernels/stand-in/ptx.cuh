@@ -162,7 +162,14 @@ inline void store_release(u64* to, u64 value) {
 
 inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
-inline void store_register(u64* to, u64 value) { store_release(to, value); }
+// A model of a card, where one is preloaded, takes the stores to its doorbells.
+extern "C" [[gnu::weak, gnu::visibility("default")]] bool stand_in_doorbell(void* to, u64 value);
+
+inline void store_register(u64* to, u64 value) {
+  stand_in::check_alignment(to, 8);
+  if (!stand_in_doorbell || !stand_in_doorbell(to, value)) return store_release(to, value);
+  stand_in::publish();
+}
 
 // ---- Atomics
 

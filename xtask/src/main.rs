@@ -6,6 +6,7 @@ mod cliffs;
 mod compare;
 mod cuda;
 mod figure;
+mod ibgda;
 mod install;
 mod job;
 mod machine;
@@ -35,6 +36,7 @@ enum Chore {
     Soak(soak::Args),
     Rdma(rdma::Args),
     Cuda(cuda::Args),
+    Ibgda(ibgda::Args),
     GpuBundle(cuda::bundle::Args),
 }
 
@@ -46,6 +48,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Soak(args) => soak::run(&args),
         Chore::Rdma(args) => rdma::run(&args),
         Chore::Cuda(args) => cuda::run(&args),
+        Chore::Ibgda(args) => ibgda::run(&args),
         Chore::GpuBundle(args) => cuda::bundle::run(&args),
     }
 }
