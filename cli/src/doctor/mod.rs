@@ -4,6 +4,8 @@
 //! host is examined because something on it is broken.
 
 mod gpus;
+#[cfg(target_os = "linux")]
+mod ibgda;
 mod interfaces;
 #[cfg(target_os = "linux")]
 mod rdma;

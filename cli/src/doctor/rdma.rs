@@ -13,6 +13,7 @@ use tenon_transport_ibverbs::survey::{
 };
 use tenon_transport_ibverbs::verbs::{Context, Library};
 
+use super::ibgda;
 use super::report::{Finding, Section};
 
 pub(super) fn section(settings: Option<&Settings>) -> Section {
@@ -45,6 +46,7 @@ fn examine(
         let context = opened.as_ref().ok().and_then(Option::as_deref);
         findings.push(card(one, found, context).with_problem(opened.as_ref().err()));
         findings.extend(one.ports.iter().map(|one| port(one, gid_index, context)));
+        findings.extend(context.into_iter().flat_map(ibgda::modes));
     }
     findings.extend(request.map(|request| rails(host, request)));
     Section { title: "RDMA", findings }
