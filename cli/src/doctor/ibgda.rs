@@ -12,7 +12,7 @@ pub(super) fn modes(card: &Context) -> [Finding; 2] {
     let direct = provider.map_or("not usable".into(), |provider| {
         format!("usable through {provider}, if the GPU can map its doorbell")
     });
-    let finding = |mode, text: String, usable: bool| {
+    let finding = |mode: IbgdaMode, text: String, usable: bool| {
         let is_direct = mode == IbgdaMode::Direct;
         let fields = json!({
             "card": card.name(),
