@@ -117,6 +117,9 @@ fn a_port_that_goes_down_is_an_error_that_names_rank_and_device() {
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
 fn a_fork_does_no_harm() {
     let Some((mut world, child_does)) = as_rank() else {
+        if cfg!(feature = "ibgda") {
+            fabric::run(2, "drop", |rank| alternating(rank).replace("ibverbs", "ibgda"));
+        }
         return ["exit", "drop"].into_iter().for_each(|does| fabric::run(2, does, alternating));
     };
     let (peer, mut plain) = (1 - world.rank(), vec![0; LARGE]);

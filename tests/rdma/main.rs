@@ -12,6 +12,7 @@ mod costs;
 mod experts;
 mod fabric;
 mod faults;
+mod proxy;
 
 use std::path::Path;
 

@@ -3,6 +3,8 @@
 
 mod poster;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::ops::{Deref, Range};

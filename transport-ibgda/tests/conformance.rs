@@ -1,0 +1,26 @@
+//! The conformance suite, whose windows go through the proxy.
+
+#![cfg(target_os = "linux")]
+
+use tenon_transport_core::testkit::Subject;
+use tenon_transport_core::{Registry, conformance};
+use tenon_transport_ibgda::IbgdaDevice;
+
+fn subject(settings: &str) -> Subject {
+    let registry = Registry::new().with_rails("ibgda", IbgdaDevice::open);
+    Subject::new(registry, &format!("transport=ibgda {settings}")).closing_silently()
+}
+
+mod one_queue {
+    super::conformance!(
+        super::subject("interface=mlx5_0"),
+        #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
+    );
+}
+
+// Only windows have lanes.
+conformance!(
+    @windows [#[ignore = "needs an RDMA device; run `cargo xtask rdma`"]]
+    three_queues_on_the_first_of_two_rails,
+    super::subject("interface=mlx5_0,mlx5_1 ibgda_queues=3")
+);
