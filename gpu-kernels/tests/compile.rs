@@ -27,8 +27,13 @@ fn every_kernel_that_sends_compiles_for_every_conduit_with_no_spills() {
             include_str!(concat!("../../transport-ibgda/kernels/", $file))
         };
     }
-    const CONDUITS: [(&str, &[(&str, &str)]); 1] =
-        [("proxy", &[("conduit.cuh", header!("proxy.cuh"))])];
+    const QUEUE: (&str, &str) = ("queue.cuh", header!("queue.cuh"));
+    const CONDUITS: [(&str, &[(&str, &str)]); 4] = [
+        ("proxy", &[("conduit.cuh", header!("proxy.cuh"))]),
+        ("mlx5", &[("conduit.cuh", header!("mlx5.cuh")), QUEUE]),
+        ("bnxt_re", &[("conduit.cuh", header!("bnxt_re.cuh")), QUEUE]),
+        ("ionic", &[("conduit.cuh", header!("ionic.cuh")), QUEUE]),
+    ];
     let senders = [
         Source::new("ep_letters.cu", include_str!("../kernels/ep_letters.cu")),
         Source::new("outlet.cu", include_str!("../kernels/outlet.cu")),
