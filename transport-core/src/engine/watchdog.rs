@@ -11,6 +11,7 @@ use super::call::Stamp;
 use super::causes::RankSet;
 use super::context::{Context, GroupId};
 use super::notice::{Notice, Position};
+use super::outlet::blame;
 use super::progress::Engine;
 use crate::{Error, ErrorKind};
 
@@ -82,12 +83,25 @@ impl Engine {
             self.cut_off(broken.peer, broken.error);
             next = Duration::ZERO;
         }
+        self.check_conduits();
         for id in 0..self.ledger.tasks.capacity() {
             if self.ledger.tasks.get(id).is_some_and(|entry| entry.outcome.is_none()) {
                 next = next.min(self.probe(id, now)).min(self.check_deadline(id, now));
             }
         }
         next
+    }
+
+    /// A peer may be waiting for a window's write that has failed, whatever this rank waits for.
+    /// The conduits of kernels have a watcher of their own.
+    fn check_conduits(&mut self) {
+        let sound =
+            self.ledger.contexts.open.iter().filter(|(_, context)| context.failure.is_none());
+        for (group, Context { conduits, members, .. }) in sound {
+            let mut windows = conduits.values().filter(|conduit| conduit.feed().is_some());
+            let error = windows.find_map(|conduit| conduit.check().err());
+            self.ledger.faults.extend(error.map(|error| (group, blame(error, members))));
+        }
     }
 
     /// The world's ranks that a task is waiting for.

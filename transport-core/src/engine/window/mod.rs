@@ -358,9 +358,11 @@ fn admit(channel: &Channel, peer: usize, bytes: usize) -> Result<()> {
 
 impl<T> Drop for Window<T> {
     fn drop(&mut self) {
-        if let Some(mut remote) = self.remote.take() {
-            // A failure here has failed the group, which is how it is heard.
-            let _ = remote.flush(&self.channel);
+        if let Some(mut remote) = self.remote.take()
+            && let Err(error) = remote.flush(&self.channel)
+        {
+            // Its last puts are lost, and a peer may be waiting for them.
+            self.channel.fail(error);
         }
         let _ = self.channel.endpoint.driver.with(|engine| {
             let windows = &mut engine.ledger.contexts.open[self.channel.group].windows;

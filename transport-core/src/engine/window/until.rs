@@ -1,7 +1,6 @@
 //! The waits of a window, as a task, so that they get the engine's deadlines and failures.
 
 use crate::Result;
-use crate::engine::outlet::blame;
 use crate::engine::task::{Io, Task};
 
 pub(super) struct Until {
@@ -52,10 +51,6 @@ unsafe impl Task for Until {
         };
         if reached {
             return Ok(true);
-        }
-        // A peer may be waiting for a write of this rank's that has failed.
-        if let Some(conduit) = io.context.conduits.get(&self.window) {
-            conduit.check().map_err(|error| blame(error, members))?;
         }
         // What comes by a conduit wakes nobody.
         io.activity.naps = window.by_conduit[rank];
