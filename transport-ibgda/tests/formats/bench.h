@@ -1,0 +1,73 @@
+// One lane in plain memory, for a program that has included a card's header.
+
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+using namespace tenon;
+using namespace tenon::conduit;
+
+// All that the device code asks of the stand-in driver, when there is one thread.
+namespace stand_in {
+Thread only;
+__thread Thread* current = &only;
+void yield() {}
+void publish() {}
+void fault(Fault, const char* why) {
+  fprintf(stderr, "%s\n", why);
+  exit(1);
+}
+}  // namespace stand_in
+
+inline void expect(bool holds, int line = __builtin_LINE()) {
+  if (holds) return;
+  fprintf(stderr, "line %d does not hold\n", line);
+  exit(1);
+}
+
+// Bytes in hexadecimal, in the order of their addresses. Spaces mean nothing.
+inline std::string bytes_of(const std::string& text) {
+  std::string bytes;
+  for (size_t at = 0; at < text.size(); at += text[at] == ' ' ? 1 : 2) {
+    if (text[at] != ' ') bytes += char(std::stoi(text.substr(at, 2), nullptr, 16));
+  }
+  return bytes;
+}
+
+inline bool holds(const void* at, const std::string& text) {
+  std::string bytes = bytes_of(text);
+  return memcmp(at, bytes.data(), bytes.size()) == 0;
+}
+
+inline bool impatient() { return false; }
+
+constexpr u32 DEPTH = 64, ROOM = 48, QUEUE = 0xabcde, SOURCE_KEY = 0x51525354, TARGET_KEY = 0x61626364;
+constexpr u64 SOURCE = 0x1112131415160000, TARGET = 0x2122232425260000, WORD = 0x0807060504030201;
+
+struct Bench {
+  State state{KIND, SOURCE, SOURCE_KEY, 1, 1, 0};
+  Lane lane{};
+  Notes notes{};
+  u64 doorbell = 0, receipt = 0, extra[2 * DEPTH] = {};
+  alignas(128) char requests[DEPTH * 64] = {}, completions[DEPTH * 128] = {};
+
+  // As if `count` requests of one packet each had come and gone, and `read` completions.
+  Bench(u32 completion_bytes, u64 count = 0, u64 read = 0) {
+    lane = {requests, completions, &doorbell, &receipt, QUEUE, 0, extra, DEPTH, DEPTH,
+            completion_bytes, ROOM, &notes, TARGET, TARGET_KEY, 0, 1024, 1 << 20};
+    lane.reserved = count + (count << queue::COUNT_BITS);
+    lane.published = lane.ended = count;
+    lane.completions_read = read;
+  }
+
+  bool put(u64 bytes = 0x1234) { return conduit::put(state, 0, 0, 0x2728, 0x1718, bytes, impatient); }
+  bool write() { return conduit::write(state, 0, 0, 0x2728, WORD, impatient); }
+  bool flush() { return conduit::flush(state, impatient); }
+
+  void complete(u32 index, const std::string& text) {
+    bytes_of(text).copy(completions + index * lane.completion_bytes, lane.completion_bytes);
+  }
+};
