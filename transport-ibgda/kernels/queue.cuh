@@ -37,6 +37,8 @@ struct Lane {
   u32 room;
 
   Notes* notes;
+  // The host's copy of `completions_read`. It looks there for failures that no kernel polls for.
+  u64* bookmark;
   u64 target;
   u32 target_key, first_packet, packet_bytes;
   // The most that one request moves.
@@ -162,6 +164,7 @@ TENON_INLINE void poll(const State& state, Lane& lane) {
     fence();
     card::acknowledge(lane, next);
     store_release(&lane.completions_read, next);
+    store_release(lane.bookmark, next);
     store_release(&lane.ended, ended);
   } else {
     // This load crosses the bus, so it is left until there is nothing better to do.

@@ -75,6 +75,7 @@ fn the_host_and_the_kernels_agree_on_the_state() {
             completion_bytes,
             room,
             notes,
+            bookmark,
             target,
             target_key,
             first_packet,

@@ -8,7 +8,7 @@ use tenon_transport_core::{Memory, Result};
 use tenon_transport_ibverbs::sys::*;
 use tenon_transport_ibverbs::verbs::{Context, Handle, QueuePair, ring_pages};
 
-use super::{DEPTH, Format, Place, Provider, Queue, vendor};
+use super::{DEPTH, Entry, Format, Place, Provider, Queue, vendor};
 use crate::lanes::Rail;
 
 vendor::library! {
@@ -135,7 +135,19 @@ static FORMAT: Format = Format {
         (0x0a, IBV_WC_RETRY_EXC_ERR),
         (0x0b, IBV_WC_WR_FLUSH_ERR),
     ],
+    read,
 };
+
+fn read(end: [u8; 16], odd_lap: bool) -> Entry {
+    let [phase, kind, status] = [end[8] & 1, end[8] >> 1 & 15, end[9]];
+    match (kind, status) {
+        _ if (phase == 1) == odd_lap => Entry::Absent,
+        (0, 0) => Entry::Fine,
+        (0, _) => Entry::Failure(status.into()),
+        // The queue pair has stopped, so its requests count as flushed.
+        _ => Entry::Failure(0x0b),
+    }
+}
 
 /// Pages that the library has registered for a ring.
 struct Ring {
@@ -257,5 +269,19 @@ unsafe extern "C" fn modify(pair: *mut ibv_qp, to: *mut ibv_qp_attr, mask: c_int
         // SAFETY: the caller passes a live queue pair of this library's, and its attributes.
         Some(Ok(library)) => unsafe { (library.bnxt_re_dv_modify_qp)(pair, to, mask, 0, 0) },
         _ => rustix::io::Errno::NOSYS.raw_os_error(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_host_reads_a_completions_lap_and_status() {
+        let end = |kind, status| [0, 0, 0, 0, 0, 0, 0, 0, kind, status, 0, 0, 0, 0, 0, 0];
+        assert_eq!(read(end(0x00, 0), false), Entry::Absent);
+        assert_eq!(read(end(0x00, 0), true), Entry::Fine);
+        assert_eq!(read(end(0x01, 7), false), Entry::Failure(7));
+        assert_eq!(read(end(0x1d, 0), false), Entry::Failure(0x0b));
     }
 }

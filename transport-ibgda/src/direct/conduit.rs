@@ -15,6 +15,7 @@ use tenon_transport_ibverbs::verbs::{QueuePair, Region};
 
 use super::state::{BATCH, Lane, Notes, State};
 use super::vendor::refusal;
+use super::watch::Watch;
 use super::{DEPTH, Format, Place, Provider, Queue, unavailable};
 use crate::lanes::{Address, Rail};
 
@@ -37,6 +38,7 @@ pub(super) struct DirectConduit {
 
 struct Peer {
     pairs: Vec<QueuePair>,
+    watches: Vec<Watch>,
     address: Address,
 }
 
@@ -118,6 +120,10 @@ impl Drop for Reach {
     }
 }
 
+fn pages(len: usize) -> Result<Memory> {
+    Memory::zeroed(len.max(1).next_multiple_of(rustix::param::page_size()))
+}
+
 impl DirectConduit {
     pub(super) fn new(
         provider: &'static dyn Provider,
@@ -127,13 +133,12 @@ impl DirectConduit {
         lanes: usize,
         accelerator: Arc<dyn Accelerator>,
     ) -> Result<Self> {
-        let notes = (reached.len() * size_of::<Notes>()).max(1);
         let (mapped, owners) = Default::default();
         let mut this = Self {
             peers: Vec::new(),
             block: Region::strictly_ordered(&rail.domain, block)?,
             reach: Reach { state: None, mapped, owners, accelerator, forks: forks() },
-            notes: Memory::zeroed(notes.next_multiple_of(rustix::param::page_size()))?,
+            notes: pages(reached.len() * size_of::<Notes>())?,
             lanes: vec![Lane::zeroed(); reached.len() * lanes],
             format: provider.format(),
             rail: rail.clone(),
@@ -150,20 +155,24 @@ impl DirectConduit {
     ) -> Result<()> {
         let count = reached.iter().filter(|&&reached| reached).count() * lanes;
         let mut queues = provider.queues(&self.rail, count)?.into_iter();
+        let bookmarks = pages(self.lanes.len() * size_of::<u64>())?;
         for (peer, &reached) in reached.iter().enumerate() {
             if !reached {
                 self.peers.push(None);
                 continue;
             }
             let notes = Place::Host(self.notes.clone(), peer * size_of::<Notes>());
-            let (notes, mut pairs) = (self.reach.address(&notes)?, Vec::new());
-            for (lane, queue) in self.lanes[peer * lanes..][..lanes].iter_mut().zip(&mut queues) {
-                *lane = Lane { notes, ..self.reach.lane(&queue)? };
+            let (notes, mut pairs, mut watches) = (self.reach.address(&notes)?, vec![], vec![]);
+            for (index, queue) in (peer * lanes..).take(lanes).zip(&mut queues) {
+                let mark = index * size_of::<u64>();
+                let bookmark = self.reach.address(&Place::Host(bookmarks.clone(), mark))?;
+                self.lanes[index] = Lane { notes, bookmark, ..self.reach.lane(&queue)? };
+                watches.extend(Watch::new(&queue, &bookmarks, mark));
                 pairs.push(queue.pair);
             }
             let numbers = pairs.iter().map(QueuePair::number).collect();
             let address = Address::new(&self.rail, &self.block, numbers)?;
-            self.peers.push(Some(Peer { pairs, address }));
+            self.peers.push(Some(Peer { pairs, watches, address }));
         }
         Ok(())
     }
@@ -173,10 +182,9 @@ impl DirectConduit {
         unsafe { std::slice::from_raw_parts(self.notes.as_ptr().cast(), self.peers.len()) }
     }
 
-    /// Puts a value of [`Notes::failure`] into words.
+    /// Puts the card's `own` status into words.
     #[cold]
-    fn failure(&self, peer: usize, failure: u64) -> Error {
-        let (lane, own) = ((failure >> 32).wrapping_sub(1), failure as u32);
+    fn failure(&self, peer: usize, lane: u64, own: u32) -> Error {
         let known = self.format.statuses.iter().find(|&&(status, _)| status == own);
         let status = known.map_or(IBV_WC_GENERAL_ERR, |&(_, status)| status);
         let remedy = match status {
@@ -203,7 +211,7 @@ unsafe impl Conduit for DirectConduit {
         let (route, lanes) = (self.rail.route, self.lanes.len() / self.peers.len().max(1));
         let most = self.rail.domain.context().port(route.port)?.max_message;
         for (rank, peer) in self.peers.iter().enumerate() {
-            let Some(Peer { pairs, address }) = peer else { continue };
+            let Some(Peer { pairs, address, .. }) = peer else { continue };
             let (block, paths) = address.meet(addresses.get(rank).unwrap_or(&&[][..]), route)?;
             for ((pair, path), lane) in pairs.iter().zip(paths).zip(&mut self.lanes[rank * lanes..])
             {
@@ -234,10 +242,20 @@ unsafe impl Conduit for DirectConduit {
     }
 
     fn check(&self) -> Result<()> {
-        for (peer, notes) in self.notes().iter().enumerate() {
-            let failure = notes.failure.load(Acquire);
-            if failure != 0 && notes.abandoned.load(Acquire) == 0 {
-                return Err(self.failure(peer, failure));
+        if self.reach.forks != forks() {
+            // The rings are the parent's, and are not mapped here.
+            return Ok(());
+        }
+        for (rank, (peer, notes)) in self.peers.iter().zip(self.notes()).enumerate() {
+            let mut watches = (0..).zip(peer.iter().flat_map(|peer| &peer.watches));
+            let seen = watches.find_map(|(lane, watch)| Some((lane, watch.look(self.format)?)));
+            // A kernel's note comes first: it may have moved the bookmark past the cause.
+            let failure = match notes.failure.load(Acquire) {
+                0 => seen,
+                noted => Some(((noted >> 32).wrapping_sub(1), noted as u32)),
+            };
+            if let Some((lane, status)) = failure.filter(|_| notes.abandoned.load(Acquire) == 0) {
+                return Err(self.failure(rank, lane, status));
             }
         }
         Ok(())

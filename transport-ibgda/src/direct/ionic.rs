@@ -8,7 +8,7 @@ use tenon_transport_core::Result;
 use tenon_transport_ibverbs::sys::*;
 use tenon_transport_ibverbs::verbs::{Capacity, ParentDomain};
 
-use super::{DEPTH, Format, Provider, Queue, vendor};
+use super::{DEPTH, Entry, Format, Provider, Queue, vendor};
 use crate::lanes::Rail;
 
 vendor::library! {
@@ -74,7 +74,17 @@ static FORMAT: Format = Format {
         (11, IBV_WC_RETRY_EXC_ERR),
         (12, IBV_WC_RNR_RETRY_EXC_ERR),
     ],
+    read,
 };
+
+fn read(end: [u8; 16], odd_lap: bool) -> Entry {
+    let [.., a, b, c, d, _, _, _, flags] = end;
+    match flags & 2 {
+        _ if (flags & 1 == 1) == odd_lap => Entry::Absent,
+        0 => Entry::Fine,
+        _ => Entry::Failure(u32::from_be_bytes([a, b, c, d])),
+    }
+}
 
 impl Provider for Ionic {
     fn format(&self) -> &'static Format {
@@ -152,5 +162,18 @@ impl Ionic {
             registers: parent.clone(),
             pair,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_host_reads_a_completions_lap_and_status() {
+        let end = |flags| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0x0a, 0xbc, 0xde, flags];
+        assert_eq!(read(end(0x00), false), Entry::Absent);
+        assert_eq!(read(end(0x40), true), Entry::Fine);
+        assert_eq!(read(end(0x43), false), Entry::Failure(9));
     }
 }

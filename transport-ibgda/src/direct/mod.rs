@@ -9,6 +9,7 @@ mod ionic;
 mod mlx5;
 mod state;
 mod vendor;
+mod watch;
 
 use std::ffi::c_uint;
 use std::ptr::NonNull;
@@ -18,6 +19,7 @@ use tenon_transport_core::{Accelerator, Conduit, Error, ErrorKind, Initiate, Mem
 use tenon_transport_ibverbs::verbs::{Context, QueuePair};
 
 use self::conduit::DirectConduit;
+use self::watch::Entry;
 use crate::lanes::Rail;
 
 /// The entries that each ring is meant to have. A provider may give another power of two.
@@ -39,6 +41,8 @@ struct Format {
     headers: &'static [(&'static str, &'static str)],
     /// The card's own statuses, each with the `ibv_wc_status` that it stands for.
     statuses: &'static [(u32, c_uint)],
+    /// Reads the last 16 bytes of a completion, given whether its lap is the second, fourth...
+    read: fn([u8; 16], bool) -> Entry,
 }
 
 /// A queue pair that is ready to connect, and what a kernel needs to drive it. The names are those

@@ -28,6 +28,7 @@ pub(super) struct Lane {
     pub(super) completion_bytes: u32,
     pub(super) room: u32,
     pub(super) notes: u64,
+    pub(super) bookmark: u64,
     pub(super) target: u64,
     pub(super) target_key: u32,
     pub(super) first_packet: u32,

@@ -51,13 +51,13 @@ struct Bench {
   State state{KIND, SOURCE, SOURCE_KEY, 1, 1, 0};
   Lane lane{};
   Notes notes{};
-  u64 doorbell = 0, receipt = 0, extra[2 * DEPTH] = {};
+  u64 doorbell = 0, receipt = 0, bookmark = 0, extra[2 * DEPTH] = {};
   alignas(128) char requests[DEPTH * 64] = {}, completions[DEPTH * 128] = {};
 
   // As if `count` requests of one packet each had come and gone, and `read` completions.
   Bench(u32 completion_bytes, u64 count = 0, u64 read = 0) {
     lane = {requests, completions, &doorbell, &receipt, QUEUE, 0, extra, DEPTH, DEPTH,
-            completion_bytes, ROOM, &notes, TARGET, TARGET_KEY, 0, 1024, 1 << 20};
+            completion_bytes, ROOM, &notes, &bookmark, TARGET, TARGET_KEY, 0, 1024, 1 << 20};
     lane.reserved = count + (count << queue::COUNT_BITS);
     lane.published = lane.ended = count;
     lane.completions_read = read;

@@ -63,6 +63,7 @@ void a_full_ring_waits_for_the_card() {
     return waits < 10;
   };
   expect(write(b.state, 0, 0, 0, 0, patient) && waits == 3 && b.receipt == 1);
+  expect(b.bookmark == 1);
   expect(!b.write() && encoded.size() == ROOM + 1 && !b.notes.failure);
 }
 

@@ -11,7 +11,7 @@ use tenon_transport_ibverbs::sys::*;
 use tenon_transport_ibverbs::verbs::{Capacity, ParentDomain};
 
 use self::sys::*;
-use super::{DEPTH, Format, Provider, Queue, vendor};
+use super::{DEPTH, Entry, Format, Provider, Queue, vendor};
 use crate::lanes::Rail;
 
 vendor::library! {
@@ -38,7 +38,18 @@ static FORMAT: Format = Format {
         (0x16, IBV_WC_RNR_RETRY_EXC_ERR),
         (0x22, IBV_WC_REM_ABORT_ERR),
     ],
+    read,
 };
+
+fn read(end: [u8; 16], odd_lap: bool) -> Entry {
+    let [syndrome, last] = [end[7], end[15]];
+    match last >> 4 {
+        _ if (last & 1 == 1) != odd_lap => Entry::Absent,
+        0 => Entry::Fine,
+        15 => Entry::Absent,
+        _ => Entry::Failure(syndrome.into()),
+    }
+}
 
 impl Provider for Mlx5 {
     fn format(&self) -> &'static Format {
@@ -87,5 +98,19 @@ impl Mlx5 {
             registers: parent.clone(),
             pair,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_host_reads_a_completions_lap_and_status() {
+        let end = |last| [0, 0, 0, 0, 0, 0, 0, 0x13, 0, 0, 0, 0, 0, 0, 0, last];
+        assert_eq!(read(end(0xf0), false), Entry::Absent);
+        assert_eq!(read(end(0x00), true), Entry::Absent);
+        assert_eq!(read(end(0x01), true), Entry::Fine);
+        assert_eq!(read(end(0xd0), false), Entry::Failure(0x13));
     }
 }
