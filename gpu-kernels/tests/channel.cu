@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(WARP, 1) put_to_the_other(Errand er
 
 // A window is an outbox and then an inbox for each rank, and every warp has `bytes` of each. Each
 // round, it puts its part to all other ranks, a `piece` at a time. One thread signals for its whole
-// block and flushes, and the outbox is spoilt at once. Counts the right words that came.
+// block. The outbox is spoilt as soon as it is flushed. Counts the right words that came.
 extern "C" __global__ void __launch_bounds__(4 * WARP, 1) flood_the_others(Errand errand) {
   const Channel& channel = *errand.channel;
   const int me = channel.rank, full = 2 * blockIdx.x, empty = full + 1;
@@ -65,6 +65,11 @@ extern "C" __global__ void __launch_bounds__(4 * WARP, 1) flood_the_others(Erran
   // Thread `peer` of the block signals that rank, and waits for it.
   const int peer = threadIdx.x;
   const bool speaks = peer < channel.ranks && peer != me;
+  const auto spoil_outbox = [&] {
+    if (threadIdx.x == 0) flush(channel);
+    __syncthreads();
+    for (u64 i = first; i < end; i += WARP) words[i] = 0;
+  };
 
   for (u64 round = 1; round <= errand.rounds; round++) {
     if (speaks) wait(channel, peer, empty, round - 1);
@@ -80,10 +85,8 @@ extern "C" __global__ void __launch_bounds__(4 * WARP, 1) flood_the_others(Erran
     }
     __syncthreads();
     if (speaks) signal(channel, peer, full, round);
-    if (threadIdx.x == 0) flush(channel);
-    __syncthreads();
-    for (u64 i = first; i < end; i += WARP) words[i] = 0;
-
+    // A flush would give late data the time to come, so every other round reads first.
+    if (round % 2 == 0) spoil_outbox();
     if (speaks) wait(channel, peer, full, round);
     __syncthreads();
     u64 right = 0;
@@ -92,6 +95,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARP, 1) flood_the_others(Erran
       for (u64 i = first; i < end; i += WARP) right += inbox[i] == (round << 40 | i << 8 | from);
     }
     atomic_add(errand.result, right);
+    if (round % 2 == 1) spoil_outbox();
     __syncthreads();
     if (speaks) signal(channel, peer, empty, round);
   }

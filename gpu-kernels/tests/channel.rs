@@ -57,8 +57,10 @@ fn open(world: &mut Group, bytes: usize) -> (Gpu, Channel) {
     (gpu, channel)
 }
 
+/// With several queues unless told otherwise, since only then can a signal overtake a put.
 fn start(ranks: usize) -> Job {
-    Job::start(ranks, "", |_| String::new())
+    let queues = std::env::var("TENON_IBGDA_QUEUES").unwrap_or("3".into());
+    Job::start(ranks, "", |_| format!("ibgda_queues={queues}"))
 }
 
 #[test]
@@ -86,7 +88,7 @@ fn one_signal_vouches_for_the_small_puts_of_many_warps() {
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn large_puts_keep_their_order_and_a_flush_frees_their_source() {
     let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
-    flood(&mut world, 1, [2 * 150_000, 3, 150_000]);
+    flood(&mut world, 1, [2 * 150_000, 8, 150_000]);
 }
 
 #[test]
