@@ -17,7 +17,40 @@ use ring::{Ring, Source, Write};
 
 /// The atomics that the ring is compiled with.
 mod atomic {
-    pub(crate) use loom::sync::atomic::{AtomicU64, fence};
+    use loom::cell::UnsafeCell;
+    use loom::sync::atomic::Ordering;
+    pub(crate) use loom::sync::atomic::fence;
+
+    /// Kernels fill a slot with plain stores. So those words have a shadow, on which an access that
+    /// nothing orders is a race.
+    #[derive(Default)]
+    pub(crate) struct AtomicU64(loom::sync::atomic::AtomicU64, Option<UnsafeCell<()>>);
+
+    impl AtomicU64 {
+        pub(crate) fn word_of_ring(index: usize) -> Self {
+            let is_plain = index > super::ring::FIRST_SLOT && !index.is_multiple_of(4);
+            Self(Default::default(), is_plain.then(UnsafeCell::default))
+        }
+
+        pub(crate) fn load(&self, order: Ordering) -> u64 {
+            self.1.iter().for_each(|shadow| shadow.with(drop));
+            self.0.load(order)
+        }
+
+        pub(crate) fn store(&self, value: u64, order: Ordering) {
+            self.1.iter().for_each(|shadow| shadow.with_mut(drop));
+            self.0.store(value, order);
+        }
+
+        pub(crate) fn fetch_update(
+            &self,
+            set: Ordering,
+            fetch: Ordering,
+            next: impl FnMut(u64) -> Option<u64>,
+        ) -> Result<u64, u64> {
+            self.0.fetch_update(set, fetch, next)
+        }
+    }
 }
 
 const SLOTS: usize = 2;
@@ -70,7 +103,7 @@ fn model(prepare: fn(&World), feeders: &'static [fn(&World)], proxy: fn(&World))
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(PREEMPTIONS);
     builder.check(move || {
-        let ring = Ring::new((0..ring::words(SLOTS)).map(|_| Default::default()).collect());
+        let ring = Ring::new((0..ring::words(SLOTS)).map(atomic::AtomicU64::word_of_ring).collect());
         // Loom's threads take turns on one real thread, so they may share an `Rc`.
         let world = Rc::new(World { ring, sources: Default::default(), bell: Notify::new() });
         prepare(&world);

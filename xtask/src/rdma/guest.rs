@@ -43,6 +43,8 @@ impl Guest {
     pub(super) fn boot(&self) -> Command {
         let mut boot = Command::new(workspace::path("xtask/guest/boot"));
         boot.arg(&self.folder).arg(self.seconds.to_string());
+        // Reading the symbols for a backtrace is slow in the emulator.
+        boot.env("RUST_BACKTRACE", "0");
         boot
     }
 

@@ -1,15 +1,16 @@
 //! What is run in the guest, and what counts as passing. No step passes by doing nothing.
 
-use std::ffi::OsStr;
-use std::fmt;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fmt};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::guest::{DEVICES, Guest};
 use crate::binaries::{self, some_passed};
+use crate::cuda::StandIn;
 use crate::{install, process, workspace};
 
 pub(super) struct Step {
@@ -34,8 +35,10 @@ impl std::error::Error for Skipped {}
 pub(super) const STEPS: &[Step] = &[
     Step { name: "transport", run: |guest, only| ignored(guest, only, "transport-ibverbs", "--tests") },
     Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
-    Step { name: "bench", run: |guest, _| bench(guest, "all-reduce -n 2 --iters 1", "ibverbs") },
+    Step { name: "bench", run: |guest, _| bench(guest, &["all-reduce -n 2 --iters 1"], "ibverbs") },
     Step { name: "bench-ep", run: |guest, _| bench_ep(guest) },
+    Step { name: "proxy", run: |guest, only| ignored(guest, only, "transport-ibgda", "--lib --test conformance") },
+    Step { name: "proxy-gpu", run: |guest, _| proxy_gpu(guest) },
     Step { name: "granite", run: |guest, _| granite(guest) },
     Step { name: "doctor", run: |guest, _| doctor(guest) },
     Step { name: "new-rdma-core", run: conformance_on_new_rdma_core },
@@ -86,18 +89,50 @@ fn conformance_on_new_rdma_core(guest: &Guest, filter: &str) -> Result<()> {
     loaded_only_from(&libraries, &output)
 }
 
-fn bench(guest: &Guest, options: &str, transport: &str) -> Result<()> {
-    let device = DEVICES[0];
-    let script =
-        format!(r#""$1" bench {options} --transport {transport} --interface {device} --json"#);
-    all_right(&guest.script(&script, [binaries::tenon()?])?, transport)
+/// Runs `tenon bench` with each of `runs` for its options.
+fn bench(guest: &Guest, runs: &[impl fmt::Display], transport: &str) -> Result<()> {
+    let shared = format!("--transport {transport} --interface {} --json", DEVICES[0]);
+    let lines: Vec<_> = runs.iter().map(|run| format!(r#""$1" bench {run} {shared}"#)).collect();
+    all_right(&guest.script(&lines.join("\n"), [binaries::tenon()?])?, transport)
 }
 
 fn bench_ep(guest: &Guest) -> Result<()> {
-    ["low-latency", "throughput"].into_iter().try_for_each(|mode| {
-        let options = format!("ep -n 2 --mode {mode} --tokens 16 --hidden 512 --iters 1");
-        bench(guest, &options, "ibverbs")
-    })
+    let runs = ["low-latency", "throughput"]
+        .map(|mode| format!("ep -n 2 --mode {mode} --tokens 16 --hidden 512 --iters 1"));
+    ["ibverbs", "ibgda"].into_iter().try_for_each(|transport| bench(guest, &runs, transport))
+}
+
+/// Kernels on the stand-in for the CUDA driver, whose puts the proxy posts.
+fn proxy_gpu(guest: &Guest) -> Result<()> {
+    const SCRIPT: &str = r#"
+        export TENON_TRANSPORT=ibgda TENON_IBGDA_QUEUES=2
+        "$1" --ignored --test-threads=1 small_puts_of_many_warps killed_among_puts
+        "$2" --ignored two_ranks_get_the_hosts_bytes
+        "$3" run -n 2 -- "$4"
+    "#;
+    let mut programs = binaries::tests("gpu-kernels", "--test channel --test ep")?;
+    programs.extend([binaries::tenon()?, binaries::example("device_put")?]);
+    let kernels = install::cache("kernels")?;
+    let cache = kernels.ancestors().nth(2).context("the cache has no folder above it")?;
+
+    // NVRTC is slow in the emulator, so a run on a card's model leaves the kernels in the cache.
+    let mut warm = Command::new(env::current_exe()?);
+    warm.args(["ibgda", "--card", "mlx5", "--", "timeout", "300", "bash", "-ec", SCRIPT, "bash"]);
+    warm.args(&programs).env("XDG_CACHE_HOME", cache);
+    process::watch(warm)?;
+
+    let mut variables = StandIn::prepare()?.environment()?;
+    variables.extend([("XDG_CACHE_HOME", cache.into()), ("TENON_INTERFACE", DEVICES[0].into())]);
+    let mut boot = guest.boot();
+    boot.arg("env").args(variables.iter().map(|(name, value)| {
+        OsString::from_iter([name.as_ref(), "=".as_ref(), value.as_os_str()])
+    }));
+    boot.args(["bash", "-ec", SCRIPT, "bash"]).args(&programs);
+    let output = process::watch(boot)?;
+    for due in ["ok. 2 passed", "ok. 1 passed", "words arrived"] {
+        ensure!(output.contains(due), "the guest did not print {due:?}");
+    }
+    Ok(())
 }
 
 /// A block of a real model, on one to four ranks.
@@ -135,6 +170,7 @@ fn doctor(guest: &Guest) -> Result<()> {
         ensure!(row(device).is_some_and(|row| row["problem"].is_null()), "{device} is not sound");
     }
     ensure!(row("ibverbs").is_some_and(|row| row["usable"] == true), "ibverbs is not usable");
+    ensure!(row("ibgda").is_some_and(|row| row["usable"] == true), "ibgda is not usable");
     Ok(())
 }
 
