@@ -103,7 +103,8 @@ fn model(prepare: fn(&World), feeders: &'static [fn(&World)], proxy: fn(&World))
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(PREEMPTIONS);
     builder.check(move || {
-        let ring = Ring::new((0..ring::words(SLOTS)).map(atomic::AtomicU64::word_of_ring).collect());
+        let ring =
+            Ring::new((0..ring::words(SLOTS)).map(atomic::AtomicU64::word_of_ring).collect());
         // Loom's threads take turns on one real thread, so they may share an `Rc`.
         let world = Rc::new(World { ring, sources: Default::default(), bell: Notify::new() });
         prepare(&world);
