@@ -13,13 +13,13 @@ const SYS: &str = "../src/sys.rs";
 /// Where a constant's counterpart is, by the start of its name, which `@` stands for.
 const CONSTANTS: &[(&str, &str)] = &[
     ("IBV_ACCESS_", "rdma_sys::ibv_access_flags::@.0"),
-    ("IBV_CQ_INIT_ATTR_MASK_", "rdma_sys::ibv_cq_init_attr_mask::@"),
+    ("IBV_CQ_INIT_ATTR_MASK_", "rdma_sys::ibv_cq_init_attr_mask::@.0"),
     ("IBV_EVENT_", "rdma_sys::ibv_event_type::@"),
     ("IBV_FORK_", "rdma_sys::@"),
     // These belong to an enum with no name, which rdma-sys leaves out.
     ("IBV_LINK_LAYER_", "ibverbs_sys::@"),
     ("IBV_MTU_", "rdma_sys::ibv_mtu::@"),
-    ("IBV_PARENT_DOMAIN_", "rdma_sys::ibv_parent_domain_init_attr_mask::@"),
+    ("IBV_PARENT_DOMAIN_", "rdma_sys::ibv_parent_domain_init_attr_mask::@.0"),
     ("IBV_PORT_", "rdma_sys::ibv_port_state::@"),
     ("IBV_QP_", "rdma_sys::ibv_qp_attr_mask::@.0"),
     ("IBV_QPS_", "rdma_sys::ibv_qp_state::@"),
