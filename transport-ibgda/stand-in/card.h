@@ -155,8 +155,10 @@ struct Qp : ibv_qp {
   u32 attempt = 0, retries = 0;
   Clock::time_point resume;
   u64 posted = 0, ended = 0;
+  // How many requests the peer has acknowledged, and until when their completions are held back.
+  u64 acknowledged = 0;
+  Clock::time_point held;
   size_t deepest = 0;
-  bool spoilt = false;
 
   // Set once a vendor's call has handed out the send ring.
   bool direct = false;

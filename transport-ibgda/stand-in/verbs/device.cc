@@ -161,7 +161,7 @@ int ibv_query_port(ibv_context*, u8 number, _compat_ibv_port_attr* old) {
   // They differ, so that packets cannot be counted by the wrong one.
   port->max_mtu = IBV_MTU_4096, port->active_mtu = IBV_MTU_1024;
   port->gid_tbl_len = port->pkey_tbl_len = 1;
-  port->max_msg_sz = 1 << 30;
+  port->max_msg_sz = longest_request();
   return 0;
 }
 

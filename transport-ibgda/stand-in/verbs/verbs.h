@@ -22,6 +22,12 @@ void deliver(ibv_cq*, const ibv_wc&);
 // Whether the controls apply. Only a conduit's queue pairs take no receives.
 inline bool is_lane(const Qp& qp) { return qp.direct || qp.cap.max_recv_wr == 0; }
 
+// The most bytes that one request may move.
+inline u32 longest_request() {
+  static const u32 chosen = atoi(control("_PIECE").c_str());
+  return chosen ? chosen : 1 << 30;
+}
+
 struct Ah : ibv_ah {
   u64 card;
 };

@@ -115,19 +115,32 @@ void fail(Qp& qp, ibv_wc_status status) {
 
 void post(Qp& qp, Work work) {
   static const auto stall = 1ms * atoi(control("_STALL").c_str());
+  EXPECT(work.bytes() <= longest_request(), "a request of %lu bytes is too long", work.bytes());
   work.signalled |= qp.signals_all;
   work.count = qp.posted++, work.psn = qp.path.sq_psn;
   qp.path.sq_psn = (work.psn + qp.packets(work.bytes())) & BITS_24;
   qp.sends.push_back(std::move(work));
   qp.deepest = std::max(qp.deepest, qp.sends.size());
   if (qp.state == IBV_QPS_ERR) return fail(qp, IBV_WC_WR_FLUSH_ERR);
-  if (is_lane(qp) && stall > 0ms) qp.resume = std::max(qp.resume, Clock::now() + stall);
+  if (is_lane(qp) && stall > 0ms) qp.held = Clock::now() + stall;
   wake();
+}
+
+static void end_acknowledged(Qp& qp) {
+  u64 last_signalled = 0;
+  for (u64 count = qp.ended; count < qp.acknowledged; count++) {
+    if (qp.sends[count - qp.ended].signalled) last_signalled = count;
+  }
+  while (qp.ended < qp.acknowledged) {
+    qp.retries = 0, end_first(qp, IBV_WC_SUCCESS, qp.ended < last_signalled);
+  }
 }
 
 // Goes back to the first request that has not ended.
 static void retry(Qp& qp, bool not_ready) {
   u32 most = not_ready ? qp.path.rnr_retry : qp.path.retry_cnt;
+  end_acknowledged(qp);
+  if (qp.sends.empty()) return;
   qp.sent = 0, qp.attempt++;
   qp.resume = Clock::now() + (not_ready ? 640us : 4096ns * (u64(1) << qp.path.timeout));
   if (qp.retries++ < most || (not_ready && most == 7)) return;
@@ -136,12 +149,8 @@ static void retry(Qp& qp, bool not_ready) {
 
 static void hear_answer(Qp& qp, const Packet& answer) {
   if (answer.attempt != qp.attempt || qp.state != IBV_QPS_RTS) return;
-  u64 done = answer.count + (answer.kind == Packet::DONE), last_signalled = 0;
-  for (u64 count = qp.ended; count < done; count++) {
-    if (qp.sends[count - qp.ended].signalled) last_signalled = count;
-  }
-  while (qp.ended < done) qp.retries = 0, end_first(qp, IBV_WC_SUCCESS, qp.ended < last_signalled);
-  if (answer.kind == Packet::REFUSED) return fail(qp, IBV_WC_REM_ACCESS_ERR);
+  qp.acknowledged = answer.count + (answer.kind == Packet::DONE);
+  if (answer.kind == Packet::REFUSED) return end_acknowledged(qp), fail(qp, IBV_WC_REM_ACCESS_ERR);
   if (answer.kind != Packet::DONE) retry(qp, answer.kind == Packet::NOT_READY);
 }
 
@@ -167,22 +176,21 @@ static bool send_next(Qp& qp) {
   packet.from = qp.qp_num, packet.to = datagram ? work.to_queue : qp.path.dest_qp_num;
   packet.attempt = qp.attempt, packet.psn = work.psn, packet.key = work.key;
   packet.immediate = work.immediate, packet.direct = qp.direct;
-  if (is_lane(qp) && !spoil.empty() && !work.pieces.empty() && !std::exchange(qp.spoilt, true)) {
-    report("spoilt");
-    if (spoil == "corrupt") data[data.size() / 2] ^= 0x10;
-    // The peer counts its packets and acknowledges it, but stores nothing.
-    if (spoil == "drop") packet.opcode = IBV_WR_LOCAL_INV;
-  }
+  if (is_lane(qp) && spoil == "corrupt" && data.size() > 8) data[data.size() / 2] ^= 0x10;
+  // The peer counts its packets and acknowledges it, but stores nothing.
+  if (is_lane(qp) && spoil == "drop") packet.opcode = IBV_WR_LOCAL_INV;
   send_to(datagram ? work.to_card : qp.peer, packet) += data;
   qp.sent++;
   if (datagram) end_first(qp, IBV_WC_SUCCESS);
   return true;
 }
 
-// Returns when there will be more to send.
-static Clock::time_point send_all(Card& card) {
+// Ends and sends what is due, and returns when more will be.
+static Clock::time_point do_what_is_due(Card& card) {
   auto now = Clock::now(), next = now + 1h;
   for (auto [number, qp] : card.queues) {
+    if (qp->held <= now) end_acknowledged(*qp);
+    if (qp->ended < qp->acknowledged) next = std::min(next, qp->held);
     if (qp->sent == qp->sends.size()) continue;
     if (qp->resume <= now && is_lane(*qp) && chance(8)) qp->resume = now + 200us;
     if (qp->resume > now) {
@@ -294,7 +302,7 @@ static void lose(Card& card, u64 peer) {
   std::vector<char> room(1 << 18);
   std::unique_lock lock(card.lock);
   for (;;) {
-    auto next = send_all(card);
+    auto next = do_what_is_due(card);
     std::vector<pollfd> watched = {{alarm_bell, POLLIN, 0}, {listener, POLLIN, 0}};
     for (auto& [socket, bytes] : incoming) watched.push_back({socket, POLLIN, 0});
     size_t first_outgoing = watched.size();

@@ -1,30 +1,120 @@
 //! `cargo xtask ibgda`.
 
 mod models;
+mod planted;
 
 use std::ffi::OsString;
+use std::fs;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use self::models::{Card, Models};
+use crate::{binaries, process};
 
-/// Runs a program on a model of a card.
+/// Tests the ibgda transport's direct mode on models of the three vendors' cards.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The card
-    #[arg(long)]
-    card: Card,
+    /// Run only the tests and planted bugs whose names contain this
+    filter: Option<String>,
 
-    /// The program and its arguments
-    #[arg(last = true, required = true)]
+    /// Use only this card
+    #[arg(long)]
+    card: Option<Card>,
+
+    /// The seconds after which a test program is stopped
+    #[arg(long, default_value_t = 300)]
+    limit: u32,
+
+    /// Run this on the card instead
+    #[arg(last = true, requires = "card", conflicts_with = "filter")]
     command: Vec<OsString>,
 }
 
+/// Tests of gpu-kernels in which nothing crosses a network.
+const LOCAL: [&str; 4] = ["one_rank_gets", "tokens_and_output", "a_wrong_length", "threads_that"];
+
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (program, arguments) = (&args.command[0], &args.command[1..]);
-    let environment = Models::prepare()?.environment(args.card)?;
-    let error = Command::new(program).args(arguments).envs(environment).exec();
-    Err(error).with_context(|| format!("cannot start {program:?}"))
+    let models = Models::prepare()?;
+    if let (Some(card), [program, arguments @ ..]) = (args.card, &args.command[..]) {
+        let error = Command::new(program).args(arguments).envs(models.environment(card)?).exec();
+        return Err(error).with_context(|| format!("cannot start {program:?}"));
+    }
+    let filter = args.filter.as_deref().unwrap_or_default();
+    let cards = args.card.map_or(Card::ALL.into(), |card| vec![card]);
+    let mut suite = Suite { models, seconds: args.limit, output: String::new(), failed: Vec::new() };
+    let steered = program("transport-ibgda", "cards")?;
+    let usual = [program("gpu-kernels", "channel")?, program("gpu-kernels", "ep")?];
+
+    let mut formats = suite.limited(&program("transport-ibgda", "formats")?);
+    formats.args(["--ignored", filter]);
+    suite.run("formats", formats)?;
+    for &card in &cards {
+        let mut tests = suite.on_card(card, 1, &steered)?;
+        tests.args(["--ignored", filter]);
+        suite.run(&format!("{card}: stalls and failures"), tests)?;
+        for lanes in [1, 3] {
+            for (name, program) in ["channel", "ep"].iter().zip(&usual) {
+                let mut tests = suite.on_card(card, lanes, program)?;
+                tests.args(["--ignored", filter]).args(LOCAL.map(|name| format!("--skip={name}")));
+                suite.run(&format!("{card}: {name}, ibgda_queues={lanes}"), tests)?;
+            }
+        }
+    }
+    let example = "device_put".contains(filter);
+    if example {
+        let (tenon, example) = (binaries::tenon()?, binaries::example("device_put")?);
+        for &card in &cards {
+            let mut job = suite.on_card(card, 2, &tenon)?;
+            job.args(["run", "-n", "2", "--"]).arg(&example);
+            suite.run(&format!("{card}: device_put"), job)?;
+        }
+    }
+    let planted = planted::check(&mut suite, &steered, &cards, filter);
+    ensure!(suite.failed.is_empty(), "these failed:\n{}", suite.failed.join("\n"));
+    if example || planted > 0 { Ok(()) } else { binaries::some_passed(&suite.output) }
+}
+
+fn program(folder: &str, test: &str) -> Result<PathBuf> {
+    let mut programs = binaries::tests(folder, &format!("--test {test}"))?;
+    programs.pop().with_context(|| format!("{folder} has no test `{test}`"))
+}
+
+struct Suite {
+    models: Models,
+    seconds: u32,
+    output: String,
+    failed: Vec<String>,
+}
+
+impl Suite {
+    fn limited(&self, program: &Path) -> Command {
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=10", &self.seconds.to_string()]).arg(program);
+        command
+    }
+
+    fn on_card(&self, card: Card, lanes: usize, program: &Path) -> Result<Command> {
+        let mut command = self.limited(program);
+        command.envs(self.models.environment(card)?).env("TENON_IBGDA_QUEUES", lanes.to_string());
+        command.envs([("TENON_TRANSPORT", "ibgda"), ("TENON_IBGDA_MODE", "direct")]);
+        Ok(command)
+    }
+
+    /// Notes a failure of `command`, or a violation even in a rank whose end no test looks at.
+    fn run(&mut self, name: &str, mut command: Command) -> Result<()> {
+        println!("\n-- {name}");
+        let report = tempfile::NamedTempFile::new()?;
+        command.env("STAND_IN_CARD_REPORT", report.path());
+        match process::watch(command) {
+            Ok(printed) => self.output += &printed,
+            Err(error) => self.failed.push(format!("{name} ({error})")),
+        }
+        let report = fs::read_to_string(report)?;
+        let violations = report.lines().filter_map(|line| line.strip_prefix("violation "));
+        self.failed.extend(violations.map(|violation| format!("{name}: {violation}")));
+        Ok(())
+    }
 }

@@ -1,0 +1,256 @@
+//! Direct mode on a model of a card, which is made to stall, fail and lack things. The variables
+//! are described in `stand-in/README.md`.
+
+#![cfg(target_os = "linux")]
+
+#[path = "../../tests/common/mod.rs"]
+mod common;
+
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use common::assert_error;
+use common::experts::MODES;
+use common::processes::{Job, as_unconnected_rank};
+use tenon::ep::{Exchange, Mode, Rows, Settings};
+use tenon::gpu::{Channel, Gpu, Launch, Source};
+use tenon::{Config, Error, ErrorKind, Group, Result};
+
+const SOURCE: Source =
+    Source::new("channel.cu", include_str!("../../gpu-kernels/tests/channel.cu"));
+
+/// The requests after which every card's indices have wrapped.
+const WRAP: u64 = 1 << 16;
+/// What a ring holds, less the entries that a card wants empty and those that may await a doorbell.
+const FULL: u64 = 1024 - 129 - 32;
+const PROXY: &str = "ibgda_mode=\"proxy\"";
+
+/// What the cards of a job reported.
+struct Report(String);
+
+impl Report {
+    /// For each lane, its requests and the most that were under way at once.
+    fn lanes(&self) -> impl Iterator<Item = [u64; 2]> {
+        let lanes = self.0.lines().filter_map(|line| line.strip_prefix("lane ")?.split_once(' '));
+        lanes.map(|(requests, deepest)| [requests, deepest].map(|count| count.parse().unwrap()))
+    }
+
+    #[track_caller]
+    fn assert_lanes(&self, count: usize, are: impl Fn(u64, u64) -> bool) {
+        let found = self.lanes().filter(|&[requests, deepest]| are(requests, deepest)).count();
+        assert_eq!(found, count, "{}", self.0);
+    }
+}
+
+/// Runs `rank` in processes with `lanes` between each two, of which the first `steered` get the
+/// `controls`. A rank's own process gets no report.
+fn on_cards(
+    [ranks, lanes, steered]: [usize; 3],
+    controls: &[(&str, &str)],
+    rank: impl FnOnce(Config),
+) -> Option<Report> {
+    if let Some((config, _)) = as_unconnected_rank() {
+        rank(config);
+        return None;
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let settings = |_| format!("transport=ibgda ibgda_mode=direct ibgda_queues={lanes}");
+    let program = |rank| {
+        let mut program = Command::new(env::current_exe().unwrap());
+        program.env("STAND_IN_CARD_REPORT", file.path());
+        program.envs(controls.iter().copied().filter(|_| rank < steered));
+        program
+    };
+    Job::start_with(ranks, "", settings, program).expect_success(0..ranks);
+    Some(Report(fs::read_to_string(file).unwrap()))
+}
+
+/// Makes a rank of `work`, which has a group of its own to fail.
+fn in_group(work: impl FnOnce(&mut Group)) -> impl FnOnce(Config) {
+    |config| {
+        let mut world = tenon::connect(config).unwrap();
+        work(&mut world.duplicate().unwrap());
+        world.barrier().unwrap();
+    }
+}
+
+fn card() -> String {
+    env::var("STAND_IN_CARD").expect("a model of a card; run `cargo xtask ibgda`")
+}
+
+/// Has the four warps of each of `blocks` send `bytes` to every other rank, a `piece` at a time.
+fn flood(group: &mut Group, blocks: u32, [bytes, rounds, piece]: [u64; 3]) -> Result<()> {
+    let (ranks, outbox) = (group.size() as u64, u64::from(blocks) * 4 * bytes);
+    let gpu = Gpu::open(0)?;
+    let channel = Channel::new(group, &gpu, ((1 + ranks) * outbox) as usize, 2 * blocks as usize)?;
+    let (kernel, stream) = (channel.kernel(&SOURCE, "flood_the_others")?, gpu.stream()?);
+    let right = stream.zeros::<u64>(1)?;
+    let errand = [channel.descriptor(), bytes, rounds, right.address(), piece];
+    // SAFETY: the kernel takes these five words, and the window has room for what it writes.
+    unsafe { kernel.launch(&stream, Launch { blocks, threads: 128, shared_bytes: 0 }, &errand) }?;
+    let right = stream.download(&right)?[0];
+    channel.check()?;
+    assert_eq!(right, rounds * (ranks - 1) * outbox / 8);
+    Ok(())
+}
+
+/// Has each rank's expert take all the tokens of the rank before, 64 KiB a round, and hand them
+/// back. No two values of a job are the same.
+fn exchange(group: &mut Group, mode: Mode, rounds: usize) -> Result<()> {
+    const TOKENS: usize = 16;
+    const HIDDEN: usize = 1024;
+    let (rank, ranks, stream) = (group.rank(), group.size(), Gpu::open(0)?.stream()?);
+    let values = |round: usize, rank: usize| -> Vec<f32> {
+        let first = (round * ranks + rank % ranks) * TOKENS * HIDDEN;
+        (first..first + TOKENS * HIDDEN).map(|value| value as f32).collect()
+    };
+    let settings = Settings::new(HIDDEN, ranks, 1, TOKENS).mode(mode);
+    let mut exchange = Exchange::<f32, _>::on(group, settings, &stream)?;
+    let ids = stream.upload(&[((rank + 1) % ranks) as i32; TOKENS])?;
+    let (weights, mut rows) = (stream.upload(&[1.0; TOKENS])?, Rows::<f32, _>::new());
+    let (mut tokens, mut output) = (stream.zeros(TOKENS * HIDDEN)?, stream.zeros(TOKENS * HIDDEN)?);
+    for round in 0..rounds {
+        stream.write(&mut tokens, &values(round, rank))?;
+        let handle = exchange.dispatch(&tokens, &ids, &weights, &mut rows)?;
+        exchange.combine(&handle, rows.values(), &mut output)?;
+        exchange.synchronize()?;
+        let arrived = stream.download(rows.values().get(..TOKENS * HIDDEN).unwrap())?;
+        assert!(arrived == values(round, rank + ranks - 1), "the rows of round {round}");
+        assert!(stream.download(&output)? == values(round, rank), "the output of round {round}");
+    }
+    Ok(())
+}
+
+/// Checks the error that every rank must have once a write from rank 0 has failed.
+#[track_caller]
+fn assert_names_the_peer(error: &Error, peer: usize) {
+    let (card, put) = (format!("{}_0", card()), format!("a put to rank {peer}"));
+    assert_error(error, ErrorKind::Transport, &[&card, &put, "remote access error"]);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn many_warps_share_one_queue_past_the_wrap() {
+    let work = in_group(|group| flood(group, 8, [16 * 700, 3, 16]).unwrap());
+    let Some(report) = on_cards([2, 1, 0], &[], work) else { return };
+    report.assert_lanes(2, |requests, _| requests > WRAP);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn puts_wait_for_room_in_a_full_ring() {
+    let work = in_group(|group| flood(group, 2, [1024 * 400, 1, 1024]).unwrap());
+    let Some(report) = on_cards([2, 1, 2], &[("STAND_IN_CARD_STALL", "200")], work) else { return };
+    report.assert_lanes(2, |requests, deepest| requests > 3 * 1024 && deepest >= FULL);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn dispatch_and_combine_pass_the_wrap() {
+    let work = in_group(|group| MODES.iter().for_each(|&mode| exchange(group, mode, 17).unwrap()));
+    let Some(report) = on_cards([2, 1, 2], &[("STAND_IN_CARD_PIECE", "32")], work) else { return };
+    report.assert_lanes(4, |requests, _| requests > WRAP);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn dispatch_and_combine_wait_for_room_in_a_full_ring() {
+    let work = in_group(|group| MODES.iter().for_each(|&mode| exchange(group, mode, 1).unwrap()));
+    let controls = [("STAND_IN_CARD_PIECE", "48"), ("STAND_IN_CARD_STALL", "200")];
+    let Some(report) = on_cards([2, 1, 2], &controls, work) else { return };
+    report.assert_lanes(4, |requests, deepest| requests > 2 * 1024 && deepest >= FULL);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn an_error_completion_among_puts_names_the_peer_on_every_rank() {
+    let work = in_group(|group| {
+        assert_names_the_peer(&flood(group, 4, [16 * 200, 3, 16]).unwrap_err(), 1);
+    });
+    let Some(report) = on_cards([2, 2, 1], &[("STAND_IN_CARD_FAIL", "1500")], work) else { return };
+    assert!(report.0.contains("failed"));
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn an_error_completion_in_dispatch_or_combine_names_the_peer_on_every_rank() {
+    // Rank 0 sends tokens to rank 1 and results to rank 2, and that lane fails first which has more.
+    let work = in_group(|group| {
+        for mode in MODES {
+            let error = exchange(&mut group.duplicate().unwrap(), mode, 100).unwrap_err();
+            assert_names_the_peer(&error, if error.to_string().contains("to rank 1") { 1 } else { 2 });
+        }
+    });
+    let Some(report) = on_cards([3, 2, 1], &[("STAND_IN_CARD_FAIL", "20")], work) else { return };
+    assert!(report.0.contains("failed"));
+}
+
+/// Checks that no rank gets a channel if rank 0 has `control`.
+fn assert_no_channel(control: (&str, &str), kind: ErrorKind, words: &[&str]) {
+    let work = in_group(|group| {
+        let gpu = Gpu::open(0).unwrap();
+        // Only a write that never comes takes a deadline to notice.
+        if control.1 == "drop" {
+            group.set_timeout(Duration::from_secs(5));
+        }
+        let error = Channel::new(group, &gpu, 64, 1).unwrap_err();
+        assert_error(&error, kind, &[words, &[PROXY]].concat());
+    });
+    on_cards([2, 2, 1], &[control], work);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_damaged_test_write_fails_the_set_up() {
+    let words = ["the test write from rank 0 arrived damaged"];
+    assert_no_channel(("STAND_IN_CARD_SPOIL", "corrupt"), ErrorKind::Transport, &words);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_lost_test_write_fails_the_set_up() {
+    let words = ["the test write from rank 0 did not arrive"];
+    assert_no_channel(("STAND_IN_CARD_SPOIL", "drop"), ErrorKind::Transport, &words);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_refused_test_write_fails_the_set_up() {
+    let words = ["the test write to rank 1 failed", "remote access error"];
+    assert_no_channel(("STAND_IN_CARD_FAIL", "1"), ErrorKind::Transport, &words);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_doorbell_that_cannot_be_mapped_is_named() {
+    let words = ["cannot map its doorbell", "PeerMappingOverride"];
+    assert_no_channel(("STAND_IN_NO_IO_MEMORY", "1"), ErrorKind::Unavailable, &words);
+}
+
+/// Checks that direct mode names what the vendor's library `lacks`, and that its advice is good.
+fn assert_only_the_proxy_works(lacks: &str, words: &[&str]) {
+    on_cards([2, 1, 2], &[("STAND_IN_CARD_LACKS", lacks)], |config| {
+        let error = tenon::connect(config.clone()).unwrap_err();
+        assert_error(&error, ErrorKind::Unavailable, &[words, &[PROXY]].concat());
+        let work = in_group(|group| flood(group, 1, [64, 1, 16]).unwrap());
+        work(config.ibgda_mode(tenon::IbgdaMode::Proxy));
+    });
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_missing_library_is_named() {
+    assert_only_the_proxy_works("library", &[&format!("cannot load lib{}", card())]);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_missing_symbol_is_named() {
+    let symbol = match card().as_str() {
+        "mlx5" => "mlx5dv_init_obj",
+        "bnxt_re" => "bnxt_re_dv_create_qp",
+        _ => "ionic_dv_get_qp",
+    };
+    assert_only_the_proxy_works("symbol", &[&format!("has no {symbol}")]);
+}

@@ -1,0 +1,115 @@
+//! Bugs that are planted in copies of the device code, to show that the models would catch them.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Card, Suite};
+use crate::cuda::stand_in::{self, Source};
+use crate::process;
+
+/// It goes three times round each ring, with puts of whole packets.
+const TEST: &str = "puts_wait_for_room_in_a_full_ring";
+
+struct Bug {
+    name: &'static str,
+    card: Card,
+    file: &'static str,
+    /// Text that the file has exactly once, and what takes its place.
+    change: [&'static str; 2],
+    /// What the model must say, so that no other failure counts.
+    symptom: &'static str,
+}
+
+const BUGS: &[Bug] = &[
+    Bug {
+        name: "wrong-key",
+        card: Card::Mlx5,
+        file: "mlx5.cuh",
+        change: ["big_endian(r.target_key)", "big_endian(r.source_key)"],
+        symptom: "no region has ever had the remote key",
+    },
+    Bug {
+        name: "overrun-ring",
+        card: Card::Mlx5,
+        file: "queue.cuh",
+        change: ["count > lane.room &&", "count > lane.room && false &&"],
+        symptom: "is overrun",
+    },
+    Bug {
+        name: "wrong-packet-numbers",
+        card: Card::BnxtRe,
+        file: "queue.cuh",
+        change: ["(bytes - 1) / lane.packet_bytes", "bytes / lane.packet_bytes"],
+        symptom: "the packet numbers",
+    },
+    Bug {
+        name: "wrong-phase",
+        card: Card::BnxtRe,
+        file: "bnxt_re.cuh",
+        change: ["bool(last & 1) == is_odd_lap", "bool(last & 1) != is_odd_lap"],
+        symptom: "is released up to",
+    },
+    Bug {
+        name: "wrong-colour",
+        card: Card::Ionic,
+        file: "ionic.cuh",
+        change: ["? 0 : COLOUR", "? COLOUR : COLOUR"],
+        symptom: "has the wrong colour",
+    },
+];
+
+/// Plants the bugs of `cards` whose names contain `filter`, one at a time, and returns how many.
+pub(super) fn check(suite: &mut Suite, tests: &Path, cards: &[Card], filter: &str) -> usize {
+    let is_wanted = |bug: &&Bug| cards.contains(&bug.card) && bug.name.contains(filter);
+    println!("\n-- planted bugs");
+    for bug in BUGS.iter().filter(is_wanted) {
+        match bug.is_caught(suite, tests) {
+            Ok(violation) => println!("{}: {violation}", bug.name),
+            Err(error) => suite.failed.push(format!("{} was not caught: {error:#}", bug.name)),
+        }
+    }
+    BUGS.iter().filter(is_wanted).count()
+}
+
+impl Bug {
+    /// Returns what the model said.
+    fn is_caught(&self, suite: &Suite, tests: &Path) -> Result<String> {
+        let kernels = suite.models.cuda.variant(self.name, &self.plant()?, "channel.cu")?;
+        let mut test = suite.on_card(self.card, 1, tests)?;
+        test.args(["--ignored", "--exact", TEST]).env("STAND_IN_KERNELS", kernels);
+        // `on_card` sets the limit that counts.
+        let ran = process::capture(&mut test, Duration::from_secs(u64::from(suite.seconds) + 60))?;
+        let said = ran.check().err().context("its test passed")?.to_string();
+        let is_it = |line: &&str| line.contains("found a violation") && line.contains(self.symptom);
+        let violation = said.lines().find(is_it).map(String::from);
+        violation.with_context(|| format!("the failure lacks {:?}:\n{said}", self.symptom))
+    }
+
+    /// The sources with the bug, and without the other conduits, which need not be built.
+    fn plant(&self) -> Result<Vec<Source>> {
+        let (mut sources, [old, new], file) = (stand_in::sources()?, self.change, self.file);
+        let others = Card::ALL.into_iter().filter(|&card| card != self.card);
+        let others: Vec<_> = others.map(|card| format!("{card}.cuh")).collect();
+        sources.retain(|source| source.name != "proxy.cuh" && !others.contains(&source.name));
+        let source = sources.iter_mut().find(|source| source.name == file);
+        let text = &mut source.with_context(|| format!("there is no {file}"))?.text;
+        let count = text.matches(old).count();
+        ensure!(count == 1, "{file} has {old:?} {count} times; bring the table up to date");
+        *text = text.replace(old, new);
+        Ok(sources)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_bug_applies_to_the_device_code_as_it_is() {
+        for bug in BUGS {
+            bug.plant().unwrap();
+        }
+    }
+}
