@@ -7,7 +7,6 @@
 mod common;
 
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs};
 
 use common::assert_error;
@@ -58,7 +57,7 @@ fn on_cards(
     let settings = |_| format!("transport=ibgda ibgda_mode=direct ibgda_queues={lanes}");
     let program = |rank| {
         let mut program = Command::new(env::current_exe().unwrap());
-        program.env("STAND_IN_CARD_REPORT", file.path());
+        program.env("STAND_IN_CARD_REPORT", file.path()).env("STAND_IN_BRISK", "1");
         program.envs(controls.iter().copied().filter(|_| rank < steered));
         program
     };
@@ -179,7 +178,10 @@ fn an_error_completion_in_dispatch_or_combine_names_the_peer_on_every_rank() {
     let work = in_group(|group| {
         for mode in MODES {
             let error = exchange(&mut group.duplicate().unwrap(), mode, 100).unwrap_err();
-            assert_names_the_peer(&error, if error.to_string().contains("to rank 1") { 1 } else { 2 });
+            assert_names_the_peer(
+                &error,
+                if error.to_string().contains("to rank 1") { 1 } else { 2 },
+            );
         }
     });
     let Some(report) = on_cards([3, 2, 1], &[("STAND_IN_CARD_FAIL", "20")], work) else { return };
@@ -189,12 +191,7 @@ fn an_error_completion_in_dispatch_or_combine_names_the_peer_on_every_rank() {
 /// Checks that no rank gets a channel if rank 0 has `control`.
 fn assert_no_channel(control: (&str, &str), kind: ErrorKind, words: &[&str]) {
     let work = in_group(|group| {
-        let gpu = Gpu::open(0).unwrap();
-        // Only a write that never comes takes a deadline to notice.
-        if control.1 == "drop" {
-            group.set_timeout(Duration::from_secs(5));
-        }
-        let error = Channel::new(group, &gpu, 64, 1).unwrap_err();
+        let error = Channel::new(group, &Gpu::open(0).unwrap(), 64, 1).unwrap_err();
         assert_error(&error, kind, &[words, &[PROXY]].concat());
     });
     on_cards([2, 2, 1], &[control], work);

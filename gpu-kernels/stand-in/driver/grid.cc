@@ -252,7 +252,9 @@ void yield() { suspend(Fiber::YIELDED); }
 void publish() {
   scheduler->progressed = true;
   // Now and then, for long enough that a sleeping launch of another process looks too.
-  if (scheduler->random() % 8 == 0) std::this_thread::sleep_for(2 * LONGEST_SLEEP);
+  // A test that raises flags by the hundred thousand asks for that more rarely.
+  static const unsigned period = getenv("STAND_IN_BRISK") ? 4096 : 8;
+  if (scheduler->random() % period == 0) std::this_thread::sleep_for(2 * LONGEST_SLEEP);
   yield();
 }
 

@@ -44,7 +44,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let filter = args.filter.as_deref().unwrap_or_default();
     let cards = args.card.map_or(Card::ALL.into(), |card| vec![card]);
-    let mut suite = Suite { models, seconds: args.limit, output: String::new(), failed: Vec::new() };
+    let mut suite =
+        Suite { models, seconds: args.limit, output: String::new(), failed: Vec::new() };
     let steered = program("transport-ibgda", "cards")?;
     let usual = [program("gpu-kernels", "channel")?, program("gpu-kernels", "ep")?];
 
