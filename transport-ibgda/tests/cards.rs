@@ -230,7 +230,8 @@ fn assert_only_the_proxy_works(lacks: &str, words: &[&str]) {
     on_cards([2, 1, 2], &[("STAND_IN_CARD_LACKS", lacks)], |config| {
         let error = tenon::connect(config.clone()).unwrap_err();
         assert_error(&error, ErrorKind::Unavailable, &[words, &[PROXY]].concat());
-        let work = in_group(|group| flood(group, 1, [64, 1, 16]).unwrap());
+        let work =
+            in_group(|group| drop(Channel::new(group, &Gpu::open(0).unwrap(), 64, 1).unwrap()));
         work(config.ibgda_mode(tenon::IbgdaMode::Proxy));
     });
 }
