@@ -74,7 +74,7 @@ const BUGS: &[Bug] = &[
     Bug {
         name: "write-overrun",
         file: "channel.cu",
-        change: ["atomic_add(errand.result,", "atomic_add(errand.result + 1,"],
+        change: [", right);\n    __syncwarp()", " + 1, right);\n    __syncwarp()"],
         test: RING,
         symptom: "a store just outside an allocation",
     },
