@@ -25,6 +25,9 @@ namespace {
 
 constexpr unsigned LANES = 32;
 constexpr std::chrono::microseconds LONGEST_SLEEP(250);
+// For tests that post requests by the hundred thousand. Each raises flags, and a kernel that reads
+// their completions looks like one that only waits, so both must sleep more rarely.
+const bool is_brisk = getenv("STAND_IN_BRISK");
 
 struct Copy {
   void* to;
@@ -83,7 +86,7 @@ class Scheduler {
       }
       slots.erase(std::remove(slots.begin(), slots.end(), nullptr), slots.end());
       idle_rounds = progressed ? 0 : idle_rounds + 1;
-      if (idle_rounds > 16) {
+      if (idle_rounds > 16 && (!is_brisk || idle_rounds % 64 == 0)) {
         std::this_thread::sleep_for(LONGEST_SLEEP * std::min(idle_rounds, 128u) / 128);
       }
     }
@@ -252,9 +255,7 @@ void yield() { suspend(Fiber::YIELDED); }
 void publish() {
   scheduler->progressed = true;
   // Now and then, for long enough that a sleeping launch of another process looks too.
-  // A test that raises flags by the hundred thousand asks for that more rarely.
-  static const unsigned period = getenv("STAND_IN_BRISK") ? 4096 : 8;
-  if (scheduler->random() % period == 0) std::this_thread::sleep_for(2 * LONGEST_SLEEP);
+  if (scheduler->random() % (is_brisk ? 4096 : 8) == 0) std::this_thread::sleep_for(2 * LONGEST_SLEEP);
   yield();
 }
 

@@ -123,7 +123,8 @@ void post(Qp& qp, Work work) {
   qp.deepest = std::max(qp.deepest, qp.sends.size());
   if (qp.state == IBV_QPS_ERR) return fail(qp, IBV_WC_WR_FLUSH_ERR);
   if (is_lane(qp) && stall > 0ms) qp.held = Clock::now() + stall;
-  wake();
+  // The thread already means to come back for any that wait.
+  if (qp.sends.size() == qp.sent + 1) wake();
 }
 
 static void end_acknowledged(Qp& qp) {
@@ -192,7 +193,7 @@ static Clock::time_point do_what_is_due(Card& card) {
     if (qp->held <= now) end_acknowledged(*qp);
     if (qp->ended < qp->acknowledged) next = std::min(next, qp->held);
     if (qp->sent == qp->sends.size()) continue;
-    if (qp->resume <= now && is_lane(*qp) && chance(8)) qp->resume = now + 200us;
+    if (qp->resume <= now && is_lane(*qp) && chance(3)) qp->resume = now + 300us;
     if (qp->resume > now) {
       next = std::min(next, qp->resume);
       continue;
