@@ -207,6 +207,8 @@ fn a_killed_rank_ends_a_wait_while_the_host_is_blocked() {
         return job.expect_success([0]);
     };
     let (gpu, channel) = open(&mut world, 0);
+    // Compiling it is no part of the wait.
+    channel.kernel(&SOURCE, "await_the_other").unwrap();
     report("open");
     if world.rank() == 1 {
         await_release();

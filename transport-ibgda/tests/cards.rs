@@ -221,7 +221,7 @@ fn a_refused_test_write_fails_the_set_up() {
 #[test]
 #[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
 fn a_doorbell_that_cannot_be_mapped_is_named() {
-    let words = ["cannot map its doorbell", "PeerMappingOverride"];
+    let words = ["cannot map the card's doorbell", "PeerMappingOverride"];
     assert_no_channel(("STAND_IN_NO_IO_MEMORY", "1"), ErrorKind::Unavailable, &words);
 }
 

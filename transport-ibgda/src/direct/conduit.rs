@@ -17,7 +17,7 @@ use super::state::{BATCH, Lane, Notes, State};
 use super::vendor::refusal;
 use super::watch::Watch;
 use super::{DEPTH, Format, Place, Provider, Queue, unavailable};
-use crate::lanes::{Address, Rail};
+use crate::lanes::{Address, Rail, dial};
 
 /// The most packets of one request. A full ring then spans a quarter of the 24-bit packet numbers,
 /// so that a card can always tell which request a packet belongs to.
@@ -72,12 +72,7 @@ impl Reach {
             }
             // SAFETY: `lane` has put the register's owner among `owners`.
             Place::Register(register) => unsafe { self.accelerator.map_registers(*register) }
-                .map_err(|error| {
-                    refusal(format!(
-                        "the GPU cannot map its doorbell ({error}), which takes the NVIDIA \
-                         driver's option PeerMappingOverride=1"
-                    ))
-                }),
+                .map_err(|error| refusal(error.to_string())),
         };
         Ok(entry.insert(mapped?).address() + offset)
     }
@@ -215,7 +210,7 @@ unsafe impl Conduit for DirectConduit {
             let (block, paths) = address.meet(addresses.get(rank).unwrap_or(&&[][..]), route)?;
             for ((pair, path), lane) in pairs.iter().zip(paths).zip(&mut self.lanes[rank * lanes..])
             {
-                pair.connect(&path, address.psn)?;
+                dial(|| pair.connect(&path, address.psn))?;
                 (lane.target, lane.target_key) = (block.address, block.key);
                 (lane.first_packet, lane.packet_bytes) = (address.psn, 128 << path.mtu);
                 lane.piece_bytes =
