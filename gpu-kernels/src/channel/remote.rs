@@ -14,8 +14,12 @@ pub(crate) static OUTLET: Source = source!("outlet.cu");
 
 /// The bytes of one test write.
 pub(super) const SLOT: usize = 128;
-/// The longest that a test write may take.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The longest that a test write may take. A rank that has all of its own goes on to wait for the
+/// others, and must hear why they fail before its `timeout` passes.
+pub(super) fn patience(timeout: Duration) -> Duration {
+    Duration::from_secs(10).min(timeout / 2)
+}
 
 pub(super) struct Remote {
     stream: Stream,
@@ -37,7 +41,7 @@ impl Remote {
 
     /// Swaps test writes through the slots at `slots` of the blocks. A bad one is a fault.
     pub(super) fn try_out(&self, slots: usize, timeout: Duration) -> Result<()> {
-        let trial = [self.descriptor, slots as u64 / 8, timeout.min(PATIENCE).as_nanos() as u64];
+        let trial = [self.descriptor, slots as u64 / 8, patience(timeout).as_nanos() as u64];
         let launch = Launch { blocks: 1, threads: 256, shared_bytes: 0 };
         // SAFETY: these words are a `Trial`, and the channel that owns `self` has those slots.
         unsafe { self.trial.launch(&self.stream, launch, &trial) }?;

@@ -15,7 +15,7 @@ use tenon_transport_core::engine::{self, Outlet};
 use tenon_transport_core::{Error, ErrorKind, IbgdaMode, Result};
 
 use super::CALL;
-use super::remote::PATIENCE;
+use super::remote::patience;
 use crate::{Gpu, Pinned, invalid};
 
 const PERIOD: Duration = Duration::from_millis(10);
@@ -123,7 +123,7 @@ impl Shared {
 
     /// Fails the group if a test write has gone wrong.
     fn judge(&self, outlet: &Outlet, fault: Option<[u64; 4]>) {
-        let limit = self.timeout.min(PATIENCE);
+        let limit = patience(self.timeout);
         let (way, peer, what) = match (outlet.conduit().check(), fault) {
             (Ok(()), None) => return,
             (Err(error), _) => ("to", error.ranks().first().copied(), format!("failed: {error}")),

@@ -67,10 +67,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let example = "device_put".contains(filter);
     if example {
         let (tenon, example) = (binaries::tenon()?, binaries::example("device_put")?);
-        for &card in &cards {
+        for (&card, mode) in cards.iter().flat_map(|card| [(card, "direct"), (card, "proxy")]) {
             let mut job = suite.on_card(card, 2, &tenon)?;
-            job.args(["run", "-n", "2", "--"]).arg(&example);
-            suite.run(&format!("{card}: device_put"), job)?;
+            job.env("TENON_IBGDA_MODE", mode).args(["run", "-n", "2", "--"]).arg(&example);
+            suite.run(&format!("{card}: device_put, {mode}"), job)?;
         }
     }
     let planted = planted::check(&mut suite, &steered, &cards, filter);
