@@ -3,7 +3,7 @@
 
 use crate::figure::Figure;
 use crate::job::Transport::{self, Shm, Tcp};
-use crate::job::{ALL_REDUCE, Gemm, Job, Size, World};
+use crate::job::{ALL_REDUCE, DDP, Gemm, Job, Size, World};
 use crate::peer::Peer::{
     self, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
 };
@@ -40,6 +40,10 @@ pub(crate) const CASES: &[Case] = &[
     ep(Tcp, &[4.0, 4.0], &phases(None)),
     grouped_gemm("deepseek-v2", 20, 3072, 5120),
     grouped_gemm("deepseek-v2-lite", 32, 2816, 2048),
+    in_pytorch(Shm, &[5.0, 5.0, 5.0, 5.0, 2.0, 2.0]),
+    in_pytorch(Tcp, &[1.0; 6]),
+    ddp(Shm),
+    ddp(Tcp),
 ];
 
 const fn all_reduce(world: World, peers: &'static [Peer], mean: f64) -> Case {
@@ -106,6 +110,23 @@ const fn grouped_gemm(model: &'static str, groups: usize, n: usize, k: usize) ->
         figures: RATES,
         sweep: SWEEP,
     }
+}
+
+/// The all-reduce of `torch.distributed` on two ranks.
+const fn in_pytorch(transport: Transport, speed_ups: &'static [f64]) -> Case {
+    // At larger sizes the difference is lost in the noise.
+    const COST: &[Figure] = &[
+        Figure::plain("Tenon from Rust", "rust_us"),
+        Figure::micros("Added by Python and PyTorch", "added_us", 15.0).up_to(Size(1 << 10)),
+    ];
+    let (job, target) =
+        (Job::PyTorch(ALL_REDUCE, transport.between(2)), Target::AtEachSize(speed_ups));
+    Case { job, sizes: SIZES, peers: &[PyTorch], target, figures: COST, sweep: &[] }
+}
+
+const fn ddp(transport: Transport) -> Case {
+    let (job, target) = (Job::PyTorch(DDP, transport.between(2)), Target::AtEachSize(&[]));
+    Case { job, sizes: &[Size(32)], peers: &[PyTorch], target, figures: &[], sweep: &[] }
 }
 
 pub(crate) struct Case {

@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_filter_that_matches_nothing_lists_the_cases() {
-        assert_eq!(select("all-reduce-shm").unwrap().len(), 2);
+        assert_eq!(select("all-reduce-shm").unwrap().len(), 3);
         assert!(select("udp").err().unwrap().to_string().contains("all-reduce-tcp-4"));
     }
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::job::Size;
 use crate::page;
 use crate::tenon::Row;
 
@@ -13,11 +14,24 @@ pub(crate) struct Figure {
     pub(crate) show: fn(f64) -> String,
     /// The most that will do, at any size.
     pub(crate) limit: Option<f64>,
+    /// What follows the number of the limit.
+    pub(crate) unit: &'static str,
+    /// The last size at which it means anything.
+    pub(crate) largest: Size,
 }
 
 impl Figure {
     pub(crate) const fn plain(label: &'static str, field: &'static str) -> Self {
-        Self { label, field, divisor: None, show: page::number, limit: None }
+        let largest = Size(u64::MAX);
+        Self { label, field, divisor: None, show: page::number, limit: None, unit: "", largest }
+    }
+
+    pub(crate) const fn micros(label: &'static str, field: &'static str, limit: f64) -> Self {
+        Self { limit: Some(limit), unit: " µs", ..Self::plain(label, field) }
+    }
+
+    pub(crate) const fn up_to(self, largest: Size) -> Self {
+        Self { largest, ..self }
     }
 
     pub(crate) const fn ratio(
@@ -26,7 +40,13 @@ impl Figure {
         divisor: &'static str,
         limit: Option<f64>,
     ) -> Self {
-        Self { label, field, divisor: Some(divisor), show: page::factor, limit }
+        Self {
+            divisor: Some(divisor),
+            show: page::factor,
+            limit,
+            unit: "×",
+            ..Self::plain(label, field)
+        }
     }
 
     pub(crate) const fn share(label: &'static str, field: &'static str, of: &'static str) -> Self {

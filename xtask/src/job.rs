@@ -1,6 +1,7 @@
 //! What every contender is asked to do, and at which sizes.
 
 pub(crate) const ALL_REDUCE: &str = "all-reduce";
+pub(crate) const DDP: &str = "ddp";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Job {
@@ -9,6 +10,8 @@ pub(crate) enum Job {
     /// Dispatch and then combine, in the default shape of `tenon bench ep`.
     Ep(World),
     GroupedGemm(Gemm),
+    /// A job of `pytorch.py`, which Tenon runs as the back end of `torch.distributed`.
+    PyTorch(&'static str, World),
 }
 
 impl Job {
@@ -17,12 +20,13 @@ impl Job {
             Self::Collective(name, world) => format!("{name}-{}", world.name()),
             Self::Ep(world) => format!("ep-{}", world.name()),
             Self::GroupedGemm(gemm) => format!("grouped-gemm-{}", gemm.model),
+            Self::PyTorch(name, world) => format!("pytorch-{name}-{}", world.name()),
         }
     }
 
     pub(crate) fn world(self) -> Option<World> {
         match self {
-            Self::Collective(_, world) | Self::Ep(world) => Some(world),
+            Self::Collective(_, world) | Self::Ep(world) | Self::PyTorch(_, world) => Some(world),
             Self::GroupedGemm(_) => None,
         }
     }
@@ -37,6 +41,7 @@ impl Job {
             Self::Collective(..) => "algorithm",
             Self::Ep(_) => "mode",
             Self::GroupedGemm(_) => "kernel",
+            Self::PyTorch(..) => "transport",
         }
     }
 
@@ -44,14 +49,14 @@ impl Job {
     pub(crate) fn show(self, Size(size): Size) -> String {
         let plural = if size == 1 { "" } else { "s" };
         match self {
-            Self::Collective(..) => {
+            Self::Collective(..) | Self::PyTorch(ALL_REDUCE, _) => {
                 let units = [("MiB", 1 << 20), ("KiB", 1 << 10)];
                 let (unit, scale) =
                     units.into_iter().find(|unit| size >= unit.1).unwrap_or(("B", 1));
                 format!("{} {unit}", size as f64 / scale as f64)
             }
             Self::Ep(_) => format!("{} token{plural}", crate::page::with_commas(size)),
-            Self::GroupedGemm(_) => format!("{size} row{plural}"),
+            Self::GroupedGemm(_) | Self::PyTorch(..) => format!("{size} row{plural}"),
         }
     }
 }
@@ -98,7 +103,8 @@ pub(crate) struct Gemm {
     pub(crate) threads: usize,
 }
 
-/// The bytes in the largest buffer on a rank, the tokens on a rank, or the rows in a group.
+/// The bytes in the largest buffer on a rank, the tokens on a rank, or the rows in a group or
+/// a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Size(pub(crate) u64);
 

@@ -14,6 +14,7 @@ mod page;
 mod peer;
 mod plot;
 mod process;
+mod python;
 mod rdma;
 mod results;
 mod soak;
@@ -37,6 +38,7 @@ enum Chore {
     Rdma(rdma::Args),
     Cuda(cuda::Args),
     Ibgda(ibgda::Args),
+    Python(python::Args),
     GpuBundle(cuda::bundle::Args),
 }
 
@@ -49,6 +51,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Rdma(args) => rdma::run(&args),
         Chore::Cuda(args) => cuda::run(&args),
         Chore::Ibgda(args) => ibgda::run(&args),
+        Chore::Python(args) => python::run(&args),
         Chore::GpuBundle(args) => cuda::bundle::run(&args),
     }
 }

@@ -104,9 +104,12 @@ impl Peer {
                 command = tenon.launcher(world.ranks);
                 command.arg(toolbox.driver("gloo")).arg(mode.name()).arg(store);
             }
-            (Self::PyTorch, Job::Collective(ALL_REDUCE, world)) => {
+            (
+                Self::PyTorch,
+                Job::Collective(name @ ALL_REDUCE, world) | Job::PyTorch(name, world),
+            ) => {
                 command = tenon.launcher(world.ranks);
-                command.arg(python).arg(script("pytorch.py")).arg(store);
+                command.arg(python).arg(script("pytorch.py")).args(["gloo", name]).arg(store);
             }
             (Self::BareLoop, Job::Collective(ALL_REDUCE, world)) => {
                 command = Command::new(toolbox.driver("bare_loop"));
@@ -152,7 +155,7 @@ fn mpirun(world: World, pinned: bool, toolbox: &Toolbox) -> Command {
 
 /// Matches rows to sizes by their order, since a driver may round a size. Libraries print banners,
 /// so other lines are skipped.
-fn parse(output: &str, sizes: &[Size]) -> Timings {
+pub(crate) fn parse(output: &str, sizes: &[Size]) -> Timings {
     let times = output.lines().filter_map(|line| {
         let (size, time) = line.split_once(' ')?;
         size.parse::<u64>().ok().and(time.parse().ok())

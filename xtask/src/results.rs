@@ -73,7 +73,8 @@ impl<'a> Results<'a> {
         let sized = || self.case.sizes.iter().copied().zip(&rows);
         self.tenon.0.push(sized().map(|(size, row)| (size, row.time_us)).collect());
         for (figure, rounds) in self.case.figures.iter().zip(&mut self.figures) {
-            let values = sized().map(|(size, row)| Ok((size, figure.read(row)?)));
+            let shown = sized().filter(|&(size, _)| size <= figure.largest);
+            let values = shown.map(|(size, row)| Ok((size, figure.read(row)?)));
             rounds.0.push(values.collect::<Result<_>>()?);
         }
         self.choices = rows.into_iter().map(|row| row.choice).collect();
@@ -88,8 +89,8 @@ impl<'a> Results<'a> {
         let limits = self.case.figures.iter().zip(&self.figures).filter_map(|(figure, rounds)| {
             let values = self.case.sizes.iter().filter_map(|&size| rounds.median(size));
             let (limit, worst) = (figure.limit?, values.reduce(f64::max)?);
-            let (label, outcome) = (figure.label, outcome(worst <= limit));
-            Some(format!(". {label}: at most {worst:.2}× (limit {limit}×, {outcome})"))
+            let (label, unit, outcome) = (figure.label, figure.unit, outcome(worst <= limit));
+            Some(format!(". {label}: at most {worst:.2}{unit} (limit {limit}{unit}, {outcome})"))
         });
         speed_ups + &limits.collect::<String>()
     }

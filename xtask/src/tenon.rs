@@ -1,19 +1,21 @@
 //! Building the `tenon` command, and measuring with it.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::job::{Gemm, Job, Size, World};
-use crate::{process, workspace};
+use crate::job::{ALL_REDUCE, Gemm, Job, Size, World};
+use crate::python::Environment;
+use crate::{peer, process, workspace};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
-/// The release build of the command.
-pub(crate) struct Tenon(PathBuf);
+/// The release builds of the command and, once it is needed, of the Python package.
+pub(crate) struct Tenon(PathBuf, OnceCell<Environment>);
 
 /// One line of `tenon bench --json`.
 #[derive(Debug)]
@@ -56,7 +58,7 @@ impl Tenon {
         let mut cargo = workspace::cargo();
         cargo.args(["build", "--release", "--package", "tenon-cli", "--manifest-path"]);
         process::run(cargo.arg(workspace::path("Cargo.toml")))?;
-        Ok(Self(workspace::target()?.join("release/tenon")))
+        Ok(Self(workspace::target()?.join("release/tenon"), OnceCell::new()))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -80,9 +82,35 @@ impl Tenon {
                 "grouped-gemm --groups {groups} --n {n} --k {k} --m {list} --dtype bf16 \
                  --threads {threads}"
             )],
+            Job::PyTorch(name, world) => return self.in_pytorch(name, world, sizes),
         };
         let output = runs.iter().map(|run| self.output(run, job)).collect::<Result<String>>()?;
         parse(&output, job, sizes.len())
+    }
+
+    /// Runs the very script that times Gloo, and then an all-reduce's calls from Rust.
+    fn in_pytorch(&self, name: &str, world: World, sizes: &[Size]) -> Result<Vec<Row>> {
+        let environment = match self.1.get() {
+            Some(environment) => environment,
+            None => Environment::with_tenon().map(|(made, _)| self.1.get_or_init(|| made))?,
+        };
+        let (mut command, store) = (self.launcher(world.ranks), tempfile::tempdir()?);
+        command.arg(environment.python()).arg(workspace::path("xtask/peers/pytorch.py"));
+        command.args(["tenon", name]).arg(store.path()).args(sizes.iter().map(Size::as_argument));
+        let transport = world.transport.name();
+        let times = peer::parse(&capture(command.env("TENON_TRANSPORT", transport))?, sizes);
+        let from_rust = match name {
+            ALL_REDUCE => self.bench(Job::Collective(ALL_REDUCE, world), sizes)?,
+            _ => Vec::new(),
+        };
+        let row = |(index, size)| {
+            let time_us = *times.get(size).with_context(|| format!("no time at {size:?}"))?;
+            let rust_us = from_rust.get(index).map(|row: &Row| row.time_us);
+            let fields =
+                json!({"rust_us": rust_us, "added_us": rust_us.map(|rust| time_us - rust)});
+            Ok(Row { time_us, choice: transport.into(), fields })
+        };
+        sizes.iter().enumerate().map(row).collect()
     }
 
     fn output(&self, arguments: &str, job: Job) -> Result<String> {
@@ -91,10 +119,14 @@ impl Tenon {
         if let Some(World { transport, ranks }) = job.world() {
             command.args(["-n", &ranks.to_string(), "--transport", transport.name()]);
         }
-        let captured = process::capture(&mut command, TIME_LIMIT)?;
-        captured.check().with_context(|| format!("{command:?} failed"))?;
-        Ok(captured.stdout)
+        capture(&mut command)
     }
+}
+
+fn capture(command: &mut Command) -> Result<String> {
+    let captured = process::capture(command, TIME_LIMIT)?;
+    captured.check().with_context(|| format!("{command:?} failed"))?;
+    Ok(captured.stdout)
 }
 
 fn parse(output: &str, job: Job, expected: usize) -> Result<Vec<Row>> {
