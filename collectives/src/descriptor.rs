@@ -27,7 +27,7 @@ pub(crate) enum Errand {
     Shrink,
     /// Its `count` numbers the dispatch whose handle it follows, if any, and `op` is 1 for FP8.
     Dispatch,
-    /// Its `count` numbers the dispatch of its handle, and `op` is 1 if it is unweighted.
+    /// Its `count` numbers the dispatch of its handle, and `op` is 1 if unweighted, 2 for scalars.
     Combine,
 }
 
@@ -82,7 +82,7 @@ pub(crate) fn describe(call: &Call) -> String {
                 }
             }
             _ if call.kind == Errand::Combine as u8 => {
-                let form = if call.op == 0 { "" } else { "_unweighted" };
+                let form = ["", "_unweighted", "_scalars"][usize::from(call.op).min(2)];
                 format!("{name}{form}(the handle of dispatch #{})", call.count)
             }
             0 => format!("{name}{}", with_algorithm(call, " by ")),

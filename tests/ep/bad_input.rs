@@ -61,6 +61,24 @@ fn slices_of_the_wrong_length_are_refused() {
 }
 
 #[test]
+fn scalars_of_the_wrong_length_are_refused() {
+    in_both_modes(3, |world, mode| {
+        for (spoilt, word) in ["`scalars`", "`output`"].into_iter().enumerate() {
+            let (case, mut exchange) = (Case::default(), exchange(world, mode));
+            let handle = case.dispatch(&mut exchange, world.rank(), &mut Buffers::new()).unwrap();
+            world.barrier().unwrap();
+            let mut slices = [handle.rows(), handle.tokens() * case.top_k].map(|n| vec![0.0; n]);
+            if world.rank() == CULPRIT {
+                slices[spoilt].pop();
+            }
+            let [scalars, output] = &mut slices;
+            let error = exchange.combine_scalars(&handle, scalars, output).unwrap_err();
+            assert_error(&error, ErrorKind::InvalidArgument, &[word]);
+        }
+    });
+}
+
+#[test]
 fn results_and_outputs_of_the_wrong_length_are_refused() {
     in_both_modes(3, |world, mode| {
         for spoilt in 0..2 {
@@ -168,7 +186,7 @@ fn a_foreign_or_stale_handle_is_refused() {
 #[test]
 fn ranks_that_make_different_calls_are_told_so() {
     in_both_modes(4, |world, mode| {
-        for mistake in ["another handle", "dispatch", "unweighted", "fp8"] {
+        for mistake in ["another handle", "dispatch", "unweighted", "scalars", "fp8"] {
             let (me, case, mut buffers) = (world.rank(), Case::default(), Buffers::new());
             let mut exchange = exchange(world, mode);
             let [first, second] =
@@ -182,6 +200,10 @@ fn ranks_that_make_different_calls_are_told_so() {
                 ("another handle", true) => exchange.combine(&first, results, output),
                 ("dispatch", true) => case.dispatch(&mut exchange, me, &mut buffers).map(drop),
                 ("unweighted", true) => exchange.combine_unweighted(&second, results, output),
+                ("scalars", true) => {
+                    let output = &mut vec![0.0; second.tokens() * case.top_k];
+                    exchange.combine_scalars(&second, buffers.plain.weights(), output)
+                }
                 _ => exchange.combine(&second, results, output),
             };
             assert_error(&outcome.expect_err(mistake), ErrorKind::Mismatch, &[]);

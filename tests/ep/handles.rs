@@ -2,12 +2,13 @@
 
 use std::sync::Barrier;
 
+use fastrand::Rng;
 use tenon::bf16;
-use tenon::ep::Mode;
+use tenon::ep::{Mode, Rows};
 
-use crate::common::experts::{Buffers, Case, Input};
+use crate::common::experts::{Buffers, Case, Input, MODES};
 use crate::common::on_every_wire;
-use crate::in_both_modes;
+use crate::{in_both_modes, on_nodes};
 
 #[test]
 fn a_handle_serves_the_backward_pass() {
@@ -38,6 +39,26 @@ fn a_handle_serves_the_backward_pass() {
             case.check_sums(&all[me], &output, |weight| weight);
         }
     });
+}
+
+#[test]
+fn a_scalar_for_each_row_comes_home_to_its_pick() {
+    for nodes in [&[0, 0, 0][..], &[0, 0, 1, 1, 1], &[0]] {
+        on_nodes(nodes, |mut world| {
+            let mut rng = Rng::with_seed(7);
+            for mode in MODES.repeat(12) {
+                let case = Case::draw(&mut rng, nodes.len());
+                let (mut exchange, mut rows) =
+                    (case.exchange(&mut world, mode), Rows::<f32>::new());
+                let Input { tokens, ids, weights } = case.input::<f32>(world.rank());
+                let handle = exchange.dispatch(&tokens, &ids, &weights, &mut rows).unwrap();
+                let mut home = vec![f32::NAN; weights.len()];
+                exchange.combine_scalars(&handle, rows.weights(), &mut home).unwrap();
+                let sent = ids.iter().zip(weights).map(|(&id, w)| if id < 0 { 0.0 } else { w });
+                assert_eq!(home, sent.collect::<Vec<_>>(), "{case:?}");
+            }
+        });
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The calls of an exchange, and the checks of their arguments.
 
 use std::any::TypeId;
+use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -15,9 +16,9 @@ use super::settings::Plan;
 use super::space::Courier;
 use super::team::Team;
 use super::{Handle, Host, Mode, Rows, Settings, Space};
+use crate::Group;
 use crate::descriptor::Errand;
 use crate::group::invalid;
-use crate::{Group, Operation};
 
 /// Dispatch and combine for tokens of type `T`. One serves all the layers that have its shape.
 ///
@@ -44,6 +45,37 @@ impl<T: Float> Exchange<T> {
     /// It takes the group's timeout, and its calls never meet the group's.
     pub fn new(group: &mut Group, settings: Settings) -> Result<Self> {
         Self::on(group, settings, &Host)
+    }
+
+    /// Brings home one number for each row of `handle`, as it is. `output` is laid out as the
+    /// weights of the dispatch were, and gets zero for an id of -1. This takes the gradient of
+    /// [`Rows::weights`] back to the router.
+    pub fn combine_scalars(
+        &mut self,
+        handle: &Handle,
+        scalars: &[f32],
+        output: &mut [f32],
+    ) -> Result<()> {
+        let routing = self.begin("combine_scalars", |this| {
+            let routing = this.spares.check(handle)?;
+            let picks = routing.tokens * this.team.plan.layout.top_k;
+            for (name, len, count, of) in [
+                ("scalars", scalars.len(), routing.rows, "rows"),
+                ("output", output.len(), picks, "picks"),
+            ] {
+                if len != count {
+                    return Err(invalid(format!(
+                        "`{name}` has {len} values, but the handle has {count} {of}"
+                    )));
+                }
+            }
+            this.team.call = Call { count: routing.number, op: 2, ..Errand::Combine.call() };
+            Ok(routing)
+        })?;
+        self.carry_out("combine_scalars", |courier, team| {
+            team.meet()?;
+            courier.move_scalars(team, routing, scalars, output)
+        })
     }
 }
 
@@ -167,6 +199,13 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.carry_out("synchronize", |_, _| waited)
     }
 
+    /// Fails the exchange on all ranks, for a bad argument to `call` that a binding has found.
+    #[doc(hidden)]
+    pub fn reject(&mut self, call: &str, error: Error) -> Error {
+        let Err(error) = self.begin::<Infallible>(call, |_| Err(error));
+        error
+    }
+
     /// Fails if an earlier call has, even after it returned.
     fn check_earlier(&mut self) -> Result<()> {
         if self.failure.is_none() {
@@ -285,10 +324,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
             this.check_len("output", output, routing.tokens, "tokens").map(|()| routing)
         })?;
         self.carry_out(call, |courier, team| {
-            if team.plan.mode == Mode::Throughput {
-                // A rank that is in a dispatch instead would be swapping counts, not reading letters.
-                team.group.run(Operation::barrier().errand(team.call))?;
-            }
+            team.meet()?;
             courier.move_results::<T>(team, routing, results, output, weighted)
         })
     }

@@ -10,6 +10,9 @@
 //! | Dispatch | that the reader, or a rank behind it, has an expert for | Its [`Pick`]s, then its values, and for FP8 their scales |
 //! | Combine | that the reader sent, in the same order | The one row, if the writer and those behind it had only one; else their weighted sum in `f32` |
 //!
+//! A combine of scalars has an `f32` for each pick that the writer and those behind it hold, end to
+//! end. Its header counts top-k of them, or fewer at the end, as a record.
+//!
 //! In throughput mode the reader raises [`READ`] to `n + 1` to free the slot. In low-latency mode
 //! it need not. Every call is one letter each way, so a rank that has its peer's letter `n + 1`
 //! knows that its own letter `n` has been read, and two slots are enough.

@@ -3,7 +3,7 @@
 use tenon_transport_core::engine::{Call, Channel};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::settings::Plan;
+use super::settings::{Mode, Plan};
 use crate::descriptor::describe;
 use crate::group::invalid;
 use crate::{Group, Operation};
@@ -21,6 +21,15 @@ pub struct Team {
 }
 
 impl Team {
+    /// Starts a combine. In throughput mode, a rank that is in a dispatch instead would be swapping
+    /// counts, not reading letters, so the ranks compare their calls first.
+    pub(super) fn meet(&mut self) -> Result<()> {
+        if self.plan.mode == Mode::Throughput {
+            self.group.run(Operation::barrier().errand(self.call))?;
+        }
+        Ok(())
+    }
+
     /// Tells each rank how many rows to expect, and returns how many rounds there will be.
     ///
     /// `counts` has a block of [`Plan::width`] for each rank: a number of tokens, which is filled

@@ -4,6 +4,7 @@
 mod combine;
 mod dispatch;
 mod mailbox;
+mod scalars;
 mod schedule;
 mod visits;
 

@@ -12,6 +12,7 @@ use tenon_transport_core::Result;
 use super::combine::{Combine, Own};
 use super::dispatch::{self, Delivery, Places, Tokens};
 use super::mailbox::Mailbox;
+use super::scalars::bring_home;
 use super::visits::{Stop, Visits};
 use crate::ep::backend::{Budget, Courier, Plan, Routing, Team, pipeline, unknown_expert};
 use crate::ep::layout::Pick;
@@ -195,6 +196,18 @@ impl Courier<Host> for HostCourier {
 }
 
 impl HostCourier {
+    /// Carries out a combine of scalars.
+    pub(crate) fn move_scalars(
+        &mut self,
+        team: &Team,
+        routing: &Routing,
+        scalars: &[f32],
+        output: &mut [f32],
+    ) -> Result<()> {
+        self.mail.call = team.call;
+        bring_home(&self.mail, routing, scalars, output)
+    }
+
     /// The second half of a low-latency dispatch, whose letters bring their own counts.
     fn take_tokens<R: Pod>(
         &mut self,
