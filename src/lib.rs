@@ -17,6 +17,8 @@
 
 #![forbid(unsafe_code)]
 
+#[doc(hidden)]
+pub use tenon_collectives::Scalar;
 pub use tenon_collectives::{
     Algorithm, DevicePath, Group, Handle, Input, On, Operation, Output, Received, Reduction,
     Request, Scope, Source, Split, ep,

@@ -3,9 +3,10 @@
 use std::any::TypeId;
 use std::fmt::Write;
 
-use tenon_cpu_kernels::{DType, Element, Op, bf16, f16};
+use tenon_cpu_kernels::{Element, Op, bf16, f16};
 use tenon_transport_core::engine::Call;
 
+use crate::Scalar;
 use crate::plan::{Algorithm, Collective};
 
 /// The `dtype` of any type that is not an [`Element`], and the `op` of a user's function.
@@ -62,8 +63,9 @@ pub(crate) fn describe(call: &Call) -> String {
         let plain = Call { algorithm: call.algorithm & !ON_DEVICE, ..*call };
         return describe(&plain) + " in GPU memory";
     }
-    let element = match DType::ALL.iter().find(|&&dtype| dtype as u8 == call.dtype) {
-        Some(dtype) => dtype.to_string(),
+    let element = match Scalar::all().find(|scalar| scalar.code() == call.dtype) {
+        Some(Scalar::Real(dtype)) => dtype.to_string(),
+        Some(scalar) => scalar.to_string(),
         None => format!("{}-byte elements", call.element_size),
     };
     let Some(&collective) = Collective::ALL.iter().find(|&&known| known as u8 == call.kind) else {

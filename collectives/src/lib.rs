@@ -14,6 +14,7 @@ mod operation;
 pub mod plan;
 mod reduction;
 mod request;
+mod scalar;
 mod scope;
 
 pub use buffers::{Input, On, Output};
@@ -24,4 +25,6 @@ pub use operation::{Operation, Source, Split};
 pub use plan::Algorithm;
 pub use reduction::Reduction;
 pub use request::Request;
+#[doc(hidden)]
+pub use scalar::Scalar;
 pub use scope::{Handle, Scope};

@@ -4,14 +4,15 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use tenon_transport_core::Result;
 use tenon_transport_core::engine::Call;
 
 use crate::buffers::{Input, Output};
-use crate::descriptor;
 use crate::device::Streams;
 use crate::executor::Span;
 use crate::plan::Collective;
 use crate::reduction::{Reduction, Rule};
+use crate::{Scalar, descriptor};
 
 /// One call on buffers `B` of elements `T`, for [`Group::run`](crate::Group::run),
 /// [`Group::start`](crate::Group::start) or [`Scope::start`](crate::Scope::start).
@@ -131,6 +132,19 @@ impl<T: Pod, B> Operation<T, B> {
     pub(crate) fn errand(mut self, call: Call) -> Self {
         self.spec.errand = Some(call);
         self
+    }
+}
+
+impl<B> Operation<u8, B> {
+    /// Takes the bytes for elements of type `scalar`. The buffers must hold a whole number of them.
+    #[doc(hidden)]
+    #[inline]
+    pub fn of(mut self, scalar: Scalar) -> Result<Self> {
+        (self.spec.element_size, self.spec.dtype) = (scalar.size(), scalar.code());
+        if let Some(Rule::BuiltIn(_, op)) = self.spec.rule {
+            self.spec.rule = Some(scalar.rule(op)?);
+        }
+        Ok(self)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tenon_transport_core::engine::{Finished, Pending};
@@ -59,6 +59,20 @@ impl<B: Send + 'static> Request<B> {
     /// Moves the operation on without waiting, and returns the buffers if it is complete.
     pub fn test(&mut self) -> Result<Option<B>> {
         self.drive(|pending| pending.poll(None))
+    }
+
+    /// Like [`test`](Self::test), and has `waker` woken when it is worth calling again. If the
+    /// group's timeout passes first, the operation ends as a blocking call would.
+    #[doc(hidden)]
+    pub fn watch(&mut self, waker: &Waker) -> Result<Option<B>> {
+        let waker = Some((waker, self.timeout));
+        self.drive(|pending| pending.poll(waker).or_else(|error| pending.cancel(error).map(Some)))
+    }
+
+    /// Whether the operation goes on, so that an error was only about a wait for it.
+    #[doc(hidden)]
+    pub fn is_in_flight(&self) -> bool {
+        matches!(self.state, State::InFlight(_))
     }
 
     /// What a completed receive got.
@@ -121,7 +135,6 @@ impl<B: Send + 'static> Drop for Request<B> {
 
 impl<B: Send + 'static> fmt::Debug for Request<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let in_flight = matches!(self.state, State::InFlight(_));
-        f.debug_struct("Request").field("in_flight", &in_flight).finish_non_exhaustive()
+        f.debug_struct("Request").field("in_flight", &self.is_in_flight()).finish_non_exhaustive()
     }
 }

@@ -8,6 +8,8 @@ mod cpus;
 #[doc(hidden)]
 pub mod engine;
 mod error;
+#[doc(hidden)]
+pub mod interrupt;
 #[cfg(feature = "log")]
 mod log;
 pub mod net;
@@ -22,6 +24,8 @@ mod transport;
 
 pub use allocation::Allocation;
 pub use config::{Config, IbgdaMode, Settings, parse_size};
+#[doc(hidden)]
+pub use config::{LONGEST, parse_duration};
 #[doc(inline)]
 pub use engine::{Payload, Traffic, Window};
 pub use error::{Error, ErrorKind, Result};

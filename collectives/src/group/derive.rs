@@ -29,23 +29,46 @@ impl Group {
     /// Makes a group of `ranks`, in that order. Every member of this group must call it with the
     /// same list, and those not in the list get `None`.
     pub fn subgroup(&mut self, ranks: &[usize]) -> Result<Option<Self>> {
-        let mut listed = vec![false; self.size()];
-        let checked = ranks.iter().try_for_each(|&rank| {
-            check_rank("ranks", rank, listed.len())?;
-            match std::mem::replace(&mut listed[rank], true) {
-                true => Err(invalid(format!("`ranks` lists rank {rank} twice"))),
-                false => Ok(()),
-            }
-        });
-        checked.map_err(|error| self.channel.reject("subgroup", error))?;
+        let listed =
+            self.is_among(ranks).map_err(|error| self.channel.reject("subgroup", error))?;
         let hash = ranks.iter().fold(0, |hash, &rank| mix(hash, rank as u64));
         let call = Call { counts_hash: hash as u32 | 1, ..Errand::Subgroup.call() };
         self.run(Operation::barrier().errand(call))?;
-        if listed[self.rank()] {
+        if listed {
             return self.child(ranks).map(Some);
         }
         self.children += 1;
         Ok(None)
+    }
+
+    /// Makes a group of `ranks`, in that order, which only they need call. It sends nothing and
+    /// waits for nobody, so members that differ in `ranks` or `name` find out only by a timeout.
+    ///
+    /// The name tells apart groups of the same ranks, and can be used for them only once.
+    ///
+    /// ```
+    /// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// if world.rank() < 2 {
+    ///     world.named_subgroup(&[0, 1], "first stage")?.barrier()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn named_subgroup(&mut self, ranks: &[usize], name: &str) -> Result<Self> {
+        let words = ranks.iter().map(|&rank| rank as u64).chain(name.bytes().map(u64::from));
+        let hash = words.fold(ranks.len() as u64, mix);
+        let error = match self.is_among(ranks) {
+            // Other children have names of one word.
+            Ok(true) if self.named.insert(hash) => {
+                let channel = self.channel.derive(ranks, [0, hash])?;
+                return Ok(Self::new(channel, self.timeout, self.preferred));
+            }
+            Ok(true) => invalid(format!("these ranks have used the name `{name}`; choose another")),
+            Ok(false) => {
+                invalid(format!("`ranks` lacks rank {}; only members call it", self.rank()))
+            }
+            Err(error) => error,
+        };
+        Err(self.channel.reject("named_subgroup", error))
     }
 
     /// Makes a group of the same ranks, whose calls never meet this one's: for another thread, or
@@ -76,6 +99,18 @@ impl Group {
     pub fn shrink(&mut self) -> Result<Self> {
         let channel = self.channel.shrink(Errand::Shrink.call(), self.timeout)?;
         Ok(Self::new(channel, self.timeout, self.preferred))
+    }
+
+    /// Whether this rank is in `ranks`, which must be distinct members.
+    fn is_among(&self, ranks: &[usize]) -> Result<bool> {
+        let mut listed = vec![false; self.size()];
+        for &rank in ranks {
+            check_rank("ranks", rank, listed.len())?;
+            if std::mem::replace(&mut listed[rank], true) {
+                return Err(invalid(format!("`ranks` lists rank {rank} twice")));
+            }
+        }
+        Ok(listed[self.rank()])
     }
 
     fn child(&mut self, ranks: &[usize]) -> Result<Self> {

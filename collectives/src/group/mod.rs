@@ -12,7 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tenon_transport_core::engine::{Call, Channel, Finished, Pending, Traffic};
 use tenon_transport_core::{Config, Registry, Result};
 
@@ -46,6 +46,8 @@ pub struct Group {
     repeatable: Option<(Signature, Call)>,
     /// How many groups have been made from this one.
     children: u64,
+    /// A hash of the name and the ranks of each named subgroup.
+    named: FxHashSet<u64>,
     /// Made by the first call on a GPU's memory.
     port: Option<Arc<Port>>,
 }
@@ -78,6 +80,7 @@ impl Group {
             spare_transfer,
             repeatable,
             children,
+            named: FxHashSet::default(),
             port: None,
         }
     }

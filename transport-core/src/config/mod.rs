@@ -22,8 +22,7 @@ use std::time::Duration;
 
 pub use settings::Settings;
 pub(crate) use settings::{Environment, StoreChoice, Unresolved};
-pub(crate) use values::LONGEST;
-pub use values::parse_size;
+pub use values::{LONGEST, duration as parse_duration, parse_size};
 
 use crate::store::Store;
 use crate::{Error, ErrorKind, Result};

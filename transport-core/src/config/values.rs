@@ -10,7 +10,7 @@ use crate::Result;
 pub(super) type Parsed<T> = Result<T, String>;
 
 /// For ever in practice, yet far from overflowing an `Instant`.
-pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 const MAX_NAME: usize = 255;
 const SIZE_UNITS: [(&str, usize); 3] = [("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];
@@ -66,7 +66,8 @@ pub(super) fn integer(text: &str, range: RangeInclusive<usize>) -> Parsed<usize>
         .ok_or_else(|| format!("expected a whole number from {} to {}", range.start(), range.end()))
 }
 
-pub(super) fn duration(text: &str) -> Parsed<Duration> {
+/// Parses a time such as `30s`, or says what was expected.
+pub fn duration(text: &str) -> Parsed<Duration> {
     const UNITS: [(&str, f64); 4] = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
     let (number, unit) = split_unit(text);
     let scale = UNITS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(unit));

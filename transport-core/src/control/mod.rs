@@ -27,7 +27,7 @@ use switchboard::Switchboard;
 
 use crate::auth::{Key, Listeners};
 use crate::rendezvous::Members;
-use crate::{Error, ErrorKind, Result, Settings, net};
+use crate::{Error, ErrorKind, Result, Settings, interrupt, net};
 
 const BELL: Token = Token(1);
 
@@ -119,8 +119,10 @@ impl Control {
                 let message = "the control links did not come up; check the firewall and `ports`";
                 Error::new(ErrorKind::Timeout, message)
             })?;
-            let woken = self.shared.progress.wait_timeout(state, left);
-            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            let woken = self.shared.progress.wait_timeout(state, interrupt::bound(left));
+            drop(woken);
+            interrupt::check()?;
+            state = lock(&self.shared.state);
         }
         Ok(())
     }

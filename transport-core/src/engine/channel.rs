@@ -7,14 +7,14 @@ use bytemuck::Pod;
 
 use super::context::{Context, Describe, GroupId};
 use super::driver::Driver;
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Membership};
 use super::panics;
 use super::pending::{Finished, Pending};
 use super::progress::Work;
 use super::regions::Registration;
 use super::traffic::Traffic;
 use crate::topology::Topology;
-use crate::{Allocation, Config, Error, ErrorKind, Memory, Registry, Result, Settings};
+use crate::{Allocation, Config, Error, ErrorKind, Memory, Registry, Result, Settings, interrupt};
 
 /// One group's share of an engine. The rank leaves the job when its last channel and its last
 /// pending task are gone.
@@ -36,7 +36,10 @@ impl Channel {
         describe: Describe,
         check: impl FnOnce(&Settings) -> Result<()>,
     ) -> Result<Self> {
-        let endpoint = Arc::new(Endpoint::connect(config, registry, check)?);
+        // Whichever step an interrupt broke off would blame the store or a peer.
+        let endpoint = Endpoint::connect(config, registry, check)
+            .map_err(|error| interrupt::check().err().unwrap_or(error));
+        let endpoint = Arc::new(endpoint?);
         let everyone = (0..endpoint.settings.size()).collect();
         Self::open(endpoint, GroupId::WORLD, everyone, describe)
     }
@@ -149,6 +152,7 @@ impl Channel {
         on_unwind = Evict(driver, id);
         state.engine.launch(id);
         state = driver.wait(state, |engine| engine.is_ready(id));
+        state.engine.note_interrupt(id);
         if let Some(error) = state.engine.ledger.watches[id].expired.take() {
             state.engine.cancel(id, error);
         }
@@ -210,6 +214,11 @@ impl Channel {
     /// Takes this rank out of the job: every group that holds it fails, on every rank.
     pub fn abort(&self, reason: &str) {
         let _ = self.endpoint.driver.with(|engine| engine.abort(&format!("aborted: {reason}")));
+    }
+
+    /// A way to end this rank's part in the job, which does not keep it there.
+    pub fn membership(&self) -> Membership {
+        Membership(Arc::downgrade(&self.endpoint))
     }
 
     /// What has moved between this rank and each peer that it has a data connection to.

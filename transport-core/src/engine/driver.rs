@@ -14,7 +14,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::progress::Engine;
-use crate::{Error, ErrorKind, Result, Sleep};
+use crate::{Error, ErrorKind, Result, Sleep, interrupt};
 
 /// How an idle thread passes the time before it sleeps.
 #[derive(Clone, Copy)]
@@ -35,6 +35,12 @@ const BACKGROUND: Patience = Patience { spins: 16, yields: Duration::ZERO };
 /// that it has waited, within these bounds.
 const NAP_SHARE: u32 = 32;
 const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
+
+/// A thread that never gets to sleep looks for an interrupt once in so many passes.
+const LOOK_EVERY: u32 = 128;
+
+/// For how many passes, and then since when, a thread has found nothing to do.
+type Lull = (u32, Option<Instant>);
 
 thread_local! {
     static CALLED_OUT: Cell<bool> = const { Cell::new(false) };
@@ -216,7 +222,8 @@ impl Driver {
         self.turn.notify_all();
     }
 
-    /// Drives or follows until `done`. Whatever that waits for must have a deadline in the engine.
+    /// Drives or follows until `done`, or until this thread is interrupted. Whatever it waits for
+    /// must have a deadline in the engine.
     #[inline]
     pub(super) fn wait<'a>(
         &'a self,
@@ -226,24 +233,44 @@ impl Driver {
         if state.led {
             self.alert(&mut state);
         }
+        let mut lull = Lull::default();
         while !done(&state.engine) {
             if state.led {
-                state.followers += 1;
-                state = self.turn.wait(state).unwrap_or_else(PoisonError::into_inner);
-                state.followers -= 1;
-                if state.called > 0 {
-                    state.called -= 1;
-                    self.contenders.fetch_sub(1, Ordering::Relaxed);
+                state = self.follow(state);
+            } else {
+                state.led = true;
+                state = self.drive(state, self.patience, &mut lull, |state| done(&state.engine));
+                state.led = false;
+                if !state.engine.deferred.is_empty() {
+                    self.leave(state);
+                    (state, lull) = (self.lock(), Lull::default());
                 }
-                continue;
             }
-            state.led = true;
-            state = self.drive(state, self.patience, |state| done(&state.engine));
-            state.led = false;
-            if !state.engine.deferred.is_empty() {
+            // The check may take long or call Tenon, so another thread drives meanwhile.
+            if !done(&state.engine) && interrupt::is_due() {
                 self.leave(state);
+                let interrupted = interrupt::check().is_err();
                 state = self.lock();
+                if interrupted {
+                    break;
+                }
             }
+        }
+        state
+    }
+
+    fn follow<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+        state.followers += 1;
+        state = match interrupt::left() {
+            None => self.turn.wait(state).unwrap_or_else(PoisonError::into_inner),
+            Some(left) => {
+                self.turn.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0
+            }
+        };
+        state.followers -= 1;
+        if state.called > 0 {
+            state.called -= 1;
+            self.contenders.fetch_sub(1, Ordering::Relaxed);
         }
         state
     }
@@ -260,7 +287,7 @@ impl Driver {
                 drop(state);
                 thread::park();
             } else {
-                state = self.drive(state, BACKGROUND, idle);
+                state = self.drive(state, BACKGROUND, &mut Lull::default(), idle);
                 state.engine.reclaim();
                 self.alert(&mut state);
                 Self::unlock(state);
@@ -268,35 +295,44 @@ impl Driver {
         }
     }
 
-    /// Makes passes until `done`, or until the user's code must be run.
+    /// Makes passes until `done`, or until the user's code must be run: an interrupt's check too.
     #[inline]
     fn drive<'a>(
         &'a self,
         mut state: Guard<'a>,
         patience: Patience,
+        (idle, since): &mut Lull,
         done: impl Fn(&State) -> bool,
     ) -> Guard<'a> {
         let done = |state: &State| done(state) || !state.engine.deferred.is_empty();
-        let (mut idle, mut since) = (0, None);
+        let mut passes = 0;
         while !done(&state) {
+            passes += 1;
             if state.engine.pass() {
-                (idle, since) = (0, None);
-            } else if idle < patience.spins {
-                idle += 1;
+                (*idle, *since) = (0, None);
+            } else if *idle < patience.spins {
+                *idle += 1;
                 std::hint::spin_loop();
             } else if since.get_or_insert_with(Instant::now).elapsed() < patience.yields {
                 thread::yield_now();
             } else {
+                passes = LOOK_EVERY;
                 let stirred;
                 (state, stirred) =
                     self.sleep(state, since.map_or(Duration::ZERO, |at| at.elapsed()), &done);
                 if stirred {
-                    (idle, since) = (0, None);
+                    (*idle, *since) = (0, None);
                 }
             }
             self.alert(&mut state);
             if self.contenders.load(Ordering::Relaxed) > 0 && !done(&state) {
                 state = self.make_way(state);
+            }
+            if passes == LOOK_EVERY {
+                passes = 0;
+                if interrupt::is_due() {
+                    break;
+                }
             }
         }
         state
@@ -350,7 +386,7 @@ impl Driver {
         });
         if !failed {
             drop(state);
-            sleep.begin(limit);
+            sleep.begin(interrupt::bound(limit));
             state = self.lock();
             self.bell.hush();
         }

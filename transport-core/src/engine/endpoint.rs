@@ -1,15 +1,15 @@
 //! One rank's place in a job, from joining it to leaving it. All its groups share it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::driver::{Bell, Driver};
+use super::driver::{Bell, Driver, Guard};
 use super::links::Links;
 use super::progress::Engine;
 use crate::rendezvous::{self, Members};
 use crate::topology::Topology;
-use crate::{Config, Registry, Result, Settings};
+use crate::{Config, Error, ErrorKind, Registry, Result, Settings};
 
 /// The longest that leaving waits: first for dropped requests, then for peers to read to the end.
 const LINGER: Duration = Duration::from_secs(5);
@@ -57,20 +57,15 @@ impl Endpoint {
         bell.background.get_or_init(|| background.thread().clone()).unpark();
         Ok(Self { driver, settings, topology, names, background: Some(background) })
     }
-}
 
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        // A forked child has no threads to stop, and must not speak for its parent.
-        let Ok(mut state) = self.driver.enter() else {
-            std::mem::forget(self.background.take());
-            return;
+    /// Lets what is in flight finish, but for receives that nothing has matched, and says goodbye.
+    fn take_leave<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+        let settled = |engine: &Engine| {
+            engine.ledger.tasks.iter().all(|(_, task)| !task.committed || task.outcome.is_some())
         };
         let linger = LINGER.min(self.settings.timeout());
         let deadline = Instant::now() + linger;
-        state = self
-            .driver
-            .wait(state, |engine| engine.ledger.running == 0 || Instant::now() > deadline);
+        state = self.driver.wait(state, |engine| settled(engine) || Instant::now() > deadline);
         if state.engine.failures.fatal.is_none() {
             state.engine.links.say_goodbye();
             let deadline = Instant::now() + linger;
@@ -79,6 +74,42 @@ impl Drop for Endpoint {
                 .wait(state, |engine| !engine.links.lingers() || Instant::now() > deadline);
         }
         state.engine.links.control.leave();
+        state
+    }
+}
+
+/// A rank's place in a job, for a runtime that may exit without dropping its handles.
+#[derive(Clone, Debug)]
+pub struct Membership(pub(super) Weak<Endpoint>);
+
+impl Membership {
+    /// Whether any handle is left.
+    pub fn is_held(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// Leaves the job as if every handle had been dropped, or with a `reason` aborts. Calls on
+    /// those handles then fail.
+    pub fn end(&self, reason: Option<&str>) {
+        let Some(endpoint) = self.0.upgrade() else { return };
+        let Ok(mut state) = endpoint.driver.enter() else { return };
+        if let Some(reason) = reason {
+            state.engine.abort(&format!("aborted: {reason}"));
+        }
+        state = endpoint.take_leave(state);
+        state.engine.withdraw(Error::new(ErrorKind::Aborted, "this rank has left the job"));
+        endpoint.driver.leave(state);
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // A forked child has no threads to stop, and must not speak for its parent.
+        let Ok(state) = self.driver.enter() else {
+            std::mem::forget(self.background.take());
+            return;
+        };
+        let mut state = self.take_leave(state);
         state.engine.links.shut_down();
         state.stopped = true;
         self.driver.leave(state);

@@ -166,7 +166,7 @@ impl Engine {
         self.withdraw(error);
     }
 
-    fn withdraw(&mut self, error: Error) {
+    pub(super) fn withdraw(&mut self, error: Error) {
         let error = self.failures.fatal.get_or_insert(error).clone();
         self.fail_groups(&error, |_| true);
         self.links.shut_down();

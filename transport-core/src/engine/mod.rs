@@ -42,6 +42,7 @@ pub use call::{Call, mix};
 pub use channel::Channel;
 pub use context::Describe;
 pub use driver::call_out;
+pub use endpoint::Membership;
 pub use outlet::Outlet;
 pub use pending::{Finished, Pending};
 pub use progress::Work;

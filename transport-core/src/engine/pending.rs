@@ -9,7 +9,7 @@ use super::endpoint::Endpoint;
 use super::panics;
 use super::progress::{Engine, Work};
 use super::task::Task;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, interrupt};
 
 /// A task that has left the engine, and how it ended.
 pub struct Finished {
@@ -59,6 +59,7 @@ impl Pending {
         let mut state = self.endpoint.driver.enter()?;
         state.engine.ledger.watches[id].start_now(limit);
         state = self.endpoint.driver.wait(state, |engine| engine.is_ready(id));
+        state.engine.note_interrupt(id);
         let result = self.state.conclude(&mut state.engine, id);
         self.endpoint.driver.leave(state);
         result?.ok_or_else(collected)
@@ -166,6 +167,16 @@ impl Engine {
     #[inline]
     pub(super) fn is_ready(&self, id: usize) -> bool {
         self.ledger.tasks[id].outcome.is_some() || self.ledger.watches[id].expired.is_some()
+    }
+
+    /// A wait that returned before it was over was interrupted, which counts as its expiry.
+    #[inline]
+    pub(super) fn note_interrupt(&mut self, id: usize) {
+        if !self.is_ready(id) {
+            let me = self.links.me;
+            let error = interrupt::error(&self.links.names.name(me)).blaming([me]);
+            self.ledger.watches[id].expired = Some(error);
+        }
     }
 
     /// Takes a task out of the engine, whatever its state.

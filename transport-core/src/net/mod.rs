@@ -21,6 +21,7 @@ use socket2::{Domain, Socket, Type};
 pub use switchboard::{Line, Switchboard};
 
 pub use crate::auth::nonce;
+use crate::interrupt;
 
 /// Every rank may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -53,13 +54,15 @@ pub(crate) fn connect(address: SocketAddr) -> io::Result<Socket> {
     }
 }
 
-/// Sleeps until a socket is ready, a signal arrives or the deadline passes.
+/// Sleeps until a socket is ready, a signal arrives or the deadline passes, or for less.
 pub(crate) fn wait(
     poll: &mut mio::Poll,
     events: &mut mio::Events,
     deadline: Option<Instant>,
 ) -> io::Result<()> {
-    match poll.poll(events, deadline.map(|at| at.saturating_duration_since(Instant::now()))) {
+    interrupt::check().map_err(io::Error::other)?;
+    let left = deadline.map(|at| interrupt::bound(at.saturating_duration_since(Instant::now())));
+    match poll.poll(events, left) {
         Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
         outcome => outcome,
     }

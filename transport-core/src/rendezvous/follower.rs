@@ -12,7 +12,7 @@ use super::{GRACE, Members, pause_after};
 use crate::auth::{Handshake, Identity, Key, Party, Purpose};
 use crate::config::StoreChoice;
 use crate::net::{Connection, Frame};
-use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
+use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION, interrupt};
 
 /// How long one attempt to reach rank 0 may take before the store is asked again.
 const DIAL_PATIENCE: Duration = Duration::from_secs(10);
@@ -58,7 +58,7 @@ impl Follower {
                 tracing::debug!("no rank 0 yet: {error}");
                 setback = Some(error);
             }
-            pause(started, deadline);
+            pause(started, deadline)?;
         }
         let setback = setback.map(|error| format!(" ({error})")).unwrap_or_default();
         let what = format!(
@@ -140,7 +140,7 @@ fn late(error: &io::Error) -> bool {
 fn fresh_record(board: &Board, deadline: Instant) -> Result<Option<Record>> {
     let (ticket, started) = (board.take_ticket()?, Instant::now());
     loop {
-        pause(started, deadline);
+        pause(started, deadline)?;
         if Instant::now() >= deadline {
             return Ok(None);
         }
@@ -159,7 +159,9 @@ fn unlock(record: &Record, settings: &Settings, board: &Board) -> Result<Key> {
     })
 }
 
-fn pause(since: Instant, deadline: Instant) {
+fn pause(since: Instant, deadline: Instant) -> Result<()> {
     let now = Instant::now();
-    thread::sleep(pause_after(now - since).min(deadline.saturating_duration_since(now)));
+    let pause = pause_after(now - since).min(deadline.saturating_duration_since(now));
+    thread::sleep(interrupt::bound(pause));
+    interrupt::check()
 }

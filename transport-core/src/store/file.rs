@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::wire::MAX_VALUE;
 use super::{Patience, Store, no_counter, sum, within};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, interrupt};
 
 /// A store in a folder that every rank can reach, as with `store=file:///folder`.
 ///
@@ -147,7 +147,10 @@ pub(super) fn acquire(
                 let message = "another process keeps the store locked; check that none is stopped";
                 return Err(io::Error::new(io::ErrorKind::TimedOut, message));
             }
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(1)),
+            Err(TryLockError::WouldBlock) => {
+                interrupt::check().map_err(io::Error::other)?;
+                thread::sleep(Duration::from_millis(1));
+            }
             outcome => return Ok(outcome?),
         }
     }

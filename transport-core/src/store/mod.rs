@@ -38,7 +38,7 @@ pub(crate) use url::StoreUrl;
 
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, interrupt};
 
 /// A map that every rank can reach. It is used only while ranks connect, and may hold anything
 /// that earlier jobs left in it.
@@ -79,8 +79,9 @@ pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>, deadline: Ins
         if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return outcome;
         }
+        interrupt::check()?;
         match deadline.checked_duration_since(Instant::now()) {
-            Some(left) => thread::park_timeout(left),
+            Some(left) => thread::park_timeout(interrupt::bound(left)),
             None => return Err(Error::new(ErrorKind::Timeout, "the store did not answer in time")),
         }
     }

@@ -1,0 +1,82 @@
+//! The thread that runs callbacks. It waits for no request, but is woken for each that has news.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use tenon_transport_core::net::forks;
+
+use crate::request::Request;
+use crate::wait::lock;
+
+/// The longest that the exit waits for callbacks.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Locked only with the GIL.
+static THREAD: Mutex<Option<Thread>> = Mutex::new(None);
+
+struct Thread {
+    /// `None` tells it to end.
+    queue: Sender<Option<Arc<Bell>>>,
+    /// Closed once it has let go of the interpreter.
+    ended: Receiver<()>,
+    forks: u64,
+}
+
+struct Bell {
+    request: Py<Request>,
+    queue: Sender<Option<Arc<Bell>>>,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        let _ = self.queue.send(Some(self.clone()));
+    }
+}
+
+/// A waker that has the thread look at `request`, and keeps that alive.
+pub(crate) fn waker(request: &Bound<'_, Request>) -> PyResult<Waker> {
+    let thread = take(request.py()).map_or_else(spawn, Ok)?;
+    let bell = Bell { request: request.clone().unbind(), queue: thread.queue.clone() };
+    *lock(&THREAD) = Some(thread);
+    Ok(Arc::new(bell).into())
+}
+
+/// Lets the thread run the callbacks that are due, and end.
+pub(crate) fn stop(py: Python<'_>) {
+    if let Some(Thread { queue, ended, .. }) = take(py) {
+        let _ = queue.send(None);
+        let _ = py.detach(move || ended.recv_timeout(PATIENCE));
+    }
+}
+
+fn take(_: Python<'_>) -> Option<Thread> {
+    let thread = lock(&THREAD).take()?;
+    if thread.forks != forks() {
+        // The parent's thread may have been half way through the queue.
+        std::mem::forget(thread);
+        return None;
+    }
+    Some(thread)
+}
+
+fn spawn() -> std::io::Result<Thread> {
+    let ((queue, mut bells), (alive, ended)) = (mpsc::channel(), mpsc::channel());
+    // Python's recursion limit assumes a stack of this size.
+    thread::Builder::new().name("tenon-callbacks".into()).stack_size(8 << 20).spawn(move || {
+        Python::try_attach(|py| serve(py, &mut bells));
+        drop(alive);
+    })?;
+    Ok(Thread { queue, ended, forks: forks() })
+}
+
+fn serve(py: Python<'_>, bells: &mut Receiver<Option<Arc<Bell>>>) {
+    loop {
+        let bells = &mut *bells;
+        let Ok(Some(bell)) = py.detach(move || bells.recv()) else { return };
+        Request::attend(bell.request.bind(py));
+    }
+}

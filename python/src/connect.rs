@@ -1,0 +1,66 @@
+//! Joins a job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use tenon::{Config, Error, ErrorKind, Result};
+
+use crate::argument::Parse;
+use crate::error::raise;
+use crate::exit;
+use crate::group::Group;
+use crate::store::ObjectStore;
+use crate::wait::{self, lock};
+
+/// Joins the job, and returns the group of all its ranks.
+///
+/// Settings are keywords, or one string such as `"transport=tcp timeout=30s"`, and keywords win.
+/// Whatever is left out or `None` comes from `TENON_<KEY>` variables, and then from the launcher.
+/// `store` may be an object with the methods of PyTorch's `Store`, and times may be seconds or a
+/// `timedelta`.
+#[pyfunction]
+#[pyo3(signature = (config = "", /, **settings))]
+pub(crate) fn connect(
+    py: Python<'_>,
+    config: &str,
+    settings: Option<&Bound<'_, PyDict>>,
+) -> PyResult<Group> {
+    let mut store = None;
+    let mut settings = settings.into_iter().flatten().filter(|(_, value)| !value.is_none());
+    let config = config.parse().and_then(|config| {
+        settings.try_fold(config, |config: Config, (key, value)| {
+            let key = key.to_string().to_lowercase();
+            if key == "store" && !value.is_instance_of::<PyString>() {
+                return Ok(
+                    config.with_store(store.insert(Arc::new(ObjectStore::new(&value)?)).clone())
+                );
+            }
+            config.set(&key, text(&key, &value)?)
+        })
+    });
+    let world = wait::blocking(py, || tenon::connect(config?));
+    if let Some(interrupt) = store.and_then(|store| lock(&store.interrupt).take()) {
+        return Err(interrupt);
+    }
+    let world = world?;
+    exit::remember(py, world.channel().membership());
+    Group::new(world).map_err(|error| raise(py, error))
+}
+
+/// A value as a config string would spell it.
+fn text(key: &str, value: &Bound<'_, PyAny>) -> Result<String> {
+    let bad = |problem: String| Error::new(ErrorKind::Config, format!("bad {key}: {problem}"));
+    if let "timeout" | "heartbeat" = key {
+        return Ok(format!("{}s", Duration::parse(value).map_err(bad)?.as_secs_f64()));
+    }
+    let spell = |value: &Bound<'_, PyAny>| value.str()?.extract::<String>();
+    let spelt = if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
+        let items = value.try_iter().and_then(|items| items.map(|item| spell(&item?)).collect());
+        items.map(|items: Vec<_>| items.join(","))
+    } else {
+        spell(value)
+    };
+    spelt.map_err(|error| bad(error.to_string()))
+}

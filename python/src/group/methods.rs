@@ -1,0 +1,341 @@
+//! What Python sees of a group.
+
+#![allow(clippy::too_many_arguments)]
+
+use std::time::Duration;
+
+use pyo3::exceptions::PySystemExit;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use tenon::{Op, Source};
+
+use super::Group;
+use crate::argument::Arg;
+use crate::buffer::Buffer;
+use crate::call::{Call, Counts, What};
+use crate::error::{invalid, raise};
+use crate::wait::lock;
+
+const BLOCKING: Arg<bool> = Arg::of(false);
+const EVEN: Counts = Arg::of(None);
+
+#[pymethods]
+impl Group {
+    /// This rank's number in the group.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the group.
+    #[getter]
+    fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Each member's rank in the world, which is how errors name ranks.
+    #[getter]
+    fn members(&self) -> &[usize] {
+        &self.members
+    }
+
+    /// The longest that this rank's calls wait, in seconds. New groups inherit it.
+    #[getter]
+    fn timeout(&self) -> f64 {
+        lock(&self.timeout).as_secs_f64()
+    }
+
+    #[setter]
+    fn set_timeout(&self, py: Python<'_>, timeout: Arg<Duration>) -> PyResult<()> {
+        let timeout = timeout.named("timeout").map_err(|error| raise(py, error))?;
+        if timeout.is_zero() {
+            return Err(raise(py, invalid("`timeout` must be above zero")));
+        }
+        *lock(&self.timeout) = timeout;
+        Ok(())
+    }
+
+    /// The name of the transport that joins this rank to `peer`, if that is in the group.
+    fn transport(&self, py: Python<'_>, peer: Arg<usize>) -> PyResult<Option<String>> {
+        let peer = peer.named("peer").map_err(|error| raise(py, error))?;
+        let (me, peer) = (self.members[self.rank], self.members.get(peer));
+        self.aside(py, |channel| channel.topology().transport(me, *peer?).map(String::from))
+    }
+
+    /// The members known so far to have died, fallen silent or aborted, as the world's ranks.
+    fn failed_ranks(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.aside(py, |channel| channel.failed_ranks())
+    }
+
+    /// Replaces `buffer`, on every rank, with the reduction of all ranks' buffers.
+    #[pyo3(signature = (buffer, op = Arg::of(Op::Sum), *, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, buffer, op='sum', *, async_op=False)")]
+    fn all_reduce(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        op: Arg<Op>,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "all_reduce", async_op, || {
+            Ok(Call::new(What::AllReduce(op.named("op")?), Buffer::output("buffer", buffer)?))
+        })
+    }
+
+    /// Replaces the root's `buffer` with the reduction of all ranks' buffers.
+    #[pyo3(signature = (buffer, op = Arg::of(Op::Sum), root = Arg::of(0), *, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, buffer, op='sum', root=0, *, async_op=False)")]
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        op: Arg<Op>,
+        root: Arg<usize>,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "reduce", async_op, || {
+            let root = root.named("root")?;
+            Call::rooted(What::Reduce(op.named("op")?, root), buffer, root == self.rank)
+        })
+    }
+
+    /// Replaces `buffer`, on every rank, with the root's.
+    #[pyo3(signature = (buffer, root = Arg::of(0), *, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, buffer, root=0, *, async_op=False)")]
+    fn broadcast(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        root: Arg<usize>,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "broadcast", async_op, || {
+            let root = root.named("root")?;
+            Call::rooted(What::Broadcast(root), buffer, root != self.rank)
+        })
+    }
+
+    /// Returns once every rank has called it.
+    #[pyo3(signature = (*, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, *, async_op=False)")]
+    fn barrier(&self, py: Python<'_>, async_op: Arg<bool>) -> PyResult<Py<PyAny>> {
+        self.call(py, "barrier", async_op, || Ok(Call::barrier()))
+    }
+
+    /// Fills `output` with every rank's `input`, which may be its own block of `output`.
+    #[pyo3(signature = (input, output, *, counts = EVEN, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, input, output, *, counts=None, async_op=False)")]
+    fn all_gather(
+        &self,
+        py: Python<'_>,
+        input: &Bound<'_, PyAny>,
+        output: &Bound<'_, PyAny>,
+        counts: Counts,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "all_gather", async_op, || {
+            Call::between(What::AllGather, (input, output), (counts, EVEN), self.seat())
+        })
+    }
+
+    /// Fills `output` with this rank's block of the reduction of all ranks' `input`.
+    #[pyo3(signature = (
+        input, output, op = Arg::of(Op::Sum), *, counts = EVEN, async_op = BLOCKING
+    ))]
+    #[pyo3(text_signature = "($self, input, output, op='sum', *, counts=None, async_op=False)")]
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        input: &Bound<'_, PyAny>,
+        output: &Bound<'_, PyAny>,
+        op: Arg<Op>,
+        counts: Counts,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "reduce_scatter", async_op, || {
+            let what = What::ReduceScatter(op.named("op")?);
+            Call::between(what, (input, output), (counts, EVEN), self.seat())
+        })
+    }
+
+    /// Fills the root's `output` with every rank's `input`. The others' is ignored, and may be `None`.
+    #[pyo3(signature = (input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, input, output, root=0, *, counts=None, async_op=False)")]
+    fn gather(
+        &self,
+        py: Python<'_>,
+        input: &Bound<'_, PyAny>,
+        output: &Bound<'_, PyAny>,
+        root: Arg<usize>,
+        counts: Counts,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "gather", async_op, || {
+            let what = What::Gather(root.named("root")?);
+            Call::between(what, (input, output), (counts, EVEN), self.seat())
+        })
+    }
+
+    /// Fills `output` with this rank's block of the root's `input`. The others' may be `None`.
+    #[pyo3(signature = (input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, input, output, root=0, *, counts=None, async_op=False)")]
+    fn scatter(
+        &self,
+        py: Python<'_>,
+        input: &Bound<'_, PyAny>,
+        output: &Bound<'_, PyAny>,
+        root: Arg<usize>,
+        counts: Counts,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "scatter", async_op, || {
+            let what = What::Scatter(root.named("root")?);
+            Call::between(what, (input, output), (counts, EVEN), self.seat())
+        })
+    }
+
+    /// Fills `output` with this rank's block of every rank's `input`. `counts` says how much comes
+    /// from each rank, and `input_counts` how much goes to each, if that differs.
+    #[pyo3(signature = (input, output, *, counts = EVEN, input_counts = EVEN, async_op = BLOCKING))]
+    #[pyo3(
+        text_signature = "($self, input, output, *, counts=None, input_counts=None, async_op=False)"
+    )]
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        input: &Bound<'_, PyAny>,
+        output: &Bound<'_, PyAny>,
+        counts: Counts,
+        input_counts: Counts,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "all_to_all", async_op, || {
+            Call::between(What::AllToAll, (input, output), (counts, input_counts), self.seat())
+        })
+    }
+
+    /// Sends `buffer` to the rank `to`. Only a small message returns before it is received.
+    #[pyo3(signature = (buffer, to, tag = Arg::of(0), *, async_op = BLOCKING))]
+    #[pyo3(text_signature = "($self, buffer, to, tag=0, *, async_op=False)")]
+    fn send(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        to: Arg<usize>,
+        tag: Arg<u32>,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "send", async_op, || {
+            Call::new(What::Send(to.named("to")?), Buffer::input("buffer", buffer)?).tag(tag)
+        })
+    }
+
+    /// Receives the next message with `tag` from `source`, or from any rank. It may be shorter than
+    /// `buffer`. If none comes in time, the receive is withdrawn and the group stays usable.
+    #[pyo3(signature = (
+        buffer, source = Arg::of(Source::Any), tag = Arg::of(0), *, async_op = BLOCKING
+    ))]
+    #[pyo3(text_signature = "($self, buffer, source=None, tag=0, *, async_op=False)")]
+    fn recv(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        source: Arg<Source>,
+        tag: Arg<u32>,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "recv", async_op, || {
+            let what = What::Recv(source.named("source")?);
+            Call::new(what, Buffer::output("buffer", buffer)?).tag(tag)
+        })
+    }
+
+    /// Sends `input` and receives into `output` at once.
+    #[pyo3(signature = (
+        input, to, output, source = Arg::of(Source::Any), tag = Arg::of(0), *, async_op = BLOCKING
+    ))]
+    #[pyo3(text_signature = "($self, input, to, output, source=None, tag=0, *, async_op=False)")]
+    fn send_recv(
+        &self,
+        py: Python<'_>,
+        input: &Bound<'_, PyAny>,
+        to: Arg<usize>,
+        output: &Bound<'_, PyAny>,
+        source: Arg<Source>,
+        tag: Arg<u32>,
+        async_op: Arg<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        self.call(py, "send_recv", async_op, || {
+            let what = What::SendRecv(to.named("to")?, source.named("source")?);
+            Call::between(what, (input, output), (EVEN, EVEN), self.seat())?.tag(tag)
+        })
+    }
+
+    /// Divides the ranks by `colour`. Each new group is ordered by `key`, and then as this one is.
+    fn split(&self, py: Python<'_>, colour: Arg<usize>, key: Arg<usize>) -> PyResult<Self> {
+        let colour = self.checked(py, "split", colour.named("colour"))?;
+        let key = self.checked(py, "split", key.named("key"))?;
+        self.with(py, |group| Self::new(group.split(colour, key)?))
+    }
+
+    /// Makes a group of `ranks`. Every member of this one must call it, and the others get `None`.
+    fn subgroup(&self, py: Python<'_>, ranks: Arg<Vec<usize>>) -> PyResult<Option<Self>> {
+        let ranks = self.checked(py, "subgroup", ranks.named("ranks"))?;
+        self.with(py, |group| group.subgroup(&ranks)?.map(Self::new).transpose())
+    }
+
+    /// Makes a group of `ranks`. Only they call it, and nothing is sent. They can use a name once.
+    fn named_subgroup(
+        &self,
+        py: Python<'_>,
+        ranks: Arg<Vec<usize>>,
+        name: Arg<String>,
+    ) -> PyResult<Self> {
+        let ranks = self.checked(py, "named_subgroup", ranks.named("ranks"))?;
+        let name = self.checked(py, "named_subgroup", name.named("name"))?;
+        self.with(py, |group| Self::new(group.named_subgroup(&ranks, &name)?))
+    }
+
+    /// Makes a group of the same ranks, whose calls never meet this one's.
+    fn duplicate(&self, py: Python<'_>) -> PyResult<Self> {
+        self.with(py, |group| Self::new(group.duplicate()?))
+    }
+
+    /// Makes a group of the members that have not failed or left. Every survivor must call it.
+    fn shrink(&self, py: Python<'_>) -> PyResult<Self> {
+        self.with(py, |group| Self::new(group.shrink()?))
+    }
+
+    /// Takes this rank out of the job, even while another thread waits in a call. Every group that
+    /// holds it fails, on every rank, with `reason`.
+    fn abort(&self, py: Python<'_>, reason: &Bound<'_, PyAny>) -> PyResult<()> {
+        let reason = reason.to_string();
+        self.aside(py, |channel| channel.abort(&reason))
+    }
+
+    /// Lets go of the group, and breaks off a call that another thread waits in. A rank leaves the
+    /// job when its last group and request are gone, or else when the interpreter exits.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.release(py)
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    /// Closes the group. An exception fails it first, so that the peers learn the cause.
+    #[pyo3(signature = (*details))]
+    fn __exit__(&self, details: &Bound<'_, PyTuple>) -> PyResult<()> {
+        if let Ok(exception) = details.get_item(1)
+            && !exception.is_none()
+            && !exception.is_instance_of::<PySystemExit>()
+        {
+            self.fail(&exception);
+        }
+        self.release(details.py())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tenon.Group: rank {} of {}>", self.rank, self.members.len())
+    }
+}

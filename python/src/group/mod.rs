@@ -1,0 +1,144 @@
+//! The class `Group`: its state and its ways to make a call here, and its methods in `methods`.
+
+mod methods;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use tenon::{Error, ErrorKind, Result};
+use tenon_transport_core::engine::Channel;
+
+use crate::argument::Arg;
+use crate::call::{Answer, Call};
+use crate::error::{invalid, raise};
+use crate::wait::{self, Turn, lock};
+use crate::{exit, request};
+
+/// Ranks that communicate: the whole world, or a part of it.
+///
+/// All members must make the same collective calls in the same order. If they do not, or if one
+/// fails, passes a bad argument or is interrupted, the group fails: every call on it, on every
+/// member, raises the first cause. Threads that call one group take turns.
+///
+/// With `async_op=True` a call returns a `Request` at once. Counts are in elements.
+#[pyclass(frozen, weakref, module = "tenon")]
+pub(crate) struct Group {
+    group: Turn<Option<tenon::Group>>,
+    /// For what must not wait for its turn. Like `timeout`, it is locked only with the GIL.
+    channel: Mutex<Option<Arc<Channel>>>,
+    timeout: Mutex<Duration>,
+    is_closed: AtomicBool,
+    rank: usize,
+    members: Arc<[usize]>,
+}
+
+impl Group {
+    pub(crate) fn new(group: tenon::Group) -> Result<Self> {
+        Ok(Self {
+            channel: Mutex::new(Some(Arc::new(group.channel().share()?))),
+            timeout: Mutex::new(group.timeout()),
+            is_closed: AtomicBool::new(false),
+            rank: group.rank(),
+            members: group.channel().members().clone(),
+            group: Turn::new(Some(group)),
+        })
+    }
+
+    /// Waits for this thread's turn, and runs `act` without the GIL.
+    #[inline]
+    pub(crate) fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        act: impl FnOnce(&mut tenon::Group) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let (timeout, is_closed) = (*lock(&self.timeout), || self.is_closed.load(Relaxed));
+        let (result, raised) = wait::unless(py, is_closed, || {
+            let mut held = self.group.take()?;
+            let group = held.as_mut().filter(|_| !is_closed()).ok_or_else(closed)?;
+            group.set_timeout(timeout);
+            act(group)
+        });
+        if let Some(exception) = &raised
+            && result.is_err()
+        {
+            self.fail(exception.value(py));
+        }
+        if is_closed() {
+            // A signal handler that closed the group could not take it from its own thread.
+            self.release(py)?;
+        }
+        match raised {
+            Some(exception) => Err(exception),
+            None => result.map_err(|error| raise(py, if is_closed() { closed() } else { error })),
+        }
+    }
+
+    /// Fails the group if the arguments of the call `name` are wrong, so that no peer waits.
+    #[inline]
+    pub(crate) fn checked<T>(&self, py: Python<'_>, name: &str, parsed: Result<T>) -> PyResult<T> {
+        parsed.or_else(|error| Err(raise(py, self.aside(py, |own| own.reject(name, error))?)))
+    }
+
+    /// Runs `act` without the GIL, even while another thread has its turn.
+    fn aside<T: Send>(
+        &self,
+        py: Python<'_>,
+        act: impl FnOnce(&Channel) -> T + Send,
+    ) -> PyResult<T> {
+        let channel = lock(&self.channel).clone().ok_or_else(|| raise(py, closed()))?;
+        Ok(py.detach(move || act(&channel)))
+    }
+
+    /// Fails the group, since `exception` keeps this rank from making the calls that it should.
+    fn fail(&self, exception: &Bound<'_, PyAny>) {
+        let (me, what) = (self.members[self.rank], exit::describe(exception));
+        let error = Error::new(ErrorKind::Aborted, format!("rank {me} raised {what:.2000}"));
+        let _ = self.aside(exception.py(), |channel| channel.fail(error.blaming([me])));
+    }
+
+    fn release(&self, py: Python<'_>) -> PyResult<()> {
+        self.is_closed.store(true, Relaxed);
+        let channel = lock(&self.channel).take();
+        wait::blocking(py, move || {
+            drop((channel, self.group.take().map(|mut held| held.take())));
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn call(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        async_op: Arg<bool>,
+        parse: impl FnOnce() -> Result<Call>,
+    ) -> PyResult<Py<PyAny>> {
+        let parsed = async_op.named("async_op").and_then(|starts| Ok((starts, parse()?)));
+        let (starts, mut call) = self.checked(py, name, parsed)?;
+        // SAFETY: a blocking call is done with its buffers when it returns.
+        let _owners = (!starts).then(|| unsafe {
+            (call.buffer.disown(), call.input.as_mut().map(|input| input.disown()))
+        });
+        match self.with(py, |group| call.submit(group, name, starts))? {
+            Answer::Complete(received) => request::received(py, received),
+            Answer::Started(request) => Py::new(py, request).map(Py::into_any),
+        }
+    }
+
+    fn seat(&self) -> (usize, usize) {
+        (self.rank, self.members.len())
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let channel = lock(&self.channel).take();
+        wait::dispose((channel, self.group.get_mut().and_then(Option::take)));
+    }
+}
+
+fn closed() -> Error {
+    invalid("this group has been closed")
+}

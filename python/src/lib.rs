@@ -1,0 +1,29 @@
+//! The native module of the Python package.
+//!
+//! Two rules keep it from deadlock. No thread blocks while it holds the GIL (`wait`). And the
+//! engine's threads never take the GIL: a Python object that they drop is released later, by a
+//! thread that has it.
+
+mod argument;
+mod buffer;
+mod call;
+mod callbacks;
+mod connect;
+mod error;
+mod exit;
+mod group;
+mod request;
+mod store;
+mod wait;
+
+use pyo3::prelude::*;
+
+// Buffers, and the locks that a fork must find free, rely on the GIL.
+#[pymodule(gil_used = true)]
+fn _tenon(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
+    module.add_class::<group::Group>()?;
+    module.add_class::<request::Request>()?;
+    exit::register(module)
+}

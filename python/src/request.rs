@@ -1,0 +1,181 @@
+//! A call in flight, which any number of threads and callbacks may wait for.
+
+use std::sync::{Mutex, OnceLock};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use tenon::{Error, ErrorKind, Received, Result};
+
+use crate::argument::Arg;
+use crate::error::{invalid, raise, type_name};
+use crate::wait::{self, Turn, lock};
+use crate::{callbacks, exit};
+
+type Outcome = Result<Option<Received>>;
+
+#[derive(Clone, Copy)]
+enum Step<'a> {
+    Wait(Duration),
+    Test,
+    Watch(&'a Waker),
+}
+
+/// A request of any buffers.
+trait Flight: Send {
+    /// The outcome, once there is one. An `Err` around it is only about the wait.
+    fn advance(&mut self, step: Step<'_>) -> Result<Option<Outcome>>;
+}
+
+impl<B: Send> Flight for tenon::Request<B> {
+    fn advance(&mut self, step: Step<'_>) -> Result<Option<Outcome>> {
+        let result = match step {
+            Step::Wait(limit) => self.wait_for(limit).map(drop),
+            Step::Test => self.test().map(drop),
+            Step::Watch(waker) => self.watch(waker).map(drop),
+        };
+        match self.is_in_flight() {
+            true => result.map(|()| None),
+            false => Ok(Some(result.map(|()| self.received()))),
+        }
+    }
+}
+
+/// A call that goes on in the background. Its buffers must be left alone until it is over.
+///
+/// Dropping it withdraws a receive that nothing has matched, and lets anything else run on.
+#[pyclass(frozen, weakref, module = "tenon")]
+pub(crate) struct Request {
+    flight: Turn<Option<Box<dyn Flight>>>,
+    outcome: OnceLock<Outcome>,
+    timeout: Duration,
+    /// Locked only with the GIL.
+    callbacks: Mutex<Option<(Waker, Vec<Py<PyAny>>)>>,
+}
+
+impl Request {
+    pub(crate) fn new<B: Send>(request: tenon::Request<B>, timeout: Duration) -> Self {
+        let flight = Turn::new(Some(Box::new(request) as _));
+        Self { flight, outcome: OnceLock::new(), timeout, callbacks: Mutex::default() }
+    }
+
+    /// Runs the callbacks if the call is over, and otherwise has their thread woken when it is.
+    pub(crate) fn attend(this: &Bound<'_, Self>) {
+        let (py, request) = (this.py(), this.get());
+        let Some(waker) = request.waker() else { return };
+        let _ = py.detach(|| request.advance(Step::Watch(&waker)));
+        if request.outcome.get().is_some() {
+            let due = lock(&request.callbacks).take();
+            due.into_iter().flat_map(|(_, all)| all).for_each(|callback| call(&callback, this));
+        }
+    }
+
+    fn waker(&self) -> Option<Waker> {
+        lock(&self.callbacks).as_ref().map(|(waker, _)| waker.clone())
+    }
+
+    /// Only a wait waits for its turn.
+    fn advance(&self, mut step: Step<'_>) -> Result<()> {
+        let mut held = self.flight.take_within(Duration::ZERO)?;
+        if let (None, Step::Wait(limit)) = (&held, &mut step) {
+            let start = Instant::now();
+            let message = format!("timed out after {limit:?}, while another thread waited too");
+            let turn = self.flight.take_within(*limit)?;
+            held = Some(turn.ok_or_else(|| Error::new(ErrorKind::Timeout, message))?);
+            *limit = limit.saturating_sub(start.elapsed());
+        }
+        if let Some(slot) = held.as_deref_mut()
+            && let Some(flight) = slot
+            && let Some(outcome) = flight.advance(step)?
+        {
+            self.outcome.get_or_init(|| outcome);
+            *slot = None;
+        }
+        Ok(())
+    }
+
+    /// What the call got, if it is over.
+    fn drive(&self, py: Python<'_>, step: Step<'_>) -> PyResult<Option<Option<Received>>> {
+        if self.outcome.get().is_none() {
+            let advanced = wait::blocking(py, || self.advance(step));
+            // The callbacks' thread may have come while it was this one's turn.
+            self.waker().into_iter().for_each(Waker::wake);
+            advanced?;
+        }
+        self.outcome.get().cloned().transpose().map_err(|error| raise(py, error))
+    }
+}
+
+#[pymethods]
+impl Request {
+    /// Waits for at most `timeout`, or else the group's. Returns what a receive got.
+    ///
+    /// A wait that times out or is interrupted leaves the request pending and the group usable.
+    #[pyo3(signature = (timeout = Arg::of(None)), text_signature = "($self, timeout=None)")]
+    fn wait(&self, py: Python<'_>, timeout: Arg<Option<Duration>>) -> PyResult<Py<PyAny>> {
+        let limit = timeout.named("timeout").map_err(|error| raise(py, error))?;
+        received(py, self.drive(py, Step::Wait(limit.unwrap_or(self.timeout)))?.flatten())
+    }
+
+    /// Whether the call is complete. It does not wait, and raises if the call has failed.
+    fn test(&self, py: Python<'_>) -> PyResult<bool> {
+        let waker = self.waker();
+        Ok(self.drive(py, waker.as_ref().map_or(Step::Test, Step::Watch))?.is_some())
+    }
+
+    /// Has `fn(request)` run once the call is over, on a thread that runs all callbacks in turn.
+    ///
+    /// So that it always runs, the call now ends at the group's timeout, as a blocking one does.
+    #[pyo3(signature = (r#fn, /))]
+    fn add_done_callback(this: &Bound<'_, Self>, r#fn: Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, request) = (this.py(), this.get());
+        if !r#fn.is_callable() {
+            return Err(raise(
+                py,
+                invalid(format!("`fn`: a {} is not callable", type_name(&r#fn))),
+            ));
+        }
+        request.flight.check_process().map_err(|error| raise(py, error))?;
+        if exit::has_begun() {
+            call(&r#fn.unbind(), this);
+            return Ok(());
+        }
+        let waker = request.waker().map_or_else(|| callbacks::waker(this), Ok)?;
+        let mut callbacks = lock(&request.callbacks);
+        callbacks.get_or_insert_with(|| (waker.clone(), Vec::new())).1.push(r#fn.unbind());
+        waker.wake();
+        Ok(())
+    }
+
+    fn __repr__(&self) -> &str {
+        match self.outcome.get() {
+            None => "<tenon.Request: pending>",
+            Some(Ok(_)) => "<tenon.Request: complete>",
+            Some(Err(_)) => "<tenon.Request: failed>",
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.flight.get_mut().and_then(Option::take).into_iter().for_each(wait::dispose);
+    }
+}
+
+fn call(callback: &Py<PyAny>, request: &Bound<'_, Request>) {
+    let py = request.py();
+    if let Err(error) = callback.call1(py, (request,))
+        && !error.is_instance_of::<pyo3::exceptions::PySystemExit>(py)
+    {
+        error.write_unraisable(py, Some(callback.bind(py)));
+    }
+}
+
+/// A `tenon.Received`, or `None`.
+#[inline]
+pub(crate) fn received(py: Python<'_>, received: Option<Received>) -> PyResult<Py<PyAny>> {
+    static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let Some(Received { from, count, .. }) = received else { return Ok(py.None()) };
+    CLASS.import(py, "tenon", "Received")?.call1((from, count)).map(Bound::unbind)
+}

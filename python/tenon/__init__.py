@@ -1,0 +1,103 @@
+"""Tenon moves tensors between processes, over a transport that the user picks with a string.
+
+    with tenon.connect(transport="tcp") as world:  # rank, size and store come from the launcher
+        world.all_reduce(gradients, "average")
+
+Buffers are C-contiguous NumPy arrays, PyTorch CPU tensors, or anything else with the buffer
+protocol. They are used where they are, with no copy.
+"""
+
+import builtins as _builtins
+import typing as _typing
+
+from ._tenon import Group, Request, __version__, connect
+
+__all__ = [
+    "AbortedError",
+    "ConfigError",
+    "Error",
+    "FencedError",
+    "Group",
+    "InvalidArgumentError",
+    "MismatchError",
+    "NotBuiltInError",
+    "ProtocolError",
+    "RankFailedError",
+    "Received",
+    "RendezvousError",
+    "Request",
+    "TimeoutError",
+    "TransportError",
+    "UnavailableError",
+    "UnknownTransportError",
+    "__version__",
+    "connect",
+]
+
+
+class Received(_typing.NamedTuple):
+    """What a receive got."""
+
+    source: int
+    """The sender's rank in the group."""
+    count: int  # type: ignore[assignment]
+    """The number of elements."""
+
+
+class Error(RuntimeError):
+    """What failed, on which rank, with which peer, and what to try."""
+
+    ranks: tuple[int, ...] = ()
+    """The ranks at fault, as the world numbers them. Empty when no rank is to blame."""
+
+
+class ConfigError(Error, ValueError):
+    """A key, value or interface in the configuration is wrong."""
+
+
+class UnknownTransportError(Error, ValueError):
+    """No transport has this name."""
+
+
+class NotBuiltInError(Error):
+    """The transport or store exists, but this build left it out."""
+
+
+class UnavailableError(Error):
+    """The transport is built in, but cannot be used on this host or cannot reach a peer."""
+
+
+class RendezvousError(Error):
+    """The ranks could not form a job: they disagree, or the store failed."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument of a call is wrong."""
+
+
+class MismatchError(Error):
+    """Ranks made different calls."""
+
+
+class TimeoutError(Error, _builtins.TimeoutError):
+    """A wait reached its deadline."""
+
+
+class RankFailedError(Error, ConnectionError):
+    """A rank died, fell silent, or left while it was needed."""
+
+
+class AbortedError(Error):
+    """A rank called `abort`, was interrupted, or raised an exception that it did not catch."""
+
+
+class FencedError(Error):
+    """The other ranks gave this one up and went on without it."""
+
+
+class TransportError(Error, ConnectionError):
+    """A connection, a device or the operating system failed."""
+
+
+class ProtocolError(Error):
+    """A peer sent bytes that break the protocol."""

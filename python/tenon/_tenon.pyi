@@ -1,0 +1,296 @@
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Literal, Protocol, TypeAlias, final, overload
+
+from typing_extensions import Buffer, Self
+
+from . import Received
+
+__all__ = ["Group", "Request", "__version__", "connect"]
+__version__: str
+
+class _Tensor(Protocol):
+    def data_ptr(self) -> int: ...
+
+# NumPy's stubs show the buffer protocol only from Python 3.12 on.
+class _Array(Protocol):
+    @property
+    def __array_interface__(self) -> object: ...
+
+_Buffer: TypeAlias = Buffer | _Array | _Tensor
+_Time: TypeAlias = float | timedelta | str
+
+def connect(config: str = "", /, **settings: object) -> Group: ...
+
+@final
+class Request:
+    def wait(self, timeout: _Time | None = None) -> Received | None: ...
+    def test(self) -> bool: ...
+    def add_done_callback(self, fn: Callable[[Request], object], /) -> None: ...
+
+@final
+class Group:
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def members(self) -> list[int]: ...
+    @property
+    def timeout(self) -> float: ...
+    @timeout.setter
+    def timeout(self, timeout: _Time) -> None: ...
+    def transport(self, peer: int) -> str | None: ...
+    def failed_ranks(self) -> list[int]: ...
+    @overload
+    def all_reduce(
+        self, buffer: _Buffer, op: str = "sum", *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def all_reduce(
+        self, buffer: _Buffer, op: str = "sum", *, async_op: Literal[True]
+    ) -> Request: ...
+    @overload
+    def all_reduce(self, buffer: _Buffer, op: str = "sum", *, async_op: bool) -> Request | None: ...
+    @overload
+    def reduce(
+        self, buffer: _Buffer, op: str = "sum", root: int = 0, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def reduce(
+        self, buffer: _Buffer, op: str = "sum", root: int = 0, *, async_op: Literal[True]
+    ) -> Request: ...
+    @overload
+    def reduce(
+        self, buffer: _Buffer, op: str = "sum", root: int = 0, *, async_op: bool
+    ) -> Request | None: ...
+    @overload
+    def broadcast(
+        self, buffer: _Buffer, root: int = 0, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def broadcast(self, buffer: _Buffer, root: int = 0, *, async_op: Literal[True]) -> Request: ...
+    @overload
+    def broadcast(self, buffer: _Buffer, root: int = 0, *, async_op: bool) -> Request | None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[False] = False) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True]) -> Request: ...
+    @overload
+    def barrier(self, *, async_op: bool) -> Request | None: ...
+    @overload
+    def all_gather(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def all_gather(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[True],
+    ) -> Request: ...
+    @overload
+    def all_gather(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: bool,
+    ) -> Request | None: ...
+    @overload
+    def reduce_scatter(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        op: str = "sum",
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def reduce_scatter(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        op: str = "sum",
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[True],
+    ) -> Request: ...
+    @overload
+    def reduce_scatter(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        op: str = "sum",
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: bool,
+    ) -> Request | None: ...
+    @overload
+    def gather(
+        self,
+        input: _Buffer,
+        output: _Buffer | None,
+        root: int = 0,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def gather(
+        self,
+        input: _Buffer,
+        output: _Buffer | None,
+        root: int = 0,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[True],
+    ) -> Request: ...
+    @overload
+    def gather(
+        self,
+        input: _Buffer,
+        output: _Buffer | None,
+        root: int = 0,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: bool,
+    ) -> Request | None: ...
+    @overload
+    def scatter(
+        self,
+        input: _Buffer | None,
+        output: _Buffer,
+        root: int = 0,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def scatter(
+        self,
+        input: _Buffer | None,
+        output: _Buffer,
+        root: int = 0,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: Literal[True],
+    ) -> Request: ...
+    @overload
+    def scatter(
+        self,
+        input: _Buffer | None,
+        output: _Buffer,
+        root: int = 0,
+        *,
+        counts: Iterable[int] | None = None,
+        async_op: bool,
+    ) -> Request | None: ...
+    @overload
+    def all_to_all(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Iterable[int] | None = None,
+        input_counts: Iterable[int] | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def all_to_all(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Iterable[int] | None = None,
+        input_counts: Iterable[int] | None = None,
+        async_op: Literal[True],
+    ) -> Request: ...
+    @overload
+    def all_to_all(
+        self,
+        input: _Buffer,
+        output: _Buffer,
+        *,
+        counts: Iterable[int] | None = None,
+        input_counts: Iterable[int] | None = None,
+        async_op: bool,
+    ) -> Request | None: ...
+    @overload
+    def send(
+        self, buffer: _Buffer, to: int, tag: int = 0, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def send(
+        self, buffer: _Buffer, to: int, tag: int = 0, *, async_op: Literal[True]
+    ) -> Request: ...
+    @overload
+    def send(self, buffer: _Buffer, to: int, tag: int = 0, *, async_op: bool) -> Request | None: ...
+    @overload
+    def recv(
+        self,
+        buffer: _Buffer,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+    ) -> Received: ...
+    @overload
+    def recv(
+        self, buffer: _Buffer, source: int | None = None, tag: int = 0, *, async_op: Literal[True]
+    ) -> Request: ...
+    @overload
+    def recv(
+        self, buffer: _Buffer, source: int | None = None, tag: int = 0, *, async_op: bool
+    ) -> Request | Received: ...
+    @overload
+    def send_recv(
+        self,
+        input: _Buffer,
+        to: int,
+        output: _Buffer,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+    ) -> Received: ...
+    @overload
+    def send_recv(
+        self,
+        input: _Buffer,
+        to: int,
+        output: _Buffer,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+    ) -> Request: ...
+    @overload
+    def send_recv(
+        self,
+        input: _Buffer,
+        to: int,
+        output: _Buffer,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool,
+    ) -> Request | Received: ...
+    def split(self, colour: int, key: int) -> Group: ...
+    def subgroup(self, ranks: Iterable[int]) -> Group | None: ...
+    def named_subgroup(self, ranks: Iterable[int], name: str) -> Group: ...
+    def duplicate(self) -> Group: ...
+    def shrink(self) -> Group: ...
+    def abort(self, reason: str) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *details: object) -> None: ...
