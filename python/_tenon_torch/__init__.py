@@ -1,0 +1,35 @@
+"""Tells PyTorch that there is a back end named "tenon".
+
+Every `import torch` runs this through an entry point, in programs that never use Tenon too. So it
+lies outside the `tenon` package, and loads nothing of it until a group is made.
+"""
+
+from typing import Any
+
+
+class _Plugins(dict[str, Any]):
+    """PyTorch's table of outside back ends, in which Tenon is found but not listed.
+
+    Once the table lists anything, PyTorch leaves a group such as "cpu:gloo" without a default back
+    end. Merely installing Tenon must not do that to others.
+    """
+
+    def keys(self) -> Any:  # noqa: ANN401
+        return [name for name in self if name != "TENON"]
+
+
+def register() -> None:
+    """Registers the back end, if this build of PyTorch is distributed."""
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        return
+    dist.Backend.register_backend("tenon", _create, extended_api=True, devices=["cpu"])
+    if type(getattr(dist.Backend, "_plugins", None)) is dict:
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+
+
+def _create(request: object, options: object) -> object:
+    from tenon.torch._connect import create
+
+    return create(request, options)

@@ -1,0 +1,14 @@
+"""Tenon as a back end of `torch.distributed`, for CPU tensors.
+
+Importing this registers the name "tenon":
+
+    dist.init_process_group("tenon", pg_options=tenon.torch.Options(transport="tcp"))
+"""
+
+import _tenon_torch
+
+from ._connect import Options
+
+__all__ = ["Options"]
+
+_tenon_torch.register()

@@ -1,0 +1,111 @@
+"""Gives Tenon contiguous memory for tensors that are laid out in some other way."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def needs_copy(tensor: Tensor) -> bool:
+    """Whether a dense CPU tensor's memory differs from its values, read in order.
+
+    Any other tensor goes to Tenon as it is, to be refused there in a way that the peers hear of.
+    """
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_cpu:
+        return False
+    return (
+        not tensor.is_contiguous()
+        or tensor.is_conj()
+        or tensor.is_neg()
+        # A wrapper, such as the result of a functional collective, has no memory of its own.
+        or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
+    )
+
+
+def counts(blocks: Sequence[Tensor]) -> list[int] | None:
+    """The blocks' lengths, if they differ."""
+    lengths = [block.numel() for block in blocks]
+    return lengths if len(set(lengths)) > 1 else None
+
+
+class Staging:
+    """The buffers of one call, and the copies that are owed once it is complete."""
+
+    def __init__(self) -> None:
+        self._owed: list[tuple[Tensor, Tensor]] = []
+
+    def input(self, tensor: Tensor) -> Tensor:
+        return _copy(_like(tensor), tensor) if needs_copy(tensor) else tensor
+
+    def output(self, tensor: Tensor) -> Tensor:
+        return self._owe(tensor, _like(tensor)) if needs_copy(tensor) else tensor
+
+    def in_place(self, tensor: Tensor) -> Tensor:
+        return self._owe(tensor, self.input(tensor)) if needs_copy(tensor) else tensor
+
+    def inputs(self, blocks: Sequence[Tensor]) -> Tensor:
+        """One buffer that holds the blocks end to end."""
+        whole, parts = _join(blocks)
+        for block, part in parts:
+            _copy(part, block)
+        return whole
+
+    def outputs(self, blocks: Sequence[Tensor]) -> Tensor:
+        """One buffer that takes the blocks end to end."""
+        whole, parts = _join(blocks)
+        for block, part in parts:
+            self._owe(block, part)
+        return whole
+
+    def finish(self) -> None:
+        for tensor, staged in self._owed:
+            _copy(tensor, staged)
+        self._owed = []
+
+    def _owe(self, tensor: Tensor, staged: Tensor) -> Tensor:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        if tensor.numel() and any(length > 1 and step == 0 for length, step in steps):
+            raise ValueError("an output is an expanded tensor, whose elements share memory")
+        self._owed.append((tensor, staged))
+        return staged
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _copy(to: Tensor, source: Tensor) -> Tensor:
+    # Autograd must see no more of this than of Tenon's own writes, and only inference mode may
+    # write to every kind of tensor.
+    with torch.inference_mode():
+        to.data.copy_(source)
+    return to
+
+
+def _join(blocks: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    """A buffer for all the blocks, and the part of it that stands in for each, if any must."""
+    first, lengths = blocks[0], [block.numel() for block in blocks]
+    for block in blocks:
+        if block.layout is not torch.strided or block.is_nested or not block.is_cpu:
+            return block, []
+        if block.dtype != first.dtype:
+            raise TypeError(f"a list of tensors mixes {first.dtype} and {block.dtype}")
+    if _lie_end_to_end(blocks):
+        return first.detach().as_strided([sum(lengths)], [1]), []
+    whole = torch.empty(sum(lengths), dtype=first.dtype, device="cpu")
+    parts = zip(blocks, whole.split(lengths), strict=True)
+    return whole, [(block, part.view(block.shape)) for block, part in parts]
+
+
+def _lie_end_to_end(blocks: Sequence[Tensor]) -> bool:
+    """Whether the blocks are consecutive views of one tensor, as `chunk` and `split` give."""
+    if any(map(needs_copy, blocks)):
+        return False
+    storage, offset = blocks[0].untyped_storage(), blocks[0].storage_offset()
+    for block in blocks:
+        if block.untyped_storage() is not storage or block.storage_offset() != offset:
+            return False
+        offset += block.numel()
+    return True
