@@ -1,6 +1,5 @@
 """PyTorch's process group over a Tenon group. PyTorch dictates the names of the methods."""
 
-import atexit
 import functools
 import math
 from collections import Counter
@@ -15,14 +14,11 @@ from torch._C import _distributed_c10d as c10d
 import tenon
 
 from ._staging import Staging, counts, needs_copy
-from ._work import Waiter, Work
+from ._work import Backlog, Work
 
 # One of PyTorch's classes of options, which have no common base.
 Opts: TypeAlias = Any
 Tensors: TypeAlias = Sequence[Tensor]
-
-# How long a group that is being destroyed waits for futures, in seconds, as Rust does for requests.
-_PATIENCE = 5.0
 
 # By the hash of PyTorch's operation, which is its number, and the quickest thing to ask it for.
 _OPS = {
@@ -109,7 +105,7 @@ def _collective(options: type, arity: int) -> Callable[[Callable[..., Tensors]],
             except Exception as error:
                 self._group._reject(name, str(error))
                 raise
-            return self._waiter.track(Work(call.requests, call, result, self._waiter, call.after))
+            return self._backlog.add(Work(call.requests, call, result, self._backlog, call.after))
 
         return method
 
@@ -122,10 +118,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
         super().__init__(group.rank, group.size)
         self._group, self._settings = group, settings
-        self._waiter = Waiter()
+        self._backlog = Backlog()
         self._subgroups: Counter[tuple[int, ...]] = Counter()
         self._name = self._description = ""
-        atexit.register(self.shutdown)
 
     def _subgroup(self, ranks: Sequence[int], timeout: timedelta) -> "ProcessGroup":
         # PyTorch's own names come again after a destroy, and can differ between the members.
@@ -153,11 +148,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._group.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        atexit.unregister(self.shutdown)
-        if not self._waiter.stop(_PATIENCE):
-            self._group._reject("destroy_process_group", "a collective is still in flight")
-            self._waiter.stop(_PATIENCE)
         self._group.close()
+        self._backlog.clear()
 
     def abort(self) -> None:
         self._group.abort("its process group was aborted")
@@ -299,7 +291,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, call: _Call, opts: Opts) -> Tensors:
         if call.is_async:
             call.run(self._group.barrier)
-            call.after = list(self._waiter.unfinished)
+            call.after = list(self._backlog)
         else:
             self.monitored_barrier(opts.timeout)
         return []
@@ -316,7 +308,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         finally:
             self._group.timeout = usual
         # As on Gloo, earlier collectives are complete after a barrier, copies and all.
-        for work in list(self._waiter.unfinished):
+        for work in list(self._backlog):
             work.wait()
 
     # A batch of sends and receives arrives one at a time, so none of them may block.

@@ -1,8 +1,7 @@
-"""Calls in flight, and the thread that completes their futures."""
+"""Calls in flight, as PyTorch waits for them."""
 
-import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -13,11 +12,14 @@ import tenon
 
 from ._staging import Staging
 
+# Its `runs_callbacks` is set on the one thread that completes futures.
+_thread = threading.local()
+
 
 class Work(dist.Work):  # type: ignore[misc]
-    """Requests, and the copies that follow them. Whichever thread waits first completes it.
+    """Requests, and the copies that follow them. Whichever thread first sees them end makes those.
 
-    Only a collective has a `waiter`: sends and receives end in no order that one could follow.
+    A collective belongs to its group's `backlog` until then. A barrier comes `after` the backlog.
     """
 
     def __init__(
@@ -25,71 +27,58 @@ class Work(dist.Work):  # type: ignore[misc]
         requests: Sequence[tenon.Request],
         staging: Staging,
         result: Sequence[Tensor],
-        waiter: "Waiter | None" = None,
+        backlog: "Backlog | None" = None,
         after: Sequence["Work"] = (),
     ) -> None:
         super().__init__()
         self._requests, self._staging, self._result = requests, staging, list(result)
-        self._waiter, self._after = waiter, after
-        self._lock = threading.Lock()
-        self._received: tenon.Received | None = None
-        self._error: Exception | None = None
+        self._backlog, self._after = backlog, after
+        self._copying = threading.Lock()
         self._future: torch.futures.Future | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Zero means the group's timeout. After a timeout the work can be waited for again."""
-        limit = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
-        # Whoever holds the lock gives up at the group's timeout.
-        if not self._lock.acquire(timeout=min(limit or -1, threading.TIMEOUT_MAX)):
-            raise tenon.TimeoutError(f"the call was not complete after {limit} s")
-        try:
-            if self._error is not None:
-                raise self._error
-            for request in self._requests:
-                self._received = request.wait(limit)
-            for work in self._after:
-                work.wait(timeout)
+        for request in self._requests:
+            request.wait(timeout if timeout and timeout > timedelta(0) else None)
+        for work in self._after:
+            work.wait(timeout)
+        self._after = ()
+        with self._copying:
             self._staging.finish()
-            self._requests = self._after = ()
-            if self._waiter is not None:
-                self._waiter.unfinished.pop(self, None)
-        except tenon.TimeoutError:
-            raise
-        except Exception as error:
-            self._error = error
-            raise
-        finally:
-            self._lock.release()
+        if self._backlog is not None:
+            self._backlog.pop(self, None)
         return True
 
     def is_completed(self) -> bool:
-        if self._lock.locked():
-            return not self._requests
         try:
-            return self._error is not None or (
+            return (
                 all(request.test() for request in self._requests)
                 and all(work.is_completed() for work in self._after)
                 and self.wait()
             )
-        except Exception as error:
-            self._error = error
+        except tenon.Error:
             return True
 
-    def is_success(self) -> bool:
-        return self._error is None
+    def exception(self) -> tenon.Error | None:
+        try:
+            for request in self._requests:
+                request.test()
+        except tenon.Error as error:
+            return error
+        return None
 
-    def exception(self) -> Exception | None:
-        return self._error
+    def is_success(self) -> bool:
+        return self.exception() is None
 
     def result(self) -> list[Tensor]:
         self.wait()
         return self._result
 
     def _source_rank(self) -> int:
-        self.wait()
-        if self._received is None:
+        received = self._requests[0].wait() if self._requests else None
+        if received is None:
             raise RuntimeError("only a receive has a source rank")
-        return self._received.source
+        return received.source
 
     source_rank = _source_rank
 
@@ -99,70 +88,35 @@ class Work(dist.Work):  # type: ignore[misc]
             # C++ takes an exception that was set from Python for a value, and DDP then crashes.
             # One that a callback raises is a true error.
             self._future = promise.then(lambda done: done.wait())
-            if not self._requests:
-                self._complete(promise)
-            elif self._waiter is None:
-                self._requests[0].add_done_callback(lambda _: self._complete(promise))
-            else:
-                self._waiter.submit(lambda: self._complete(promise))
+            # A callback may start a collective and wait for its future, as PowerSGD's hook does.
+            # No other thread would complete that.
+            is_nested = self._backlog is not None and hasattr(_thread, "runs_callbacks")
+            self._complete(promise, () if is_nested else self._requests)
         return self._future
 
-    def _complete(self, promise: torch.futures.Future) -> None:
+    def _complete(self, promise: torch.futures.Future, awaited: Sequence[tenon.Request]) -> None:
+        def resume(_: tenon.Request) -> None:
+            _thread.runs_callbacks = True
+            self._complete(promise, awaited[1:])
+
+        if awaited:
+            return awaited[0].add_done_callback(resume)
         try:
             self.wait()
         except Exception as error:
-            self._error = error
             promise.set_exception(error)
         else:
             promise.set_result(self._result)
 
 
-class Waiter:
-    """One group's collectives in flight, and a thread that waits in turn for those with futures.
+class Backlog(dict[Work, None]):
+    """A group's collectives that are not known to be complete, from the oldest on."""
 
-    Waiting is what gives a future its timeout. The thread starts on first use, and is a daemon,
-    since exit must not wait for a peer that never calls.
-    """
-
-    def __init__(self) -> None:
-        # A set, from the oldest on.
-        self.unfinished: dict[Work, None] = {}
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="tenon-futures", daemon=True)
-        self._lock = threading.Lock()
-        self._is_stopping = False
-
-    def track(self, work: Work) -> Work:
+    def add(self, work: Work) -> Work:
         """Also lets go of older work that is over, since nobody may ever wait for it."""
-        for older in list(self.unfinished):
-            if not older.is_completed():
+        for older in list(self):
+            if older._future is not None or not older.is_completed():
                 break
-            self.unfinished.pop(older, None)
-        self.unfinished[work] = None
+            self.pop(older, None)
+        self[work] = None
         return work
-
-    def submit(self, job: Callable[[], object]) -> None:
-        # A callback may start a collective and wait for its future, as PowerSGD's hook does.
-        if threading.current_thread() is not self._thread:
-            with self._lock:
-                if not self._is_stopping:
-                    if self._thread.ident is None:
-                        self._thread.start()
-                    return self._jobs.put(job)
-        job()
-
-    def stop(self, patience: float) -> bool:
-        """Lets the thread finish what has been submitted, and says whether it did so in time."""
-        with self._lock:
-            self._is_stopping = True
-            self._jobs.put(None)
-        if threading.current_thread() is self._thread or not self._thread.is_alive():
-            return True
-        self._thread.join(patience)
-        return not self._thread.is_alive()
-
-    def _run(self) -> None:
-        while job := self._jobs.get():
-            job()
-            # The job holds tensors, which must not live until the next one comes.
-            del job
