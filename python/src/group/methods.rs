@@ -313,6 +313,12 @@ impl Group {
         self.aside(py, |channel| channel.abort(&reason))
     }
 
+    /// Fails the group for a bad argument that `tenon.torch` found in `call`.
+    fn _reject(&self, py: Python<'_>, call: &str, problem: &str) {
+        // A group that is closed has no peers to tell.
+        let _ = self.aside(py, |channel| channel.reject(call, crate::error::invalid(problem)));
+    }
+
     /// Lets go of the group, and breaks off a call that another thread waits in. A rank leaves the
     /// job when its last group and request are gone, or else when the interpreter exits.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
