@@ -68,4 +68,14 @@ impl Store for ObjectStore {
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
         self.ask(|store| store.call_method1("add", (key, delta))?.extract())
     }
+
+    fn server(&self) -> Option<(String, u16)> {
+        let server = self.ask(|store| {
+            // PyTorch wraps its `TCPStore` in several layers of `PrefixStore`.
+            let inner = store.getattr_opt("_underlying_non_prefix_store")?;
+            let store = inner.as_ref().unwrap_or(store);
+            Ok((store.getattr("host")?.extract()?, store.getattr("port")?.extract()?))
+        });
+        server.ok()
+    }
 }

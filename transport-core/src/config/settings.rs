@@ -203,6 +203,10 @@ fn default_interface(store: Option<&StoreChoice>) -> Result<Interface> {
         Some(StoreChoice::Given(store)) if store.is_local() => {
             Interface::loopback("the store is local to this host")
         }
+        Some(StoreChoice::Given(store)) => {
+            let parse = |(host, port): (String, u16)| StoreAddress::new(&host, &port.to_string());
+            Interface::towards(store.server().and_then(|server| parse(server).ok()).as_ref())
+        }
         Some(StoreChoice::Scratch(_)) => {
             Interface::loopback("mpirun started every rank on this host")
         }

@@ -61,6 +61,12 @@ pub trait Store: Send + Sync {
     fn is_local(&self) -> bool {
         false
     }
+
+    /// The host and port of the store's server. Ranks listen on the interface that routes to it.
+    #[doc(hidden)]
+    fn server(&self) -> Option<(String, u16)> {
+        None
+    }
 }
 
 /// Runs an operation of a store on this thread.

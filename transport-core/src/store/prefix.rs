@@ -51,6 +51,10 @@ impl Store for PrefixStore {
     fn is_local(&self) -> bool {
         self.inner.is_local()
     }
+
+    fn server(&self) -> Option<(String, u16)> {
+        self.inner.server()
+    }
 }
 
 impl fmt::Debug for PrefixStore {
