@@ -62,7 +62,9 @@ def checked(tmp_path_factory):
 def test_on_three_ranks(checked, name):
     folder, ends = checked
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
-    outcomes = [r.get(name, f"did not end:\n{log}") for r, (_, log) in zip(reports, ends, strict=True)]
+    outcomes = [
+        r.get(name, f"did not end:\n{log}") for r, (_, log) in zip(reports, ends, strict=True)
+    ]
     assert outcomes == ["passed"] * 3, "\n".join(outcomes)
 
 

@@ -56,7 +56,9 @@ def check_wrong_lists_lengths_and_splits():
 def check_a_mismatched_shape():
     for async_op in False, True:
         with fresh_group() as group, pytest.raises(tenon.MismatchError, match=r"rank 1\b"):
-            dist.all_reduce(torch.ones(5 if RANK == 1 else 4), group=group, async_op=async_op).wait()
+            dist.all_reduce(
+                torch.ones(5 if RANK == 1 else 4), group=group, async_op=async_op
+            ).wait()
 
 
 def check_a_mismatched_shape_in_ddp():

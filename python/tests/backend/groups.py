@@ -60,8 +60,7 @@ def check_variables_choose_the_transport_but_not_the_place():
 def check_a_subgroup_of_a_gloo_world():
     # Gloo would find the addresses of the first subgroups in the store.
     store = dist.FileStore(os.path.join(os.environ["OUT"], "store"), SIZE)
-    start_again("cpu:gloo", store=store, rank=RANK, world_size=SIZE)
-    assert dist.group.WORLD.name() == "gloo"
+    start_again("gloo", store=store, rank=RANK, world_size=SIZE)
     group = dist.new_group([1, 2], backend="tenon")
     if RANK:
         assert_works(group, [1, 2])

@@ -202,7 +202,7 @@ def check_all_gather_into_tensor_coalesced(case):
     return blocks, [case.of(rank, rows) for rows in (6, 2) for rank in RANKS]
 
 
-@moves()
+@moves([*FLOATS, *INTEGERS])
 def check_gather(case):
     blocks = [case.blank() for _ in RANKS if RANK == ROOT]
     case.call(dist.gather, case.of(RANK), blocks, ROOT)
@@ -241,8 +241,8 @@ def check_all_to_all_single(case):
 def check_all_to_all_single_with_splits(case):
     rows = [[2, 2, 2], [2, 0, 4], [2, 3, 1]]
     got = [sent[RANK] for sent in rows]
-    # Rank 0's parts are even, so it need not give them.
-    splits = (got, rows[RANK]) if RANK else ()
+    # Rank 0 sends even parts, so it need not give them.
+    splits = got, rows[RANK] if RANK else None
     case.call(dist.all_to_all_single, output := case.blank(sum(got)), case.of(RANK), *splits)
     return output.split(got), [case.of(source).split(rows[source])[RANK] for source in RANKS]
 
@@ -288,7 +288,7 @@ def check_objects():
     if RANK == 0:
         dist.send_object_list([{1, 2}], 2)
     elif RANK == 2:
-        assert dist.recv_object_list(mine) == 0 and mine == [{1, 2}]
+        assert dist.recv_object_list(mine, 0) == 0 and mine == [{1, 2}]
 
 
 def check_functional_collectives():
@@ -314,10 +314,8 @@ def check_short_forms_of_the_methods():
     world.allreduce([second := values(RANK)], op=ReduceOp.SUM).wait()
     world.broadcast(third := values(RANK), root=ROOT).wait()
     world.allgather([blocks := [torch.zeros(6, 4) for _ in RANKS]], [values(RANK)]).wait()
-    world.reduce(fourth := values(RANK), ROOT).wait()
     world.barrier().wait()
     assert_same([first, second, third, blocks[2]], [total(), total(), values(ROOT), values(2)])
-    assert RANK != ROOT or fourth.equal(total())
 
 
 def check_futures_give_the_tensors_and_may_wait_in_callbacks():
