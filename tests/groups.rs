@@ -39,6 +39,48 @@ fn a_subgroup_has_the_listed_ranks_in_their_order() {
 }
 
 #[test]
+fn only_its_members_make_a_named_subgroup_and_at_any_time() {
+    on_every_wire(4, |mut world| {
+        let (me, mut sum) = (world.rank(), vec![1u32; 100_000]);
+        let mut groups = Vec::new();
+        let mut early = None;
+        // Rank 3 makes the groups in another order, and calls before the others have them.
+        if me == 3 {
+            groups = ["b", "a"].map(|name| world.named_subgroup(&[3, 0, 1], name).unwrap()).into();
+            groups.reverse();
+            early = Some(groups[1].start_all_reduce(sum.clone(), Op::Sum));
+        }
+        world.barrier().unwrap();
+        if me < 2 {
+            groups = ["a", "b"].map(|name| world.named_subgroup(&[3, 0, 1], name).unwrap()).into();
+        }
+        if me != 2 {
+            assert_eq!(world_ranks(&mut groups[0], &world), [3, 0, 1]);
+            match &mut early {
+                Some(request) => sum = request.wait().unwrap(),
+                None => groups[1].all_reduce(&mut sum, Op::Sum).unwrap(),
+            }
+            assert!(sum.iter().all(|&sum| sum == 3));
+        }
+        // The rank that made none still agrees with the others on the next group.
+        world.duplicate().unwrap().barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_named_subgroup_needs_this_rank_and_a_new_name() {
+    on_every_wire(1, |mut world| {
+        for (ranks, words) in [(&[0][..], "used the name `a`"), (&[], "lacks"), (&[0, 0], "twice")]
+        {
+            let mut parent = world.duplicate().unwrap();
+            parent.named_subgroup(&[0], "a").unwrap();
+            let error = parent.named_subgroup(ranks, "a").unwrap_err();
+            assert_error(&error, ErrorKind::InvalidArgument, &[words]);
+        }
+    });
+}
+
+#[test]
 fn groups_run_at_once_from_different_threads() {
     on_every_wire(3, |mut world| {
         let groups: Vec<_> = (0..4).map(|_| world.duplicate().unwrap()).collect();

@@ -15,6 +15,8 @@ use crate::wait::lock;
 /// The longest that the exit waits for callbacks.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+const NAME: &str = "tenon-callbacks";
+
 /// Locked only with the GIL.
 static THREAD: Mutex<Option<Thread>> = Mutex::new(None);
 
@@ -53,6 +55,10 @@ pub(crate) fn stop(py: Python<'_>) {
     }
 }
 
+pub(crate) fn is_this_thread() -> bool {
+    thread::current().name() == Some(NAME)
+}
+
 fn take(_: Python<'_>) -> Option<Thread> {
     let thread = lock(&THREAD).take()?;
     if thread.forks != forks() {
@@ -66,7 +72,7 @@ fn take(_: Python<'_>) -> Option<Thread> {
 fn spawn() -> std::io::Result<Thread> {
     let ((queue, mut bells), (alive, ended)) = (mpsc::channel(), mpsc::channel());
     // Python's recursion limit assumes a stack of this size.
-    thread::Builder::new().name("tenon-callbacks".into()).stack_size(8 << 20).spawn(move || {
+    thread::Builder::new().name(NAME.into()).stack_size(8 << 20).spawn(move || {
         Python::try_attach(|py| serve(py, &mut bells));
         drop(alive);
     })?;

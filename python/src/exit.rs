@@ -41,7 +41,7 @@ pub(crate) fn dismissal() -> Option<PyErr> {
 }
 
 fn is_left_behind() -> bool {
-    EXITING.get().is_some_and(|&thread| thread != this_thread())
+    EXITING.get().is_some_and(|&thread| thread != this_thread()) && !callbacks::is_this_thread()
 }
 
 /// An exception as the last line of a traceback has it.

@@ -64,7 +64,10 @@ impl Request {
     pub(crate) fn attend(this: &Bound<'_, Self>) {
         let (py, request) = (this.py(), this.get());
         let Some(waker) = request.waker() else { return };
-        let _ = py.detach(|| request.advance(Step::Watch(&waker)));
+        // At exit every call is over, and this thread will not come back for one that is held.
+        let step =
+            if exit::has_begun() { Step::Wait(request.timeout) } else { Step::Watch(&waker) };
+        let _ = py.detach(|| request.advance(step));
         if request.outcome.get().is_some() {
             let due = lock(&request.callbacks).take();
             due.into_iter().flat_map(|(_, all)| all).for_each(|callback| call(&callback, this));
@@ -165,9 +168,7 @@ impl Drop for Request {
 
 fn call(callback: &Py<PyAny>, request: &Bound<'_, Request>) {
     let py = request.py();
-    if let Err(error) = callback.call1(py, (request,))
-        && !error.is_instance_of::<pyo3::exceptions::PySystemExit>(py)
-    {
+    if let Err(error) = callback.call1(py, (request,)) {
         error.write_unraisable(py, Some(callback.bind(py)));
     }
 }
