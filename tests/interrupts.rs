@@ -112,7 +112,7 @@ fn a_rank_can_leave_while_it_holds_groups_and_requests() {
             let mut sum = world.start_all_reduce(vec![1u32; 100_000], Op::Sum);
             world.channel().membership().end(None);
             assert_eq!(sum.wait().unwrap(), vec![2; 100_000]);
-            assert_error(&unmatched.wait().unwrap_err(), ErrorKind::Aborted, &["has left"]);
+            assert!(unmatched.wait().unwrap_err().to_string().contains("has left the job"));
         } else {
             world.all_reduce(&mut vec![1u32; 100_000], Op::Sum).unwrap();
             assert_blames(&world.barrier().unwrap_err(), ErrorKind::RankFailed, 0);

@@ -7,9 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from ranks import Cases
-
 import tenon
+from ranks import Cases
 
 cases = Cases(size=2)
 ONES = np.ones(4)

@@ -12,10 +12,9 @@ from functools import reduce
 
 import numpy as np
 import pytest
+import tenon
 from numpy.testing import assert_array_equal as same
 from ranks import Cases
-
-import tenon
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64"]

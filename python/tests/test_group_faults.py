@@ -7,9 +7,8 @@ import threading
 import time
 
 import pytest
-from ranks import run, start
-
 import tenon
+from ranks import run, start
 
 # So that only the interpreter's exit lets go of them.
 KEPT = []

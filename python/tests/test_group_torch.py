@@ -8,9 +8,8 @@ import weakref
 
 import numpy as np
 import pytest
-from ranks import Cases
-
 import tenon
+from ranks import Cases
 
 torch = pytest.importorskip("torch")
 cases = Cases(size=2)
