@@ -43,9 +43,10 @@ def torchrun(ranks, *arguments, **variables):
     return output
 
 
-def launch(folder, ranks, program, *arguments):
+def launch(folder, ranks, program, *arguments, **variables):
     """Returns each rank's exit status and standard error."""
-    torchrun(ranks, *SHELL, sys.executable, PROGRAMS / program, *arguments, OUT=str(folder))
+    command = [*SHELL, sys.executable, PROGRAMS / program, *arguments]
+    torchrun(ranks, *command, OUT=str(folder), **variables)
     return [
         (int((folder / f"{rank}.status").read_text()), (folder / f"{rank}.log").read_text())
         for rank in range(ranks)
@@ -55,7 +56,7 @@ def launch(folder, ranks, program, *arguments):
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checks")
-    return folder, launch(folder, 3, "checks.py", *CHECKS)
+    return folder, launch(folder, 3, "checks.py", *CHECKS, TENON_LOG="info")
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -70,6 +71,11 @@ def test_on_three_ranks(checked, name):
 
 def test_ranks_exit_cleanly_after_all_checks(checked):
     assert [status for status, _ in checked[1]] == [0] * 3, checked[1]
+
+
+def test_ranks_listen_on_the_interface_that_routes_to_the_store(checked):
+    for _, log in checked[1]:
+        assert re.search("using (.*)", log)[1].endswith("it routes to the store"), log
 
 
 def test_survivors_of_a_kill_name_the_rank_and_exit_by_their_exception(tmp_path):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 import tenon
 
@@ -11,7 +12,7 @@ from ._backend import ProcessGroup
 _GIVEN_BY_PYTORCH = ("rank", "size", "store", "timeout")
 
 
-class Options:
+class Options(c10d.Backend.Options):  # type: ignore[misc]
     """Settings for `pg_options`: the keys of `tenon.connect`, such as `transport` and `interface`.
 
     What is not set here comes from `TENON_*` variables. The rank, size, store and timeout are
@@ -22,6 +23,7 @@ class Options:
     _timeout = None
 
     def __init__(self, **settings: str | int | float | bool | None) -> None:
+        super().__init__("tenon")
         for key in settings:
             if key.lower() in _GIVEN_BY_PYTORCH:
                 raise TypeError(f"`{key}` comes from PyTorch; pass it to init_process_group")

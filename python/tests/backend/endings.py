@@ -31,7 +31,7 @@ def kill():
 
 
 def leave():
-    """Each rank exits with a receive, and a collective with a future, that will never be matched."""
+    """Each rank exits with futures of a receive and a collective that will never be matched."""
     groups = [dist.new_group(), dist.new_group()]
     dist.irecv(torch.ones(1)).get_future()
     dist.all_reduce(torch.ones(1), group=groups[dist.get_rank()], async_op=True).get_future()

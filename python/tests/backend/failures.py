@@ -79,11 +79,16 @@ def check_ddp_times_out_on_a_rank_that_skips_a_step():
 
 
 def check_a_barrier_times_out_and_names_the_missing_rank():
-    with fresh_group(seconds=1) as group:
+    with fresh_group(seconds=600) as group:
         if RANK != 1:
             with pytest.raises(tenon.TimeoutError) as caught:
-                group.monitored_barrier()
+                dist.barrier(group, timeout=timedelta(seconds=1))
             assert list(caught.value.ranks) == [1]
+
+
+def check_a_new_group_has_its_own_timeout():
+    with fresh_group(seconds=0.3) as group, pytest.raises(tenon.TimeoutError, match="300ms"):
+        dist.recv(torch.ones(1), group=group)
 
 
 def check_bad_options():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from common import RANK, RANKS, SIZE, fresh_group
+from torch.distributed.device_mesh import init_device_mesh
 
 import tenon.torch
 
@@ -43,6 +44,12 @@ def check_members_alone_can_make_a_subgroup_again_and_again():
 def check_other_options_connect_anew():
     with fresh_group(pg_options=tenon.torch.Options(transport="tcp")) as group:
         assert_works(group, transport="tcp")
+
+
+def check_a_device_mesh_takes_options():
+    override = {"rows": tenon.torch.Options(transport="tcp")}
+    mesh = init_device_mesh("cpu", (SIZE,), mesh_dim_names=("rows",), backend_override=override)
+    assert_works(mesh.get_group(), transport="tcp")
 
 
 def check_subgroups_inherit_the_options_of_a_second_default_group():
