@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 import tenon
 
-from ._staging import Staging, counts, needs_copy
+from ._staging import Staging, counts
 from ._work import Backlog, Work
 
 # One of PyTorch's classes of options, which have no common base.
@@ -85,7 +85,7 @@ def _collective(options: type, arity: int) -> Callable[[Callable[..., Tensors]],
     """
 
     def decorate(start: Callable[..., Tensors]) -> Callable[..., dist.Work]:
-        name = start.__name__.removeprefix("_")
+        name = start.__name__
 
         @functools.wraps(start)
         def method(self: "ProcessGroup", *args: object, **keywords: object) -> dist.Work:
@@ -155,16 +155,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._group.abort("its process group was aborted")
         self.shutdown()
 
-    def allreduce(self, *args: Any, **keywords: object) -> dist.Work:  # noqa: ANN401
-        """Takes the shortest way for the commonest call: blocking, on one contiguous tensor."""
-        match args:
-            case [tensor], c10d.AllreduceOptions(asyncOp=False) as opts if not needs_copy(tensor):
-                self._group.all_reduce(tensor, _op(opts))
-                return _DONE
-        return self._allreduce(*args, **keywords)
-
     @_collective(c10d.AllreduceOptions, 1)
-    def _allreduce(self, call: _Call, tensors: Tensors, opts: Opts) -> Tensors:
+    def allreduce(self, call: _Call, tensors: Tensors, opts: Opts) -> Tensors:
         call.run(self._group.all_reduce, call.in_place(_only(tensors)), _op(opts))
         return tensors
 

@@ -8,7 +8,7 @@ from torch import Tensor
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
-def needs_copy(tensor: Tensor) -> bool:
+def _needs_copy(tensor: Tensor) -> bool:
     """Whether a dense CPU tensor's memory differs from its values, read in order.
 
     Any other tensor goes to Tenon as it is, to be refused there in a way that the peers hear of.
@@ -37,13 +37,13 @@ class Staging:
         self._owed: list[tuple[Tensor, Tensor]] = []
 
     def input(self, tensor: Tensor) -> Tensor:
-        return _copy(_like(tensor), tensor) if needs_copy(tensor) else tensor
+        return _copy(_like(tensor), tensor) if _needs_copy(tensor) else tensor
 
     def output(self, tensor: Tensor) -> Tensor:
-        return self._owe(tensor, _like(tensor)) if needs_copy(tensor) else tensor
+        return self._owe(tensor, _like(tensor)) if _needs_copy(tensor) else tensor
 
     def in_place(self, tensor: Tensor) -> Tensor:
-        return self._owe(tensor, self.input(tensor)) if needs_copy(tensor) else tensor
+        return self._owe(tensor, self.input(tensor)) if _needs_copy(tensor) else tensor
 
     def inputs(self, blocks: Sequence[Tensor]) -> Tensor:
         """One buffer that holds the blocks end to end."""
@@ -101,7 +101,7 @@ def _join(blocks: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]
 
 def _lie_end_to_end(blocks: Sequence[Tensor]) -> bool:
     """Whether the blocks are consecutive views of one tensor, as `chunk` and `split` give."""
-    if any(map(needs_copy, blocks)):
+    if any(map(_needs_copy, blocks)):
         return False
     storage, offset = blocks[0].untyped_storage(), blocks[0].storage_offset()
     for block in blocks:
