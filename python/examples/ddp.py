@@ -3,12 +3,11 @@
 Usage: torchrun --standalone --nproc-per-node 2 ddp.py
 """
 
+import tenon.torch  # noqa: F401  (registers the back end)
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import tenon.torch  # noqa: F401  (registers the back end)
 
 
 def main() -> None:

@@ -306,18 +306,31 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # A batch of sends and receives arrives one at a time, so none of them may block.
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
-        staging = Staging()
-        request = self._group.send(staging.input(_only(tensors)), dstRank, tag, async_op=True)
-        return Work([request], staging, tensors)
+        return self._transfer("send", Staging.input, tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> dist.Work:
-        staging = Staging()
         # A message may be shorter than the tensor, whose other elements then keep their values.
-        buffer = staging.in_place(_only(tensors))
-        return Work([self._group.recv(buffer, srcRank, tag, async_op=True)], staging, tensors)
+        return self._transfer("recv", Staging.in_place, tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         return self.recv(tensors, None, tag)
+
+    def _transfer(
+        self,
+        name: str,
+        stage: Callable[[Staging, Tensor], Tensor],
+        tensors: Tensors,
+        peer: int | None,
+        tag: int,
+    ) -> dist.Work:
+        staging = Staging()
+        try:
+            buffer = stage(staging, _only(tensors))
+        except Exception as error:
+            self._group._reject(name, str(error))
+            raise
+        request = getattr(self._group, name)(buffer, peer, tag, async_op=True)
+        return Work([request], staging, tensors)
 
     # The names that C++ and earlier versions of PyTorch use.
     recvAnysource = recv_anysource

@@ -9,9 +9,8 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
-
 import tenon.torch  # noqa: F401
+import torch.distributed as dist
 
 warnings.simplefilter("ignore", FutureWarning)
 report = Path(os.environ["OUT"], f"{os.environ['RANK']}.json")

@@ -5,10 +5,9 @@ import signal
 import sys
 from datetime import timedelta
 
+import tenon.torch  # noqa: F401
 import torch
 import torch.distributed as dist
-
-import tenon.torch  # noqa: F401
 
 
 def kill():

@@ -3,13 +3,12 @@
 from datetime import timedelta
 
 import pytest
+import tenon.torch
 import torch
 import torch.distributed as dist
 from common import RANK, RANKS, fresh_group
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import tenon.torch
 
 
 def assert_refused(call, words):
@@ -51,6 +50,7 @@ def check_wrong_lists_lengths_and_splits():
     assert_refused(lambda group: dist.all_to_all_single(four, four, group=group), "4 rows")
     assert_refused(lambda group: dist.gather(torch.ones(2), uneven, 1, group), "one length")
     assert_refused(lambda group: dist.all_reduce(four.expand(2, 4), group=group), "share memory")
+    assert_refused(lambda group: dist.recv(four.expand(2, 4), 0, group), "share memory")
 
 
 def check_a_mismatched_shape():

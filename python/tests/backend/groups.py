@@ -5,12 +5,11 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import tenon.torch
 import torch
 import torch.distributed as dist
 from common import RANK, RANKS, SIZE, fresh_group
 from torch.distributed.device_mesh import init_device_mesh
-
-import tenon.torch
 
 
 def assert_works(group, ranks=RANKS, transport="shm"):
