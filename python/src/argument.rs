@@ -96,13 +96,13 @@ impl Parse for Duration {
     }
 }
 
-impl Parse for Vec<usize> {
+impl<T: Parse> Parse for Vec<T> {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
         /// More than any group has ranks, so that an endless iterator is an error too.
         const MOST: usize = 1 << 20;
         let unfit = |_| expected("a sequence of integers", object);
         let items = object.try_iter().map_err(unfit)?.take(MOST);
-        items.map(|item| usize::parse(&item.map_err(unfit)?)).collect()
+        items.map(|item| T::parse(&item.map_err(unfit)?)).collect()
     }
 }
 

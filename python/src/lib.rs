@@ -9,8 +9,10 @@ mod buffer;
 mod call;
 mod callbacks;
 mod connect;
+mod ep;
 mod error;
 mod exit;
+mod gemm;
 mod group;
 mod request;
 mod store;
@@ -25,5 +27,7 @@ fn _tenon(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
     module.add_class::<group::Group>()?;
     module.add_class::<request::Request>()?;
+    ep::register(module)?;
+    gemm::register(module)?;
     exit::register(module)
 }

@@ -1,12 +1,23 @@
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Literal, Protocol, TypeAlias, final, overload
+from typing import Literal, NoReturn, Protocol, TypeAlias, final, overload
 
 from typing_extensions import Buffer, Self
 
 from . import Received
 
-__all__ = ["Group", "Request", "__version__", "connect"]
+__all__ = [
+    "Exchange",
+    "Group",
+    "Handle",
+    "Lease",
+    "PackedWeights",
+    "Request",
+    "__version__",
+    "balanced_placement",
+    "connect",
+    "grouped",
+]
 __version__: str
 
 class _Tensor(Protocol):
@@ -295,3 +306,47 @@ class Group:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *details: object) -> None: ...
+
+@final
+class Handle:
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def rows(self) -> int: ...
+
+@final
+class Lease:
+    @property
+    def spans(self) -> list[tuple[int, int]]: ...
+
+@final
+class Exchange:
+    def __new__(cls, group: Group, settings: dict[str, object]) -> Self: ...
+    @property
+    def mode(self) -> str: ...
+    @property
+    def local_experts(self) -> list[int]: ...
+    def load(self) -> list[int]: ...
+    def reset_load(self) -> None: ...
+    def reject(self, call: str, problem: str) -> NoReturn: ...
+    def dispatch(
+        self, tokens: object, ids: object, weights: object, fp8: bool
+    ) -> tuple[Lease, Handle]: ...
+    def dispatch_again(self, handle: Handle, tokens: object, fp8: bool) -> Lease: ...
+    def combine(self, call: str, handle: Handle, input: object, out: object) -> None: ...
+
+def balanced_placement(load: Iterable[int], ranks: int, slots: int) -> list[list[int]]: ...
+
+@final
+class PackedWeights:
+    def __new__(cls, weights: object, shape: tuple[int, ...]) -> Self: ...
+
+def grouped(
+    x: object,
+    weights: object,
+    shape: tuple[int, ...],
+    offsets: object,
+    counts: object,
+    slab_rows: int,
+    out: object,
+) -> None: ...

@@ -330,6 +330,18 @@ impl<T: Float, S: Space> Exchange<T, S> {
     }
 }
 
+/// Takes the place of [`Exchange::new`] on a rank whose settings a binding has found to be bad. The
+/// others get `error` too, and `group` lives on.
+#[doc(hidden)]
+pub fn refuse(group: &mut Group, error: Error) -> Error {
+    let error = match group.duplicate() {
+        Ok(own) => own.channel().reject("Exchange::new", error),
+        Err(earlier) => return earlier,
+    };
+    let _ = group.barrier();
+    error
+}
+
 impl<T, S: Space> fmt::Debug for Exchange<T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Exchange")

@@ -32,7 +32,7 @@ mod settings;
 mod space;
 mod team;
 
-pub use exchange::Exchange;
+pub use exchange::{Exchange, refuse};
 pub use halves::{Combining, Dispatching};
 pub use host::Host;
 pub use placement::Placement;

@@ -107,6 +107,8 @@ impl<R: Pod> Rows<R> {
     ) -> Result<()> {
         let padded = |count: u32| (count as usize).next_multiple_of(alignment);
         self.resize(&Host, counts.clone().map(padded).sum(), counts.len(), form)?;
+        // Python can write to the offsets that it was lent.
+        self.offsets[0] = 0;
         let mut start = 0;
         for (expert, count) in counts.enumerate() {
             let padding = start + count as usize..start + padded(count);

@@ -29,7 +29,7 @@ pub(crate) struct Buffer {
 pub(crate) enum Owner {
     /// The object, and its storage or export, which the object may let go of.
     Python {
-        object: Py<PyAny>,
+        _object: Py<PyAny>,
         _keeper: Py<PyAny>,
     },
     Copy {
@@ -66,7 +66,7 @@ impl Buffer {
             return Err(invalid(format!("`{name}` is not aligned for {scalar}; pass a copy")));
         }
         let owner =
-            Some(Owner::Python { object: object.clone().unbind(), _keeper: keeper.unbind() });
+            Some(Owner::Python { _object: object.clone().unbind(), _keeper: keeper.unbind() });
         Ok(Self { name, start, len, scalar, writable, owner })
     }
 
@@ -137,18 +137,10 @@ impl Buffer {
 }
 
 /// Typed views.
-#[allow(dead_code)]
 impl Buffer {
     /// The element type, if it is one of Rust's.
     pub(crate) fn dtype(&self) -> Option<DType> {
         if let Scalar::Real(dtype) = self.scalar { Some(dtype) } else { None }
-    }
-
-    /// The length of each dimension.
-    pub(crate) fn shape(&self, py: Python<'_>) -> Vec<usize> {
-        let Some(Owner::Python { object, .. }) = &self.owner else { return vec![self.count()] };
-        let shape = object.bind(py).getattr(pyo3::intern!(py, "shape"));
-        shape.and_then(|shape| shape.extract()).unwrap_or_else(|_| vec![self.count()])
     }
 
     /// The elements, if they are of type `T`.

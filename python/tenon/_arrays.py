@@ -1,0 +1,83 @@
+"""Makes arrays of the same kind as the caller's: PyTorch's for a tensor, and otherwise NumPy's."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import math
+import sys
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+from tenon import InvalidArgumentError
+
+Array = TypeVar("Array")
+
+
+class _Memory(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
+    """Memory from some address on, which keeps its owner alive. Only slices of it are given out.
+
+    The stable ABI of Python 3.10 has no buffer protocol, and a ctypes type for every length would
+    cost more than a small dispatch.
+    """
+
+    owner: object
+
+
+def type_name(dtype: object) -> str:
+    """The name that NumPy and PyTorch share for a type, given a name or either one's type."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}.get(name, name)
+
+
+def is_tensor(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def check_shape(name: str, array: object, **sizes: int | None) -> tuple[int, ...]:
+    """Returns the shape of the argument `name`, which must have these `sizes`. None is any size."""
+    shape = getattr(array, "shape", None)
+    if shape is None:
+        raise InvalidArgumentError(
+            f"`{name}` must be an array or a tensor, not {type(array).__name__}"
+        )
+    shape = tuple(shape)
+    if len(shape) != len(sizes) or any(
+        size not in (None, found) for size, found in zip(sizes.values(), shape, strict=True)
+    ):
+        wanted = ", ".join(key if size is None else f"{key}={size}" for key, size in sizes.items())
+        raise InvalidArgumentError(f"`{name}` has shape {shape}, but must have shape ({wanted})")
+    return shape
+
+
+def new(
+    like: Array, shape: tuple[int, ...], dtype: str | None = None, *, zeros: bool = False
+) -> Array:
+    """A new array, by default with the type of `like`."""
+    library, options = _kind(like, dtype)
+    if is_tensor(like):
+        options["device"] = "cpu"
+    return cast(Array, (library.zeros if zeros else library.empty)(shape, **options))
+
+
+def over(
+    like: Array, owner: object, span: tuple[int, int], shape: tuple[int, ...], dtype: str | None
+) -> Array:
+    """An array over the address and bytes of `span`, which last as long as `owner` does."""
+    if math.prod(shape) == 0:
+        return new(like, shape, dtype)
+    memory = _Memory.from_address(span[0])
+    memory.owner = owner
+    library, options = _kind(like, dtype)
+    flat = library.frombuffer(memoryview(memory)[: span[1]], **options)
+    # Autograd would not let a custom function's output be changed in place if it were a view.
+    return cast(Array, flat.resize_(shape) if is_tensor(like) else flat.reshape(shape))
+
+
+def _kind(like: object, dtype: str | None) -> tuple[ModuleType, dict[str, Any]]:
+    """The library of `like`, and the keyword that asks it for `dtype`, or else for its own."""
+    if is_tensor(like):
+        torch = sys.modules["torch"]
+        return torch, {"dtype": getattr(torch, dtype) if dtype else cast(Any, like).dtype}
+    numpy = importlib.import_module("numpy")
+    return numpy, {"dtype": dtype or numpy.asarray(like).dtype}

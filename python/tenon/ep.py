@@ -1,0 +1,188 @@
+"""Expert parallelism: takes tokens to the ranks that hold their experts, and the results home.
+
+    exchange = Exchange(world, hidden=64, experts=8, top_k=2, max_tokens=128, dtype="float32")
+    rows, handle = exchange.dispatch(tokens, ids, weights)
+    results = tenon.gemm.grouped(rows.values, experts, offsets=rows.offsets, counts=rows.counts)
+    output = exchange.combine(handle, results)
+
+`tenon.torch.ep` has the same two calls for autograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tenon import _arrays, _tenon
+from tenon._arrays import check_shape
+from tenon._tenon import Group, Handle, balanced_placement
+
+__all__ = ["Exchange", "Handle", "Rows", "balanced_placement"]
+
+_Array = TypeVar("_Array")
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Generic[_Array]):
+    """The tokens that this rank's experts were picked for, one row for each pick.
+
+    They are ordered by local expert, then by the token's rank, the token, and the pick. The arrays
+    lie in the memory that dispatch filled, which it uses again once nothing refers to any of them.
+    """
+
+    values: _Array
+    """(rows, hidden). In FP8, PyTorch's `float8_e4m3fn`, or its bytes in NumPy's `uint8`."""
+    offsets: _Array
+    """The row at which each local expert's start, and then the row at which the last one's end."""
+    counts: _Array
+    """The rows of each local expert, without its padding."""
+    weights: _Array
+    """The weight that combine will give each row."""
+    scales: _Array | None
+    """In FP8, each row's scales: one for every 128 values, or fewer at its end."""
+
+
+class Exchange:
+    """Dispatch and combine. One serves all the layers that have its shape.
+
+    All members of `group` must make it with the same settings, and then make the same calls in the
+    same order. If they do not, or if one passes a bad argument or dies, the exchange fails on all
+    of them. Its calls never meet the group's.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        *,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        max_tokens: int,
+        dtype: object,
+        mode: str | None = None,
+        alignment: int = 1,
+        placement: Sequence[Sequence[int]] | None = None,
+        chunk: int | None = None,
+        power_of_two_scales: bool = False,
+    ) -> None:
+        """`dtype` is float32, float16 or bfloat16, as a name or as NumPy's or PyTorch's type.
+
+        `mode` is "throughput" or "low-latency", and `placement` lists the experts of each rank.
+        """
+        self._hidden, self._top_k, self._dtype = hidden, top_k, _arrays.type_name(dtype)
+        settings = {
+            "hidden": hidden,
+            "experts": experts,
+            "top_k": top_k,
+            "max_tokens": max_tokens,
+            "dtype": self._dtype,
+            "mode": mode,
+            "alignment": alignment,
+            "placement": placement,
+            "chunk": chunk,
+            "power_of_two_scales": power_of_two_scales,
+        }
+        self._native = _tenon.Exchange(group, settings)
+
+    @property
+    def mode(self) -> str:
+        """How its tokens travel."""
+        return self._native.mode
+
+    @property
+    def local_experts(self) -> list[int]:
+        """The ids of this rank's experts, in the order of their rows."""
+        return self._native.local_experts
+
+    def load(self) -> list[int]:
+        """For each expert id, the rows that dispatches have brought to this rank."""
+        return self._native.load()
+
+    def reset_load(self) -> None:
+        """Sets the load to zero."""
+        self._native.reset_load()
+
+    def dispatch(
+        self, tokens: _Array, ids: object, weights: object, *, fp8: bool = False
+    ) -> tuple[Rows[_Array], Handle]:
+        """Sends each of `tokens` to its experts, and returns the tokens for this rank's.
+
+        `ids` are int32 or int64, and -1 means no expert. `weights` are float32. Both have the shape
+        (tokens, top_k). The handle serves any number of later calls.
+        """
+        with self._checking("dispatch"):
+            count, _ = check_shape("tokens", tokens, tokens=None, hidden=self._hidden)
+            check_shape("ids", ids, tokens=count, top_k=self._top_k)
+            check_shape("weights", weights, tokens=count, top_k=self._top_k)
+        lease, handle = self._native.dispatch(tokens, ids, weights, fp8)
+        return self._rows(tokens, lease, handle, fp8), handle
+
+    def dispatch_again(self, handle: Handle, tokens: _Array, *, fp8: bool = False) -> Rows[_Array]:
+        """Dispatches other `tokens` the way that `handle` went. It adds nothing to the load."""
+        with self._checking("dispatch_again"):
+            check_shape("tokens", tokens, tokens=_checked(handle).tokens, hidden=self._hidden)
+        lease = self._native.dispatch_again(handle, tokens, fp8)
+        return self._rows(tokens, lease, handle, fp8)
+
+    def combine(self, handle: Handle, results: _Array, *, out: _Array | None = None) -> _Array:
+        """Brings `results` home, which are laid out as the rows of `handle` were.
+
+        Each token gets the weighted sum of its results, or zeros if it had no expert.
+        """
+        return self._combine("combine", handle, results, out)
+
+    def combine_unweighted(
+        self, handle: Handle, results: _Array, *, out: _Array | None = None
+    ) -> _Array:
+        """Like `combine`, with every weight one."""
+        return self._combine("combine_unweighted", handle, results, out)
+
+    def combine_scalars(self, handle: Handle, scalars: _Array) -> _Array:
+        """Brings home one float32 for each row, as it is, laid out as the weights were."""
+        with self._checking("combine_scalars"):
+            check_shape("scalars", scalars, rows=_checked(handle).rows)
+            out = _arrays.new(scalars, (handle.tokens, self._top_k), "float32")
+        self._native.combine("combine_scalars", handle, scalars, out)
+        return out
+
+    def _combine(self, call: str, handle: Handle, results: _Array, out: _Array | None) -> _Array:
+        with self._checking(call):
+            check_shape("results", results, rows=_checked(handle).rows, hidden=self._hidden)
+            if out is None:
+                out = _arrays.new(results, (handle.tokens, self._hidden))
+            check_shape("out", out, tokens=handle.tokens, hidden=self._hidden)
+        self._native.combine(call, handle, results, out)
+        return out
+
+    @contextmanager
+    def _checking(self, call: str) -> Iterator[None]:
+        """Tells the peers if `call` goes wrong here, since they may be waiting for it."""
+        try:
+            yield
+        except Exception as error:
+            self._native.reject(call, str(error))
+
+    def _rows(self, like: _Array, lease: _tenon.Lease, handle: Handle, fp8: bool) -> Rows[_Array]:
+        values, offsets, counts, weights, scales = lease.spans
+        rows, experts = handle.rows, counts[1] // 4
+        e4m3 = "float8_e4m3fn" if _arrays.is_tensor(like) else "uint8"
+
+        def over(span: tuple[int, int], dtype: str | None, *shape: int) -> _Array:
+            return _arrays.over(like, lease, span, shape, dtype)
+
+        return Rows(
+            over(values, e4m3 if fp8 else None, rows, self._hidden),
+            # Signed, since PyTorch can do little with unsigned integers.
+            over(offsets, "int32", experts + 1),
+            over(counts, "int32", experts),
+            over(weights, "float32", rows),
+            over(scales, "float32", rows, -(-self._hidden // 128)) if fp8 else None,
+        )
+
+
+def _checked(handle: Handle) -> Handle:
+    if not isinstance(handle, Handle):
+        raise TypeError(f"`handle` must come from Exchange.dispatch, but is {handle!r}")
+    return handle

@@ -1,0 +1,137 @@
+"""Grouped GEMM against matmul."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import tenon
+from tenon import gemm
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.standard_normal((24, 70), np.float32)
+WEIGHTS = RANDOM.standard_normal((3, 19, 70), np.float32)
+OFFSETS = [0, 5, 5, 24]
+
+
+def reference(x, weights, spans, fill=0.0):
+    y = np.full((len(x), weights.shape[1]), fill)
+    for matrix, (start, count) in zip(weights, spans, strict=True):
+        y[start : start + count] = x[start : start + count].astype(float) @ matrix.T.astype(float)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("layout", "spans"),
+    [
+        ({"offsets": OFFSETS}, [(0, 5), (5, 0), (5, 19)]),
+        ({"offsets": np.array([2, 5, 5, 24], np.uint32)}, [(2, 3), (5, 0), (5, 19)]),
+        ({"offsets": torch.tensor([0, 8, 8, 24]), "counts": [5, 0, 9]}, [(0, 5), (8, 0), (8, 9)]),
+        ({"counts": np.array([8, 0, 3])}, [(0, 8), (8, 0), (16, 3)]),
+    ],
+)
+def test_every_layout_matches_matmul_and_leaves_other_rows_alone(layout, spans):
+    shape = (24, -1) if "offsets" in layout else (3, 8, -1)
+    x, out = X.reshape(shape), np.full((24, 19), 7, np.float32).reshape(shape)
+    y = gemm.grouped(x, WEIGHTS, **layout)
+    np.testing.assert_allclose(y, reference(X, WEIGHTS, spans).reshape(shape), atol=1e-4)
+    assert gemm.grouped(x, WEIGHTS, **layout, out=out) is out
+    np.testing.assert_allclose(out, reference(X, WEIGHTS, spans, 7.0).reshape(shape), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_tensors_of_every_type_match_matmul_packed_or_not(dtype):
+    x, weights = torch.tensor(X).to(dtype), torch.tensor(WEIGHTS).to(dtype)
+    exact = torch.cat(
+        [x[:5].double() @ weights[0].double().T, x[5:].double() @ weights[2].double().T]
+    )
+    wide = gemm.grouped(x, weights, offsets=OFFSETS, out=torch.empty(24, 19))
+    torch.testing.assert_close(wide, exact.float(), atol=1e-4, rtol=0)
+    packed = gemm.PackedWeights(weights)
+    assert packed.shape == (3, 19, 70)
+    for given in weights, packed:
+        y = gemm.grouped(x, given, offsets=OFFSETS)
+        torch.testing.assert_close(y, wide.to(dtype), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 4, 4), (3, 0, 4), (3, 4, 0)])
+def test_any_size_may_be_zero(m, n, k):
+    y = gemm.grouped(torch.ones(m, k), torch.ones(1, n, k), offsets=[0, m])
+    assert torch.equal(y, torch.zeros(m, n))
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"x": X[:, :35]}, "k=70"),
+        ({"x": np.asfortranarray(X)}, "contiguous"),
+        ({"x": X.tolist()}, "array or a tensor"),
+        ({"x": X.astype(np.float16)}, "`x`.*f(loat)?16"),
+        ({"x": X.astype(float), "weights": WEIGHTS.astype(float)}, "f(loat)?64"),
+        ({"x": torch.tensor(X).to_sparse()}, "sparse"),
+        ({"weights": WEIGHTS[0]}, "groups, n, k"),
+        ({"offsets": None}, "`offsets`, `counts` or both"),
+        ({"offsets": [0, 9, 5, 24]}, "must not decrease"),
+        ({"offsets": [0, -1, 5, 24]}, "`offsets`"),
+        ({"offsets": [0, 5, 5, 25]}, "25"),
+        ({"offsets": [0, 24]}, "3 groups"),
+        ({"counts": [6, 0, 0]}, "room for 5"),
+        ({"out": np.zeros((19, 24), np.float32)}, "rows=24, n=19"),
+        ({"out": np.zeros((24, 19), np.int32)}, "`out`"),
+        ({"out": read_only(np.zeros((24, 19), np.float32))}, "read-only"),
+        ({"out": X.reshape(-1)[: 24 * 19].reshape(24, 19)}, "overlap"),
+    ],
+)
+def test_a_bad_argument_is_named(change, words):
+    with pytest.raises(tenon.InvalidArgumentError, match=words):
+        gemm.grouped(**{"x": X, "weights": WEIGHTS, "offsets": OFFSETS, **change})
+
+
+def test_other_threads_run_meanwhile():
+    x, out = np.ones((512, 1024), np.float32), np.zeros((512, 512), np.float32)
+    half_done, stop = threading.Event(), threading.Event()
+
+    def watch():
+        while not stop.is_set():
+            # One call, so that all of it sees the same moment if the product holds the GIL.
+            if len(set(memoryview(out).cast("B").cast("f")[::4099])) > 1:
+                half_done.set()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        for turn in range(2, 200):
+            x.fill(turn)
+            gemm.grouped(x, x[None], offsets=[0, 512], out=out)
+            if half_done.is_set():
+                break
+    finally:
+        stop.set()
+        watcher.join()
+    assert half_done.is_set()
+
+
+def test_a_forked_child_multiplies_without_its_parents_threads():
+    program = """
+import os, signal, numpy as np
+from tenon import gemm
+x = np.ones((256, 512), np.float32)
+def check():
+    signal.alarm(60)
+    assert (gemm.grouped(x, x[None], offsets=[0, 256]) == 512).all()
+check()
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+check()
+"""
+    environment = {**os.environ, "RAYON_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
