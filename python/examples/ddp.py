@@ -21,7 +21,7 @@ def main() -> None:
         inputs = torch.randn(32, 16)
         loss = nn.functional.mse_loss(model(inputs), inputs.sum(dim=1, keepdim=True))
         optimizer.zero_grad()
-        loss.backward()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         if step % 20 == 0:
             mean = loss.detach()

@@ -84,11 +84,11 @@ def _collective(options: type, arity: int) -> Callable[[Callable[..., Tensors]],
     The method takes `arity` arguments and then, optionally, an instance of `options`.
     """
 
-    def decorate(start: Callable[..., Tensors]) -> Callable[..., dist.Work]:
+    def decorate(start: Callable[..., Tensors]) -> Callable[..., object]:
         name = start.__name__
 
         @functools.wraps(start)
-        def method(self: "ProcessGroup", *args: object, **keywords: object) -> dist.Work:
+        def method(self: "ProcessGroup", *args: object, **keywords: object) -> object:
             given = (*args, keywords["opts"]) if "opts" in keywords else args
             if len(given) != arity + 1 or not isinstance(opts := given[-1], options):
                 # A short form, such as `broadcast(tensor, root=0)`. PyTorch spells it out, and
@@ -112,11 +112,12 @@ def _collective(options: type, arity: int) -> Callable[[Callable[..., Tensors]],
     return decorate
 
 
-class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(dist.ProcessGroup):
     """A group that PyTorch calls from Python, and from C++ for DDP and functional collectives."""
 
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
-        super().__init__(group.rank, group.size)
+        # The form with a store, which alone the stubs know, cannot make a subclass.
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self._group, self._settings = group, settings
         self._backlog = Backlog()
         self._subgroups: Counter[tuple[int, ...]] = Counter()

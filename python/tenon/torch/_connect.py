@@ -12,7 +12,7 @@ from ._backend import ProcessGroup
 _GIVEN_BY_PYTORCH = ("rank", "size", "store", "timeout")
 
 
-class Options(c10d.Backend.Options):  # type: ignore[misc]
+class Options(c10d.Backend.Options):
     """Settings for `pg_options`: the keys of `tenon.connect`, such as `transport` and `interface`.
 
     What is not set here comes from `TENON_*` variables. The rank, size, store and timeout are
@@ -20,7 +20,7 @@ class Options(c10d.Backend.Options):  # type: ignore[misc]
     """
 
     # DeviceMesh reads this, and takes `None` for PyTorch's default.
-    _timeout = None
+    _timeout = None  # type: ignore[assignment]
 
     def __init__(self, **settings: str | int | float | bool | None) -> None:
         super().__init__("tenon")

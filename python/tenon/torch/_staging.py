@@ -95,7 +95,7 @@ def _join(blocks: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]
     if _lie_end_to_end(blocks):
         return first.detach().as_strided([sum(lengths)], [1]), []
     whole = torch.empty(sum(lengths), dtype=first.dtype, device="cpu")
-    parts = zip(blocks, whole.split(lengths), strict=True)
+    parts = zip(blocks, whole.split_with_sizes(lengths), strict=True)
     return whole, [(block, part.view(block.shape)) for block, part in parts]
 
 

@@ -12,11 +12,13 @@ import tenon
 
 from ._staging import Staging
 
+Future = torch.futures.Future[list[Tensor]]
+
 # Its `runs_callbacks` is set on the one thread that completes futures.
 _thread = threading.local()
 
 
-class Work(dist.Work):  # type: ignore[misc]
+class Work(dist.Work):
     """Requests, and the copies that follow them. Whichever thread first sees them end makes those.
 
     A collective belongs to its group's `backlog` until then. A barrier comes `after` the backlog.
@@ -34,7 +36,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._requests, self._staging, self._result = requests, staging, list(result)
         self._backlog, self._after = backlog, after
         self._copying = threading.Lock()
-        self._future: torch.futures.Future | None = None
+        self._future: Future | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Zero means the group's timeout. After a timeout the work can be waited for again."""
@@ -82,9 +84,9 @@ class Work(dist.Work):  # type: ignore[misc]
 
     source_rank = _source_rank
 
-    def get_future(self) -> torch.futures.Future:
+    def get_future(self) -> Future:
         if self._future is None:
-            promise = torch.futures.Future()
+            promise: Future = torch.futures.Future()
             # C++ takes an exception that was set from Python for a value, and DDP then crashes.
             # One that a callback raises is a true error.
             self._future = promise.then(lambda done: done.wait())
@@ -94,7 +96,7 @@ class Work(dist.Work):  # type: ignore[misc]
             self._complete(promise, () if is_nested else self._requests)
         return self._future
 
-    def _complete(self, promise: torch.futures.Future, awaited: Sequence[tenon.Request]) -> None:
+    def _complete(self, promise: Future, awaited: Sequence[tenon.Request]) -> None:
         def resume(_: tenon.Request) -> None:
             _thread.runs_callbacks = True
             self._complete(promise, awaited[1:])
