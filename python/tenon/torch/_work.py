@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import tenon
 
 from ._staging import Staging
 
-Future = torch.futures.Future[list[Tensor]]
+Future = torch.futures.Future[Any]
 
 # Its `runs_callbacks` is set on the one thread that completes futures.
 _thread = threading.local()
