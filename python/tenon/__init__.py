@@ -32,6 +32,8 @@ __all__ = [
     "UnknownTransportError",
     "__version__",
     "connect",
+    "ep",
+    "gemm",
 ]
 
 
@@ -101,3 +103,7 @@ class TransportError(Error, ConnectionError):
 
 class ProtocolError(Error):
     """A peer sent bytes that break the protocol."""
+
+
+# These come last, since they raise the errors above.
+from . import ep, gemm  # noqa: E402

@@ -7,8 +7,9 @@ Importing this registers the name "tenon":
 
 import _tenon_torch
 
+from . import ep
 from ._connect import Options
 
-__all__ = ["Options"]
+__all__ = ["Options", "ep"]
 
 _tenon_torch.register()
