@@ -3,12 +3,11 @@
 torchrun --standalone --nproc-per-node 3 moe.py
 """
 
-import torch
-from torch import Tensor, nn
-
 import tenon
+import torch
 from tenon.ep import Exchange
 from tenon.torch.ep import combine, dispatch
+from torch import Tensor, nn
 
 HIDDEN, EXPERTS, TOP_K, TOKENS, STEPS = 32, 8, 2, 128, 60
 

@@ -6,12 +6,11 @@ import traceback
 from pathlib import Path
 
 import pytest
-import torch
-from torch.utils.checkpoint import checkpoint
-
 import tenon
+import torch
 from tenon.ep import Exchange
 from tenon.torch import ep
+from torch.utils.checkpoint import checkpoint
 
 HIDDEN, EXPERTS, TOP_K, LAYERS = 12, 7, 3, 2
 

@@ -10,7 +10,6 @@ from functools import partial
 import numpy as np
 import pytest
 import ranks
-
 import tenon
 from tenon import gemm
 from tenon.ep import Exchange, balanced_placement

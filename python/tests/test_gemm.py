@@ -7,9 +7,8 @@ import threading
 
 import numpy as np
 import pytest
-import torch
-
 import tenon
+import torch
 from tenon import gemm
 
 RANDOM = np.random.default_rng(0)
