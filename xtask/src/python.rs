@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use crate::{process, toolbox, workspace};
 
 const CHECKERS: [&str; 4] = ["mypy", "pytest", "pytest-timeout", "ruff"];
+const MYPY: &str = "mypy python/tenon python/_tenon_torch python/examples";
 
 /// Runs where neither PyTorch nor NumPy is installed.
 const ALONE: &str = "
@@ -32,7 +33,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (python, wheel) = Environment::with_tenon()?;
     python.install(CHECKERS)?;
     if args.pytest.is_empty() {
-        for line in ["ruff check", "ruff format --check", "mypy python/tenon python/examples"] {
+        for line in ["ruff check", "ruff format --check", MYPY] {
             let mut linter = python.command();
             process::run(linter.arg("-m").args(line.split(' ')).current_dir(workspace::path("")))?;
         }
