@@ -4,7 +4,15 @@ Every `import torch` runs this through an entry point, in programs that never us
 lies outside the `tenon` package, and loads nothing of it until a group is made.
 """
 
+import atexit
+import sys
+from contextlib import ExitStack
 from typing import Any
+
+# Exit handlers run from the latest back, and a script's own may still need its groups. So where
+# PyTorch imports Tenon, Tenon's handler takes the place that it would have had at `import torch`.
+_at_exit = ExitStack()
+atexit.register(_at_exit.close)
 
 
 class _Plugins(dict[str, Any]):
@@ -30,6 +38,11 @@ def register() -> None:
 
 
 def _create(request: object, options: object) -> object:
+    if "tenon" not in sys.modules:
+        from tenon._tenon import _leave
+
+        atexit.unregister(_leave)
+        _at_exit.callback(_leave)
     from tenon.torch._connect import create
 
     return create(request, options)

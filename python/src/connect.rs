@@ -46,7 +46,7 @@ pub(crate) fn connect(
     }
     let world = world?;
     exit::remember(py, world.channel().membership());
-    Group::new(world).map_err(|error| raise(py, error))
+    Group::world(world).map_err(|error| raise(py, error))
 }
 
 /// A value as a config string would spell it.

@@ -16,8 +16,9 @@ static JOBS: Mutex<Vec<Membership>> = Mutex::new(Vec::new());
 static EXITING: OnceLock<usize> = OnceLock::new();
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let atexit = module.py().import("atexit")?;
-    atexit.call_method1("register", (wrap_pyfunction!(leave, module)?,)).map(drop)
+    let leave = wrap_pyfunction!(leave, module)?;
+    module.setattr("_leave", &leave)?;
+    module.py().import("atexit")?.call_method1("register", (leave,)).map(drop)
 }
 
 pub(crate) fn remember(_: Python<'_>, job: Membership) {

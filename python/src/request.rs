@@ -20,6 +20,7 @@ enum Step<'a> {
     Wait(Duration),
     Test,
     Watch(&'a Waker),
+    Withdraw,
 }
 
 /// A request of any buffers.
@@ -34,6 +35,9 @@ impl<B: Send> Flight for tenon::Request<B> {
             Step::Wait(limit) => self.wait_for(limit).map(drop),
             Step::Test => self.test().map(drop),
             Step::Watch(waker) => self.watch(waker).map(drop),
+            Step::Withdraw => self.reclaim().map_or(Ok(()), |_| {
+                Err(invalid("this receive was withdrawn when a wait for it failed; post another"))
+            }),
         };
         match self.is_in_flight() {
             true => result.map(|()| None),
@@ -149,6 +153,12 @@ impl Request {
         callbacks.get_or_insert_with(|| (waker.clone(), Vec::new())).1.push(r#fn.unbind());
         waker.wake();
         Ok(())
+    }
+
+    /// Ends a receive that nothing has matched, for `tenon.torch`.
+    fn _withdraw(&self, py: Python<'_>) {
+        // The outcome is for later waits to raise.
+        let _ = self.drive(py, Step::Withdraw);
     }
 
     fn __repr__(&self) -> &str {

@@ -105,7 +105,8 @@ def test_the_example_learns():
 @needs_wheel
 def test_the_entry_point_registers_the_back_end_and_loads_nothing_until_it_is_used():
     program = """
-import sys, torch, torch.distributed as dist
+import atexit, sys, torch, torch.distributed as dist
+atexit.register(lambda: (dist.all_reduce(torch.ones(1)), print("last")))
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
 assert dist.group.WORLD.name() == "gloo" and "tenon" not in sys.modules
 dist.destroy_process_group()
@@ -114,4 +115,5 @@ dist.all_reduce(torch.ones(1))
 assert dist.group.WORLD.name() == "tenon"
 """
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, "-c", program], env=variables, check=True, timeout=120)
+    output = subprocess.check_output([sys.executable, "-c", program], env=variables, timeout=120)
+    assert output.endswith(b"last\n"), "the script's exit handler could not use the group"

@@ -1,5 +1,6 @@
 """Kills, signals, forks and exits."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -175,6 +176,23 @@ def test_an_uncaught_exception_reaches_the_peers():
         _, (kind, ranks, message), _ = peer.result()
         assert (kind, ranks) == (tenon.AbortedError, (0,))
         assert "uncaught KeyError: 'lost'" in message
+
+
+def raise_in_the_world_and_live_on():
+    with contextlib.suppress(KeyError), tenon.connect(timeout=20) as world:
+        side = world.duplicate()
+        KEPT.append(side)
+        if world.rank == 1:
+            side.send(bytearray(1), 0)
+            return outcome(lambda: side.recv(bytearray(1), 0))
+        side.recv(bytearray(1), 1)
+        raise KeyError("lost")
+
+
+def test_an_exception_that_leaves_the_world_reaches_peers_in_other_groups():
+    with start(raise_in_the_world_and_live_on, 2) as (_, peer):
+        kind, ranks, message = peer.result()
+        assert (kind, ranks) == (tenon.AbortedError, (0,)) and "KeyError: 'lost'" in message
 
 
 def exit_with_a_call_in_flight():

@@ -329,14 +329,20 @@ impl Group {
         this
     }
 
-    /// Closes the group. An exception fails it first, so that the peers learn the cause.
+    /// Closes the group. An exception fails it first, so that the peers learn the cause. On the group
+    /// that `connect` returned, it fails all of this rank's groups.
     #[pyo3(signature = (*details))]
     fn __exit__(&self, details: &Bound<'_, PyTuple>) -> PyResult<()> {
         if let Ok(exception) = details.get_item(1)
             && !exception.is_none()
             && !exception.is_instance_of::<PySystemExit>()
         {
-            self.fail(&exception);
+            if self.is_world {
+                let reason = format!("it raised {}", crate::exit::describe(&exception));
+                let _ = self.aside(details.py(), |channel| channel.abort(&reason));
+            } else {
+                self.fail(&exception);
+            }
         }
         self.release(details.py())
     }

@@ -30,6 +30,8 @@ pub(crate) struct Group {
     channel: Mutex<Option<Arc<Channel>>>,
     timeout: Mutex<Duration>,
     is_closed: AtomicBool,
+    /// Whether `connect` returned it, so that it stands for this rank's place in the job.
+    is_world: bool,
     rank: usize,
     members: Arc<[usize]>,
 }
@@ -40,10 +42,17 @@ impl Group {
             channel: Mutex::new(Some(Arc::new(group.channel().share()?))),
             timeout: Mutex::new(group.timeout()),
             is_closed: AtomicBool::new(false),
+            is_world: false,
             rank: group.rank(),
             members: group.channel().members().clone(),
             group: Turn::new(Some(group)),
         })
+    }
+
+    pub(crate) fn world(group: tenon::Group) -> Result<Self> {
+        let mut this = Self::new(group)?;
+        this.is_world = true;
+        Ok(this)
     }
 
     /// Waits for this thread's turn, and runs `act` without the GIL.

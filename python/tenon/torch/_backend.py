@@ -1,12 +1,14 @@
 """PyTorch's process group over a Tenon group. PyTorch dictates the names of the methods."""
 
+import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
@@ -14,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 import tenon
 
 from ._staging import Staging, counts
-from ._work import Backlog, Work
+from ._work import Backlog, Receive, Work
 
 # One of PyTorch's classes of options, which have no common base.
 Opts: TypeAlias = Any
@@ -130,6 +132,15 @@ class ProcessGroup(dist.ProcessGroup):
         group.timeout = timeout.total_seconds()
         return ProcessGroup(group, self._settings)
 
+    # PyTorch registers no back end with a group written in Python, but its checkpoints ask for one.
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:  # noqa: ANN401
+        return self if device.type == "cpu" else super()._get_backend(device)
+
     def getBackendName(self) -> str:
         return "tenon"
 
@@ -169,7 +180,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_collective(c10d.ReduceOptions, 1)
     def reduce(self, call: _Call, tensors: Tensors, opts: Opts) -> Tensors:
-        call.run(self._group.reduce, call.in_place(_only(tensors)), _op(opts), opts.rootRank)
+        stage = call.in_place if opts.rootRank == self._group.rank else call.input
+        call.run(self._group.reduce, stage(_only(tensors)), _op(opts), opts.rootRank)
         return tensors
 
     @_collective(c10d.BroadcastOptions, 1)
@@ -283,7 +295,8 @@ class ProcessGroup(dist.ProcessGroup):
     @_collective(c10d.BarrierOptions, 0)
     def barrier(self, call: _Call, opts: Opts) -> Tensors:
         if call.is_async:
-            call.run(self._group.barrier)
+            with self._within(opts.timeout):
+                call.run(self._group.barrier)
             call.after = list(self._backlog)
         else:
             self.monitored_barrier(opts.timeout)
@@ -293,16 +306,21 @@ class ProcessGroup(dist.ProcessGroup):
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Tenon's barrier names all the ranks that are missing, whatever `wait_all_ranks` says."""
+        with self._within(timeout):
+            self._group.barrier()
+        # As on Gloo, earlier collectives are complete after a barrier, copies and all.
+        for work in list(self._backlog):
+            work.wait()
+
+    @contextlib.contextmanager
+    def _within(self, timeout: timedelta | None) -> Iterator[None]:
         usual = self._group.timeout
         if timeout is not None and timeout > timedelta(0):
             self.set_timeout(timeout)
         try:
-            self._group.barrier()
+            yield
         finally:
             self._group.timeout = usual
-        # As on Gloo, earlier collectives are complete after a barrier, copies and all.
-        for work in list(self._backlog):
-            work.wait()
 
     # A batch of sends and receives arrives one at a time, so none of them may block.
 
@@ -331,7 +349,7 @@ class ProcessGroup(dist.ProcessGroup):
             self._group._reject(name, str(error))
             raise
         request = getattr(self._group, name)(buffer, peer, tag, async_op=True)
-        return Work([request], staging, tensors)
+        return (Receive if name == "recv" else Work)([request], staging, tensors)
 
     # The names that C++ and earlier versions of PyTorch use.
     recvAnysource = recv_anysource

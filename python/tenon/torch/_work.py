@@ -112,6 +112,19 @@ class Work(dist.Work):
             promise.set_result(self._result)
 
 
+class Receive(Work):
+    """`dist.recv` is a wait with no timeout of its own. Once that fails, the caller has no work to
+    wait for again, so the receive must not go on to take a message."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            if not timeout:
+                self._requests[0]._withdraw()
+            raise
+
+
 class Backlog(dict[Work, None]):
     """A group's collectives that are not known to be complete, from the oldest on."""
 

@@ -79,11 +79,37 @@ def check_ddp_times_out_on_a_rank_that_skips_a_step():
 
 
 def check_a_barrier_times_out_and_names_the_missing_rank():
-    with fresh_group(seconds=600) as group:
-        if RANK != 1:
-            with pytest.raises(tenon.TimeoutError) as caught:
-                dist.barrier(group, timeout=timedelta(seconds=1))
-            assert list(caught.value.ranks) == [1]
+    for async_op in False, True:
+        with fresh_group(seconds=600) as group:
+            if RANK != 1:
+                with pytest.raises(tenon.TimeoutError) as caught:
+                    dist.barrier(group, async_op, timeout=timedelta(seconds=1)).wait()
+                assert list(caught.value.ranks) == [1]
+
+
+def check_a_receive_that_timed_out_takes_no_message():
+    with fresh_group(seconds=0.3) as group:
+        lost, found = torch.zeros(1), torch.zeros(1)
+        if RANK == 0:
+            # The exception's traceback keeps the work alive.
+            with pytest.raises(tenon.TimeoutError) as _kept:
+                dist.recv(lost, 1, group)
+        group.set_timeout(timedelta(seconds=5))
+        dist.barrier()
+        if RANK == 1:
+            dist.send(torch.ones(1), 0, group)
+        elif RANK == 0:
+            dist.recv(found, 1, group)
+            assert (lost.item(), found.item()) == (0, 1)
+
+
+def check_a_reduce_writes_only_to_the_root():
+    tensor = torch.ones(2, 3).T
+    work = dist.reduce(tensor, 0, async_op=True)
+    if RANK != 0:
+        tensor.fill_(7)
+    work.wait()
+    assert tensor.unique().tolist() == [3 if RANK == 0 else 7]
 
 
 def check_a_new_group_has_its_own_timeout():

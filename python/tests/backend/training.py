@@ -3,6 +3,7 @@
 import torch
 from common import RANK, SIZE, assert_same, fresh_group, values
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -44,6 +45,13 @@ def check_fsdp2():
     for part in module[0], module[2], module:
         fully_shard(part, mesh=mesh)
     assert_trains_as_one_process(module)
+
+
+def check_fsdp2_loads_a_checkpoint_from_one_rank():
+    module = fully_shard(model(1), mesh=init_device_mesh("cpu", (SIZE,)))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(module, model().state_dict() if RANK == 0 else {}, options=options)
+    assert_same([p.full_tensor() for p in module.parameters()], model().parameters())
 
 
 def check_dtensor_on_a_mesh_of_two_dimensions():
