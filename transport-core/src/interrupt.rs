@@ -1,6 +1,6 @@
 //! Lets a thread break off its own waits, as Python must for Ctrl-C.
 //!
-//! A wait that goes on [`bound`]s its sleeps, and calls [`check`] when that [`is_due`], with no
+//! A wait that goes on [`bound`]s its sleeps, and calls [`check`] when that is due, with no
 //! lock held. One that ends soon never gets that far, and so reads no clock.
 
 use std::cell::Cell;
