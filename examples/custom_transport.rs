@@ -155,7 +155,5 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-tenon_transport_core::conformance!(tenon_transport_core::testkit::Subject::new(
-    registry(),
-    "transport=unix"
-));
+#[cfg(test)]
+tenon::conformance!(tenon::testkit::Subject::new(registry(), "transport=unix"));

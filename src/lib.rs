@@ -14,22 +14,32 @@
 //!
 //! [`Group`] has the collectives, and [`Config`] the settings. To add a wire of your own, see
 //! [`transport`].
+//!
+//! # Stability
+//!
+//! What this crate documents keeps working in later releases. That leaves out hidden items, and the
+//! paths of the crates beneath it. Traits grow only by methods with defaults. [`Pod`] is bytemuck
+//! 1's, `f16` and `bf16` are half 2's, and stores use async-trait 0.1. The ranks of a job must
+//! all run one release.
 
 #![forbid(unsafe_code)]
 
+pub use bytemuck::Pod;
 #[doc(hidden)]
 pub use tenon_collectives::Scalar;
 pub use tenon_collectives::{
     Algorithm, DevicePath, Group, Handle, Input, On, Operation, Output, Received, Reduction,
     Request, Scope, Source, Split, ep,
 };
-pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, bf16, f16, gemm};
+pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16, gemm};
 #[cfg(feature = "gpu")]
 #[doc(inline)]
 pub use tenon_gpu_kernels as gpu;
 pub use tenon_transport_core::{
     Allocation, Config, Error, ErrorKind, IbgdaMode, Payload, Registry, Result, Traffic, Window,
 };
+#[cfg(feature = "testkit")]
+pub use tenon_transport_core::{conformance, testkit};
 
 /// Where ranks find each other.
 ///
@@ -70,8 +80,8 @@ pub mod store {
 /// [`Group::connect`].
 pub mod transport {
     pub use tenon_transport_core::{
-        Accelerator, Allocate, Buffer, Conduit, Device, DeviceInfo, DeviceSide, Feed, Initiate,
-        Lend, Mapped, Memory, Pair, PairId, Put, Register, Settings, Share, Sleep,
+        Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Settings,
+        Share, Sleep,
     };
 }
 

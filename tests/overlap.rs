@@ -233,7 +233,7 @@ fn an_expired_wait_or_await_leaves_the_request_pending_and_the_group_usable() {
         assert_eq!((greeting[0] + 1) % RANKS, me);
 
         let start = || world.start_all_reduce(share(0, me, LARGE), Op::Sum);
-        assert_summed(0, LARGE, &early.unwrap_or_else(start).wait_for(PATIENCE).unwrap());
+        assert_summed(0, LARGE, &early.unwrap_or_else(start).wait_timeout(PATIENCE).unwrap());
         world.barrier().unwrap();
     });
 }

@@ -20,9 +20,9 @@ fn a_receive_from_any_rank_says_who_sent_and_how_much() {
                 let mut buffer = vec![0u32; 100_000];
                 let received = group.recv(&mut buffer, Source::Any, 5).unwrap();
                 let (filled, rest) = buffer.split_at(received.count);
-                assert!(filled == vec![received.from as u32; received.from * 30_000]);
+                assert!(filled == vec![received.source as u32; received.source * 30_000]);
                 assert!(rest.iter().all(|&element| element == 0));
-                received.from
+                received.source
             }));
             senders.sort_unstable();
             assert_eq!(senders, [1, 2, 3]);

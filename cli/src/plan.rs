@@ -34,7 +34,7 @@ pub(crate) struct Args {
     bytes: usize,
 
     /// Put the ranks on K nodes, or on nodes of given sizes such as 3+1
-    #[arg(long, value_name = "K")]
+    #[arg(long, visible_alias = "simulate-nodes", value_name = "K")]
     nodes: Option<Nodes>,
 
     /// What joins the ranks of one node

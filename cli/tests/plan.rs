@@ -109,8 +109,8 @@ fn bad_input_is_explained() {
         ("reduce --ranks 4 --transport udp", "shm, tcp"),
         ("reduce --ranks 4 --algorithm rng", "choose from auto, direct"),
         ("gather --ranks 4 --algorithm ring", "ring does not fit this gather; choose from direct"),
-        ("reduce --ranks 4 --copy-rate 5", "--simulate"),
-        ("reduce --ranks 4 --simulate --copy-rate 0", "a rate of 0 GB/s"),
+        ("reduce --ranks 4 --copy-bandwidth 5", "--simulate"),
+        ("reduce --ranks 4 --simulate --copy-bandwidth 0", "a rate of 0 GB/s"),
         ("reduce --ranks 4 --simulate --local-latency nan", "a time of NaN µs"),
     ] {
         assert_fails(&format!("plan {arguments}"), words);

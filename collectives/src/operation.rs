@@ -50,6 +50,7 @@ pub struct Split<I, O> {
 
 /// Whom to receive from. A rank converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Source {
     /// This rank of the group.
     Rank(usize),

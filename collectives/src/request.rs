@@ -48,11 +48,11 @@ impl<B: Send + 'static> Request<B> {
 
     /// Waits for at most the group's timeout, and returns the buffers.
     pub fn wait(&mut self) -> Result<B> {
-        self.wait_for(self.timeout)
+        self.wait_timeout(self.timeout)
     }
 
     /// Waits for at most `limit`, and returns the buffers.
-    pub fn wait_for(&mut self, limit: Duration) -> Result<B> {
+    pub fn wait_timeout(&mut self, limit: Duration) -> Result<B> {
         self.drive(|pending| pending.wait(limit).map(Some))?.ok_or_else(spent)
     }
 

@@ -22,7 +22,7 @@ fn main() -> Result<()> {
     let channel = Channel::new(&mut world, &gpu, 2 * COUNT as usize * size_of::<u64>(), 1)?;
     let (greet, sum) = (channel.kernel(&GREET, "greet")?, stream.zeros::<u64>(1)?);
 
-    let launch = Launch { blocks: 1, threads: 32, shared_bytes: 0 };
+    let launch = Launch::new(1, 32);
     // SAFETY: these three words are a `Greeting`, and the window has twice `COUNT` words.
     unsafe { greet.launch(&stream, launch, &[channel.descriptor(), COUNT, sum.address()]) }?;
     let sum = stream.download(&sum)?[0];

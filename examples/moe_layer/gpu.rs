@@ -33,8 +33,7 @@ pub(crate) fn forward(
     let mut results = stream.zeros(rows.len() * hidden)?;
     let layout = Layout::contiguous(rows.offsets());
     gemm.grouped(rows.values(), Weights::new(&up, local, 2 * inner, hidden)?, layout, &mut wide)?;
-    let launch =
-        Launch { blocks: 4 * stream.gpu().multiprocessors(), threads: 256, shared_bytes: 0 };
+    let launch = Launch::new(4 * stream.gpu().multiprocessors(), 256);
     let parameters = [wide.address(), gated.address(), rows.len() as u64, inner as u64];
     // SAFETY: these four words are a `Gate`, and the buffers have that many rows.
     unsafe { gate.launch(stream, launch, &parameters) }?;

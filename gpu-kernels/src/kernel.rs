@@ -67,6 +67,7 @@ impl Source {
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Launch {
     /// The blocks of the grid. With none, nothing is launched.
     pub blocks: u32,
@@ -74,6 +75,19 @@ pub struct Launch {
     pub threads: u32,
     /// The dynamic shared memory of a block.
     pub shared_bytes: u32,
+}
+
+impl Launch {
+    /// A grid with no dynamic shared memory.
+    pub const fn new(blocks: u32, threads: u32) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
+    /// Gives each block dynamic shared memory.
+    #[must_use]
+    pub const fn with_shared_bytes(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
 }
 
 /// A kernel that has been loaded onto a GPU.

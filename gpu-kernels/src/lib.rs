@@ -47,6 +47,8 @@ pub use libraries::Library;
 #[doc(hidden)]
 pub use pinned::Pinned;
 pub use stream::Stream;
+#[doc(inline)]
+pub use tenon_collectives::device::{Resident, ResidentMut};
 
 use tenon_transport_core::{Error, ErrorKind};
 

@@ -13,7 +13,7 @@ use tenon_gpu_kernels::{Channel, Gpu, Kernel, Launch, Source};
 
 const SOURCE: Source = Source::new("channel.cu", include_str!("channel.cu"));
 
-const ONE_WARP: Launch = Launch { blocks: 1, threads: 32, shared_bytes: 0 };
+const ONE_WARP: Launch = Launch::new(1, 32);
 
 /// Runs a kernel to its end, and returns its result.
 fn finish(gpu: &Gpu, channel: &Channel, kernel: &Kernel, launch: Launch, sizes: [u64; 3]) -> u64 {
@@ -39,7 +39,7 @@ fn flood(
     let (ranks, outbox) = (world.size() as u64, u64::from(blocks) * 4 * bytes);
     let (gpu, channel) = open(world, ((1 + ranks) * outbox) as usize);
     let kernel = channel.kernel(&SOURCE, "flood_the_others").unwrap();
-    let right = finish(&gpu, &channel, &kernel, Launch { blocks, threads: 128, ..ONE_WARP }, sizes);
+    let right = finish(&gpu, &channel, &kernel, Launch::new(blocks, 128), sizes);
     channel.check().unwrap();
     assert_eq!(right, rounds * (ranks - 1) * outbox / 8);
     (gpu, channel)

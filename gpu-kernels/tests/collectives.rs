@@ -62,7 +62,7 @@ impl Gate {
         let kernel = stream.gpu().kernel(&SOURCE, "fill_when_opened").unwrap();
         let gate = Pinned::new(stream.gpu(), 8).unwrap();
         let parameters = [gate.address(), numbers.address(), numbers.len() as u64, value.into()];
-        let launch = Launch { blocks: 1, threads: 32, shared_bytes: 0 };
+        let launch = Launch::new(1, 32);
         // SAFETY: the kernel takes these four words, and freeing either memory waits for it.
         unsafe { kernel.launch(stream, launch, &parameters) }.unwrap();
         Self(gate)
@@ -208,7 +208,7 @@ fn messages_match_by_tag_and_in_order_with_no_collective_before_them() {
         for index in [20].into_iter().chain(0..20) {
             let receive = Operation::recv(stream.on(&mut buffer), tenon::Source::Any);
             let received = world.run(receive.tag((index == 20).into())).unwrap().unwrap();
-            assert_eq!(received.from, 0);
+            assert_eq!(received.source, 0);
             assert!(stream.download(&buffer).unwrap()[..received.count] == message(index));
         }
     }
@@ -220,7 +220,10 @@ fn messages_match_by_tag_and_in_order_with_no_collective_before_them() {
     }
     // A receive that nothing matches is withdrawn, and the group lives on.
     let mut request = world.start(Operation::recv(stream.on(stream.zeros::<u8>(1).unwrap()), 0));
-    assert_eq!(request.wait_for(Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(
+        request.wait_timeout(Duration::from_millis(20)).unwrap_err().kind(),
+        ErrorKind::Timeout
+    );
     assert!(request.reclaim().is_some());
     warm_up(&mut world, &stream);
 }
@@ -262,7 +265,7 @@ fn a_call_comes_after_the_work_on_its_stream() {
             (true, _) => Operation::recv(stream.on(buffer), 0),
         });
         if let Some(gate) = gate {
-            let error = request.wait_for(Duration::from_millis(100)).unwrap_err();
+            let error = request.wait_timeout(Duration::from_millis(100)).unwrap_err();
             assert_error(&error, ErrorKind::Timeout, &["its own GPU has not run"]);
             drop(gate);
         }

@@ -32,7 +32,7 @@ trait Flight: Send {
 impl<B: Send> Flight for tenon::Request<B> {
     fn advance(&mut self, step: Step<'_>) -> Result<Option<Outcome>> {
         let result = match step {
-            Step::Wait(limit) => self.wait_for(limit).map(drop),
+            Step::Wait(limit) => self.wait_timeout(limit).map(drop),
             Step::Test => self.test().map(drop),
             Step::Watch(waker) => self.watch(waker).map(drop),
             Step::Withdraw => self.reclaim().map_or(Ok(()), |_| {
@@ -187,6 +187,6 @@ fn call(callback: &Py<PyAny>, request: &Bound<'_, Request>) {
 #[inline]
 pub(crate) fn received(py: Python<'_>, received: Option<Received>) -> PyResult<Py<PyAny>> {
     static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let Some(Received { from, count, .. }) = received else { return Ok(py.None()) };
-    CLASS.import(py, "tenon", "Received")?.call1((from, count)).map(Bound::unbind)
+    let Some(Received { source, count, .. }) = received else { return Ok(py.None()) };
+    CLASS.import(py, "tenon", "Received")?.call1((source, count)).map(Bound::unbind)
 }

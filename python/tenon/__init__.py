@@ -8,7 +8,7 @@ protocol. They are used where they are, with no copy.
 """
 
 import builtins as _builtins
-import typing as _typing
+import dataclasses as _dataclasses
 
 from ._tenon import Group, Request, __version__, connect
 
@@ -37,12 +37,13 @@ __all__ = [
 ]
 
 
-class Received(_typing.NamedTuple):
+@_dataclasses.dataclass(frozen=True)
+class Received:
     """What a receive got."""
 
     source: int
     """The sender's rank in the group."""
-    count: int  # type: ignore[assignment]
+    count: int
     """The number of elements."""
 
 

@@ -135,8 +135,8 @@ def any_buffer_will_do(group):
 def messages_are_matched_by_tag_and_land_in_place(group):
     if group.rank == 0:
         whole = np.zeros(8)
-        assert group.recv(whole[4:], tag=2) == (2, 2)
-        assert group.recv(whole[:4], source=1, tag=1) == (1, 1)
+        assert group.recv(whole[4:], tag=2) == tenon.Received(2, 2)
+        assert group.recv(whole[:4], source=1, tag=1) == tenon.Received(1, 1)
         same(whole, [1, 0, 0, 0, 2, 2, 0, 0])
     else:
         assert group.send(np.full(group.rank, float(group.rank)), 0, group.rank) is None
@@ -169,7 +169,7 @@ def a_wait_that_times_out_leaves_the_request_pending(group):
             request.wait(timeout)
     assert not request.test()
     group.send(np.ones(1), group.rank)
-    assert request.wait(float("inf")) == request.wait() == (group.rank, 1)
+    assert request.wait(float("inf")) == request.wait() == tenon.Received(group.rank, 1)
     assert request.test() and got == 1
 
 

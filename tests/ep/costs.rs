@@ -63,7 +63,7 @@ fn crossings(nodes: &[usize], mode: Mode, fp8: bool) -> f64 {
             false => exchange.dispatch(&tokens, &ids, &weights, &mut buffers.plain),
         };
         let handle = handle.unwrap();
-        assert_eq!((handle.received(), handle.rows()), (TOKENS, 2 * TOKENS));
+        assert_eq!((handle.tokens_received(), handle.rows()), (TOKENS, 2 * TOKENS));
         sent(&mut world) - before
     });
     bytes.iter().sum::<u64>() as f64 / (TOKENS * hidden * size_of::<bf16>()) as f64

@@ -25,7 +25,7 @@ fn a_case_worked_by_hand_comes_out_right() {
         assert_eq!(rows.values(), [&[1.0, 4.0, 4.0, 0.0][..], &[2.0, 0.0, 1.0, 2.0, 3.0, 0.0]][me]);
         assert_eq!(rows.offsets(), [[0, 4, 4], [0, 2, 6]][me]);
         assert_eq!(rows.counts(), [[3, 0], [1, 3]][me]);
-        assert_eq!((handle.tokens(), handle.received()), (2, [2, 3][me]));
+        assert_eq!((handle.tokens(), handle.tokens_received()), (2, [2, 3][me]));
 
         let mut output = [0.0; 2];
         exchange.combine(&handle, rows.values(), &mut output).unwrap();

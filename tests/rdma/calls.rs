@@ -109,7 +109,7 @@ fn messages_arrive_whole_from_either_memory_into_either() {
             // The last element must stay as it is.
             let mut output = into.hold(&world, vec![7; count + 1]);
             let got = world.send_recv(&input, after, &mut output, Source::Any, tag).unwrap();
-            assert_eq!((got.from, got.count), (before, count));
+            assert_eq!((got.source, got.count), (before, count));
             assert!(output[..count] == due && output[count] == 7, "{count}, {from:?} to {into:?}");
         }
     }

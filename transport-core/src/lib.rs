@@ -12,6 +12,7 @@ mod error;
 pub mod interrupt;
 #[cfg(feature = "log")]
 mod log;
+#[doc(hidden)]
 pub mod net;
 mod rails;
 mod registry;
@@ -23,9 +24,9 @@ mod topology;
 mod transport;
 
 pub use allocation::Allocation;
-pub use config::{Config, IbgdaMode, Settings, parse_size};
+pub use config::{Config, IbgdaMode, Settings};
 #[doc(hidden)]
-pub use config::{LONGEST, parse_duration};
+pub use config::{LONGEST, parse_duration, parse_size};
 #[doc(inline)]
 pub use engine::{Payload, Traffic, Window};
 pub use error::{Error, ErrorKind, Result};

@@ -87,7 +87,7 @@ fn flood(group: &mut Group, blocks: u32, [bytes, rounds, piece]: [u64; 3]) -> Re
     let right = stream.zeros::<u64>(1)?;
     let errand = [channel.descriptor(), bytes, rounds, right.address(), piece];
     // SAFETY: the kernel takes these five words, and the window has room for what it writes.
-    unsafe { kernel.launch(&stream, Launch { blocks, threads: 128, shared_bytes: 0 }, &errand) }?;
+    unsafe { kernel.launch(&stream, Launch::new(blocks, 128), &errand) }?;
     let right = stream.download(&right)?[0];
     channel.check()?;
     assert_eq!(right, rounds * (ranks - 1) * outbox / 8);

@@ -41,11 +41,11 @@ pub(super) struct Machine {
 
     /// How fast a rank reduces
     #[arg(long, value_name = "RATE", default_value_t = 10.0)]
-    reduce_rate: f64,
+    reduce_bandwidth: f64,
 
     /// How fast a rank copies
     #[arg(long, value_name = "RATE", default_value_t = 10.0)]
-    copy_rate: f64,
+    copy_bandwidth: f64,
 }
 
 impl Machine {
@@ -65,8 +65,8 @@ impl Machine {
                 latency_us: self.network_latency,
                 bandwidth_gb_s: self.network_bandwidth,
             },
-            reduce_gb_s: self.reduce_rate,
-            copy_gb_s: self.copy_rate,
+            reduce_gb_s: self.reduce_bandwidth,
+            copy_gb_s: self.copy_bandwidth,
         }
     }
 }

@@ -187,7 +187,8 @@ impl DeviceTask {
                     && flow.advance(shop, io)?
                 {
                     let (from, len) = flow.outcome();
-                    self.received = Some(Received { from, count: len / shop.element_size.max(1) });
+                    self.received =
+                        Some(Received { source: from, count: len / shop.element_size.max(1) });
                     *receive = None;
                 }
                 Ok(send.is_none() && receive.is_none())

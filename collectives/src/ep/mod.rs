@@ -40,6 +40,7 @@ pub use routing::Handle;
 pub use rows::Rows;
 pub use settings::{Footprint, Mode, Settings};
 pub use space::Space;
+#[doc(inline)]
 pub use tenon_cpu_kernels::rows::Encoding;
 
 /// What another of Tenon's crates needs to add a [`Space`].
@@ -48,6 +49,6 @@ pub mod backend {
     pub use super::paths::{Paths, pipeline};
     pub use super::routing::Routing;
     pub use super::settings::{Budget, Plan};
-    pub use super::space::Courier;
+    pub use super::space::{Courier, Sealed};
     pub use super::team::{Blame, Team, Violation, unknown_expert};
 }

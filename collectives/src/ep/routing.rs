@@ -89,7 +89,7 @@ impl<S: Space> Handle<S> {
 
 impl Handle {
     /// The number of tokens that this rank's rows are copies of, its own included.
-    pub fn received(&self) -> usize {
+    pub fn tokens_received(&self) -> usize {
         self.routing.received
     }
 }

@@ -13,9 +13,14 @@ use super::routing::Routing;
 use super::settings::{Budget, Plan};
 use super::team::Team;
 
+/// Keeps [`Space`] free to grow.
+pub trait Sealed {}
+
+impl Sealed for super::Host {}
+
 /// A kind of memory: the [`Host`](super::Host)'s, or that of a GPU's stream. Tokens, and the ids
 /// and offsets that describe them, lie in the same kind. Only Tenon implements it.
-pub trait Space: Sized + 'static {
+pub trait Space: Sealed + Sized + 'static {
     /// Elements in it, as calls borrow them.
     type Slice<T: Pod>: ?Sized;
 

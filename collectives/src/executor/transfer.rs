@@ -17,7 +17,7 @@ const RECEIVE: usize = 1;
 #[non_exhaustive]
 pub struct Received {
     /// The sender's rank in the group.
-    pub from: usize,
+    pub source: usize,
     /// How many elements it sent. The rest of the buffer is unchanged.
     pub count: usize,
 }
@@ -84,7 +84,7 @@ unsafe impl Task for Transfer {
             let named = self.receive.and_then(|(from, _)| from);
             let from = named.or_else(|| self.members.iter().position(|&member| member == peer));
             self.received =
-                from.map(|from| Received { from, count: len / self.element_size.max(1) });
+                from.map(|source| Received { source, count: len / self.element_size.max(1) });
         }
     }
 }

@@ -86,6 +86,7 @@ impl Algorithm {
     }
 
     /// Whether it can carry out the call.
+    #[doc(hidden)]
     pub fn fits(self, demand: &Demand, cluster: &Cluster) -> bool {
         let &Demand { collective, element_size, uneven, ordered, .. } = demand;
         let size = cluster.size();
@@ -109,6 +110,7 @@ impl Algorithm {
     }
 
     /// The algorithm for a call, and the reason for it. A `preferred` one is taken where it fits.
+    #[doc(hidden)]
     pub fn choose(
         demand: &Demand,
         cluster: &Cluster,

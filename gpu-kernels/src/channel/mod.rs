@@ -304,7 +304,7 @@ impl Channel {
     }
 
     /// Has `explain` put this rank's faults with codes from 256 up into words, for all ranks.
-    pub fn explain_faults(&mut self, explain: impl Fn([u64; 4]) -> Error + Send + 'static) {
+    pub(crate) fn explain_faults(&mut self, explain: impl Fn([u64; 4]) -> Error + Send + 'static) {
         self.watch.explain_faults(Box::new(explain));
     }
 }

@@ -42,7 +42,7 @@ impl Remote {
     /// Swaps test writes through the slots at `slots` of the blocks. A bad one is a fault.
     pub(super) fn try_out(&self, slots: usize, timeout: Duration) -> Result<()> {
         let trial = [self.descriptor, slots as u64 / 8, patience(timeout).as_nanos() as u64];
-        let launch = Launch { blocks: 1, threads: 256, shared_bytes: 0 };
+        let launch = Launch::new(1, 256);
         // SAFETY: these words are a `Trial`, and the channel that owns `self` has those slots.
         unsafe { self.trial.launch(&self.stream, launch, &trial) }?;
         self.stream.synchronize()
@@ -50,7 +50,7 @@ impl Remote {
 
     /// Waits for the writes of the kernels that have ended.
     pub(super) fn flush(&self) -> Result<()> {
-        let launch = Launch { blocks: 1, threads: 1, shared_bytes: 0 };
+        let launch = Launch::new(1, 1);
         // SAFETY: the kernel takes the descriptor of the channel that owns `self`.
         unsafe { self.flush.launch(&self.stream, launch, &self.descriptor) }?;
         self.stream.synchronize()

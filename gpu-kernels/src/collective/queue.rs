@@ -79,7 +79,7 @@ unsafe impl Queue for Lane {
         };
         let most = BLOCKS_EACH * self.stream.gpu().multiprocessors();
         let blocks = packs.max(count - wide).div_ceil(THREADS as usize).min(most as usize) as u32;
-        let launch = Launch { blocks, threads: THREADS, shared_bytes: 0 };
+        let launch = Launch::new(blocks, THREADS);
         let _home = Home::note();
         // SAFETY: the kernel touches `len` bytes of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;

@@ -96,11 +96,7 @@ impl Kernels {
 
     pub(super) fn count(&self, step: &Step) -> Result<()> {
         let (picks, threads) = (step.tokens * step.fixed.top_k, WARPS * WARP);
-        self.launch(
-            &self.count,
-            Launch { blocks: picks.div_ceil(threads), threads, shared_bytes: 0 },
-            step,
-        )
+        self.launch(&self.count, Launch::new(picks.div_ceil(threads), threads), step)
     }
 
     pub(super) fn survey(&self, step: &Step) -> Result<()> {
@@ -129,7 +125,7 @@ impl Kernels {
 
     fn in_one_block(&self, kernel: &Kernel, threads: u32, step: &Step) -> Result<()> {
         let (blocks, threads) = (threads.min(1), threads.next_multiple_of(WARP).min(256));
-        self.launch(kernel, Launch { blocks, threads, shared_bytes: 0 }, step)
+        self.launch(kernel, Launch::new(blocks, threads), step)
     }
 
     fn in_parts(&self, kernel: &Kernel, parts: usize, step: &Step) -> Result<()> {
@@ -138,7 +134,7 @@ impl Kernels {
 
     fn in_warps(&self, kernel: &Kernel, warps: u32, step: &Step) -> Result<()> {
         let blocks = warps.div_ceil(WARPS).min(BLOCKS * self.stream.gpu().multiprocessors());
-        self.launch(kernel, Launch { blocks, threads: WARPS * WARP, shared_bytes: 0 }, step)
+        self.launch(kernel, Launch::new(blocks, WARPS * WARP), step)
     }
 
     fn launch(&self, kernel: &Kernel, launch: Launch, step: &Step) -> Result<()> {

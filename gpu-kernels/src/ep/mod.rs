@@ -11,10 +11,13 @@ mod tables;
 
 use bytemuck::Pod;
 use tenon_collectives::ep::Space;
+use tenon_collectives::ep::backend::Sealed;
 use tenon_transport_core::Result;
 
 pub(crate) use self::kernels::{GATHER, LETTERS, ROUTE, SCATTER};
 use crate::{GpuBuffer, GpuSlice, Stream};
+
+impl Sealed for Stream {}
 
 /// An exchange on a stream takes and gives memory of its GPU, and queues its work there.
 ///

@@ -141,7 +141,7 @@ impl Cublas {
                 column[i] = address;
             }
         }
-        let launch = Launch { blocks: 1, threads: 3 * BATCH as u32, shared_bytes: 0 };
+        let launch = Launch::new(1, 3 * BATCH as u32);
         let [w, x, y] =
             [0, 1, 2].map(|column| table.to + (column * BATCH * size_of::<u64>()) as u64);
         // SAFETY: each thread writes one entry of the table. cuBLAS reads the arrays on the host

@@ -272,6 +272,7 @@ impl Group {
     }
 
     /// Divides the ranks by `colour`. Each new group is ordered by `key`, and then as this one is.
+    #[pyo3(signature = (colour, key, /))]
     fn split(&self, py: Python<'_>, colour: Arg<usize>, key: Arg<usize>) -> PyResult<Self> {
         let colour = self.checked(py, "split", colour.named("colour"))?;
         let key = self.checked(py, "split", key.named("key"))?;

@@ -241,11 +241,13 @@ impl Settings {
 
     /// The IP interface that this rank listens on: the first of
     /// [`ip_interfaces`](Self::ip_interfaces).
+    #[doc(hidden)]
     pub fn ip_interface(&self) -> &Interface {
         &self.interfaces[0]
     }
 
     /// The IP interfaces that the `interface` key names, or else the one that was chosen.
+    #[doc(hidden)]
     pub fn ip_interfaces(&self) -> &[Interface] {
         &self.interfaces
     }
@@ -282,16 +284,19 @@ impl Settings {
     }
 
     /// The collective algorithm that was forced, in lower case.
+    #[doc(hidden)]
     pub fn algorithm(&self) -> Option<&str> {
         self.values.algorithm.as_deref().filter(|&name| name != "auto")
     }
 
     /// Whether the bits of a reduction must be reproducible.
+    #[doc(hidden)]
     pub fn deterministic(&self) -> bool {
         self.values.deterministic.unwrap_or(false)
     }
 
     /// Whether 16-bit floats are summed in `f32`.
+    #[doc(hidden)]
     pub fn accumulate_f32(&self) -> bool {
         self.values.accumulate == Some("f32")
     }
@@ -307,6 +312,7 @@ impl Settings {
     }
 
     /// The unit in which collectives are pipelined, if set.
+    #[doc(hidden)]
     pub fn segment_size(&self) -> Option<usize> {
         self.values.segment_size
     }
@@ -327,11 +333,13 @@ impl Settings {
     }
 
     /// Who posts the puts of kernels on the `ibgda` transport.
+    #[doc(hidden)]
     pub fn ibgda_mode(&self) -> IbgdaMode {
         if self.values.ibgda_mode == Some("direct") { IbgdaMode::Direct } else { IbgdaMode::Proxy }
     }
 
     /// The queue pairs that each window or channel has to each peer on `ibgda`, from 1 to 16.
+    #[doc(hidden)]
     pub fn ibgda_queues(&self) -> usize {
         self.values.ibgda_queues.unwrap_or(1)
     }
@@ -340,6 +348,8 @@ impl Settings {
     pub(crate) fn shared(&self) -> Vec<(&'static str, String)> {
         let size = |bytes: Option<usize>| bytes.map_or("(default)".into(), show_size);
         vec![
+            // Two releases may speak one wire version, and still choose different plans.
+            ("release", env!("CARGO_PKG_VERSION").into()),
             ("transport", self.transports().join(",")),
             ("algorithm", self.algorithm().unwrap_or("auto").into()),
             ("deterministic", self.deterministic().to_string()),

@@ -63,7 +63,6 @@ pub trait Store: Send + Sync {
     }
 
     /// The host and port of the store's server. Ranks listen on the interface that routes to it.
-    #[doc(hidden)]
     fn server(&self) -> Option<(String, u16)> {
         None
     }

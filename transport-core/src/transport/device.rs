@@ -47,6 +47,7 @@ pub trait Device: Send {
 
     /// Optional: kernels, and perhaps threads, can put to peers without the engine. Of several
     /// rails, the first is asked.
+    #[doc(hidden)]
     fn initiator(&self) -> Option<Arc<dyn Initiate>> {
         None
     }

@@ -28,6 +28,7 @@ const PIECE: usize = 256 << 10;
 
 /// What a put sends. A slice and a range both convert into one.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Payload<'a, T> {
     /// Any elements. They are copied before the put returns.
     Slice(&'a [T]),
