@@ -219,8 +219,8 @@ def waiters_and_callbacks_share_a_request_and_hold_up_no_other(group):
         with pytest.raises(tenon.TimeoutError):
             late.wait(0.05)
         group.send(np.ones(1), group.rank)
-        assert [wait.result() for wait in waits] == [(group.rank, 1)] * 3
-    assert done.get(timeout=60) == (group.rank, 1)
+        assert [wait.result() for wait in waits] == [tenon.Received(group.rank, 1)] * 3
+    assert done.get(timeout=60) == tenon.Received(group.rank, 1)
     late.add_done_callback(lambda _: done.put(threading.get_ident()))
     assert done.get(timeout=60) != threading.get_ident()
 
