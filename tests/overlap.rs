@@ -367,3 +367,22 @@ fn a_panic_inside_a_scope_gives_peers_an_error() {
         |ended| assert_eq!(ended.unwrap_err().downcast_ref(), Some(&"a bad batch")),
     );
 }
+
+#[test]
+fn a_subscriber_that_panics_leaves_no_borrowed_buffer_in_the_engine() {
+    let mut world = tenon::connect(tenon::Config::new().rank(0).size(1)).unwrap();
+    let logged = Arc::new(AtomicUsize::new(0));
+    let counter = logged.clone();
+    let broken = move || -> std::io::Sink { panic!("line {}", counter.fetch_add(1, SeqCst)) };
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    let (mut buffer, stop) = (share(0, 0, LARGE), Error::new(ErrorKind::Aborted, "stop"));
+    let ended = tracing::subscriber::with_default(subscriber.with_writer(broken).finish(), || {
+        world.scope(|scope| {
+            scope.start(Operation::send(&buffer, 0));
+            Err::<(), _>(stop)
+        })
+    });
+    assert_error(&ended.unwrap_err(), ErrorKind::Aborted, &["stop"]);
+    assert_eq!(logged.load(SeqCst), 1);
+    assert_error(&world.recv(&mut buffer, 0, 0).unwrap_err(), ErrorKind::Aborted, &["half way"]);
+}

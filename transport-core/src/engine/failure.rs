@@ -11,6 +11,7 @@ use super::context::{Context, GroupId};
 use super::frame::violation;
 use super::link::Recall;
 use super::notice::Notice;
+use super::panics;
 use super::progress::Engine;
 use super::shrink::Shrinking;
 use crate::control::Event;
@@ -101,7 +102,8 @@ impl Engine {
         // Ending a task may close its group, and a caller may hold a list of them.
         let Some(context) = self.ledger.contexts.open.get_mut(group) else { return };
         if context.failure.is_none() {
-            tracing::warn!("a group of {} has failed: {error}", context.members.len());
+            let size = context.members.len();
+            panics::log(|| tracing::warn!("a group of {size} has failed: {error}"));
         }
         let (id, error) = (context.id, context.failure.get_or_insert(error).clone());
         let running =

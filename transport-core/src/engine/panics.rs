@@ -26,6 +26,12 @@ pub(super) fn listen() {
     }
 }
 
+/// Logs under the engine's lock. A subscriber is the user's code, and if its panic cut a failure
+/// short, a task would stay in the engine after the borrow of its buffers had ended.
+pub(super) fn log(event: impl FnOnce()) {
+    let _ = panic::catch_unwind(panic::AssertUnwindSafe(event));
+}
+
 pub(super) fn text(payload: &(dyn std::any::Any + Send)) -> &str {
     let owned = payload.downcast_ref::<String>().map(String::as_str);
     owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")

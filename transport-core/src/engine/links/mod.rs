@@ -9,6 +9,7 @@ use super::frame::{Header, Kind};
 use super::ledger::Ledger;
 use super::link::{Limits, Link, Loopback, Put};
 use super::notice::Notice;
+use super::panics;
 use super::regions::Regions;
 use super::traffic::Traffic;
 use crate::auth::Key;
@@ -174,10 +175,8 @@ impl Links {
             route.used = true;
             let pair = pair.map_err(|error| error.during(self.over(peer)))?;
             let (address, nonce) = (pair.address(), crate::auth::nonce()?);
-            tracing::info!(
-                "opening {}: that is the first transport listed that reaches it",
-                self.over(peer)
-            );
+            let why = "that is the first transport listed that reaches it";
+            panics::log(|| tracing::info!("opening {}: {why}", self.over(peer)));
             self.tell(peer, &Notice::Address { address: address.clone(), nonce });
             (pair, Some((address, nonce)))
         };
@@ -331,7 +330,7 @@ impl Links {
     #[cold]
     fn break_off(&mut self, peer: usize, error: Error) {
         let error = error.during(format!("{} failed", self.over(peer))).blaming([peer]);
-        tracing::debug!("{error}");
+        panics::log(|| tracing::debug!("{error}"));
         self.broken.push(Breakage { peer, error, when: Instant::now() });
         self.close(peer);
     }
