@@ -134,10 +134,13 @@ impl Mail {
         ))
     }
 
-    pub(super) fn completed(&mut self, transfer: usize, peer: usize) {
+    /// Returns whether `len` is all the bytes of the transfer.
+    pub(super) fn completed(&mut self, transfer: usize, peer: usize, len: usize) -> bool {
+        let is_whole = len == self.0[transfer].body.len();
         self.0[transfer].delivered = Some(peer);
         if !self.0[transfer].awaited {
             self.0.remove(transfer);
         }
+        is_whole
     }
 }

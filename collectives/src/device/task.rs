@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tenon_cpu_kernels::Op;
 use tenon_transport_core::engine::{Io, Task};
-use tenon_transport_core::{Error, Result};
+use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::flows::{Receiving, Sending};
 use super::mail::{Body, Mail, Ticket};
@@ -228,7 +228,10 @@ unsafe impl Task for DeviceTask {
         is_behind.then_some("its own GPU has not run what was queued on the stream before the call")
     }
 
-    fn completed(&mut self, transfer: usize, peer: usize, _: usize) {
-        self.shop.mail.completed(transfer, peer);
+    fn completed(&mut self, transfer: usize, peer: usize, len: usize) {
+        if !self.shop.mail.completed(transfer, peer, len) {
+            let message = format!("rank {peer} sent a short parcel; run one build of Tenon");
+            self.failure.get_or_insert(Error::new(ErrorKind::Protocol, message).blaming([peer]));
+        }
     }
 }

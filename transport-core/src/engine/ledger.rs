@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::call::Stamp;
 use super::context::Contexts;
-use super::frame::{Header, Label};
+use super::frame::{Header, Kind, Label, violation};
 use super::task::Task;
 use super::watchdog::Watch;
 use crate::{Error, Result};
@@ -135,6 +135,14 @@ impl Ledger {
         let room = receive.len as u64;
         let fits = if entry.collective { header.len == room } else { header.len <= room };
         if fits && header.stamp == entry.stamp {
+            // The engine cannot write to an accelerator, so such a receive would keep its old bytes.
+            if entry.task.placed(receive.owner.transfer).is_some()
+                && (header.len != room || matches!(header.kind(), Ok(Kind::Eager)))
+            {
+                let error = violation("bytes that it should have put").blaming([peer]);
+                self.faults.push((entry.context, error));
+                return None;
+            }
             return Some(Receive { len: header.len as usize, ..receive });
         }
         self.refuse(peer, receive, header);

@@ -43,6 +43,8 @@ impl Message {
 struct Transfers {
     buffers: Vec<Vec<u8>>,
     complete: Vec<bool>,
+    /// Whether the buffers pass for an accelerator's.
+    are_placed: bool,
 }
 
 // SAFETY: each transfer has a buffer of its own, and no device is involved.
@@ -57,6 +59,10 @@ unsafe impl Task for Transfers {
 
     fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
         transfer.is_multiple_of(2).then_some(&mut self.buffers[transfer][..])
+    }
+
+    fn placed(&self, transfer: usize) -> Option<*const [u8]> {
+        self.are_placed.then(|| &raw const self.buffers[transfer][..])
     }
 
     fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
@@ -138,8 +144,20 @@ impl Side {
     /// The buffer of each transfer that is complete, in the order of posting.
     #[cfg(test)]
     pub(super) fn completed(&mut self) -> Vec<Vec<u8>> {
-        let Transfers { buffers, complete } = self.transfers();
+        let Transfers { buffers, complete, .. } = self.transfers();
         buffers.iter().zip(complete).filter(|(_, done)| **done).map(|(b, _)| b.clone()).collect()
+    }
+
+    /// Has its transfers lie in an accelerator's memory.
+    #[cfg(test)]
+    pub(super) fn place(&mut self) {
+        self.transfers().are_placed = true;
+    }
+
+    /// The errors with which its group is to fail.
+    #[cfg(test)]
+    pub(super) fn faults(&self) -> Vec<String> {
+        self.ledger.faults.iter().map(|(_, error)| error.to_string()).collect()
     }
 
     fn serve(&mut self) -> Result<bool> {
@@ -150,7 +168,7 @@ impl Side {
     fn enrol(&mut self, buffer: Vec<u8>) -> Owner {
         self.ledger.transfers += 1;
         self.ledger.tasks[self.task].transfers += 1;
-        let Transfers { buffers, complete } = self.transfers();
+        let Transfers { buffers, complete, .. } = self.transfers();
         buffers.push(buffer);
         complete.push(false);
         Owner { transfer: buffers.len() - 1, task: self.task }

@@ -90,6 +90,21 @@ fn a_piece_must_fit_its_message_and_split_no_element() {
     }
 }
 
+#[test]
+fn a_receive_into_an_accelerator_is_completed_by_nothing_but_a_whole_put() {
+    let eager = frame(SMALL.header(Kind::Eager), &SMALL.bytes());
+    let short = frame(Message { len: 8, ..SMALL }.header(Kind::Announce), &[]);
+    for (early, late) in [(&eager, &vec![]), (&vec![], &eager), (&vec![], &short)] {
+        let mut side = Side::greeted(0);
+        side.place();
+        side.hear(early).unwrap();
+        side.receive(SMALL);
+        side.hear(late).unwrap();
+        assert!(side.completed().is_empty());
+        assert!(side.faults().concat().contains("bytes that it should have put"));
+    }
+}
+
 fn any_message() -> impl Strategy<Value = Message> {
     let len = prop_oneof![0..9usize, EAGER_LIMIT - 1..EAGER_LIMIT + 2, 0..700usize];
     (0..4u64, any::<bool>(), len).prop_map(|(tag, collective, len)| Message {
