@@ -21,7 +21,7 @@ static EXPORTED: Mutex<Vec<(Handle, Weak<Owner>)>> = Mutex::new(Vec::new());
 /// Names a buffer to another rank.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Handle {
+pub(crate) struct Handle {
     process: [u8; 16],
     address: u64,
     bytes: u64,
@@ -35,13 +35,13 @@ impl Handle {
     }
 
     /// Whether its buffer belongs to a thread of this process.
-    pub fn is_from_this_process(&self) -> bool {
+    pub(crate) fn is_from_this_process(&self) -> bool {
         PROCESS.as_ref().is_ok_and(|process| *process == self.process)
     }
 }
 
 /// Makes a handle for a buffer that Tenon allocated.
-pub fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
+pub(crate) fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
     let mut raw = CUipcMemHandle { reserved: [0; 64] };
     buffer.gpu().bind()?;
     // SAFETY: the driver writes one handle.
@@ -56,7 +56,7 @@ pub fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
 }
 
 /// Maps the buffer of `handle` for use on `gpu`.
-pub fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
+pub(crate) fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     gpu.bind()?;
     if handle.is_from_this_process() {
         return share(gpu, handle);

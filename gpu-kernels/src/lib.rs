@@ -28,8 +28,7 @@ mod ep;
 mod event;
 pub mod gemm;
 mod gpu;
-#[doc(hidden)]
-pub mod ipc;
+mod ipc;
 mod libraries;
 mod pinned;
 mod stream;

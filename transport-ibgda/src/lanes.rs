@@ -16,6 +16,13 @@ pub(crate) struct Rail {
     pub(crate) route: Route,
 }
 
+/// Fails unless a conduit may have so many `lanes`.
+pub(crate) fn check(lanes: usize, most: usize) -> Result<()> {
+    let wrong = || format!("a conduit has 1 to {most} lanes, not {lanes}");
+    let fits = (1..=most).contains(&lanes);
+    fits.then_some(()).ok_or_else(|| Error::new(ErrorKind::InvalidArgument, wrong()))
+}
+
 /// One end of the lanes between two ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Address {

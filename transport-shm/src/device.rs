@@ -81,7 +81,8 @@ impl Device for ShmDevice {
     }
 }
 
-impl Allocate for ShmDevice {
+// SAFETY: each buffer is a new `memfd`.
+unsafe impl Allocate for ShmDevice {
     fn allocate(&mut self, len: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(ShmBuffer::new(len)?))
     }

@@ -55,7 +55,11 @@ impl Channel {
             Error::new(ErrorKind::InvalidArgument, format!("rank {me} is not in the new group"))
         })?;
         let context = Context::new(id, members.clone(), rank, describe, endpoint.names.clone());
-        let group = endpoint.driver.with(|engine| engine.open_group(context))?;
+        let group = endpoint.driver.with(|engine| {
+            engine.ledger.contexts.index(id).is_none().then(|| engine.open_group(context))
+        })?;
+        let taken = || Error::new(ErrorKind::InvalidArgument, "a group of that name is open");
+        let group = group.ok_or_else(taken)?;
         Ok(Self { endpoint, group, id, members, rank, describe })
     }
 

@@ -27,17 +27,8 @@ thread_local! {
 /// `/dev/null`.
 ///
 /// `S` must own its descriptor, and must not be swapped for another through `DerefMut`.
-///
-/// ```
-/// use std::os::unix::net::UnixDatagram;
-/// use tenon_transport_core::net::ForkSafe;
-///
-/// let socket = ForkSafe::open(UnixDatagram::unbound)?;
-/// socket.set_nonblocking(true)?;
-/// # Ok::<(), std::io::Error>(())
-/// ```
 #[derive(Debug)]
-pub struct ForkSafe<S: AsRawFd> {
+pub(crate) struct ForkSafe<S: AsRawFd> {
     inner: ManuallyDrop<S>,
     fd: RawFd,
 }
@@ -47,7 +38,7 @@ impl<S: AsRawFd> ForkSafe<S> {
     ///
     /// # Errors
     /// Those of `open`.
-    pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+    pub(crate) fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
         install_handlers();
         let mut registry = registry();
         let inner = open()?;

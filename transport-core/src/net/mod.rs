@@ -13,7 +13,7 @@ use std::time::Instant;
 
 pub(crate) use choice::own_addresses;
 pub(crate) use connection::{Connection, Frame};
-pub use fork::ForkSafe;
+pub(crate) use fork::ForkSafe;
 #[doc(hidden)]
 pub use fork::forks;
 pub use interface::Interface;

@@ -23,7 +23,10 @@ pub unsafe trait Buffer: Any + Send + Sync {
 }
 
 /// A device's capability to make buffers that peers can map.
-pub trait Allocate {
+///
+/// # Safety
+/// A buffer's memory must be the host's, and belong to no other buffer.
+pub unsafe trait Allocate {
     /// Makes a buffer of at least `len` zeroed bytes, aligned to a page.
     fn allocate(&mut self, len: usize) -> Result<Box<dyn Buffer>>;
 }

@@ -20,7 +20,7 @@ use tenon_transport_ibverbs::verbs::{Context, QueuePair};
 
 use self::conduit::DirectConduit;
 use self::watch::Entry;
-use crate::lanes::Rail;
+use crate::lanes::{self, Rail};
 
 /// The entries that each ring is meant to have. A provider may give another power of two.
 const DEPTH: u32 = 1024;
@@ -128,6 +128,7 @@ unsafe impl Initiate for Direct {
         lanes: usize,
         accelerator: Option<Arc<dyn Accelerator>>,
     ) -> Result<Box<dyn Conduit>> {
+        lanes::check(lanes, self.lanes)?;
         let accelerator = accelerator.ok_or_else(|| {
             let message =
                 "only kernels can feed a conduit in direct mode; set ibgda_mode=\"proxy\"";

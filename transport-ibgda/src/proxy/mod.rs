@@ -21,7 +21,7 @@ use tenon_transport_core::{
 };
 use worker::Shared;
 
-use crate::lanes::Rail;
+use crate::lanes::{self, Rail};
 
 /// The most writes that have been described and have not ended: a power of two.
 const SLOTS: usize = 2048;
@@ -53,10 +53,7 @@ unsafe impl Initiate for Proxies {
         lanes: usize,
         accelerator: Option<Arc<dyn Accelerator>>,
     ) -> Result<Box<dyn Conduit>> {
-        if !(1..=self.lanes).contains(&lanes) {
-            let message = format!("a conduit has 1 to {} lanes, not {lanes}", self.lanes);
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
+        lanes::check(lanes, self.lanes)?;
         let poster = Poster::new(&self.rail, block, peers, lanes)?;
         Ok(Box::new(Proxy::new(poster, accelerator.as_deref())?))
     }

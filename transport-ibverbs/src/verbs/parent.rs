@@ -127,7 +127,8 @@ impl ParentDomain {
 
 /// Whole pages of zeros for a ring. A forked child does not get them, so they stay the card's.
 pub fn ring_pages(len: usize) -> Result<Memory> {
-    let pages = Memory::zeroed(len.max(1).next_multiple_of(rustix::param::page_size()))?;
+    let whole = len.max(1).checked_next_multiple_of(rustix::param::page_size());
+    let pages = Memory::zeroed(whole.unwrap_or(usize::MAX))?;
     // SAFETY: the mapping is new and ours alone. Only a fork before Linux 5.12 needs the advice.
     let _ = unsafe { madvise(pages.as_ptr().cast(), pages.len(), Advice::LinuxDontFork) };
     Ok(pages)

@@ -427,7 +427,8 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         if self.handle.is_inherited() {
-            return;
+            // Its rings are not mapped here, and something else may be.
+            return std::mem::forget(self.parts.clone());
         }
         // This stops the work even if the queue pair then cannot be destroyed.
         let _ = self.enter(IBV_QPS_ERR, 0, |_| ());

@@ -126,8 +126,8 @@ impl Link {
             }
             Sink::Window(mapping, offset) => {
                 let target = mapping.slice(*offset + done..*offset + done + left);
-                // SAFETY: the slice lives for one read, under the engine's lock, and in this
-                // process a window is touched only under that lock.
+                // SAFETY: the slice lives for one read, under the engine's lock. Outside it,
+                // this process touches only ranges of a window that no put names.
                 self.reader.read(pair, unsafe { &mut *target })?
             }
             Sink::Note(note) => self.reader.read(pair, &mut note[done..])?,

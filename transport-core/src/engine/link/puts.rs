@@ -36,8 +36,8 @@ impl Put {
         match &self.origin {
             Origin::Nothing => &[],
             Origin::Copy(bytes) => &bytes[self.range.clone()],
-            // SAFETY: the slice lives for one write, under the engine's lock, and in this process
-            // a window is written only under that lock.
+            // SAFETY: the slice lives for one write, under the engine's lock. Outside it, this
+            // process writes only ranges of a window that no put names.
             Origin::Window(mapping) => unsafe { &*mapping.slice(self.range.clone()) },
         }
     }

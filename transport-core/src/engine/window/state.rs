@@ -159,8 +159,8 @@ impl WindowState {
                 Bytes::Borrowed(bytes) => (bytes.as_ptr(), bytes.len()),
                 Bytes::Own(range) => (self.own(range.clone()).cast_const(), range.len()),
             };
-            // SAFETY: both are in bounds, and may overlap. In this process a window is touched
-            // only under the engine's lock, which the caller holds.
+            // SAFETY: both are in bounds, and may overlap. The caller holds the engine's lock,
+            // outside which this process touches only ranges that no put names.
             unsafe { target.bytes(self.layout.data.start + offset, len).copy_from(source, len) };
             links.count_mapped(peer, len);
             return Ok(());
