@@ -258,3 +258,22 @@ fn threads_that_share_a_gpu_are_refused() {
         },
     );
 }
+
+#[test]
+#[ignore = "needs the stand-in's two GPUs; run `cargo xtask cuda`"]
+fn on_the_stand_in_threads_that_drop_a_channel_wait_for_no_other_gpu() {
+    let rank = |mut world: Group| {
+        let gpu = Gpu::open(world.rank()).unwrap();
+        let [first, second] = [(); 2].map(|()| Channel::new(&mut world, &gpu, 64, 8).unwrap());
+        let kernel = second.kernel(&SOURCE, "pass_round_the_ring").unwrap();
+        world.barrier().unwrap();
+        if world.rank() == 0 {
+            // Until the other has dropped its own, and its kernel waits for this rank's.
+            std::thread::sleep(std::time::Duration::from_millis(300));
+        }
+        drop(first);
+        assert_eq!(finish(&gpu, &second, &kernel, ONE_WARP, [16, 1, 0]), 2);
+        second.check().unwrap();
+    };
+    common::world_of(2, |_| "timeout=10s".into(), rank);
+}

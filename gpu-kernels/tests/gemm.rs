@@ -187,6 +187,16 @@ fn any_size_may_be_zero() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn empty_matrices_may_start_anywhere() {
+    let Case { stream, mut gemm, x, mut y, .. } = Case::<bf16>::new(1, [1, 8, 8]);
+    let (empty, offsets) = (x.get(1..1).unwrap(), stream.upload(&[0u32, 1]).unwrap());
+    let weights = Weights::new(empty, 1, 8, 0).unwrap();
+    gemm.grouped(empty, weights, Layout::contiguous(&offsets), &mut y).unwrap();
+    assert_eq!(stream.download(&y).unwrap(), [bf16::ZERO; 8]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn wrong_offsets_and_counts_on_the_device_are_cut_to_the_rows_that_exist() {
     const HUGE: u32 = u32::MAX;
     for (given, meant) in [

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tenon_transport_core::{Result, net};
 
-use crate::GpuBuffer;
+use crate::{Gpu, GpuBuffer};
 
 pub(super) type Name = [u8; 16];
 
@@ -50,14 +50,19 @@ impl Drop for Lease {
         let kept = GpuBuffer::sharing(self.block.address(), 0, self.block.owner.clone());
         let retired = (kept, std::mem::take(&mut self.claims));
         RETIRED.lock().unwrap_or_else(PoisonError::into_inner).push(retired);
-        sweep();
+        sweep(self.block.gpu());
     }
 }
 
-/// Frees the retired blocks that nobody maps any longer.
-pub(super) fn sweep() {
+/// Frees the retired blocks of `gpu` that nobody maps any longer. Freeing waits for a GPU's kernels,
+/// and those of another may be waiting for this thread's rank.
+pub(super) fn sweep(gpu: &Gpu) {
+    let is_free = |(block, claims): &mut (GpuBuffer<u8>, Vec<Name>)| {
+        block.gpu().ordinal() == gpu.ordinal() && !claims.iter().any(is_held)
+    };
     let mut retired = RETIRED.lock().unwrap_or_else(PoisonError::into_inner);
-    retired.retain(|(_, claims)| claims.iter().any(is_held));
+    let _freed_unlocked: Vec<_> = retired.extract_if(.., is_free).collect();
+    drop(retired);
 }
 
 #[cfg(all(test, target_os = "linux"))]

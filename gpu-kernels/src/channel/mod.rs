@@ -171,7 +171,7 @@ impl Channel {
     /// Every member must call it, with the same sizes. Across a network it fails unless a test write
     /// arrives intact from every peer.
     pub fn new(group: &mut Group, gpu: &Gpu, bytes: usize, signals: usize) -> Result<Self> {
-        lease::sweep();
+        lease::sweep(gpu);
         let engine = group.channel().share()?;
         let reject = |error| engine.reject(CALL, error);
         let (rank, ranks) = (group.rank(), group.size());

@@ -95,8 +95,9 @@ impl TensorCores {
         };
         for first_group in (0..groups).step_by(MAX_GROUPS) {
             let parameters = Parameters {
-                x: x.address(),
-                w: elements.address(),
+                // With no depth nothing is read, but the copies still need aligned addresses.
+                x: if k == 0 { y.address() } else { x.address() },
+                w: if k == 0 { y.address() } else { elements.address() },
                 y: y.address(),
                 offsets: layout.offsets.map_or(0, GpuSlice::address),
                 counts: layout.counts.map_or(0, GpuSlice::address),
