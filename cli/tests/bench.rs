@@ -84,7 +84,7 @@ fn a_row_has_the_documented_fields() {
     let fields: Vec<_> = row.as_object().unwrap().keys().map(String::as_str).collect();
     assert_eq!(
         fields.join(" "),
-        "algbw_gb_s algorithm benchmark busbw_gb_s bytes count device dtype path ranks stand_in time_us transport wrong"
+        "algbw_gb_s algorithm benchmark busbw_gb_s bytes count device dtype ibgda_mode path ranks stand_in time_us transport wrong"
     );
     assert!(row["algorithm"] == "ring" && row["ranks"] == 4, "{row}");
     let number = |field: &str| row[field].as_f64().unwrap();
