@@ -77,7 +77,7 @@ fn the_tables_and_the_bytes_follow_from_the_routing() {
     assert_eq!(
         keys(&row),
         "benchmark,bytes_crossed,combine,combine_us,copy_us,dispatch,dispatch_us,dtype,experts,\
-         fp8,hidden,mode,ranks,tokens,top_k,transport,wrong"
+         fp8,hidden,ibgda_mode,mode,ranks,tokens,top_k,transport,wrong"
     );
 }
 

@@ -56,6 +56,12 @@ pub(crate) fn example(name: &str) -> Result<PathBuf> {
     programs.into_iter().next().with_context(|| format!("no `{name}` was built"))
 }
 
+pub(crate) fn soak() -> Result<PathBuf> {
+    // With an example, Cargo gives the crates the features that the tests do.
+    let built = build("build", "", "--workspace --example hello --bin soak")?;
+    select(built, "soak", false).pop().context("no `soak` was built")
+}
+
 pub(crate) fn crosscheck() -> Result<Vec<PathBuf>> {
     install::debian(&CROSSCHECK_PACKAGES)?;
     Ok(select(build(TESTS, CROSSCHECK, "--tests")?, CROSSCHECK, true))

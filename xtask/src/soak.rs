@@ -2,10 +2,11 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::workspace;
+use crate::binaries;
 
 /// Runs seeded random collectives on real processes, with random kills, stops and delays
 #[derive(clap::Args)]
@@ -16,8 +17,5 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let mut cargo = workspace::cargo();
-    cargo.args(["run", "--quiet", "--package", "soak", "--manifest-path"]);
-    cargo.arg(workspace::path("Cargo.toml")).arg("--").args(&args.arguments);
-    Err(cargo.exec()).context("cannot start cargo")
+    Err(Command::new(binaries::soak()?).args(&args.arguments).exec()).context("cannot start it")
 }
