@@ -8,6 +8,7 @@ mod cuda;
 mod figure;
 mod ibgda;
 mod install;
+mod install_check;
 mod job;
 mod machine;
 mod page;
@@ -39,6 +40,7 @@ enum Chore {
     Cuda(cuda::Args),
     Ibgda(ibgda::Args),
     Python(python::Args),
+    InstallCheck(install_check::Args),
     GpuBundle(cuda::bundle::Args),
 }
 
@@ -52,6 +54,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Cuda(args) => cuda::run(&args),
         Chore::Ibgda(args) => ibgda::run(&args),
         Chore::Python(args) => python::run(&args),
+        Chore::InstallCheck(args) => install_check::run(&args),
         Chore::GpuBundle(args) => cuda::bundle::run(&args),
     }
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask python`: the wheel, and checking it as a user would get it.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -38,9 +39,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             process::run(linter.arg("-m").args(line.split(' ')).current_dir(workspace::path("")))?;
         }
         // The one wheel must also suit another version of Python.
-        let bare = Environment::new("python3".as_ref(), &[])?;
-        bare.install([&wheel])?;
-        process::run(bare.command().args(["-c", ALONE]))?;
+        Environment::try_alone(wheel)?;
     }
     let mut pytest = python.command();
     pytest.args(["-m", "pytest", "-rs", "-p", "no:cacheprovider", "--durations=5"]);
@@ -64,6 +63,13 @@ impl Environment {
         Ok((this, wheel))
     }
 
+    /// Installs Tenon from `source` where there is nothing else, and makes a call.
+    pub(crate) fn try_alone(source: impl AsRef<OsStr>) -> Result<()> {
+        let bare = Self::new("python3".as_ref(), &[])?;
+        bare.install([source])?;
+        process::run(bare.command().args(["-c", ALONE]))
+    }
+
     fn new(python: &Path, flags: &[&str]) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         process::run(Command::new(python).args(["-m", "venv"]).args(flags).arg(folder.path()))?;
@@ -81,7 +87,7 @@ impl Environment {
         command
     }
 
-    fn install(&self, packages: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>) -> Result<()> {
+    fn install(&self, packages: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
         let mut pip = self.command();
         pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
         process::run(pip.args(packages))

@@ -1,0 +1,129 @@
+//! `cargo xtask install-check`: getting Tenon in each way that a user would, outside the checkout.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::python::Environment;
+use crate::{process, workspace};
+
+const FEATURES: [&str; 9] =
+    ["", "gpu", "ibgda", "ibverbs", "log", "redis", "shm", "tcp", "testkit"];
+/// What a program that wants only TCP must not compile.
+const HEAVY: [&str; 5] = ["clap", "cudarc", "ibgda", "ibverbs", "libloading"];
+
+type Check = fn(&Outside) -> Result<()>;
+
+const CHECKS: [(&str, Check); 5] = [
+    ("dependency", dependency),
+    ("features", features),
+    ("command", command),
+    ("package", package),
+    ("pip", pip),
+];
+
+/// Installs the last commit by git, as packages and with pip, and runs what was installed.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Run only this check
+    #[arg(value_parser = CHECKS.map(|(name, _)| name))]
+    only: Option<String>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let url = format!("file://{}", workspace::path("").canonicalize()?.display());
+    let outside = Outside { folder: folder.path(), url };
+    for (name, check) in CHECKS {
+        if args.only.as_ref().is_none_or(|only| only == name) {
+            println!("\n-- {name}");
+            check(&outside).with_context(|| format!("the check `{name}` failed"))?;
+        }
+    }
+    Ok(())
+}
+
+/// An empty folder, and the repository as seen from there.
+struct Outside<'a> {
+    folder: &'a Path,
+    url: String,
+}
+
+impl Outside<'_> {
+    fn cargo(&self, arguments: &str) -> Command {
+        let mut cargo = workspace::cargo();
+        cargo.args(arguments.split(' ')).current_dir(self.folder);
+        cargo.env("CARGO_TARGET_DIR", self.folder.join("target"));
+        cargo
+    }
+
+    /// Makes the folder a crate with the README's first program, and these keys for `tenon-ccl`.
+    fn write_crate(&self, keys: &str, rest: &str) -> Result<()> {
+        let readme = fs::read_to_string(workspace::path("README.md"))?;
+        let block = readme.split_once("```rust\n").and_then(|(_, rest)| rest.split_once("```"));
+        fs::create_dir_all(self.folder.join("src"))?;
+        fs::write(self.folder.join("src/main.rs"), block.context("the README has no program")?.0)?;
+        let manifest = format!(
+            "[package]\nname = \"first\"\nedition = \"2024\"\n[workspace]\n\
+             [dependencies]\ntenon-ccl = {{ {keys} }}\n{rest}"
+        );
+        Ok(fs::write(self.folder.join("Cargo.toml"), manifest)?)
+    }
+
+    fn run_program(&self) -> Result<()> {
+        let output = process::output(&mut self.cargo("run --quiet"))?;
+        ensure!(output == "rank 0 of 1 has 1\n", "the README's program printed {output:?}");
+        Ok(())
+    }
+}
+
+fn dependency(outside: &Outside) -> Result<()> {
+    outside.write_crate(&format!("git = {:?}", outside.url), "")?;
+    outside.run_program()
+}
+
+fn features(outside: &Outside) -> Result<()> {
+    for feature in FEATURES {
+        let list = Vec::from_iter(Some(feature).filter(|feature| !feature.is_empty()));
+        let keys =
+            format!("git = {:?}, default-features = false, features = {list:?}", outside.url);
+        outside.write_crate(&keys, "")?;
+        process::run(&mut outside.cargo("check --quiet"))?;
+        if feature == "tcp" {
+            let tree = process::output(&mut outside.cargo("tree --prefix none --format {lib}"))?;
+            let heavy = Vec::from_iter(HEAVY.into_iter().filter(|name| tree.contains(name)));
+            ensure!(heavy.is_empty(), "the feature `tcp` alone compiles {heavy:?}");
+        }
+    }
+    Ok(())
+}
+
+fn command(outside: &Outside) -> Result<()> {
+    let mut install = outside.cargo("install --quiet --locked tenon-cli --root . --git");
+    process::run(install.arg(&outside.url))?;
+    let mut tenon = Command::new(outside.folder.join("bin/tenon"));
+    process::run(tenon.args(["bench", "all-reduce", "-n", "2", "--sizes", "8,1M"]))
+}
+
+/// Cargo builds each package, and then the README's program runs on the unpacked ones.
+fn package(outside: &Outside) -> Result<()> {
+    let mut cargo = outside.cargo("package --quiet --locked --workspace");
+    process::run(cargo.current_dir(workspace::path("")))?;
+    let mut patches = String::from("[patch.crates-io]\n");
+    for entry in fs::read_dir(outside.folder.join("target/package"))? {
+        let path = entry?.path();
+        let name = path.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
+        if let Some((name, _)) = name.filter(|_| path.join("src/lib.rs").exists()) {
+            patches += &format!("{name} = {{ path = {path:?} }}\n");
+        }
+    }
+    outside.write_crate("version = \"*\"", &patches)?;
+    outside.run_program()
+}
+
+/// `cargo xtask python` installs from the wheel.
+fn pip(outside: &Outside) -> Result<()> {
+    Environment::try_alone(format!("git+{}", outside.url))
+}
