@@ -88,7 +88,8 @@ fn layout<'a>(name: &Ident, fields: impl IntoIterator<Item = &'a Field>) -> Stri
     // A private field is padding, which shows in the offsets after it and in the size.
     for field in fields.into_iter().filter(|field| matches!(field.vis, Visibility::Public(_))) {
         let field = field.ident.as_ref().unwrap();
-        checks += &format!("same_field!({name}.{field}, {theirs}.{}, {skipped});\n", renamed(field));
+        checks +=
+            &format!("same_field!({name}.{field}, {theirs}.{}, {skipped});\n", renamed(field));
     }
     checks
 }
