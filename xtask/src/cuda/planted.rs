@@ -161,13 +161,7 @@ impl Bug {
     }
 
     fn plant(&self, sources: &[Source]) -> Result<Vec<Source>> {
-        let (mut sources, [old, new], file) = (sources.to_vec(), self.change, self.file);
-        let source = sources.iter_mut().find(|source| source.name == file);
-        let text = &mut source.with_context(|| format!("there is no {file}"))?.text;
-        let count = text.matches(old).count();
-        ensure!(count == 1, "{file} has {old:?} {count} times; bring the table up to date");
-        *text = text.replace(old, new);
-        Ok(sources)
+        stand_in::change(sources.to_vec(), self.file, self.change)
     }
 }
 

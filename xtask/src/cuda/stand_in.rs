@@ -192,6 +192,20 @@ pub(crate) fn sources() -> Result<Vec<Source>> {
     Ok(sources)
 }
 
+/// Replaces text that `file` has exactly once.
+pub(crate) fn change(
+    mut sources: Vec<Source>,
+    file: &str,
+    [old, new]: [&str; 2],
+) -> Result<Vec<Source>> {
+    let source = sources.iter_mut().find(|source| source.name == file);
+    let text = &mut source.with_context(|| format!("there is no {file}"))?.text;
+    let count = text.matches(old).count();
+    ensure!(count == 1, "{file} has {old:?} {count} times; bring the table up to date");
+    *text = text.replace(old, new);
+    Ok(sources)
+}
+
 /// Keeps other builds out of `folder` until the file is dropped.
 fn take_turn(folder: &Path) -> Result<File> {
     let file = File::create(folder.join("lock"))?;

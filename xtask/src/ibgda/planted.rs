@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::{Card, Suite};
 use crate::cuda::stand_in::{self, Source};
@@ -89,16 +89,11 @@ impl Bug {
 
     /// The sources with the bug, and without the other conduits, which need not be built.
     fn plant(&self) -> Result<Vec<Source>> {
-        let (mut sources, [old, new], file) = (stand_in::sources()?, self.change, self.file);
+        let mut sources = stand_in::sources()?;
         let others = Card::ALL.into_iter().filter(|&card| card != self.card);
         let others: Vec<_> = others.map(|card| format!("{card}.cuh")).collect();
         sources.retain(|source| source.name != "proxy.cuh" && !others.contains(&source.name));
-        let source = sources.iter_mut().find(|source| source.name == file);
-        let text = &mut source.with_context(|| format!("there is no {file}"))?.text;
-        let count = text.matches(old).count();
-        ensure!(count == 1, "{file} has {old:?} {count} times; bring the table up to date");
-        *text = text.replace(old, new);
-        Ok(sources)
+        stand_in::change(sources, self.file, self.change)
     }
 }
 
