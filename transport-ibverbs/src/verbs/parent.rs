@@ -78,7 +78,7 @@ impl ParentDomain {
     pub fn queues(
         self: &Arc<Self>,
         port: u8,
-        Capacity { sends, receives, inline }: Capacity,
+        capacity: Capacity,
         entries: u32,
     ) -> Result<(QueuePair, *mut ibv_cq)> {
         let (context, symbols) = (self.domain.context(), self.domain.context().symbols());
@@ -97,18 +97,12 @@ impl ParentDomain {
 
         let (mut wanted, raw) = (ibv_qp_init_attr::zeroed(), completions.as_ptr());
         (wanted.send_cq, wanted.recv_cq, wanted.qp_type) = (raw, raw, IBV_QPT_RC);
-        wanted.cap = ibv_qp_cap {
-            max_send_wr: sends,
-            max_recv_wr: receives,
-            max_send_sge: 1,
-            max_recv_sge: 1,
-            max_inline_data: inline,
-        };
+        wanted.cap = capacity.raw();
         // SAFETY: the queue pair is new, and holds on to its completion queue and then this domain.
         let pair = unsafe {
             let handle = (symbols.ibv_create_qp)(self.as_ptr(), &mut wanted);
             let handle = Handle::new(handle, symbols.ibv_destroy_qp)
-                .map_err(|error| refusal("make a queue pair", sends, error))?;
+                .map_err(|error| refusal("make a queue pair", capacity.sends, error))?;
             let parts = Arc::new((completions, self.clone()));
             QueuePair::adopt(&self.domain, handle, symbols.ibv_modify_qp, parts, port)
         };

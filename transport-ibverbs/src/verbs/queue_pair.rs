@@ -127,6 +127,18 @@ pub struct Capacity {
     pub inline: u32,
 }
 
+impl Capacity {
+    pub(super) fn raw(self) -> ibv_qp_cap {
+        ibv_qp_cap {
+            max_send_wr: self.sends,
+            max_recv_wr: self.receives,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: self.inline,
+        }
+    }
+}
+
 /// What a [`Request`] does.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
@@ -262,13 +274,7 @@ impl QueuePair {
             let mut wanted = ibv_qp_init_attr::zeroed();
             (wanted.send_cq, wanted.recv_cq) = (completions.as_ptr(), completions.as_ptr());
             wanted.qp_type = kind;
-            wanted.cap = ibv_qp_cap {
-                max_send_wr: sends,
-                max_recv_wr: receives,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: inline,
-            };
+            wanted.cap = Capacity { sends, receives, inline }.raw();
             // SAFETY: the domain and the queue are live, and the queue pair is new.
             let handle = unsafe {
                 let raw = (symbols.ibv_create_qp)(domain.as_ptr(), &mut wanted);
