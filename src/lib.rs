@@ -28,8 +28,8 @@ pub use bytemuck::Pod;
 #[doc(hidden)]
 pub use tenon_collectives::Scalar;
 pub use tenon_collectives::{
-    Algorithm, DevicePath, Group, Handle, Input, On, Operation, Output, Received, Reduction,
-    Request, Scope, Source, Split, ep,
+    Algorithm, DevicePath, Group, Input, On, Operation, Output, Received, Reduction, Request,
+    Scope, ScopedRequest, Source, Split, ep,
 };
 pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16, gemm};
 #[cfg(feature = "gpu")]

@@ -1,5 +1,5 @@
 //! Operations in flight, scoped and owned: they move on by themselves, end in any order, and
-//! survive whatever the caller does with their handles.
+//! survive whatever the caller does with their requests.
 
 mod common;
 
@@ -110,8 +110,8 @@ fn many_operations_in_flight_may_be_waited_for_in_any_order() {
             let mut scoped: Vec<_> = layers.iter_mut().map(start).enumerate().collect();
             rng.shuffle(&mut scoped);
             // The rest of the scoped ones are left to the scope, and of the owned ones outlive it.
-            for (call, handle) in scoped.into_iter().take(10) {
-                assert_summed(call, len(call), handle.wait()?.0);
+            for (call, mut scoped) in scoped.into_iter().take(10) {
+                assert_summed(call, len(call), scoped.wait()?);
                 let (call, mut request) = owned.pop().unwrap();
                 assert_summed(call, len(call), &request.wait()?);
             }
@@ -147,7 +147,7 @@ fn a_request_moves_on_while_its_caller_sleeps_or_computes() {
 }
 
 #[test]
-fn polling_alone_completes_a_request_and_a_handle() {
+fn polling_alone_completes_both_kinds_of_request() {
     on_every_wire(RANKS, |mut world| {
         let mut request = world.start_all_reduce(share(0, world.rank(), LARGE), Op::Sum);
         let mut arrived = || request.test().unwrap().inspect(|sums| assert_summed(0, LARGE, sums));
@@ -156,8 +156,9 @@ fn polling_alone_completes_a_request_and_a_handle() {
 
         let mut data = share(1, world.rank(), LARGE);
         let polled = world.scope(|scope| {
-            let handle = scope.start(Operation::all_reduce(&mut data, Op::Sum));
-            until(|| handle.test(), thread::yield_now);
+            let mut request = scope.start(Operation::all_reduce(&mut data, Op::Sum));
+            until(|| request.test().unwrap().is_some(), thread::yield_now);
+            assert_error(&request.wait().unwrap_err(), ErrorKind::InvalidArgument, &["already"]);
             Ok(())
         });
         polled.unwrap();
@@ -274,7 +275,7 @@ fn a_dropped_or_forgotten_request_runs_on_and_keeps_its_buffer_meanwhile() {
 }
 
 #[test]
-fn a_scope_completes_operations_whose_handles_were_dropped_or_forgotten() {
+fn a_scope_completes_operations_whose_requests_were_dropped_or_forgotten() {
     on_every_wire(RANKS, |mut world| {
         let [mut dropped, mut forgotten] = [0, 1].map(|call| share(call, world.rank(), LARGE));
         let owned = share(2, world.rank(), LARGE);
@@ -282,10 +283,10 @@ fn a_scope_completes_operations_whose_handles_were_dropped_or_forgotten() {
         let outcome = world.scope(|scope| {
             drop(scope.start(Operation::all_reduce(&mut dropped, Op::Sum)));
             mem::forget(scope.start(Operation::all_reduce(&mut forgotten, Op::Sum)));
-            // The other ranks' handles own their buffers when they are dropped.
-            let handle = scope.start(Operation::all_reduce(owned, Op::Sum));
+            // The other ranks' requests own their buffers when they are dropped.
+            let mut request = scope.start(Operation::all_reduce(owned, Op::Sum));
             if kept {
-                assert_summed(2, LARGE, &handle.wait()?.0);
+                assert_summed(2, LARGE, &request.wait()?);
             }
             Ok(())
         });
@@ -314,6 +315,26 @@ fn a_failed_request_gives_its_buffers_back_once() {
         assert!(buffers.input == share(0, world.rank(), LARGE));
         assert_eq!(buffers.output.as_ptr(), address);
         assert!(request.reclaim().is_none());
+    });
+}
+
+#[test]
+fn a_failed_scoped_request_gives_its_buffers_back_once() {
+    with_a_gate(|mut world, gate| {
+        if world.rank() == 0 {
+            gate.pass();
+            return world.abort("out of memory");
+        }
+        let mut data = share(0, world.rank(), LARGE);
+        let outcome = world.scope(|scope| {
+            let mut request = scope.start(Operation::all_reduce(&mut data, Op::Sum));
+            assert!(request.reclaim().is_none(), "the buffer is in use");
+            gate.pass();
+            assert_error(&request.wait().unwrap_err(), ErrorKind::Aborted, &["out of memory"]);
+            assert_error(&request.test().unwrap_err(), ErrorKind::Aborted, &["out of memory"]);
+            Ok([(); 2].map(|()| request.reclaim().map(|data| data.len())))
+        });
+        assert_eq!(outcome.unwrap(), [Some(LARGE), None]);
     });
 }
 

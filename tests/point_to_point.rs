@@ -57,6 +57,18 @@ fn a_ring_of_large_messages_does_not_deadlock_even_on_one_rank() {
 }
 
 #[test]
+fn a_scoped_receive_says_what_it_got() {
+    on_every_wire(2, |mut world| {
+        let other = 1 - world.rank();
+        let outcome = world.scope(|scope| {
+            let mut request = scope.start(Operation::send_recv([7u8], other, [0; 2], Source::Any));
+            Ok((request.wait()?.output, request.received().map(|got| (got.source, got.count))))
+        });
+        assert_eq!(outcome.unwrap(), ([7, 0], Some((other, 1))));
+    });
+}
+
+#[test]
 fn a_receive_that_times_out_is_withdrawn_and_loses_nothing() {
     on_every_wire(2, |mut world| {
         let patient = world.timeout();
@@ -66,7 +78,7 @@ fn a_receive_that_times_out_is_withdrawn_and_loses_nothing() {
             assert_error(&error, ErrorKind::Timeout, &["rank 0"]);
             world.set_timeout(patient);
             let withdrawn =
-                world.scope(|scope| Ok(scope.start(Operation::recv([9u8], 0)).withdraw().ok()));
+                world.scope(|scope| Ok(scope.start(Operation::recv([9u8], 0)).reclaim()));
             assert_eq!(withdrawn.unwrap(), Some([9]));
         }
         world.barrier().unwrap();

@@ -31,4 +31,4 @@ pub use reduction::Reduction;
 pub use request::Request;
 #[doc(hidden)]
 pub use scalar::Scalar;
-pub use scope::{Handle, Scope};
+pub use scope::{Scope, ScopedRequest};

@@ -109,7 +109,7 @@ impl<B: Send + 'static> Request<B> {
     }
 }
 
-fn spent() -> Error {
+pub(crate) fn spent() -> Error {
     Error::new(ErrorKind::InvalidArgument, "this request has already given its buffers back")
 }
 

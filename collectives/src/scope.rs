@@ -1,16 +1,17 @@
 //! Operations in flight on borrowed buffers.
 //!
 //! The scope, which the user cannot leak, holds every operation until it has left the engine.
-//! A handle holds only the buffers: leaking it leaks them, and dropping it hands them to the scope.
+//! A request holds only the buffers: leaking it leaks them, and dropping it hands them to the scope.
 
 use std::cell::RefCell;
 use std::fmt;
 use std::time::Duration;
 
+use tenon_transport_core::Result;
 use tenon_transport_core::engine::{Finished, Pending};
-use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::executor::{Pinned, Received, Transfer};
+use crate::request::spent;
 use crate::{Group, Operation};
 
 /// Starts operations on buffers that live for `'env`. See [`Group::scope`].
@@ -31,11 +32,16 @@ enum Flight {
 trait Kept {}
 impl<T> Kept for T {}
 
-/// An operation of a [`Scope`]. If it is dropped, the scope waits for the operation at its end.
-pub struct Handle<'scope, 'env, B: 'env> {
+/// An operation of a [`Scope`], which gives its buffers back as a [`Request`](crate::Request) does.
+///
+/// If it is dropped, the scope waits for the operation at its end, and returns any error that
+/// `wait` or `test` has not.
+pub struct ScopedRequest<'scope, 'env, B: 'env> {
     scope: &'scope Scope<'env>,
     index: usize,
     buffers: Option<Pinned<B>>,
+    /// Once it has been taken from the scope.
+    outcome: Option<Result<Option<Received>>>,
 }
 
 impl<'env> Scope<'env> {
@@ -49,13 +55,18 @@ impl<'env> Scope<'env> {
     }
 
     /// Starts `operation`, which goes on while the caller computes.
-    pub fn start<T, B: 'env>(&self, operation: Operation<T, B>) -> Handle<'_, 'env, B> {
+    pub fn start<T, B: 'env>(&self, operation: Operation<T, B>) -> ScopedRequest<'_, 'env, B> {
         let Operation { spec, buffers, view, .. } = operation;
         let (buffers, view) = Pinned::new(buffers, view);
         let pending = self.group.borrow_mut().launch(&spec, view);
         let mut flights = self.flights.borrow_mut();
         flights.push(pending.map_or_else(|error| Flight::Over(Err(error)), Flight::InFlight));
-        Handle { scope: self, index: flights.len() - 1, buffers: Some(buffers) }
+        ScopedRequest {
+            scope: self,
+            index: flights.len() - 1,
+            buffers: Some(buffers),
+            outcome: None,
+        }
     }
 
     /// Waits for every operation, and returns the first error that nobody has seen.
@@ -63,6 +74,17 @@ impl<'env> Scope<'env> {
         let count = self.flights.borrow().len();
         let outcomes = (0..count).map(|index| self.land(index).map(drop));
         outcomes.fold(Ok(()), Result::and)
+    }
+
+    /// Moves an operation on, and says whether it is out of the engine.
+    fn poll(&self, index: usize) -> Result<bool> {
+        let flight = &mut self.flights.borrow_mut()[index];
+        if let Flight::InFlight(pending) = flight
+            && let Some(finished) = pending.poll(None).map_err(|error| pending.attribute(error))?
+        {
+            *flight = Flight::Over(outcome(finished));
+        }
+        Ok(matches!(flight, Flight::Over(_)))
     }
 
     /// Waits until an operation is out of the engine, and takes its outcome.
@@ -83,44 +105,39 @@ fn outcome(finished: Finished) -> Result<Option<Received>> {
     finished.result.map(|()| Transfer::outcome(&*finished.task))
 }
 
-impl<B> Handle<'_, '_, B> {
-    /// Waits for the operation, and returns its buffers; with what it got, if it receives.
+impl<B> ScopedRequest<'_, '_, B> {
+    /// Waits for at most the group's timeout, and returns the buffers.
     ///
     /// If the timeout passes first, a receive that nothing has matched is withdrawn, and any other
     /// operation fails the group.
-    pub fn wait(mut self) -> Result<(B, Option<Received>)> {
-        let received = self.scope.land(self.index)?;
-        let gone = || Error::new(ErrorKind::InvalidArgument, "the buffers have been taken");
-        Ok((self.buffers.take().ok_or_else(gone)?.into_inner(), received))
+    pub fn wait(&mut self) -> Result<B> {
+        self.outcome.get_or_insert_with(|| self.scope.land(self.index)).clone()?;
+        self.reclaim().ok_or_else(spent)
     }
 
-    /// Moves the operation on without waiting, and says whether [`wait`](Self::wait) would return
-    /// at once.
-    pub fn test(&self) -> bool {
+    /// Moves the operation on without waiting, and returns the buffers if it is complete.
+    pub fn test(&mut self) -> Result<Option<B>> {
+        if self.scope.poll(self.index)? { self.wait().map(Some) } else { Ok(None) }
+    }
+
+    /// What a completed receive got.
+    pub fn received(&self) -> Option<Received> {
+        *self.outcome.as_ref()?.as_ref().ok()?
+    }
+
+    /// Takes the buffers back from an operation that has failed, or withdraws a receive that
+    /// nothing has matched. Returns `None` while they are in use.
+    pub fn reclaim(&mut self) -> Option<B> {
         let flight = &mut self.scope.flights.borrow_mut()[self.index];
-        if let Flight::InFlight(pending) = flight
-            && let Ok(Some(finished)) = pending.poll(None)
-        {
-            *flight = Flight::Over(outcome(finished));
+        if let Flight::InFlight(pending) = flight {
+            pending.withdraw().then_some(())?;
+            *flight = Flight::Over(Ok(None));
         }
-        matches!(flight, Flight::Over(_))
-    }
-
-    /// Withdraws a receive that nothing has matched, and returns its buffer. Gives the handle back
-    /// if it is too late for that, or the operation is of another kind.
-    pub fn withdraw(mut self) -> Result<B, Self> {
-        let mut flights = self.scope.flights.borrow_mut();
-        let flight = &mut flights[self.index];
-        let Flight::InFlight(pending) = flight else { return Err(self) };
-        if !pending.withdraw() {
-            return Err(self);
-        }
-        *flight = Flight::Over(Ok(None));
-        self.buffers.take().map(Pinned::into_inner).ok_or(self)
+        self.buffers.take().map(Pinned::into_inner)
     }
 }
 
-impl<B> Drop for Handle<'_, '_, B> {
+impl<B> Drop for ScopedRequest<'_, '_, B> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
             self.scope.kept.borrow_mut().push(Box::new(buffers));
@@ -134,8 +151,8 @@ impl fmt::Debug for Scope<'_> {
     }
 }
 
-impl<B> fmt::Debug for Handle<'_, '_, B> {
+impl<B> fmt::Debug for ScopedRequest<'_, '_, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Handle").field("index", &self.index).finish_non_exhaustive()
+        f.debug_struct("ScopedRequest").field("index", &self.index).finish_non_exhaustive()
     }
 }

@@ -93,7 +93,7 @@ impl Call {
             Form::Overlapped => {
                 let twin = twin.insert(blank());
                 group.scope(|scope| {
-                    let first = scope.start(self.operation(me, &input, &mut output));
+                    let mut first = scope.start(self.operation(me, &input, &mut output));
                     scope.start(self.operation(me, &input, twin)).wait()?;
                     first.wait().map(drop)
                 })?;
