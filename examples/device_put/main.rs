@@ -6,9 +6,9 @@
 //! The first goes by CUDA IPC, within a host. The second goes through an RDMA card.
 
 use anyhow::{Result, ensure};
-use tenon::gpu::{Channel, Gpu, Launch, Source};
+use tenon::gpu::{Channel, Gpu, KernelSource, Launch};
 
-const GREET: Source = Source::new("greet.cu", include_str!("greet.cu"));
+const GREET: KernelSource = KernelSource::new("greet.cu", include_str!("greet.cu"));
 const COUNT: u64 = 20_000;
 
 fn main() -> Result<()> {

@@ -4,11 +4,11 @@ use anyhow::Result;
 use tenon::bf16;
 use tenon::ep::{Exchange, Rows};
 use tenon::gpu::gemm::{Gemm, Layout, Weights};
-use tenon::gpu::{Launch, Source, Stream};
+use tenon::gpu::{KernelSource, Launch, Stream};
 
 use crate::layer::{Layer, Shape};
 
-const GATE: Source = Source::new("gate.cu", include_str!("gate.cu"));
+const GATE: KernelSource = KernelSource::new("gate.cu", include_str!("gate.cu"));
 
 /// Like [`Layer::forward`], with the experts on the GPU of `stream`.
 pub(crate) fn forward(

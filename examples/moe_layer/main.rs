@@ -96,7 +96,7 @@ fn run(world: &mut Group, args: &Args) -> Result<()> {
     };
     let tokens = states.len() / hidden;
     let most = tokens.div_ceil(ranks).max(1);
-    let mode = args.mode.unwrap_or(Mode::suiting(most));
+    let mode = args.mode.unwrap_or(Mode::for_tokens(most));
     let settings =
         Settings::new(hidden, shape.experts, shape.top_k, most).mode(mode).placement(placement);
 

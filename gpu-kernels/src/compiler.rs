@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 
 use crate::kernel::HEADERS;
-use crate::{Library, Source, invalid};
+use crate::{KernelSource, Library, invalid};
 
 /// Without fused multiply-adds, sums have the same bits as on the CPU.
 const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--generate-line-info"];
@@ -30,7 +30,7 @@ const SYMBOLS: [&str; 7] = [
 ];
 
 /// The cubin of `source` for an architecture such as 90, from the user's cache if it is there.
-pub fn cached(source: &Source, architecture: u32) -> Result<Vec<u8>> {
+pub fn cached(source: &KernelSource, architecture: u32) -> Result<Vec<u8>> {
     let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     match cache.or_else(|| Some(env::home_dir()?.join(".cache"))) {
         Some(cache) => cached_in(&cache.join("tenon/kernels"), source, architecture),
@@ -39,7 +39,7 @@ pub fn cached(source: &Source, architecture: u32) -> Result<Vec<u8>> {
 }
 
 /// Like [`cached`], in a given folder.
-pub fn cached_in(folder: &Path, source: &Source, architecture: u32) -> Result<Vec<u8>> {
+pub fn cached_in(folder: &Path, source: &KernelSource, architecture: u32) -> Result<Vec<u8>> {
     let inputs =
         format!("{:?}", (Library::Nvrtc.version()?, architecture, OPTIONS, source, HEADERS));
     let path = folder.join(format!("{:x}.cubin", Sha256::digest(inputs)));
@@ -64,7 +64,7 @@ pub fn cached_in(folder: &Path, source: &Source, architecture: u32) -> Result<Ve
 }
 
 /// Compiles `source` to a cubin, with `extra` options.
-pub fn compile(source: &Source, architecture: u32, extra: &[&str]) -> Result<Vec<u8>> {
+pub fn compile(source: &KernelSource, architecture: u32, extra: &[&str]) -> Result<Vec<u8>> {
     SYMBOLS.iter().try_for_each(|symbol| Library::Nvrtc.require(symbol))?;
     let target = format!("--gpu-architecture=sm_{architecture}");
     let options = Strings::new(OPTIONS.iter().chain(extra).copied().chain([&*target]))?;

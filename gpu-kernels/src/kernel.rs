@@ -11,10 +11,10 @@ use tenon_transport_core::Result;
 
 use crate::{Gpu, Stream, compiler, invalid};
 
-/// The [`Source`] of a file in `kernels/`.
+/// The [`KernelSource`] of a file in `kernels/`.
 macro_rules! source {
     ($file:literal) => {
-        $crate::Source::new(
+        $crate::KernelSource::new(
             $file,
             include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file)),
         )
@@ -22,7 +22,7 @@ macro_rules! source {
 }
 
 /// Every file of Tenon's own kernels.
-pub static SOURCES: &[&Source] = &[
+pub static SOURCES: &[&KernelSource] = &[
     &crate::channel::OUTLET,
     &crate::collective::SOURCE,
     &crate::ep::LETTERS,
@@ -33,7 +33,7 @@ pub static SOURCES: &[&Source] = &[
 ];
 
 /// What a source may include.
-pub(crate) static HEADERS: &[Source] = &[
+pub(crate) static HEADERS: &[KernelSource] = &[
     source!("channel.cuh"),
     source!("conduit.cuh"),
     source!("ep.cuh"),
@@ -44,14 +44,14 @@ pub(crate) static HEADERS: &[Source] = &[
 
 /// The text of a `.cu` file. It may include Tenon's headers, such as `channel.cuh`, and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Source {
+pub struct KernelSource {
     pub(crate) name: &'static str,
     pub(crate) text: &'static str,
     /// The names and texts of headers that join Tenon's, or take their places.
     pub(crate) headers: &'static [(&'static str, &'static str)],
 }
 
-impl Source {
+impl KernelSource {
     /// `name` stands for it in the compiler's messages.
     pub const fn new(name: &'static str, text: &'static str) -> Self {
         Self { name, text, headers: &[] }
@@ -85,7 +85,7 @@ impl Launch {
 
     /// Gives each block dynamic shared memory.
     #[must_use]
-    pub const fn with_shared_bytes(self, shared_bytes: u32) -> Self {
+    pub const fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
     }
 }
@@ -104,7 +104,7 @@ unsafe impl Sync for Kernel {}
 
 /// The sources that have been loaded onto one GPU.
 #[derive(Default)]
-pub(crate) struct Modules(Mutex<HashMap<Source, CUmodule>>);
+pub(crate) struct Modules(Mutex<HashMap<KernelSource, CUmodule>>);
 
 impl Gpu {
     /// The `extern "C"` kernel `name` of `source`, which is compiled for this GPU unless it is in the
@@ -113,7 +113,7 @@ impl Gpu {
     ///
     /// # Errors
     /// If NVRTC is missing, the source does not compile, or it has no such kernel.
-    pub fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
+    pub fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let symbol = CString::new(name).map_err(|_| invalid("a kernel's name has a zero byte"))?;
         let (module, mut function) = (self.module(source)?, null_mut());
         let most = self.shared_memory()? as _;
@@ -132,7 +132,7 @@ impl Gpu {
         Ok(Kernel { gpu: self.clone(), function })
     }
 
-    fn module(&self, source: &Source) -> Result<CUmodule> {
+    fn module(&self, source: &KernelSource) -> Result<CUmodule> {
         let mut modules = self.modules().0.lock().unwrap_or_else(PoisonError::into_inner);
         self.bind()?;
         if let Some(&module) = modules.get(source) {

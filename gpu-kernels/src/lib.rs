@@ -40,7 +40,7 @@ pub use event::Event;
 pub use gpu::Gpu;
 #[doc(hidden)]
 pub use kernel::SOURCES;
-pub use kernel::{Kernel, Launch, Source};
+pub use kernel::{Kernel, KernelSource, Launch};
 #[doc(hidden)]
 pub use libraries::Library;
 #[doc(hidden)]

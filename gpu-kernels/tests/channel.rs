@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use common::assert_error;
 use common::processes::{Job, as_rank, await_release, report};
 use tenon::{ErrorKind, Group};
-use tenon_gpu_kernels::{Channel, Gpu, Kernel, Launch, Source};
+use tenon_gpu_kernels::{Channel, Gpu, Kernel, KernelSource, Launch};
 
-const SOURCE: Source = Source::new("channel.cu", include_str!("channel.cu"));
+const SOURCE: KernelSource = KernelSource::new("channel.cu", include_str!("channel.cu"));
 
 const ONE_WARP: Launch = Launch::new(1, 32);
 

@@ -13,10 +13,10 @@ use fastrand::Rng;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tenon::{Algorithm, Config, DevicePath, Element, ErrorKind, Group, Op, Operation, Reduction};
 use tenon::{Registry, Result, bf16, f16};
-use tenon_gpu_kernels::{Gpu, GpuBuffer, Launch, Pinned, Source, Stream};
+use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Launch, Pinned, Stream};
 use tenon_transport_core::testkit::{self, Network};
 
-const SOURCE: Source = Source::new("collectives.cu", include_str!("collectives.cu"));
+const SOURCE: KernelSource = KernelSource::new("collectives.cu", include_str!("collectives.cu"));
 
 fn stream() -> Stream {
     Gpu::open(0).unwrap().stream().unwrap()

@@ -1,11 +1,11 @@
 //! Every kernel compiles for every supported architecture. This takes NVRTC, and no GPU.
 
 use tenon_gpu_kernels::compiler::{cached_in, compile};
-use tenon_gpu_kernels::{SOURCES, Source};
+use tenon_gpu_kernels::{KernelSource, SOURCES};
 
 const NO_SPILLS: [&str; 2] =
     ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"];
-const USES_THE_CHANNEL: Source = Source::new("channel.cu", include_str!("channel.cu"));
+const USES_THE_CHANNEL: KernelSource = KernelSource::new("channel.cu", include_str!("channel.cu"));
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
@@ -35,8 +35,8 @@ fn every_kernel_that_sends_compiles_for_every_conduit_with_no_spills() {
         ("ionic", &[("conduit.cuh", header!("ionic.cuh")), QUEUE]),
     ];
     let senders = [
-        Source::new("ep_letters.cu", include_str!("../kernels/ep_letters.cu")),
-        Source::new("outlet.cu", include_str!("../kernels/outlet.cu")),
+        KernelSource::new("ep_letters.cu", include_str!("../kernels/ep_letters.cu")),
+        KernelSource::new("outlet.cu", include_str!("../kernels/outlet.cu")),
     ];
     for (conduit, headers) in CONDUITS {
         for source in senders.map(|source| source.with_headers(headers)) {
@@ -58,7 +58,7 @@ fn a_spill_is_an_error() {
         #pragma unroll
         for (int i = 0; i < 100; i++) x[i] = kept[99 - i];
     }"#;
-    let source = Source::new("greedy.cu", greedy);
+    let source = KernelSource::new("greedy.cu", greedy);
     compile(&source, 90, &[]).unwrap();
     let error = compile(&source, 90, &NO_SPILLS).unwrap_err().to_string();
     assert!(error.contains("greedy.cu for sm_90") && error.contains("spill"), "{error}");

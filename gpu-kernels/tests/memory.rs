@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenon_gpu_kernels::{Gpu, GpuBuffer, Library, Source, Stream};
+use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Library, Stream};
 use tenon_transport_core::{ErrorKind, Result};
 
 fn stream() -> Stream {
@@ -72,10 +72,13 @@ fn bad_input_is_named_and_leaves_the_gpu_usable() {
     assert_refused(stream.zeros::<u64>(usize::MAX), "no memory holds");
     assert_refused(stream.write(&mut buffer, &[1.0]), "3 elements, but `from` has 1");
     assert_refused(
-        stream.gpu().kernel(&Source::new("bad.cu", "no C++"), "f"),
+        stream.gpu().kernel(&KernelSource::new("bad.cu", "no C++"), "f"),
         "cannot compile bad.cu",
     );
-    assert_refused(stream.gpu().kernel(&Source::new("empty.cu", ""), "absent"), "kernel absent");
+    assert_refused(
+        stream.gpu().kernel(&KernelSource::new("empty.cu", ""), "absent"),
+        "kernel absent",
+    );
     if let Ok(other) = Gpu::open(1) {
         assert_refused(
             other.stream().unwrap().download(&buffer),

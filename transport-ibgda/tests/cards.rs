@@ -13,11 +13,11 @@ use common::assert_error;
 use common::experts::MODES;
 use common::processes::{Job, as_unconnected_rank};
 use tenon::ep::{Exchange, Mode, Rows, Settings};
-use tenon::gpu::{Channel, Gpu, Launch, Source};
+use tenon::gpu::{Channel, Gpu, KernelSource, Launch};
 use tenon::{Config, Error, ErrorKind, Group, Result};
 
-const SOURCE: Source =
-    Source::new("channel.cu", include_str!("../../gpu-kernels/tests/channel.cu"));
+const SOURCE: KernelSource =
+    KernelSource::new("channel.cu", include_str!("../../gpu-kernels/tests/channel.cu"));
 
 /// The requests after which every card's indices have wrapped.
 const WRAP: u64 = 1 << 16;

@@ -59,9 +59,7 @@ impl IbverbsDevice {
     #[doc(hidden)]
     pub fn info_as(&self, describe: impl FnOnce(&str) -> String) -> DeviceInfo {
         // Above the limit, a round trip costs less than the copies that it may save.
-        DeviceInfo::new(describe(&self.nic.name))
-            .with_eager_limit(32 << 10)
-            .with_frame_size(256 << 10)
+        DeviceInfo::new(describe(&self.nic.name)).eager_limit(32 << 10).frame_size(256 << 10)
     }
 }
 

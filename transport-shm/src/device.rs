@@ -38,9 +38,9 @@ impl ShmDevice {
 impl Device for ShmDevice {
     fn info(&self) -> DeviceInfo {
         DeviceInfo::new("shm")
-            .with_locator(self.name.as_bytes().to_vec())
-            .with_eager_limit(64 << 10)
-            .with_frame_size(256 << 10)
+            .locator(self.name.as_bytes().to_vec())
+            .eager_limit(64 << 10)
+            .frame_size(256 << 10)
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {

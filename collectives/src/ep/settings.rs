@@ -34,7 +34,7 @@ impl Mode {
     const ALL: [Self; 2] = [Self::Throughput, Self::LowLatency];
 
     /// The usual choice for calls of up to `tokens` a rank.
-    pub fn suiting(tokens: usize) -> Self {
+    pub fn for_tokens(tokens: usize) -> Self {
         if tokens <= 256 { Self::LowLatency } else { Self::Throughput }
     }
 }
@@ -139,7 +139,7 @@ impl Settings {
             experts,
             top_k,
             max_tokens,
-            mode: Mode::suiting(max_tokens),
+            mode: Mode::for_tokens(max_tokens),
             alignment: 1,
             chunk: None,
             power_of_two_scales: false,
@@ -147,7 +147,7 @@ impl Settings {
         }
     }
 
-    /// By default, [the one that suits](Mode::suiting) `max_tokens`.
+    /// By default, [the usual one](Mode::for_tokens) for `max_tokens`.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }

@@ -21,7 +21,7 @@ use self::lease::{Claim, Lease};
 pub(crate) use self::remote::OUTLET;
 use self::remote::Remote;
 use self::watch::Watch;
-use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, Source, Stream, invalid, ipc};
+use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Stream, invalid, ipc};
 
 /// Signals of different writers, and the window, start this many bytes apart at least.
 const LINE: usize = 256;
@@ -272,7 +272,7 @@ impl Channel {
 
     /// Like [`Gpu::kernel`], for a kernel that sends on this channel: it is compiled with the code
     /// for the channel's transport and network card. One that lacks that fails the channel.
-    pub fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
+    pub fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let headers = self.side.map(|side| side.headers).unwrap_or_default();
         self.window.gpu().kernel(&source.with_headers(headers), name)
     }

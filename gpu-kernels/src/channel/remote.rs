@@ -8,9 +8,9 @@ use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA
 use tenon_transport_core::Result;
 
 use super::Channel;
-use crate::{Gpu, Kernel, Launch, Source, Stream};
+use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
 
-pub(crate) static OUTLET: Source = source!("outlet.cu");
+pub(crate) static OUTLET: KernelSource = source!("outlet.cu");
 
 /// The bytes of one test write.
 pub(super) const SLOT: usize = 128;

@@ -18,9 +18,9 @@ use tenon_transport_core::{Memory, Result};
 
 use self::queue::Lane;
 use crate::gpu::Home;
-use crate::{Event, GpuBuffer, GpuSlice, Pinned, Source, Stream, ipc};
+use crate::{Event, GpuBuffer, GpuSlice, KernelSource, Pinned, Stream, ipc};
 
-pub(crate) static SOURCE: Source = source!("reduce.cu");
+pub(crate) static SOURCE: KernelSource = source!("reduce.cu");
 
 const HANDLE_BYTES: usize = size_of::<ipc::Handle>();
 const _: () = assert!(HANDLE_BYTES <= HANDLE);

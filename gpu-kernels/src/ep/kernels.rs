@@ -5,12 +5,12 @@ use tenon_cpu_kernels::DType;
 use tenon_transport_core::Result;
 
 use super::step::Step;
-use crate::{Channel, Kernel, Launch, Source, Stream, invalid};
+use crate::{Channel, Kernel, KernelSource, Launch, Stream, invalid};
 
-pub(crate) static LETTERS: Source = source!("ep_letters.cu");
-pub(crate) static ROUTE: Source = source!("ep_route.cu");
-pub(crate) static SCATTER: Source = source!("ep_scatter.cu");
-pub(crate) static GATHER: Source = source!("ep_gather.cu");
+pub(crate) static LETTERS: KernelSource = source!("ep_letters.cu");
+pub(crate) static ROUTE: KernelSource = source!("ep_route.cu");
+pub(crate) static SCATTER: KernelSource = source!("ep_scatter.cu");
+pub(crate) static GATHER: KernelSource = source!("ep_gather.cu");
 
 const WARP: u32 = 32;
 /// The warps of a block that moves data, and the most such blocks for each multiprocessor.

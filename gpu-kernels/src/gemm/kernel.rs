@@ -5,9 +5,9 @@ use tenon_transport_core::Result;
 
 use super::layout::OnDevice;
 use super::{Operands, Weights, invalid};
-use crate::{Gpu, GpuSlice, Kernel, Launch, Source, Stream};
+use crate::{Gpu, GpuSlice, Kernel, KernelSource, Launch, Stream};
 
-pub(crate) static SOURCE: Source = source!("gemm.cu");
+pub(crate) static SOURCE: KernelSource = source!("gemm.cu");
 
 /// The kernel moves this many bytes at a time, so every row must start at a multiple.
 pub(super) const ALIGNMENT: usize = 16;

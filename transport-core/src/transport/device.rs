@@ -9,7 +9,7 @@ use crate::Result;
 
 /// One opened NIC or rail: it makes pairs, and says which of them need attention.
 ///
-/// No method may block.
+/// No method may block. Methods that later releases add will have defaults.
 pub trait Device: Send {
     /// Describes the device. Asked once.
     fn info(&self) -> DeviceInfo;
@@ -28,7 +28,7 @@ pub trait Device: Send {
 
     /// Probes whether pairs can connect to the device that published `locator`.
     ///
-    /// Asked only of devices that have a [locator](DeviceInfo::with_locator). Reach must be
+    /// Asked only of devices that have a [locator](DeviceInfo::locator). Reach must be
     /// mutual and transitive.
     fn reaches(&self, locator: &[u8]) -> bool {
         let _ = locator;
@@ -76,14 +76,14 @@ impl DeviceInfo {
     /// Marks the device as reaching only its own node: other ranks there pass `locator`, at most
     /// 256 bytes, to [`Device::reaches`].
     #[must_use]
-    pub fn with_locator(mut self, locator: Vec<u8>) -> Self {
+    pub fn locator(mut self, locator: Vec<u8>) -> Self {
         self.locator = Some(locator);
         self
     }
 
     /// Sets the largest message sent without asking first, unless the config says otherwise.
     #[must_use]
-    pub fn with_eager_limit(mut self, bytes: usize) -> Self {
+    pub fn eager_limit(mut self, bytes: usize) -> Self {
         self.eager_limit = bytes;
         self
     }
@@ -91,7 +91,7 @@ impl DeviceInfo {
     /// Sets the most bytes of a large message that a small one may wait behind, unless the config
     /// says otherwise.
     #[must_use]
-    pub fn with_frame_size(mut self, bytes: usize) -> Self {
+    pub fn frame_size(mut self, bytes: usize) -> Self {
         self.frame_size = bytes;
         self
     }

@@ -43,7 +43,7 @@ impl<T: Float, S: Memory> Workload<T, S> {
         let output = memory.own(zeros(tokens * hidden)?)?;
         let batch = Batch::new(args.shape, ranks)?;
         let values = (rank * tokens..).flat_map(|token| batch.token(token)).copied();
-        let mode = args.mode.unwrap_or(Mode::suiting(tokens));
+        let mode = args.mode.unwrap_or(Mode::for_tokens(tokens));
         Ok(Self {
             tokens: memory.own(collect(tokens * hidden, values)?)?,
             ids: memory
