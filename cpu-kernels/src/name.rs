@@ -4,6 +4,8 @@ use std::fmt;
 
 /// A string that names no [`DType`](crate::DType) or [`Op`](crate::Op). Its message lists the
 /// names that do.
+///
+/// In a function that returns `tenon::Result`, write `.map_err(tenon::Error::invalid_argument)?`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnknownName {
     message: String,
@@ -17,14 +19,15 @@ impl fmt::Display for UnknownName {
 
 impl std::error::Error for UnknownName {}
 
-/// Finds the one of `all` that is called `typed`, in any letter case.
+/// Finds the one of `all` that is called `typed`, in any letter case and with `_` for `-`.
 pub(crate) fn find<T: Copy>(
     kind: &str,
     typed: &str,
     all: &[T],
     name: fn(T) -> &'static str,
 ) -> Result<T, UnknownName> {
-    all.iter().copied().find(|&value| name(value).eq_ignore_ascii_case(typed)).ok_or_else(|| {
+    let spelt = typed.replace('_', "-");
+    all.iter().copied().find(|&value| name(value).eq_ignore_ascii_case(&spelt)).ok_or_else(|| {
         let names: Vec<_> = all.iter().copied().map(name).collect();
         UnknownName {
             message: format!("unknown {kind} {typed:?}; use one of {}", names.join(", ")),
@@ -50,6 +53,7 @@ mod tests {
     fn other_libraries_names_for_operations_are_accepted() {
         assert_eq!("avg".parse(), Ok(Op::Average));
         assert_eq!("Mean".parse(), Ok(Op::Average));
+        assert_eq!("BIT_AND".parse(), Ok(Op::BitAnd));
         assert_eq!("prod".parse(), Ok(Op::Product));
     }
 

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tenon::gemm::{self, Layout, Weights};
-use tenon::{DType, Float, Result, bf16, f16};
+use tenon::{DType, Error, Float, Result, bf16, f16};
 
 use crate::argument::Arg;
 use crate::buffer::Buffer;
@@ -55,7 +55,7 @@ impl PackedWeights {
             py.detach(|| {
                 with_float!(weights, T => {
                     let packed = gemm::PackedWeights::new(view::<T>(&weights, shape)?);
-                    Ok(Self(Box::new(packed.map_err(refused)?)))
+                    Ok(Self(Box::new(packed.map_err(Error::invalid_argument)?)))
                 })
             })
         });
@@ -110,7 +110,8 @@ fn grouped(
         };
         let mut work = || {
             with_float!(x, T => with_float!(out, Y => {
-                gemm::grouped::<T, Y>(x.slice()?, weights.of()?, layout, out.slice_mut()?).map_err(refused)
+                gemm::grouped::<T, Y>(x.slice()?, weights.of()?, layout, out.slice_mut()?)
+                    .map_err(Error::invalid_argument)
             }))
         };
         let pool = pool(py)?;
@@ -139,9 +140,5 @@ fn pool(_: Python<'_>) -> Result<Option<&'static ThreadPool>> {
 }
 
 fn view<T: Float>(weights: &Buffer, (groups, n, k): Shape) -> Result<Weights<'_, T>> {
-    Weights::new(weights.slice()?, groups, n, k).map_err(refused)
-}
-
-fn refused(error: gemm::Error) -> tenon::Error {
-    invalid(error.to_string())
+    Weights::new(weights.slice()?, groups, n, k).map_err(Error::invalid_argument)
 }

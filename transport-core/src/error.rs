@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for code that reacts to errors.
+// Their places cross the wire, so new kinds go at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -65,6 +66,19 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details { kind, message: message.into(), ranks: Vec::new() }))
+    }
+
+    /// An [`ErrorKind::InvalidArgument`] in the words of `cause`. It converts the errors of what
+    /// knows nothing of ranks, such as `gemm::Error` and `UnknownName`.
+    ///
+    /// ```
+    /// # use tenon_transport_core::{Error, ErrorKind};
+    /// let error = "many".parse::<usize>().map_err(Error::invalid_argument).unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    /// ```
+    #[cold]
+    pub fn invalid_argument(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, cause.to_string())
     }
 
     /// Records which ranks are at fault.

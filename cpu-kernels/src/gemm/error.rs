@@ -3,6 +3,8 @@
 use std::fmt;
 
 /// Arguments that describe no multiplication. The message names the argument and both values.
+///
+/// In a function that returns `tenon::Result`, write `.map_err(tenon::Error::invalid_argument)?`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(String);
 

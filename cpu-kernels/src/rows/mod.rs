@@ -18,6 +18,7 @@ pub const SCALE_BLOCK: usize = 128;
 /// A form in which rows of `T` can travel: as `T` itself, or as [`E4m3`] with scales.
 pub trait Encoding<T>: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// Whether it is FP8.
+    #[doc(hidden)]
     const FP8: bool;
 }
 
