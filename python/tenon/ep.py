@@ -24,7 +24,7 @@ __all__ = ["Exchange", "Handle", "Rows", "balanced_placement"]
 _Array = TypeVar("_Array")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Rows(Generic[_Array]):
     """The tokens that this rank's experts were picked for, one row for each pick.
 
@@ -173,12 +173,12 @@ class Exchange:
             return _arrays.over(like, lease, span, shape, dtype)
 
         return Rows(
-            over(values, e4m3 if fp8 else None, rows, self._hidden),
+            values=over(values, e4m3 if fp8 else None, rows, self._hidden),
             # Signed, since PyTorch can do little with unsigned integers.
-            over(offsets, "int32", experts + 1),
-            over(counts, "int32", experts),
-            over(weights, "float32", rows),
-            over(scales, "float32", rows, -(-self._hidden // 128)) if fp8 else None,
+            offsets=over(offsets, "int32", experts + 1),
+            counts=over(counts, "int32", experts),
+            weights=over(weights, "float32", rows),
+            scales=over(scales, "float32", rows, -(-self._hidden // 128)) if fp8 else None,
         )
 
 

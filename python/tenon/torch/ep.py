@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def dispatch(
     # This puts the call into the graph even if nothing else here requires a gradient.
     anchor = torch.empty(0, requires_grad=True)
     values, weights, tie, rows, routing = _dispatch(exchange, tokens, ids, weights, anchor)
-    return Rows(values, rows.offsets, rows.counts, weights, None), Handle(routing, tie)
+    return replace(rows, values=values, weights=weights), Handle(routing, tie)
 
 
 def combine(exchange: Exchange, handle: Handle, results: Tensor) -> Tensor:
