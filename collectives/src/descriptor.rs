@@ -119,3 +119,64 @@ fn with_algorithm(call: &Call, separator: &str) -> String {
     let asked = Algorithm::ALL.iter().find(|&&known| preference(Some(known)) == call.algorithm);
     asked.map(|algorithm| format!("{separator}algorithm {algorithm}")).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Display;
+
+    use super::*;
+    use crate::ep::Mode;
+
+    #[track_caller]
+    fn assert_codes<N: Display>(codes: impl IntoIterator<Item = (u8, N)>, due: &str) {
+        let codes = Vec::from_iter(codes.into_iter().map(|(code, name)| format!("{code}={name}")));
+        let advice = "what crosses the wire has changed: raise WIRE_VERSION, then renew this test";
+        assert_eq!(codes.join(" "), due, "{advice}");
+    }
+
+    #[test]
+    fn kinds_of_call_keep_their_codes() {
+        use Errand::*;
+        assert_codes(
+            Collective::ALL.iter().map(|&collective| (collective as u8, collective)),
+            "0=all_reduce 1=reduce 2=broadcast 3=barrier 4=all_gather 5=reduce_scatter 6=gather \
+             7=scatter 8=all_to_all",
+        );
+        let errands: [_; Errand::NAMES.len()] =
+            [Message, Split, Subgroup, Duplicate, Window, Shrink, Dispatch, Combine];
+        assert_codes(
+            errands.map(|errand| errand.call().kind).into_iter().zip(Errand::NAMES),
+            "128=message 129=split 130=subgroup 131=duplicate 132=window 133=shrink 134=dispatch \
+             135=combine",
+        );
+    }
+
+    #[test]
+    fn algorithms_keep_their_codes() {
+        assert_codes(
+            Algorithm::ALL.iter().map(|&algorithm| (preference(Some(algorithm)), algorithm)),
+            "1=direct 2=direct-split 3=recursive-doubling 4=halving-doubling 5=ring 6=tree \
+             7=pairwise 8=hierarchical 9=hierarchical-tree",
+        );
+        assert_codes([(preference(None), "auto"), (ON_DEVICE, "GPU")], "0=auto 128=GPU");
+        let modes = [Mode::Throughput, Mode::LowLatency].map(|mode| (mode as u8, mode));
+        assert_codes(modes, "0=throughput 1=low-latency");
+    }
+
+    #[test]
+    fn operations_and_element_types_keep_their_codes() {
+        assert_codes(
+            Op::ALL.iter().map(|&op| (op as u8, op)),
+            "0=sum 1=product 2=min 3=max 4=average 5=bit-and 6=bit-or 7=bit-xor",
+        );
+        let scalars = Scalar::all().map(|scalar| (scalar.code(), scalar.name()));
+        assert_codes(
+            scalars.chain([(dtype_of::<[u8; 3]>(), "other")]),
+            "0=float32 1=float64 2=float16 3=bfloat16 4=int8 5=int16 6=int32 7=int64 8=uint8 \
+             9=uint16 10=uint32 11=uint64 66=complex32 64=complex64 65=complex128 128=bool \
+             129=float8_e4m3fn 130=float8_e4m3fnuz 131=float8_e5m2 132=float8_e5m2fnuz \
+             133=float8_e8m0fnu 134=float4_e2m1fn_x2 135=longdouble 136=clongdouble 137=char \
+             255=other",
+        );
+    }
+}

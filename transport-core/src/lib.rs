@@ -8,6 +8,8 @@ mod cpus;
 #[doc(hidden)]
 pub mod engine;
 mod error;
+#[cfg(test)]
+mod golden;
 #[doc(hidden)]
 pub mod interrupt;
 #[cfg(feature = "log")]
@@ -49,6 +51,7 @@ pub mod fuzzing {
 }
 
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
+// The tests named `…_keep_their_…` pin it, and docs/configuration.md states it.
 pub const WIRE_VERSION: u8 = 1;
 
 /// Makes a property test try the same cases on every run.

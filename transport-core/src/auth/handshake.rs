@@ -144,6 +144,19 @@ fn stranger() -> io::Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::golden::assert_variants;
+
+    #[test]
+    fn greetings_keep_their_bytes() {
+        let (caller, nonce, proof) = (identity(3).party, [7; 16], [8; 32]);
+        let (sevens, eights) = ("07".repeat(16), "08".repeat(32));
+        assert_variants(&[
+            (Greeting::Hello { caller, nonce }, &format!("00 03 01007f000001eb07 {sevens}")),
+            (Greeting::Challenge { nonce, proof }, &format!("01 {sevens} {eights}")),
+            (Greeting::Response { proof }, &format!("02 {eights}")),
+            (Greeting::Welcome, "03"),
+        ]);
+    }
 
     fn identity(rank: usize) -> Identity {
         let party = Party { rank, addresses: vec![([127, 0, 0, 1], 1000 + rank as u16).into()] };

@@ -80,3 +80,20 @@ fn cost(note: &Note) -> usize {
         _ => 0,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::golden::{assert_variants, error};
+
+    #[test]
+    fn notes_keep_their_bytes() {
+        assert_variants(&[
+            (Note::Beat, "00"),
+            (Note::Message([9].into()), "01 0109"),
+            (Note::Flood { origin: 3, number: 4, payload: [9].into() }, "02 03 04 0109"),
+            (Note::Failure { rank: 3, dead: true, error: error() }, "03 03 01 0701650102"),
+            (Note::Goodbye, "04"),
+        ]);
+    }
+}

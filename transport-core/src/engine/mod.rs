@@ -18,6 +18,8 @@ mod driver;
 mod endpoint;
 mod failure;
 mod frame;
+#[cfg(test)]
+mod golden;
 mod ledger;
 mod link;
 mod links;

@@ -8,6 +8,8 @@
 mod admission;
 mod board;
 mod follower;
+#[cfg(test)]
+mod golden;
 mod leader;
 mod members;
 mod messages;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
 use super::*;
-use crate::MemoryStore;
+use crate::{MemoryStore, WIRE_VERSION};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -201,7 +201,7 @@ fn a_different_secret_fails_everyone_without_being_shown() {
 }
 
 #[test]
-fn a_different_wire_version_is_named() {
+fn rank_0_names_both_wire_versions() {
     let configs = job(2);
     let board = board_of(&configs[0]);
     thread::scope(|scope| {
@@ -209,8 +209,25 @@ fn a_different_wire_version_is_named() {
         let job = eventually(|| board.leader().unwrap()).job;
         board.set_outsider(&board::Outsider { job, rank: 1, version: 200 }).unwrap();
         let error = leader.join().unwrap();
-        assert!(error.to_string().contains("rank 1 speaks wire version 200"), "{error}");
+        let due =
+            format!("rank 1 speaks wire version 200, but rank 0 speaks version {WIRE_VERSION};");
+        assert!(error.to_string().contains(&due), "{error}");
     });
+}
+
+#[test]
+fn a_rank_that_finds_another_wire_version_names_both_and_leaves_word() {
+    let (configs, job) = (job(2), [7; 16]);
+    let board = board_of(&configs[0]);
+    let mut record = board::Record::new(&Key::derive(b"", &job), job, i64::MAX, Vec::new());
+    record.version = 200;
+    board.set_leader(&record).unwrap();
+
+    let error = join(configs[1].clone()).err().unwrap();
+    let due = format!("rank 1 speaks wire version {WIRE_VERSION}, but rank 0 speaks version 200;");
+    assert!(error.kind() == ErrorKind::Rendezvous && error.to_string().contains(&due), "{error}");
+    let word = board.outsider().unwrap().unwrap();
+    assert_eq!((word.job, word.rank, word.version), (job, 1, WIRE_VERSION));
 }
 
 #[test]
