@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyList, PyString, PyTuple};
 use tenon::{Config, Error, ErrorKind, Result};
 
 use crate::argument::Parse;
@@ -54,6 +54,10 @@ fn text(key: &str, value: &Bound<'_, PyAny>) -> Result<String> {
     let bad = |problem: String| Error::new(ErrorKind::Config, format!("bad {key}: {problem}"));
     if let "timeout" | "heartbeat" = key {
         return Ok(format!("{}s", Duration::parse(value).map_err(bad)?.as_secs_f64()));
+    }
+    // `str` would make "b'…'" of these, which is a valid secret or name, but not the one meant.
+    if value.is_instance_of::<PyBytes>() || value.is_instance_of::<PyByteArray>() {
+        return Err(bad("expected a string, not bytes; decode them, or use `.hex()`".into()));
     }
     let spell = |value: &Bound<'_, PyAny>| value.str()?.extract::<String>();
     let spelt = if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {

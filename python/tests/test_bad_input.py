@@ -93,6 +93,7 @@ def follower(store):
         ({"transport": ["tcp", "pigeon"]}, tenon.UnknownTransportError, "pigeon"),
         ({"timeout": -1}, tenon.ConfigError, "timeout"),
         ({"rank": 1.5}, tenon.ConfigError, "rank"),
+        ({"secret": b"abc"}, tenon.ConfigError, "not bytes"),
         ({"store": {}}, tenon.ConfigError, "no method `set`"),
         (follower(BrokenStore(OSError("down"))), tenon.TimeoutError, "OSError: down"),
         (follower(BrokenStore(TypeError("odd"))), tenon.ConfigError, "TypeError: odd"),

@@ -11,7 +11,7 @@ pub(crate) fn start() -> Result<()> {
     let Some(level) = std::env::var("TENON_LOG").ok().filter(|level| !level.is_empty()) else {
         return Ok(());
     };
-    let level: LevelFilter = level.parse().map_err(|_| {
+    let level: LevelFilter = level.trim().parse().map_err(|_| {
         let message =
             format!("TENON_LOG is {level:?}; choose from off, error, warn, info, debug, trace");
         Error::new(ErrorKind::Config, message)

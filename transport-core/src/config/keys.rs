@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::values::{self, Parsed};
-use super::{alternatives, invalid, printable};
+use super::{alternatives, invalid, is_invisible, pairs, printable};
 use crate::Result;
 use crate::store::StoreUrl;
 
@@ -95,8 +95,16 @@ impl Key {
         if text.is_empty() {
             return Err(invalid(format!("`{}` has no value; give one or leave it out", self.name)));
         }
-        (self.store)(values, text)
-            .map_err(|hint| invalid(format!("bad {} `{}`: {hint}", self.name, printable(text))))
+        // A secret is any text. In other values, these would pass as part of a name or a path.
+        let bare = if self.name == "secret" { "" } else { text.trim() };
+        let outcome = if bare.starts_with(pairs::is_quote) || bare.ends_with(pairs::is_quote) {
+            Err("a quote is part of the value; remove it".into())
+        } else if bare.contains(is_invisible) {
+            Err("it holds an invisible character; type it again".into())
+        } else {
+            (self.store)(values, text)
+        };
+        outcome.map_err(|hint| invalid(format!("bad {} `{}`: {hint}", self.name, printable(text))))
     }
 
     pub(super) fn variable(&self) -> String {

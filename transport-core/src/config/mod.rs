@@ -243,8 +243,14 @@ fn printable(text: &str) -> String {
     let after_secret = text.to_ascii_lowercase().find("secret").map(|at| at + "secret".len());
     let end = after_secret.into_iter().chain(text.find('=')).min().unwrap_or(text.len());
     let dots = |cut: bool| if cut { "…" } else { "" };
-    let kept = text.get(start..end).unwrap_or_default();
+    let show = |c| if is_invisible(c) { c.escape_default().to_string() } else { c.into() };
+    let kept: String = text.get(start..end).unwrap_or_default().chars().map(show).collect();
     format!("{}{kept}{}", dots(start > 0), dots(end < text.len()))
+}
+
+/// Control characters, and those of no width that come along when text is pasted.
+fn is_invisible(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}')
 }
 
 /// Says what could have stood in place of `word`: the nearest of `valid` if one is near, then all.

@@ -3,9 +3,14 @@
 use super::{invalid, keys, printable};
 use crate::{Error, Result};
 
+/// A value that opens with one of a kind ends at the next of that kind. Editors curl quotes.
+const QUOTES: [&str; 4] = ["\"", "'", "“”„", "‘’‚"];
+/// What other formats put between pairs.
+const SEPARATORS: [char; 2] = [',', ';'];
+
 pub(super) fn split(text: &str) -> Result<Vec<(&'static str, &str)>> {
     let mut pairs: Vec<(&str, &str)> = Vec::new();
-    let mut rest = text.trim_start();
+    let mut rest = text.trim_start_matches('\u{feff}').trim_start();
     while !rest.is_empty() {
         let (key, value, after) = pair(rest).map_err(|error| match pairs.last() {
             // What fails to parse here may be the second word of an unquoted secret.
@@ -33,9 +38,11 @@ fn pair(text: &str) -> Result<(&'static str, &str, &str)> {
     };
     let key = keys::find(name)?.name;
     let start = rest.trim_start();
-    if let Some(quote) = start.chars().next().filter(|c| matches!(c, '"' | '\'')) {
-        let (value, rest) = start[1..]
-            .split_once(quote)
+    if let Some(quote) = start.chars().next()
+        && let Some(kind) = QUOTES.iter().find(|kind| kind.contains(quote))
+    {
+        let (value, rest) = start[quote.len_utf8()..]
+            .split_once(|c| kind.contains(c))
             .ok_or_else(|| invalid(format!("the value of `{key}` lacks its closing {quote}")))?;
         return Ok((key, value, rest));
     }
@@ -45,7 +52,19 @@ fn pair(text: &str) -> Result<(&'static str, &str, &str)> {
         return Ok((key, "", start));
     }
     let (value, rest) = start.split_once(char::is_whitespace).unwrap_or((start, ""));
+    let is_pair =
+        |part: &str| part.split_once('=').is_some_and(|(name, _)| keys::find(name).is_ok());
+    if value.ends_with(SEPARATORS) || value.split(SEPARATORS).skip(1).any(is_pair) {
+        return Err(invalid(format!(
+            "a `,` or `;` follows the value of `{key}`; put only spaces between pairs, and none \
+             in a comma list unless it is quoted"
+        )));
+    }
     Ok((key, value, rest))
+}
+
+pub(super) fn is_quote(c: char) -> bool {
+    QUOTES.iter().any(|kind| kind.contains(c))
 }
 
 fn word(text: &str) -> (&str, &str) {

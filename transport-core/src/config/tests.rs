@@ -35,6 +35,46 @@ fn quotes_spaces_and_letter_case_are_forgiven() {
 }
 
 #[test]
+fn text_from_editors_and_windows_means_the_same() {
+    let read = |text, env: &[_]| {
+        let settings = resolve(text, env).unwrap();
+        format!("{settings:?} {:?}", settings.secret())
+    };
+    let plain = read("transport=shm,tcp job='a b' timeout=5s secret=s", &[]);
+    for text in [
+        "\u{feff}transport=shm,tcp\r\n\r\njob='a b'\r\ntimeout=5s\r\nsecret=s\r\n",
+        "transport=“shm,tcp” job=‘a b’ timeout=”5s” secret=„s“",
+        "transport=shm,tcp\u{a0}job\t=\t'a b' timeout='5\u{a0}s' secret=s",
+        "transport=tcp job='a b' timeout=5s secret=s transport=shm,tcp",
+    ] {
+        assert_eq!(read(text, &[]), plain, "{text}");
+    }
+    let env =
+        [("TENON_TRANSPORT", "shm, tcp\r"), ("TENON_JOB", "a b\r"), ("TENON_TIMEOUT", "5s\r")];
+    assert_eq!(read("secret=s", &env), plain);
+}
+
+#[test]
+fn stray_marks_never_become_part_of_a_value() {
+    for (text, part) in [
+        ("job=a, node=b", "only spaces between pairs"),
+        ("secret=a; node=b", "only spaces between pairs"),
+        ("store=file:///a,rank=0", "only spaces between pairs"),
+        ("transport=shm, tcp", "unless it is quoted"),
+        ("job=a”", "a quote"),
+        ("job=“a\"", "closing"),
+        ("store=file:///a\u{200b}", r"`file:///a\u{200b}`: it holds an invisible"),
+        ("job=a \u{feff}node=b", r"`\u{feff}node`: did you mean `node`?"),
+    ] {
+        assert!(complaint(text).contains(part), "{}", complaint(text));
+    }
+    // As from a file of variables that no shell has read.
+    let error = resolve("", &[("TENON_JOB", "\"a\"")]).unwrap_err().error;
+    assert!(error.to_string().contains("TENON_JOB: bad job `\"a\"`: a quote"), "{error}");
+    assert_eq!(resolve("job='a,'", &[]).unwrap().job(), Some("a,"));
+}
+
+#[test]
 fn every_key_has_a_builder_method_that_means_the_same_as_its_text() {
     let built = (Config::new().transport("tcp").interface("127.0.0.1").rank(1).size(2))
         .store("tcp://[::1]:5000")
