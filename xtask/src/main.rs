@@ -11,6 +11,7 @@ mod install;
 mod install_check;
 mod job;
 mod machine;
+mod memcheck;
 mod page;
 mod peer;
 mod plot;
@@ -36,6 +37,7 @@ enum Chore {
     Compare(compare::Args),
     Cliffs(cliffs::Args),
     Soak(soak::Args),
+    Memcheck(memcheck::Args),
     Rdma(rdma::Args),
     Cuda(cuda::Args),
     Ibgda(ibgda::Args),
@@ -50,6 +52,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Compare(args) => compare::run(&args),
         Chore::Cliffs(args) => cliffs::run(&args),
         Chore::Soak(args) => soak::run(&args),
+        Chore::Memcheck(args) => memcheck::run(&args),
         Chore::Rdma(args) => rdma::run(&args),
         Chore::Cuda(args) => cuda::run(&args),
         Chore::Ibgda(args) => ibgda::run(&args),
