@@ -4,11 +4,12 @@ use std::any::TypeId;
 use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use tenon_cpu_kernels::rows::Encoding;
 use tenon_cpu_kernels::{Element, Float};
 use tenon_transport_core::engine::Call;
-use tenon_transport_core::{Error, Result};
+use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::layout::Layout;
 use super::routing::{Routing, Spares};
@@ -238,7 +239,15 @@ impl<T: Float, S: Space> Exchange<T, S> {
         call: &str,
         work: impl FnOnce(&mut S::Courier, &mut Team) -> Result<()>,
     ) -> Result<()> {
-        work(&mut self.courier, &mut self.team).map_err(|error| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut self.courier, &mut self.team)));
+        let outcome = outcome.unwrap_or_else(|panic| {
+            // Another call would take its slots for free, while peers may still be reading them.
+            let channel = self.team.group.channel();
+            let error = channel.reject(call, Error::new(ErrorKind::Aborted, "it panicked"));
+            self.failure = Some(channel.check().err().unwrap_or(error));
+            resume_unwind(panic)
+        });
+        outcome.map_err(|error| {
             self.team.group.channel().fail(error.clone());
             self.failure.insert(error.during(call)).clone()
         })
