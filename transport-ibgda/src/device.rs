@@ -61,8 +61,9 @@ impl Device for IbgdaDevice {
         self.verbs.arm(sleep)
     }
 
-    fn registrar(&mut self) -> Option<&mut dyn Register> {
-        self.verbs.registrar()
+    unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
+        // SAFETY: this device's pairs are the very ones that `verbs` makes.
+        unsafe { self.verbs.registrar() }
     }
 
     fn initiator(&self) -> Option<Arc<dyn Initiate>> {

@@ -80,7 +80,7 @@ impl Device for IbverbsDevice {
         self.hub.lock()?.arm(sleep)
     }
 
-    fn registrar(&mut self) -> Option<&mut dyn Register> {
+    unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
         Some(self)
     }
 }

@@ -105,7 +105,8 @@ fn device_memory_that_the_card_refuses_is_an_error_with_a_remedy() {
         let start = NonNull::new(std::ptr::without_provenance_mut(4096)).unwrap();
         // SAFETY: no card accepts this address or this file, so nothing reaches the bytes.
         let memory = unsafe { Memory::from_device(start, 4096, dma_buf, ()) };
-        let error = device.registrar().unwrap().register(&memory).err().unwrap();
+        // SAFETY: no engine is involved.
+        let error = unsafe { device.registrar() }.unwrap().register(&memory).err().unwrap();
         assert_says(&error, ErrorKind::Unavailable, &words);
     }
 }

@@ -58,8 +58,9 @@ impl Device for Bond {
         self.0[0].reaches(locator)
     }
 
-    fn registrar(&mut self) -> Option<&mut dyn Register> {
-        self.0.iter_mut().all(|rail| rail.registrar().is_some()).then_some(self)
+    unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
+        // SAFETY: a bonded pair only stripes what it is given, and owns its rails.
+        self.0.iter_mut().all(|rail| unsafe { rail.registrar() }.is_some()).then_some(self)
     }
 
     fn initiator(&self) -> Option<Arc<dyn Initiate>> {
@@ -70,7 +71,8 @@ impl Device for Bond {
 // SAFETY: the buffer holds every rail's, and lets nothing else reach the memory.
 unsafe impl Register for Bond {
     fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>> {
-        let registrars = self.0.iter_mut().filter_map(|rail| rail.registrar());
+        // SAFETY: as for `registrar`.
+        let registrars = self.0.iter_mut().filter_map(|rail| unsafe { rail.registrar() });
         let rails = registrars.map(|rail| rail.register(memory)).collect::<Result<_>>()?;
         Ok(Box::new(BondedBuffer::new(memory.clone(), rails)?))
     }

@@ -41,7 +41,19 @@ pub trait Device: Send {
     }
 
     /// Optional: memory that peers on this device can put into.
-    fn registrar(&mut self) -> Option<&mut dyn Register> {
+    ///
+    /// # Safety
+    /// Only the engine knows when such memory may be written. So a caller that passes the result
+    /// on, as a device that wraps another does, must also pass on the streams and the puts of that
+    /// device's pairs unchanged, add none of its own, and drop each pair along with its wrapper.
+    ///
+    /// ```compile_fail,E0133
+    /// # use tenon_transport_core::{Device, Register};
+    /// fn pass_on(wrapped: &mut dyn Device) -> Option<&mut dyn Register> {
+    ///     wrapped.registrar()
+    /// }
+    /// ```
+    unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
         None
     }
 

@@ -47,7 +47,8 @@ impl Side {
         let memory = Memory::zeroed(bytes.len()).unwrap();
         // SAFETY: the memory is new, and has that length.
         unsafe { memory.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.device.registrar().unwrap().register(&memory).unwrap()
+        // SAFETY: no engine is involved, and no reference to the memory exists.
+        unsafe { self.device.registrar() }.unwrap().register(&memory).unwrap()
     }
 
     /// Sleeps as the engine would, and returns the pairs that the device then reports.

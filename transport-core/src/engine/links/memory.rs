@@ -80,7 +80,9 @@ impl Links {
         let routes = self.routes.iter_mut().zip(wanted).filter(|&(_, wanted)| wanted);
         let registrations = routes.filter_map(|(route, _)| {
             let route = route.as_mut()?;
-            let (regions, registrar) = (route.regions.as_ref()?, route.device.registrar()?);
+            // SAFETY: this is the engine.
+            let (regions, registrar) =
+                (route.regions.as_ref()?, unsafe { route.device.registrar() }?);
             Some(registrar.register(memory).map(|buffer| regions.insert(buffer)))
         });
         registrations.collect()

@@ -93,7 +93,8 @@ impl Links {
             let eager = settings.eager_limit().unwrap_or(info.eager_limit);
             let limits = Limits::new(eager, settings.frame_size().unwrap_or(info.frame_size));
             tracing::info!("opened {}, with {limits:?}", info.description);
-            let regions = device.registrar().map(|_| Regions::default());
+            // SAFETY: this is the engine.
+            let regions = unsafe { device.registrar() }.map(|_| Regions::default());
             Route { device, limits, regions, used: false }
         };
         let size = settings.size();

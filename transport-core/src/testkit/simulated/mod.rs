@@ -397,7 +397,7 @@ impl Device for SimulatedDevice {
         Ok(())
     }
 
-    fn registrar(&mut self) -> Option<&mut dyn Register> {
+    unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
         let puts = self.network.lock().puts;
         puts.then_some(self)
     }
