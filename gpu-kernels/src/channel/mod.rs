@@ -168,14 +168,17 @@ pub struct Channel {
 
 impl Channel {
     /// Makes a channel with `bytes` of zeros on every rank, and `signals` signals for each writer.
-    /// Every member must call it, with the same sizes. Across a network it fails unless a test write
-    /// arrives intact from every peer.
+    /// Every member must call it, with the same sizes. Across a network it fails unless the GPU
+    /// keeps a card's writes in order, and a test write arrives intact from every peer.
     pub fn new(group: &mut Group, gpu: &Gpu, bytes: usize, signals: usize) -> Result<Self> {
         lease::sweep(gpu);
         let engine = group.channel().share()?;
         let reject = |error| engine.reject(CALL, error);
         let (rank, ranks) = (group.rank(), group.size());
         let (lanes, remote) = (engine.lanes(true), engine.conduit_peers(true));
+        if remote.contains(&true) {
+            remote::require_order(gpu).map_err(reject)?;
+        }
         let layout = Layout::new(ranks, lanes, bytes, signals).ok_or_else(|| {
             reject(invalid("`bytes` and `signals` come to more than memory holds"))
         })?;

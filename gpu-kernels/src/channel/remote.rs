@@ -1,11 +1,10 @@
 //! The kernels with which a channel tries its conduit at first, and flushes it at last.
 
-use std::sync::Once;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
-use tenon_transport_core::Result;
+use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Channel;
 use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
@@ -30,7 +29,6 @@ pub(super) struct Remote {
 
 impl Remote {
     pub(super) fn load(channel: &Channel, stream: &Stream) -> Result<Self> {
-        warn_if_unordered(stream.gpu());
         Ok(Self {
             stream: stream.clone(),
             descriptor: channel.descriptor(),
@@ -59,18 +57,17 @@ impl Remote {
 
 /// CUDA promises that a running kernel sees a card's writes in order only where the driver says so.
 /// The remedies elsewhere are a call by the host or a read by the card, for each signal received.
-fn warn_if_unordered(gpu: &Gpu) {
-    static WARNED: Once = Once::new();
+pub(super) fn require_order(gpu: &Gpu) -> Result<()> {
     let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING).unwrap_or(0);
-    if ordering < CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as u32 {
-        WARNED.call_once(|| {
-            tracing::warn!(
-                "the driver does not promise that a running kernel on GPU {} ({}) sees a network \
-                 card's writes in order, so a signal may show before its data; check results, or \
-                 use a GPU for which it does",
-                gpu.ordinal(),
-                gpu.name(),
-            );
-        });
+    if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as u32 {
+        return Ok(());
     }
+    let message = format!(
+        "the driver does not promise that a running kernel on GPU {} ({}) sees a network card's \
+         writes in order, so a signal could show before its data; across a network, use \
+         collectives on this GPU, and dispatch from the host's memory",
+        gpu.ordinal(),
+        gpu.name(),
+    );
+    Err(Error::new(ErrorKind::Unavailable, message))
 }

@@ -64,9 +64,9 @@ static int device_attribute(int which, int device) {
     case 106: return MULTIPROCESSOR_BLOCKS;
     case 111: return RESERVED_SHARED;
     case 115: return 0;  // Memory pools.
-    case 116: return 1;  // GPUDirect RDMA, whose writes are unordered until the host flushes them.
+    case 116: return 1;  // GPUDirect RDMA, whose writes the host can flush.
     case 117: return 1;
-    case 118: return 0;
+    case 118: return getenv("STAND_IN_UNORDERED") ? 0 : 100;  // How well it orders them.
     case 124: return 0;  // dma-buf.
     default: throw INVALID_VALUE;
   }
