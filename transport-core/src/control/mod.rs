@@ -4,14 +4,14 @@
 //! thread answers for the rank while it computes, and calls nothing outside but `wake`. Callers
 //! write to the sockets themselves, under the same lock, so a process may exit straight after.
 //!
-//! `protocol` holds the rules, and `switchboard` the sockets.
+//! `protocol` holds the rules, and `sockets` carries them out.
 
 mod notes;
 mod peer;
 mod protocol;
 #[cfg(test)]
 mod simulation;
-mod switchboard;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token, Waker};
 pub(crate) use notes::MAX_PAYLOAD;
 use protocol::Protocol;
-use switchboard::Switchboard;
+use sockets::Sockets;
 
 use crate::auth::{Key, Listeners};
 use crate::rendezvous::Members;
@@ -76,7 +76,7 @@ struct Shared {
 struct State {
     protocol: Protocol,
     /// `None` in a world of one, and once the thread has ended.
-    switchboard: Option<Switchboard>,
+    sockets: Option<Sockets>,
     /// How many of the queued events `wake` has been called for.
     announced: usize,
     stop_by: Option<Instant>,
@@ -92,14 +92,14 @@ impl Control {
         let Charter { settings, members, shortest_heartbeat: shortest, .. } = *charter;
         let (me, limit) = (settings.rank(), settings.heartbeat());
         let protocol = Protocol::new(me, members.clone(), limit, shortest, Instant::now());
-        let state = Mutex::new(State { protocol, switchboard: None, announced: 0, stop_by: None });
+        let state = Mutex::new(State { protocol, sockets: None, announced: 0, stop_by: None });
         let shared = Arc::new(Shared { state, progress: Condvar::new(), wake });
         let (mut bell, mut thread) = (None, None);
         if members.len() > 1 {
             let poll = Poll::new()?;
             bell = Some(Waker::new(poll.registry(), BELL)?);
-            let switchboard = Switchboard::open(charter, listeners, poll.registry().try_clone()?)?;
-            lock(&shared.state).switchboard = Some(switchboard);
+            let sockets = Sockets::open(charter, listeners, poll.registry().try_clone()?)?;
+            lock(&shared.state).sockets = Some(sockets);
             let (shared, builder) = (shared.clone(), thread::Builder::new());
             thread = Some(builder.name("tenon-control".into()).spawn(move || shared.run(poll))?);
         }
@@ -112,7 +112,7 @@ impl Control {
         let deadline = Instant::now() + self.timeout;
         let mut state = lock(&self.shared.state);
         while !state.protocol.is_linked()? {
-            if let Some(shortage) = state.switchboard.as_mut().and_then(|s| s.shortage.take()) {
+            if let Some(shortage) = state.sockets.as_mut().and_then(|s| s.shortage.take()) {
                 return Err(shortage);
             }
             let left = deadline.checked_duration_since(Instant::now()).ok_or_else(|| {
@@ -177,8 +177,8 @@ impl Control {
         let (state, now) = (&mut *guard, Instant::now());
         let due = state.protocol.due();
         change(state, now);
-        if let Some(switchboard) = &mut state.switchboard {
-            switchboard.perform(&mut state.protocol, now);
+        if let Some(sockets) = &mut state.sockets {
+            sockets.perform(&mut state.protocol, now);
         }
         let news = state.protocol.events.len() > state.announced;
         let plans_changed = state.protocol.due() < due || state.stop_by.is_some();
@@ -225,19 +225,19 @@ impl Shared {
                 (self.wake)();
             }
         }
-        let switchboard = lock(&self.state).switchboard.take();
-        switchboard.into_iter().for_each(Switchboard::hang_up);
+        let sockets = lock(&self.state).sockets.take();
+        sockets.into_iter().for_each(Sockets::hang_up);
     }
 }
 
 impl State {
     /// Reads, then runs the timers. Returns when to come back, or `None` to stop.
     fn turn(&mut self, ready: &Events, now: Instant) -> Option<Instant> {
-        let switchboard = self.switchboard.as_mut()?;
+        let sockets = self.sockets.as_mut()?;
         for event in ready {
-            switchboard.ready(event.token(), &mut self.protocol, now);
+            sockets.ready(event.token(), &mut self.protocol, now);
         }
-        let due = switchboard.tick(&mut self.protocol, now);
+        let due = sockets.tick(&mut self.protocol, now);
         match self.stop_by {
             Some(stop_by) if now >= stop_by || self.protocol.has_left() => None,
             stop_by => Some(stop_by.map_or(due, |stop_by| stop_by.min(due))),

@@ -48,7 +48,7 @@ impl Rank {
 
     /// Closes every socket with no goodbye, as the kernel does for a process that is killed.
     fn crash(&self) {
-        lock(&self.control.shared.state).switchboard = None;
+        lock(&self.control.shared.state).sockets = None;
     }
 
     /// Holds the thread still, as a stop signal does.

@@ -32,7 +32,7 @@ enum Stage {
     Broken,
 }
 
-pub(super) struct Switchboard {
+pub(super) struct Sockets {
     registry: Registry,
     lobby: Lobby,
     interface: Interface,
@@ -43,7 +43,7 @@ pub(super) struct Switchboard {
     pub shortage: Option<Error>,
 }
 
-impl Switchboard {
+impl Sockets {
     pub(super) fn open(
         charter: &Charter,
         listeners: Listeners,
