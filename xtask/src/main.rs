@@ -1,5 +1,7 @@
 //! Chores for Tenon's developers, run as `cargo xtask`.
 
+#[cfg(test)]
+mod architecture;
 mod binaries;
 mod case;
 mod cliffs;
