@@ -6,26 +6,11 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use tenon::{Algorithm, Group, Op, Operation};
 
+use crate::kind::Kind::{self, *};
 use crate::round::pick;
 
 /// What an output holds before the call.
 const BLANK: u32 = 0xdead_beef;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    AllReduce,
-    Reduce,
-    Broadcast,
-    AllGather,
-    ReduceScatter,
-    Gather,
-    Scatter,
-    AllToAll,
-    /// A message to the rank `root` places on.
-    Shift,
-}
-
-use Kind::*;
 
 #[derive(Clone, Copy, Debug)]
 enum Form {
@@ -39,7 +24,8 @@ enum Form {
 
 #[derive(Debug)]
 pub(crate) struct Call {
-    kind: Kind,
+    /// With none, a message to the rank `root` places on.
+    kind: Option<Kind>,
     form: Form,
     algorithm: Option<Algorithm>,
     op: Op,
@@ -53,11 +39,11 @@ pub(crate) struct Call {
 
 impl Call {
     pub(crate) fn draw(rng: &mut Rng, size: usize, most: usize) -> Self {
-        let whole = [AllReduce, AllReduce, Reduce, Broadcast, Shift];
-        let in_blocks = [AllGather, ReduceScatter, Gather, Scatter, AllToAll];
+        let whole = [Some(AllReduce), Some(AllReduce), Some(Reduce), Some(Broadcast), None];
+        let in_blocks = [AllGather, ReduceScatter, Gather, Scatter, AllToAll].map(Some);
         let kind = pick(rng, [whole, in_blocks].as_flattened());
-        let blocks = if whole.contains(&kind) { 1 } else { size };
-        let uneven = blocks > 1 && kind != AllToAll && rng.bool();
+        let blocks = if kind.is_some_and(Kind::has_blocks) { size } else { 1 };
+        let uneven = blocks > 1 && kind != Some(AllToAll) && rng.bool();
         let mut count = || {
             let most = pick(rng, &[1, 20, most / 10, most]);
             rng.usize(..=most)
@@ -110,17 +96,10 @@ impl Call {
         O: AsMut<[u32]>,
     {
         let Self { op, root, size, .. } = *self;
-        let operation = match self.kind {
-            AllReduce => Operation::all_reduce(output, op),
-            Reduce => Operation::reduce(output, op, root),
-            Broadcast => Operation::broadcast(output, root),
-            AllGather => Operation::all_gather(output),
-            ReduceScatter => Operation::reduce_scatter(output, op),
-            Gather => Operation::gather(output, root),
-            Scatter => Operation::scatter(output, root),
-            AllToAll => Operation::all_to_all(output),
-            Shift => return Operation::send_recv(input, (me + root) % size, output, self.from(me)),
+        let Some(kind) = self.kind else {
+            return Operation::send_recv(input, (me + root) % size, output, self.from(me));
         };
+        let operation = kind.on(output, op, root);
         if self.uneven { operation.counts(&self.counts) } else { operation }.input(input)
     }
 
@@ -130,15 +109,16 @@ impl Call {
 
     fn input(&self, me: usize) -> Vec<u32> {
         match self.kind {
-            Broadcast | Scatter if me != self.root => Vec::new(),
-            AllGather | Gather => self.block(me, me).collect(),
+            Some(Broadcast | Scatter) if me != self.root => Vec::new(),
+            Some(AllGather | Gather) => self.block(me, me).collect(),
             _ => (0..self.counts.len()).flat_map(|block| self.block(me, block)).collect(),
         }
     }
 
     fn due(&self, me: usize) -> Vec<u32> {
+        let Some(kind) = self.kind else { return self.block(self.from(me), 0).collect() };
         let ranks = 0..self.size;
-        match self.kind {
+        match kind {
             Reduce | Gather if me != self.root => Vec::new(),
             AllReduce | Reduce => self.reduced(0),
             ReduceScatter => self.reduced(me),
@@ -146,7 +126,6 @@ impl Call {
             Scatter => self.block(self.root, me).collect(),
             AllGather | Gather => ranks.flat_map(|rank| self.block(rank, rank)).collect(),
             AllToAll => ranks.flat_map(|rank| self.block(rank, me)).collect(),
-            Shift => self.block(self.from(me), 0).collect(),
         }
     }
 

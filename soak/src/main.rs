@@ -7,6 +7,7 @@
 mod call;
 mod conductor;
 mod job;
+mod kind;
 mod rank;
 mod resources;
 mod round;

@@ -1,9 +1,13 @@
 //! Random calls of every collective, checked against a plain sequential program.
 
+#[path = "../../soak/src/kind.rs"]
+mod kind;
+
 use std::ops::DerefMut;
 
 use fastrand::Rng;
-use tenon::{Algorithm, Group, Input, Op, Operation, Output};
+use kind::Kind::{self, *};
+use tenon::{Algorithm, Group, Input, Op, Output};
 
 /// Pipelines of many segments and frames, out of a few hundred bytes.
 pub(crate) const TINY: &str = "segment_size=64 frame_size=40 eager_limit=24";
@@ -56,20 +60,6 @@ impl Memory {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    AllReduce,
-    Reduce,
-    Broadcast,
-    AllGather,
-    ReduceScatter,
-    Gather,
-    Scatter,
-    AllToAll,
-}
-
-use Kind::*;
-
 const KINDS: [Kind; 8] =
     [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter, Gather, Scatter, AllToAll];
 
@@ -88,7 +78,7 @@ pub(crate) struct Case {
 
 impl Case {
     fn draw(rng: &mut Rng, kind: Kind, size: usize, most: usize) -> Self {
-        let has_blocks = !matches!(kind, AllReduce | Reduce | Broadcast);
+        let has_blocks = kind.has_blocks();
         let uneven = has_blocks && rng.bool();
         let count = |rng: &mut Rng| {
             [0, 1, rng.usize(..20), rng.usize(..most), rng.usize(..most)][rng.usize(..5)]
@@ -159,16 +149,7 @@ impl Case {
         input: Option<impl Input<u32>>,
     ) -> tenon::Result<()> {
         let me = world.rank();
-        let mut operation = match self.kind {
-            AllReduce => Operation::all_reduce(buffer, self.op),
-            Reduce => Operation::reduce(buffer, self.op, self.root),
-            Broadcast => Operation::broadcast(buffer, self.root),
-            AllGather => Operation::all_gather(buffer),
-            ReduceScatter => Operation::reduce_scatter(buffer, self.op),
-            Gather => Operation::gather(buffer, self.root),
-            Scatter => Operation::scatter(buffer, self.root),
-            AllToAll => Operation::all_to_all(buffer),
-        };
+        let mut operation = self.kind.on(buffer, self.op, self.root);
         if self.uneven && self.kind == AllToAll {
             let column: Vec<_> = self.counts.iter().map(|row| row[me]).collect();
             operation = operation.counts(&column).input_counts(&self.counts[me]);
