@@ -46,6 +46,33 @@ macro_rules! instruction_sets {
 
 pub(crate) use instruction_sets;
 
+/// Defines a test for each instruction set, which passes `$check` its table from the module `isa`.
+#[cfg(test)]
+macro_rules! test_each_set {
+    ($check:ident) => {
+        #[test]
+        fn portable_kernels_match_the_reference() {
+            $check(isa::portable().unwrap());
+        }
+
+        #[test]
+        #[cfg(target_arch = "x86_64")]
+        fn avx2_kernels_match_the_reference() {
+            $check(isa::avx2().expect("this processor lacks AVX2"));
+        }
+
+        #[test]
+        #[cfg(target_arch = "x86_64")]
+        #[ignore = "needs AVX-512"]
+        fn avx512_kernels_match_the_reference() {
+            $check(isa::avx512().expect("this processor lacks AVX-512"));
+        }
+    };
+}
+
+#[cfg(test)]
+pub(crate) use test_each_set;
+
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86 {
     use std::arch::x86_64::{__m128i, __m256};

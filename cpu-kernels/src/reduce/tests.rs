@@ -180,7 +180,7 @@ fn check_type<T: Reference>(table: &'static Table) {
     outcome.unwrap();
 }
 
-fn check_table(table: Option<&'static Table>) {
+fn check_table(table: &'static Table) {
     let checks: [fn(_); DType::ALL.len()] = [
         check_type::<f32>,
         check_type::<f64>,
@@ -195,27 +195,10 @@ fn check_table(table: Option<&'static Table>) {
         check_type::<u32>,
         check_type::<u64>,
     ];
-    let table = table.expect("this processor lacks the instruction set");
     checks.iter().for_each(|check| check(table));
 }
 
-#[test]
-fn portable_kernels_match_the_reference() {
-    check_table(isa::portable());
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn avx2_kernels_match_the_reference() {
-    check_table(isa::avx2());
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-#[ignore = "needs AVX-512"]
-fn avx512_kernels_match_the_reference() {
-    check_table(isa::avx512());
-}
+crate::isa::test_each_set!(check_table);
 
 fn all_reducers() -> impl Iterator<Item = Reducer> {
     DType::ALL.iter().flat_map(|&dtype| Op::ALL.iter().flat_map(move |&op| Reducer::new(dtype, op)))

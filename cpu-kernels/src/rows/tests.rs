@@ -83,30 +83,13 @@ fn check<T: Float>(table: &Table) {
     check_sums::<T, bf16>(table);
 }
 
-fn check_table(table: Option<&Table>) {
-    let table = table.expect("this processor lacks the instruction set");
+fn check_table(table: &Table) {
     check::<f32>(table);
     check::<f16>(table);
     check::<bf16>(table);
 }
 
-#[test]
-fn portable_kernels_match_the_reference() {
-    check_table(isa::portable());
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn avx2_kernels_match_the_reference() {
-    check_table(isa::avx2());
-}
-
-#[test]
-#[cfg(target_arch = "x86_64")]
-#[ignore = "needs AVX-512"]
-fn avx512_kernels_match_the_reference() {
-    check_table(isa::avx512());
-}
+crate::isa::test_each_set!(check_table);
 
 #[test]
 fn only_the_values_that_all_slices_have_are_touched() {
