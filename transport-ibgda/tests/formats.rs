@@ -4,10 +4,10 @@
 
 #![cfg(target_os = "linux")]
 
-#[allow(dead_code)]
+#[allow(dead_code, reason = "only its layouts are used")]
 #[path = "../src/direct/state.rs"]
 mod state;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "only its layouts are used")]
 #[path = "../src/direct/mlx5/sys.rs"]
 mod sys;
 

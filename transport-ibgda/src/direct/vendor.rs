@@ -57,10 +57,13 @@ pub(super) fn search<T>(
     let (mut lacking, mut unloadable) = (None, None);
     for file in files {
         // SAFETY: the initialisers of a provider ask nothing of the program that loads it.
-        match unsafe { Library::new(file) }.map(|library| find(Box::leak(Box::new(library)))) {
+        match unsafe { Library::new(*file) }.map(|library| find(Box::leak(Box::new(library)))) {
             Ok(Ok(found)) => return Ok(found),
             Ok(Err(symbol)) => _ = lacking.get_or_insert(format!("{file} has no {symbol}")),
-            Err(error) => _ = unloadable.get_or_insert(format!("cannot load {file} ({error})")),
+            Err(error) => {
+                let error = verbs::loader_message(&error);
+                unloadable.get_or_insert(format!("cannot load {file} ({error})"));
+            }
         }
     }
     Err(format!("{}, and direct mode needs {source}", lacking.or(unloadable).unwrap_or_default()))
@@ -116,6 +119,6 @@ mod tests {
         let error = lookup(&files, "absent").unwrap_err();
         assert_eq!(error, "libc.so.6 has no absent, and direct mode needs a library");
         let error = lookup(&files[..1], "getpid").unwrap_err();
-        assert!(error.starts_with("cannot load libabsent.so ("), "{error}");
+        assert!(error.starts_with("cannot load libabsent.so (libabsent.so: "), "{error}");
     }
 }

@@ -97,6 +97,7 @@ impl Library {
         let library = unsafe { libloading::Library::new(file) };
         let symbols = library.and_then(|library| Symbols::find(Box::leak(Box::new(library))));
         let symbols = symbols.map_err(|error| {
+            let error = loader_message(&error);
             let message = format!(
                 "cannot load {FILE} ({error}); install rdma-core (on Debian and Ubuntu, the \
                  packages libibverbs1 and ibverbs-providers)"
@@ -104,11 +105,6 @@ impl Library {
             Error::new(ErrorKind::Unavailable, message)
         })?;
         Ok(Self { hides_pages: protect_from_forks(&symbols), symbols })
-    }
-
-    /// The names of the devices that have a provider. None, if the kernel has no RDMA support.
-    pub fn device_names(&self) -> Vec<String> {
-        self.with_devices(|devices| devices.iter().map(|&device| self.name(device)).collect())
     }
 
     /// Opens a device. `None` if the library lists none of that name.
@@ -154,6 +150,11 @@ impl Library {
     }
 }
 
+/// What the dynamic loader said, which the error's own text leaves out.
+pub fn loader_message(error: &libloading::Error) -> String {
+    std::error::Error::source(error).unwrap_or(error).to_string()
+}
+
 /// Makes sure that pinned pages stay the parent's in a fork, and returns whether that takes hiding
 /// them from the child.
 ///
@@ -183,6 +184,7 @@ mod tests {
         let error = Library::from_file("/nonexistent/library.so").unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains("cannot load libibverbs.so.1"), "{error}");
+        assert!(error.to_string().contains("/nonexistent/library.so"), "{error}");
         assert!(error.to_string().contains("install rdma-core"), "{error}");
     }
 }

@@ -18,7 +18,7 @@ use std::ptr::NonNull;
 
 pub use completion::{CompletionChannel, CompletionQueue};
 pub use context::{Context, Event, Port, ProtectionDomain};
-pub use library::Library;
+pub use library::{Library, loader_message};
 pub use parent::{ParentDomain, ring_pages};
 pub use queue_pair::{
     AddressHandle, Capacity, Endpoint, Modify, Operation, Path, QueuePair, Receive, Request, Route,

@@ -1,7 +1,6 @@
 //! Two devices with a pair between them, driven from one thread.
 
-// Each test binary uses a part.
-#![allow(dead_code)]
+#![allow(dead_code, reason = "each test binary uses a part")]
 
 use std::io::IoSlice;
 use std::time::{Duration, Instant};
