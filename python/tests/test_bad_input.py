@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import tenon
+
 from ranks import Cases
 
 cases = Cases(size=2)

@@ -9,10 +9,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-import ranks
 import tenon
 from tenon import gemm
 from tenon.ep import Exchange, balanced_placement
+
+import ranks
 
 HIDDEN, EXPERTS, TOP_K, TOKENS = 200, 7, 3, (23, 0, 30)
 SHAPE = {"hidden": HIDDEN, "experts": EXPERTS, "top_k": TOP_K, "max_tokens": 30}

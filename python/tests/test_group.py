@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import tenon
 from numpy.testing import assert_array_equal as same
+
 from ranks import Cases
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -9,6 +9,7 @@ import time
 
 import pytest
 import tenon
+
 from ranks import run, start
 
 # So that only the interpreter's exit lets go of them.

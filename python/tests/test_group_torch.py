@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import tenon
+
 from ranks import Cases
 
 torch = pytest.importorskip("torch")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from moe_ranks import CHECKS, MODES
 
 HERE = Path(__file__).parent

@@ -6,9 +6,10 @@ import pytest
 import tenon.torch
 import torch
 import torch.distributed as dist
-from common import RANK, RANKS, fresh_group
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from common import RANK, RANKS, fresh_group
 
 
 def assert_refused(call, words):

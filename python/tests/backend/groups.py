@@ -8,8 +8,9 @@ import pytest
 import tenon.torch
 import torch
 import torch.distributed as dist
-from common import RANK, RANKS, SIZE, fresh_group
 from torch.distributed.device_mesh import init_device_mesh
+
+from common import RANK, RANKS, SIZE, fresh_group
 
 
 def assert_works(group, ranks=RANKS, transport="shm"):

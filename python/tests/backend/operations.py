@@ -11,8 +11,9 @@ import tenon
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from common import RANK, RANKS, SIZE, assert_same, fresh_group, values
 from torch.distributed import ReduceOp
+
+from common import RANK, RANKS, SIZE, assert_same, fresh_group, values
 
 GLOO = dist.new_group(backend="gloo", timeout=timedelta(seconds=30))
 NEXT, PREVIOUS, ROOT = (RANK + 1) % SIZE, (RANK - 1) % SIZE, 1

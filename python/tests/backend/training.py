@@ -1,13 +1,14 @@
 """Training on three ranks gives what one process gives on the whole batch."""
 
 import torch
-from common import RANK, SIZE, assert_same, fresh_group, values
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+
+from common import RANK, SIZE, assert_same, fresh_group, values
 
 
 def model(seed=0):
