@@ -81,6 +81,14 @@ fn a_named_subgroup_needs_this_rank_and_a_new_name() {
 }
 
 #[test]
+fn two_open_groups_cannot_share_a_name() {
+    let world = tenon::connect(tenon::Config::new().rank(0).size(1)).unwrap();
+    let derive = |name| world.channel().derive(&[0], [name]);
+    let _open = [7, 8].map(|name| derive(name).unwrap());
+    assert_error(&derive(7).unwrap_err(), ErrorKind::InvalidArgument, &["that name is open"]);
+}
+
+#[test]
 fn groups_run_at_once_from_different_threads() {
     on_every_wire(3, |mut world| {
         let groups: Vec<_> = (0..4).map(|_| world.duplicate().unwrap()).collect();

@@ -7,6 +7,7 @@
 mod common;
 
 use std::process::Command;
+use std::sync::Arc;
 use std::{env, fs};
 
 use common::assert_error;
@@ -14,7 +15,11 @@ use common::experts::MODES;
 use common::processes::{Job, as_unconnected_rank};
 use tenon::ep::{Exchange, Mode, Rows, Settings};
 use tenon::gpu::{Channel, Gpu, KernelSource, Launch};
+use tenon::transport::{Device, Memory};
 use tenon::{Config, Error, ErrorKind, Group, Result};
+use tenon_transport_ibgda::IbgdaDevice;
+use tenon_transport_ibverbs::IbverbsDevice;
+use tenon_transport_ibverbs::verbs::{Capacity, CompletionChannel, CompletionQueue, QueuePair};
 
 const SOURCE: KernelSource =
     KernelSource::new("channel.cu", include_str!("../../gpu-kernels/tests/channel.cu"));
@@ -223,6 +228,57 @@ fn a_refused_test_write_fails_the_set_up() {
 fn a_doorbell_that_cannot_be_mapped_is_named() {
     let words = ["cannot map the card's doorbell", "PeerMappingOverride"];
     assert_no_channel(("STAND_IN_NO_IO_MEMORY", "1"), ErrorKind::Unavailable, &words);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_gpu_that_may_reorder_a_cards_writes_gets_no_channel() {
+    let work = in_group(|group| {
+        let error = Channel::new(group, &Gpu::open(0).unwrap(), 64, 1).unwrap_err();
+        assert_error(&error, ErrorKind::Unavailable, &["rank 0", "writes in order"]);
+    });
+    on_cards([2, 1, 1], &[("STAND_IN_UNORDERED", "1")], work);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_conduit_has_no_more_lanes_than_the_settings_give_and_at_least_one() {
+    for mode in ["direct", "proxy"] {
+        let config = format!("transport=ibgda ibgda_mode={mode} ibgda_queues=2").parse::<Config>();
+        let devices = IbgdaDevice::open(&config.unwrap().settings().unwrap()).unwrap();
+        let (initiator, block) = (devices[0].initiator().unwrap(), Memory::zeroed(4096).unwrap());
+        for lanes in [0, 3, usize::MAX] {
+            let error = initiator.conduit(&block, &[false, true], lanes, None).err().unwrap();
+            assert_error(&error, ErrorKind::InvalidArgument, &["1 to 2 lanes"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_forked_child_frees_no_part_of_a_queue_pair() {
+    // In a process of its own, where no other test holds a lock at the fork.
+    on_cards([1, 1, 0], &[], |config| {
+        let devices = IbverbsDevice::open(&config.settings().unwrap()).unwrap();
+        let (domain, route) = devices[0].verbs();
+        let capacity = Capacity { sends: 16, receives: 0, inline: 8 };
+        let channel = CompletionChannel::new(domain.context()).unwrap();
+        // In direct mode this part of a queue pair owns the rings, and unmaps them when dropped.
+        let completions = CompletionQueue::new(&channel, 16).unwrap();
+        let pair = QueuePair::reliable(domain, &completions, route.port, capacity).unwrap();
+        let part = Arc::downgrade(&completions);
+        drop(completions);
+        // SAFETY: glibc keeps its allocator usable in the child, which needs nothing else.
+        unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            drop(pair);
+            if child == 0 {
+                libc::_exit(i32::from(part.strong_count() == 0));
+            }
+            libc::waitpid(child, &mut status, 0);
+            assert_eq!((status, part.strong_count()), (0, 0));
+        }
+    });
 }
 
 /// Checks that direct mode names what the vendor's library `lacks`, and that its advice is good.

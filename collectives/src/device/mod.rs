@@ -17,6 +17,8 @@ mod mail;
 mod port;
 mod run;
 mod task;
+#[cfg(test)]
+mod tests;
 
 pub use self::compute::{
     Compute, Exported, Fold, HANDLE, Mark, Queue, Resident, ResidentMut, Routine,

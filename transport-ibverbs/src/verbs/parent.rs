@@ -148,3 +148,31 @@ unsafe extern "C" fn allocate(
 
 /// The pages go with the domain, since an accelerator may still have them mapped.
 unsafe extern "C" fn keep(_: *mut ibv_pd, _: *mut c_void, _: *mut c_void, _kind: u64) {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ring_gets_whole_pages_or_none() {
+        let page = rustix::param::page_size();
+        let lens = [0, page, page + 1].map(|len| ring_pages(len).unwrap().len());
+        assert_eq!(lens, [page, page, 2 * page]);
+        assert!(ring_pages(usize::MAX - 1).is_err());
+    }
+
+    #[test]
+    fn a_forked_child_gets_no_pages_of_a_ring() {
+        let blocks = [ring_pages(1).unwrap(), Memory::zeroed(1).unwrap()];
+        // SAFETY: the child makes only system calls, and `msync` touches no bytes.
+        unsafe {
+            let is_mapped = |at: usize| libc::msync(blocks[at].as_ptr().cast(), 1, 0) == 0;
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::_exit(i32::from(is_mapped(0) || !is_mapped(1)));
+            }
+            libc::waitpid(child, &mut status, 0);
+            assert_eq!((status, is_mapped(0)), (0, true));
+        }
+    }
+}
