@@ -19,25 +19,9 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if (2 << 10..=1 << 20).contains(&len) && is_x86_feature_detected!("avx") {
         // SAFETY: the CPU has AVX.
-        return unsafe { by_vectors(into, from) };
+        return unsafe { avx::copy(into, from) };
     }
     into.copy_from_slice(from);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-fn by_vectors(into: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::__m256i;
-
-    let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m256i>(into);
-    let (from_head, from) = from.split_at(head.len());
-    let (from_body, from_tail) = from.split_at(size_of_val(body));
-    head.copy_from_slice(from_head);
-    for (vector, bytes) in body.iter_mut().zip(from_body.chunks_exact(size_of::<__m256i>())) {
-        // SAFETY: it is a reference. Being volatile keeps the loop from becoming a `memcpy` again.
-        unsafe { std::ptr::write_volatile(vector, bytemuck::pod_read_unaligned(bytes)) };
-    }
-    tail.copy_from_slice(from_tail);
 }
 
 /// Copies as much of `from` as fits to the start of `into`, with stores that bypass the caches.
@@ -50,44 +34,79 @@ pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: the CPU has AVX.
-        return unsafe { by_streaming(into, from) };
+        return unsafe { avx::stream(into, from) };
     }
     into.copy_from_slice(from);
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-fn by_streaming(into: &mut [u8], from: &[u8]) {
+mod avx {
     use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    use std::iter::zip;
+
+    /// A long copy advances in this many places at once. The processor prefetches each on its own,
+    /// and so keeps reading while one of them waits at the edge of a page.
+    const RUNS: usize = 4;
+    /// Shorter runs, in lines, end before the processor has noticed them.
+    const SHORTEST_RUN: usize = 64;
 
     /// A cache line. Streaming to a part of one is slow.
     #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
     #[repr(C, align(64))]
     struct Line([__m256i; 2]);
 
-    let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, Line>(into);
-    let (from_head, from) = from.split_at(head.len());
-    let (from_body, from_tail) = from.split_at(size_of_val(body));
-    head.copy_from_slice(from_head);
-    tail.copy_from_slice(from_tail);
-    for (line, bytes) in body.iter_mut().zip(from_body.chunks_exact(size_of::<Line>())) {
-        let Line(halves) = bytemuck::pod_read_unaligned(bytes);
-        for (into, half) in line.0.iter_mut().zip(halves) {
-            // SAFETY: it is a reference, and nothing touches it again before the fence.
-            unsafe { _mm256_stream_si256(into, half) };
-        }
+    /// Copies what lies outside the whole lines of `into`, and returns those and their sources.
+    #[inline]
+    fn copy_edges<'a>(into: &'a mut [u8], from: &'a [u8]) -> (&'a mut [Line], &'a [[u8; 64]]) {
+        let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, Line>(into);
+        let (from_head, from) = from.split_at(head.len());
+        let (from_body, from_tail) = from.split_at(size_of_val(body));
+        head.copy_from_slice(from_head);
+        tail.copy_from_slice(from_tail);
+        (body, from_body.as_chunks().0)
     }
-    _mm_sfence();
+
+    #[target_feature(enable = "avx")]
+    pub(super) fn copy(into: &mut [u8], from: &[u8]) {
+        let copy = |into: &mut Line, from: &[u8; 64]| {
+            for (into, half) in zip(&mut into.0, bytemuck::cast::<_, Line>(*from).0) {
+                // SAFETY: it is a reference. Being volatile keeps the loop from becoming `memcpy`.
+                unsafe { std::ptr::write_volatile(into, half) };
+            }
+        };
+        let (into, from) = copy_edges(into, from);
+        let run = Some(into.len() / RUNS).filter(|&run| run >= SHORTEST_RUN).unwrap_or(0);
+        for line in 0..run {
+            for index in (0..RUNS).map(|nth| nth * run + line) {
+                copy(&mut into[index], &from[index]);
+            }
+        }
+        zip(into, from).skip(RUNS * run).for_each(|(into, from)| copy(into, from));
+    }
+
+    /// It goes in one run, since the processor has few buffers in which to gather such stores.
+    #[target_feature(enable = "avx")]
+    pub(super) fn stream(into: &mut [u8], from: &[u8]) {
+        let (into, from) = copy_edges(into, from);
+        for (into, from) in zip(into, from) {
+            for (into, half) in zip(&mut into.0, bytemuck::cast::<_, Line>(*from).0) {
+                // SAFETY: it is a reference, and nothing touches it again before the fence.
+                unsafe { _mm256_stream_si256(into, half) };
+            }
+        }
+        _mm_sfence();
+    }
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn every_alignment_is_copied_exactly() {
-        let from: Vec<u8> = (0..6000).map(|index| (index % 251) as u8 + 1).collect();
-        for (offset, len) in (0..64).flat_map(|offset| [(offset, 100), (offset, 5000 + offset)]) {
+        let from: Vec<u8> = (0..21_000).map(|index| (index % 251) as u8 + 1).collect();
+        let lens = |offset| [100, 5000 + offset, 20_000 + 5 * offset].map(|len| (offset, len));
+        for (offset, len) in (0..64).flat_map(lens) {
             for copy in [super::copy, super::copy_past_cache] {
-                let mut into = vec![0; 6000];
+                let mut into = vec![0; 21_000];
                 copy(&mut into[offset..], &from[3..][..len]);
                 assert_eq!(into[offset..][..len], from[3..][..len]);
                 assert_eq!(into.iter().filter(|&&byte| byte != 0).count(), len);
