@@ -76,6 +76,11 @@ impl Layout {
         (self.input.span, self.output.span) = (input, output);
     }
 
+    #[inline]
+    pub(crate) fn output_len(&self) -> usize {
+        self.output.span.len()
+    }
+
     /// Chooses the segments.
     #[inline]
     pub(crate) fn cut(

@@ -4,6 +4,7 @@
 //! those buffers alive and untouched until it has come out again.
 
 mod layout;
+mod publisher;
 mod run;
 mod span;
 mod transfer;

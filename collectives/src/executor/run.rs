@@ -11,17 +11,22 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use tenon_cpu_kernels::copy;
+use tenon_cpu_kernels::rows::copy_past_cache;
 use tenon_transport_core::Result;
 use tenon_transport_core::engine::{Io, Task};
 
 use super::layout::Segment;
+use super::publisher::Publisher;
 use super::{Layout, Span};
-use crate::plan::{Area, Plan, Range, Recipe, Step};
+use crate::plan::{Area, Collective, Plan, Range, Recipe, Step};
 use crate::reduction::Kernel;
 
 pub(crate) const LANES: usize = 4;
 /// The most segments that one advance retires before other tasks get a turn.
 const TURN: usize = 16;
+/// About as much output as a rank's share of the caches can keep until the call ends.
+const CACHED: usize = 8 << 20;
 /// A tag has the message's number below this bit, and the segment's from it up.
 pub(crate) const SEGMENT_SHIFT: u32 = 24;
 
@@ -53,6 +58,7 @@ pub(crate) struct Run {
     storage: Vec<CacheLine>,
     scratch: Span,
     lane_bytes: usize,
+    publisher: Publisher,
 }
 
 impl Run {
@@ -72,6 +78,7 @@ impl Run {
             storage,
             scratch,
             lane_bytes,
+            publisher: Publisher::default(),
         }
     }
 
@@ -163,7 +170,12 @@ impl Run {
                 let (source, target) =
                     (self.anywhere(lane, from, io), self.anywhere(lane, into, io));
                 // SAFETY: the rules.
-                unsafe { tenon_cpu_kernels::copy(target.write(), source.read()) };
+                let (target, source) = unsafe { (target.write(), source.read()) };
+                match into.area {
+                    Area::Board(_) => self.publisher.publish(target, source),
+                    Area::Output if self.output_is_cold() => copy_past_cache(target, source),
+                    _ => copy(target, source),
+                }
                 count(io, from, source.len());
             }
             Step::Reduce { from, with, into } => {
@@ -189,6 +201,14 @@ impl Run {
             }
             _ => {}
         }
+    }
+
+    /// Whether the output is too large for the caches, and not brought into them by being read.
+    #[inline]
+    fn output_is_cold(&self) -> bool {
+        let Recipe { collective, in_place, .. } = self.recipe;
+        self.layout.output_len() > CACHED
+            && !(in_place && (collective.reduces() || collective == Collective::AllToAll))
     }
 
     /// Reduces `piece` with the bytes of `with` at `offset`, into the same bytes of `into`.
