@@ -46,6 +46,8 @@ fn the_choice_follows_the_layout_the_size_and_the_settings() {
         ("--bytes 8 --nodes 2", "hierarchical-tree"),
         ("--bytes 64M --nodes 2 --deterministic", "pairwise"),
         ("--bytes 8 --transport tcp --crowded", "tree"),
+        ("--bytes 32K --transport tcp --crowded", "recursive-doubling"),
+        ("--bytes 256K --transport tcp --crowded", "pairwise"),
     ] {
         assert_eq!(plan(&format!("all-reduce --ranks 4 {flags}"))["algorithm"], algorithm);
     }

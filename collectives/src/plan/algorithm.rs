@@ -138,7 +138,15 @@ impl Algorithm {
         if fits(Hierarchical) {
             return (Hierarchical, "each byte should cross between nodes as seldom as it can");
         }
+        // With more ranks than these, the messages that take the place of hops cost too much.
+        let few_and_crowded = cluster.is_crowded() && (3..=4).contains(&size);
         match demand.collective {
+            AllReduce if few_and_crowded && (SMALL / 4..=SMALL).contains(&bytes) => {
+                (RecursiveDoubling, "ranks outnumber CPUs, and a tree would leave some idle")
+            }
+            AllReduce if few_and_crowded && (SMALL..=16 * SMALL).contains(&bytes) => {
+                (Pairwise, "ranks outnumber CPUs, so each hop waits for one, and this has two")
+            }
             AllReduce | Barrier if cluster.is_crowded() && size > 2 && bytes <= 2 * SMALL => {
                 (Tree, "ranks outnumber CPUs, so the fewest messages win")
             }
