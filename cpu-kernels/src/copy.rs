@@ -94,7 +94,11 @@ mod avx {
                 unsafe { _mm256_stream_si256(into, half) };
             }
         }
-        _mm_sfence();
+        #[allow(unused_unsafe, reason = "Rust 1.89 needs it")]
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe {
+            _mm_sfence();
+        }
     }
 }
 

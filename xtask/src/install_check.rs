@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::python::Environment;
-use crate::{process, workspace};
+use crate::{install, process, workspace};
 
 const FEATURES: [&str; 9] =
     ["", "gpu", "ibgda", "ibverbs", "log", "redis", "shm", "tcp", "testkit"];
@@ -16,9 +16,10 @@ const HEAVY: [&str; 5] = ["clap", "cudarc", "ibgda", "ibverbs", "libloading"];
 
 type Check = fn(&Outside) -> Result<()>;
 
-const CHECKS: [(&str, Check); 5] = [
+const CHECKS: [(&str, Check); 6] = [
     ("dependency", dependency),
     ("features", features),
+    ("oldest-rust", oldest_rust),
     ("command", command),
     ("package", package),
     ("pip", pip),
@@ -98,6 +99,13 @@ fn features(outside: &Outside) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn oldest_rust(outside: &Outside) -> Result<()> {
+    let rust = outside.folder.join("rust");
+    install::conda(&rust, &[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])?;
+    let mut cargo = outside.cargo("check --quiet --locked --workspace --all-features");
+    process::run(cargo.env("RUSTC", rust.join("bin/rustc")).current_dir(workspace::path("")))
 }
 
 fn command(outside: &Outside) -> Result<()> {
