@@ -90,6 +90,9 @@ pub(super) const KEYS: &[Key] = keys! {
     ibgda_queues: |text| values::integer(text, 1..=16),
 };
 
+/// Unlike other quotes, these may end a word.
+const APOSTROPHES: [char; 2] = ['\'', '’'];
+
 impl Key {
     pub(super) fn apply(&self, values: &mut Values, text: &str) -> Result<()> {
         if text.is_empty() {
@@ -97,9 +100,10 @@ impl Key {
         }
         // A secret is any text. In other values, these would pass as part of a name or a path.
         let bare = if self.name == "secret" { "" } else { text.trim() };
-        let outcome = if bare.starts_with(pairs::is_quote) || bare.ends_with(pairs::is_quote) {
+        let closes = |c| pairs::is_quote(c) && !APOSTROPHES.contains(&c);
+        let outcome = if bare.starts_with(pairs::is_quote) || bare.ends_with(closes) {
             Err("a quote is part of the value; remove it".into())
-        } else if bare.contains(is_invisible) {
+        } else if bare.contains(|c: char| is_invisible(c) && !c.is_whitespace()) {
             Err("it holds an invisible character; type it again".into())
         } else {
             (self.store)(values, text)

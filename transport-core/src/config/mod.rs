@@ -248,9 +248,11 @@ fn printable(text: &str) -> String {
     format!("{}{kept}{}", dots(start > 0), dots(end < text.len()))
 }
 
-/// Control characters, and those of no width that come along when text is pasted.
+/// Control characters, and those of no width that come along when text is pasted. The joiners
+/// are not among them, since some scripts spell with those.
 fn is_invisible(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}')
+    c.is_control()
+        || matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2060}' | '\u{feff}')
 }
 
 /// Says what could have stood in place of `word`: the nearest of `valid` if one is near, then all.

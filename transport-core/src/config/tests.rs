@@ -55,6 +55,15 @@ fn text_from_editors_and_windows_means_the_same() {
 }
 
 #[test]
+fn marks_that_belong_to_a_value_are_kept() {
+    for job in ["students'", "a\u{200c}b"] {
+        assert_eq!(resolve("", &[("TENON_JOB", job)]).unwrap().job(), Some(job));
+    }
+    let listed = |list| format!("{:?}", resolve("", &[("TENON_TRANSPORT", list)]).unwrap());
+    assert_eq!(listed("shm,\n\ttcp"), listed("shm,tcp"));
+}
+
+#[test]
 fn stray_marks_never_become_part_of_a_value() {
     for (text, part) in [
         ("job=a, node=b", "only spaces between pairs"),
