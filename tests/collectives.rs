@@ -2,8 +2,8 @@
 
 mod common;
 
-use common::reference::{TINY, check_everything};
-use common::{WIRES, with, world_of};
+use common::reference::{Memory, TINY, check_each_kind, check_everything};
+use common::{WIRES, on_every_wire, with, world_of};
 use tenon::{Algorithm, Config, Group};
 use tenon_transport_core::testkit::{self, Injected, Network};
 
@@ -30,6 +30,12 @@ fn large_calls_match_the_reference() {
             |world| check_everything(world, seed, 700_000, 1),
         );
     }
+}
+
+#[test]
+fn outputs_too_large_for_the_caches_match_the_reference() {
+    // Even one rank's block is over 8 MiB.
+    on_every_wire(3, |mut world| check_each_kind(Memory::Plain, &mut world, 150, 7 << 20));
 }
 
 #[test]
