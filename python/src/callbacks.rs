@@ -1,7 +1,7 @@
 //! The thread that runs callbacks. It waits for no request, but is woken for each that has news.
 
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 use std::thread;
 use std::time::Duration;
@@ -25,6 +25,8 @@ struct Thread {
     queue: Sender<Option<Arc<Bell>>>,
     /// Closed once it has let go of the interpreter.
     ended: Receiver<()>,
+    /// A bell lives until its request's callbacks have run.
+    bells: Vec<Weak<Bell>>,
     forks: u64,
 }
 
@@ -41,15 +43,21 @@ impl Wake for Bell {
 
 /// A waker that has the thread look at `request`, and keeps that alive.
 pub(crate) fn waker(request: &Bound<'_, Request>) -> PyResult<Waker> {
-    let thread = take(request.py()).map_or_else(spawn, Ok)?;
-    let bell = Bell { request: request.clone().unbind(), queue: thread.queue.clone() };
+    let mut thread = take(request.py()).map_or_else(spawn, Ok)?;
+    let bell = Arc::new(Bell { request: request.clone().unbind(), queue: thread.queue.clone() });
+    if thread.bells.len() == thread.bells.capacity() {
+        thread.bells.retain(|bell| bell.strong_count() > 0);
+    }
+    thread.bells.push(Arc::downgrade(&bell));
     *lock(&THREAD) = Some(thread);
-    Ok(Arc::new(bell).into())
+    Ok(bell.into())
 }
 
 /// Lets the thread run the callbacks that are due, and end.
 pub(crate) fn stop(py: Python<'_>) {
-    if let Some(Thread { queue, ended, .. }) = take(py) {
+    if let Some(Thread { queue, ended, bells, .. }) = take(py) {
+        // Another thread that is about to ring one of them might do so too late.
+        bells.iter().filter_map(Weak::upgrade).for_each(Wake::wake);
         let _ = queue.send(None);
         let _ = py.detach(move || ended.recv_timeout(PATIENCE));
     }
@@ -76,7 +84,7 @@ fn spawn() -> std::io::Result<Thread> {
         Python::try_attach(|py| serve(py, &mut bells));
         drop(alive);
     })?;
-    Ok(Thread { queue, ended, forks: forks() })
+    Ok(Thread { queue, ended, bells: Vec::new(), forks: forks() })
 }
 
 fn serve(py: Python<'_>, bells: &mut Receiver<Option<Arc<Bell>>>) {

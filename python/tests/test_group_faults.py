@@ -170,6 +170,25 @@ def test_an_exit_with_requests_and_daemon_threads_leaves_the_job_properly(transp
         assert (total, kind, ranks, failed) == (2, tenon.RankFailedError, (0,), [])
 
 
+def exit_with_callbacks_added_while_threads_wait():
+    world = tenon.connect()
+    requests = [world.recv(bytearray(1), async_op=True) for _ in range(20)]
+    KEPT.extend([world, *requests])
+    for request in requests:
+        threading.Thread(target=request.wait, daemon=True).start()
+    time.sleep(0.1)
+    for request in requests:
+        request.add_done_callback(lambda _: say("called"))
+    time.sleep(0.1)
+    sys.exit(3)
+
+
+def test_the_exit_runs_callbacks_of_requests_that_other_threads_wait_for():
+    with start(exit_with_callbacks_added_while_threads_wait, 1) as (rank,):
+        assert rank.finish() == (3, "")
+        assert rank.stdout.read().count("called") == 20
+
+
 def test_an_uncaught_exception_reaches_the_peers():
     with start(exit_untidily, 2, "raise") as (leaver, peer):
         status, errors = leaver.finish()
