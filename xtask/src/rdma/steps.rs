@@ -33,7 +33,7 @@ impl std::error::Error for Skipped {}
 
 #[rustfmt::skip]
 pub(super) const STEPS: &[Step] = &[
-    Step { name: "transport", run: |guest, only| ignored(guest, only, "transport-ibverbs", "--tests") },
+    Step { name: "transport", run: transport },
     Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
     Step { name: "bench", run: |guest, _| bench(guest, &["all-reduce -n 2 --iters 1"], "ibverbs") },
     Step { name: "bench-ep", run: |guest, _| bench_ep(guest) },
@@ -59,6 +59,12 @@ const RUN_TESTS: &str = r#"
 fn ignored(guest: &Guest, filter: &str, folder: &str, targets: &str) -> Result<()> {
     let programs = binaries::tests(folder, targets)?;
     some_passed(&guest.script(RUN_TESTS, arguments(&["--ignored", filter], &programs))?)
+}
+
+fn transport(guest: &Guest, filter: &str) -> Result<()> {
+    // The emulator is slow, and `new-rdma-core` runs these.
+    let filter = if filter.is_empty() { "--skip=one_rail::" } else { filter };
+    ignored(guest, filter, "transport-ibverbs", "--tests")
 }
 
 fn crosscheck(guest: &Guest, filter: &str) -> Result<()> {
