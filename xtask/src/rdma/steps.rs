@@ -35,7 +35,7 @@ impl std::error::Error for Skipped {}
 pub(super) const STEPS: &[Step] = &[
     Step { name: "transport", run: transport },
     Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
-    Step { name: "bench", run: |guest, _| bench(guest, &["all-reduce -n 2 --iters 1"], "ibverbs") },
+    Step { name: "bench", run: |guest, _| bench(guest, &["all-reduce -n 2 --iters 1 --sizes 8,1K,64K,4M"], "ibverbs") },
     Step { name: "bench-ep", run: |guest, _| bench_ep(guest) },
     Step { name: "proxy", run: |guest, only| ignored(guest, only, "transport-ibgda", "--lib --test conformance") },
     Step { name: "proxy-gpu", run: |guest, _| proxy_gpu(guest) },
