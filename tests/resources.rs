@@ -60,8 +60,17 @@ fn a_warm_allreduce_allocates_nothing() {
         (ALLOCATIONS.get() - before, start.elapsed())
     };
     assert!(round(&mut world).0 > 0, "the counter does not count");
-    let rounds: Vec<_> = (0..40).map(|_| round(&mut world)).collect();
-    // A call that stalls for 50 ms asks its peers why, and that allocates on both sides.
+    // A call that stalls for 50 ms asks its peers why, and that allocates on both sides. On a busy
+    // machine, it takes a while for every rank to see a round in which none does.
+    let mut rounds = Vec::new();
+    for _ in 0..15 {
+        rounds.extend((0..40).map(|_| round(&mut world)));
+        let mut seen = [u8::from(rounds.iter().any(|round| round.0 == 0))];
+        world.all_reduce(&mut seen, Op::Min).unwrap();
+        if seen == [1] {
+            break;
+        }
+    }
     let mut calm =
         rounds.windows(3).filter(|three| three.iter().all(|round| round.1.as_millis() < 40));
     assert!(calm.all(|three| three[2].0 == 0), "{rounds:?}");
