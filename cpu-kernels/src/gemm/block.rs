@@ -1,9 +1,9 @@
 //! One thread's work on a rectangle of `Y`, cut to fit the caches.
 //!
 //! The rectangle's rows of `X` are packed into *strips* as tall as a tile. `W` is taken a *block*
-//! at a time: some panels, over a stretch of `k`. Each strip in turn stays in the first-level cache
-//! while the block passes by from the second, and meanwhile the next block is prefetched at an
-//! even pace. So `W` leaves memory once, and one strip is simply the case of streaming it.
+//! at a time: some panels, over a stretch of `k`. Each strip in turn multiplies the block, which
+//! stays in the second-level cache, and meanwhile the next block is prefetched at an even pace.
+//! So `W` leaves memory once, and one strip is simply the case of streaming it.
 //!
 //! Stretches depend only on `k` and the kernel, so the order of a sum depends on nothing else.
 
@@ -13,17 +13,11 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice};
 
-use super::microkernel::{SUMS_WIDTH, Strides, Strip};
+use super::Kernel;
+use super::microkernel::{BLOCK_WIDTH, Strides, Strip};
 use super::simd::{LINE, Line};
 use super::weights::{Format, Matrix};
 use crate::Float;
-
-/// The most that a strip holds of one stretch. It leaves room for `W` to pass through a first-level
-/// cache of 32 KiB.
-const STRIP_BYTES: usize = 18 << 10;
-
-/// The panels in a block. Two blocks fit well within a second-level cache of 512 KiB.
-const PANELS: usize = SUMS_WIDTH / 4;
 
 /// A checked multiplication `Y = X · Wᵀ`, with its types erased so that the loops are compiled
 /// once, in this crate.
@@ -52,7 +46,7 @@ impl fmt::Debug for Product<'_> {
 #[derive(Default)]
 pub(super) struct Scratch {
     x: Vec<Line>,
-    sums: Vec<[f32; SUMS_WIDTH]>,
+    sums: Vec<[f32; BLOCK_WIDTH]>,
 }
 
 impl<'a> Product<'a> {
@@ -82,30 +76,29 @@ impl<'a> Product<'a> {
         self.format().lines() * self.format().kernel.growth
     }
 
-    /// The columns in a block.
-    pub(super) fn block_width(&self) -> usize {
-        self.format().kernel.columns * PANELS
-    }
-
-    /// Cuts `rows` rows into strips whose heights differ by one at most.
+    /// Cuts `rows` rows into strips of whole vectors, whose heights differ by one at most. So the
+    /// last may reach past the rows.
     fn strips(&self, rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-        let strips = rows.div_ceil(self.format().kernel.rows);
-        let (height, taller) = (rows / strips, rows % strips);
-        let start = move |strip: usize| strip * height + strip.min(taller);
+        let Kernel { rows: tallest, vector_rows, .. } = *self.format().kernel;
+        let (strips, vectors) = (rows.div_ceil(tallest), rows.div_ceil(vector_rows));
+        let (height, taller) = (vectors / strips, vectors % strips);
+        let start = move |strip: usize| (strip * height + strip.min(taller)) * vector_rows;
         (0..strips).map(move |strip| start(strip)..start(strip + 1))
     }
 
     /// Packs some rows of `X`, at least one, into `scratch`.
     pub(super) fn pack(&self, rows: Range<usize>, scratch: &mut Scratch) {
         let (row_bytes, lines) = (self.format().row_bytes(), self.packed_lines());
-        if scratch.x.len() < rows.len() * lines {
-            scratch.x.resize(rows.len() * lines, Line::zeroed());
+        let room = rows.len().next_multiple_of(self.format().kernel.vector_rows);
+        if scratch.x.len() < room * lines {
+            scratch.x.resize(room * lines, Line::zeroed());
         }
-        scratch.sums.resize(rows.len(), [0.0; SUMS_WIDTH]);
+        scratch.sums.resize(room, [0.0; BLOCK_WIDTH]);
         for strip in self.strips(rows.len()) {
-            let x = &self.x[(rows.start + strip.start) * row_bytes..][..strip.len() * row_bytes];
+            let height = strip.end.min(rows.len()) - strip.start;
+            let x = &self.x[(rows.start + strip.start) * row_bytes..][..height * row_bytes];
             let packed = &mut scratch.x[strip.start * lines..strip.end * lines];
-            self.format().kernel.pack_rows(x, strip.len(), packed);
+            self.format().kernel.pack_rows(x, height, packed);
         }
     }
 
@@ -132,19 +125,21 @@ impl<'a> Product<'a> {
         let offset = |column, line| column / kernel.columns * strides.panel + line * strides.line;
 
         let strips = self.strips(rows.len());
-        let width = self.block_width();
-        let stretches = self.packed_lines().div_ceil(STRIP_BYTES / LINE / kernel.rows);
+        let stretches = self.packed_lines().div_ceil(kernel.stretch);
         let stretch = lines.div_ceil(stretches.max(1));
 
-        for column in columns.clone().step_by(width) {
-            let columns = width.min(columns.end - column);
+        for column in columns.clone().step_by(BLOCK_WIDTH) {
+            let columns = BLOCK_WIDTH.min(columns.end - column);
             scratch.sums.iter_mut().for_each(|sums| sums.fill(0.0));
             for line in (0..lines).step_by(stretch.max(1)) {
                 let bytes = (stretch * LINE).min(readable - line * LINE);
                 let here = offset(column, line);
                 let is_last = line + stretch >= lines;
-                let next =
-                    if is_last { offset(column + width, 0) } else { here + stretch * strides.line };
+                let next = if is_last {
+                    offset(column + BLOCK_WIDTH, 0)
+                } else {
+                    here + stretch * strides.line
+                };
                 // Each strip prefetches its share of the next block.
                 let share = (stretch * strides.line).div_ceil(strips.len());
                 let pace = share.div_ceil((bytes / LINE).max(1));
@@ -158,7 +153,7 @@ impl<'a> Product<'a> {
                         columns,
                         lines: bytes / LINE,
                         tail: bytes % LINE,
-                        ahead: (next - here + index * share) as isize,
+                        ahead: next - here + index * share,
                         pace,
                         sums: scratch.sums[strip].as_mut_ptr(),
                     };

@@ -14,20 +14,27 @@ use crate::{DType, Element, Float, bf16, f16};
 pub struct Kernel {
     name: &'static str,
     pub(super) dtype: DType,
-    /// The size of the largest tile.
+    /// The size of the largest tile, in elements of `Y`.
     pub(super) rows: usize,
     pub(super) columns: usize,
+    /// The rows that share a vector.
+    pub(super) vector_rows: usize,
     /// The lines that one line of `X` becomes when it is packed.
     pub(super) growth: usize,
+    /// The most packed lines of a row that are summed before a tile's lanes are added up.
+    pub(super) stretch: usize,
     pack_rows: unsafe fn(&[u8], usize, &mut [Line]),
-    /// For strips of 1, 2, ... rows.
+    /// For strips of 1, 2, ... vectors.
     multiply: &'static [unsafe fn(&Strip)],
     spin: unsafe fn(u32) -> u64,
 }
 
 /// The kernel of a [`Simd`], if this processor can run it.
 macro_rules! kernel {
-    ($name:literal, $simd:ty, tile: [$($rows:literal),*] x $columns:literal, features: [$($feature:tt),*]) => {{
+    (
+        $name:literal, $simd:ty, tile: [$($height:literal),*] x $columns:literal,
+        stretch: $stretch:literal, features: [$($feature:tt),*]
+    ) => {{
         $(#[target_feature(enable = $feature)])*
         unsafe fn pack_rows(x: &[u8], rows: usize, packed: &mut [Line]) {
             // SAFETY: the caller vouches for the features.
@@ -35,9 +42,9 @@ macro_rules! kernel {
         }
 
         $(#[target_feature(enable = $feature)])*
-        unsafe fn multiply<const ROWS: usize>(strip: &Strip) {
+        unsafe fn multiply<const HEIGHT: usize>(strip: &Strip) {
             // SAFETY: the caller vouches for the features and the strip.
-            unsafe { microkernel::multiply::<$simd, ROWS, $columns>(strip) }
+            unsafe { microkernel::multiply::<$simd, HEIGHT, $columns>(strip) }
         }
 
         $(#[target_feature(enable = $feature)])*
@@ -46,17 +53,19 @@ macro_rules! kernel {
             unsafe { microkernel::spin::<$simd, CHAINS>(rounds) }
         }
 
-        const ROWS: usize = [$($rows),*].len();
+        const HEIGHT: usize = [$($height),*].len();
         /// Enough to hide the latency of a product and a sum that are not fused.
-        const CHAINS: usize = if ROWS * $columns < 12 { 12 } else { ROWS * $columns };
+        const CHAINS: usize = if HEIGHT * $columns < 12 { 12 } else { HEIGHT * $columns };
         static KERNEL: Kernel = Kernel {
             name: $name,
             dtype: <$simd as Simd>::Element::DTYPE,
-            rows: ROWS,
+            rows: HEIGHT * <$simd>::ROWS,
             columns: $columns,
-            growth: <$simd>::PARTS * size_of::<<$simd as Simd>::Vector>() / LINE,
+            vector_rows: <$simd>::ROWS,
+            growth: <$simd>::PARTS * size_of::<<$simd as Simd>::Vector>() / <$simd>::ROWS / LINE,
+            stretch: $stretch,
             pack_rows,
-            multiply: &[$(multiply::<$rows>),*],
+            multiply: &[$(multiply::<$height>),*],
             spin,
         };
         let detected: &[bool] = &[$(is_x86_feature_detected!($feature)),*];
@@ -74,22 +83,25 @@ macro_rules! kernels {
 }
 
 /// What this processor can run, fastest first. A tile, a vector of each of its rows of `W` and one
-/// vector of `X` must fit in the registers.
+/// vector of `X` must fit in the registers. Where a vector holds one row, a stretch keeps a strip
+/// to 18 KiB, which leaves room for `W` to pass through a first-level cache of 32 KiB.
 static KERNELS: LazyLock<Vec<&Kernel>> = LazyLock::new(|| {
     let mut all = Vec::new();
     #[cfg(target_arch = "x86_64")]
     {
         use super::x86::{Avx2, Avx512, Avx512Bf16};
         all.push(kernel!(
-            "avx512-bf16", Avx512Bf16, tile: [1, 2, 3, 4, 5, 6] x 4,
+            "avx512-bf16", Avx512Bf16, tile: [1, 2, 3, 4] x 6, stretch: 48,
             features: ["avx512f", "avx512bf16"]
         ));
-        all.extend(kernels!("avx512", Avx512, tile: [1, 2, 3, 4, 5, 6] x 4, features: ["avx512f"]));
-        all.extend(
-            kernels!("avx2", Avx2, tile: [1, 2, 3, 4] x 3, features: ["avx2", "fma", "f16c"]),
-        );
+        all.extend(kernels!(
+            "avx512", Avx512, tile: [1, 2, 3, 4, 5, 6] x 4, stretch: 48, features: ["avx512f"]
+        ));
+        all.extend(kernels!(
+            "avx2", Avx2, tile: [1, 2, 3, 4] x 3, stretch: 72, features: ["avx2", "fma", "f16c"]
+        ));
     }
-    all.extend(kernels!("portable", Portable, tile: [1, 2, 3, 4] x 2, features: []));
+    all.extend(kernels!("portable", Portable, tile: [1, 2, 3, 4] x 2, stretch: 72, features: []));
     all.into_iter().flatten().collect()
 });
 
@@ -129,7 +141,7 @@ impl Kernel {
     /// The strip's pointers are valid for its sizes, and its columns fit in its sums.
     pub(super) unsafe fn multiply(&self, strip: &Strip) {
         // SAFETY: the processor has this kernel's instructions, and the caller vouches for the rest.
-        unsafe { self.multiply[strip.rows - 1](strip) }
+        unsafe { self.multiply[strip.rows / self.vector_rows - 1](strip) }
     }
 }
 

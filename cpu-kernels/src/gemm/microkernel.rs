@@ -1,22 +1,26 @@
 //! The inner loops, written once over [`Simd`] and inlined into each instruction set's kernel.
 //!
-//! A *tile* is `ROWS × COLUMNS` elements of `Y`, each held in a vector of partial sums. Every
-//! element is summed in the same order wherever it lies in a tile, and whatever the tile's size.
+//! A *tile* is `HEIGHT × COLUMNS` vectors of partial sums, each for [`Simd::ROWS`] elements of a
+//! column of `Y`. Every element is summed in the same order wherever it lies in a tile, and
+//! whatever the tile's size.
 
+use std::array;
 use std::hint::black_box;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use bytemuck::{Zeroable, cast_slice_mut};
+use bytemuck::{Zeroable, bytes_of, cast_slice, cast_slice_mut};
 
 use super::simd::{LINE, Line, Simd, prefetch};
 
-/// The most columns in a strip.
-pub(super) const SUMS_WIDTH: usize = 64;
+/// The most columns that a strip multiplies at once. Two such blocks of `W` fit within a
+/// second-level cache of 512 KiB.
+pub(super) const BLOCK_WIDTH: usize = 48;
 
 /// A few rows of `X` times some panels of `W`, over part of `k`.
 pub(super) struct Strip {
     /// Rows of `X` from [`pack_rows`], at the first line to multiply.
     pub(super) x: *const Line,
+    /// A multiple of [`Simd::ROWS`].
     pub(super) rows: usize,
     /// The first line to multiply of the first row of `W`.
     pub(super) w: *const u8,
@@ -27,11 +31,11 @@ pub(super) struct Strip {
     pub(super) lines: usize,
     pub(super) tail: usize,
     /// While a panel is multiplied, memory is prefetched from this far past it...
-    pub(super) ahead: isize,
+    pub(super) ahead: usize,
     /// ...advancing by this many bytes a line.
     pub(super) pace: usize,
     /// Where the products are added: a row for each row of `X`.
-    pub(super) sums: *mut [f32; SUMS_WIDTH],
+    pub(super) sums: *mut [f32; BLOCK_WIDTH],
 }
 
 /// Distances in `W`, in bytes.
@@ -44,7 +48,8 @@ pub(super) struct Strides {
     pub(super) line: usize,
 }
 
-/// Converts rows of `X` to vectors, in the order in which [`multiply`] reads them.
+/// Converts rows of `X` to vectors, in the order in which [`multiply`] reads them. Where the
+/// rows do not fill the last vector its other lanes stay as they were, for sums that nobody reads.
 ///
 /// # Safety
 ///
@@ -52,27 +57,30 @@ pub(super) struct Strides {
 #[inline(always)]
 pub(super) unsafe fn pack_rows<S: Simd>(x: &[u8], rows: usize, packed: &mut [Line]) {
     let row_bytes = x.len() / rows;
-    let steps = cast_slice_mut::<_, S::Vector>(packed).chunks_exact_mut(S::PARTS * rows);
+    let (piece, room) = (size_of::<S::Vector>() / S::ROWS, rows.next_multiple_of(S::ROWS));
+    let steps = cast_slice_mut::<_, u8>(packed).chunks_exact_mut(S::PARTS * room * piece);
     for (step, start) in steps.zip((0..row_bytes).step_by(LINE)) {
         for row in 0..rows {
             let line = Line::padded(&x[row * row_bytes..][start..row_bytes]);
             for part in 0..S::PARTS {
                 // SAFETY: the line is whole, and the caller vouches for the instructions.
-                step[part * rows + row] = unsafe { S::load(line.0.as_ptr(), part) };
+                let vector = unsafe { S::load(line.0.as_ptr(), part) };
+                step[(part * room + row) * piece..][..piece]
+                    .copy_from_slice(&bytes_of(&vector)[..piece]);
             }
         }
     }
 }
 
-/// Adds the products of a strip of `ROWS` rows to its sums.
+/// Adds the products of a strip of `HEIGHT` vectors to its sums.
 ///
 /// # Safety
 ///
 /// The processor has the instructions of `S`, the strip's pointers are valid for its sizes, and
-/// its columns, in whole panels, fit in [`SUMS_WIDTH`].
+/// its columns, in whole panels, fit in [`BLOCK_WIDTH`].
 #[inline(always)]
-pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const COLUMNS: usize>(strip: &Strip) {
-    const { assert!(COLUMNS <= 4) };
+pub(super) unsafe fn multiply<S: Simd, const HEIGHT: usize, const COLUMNS: usize>(strip: &Strip) {
+    const { assert!(BLOCK_WIDTH.is_multiple_of(COLUMNS)) };
     let Strip { strides, columns, lines, tail, ahead, pace, .. } = *strip;
     for panel in 0..columns.div_ceil(COLUMNS) {
         let first = panel * COLUMNS;
@@ -81,17 +89,19 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const COLUMNS: usize>(
             // A short panel repeats its last row, into sums that nobody reads.
             *w = w.wrapping_add(column.min(columns - first - 1) * strides.row);
         }
-        let mut tile = [[S::Vector::zeroed(); 4]; ROWS];
+        let mut tile = [[S::Vector::zeroed(); COLUMNS]; HEIGHT];
         let mut x = strip.x.cast::<S::Vector>();
         // SAFETY: the caller vouches for the instructions, and for `lines` lines and `tail` bytes
         // of each row. Packed rows of `X` end in a whole line.
         unsafe {
             for line in 0..lines {
+                // Or the compiler keeps two running pointers for each row, and spills them.
+                let ahead = ahead + line * pace;
                 for w in w {
-                    prefetch(w.wrapping_offset(ahead).wrapping_add(line * pace));
+                    prefetch(w.wrapping_add(ahead));
                 }
-                step::<S, ROWS, COLUMNS>(x, w, line * strides.line, &mut tile);
-                x = x.add(S::PARTS * ROWS);
+                step::<S, HEIGHT, COLUMNS>(x, w, line * strides.line, &mut tile);
+                x = x.add(S::PARTS * HEIGHT);
             }
             if tail > 0 {
                 let mut padded = [Line::zeroed(); COLUMNS];
@@ -99,12 +109,35 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const COLUMNS: usize>(
                     copy_tail(w.add(lines * strides.line), tail, padded);
                     *w = padded.0.as_ptr();
                 }
-                step::<S, ROWS, COLUMNS>(x, w, 0, &mut tile);
+                step::<S, HEIGHT, COLUMNS>(x, w, 0, &mut tile);
             }
-            for (row, vectors) in tile.into_iter().enumerate() {
-                let sums = strip.sums.add(row).cast::<f32>().add(first).cast::<[f32; COLUMNS]>();
-                for (sum, total) in (*sums).iter_mut().zip(S::totals(vectors)) {
-                    *sum += total;
+            for (index, vectors) in tile.into_iter().enumerate() {
+                add_totals::<S, COLUMNS>(vectors, strip.sums.add(index * S::ROWS), first);
+            }
+        }
+    }
+}
+
+/// Adds the totals of one row of a tile to `sums`, from the column `first` on.
+///
+/// # Safety
+///
+/// The processor has the instructions of `S`, and `sums` has [`Simd::ROWS`] rows of those columns.
+#[inline(always)]
+unsafe fn add_totals<S: Simd, const COLUMNS: usize>(
+    vectors: [S::Vector; COLUMNS],
+    sums: *mut [f32; BLOCK_WIDTH],
+    first: usize,
+) {
+    for start in (0..COLUMNS.div_ceil(4)).map(|index| 4 * index) {
+        let four = array::from_fn(|index| vectors[(start + index).min(COLUMNS - 1)]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let totals = [S::totals(four)];
+            for (row, totals) in cast_slice::<_, [f32; 4]>(&totals).iter().enumerate() {
+                let sums = sums.add(row).cast::<f32>().add(first + start);
+                for (index, total) in totals.iter().enumerate().take(COLUMNS - start) {
+                    *sums.add(index) += total;
                 }
             }
         }
@@ -133,11 +166,11 @@ unsafe fn copy_tail(from: *const u8, length: usize, to: &mut Line) {
 ///
 /// The processor has the instructions of `S`, and all those lines can be read.
 #[inline(always)]
-unsafe fn step<S: Simd, const ROWS: usize, const COLUMNS: usize>(
+unsafe fn step<S: Simd, const HEIGHT: usize, const COLUMNS: usize>(
     x: *const S::Vector,
     w: [*const u8; COLUMNS],
     offset: usize,
-    tile: &mut [[S::Vector; 4]; ROWS],
+    tile: &mut [[S::Vector; COLUMNS]; HEIGHT],
 ) {
     // SAFETY: the caller's promise.
     unsafe {
@@ -150,7 +183,7 @@ unsafe fn step<S: Simd, const ROWS: usize, const COLUMNS: usize>(
             }
             for (row, sums) in tile.iter_mut().enumerate() {
                 compiler_fence(Ordering::SeqCst);
-                let x = x.add(part * ROWS + row).read();
+                let x = x.add(part * HEIGHT + row).read();
                 for (sum, w) in sums.iter_mut().zip(weights) {
                     *sum = S::multiply_add(x, w, *sum);
                 }
@@ -180,6 +213,6 @@ pub(super) unsafe fn spin<S: Simd, const CHAINS: usize>(rounds: u32) -> u64 {
     for sum in sums {
         black_box(sum);
     }
-    let products = LINE / size_of::<S::Element>() / S::PARTS;
+    let products = S::ROWS * LINE / size_of::<S::Element>() / S::PARTS;
     u64::from(rounds) * (2 * products * CHAINS) as u64
 }

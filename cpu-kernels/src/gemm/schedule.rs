@@ -10,12 +10,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rayon::prelude::*;
 
 use super::block::{Product, Scratch};
+use super::microkernel::BLOCK_WIDTH;
 use super::simd::LINE;
 
 /// The most rows in a rectangle. With this many, reading `W` again costs next to nothing.
 const ROWS: usize = 256;
 
-/// The most memory for a thread's packed rows, unless a single strip needs more.
+/// About the most memory for a thread's packed rows, unless a single strip needs more.
 const PACKED_BYTES: usize = 4 << 20;
 
 /// The least [`cost`] that is worth waking a thread for: some tens of microseconds.
@@ -77,7 +78,7 @@ fn cut<'a>(products: impl Iterator<Item = &'a Product<'a>>, grain: usize) -> Vec
         for start in (0..m).step_by(height) {
             let rows = start..m.min(start + height);
             let pieces = cost(product, rows.len()).div_ceil(grain);
-            let width = n.div_ceil(pieces).next_multiple_of(product.block_width());
+            let width = n.div_ceil(pieces).next_multiple_of(BLOCK_WIDTH);
             let rectangles = count..count + n.div_ceil(width);
             count = rectangles.end;
             bands.push(Band { product, rows, width, rectangles });

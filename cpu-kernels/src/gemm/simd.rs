@@ -37,19 +37,24 @@ pub(super) trait Simd {
     type Element: Float;
     /// A register, of operands or of `f32` sums.
     type Vector: Pod;
+    /// Four sums for each of the [`Self::ROWS`].
+    type Totals: Pod;
+
+    /// The rows of `X` that share a vector, each in its own run of lanes.
+    const ROWS: usize = size_of::<Self::Totals>() / size_of::<[f32; 4]>();
 
     /// The vectors that a line becomes.
     const PARTS: usize;
 
-    /// One of the vectors of the line at `line`, which need not be aligned. Elements may be dealt
-    /// to parts and lanes in any order, since both operands are loaded alike.
+    /// One of the parts of the line at `line`, which need not be aligned, in every row's lanes.
+    /// Elements may be dealt to parts and lanes in any order, since both operands are loaded alike.
     unsafe fn load(line: *const u8, part: usize) -> Self::Vector;
 
     /// Adds the products of `x` and `w` to `sums`.
     unsafe fn multiply_add(x: Self::Vector, w: Self::Vector, sums: Self::Vector) -> Self::Vector;
 
-    /// The total of each vector's lanes, added in the same order for all four.
-    unsafe fn totals(sums: [Self::Vector; 4]) -> [f32; 4];
+    /// For each row, the total of its lanes in each vector. All are added in the same order.
+    unsafe fn totals(sums: [Self::Vector; 4]) -> Self::Totals;
 }
 
 /// The odd `bf16` of a pair is an `f32` once the even one is masked off. The even one takes a shift.
@@ -61,6 +66,7 @@ pub(super) struct Portable<T>(PhantomData<T>);
 impl<T: Float> Simd for Portable<T> {
     type Element = T;
     type Vector = f32x4;
+    type Totals = [f32; 4];
 
     const PARTS: usize = LINE / size_of::<[T; 4]>();
 

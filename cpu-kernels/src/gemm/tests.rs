@@ -82,7 +82,7 @@ fn every_kernel_matches_f64_on_odd_shapes() {
 fn shapes_may_span_several_stretches_blocks_and_bands() {
     let mut rng = Rng::with_seed(2);
     check_every_type(&mut rng, &[1, 0, 13], 23, 4099);
-    check_every_type(&mut rng, &[2, 7], 9, 2049);
+    check_every_type(&mut rng, &[2, 7, 17], 9, 2049);
     check_every_type(&mut rng, &[67, 3], 203, 45);
     check_every_type(&mut rng, &[531], 5, 33);
 }

@@ -14,6 +14,7 @@ pub(super) struct Avx2<T>(PhantomData<T>);
 impl<T: Float> Simd for Avx2<T> {
     type Element = T;
     type Vector = __m256;
+    type Totals = [f32; 4];
 
     const PARTS: usize = LINE / size_of::<[T; 8]>();
 
@@ -49,8 +50,8 @@ impl<T: Float> Simd for Avx2<T> {
             let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
             let (low, high) =
                 (_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
-            let [low, high] = cast(_mm256_add_ps(low, high));
-            cast(_mm_add_ps(low, high))
+            let halves = _mm256_add_ps(low, high);
+            cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
         }
     }
 }
@@ -61,6 +62,7 @@ pub(super) struct Avx512<T>(PhantomData<T>);
 impl<T: Float> Simd for Avx512<T> {
     type Element = T;
     type Vector = __m512;
+    type Totals = [f32; 4];
 
     const PARTS: usize = LINE / size_of::<[T; 16]>();
 
@@ -89,34 +91,50 @@ impl<T: Float> Simd for Avx512<T> {
     }
 
     #[inline(always)]
-    unsafe fn totals([a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+    unsafe fn totals(sums: [__m512; 4]) -> [f32; 4] {
         // SAFETY: the caller vouches for the instructions.
         unsafe {
-            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            let (low, high) =
-                (_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
-            let [low, high] = cast(_mm512_add_ps(low, high));
-            let [low, high] = cast(_mm256_add_ps(low, high));
-            cast(_mm_add_ps(low, high))
+            // Splitting a vector with `cast` would go through the stack.
+            let all = quarter_totals(sums);
+            let halves = _mm512_add_ps(all, _mm512_shuffle_f32x4::<0xee>(all, all));
+            cast(_mm_add_ps(_mm512_castps512_ps128(halves), _mm512_extractf32x4_ps::<1>(halves)))
         }
+    }
+}
+
+/// In each quarter, the totals of that quarter of the four vectors.
+///
+/// # Safety
+///
+/// The processor has AVX-512F.
+#[inline(always)]
+unsafe fn quarter_totals([a, b, c, d]: [__m512; 4]) -> __m512 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+        let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+        _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd))
     }
 }
 
 /// Needs AVX-512F and AVX-512 BF16, whose `vdpbf16ps` multiplies pairs without widening them. It
 /// takes subnormal operands and sums for zero.
+///
+/// Four rows share a vector, and `W` is loaded 16 bytes at a time. Such loads do not cross cache
+/// lines in memory from `malloc`, and a tile's lanes are added up a quarter as often.
 pub(super) struct Avx512Bf16;
 
 impl Simd for Avx512Bf16 {
     type Element = bf16;
     type Vector = __m512;
+    type Totals = __m512;
 
-    const PARTS: usize = 1;
+    const PARTS: usize = 4;
 
     #[inline(always)]
-    unsafe fn load(line: *const u8, _: usize) -> __m512 {
-        // SAFETY: the caller vouches for the instruction and the line.
-        unsafe { _mm512_loadu_ps(line.cast()) }
+    unsafe fn load(line: *const u8, part: usize) -> __m512 {
+        // SAFETY: the caller vouches for the instruction and the line, and each part is within it.
+        unsafe { _mm512_broadcast_f32x4(_mm_loadu_ps(line.add(part * 16).cast())) }
     }
 
     #[inline(always)]
@@ -133,8 +151,8 @@ impl Simd for Avx512Bf16 {
     }
 
     #[inline(always)]
-    unsafe fn totals(sums: [__m512; 4]) -> [f32; 4] {
+    unsafe fn totals(sums: [__m512; 4]) -> __m512 {
         // SAFETY: the caller vouches for AVX-512F.
-        unsafe { Avx512::<f32>::totals(sums) }
+        unsafe { quarter_totals(sums) }
     }
 }
