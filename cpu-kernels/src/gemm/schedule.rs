@@ -16,7 +16,7 @@ use super::simd::LINE;
 /// The most rows in a rectangle. With this many, reading `W` again costs next to nothing.
 const ROWS: usize = 256;
 
-/// About the most memory for a thread's packed rows, unless a single strip needs more.
+/// The most memory for a thread's packed rows, unless a single strip needs more.
 const PACKED_BYTES: usize = 4 << 20;
 
 /// The least [`cost`] that is worth waking a thread for: some tens of microseconds.
@@ -74,7 +74,9 @@ fn cut<'a>(products: impl Iterator<Item = &'a Product<'a>>, grain: usize) -> Vec
     for product in products {
         let (m, n) = (product.m, product.format().n);
         let fit = PACKED_BYTES / LINE / product.packed_lines().max(1);
-        let height = m.div_ceil(m.div_ceil(fit.clamp(product.format().kernel.rows, ROWS)));
+        let kernel = product.format().kernel;
+        let most = (fit - fit % kernel.vector_rows).clamp(kernel.rows, ROWS);
+        let height = m.div_ceil(m.div_ceil(most));
         for start in (0..m).step_by(height) {
             let rows = start..m.min(start + height);
             let pieces = cost(product, rows.len()).div_ceil(grain);
