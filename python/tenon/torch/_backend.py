@@ -16,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 import tenon
 
 from ._staging import Staging, counts
-from ._work import Backlog, Receive, Work
+from ._work import DONE, Backlog, Receive, Work
 
 # One of PyTorch's classes of options, which have no common base.
 Opts: TypeAlias = Any
@@ -36,9 +36,6 @@ _OPS = {
         (dist.ReduceOp.BXOR, "bit-xor"),
     ]
 }
-
-# What a blocking call returns. C++ would crash on `None`, and a new `Work` takes microseconds.
-_DONE = Work((), Staging(), ())
 
 
 def _op(opts: Opts) -> str:
@@ -62,9 +59,10 @@ class _Call(Staging):
         self.after: Sequence[Work] = ()
 
     def run(self, method: Callable[..., Any], *args: object, **keywords: object) -> None:
-        request = method(*args, async_op=self.is_async, **keywords)
         if self.is_async:
-            self.requests.append(request)
+            self.requests.append(method(*args, async_op=True, **keywords))
+        else:
+            method(*args, **keywords)
 
     def per_rank(self, blocks: Tensors) -> Tensors:
         if len(blocks) != self.group.size:
@@ -101,7 +99,7 @@ def _collective(options: type, arity: int) -> Callable[[Callable[..., Tensors]],
                 result = start(self, call, *given)
                 if not call.is_async:
                     call.finish()
-                    return _DONE
+                    return DONE
             except tenon.Error:
                 raise
             except Exception as error:

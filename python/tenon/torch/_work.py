@@ -112,6 +112,15 @@ class Work(dist.Work):
             promise.set_result(self._result)
 
 
+class _Done(Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+# What a blocking call returns. C++ would crash on `None`, and a new `Work` takes microseconds.
+DONE = _Done((), Staging(), ())
+
+
 class Receive(Work):
     """`dist.recv` is a wait with no timeout of its own. Once that fails, the caller has no work to
     wait for again, so the receive must not go on to take a message."""
