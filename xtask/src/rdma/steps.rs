@@ -34,10 +34,10 @@ impl std::error::Error for Skipped {}
 #[rustfmt::skip]
 pub(super) const STEPS: &[Step] = &[
     Step { name: "transport", run: transport },
-    Step { name: "jobs", run: |guest, only| ignored(guest, only, "", "--test rdma") },
+    Step { name: "jobs", run: |guest, only| ignored(guest, only, &binaries::tests("", "--test rdma")?) },
     Step { name: "bench", run: |guest, _| bench(guest, &["all-reduce -n 2 --iters 1 --sizes 8,1K,64K,4M"], "ibverbs") },
     Step { name: "bench-ep", run: |guest, _| bench_ep(guest) },
-    Step { name: "proxy", run: |guest, only| ignored(guest, only, "transport-ibgda", "--lib --test conformance") },
+    Step { name: "proxy", run: proxy },
     Step { name: "proxy-gpu", run: |guest, _| proxy_gpu(guest) },
     Step { name: "granite", run: |guest, _| granite(guest) },
     Step { name: "doctor", run: |guest, _| doctor(guest) },
@@ -55,16 +55,26 @@ const RUN_TESTS: &str = r#"
     for program; do "$program" "$which" --test-threads=1 "$filter"; done
 "#;
 
-/// Runs the ignored tests of the package in `folder`.
-fn ignored(guest: &Guest, filter: &str, folder: &str, targets: &str) -> Result<()> {
-    let programs = binaries::tests(folder, targets)?;
-    some_passed(&guest.script(RUN_TESTS, arguments(&["--ignored", filter], &programs))?)
+/// Runs the ignored tests of `programs`.
+fn ignored(guest: &Guest, filter: &str, programs: &[PathBuf]) -> Result<()> {
+    some_passed(&guest.script(RUN_TESTS, arguments(&["--ignored", filter], programs))?)
 }
 
 fn transport(guest: &Guest, filter: &str) -> Result<()> {
     // The emulator is slow, and `new-rdma-core` runs these.
     let filter = if filter.is_empty() { "--skip=one_rail::" } else { filter };
-    ignored(guest, filter, "transport-ibverbs", "--tests")
+    ignored(guest, filter, &binaries::tests("transport-ibverbs", "--tests")?)
+}
+
+fn proxy(guest: &Guest, filter: &str) -> Result<()> {
+    // Selecting with `--lib` would build the Python module too.
+    let mut programs = binaries::tests("transport-ibgda", "--tests")?;
+    programs.retain(|program| {
+        let name = program.file_name().unwrap_or_default().to_string_lossy();
+        // These are for `cargo xtask ibgda`.
+        !name.starts_with("cards-") && !name.starts_with("formats-")
+    });
+    ignored(guest, filter, &programs)
 }
 
 fn crosscheck(guest: &Guest, filter: &str) -> Result<()> {
