@@ -4,8 +4,9 @@
 //! thread answers for the rank while it computes, and calls nothing outside but `wake`. Callers
 //! write to the sockets themselves, under the same lock, so a process may exit straight after.
 //!
-//! `protocol` holds the rules, and `sockets` carries them out.
+//! `protocol` holds the rules, and `sockets` carries them out. `lifeline` says what proves a death.
 
+mod lifeline;
 mod notes;
 mod peer;
 mod protocol;

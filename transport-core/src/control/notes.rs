@@ -31,6 +31,17 @@ pub(super) enum Note {
     },
     /// The last note on a link. The receiver closes it.
     Goodbye,
+    /// The first note on a connection. The caller says what it is for, and the callee repeats it.
+    Open(Role),
+}
+
+/// What a control connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Role {
+    /// It carries every kind of note.
+    Link,
+    /// It carries only a rank's last words to its peer: a goodbye, or that the peer is given up.
+    Lifeline,
 }
 
 /// Every failure and the latest floods, in the order in which they were heard.
@@ -72,6 +83,12 @@ impl History {
     pub(super) fn notes(&self) -> impl Iterator<Item = &Note> {
         self.notes.iter()
     }
+
+    /// The news that `rank` has failed, if it has.
+    pub(super) fn verdict_on(&self, rank: usize) -> Option<&Note> {
+        self.notes()
+            .find(|note| matches!(note, Note::Failure { rank: failed, .. } if *failed == rank))
+    }
 }
 
 fn cost(note: &Note) -> usize {
@@ -94,6 +111,7 @@ mod tests {
             (Note::Flood { origin: 3, number: 4, payload: [9].into() }, "02 03 04 0109"),
             (Note::Failure { rank: 3, dead: true, error: error() }, "03 03 01 0701650102"),
             (Note::Goodbye, "04"),
+            (Note::Open(Role::Lifeline), "05 01"),
         ]);
     }
 }

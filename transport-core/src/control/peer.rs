@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::lifeline::Lifelines;
+
 /// Names a connection, and is never reused.
 pub(super) type Link = usize;
 
@@ -25,7 +27,9 @@ pub(super) enum Fate {
 pub(super) enum Sign {
     /// Nothing of this job listens at its address, which does not say how it ended.
     Refusal,
-    /// An established link ended with no goodbye.
+    /// An established link was reset, which a death does, but so does a firewall.
+    Reset,
+    /// An established connection ended with a FIN and no goodbye.
     Rupture,
     Goodbye,
 }
@@ -42,6 +46,7 @@ pub(super) struct Peer {
     /// Two, if both ends dialled at once. Messages take the first, and so stay in order.
     pub links: Vec<Link>,
     pub dial: Dial,
+    pub lifelines: Lifelines,
     /// Messages that wait for the first link.
     pub backlog: Vec<Arc<[u8]>>,
     /// When its silence began.
@@ -54,11 +59,12 @@ pub(super) struct Peer {
 
 impl Peer {
     pub(super) fn new(now: Instant) -> Self {
-        let (links, backlog, setback) = Default::default();
+        let (links, lifelines, backlog, setback) = Default::default();
         Self {
             fate: Fate::Alive,
             links,
             dial: Dial::Idle,
+            lifelines,
             backlog,
             heard: now,
             doubted: false,
@@ -73,6 +79,11 @@ impl Peer {
     /// Whether anything more can come from it.
     pub(super) fn is_connected(&self) -> bool {
         !self.links.is_empty() || self.dial == Dial::Pending
+    }
+
+    /// Its links and its lifelines.
+    pub(super) fn connections(&self) -> impl Iterator<Item = Link> {
+        self.links.iter().chain(&self.lifelines.open).copied()
     }
 
     /// Records how it ended, and forgets whatever was still to be done for it.

@@ -2,29 +2,32 @@
 //!
 //! - News is forwarded on every link before it becomes an event, and replayed on every new link
 //!   before anything else. So on each link a cause comes before the goodbye that it led to.
-//! - A rank is dead only if an established link to it ended with no goodbye. Silence proves
-//!   nothing, and a verdict is never revised.
+//! - A rank is dead only if an established connection to it ended with a FIN and no goodbye.
+//!   Silence and resets prove nothing, and a verdict is never revised.
 //! - A link is closed only once its peer has said goodbye or closed it, since closing would look
 //!   like death from the other end.
 //! - Every rank stays linked to the next live one in ring order, so the survivors stay connected.
+//!   That link, and those that it dials at the start, each have a lifeline beside them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Event;
-use super::notes::{History, Note};
+use super::notes::{History, Note, Role};
 use super::peer::{Dial, Fate, Link, Peer, Sign, first_calls};
 use crate::rendezvous::Members;
 use crate::{Error, ErrorKind, Result};
 
 /// How long to wait for other news of a rank that seems to be gone.
 const PARTING: Duration = Duration::from_millis(50);
+/// How long a reset waits for proof of death, which covers a FIN that had to be sent again.
+const RESET: Duration = Duration::from_secs(1);
 const REDIAL: Duration = Duration::from_millis(20);
 
 /// What the sockets must do, in this order.
 pub(super) enum Action {
-    Dial(usize),
+    Dial(usize, Role),
     Send(Link, Note),
     Close(Link),
 }
@@ -88,7 +91,7 @@ impl Protocol {
             events: Vec::new(),
         };
         for rank in first_calls(me, size) {
-            protocol.reach(rank, now);
+            protocol.reach_with_lifeline(rank, now);
         }
         protocol
     }
@@ -114,7 +117,7 @@ impl Protocol {
                 Event::Message { .. } => {}
             }
         }
-        Ok(self.peers.values().all(|peer| !peer.links.is_empty()))
+        Ok(self.peers.values().all(|peer| !peer.links.is_empty() && peer.lifelines.is_complete()))
     }
 
     pub(super) fn send(&mut self, to: usize, payload: Arc<[u8]>, now: Instant) {
@@ -146,8 +149,8 @@ impl Protocol {
     pub(super) fn leave(&mut self) {
         if self.standing != Standing::Leaving {
             self.standing = Standing::Leaving;
-            let links = self.peers.values().flat_map(|peer| &peer.links);
-            self.actions.extend(links.map(|&link| Action::Send(link, Note::Goodbye)));
+            let links = self.peers.values().flat_map(Peer::connections);
+            self.actions.extend(links.map(|link| Action::Send(link, Note::Goodbye)));
         }
     }
 
@@ -158,7 +161,16 @@ impl Protocol {
     }
 
     /// Both ends have proved themselves.
-    pub(super) fn link_up(&mut self, rank: usize, link: Link, dialled: bool, now: Instant) {
+    pub(super) fn link_up(
+        &mut self,
+        rank: usize,
+        (link, role): (Link, Role),
+        dialled: bool,
+        now: Instant,
+    ) {
+        if role == Role::Lifeline {
+            return self.lifeline_up(rank, link, dialled, now);
+        }
         let peer = self.peer(rank, now);
         peer.links.push(link);
         (peer.heard, peer.setback) = (now, None);
@@ -174,7 +186,28 @@ impl Protocol {
         self.actions.extend(notes.map(|note| Action::Send(link, note)));
     }
 
-    pub(super) fn dial_failed(&mut self, rank: usize, failure: DialFailure, now: Instant) {
+    fn lifeline_up(&mut self, rank: usize, link: Link, dialled: bool, now: Instant) {
+        self.peer(rank, now).lifelines.opened(link, dialled);
+        let verdict = self.history.verdict_on(rank).cloned();
+        let goodbye = (self.standing == Standing::Leaving).then_some(Note::Goodbye);
+        let last_words = verdict.into_iter().chain(goodbye);
+        self.actions.extend(last_words.map(|note| Action::Send(link, note)));
+    }
+
+    pub(super) fn dial_failed(
+        &mut self,
+        rank: usize,
+        role: Role,
+        failure: DialFailure,
+        now: Instant,
+    ) {
+        if role == Role::Lifeline {
+            // The link that is dialled beside it finds out what has become of the rank.
+            let is_passing = matches!(failure, DialFailure::Interrupted(_));
+            let retry_at = if is_passing { now + REDIAL } else { self.next_beat };
+            self.due = self.due.min(retry_at);
+            return self.peer(rank, now).lifelines.dial_failed(retry_at);
+        }
         let peer = self.peer(rank, now);
         peer.dial = Dial::Idle;
         if peer.fate != Fate::Alive || !peer.links.is_empty() {
@@ -190,14 +223,26 @@ impl Protocol {
         }
     }
 
-    /// The peer's end of an established link was closed or reset.
+    /// An established connection ended with a FIN.
     pub(super) fn link_closed(&mut self, rank: usize, link: Link, now: Instant) {
         self.doubt_if_absent(now);
         self.close(rank, link, Sign::Rupture, now);
     }
 
-    /// An established link failed in a way that says nothing of the peer's process.
+    /// An established connection was reset.
+    pub(super) fn link_reset(&mut self, rank: usize, link: Link, now: Instant) {
+        if self.lose_lifeline(rank, link, now) {
+            self.actions.push_back(Action::Close(link));
+        } else {
+            self.close(rank, link, Sign::Reset, now);
+        }
+    }
+
+    /// An established connection failed in a way that says nothing of the peer's process.
     pub(super) fn link_broken(&mut self, rank: usize, link: Link, why: &str, now: Instant) {
+        if self.lose_lifeline(rank, link, now) {
+            return;
+        }
         if self.peer(rank, now).fate == Fate::Alive {
             self.give_up_unreachable(rank, why, now);
         }
@@ -233,7 +278,7 @@ impl Protocol {
                     self.events.push(event);
                 }
             }
-            Note::Beat | Note::Flood { .. } | Note::Failure { .. } => {}
+            Note::Beat | Note::Open(_) | Note::Flood { .. } | Note::Failure { .. } => {}
         }
     }
 
@@ -261,6 +306,7 @@ impl Protocol {
         }
         for rank in self.peers.keys().copied().collect::<Vec<_>>() {
             self.watch(rank, now);
+            self.mend_lifeline(rank, now);
         }
     }
 
@@ -301,7 +347,7 @@ impl Protocol {
             (Fate::Alive, Dial::RetryAt(at)) if now < at => at.min(silent_by),
             (Fate::Alive, Dial::RetryAt(_)) => {
                 peer.dial = Dial::Pending;
-                self.actions.push_back(Action::Dial(rank));
+                self.actions.push_back(Action::Dial(rank, Role::Link));
                 silent_by
             }
             (Fate::Alive, _) => silent_by,
@@ -316,19 +362,52 @@ impl Protocol {
     fn reach(&mut self, rank: usize, now: Instant) {
         if !self.peers.contains_key(&rank) {
             self.peer(rank, now).dial = Dial::Pending;
-            self.actions.push_back(Action::Dial(rank));
+            self.actions.push_back(Action::Dial(rank, Role::Link));
+        }
+    }
+
+    fn reach_with_lifeline(&mut self, rank: usize, now: Instant) {
+        self.reach(rank, now);
+        if self.peer(rank, now).lifelines.keep() {
+            self.actions.push_back(Action::Dial(rank, Role::Lifeline));
+        }
+    }
+
+    /// Returns whether `link` was a lifeline.
+    fn lose_lifeline(&mut self, rank: usize, link: Link, now: Instant) -> bool {
+        let retry_at = self.next_beat;
+        self.peer(rank, now).lifelines.lose(link, retry_at)
+    }
+
+    fn mend_lifeline(&mut self, rank: usize, now: Instant) {
+        let peer = self.peer(rank, now);
+        if peer.fate != Fate::Alive {
+            return;
+        }
+        if peer.lifelines.begin_retry(now) {
+            self.actions.push_back(Action::Dial(rank, Role::Lifeline));
+        } else if let Some(retry_at) = peer.lifelines.retry_at() {
+            self.due = self.due.min(retry_at);
         }
     }
 
     fn close(&mut self, rank: usize, link: Link, sign: Sign, now: Instant) {
         self.actions.push_back(Action::Close(link));
+        self.lose_lifeline(rank, link, now);
         self.peer(rank, now).links.retain(|&other| other != link);
         self.part(rank, sign, now);
     }
 
     fn part(&mut self, rank: usize, sign: Sign, now: Instant) {
-        // A goodbye is no emergency, and the other link may have a long queue to deliver.
-        let by = now + if sign == Sign::Goodbye { self.limit } else { PARTING };
+        let wait = match sign {
+            // A goodbye is no emergency, and the other link may have a long queue to deliver.
+            Sign::Goodbye => self.limit,
+            // If both ends were reset, the lower rank speaks first, so that only one is lost.
+            Sign::Reset if self.me < rank => RESET.min(self.limit) / 2,
+            Sign::Reset => RESET.min(self.limit),
+            Sign::Refusal | Sign::Rupture => PARTING,
+        };
+        let by = now + wait;
         let peer = self.peer(rank, now);
         match peer.fate {
             Fate::Parting { sign: earlier, .. } if earlier >= sign => {}
@@ -345,17 +424,21 @@ impl Protocol {
         let member = self.standing == Standing::Member;
         let peer = self.peer(rank, now);
         let Fate::Parting { sign, by } = peer.fate else { return };
-        if !member || now < by && (sign == Sign::Refusal || peer.is_connected()) {
+        if !member || now < by && (sign <= Sign::Reset || peer.is_connected()) {
             return;
         }
-        if sign == Sign::Rupture {
-            let what = "died: its connection closed with no goodbye; see its output for a crash, \
-                        or its host's log for an out-of-memory kill";
-            let proven = !peer.doubted;
-            self.condemn(rank, proven, self.blame(rank, what), now);
-        } else {
-            peer.end(Fate::Left);
-            self.events.push(Event::Left { rank, proven: sign == Sign::Goodbye });
+        match sign {
+            Sign::Rupture => {
+                let what = "died: its connection closed with no goodbye; see its output for a \
+                            crash, or its host's log for an out-of-memory kill";
+                let proven = !peer.doubted;
+                self.condemn(rank, proven, self.blame(rank, what), now);
+            }
+            Sign::Reset => self.give_up_unreachable(rank, "the connection was reset", now),
+            Sign::Refusal | Sign::Goodbye => {
+                peer.end(Fate::Left);
+                self.events.push(Event::Left { rank, proven: sign == Sign::Goodbye });
+            }
         }
     }
 
@@ -367,13 +450,18 @@ impl Protocol {
         self.condemn(rank, false, self.blame(rank, &what), now);
     }
 
-    /// The news goes to the rank itself too, which is how it learns that it is fenced off.
+    /// The news goes to the rank itself too, which is how it learns that it is fenced off. It also
+    /// takes the lifelines, so that the rank cannot take their later end for proof that it is the
+    /// last survivor.
     fn condemn(&mut self, rank: usize, dead: bool, error: Error, now: Instant) {
         if self.standing != Standing::Member || self.peer(rank, now).has_failed() {
             return;
         }
         tracing::info!("rank {}: {error}", self.me);
-        self.spread(Note::Failure { rank, dead, error: error.clone() });
+        let note = Note::Failure { rank, dead, error: error.clone() };
+        let lifelines = self.peers[&rank].lifelines.open.iter();
+        self.actions.extend(lifelines.map(|&link| Action::Send(link, note.clone())));
+        self.spread(note);
         self.peer(rank, now).end(if dead { Fate::Dead } else { Fate::GivenUp });
         self.events.push(Event::Failed { rank, dead, error });
         self.mend_ring(now);
@@ -391,7 +479,7 @@ impl Protocol {
             self.successor = (self.successor + 1) % self.members.len();
         }
         if ![before, self.me].contains(&self.successor) && self.standing == Standing::Member {
-            self.reach(self.successor, now);
+            self.reach_with_lifeline(self.successor, now);
         }
     }
 

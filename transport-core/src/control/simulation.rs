@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 
-use super::notes::{MAX_NOTE, Note};
+use super::notes::{MAX_NOTE, Note, Role};
 use super::peer::{Link, first_calls};
 use super::protocol::{Action, DialFailure, Protocol};
 use super::tests::summary;
@@ -28,6 +28,7 @@ enum Packet {
     Welcome,
     Note(Note),
     End,
+    Reset,
 }
 
 struct Network {
@@ -38,6 +39,7 @@ struct Network {
     /// What is in flight, by link, sender and receiver. A closed end has no entry as a receiver.
     wires: BTreeMap<(Link, usize, usize), VecDeque<Packet>>,
     links: Vec<[usize; 2]>,
+    roles: Vec<Role>,
     /// The ends that have dialled and await their welcome.
     calling: BTreeSet<(Link, usize)>,
     now: Instant,
@@ -55,6 +57,7 @@ impl Network {
             sides: vec![false; size],
             wires: BTreeMap::new(),
             links: Vec::new(),
+            roles: Vec::new(),
             calling: BTreeSet::new(),
             now,
             seed,
@@ -101,22 +104,40 @@ impl Network {
     }
 
     fn close(&mut self, link: Link, rank: usize) {
-        if self.wires.remove(&(link, self.other_end(link, rank), rank)).is_some() {
-            self.put(link, rank, Packet::End);
+        if let Some(unread) = self.wires.remove(&(link, self.other_end(link, rank), rank)) {
+            let is_killed = self.processes[rank] == Process::Gone;
+            self.put(
+                link,
+                rank,
+                if is_killed && !unread.is_empty() { Packet::Reset } else { Packet::End },
+            );
         }
+    }
+
+    /// Has a firewall reset the end of `link` at `rank`. The other end hears nothing more.
+    fn reset(&mut self, link: Link, rank: usize) {
+        self.wires.remove(&(link, self.other_end(link, rank), rank));
+        self.ranks[rank].link_reset(self.links[link].iter().sum::<usize>() - rank, link, self.now);
+    }
+
+    /// The connection with that role between ranks 0 and 1.
+    fn first(&self, role: Role) -> Link {
+        let joins = |link: &Link| self.links[*link].iter().sum::<usize>() == 1;
+        (0..self.links.len()).filter(joins).find(|&link| self.roles[link] == role).unwrap()
     }
 
     fn perform(&mut self, rank: usize) {
         while let Some(action) = self.ranks[rank].actions.pop_front() {
             match action {
-                Action::Dial(to) if self.processes[to] == Process::Gone => {
-                    self.ranks[rank].dial_failed(to, DialFailure::Refused, self.now);
+                Action::Dial(to, role) if self.processes[to] == Process::Gone => {
+                    self.ranks[rank].dial_failed(to, role, DialFailure::Refused, self.now);
                 }
-                Action::Dial(to) => {
+                Action::Dial(to, role) => {
                     self.wires.insert((self.links.len(), rank, to), [Packet::Call].into());
                     self.wires.insert((self.links.len(), to, rank), [].into());
                     self.calling.insert((self.links.len(), rank));
                     self.links.push([rank, to]);
+                    self.roles.push(role);
                 }
                 Action::Send(link, note) => self.put(link, rank, Packet::Note(note)),
                 Action::Close(link) => self.close(link, rank),
@@ -137,21 +158,22 @@ impl Network {
             return false;
         };
         let (&(link, from, to), wire) = open.swap_remove(choice);
-        let (rank, now) = (&mut self.ranks[to], self.now);
+        let (rank, role, now) = (&mut self.ranks[to], self.roles[link], self.now);
         match wire.pop_front().unwrap() {
             Packet::Call => {
-                rank.link_up(from, link, false, now);
+                rank.link_up(from, (link, role), false, now);
                 self.put(link, to, Packet::Welcome);
             }
             Packet::Welcome => {
                 self.calling.remove(&(link, to));
-                rank.link_up(from, link, true, now);
+                rank.link_up(from, (link, role), true, now);
             }
             Packet::Note(note) => rank.received(from, link, note, now),
-            Packet::End if self.calling.remove(&(link, to)) => {
-                rank.dial_failed(from, DialFailure::Interrupted("reset".into()), now);
+            Packet::End | Packet::Reset if self.calling.remove(&(link, to)) => {
+                rank.dial_failed(from, role, DialFailure::Interrupted("reset".into()), now);
             }
             Packet::End => rank.link_closed(from, link, now),
+            Packet::Reset => rank.link_reset(from, link, now),
         }
         self.perform(to);
         true
@@ -218,13 +240,57 @@ fn when_a_cut_heals_the_smaller_side_is_fenced_and_the_larger_ignores_it() {
 #[test]
 fn a_broken_link_is_no_proof_of_death() {
     let mut network = Network::new(3, 0);
-    let link = network.links.iter().position(|ends| !ends.contains(&2)).unwrap();
+    let link = network.first(Role::Link);
     network.ranks[0].link_broken(1, link, "timed out", network.now);
     network.run(2 * LIMIT);
     assert_eq!(
         [0, 1, 2].map(|rank| network.news(rank)),
         [["1 given up"], ["fenced"], ["1 given up"]]
     );
+}
+
+#[test]
+fn resets_are_no_proof_of_death() {
+    let mut network = Network::new(2, 0);
+    for link in 0..network.links.len() {
+        (0..2).for_each(|rank| network.reset(link, rank));
+    }
+    network.sides[1] = true;
+    network.run(2 * LIMIT);
+    assert_eq!([network.news(0), network.news(1)], [["1 given up"], ["0 given up"]]);
+}
+
+#[test]
+fn a_link_that_is_reset_at_both_ends_costs_one_rank() {
+    let mut network = Network::new(3, 0);
+    (0..2).for_each(|rank| network.reset(network.first(Role::Link), rank));
+    network.run(2 * LIMIT);
+    assert_eq!(
+        [0, 1, 2].map(|rank| network.news(rank)),
+        [["1 given up"], ["fenced"], ["1 given up"]]
+    );
+}
+
+#[test]
+fn a_rank_that_was_given_up_does_not_take_the_others_exit_for_its_own_survival() {
+    let mut network = Network::new(2, 0);
+    network.reset(network.first(Role::Link), 0);
+    network.run(LIMIT * 3 / 5);
+    network.kill(0);
+    network.run(LIMIT);
+    assert_eq!(network.news(1), ["fenced"]);
+}
+
+#[test]
+fn a_death_with_input_unread_is_proven_at_once_even_by_a_lifeline_that_was_replaced() {
+    let mut network = Network::new(2, 0);
+    (0..2).for_each(|rank| network.reset(network.first(Role::Lifeline), rank));
+    network.run(LIMIT);
+    network.processes[1] = Process::Stopped;
+    network.run(LIMIT / 2);
+    network.kill(1);
+    while network.deliver_one() {}
+    assert_eq!(network.news(0), ["1 died"]);
 }
 
 proptest! {
@@ -301,7 +367,7 @@ proptest! {
         bodies in prop::collection::vec(prop::collection::vec(prop_oneof![0..6_u8, any::<u8>()], 0..8), 200),
     ) {
         let mut network = Network::new(3, 0);
-        let link = network.links.iter().position(|ends| !ends.contains(&2)).unwrap();
+        let link = network.first(Role::Link);
         for body in bodies {
             let frame = [&(body.len() as u64).to_le_bytes(), &body[..]].concat();
             prop_assert!(matches!(Frame::parse::<Note>(&frame[..frame.len() - 1], MAX_NOTE), Ok(None)));

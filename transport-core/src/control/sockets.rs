@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use mio::{Registry, Token};
 
 use super::Charter;
-use super::notes::{MAX_NOTE, Note};
+use super::notes::{MAX_NOTE, Note, Role};
 use super::protocol::{Action, DialFailure, Protocol};
 use crate::auth::{Handshake, Identity, Listeners, Lobby, Purpose};
 use crate::net::{Connection, Frame, Interface};
@@ -26,7 +26,9 @@ struct Line {
 }
 
 enum Stage {
-    Calling(Handshake),
+    Calling(Handshake, Role),
+    /// Authenticated, and waiting for the other end's `Note::Open`. Only the caller knows the role.
+    Opening(Option<Role>),
     Up,
     /// Unusable, but held open lest the peer take its closing for this rank's death.
     Broken,
@@ -53,7 +55,7 @@ impl Sockets {
         let party = members.party(settings.rank());
         let me = Identity { key: key.clone(), purpose: Purpose::Control, party };
         Ok(Self {
-            lobby: Lobby::open(me, listeners, members.len(), &registry)?,
+            lobby: Lobby::open(me, listeners, 2 * members.len(), &registry)?,
             registry,
             interface: settings.ip_interface().clone(),
             members: members.clone(),
@@ -70,8 +72,7 @@ impl Sockets {
         if let Some((party, connection)) = self.lobby.attend(token) {
             let (rank, me) = (party.rank, self.lobby.identity().party.rank);
             if rank < self.members.len() && rank != me && party == self.members.party(rank) {
-                self.lines.insert(token, Line { rank, connection, stage: Stage::Up });
-                protocol.link_up(rank, token.0, false, now);
+                self.lines.insert(token, Line { rank, connection, stage: Stage::Opening(None) });
             }
         }
         loop {
@@ -95,9 +96,9 @@ impl Sockets {
     pub(super) fn perform(&mut self, protocol: &mut Protocol, now: Instant) {
         while let Some(action) = protocol.actions.pop_front() {
             match action {
-                Action::Dial(rank) => {
-                    if let Err(failure) = self.dial(rank) {
-                        protocol.dial_failed(rank, failure, now);
+                Action::Dial(rank, role) => {
+                    if let Err(failure) = self.dial(rank, role) {
+                        protocol.dial_failed(rank, role, failure, now);
                     }
                 }
                 Action::Send(link, note) => {
@@ -114,7 +115,7 @@ impl Sockets {
     pub(super) fn hang_up(self) {
         for mut line in self.lines.into_values() {
             // The callee may be about to count this link as established.
-            if matches!(line.stage, Stage::Calling(_)) {
+            if matches!(line.stage, Stage::Opening(Some(_))) {
                 line.connection.send(Frame::of(&Note::Goodbye));
             }
             // Unread input would turn the close into a reset, which can overtake the goodbye.
@@ -129,26 +130,51 @@ impl Sockets {
         };
         let (rank, link) = (*rank, token.0);
         match stage {
-            Stage::Calling(handshake) => match handshake.advance(self.lobby.identity(), connection)
-            {
+            &mut Stage::Calling(ref mut handshake, role) => {
+                match handshake.advance(self.lobby.identity(), connection) {
+                    Ok(None) => return false,
+                    Ok(Some(_)) => {
+                        connection.send(Frame::of(&Note::Open(role)));
+                        *stage = Stage::Opening(Some(role));
+                    }
+                    Err(error) => self.drop_unopened(token, error, protocol, now),
+                }
+            }
+            &mut Stage::Opening(dialled) => match connection.receive(MAX_NOTE) {
                 Ok(None) => return false,
-                Ok(Some(_)) => {
+                Ok(Some(Note::Open(asked))) => {
+                    let role = dialled.unwrap_or(asked);
+                    if dialled.is_none() {
+                        connection.send(Frame::of(&Note::Open(role)));
+                    }
+                    if role == Role::Lifeline {
+                        connection.keep_alive();
+                    }
                     *stage = Stage::Up;
-                    protocol.link_up(rank, link, true, now);
+                    protocol.link_up(rank, (link, role), dialled.is_some(), now);
                 }
-                Err(error) => {
-                    self.lines.remove(&token);
-                    protocol.dial_failed(rank, dial_failure(error), now);
+                Ok(Some(_)) => {
+                    self.drop_unopened(token, ErrorKind::InvalidData.into(), protocol, now);
                 }
+                Err(error) => self.drop_unopened(token, error, protocol, now),
             },
             Stage::Up => match connection.receive(MAX_NOTE) {
                 Ok(None) => return false,
                 Ok(Some(note)) => protocol.received(rank, link, note, now),
-                Err(error) if is_closure(&error) => protocol.link_closed(rank, link, now),
-                Err(error) => {
-                    *stage = Stage::Broken;
-                    protocol.link_broken(rank, link, &error.to_string(), now);
-                }
+                Err(error) => match error.kind() {
+                    ErrorKind::UnexpectedEof => protocol.link_closed(rank, link, now),
+                    // On Linux a write fails so only if a FIN came before the reset.
+                    ErrorKind::BrokenPipe if cfg!(target_os = "linux") => {
+                        protocol.link_closed(rank, link, now);
+                    }
+                    ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                        protocol.link_reset(rank, link, now);
+                    }
+                    _ => {
+                        *stage = Stage::Broken;
+                        protocol.link_broken(rank, link, &error.to_string(), now);
+                    }
+                },
             },
             Stage::Broken => {
                 let _ = connection.discard_input();
@@ -158,6 +184,21 @@ impl Sockets {
         true
     }
 
+    /// Closes a connection that failed before it was up. Only its caller cares.
+    fn drop_unopened(
+        &mut self,
+        token: Token,
+        why: io::Error,
+        protocol: &mut Protocol,
+        now: Instant,
+    ) {
+        if let Some(Line { rank, stage, .. }) = self.lines.remove(&token)
+            && let Stage::Calling(_, role) | Stage::Opening(Some(role)) = stage
+        {
+            protocol.dial_failed(rank, role, dial_failure(why), now);
+        }
+    }
+
     fn accept(&mut self, now: Instant) {
         if let Err(error) = self.lobby.accept(&self.registry, now) {
             self.shortage = Some(Error::from(error).during("accepting a control connection"));
@@ -165,7 +206,7 @@ impl Sockets {
         }
     }
 
-    fn dial(&mut self, rank: usize) -> Result<(), DialFailure> {
+    fn dial(&mut self, rank: usize, role: Role) -> Result<(), DialFailure> {
         let callee = self.members.party(rank);
         let address = (self.interface.pick(&callee.addresses))
             .map_err(|error| DialFailure::Unreachable(error.to_string()))?;
@@ -178,16 +219,10 @@ impl Sockets {
         })?;
         let handshake = Handshake::call(self.lobby.identity(), callee, &mut connection)
             .map_err(dial_failure)?;
-        let stage = Stage::Calling(handshake);
+        let stage = Stage::Calling(handshake, role);
         self.lines.insert(connection.token(), Line { rank, connection, stage });
         Ok(())
     }
-}
-
-/// Whether the peer's kernel ended the stream, as opposed to ours giving up on it.
-fn is_closure(error: &io::Error) -> bool {
-    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
 }
 
 fn dial_failure(error: io::Error) -> DialFailure {

@@ -9,12 +9,13 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::{SockRef, TcpKeepalive};
 
 use super::ForkSafe;
 
@@ -112,6 +113,13 @@ impl Connection {
     /// The local and the remote address, once connected.
     pub(crate) fn ends(&self) -> Option<(SocketAddr, SocketAddr)> {
         self.stream.local_addr().ok().zip(self.stream.peer_addr().ok())
+    }
+
+    /// Has the kernel probe the connection while it is idle, so that a NAT does not forget it.
+    pub(crate) fn keep_alive(&self) {
+        let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
+        // Without the probes the connection still serves wherever no NAT is in the way.
+        let _ = SockRef::from(&*self.stream).set_tcp_keepalive(&probes);
     }
 
     /// Writes what the socket takes now, and keeps the rest for [`flush`](Self::flush).
