@@ -174,7 +174,7 @@ fn an_abort_or_a_panic_reaches_every_group_with_its_reason() {
 }
 
 #[test]
-fn nobody_blames_a_rank_that_left_because_of_the_failure() {
+fn each_group_blames_the_member_that_it_lost_first() {
     let Some((mut world, how)) = as_rank() else {
         for (wire, how) in
             WIRES.into_iter().flat_map(|wire| ["drop", "exit", "panic"].map(|how| (wire, how)))
@@ -189,9 +189,12 @@ fn nobody_blames_a_rank_that_left_because_of_the_failure() {
     let others = world.subgroup(&[1, 2, 3]).unwrap();
     report("ready");
     match (world.rank(), others) {
+        (0, _) => await_release(),
         // These wait for rank 1, in a group that does not hold the rank that is killed.
         (2 | 3, Some(mut others)) => {
-            assert_blames(&others.barrier().unwrap_err(), ErrorKind::RankFailed, 0)
+            let kind = if how == "panic" { ErrorKind::Aborted } else { ErrorKind::RankFailed };
+            assert_blames(&others.barrier().unwrap_err(), kind, 1);
+            assert_blames(&world.barrier().unwrap_err(), ErrorKind::RankFailed, 0);
         }
         _ => match (world.barrier().unwrap_err(), how.as_str()) {
             (_, "drop") => {}
@@ -199,6 +202,50 @@ fn nobody_blames_a_rank_that_left_because_of_the_failure() {
             (error, _) => panic!("{error}"),
         },
     }
+}
+
+#[test]
+fn a_kill_is_not_blamed_on_a_mismatch_that_was_handled_just_before() {
+    let Some((mut world, _)) = as_rank() else {
+        let mut job = Job::start(SIZE, "", |_| String::new());
+        strike(&mut job, 3, libc::SIGKILL);
+        return;
+    };
+    let mut twin = world.duplicate().unwrap();
+    world.barrier().unwrap();
+    twin.all_reduce(&mut vec![0u8; 1 + world.rank()], Op::Sum).unwrap_err();
+    report("ready");
+    let error = work(&mut world);
+    report(now().as_micros());
+    assert_blames(&error, ErrorKind::RankFailed, 3);
+}
+
+#[test]
+fn the_time_for_which_a_job_is_suspended_does_not_count_against_its_calls() {
+    let Some((mut world, _)) = as_rank() else {
+        let mut jobs = WIRES.map(|wire| Job::start(3, "", |rank| wire.settings(rank)));
+        jobs.iter().for_each(|job| (0..3).for_each(|rank| assert_eq!(job.line(rank), "ready")));
+        jobs.iter_mut().for_each(|job| (0..2).for_each(|rank| job.release(rank)));
+        let signal =
+            |signal| jobs.iter().for_each(|job| (0..3).for_each(|r| job.signal(r, signal)));
+        sleep(Duration::from_millis(200));
+        signal(libc::SIGSTOP);
+        sleep(Duration::from_secs(5));
+        signal(libc::SIGCONT);
+        sleep(Duration::from_secs(1));
+        jobs.iter_mut().for_each(|job| job.release(2));
+        return jobs.iter_mut().for_each(|job| job.expect_success(0..3));
+    };
+    world.barrier().unwrap();
+    world.set_timeout(Duration::from_secs(4));
+    report("ready");
+    await_release();
+    if world.rank() == 1 {
+        world.recv(&mut [0u8], 2, 0).unwrap();
+    } else if world.rank() == 2 {
+        world.send(&[0u8], 1, 0).unwrap();
+    }
+    world.barrier().unwrap();
 }
 
 #[test]

@@ -77,6 +77,20 @@ fn the_last_survivor_carries_on_if_the_others_are_proven_dead() {
 }
 
 #[test]
+fn a_rank_that_is_killed_with_input_unread_is_proven_dead() {
+    let Some((mut world, _)) = as_rank() else {
+        let mut job = start(2, |_| String::new());
+        // The survivor's questions about the stall pile up, so the kill resets their connection.
+        job.signal(1, libc::SIGSTOP);
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        job.signal(1, libc::SIGKILL);
+        return job.expect_success([0]);
+    };
+    fail(&mut world);
+    assert_eq!(recover(world), [0]);
+}
+
+#[test]
 fn a_stopped_rank_that_resumes_is_fenced_off() {
     let Some((mut world, _)) = as_rank() else {
         for wire in WIRES {

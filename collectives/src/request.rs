@@ -14,8 +14,10 @@ use crate::executor::{Pinned, Received, Transfer};
 /// [`wait`](Self::wait), by [`test`](Self::test), or by `.await` on any executor.
 ///
 /// A wait that times out leaves the request pending and the group usable; await `&mut request` to
-/// be able to try again. Dropping the request withdraws a receive that nothing has matched, and
-/// lets anything else run on; dropping the last group then waits five seconds at most for it.
+/// be able to try again. Dropping the request is safe at any moment, as `select!` needs: a receive
+/// is withdrawn, and a message that it had matched goes to the next receive. Anything else runs on,
+/// and leaving the job waits for it. A matched receive into a GPU's memory cannot give its message
+/// back, so dropping that fails the group.
 ///
 /// ```
 /// # use tenon_cpu_kernels::Op;

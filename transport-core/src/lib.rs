@@ -52,7 +52,7 @@ pub mod fuzzing {
 
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
 // The tests named `…_keep_their_…` pin it, and docs/configuration.md states it.
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 
 /// Makes a property test try the same cases on every run.
 #[cfg(test)]

@@ -56,6 +56,7 @@ pub(crate) fn tune(socket: &Socket, interface: &Interface) {
 impl Device for TcpDevice {
     fn info(&self) -> DeviceInfo {
         DeviceInfo::new(format!("tcp on {} ({})", self.home.interface.name(), self.home.location))
+            .sends_after_exit()
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {

@@ -211,6 +211,14 @@ unsafe impl Task for DeviceTask {
         Ok(done)
     }
 
+    fn receives_message(&self) -> bool {
+        self.received.is_some() || matches!(self.job, Job::Posted(_, Some(_)))
+    }
+
+    fn is_on_accelerator(&self) -> bool {
+        true
+    }
+
     fn source(&self, transfer: usize) -> &[u8] {
         self.shop.mail.source(transfer)
     }

@@ -69,6 +69,10 @@ unsafe impl Task for Transfer {
         Ok(true)
     }
 
+    fn receives_message(&self) -> bool {
+        self.receive.is_some()
+    }
+
     fn source(&self, _: usize) -> &[u8] {
         // SAFETY: the caller lends the input for as long as the task is in the engine.
         self.send.map_or(&[], |(_, input)| unsafe { input.read() })

@@ -28,10 +28,11 @@ use crate::{Request, Scope, descriptor};
 ///
 /// All members must make the same collective calls in the same order. If they do not, or if one
 /// fails or passes a bad argument, the group fails: every call on it, on every member, returns the
-/// first cause. The output of a call that failed is unspecified.
+/// first cause. The output of a call that failed is unspecified. What a rank had sent before it died
+/// can still be received.
 ///
 /// A group is used from one thread at a time, and different groups may run at once. A rank leaves
-/// the job when its last group is dropped. One that exits without that counts as dead.
+/// the job when its last group is [closed](Self::close) or dropped. One that exits without that counts as dead.
 pub struct Group {
     channel: Channel,
     cluster: Cluster,
@@ -156,6 +157,27 @@ impl Group {
     /// error that gives `reason`. The process carries on.
     pub fn abort(&self, reason: &str) {
         self.channel.abort(reason);
+    }
+
+    /// Drops the group, and returns the error that a plain drop would print.
+    ///
+    /// Closing compares this rank's calls with those of its neighbours in the group, since a
+    /// mismatch in a last broadcast, say, has no later call to show in. It does not wait for them
+    /// to close: of two ranks that differ, at least the later one gets the error.
+    ///
+    /// Closing the last group leaves the job. That waits, for at most the configured timeout, until
+    /// dropped requests have run to their end and live peers have read all that was sent to them.
+    ///
+    /// ```
+    /// # fn example(mut world: tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// world.broadcast(&mut [0u8; 4], 0)?;
+    /// world.close()
+    /// # }
+    /// ```
+    pub fn close(self) -> Result<()> {
+        // What the group keeps for its calls may hold the channel too, so that goes first.
+        let channel = { self }.channel;
+        channel.close()
     }
 
     /// Carries out `operation`, and returns when it is complete; with what it got, if it receives.

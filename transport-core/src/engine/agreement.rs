@@ -8,17 +8,20 @@
 //! A rank never trusts one that it has excluded, and views only shrink. So two ranks decide
 //! differently only if one has excluded the other, and since a decision needs more survivors than
 //! silent ranks, two sides of a cut cannot both decide.
+//!
+//! A proposal also lists the peers that its sender had lost its data connection to when it joined.
+//! That list never changes, so all who decide on one view find the same broken connection, if any.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::causes::RankSet;
+use super::rank_set::RankSet;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Vote {
-    Proposal { gone: RankSet, dead: RankSet },
-    Decision { gone: RankSet },
+    Proposal { gone: RankSet, dead: RankSet, cut: RankSet },
+    Decision { gone: RankSet, cut: Option<[usize; 2]> },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,15 +43,21 @@ pub(super) struct Agreement {
     me: usize,
     gone: BTreeSet<usize>,
     dead: BTreeSet<usize>,
+    /// The peers that this rank had no data connection to when it joined.
+    unreachable: RankSet,
     proposed: Option<RankSet>,
     verdict: Option<Verdict>,
+    /// Part of the decision: two survivors whose data connection is broken.
+    pub(super) cut: Option<[usize; 2]>,
     /// Votes to send.
     pub(super) outbox: Vec<(usize, Vote)>,
 }
 
 impl Agreement {
-    pub(super) fn join(&mut self, me: usize, members: &[usize]) {
-        (self.me, self.members) = (me, members.to_vec());
+    pub(super) fn join(&mut self, me: usize, members: &[usize], unreachable: RankSet) {
+        if self.members.is_empty() {
+            (self.me, self.members, self.unreachable) = (me, members.to_vec(), unreachable);
+        }
     }
 
     pub(super) fn verdict(&self) -> Option<&Verdict> {
@@ -57,7 +66,7 @@ impl Agreement {
 
     pub(super) fn hear(&mut self, from: usize, vote: Vote) {
         if matches!((&self.verdict, &vote), (Some(Verdict::Survivors(_)), Vote::Proposal { .. })) {
-            self.outbox.push((from, Vote::Decision { gone: self.view() }));
+            self.outbox.push((from, Vote::Decision { gone: self.view(), cut: self.cut }));
         }
         self.votes.insert(from, vote);
     }
@@ -86,12 +95,14 @@ impl Agreement {
                 match (failed(rank), self.votes.get(&rank).cloned()) {
                     _ if self.gone.contains(&rank) => {}
                     (Some(dead), _) => self.exclude(rank, dead),
-                    (_, Some(Vote::Proposal { gone, .. } | Vote::Decision { gone }))
+                    (_, Some(Vote::Proposal { gone, .. } | Vote::Decision { gone, .. }))
                         if gone.contains(self.me) =>
                     {
                         return self.verdict = Some(Verdict::ExcludedBy(rank));
                     }
-                    (_, Some(Vote::Decision { gone })) => {
+                    (_, Some(Vote::Decision { gone, cut })) => {
+                        self.cut =
+                            cut.filter(|ends| ends.iter().all(|end| self.members.contains(end)));
                         self.gone = self
                             .members
                             .iter()
@@ -100,7 +111,7 @@ impl Agreement {
                             .collect();
                         return self.decide();
                     }
-                    (_, Some(Vote::Proposal { gone, dead })) if !gone.is_within(&view) => {
+                    (_, Some(Vote::Proposal { gone, dead, .. })) if !gone.is_within(&view) => {
                         let theirs =
                             self.members.clone().into_iter().filter(|&rank| gone.contains(rank));
                         theirs.for_each(|rank| self.exclude(rank, dead.contains(rank)));
@@ -123,18 +134,31 @@ impl Agreement {
             return self.verdict = Some(Verdict::Outnumbered(silent));
         }
         if self.proposed.replace(self.view()) != Some(self.view()) {
-            let proposal =
-                Vote::Proposal { gone: self.view(), dead: RankSet::of(self.dead.iter().copied()) };
+            let (dead, cut) = (RankSet::of(self.dead.iter().copied()), self.unreachable.clone());
+            let proposal = Vote::Proposal { gone: self.view(), dead, cut };
             let votes: Vec<_> = self.others().map(|rank| (rank, proposal.clone())).collect();
             self.outbox.extend(votes);
         }
         if self.awaited().next().is_none() {
+            self.cut = self.first_cut();
             self.decide();
         }
     }
 
+    fn first_cut(&self) -> Option<[usize; 2]> {
+        let survivors = || self.members.iter().copied().filter(|rank| !self.gone.contains(rank));
+        survivors().find_map(|rank| {
+            let unreachable = match self.votes.get(&rank) {
+                Some(Vote::Proposal { cut, .. }) => cut,
+                _ => &self.unreachable,
+            };
+            let peer = unreachable.iter().find(|peer| survivors().any(|other| other == *peer))?;
+            Some([rank.min(peer), rank.max(peer)])
+        })
+    }
+
     fn decide(&mut self) {
-        let decision = Vote::Decision { gone: self.view() };
+        let decision = Vote::Decision { gone: self.view(), cut: self.cut };
         let behind: Vec<_> = self.awaited().map(|rank| (rank, decision.clone())).collect();
         self.outbox.extend(behind);
         let survivors = self.members.iter().copied().filter(|rank| !self.gone.contains(rank));
@@ -155,7 +179,7 @@ impl Agreement {
     }
 
     fn agrees(&self, rank: usize, view: &RankSet) -> bool {
-        matches!(self.votes.get(&rank), Some(Vote::Proposal { gone, .. } | Vote::Decision { gone }) if gone == view)
+        matches!(self.votes.get(&rank), Some(Vote::Proposal { gone, .. } | Vote::Decision { gone, .. }) if gone == view)
     }
 }
 
@@ -193,7 +217,7 @@ mod tests {
             } else if let Some(vote) = wires[other * size + me].pop_front() {
                 ranks[me].hear(other, vote);
             } else if me == other {
-                ranks[me].join(me, &members);
+                ranks[me].join(me, &members, RankSet::default());
             }
             ranks[me].reconsider(|rank| known[me * size + rank], |_| None);
             for (to, vote) in ranks[me].outbox.drain(..) {
@@ -230,9 +254,27 @@ mod tests {
             [(false, Verdict::Outnumbered(vec![1])), (true, Verdict::Survivors(vec![0]))]
         {
             let mut agreement = Agreement::default();
-            agreement.join(0, &[0, 1]);
+            agreement.join(0, &[0, 1], RankSet::default());
             agreement.reconsider(|_| None, |_| Some(proven));
             assert_eq!(agreement.verdict(), Some(&due));
+        }
+    }
+
+    #[test]
+    fn all_hear_of_a_broken_connection_that_one_end_knows_of_unless_the_other_is_gone() {
+        for (dead, due) in [(0, Some([1, 3])), (1, None)] {
+            let mut ranks: Vec<_> = (0..4).map(|_| Agreement::default()).collect();
+            for (me, rank) in ranks.iter_mut().enumerate() {
+                rank.join(me, &[0, 1, 2, 3], RankSet::of((me == 3).then_some(1)));
+            }
+            let alive = || (0..4).filter(|&me| me != dead);
+            for me in alive().chain(alive()) {
+                ranks[me].reconsider(|rank| (rank == dead).then_some(true), |_| None);
+                for (to, vote) in std::mem::take(&mut ranks[me].outbox) {
+                    ranks[to].hear(me, vote);
+                }
+            }
+            assert!(alive().all(|me| ranks[me].verdict().is_some() && ranks[me].cut == due));
         }
     }
 

@@ -121,6 +121,7 @@ impl<'a> Board<'a> {
 
     #[cold]
     fn set_up(&mut self) -> Result<bool> {
+        self.context.failure.clone().map_or(Ok(()), Err)?;
         let mesh = Mesh::new(self.context, self.links, 0, BOARD_BYTES)?;
         self.context.board.mesh.insert(mesh).settle(self.links, self.activity)
     }
@@ -163,6 +164,7 @@ impl<'a> Board<'a> {
         flag.store(signal(round, phase), Release);
         prefetch::<true>(self.header(self.context.rank, round + 1)?);
         self.context.board.signalled = round;
+        self.activity.signalled_first |= !self.activity.received;
         self.context.board.stored = true;
         self.activity.worked = true;
         Ok(())
@@ -180,7 +182,7 @@ impl<'a> Board<'a> {
                 if self.context.board.signalled != round {
                     prefetch::<false>(self.header(rank, round + 1)?);
                 }
-                self.activity.worked = true;
+                (self.activity.worked, self.activity.received) = (true, true);
                 return Ok(true);
             }
             // If it is an earlier call that differed, the watchdog finds out which.

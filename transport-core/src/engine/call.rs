@@ -74,6 +74,10 @@ impl CallLog {
         known.then(|| self.latest[seq as usize % REMEMBERED])
     }
 
+    pub(super) fn last(&self) -> Option<Stamp> {
+        self.get((self.calls as u32).wrapping_sub(1))
+    }
+
     /// The remembered calls up to and including `seq`, oldest first.
     pub(super) fn up_to(&self, seq: u32) -> Vec<Stamp> {
         (0..REMEMBERED as u32).rev().filter_map(|back| self.get(seq.wrapping_sub(back))).collect()

@@ -1,13 +1,14 @@
 //! A handle on one group, through which calls enter the engine.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use bytemuck::Pod;
 
 use super::context::{Context, Describe, GroupId};
 use super::driver::Driver;
-use super::endpoint::{Endpoint, Membership};
+use super::endpoint::{self, Endpoint, Membership};
 use super::panics;
 use super::pending::{Finished, Pending};
 use super::progress::Work;
@@ -25,6 +26,8 @@ pub struct Channel {
     members: Arc<[usize]>,
     rank: usize,
     describe: Describe,
+    /// Whether [`close`](Self::close) will return what the drop finds.
+    is_closing: bool,
 }
 
 impl Channel {
@@ -60,7 +63,7 @@ impl Channel {
         })?;
         let taken = || Error::new(ErrorKind::InvalidArgument, "a group of that name is open");
         let group = group.ok_or_else(taken)?;
-        Ok(Self { endpoint, group, id, members, rank, describe })
+        Ok(Self { endpoint, group, id, members, rank, describe, is_closing: false })
     }
 
     /// Makes a group of the given ranks of this one. Its members must all pass the same `ranks`
@@ -189,11 +192,24 @@ impl Channel {
 
     /// Fails if the group has.
     pub fn check(&self) -> Result<()> {
-        let failure = self
-            .endpoint
-            .driver
-            .with(|engine| engine.ledger.contexts.open[self.group].failure.clone());
-        failure?.map_or(Ok(()), Err)
+        self.endpoint.driver.with(|engine| engine.ledger.contexts.open[self.group].check())?
+    }
+
+    /// Ends the group's collective calls, drops this handle, and returns what a drop would print.
+    pub fn close(mut self) -> Result<()> {
+        self.is_closing = true;
+        let (endpoint, id) = (self.endpoint.clone(), self.id);
+        if self.is_inherited() {
+            return Ok(());
+        }
+        if !thread::panicking() {
+            endpoint.driver.with(|engine| engine.close_group(self.group))?;
+        }
+        drop(self);
+        match Arc::try_unwrap(endpoint) {
+            Ok(mut endpoint) => endpoint.stop(),
+            Err(endpoint) => endpoint.await_comparison(id),
+        }
     }
 
     /// Whether this process is a forked child of the one that made it.
@@ -233,12 +249,14 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let _ = self.endpoint.driver.with(|engine| {
+        let unreported = self.endpoint.driver.with(|engine| {
             if let Some(what) = panics::current() {
                 engine.abort(&what);
             }
             engine.release(self.group);
+            engine.departure.unreported.take_if(|_| !self.is_closing)
         });
+        endpoint::print(unreported.ok().flatten().map_or(Ok(()), Err));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The engine's state for one group: who is in it, what was called, and whether it has failed.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,6 +13,7 @@ use slab::Slab;
 use super::board::BoardState;
 use super::call::{Call, CallLog, Stamp, mix};
 use super::notice::Position;
+use super::tally::{Closed, Tally};
 use super::window::WindowState;
 use crate::rendezvous::Members;
 use crate::{Conduit, Error, ErrorKind, Result};
@@ -32,6 +34,28 @@ impl GroupId {
 /// Puts a call into words, such as `all_reduce(1024 × f32, sum)`.
 pub type Describe = fn(&Call) -> String;
 
+pub(super) const SAME_CALLS: &str = "all ranks must make the same calls in the same order";
+
+/// Which of a group's messages can still be received. Only a group that failed for the loss of a
+/// rank keeps any after its failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Remains {
+    Nothing,
+    /// Point-to-point messages.
+    Messages,
+    All,
+}
+
+impl Remains {
+    pub(super) fn after(failure: &Error) -> Self {
+        if failure.kind() == ErrorKind::RankFailed { Self::All } else { Self::Nothing }
+    }
+
+    pub(super) fn includes(self, collective: bool) -> bool {
+        self >= if collective { Self::All } else { Self::Messages }
+    }
+}
+
 pub(super) struct Context {
     pub(super) id: GroupId,
     /// The world's rank of each member.
@@ -39,8 +63,12 @@ pub(super) struct Context {
     /// This rank's place in `members`.
     pub(super) rank: usize,
     pub(super) log: CallLog,
-    /// The first cause. Once set, every call on the group fails with it.
+    /// The first cause. Once set, every call on the group fails with it, unless it can be
+    /// [salvaged](super::salvage).
     pub(super) failure: Option<Error>,
+    /// Whether a caller has been given the failure.
+    pub(super) is_reported: Cell<bool>,
+    pub(super) remains: Remains,
     pub(super) board: BoardState,
     pub(super) windows: FxHashMap<u64, WindowState>,
     /// Each also has an owner outside the engine, so it is never dropped under the lock.
@@ -69,6 +97,8 @@ impl Context {
             rank,
             log,
             failure: None,
+            is_reported: Cell::new(false),
+            remains: Remains::All,
             board,
             windows,
             conduits,
@@ -82,6 +112,28 @@ impl Context {
     /// This rank's number in the world.
     pub(super) fn me(&self) -> usize {
         self.members[self.rank]
+    }
+
+    /// The world's ranks of the members before and after this one, in a ring.
+    pub(super) fn neighbours(&self) -> impl Iterator<Item = usize> {
+        let size = self.members.len();
+        [1, size - 1]
+            .into_iter()
+            .take(size - 1)
+            .map(move |step| self.members[(self.rank + step) % size])
+    }
+
+    /// Gives a caller the group's failure, if it has one.
+    pub(super) fn check(&self) -> Result<()> {
+        self.is_reported.set(self.failure.is_some());
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// The mismatch that failed the group, if no caller has been given it. Other failures need no
+    /// such report, since they leave the results of the calls that succeeded right.
+    pub(super) fn take_mismatch(&self) -> Option<Error> {
+        let is_news = !self.is_reported.get();
+        self.check().err().filter(|error| is_news && error.kind() == ErrorKind::Mismatch)
     }
 
     pub(super) fn world_rank(&self, rank: usize) -> Result<usize> {
@@ -110,16 +162,20 @@ impl Context {
     pub(super) fn mismatch(&self, peer: usize, theirs: &Stamp, mine: &Stamp) -> Error {
         let called = |stamp: &Stamp| format!("called {}", (self.describe)(&stamp.call));
         let place = format!("the ranks differ in call #{}", self.log.ordinal(mine.seq));
-        let remedy = "all ranks must make the same calls in the same order";
-        self.contrast(peer, &called(theirs), &called(mine), remedy).during(place)
+        self.contrast(peer, &called(theirs), &called(mine), SAME_CALLS).during(place)
     }
 
     /// The error for `peer` having done one thing and this rank another.
     pub(super) fn contrast(&self, peer: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
-        let (them, me) = (self.names.name(peer), self.names.name(self.me()));
-        let message = format!("{them} {theirs}, but {me} {mine}; {remedy}");
-        Error::new(ErrorKind::Mismatch, message).blaming([peer.min(self.me()), peer.max(self.me())])
+        contrast(&self.names, [(peer, theirs), (self.me(), mine)], remedy)
     }
+}
+
+/// The error for two ranks having done different things.
+pub(super) fn contrast(names: &Members, deeds: [(usize, &str); 2], remedy: &str) -> Error {
+    let [(peer, theirs), (me, mine)] = deeds;
+    let message = format!("{} {theirs}, but {} {mine}; {remedy}", names.name(peer), names.name(me));
+    Error::new(ErrorKind::Mismatch, message).blaming([peer.min(me), peer.max(me)])
 }
 
 /// The groups that are open, and what must be remembered about those that are not.
@@ -127,8 +183,11 @@ impl Context {
 pub(super) struct Contexts {
     pub(super) open: Slab<Context>,
     by_id: FxHashMap<GroupId, usize>,
-    /// How many calls each dropped group had seen.
-    pub(super) dropped: FxHashMap<GroupId, u64>,
+    /// The groups on which this rank will make no more calls. They may be open still, while it
+    /// leaves the job.
+    pub(super) closed: FxHashMap<GroupId, Closed>,
+    /// The tallies of neighbours that have closed a group before this rank.
+    pub(super) tallies: FxHashMap<GroupId, Vec<(usize, Tally)>>,
     /// Groups that failed on another rank before this one made them.
     pub(super) stillborn: FxHashMap<GroupId, Error>,
 }
@@ -137,26 +196,38 @@ impl Contexts {
     pub(super) fn insert(&mut self, mut context: Context) -> usize {
         let id = context.id;
         context.failure = self.stillborn.remove(&id).or(context.failure);
+        context.remains = context.failure.as_ref().map_or(Remains::All, Remains::after);
         let index = self.open.insert(context);
         self.by_id.insert(id, index);
         index
     }
 
-    pub(super) fn remove(&mut self, index: usize) {
+    pub(super) fn remove(&mut self, index: usize) -> Context {
         let context = self.open.remove(index);
         self.by_id.remove(&context.id);
-        self.dropped.insert(context.id, context.log.calls());
+        if let Some(closed) = self.closed.get_mut(&context.id) {
+            closed.is_sound &= context.failure.is_none();
+        }
+        context
     }
 
     pub(super) fn index(&self, id: GroupId) -> Option<usize> {
         self.by_id.get(&id).copied()
     }
 
-    /// Whether nothing will ever again be received on the group.
+    /// Whether the group has failed or been dropped.
     pub(super) fn is_over(&self, id: GroupId) -> bool {
         match self.index(id) {
             Some(index) => self.open[index].failure.is_some(),
-            None => self.dropped.contains_key(&id) || self.stillborn.contains_key(&id),
+            None => self.closed.contains_key(&id) || self.stillborn.contains_key(&id),
+        }
+    }
+
+    pub(super) fn remains(&self, id: GroupId) -> Remains {
+        match self.index(id) {
+            Some(index) => self.open[index].remains,
+            None if self.closed.contains_key(&id) => Remains::Nothing,
+            None => self.stillborn.get(&id).map_or(Remains::All, Remains::after),
         }
     }
 }

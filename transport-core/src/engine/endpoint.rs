@@ -1,18 +1,15 @@
 //! One rank's place in a job, from joining it to leaving it. All its groups share it.
 
+use std::io::{self, Write};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
-use super::driver::{Bell, Driver, Guard};
+use super::driver::{Bell, Driver};
 use super::links::Links;
 use super::progress::Engine;
 use crate::rendezvous::{self, Members};
 use crate::topology::Topology;
 use crate::{Config, Error, ErrorKind, Registry, Result, Settings};
-
-/// The longest that leaving waits: first for dropped requests, then for peers to read to the end.
-const LINGER: Duration = Duration::from_secs(5);
 
 pub(super) struct Endpoint {
     pub(super) driver: Arc<Driver>,
@@ -58,23 +55,31 @@ impl Endpoint {
         Ok(Self { driver, settings, topology, names, background: Some(background) })
     }
 
-    /// Lets what is in flight finish, but for receives that nothing has matched, and says goodbye.
-    fn take_leave<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
-        let settled = |engine: &Engine| {
-            engine.ledger.tasks.iter().all(|(_, task)| !task.committed || task.outcome.is_some())
+    /// Leaves the job, and stops the threads.
+    pub(super) fn stop(&mut self) -> Result<()> {
+        let Some(thread) = self.background.take() else { return Ok(()) };
+        // A forked child has no threads to stop, and must not speak for its parent.
+        let Ok(state) = self.driver.enter() else {
+            std::mem::forget(thread);
+            return Ok(());
         };
-        let linger = LINGER.min(self.settings.timeout());
-        let deadline = Instant::now() + linger;
-        state = self.driver.wait(state, |engine| settled(engine) || Instant::now() > deadline);
-        if state.engine.failures.fatal.is_none() {
-            state.engine.links.say_goodbye();
-            let deadline = Instant::now() + linger;
-            state = self
-                .driver
-                .wait(state, |engine| !engine.links.lingers() || Instant::now() > deadline);
+        let (mut state, result) = self.take_leave(state);
+        state.engine.links.shut_down();
+        state.stopped = true;
+        self.driver.leave(state);
+        // The last handle may be dropped by a waker, on the background thread itself.
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
         }
-        state.engine.links.control.leave();
-        state
+        result
+    }
+}
+
+/// Prints an error that no caller is left to receive.
+pub(super) fn print(result: Result<()>) {
+    if let Err(error) = result {
+        // Unlike `eprintln!`, this cannot panic in a destructor.
+        let _ = writeln!(io::stderr(), "tenon: {error}");
     }
 }
 
@@ -96,28 +101,15 @@ impl Membership {
         if let Some(reason) = reason {
             state.engine.abort(&format!("aborted: {reason}"));
         }
-        state = endpoint.take_leave(state);
+        let (mut state, result) = endpoint.take_leave(state);
         state.engine.withdraw(Error::new(ErrorKind::Aborted, "this rank has left the job"));
         endpoint.driver.leave(state);
+        print(result);
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // A forked child has no threads to stop, and must not speak for its parent.
-        let Ok(state) = self.driver.enter() else {
-            std::mem::forget(self.background.take());
-            return;
-        };
-        let mut state = self.take_leave(state);
-        state.engine.links.shut_down();
-        state.stopped = true;
-        self.driver.leave(state);
-        // The last handle may be dropped by a waker, on the background thread itself.
-        if let Some(thread) =
-            self.background.take().filter(|t| t.thread().id() != thread::current().id())
-        {
-            let _ = thread.join();
-        }
+        print(self.stop());
     }
 }

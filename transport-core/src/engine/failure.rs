@@ -6,13 +6,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use super::causes::{Causes, RankSet};
-use super::context::{Context, GroupId};
+use super::context::{Context, GroupId, Remains};
 use super::frame::violation;
 use super::link::Recall;
 use super::notice::Notice;
 use super::panics;
 use super::progress::Engine;
+use super::rank_set::RankSet;
 use super::shrink::Shrinking;
 use crate::control::Event;
 use crate::{Error, ErrorKind};
@@ -34,7 +34,6 @@ pub(super) struct Failures {
     pub(super) left: BTreeMap<usize, bool>,
     /// Set once this rank itself is out of the job.
     pub(super) fatal: Option<Error>,
-    pub(super) causes: Causes,
     pub(super) shrinking: HashMap<GroupId, Shrinking>,
 }
 
@@ -42,6 +41,16 @@ impl Failures {
     /// Why one of `ranks` has failed, if any has.
     fn any_of(&self, ranks: &[usize]) -> Option<&Error> {
         ranks.iter().find_map(|rank| self.ranks.get(rank)).map(|failure| &failure.error)
+    }
+
+    /// Whether `rank` has failed or left.
+    pub(super) fn is_gone(&self, rank: usize) -> bool {
+        self.ranks.contains_key(&rank) || self.left.contains_key(&rank)
+    }
+
+    /// Whether `rank` has left or is dead, and so will receive nothing more.
+    pub(super) fn has_ended(&self, rank: usize) -> bool {
+        self.left.contains_key(&rank) || self.ranks.get(&rank).is_some_and(|failure| failure.dead)
     }
 }
 
@@ -58,7 +67,8 @@ impl Engine {
     pub(super) fn settle(&mut self) -> bool {
         let any = !self.ledger.faults.is_empty()
             || !self.ledger.stranded.is_empty()
-            || !self.links.departed.is_empty();
+            || !self.links.departed.is_empty()
+            || !self.links.exhausted.is_empty();
         if any {
             self.settle_all();
         }
@@ -68,9 +78,11 @@ impl Engine {
     #[cold]
     fn settle_all(&mut self) {
         while let Some(peer) = self.links.departed.pop() {
-            self.links.tell(peer, &Notice::Farewell);
-            self.left(peer, true);
-            self.reconsider();
+            self.see_out(peer);
+        }
+        while let Some(peer) = self.links.exhausted.pop() {
+            self.strand(peer);
+            self.retry_salvage();
         }
         while !self.ledger.faults.is_empty() {
             let (group, error) = self.ledger.faults.remove(0);
@@ -105,14 +117,20 @@ impl Engine {
             let size = context.members.len();
             panics::log(|| tracing::warn!("a group of {size} has failed: {error}"));
         }
-        let (id, error) = (context.id, context.failure.get_or_insert(error).clone());
+        let error = context.failure.get_or_insert(error).clone();
+        let remains =
+            if self.failures.fatal.is_some() { Remains::Nothing } else { Remains::after(&error) };
+        self.keep_at_most(group, remains);
         let running =
             self.ledger.tasks.iter().filter(|(_, e)| e.context == group && e.outcome.is_none());
         for task in running.map(|(task, _)| task).collect::<Vec<_>>() {
-            self.strike(task);
-            self.finish(task, Err(error.clone()));
+            if remains == Remains::Nothing {
+                self.strike(task);
+                self.finish(task, Err(error.clone()));
+            } else {
+                self.ledger.schedule(task);
+            }
         }
-        self.forget(id);
     }
 
     fn fail_groups(&mut self, error: &Error, affected: impl Fn(&Context) -> bool) {
@@ -123,7 +141,7 @@ impl Engine {
     }
 
     /// Removes every transfer of a task.
-    fn strike(&mut self, task: usize) {
+    pub(super) fn strike(&mut self, task: usize) {
         self.ledger.from_any.retain(|receive| receive.owner.task != task);
         let group = self.ledger.contexts.open[self.ledger.tasks[task].context].id;
         for peer in self.links.talked_to.clone() {
@@ -131,13 +149,21 @@ impl Engine {
                 self.links.recall(peer, group, Recall::Calls);
             }
         }
+        if !self.ledger.requeued.is_empty() {
+            self.ledger.requeued.strike(task);
+            self.offer_requeued();
+        }
     }
 
-    /// Drops what peers sent for a group that is over.
+    /// Drops what peers sent for a group that is over, and that no call can receive any longer.
     pub(super) fn forget(&mut self, group: GroupId) {
+        let remains = self.ledger.contexts.remains(group);
+        if remains == Remains::Nothing {
+            self.ledger.requeued.forget(group);
+        }
         for peer in self.links.talked_to.clone() {
             if let Some(link) = self.links.get_mut(peer) {
-                link.forget(group);
+                link.forget(group, remains);
             }
         }
     }
@@ -146,13 +172,15 @@ impl Engine {
     /// simply withdrawn; anything else leaves peers stuck, so it fails the group.
     pub(super) fn cancel(&mut self, task: usize, error: Error) {
         let entry = &self.ledger.tasks[task];
-        match (&entry.outcome, entry.committed) {
-            (Some(_), _) => {}
-            (None, true) => self.revoke(entry.context, error),
-            (None, false) => {
-                self.strike(task);
-                self.finish(task, Err(error));
-            }
+        let group = entry.context;
+        if entry.outcome.is_none() && entry.committed {
+            self.revoke(group, error.clone());
+        }
+        // Failing the group may have ended the task, and even freed it.
+        if self.ledger.tasks.get(task).is_some_and(|entry| entry.outcome.is_none()) {
+            let failure = self.ledger.contexts.open[group].failure.clone();
+            self.strike(task);
+            self.finish(task, Err(failure.unwrap_or(error)));
         }
     }
 
@@ -160,8 +188,7 @@ impl Engine {
     pub(super) fn abort(&mut self, what: &str) {
         let (me, what) = (self.links.me, what.chars().take(REASON).collect::<String>());
         let message = format!("{} {what}", self.links.names.name(me));
-        let error =
-            self.failures.causes.explain(me, Error::new(ErrorKind::Aborted, message).blaming([me]));
+        let error = Error::new(ErrorKind::Aborted, message).blaming([me]);
         if self.failures.fatal.is_none() {
             self.links.control.flood(&Notice::Abort { error: error.clone() }.encode());
         }
@@ -175,37 +202,41 @@ impl Engine {
     }
 
     fn rank_failed(&mut self, rank: usize, dead: bool, error: Error) {
-        self.failures.causes.note(&error, RankSet::of(0..self.links.names.len()));
         let error =
             self.failures.ranks.entry(rank).or_insert(Failure { error, dead }).error.clone();
         self.fail_groups(&error, |context| context.members.contains(&rank));
-        self.links.lose(rank, error);
+        match Remains::after(&error) {
+            Remains::Nothing => self.links.lose(rank, error),
+            _ => self.links.drain(rank, error, dead, &mut self.ledger),
+        }
     }
 
-    fn left(&mut self, peer: usize, proven: bool) {
+    /// Notes that `peer` takes no further part. Calls that need it fail with `error`.
+    pub(super) fn left(&mut self, peer: usize, proven: bool, error: Error) {
         *self.failures.left.entry(peer).or_default() |= proven;
         self.ledger.contexts.open.iter().for_each(|(_, context)| context.abandon(peer, None));
-        let message = format!(
-            "{} has left the job, but a call still needs it; all ranks must make the same calls",
-            self.links.names.name(peer)
-        );
-        let error = Error::new(ErrorKind::RankFailed, message).blaming([peer]);
-        self.cut_off(peer, self.failures.causes.explain(peer, error));
+        self.links.drain(peer, error, proven, &mut self.ledger);
+        self.strand(peer);
     }
 
     /// Stops talking to `peer`. Only groups that go on to need it fail.
     pub(super) fn cut_off(&mut self, peer: usize, error: Error) {
-        self.links.lose(peer, error);
+        self.links.drain(peer, error, false, &mut self.ledger);
         self.strand(peer);
     }
 
-    /// Ends the tasks that have transfers with `peer`, which is gone.
+    /// Ends the tasks whose transfers with `peer`, which is gone or leaving, can never complete.
     pub(super) fn strand(&mut self, peer: usize) {
-        if let (Some(link), Err(error)) = (self.links.get(peer), self.links.require(peer)) {
-            self.ledger.stranded.extend(link.tasks().map(|task| (task, error.clone())));
-            // It may have left because it made other calls, and that is the better explanation.
-            self.audit(peer);
-        }
+        let Some(link) = self.links.get(peer).filter(|_| !self.links.is_draining(peer)) else {
+            return;
+        };
+        let (tasks, error): (Vec<_>, _) = match self.links.require(peer) {
+            Err(error) => (link.tasks().collect(), error),
+            Ok(()) => (link.unmatchable().collect(), self.has_left(peer)),
+        };
+        self.ledger.stranded.extend(tasks.into_iter().map(|task| (task, error.clone())));
+        // It may have left because it made other calls, and that is the better explanation.
+        self.audit(peer);
     }
 
     /// Handles the control thread's events. Returns whether there were any.
@@ -219,18 +250,14 @@ impl Engine {
                     Some(notice) => self.notice(from, notice),
                     None => self.cut_off(from, violation("an unreadable notice").blaming([from])),
                 },
-                Event::Left { rank, proven } => self.left(rank, proven),
-                Event::Failed { rank, dead, error } => {
-                    // A rank may exit because of a failure, but does not fall silent because of one.
-                    let error =
-                        if dead { self.failures.causes.explain(rank, error) } else { error };
-                    self.rank_failed(rank, dead, error);
-                }
+                Event::Left { rank, proven } => self.left(rank, proven, self.has_left(rank)),
+                Event::Failed { rank, dead, error } => self.rank_failed(rank, dead, error),
                 Event::Fenced { error } => self.withdraw(error),
             }
         }
         self.reconsider();
         self.links.flush(&mut self.ledger);
+        self.news |= self.departure.waiting > 0;
         any
     }
 
@@ -262,23 +289,39 @@ impl Engine {
                 self.failures.shrinking.entry(group).or_default().agreement.hear(from, vote)
             }
             Notice::Leaving => self.links.see_off(from),
-            Notice::Farewell => self.left(from, true),
+            // The peer has read all that this rank sent, and is done with it.
+            Notice::Farewell => self.left(from, true, self.has_left(self.links.me)),
             Notice::Recall => self.links.expect_recall(from),
             Notice::Parted { group, conduit } => {
                 if let Some(index) = self.ledger.contexts.index(group) {
                     self.ledger.contexts.open[index].abandon(from, Some(conduit));
                 }
             }
+            Notice::Closed { group, tally } => {
+                self.compare_tally(from, group, tally);
+                self.links.tell(from, &Notice::Compared);
+            }
+            Notice::Compared => {
+                let comparing = &mut self.departure.comparing;
+                if let Some(index) = comparing.iter().position(|&peer| peer == from) {
+                    comparing.swap_remove(index);
+                }
+            }
+            Notice::Ping => self.links.answer_ping(from),
+            Notice::Pong { device } => self.links.note_pong(from, device),
         }
     }
 
     fn revoked(&mut self, group: GroupId, members: RankSet, error: Error) {
         let is_member = members.contains(self.links.me);
-        self.failures.causes.note(&error, members);
         let contexts = &mut self.ledger.contexts;
         if let Some(index) = contexts.index(group) {
             self.fail_group(index, error);
-        } else if is_member && !contexts.dropped.contains_key(&group) {
+        } else if let Some(closed) = contexts.closed.get_mut(&group) {
+            if std::mem::take(&mut closed.is_sound) && error.kind() == ErrorKind::Mismatch {
+                self.departure.unreported.get_or_insert(error);
+            }
+        } else if is_member {
             contexts.stillborn.entry(group).or_insert(error);
             self.forget(group);
         }

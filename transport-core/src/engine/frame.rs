@@ -49,6 +49,8 @@ pub(super) enum Kind {
     Recall,
     /// The answer to a `Recall`.
     Recalled,
+    /// The sender is leaving, and will start no more sends or receives outside collectives.
+    Closing,
 }
 
 /// What a receive must share with a message to match it.
@@ -57,6 +59,12 @@ pub(super) struct Label {
     pub(super) group: GroupId,
     pub(super) seq: u32,
     pub(super) tag: u64,
+}
+
+impl Label {
+    pub(super) fn is_collective(&self) -> bool {
+        self.tag & POINT_TO_POINT == 0
+    }
 }
 
 /// Set in the tag of every message that is not part of a collective.
@@ -91,7 +99,7 @@ impl Header {
     }
 
     pub(super) fn is_collective(&self) -> bool {
-        self.tag & POINT_TO_POINT == 0
+        self.label().is_collective()
     }
 
     /// Checks everything that can be checked without knowing the state of the connection.
@@ -102,7 +110,7 @@ impl Header {
         }
         let kinds = &[
             Hello, Eager, Announce, Grant, Data, Nudge, Offer, Put, Signal, Bye, Placed, Expose,
-            Recall, Recalled,
+            Recall, Recalled, Closing,
         ];
         let Some(&kind) = kinds.get(usize::from(self.kind).wrapping_sub(1)) else {
             return Err(violation(format!("a frame of unknown kind {}", self.kind)));
@@ -113,7 +121,7 @@ impl Header {
             Eager => payload <= MAX_PAYLOAD && payload as u64 == self.len,
             Data => payload <= MAX_PAYLOAD && payload as u64 <= self.len,
             Put | Placed => payload <= MAX_PAYLOAD,
-            Announce | Nudge | Signal | Bye | Recall | Recalled => payload == 0,
+            Announce | Nudge | Signal | Bye | Recall | Recalled | Closing => payload == 0,
         };
         if fits { Ok(kind) } else { Err(violation(format!("{kind:?} with {payload} bytes"))) }
     }

@@ -4,10 +4,11 @@ use bytemuck::bytes_of;
 
 use super::agreement::Vote;
 use super::call::{Call, CallLog, Stamp};
-use super::causes::RankSet;
 use super::context::GroupId;
 use super::frame::{Header, Kind};
 use super::notice::{Notice, Position};
+use super::rank_set::RankSet;
+use super::tally::Tally;
 use crate::golden::{CHANGED, assert_bytes, assert_variants, error};
 
 const CALL: Call = Call {
@@ -29,7 +30,7 @@ fn headers_keep_their_bytes() {
     (header.tag, header.len, header.stamp) = (13, 14, STAMP);
     assert_bytes(
         bytes_of(&header),
-        "01 05 0b00 0c000000 0100000000000000 0d00000000000000 0e00000000000000 \
+        "02 05 0b00 0c000000 0100000000000000 0d00000000000000 0e00000000000000 \
          0100000000000000 02000000 03000000 04000000 05 06 07 08 09000000 0a000000",
     );
 }
@@ -46,7 +47,7 @@ fn kinds_of_frame_keep_their_numbers() {
     assert_eq!(
         Vec::from_iter(known).join(" "),
         "1=Hello 2=Eager 3=Announce 4=Grant 5=Data 6=Nudge 7=Offer 8=Put 9=Signal 10=Bye \
-         11=Placed 12=Expose 13=Recall 14=Recalled",
+         11=Placed 12=Expose 13=Recall 14=Recalled 15=Closing",
         "{CHANGED}"
     );
 }
@@ -62,6 +63,7 @@ fn hashes_keep_their_values() {
 #[test]
 fn notices_keep_their_bytes() {
     let (group, ranks) = (GroupId::WORLD, || RankSet::of([0, 9]));
+    let decision = || Vote::Decision { gone: ranks(), cut: None };
     let address = format!("00 02aabb {}", "07".repeat(16));
     assert_variants(&[
         (Notice::Address { address: vec![0xaa, 0xbb], nonce: [7; 16] }, &address),
@@ -70,12 +72,19 @@ fn notices_keep_their_bytes() {
         (Notice::Present { group, position: Position::Dropped }, "03 01 02"),
         (Notice::Revoke { group, members: ranks(), error: error() }, "04 01 020102 0701650102"),
         (Notice::Broken { error: error() }, "05 0701650102"),
-        (Notice::Vote { group, vote: Vote::Decision { gone: ranks() } }, "06 01 01020102"),
+        (Notice::Vote { group, vote: decision() }, "06 01 0102010200"),
         (Notice::Abort { error: error() }, "07 0701650102"),
         (Notice::Leaving, "08"),
         (Notice::Farewell, "09"),
         (Notice::Recall, "0a"),
         (Notice::Parted { group, conduit: 300 }, "0b 01 ac02"),
+        (
+            Notice::Closed { group, tally: Tally { calls: 3, last: STAMP } },
+            "0c 01 03 0102030405060708 09 0a",
+        ),
+        (Notice::Compared, "0d"),
+        (Notice::Ping, "0e"),
+        (Notice::Pong { device: "a".into() }, "0f 0161"),
     ]);
     assert_variants(&[
         (Position::NotMade, "00"),
@@ -86,7 +95,10 @@ fn notices_keep_their_bytes() {
         (Position::Dropped, "02"),
     ]);
     assert_variants(&[
-        (Vote::Proposal { gone: ranks(), dead: RankSet::of([0]) }, "00 020102 0101"),
-        (Vote::Decision { gone: ranks() }, "01 020102"),
+        (
+            Vote::Proposal { gone: ranks(), dead: RankSet::of([0]), cut: RankSet::of([1]) },
+            "00 020102 0101 0102",
+        ),
+        (Vote::Decision { gone: ranks(), cut: Some([1, 2]) }, "01 020102 010102"),
     ]);
 }

@@ -10,6 +10,8 @@ use slab::Slab;
 use super::call::Stamp;
 use super::context::Contexts;
 use super::frame::{Header, Kind, Label, violation};
+use super::progress::Work;
+use super::requeue::{Match, Requeued};
 use super::task::Task;
 use super::watchdog::Watch;
 use crate::{Error, Result};
@@ -20,6 +22,14 @@ pub(super) struct Entry {
     pub(super) context: usize,
     pub(super) stamp: Stamp,
     pub(super) collective: bool,
+    /// Whether a thread is blocked in it, as opposed to holding a request.
+    pub(super) blocking: bool,
+    /// Whether it has nothing left to start.
+    pub(super) posted: bool,
+    /// Whether it has received a whole message, or seen a peer's signal.
+    pub(super) received: bool,
+    /// The last point-to-point message that it has matched.
+    pub(super) matched: Option<Match>,
     /// Transfers that have been posted and have not completed.
     pub(super) transfers: usize,
     /// Whether anything it did can be seen by a peer, which makes it too late to withdraw.
@@ -33,6 +43,29 @@ pub(super) struct Entry {
     pub(super) outcome: Option<Result<()>>,
     /// Its buffers, if nobody will collect it.
     pub(super) estate: Option<Box<dyn Send>>,
+}
+
+impl Entry {
+    #[inline]
+    pub(super) fn new(work: Work, context: usize, stamp: Stamp, blocking: bool) -> Self {
+        Self {
+            task: work.task,
+            context,
+            stamp,
+            collective: work.collective,
+            blocking,
+            posted: false,
+            received: false,
+            matched: None,
+            transfers: 0,
+            committed: work.collective,
+            queued: false,
+            awaits: None,
+            disputed: false,
+            outcome: None,
+            estate: None,
+        }
+    }
 }
 
 /// One transfer of one task.
@@ -72,6 +105,7 @@ pub(super) struct Ledger {
     pub(super) runnable: VecDeque<usize>,
     /// Unmatched receives from any rank, oldest first.
     pub(super) from_any: VecDeque<Receive>,
+    pub(super) requeued: Requeued,
     /// Failures found in the middle of serving a link, to be acted on after it.
     pub(super) faults: Vec<(usize, Error)>,
     /// Likewise, tasks that need a rank which is gone.
@@ -113,6 +147,16 @@ impl Ledger {
         self.schedule(owner.task);
     }
 
+    /// Completes a receive whose message is whole.
+    #[inline]
+    pub(super) fn received(&mut self, receive: Receive, peer: usize) {
+        self.tasks[receive.owner.task].received = true;
+        self.complete(receive.owner, peer, receive.len);
+        if !self.requeued.is_empty() {
+            self.complete_requeued(receive.owner.task);
+        }
+    }
+
     /// Hands a task the next piece of a matched message.
     pub(super) fn deliver(&mut self, receive: &mut Receive, piece: &[u8]) {
         let (task, transfer) = (&mut self.tasks[receive.owner.task].task, receive.owner.transfer);
@@ -143,7 +187,13 @@ impl Ledger {
                 self.faults.push((entry.context, error));
                 return None;
             }
-            return Some(Receive { len: header.len as usize, ..receive });
+            let (transfer, len) = (receive.owner.transfer, header.len as usize);
+            if !entry.collective {
+                self.tickets += 1;
+                let order = self.tickets;
+                entry.matched = Some(Match { peer, transfer, tag: header.tag, len, order });
+            }
+            return Some(Receive { len, ..receive });
         }
         self.refuse(peer, receive, header);
         None
@@ -185,6 +235,6 @@ impl Ledger {
         {
             self.faults.push((index, error));
         }
-        !self.contexts.is_over(header.group)
+        self.contexts.remains(header.group).includes(header.is_collective())
     }
 }

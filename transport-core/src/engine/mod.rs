@@ -6,12 +6,12 @@
 //! All state lies behind one lock, and whoever holds it may drive any task (`driver`). A pass of
 //! `progress` advances tasks, which post transfers to `links`, each of which speaks the protocol
 //! of `link` over a pair. News from the control thread is handled in `failure`, and the passing of
-//! time in `watchdog`.
+//! time in `watchdog`. Three modules see to it that no message is lost: `salvage` when its sender
+//! dies, `requeue` when its receive is dropped, and `leave` when its sender leaves.
 
 mod agreement;
 mod board;
 mod call;
-mod causes;
 mod channel;
 mod context;
 mod driver;
@@ -20,6 +20,8 @@ mod failure;
 mod frame;
 #[cfg(test)]
 mod golden;
+mod heap;
+mod leave;
 mod ledger;
 mod link;
 mod links;
@@ -29,9 +31,14 @@ mod outlet;
 mod panics;
 mod pending;
 mod progress;
+mod rank_set;
 mod reclaim;
 mod regions;
+mod requeue;
+mod salvage;
 mod shrink;
+mod stopwatch;
+mod tally;
 mod task;
 mod traffic;
 #[cfg(any(test, feature = "fuzzing"))]

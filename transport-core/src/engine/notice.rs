@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::agreement::Vote;
 use super::call::{Call, Stamp};
-use super::causes::RankSet;
 use super::context::GroupId;
+use super::rank_set::RankSet;
+use super::tally::Tally;
 use crate::Error;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -29,12 +30,20 @@ pub(super) enum Notice {
     /// The sender has sent its last frame, and lingers until that has been read. Closing a socket
     /// earlier could lose what is still in it.
     Leaving,
-    /// The answer to `Leaving`.
+    /// The answer to `Leaving`, if the last frame came. Otherwise the answer is `Broken`.
     Farewell,
     /// The sender has put a recall on the data connection, which must be read even if nobody waits.
     Recall,
     /// The sender has dropped its end of this conduit.
     Parted { group: GroupId, conduit: u64 },
+    /// The sender will make no more calls on the group.
+    Closed { group: GroupId, tally: Tally },
+    /// The answer to `Closed`. It follows the `Revoke`, if the calls differ.
+    Compared,
+    /// The sender gets nothing on the data connection, and asks for a frame.
+    Ping,
+    /// The sender has queued that frame, on the device described.
+    Pong { device: String },
 }
 
 /// How far a rank has come on one group.

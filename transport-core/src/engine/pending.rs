@@ -119,8 +119,9 @@ impl Pending {
         matches!(withdrawn, Ok(Some(_)))
     }
 
-    /// Lets the task run to its end with nobody waiting, unless it can be withdrawn. `buffers` are
-    /// dropped only once it has left the engine.
+    /// Lets the task run to its end with nobody waiting, unless it can be withdrawn. A message that
+    /// it has matched goes to the next receive. `buffers` are dropped only once it has left the
+    /// engine.
     pub fn abandon(&mut self, buffers: Box<dyn Send>) {
         let State::Running(id) = self.state else { return };
         let mut buffers = ManuallyDrop::new(Some(buffers));
@@ -130,6 +131,7 @@ impl Pending {
             if entry.committed && entry.outcome.is_none() {
                 engine.ledger.watches[id].restart(None);
                 entry.estate = buffers.take();
+                engine.requeue(id);
                 return None;
             }
             Some((engine.evict(id), buffers.take()))
@@ -186,8 +188,10 @@ impl Engine {
             let what = panics::current().unwrap_or_else(|| "gave up a call half way".into());
             let message = format!("{} {what}", self.links.names.name(me));
             self.cancel(id, Error::new(ErrorKind::Aborted, message).blaming([me]));
+        } else {
+            self.requeue(id);
         }
-        self.collect(id).task
+        self.remove(id)
     }
 }
 

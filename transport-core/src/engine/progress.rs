@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::call::{Call, Stamp};
 use super::failure::Failures;
 use super::frame::{Header, Kind, POINT_TO_POINT};
+use super::leave::Departure;
 use super::ledger::{Entry, Ledger, Owner, Receive};
 use super::links::Links;
 use super::panics;
@@ -69,6 +70,7 @@ pub(super) struct Engine {
     pub(super) links: Links,
     pub(super) ledger: Ledger,
     pub(super) failures: Failures,
+    pub(super) departure: Departure,
     pub(super) deferred: Deferred,
     /// Whether a task has ended or expired since the other waiting threads were last told.
     pub(super) news: bool,
@@ -76,19 +78,20 @@ pub(super) struct Engine {
     pub(super) naps: bool,
     /// Raised by the control thread when it has events.
     mail: Arc<AtomicBool>,
-    posts: Vec<Post>,
+    pub(super) posts: Vec<Post>,
     passes: u32,
     effort: u32,
 }
 
 impl Engine {
     pub(super) fn new(links: Links, mail: Arc<AtomicBool>) -> Self {
-        let (ledger, failures, deferred) = Default::default();
+        let (ledger, failures, departure, deferred) = Default::default();
         let posts = Vec::with_capacity(64);
         Self {
             links,
             ledger,
             failures,
+            departure,
             deferred,
             news: false,
             naps: false,
@@ -161,7 +164,6 @@ impl Engine {
         stamp: Stamp,
         limit: Option<Duration>,
     ) -> usize {
-        let Work { collective, task, .. } = work;
         self.ledger.contexts.open[group].holders += 1;
         self.ledger.running += 1;
         let id = self.ledger.tasks.vacant_key();
@@ -169,30 +171,13 @@ impl Engine {
             self.ledger.watches.push(Watch::default());
         }
         self.ledger.watches[id].begin(limit);
-        self.ledger.tasks.insert(Entry {
-            task,
-            context: group,
-            stamp,
-            collective,
-            transfers: 0,
-            committed: collective,
-            queued: false,
-            awaits: None,
-            disputed: false,
-            outcome: None,
-            estate: None,
-        })
+        self.ledger.tasks.insert(Entry::new(work, group, stamp, limit.is_some()))
     }
 
     /// Takes a new task as far as it goes without waiting.
     #[inline]
     pub(super) fn launch(&mut self, id: usize) {
-        match self.ledger.contexts.open[self.ledger.tasks[id].context].failure.clone() {
-            Some(error) => self.finish(id, Err(error)),
-            None => {
-                self.guarded(|engine| engine.advance(id) | engine.push_on());
-            }
-        }
+        self.guarded(|engine| engine.advance(id) | engine.push_on());
     }
 
     /// Moves everything that can move, a little. Returns whether anything did.
@@ -264,19 +249,22 @@ impl Engine {
         self.links.has_readable() && (self.links.read(&mut self.ledger) | self.push_on())
     }
 
-    fn advance(&mut self, id: usize) -> bool {
+    /// Lets a task start what it can. What it asks for is left in `posts`.
+    #[inline(always)]
+    pub(super) fn step(&mut self, id: usize) -> (Result<bool>, Activity) {
         let entry = &mut self.ledger.tasks[id];
-        let group = entry.context;
         let mut io = Io {
-            context: &mut self.ledger.contexts.open[group],
+            context: &mut self.ledger.contexts.open[entry.context],
             links: &mut self.links,
             posts: &mut self.posts,
             stamp: &entry.stamp,
             activity: Activity::default(),
         };
-        let mut result = entry.task.advance(&mut io);
+        let result = entry.task.advance(&mut io);
         let Io { context, links, activity, .. } = io;
         self.naps |= activity.naps;
+        entry.posted = matches!(result, Ok(true));
+        entry.received |= activity.received;
         if !entry.disputed {
             (entry.awaits, entry.disputed) = (activity.awaits, activity.disputed);
         }
@@ -284,6 +272,15 @@ impl Engine {
         if !(activity.worked && activity.polls && matches!(result, Ok(false))) {
             context.board.rouse(&context.members, links);
         }
+        (result, activity)
+    }
+
+    fn advance(&mut self, id: usize) -> bool {
+        let group = self.ledger.tasks[id].context;
+        if self.ledger.contexts.open[group].failure.is_some() {
+            return self.salvage(id);
+        }
+        let (mut result, activity) = self.step(id);
         let posted = !self.posts.is_empty();
         if posted {
             let mut posts = std::mem::take(&mut self.posts);
@@ -304,7 +301,7 @@ impl Engine {
         posted || activity.worked
     }
 
-    fn post(&mut self, id: usize, post: Post) -> Result<()> {
+    pub(super) fn post(&mut self, id: usize, post: Post) -> Result<()> {
         let ticket = self.ledger.ticket();
         self.ledger.transfers += 1;
         let entry = &mut self.ledger.tasks[id];
@@ -317,6 +314,12 @@ impl Engine {
         (header.len, header.stamp) = (post.len as u64, entry.stamp);
         let (owner, label) = (Owner { task: id, transfer: post.transfer }, header.label());
         let receive = Receive::new(owner, label, ticket, post.len);
+        if !post.sends
+            && !self.ledger.requeued.is_empty()
+            && self.ledger.receive_requeued(receive, post.peer)
+        {
+            return Ok(());
+        }
         let peer = post.peer.or_else(|| {
             let peers = self.links.talked_to.iter();
             let waiting =
@@ -326,12 +329,17 @@ impl Engine {
         match peer {
             Some(peer) if post.sends => {
                 self.links.require(peer)?;
-                self.links.open(peer)?.send(header, owner, post.placed)?;
+                let link = self.links.open(peer)?;
+                if link.is_closing && !label.is_collective() {
+                    return Err(self.has_left(peer));
+                }
+                link.send(header, owner, post.placed)?;
             }
             Some(peer) => {
                 // A rank that has left may have sent the message first.
-                self.links.open(peer)?.receive(receive, header, &mut self.ledger);
-                if self.links.require(peer).is_err() {
+                let link = self.links.open(peer)?;
+                link.receive(receive, header, &mut self.ledger);
+                if link.is_closing || self.links.require(peer).is_err() {
                     self.strand(peer);
                 }
             }
@@ -343,6 +351,13 @@ impl Engine {
     /// Gives a task its outcome. No link may still name it.
     #[inline]
     pub(super) fn finish(&mut self, id: usize, outcome: Result<()>) {
+        if let Err(error) = &outcome
+            && self.links.closing
+            && self.ledger.tasks[id].must_finish()
+        {
+            let error = self.attribute(id, error.clone());
+            self.departure.unreported.get_or_insert(error);
+        }
         let entry = &mut self.ledger.tasks[id];
         self.ledger.running -= 1;
         self.ledger.transfers -= std::mem::take(&mut entry.transfers);
@@ -355,7 +370,7 @@ impl Engine {
             self.deferred.wakers.push(waker);
         }
         if let Some(buffers) = entry.estate.take() {
-            let orphan = self.collect(id).task;
+            let orphan = self.remove(id);
             self.deferred.orphans.push((orphan, buffers));
         }
     }
@@ -365,10 +380,19 @@ impl Engine {
     pub(super) fn collect(&mut self, id: usize) -> Finished {
         let outcome = self.ledger.tasks[id].outcome.take();
         let outcome = outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Aborted, "cancelled")));
-        let result = outcome.map_err(|error| self.attribute(id, error));
+        let result = outcome.map_err(|error| {
+            let _ = self.ledger.contexts.open[self.ledger.tasks[id].context].check();
+            self.attribute(id, error)
+        });
+        Finished { task: self.remove(id), result }
+    }
+
+    /// Like [`collect`](Self::collect), when nobody will hear of the outcome.
+    #[inline]
+    pub(super) fn remove(&mut self, id: usize) -> Box<dyn Task> {
         let Entry { task, context, .. } = self.ledger.tasks.remove(id);
         self.release(context);
-        Finished { task, result }
+        task
     }
 
     /// Says in which call `error` struck.
@@ -389,11 +413,17 @@ impl Engine {
         let context = &mut self.ledger.contexts.open[group];
         context.holders -= 1;
         if context.holders == 0 {
-            let id = context.id;
-            self.ledger.contexts.remove(group);
-            self.ledger.faults.retain(|&(faulty, _)| faulty != group);
-            self.forget(id);
+            self.drop_group(group);
         }
+    }
+
+    #[cold]
+    fn drop_group(&mut self, group: usize) {
+        self.close_group(group);
+        let context = self.ledger.contexts.remove(group);
+        self.departure.unreported = self.departure.unreported.take().or(context.take_mismatch());
+        self.ledger.faults.retain(|&(faulty, _)| faulty != group);
+        self.forget(context.id);
     }
 
     /// Asks the peers on every board and window that is in use to wake this rank.

@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::agreement::{Agreement, Verdict};
 use super::call::Call;
 use super::channel::Channel;
-use super::context::GroupId;
-use super::failure::Failures;
+use super::context::{GroupId, Remains};
 use super::notice::Notice;
 use super::progress::{Engine, Work};
+use super::rank_set::RankSet;
 use super::task::{Io, Task};
 use crate::{Error, ErrorKind, Result};
 
@@ -66,9 +66,17 @@ impl Engine {
         let (kind, ranks, message) = match (waited, shrinking.agreement.verdict()) {
             (Err(error), _) if error.kind() != ErrorKind::Timeout => return Err(error),
             (_, Some(Verdict::Survivors(survivors))) if !shrinking.claimed => {
-                shrinking.claimed = true;
-                self.failures.causes.clear();
-                return Ok(survivors.clone());
+                let Some(ends) = shrinking.agreement.cut else {
+                    shrinking.claimed = true;
+                    return Ok(survivors.clone());
+                };
+                let message = format!(
+                    "the data connection between {} and {} is broken, though both live; check the \
+                     network and the firewall, and restart the job",
+                    names(&ends[..1]),
+                    names(&ends[1..]),
+                );
+                (ErrorKind::Transport, ends.to_vec(), message)
             }
             (_, Some(Verdict::Survivors(_))) => (
                 ErrorKind::InvalidArgument,
@@ -127,8 +135,14 @@ impl Channel {
                 format!("{} is shrinking the group; call shrink too", engine.links.names.name(me));
             engine.guarded(Engine::read_mail);
             engine.revoke(self.group, Error::new(ErrorKind::Aborted, message));
+            engine.ledger.contexts.open[self.group].is_reported.set(true);
+            engine.keep_at_most(self.group, Remains::Messages);
+            let members = self.members().iter().copied();
+            let unreachable = RankSet::of(members.filter(|&rank| {
+                engine.links.require(rank).is_err() && !engine.failures.is_gone(rank)
+            }));
             let shrinking = engine.failures.shrinking.entry(self.id).or_default();
-            shrinking.agreement.join(me, self.members());
+            shrinking.agreement.join(me, self.members(), unreachable);
             let over = shrinking.over.clone();
             engine.reconsider();
             over
@@ -138,15 +152,6 @@ impl Channel {
         let waited =
             room.run(Work { call, collective: false, task: Box::new(Await(over)) }, limit).result;
         let survivors = driver.with(|engine| engine.survivors(self.id, waited, limit))??;
-        let shrunk = self.derive_from_world(survivors.into(), [SHRUNK])?;
-        // A pair that broke between two live ranks would fail the new group, and every later one.
-        driver.with(|engine| {
-            let Failures { ranks, left, .. } = &engine.failures;
-            let gone = |rank| ranks.contains_key(rank) || left.contains_key(rank);
-            let mut alive = shrunk.members().iter().filter(|rank| !gone(rank));
-            let whole = alive.try_for_each(|&rank| engine.links.require(rank));
-            whole.inspect_err(|error| engine.revoke(shrunk.group, error.clone()))
-        })??;
-        Ok(shrunk)
+        self.derive_from_world(survivors.into(), [SHRUNK])
     }
 }

@@ -31,6 +31,16 @@ pub unsafe trait Task: Any + Send {
         false
     }
 
+    /// Whether it receives a point-to-point message, which must not be lost if it is dropped.
+    fn receives_message(&self) -> bool {
+        false
+    }
+
+    /// Whether its data lies in an accelerator's memory, and so moves by a protocol of its own.
+    fn is_on_accelerator(&self) -> bool {
+        false
+    }
+
     /// The whole message of a send.
     fn source(&self, transfer: usize) -> &[u8] {
         let _ = transfer;
@@ -93,6 +103,10 @@ pub(super) struct Activity {
     pub(super) awaits: Option<usize>,
     /// What that rank has published belongs to another call.
     pub(super) disputed: bool,
+    /// It saw a peer's signal that it was waiting for.
+    pub(super) received: bool,
+    /// It raised a signal of its own before that.
+    pub(super) signalled_first: bool,
 }
 
 /// What a task can do while it advances. Ranks are its group's.
@@ -174,7 +188,10 @@ impl Activity {
     pub(super) fn wait_for(&mut self, peer: usize, links: &Links) -> Result<bool, Error> {
         self.polls = true;
         self.awaits = Some(peer);
-        links.require(peer).map(|()| false)
+        match links.require(peer) {
+            Err(error) if !links.is_draining(peer) => Err(error),
+            _ => Ok(false),
+        }
     }
 }
 

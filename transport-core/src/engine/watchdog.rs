@@ -1,18 +1,19 @@
 //! Everything that depends on the time: stalls, deadlines, and saying who is to blame.
 //!
 //! The clock is read only in a sweep, and a task's time starts at the first sweep that sees it, so
-//! a call that completes at once reads no clock.
+//! a call that completes at once reads no clock. Time in which this process did not run is left out.
 
 use std::fmt::Write;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::call::Stamp;
-use super::causes::RankSet;
-use super::context::{Context, GroupId};
+use super::context::{Context, GroupId, SAME_CALLS};
 use super::notice::{Notice, Position};
 use super::outlet::blame;
 use super::progress::Engine;
+use super::rank_set::RankSet;
+use super::stopwatch::Stopwatch;
 use crate::{Error, ErrorKind};
 
 /// A stalled collective asks its peers whether they made the same call after this long, and then
@@ -36,7 +37,7 @@ const NAMED: usize = 8;
 pub(super) struct Watch {
     /// How long the current wait may last, if anyone waits.
     limit: Option<Duration>,
-    since: Option<Instant>,
+    stopwatch: Stopwatch,
     /// When the roll was called.
     asked: Option<Instant>,
     /// When to probe next, and the interval that led there.
@@ -58,13 +59,14 @@ impl Watch {
     /// Begins a new wait, or with `None` ends one.
     #[inline]
     pub(super) fn restart(&mut self, limit: Option<Duration>) {
-        (self.limit, self.since, self.asked, self.expired) = (limit, None, None, None);
+        (self.limit, self.asked, self.expired) = (limit, None, None);
+        self.stopwatch = Stopwatch::default();
     }
 
     /// Begins a wait whose time counts from now.
     pub(super) fn start_now(&mut self, limit: Duration) {
         self.restart(Some(limit));
-        self.since = Some(Instant::now());
+        self.stopwatch = Stopwatch::started();
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -75,14 +77,19 @@ impl Watch {
 impl Engine {
     /// Does what has fallen due, and returns how long it is until something else may.
     pub(super) fn sweep(&mut self, now: Instant) -> Duration {
+        let next_probe = self.links.probe_paths(&self.ledger, now);
         let mut next = if self.links.broken.is_empty() { LONGEST } else { GRACE / 4 };
         while let Some(at) = self.links.broken.iter().position(|broken| now >= broken.when + GRACE)
         {
             let broken = self.links.broken.swap_remove(at);
             self.links.tell(broken.peer, &Notice::Broken { error: broken.error.clone() });
-            self.cut_off(broken.peer, broken.error);
+            // A peer closes the pair once it has read the last frame, and will say if it has not.
+            if !self.links.leaving {
+                self.cut_off(broken.peer, broken.error);
+            }
             next = Duration::ZERO;
         }
+        next = next.min(next_probe).min(self.attend_departure().unwrap_or(LONGEST));
         self.check_conduits();
         for id in 0..self.ledger.tasks.capacity() {
             if self.ledger.tasks.get(id).is_some_and(|entry| entry.outcome.is_none()) {
@@ -105,7 +112,7 @@ impl Engine {
     }
 
     /// The world's ranks that a task is waiting for.
-    fn awaited(&self, id: usize) -> impl Iterator<Item = usize> {
+    pub(super) fn awaited(&self, id: usize) -> impl Iterator<Item = usize> {
         self.links.talked_to.iter().copied().filter(move |&peer| {
             self.ledger.tasks[id].awaits == Some(peer)
                 || self.links.get(peer).is_some_and(|link| link.tasks().any(|task| task == id))
@@ -134,12 +141,11 @@ impl Engine {
             self.audit(peer);
         }
         if let Some(peer) = unsettled {
-            let remedy = "all ranks must make the same calls in the same order";
             let error = self.ledger.contexts.open[group].contrast(
                 peer,
                 "made one call earlier",
                 "made another",
-                remedy,
+                SAME_CALLS,
             );
             self.ledger.faults.push((group, error));
         }
@@ -157,22 +163,24 @@ impl Engine {
     pub(super) fn check_stall(&mut self, peer: usize, group: GroupId, calls: &[Stamp]) {
         let contexts = &self.ledger.contexts;
         let Some(last) = calls.last() else { return };
-        let Some(index) = contexts.index(group) else {
-            if let Some(&made) = contexts.dropped.get(&group)
-                && last.seq.wrapping_sub(made as u32).cast_signed() >= 0
-            {
-                let (me, them) =
-                    (self.links.names.name(self.links.me), self.links.names.name(peer));
-                let message =
-                    format!("{me} dropped the group after {made} calls, but {them} made more");
-                let error = Error::new(ErrorKind::Mismatch, message).blaming([self.links.me]);
-                self.announce(group, RankSet::of([self.links.me, peer]), error);
-            }
-            return;
-        };
-        let context = &contexts.open[index];
-        if let Some(error) = calls.iter().find_map(|theirs| context.compare(peer, theirs).err()) {
+        let open = contexts.index(group).map(|index| (index, &contexts.open[index]));
+        if let Some((index, context)) = open
+            && let Some(error) = calls.iter().find_map(|theirs| context.compare(peer, theirs).err())
+        {
             self.ledger.faults.push((index, error));
+        } else if let Some(made) = contexts.closed.get(&group).map(|closed| closed.tally.calls)
+            && last.seq.wrapping_sub(made as u32).cast_signed() >= 0
+        {
+            let me = self.links.me;
+            let error = if self.links.closing {
+                self.has_left(me)
+            } else {
+                let (own, them) = (self.links.names.name(me), self.links.names.name(peer));
+                let message =
+                    format!("{own} dropped the group after {made} calls, but {them} made more");
+                Error::new(ErrorKind::Mismatch, message).blaming([me])
+            };
+            self.announce(group, RankSet::of([me, peer]), error);
         }
     }
 
@@ -185,10 +193,10 @@ impl Engine {
                 let mut running =
                     self.ledger.tasks.iter().filter(|(_, entry)| entry.outcome.is_none());
                 let waiting = running.any(|(_, entry)| entry.collective && entry.context == index);
-                let last = log.get((log.calls() as u32).wrapping_sub(1)).map(|stamp| stamp.call);
+                let last = log.last().map(|stamp| stamp.call);
                 Position::Open { calls: log.calls(), last, waiting }
             }
-            None if contexts.dropped.contains_key(&group) => Position::Dropped,
+            None if contexts.closed.contains_key(&group) => Position::Dropped,
             None => Position::NotMade,
         }
     }
@@ -196,19 +204,19 @@ impl Engine {
     fn check_deadline(&mut self, id: usize, now: Instant) -> Duration {
         let (entry, watch) = (&self.ledger.tasks[id], &mut self.ledger.watches[id]);
         let Some(limit) = watch.limit.filter(|_| watch.expired.is_none()) else { return LONGEST };
-        let left = limit.saturating_sub(now.duration_since(*watch.since.get_or_insert(now)));
+        let (left, interval) = (watch.stopwatch.left(now, limit), Stopwatch::interval(limit));
         if entry.collective && limit >= BRIEF && watch.asked.is_none() {
             let lead = ROLL_CALL.min(limit / 4);
             if left > lead {
-                return left - lead;
+                return interval.min(left - lead);
             }
             // If this rank itself was held up, the others still get their time to answer.
-            watch.since = now.checked_sub(limit - lead).or(watch.since);
+            watch.stopwatch.leave(lead, limit);
             watch.asked = Some(now);
             let context = &self.ledger.contexts.open[entry.context];
             let notice = Notice::RollCall { group: context.id };
             context.members.iter().for_each(|&peer| self.links.tell(peer, &notice));
-            return lead;
+            return interval.min(lead);
         }
         if left.is_zero() {
             let error = self.timeout(id, limit);
@@ -217,7 +225,7 @@ impl Engine {
             self.deferred.wakers.extend(watch.waker.take());
             self.news = true;
         }
-        left
+        interval.min(left)
     }
 
     fn timeout(&self, id: usize, limit: Duration) -> Error {

@@ -3,6 +3,7 @@
 //! Each side of a pair has a random token, which only its peer learns. The side with the lower
 //! token dials, and first sends the other's token, which tells the listener whose call it is.
 //! A caller that sends anything else, or nothing, is dropped and reported to nobody.
+//! A forked child keeps no pair's socket, so a stream ends when its rank does.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read};
@@ -14,6 +15,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry};
 use socket2::Socket;
 
+use super::ForkSafe;
 use crate::auth::nonce;
 use crate::{Error, ErrorKind, PairId, Result};
 
@@ -27,7 +29,7 @@ const STRAYS: usize = 64;
 /// A connection that has yet to say whose it is.
 #[derive(Debug)]
 struct Caller {
-    socket: Socket,
+    socket: ForkSafe<Socket>,
     token: Token,
     read: usize,
 }
@@ -41,7 +43,7 @@ pub struct Switchboard {
     interest: Interest,
     listeners: Vec<Socket>,
     callers: VecDeque<Caller>,
-    expected: HashMap<Token, (PairId, Weak<OnceLock<Socket>>)>,
+    expected: HashMap<Token, (PairId, Weak<OnceLock<ForkSafe<Socket>>>)>,
 }
 
 impl Switchboard {
@@ -92,8 +94,8 @@ impl Switchboard {
         }
         for index in 0..self.listeners.len() {
             loop {
-                let socket = match self.listeners[index].accept() {
-                    Ok((socket, _)) => socket,
+                let socket = match ForkSafe::open(|| Ok(self.listeners[index].accept()?.0)) {
+                    Ok(socket) => socket,
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                     Err(error) => return Err(error.into()),
@@ -113,7 +115,7 @@ impl Switchboard {
     /// Puts a caller through, drops it, or has it wait.
     fn interview(&mut self, mut caller: Caller, active: &mut Vec<PairId>) -> Result<()> {
         while caller.read < size_of::<Token>() {
-            match (&caller.socket).read(&mut caller.token[caller.read..]) {
+            match (&*caller.socket).read(&mut caller.token[caller.read..]) {
                 Ok(count @ 1..) => caller.read += count,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.callers.push_back(caller);
@@ -148,7 +150,7 @@ impl AsRawFd for Switchboard {
 pub struct Line {
     id: PairId,
     token: Token,
-    socket: Arc<OnceLock<Socket>>,
+    socket: Arc<OnceLock<ForkSafe<Socket>>>,
     registry: Arc<Registry>,
     interest: Interest,
     /// What is left to send of the other side's token.
@@ -175,6 +177,7 @@ impl Line {
             return Ok(false);
         }
         let socket = dial(location)?;
+        let socket = ForkSafe::open(|| Ok(socket))?;
         self.registry.register(
             &mut SourceFd(&socket.as_raw_fd()),
             mio::Token(self.id.0),
@@ -202,6 +205,6 @@ impl Line {
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(Some(socket))
+        Ok(Some(&**socket))
     }
 }

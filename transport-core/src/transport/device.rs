@@ -76,13 +76,15 @@ pub struct DeviceInfo {
     pub(crate) locator: Option<Vec<u8>>,
     pub(crate) eager_limit: usize,
     pub(crate) frame_size: usize,
+    pub(crate) sends_after_exit: bool,
 }
 
 impl DeviceInfo {
     /// A device that reaches every rank, with thresholds that suit a socket.
     pub fn new(description: impl Into<String>) -> Self {
         let description = description.into();
-        Self { description, locator: None, eager_limit: 256 << 10, frame_size: 512 << 10 }
+        let (eager_limit, frame_size) = (256 << 10, 512 << 10);
+        Self { description, locator: None, eager_limit, frame_size, sends_after_exit: false }
     }
 
     /// Marks the device as reaching only its own node: other ranks there pass `locator`, at most
@@ -105,6 +107,15 @@ impl DeviceInfo {
     #[must_use]
     pub fn frame_size(mut self, bytes: usize) -> Self {
         self.frame_size = bytes;
+        self
+    }
+
+    /// Says that the system goes on sending what a process had written after that process has
+    /// ended, and then ends the stream, as TCP does. A dead peer's pair is then read to its end,
+    /// where otherwise only what has already arrived is read.
+    #[must_use]
+    pub fn sends_after_exit(mut self) -> Self {
+        self.sends_after_exit = true;
         self
     }
 }

@@ -160,6 +160,7 @@ impl Link {
             Kind::Recall => self.obey_recall(header),
             Kind::Recalled => self.recalled()?,
             Kind::Nudge => {}
+            Kind::Closing => self.is_closing = true,
             Kind::Bye => self.ended = true,
         }
         Ok(Sink::Discard)
@@ -258,7 +259,11 @@ impl Link {
     }
 
     /// Takes the oldest receive that the message matches, whether from this peer or from any.
-    fn take_posted(&mut self, header: &Header, ledger: &mut Ledger) -> Option<Receive> {
+    pub(in crate::engine) fn take_posted(
+        &mut self,
+        header: &Header,
+        ledger: &mut Ledger,
+    ) -> Option<Receive> {
         let matches = |receive: &Receive| receive.label == header.label();
         let own = self.posted.iter().position(matches);
         match ledger.from_any.iter().position(matches) {
@@ -300,6 +305,6 @@ impl Link {
 
     fn complete(&mut self, receive: Receive, ledger: &mut Ledger) {
         self.counters.messages_received += 1;
-        ledger.complete(receive.owner, self.peer, receive.len);
+        ledger.received(receive, self.peer);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{IoSlice, Read, Write};
 
+use crate::engine::heap;
 use crate::{Pair, Result};
 
 /// A queue of bytes.
@@ -22,7 +23,12 @@ impl Pair for Loopback {
     }
 
     fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize> {
-        Ok(if self.0.len() < BACKLOG { self.0.write_vectored(bytes)? } else { 0 })
+        if self.0.len() >= BACKLOG {
+            return Ok(0);
+        }
+        let len = bytes.iter().map(|slice| slice.len()).sum();
+        self.0.try_reserve(len).map_err(|_| heap::out_of_memory(len))?;
+        Ok(self.0.write_vectored(bytes)?)
     }
 
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize> {

@@ -23,7 +23,7 @@ use self::outbound::{Outbound, Stream};
 pub(super) use self::puts::{Origin, Put, Puts};
 use self::reader::Reader;
 use self::stash::Stash;
-use super::context::GroupId;
+use super::context::{GroupId, Remains};
 use super::frame::{GRAIN, HEADER, Header, Kind, Label, MAX_PAYLOAD};
 use super::ledger::{Ledger, Owner, Receive};
 use super::regions::Regions;
@@ -77,6 +77,8 @@ pub(super) struct Link {
     challenge: Option<[u8; 32]>,
     /// Whether the peer's last frame has arrived.
     pub(super) ended: bool,
+    /// Whether the peer has said that it will start no more sends or receives.
+    pub(super) is_closing: bool,
 
     outbound: Outbound,
     /// Credit left to spend.
@@ -103,32 +105,38 @@ pub(super) struct Link {
 
 impl Link {
     /// `regions` is the memory registered with the pair's device, if that can put.
-    pub(super) fn new(peer: usize, limits: Limits, regions: Option<Regions>) -> Self {
-        Self {
+    pub(super) fn new(peer: usize, limits: Limits, regions: Option<Regions>) -> Result<Self> {
+        Ok(Self {
             peer,
             limits,
             challenge: None,
             ended: false,
+            is_closing: false,
             outbound: Outbound::new(),
             credit: CREDIT_BYTES / CREDIT_UNIT,
             announced: VecDeque::with_capacity(ROOM),
             early_grants: VecDeque::with_capacity(ROOM),
-            reader: Reader::new(),
+            reader: Reader::new()?,
             body: None,
             spent: 0,
             posted: VecDeque::with_capacity(ROOM),
             filling: VecDeque::with_capacity(ROOM),
-            stash: Stash::new(),
+            stash: Stash::new()?,
             access: Access::new(regions),
             offers: Vec::new(),
             counters: Counters::default(),
-        }
+        })
     }
 
     /// Opens the conversation with `proof`, and demands `expected` of the peer.
     pub(super) fn greet(&mut self, proof: [u8; 32], expected: [u8; 32]) {
         self.challenge = Some(expected);
         self.outbound.push_first(Header::new(Kind::Hello), proof.to_vec());
+    }
+
+    /// Whether the peer's first frame has come, once this side has greeted it.
+    pub(super) fn is_greeted(&self) -> bool {
+        self.challenge.is_none()
     }
 
     /// Queues a frame for the peer's engine itself.
@@ -175,7 +183,9 @@ impl Link {
     }
 
     fn grant(&mut self, receive: &mut Receive, mut header: Header, ledger: &mut Ledger) {
-        if std::mem::replace(&mut receive.granted, true) {
+        let has_failed =
+            ledger.contexts.open[ledger.tasks[receive.owner.task].context].failure.is_some();
+        if has_failed || std::mem::replace(&mut receive.granted, true) {
             return;
         }
         let target = self.access.regions.as_ref().and_then(|regions| {
@@ -225,6 +235,34 @@ impl Link {
         !self.posted.is_empty() || !self.filling.is_empty() || self.body.is_some()
     }
 
+    /// Whether some transfer needs a frame from the peer.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.is_receiving() || !self.announced.is_empty()
+    }
+
+    /// The tasks whose send or receive would need a new one of a peer that [is
+    /// closing](Self::is_closing).
+    pub(super) fn unmatchable(&self) -> impl Iterator<Item = usize> {
+        let receives = self.posted.iter().map(|receive| (receive.label, receive.owner));
+        let sends = self.announced.iter().map(|(header, owner)| (header.label(), *owner));
+        let messages = receives.chain(sends).filter(|(label, _)| !label.is_collective());
+        messages.filter(|_| self.is_closing).map(|(_, owner)| owner.task)
+    }
+
+    pub(super) fn receives_of(&self, task: usize) -> usize {
+        self.receives().filter(|receive| receive.owner.task == task).count()
+    }
+
+    /// Whether the peer may put into a receive of `task`.
+    pub(super) fn is_exposed(&self, task: usize) -> bool {
+        self.receives().any(|receive| receive.owner.task == task && receive.exposed)
+    }
+
+    /// Forgets the receives of `task` that nothing has matched.
+    pub(super) fn withdraw_receives(&mut self, task: usize) {
+        self.posted.retain(|receive| receive.owner.task != task);
+    }
+
     /// The tasks that have a transfer here, some more than once.
     pub(super) fn tasks(&self) -> impl Iterator<Item = usize> {
         let sends = self.announced.iter().map(|&(_, owner)| owner).chain(self.outbound.owners());
@@ -238,8 +276,8 @@ impl Link {
     /// Forgets the transfers of `task`, leaving both streams whole for other groups. Returns
     /// whether the device may still touch its memory.
     pub(super) fn strike(&mut self, task: usize, ledger: &Ledger) -> bool {
-        let exposed = self.receives().any(|receive| receive.owner.task == task && receive.exposed);
-        self.posted.retain(|receive| receive.owner.task != task);
+        let exposed = self.is_exposed(task);
+        self.withdraw_receives(task);
         self.filling.retain(|receive| receive.owner.task != task);
         self.announced.retain(|(_, owner)| owner.task != task);
         if let Some(body) = &mut self.body {
@@ -248,12 +286,12 @@ impl Link {
         self.outbound.strike(task, ledger) || exposed
     }
 
-    /// Drops what the peer sent for a group that is over.
-    pub(super) fn forget(&mut self, group: GroupId) {
+    /// Drops what the peer sent for a group that is over, but for the messages in `remains`.
+    pub(super) fn forget(&mut self, group: GroupId, remains: Remains) {
         self.early_grants.retain(|(label, _)| label.group != group);
         self.offers.retain(|offer| offer.group != group);
         self.access.windows.retain(|&(other, _), _| other != group);
-        let credit = self.stash.forget(group);
+        let credit = self.stash.forget(group, remains);
         self.outbound.refund(credit);
     }
 }

@@ -12,6 +12,7 @@ use super::direct::{Access, Direct, Ends, Grant, Loans, Target};
 use super::{CREDIT_BYTES, CREDIT_UNIT, Limits, Put, Puts, ROOM};
 use crate::engine::context::GroupId;
 use crate::engine::frame::{HEADER, Header, Kind};
+use crate::engine::heap;
 use crate::engine::ledger::{Ledger, Owner};
 use crate::{Error, ErrorKind, Pair, Result};
 
@@ -133,6 +134,8 @@ pub(super) struct Outbound {
     loans: Loans,
     /// Credit that is due to the peer.
     owed: usize,
+    /// Why a queued frame has lost its payload, after which the stream cannot go on.
+    torn: Option<Error>,
 }
 
 impl Outbound {
@@ -147,6 +150,7 @@ impl Outbound {
             putting: 0,
             loans: Loans::default(),
             owed: 0,
+            torn: None,
         }
     }
 
@@ -239,6 +243,9 @@ impl Outbound {
         peer: usize,
         ledger: &mut Ledger,
     ) -> Result<usize> {
+        if let Some(error) = &self.torn {
+            return Err(error.clone());
+        }
         let (sent, offered) = match self.queue.front() {
             Some(Frame { payload: Payload::Direct(direct), header, .. })
                 if self.written >= HEADER =>
@@ -339,7 +346,11 @@ impl Outbound {
         for frame in self.queue.iter_mut().filter(|frame| owned(frame.ends())) {
             match &mut frame.payload {
                 Payload::Direct(direct) => (direct.1, lent) = (Ends::Nothing, true),
-                _ => frame.payload = Payload::Owned(frame.payload(ledger).to_vec()),
+                _ => {
+                    let copy = heap::copy_of(frame.payload(ledger));
+                    let copy = copy.map_err(|error| self.torn = Some(error));
+                    frame.payload = Payload::Owned(copy.unwrap_or_default());
+                }
             }
         }
         for ends in self.loans.ends_mut().filter(|ends| owned(**ends)) {

@@ -14,7 +14,7 @@ const BACKLOG: usize = 4 << 20;
 #[derive(Clone)]
 pub(in crate::engine) enum Origin {
     Nothing,
-    Copy(Arc<[u8]>),
+    Copy(Arc<Vec<u8>>),
     Window(Mapping),
 }
 

@@ -1,5 +1,6 @@
 //! Takes bytes from a pair with as few copies and calls as the pair allows.
 
+use crate::engine::heap;
 use crate::{Error, ErrorKind, Pair, Result};
 
 /// Read this far past a header, so that a small message costs one call.
@@ -14,8 +15,8 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new() -> Self {
-        Self { stage: vec![0; STAGE], start: 0, end: 0 }
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self { stage: heap::zeroed(STAGE)?, start: 0, end: 0 })
     }
 
     /// Shows `take` the next bytes, once there are at least `least`, and consumes as many as it

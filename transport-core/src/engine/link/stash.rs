@@ -6,8 +6,10 @@
 use std::collections::VecDeque;
 
 use super::{CREDIT_BYTES, ROOM, cost, take};
-use crate::engine::context::GroupId;
+use crate::Result;
+use crate::engine::context::{GroupId, Remains};
 use crate::engine::frame::{Header, Label};
+use crate::engine::heap;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Arrival {
@@ -27,10 +29,9 @@ pub(super) struct Stash {
 }
 
 impl Stash {
-    pub(super) fn new() -> Self {
-        // Zeroed pages cost nothing until they are touched.
-        let arena = vec![0; 2 * CREDIT_BYTES];
-        Self { arrivals: VecDeque::with_capacity(ROOM), arena, used: 0, announcements: 0 }
+    pub(super) fn new() -> Result<Self> {
+        let arena = heap::zeroed(2 * CREDIT_BYTES)?;
+        Ok(Self { arrivals: VecDeque::with_capacity(ROOM), arena, used: 0, announcements: 0 })
     }
 
     /// Finds room for a payload that has been paid for. It stays put until the next call.
@@ -73,11 +74,12 @@ impl Stash {
         Some(arrival)
     }
 
-    /// Drops a group's arrivals, and returns the credit that they held.
-    pub(super) fn forget(&mut self, group: GroupId) -> usize {
+    /// Drops a group's arrivals that are not in `remains`, and returns the credit that they held.
+    pub(super) fn forget(&mut self, group: GroupId, remains: Remains) -> usize {
         let mut credit = 0;
         self.arrivals.retain(|arrival| {
-            match (arrival.header.group == group, arrival.offset) {
+            let is_kept = remains.includes(arrival.header.is_collective());
+            match (arrival.header.group == group && !is_kept, arrival.offset) {
                 (false, _) => return true,
                 (true, Some(_)) => credit += cost(arrival.header.payload as usize),
                 (true, None) => self.announcements -= 1,

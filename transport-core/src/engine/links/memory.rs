@@ -60,8 +60,7 @@ impl Links {
 
     /// Whether this rank and `peer` can put into each other's registered memory.
     pub(in crate::engine) fn puts_to(&self, peer: usize) -> bool {
-        let route = self.topology.route(self.me, peer).filter(|_| peer != self.me);
-        route.and_then(|route| self.routes[route].as_ref()).is_some_and(|r| r.regions.is_some())
+        peer != self.me && self.route(peer).is_some_and(|route| route.regions.is_some())
     }
 
     pub(in crate::engine) fn initiator(&self, route: usize) -> Option<Arc<dyn Initiate>> {

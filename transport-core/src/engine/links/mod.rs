@@ -1,13 +1,15 @@
 //! The devices, and this rank's link to each peer. A pair is made when either side first needs it.
 
+mod ending;
 mod memory;
+mod probe;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::frame::{Header, Kind};
+use self::probe::Probe;
 use super::ledger::Ledger;
-use super::link::{Limits, Link, Loopback, Put};
+use super::link::{Limits, Link, Loopback};
 use super::notice::Notice;
 use super::panics;
 use super::regions::Regions;
@@ -21,7 +23,10 @@ use crate::{Device, Error, ErrorKind, Pair, PairId, Result, Settings, Sleep};
 /// The open device of one transport.
 struct Route {
     device: Box<dyn Device>,
+    description: String,
     limits: Limits,
+    /// Whether bytes can still arrive from a peer whose process has ended.
+    sends_after_exit: bool,
     /// What is registered with it; `None` if it cannot put.
     regions: Option<Regions>,
     /// Whether it has made a pair. Others are not polled.
@@ -40,6 +45,12 @@ pub(super) struct Connection {
     busy: bool,
     /// The peer has said that it is leaving, and awaits a farewell.
     leaving: bool,
+    /// The peer is gone, but more of what it had sent may arrive. Nothing is written meanwhile,
+    /// since that would make its kernel discard the rest.
+    draining: bool,
+    /// Whether the peer has been told that this rank starts no more sends or receives.
+    told_closing: bool,
+    probe: Probe,
 }
 
 /// A pair that broke for no reason known yet. The control channel usually supplies one shortly.
@@ -65,6 +76,8 @@ pub(super) struct Links {
     gone: Vec<Option<Error>>,
     /// Peers that have said goodbye and have nothing left to read.
     pub(super) departed: Vec<usize>,
+    /// Peers that will meet no more transfers, and whose tasks have yet to be told.
+    pub(super) exhausted: Vec<usize>,
     pub(super) broken: Vec<Breakage>,
     /// Peers that may still reach the memory of a call that has ended.
     pub(super) debtors: Vec<usize>,
@@ -73,10 +86,14 @@ pub(super) struct Links {
     active: Vec<PairId>,
     /// How many connections need driving even if no task does.
     pub(super) busy: usize,
+    /// Whether this rank has begun to leave the job.
+    pub(super) closing: bool,
     /// Whether this rank has said goodbye, and so makes no new pairs.
     pub(super) leaving: bool,
     /// The next pass must poll the devices.
     pub(super) poll_soon: bool,
+    heartbeat: Duration,
+    next_probe: Instant,
 }
 
 impl Links {
@@ -95,7 +112,10 @@ impl Links {
             tracing::info!("opened {}, with {limits:?}", info.description);
             // SAFETY: this is the engine.
             let regions = unsafe { device.registrar() }.map(|_| Regions::default());
-            Route { device, limits, regions, used: false }
+            // A pair that can put must go at once, since only that stops the device's writes.
+            let sends_after_exit = info.sends_after_exit && regions.is_none();
+            let description = info.description;
+            Route { device, description, limits, sends_after_exit, regions, used: false }
         };
         let size = settings.size();
         Self {
@@ -110,14 +130,18 @@ impl Links {
             talked_to: Vec::new(),
             gone: vec![None; size],
             departed: Vec::new(),
+            exhausted: Vec::new(),
             broken: Vec::new(),
             debtors: Vec::new(),
             readable: Vec::with_capacity(size),
             writable: Vec::with_capacity(size),
             active: Vec::with_capacity(2 * size),
             busy: 0,
+            closing: false,
             leaving: false,
             poll_soon: false,
+            heartbeat: settings.heartbeat(),
+            next_probe: Instant::now(),
         }
     }
 
@@ -168,7 +192,8 @@ impl Links {
             let message = format!("no transport reaches {}", self.names.name(peer));
             return Err(Error::new(ErrorKind::Unavailable, message));
         };
-        let link = Link::new(peer, route.limits, route.regions.clone().filter(|_| peer != self.me));
+        let link =
+            Link::new(peer, route.limits, route.regions.clone().filter(|_| peer != self.me))?;
         let (pair, published) = if peer == self.me {
             (Box::<Loopback>::default() as Box<dyn Pair>, None)
         } else {
@@ -182,8 +207,22 @@ impl Links {
             (pair, Some((address, nonce)))
         };
         self.talked_to.push(peer);
-        let (pair, readable, writable, busy, leaving) = (Some(pair), false, false, false, false);
-        Ok(Box::new(Connection { link, pair, published, readable, writable, busy, leaving }))
+        Ok(Box::new(Connection {
+            link,
+            pair: Some(pair),
+            published,
+            readable: false,
+            writable: false,
+            busy: false,
+            leaving: false,
+            draining: false,
+            told_closing: false,
+            probe: Probe::default(),
+        }))
+    }
+
+    fn route(&self, peer: usize) -> Option<&Route> {
+        self.routes[self.topology.route(self.me, peer)?].as_ref()
     }
 
     /// Names the connection to `peer`, for messages.
@@ -267,6 +306,9 @@ impl Links {
             if connection.link.has_output() && !std::mem::replace(&mut connection.writable, true) {
                 self.writable.push(peer);
             }
+            if connection.link.is_closing {
+                self.exhausted.extend(connection.link.unmatchable().next().map(|_| peer));
+            }
             if connection.link.ended {
                 connection.pair = None;
                 connection.link.release_all(ledger);
@@ -290,7 +332,7 @@ impl Links {
             let peer = self.writable[index];
             let Some(connection) = &mut self.connections[peer] else { continue };
             let wrote = match &mut connection.pair {
-                Some(pair) if connection.published.is_none() => {
+                Some(pair) if connection.published.is_none() && !connection.draining => {
                     connection.link.flush(&mut **pair, ledger)
                 }
                 _ => Ok(false),
@@ -301,7 +343,10 @@ impl Links {
             }
             match wrote {
                 Ok(true) if peer == self.me => self.mark_readable(peer),
-                Err(ref error) => self.break_off(peer, error.clone()),
+                Err(ref error) => {
+                    self.read_rest(peer, ledger);
+                    self.break_off(peer, error.clone());
+                }
                 Ok(_) => {}
             }
             progressed |= matches!(wrote, Ok(true));
@@ -317,72 +362,15 @@ impl Links {
             connection.leaving = false;
             self.departed.push(peer);
         }
-        let Connection { link, pair, leaving, .. } = &**connection;
+        let Connection { link, pair, leaving, draining, .. } = &**connection;
         let recalling = link.is_recalling();
         if recalling || !self.debtors.is_empty() {
             self.debtors.retain(|&debtor| debtor != peer);
             self.debtors.extend(link.holds_callers_memory().then_some(peer));
         }
-        let busy = pair.is_some() && (*leaving || recalling || link.has_output());
+        let busy = pair.is_some() && (*leaving || *draining || recalling || link.has_output());
         self.busy = self.busy + usize::from(busy) - usize::from(connection.busy);
         connection.busy = busy;
-    }
-
-    #[cold]
-    fn break_off(&mut self, peer: usize, error: Error) {
-        let error = error.during(format!("{} failed", self.over(peer))).blaming([peer]);
-        panics::log(|| tracing::debug!("{error}"));
-        self.broken.push(Breakage { peer, error, when: Instant::now() });
-        self.close(peer);
-    }
-
-    fn close(&mut self, peer: usize) {
-        if let Some(connection) = &mut self.connections[peer] {
-            connection.pair = None;
-            connection.link.disconnected();
-        }
-        self.review(peer);
-    }
-
-    /// Reads on until the last frame of `peer`, which is leaving.
-    pub(super) fn see_off(&mut self, peer: usize) {
-        match &mut self.connections[peer] {
-            Some(connection) => connection.leaving = true,
-            None => self.departed.push(peer),
-        }
-        self.review(peer);
-    }
-
-    /// Stops talking to `peer`. The first reason given stands.
-    pub(super) fn lose(&mut self, peer: usize, error: Error) {
-        self.gone[peer].get_or_insert(error);
-        self.broken.retain(|breakage| breakage.peer != peer);
-        self.close(peer);
-    }
-
-    /// Sends the last frame to every peer.
-    pub(super) fn say_goodbye(&mut self) {
-        self.leaving = true;
-        for peer in self.talked_to.clone() {
-            if let (Ok(()), Ok(link)) = (self.require(peer), self.open(peer)) {
-                // It queues behind the puts, which must not be cut off.
-                link.puts().push(Put::bare(Header::new(Kind::Bye)));
-                self.tell(peer, &Notice::Leaving);
-            }
-        }
-    }
-
-    /// Whether some peer has yet to read this rank's last frame.
-    pub(super) fn lingers(&self) -> bool {
-        self.talked_to.iter().any(|&peer| peer != self.me && self.gone[peer].is_none())
-    }
-
-    /// Closes every pair and device.
-    pub(super) fn shut_down(&mut self) {
-        for peer in self.talked_to.clone() {
-            self.close(peer);
-        }
-        self.routes.fill_with(|| None);
     }
 
     pub(super) fn traffic(&self) -> Vec<Traffic> {

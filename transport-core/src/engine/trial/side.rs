@@ -9,6 +9,7 @@ use crate::engine::context::{Context, GroupId};
 use crate::engine::frame::{GRAIN, HEADER, Header, Kind, POINT_TO_POINT};
 use crate::engine::ledger::{Entry, Ledger, Owner, Receive};
 use crate::engine::link::{Limits, Link, MAX_WAITING};
+use crate::engine::progress::Work;
 use crate::engine::task::{Io, Task};
 
 pub(super) const PROOF: [u8; 32] = [7; 32];
@@ -88,20 +89,10 @@ impl Side {
         let mut ledger = Ledger::default();
         let (describe, names) = (|call: &_| format!("{call:?}"), std::iter::empty().collect());
         let world = Context::new(GroupId::WORLD, [0, 1].into(), 0, describe, names);
-        let task = ledger.tasks.insert(Entry {
-            task: Box::<Transfers>::default(),
-            context: ledger.contexts.insert(world),
-            stamp: Stamp::default(),
-            collective: false,
-            transfers: 0,
-            committed: false,
-            queued: false,
-            awaits: None,
-            disputed: false,
-            outcome: None,
-            estate: None,
-        });
-        let mut link = Link::new(1, Limits::new(EAGER_LIMIT, FRAME_SIZE), None);
+        let (call, task) = (Default::default(), Box::<Transfers>::default());
+        let (work, world) = (Work { call, collective: false, task }, ledger.contexts.insert(world));
+        let task = ledger.tasks.insert(Entry::new(work, world, Stamp::default(), false));
+        let mut link = Link::new(1, Limits::new(EAGER_LIMIT, FRAME_SIZE), None).expect("memory");
         link.greet(PROOF, PROOF);
         Self { link, ledger, task, pair: Script::new(seed) }
     }

@@ -286,7 +286,8 @@ impl<T: Pod> Window<T> {
         act: impl FnOnce(&WindowState, &Context, &mut Links) -> Result<()>,
     ) -> Result<()> {
         let queue = self.with(|window, context, links| {
-            context.failure.clone().map_or(links.require(context.members[to]), Err)?;
+            context.check()?;
+            links.require(context.members[to])?;
             act(window, context, links)?;
             let link =
                 links.get_mut(context.members[to]).filter(|_| window.mesh.mapping(to).is_none());
@@ -351,8 +352,8 @@ impl<T: Pod> Window<T> {
 /// Counts `bytes` that are about to go to the world's rank `peer` by a conduit, if they may.
 fn admit(channel: &Channel, peer: usize, bytes: usize) -> Result<()> {
     channel.endpoint.driver.with(|engine| {
-        let failure = engine.ledger.contexts.open[channel.group].failure.clone();
-        failure.map_or(engine.links.require(peer), Err)?;
+        engine.ledger.contexts.open[channel.group].check()?;
+        engine.links.require(peer)?;
         engine.links.open(peer).map(|link| link.counters.bytes_sent += bytes as u64)
     })?
 }

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::PIECE;
 use crate::engine::context::Context;
 use crate::engine::frame::{Header, Kind, violation};
+use crate::engine::heap;
 use crate::engine::link::{Origin, Put, Recall};
 use crate::engine::links::Links;
 use crate::engine::mesh::{LINE, Mapping, Mesh, PREAMBLE};
@@ -166,7 +167,7 @@ impl WindowState {
             return Ok(());
         }
         let (origin, range) = match bytes {
-            Bytes::Borrowed(bytes) => (Origin::Copy(bytes.into()), 0..bytes.len()),
+            Bytes::Borrowed(bytes) => (Origin::Copy(heap::copy_of(bytes)?.into()), 0..bytes.len()),
             Bytes::Own(Range { start, end }) => (
                 Origin::Window(self.mesh.own().clone()),
                 self.layout.data.start + start..self.layout.data.start + end,

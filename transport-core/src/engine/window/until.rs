@@ -37,7 +37,8 @@ unsafe impl Task for Until {
         let (rank, reached) = match self.goal {
             Goal::Mapped => return window.settle(io.links, &mut io.activity),
             Goal::Signalled { from, signal, value } => {
-                (from, window.read_signal(from, signal) >= value)
+                io.activity.received = window.read_signal(from, signal) >= value;
+                (from, io.activity.received)
             }
             Goal::Room { to } => {
                 (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().has_room()))

@@ -1,0 +1,269 @@
+//! No message is lost: not when its sender dies or leaves, and not when its receive is dropped.
+
+mod common;
+
+use std::sync::Barrier;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use common::processes::{Job, as_rank, await_release, report};
+use common::{WIRES, assert_blames, assert_error, on_every_wire, world_of};
+use tenon::{ErrorKind, Group, Op, Operation, Source};
+
+/// From nothing, through the eager limits, to many frames.
+const SIZES: [usize; 6] = [0, 1, 3_000, 200_000, 700_000, 5 << 20];
+
+fn message(number: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(number as u64).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+fn expect(world: &mut Group, from: impl Into<Source>, number: usize, len: usize) {
+    let mut buffer = vec![0; len + 1];
+    assert_eq!(world.recv(&mut buffer, from, 0).unwrap().count, len, "message {number}");
+    assert!(buffer[..len] == message(number, len), "message {number}");
+}
+
+fn exit_at_once() -> ! {
+    // SAFETY: it only ends this process.
+    unsafe { libc::_exit(0) }
+}
+
+fn await_deaths(world: &Group, count: usize) {
+    let start = Instant::now();
+    while world.failed_ranks().len() < count {
+        assert!(start.elapsed() < Duration::from_secs(30), "the deaths went unnoticed");
+        sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn what_ranks_sent_before_they_died_is_delivered() {
+    // Together they are far more than a new TCP connection lets a sender transmit unread.
+    let lens = |wire: &str| if wire == "Tcp" { [8, 0, 200_000, 250_000] } else { [8, 0, 900, 70] };
+    let Some((mut world, wire)) = as_rank() else {
+        for wire in WIRES {
+            let mut job = Job::start(3, &format!("{wire:?}"), |rank| wire.settings(rank));
+            (1..3).for_each(|rank| assert_eq!(job.line(rank), "sent"));
+            (1..3).for_each(|rank| job.release(rank));
+            job.expect_success(0..3);
+        }
+        return;
+    };
+    let messages = || lens(&wire).into_iter().enumerate();
+    if world.rank() > 0 {
+        messages().for_each(|(number, len)| world.send(&message(number, len), 0, 0).unwrap());
+        report("sent");
+        await_release();
+        exit_at_once();
+    }
+    await_deaths(&world, 2);
+    assert_eq!(world.barrier().unwrap_err().kind(), ErrorKind::RankFailed);
+    messages().for_each(|(number, len)| expect(&mut world, 2, number, len));
+    messages().for_each(|(number, len)| expect(&mut world, Source::Any, number, len));
+    for from in [Source::Rank(1), Source::Any] {
+        assert_eq!(world.recv(&mut [0u8], from, 0).unwrap_err().kind(), ErrorKind::RankFailed);
+    }
+}
+
+#[test]
+fn a_receive_that_is_under_way_outlasts_its_senders_exit() {
+    let Some((mut world, len)) = as_rank() else {
+        for (wire, len) in WIRES.into_iter().flat_map(|wire| SIZES.map(|len| (wire, len))) {
+            Job::start(2, &len.to_string(), |rank| wire.settings(rank)).expect_success(0..2);
+        }
+        return;
+    };
+    let len = len.parse().unwrap();
+    if world.rank() == 1 {
+        world.send(&message(0, len), 0, 0).unwrap();
+        exit_at_once();
+    }
+    expect(&mut world, 1, 0, len);
+}
+
+#[test]
+fn a_dead_roots_last_broadcasts_and_signals_are_delivered_and_nothing_else_succeeds() {
+    let Some((mut world, _)) = as_rank() else {
+        for wire in WIRES {
+            Job::start(2, "", |rank| wire.settings(rank)).expect_success(0..2);
+        }
+        return;
+    };
+    let mut window = world.window::<u8>(4, 1).unwrap();
+    if world.rank() == 0 {
+        world.recv(&mut [0u8; 0], 1, 0).unwrap();
+        window.put_signal(1, 0, b"last", 0, 1).unwrap();
+        window.flush().unwrap();
+        (0..2).for_each(|number| world.broadcast(&mut message(number, 100), 0).unwrap());
+        exit_at_once();
+    }
+    world.send(&[0u8; 0], 0, 0).unwrap();
+    await_deaths(&world, 1);
+    let mut buffer = vec![0; 100];
+    for number in 0..2 {
+        world.broadcast(&mut buffer, 0).unwrap();
+        assert_eq!(buffer, message(number, 100));
+    }
+    assert_eq!(window.wait(0, 0, 1).unwrap(), 1);
+    window.read(0, &mut buffer[..4]).unwrap();
+    assert_eq!(&buffer[..4], b"last");
+    for error in [
+        world.broadcast(&mut buffer, 1).unwrap_err(),
+        world.broadcast(&mut buffer, 0).unwrap_err(),
+        world.all_reduce(&mut buffer, Op::Sum).unwrap_err(),
+        world.send(&buffer, 1, 0).unwrap_err(),
+        window.wait(0, 0, 2).unwrap_err(),
+    ] {
+        assert_blames(&error, ErrorKind::RankFailed, 0);
+    }
+}
+
+#[test]
+fn leaving_waits_for_a_slow_receiver_of_a_dropped_send() {
+    let wires = WIRES.map(|wire| {
+        std::thread::spawn(move || {
+            let settings = |rank| format!("{} timeout=60s", wire.settings(2 * rank));
+            world_of(2, settings, |mut world| {
+                if world.rank() == 0 {
+                    drop(world.start(Operation::send(message(0, 4 << 20), 1)));
+                } else {
+                    sleep(Duration::from_secs(6));
+                    expect(&mut world, 0, 0, 4 << 20);
+                }
+                world.close().unwrap();
+            });
+        })
+    });
+    wires.into_iter().for_each(|thread| thread.join().unwrap());
+}
+
+#[test]
+fn leaving_says_so_when_it_gives_up_and_the_receiver_blames_the_sender() {
+    for wire in WIRES {
+        let has_left = Barrier::new(2);
+        let settings = |rank| format!("{} timeout=2s", wire.settings(2 * rank));
+        world_of(2, settings, |mut world| {
+            if world.rank() == 0 {
+                drop(world.start(Operation::send(message(0, 4 << 20), 1)));
+                let error = world.close().unwrap_err();
+                has_left.wait();
+                assert_blames(&error, ErrorKind::Timeout, 1);
+                assert_error(&error, ErrorKind::Timeout, &["send", "stopped waiting"]);
+            } else {
+                has_left.wait();
+                let error = world.recv(&mut vec![0u8; 4 << 20], 0, 0).unwrap_err();
+                assert_blames(&error, ErrorKind::RankFailed, 0);
+            }
+        });
+    }
+}
+
+#[test]
+fn nobody_waits_for_a_call_that_a_leaving_rank_will_never_make() {
+    for other_call in ["send", "recv", "barrier"] {
+        on_every_wire(3, |mut world| {
+            world.barrier().unwrap();
+            let (me, start) = (world.rank(), Instant::now());
+            if me == 1 {
+                return;
+            }
+            if me == 0 || other_call == "send" {
+                drop(world.start(Operation::send(vec![0u8; 4 << 20], 2 - me)));
+                // If the other's word comes first, the group has failed before this rank leaves.
+                let closed = world.close().err();
+                closed.iter().for_each(|error| assert_eq!(error.kind(), ErrorKind::RankFailed));
+            } else {
+                let error = match other_call {
+                    "recv" => world.recv(&mut [0u8], 0, 7).unwrap_err(),
+                    _ => world.barrier().unwrap_err(),
+                };
+                assert_error(&error, ErrorKind::RankFailed, &["has left"]);
+            }
+            assert!(start.elapsed() < Duration::from_secs(15));
+        });
+    }
+}
+
+#[test]
+fn receives_that_are_dropped_at_random_lose_and_reorder_nothing() {
+    const MESSAGES: usize = 300;
+    let len = |number: usize| SIZES[number * 7 % 31 % SIZES.len()].min(1 << 20);
+    on_every_wire(3, |mut world| {
+        if world.rank() == 0 {
+            (0..MESSAGES).for_each(|n| world.send(&message(n, len(n)), 2, 0).unwrap());
+        }
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut next = if world.rank() == 2 { 0 } else { MESSAGES };
+        while next < MESSAGES {
+            let from = if rng.bool() { Source::Any } else { Source::Rank(0) };
+            let mut request = world.start(Operation::recv(vec![0u8; 1 << 20], from));
+            let got = match rng.u8(..4) {
+                0 => None,
+                1 => (sleep(Duration::from_micros(rng.u64(..300))), None).1,
+                2 => request.test().unwrap(),
+                _ => Some(request.wait().unwrap()),
+            };
+            if let Some(buffer) = got {
+                let count = request.received().unwrap().count;
+                assert!(buffer[..count] == message(next, len(next)), "message {next}");
+                next += 1;
+            }
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn dropped_messages_go_in_their_order_to_receives_that_are_already_posted() {
+    on_every_wire(3, |mut world| {
+        for len in SIZES {
+            if world.rank() == 0 {
+                (0..4).for_each(|number| world.send(&message(number, len), 2, 0).unwrap());
+            }
+            let start = |world: &mut Group| world.start(Operation::recv(vec![0u8; len], 0));
+            let requests = (world.rank() == 2).then(|| [(); 5].map(|()| start(&mut world)));
+            world.barrier().unwrap();
+            if let Some([first, second, third, fourth, mut unmatched]) = requests {
+                drop((first, fourth, second, third));
+                assert!(unmatched.wait().unwrap() == message(0, len));
+                (1..4).for_each(|number| expect(&mut world, 0, number, len));
+            }
+            world.barrier().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_dropped_send_recv_still_sends_and_leaves_its_message_to_the_next_receive() {
+    on_every_wire(2, |mut world| {
+        for (len, is_matched) in SIZES.into_iter().flat_map(|len| [(len, false), (len, true)]) {
+            let both = || Operation::send_recv(message(0, len), 1, vec![0u8; len], 1);
+            let mut request = (world.rank() == 0).then(|| world.start(both()));
+            drop(request.take_if(|_| !is_matched));
+            world.barrier().unwrap();
+            if world.rank() == 1 {
+                drop(world.start(Operation::send(message(1, len), 0)));
+            }
+            world.barrier().unwrap();
+            drop(request);
+            let peer = 1 - world.rank();
+            expect(&mut world, peer, peer, len);
+        }
+    });
+}
+
+#[test]
+fn a_message_that_was_put_back_is_checked_against_the_receive_that_gets_it() {
+    on_every_wire(1, |mut world| {
+        let me = world.rank();
+        let request = world.start(Operation::recv(vec![0u8; 8], me));
+        world.send(&[1u8; 8], me, 0).unwrap();
+        world.barrier().unwrap();
+        drop(request);
+        let error = world.recv(&mut [0u8; 4], me, 0).unwrap_err();
+        assert_error(&error, ErrorKind::Mismatch, &["sent 8 elements", "a buffer for 4"]);
+    });
+}

@@ -1,0 +1,193 @@
+//! Leaving a job without losing what this rank has sent.
+//!
+//! First the operations that were started and not waited for run to their end. Then every data
+//! connection gets its last frame, and each peer confirms that it has read that far: closing a
+//! socket earlier could lose what is still in it. Both waits last while the peer lives and the
+//! timeout has not passed. Whatever is given up is reported.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::context::GroupId;
+use super::driver::Guard;
+use super::endpoint::Endpoint;
+use super::ledger::{Entry, Ledger};
+use super::notice::Notice;
+use super::progress::Engine;
+use super::stopwatch::Stopwatch;
+use crate::{Error, ErrorKind, Result};
+
+/// What must be settled before this rank may go.
+#[derive(Default)]
+pub(super) struct Departure {
+    /// The members of closed groups whose messages can still be received.
+    pub(super) recipients: BTreeSet<usize>,
+    /// A rank for each tally that has not been answered.
+    pub(super) comparing: Vec<usize>,
+    /// The first error that no call is left to return.
+    pub(super) unreported: Option<Error>,
+    /// How many threads wait here. They watch the time for themselves, so every sweep wakes them.
+    pub(super) waiting: usize,
+}
+
+impl Entry {
+    /// Whether leaving waits for it. A call that another thread is blocked in has promised nothing.
+    pub(super) fn must_finish(&self) -> bool {
+        self.committed && !self.blocking && self.outcome.is_none()
+    }
+}
+
+impl Endpoint {
+    /// Waits for the neighbours to compare the calls of the groups that have been closed, of which
+    /// `group` is the latest.
+    pub(super) fn await_comparison(&self, group: GroupId) -> Result<()> {
+        let stopwatch = Cell::default();
+        let mut state = self.wait(self.driver.enter()?, &stopwatch, |e| e.uncompared().is_none());
+        let late = state.engine.uncompared().map(|peer| self.gave_up(peer, "to compare its calls"));
+        let Engine { ledger: Ledger { contexts, .. }, departure, .. } = &mut state.engine;
+        let mismatch = contexts.index(group).and_then(|index| contexts.open[index].take_mismatch());
+        let error = mismatch.or_else(|| departure.unreported.take()).or(late);
+        self.driver.leave(state);
+        error.map_or(Ok(()), Err)
+    }
+
+    /// Leaves the job, unless this rank has begun to before.
+    pub(super) fn take_leave<'a>(&'a self, mut state: Guard<'a>) -> (Guard<'a>, Result<()>) {
+        if !std::mem::replace(&mut state.engine.links.closing, true) {
+            let stopwatch = Cell::default();
+            state.engine.guarded(Engine::close_all_groups);
+            state = self.finish_operations(state, &stopwatch);
+            if state.engine.failures.fatal.is_none() {
+                state = self.see_data_delivered(state, &stopwatch);
+            }
+        }
+        state.engine.links.control.leave();
+        let Engine { ledger, departure, .. } = &mut state.engine;
+        let mismatch = ledger.contexts.open.iter().find_map(|(_, open)| open.take_mismatch());
+        let error = mismatch.or(departure.unreported.take());
+        (state, error.map_or(Ok(()), Err))
+    }
+
+    fn finish_operations<'a>(&'a self, state: Guard<'a>, stopwatch: &Cell<Stopwatch>) -> Guard<'a> {
+        let mut state = self.wait(state, stopwatch, |engine| engine.unfinished().is_none());
+        let engine = &mut state.engine;
+        while let Some(id) = engine.unfinished() {
+            let peer = engine.awaited(id).next().unwrap_or(engine.links.me);
+            let error = engine.attribute(id, self.gave_up(peer, "to do its part"));
+            engine.departure.unreported.get_or_insert(error);
+            engine.cancel(id, engine.has_left(engine.links.me));
+        }
+        state
+    }
+
+    fn see_data_delivered<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        stopwatch: &Cell<Stopwatch>,
+    ) -> Guard<'a> {
+        let mut readers = state.engine.links.say_goodbye();
+        readers.retain(|peer| state.engine.departure.recipients.contains(peer));
+        state = self.wait(state, stopwatch, |engine| {
+            let is_over = |&peer: &usize| engine.links.require(peer).is_err();
+            engine.failures.fatal.is_some()
+                || engine.uncompared().is_none() && readers.iter().all(is_over)
+        });
+        let engine = &mut state.engine;
+        let unconfirmed = readers.into_iter().find(|&peer| !engine.failures.has_ended(peer));
+        let error = unconfirmed.map(|peer| {
+            let cause = engine.links.require(peer).err().or(engine.failures.fatal.clone());
+            let cause = cause.unwrap_or_else(|| self.gave_up(peer, "to read them"));
+            cause.during(format!("the last messages to rank {peer} may be lost"))
+        });
+        let late = engine.uncompared().map(|peer| self.gave_up(peer, "to compare its calls"));
+        engine.departure.unreported = engine.departure.unreported.take().or(error).or(late);
+        state
+    }
+
+    /// Drives the engine until `done`, the timeout, or an interrupt.
+    fn wait<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        stopwatch: &Cell<Stopwatch>,
+        done: impl Fn(&Engine) -> bool,
+    ) -> Guard<'a> {
+        let has_expired = || {
+            let mut reading = stopwatch.get();
+            let left = reading.left(Instant::now(), self.settings.timeout());
+            stopwatch.set(reading);
+            left.is_zero()
+        };
+        state.engine.departure.waiting += 1;
+        state = self.driver.wait(state, |engine| done(engine) || has_expired());
+        state.engine.departure.waiting -= 1;
+        state
+    }
+
+    fn gave_up(&self, peer: usize, deed: &str) -> Error {
+        let message = format!(
+            "rank {} stopped waiting for {} {deed} (the timeout is {:?}); if that is only \
+             slowness, raise `timeout`",
+            self.settings.rank(),
+            self.names.name(peer),
+            self.settings.timeout(),
+        );
+        Error::new(ErrorKind::Timeout, message).blaming([peer])
+    }
+}
+
+impl Engine {
+    fn close_all_groups(&mut self) -> bool {
+        let open: Vec<_> = self.ledger.contexts.open.iter().map(|(group, _)| group).collect();
+        for group in open {
+            if self.ledger.contexts.open.contains(group) {
+                self.close_group(group);
+            }
+        }
+        true
+    }
+
+    fn unfinished(&self) -> Option<usize> {
+        self.ledger.tasks.iter().find(|(_, entry)| entry.must_finish()).map(|(id, _)| id)
+    }
+
+    /// A neighbour whose answer to a tally is still to come.
+    fn uncompared(&self) -> Option<usize> {
+        let mut asked = self.departure.comparing.iter().copied();
+        asked.find(|&peer| self.failures.fatal.is_none() && !self.failures.is_gone(peer))
+    }
+
+    /// The part of a sweep that serves threads which are leaving. Returns when it is next due.
+    pub(super) fn attend_departure(&mut self) -> Option<Duration> {
+        if self.departure.waiting == 0 {
+            return None;
+        }
+        self.news = true;
+        // Peers that wait for a call which this rank will never make must not wait for it to go.
+        let may_post = |entry: &Entry| entry.must_finish() && !entry.collective && !entry.posted;
+        if self.links.closing && !self.ledger.tasks.iter().any(|(_, entry)| may_post(entry)) {
+            self.links.say_closing();
+        }
+        Some(Stopwatch::interval(Duration::ZERO))
+    }
+
+    /// Answers a peer that is leaving, now that its data connection has ended.
+    pub(super) fn see_out(&mut self, peer: usize) {
+        let answer = match self.links.get(peer) {
+            Some(link) if !link.ended => Notice::Broken { error: self.links.ended_early(peer) },
+            _ => Notice::Farewell,
+        };
+        self.links.tell(peer, &answer);
+        self.left(peer, true, self.has_left(peer));
+        self.reconsider();
+    }
+
+    /// The error of a call that needs `rank`, which has left.
+    pub(super) fn has_left(&self, rank: usize) -> Error {
+        let message = format!(
+            "{} has left the job, but a call still needs it; all ranks must make the same calls",
+            self.links.names.name(rank)
+        );
+        Error::new(ErrorKind::RankFailed, message).blaming([rank])
+    }
+}

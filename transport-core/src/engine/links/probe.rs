@@ -1,0 +1,96 @@
+//! Finds a data connection that drops everything, while the control channel still works.
+//!
+//! Silence alone shows nothing, since a peer may compute for hours. So a rank that waits for a peer
+//! and gets no bytes asks it, over the control channel, to send a frame. The peer's engine does so
+//! from the background, and says that it has. When that has happened several times and still no
+//! byte has come, the path is at fault. Only rounds that the peer has answered are counted, so
+//! neither a suspended job nor a busy peer can be mistaken for one.
+
+use std::time::{Duration, Instant};
+
+use super::Links;
+use crate::engine::frame::{Header, Kind};
+use crate::engine::ledger::Ledger;
+use crate::engine::notice::Notice;
+use crate::{Error, ErrorKind};
+
+const ROUNDS_PER_HEARTBEAT: u32 = 4;
+/// With the round that notices the silence and the one that acts, this makes two heartbeats.
+const SILENT_ROUNDS: u32 = 6;
+
+/// The state of one connection's test.
+#[derive(Default)]
+pub(super) struct Probe {
+    /// The count of bytes received, as of the last round.
+    received: u64,
+    silent_rounds: u32,
+    /// How the peer describes its device, if it has answered since the last round.
+    answer: Option<String>,
+}
+
+impl Links {
+    /// Runs a round if one is due, and returns how long it is until the next.
+    pub(in crate::engine) fn probe_paths(&mut self, ledger: &Ledger, now: Instant) -> Duration {
+        if now < self.next_probe {
+            return self.next_probe - now;
+        }
+        let interval = self.heartbeat / ROUNDS_PER_HEARTBEAT;
+        self.next_probe = now + interval;
+        let running = ledger.tasks.iter().filter(|(_, entry)| entry.outcome.is_none());
+        let polled: Vec<_> = running.filter_map(|(_, entry)| entry.awaits).collect();
+        for peer in self.talked_to.clone() {
+            if peer != self.me {
+                self.probe_path(peer, !ledger.from_any.is_empty() || polled.contains(&peer));
+            }
+        }
+        interval
+    }
+
+    fn probe_path(&mut self, peer: usize, is_awaited: bool) {
+        let Some(connection) = self.connections[peer].as_mut().filter(|c| c.pair.is_some()) else {
+            return;
+        };
+        let (received, probe) = (connection.link.counters.bytes_received, &mut connection.probe);
+        let is_awaited = is_awaited || connection.busy || connection.link.is_waiting();
+        if received != probe.received || !is_awaited {
+            *probe = Probe { received, ..Probe::default() };
+            return;
+        }
+        let answer = probe.answer.take();
+        // A rank that is dead cannot answer, but its kernel should have finished by now.
+        probe.silent_rounds += u32::from(answer.is_some() || connection.draining);
+        match answer {
+            _ if probe.silent_rounds < SILENT_ROUNDS => self.tell(peer, &Notice::Ping),
+            Some(theirs) if !connection.draining => {
+                let message = format!(
+                    "nothing arrives, though both ranks live; check the firewall and the MTU on \
+                     the path from {theirs} to {}",
+                    self.device_for(peer)
+                );
+                self.break_off(peer, Error::new(ErrorKind::Transport, message));
+            }
+            _ => self.close(peer),
+        }
+    }
+
+    /// Sends `peer` a frame, because it asks whether they arrive.
+    pub(in crate::engine) fn answer_ping(&mut self, peer: usize) {
+        if self.connections[peer].as_ref().is_some_and(|connection| connection.pair.is_some())
+            && let Ok(link) = self.open(peer)
+        {
+            link.say(Header::new(Kind::Nudge), Vec::new());
+            self.tell(peer, &Notice::Pong { device: self.device_for(peer) });
+        }
+    }
+
+    pub(in crate::engine) fn note_pong(&mut self, peer: usize, device: String) {
+        if let Some(connection) = &mut self.connections[peer] {
+            connection.probe.answer = Some(device);
+        }
+    }
+
+    /// Describes this rank's end of the path to `peer`.
+    fn device_for(&self, peer: usize) -> String {
+        self.route(peer).map(|route| route.description.clone()).unwrap_or_default()
+    }
+}
