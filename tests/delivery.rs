@@ -42,11 +42,16 @@ fn await_deaths(world: &Group, count: usize) {
 #[test]
 fn what_ranks_sent_before_they_died_is_delivered() {
     // Together they are far more than a new TCP connection lets a sender transmit unread.
-    let lens = |wire: &str| if wire == "Tcp" { [8, 0, 200_000, 250_000] } else { [8, 0, 900, 70] };
+    let lens = |wire: &str| match wire {
+        "Tcp" => [250_000, 0, 250_000, 8, 250_000, 250_000],
+        _ => [900, 0, 8, 70, 1, 900],
+    };
     let Some((mut world, wire)) = as_rank() else {
         for wire in WIRES {
             let mut job = Job::start(3, &format!("{wire:?}"), |rank| wire.settings(rank));
             (1..3).for_each(|rank| assert_eq!(job.line(rank), "sent"));
+            job.release(0);
+            assert_eq!(job.line(0), "sent");
             (1..3).for_each(|rank| job.release(rank));
             job.expect_success(0..3);
         }
@@ -59,6 +64,10 @@ fn what_ranks_sent_before_they_died_is_delivered() {
         await_release();
         exit_at_once();
     }
+    // With input unread, a process that ends resets its connections.
+    await_release();
+    (1..3).for_each(|to| world.send(&[0u8], to, 1).unwrap());
+    report("sent");
     await_deaths(&world, 2);
     assert_eq!(world.barrier().unwrap_err().kind(), ErrorKind::RankFailed);
     messages().for_each(|(number, len)| expect(&mut world, 2, number, len));
@@ -151,7 +160,7 @@ fn leaving_says_so_when_it_gives_up_and_the_receiver_blames_the_sender() {
                 let error = world.close().unwrap_err();
                 has_left.wait();
                 assert_blames(&error, ErrorKind::Timeout, 1);
-                assert_error(&error, ErrorKind::Timeout, &["send", "stopped waiting"]);
+                assert_error(&error, ErrorKind::Timeout, &["message of u8", "stopped waiting"]);
             } else {
                 has_left.wait();
                 let error = world.recv(&mut vec![0u8; 4 << 20], 0, 0).unwrap_err();

@@ -9,7 +9,8 @@ use std::{fs, thread};
 
 use common::processes::{Job, as_rank, report, status};
 use common::{WIRES, Wire};
-use tenon::Op;
+use rustix::process::{Resource, Rlimit, setrlimit};
+use tenon::{Op, Operation};
 
 struct Counting;
 
@@ -153,4 +154,28 @@ fn killed_ranks_leave_no_file_behind() {
         job.status(rank);
     }
     assert_eq!(names(), before);
+}
+
+#[test]
+fn running_out_of_address_space_is_an_error_on_every_rank() {
+    let Some((mut world, spare)) = as_rank() else {
+        for (wire, spare) in WIRES.into_iter().flat_map(|wire| [(wire, "512"), (wire, "3000")]) {
+            let program = |_| {
+                // An arena for each thread would have set address space aside beforehand.
+                let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+                command.env("MALLOC_ARENA_MAX", "1");
+                command
+            };
+            Job::start_with(4, spare, |rank| wire.settings(rank), program).expect_success(0..4);
+        }
+        return;
+    };
+    let mut data = vec![1.0f32; 4 << 20];
+    if world.rank() == 0 {
+        let bytes = 1024 * (status("VmSize:") + spare.parse::<usize>().unwrap()) as u64;
+        setrlimit(Resource::As, Rlimit { current: Some(bytes), maximum: None }).unwrap();
+    }
+    let result = world.run(Operation::all_to_all(&mut data));
+    let error = result.map(drop).and_then(|()| world.barrier()).unwrap_err();
+    assert!(error.to_string().contains("allocate"), "{error}");
 }

@@ -44,10 +44,14 @@ impl TcpDevice {
     }
 }
 
-/// Loopback has no network to protect, and pacing such as BBR's only delays it. So there, sockets
-/// use the one congestion control that Linux always allows.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn tune(_: &Socket, _: &Interface) {}
+
+#[cfg(target_os = "linux")]
 pub(crate) fn tune(socket: &Socket, interface: &Interface) {
-    #[cfg(target_os = "linux")]
+    tenon_transport_core::net::widen_receive_window(socket);
+    // Loopback has no network to protect, and pacing such as BBR's only delays it. So there,
+    // sockets use the one congestion control that Linux always allows.
     if interface.addresses().iter().all(|address| address.is_loopback()) {
         let _ = socket.set_tcp_congestion(b"reno");
     }

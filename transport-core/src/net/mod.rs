@@ -54,6 +54,25 @@ pub(crate) fn connect(address: SocketAddr) -> io::Result<Socket> {
     }
 }
 
+/// Makes room in the kernel for all the messages that a peer may send before they are received.
+/// They would otherwise wait in the sender's kernel, which discards them if the sender dies with
+/// input unread.
+///
+/// Raising the low-water mark for a moment grows the buffer. Unlike `SO_RCVBUF`, that is not capped
+/// by `rmem_max` and leaves autotuning on.
+#[cfg(target_os = "linux")]
+pub fn widen_receive_window(socket: &Socket) {
+    use std::os::fd::AsRawFd;
+
+    for mark in [2 << 20, 1 as libc::c_int] {
+        let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
+        // SAFETY: the option takes an integer, which `value` and `len` describe.
+        unsafe {
+            libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
+        };
+    }
+}
+
 /// Sleeps until a socket is ready, a signal arrives or the deadline passes, or for less.
 pub(crate) fn wait(
     poll: &mut mio::Poll,

@@ -8,10 +8,10 @@ use super::side::{EAGER_LIMIT, PROOF, STASH_LIMIT, frame};
 use super::*;
 use crate::Error;
 use crate::engine::call::Stamp;
-use crate::engine::causes::RankSet;
 use crate::engine::context::GroupId;
 use crate::engine::frame::{HEADER, Header, Kind, MAX_PAYLOAD};
 use crate::engine::link::MAX_WAITING;
+use crate::engine::rank_set::RankSet;
 
 const SMALL: Message = Message { tag: 0, collective: false, len: 64 };
 const LARGE: Message = Message { tag: 0, collective: true, len: 300 };
