@@ -45,7 +45,7 @@ pub(crate) fn connect(
         return Err(interrupt);
     }
     let world = world?;
-    exit::remember(py, world.channel().membership());
+    exit::remember(py, world.channel().membership())?;
     Group::world(world).map_err(|error| raise(py, error))
 }
 

@@ -21,10 +21,12 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.py().import("atexit")?.call_method1("register", (leave,)).map(drop)
 }
 
-pub(crate) fn remember(_: Python<'_>, job: Membership) {
+pub(crate) fn remember(py: Python<'_>, job: Membership) -> PyResult<()> {
+    py.import("tenon._worker")?.call_method0("leave_at_end")?;
     let mut jobs = lock(&JOBS);
     jobs.retain(Membership::is_held);
     jobs.push(job);
+    Ok(())
 }
 
 pub(crate) fn has_begun() -> bool {
@@ -51,13 +53,15 @@ pub(crate) fn describe(exception: &Bound<'_, PyAny>) -> String {
     if text.is_empty() { name } else { format!("{name}: {text}") }
 }
 
+/// `raised` is the exception that ends this process, if the interpreter does not know of it.
 #[pyfunction]
-fn leave(py: Python<'_>) -> PyResult<()> {
+#[pyo3(signature = (raised = None))]
+fn leave<'py>(py: Python<'py>, raised: Option<Bound<'py, PyAny>>) -> PyResult<()> {
     EXITING.get_or_init(this_thread);
     // An interactive interpreter keeps the last exception too, but has survived it.
     let sys = py.import("sys")?;
     let uncaught = sys.getattr("last_value").ok().filter(|_| sys.getattr("ps1").is_err());
-    let reason = uncaught.map(|exception| format!("uncaught {}", describe(&exception)));
+    let reason = raised.or(uncaught).map(|exception| format!("uncaught {}", describe(&exception)));
     let jobs = std::mem::take(&mut *lock(&JOBS));
     let left = wait::blocking(py, || {
         jobs.iter().for_each(|job| job.end(reason.as_deref()));

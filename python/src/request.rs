@@ -48,7 +48,8 @@ impl<B: Send> Flight for tenon::Request<B> {
 
 /// A call that goes on in the background. Its buffers must be left alone until it is over.
 ///
-/// Dropping it withdraws a receive that nothing has matched, and lets anything else run on.
+/// Dropping it withdraws a receive, and a message that it had matched goes to the next receive.
+/// Anything else runs on.
 #[pyclass(frozen, weakref, module = "tenon")]
 pub(crate) struct Request {
     flight: Turn<Option<Box<dyn Flight>>>,

@@ -254,3 +254,39 @@ def fork_while_busy():
 
 def test_a_forked_child_is_refused_and_its_exit_disturbs_nobody():
     assert run(fork_while_busy, 2) == [(0, True, None, [])] * 2
+
+
+def broadcast_as_root_and_close():
+    def block():
+        with tenon.connect(transport="shm") as world, world.duplicate() as side:
+            world.barrier()
+            world.broadcast(bytearray(1), world.rank)
+            side.barrier()
+
+    return outcome(block)
+
+
+def test_leaving_a_with_block_reports_a_mismatch_in_the_last_call():
+    for kind, ranks, message in run(broadcast_as_root_and_close, 2):
+        assert (kind, ranks) == (tenon.MismatchError, (0, 1)) and "broadcast" in message
+
+
+def reuse_the_buffer_of_a_dropped_receive():
+    with tenon.connect() as world:
+        messages = [bytes([number]) * (1 << 22) for number in range(1, 20)]
+        buffer = bytearray(1 << 22)
+        for number, message in enumerate(messages):
+            if world.rank == 0:
+                world.send(message, 1)
+                continue
+            request = world.recv(buffer, 0, async_op=True)
+            time.sleep(number * 1e-4)
+            del request
+            buffer[:] = bytes(len(buffer))
+            world.recv(buffer, 0)
+            assert buffer == message
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_dropped_receive_gives_its_message_to_the_next(transport):
+    run(reuse_the_buffer_of_a_dropped_receive, 2, transport=transport)

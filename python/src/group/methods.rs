@@ -322,6 +322,9 @@ impl Group {
 
     /// Lets go of the group, and breaks off a call that another thread waits in. A rank leaves the
     /// job when its last group and request are gone, or else when the interpreter exits.
+    ///
+    /// It raises if the ranks turn out to differ in their last calls, or if leaving had to give up
+    /// on something that this rank had sent.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.release(py)
     }
@@ -344,6 +347,8 @@ impl Group {
             } else {
                 self.fail(&exception);
             }
+            // The exception on its way out says more than anything that closing could find.
+            return self.release(details.py()).or(Ok(()));
         }
         self.release(details.py())
     }

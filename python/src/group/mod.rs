@@ -111,8 +111,9 @@ impl Group {
         self.is_closed.store(true, Relaxed);
         let channel = lock(&self.channel).take();
         wait::blocking(py, move || {
-            drop((channel, self.group.take().map(|mut held| held.take())));
-            Ok(())
+            drop(channel);
+            let group = self.group.take().ok().and_then(|mut held| held.take());
+            group.map_or(Ok(()), tenon::Group::close)
         })
     }
 
