@@ -24,6 +24,8 @@ pub(super) struct Probe {
     /// The count of bytes received, as of the last round.
     received: u64,
     silent_rounds: u32,
+    /// Whether a task waits for a signal of the peer in this round.
+    is_polled: bool,
     /// How the peer describes its device, if it has answered since the last round.
     answer: Option<String>,
 }
@@ -37,21 +39,26 @@ impl Links {
         let interval = self.heartbeat / ROUNDS_PER_HEARTBEAT;
         self.next_probe = now + interval;
         let running = ledger.tasks.iter().filter(|(_, entry)| entry.outcome.is_none());
-        let polled: Vec<_> = running.filter_map(|(_, entry)| entry.awaits).collect();
-        for peer in self.talked_to.clone() {
-            if peer != self.me {
-                self.probe_path(peer, !ledger.from_any.is_empty() || polled.contains(&peer));
+        for peer in running.filter_map(|(_, entry)| entry.awaits) {
+            self.connections[peer].iter_mut().for_each(|awaited| awaited.probe.is_polled = true);
+        }
+        for index in 0..self.talked_to.len() {
+            let peer = self.talked_to[index];
+            // Shared memory has no path that could drop anything.
+            if peer != self.me && !self.shares_memory(peer) {
+                self.probe_path(peer, !ledger.from_any.is_empty());
             }
         }
         interval
     }
 
-    fn probe_path(&mut self, peer: usize, is_awaited: bool) {
+    fn probe_path(&mut self, peer: usize, awaits_any: bool) {
         let Some(connection) = self.connections[peer].as_mut().filter(|c| c.pair.is_some()) else {
             return;
         };
         let (received, probe) = (connection.link.counters.bytes_received, &mut connection.probe);
-        let is_awaited = is_awaited || connection.busy || connection.link.is_waiting();
+        let is_polled = std::mem::take(&mut probe.is_polled);
+        let is_awaited = awaits_any || is_polled || connection.busy || connection.link.is_waiting();
         if received != probe.received || !is_awaited {
             *probe = Probe { received, ..Probe::default() };
             return;
