@@ -1,9 +1,10 @@
 // How a kernel's writes cross a network. This version is for channels that have none. A transport
 // replaces it with a header of its own, which defines the same names.
 //
-// Each rank has a block of memory, and numbered lanes to each of its peers. Writes on one lane land
-// in the order of their calls, wherever a barrier or an acquire orders those. Offsets count from the
-// start of a block, and the caller has checked all arguments.
+// Each rank has a block of memory, and numbered lanes to each of its peers. On one lane, a word lands
+// after all earlier writes, and a put after the earlier ones to any of the same bytes. A call is
+// earlier if it is the same thread's, or if a barrier or an acquire orders it so. Offsets count from
+// the start of a block, and the caller has checked all arguments.
 //
 // Each function is called by single threads, any number of them at once, in one warp too. Every
 // loop that waits calls `patient()`, which pauses, and gives up when that returns false. A function
@@ -32,7 +33,7 @@ TENON_INLINE bool put(const State&, int peer, int lane, u64 offset, u64 source, 
   return false;
 }
 
-// Writes one aligned word.
+// Writes one aligned word. It may wait for the lane's earlier writes to end.
 template <class Patient>
 TENON_INLINE bool write(const State&, int peer, int lane, u64 offset, u64 value, Patient& patient) {
   return false;

@@ -105,3 +105,17 @@ extern "C" __global__ void __launch_bounds__(4 * WARP, 1) flood_the_others(Erran
 extern "C" __global__ void __launch_bounds__(WARP, 1) list_the_mapped(Errand errand) {
   *errand.result = ballot(mapped(*errand.channel, threadIdx.x) != nullptr);
 }
+
+// Raises a signal on the other of two ranks `rounds` times in a row, and waits for those writes.
+extern "C" __global__ void __launch_bounds__(WARP, 1) count_up(Errand errand) {
+  const Channel& channel = *errand.channel;
+  if (threadIdx.x != 0) return;
+  for (u64 round = 1; round <= errand.rounds; round++) signal(channel, 1 - channel.rank, 0, round);
+  flush(channel);
+}
+
+// Leaves the value of that signal in the result.
+extern "C" __global__ void __launch_bounds__(WARP, 1) read_the_count(Errand errand) {
+  const Channel& channel = *errand.channel;
+  if (threadIdx.x == 0) wait(channel, 1 - channel.rank, 0, 0, errand.result);
+}

@@ -5,6 +5,11 @@
 // slot to be free, fills it, and publishes it once all earlier ones are. Whoever has a successor
 // leaves the doorbell to it, and only a request that rings asks for a completion.
 //
+// A card may place the writes of one queue pair in any order, as it does under adaptive routing. So
+// a word is posted only once all earlier requests have ended, and a put only once those to the same
+// bytes have. Both wait before they take a number, since a predecessor may be counting on whoever
+// has the next number to ring.
+//
 // A thread waits only for the card and for threads with lower numbers, which are running. One that
 // gives up leaves a gap, and the lane then sends nothing more.
 
@@ -19,6 +24,11 @@ struct Notes {
   u64 abandoned;
   // Zero, or an error completion: its lane plus one in the high half, and its status in the low.
   u64 failure;
+};
+
+// The bytes that a request writes, as the peer's addresses.
+struct alignas(16) Span {
+  u64 start, end;
 };
 
 // The ring sizes are powers of two. src/direct/state.rs has the same layout.
@@ -39,6 +49,8 @@ struct Lane {
   Notes* notes;
   // The host's copy of `completions_read`. It looks there for failures that no kernel polls for.
   u64* bookmark;
+  // The spans of the last `SPANS` requests, in the GPU's memory.
+  Span* spans;
   u64 target;
   u32 target_key, first_packet, packet_bytes;
   // The most that one request moves.
@@ -118,6 +130,8 @@ TENON_INLINE const u64* completion_at(const Lane& lane, u64 number) {
 
 // However many threads overlap, every so many requests ring.
 constexpr u32 BATCH = 32;
+// The spans that a lane remembers: a power of two, and no less than its `room`.
+constexpr u32 SPANS = 1024;
 // Packet numbers take the other 24 bits of `reserved`.
 constexpr int COUNT_BITS = 40;
 
@@ -184,6 +198,30 @@ TENON_INLINE bool await_ended(const State& state, Lane& lane, u64 count, Patient
   return true;
 }
 
+// Waits until all the requests that have taken a number have ended.
+template <class Patient>
+TENON_INLINE bool await_all(const State& state, Lane& lane, Patient& patient) {
+  u64 count = count_in(load_acquire(&lane.reserved), load_acquire(&lane.ended));
+  return await_ended(state, lane, count, patient);
+}
+
+// Waits until the published requests that write any part of `span` have ended.
+template <class Patient>
+TENON_INLINE bool await_overlapping(const State& state, Lane& lane, Span span, Patient& patient) {
+  const u64 published = load_acquire(&lane.published);
+  // Nothing else reads completions until the ring is full, and the search would be that long.
+  if (published > load_acquire(&lane.ended) + BATCH) poll(state, lane);
+  u64 count = 0;
+  // If a later request takes an entry meanwhile, the one that it replaces has ended.
+  for (u64 number = load_acquire(&lane.ended); number < published; number++) {
+    const Bytes16 entry = load16(&lane.spans[index_of(number, SPANS)]);
+    const u64 start = u64(entry.words[1]) << 32 | entry.words[0];
+    const u64 end = u64(entry.words[3]) << 32 | entry.words[2];
+    if (start < span.end && span.start < end) count = number + 1;
+  }
+  return await_ended(state, lane, count, patient);
+}
+
 // Hands one request to the card. False if it gave up or the lane has stopped.
 template <class Patient>
 TENON_INLINE bool post(const State& state, Lane& lane, const Request& request, Patient& patient) {
@@ -194,6 +232,9 @@ TENON_INLINE bool post(const State& state, Lane& lane, const Request& request, P
 
   bool rings = count % BATCH == 0 || count_in(load_acquire(&lane.reserved), count) == count;
   card::encode(lane, ticket, request, rings);
+  const u64 start = request.target, end = start + request.bytes;
+  store16(&lane.spans[index_of(ticket.number, SPANS)],
+          {{low(start), high(start), low(end), high(end)}});
   while (load_acquire(&lane.published) != ticket.number) {
     if (load_acquire(&lane.stopped) || !patient()) return false;
   }
@@ -218,6 +259,8 @@ template <class Patient>
 TENON_INLINE bool put(const State& state, int peer, int lane, u64 offset, u64 source, u64 bytes,
                       Patient& patient) {
   Lane& to = queue::lane_at(state, peer * state.lanes + lane);
+  const Span span{to.target + offset, to.target + offset + bytes};
+  if (!queue::await_overlapping(state, to, span, patient)) return queue::is_excused(to);
   for (u64 at = 0; at < bytes; at += to.piece_bytes) {
     u32 piece = bytes - at < to.piece_bytes ? u32(bytes - at) : to.piece_bytes;
     Request request{to.target + offset + at, state.source + source + at, to.target_key,
@@ -232,6 +275,7 @@ TENON_INLINE bool write(const State& state, int peer, int lane, u64 offset, u64 
                         Patient& patient) {
   Lane& to = queue::lane_at(state, peer * state.lanes + lane);
   Request request{to.target + offset, value, to.target_key, 0, 8, true};
+  if (!queue::await_all(state, to, patient)) return queue::is_excused(to);
   return queue::post(state, to, request, patient) || queue::is_excused(to);
 }
 
@@ -240,8 +284,7 @@ TENON_INLINE bool flush(const State& state, Patient& patient) {
   for (u32 index = 0; index < state.peers * state.lanes; index++) {
     Lane& lane = queue::lane_at(state, index);
     if (!lane.depth) continue;
-    u64 count = queue::count_in(load_acquire(&lane.reserved), load_acquire(&lane.ended));
-    if (!queue::await_ended(state, lane, count, patient) && !queue::is_excused(lane)) return false;
+    if (!queue::await_all(state, lane, patient) && !queue::is_excused(lane)) return false;
   }
   return true;
 }

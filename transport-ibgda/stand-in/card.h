@@ -142,6 +142,12 @@ struct Work {
   }
 };
 
+// A write that has arrived, and whose bytes are not yet in memory.
+struct LateWrite {
+  char* to;
+  std::string data;
+};
+
 struct Qp : ibv_qp {
   ibv_qp_cap cap;
   bool signals_all;
@@ -159,6 +165,14 @@ struct Qp : ibv_qp {
   u64 acknowledged = 0;
   Clock::time_point held;
   size_t deepest = 0;
+
+  // As a responder: how many requests it has accepted, and the writes among them that it will place
+  // at `late_until`. The receive completions and the acknowledgement that follow them wait too.
+  u64 accepted = 0;
+  std::vector<LateWrite> late;
+  Clock::time_point late_until;
+  std::vector<ibv_wc> arrivals;
+  std::string acknowledgement;
 
   // Set once a vendor's call has handed out the send ring.
   bool direct = false;

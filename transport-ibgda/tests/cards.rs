@@ -1,5 +1,5 @@
-//! Direct mode on a model of a card, which is made to stall, fail and lack things. The variables
-//! are described in `stand-in/README.md`.
+//! The transport on a model of a card, which is made to reorder, stall, fail and lack things. The
+//! mode is direct unless a test says otherwise. `stand-in/README.md` describes the variables.
 
 #![cfg(target_os = "linux")]
 
@@ -16,7 +16,7 @@ use common::processes::{Job, as_unconnected_rank};
 use tenon::ep::{Exchange, Mode, Rows, Settings};
 use tenon::gpu::{Channel, Gpu, KernelSource, Launch};
 use tenon::transport::{Device, Memory};
-use tenon::{Config, Error, ErrorKind, Group, Result};
+use tenon::{Config, Error, ErrorKind, Group, IbgdaMode, Result};
 use tenon_transport_ibgda::IbgdaDevice;
 use tenon_transport_ibverbs::IbverbsDevice;
 use tenon_transport_ibverbs::verbs::{Capacity, CompletionChannel, CompletionQueue, QueuePair};
@@ -95,7 +95,7 @@ fn flood(group: &mut Group, blocks: u32, [bytes, rounds, piece]: [u64; 3]) -> Re
     unsafe { kernel.launch(&stream, Launch::new(blocks, 128), &errand) }?;
     let right = stream.download(&right)?[0];
     channel.check()?;
-    assert_eq!(right, rounds * (ranks - 1) * outbox / 8);
+    assert_eq!(right, rounds * (ranks - 1) * outbox / 8, "words that were right at their signal");
     Ok(())
 }
 
@@ -131,6 +131,96 @@ fn exchange(group: &mut Group, mode: Mode, rounds: usize) -> Result<()> {
 fn assert_names_the_peer(error: &Error, peer: usize) {
     let (card, put) = (format!("{}_0", card()), format!("a put to rank {peer}"));
     assert_error(error, ErrorKind::Transport, &[&card, &put, "remote access error"]);
+}
+
+/// Runs `work` on two ranks whose cards let writes pass the one before them.
+fn with_late_writes(mode: IbgdaMode, work: impl FnOnce(&mut Group)) {
+    let rank = |config: Config| in_group(work)(config.ibgda_mode(mode));
+    on_cards([2, 1, 2], &[("STAND_IN_CARD_LATE", "30")], rank);
+}
+
+/// Checks that a kernel's puts precede its signals, that of two puts to the same bytes the later
+/// one stays, and that a signal ends at its last value.
+fn assert_kernels_keep_order(group: &mut Group) {
+    flood(group, 1, [1024, 3, 512]).unwrap();
+
+    let gpu = Gpu::open(0).unwrap();
+    let (channel, stream) = (Channel::new(group, &gpu, 0, 1).unwrap(), gpu.stream().unwrap());
+    let count = stream.zeros::<u64>(1).unwrap();
+    for name in ["count_up", "read_the_count"] {
+        let errand = [channel.descriptor(), 0, 3, count.address(), 0];
+        let kernel = channel.kernel(&SOURCE, name).unwrap();
+        // SAFETY: the kernel takes these five words, and writes at most the count.
+        unsafe { kernel.launch(&stream, Launch::new(1, 32), &errand) }.unwrap();
+        stream.synchronize().unwrap();
+        group.barrier().unwrap();
+    }
+    assert_eq!(stream.download(&count).unwrap(), [3], "a signal went back");
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn kernels_keep_their_order_among_late_writes_in_direct_mode() {
+    with_late_writes(IbgdaMode::Direct, assert_kernels_keep_order);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn kernels_keep_their_order_among_late_writes_through_the_proxy() {
+    with_late_writes(IbgdaMode::Proxy, assert_kernels_keep_order);
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn a_host_windows_signals_follow_late_writes_and_never_go_back() {
+    with_late_writes(IbgdaMode::Proxy, |group| {
+        let (peer, mut window) = (1 - group.rank(), group.window::<u64>(64, 2).unwrap());
+        for round in 1..=4 {
+            window.put_signal(peer, 0, &[round; 64], 0, round).unwrap();
+            window.wait(peer, 0, round).unwrap();
+            let mut arrived = [0; 64];
+            window.read(0, &mut arrived).unwrap();
+            assert_eq!(arrived, [round; 64]);
+            window.flush().and_then(|()| group.barrier()).unwrap();
+        }
+        (1..=3).for_each(|value| window.signal(peer, 1, value).unwrap());
+        window.flush().and_then(|()| group.barrier()).unwrap();
+        assert_eq!(window.wait(peer, 1, 0).unwrap(), 3);
+    });
+}
+
+#[test]
+#[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
+fn ibverbs_needs_no_order_among_writes() {
+    on_cards([2, 1, 0], &[], |config| {
+        let mut world = tenon::connect(common::with(config, "transport=ibverbs")).unwrap();
+        let (me, peer) = (world.rank(), 1 - world.rank());
+        // Inline, through the ring, and round the ring more than once.
+        for len in [1, 5000, 400_000] {
+            let values = |rank: usize, round: usize| -> Vec<u32> {
+                (0..len).map(|index| (index * 16 + round * 2 + rank) as u32).collect()
+            };
+            let (mut plain, mut registered) = (vec![0; len], world.alloc::<u32>(2 * len).unwrap());
+            let mut window = world.window::<u32>(2 * len, 1).unwrap();
+            for round in 1..8 {
+                let (mine, theirs) = (values(me, round), values(peer, round));
+                world.send_recv(&mine, peer, &mut plain, peer, 0).unwrap();
+                assert!(plain == theirs, "a message of {len}");
+
+                let (source, target) = registered.split_at_mut(len);
+                source.copy_from_slice(&mine);
+                world.send_recv(&*source, peer, target, peer, 0).unwrap();
+                assert!(*target == theirs, "a message of {len} in registered memory");
+
+                window.write(len, &mine).unwrap();
+                window.put_signal(peer, 0, len..2 * len, 0, round as u64).unwrap();
+                window.wait(peer, 0, round as u64).unwrap();
+                window.read(0, &mut plain).unwrap();
+                assert!(plain == theirs, "a put of {len}");
+                window.flush().and_then(|()| world.barrier()).unwrap();
+            }
+        }
+    });
 }
 
 #[test]
@@ -288,7 +378,7 @@ fn assert_only_the_proxy_works(lacks: &str, words: &[&str]) {
         assert_error(&error, ErrorKind::Unavailable, &[words, &[PROXY]].concat());
         let work =
             in_group(|group| drop(Channel::new(group, &Gpu::open(0).unwrap(), 64, 1).unwrap()));
-        work(config.ibgda_mode(tenon::IbgdaMode::Proxy));
+        work(config.ibgda_mode(IbgdaMode::Proxy));
     });
 }
 

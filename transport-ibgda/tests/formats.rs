@@ -62,6 +62,7 @@ fn the_host_and_the_kernels_agree_on_the_state() {
         "#include <cstddef>\n#include \"ionic.cuh\"\nusing namespace tenon::conduit;\n".into(),
         same_layout!(state::State { kind, source, source_key, peers, lanes }),
         same_layout!(state::Notes { abandoned, failure }),
+        same_layout!(state::Span { start, end }),
         same_layout!(state::Lane {
             requests,
             completions,
@@ -76,12 +77,14 @@ fn the_host_and_the_kernels_agree_on_the_state() {
             room,
             notes,
             bookmark,
+            spans,
             target,
             target_key,
             first_packet,
             packet_bytes,
             piece_bytes
         }),
+        format!("static_assert(queue::SPANS == {});\n", state::SPANS),
         format!("static_assert(queue::BATCH == {});\nint main() {{}}", state::BATCH),
     ];
     run("state", &source.concat());
@@ -128,6 +131,6 @@ fn ionic_queues_hold_the_expected_bytes() {
 
 #[test]
 #[ignore = "needs g++"]
-fn a_queue_splits_batches_fills_wraps_and_stops() {
+fn a_queue_splits_batches_orders_fills_wraps_and_stops() {
     run("queue", include_str!("formats/queue.cpp"));
 }

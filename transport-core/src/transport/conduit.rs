@@ -33,8 +33,9 @@ pub unsafe trait Initiate: Send + Sync {
 
 /// One rank's end of one-sided connections among blocks of memory, one block on each rank.
 ///
-/// There are numbered *lanes* to each peer. Writes on one lane land in order, so that the last of
-/// them may be a flag. Offsets count from the start of a block.
+/// There are numbered *lanes* to each peer, each of which keeps two kinds of order, whatever the
+/// network does. A word lands after every earlier write on its lane, so that it may be a flag. A put
+/// lands after the earlier writes to any of the same bytes. Offsets count from the start of a block.
 ///
 /// # Safety
 /// A write may touch only the bytes that it names, and only within the two blocks. Once the conduit
@@ -68,7 +69,7 @@ pub trait Feed {
     /// Writes the bytes `source` of this block at `offset` of the peer's.
     fn try_put(&self, peer: usize, lane: usize, offset: usize, source: Range<usize>) -> bool;
 
-    /// Writes one word at `offset` of the peer's block.
+    /// Writes one word at `offset` of the peer's block, once all earlier writes on the lane have landed.
     fn try_write(&self, peer: usize, lane: usize, offset: usize, value: u64) -> bool;
 
     /// Whether every write so far has ended, so that its source may be changed.

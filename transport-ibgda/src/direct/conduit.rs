@@ -13,7 +13,7 @@ use tenon_transport_core::{
 use tenon_transport_ibverbs::sys::*;
 use tenon_transport_ibverbs::verbs::{QueuePair, Region};
 
-use super::state::{BATCH, Lane, Notes, State};
+use super::state::{BATCH, Lane, Notes, SPANS, Span, State};
 use super::vendor::refusal;
 use super::watch::Watch;
 use super::{DEPTH, Format, Place, Provider, Queue, unavailable};
@@ -22,6 +22,9 @@ use crate::lanes::{Address, Rail, dial};
 /// The most packets of one request. A full ring then spans a quarter of the 24-bit packet numbers,
 /// so that a card can always tell which request a packet belongs to.
 const PIECE_PACKETS: u32 = (1 << 22) / DEPTH;
+/// The size of one lane's table of spans.
+const SPAN_BYTES: usize = SPANS as usize * size_of::<Span>();
+const _: () = assert!(DEPTH <= SPANS);
 
 /// The fields are dropped in this order: the card stops, and only then does memory go.
 pub(super) struct DirectConduit {
@@ -45,6 +48,8 @@ struct Peer {
 /// All that the accelerator has been given.
 struct Reach {
     state: Option<Memory>,
+    /// The lanes' tables of spans, end to end.
+    spans: Option<Memory>,
     /// By the host's address.
     mapped: HashMap<usize, Mapped>,
     /// What has been mapped, which must outlast that.
@@ -108,9 +113,9 @@ impl Drop for Reach {
     fn drop(&mut self) {
         if self.forks != forks() {
             // The GPU's driver is the parent's, and the rings are not mapped here.
-            let Self { state, mapped, owners, accelerator, .. } = self;
+            let Self { state, spans, mapped, owners, accelerator, .. } = self;
             let (mapped, owners) = (std::mem::take(mapped), std::mem::take(owners));
-            std::mem::forget((state.take(), mapped, owners, accelerator.clone()));
+            std::mem::forget((state.take(), spans.take(), mapped, owners, accelerator.clone()));
         }
     }
 }
@@ -132,7 +137,7 @@ impl DirectConduit {
         let mut this = Self {
             peers: Vec::new(),
             block: Region::strictly_ordered(&rail.domain, block)?,
-            reach: Reach { state: None, mapped, owners, accelerator, forks: forks() },
+            reach: Reach { state: None, spans: None, mapped, owners, accelerator, forks: forks() },
             notes: pages(reached.len() * size_of::<Notes>())?,
             lanes: vec![Lane::zeroed(); reached.len() * lanes],
             format: provider.format(),
@@ -151,6 +156,11 @@ impl DirectConduit {
         let count = reached.iter().filter(|&&reached| reached).count() * lanes;
         let mut queues = provider.queues(&self.rail, count)?.into_iter();
         let bookmarks = pages(self.lanes.len() * size_of::<u64>())?;
+        let zeros = pages(count * SPAN_BYTES)?;
+        // SAFETY: the pages are initialised, and nothing else refers to them.
+        let zeros = unsafe { std::slice::from_raw_parts(zeros.as_ptr(), zeros.len()) };
+        let tables = self.reach.spans.insert(self.reach.accelerator.upload(zeros)?);
+        let mut spans = tables.as_ptr() as u64;
         for (peer, &reached) in reached.iter().enumerate() {
             if !reached {
                 self.peers.push(None);
@@ -161,7 +171,8 @@ impl DirectConduit {
             for (index, queue) in (peer * lanes..).take(lanes).zip(&mut queues) {
                 let mark = index * size_of::<u64>();
                 let bookmark = self.reach.address(&Place::Host(bookmarks.clone(), mark))?;
-                self.lanes[index] = Lane { notes, bookmark, ..self.reach.lane(&queue)? };
+                self.lanes[index] = Lane { notes, bookmark, spans, ..self.reach.lane(&queue)? };
+                spans += SPAN_BYTES as u64;
                 watches.extend(Watch::new(&queue, &bookmarks, mark));
                 pairs.push(queue.pair);
             }

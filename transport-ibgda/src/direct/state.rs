@@ -6,6 +6,14 @@ use bytemuck::{Pod, Zeroable};
 
 /// The least `room` with which every request is followed by a doorbell.
 pub(super) const BATCH: u32 = 32;
+/// The requests whose targets a lane remembers, and so the most `room`.
+pub(super) const SPANS: u32 = 1024;
+
+#[repr(C)]
+pub(super) struct Span {
+    pub(super) start: u64,
+    pub(super) end: u64,
+}
 
 #[repr(C)]
 pub(super) struct Notes {
@@ -29,6 +37,7 @@ pub(super) struct Lane {
     pub(super) room: u32,
     pub(super) notes: u64,
     pub(super) bookmark: u64,
+    pub(super) spans: u64,
     pub(super) target: u64,
     pub(super) target_key: u32,
     pub(super) first_packet: u32,

@@ -3,8 +3,13 @@
 //! A write waits in its lane's backlog, so a lane that is slow holds up no other until the ring is
 //! full. Each round posts a lane's backlog as one chain, of which only the last request asks for a
 //! completion. Writes to a peer that has failed never end, unless it is abandoned.
+//!
+//! A card may place the writes of one queue pair in any order, as it does under adaptive routing.
+//! So a word stays in the backlog until all that was posted on its lane has completed, and a put
+//! until all that was posted to the same bytes has. The writes behind them wait too.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
@@ -32,11 +37,18 @@ struct Pending {
     offset: u64,
 }
 
+/// A request that is under way.
+struct Posted {
+    /// The ticket of the write that ends with it, if one does.
+    ticket: Option<u64>,
+    /// The bytes of the peer's block that it writes.
+    target: Range<u64>,
+}
+
 struct Lane {
     queue: QueuePair,
     backlog: VecDeque<Pending>,
-    /// For each request under way, the ticket of the write that ends with it, if one does.
-    posted: VecDeque<Option<u64>>,
+    posted: VecDeque<Posted>,
     /// The number of the first of those.
     first: u32,
 }
@@ -207,7 +219,7 @@ impl Poster {
         Error::new(ErrorKind::InvalidArgument, message)
     }
 
-    /// Posts as much of each backlog as there is room for.
+    /// Posts as much of each backlog as there is room for and as may be under way together.
     pub(super) fn post(&mut self) {
         for _ in 0..self.waiting.len() {
             let Some((rank, lane)) = self.waiting.pop_front() else { break };
@@ -228,6 +240,14 @@ impl Poster {
             && let Some(write) = lane.backlog.front_mut()
         {
             let len = write.len.min(self.max_message);
+            let target = write.offset..write.offset + len as u64;
+            let must_follow = |earlier: &Posted| {
+                write.is_word
+                    || (earlier.target.start < target.end && target.start < earlier.target.end)
+            };
+            if lane.posted.iter().any(must_follow) {
+                break;
+            }
             let region = if write.is_word { &self.words } else { &self.block };
             let (address, key) = (peer.block.address + write.offset, peer.block.key);
             let number = lane.first.wrapping_add(lane.posted.len() as u32);
@@ -240,7 +260,7 @@ impl Poster {
             });
             (write.start, write.len) = (write.start + len, write.len - len);
             write.offset += len as u64;
-            lane.posted.push_back((write.len == 0).then_some(write.ticket));
+            lane.posted.push_back(Posted { ticket: (write.len == 0).then_some(write.ticket), target });
             if write.len == 0 {
                 lane.backlog.pop_front();
             }
@@ -277,7 +297,8 @@ impl Poster {
             return self.fail(rank, self.nic.completion_error(completion));
         }
         let count = (number.wrapping_sub(lane.first) as usize + 1).min(lane.posted.len());
-        lane.posted.drain(..count).flatten().for_each(|ticket| self.tally.end(ticket));
+        let tickets = lane.posted.drain(..count).filter_map(|request| request.ticket);
+        tickets.for_each(|ticket| self.tally.end(ticket));
         lane.first = lane.first.wrapping_add(count as u32);
         self.under_way -= count;
     }
@@ -295,7 +316,8 @@ impl Poster {
             // The card must stop reading before a flush says that it has.
             drop(queue);
             self.under_way -= posted.len();
-            let tickets = posted.into_iter().flatten().chain(backlog.iter().map(|w| w.ticket));
+            let tickets = posted.iter().filter_map(|request| request.ticket);
+            let tickets = tickets.chain(backlog.iter().map(|write| write.ticket));
             tickets.for_each(|ticket| self.tally.end(ticket));
         }
         self.failures.retain(|error| error.ranks() != [rank]);

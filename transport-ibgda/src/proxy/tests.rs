@@ -105,9 +105,9 @@ impl End {
 fn a_full_ring_refuses_more_and_is_posted_in_chains() {
     let ends = unconnected(1, None);
     for index in 0..SLOTS {
-        assert!(match index % 2 {
-            0 => ends[0].try_copy(1, 0, index..index + 1),
-            _ => ends[0].proxy.try_write(1, 0, 8 * (HALF + index), word(index)),
+        assert!(match index % 256 {
+            0 => ends[0].proxy.try_write(1, 0, 8 * (HALF + index), word(index)),
+            _ => ends[0].try_copy(1, 0, index..index + 1),
         });
     }
     assert!(!ends[0].try_copy(1, 0, 0..1) && !ends[0].proxy.is_flushed());
@@ -115,7 +115,7 @@ fn a_full_ring_refuses_more_and_is_posted_in_chains() {
     from.flush();
     assert!(to.has_copy(0..SLOTS));
     let costs = from.proxy.stop().unwrap().costs;
-    assert_eq!((costs.requests, costs.inlined), (SLOTS, SLOTS / 2));
+    assert_eq!((costs.requests, costs.inlined), (SLOTS, SLOTS / 256));
     assert!(costs.signalled <= SLOTS / 32, "{costs:?}");
 }
 
@@ -167,7 +167,7 @@ fn writes_to_a_peer_that_has_left_hold_up_no_other_and_end_when_it_is_abandoned(
     let [from, gone, to] = connect(unconnected(1, None));
     drop(gone.proxy);
     // More than its lane has room for.
-    (0..300).for_each(|_| assert!(from.try_copy(1, 0, 0..1)));
+    (0..300).for_each(|index| assert!(from.try_copy(1, 0, index..index + 1)));
     assert!(from.try_copy(2, 0, 0..8));
     until(|| to.has_copy(0..8));
     assert!(!from.proxy.is_flushed());

@@ -226,6 +226,7 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* start, size_t bytes, int access) {
 int ibv_dereg_mr(ibv_mr* region) {
   Card& card = the_card();
   Lock lock(card.lock);
+  for (auto [number, qp] : card.queues) settle(*qp);
   card.local_keys[region->lkey] = card.remote_keys[region->rkey] = nullptr;
   static_cast<Domain*>(region->pd)->users--;
   delete static_cast<Region*>(region);

@@ -116,6 +116,7 @@ Qp* make_qp(ibv_pd* pd, const ibv_qp_init_attr& wanted) {
 int destroy(Qp* qp) {
   std::unique_ptr<Qp> outside_the_lock(qp);
   Lock lock(the_card().lock);
+  settle(*qp);
   if (is_lane(*qp)) report("lane %lu %zu", qp->posted, qp->deepest);
   count_uses(*qp, -1);
   the_card().queues.erase(qp->qp_num);

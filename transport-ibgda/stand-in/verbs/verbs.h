@@ -16,11 +16,16 @@ void start_wire(Card&);
 void wake();
 // Ends all the work of a queue pair, the first with `status`.
 void fail(Qp&, ibv_wc_status status);
+// Places a queue pair's late writes now, and sends the completions and the acknowledgement that
+// waited for them.
+void settle(Qp&);
 // Adds an entry to a queue that is polled through verbs.
 void deliver(ibv_cq*, const ibv_wc&);
 
-// Whether the controls apply. Only a conduit's queue pairs take no receives.
-inline bool is_lane(const Qp& qp) { return qp.direct || qp.cap.max_recv_wr == 0; }
+// Whether the controls apply. Only a conduit's reliable queue pairs have no use for receives.
+inline bool is_lane(const Qp& qp) {
+  return qp.direct || (qp.qp_type == IBV_QPT_RC && qp.cap.max_recv_wr <= 1);
+}
 
 // The most bytes that one request may move.
 inline u32 longest_request() {

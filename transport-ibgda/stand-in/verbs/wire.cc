@@ -1,8 +1,12 @@
 // The card's thread, which carries requests to other cards over Unix sockets.
 //
-// A queue pair's requests land in order, and queue pairs hold each other up at random. Where a real
-// card would drop a packet in silence, this one says so, and the sender then waits out its timeout.
-// So retries take as long as on a card, but a process that is only slow is never taken for dead.
+// Writes reach memory in any order, even on one queue pair, as they do under adaptive routing. Only
+// completions keep their order, on both sides, and each comes after all the data up to its request.
+// Queue pairs hold each other up at random.
+//
+// Where a real card would drop a packet in silence, this one says so, and the sender then waits out
+// its timeout. So retries take as long as on a card, but a process that is only slow is never taken
+// for dead.
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -104,6 +108,7 @@ static void end_first(Qp& qp, ibv_wc_status status, bool more = false) {
 }
 
 void fail(Qp& qp, ibv_wc_status status) {
+  settle(qp);
   qp.state = IBV_QPS_ERR;
   while (!qp.sends.empty()) end_first(qp, std::exchange(status, IBV_WC_WR_FLUSH_ERR));
   for (auto& receive : std::exchange(qp.receives, {})) {
@@ -190,6 +195,8 @@ static bool send_next(Qp& qp) {
 static Clock::time_point do_what_is_due(Card& card) {
   auto now = Clock::now(), next = now + 1h;
   for (auto [number, qp] : card.queues) {
+    if (qp->late_until <= now) settle(*qp);
+    if (!qp->late.empty()) next = std::min(next, qp->late_until);
     if (qp->held <= now) end_acknowledged(*qp);
     if (qp->ended < qp->acknowledged) next = std::min(next, qp->held);
     if (qp->sent == qp->sends.size()) continue;
@@ -214,6 +221,25 @@ static void land(char* to, const char* from, size_t bytes) {
   memcpy(to, from, bytes);
 }
 
+void settle(Qp& qp) {
+  if (qp.late.empty()) return;
+  for (; !qp.late.empty(); qp.late.pop_back()) {
+    land(qp.late.back().to, qp.late.back().data.data(), qp.late.back().data.size());
+  }
+  for (auto& entry : std::exchange(qp.arrivals, {})) deliver(qp.recv_cq, entry);
+  send_to(qp.peer, read<Packet>(qp.acknowledgement.data()));
+  wake();
+}
+
+// How long the bytes of a write that has just arrived take to reach memory, while later ones pass.
+static Clock::duration lateness(const Qp& qp) {
+  static const auto chosen = 1ms * atoi(control("_LATE").c_str());
+  // A channel's set-up sends this many requests down each lane.
+  constexpr u64 TEST_WRITE = 2;
+  if (chosen == 0ms || !is_lane(qp)) return chance(4) ? 200us : 0us;
+  return qp.late.empty() && qp.accepted >= TEST_WRITE ? chosen : 0ms;
+}
+
 static Packet::Kind accept_request(Qp* qp, const Packet& packet, const char* data) {
   bool datagram = packet.kind == Packet::DATAGRAM, sends = packet.opcode == IBV_WR_SEND;
   if (!qp || (qp->state != IBV_QPS_RTR && qp->state != IBV_QPS_RTS)) return Packet::DROPPED;
@@ -233,8 +259,14 @@ static Packet::Kind accept_request(Qp* qp, const Packet& packet, const char* dat
       to = open_region(*qp, false, room.lkey, room.addr, room.length, false);
     }
     if (!to) return fail(*qp, IBV_WC_WR_FLUSH_ERR), Packet::REFUSED;
-    land(to + header, data, packet.bytes);
+    if (auto delay = sends ? 0ns : lateness(*qp); delay > 0ns) {
+      if (qp->late.empty()) qp->late_until = Clock::now() + delay;
+      qp->late.push_back({to, std::string(data, packet.bytes)});
+    } else {
+      land(to + header, data, packet.bytes);
+    }
   }
+  qp->accepted++;
   qp->path.rq_psn = (packet.psn + qp->packets(packet.bytes)) & BITS_24;
   if (notifies) {
     ibv_wc entry = {};
@@ -243,7 +275,7 @@ static Packet::Kind accept_request(Qp* qp, const Packet& packet, const char* dat
     entry.wc_flags = datagram ? IBV_WC_GRH : sends ? 0 : IBV_WC_WITH_IMM;
     entry.byte_len = packet.bytes + header, entry.imm_data = packet.immediate;
     qp->receives.pop_front();
-    deliver(qp->recv_cq, entry);
+    qp->late.empty() ? deliver(qp->recv_cq, entry) : qp->arrivals.push_back(entry);
   }
   return Packet::DONE;
 }
@@ -267,10 +299,15 @@ static void hear_all(Card& card, std::string& bytes) {
     answer.kind = accept_request(qp, packet, data);
     answer.to = packet.from, answer.bytes = 0;
     if (packet.kind == Packet::DATAGRAM) continue;
-    if (answer.kind == Packet::DONE) {
+    if (answer.kind == Packet::DONE && !qp->late.empty()) {
+      // It takes the place of any earlier answer, which must not come after it.
+      successes.erase(answer.to);
+      qp->acknowledgement.assign(reinterpret_cast<char*>(&answer), sizeof answer);
+    } else if (answer.kind == Packet::DONE) {
       successes[answer.to] = answer;
     } else {
       // It vouches for the requests before it. The sender heeds only the first of an attempt.
+      if (qp) settle(*qp);
       send_to(packet.from_card, answer);
     }
   }

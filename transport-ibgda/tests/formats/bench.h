@@ -52,18 +52,23 @@ struct Bench {
   Lane lane{};
   Notes notes{};
   u64 doorbell = 0, receipt = 0, bookmark = 0, extra[2 * DEPTH] = {};
+  Span spans[queue::SPANS] = {};
+  // Where `put_next` writes.
+  u64 next = 0x10000;
   alignas(128) char requests[DEPTH * 64] = {}, completions[DEPTH * 128] = {};
 
   // As if `count` requests of one packet each had come and gone, and `read` completions.
   Bench(u32 completion_bytes, u64 count = 0, u64 read = 0) {
     lane = {requests, completions, &doorbell, &receipt, QUEUE, 0, extra, DEPTH, DEPTH,
-            completion_bytes, ROOM, &notes, &bookmark, TARGET, TARGET_KEY, 0, 1024, 1 << 20};
+            completion_bytes, ROOM, &notes, &bookmark, spans, TARGET, TARGET_KEY, 0, 1024, 1 << 20};
     lane.reserved = count + (count << queue::COUNT_BITS);
     lane.published = lane.ended = count;
     lane.completions_read = read;
   }
 
   bool put(u64 bytes = 0x1234) { return conduit::put(state, 0, 0, 0x2728, 0x1718, bytes, impatient); }
+  // A put that overlaps no other.
+  bool put_next(u64 bytes = 8) { return conduit::put(state, 0, 0, next += bytes, 0, bytes, impatient); }
   bool write() { return conduit::write(state, 0, 0, 0x2728, WORD, impatient); }
   bool flush() { return conduit::flush(state, impatient); }
 

@@ -17,6 +17,7 @@ void requests() {
   // The tail, the lap, the queue; valid, and for a send queue.
   expect(holds(&b.doorbell, "000000 01 debc0a 04"));
 
+  b.lane.ended = 64;
   expect(b.write());
   expect(holds(b.requests, "04 11 03 00 00000000 0800000000000000"
                            "2827262524232221 64636261 00000000 0102030405060708"));

@@ -16,6 +16,7 @@ void requests() {
   // The index, the ring, the queue.
   expect(holds(&b.doorbell, "0000 00 debc0a 0000"));
 
+  b.lane.ended = 64;
   expect(b.write());
   expect(holds(b.requests, "0000000000000000 21 00 000c 00000000"
                            "2122232425262728 61626364 00000008 0102030405060708"));
@@ -32,7 +33,7 @@ void completions() {
   b.complete(0, "00000000 00000001 0000000000000000 0000000000000000 00000000 0abcde 41");
   // A local completion says nothing of the peer.
   b.complete(62, "00000000 00000000 0000000000000000 3f00000000000000 00000000 0abcde 61");
-  expect(b.put() && b.put() && !b.flush() && b.lane.ended == 0xffffff);
+  expect(b.put() && b.put_next() && !b.flush() && b.lane.ended == 0xffffff);
   expect(holds(&b.receipt, "3f00 00 452301 0000"));
   b.complete(63, "00000000 00000001 0000000000000000 0000000000000000 00000000 0abcde 41");
   expect(b.flush() && b.lane.ended == 0x1000001);

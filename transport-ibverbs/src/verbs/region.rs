@@ -43,7 +43,8 @@ impl Region {
         Self::register(domain, memory, IBV_ACCESS_RELAXED_ORDERING)
     }
 
-    /// Registers `memory` so that a write lands after all those before it, as a flag must.
+    /// Registers `memory` so that the bus keeps the card's stores to it in order. The network may
+    /// still reorder writes, so post a flag only once the writes before it have completed.
     pub fn strictly_ordered(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
         Self::register(domain, memory, 0)
     }

@@ -10,7 +10,10 @@ use crate::cuda::stand_in::{self, Source};
 use crate::process;
 
 /// It goes three times round each ring, with puts of whole packets.
-const TEST: &str = "puts_wait_for_room_in_a_full_ring";
+const FULL_RING: &str = "puts_wait_for_room_in_a_full_ring";
+/// In it, writes pass the one before them.
+const LATE_WRITES: &str = "kernels_keep_their_order_among_late_writes_in_direct_mode";
+const WRONG_WORDS: &str = "words that were right at their signal";
 
 struct Bug {
     name: &'static str,
@@ -18,7 +21,8 @@ struct Bug {
     file: &'static str,
     /// Text that the file has exactly once, and what takes its place.
     change: [&'static str; 2],
-    /// What the model must say, so that no other failure counts.
+    test: &'static str,
+    /// What the model or the test must say, so that no other failure counts.
     symptom: &'static str,
 }
 
@@ -28,6 +32,7 @@ const BUGS: &[Bug] = &[
         card: Card::Mlx5,
         file: "mlx5.cuh",
         change: ["big_endian(r.target_key)", "big_endian(r.source_key)"],
+        test: FULL_RING,
         symptom: "no region has ever had the remote key",
     },
     Bug {
@@ -35,6 +40,7 @@ const BUGS: &[Bug] = &[
         card: Card::Mlx5,
         file: "queue.cuh",
         change: ["count > lane.room &&", "count > lane.room && false &&"],
+        test: FULL_RING,
         symptom: "is overrun",
     },
     Bug {
@@ -42,6 +48,7 @@ const BUGS: &[Bug] = &[
         card: Card::BnxtRe,
         file: "queue.cuh",
         change: ["(bytes - 1) / lane.packet_bytes", "bytes / lane.packet_bytes"],
+        test: FULL_RING,
         symptom: "the packet numbers",
     },
     Bug {
@@ -49,6 +56,7 @@ const BUGS: &[Bug] = &[
         card: Card::BnxtRe,
         file: "bnxt_re.cuh",
         change: ["bool(last & 1) == is_odd_lap", "bool(last & 1) != is_odd_lap"],
+        test: FULL_RING,
         symptom: "is released up to",
     },
     Bug {
@@ -56,7 +64,25 @@ const BUGS: &[Bug] = &[
         card: Card::Ionic,
         file: "ionic.cuh",
         change: ["? 0 : COLOUR", "? COLOUR : COLOUR"],
+        test: FULL_RING,
         symptom: "has the wrong colour",
+    },
+    // These two count on a queue pair to keep plain writes in order.
+    Bug {
+        name: "signal-passes-put",
+        card: Card::Mlx5,
+        file: "queue.cuh",
+        change: ["!queue::await_all(state, to", "false && !queue::await_all(state, to"],
+        test: LATE_WRITES,
+        symptom: WRONG_WORDS,
+    },
+    Bug {
+        name: "put-passes-put",
+        card: Card::Ionic,
+        file: "queue.cuh",
+        change: ["!queue::await_overlapping(", "false && !queue::await_overlapping("],
+        test: LATE_WRITES,
+        symptom: WRONG_WORDS,
     },
 ];
 
@@ -66,7 +92,7 @@ pub(super) fn check(suite: &mut Suite, tests: &Path, cards: &[Card], filter: &st
     println!("\n-- planted bugs");
     for bug in BUGS.iter().filter(is_wanted) {
         match bug.is_caught(suite, tests) {
-            Ok(violation) => println!("{}: {violation}", bug.name),
+            Ok(symptom) => println!("{}: {symptom}", bug.name),
             Err(error) => suite.failed.push(format!("{} was not caught: {error:#}", bug.name)),
         }
     }
@@ -74,17 +100,16 @@ pub(super) fn check(suite: &mut Suite, tests: &Path, cards: &[Card], filter: &st
 }
 
 impl Bug {
-    /// Returns what the model said.
+    /// Returns the line that has the symptom.
     fn is_caught(&self, suite: &Suite, tests: &Path) -> Result<String> {
         let kernels = suite.models.cuda.variant(self.name, &self.plant()?, "channel.cu")?;
         let mut test = suite.on_card(self.card, 1, tests)?;
-        test.args(["--ignored", "--exact", TEST]).env("STAND_IN_KERNELS", kernels);
+        test.args(["--ignored", "--exact", self.test]).env("STAND_IN_KERNELS", kernels);
         // `on_card` sets the limit that counts.
         let ran = process::capture(&mut test, Duration::from_secs(u64::from(suite.seconds) + 60))?;
         let said = ran.check().err().context("its test passed")?.to_string();
-        let is_it = |line: &&str| line.contains("found a violation") && line.contains(self.symptom);
-        let violation = said.lines().find(is_it).map(String::from);
-        violation.with_context(|| format!("the failure lacks {:?}:\n{said}", self.symptom))
+        let line = said.lines().find(|line| line.contains(self.symptom)).map(String::from);
+        line.with_context(|| format!("the failure lacks {:?}:\n{said}", self.symptom))
     }
 
     /// The sources with the bug, and without the other conduits, which need not be built.
