@@ -9,7 +9,7 @@
 // for up to 128 rows, and wide so that reading X again adds only half to the traffic from L2. A
 // tile with fewer rows skips their arithmetic.
 //
-// Offsets and counts are read once, and cut to the rows that exist.
+// Offsets and counts are read once. If any is wrong the launch computes nothing, and tells the host.
 
 #include "ptx.cuh"
 
@@ -29,10 +29,18 @@ constexpr u32 STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * LINE_BYTES;
 // The instructions that one stage's depth takes.
 constexpr u32 STEPS = DEPTH / 16;
 
+// The first wrong group that a launch has found. It is in the host's memory, where
+// src/gemm/fault.rs reads it and then sets `found` to zero.
+struct Fault {
+  u64 found;
+  u64 group, start, end, count, rows;
+};
+
 struct Parameters {
   u64 x, w, y;
   const u32* offsets;  // or null, for slabs
   const u32* counts;   // or null, where groups fill their room
+  Fault* fault;
   u32 slab_rows, rows;
   u32 first_group, groups;  // those of this launch
   u32 n, k;                 // multiples of 8
@@ -56,21 +64,34 @@ struct Tiles {
   u32 starts[MAX_GROUPS], counts[MAX_GROUPS];
   u32 ends[MAX_GROUPS];  // the tiles of each group and all before it
 
-  // By the whole block. Returns the number of tiles.
+  // By the whole block. Returns the number of tiles, which is zero if a group is wrong.
   TENON_INLINE u32 list(const Parameters& p) {
+    // No real count is this large, since there are under 2^31 rows.
+    constexpr u32 WRONG = ~0u;
     const u32 own = threadIdx.x, group = p.first_group + own;
+    u32 start = 0, end = 0, count = 0;
     if (own < p.groups) {
-      const u32 start = p.offsets ? p.offsets[group] : group * p.slab_rows;
-      const u32 end = least(p.offsets ? p.offsets[group + 1] : start + p.slab_rows, p.rows);
-      const u32 room = start < end ? end - start : 0;
+      start = p.offsets ? p.offsets[group] : group * p.slab_rows;
+      end = p.offsets ? p.offsets[group + 1] : start + p.slab_rows;
+      count = p.counts ? p.counts[group] : end - start;
       starts[own] = start;
-      counts[own] = p.counts ? least(p.counts[group], room) : room;
+      counts[own] = start <= end && end <= p.rows && count <= end - start ? count : WRONG;
     }
     __syncthreads();
     if (own < p.groups) {
-      u32 bands = 0;
-      for (u32 i = 0; i <= own; i++) bands += divide_up(counts[i], TILE_ROWS);
-      ends[own] = bands * divide_up(p.n, TILE_COLUMNS);
+      u32 bands = 0, wrong = 0;
+      for (u32 i = 0; i <= own; i++) {
+        bands += divide_up(counts[i], TILE_ROWS);
+        wrong += counts[i] == WRONG;
+      }
+      ends[own] = wrong ? 0 : bands * divide_up(p.n, TILE_COLUMNS);
+      const bool is_first_wrong = wrong == 1 && counts[own] == WRONG;
+      if (is_first_wrong && blockIdx.x == 0 && !load_acquire(&p.fault->found)) {
+        Fault& fault = *p.fault;
+        fault.group = group, fault.start = start, fault.end = end;
+        fault.count = count, fault.rows = p.rows;
+        store_release(&fault.found, 1);
+      }
     }
     __syncthreads();
     return ends[p.groups - 1];

@@ -2,15 +2,19 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 use tenon_transport_core::Result;
 
+use crate::gemm::LayoutFault;
 use crate::{Gpu, GpuBuffer, GpuSlice, invalid};
 
 /// A CUDA stream, whose work runs in order. Clones are handles on the same one.
+///
+/// Each method that waits for it also makes the [check](crate::gemm::Gemm::check) of its grouped
+/// GEMMs. Once it has had a `Gemm`, dropping its last handle waits for the work queued on its GPU.
 #[derive(Clone, Debug)]
 pub struct Stream(Arc<Raw>);
 
@@ -19,6 +23,7 @@ struct Raw {
     gpu: Gpu,
     stream: CUstream,
     owned: bool,
+    layout_fault: OnceLock<LayoutFault>,
 }
 
 // SAFETY: the driver lets any thread use a stream.
@@ -28,6 +33,12 @@ unsafe impl Sync for Raw {}
 
 impl Drop for Raw {
     fn drop(&mut self) {
+        if let Some(fault) = self.layout_fault.get() {
+            self.gpu.quiesce();
+            if let Err(error) = fault.take() {
+                tracing::error!("a stream was dropped before it could report this: {error}");
+            }
+        }
         if self.owned && self.gpu.bind().is_ok() {
             // SAFETY: nothing else has the stream. The driver finishes its work first.
             let _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
@@ -42,17 +53,21 @@ impl Gpu {
         self.bind()?;
         // SAFETY: the driver writes one stream.
         unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as _)) }?;
-        Ok(Stream(Arc::new(Raw { gpu: self.clone(), stream, owned: true })))
+        Ok(Stream::new(self, stream, true))
     }
 }
 
 impl Stream {
+    fn new(gpu: &Gpu, stream: CUstream, owned: bool) -> Self {
+        Self(Arc::new(Raw { gpu: gpu.clone(), stream, owned, layout_fault: OnceLock::new() }))
+    }
+
     /// Takes another library's `CUstream` or `cudaStream_t`. Null is the default stream.
     ///
     /// # Safety
     /// It must belong to the primary context of `gpu`, and outlive all clones of the result.
     pub unsafe fn from_raw(gpu: &Gpu, stream: *mut c_void) -> Self {
-        Self(Arc::new(Raw { gpu: gpu.clone(), stream: stream.cast(), owned: false }))
+        Self::new(gpu, stream.cast(), false)
     }
 
     /// Its `CUstream`, for another library.
@@ -71,9 +86,27 @@ impl Stream {
     }
 
     /// Waits for all its work.
+    ///
+    /// # Errors
+    /// If that work has failed, as a grouped GEMM does whose offsets are wrong.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { call!(cuStreamSynchronize(self.bind()?)) }
+        unsafe { call!(cuStreamSynchronize(self.bind()?)) }?;
+        self.check()
+    }
+
+    /// Fails if one of its kernels has found a fault since the last check. It does not wait.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.layout_fault.get().map_or(Ok(()), LayoutFault::take)
+    }
+
+    /// Where its grouped GEMMs record a wrong layout. The first call allocates that.
+    pub(crate) fn layout_fault(&self) -> Result<&LayoutFault> {
+        if let Some(fault) = self.0.layout_fault.get() {
+            return Ok(fault);
+        }
+        let fault = LayoutFault::new(self.gpu())?;
+        Ok(self.0.layout_fault.get_or_init(|| fault))
     }
 
     /// Allocates `len` elements, and queues setting them to zero.

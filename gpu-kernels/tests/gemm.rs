@@ -197,19 +197,53 @@ fn empty_matrices_may_start_anywhere() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn wrong_offsets_and_counts_on_the_device_are_cut_to_the_rows_that_exist() {
+fn rows_after_the_last_offset_on_the_device_are_untouched() {
+    let (mut case, rows) = (Case::<bf16>::new(10, [2, 8, 16]), Rows::Contiguous(&[1, 4, 6]));
+    case.by_kernel(rows).unwrap();
+    case.assert_holds(rows);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn wrong_offsets_and_counts_on_the_device_are_an_error_at_the_next_check() {
     const HUGE: u32 = u32::MAX;
-    for (given, meant) in [
-        (Rows::Contiguous(&[1, 4, 6]), Rows::Contiguous(&[1, 4, 6])),
-        (Rows::Contiguous(&[0, 4, HUGE]), Rows::Contiguous(&[0, 4, 10])),
-        (Rows::Contiguous(&[HUGE, 7, 9]), Rows::Contiguous(&[7, 7, 9])),
-        (Rows::Contiguous(&[11, HUGE - 1, HUGE]), Rows::Contiguous(&[0, 0, 0])),
-        (Rows::Padded(&[0, 3, 99], &[HUGE, 8]), Rows::Contiguous(&[0, 3, 10])),
-        (Rows::Masked(5, &[6, HUGE]), Rows::Masked(5, &[5, 5])),
+    for (given, words) in [
+        (Rows::Contiguous(&[0, 4, 11]), "`offsets[2]` is 11, but `x` and `y` have 10 rows"),
+        (Rows::Contiguous(&[0, 5, 4]), "`offsets[2]` is 4, but `offsets[1]` is 5"),
+        (Rows::Contiguous(&[HUGE, 7, 9]), "`offsets[1]` is 7, but `offsets[0]` is 4294967295"),
+        (Rows::Contiguous(&[11, HUGE - 1, HUGE]), "`offsets[1]` is 4294967294, but `x`"),
+        (Rows::Padded(&[0, 3, 99], &[3, 0]), "`offsets[2]` is 99"),
+        (Rows::Padded(&[0, 3, 10], &[4, 1]), "`counts[0]` is 4, but the group has room for 3"),
+        (Rows::Masked(5, &[5, HUGE]), "`counts[1]` is 4294967295, but the group has room for 5"),
     ] {
         let mut case = Case::<bf16>::new(10, [2, 8, 16]);
         case.by_kernel(given).unwrap();
-        case.assert_holds(meant);
+        assert_refused(case.stream.download(&case.y).map(drop), words);
+        case.assert_holds(Rows::Contiguous(&[0, 0, 0]));
+        case.by_kernel(Rows::Masked(5, &[5, 2])).unwrap();
+        case.assert_holds(Rows::Masked(5, &[5, 2]));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn every_check_finds_the_first_wrong_group_even_in_a_later_launch_or_with_no_rows() {
+    let mut case = Case::<f16>::new(0, [600, 8, 8]);
+    let mut offsets = [0; 601];
+    (offsets[300], offsets[310], offsets[550]) = (1, 2, 3);
+    let offsets = case.stream.upload(&offsets).unwrap();
+    type Check = fn(&mut Case<f16>) -> Result<()>;
+    let checks: [Check; 3] = [
+        |case| case.stream.synchronize(),
+        |case| case.gemm.check(),
+        |case| case.by_cublas(Rows::Contiguous(&[0; 601])),
+    ];
+    for check in checks {
+        case.multiply(Layout::contiguous(&offsets)).unwrap();
+        // An event waits and checks nothing, as another library would.
+        case.stream.record().and_then(|event| event.synchronize()).unwrap();
+        assert_refused(check(&mut case), "`offsets[300]` is 1, but `x` and `y` have 0 rows");
+        check(&mut case).unwrap();
     }
 }
 

@@ -5,7 +5,7 @@ use tenon_transport_core::Result;
 
 use super::layout::OnDevice;
 use super::{Operands, Weights, invalid};
-use crate::{Gpu, GpuSlice, Kernel, KernelSource, Launch, Stream};
+use crate::{GpuSlice, Kernel, KernelSource, Launch, Stream};
 
 pub(crate) static SOURCE: KernelSource = source!("gemm.cu");
 
@@ -29,6 +29,7 @@ struct Parameters {
     y: u64,
     offsets: u64,
     counts: u64,
+    fault: u64,
     slab_rows: u32,
     rows: u32,
     first_group: u32,
@@ -42,12 +43,15 @@ pub(super) struct TensorCores {
     bf16: Kernel,
     f16: Kernel,
     stages: usize,
+    /// Where kernels see the stream's record of a wrong layout.
+    fault: u64,
 }
 
 impl TensorCores {
-    pub(super) fn load(gpu: &Gpu) -> Result<Self> {
+    pub(super) fn load(stream: &Stream) -> Result<Self> {
+        let (gpu, fault) = (stream.gpu(), stream.layout_fault()?.address());
         let (bf16, f16) = (gpu.kernel(&SOURCE, "gemm_bf16")?, gpu.kernel(&SOURCE, "gemm_f16")?);
-        Ok(Self { bf16, f16, stages: stages(gpu.shared_memory()? as usize) })
+        Ok(Self { bf16, f16, stages: stages(gpu.shared_memory()? as usize), fault })
     }
 
     pub(super) fn limit_shared_memory(&mut self, bytes: usize) {
@@ -77,8 +81,8 @@ impl TensorCores {
                  the matrices, or {REMEDY}"
             )));
         }
-        // Wrong offsets can give every group all the rows.
-        let tiles = groups.min(MAX_GROUPS) * rows.div_ceil(TILE_ROWS) * n.div_ceil(TILE_COLUMNS);
+        // Each group may end in a partial tile. So even with no rows, a block checks the layout.
+        let tiles = (groups.min(MAX_GROUPS) + rows / TILE_ROWS) * n.div_ceil(TILE_COLUMNS);
         let Ok(tiles) = i32::try_from(tiles) else {
             return Err(invalid(format!(
                 "`y` is {rows} × {n}, which is too large: split the call"
@@ -101,6 +105,7 @@ impl TensorCores {
                 y: y.address(),
                 offsets: layout.offsets.map_or(0, GpuSlice::address),
                 counts: layout.counts.map_or(0, GpuSlice::address),
+                fault: self.fault,
                 slab_rows: layout.slab_rows as u32,
                 rows: rows as u32,
                 first_group: first_group as u32,
@@ -110,7 +115,8 @@ impl TensorCores {
                 stages: self.stages as u32,
             };
             // SAFETY: the parameters are the kernel's. The matrices and lists have the sizes that
-            // they state, and the kernel stays within those whatever the lists hold.
+            // they state, and the kernel stays within those whatever the lists hold. The stream
+            // owns the record of a fault, and freeing that waits for the kernel.
             unsafe { kernel.launch(stream, launch, &parameters) }?;
         }
         Ok(())

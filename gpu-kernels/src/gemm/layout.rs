@@ -9,9 +9,8 @@ use crate::{Gpu, GpuSlice};
 /// Where each group's rows lie in `x`, and equally in `y`. Any group may be empty.
 ///
 /// The constructors take offsets and counts in device memory, which are read when the stream
-/// reaches the multiplication. The host never sees them, so it cannot refuse wrong ones. Instead a
-/// group ends where its room or `x` does, and one whose offsets decrease is empty. Rows that two
-/// groups claim get either's results.
+/// reaches the multiplication. The GPU checks them then. An offset that decreases or lies beyond
+/// `x`, or a count beyond its room, is an error at the stream's next [check](super::Gemm::check).
 ///
 /// [A layout on the host](cpu::Layout) converts to this type, and is checked as on the CPU.
 #[derive(Clone, Copy, Debug)]

@@ -27,6 +27,7 @@
 //! ```
 
 mod cublas;
+mod fault;
 mod kernel;
 mod layout;
 
@@ -36,6 +37,7 @@ use tenon_cpu_kernels::{Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use self::cublas::Cublas;
+pub(crate) use self::fault::LayoutFault;
 pub(crate) use self::kernel::SOURCE;
 use self::kernel::TensorCores;
 pub use self::layout::Layout;
@@ -96,7 +98,7 @@ impl Gemm {
     ///
     /// If the kernel is not in the cache and NVRTC is missing.
     pub fn new(stream: &Stream) -> Result<Self> {
-        let tensor_cores = TensorCores::load(stream.gpu())?;
+        let tensor_cores = TensorCores::load(stream)?;
         Ok(Self { stream: stream.clone(), tensor_cores, cublas: None })
     }
 
@@ -119,7 +121,8 @@ impl Gemm {
     ///
     /// If a slice has the wrong length, is misaligned or is on another GPU; if the type or shape
     /// is not one that [the layout allows](self); or if a layout on the host contradicts itself.
-    /// Then nothing is queued. Also if cuBLAS is needed and missing.
+    /// Then nothing is queued. Also if cuBLAS is needed and missing, or if [`check`](Self::check)
+    /// fails.
     pub fn grouped<'a, T: Float>(
         &mut self,
         x: &GpuSlice<T>,
@@ -127,6 +130,7 @@ impl Gemm {
         layout: impl Into<Layout<'a>>,
         y: &mut GpuSlice<T>,
     ) -> Result<()> {
+        self.check()?;
         let Layout(sizes) = layout.into();
         let Weights { elements, groups, n, k } = weights;
         let gpu = self.stream.gpu();
@@ -152,6 +156,16 @@ impl Gemm {
                 none => none.insert(Cublas::new(&self.stream)?).multiply(operands, layout),
             },
         }
+    }
+
+    /// Fails if the GPU has found a wrong [`Layout`] in an earlier call on this stream. It does not
+    /// wait, so use it after waiting by other means, such as another library's.
+    /// [`Stream::synchronize`] and [`Stream::download`] make the same check.
+    ///
+    /// A fault is reported once, and stands for all the calls that had run by then. The stream stays
+    /// usable.
+    pub fn check(&self) -> Result<()> {
+        self.stream.check()
     }
 }
 
