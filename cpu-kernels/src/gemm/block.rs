@@ -15,6 +15,7 @@ use bytemuck::{Zeroable, cast_slice};
 
 use super::Kernel;
 use super::microkernel::{BLOCK_WIDTH, Strides, Strip};
+use super::scratch::Scratch;
 use super::simd::{LINE, Line};
 use super::weights::{Format, Matrix};
 use crate::Float;
@@ -40,13 +41,6 @@ impl fmt::Debug for Product<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Product").field("m", &self.m).field("w", self.format()).finish()
     }
-}
-
-/// A thread's working memory, which it keeps from call to call.
-#[derive(Default)]
-pub(super) struct Scratch {
-    x: Vec<Line>,
-    sums: Vec<[f32; BLOCK_WIDTH]>,
 }
 
 impl<'a> Product<'a> {
@@ -86,7 +80,7 @@ impl<'a> Product<'a> {
         (0..strips).map(move |strip| start(strip)..start(strip + 1))
     }
 
-    /// Packs some rows of `X`, at least one, into `scratch`.
+    /// Packs some rows of `X`, at least one, into `scratch`, which has room for them.
     pub(super) fn pack(&self, rows: Range<usize>, scratch: &mut Scratch) {
         let (row_bytes, lines) = (self.format().row_bytes(), self.packed_lines());
         let room = rows.len().next_multiple_of(self.format().kernel.vector_rows);

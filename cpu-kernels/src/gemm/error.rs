@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// Arguments that describe no multiplication. The message names the argument and both values.
+/// Arguments that describe no multiplication, or one that there is no memory for. The message names
+/// the argument and both values, or the size.
 ///
 /// In a function that returns `tenon::Result`, write `.map_err(tenon::Error::invalid_argument)?`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -25,6 +25,7 @@ mod kernel;
 mod layout;
 mod microkernel;
 mod schedule;
+mod scratch;
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -50,8 +51,8 @@ use crate::Float;
 ///
 /// # Errors
 ///
-/// If the layout contradicts itself or the weights, or a slice has the wrong length. Then `y` is
-/// unchanged.
+/// If the layout contradicts itself or the weights, a slice has the wrong length, or there is no
+/// memory to work in. Then `y` is unchanged.
 pub fn grouped<T: Float, Y: Float>(
     x: &[T],
     weights: Weights<'_, T>,
@@ -63,9 +64,12 @@ pub fn grouped<T: Float, Y: Float>(
     check_length("x", x.len(), &[("rows", rows), ("k", k)])?;
     check_length("y", y.len(), &[("rows", rows), ("n", n)])?;
 
-    let mut products = Vec::new();
+    let (mut products, groups) = (Vec::new(), weights.groups());
+    products.try_reserve_exact(groups).map_err(|_| {
+        Error::new(format!("no memory for a list of {groups} groups: split the call"))
+    })?;
     let (mut rest, mut rest_start) = (y, 0);
-    for group in 0..weights.groups() {
+    for group in 0..groups {
         let rows = layout.rows(group);
         let y;
         (y, rest) = rest[(rows.start - rest_start) * n..].split_at_mut(rows.len() * n);
@@ -73,8 +77,7 @@ pub fn grouped<T: Float, Y: Float>(
         let x = &x[rows.start * k..rows.end * k];
         products.push(Product::new(rows.len(), x, weights.matrix(group), y));
     }
-    schedule::run(&products);
-    Ok(())
+    schedule::run(&products)
 }
 
 /// One multiplication `Y = X · Wᵀ` in a [`batch`].
@@ -86,8 +89,8 @@ impl<'a> Problem<'a> {
     ///
     /// # Errors
     ///
-    /// If `weights` is not exactly one group (see [`Weights::group`]), `x` is not `m × k`, or `y`
-    /// is not `m × n`.
+    /// If `weights` is not exactly one group (see [`Weights::group`]), `x` is not `m × k`, `y` is
+    /// not `m × n`, or there is no memory to compute it in.
     pub fn new<T: Float, Y: Float>(
         m: usize,
         x: &'a [T],
@@ -102,7 +105,9 @@ impl<'a> Problem<'a> {
         }
         check_length("x", x.len(), &[("m", m), ("k", weights.k())])?;
         check_length("y", y.len(), &[("m", m), ("n", weights.n())])?;
-        Ok(Self(Product::new(m, x, weights.matrix(0), y)))
+        let product = Product::new(m, x, weights.matrix(0), y);
+        scratch::reserve_spare(schedule::scratch_lines(&product))?;
+        Ok(Self(product))
     }
 }
 
@@ -123,5 +128,18 @@ impl<'a> Problem<'a> {
 /// # Ok::<(), gemm::Error>(())
 /// ```
 pub fn batch<'a>(problems: impl IntoIterator<Item = Problem<'a>>) {
-    schedule::run(&problems.into_iter().map(|problem| problem.0).collect::<Vec<_>>());
+    let compute = |products: &[Product<'_>]| {
+        if schedule::run(products).is_err() {
+            scratch::with_spare(|spare| schedule::run_in(products, spare));
+        }
+    };
+    let mut products = Vec::new();
+    for Problem(product) in problems {
+        match products.try_reserve(1) {
+            Ok(()) => products.push(product),
+            // With no memory for a longer list, the problem is computed by itself.
+            Err(_) => compute(&[product]),
+        }
+    }
+    compute(&products);
 }

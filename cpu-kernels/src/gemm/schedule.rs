@@ -3,18 +3,19 @@
 //! Every element of `Y` lies in exactly one rectangle, and every rectangle is claimed once. A
 //! rectangle covers all of `k`, so no sum is split between threads.
 
-use std::cell::RefCell;
+use std::error::Error as _;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 
-use super::block::{Product, Scratch};
+use super::Error;
+use super::block::Product;
 use super::microkernel::BLOCK_WIDTH;
+use super::scratch::{self, ROWS, Scratch};
 use super::simd::LINE;
-
-/// The most rows in a rectangle. With this many, reading `W` again costs next to nothing.
-const ROWS: usize = 256;
 
 /// The most memory for a thread's packed rows, unless a single strip needs more.
 const PACKED_BYTES: usize = 4 << 20;
@@ -24,10 +25,6 @@ const COST_PER_THREAD: usize = 1 << 16;
 
 /// Enough rectangles that threads finish at nearly the same time.
 const RECTANGLES_PER_THREAD: usize = 32;
-
-thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
-}
 
 /// Some rows of a product, which are packed together. Its rectangles lie side by side.
 struct Band<'a> {
@@ -39,24 +36,60 @@ struct Band<'a> {
     rectangles: Range<usize>,
 }
 
-/// Computes every product.
-pub(super) fn run(products: &[Product<'_>]) {
-    let products = products.iter().filter(|product| product.m > 0 && product.format().n > 0);
-    let total = products.clone().map(|each| cost(each, each.m)).fold(0, usize::saturating_add);
+/// Computes every product, or none if no thread has the memory for it.
+pub(super) fn run(products: &[Product<'_>]) -> Result<(), Error> {
+    let total = filled(products).map(|each| cost(each, each.m)).fold(0, usize::saturating_add);
     // Even asking for the size of rayon's global pool starts it.
     let threads = match total / COST_PER_THREAD {
         0 | 1 => 1,
-        useful => useful.min(rayon::current_num_threads()),
+        useful => useful.min(pool_size()),
     };
-    let bands = cut(products, (total / (threads * RECTANGLES_PER_THREAD)).max(COST_PER_THREAD / 8));
-    let next = AtomicUsize::new(0);
-    let work = || {
-        // A thread that is ending has lost its own scratch.
-        if SCRATCH.try_with(|scratch| work(&bands, &next, &mut scratch.borrow_mut())).is_err() {
-            work(&bands, &next, &mut Scratch::default());
-        }
+    let grain = (total / (threads * RECTANGLES_PER_THREAD)).max(COST_PER_THREAD / 8);
+    let (lines, next) = (products.iter().map(scratch_lines).max(), AtomicUsize::new(0));
+    let help = || {
+        scratch::with_own(lines.unwrap_or(0), |scratch| work(cut(products, grain), &next, scratch))
     };
-    if threads == 1 { work() } else { (0..threads).into_par_iter().for_each(|_| work()) }
+    // A thread that has its memory works until nothing is left, so one is enough.
+    let is_done =
+        threads > 1 && (0..threads).into_par_iter().filter(|_| help().is_ok()).count() > 0;
+    if is_done { Ok(()) } else { help() }
+}
+
+/// Computes every product on this thread, in `scratch`, which has room for each.
+pub(super) fn run_in(products: &[Product<'_>], scratch: &mut Scratch) {
+    work(cut(products, usize::MAX), &AtomicUsize::new(0), scratch);
+}
+
+/// The threads of rayon's current pool, or one if its global pool cannot be started.
+fn pool_size() -> usize {
+    static HAS_GLOBAL_POOL: OnceLock<bool> = OnceLock::new();
+    // Rayon panics if it cannot start the threads of a pool that it builds by itself. Of the errors
+    // here, only the one that says the pool has been built already has no source.
+    let start =
+        || ThreadPoolBuilder::new().build_global().err().is_none_or(|e| e.source().is_none());
+    let has_pool = rayon::current_thread_index().is_some() || *HAS_GLOBAL_POOL.get_or_init(start);
+    if has_pool { rayon::current_num_threads() } else { 1 }
+}
+
+/// The products whose `Y` has any element.
+fn filled<'a>(products: &'a [Product<'a>]) -> impl Iterator<Item = &'a Product<'a>> {
+    products.iter().filter(|product| product.m > 0 && product.format().n > 0)
+}
+
+/// The rows in each band of a product that has some, but for the last.
+fn height(product: &Product<'_>) -> usize {
+    let fit = PACKED_BYTES / LINE / product.packed_lines().max(1);
+    let kernel = product.format().kernel;
+    let most = (fit - fit % kernel.vector_rows).clamp(kernel.rows, ROWS);
+    product.m.div_ceil(product.m.div_ceil(most))
+}
+
+/// The lines of scratch memory that a thread needs for `product`.
+pub(super) fn scratch_lines(product: &Product<'_>) -> usize {
+    if product.m == 0 || product.format().n == 0 {
+        return 0;
+    }
+    height(product).next_multiple_of(product.format().kernel.vector_rows) * product.packed_lines()
 }
 
 /// Roughly the time that some rows of a product take, in products of two lines.
@@ -67,30 +100,23 @@ fn cost(product: &Product<'_>, rows: usize) -> usize {
     lines.saturating_mul(rows + FETCH)
 }
 
-/// Cuts products into rectangles of about the cost `grain`.
-fn cut<'a>(products: impl Iterator<Item = &'a Product<'a>>, grain: usize) -> Vec<Band<'a>> {
-    let mut bands = Vec::new();
-    let mut count = 0;
-    for product in products {
-        let (m, n) = (product.m, product.format().n);
-        let fit = PACKED_BYTES / LINE / product.packed_lines().max(1);
-        let kernel = product.format().kernel;
-        let most = (fit - fit % kernel.vector_rows).clamp(kernel.rows, ROWS);
-        let height = m.div_ceil(m.div_ceil(most));
-        for start in (0..m).step_by(height) {
-            let rows = start..m.min(start + height);
-            let pieces = cost(product, rows.len()).div_ceil(grain);
-            let width = n.div_ceil(pieces).next_multiple_of(BLOCK_WIDTH);
-            let rectangles = count..count + n.div_ceil(width);
-            count = rectangles.end;
-            bands.push(Band { product, rows, width, rectangles });
-        }
-    }
-    bands
+/// Cuts products into rectangles of about the cost `grain`. Every thread finds the same.
+fn cut<'a>(products: &'a [Product<'a>], grain: usize) -> impl Iterator<Item = Band<'a>> {
+    let bands = filled(products).flat_map(|product| {
+        let (m, height) = (product.m, height(product));
+        (0..m).step_by(height).map(move |start| (product, start..m.min(start + height)))
+    });
+    bands.scan(0, move |count, (product, rows)| {
+        let (n, pieces) = (product.format().n, cost(product, rows.len()).div_ceil(grain));
+        let width = n.div_ceil(pieces).next_multiple_of(BLOCK_WIDTH);
+        let rectangles = *count..*count + n.div_ceil(width);
+        *count = rectangles.end;
+        Some(Band { product, rows, width, rectangles })
+    })
 }
 
 /// Claims and computes rectangles until none is left.
-fn work(bands: &[Band<'_>], next: &AtomicUsize, scratch: &mut Scratch) {
+fn work<'a>(bands: impl Iterator<Item = Band<'a>>, next: &AtomicUsize, scratch: &mut Scratch) {
     let claim = || next.fetch_add(1, Ordering::Relaxed);
     let mut claimed = claim();
     for Band { product, rows, width, rectangles } in bands {
