@@ -231,6 +231,41 @@ fn tokens_and_output_may_start_at_any_element() {
     });
 }
 
+#[test]
+#[ignore = "needs the stand-in's exact count of memory; run `cargo xtask cuda`"]
+fn on_the_stand_in_the_footprint_bounds_the_device_memory_of_an_exchange() {
+    on_nodes(&[0, 0], |world, gpu| {
+        let used = || gpu.memory().map(|(free, total)| total - free).unwrap();
+        let stream = gpu.stream().unwrap();
+        // All tokens go to rank 0. The first call brings few, so that the second has rows grow.
+        let case = Case { tokens: vec![6], route: |_, id| id % 6, ..Case::default() };
+        let inputs = [Case { tokens: vec![5], ..case.clone() }, case.clone()]
+            .map(|case| upload(&stream, &case.input::<bf16>(world.rank())));
+        // A dropped channel's memory is freed when its peers let go, which would spoil a count.
+        let _exchanges = MODES.map(|mode| {
+            let said = case.settings(mode).footprint_in::<bf16, Stream>(world).unwrap();
+            let before = used();
+            let mut exchange = Exchange::on(world, case.settings(mode), &stream).unwrap();
+            let mut rows = Rows::<bf16, _>::new();
+            let handles = inputs.each_ref().map(|(tokens, ids, weights)| {
+                exchange.dispatch(tokens, ids, weights, &mut rows).unwrap()
+            });
+            exchange.dispatch_again(&handles[1], &inputs[1].0, &mut rows).unwrap();
+            exchange.synchronize().unwrap();
+
+            let with_rows = used();
+            drop(rows);
+            let (rows, rest) = (with_rows - used(), used() - before);
+            assert!(rows <= said.rows_bytes && (world.rank() > 0 || rows == said.rows_bytes));
+            let most = said.window_bytes + said.scratch_bytes + 2 * said.handle_bytes;
+            // Only the padding of a conduit's memory is an estimate.
+            assert!(rest <= most && most - rest < 128 << 10, "{mode}: {rest} for {said:?}");
+            exchange
+        });
+        world.barrier().unwrap();
+    });
+}
+
 /// An exchange of a small layer, and a rank's input for it.
 struct Layer {
     exchange: Exchange<f32, Stream>,

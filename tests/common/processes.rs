@@ -45,6 +45,14 @@ pub(crate) fn status(field: &str) -> usize {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
+/// The KiB of this process's shared mappings.
+pub(crate) fn shared_mappings() -> usize {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let ranges = maps.lines().filter_map(|line| line.split_once(" rw-s ")?.0.split_once('-'));
+    let address = |text| usize::from_str_radix(text, 16).unwrap();
+    ranges.map(|(start, end)| address(end) - address(start)).sum::<usize>() >> 10
+}
+
 /// Running ranks. Dropping it kills any that are left.
 pub(crate) struct Job {
     ranks: Vec<(Child, Receiver<String>)>,

@@ -1,44 +1,13 @@
 //! What crosses the wire, and how much memory that takes.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use tenon::ep::{Mode, Rows};
 use tenon::{Group, bf16};
 
+use crate::allocator::LARGEST;
 use crate::common::experts::{Buffers, Case, Input, MODES};
 use crate::common::processes::{Job, as_rank, status};
 use crate::common::{WIRES, Wire};
 use crate::{in_both_modes, on_nodes};
-
-struct Measuring;
-
-thread_local! {
-    static LARGEST: Cell<usize> = const { Cell::new(0) };
-}
-
-// SAFETY: it passes everything on to the system's allocator.
-unsafe impl GlobalAlloc for Measuring {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Measuring = Measuring;
 
 /// How often rank 0's tokens cross tcp in one dispatch, when each goes to two experts on each rank.
 fn crossings(nodes: &[usize], mode: Mode, fp8: bool) -> f64 {
@@ -100,36 +69,6 @@ fn the_worst_routing_fills_the_footprints_rows() {
         let rows = case.dispatch(&mut exchange, world.rank(), &mut Buffers::new()).unwrap().rows();
         assert!(rows <= most && (world.rank() > 0 || most <= rows + 4 * 4), "{rows} of {most}");
     });
-}
-
-#[test]
-fn the_footprint_is_the_memory_that_an_exchange_maps() {
-    let Some((mut world, mode)) = as_rank() else {
-        for mode in MODES {
-            Job::start(2, &mode.to_string(), |rank| Wire::Tcp.settings(rank)).expect_success(0..2);
-        }
-        return;
-    };
-    let mode = mode.parse().unwrap();
-    // The first one starts threads, whose stacks and heaps are mapped too.
-    let mut first = Case::default().exchange::<bf16>(&mut world, mode);
-    Case::default().round(&mut world, &mut first, &mut Buffers::new());
-
-    let case = Case { hidden: 7168, top_k: 8, tokens: vec![256], ..Case::default() };
-    let said = case.settings(mode).footprint::<bf16>(&world).unwrap().window_bytes >> 10;
-    let before = status("VmData:") + shared();
-    let _exchange = case.exchange::<bf16>(&mut world, mode);
-    let grown = status("VmData:") + shared() - before;
-    assert!(grown.abs_diff(said) < 512 + said / 10, "it said {said} KiB, and took {grown}");
-    world.barrier().unwrap();
-}
-
-/// KiB of shared mappings.
-fn shared() -> usize {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let ranges = maps.lines().filter_map(|line| line.split_once(" rw-s ")?.0.split_once('-'));
-    let address = |text| usize::from_str_radix(text, 16).unwrap();
-    ranges.map(|(start, end)| address(end) - address(start)).sum::<usize>() >> 10
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! Dispatch and combine, in both modes and on every wire.
 
+mod allocator;
 mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
 mod costs;
 mod faults;
 mod handles;
+mod memory;
 mod placement;
 mod shapes;
 mod timing;

@@ -2,10 +2,11 @@
 
 #![cfg(feature = "ibgda")]
 
+use tenon::ep::Mode;
 use tenon::{Config, ErrorKind, bf16};
 
-use crate::common::experts::Case;
-use crate::common::processes::{Job, as_rank, report};
+use crate::common::experts::{Buffers, Case};
+use crate::common::processes::{Job, as_rank, report, shared_mappings, status};
 use crate::common::{assert_blames, assert_error};
 use crate::fabric::{self, Fabric, queue_pairs};
 
@@ -23,6 +24,26 @@ fn dispatch_and_combine_match_the_reference() {
     assert_eq!(world.transport(if world.rank() == 2 { 0 } else { 2 }), Some("ibgda"));
     Case { tokens: vec![0, 9], alignment: 4, ..Case::default() }.check::<f32>(&mut world);
     Case { chunk: Some(1), route: |_, _| 11, ..Case::default() }.check::<bf16>(&mut world);
+    world.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
+fn the_footprint_covers_the_proxy_and_its_queues() {
+    let Some((mut world, _)) = as_rank() else { return fabric::run(2, "", two_queues) };
+    let (case, mode) = (Case::default(), Mode::Throughput);
+    let mut open = || {
+        let mut exchange = case.exchange::<bf16>(&mut world, mode);
+        case.round(&mut world, &mut exchange, &mut Buffers::new());
+        (exchange, status("VmData:") + shared_mappings())
+    };
+    // The first also makes the world's connections. It stays, so that nothing of it is reused.
+    let [(_first, before), (_second, after)] = [open(), open()];
+    let (said, used) = (case.settings(mode).footprint::<bf16>(&world).unwrap(), after - before);
+    assert!(
+        used > 512 && used << 10 <= said.window_bytes + said.scratch_bytes,
+        "{used} KiB, {said:?}"
+    );
     world.barrier().unwrap();
 }
 

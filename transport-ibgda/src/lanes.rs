@@ -9,6 +9,14 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use tenon_transport_ibverbs::verbs::{Endpoint, Path, ProtectionDomain, Region, Route};
 use tenon_transport_ibverbs::{DIALS, NUMBERS, Station, Target};
 
+/// The most that an accelerator's `upload` adds to its bytes, to align them and to fill a page.
+pub(crate) const UPLOAD_PADDING: usize = 128 << 10;
+
+/// How many lanes a conduit has to all its `peers` together.
+pub(crate) fn count(peers: &[bool], lanes: usize) -> usize {
+    peers.iter().filter(|&&reached| reached).count() * lanes
+}
+
 /// The port that conduits leave by.
 #[derive(Clone, Debug)]
 pub(crate) struct Rail {

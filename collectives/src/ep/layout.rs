@@ -85,6 +85,13 @@ pub struct Form {
     pub len: usize,
 }
 
+impl Form {
+    /// The bytes of its scales.
+    pub fn scales(&self) -> usize {
+        self.len - self.scales_at
+    }
+}
+
 /// The sizes in an exchange's window, in bytes. They are the same on every rank.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

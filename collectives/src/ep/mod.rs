@@ -20,10 +20,12 @@
 //! [`Exchange::on`] makes one for another [`Space`], such as a GPU's stream, with the same calls.
 
 mod exchange;
+mod footprint;
 mod halves;
 mod host;
 #[doc(hidden)]
 pub mod layout;
+mod memory;
 mod paths;
 mod placement;
 mod routing;
@@ -33,12 +35,13 @@ mod space;
 mod team;
 
 pub use exchange::{Exchange, refuse};
+pub use footprint::Footprint;
 pub use halves::{Combining, Dispatching};
 pub use host::Host;
 pub use placement::Placement;
 pub use routing::Handle;
 pub use rows::Rows;
-pub use settings::{Footprint, Mode, Settings};
+pub use settings::{Mode, Settings};
 pub use space::Space;
 #[doc(inline)]
 pub use tenon_cpu_kernels::rows::Encoding;
@@ -46,7 +49,10 @@ pub use tenon_cpu_kernels::rows::Encoding;
 /// What another of Tenon's crates needs to add a [`Space`].
 #[doc(hidden)]
 pub mod backend {
+    pub use super::footprint::Usage;
+    pub use super::memory::{reserve, zeros};
     pub use super::paths::{Paths, pipeline};
+    pub use super::placement::Replicas;
     pub use super::routing::Routing;
     pub use super::settings::{Budget, Plan};
     pub use super::space::{Courier, Sealed};

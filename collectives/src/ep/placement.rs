@@ -1,9 +1,15 @@
 //! Which ranks hold which experts.
 
+use std::ops::Range;
+
 use tenon_transport_core::Result;
 
 use super::layout::Pick;
+use super::memory::{collect, zeros};
 use crate::group::invalid;
+
+/// A [`Pick`] names its rank in 16 bits.
+const MOST_RANKS: usize = 1 << 16;
 
 /// The experts of each rank, in the order of their rows.
 ///
@@ -29,16 +35,23 @@ impl Placement {
 
     /// Consecutive experts on each rank. Where they do not divide, the first ranks hold one more.
     pub fn even(experts: usize, ranks: usize) -> Self {
-        let start = |rank: usize| (rank * (experts / ranks) + rank.min(experts % ranks)) as u32;
-        Self((0..ranks).map(|rank| (start(rank)..start(rank + 1)).collect()).collect())
+        Self(even_shares(experts, ranks).map(Vec::from_iter).collect())
+    }
+
+    /// Like [`even`](Self::even), but fails if there is no memory for the lists.
+    pub(super) fn try_even(experts: usize, ranks: usize) -> Result<Self> {
+        even_shares(experts, ranks).map(collect).collect::<Result<_>>().map(Self)
     }
 
     /// Evens out `load`, which has a figure for each expert, over ranks that hold up to `slots`
     /// experts each. Slots to spare go to replicas of the busiest.
     ///
     /// # Errors
-    /// If there are fewer slots than experts.
+    /// If there are fewer slots than experts, or more ranks than an exchange can have.
     pub fn balanced(load: &[u64], ranks: usize, slots: usize) -> Result<Self> {
+        if ranks > MOST_RANKS {
+            return Err(invalid(format!("`ranks` is {ranks}, but the most is {MOST_RANKS}")));
+        }
         let (experts, slots) = (load.len(), slots.min(load.len()));
         let spare = ranks.saturating_mul(slots).checked_sub(experts).ok_or_else(|| {
             invalid(format!(
@@ -89,7 +102,12 @@ impl Placement {
     }
 
     /// Checks the placement, and returns the replicas of each expert, with no weight.
-    pub(super) fn replicas(&self, experts: usize, ranks: usize) -> Result<Vec<Vec<Pick>>> {
+    pub(super) fn replicas(&self, experts: usize, ranks: usize) -> Result<Replicas> {
+        if ranks > MOST_RANKS {
+            return Err(invalid(format!(
+                "the group has {ranks} ranks, and an exchange takes at most {MOST_RANKS}"
+            )));
+        }
         if self.0.len() != ranks {
             let listed = self.0.len();
             return Err(invalid(format!(
@@ -102,20 +120,64 @@ impl Placement {
                 "a rank would hold {widest} experts, and the most is {most}"
             )));
         }
-        let mut replicas = vec![Vec::new(); experts];
+        let mut starts = zeros::<u32>(experts + 1)?;
         for (rank, held) in self.0.iter().enumerate() {
-            for (place, &expert) in held.iter().enumerate() {
-                let list = replicas.get_mut(expert as usize).ok_or_else(|| {
+            for &expert in held {
+                *starts[..experts].get_mut(expert as usize).ok_or_else(|| {
                     invalid(format!(
                         "`placement` gives rank {rank} expert {expert}, but there are {experts}"
                     ))
-                })?;
-                list.push(Pick { rank: rank as u16, place: place as u16, weight: 0.0 });
+                })? += 1;
             }
         }
-        match replicas.iter().position(Vec::is_empty) {
-            Some(expert) => Err(invalid(format!("`placement` gives expert {expert} to no rank"))),
-            None => Ok(replicas),
+        if let Some(expert) = starts[..experts].iter().position(|&replicas| replicas == 0) {
+            return Err(invalid(format!("`placement` gives expert {expert} to no rank")));
         }
+        // Each count becomes the end of its expert's replicas. Filling those in from the last to the
+        // first then moves it down to their start.
+        let mut total = 0;
+        for start in &mut starts {
+            total += *start;
+            *start = total;
+        }
+        let mut picks = zeros(total as usize)?;
+        for (rank, held) in self.0.iter().enumerate().rev() {
+            for (place, &expert) in held.iter().enumerate().rev() {
+                starts[expert as usize] -= 1;
+                picks[starts[expert as usize] as usize] =
+                    Pick { rank: rank as u16, place: place as u16, weight: 0.0 };
+            }
+        }
+        Ok(Replicas { starts, picks })
+    }
+}
+
+/// The ids of each rank in an even placement.
+fn even_shares(experts: usize, ranks: usize) -> impl Iterator<Item = Range<u32>> {
+    let start = move |rank: usize| (rank * (experts / ranks) + rank.min(experts % ranks)) as u32;
+    (0..ranks).map(move |rank| start(rank)..start(rank + 1))
+}
+
+/// A placement by expert. Every expert has at least one replica.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Replicas {
+    /// Where each expert's replicas start in `picks`, and then where the last one's end.
+    pub starts: Vec<u32>,
+    /// The replicas, by expert and then by rank, with no weight.
+    pub picks: Vec<Pick>,
+}
+
+impl Replicas {
+    /// The number of experts.
+    pub fn experts(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    /// The replicas of `expert`, if there is such an expert.
+    #[inline]
+    pub(super) fn of(&self, expert: usize) -> Option<&[Pick]> {
+        let &[start, end] = self.starts.get(expert..)?.first_chunk()?;
+        Some(&self.picks[start as usize..end as usize])
     }
 }

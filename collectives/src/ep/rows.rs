@@ -8,6 +8,7 @@ use tenon_cpu_kernels::rows::copy_past_cache;
 use tenon_transport_core::Result;
 
 use super::layout::Form;
+use super::settings::Plan;
 use super::{Host, Space};
 
 /// Output larger than this is gone from the caches before anyone reads it, so it bypasses them.
@@ -81,17 +82,17 @@ impl<R: Pod, S: Space> Rows<R, S> {
         S::front(&self.counts, self.experts.unwrap_or(0))
     }
 
-    /// Makes room for `len` rows of `form`, among so many `experts`.
+    /// Makes room for `len` rows of `form`, among this rank's experts.
     #[doc(hidden)]
-    pub fn resize(&mut self, space: &S, len: usize, experts: usize, form: Form) -> Result<()> {
+    pub fn resize(&mut self, space: &S, plan: &Plan, len: usize, form: Form) -> Result<()> {
+        let (most, experts) = (plan.max_rows, plan.local.len());
         (self.len, self.experts) = (0, None);
-        self.widths =
-            (form.values / size_of::<R>(), (form.len - form.scales_at) / size_of::<f32>());
-        space.grow(&mut self.values, len * self.widths.0)?;
-        space.grow(&mut self.scales, len * self.widths.1)?;
-        space.grow(&mut self.weights, len)?;
-        space.grow(&mut self.offsets, experts + 1)?;
-        space.grow(&mut self.counts, experts)?;
+        self.widths = (form.values / size_of::<R>(), form.scales() / size_of::<f32>());
+        space.grow(&mut self.values, len * self.widths.0, most * self.widths.0)?;
+        space.grow(&mut self.scales, len * self.widths.1, most * self.widths.1)?;
+        space.grow(&mut self.weights, len, most)?;
+        space.grow(&mut self.offsets, experts + 1, experts + 1)?;
+        space.grow(&mut self.counts, experts, experts)?;
         (self.len, self.experts) = (len, Some(experts));
         Ok(())
     }
@@ -101,12 +102,12 @@ impl<R: Pod> Rows<R> {
     /// Makes room for `counts` rows of each expert, and zeroes the padding.
     pub(super) fn arrange(
         &mut self,
-        counts: impl ExactSizeIterator<Item = u32> + Clone,
-        alignment: usize,
+        counts: impl Iterator<Item = u32> + Clone,
+        plan: &Plan,
         form: Form,
     ) -> Result<()> {
-        let padded = |count: u32| (count as usize).next_multiple_of(alignment);
-        self.resize(&Host, counts.clone().map(padded).sum(), counts.len(), form)?;
+        let padded = |count: u32| (count as usize).next_multiple_of(plan.alignment);
+        self.resize(&Host, plan, counts.clone().map(padded).sum(), form)?;
         // Python can write to the offsets that it was lent.
         self.offsets[0] = 0;
         let mut start = 0;

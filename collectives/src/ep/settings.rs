@@ -1,17 +1,18 @@
-//! What an exchange is made for, and the memory that it comes to.
+//! What an exchange is made for, and the plan that it comes to on a group.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
-use tenon_cpu_kernels::{DType, Float};
+use tenon_cpu_kernels::DType;
 use tenon_transport_core::engine::mix;
 use tenon_transport_core::{Error, Result};
 
-use super::layout::{Layout, Pick};
+use super::Placement;
+use super::layout::Layout;
+use super::memory::collect;
 use super::paths::Paths;
-use super::space::Courier;
-use super::{Host, Placement, Space};
+use super::placement::Replicas;
 use crate::group::invalid;
 use crate::{Group, Operation};
 
@@ -75,22 +76,6 @@ pub struct Settings {
     placement: Option<Placement>,
 }
 
-/// The memory that an exchange needs on each rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Footprint {
-    /// The size of its window, which it holds from start to end.
-    pub window_bytes: usize,
-    /// The most that it holds besides: this rank's own tokens in FP8, or between two halves.
-    pub scratch_bytes: usize,
-    /// The most routing in one [`Handle`](super::Handle).
-    pub handle_bytes: usize,
-    /// The most rows that one dispatch can bring, padding included: all that every rank could
-    /// send. [`Rows`](super::Rows) grows only to what does come, except in low-latency mode on a
-    /// GPU.
-    pub max_rows: usize,
-}
-
 /// What a space can afford for the rings of an exchange.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
@@ -112,7 +97,7 @@ pub struct Plan {
     pub paths: Paths,
     /// How tokens travel.
     pub mode: Mode,
-    /// The size of the window.
+    /// The size of the window, without its signals.
     pub window_bytes: usize,
     /// The most tokens of one rank.
     pub max_tokens: usize,
@@ -124,10 +109,22 @@ pub struct Plan {
     pub power_of_two_scales: bool,
     /// The ids of this rank's experts.
     pub local: Vec<u32>,
-    /// By expert id.
-    pub replicas: Vec<Vec<Pick>>,
+    /// Where each expert is.
+    pub replicas: Replicas,
     /// One more than the most experts on a rank.
     pub width: usize,
+}
+
+impl Plan {
+    /// The most picks of one rank's tokens.
+    pub fn max_picks(&self) -> usize {
+        self.max_tokens * self.layout.top_k
+    }
+
+    /// The most rounds of a call.
+    pub fn max_rounds(&self) -> usize {
+        self.max_tokens.div_ceil(self.layout.chunk)
+    }
 }
 
 impl Settings {
@@ -173,30 +170,9 @@ impl Settings {
         Self { placement: Some(placement), ..self }
     }
 
-    /// The memory that an exchange of `T` on `group` would need. No other rank takes part.
-    ///
-    /// # Errors
-    /// If a setting is out of range, or the placement does not fit.
-    pub fn footprint<T: Float>(&self, group: &Group) -> Result<Footprint> {
-        self.footprint_in::<T, Host>(group)
-    }
-
-    /// The [`footprint`](Self::footprint) of an exchange in the space `S`.
-    pub fn footprint_in<T: Float, S: Space>(&self, group: &Group) -> Result<Footprint> {
-        let plan = self.plan(size_of::<T>(), S::Courier::BUDGET, group)?;
-        let (scratch_bytes, handle_bytes) = S::Courier::footprint(&plan);
-        let Plan { window_bytes, max_rows, .. } = plan;
-        Ok(Footprint { window_bytes, scratch_bytes, handle_bytes, max_rows })
-    }
-
-    fn placed_on(&self, ranks: usize) -> Cow<'_, Placement> {
-        let even = || Cow::Owned(Placement::even(self.experts, ranks));
-        self.placement.as_ref().map_or_else(even, Cow::Borrowed)
-    }
-
-    fn max_rows(&self, ranks: usize) -> usize {
-        let padding = self.placed_on(ranks).widest() * (self.alignment - 1);
-        (ranks * self.max_tokens).saturating_mul(self.top_k).saturating_add(padding)
+    fn placed_on(&self, ranks: usize) -> Result<Cow<'_, Placement>> {
+        let even = || Placement::try_even(self.experts, ranks).map(Cow::Owned);
+        self.placement.as_ref().map_or_else(even, |placement| Ok(Cow::Borrowed(placement)))
     }
 
     fn counts(&self) -> [(&'static str, usize); 6] {
@@ -228,7 +204,10 @@ impl Settings {
             }),
         };
         let layout = layout(chunk.clamp(1, self.max_tokens));
-        let max_rows = self.max_rows(group.size());
+        let placement = self.placed_on(group.size())?;
+        let padding = placement.widest() * (self.alignment - 1);
+        let max_rows =
+            (group.size() * self.max_tokens).saturating_mul(self.top_k).saturating_add(padding);
         let numbered = u32::try_from(max_rows).is_ok();
         let window_bytes =
             slots.checked_mul(layout.slot()).filter(|_| numbered).ok_or_else(|| {
@@ -238,7 +217,6 @@ impl Settings {
                     group.size()
                 ))
             })?;
-        let placement = self.placed_on(group.size());
         Ok(Plan {
             layout,
             paths,
@@ -248,7 +226,7 @@ impl Settings {
             max_rows,
             alignment: self.alignment,
             power_of_two_scales: self.power_of_two_scales,
-            local: placement.experts_of(group.rank()).to_vec(),
+            local: collect(placement.experts_of(group.rank()).iter().copied())?,
             replicas: placement.replicas(self.experts, group.size())?,
             width: 1 + placement.widest(),
         })
@@ -259,6 +237,7 @@ impl Settings {
         type Show = fn(u64) -> String;
         let number: Show = |value| value.to_string();
         let placement = self.placed_on(group.size());
+        let placement = placement.map_err(|e| group.channel().reject("Exchange::new", e))?;
         let ids = placement.lists().iter().flat_map(|ids| ids.iter().chain([&u32::MAX]));
         let mut fields: Vec<(&str, u64, Show)> = vec![
             ("dtype", dtype as u64, |code| {

@@ -9,9 +9,11 @@ use tenon_cpu_kernels::{Element, Float};
 use tenon_transport_core::Result;
 
 use super::Rows;
+use super::footprint::Usage;
 use super::routing::Routing;
 use super::settings::{Budget, Plan};
 use super::team::Team;
+use crate::Group;
 
 /// Keeps [`Space`] free to grow.
 pub trait Sealed {}
@@ -38,9 +40,10 @@ pub trait Space: Sealed + Sized + 'static {
     #[doc(hidden)]
     fn len<T: Pod>(slice: &Self::Slice<T>) -> usize;
 
-    /// Makes `array` at least `len` long, with no regard for what it held.
+    /// Makes `array` at least `len` long, with no regard for what it held. Any room to spare ends at
+    /// `most`.
     #[doc(hidden)]
-    fn grow<T: Pod>(&self, array: &mut Self::Array<T>, len: usize) -> Result<()>;
+    fn grow<T: Pod>(&self, array: &mut Self::Array<T>, len: usize, most: usize) -> Result<()>;
 
     /// The first `len` elements of an array that has grown so far.
     #[doc(hidden)]
@@ -55,8 +58,8 @@ pub trait Courier<S: Space>: Sized {
     /// What it can afford for its rings.
     const BUDGET: Budget;
 
-    /// The most bytes of scratch memory, and of one handle.
-    fn footprint(plan: &Plan) -> (usize, usize);
+    /// The most of its space's memory that it would hold on `group`.
+    fn footprint(plan: &Plan, group: &Group) -> Result<Usage>;
 
     /// Every rank makes one, for tokens of type `T`.
     fn open<T: Float>(space: &S, team: &mut Team) -> Result<Self>;

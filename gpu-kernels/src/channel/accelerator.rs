@@ -19,10 +19,15 @@ const PAGE: usize = 64 << 10;
 /// How many mappings there are of each registered range, since CUDA registers a page only once.
 static REGISTERED: Mutex<BTreeMap<(usize, usize), usize>> = Mutex::new(BTreeMap::new());
 
+/// The size of an allocation that is sure to hold whole pages for `bytes`.
+pub(super) fn padded(bytes: usize) -> Result<usize> {
+    let padded = bytes.max(1).checked_next_multiple_of(PAGE).and_then(|len| len.checked_add(PAGE));
+    padded.ok_or_else(|| invalid(format!("no memory holds {bytes} bytes")))
+}
+
 /// Allocates whole pages of zeros for at least `bytes`. Returns the allocation, and the pages in it.
 pub(super) fn pages(stream: &Stream, bytes: usize) -> Result<(GpuBuffer<u8>, GpuBuffer<u8>)> {
-    let padded = bytes.max(1).checked_next_multiple_of(PAGE).and_then(|len| len.checked_add(PAGE));
-    let padded = padded.ok_or_else(|| invalid(format!("no memory holds {bytes} bytes")))?;
+    let padded = padded(bytes)?;
     let whole = stream.zeros(padded)?;
     // Otherwise a copy may return before its bytes are where a card would read them.
     // SAFETY: the driver reads one flag.

@@ -79,13 +79,25 @@ struct Layout {
 }
 
 impl Layout {
-    fn new(ranks: usize, lanes: usize, bytes: usize, signals: usize) -> Option<Self> {
+    fn new(ranks: usize, lanes: usize, bytes: usize, signals: usize) -> Result<Self> {
         let (trials, lanes) = (2 * ranks * lanes * remote::SLOT, lanes.max(1));
-        let stride = signals.checked_mul(8 * lanes)?.checked_next_multiple_of(LINE)?;
-        let slots = stride.checked_mul(ranks)?;
-        let window = slots.checked_add(trials)?;
-        Some(Self { lanes, stride, slots, window, end: window.checked_add(bytes)? })
+        let layout = || {
+            let stride = signals.checked_mul(8 * lanes)?.checked_next_multiple_of(LINE)?;
+            let slots = stride.checked_mul(ranks)?;
+            let window = slots.checked_add(trials)?;
+            Some(Self { lanes, stride, slots, window, end: window.checked_add(bytes)? })
+        };
+        layout().ok_or_else(|| invalid("`bytes` and `signals` come to more than memory holds"))
     }
+}
+
+/// The most device memory that a channel takes, in bytes.
+pub(crate) struct Footprint {
+    pub(crate) block: usize,
+    /// Its tables, and what its conduit holds.
+    pub(crate) rest: usize,
+    /// The peers' blocks that it maps.
+    pub(crate) mapped: usize,
 }
 
 /// A rank's block, and those of its peers that it has mapped.
@@ -179,9 +191,7 @@ impl Channel {
         if remote.contains(&true) {
             remote::require_order(gpu).map_err(reject)?;
         }
-        let layout = Layout::new(ranks, lanes, bytes, signals).ok_or_else(|| {
-            reject(invalid("`bytes` and `signals` come to more than memory holds"))
-        })?;
+        let layout = Layout::new(ranks, lanes, bytes, signals).map_err(reject)?;
         let (stream, shape) = (gpu.stream().map_err(reject)?, [bytes as u64, signals as u64]);
         let (mut blocks, card) =
             Blocks::allocate(&stream, layout, &remote, shape).map_err(reject)?;
@@ -221,6 +231,18 @@ impl Channel {
             group.barrier()?;
         }
         Ok(channel)
+    }
+
+    /// What [`new`](Self::new) would take with these arguments. No other rank takes part.
+    pub(crate) fn footprint(group: &Group, bytes: usize, signals: usize) -> Result<Footprint> {
+        let (engine, ranks) = (group.channel(), group.size());
+        let lanes = engine.lanes(true);
+        let end = Layout::new(ranks, lanes, bytes, signals)?.end;
+        let block = if lanes > 0 { accelerator::padded(end)? } else { end };
+        let tables = size_of::<Descriptor>() + ranks * size_of::<Peer>() + size_of::<u64>();
+        let near = engine.conduit_peers(true).iter().filter(|&&remote| !remote).count() - 1;
+        let rest = tables + engine.conduit_bytes(true)?;
+        Ok(Footprint { block, rest, mapped: block.saturating_mul(near) })
     }
 
     /// Tells the device where everything is.

@@ -2,7 +2,8 @@
 //! schedule, with all the sources of a stage in one step.
 
 use bytemuck::Pod;
-use tenon_collectives::ep::backend::{Budget, Courier, Plan, Routing, Team, pipeline};
+use tenon_collectives::Group;
+use tenon_collectives::ep::backend::{Budget, Courier, Plan, Routing, Team, Usage, pipeline};
 use tenon_collectives::ep::layout::SIGNALS;
 use tenon_collectives::ep::{Encoding, Mode, Rows, Space};
 use tenon_cpu_kernels::{DType, Element, Float};
@@ -34,8 +35,16 @@ impl Courier<Stream> for GpuCourier {
     // A round must outlast the launches of its kernels many times over.
     const BUDGET: Budget = Budget { letter: 8 << 20, window: 1 << 30, maps_neighbours: false };
 
-    fn footprint(plan: &Plan) -> (usize, usize) {
-        (kept_len(plan) * size_of::<f32>(), Trees::new(&plan.paths).handle_ends(plan)[3])
+    fn footprint(plan: &Plan, group: &Group) -> Result<Usage> {
+        let (channel, trees) =
+            (Channel::footprint(group, plan.window_bytes, SIGNALS)?, Trees::new(&plan.paths)?);
+        let kept = kept_len(plan) * size_of::<f32>();
+        Ok(Usage {
+            window_bytes: channel.block,
+            scratch_bytes: channel.rest + kept + Tables::footprint(plan, &trees)?,
+            handle_bytes: trees.handle_ends(plan)[3],
+            mapped_bytes: channel.mapped,
+        })
     }
 
     fn open<T: Float>(stream: &Stream, team: &mut Team) -> Result<Self> {
@@ -43,7 +52,7 @@ impl Courier<Stream> for GpuCourier {
         Kernels::admit(plan)?;
         let mut channel = Channel::new(group, stream.gpu(), plan.window_bytes, SIGNALS)?;
         let kernels = Kernels::load(stream, &channel, plan, T::DTYPE)?;
-        let (group, experts) = (group.channel().share()?, plan.replicas.len());
+        let (group, experts) = (group.channel().share()?, plan.replicas.experts());
         channel.explain_faults(move |fault| faults::explain(&group, experts, fault));
         let (kept, tables) = (stream.zeros(kept_len(plan))?, Tables::new(stream, plan, &channel)?);
         Ok(Self { stream: stream.clone(), kernels, tables, picks: Picks::default(), kept, channel })
@@ -84,7 +93,7 @@ impl Courier<Stream> for GpuCourier {
         }
         let (ids, weights, id_bytes) = (ids.address(), weights.address(), size_of::<I>() as u64);
         self.picks = Picks { earlier: 0, ids, weights, id_bytes };
-        self.stream.grow(&mut routing.visits, self.tables.handle_bytes())
+        self.furnish(routing)
     }
 
     fn retrace(
@@ -95,7 +104,7 @@ impl Courier<Stream> for GpuCourier {
     ) -> Result<()> {
         self.picks =
             Picks { earlier: self.tables.visits(&earlier.visits).stops, ..Picks::default() };
-        self.stream.grow(&mut routing.visits, self.tables.handle_bytes())
+        self.furnish(routing)
     }
 
     fn move_tokens<T: Float, R: Encoding<T>>(
@@ -185,6 +194,12 @@ impl Courier<Stream> for GpuCourier {
 }
 
 impl GpuCourier {
+    /// Gives `routing` its memory, unless it has that from an earlier dispatch.
+    fn furnish(&self, routing: &mut Routing<Stream>) -> Result<()> {
+        let bytes = self.tables.handle_bytes();
+        self.stream.grow(&mut routing.visits, bytes, bytes)
+    }
+
     /// What all the steps of a call have in common.
     fn call(&self, team: &Team, routing: &Routing<Stream>) -> Step {
         Step {
@@ -207,7 +222,7 @@ impl GpuCourier {
             values: form.values,
             scales_at: form.scales_at,
             record: team.plan.layout.record(form),
-            scales: ((form.len - form.scales_at) / size_of::<f32>()) as u32,
+            scales: (form.scales() / size_of::<f32>()) as u32,
             tasks: if routing.is_new() { ADDS_LOAD } else { 0 },
             ..self.call(team, routing)
         }
@@ -222,7 +237,7 @@ impl GpuCourier {
         rows: &mut Rows<R, Stream>,
         len: usize,
     ) -> Result<Step> {
-        rows.resize(&self.stream, len, plan.local.len(), plan.layout.form(call.scales > 0))?;
+        rows.resize(&self.stream, plan, len, plan.layout.form(call.scales > 0))?;
         routing.rows = len;
         let rows = step::Rows {
             values: rows.values().address(),

@@ -48,13 +48,19 @@ impl Space for Stream {
         slice.len()
     }
 
-    fn grow<T: Pod>(&self, array: &mut Option<GpuBuffer<T>>, len: usize) -> Result<()> {
+    fn grow<T: Pod>(
+        &self,
+        array: &mut Option<GpuBuffer<T>>,
+        len: usize,
+        most: usize,
+    ) -> Result<()> {
         let is_here = |buffer: &GpuBuffer<T>| buffer.gpu().ordinal() == self.gpu().ordinal();
         let had = array.as_ref().filter(|buffer| is_here(buffer)).map_or(0, |buffer| buffer.len());
         if had < len || array.as_ref().is_some_and(|buffer| !is_here(buffer)) {
             *array = None;
             // Allocating waits for the GPU, so what has grown once gets room to spare.
-            *array = Some(self.zeros(if had == 0 { len } else { len + len / 8 })?);
+            let roomy = most.min(len + len / 8).max(len);
+            *array = Some(self.zeros(if had == 0 { len } else { roomy })?);
         }
         Ok(())
     }

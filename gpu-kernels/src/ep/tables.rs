@@ -5,7 +5,7 @@ use std::iter::once;
 
 use bytemuck::{Pod, cast_slice};
 use tenon_collectives::ep::Mode;
-use tenon_collectives::ep::backend::{Paths, Plan};
+use tenon_collectives::ep::backend::{Paths, Plan, reserve, zeros};
 use tenon_collectives::ep::layout::Ring;
 use tenon_transport_core::Result;
 
@@ -31,7 +31,7 @@ pub(super) struct Trees {
 }
 
 impl Trees {
-    pub(super) fn new(paths: &Paths) -> Self {
+    pub(super) fn new(paths: &Paths) -> Result<Self> {
         let link = |source: usize, peer: usize| Link {
             source: source as u32,
             peer: peer as u32,
@@ -42,6 +42,7 @@ impl Trees {
         let mut links: Vec<_> =
             sources.iter().map(|&source| link(source, paths.parent(source))).collect();
         let (mut first_children, mut branches) = (vec![links.len() as u32], Vec::new());
+        reserve(&mut branches, sources.len() * paths.size(), 0)?;
         for &source in &sources {
             let mut to_child = vec![NONE; paths.size()];
             for child in paths.children(source) {
@@ -69,12 +70,12 @@ impl Trees {
         for range in stages.iter().flat_map(|stage| [stage.parents, stage.children]) {
             queue(&mut links[range.start as usize..range.end as usize], paths.size());
         }
-        Self { stages, links, first_children, branches }
+        Ok(Self { stages, links, first_children, branches })
     }
 
     /// Where the parts of a handle's memory end, in the order of [`Visits`].
     pub(super) fn handle_ends(&self, plan: &Plan) -> [usize; 4] {
-        let rounds = plan.max_tokens.div_ceil(plan.layout.chunk);
+        let rounds = plan.max_rounds();
         let tokens = plan.paths.size() * rounds * plan.layout.chunk;
         let (stops, tallies) = (tokens * plan.layout.top_k, rounds * self.links.len());
         let mut end = 0;
@@ -107,32 +108,19 @@ pub(super) struct Tables {
 }
 
 impl Tables {
+    /// The bytes of device memory that [`new`](Self::new) allocates.
+    pub(super) fn footprint(plan: &Plan, trees: &Trees) -> Result<usize> {
+        let load = plan.replicas.experts() * size_of::<u64>();
+        let announced = plan.paths.size() * plan.width * size_of::<u32>();
+        // An exchange in throughput mode keeps no tokens, and even that takes a byte.
+        Ok(image(plan, trees)?.0.len() + load + announced + 1)
+    }
+
     pub(super) fn new(stream: &Stream, plan: &Plan, channel: &Channel) -> Result<Self> {
-        let (Plan { layout, paths, replicas, .. }, trees) = (plan, Trees::new(&plan.paths));
-        let ends = replicas.iter().scan(0, |end, replicas| {
-            *end += replicas.len() as u32;
-            Some(*end)
-        });
-        let rings = (0..paths.size()).map(|peer| {
-            let Ring { slots, inbox, outbox } = paths.ring(peer);
-            Rings { slots, inbox, outbox, written: 0, opened: 0 }
-        });
-        let (mut image, counts) = (Vec::new(), vec![0u32; paths.size() * plan.width]);
-        let starts = [
-            append(&mut image, &once(0).chain(ends).collect::<Vec<u32>>()),
-            append(&mut image, &replicas.concat()),
-            append(&mut image, &plan.local),
-            append(&mut image, &trees.links),
-            append(&mut image, &trees.first_children),
-            append(&mut image, &trees.branches),
-            append(&mut image, &rings.collect::<Vec<_>>()),
-            append(&mut image, &vec![0u64; trees.links.len()]),
-            append(&mut image, &counts),
-            append(&mut image, &counts),
-            append(&mut image, &[0u32]),
-            append(&mut image, &[0u32]),
-        ];
-        let (load, announced) = (stream.zeros(replicas.len())?, stream.zeros(counts.len())?);
+        let (Plan { layout, paths, replicas, .. }, trees) = (plan, Trees::new(&plan.paths)?);
+        let (image, starts) = image(plan, &trees)?;
+        let load = stream.zeros(replicas.experts())?;
+        let announced = stream.zeros(paths.size() * plan.width)?;
         let rest = stream.upload(&image)?;
         let mut addresses = starts.map(|start| rest.address() + start as u64).into_iter();
         let mut next = || addresses.next().unwrap_or_default();
@@ -159,14 +147,14 @@ impl Tables {
             sum_record: layout.result(size_of::<f32>()),
             rank: paths.me as u32,
             ranks: paths.size() as u32,
-            experts: replicas.len() as u32,
+            experts: replicas.experts() as u32,
             local_experts: plan.local.len() as u32,
             width: plan.width as u32,
             alignment: plan.alignment as u32,
             hidden: layout.hidden as u32,
             top_k: layout.top_k as u32,
             chunk: layout.chunk as u32,
-            most_rounds: plan.max_tokens.div_ceil(layout.chunk) as u32,
+            most_rounds: plan.max_rounds() as u32,
             link_count: trees.links.len() as u32,
             is_pipelined: (plan.mode == Mode::Throughput).into(),
             power_of_two_scales: plan.power_of_two_scales.into(),
@@ -188,10 +176,37 @@ impl Tables {
     }
 }
 
+/// The tables end to end, and where each starts, in the order of [`Fixed`].
+fn image(plan: &Plan, trees: &Trees) -> Result<(Vec<u8>, [usize; 12])> {
+    let Plan { paths, replicas, .. } = plan;
+    let rings = (0..paths.size()).map(|peer| {
+        let Ring { slots, inbox, outbox } = paths.ring(peer);
+        Rings { slots, inbox, outbox, written: 0, opened: 0 }
+    });
+    let (mut image, counts) = (Vec::new(), zeros::<u32>(paths.size() * plan.width)?);
+    let starts = [
+        append(&mut image, &replicas.starts)?,
+        append(&mut image, &replicas.picks)?,
+        append(&mut image, &plan.local)?,
+        append(&mut image, &trees.links)?,
+        append(&mut image, &trees.first_children)?,
+        append(&mut image, &trees.branches)?,
+        append(&mut image, &rings.collect::<Vec<_>>())?,
+        append(&mut image, &zeros::<u64>(trees.links.len())?)?,
+        append(&mut image, &counts)?,
+        append(&mut image, &counts)?,
+        append(&mut image, &[0u32])?,
+        append(&mut image, &[0u32])?,
+    ];
+    Ok((image, starts))
+}
+
 /// Adds `table` to `image`, and returns where it starts.
-fn append<T: Pod>(image: &mut Vec<u8>, table: &[T]) -> usize {
-    let start = image.len().next_multiple_of(16);
+fn append<T: Pod>(image: &mut Vec<u8>, table: &[T]) -> Result<usize> {
+    let padding = image.len().next_multiple_of(16) - image.len();
+    reserve(image, padding + size_of_val(table), usize::MAX)?;
+    let start = image.len() + padding;
     image.resize(start, 0);
     image.extend_from_slice(cast_slice(table));
-    start
+    Ok(start)
 }

@@ -191,14 +191,9 @@ fn balanced_placement(
     ranks: Arg<usize>,
     slots: Arg<usize>,
 ) -> PyResult<Vec<Vec<u32>>> {
-    /// An exchange numbers its ranks in 16 bits.
-    const MOST: usize = 1 << 16;
     let balance = || {
         let load: Vec<_> = load.named("load")?.into_iter().map(|rows| rows as u64).collect();
         let ranks = ranks.named("ranks")?;
-        if ranks > MOST {
-            return Err(invalid(format!("`ranks` is {ranks}, but the most is {MOST}")));
-        }
         let placement = Placement::balanced(&load, ranks, slots.named("slots")?)?;
         Ok((0..ranks).map(|rank| placement.experts_of(rank).to_vec()).collect())
     };

@@ -38,6 +38,16 @@ impl Channel {
         self.members().iter().copied().map(joined).collect()
     }
 
+    /// The most memory that this rank's end of a conduit would hold besides its block: the
+    /// accelerator's if it is `for_kernels`, and otherwise the host's.
+    pub fn conduit_bytes(&self, for_kernels: bool) -> Result<usize> {
+        let peers = self.conduit_peers(for_kernels);
+        let conduits = self.conduits(for_kernels).filter(|_| peers.contains(&true));
+        let Some(Conduits { route, lanes, .. }) = conduits else { return Ok(0) };
+        let initiator = self.endpoint.driver.with(|engine| engine.links.initiator(route))?;
+        Ok(initiator.map_or(0, |device| device.footprint(&peers, lanes, for_kernels)))
+    }
+
     fn conduits(&self, for_kernels: bool) -> Option<Conduits> {
         self.topology().conduits(self.members()).filter(|c| for_kernels || c.serves_threads)
     }

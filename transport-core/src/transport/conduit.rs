@@ -20,6 +20,13 @@ pub unsafe trait Initiate: Send + Sync {
     /// Whether its conduits can be fed by threads, with no accelerator.
     fn serves_threads(&self) -> bool;
 
+    /// The most bytes that a [`conduit`](Self::conduit) with these arguments holds besides its
+    /// block: of the accelerator's memory if it is `for_kernels`, and otherwise of the host's.
+    fn footprint(&self, peers: &[bool], lanes: usize, for_kernels: bool) -> usize {
+        let _ = (peers, lanes, for_kernels);
+        0
+    }
+
     /// Makes one rank's end of a conduit. `peers` says for each rank of a group whether it is to be
     /// reached. Kernels of `accelerator` will feed it, or else threads.
     fn conduit(

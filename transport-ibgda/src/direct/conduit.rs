@@ -17,7 +17,7 @@ use super::state::{BATCH, Lane, Notes, SPANS, Span, State};
 use super::vendor::refusal;
 use super::watch::Watch;
 use super::{DEPTH, Format, Place, Provider, Queue, unavailable};
-use crate::lanes::{Address, Rail, dial};
+use crate::lanes::{self, Address, Rail, dial};
 
 /// The most packets of one request. A full ring then spans a quarter of the 24-bit packet numbers,
 /// so that a card can always tell which request a packet belongs to.
@@ -125,6 +125,12 @@ fn pages(len: usize) -> Result<Memory> {
 }
 
 impl DirectConduit {
+    /// The most that one holds of the accelerator's memory: its state, and its tables of spans.
+    pub(super) fn footprint(reached: &[bool], lanes: usize) -> usize {
+        let state = size_of::<State>() + reached.len() * lanes * size_of::<Lane>();
+        state + lanes::count(reached, lanes) * SPAN_BYTES + 2 * lanes::UPLOAD_PADDING
+    }
+
     pub(super) fn new(
         provider: &'static dyn Provider,
         rail: &Rail,
@@ -153,7 +159,7 @@ impl DirectConduit {
         reached: &[bool],
         lanes: usize,
     ) -> Result<()> {
-        let count = reached.iter().filter(|&&reached| reached).count() * lanes;
+        let count = lanes::count(reached, lanes);
         let mut queues = provider.queues(&self.rail, count)?.into_iter();
         let bookmarks = pages(self.lanes.len() * size_of::<u64>())?;
         let zeros = pages(count * SPAN_BYTES)?;

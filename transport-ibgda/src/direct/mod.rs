@@ -121,6 +121,10 @@ unsafe impl Initiate for Direct {
         false
     }
 
+    fn footprint(&self, peers: &[bool], lanes: usize, _: bool) -> usize {
+        DirectConduit::footprint(peers, lanes)
+    }
+
     fn conduit(
         &self,
         block: &Memory,

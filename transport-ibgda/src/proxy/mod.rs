@@ -26,6 +26,10 @@ use crate::lanes::{self, Rail};
 /// The most writes that have been described and have not ended: a power of two.
 const SLOTS: usize = 2048;
 const HEADERS: &[(&str, &str)] = &[("conduit.cuh", include_str!("../../kernels/proxy.cuh"))];
+/// The stack of a proxy's thread.
+const STACK: usize = 512 << 10;
+/// The words of the header's `State`.
+const STATE_WORDS: usize = 17;
 /// The header's `KIND`.
 const KIND: u64 = 1;
 
@@ -46,6 +50,13 @@ unsafe impl Initiate for Proxies {
         true
     }
 
+    fn footprint(&self, peers: &[bool], lanes: usize, for_kernels: bool) -> usize {
+        match for_kernels {
+            true => 8 * STATE_WORDS + lanes::UPLOAD_PADDING,
+            false => ring_bytes() + STACK + Poster::footprint(peers, lanes),
+        }
+    }
+
     fn conduit(
         &self,
         block: &Memory,
@@ -57,6 +68,10 @@ unsafe impl Initiate for Proxies {
         let poster = Poster::new(&self.rail, block, peers, lanes)?;
         Ok(Box::new(Proxy::new(poster, accelerator.as_deref())?))
     }
+}
+
+fn ring_bytes() -> usize {
+    (8 * ring::words(SLOTS)).next_multiple_of(rustix::param::page_size())
 }
 
 /// The ring's memory: whole pages of the host's, so that kernels can be given them.
@@ -83,7 +98,7 @@ impl Kernels {
     fn new(accelerator: &dyn Accelerator, ring: &Memory) -> Result<Self> {
         let ring = accelerator.map(ring)?;
         let slots = ring.address() + 8 * ring::FIRST_SLOT as u64;
-        let mut state = [0; 17];
+        let mut state = [0; STATE_WORDS];
         state[..4].copy_from_slice(&[KIND, slots, ring.address(), SLOTS.ilog2().into()]);
         Ok(Self { state: accelerator.upload(bytemuck::cast_slice(&state))?, _ring: ring })
     }
@@ -101,8 +116,7 @@ struct Proxy {
 
 impl Proxy {
     fn new(poster: Poster, accelerator: Option<&dyn Accelerator>) -> Result<Self> {
-        let bytes = (8 * ring::words(SLOTS)).next_multiple_of(rustix::param::page_size());
-        let (ring, addresses) = (Memory::zeroed(bytes)?, poster.addresses());
+        let (ring, addresses) = (Memory::zeroed(ring_bytes())?, poster.addresses());
         Ok(Self {
             poster: Some(poster),
             thread: None,
@@ -145,7 +159,8 @@ unsafe impl Conduit for Proxy {
         })?;
         poster.connect(addresses)?;
         let (shared, for_kernels) = (self.shared.clone(), self.kernels.is_some());
-        let thread = thread::Builder::new().name("tenon-proxy".into()).spawn(move || {
+        let builder = thread::Builder::new().name("tenon-proxy".into()).stack_size(STACK);
+        let thread = builder.spawn(move || {
             shared.serve(&mut poster, for_kernels);
             poster
         });

@@ -22,7 +22,7 @@ use tenon_transport_ibverbs::{Nic, Target};
 
 use super::SLOTS;
 use super::ring::{Source, Write};
-use crate::lanes::{Address, Rail, dial};
+use crate::lanes::{self, Address, Rail, dial};
 
 /// The most requests under way on one lane. On all lanes together it is [`SLOTS`].
 const SENDS: usize = 256;
@@ -110,6 +110,21 @@ pub(super) struct Poster {
 }
 
 impl Poster {
+    /// The most memory that one holds, with the queues that the card's provider makes for it.
+    pub(super) fn footprint(peers: &[bool], lanes: usize) -> usize {
+        // Allowances for an entry of a provider's queue. The largest known are mlx5's: 256 bytes for
+        // a request, and 128 for a completion in a ring of twice the entries that were asked for.
+        const REQUEST: usize = 512;
+        const COMPLETION: usize = 256;
+        // For doorbells, records, addresses, and rounding each queue up to pages.
+        let pages = 8 * rustix::param::page_size();
+        // A list that doubles holds its old memory too for a moment, hence the factors of two.
+        let lane = SENDS * (REQUEST + 2 * size_of::<Posted>()) + 2 * SLOTS * size_of::<Pending>();
+        let shared = SLOTS * (2 * COMPLETION + WORD + 2) + 2 * SENDS * size_of::<Request<'_>>();
+        let table = 2 * peers.len() * size_of::<Option<Peer>>();
+        lanes::count(peers, lanes) * (lane + pages) + shared + table + pages
+    }
+
     pub(super) fn new(rail: &Rail, block: &Memory, peers: &[bool], lanes: usize) -> Result<Self> {
         let (domain, nic) = (&rail.domain, Nic::on(&rail.domain, rail.route));
         let block = Region::strictly_ordered(domain, block)?;
@@ -260,7 +275,8 @@ impl Poster {
             });
             (write.start, write.len) = (write.start + len, write.len - len);
             write.offset += len as u64;
-            lane.posted.push_back(Posted { ticket: (write.len == 0).then_some(write.ticket), target });
+            lane.posted
+                .push_back(Posted { ticket: (write.len == 0).then_some(write.ticket), target });
             if write.len == 0 {
                 lane.backlog.pop_front();
             }

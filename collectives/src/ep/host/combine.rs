@@ -11,6 +11,7 @@ use tenon_transport_core::Result;
 
 use super::mailbox::{Letter, Mailbox};
 use super::visits::Stop;
+use crate::ep::memory::reserve;
 use crate::ep::routing::Routing;
 use crate::ep::team::Violation;
 
@@ -92,7 +93,8 @@ impl<'a, T: Float> Combine<'a, T> {
         let (Mailbox { layout, paths, .. }, visits) = (self.mail, &self.routing.visits[source]);
         let (hidden, range) = (layout.hidden, visits.round(round));
         let weight = |stop: &Stop| if self.weighted { stop.pick.weight } else { 1.0 };
-        let mut terms = Vec::with_capacity(layout.top_k);
+        let mut terms = Vec::new();
+        reserve(&mut terms, layout.top_k, 0)?;
         for (token, stops) in
             (range.start / layout.top_k..).zip(visits.stops[range].chunks_exact(layout.top_k))
         {

@@ -12,7 +12,9 @@ use super::mailbox::{Letter, Mailbox};
 use super::visits::Stop;
 use crate::ep::Rows;
 use crate::ep::layout::{Form, Pick};
+use crate::ep::memory::collect;
 use crate::ep::routing::Routing;
+use crate::ep::settings::Plan;
 use crate::ep::team::Violation;
 
 /// Some of this rank's tokens, in the form in which they travel.
@@ -85,7 +87,6 @@ fn records<'a>(
 }
 
 /// The rows that each source has yet to deliver to each local expert.
-#[derive(Default)]
 pub(super) struct Places {
     experts: usize,
     /// By source, then by expert.
@@ -93,11 +94,13 @@ pub(super) struct Places {
 }
 
 impl Places {
+    pub(super) fn new(sources: usize, experts: usize) -> Result<Self> {
+        Ok(Self { experts, open: collect(std::iter::repeat_n(0..0, sources * experts))? })
+    }
+
     /// Starts to count.
-    pub(super) fn reset(&mut self, sources: usize, experts: usize) {
-        self.experts = experts;
-        self.open.clear();
-        self.open.resize(sources * experts, 0..0);
+    pub(super) fn reset(&mut self) {
+        self.open.fill(0..0);
     }
 
     fn of(&mut self, source: usize) -> &mut [Range<u32>] {
@@ -122,11 +125,11 @@ impl Places {
     }
 
     /// Lays out `rows` for what has been counted.
-    fn arrange<R: Pod>(&mut self, rows: &mut Rows<R>, alignment: usize, form: Form) -> Result<()> {
+    fn arrange<R: Pod>(&mut self, rows: &mut Rows<R>, plan: &Plan, form: Form) -> Result<()> {
         let of_expert = |expert| self.open.iter().skip(expert).step_by(self.experts);
         rows.arrange(
             (0..self.experts).map(|e| of_expert(e).map(|rows| rows.end).sum()),
-            alignment,
+            plan,
             form,
         )?;
         for (expert, &start) in rows.offsets()[..self.experts].iter().enumerate() {
@@ -142,6 +145,7 @@ impl Places {
 /// Turns the tokens that reach this rank into rows.
 pub(super) struct Delivery<'a, R: Pod> {
     mail: &'a Mailbox,
+    plan: &'a Plan,
     pub(super) routing: &'a mut Routing,
     places: &'a mut Places,
     rows: &'a mut Rows<R>,
@@ -155,11 +159,11 @@ impl<'a, R: Pod> Delivery<'a, R> {
         routing: &'a mut Routing,
         places: &'a mut Places,
         rows: &'a mut Rows<R>,
-        (alignment, form): (usize, Form),
+        (plan, form): (&'a Plan, Form),
     ) -> Result<Self> {
-        places.arrange(rows, alignment, form)?;
+        places.arrange(rows, plan, form)?;
         routing.rows = rows.len();
-        Ok(Self { mail, routing, places, rows, form })
+        Ok(Self { mail, plan, routing, places, rows, form })
     }
 
     /// Delivers a round of this rank's own tokens.
@@ -176,6 +180,7 @@ impl<'a, R: Pod> Delivery<'a, R> {
     ) -> Result<()> {
         let (mail, form, visits) = (self.mail, self.form, &mut self.routing.visits[source]);
         let picks = records(mail, &letter, form).flat_map(|(picks, _)| picks);
+        visits.reserve(self.plan, letter.count * mail.layout.top_k, 1)?;
         visits.stops.extend(picks.map(|&pick| Stop { pick, row: 0 }));
         visits.ends.push(visits.stops.len());
         let stops = &visits.stops[visits.round(round)];

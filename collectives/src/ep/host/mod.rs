@@ -3,6 +3,7 @@
 
 mod combine;
 mod dispatch;
+mod footprint;
 mod mailbox;
 mod scalars;
 mod schedule;
@@ -12,7 +13,7 @@ use bytemuck::Pod;
 use tenon_transport_core::Result;
 
 use super::Space;
-use crate::group::invalid;
+use super::memory::zeros;
 
 /// The CPU's memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,14 +29,11 @@ impl Space for Host {
         slice.len()
     }
 
-    fn grow<T: Pod>(&self, array: &mut Vec<T>, len: usize) -> Result<()> {
+    fn grow<T: Pod>(&self, array: &mut Vec<T>, len: usize, most: usize) -> Result<()> {
         if array.len() < len {
             *array = Vec::new();
             // The next call may bring a little more, and pages that are never touched cost nothing.
-            *array = bytemuck::try_zeroed_vec(len + len / 8).map_err(|()| {
-                let bytes = len * size_of::<T>();
-                invalid(format!("cannot allocate {bytes} bytes; send fewer tokens"))
-            })?;
+            *array = zeros(most.min(len + len / 8).max(len))?;
         }
         Ok(())
     }

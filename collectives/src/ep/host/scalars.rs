@@ -6,7 +6,8 @@
 use tenon_transport_core::Result;
 
 use super::mailbox::Mailbox;
-use super::visits::Stop;
+use super::visits::{Stop, Visits};
+use crate::ep::memory::reserve;
 use crate::ep::paths::pipeline;
 use crate::ep::routing::Routing;
 use crate::ep::team::Violation;
@@ -19,6 +20,7 @@ pub(super) fn bring_home(
     output: &mut [f32],
 ) -> Result<()> {
     let (paths, mut gathered) = (&mail.paths, Vec::new());
+    reserve(&mut gathered, longest_round(routing), 0)?;
     for [first, second, third] in pipeline(routing.rounds) {
         for (round, direct) in [(first, false), (second, true)] {
             let Some(round) = round else { continue };
@@ -44,6 +46,12 @@ pub(super) fn bring_home(
         }
     }
     Ok(())
+}
+
+/// The most picks that one source has in one round.
+fn longest_round(routing: &Routing) -> usize {
+    let rounds = |visits: &Visits| (0..routing.rounds).map(|round| visits.round(round).len()).max();
+    routing.visits.iter().filter_map(rounds).max().unwrap_or(0)
 }
 
 /// Finds the number for each of `stops`, among this rank's `scalars` or in its children's letters.

@@ -11,11 +11,14 @@ use tenon_transport_core::Result;
 
 use super::combine::{Combine, Own};
 use super::dispatch::{self, Delivery, Places, Tokens};
+use super::footprint::{self, scratch_len};
 use super::mailbox::Mailbox;
 use super::scalars::bring_home;
 use super::visits::{Stop, Visits};
-use crate::ep::backend::{Budget, Courier, Plan, Routing, Team, pipeline, unknown_expert};
+use crate::Group;
+use crate::ep::backend::{Budget, Courier, Plan, Routing, Team, Usage, pipeline, unknown_expert};
 use crate::ep::layout::Pick;
+use crate::ep::memory::{reserve, zeros};
 use crate::ep::{Host, Mode, Rows, Space};
 
 /// Carries out each call before it returns.
@@ -32,17 +35,18 @@ pub struct HostCourier {
 impl Courier<Host> for HostCourier {
     const BUDGET: Budget = Budget { letter: 256 << 10, window: 256 << 20, maps_neighbours: true };
 
-    fn footprint(plan: &Plan) -> (usize, usize) {
-        let Plan { layout, paths, mode, max_tokens, .. } = plan;
-        let kept = if *mode == Mode::LowLatency { layout.hidden * size_of::<f32>() } else { 0 };
-        let stops = paths.size() * max_tokens * layout.top_k;
-        (layout.chunk * kept.max(layout.fp8.len), stops * size_of::<Stop>())
+    fn footprint(plan: &Plan, group: &Group) -> Result<Usage> {
+        footprint::usage(plan, group)
     }
 
     fn open<T: Float>(_: &Host, team: &mut Team) -> Result<Self> {
-        let mail = Mailbox::open(&mut team.group, &team.plan)?;
-        let (places, scratch, counts) = Default::default();
-        Ok(Self { mail, places, scratch, counts, load: vec![0; team.plan.replicas.len()] })
+        let Team { group, plan, .. } = team;
+        let (ranks, reject) =
+            (group.size(), |error| group.channel().reject("Exchange::new", error));
+        let places = Places::new(ranks, plan.local.len()).map_err(reject)?;
+        let counts = zeros(ranks * plan.width).map_err(reject)?;
+        let load = zeros(plan.replicas.experts()).map_err(reject)?;
+        Ok(Self { mail: Mailbox::open(group, plan)?, places, scratch: Vec::new(), counts, load })
     }
 
     fn admit<E: Pod>(&self, _: &str, _: &[E]) -> Result<()> {
@@ -74,13 +78,13 @@ impl Courier<Host> for HostCourier {
         weights: &[f32],
     ) -> Result<()> {
         let Plan { layout, paths, replicas, .. } = &team.plan;
-        let stops = start(&team.plan, routing);
+        let stops = start(&team.plan, routing)?;
         for (index, (id, &weight)) in ids.iter().map(|&id| id.into()).zip(weights).enumerate() {
             let token = index / layout.top_k;
-            let pick = match usize::try_from(id).ok().and_then(|id| replicas.get(id)) {
+            let pick = match usize::try_from(id).ok().and_then(|id| replicas.of(id)) {
                 Some(replicas) => Pick { weight, ..replicas[(token + paths.me) % replicas.len()] },
                 None if id == -1 => Pick { rank: 0, place: Pick::NOWHERE, weight: 0.0 },
-                None => return Err(unknown_expert(token, id, replicas.len())),
+                None => return Err(unknown_expert(token, id, replicas.experts())),
             };
             stops.push(Stop { pick, row: 0 });
         }
@@ -88,7 +92,7 @@ impl Courier<Host> for HostCourier {
     }
 
     fn retrace(&mut self, team: &Team, routing: &mut Routing, earlier: &Routing) -> Result<()> {
-        start(&team.plan, routing).extend(&earlier.visits[team.plan.paths.me].stops);
+        start(&team.plan, routing)?.extend(&earlier.visits[team.plan.paths.me].stops);
         Ok(())
     }
 
@@ -124,7 +128,8 @@ impl Courier<Host> for HostCourier {
         let encoded = encode::<T, R>(&team.plan, tokens, &mut self.scratch)?;
         dispatch::send(&self.mail, routing, 0, encoded)?;
         if !R::FP8 {
-            Host.grow(&mut self.scratch, size_of_val(tokens).div_ceil(size_of::<f32>()))?;
+            let len = size_of_val(tokens).div_ceil(size_of::<f32>());
+            Host.grow(&mut self.scratch, len, scratch_len(&team.plan))?;
             tenon_cpu_kernels::copy(
                 bytemuck::cast_slice_mut(&mut self.scratch),
                 bytemuck::cast_slice(tokens),
@@ -180,7 +185,8 @@ impl Courier<Host> for HostCourier {
         let combine =
             Combine { mail: &self.mail, routing, own: Own::Rows(results), weighted: true };
         self.mail.paths.sources(true).try_for_each(|source| combine.send(source, 0))?;
-        Host.grow(&mut self.scratch, routing.tokens * team.plan.layout.hidden)?;
+        let len = routing.tokens * team.plan.layout.hidden;
+        Host.grow(&mut self.scratch, len, scratch_len(&team.plan))?;
         combine.sum_own(0, &mut [], &mut self.scratch)
     }
 
@@ -217,13 +223,13 @@ impl HostCourier {
         rows: &mut Rows<R>,
     ) -> Result<()> {
         let (mail, me) = (&self.mail, plan.paths.me);
-        self.places.reset(plan.paths.size(), plan.local.len());
+        self.places.reset();
         self.places.count(me, me, routing.visits[me].stops.iter().map(|stop| stop.pick));
         let letters = mail.paths.sources(true).map(|source| mail.receive(source, (source, 0)));
         let letters = letters.collect::<Result<Vec<_>>>()?;
         letters.iter().for_each(|letter| self.places.count_letter(mail, letter, own.form));
 
-        let shape = (plan.alignment, own.form);
+        let shape = (plan, own.form);
         let mut delivery = Delivery::new(mail, routing, &mut self.places, rows, shape)?;
         delivery.keep(0, own)?;
         for letter in letters {
@@ -243,7 +249,7 @@ impl HostCourier {
     ) -> Result<()> {
         self.swap_counts(team, routing)?;
         let (mail, plan, rounds) = (&self.mail, &team.plan, routing.rounds);
-        let shape = (plan.alignment, plan.layout.form(R::FP8));
+        let shape = (plan, plan.layout.form(R::FP8));
         let mut delivery = Delivery::new(mail, routing, &mut self.places, rows, shape)?;
         let mut chunks = tokens.chunks(mail.layout.chunk * mail.layout.hidden);
         for [first, second, third] in pipeline(rounds) {
@@ -265,16 +271,15 @@ impl HostCourier {
 
     /// Learns how many rows each rank has for this one, and how many rounds there will be.
     fn swap_counts(&mut self, team: &mut Team, routing: &mut Routing) -> Result<()> {
-        let (me, size, width) = (team.group.rank(), team.group.size(), team.plan.width);
-        self.counts.clear();
-        self.counts.resize(size * width, 0);
+        let (me, width) = (team.group.rank(), team.plan.width);
+        self.counts.fill(0);
         for Stop { pick, .. } in &routing.visits[me].stops {
             if let Some(holder) = pick.holder() {
                 self.counts[holder * width + 1 + usize::from(pick.place)] += 1;
             }
         }
         routing.rounds = team.swap_counts(routing.tokens, &mut self.counts)?;
-        self.places.reset(size, team.plan.local.len());
+        self.places.reset();
         for (source, block) in self.counts.chunks_exact(width).enumerate() {
             self.places.expect(source, &block[1..]);
         }
@@ -296,9 +301,12 @@ impl fmt::Debug for HostCourier {
     }
 }
 
-/// Empties `routing`, cuts this rank's own tokens into rounds, and returns the list for their stops.
-fn start<'a>(plan: &Plan, routing: &'a mut Routing) -> &'a mut Vec<Stop> {
+/// Empties `routing`, cuts this rank's own tokens into rounds, and returns the list for their stops,
+/// with room for them all.
+fn start<'a>(plan: &Plan, routing: &'a mut Routing) -> Result<&'a mut Vec<Stop>> {
     let Plan { layout, paths, .. } = plan;
+    let missing = paths.size() - routing.visits.len();
+    reserve(&mut routing.visits, missing, paths.size())?;
     routing.visits.resize_with(paths.size(), Visits::default);
     for Visits { stops, ends } in &mut routing.visits {
         stops.clear();
@@ -306,8 +314,9 @@ fn start<'a>(plan: &Plan, routing: &'a mut Routing) -> &'a mut Vec<Stop> {
     }
     let own = &mut routing.visits[paths.me];
     let firsts = (0..routing.tokens).step_by(layout.chunk);
+    own.reserve(plan, routing.tokens * layout.top_k, firsts.len())?;
     own.ends.extend(firsts.skip(1).map(|token| token * layout.top_k));
-    &mut own.stops
+    Ok(&mut own.stops)
 }
 
 /// Puts `tokens` into the form in which they travel, in `scratch` if that is another.
@@ -321,7 +330,7 @@ fn encode<'a, T: Float, R: Encoding<T>>(
         return Ok(Tokens { bytes: bytemuck::cast_slice(tokens), form });
     }
     let words = tokens.len() / hidden * form.len / size_of::<f32>();
-    Host.grow(scratch, words)?;
+    Host.grow(scratch, words, scratch_len(plan))?;
     let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut scratch[..words]);
     for (token, encoded) in tokens.chunks_exact(hidden).zip(bytes.chunks_exact_mut(form.len)) {
         let (values, scales) = encoded.split_at_mut(form.scales_at);

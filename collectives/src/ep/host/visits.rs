@@ -2,7 +2,11 @@
 
 use std::ops::Range;
 
+use tenon_transport_core::Result;
+
 use crate::ep::layout::Pick;
+use crate::ep::memory::reserve;
+use crate::ep::settings::Plan;
 
 /// A pick, and its row if its expert is on this rank.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +25,13 @@ pub struct Visits {
 }
 
 impl Visits {
+    /// Makes room for so many more `stops` and `rounds`, with none to spare beyond what one source
+    /// can send.
+    pub(super) fn reserve(&mut self, plan: &Plan, stops: usize, rounds: usize) -> Result<()> {
+        reserve(&mut self.stops, stops, plan.max_picks())?;
+        reserve(&mut self.ends, rounds, plan.max_rounds())
+    }
+
     /// Where the stops of `round` lie. A source may have run out of tokens before it.
     pub(super) fn round(&self, round: usize) -> Range<usize> {
         let end = |round: usize| self.ends.get(round).copied().unwrap_or(self.stops.len());

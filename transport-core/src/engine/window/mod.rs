@@ -109,6 +109,13 @@ impl<T: Pod> Window<T> {
         Ok(window)
     }
 
+    /// The bytes that each rank would allocate for a window: its signals, elements and stage.
+    #[doc(hidden)]
+    pub fn footprint(channel: &Channel, len: usize, signals: usize) -> Result<usize> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        Ok(Layout::new(channel.members().len(), channel.lanes(false), bytes, signals)?.stage.end)
+    }
+
     /// The number of elements on each rank.
     pub fn len(&self) -> usize {
         self.len
