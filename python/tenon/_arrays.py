@@ -74,6 +74,16 @@ def over(
     return cast(Array, flat.resize_(shape) if is_tensor(like) else flat.reshape(shape))
 
 
+def forbid_backward(result: object, message: str, *inputs: object) -> None:
+    """Has a backward pass through `result` raise `message`, if it owes `inputs` a gradient.
+
+    Otherwise autograd would take the result for a constant, and leave out that part in silence.
+    """
+    tracked = any(getattr(array, "requires_grad", False) for array in (result, *inputs))
+    if tracked and is_tensor(result) and sys.modules["torch"].is_grad_enabled():
+        importlib.import_module("tenon._autograd").attach(result, message, *inputs)
+
+
 def _kind(like: object, dtype: str | None) -> tuple[ModuleType, dict[str, Any]]:
     """The library of `like`, and the keyword that asks it for `dtype`, or else for its own."""
     if is_tensor(like):

@@ -5,7 +5,8 @@
     results = tenon.gemm.grouped(rows.values, experts, offsets=rows.offsets, counts=rows.counts)
     output = exchange.combine(handle, results)
 
-`tenon.torch.ep` has the same two calls for autograd.
+These calls have no gradient, so a backward pass through their results raises
+`InvalidArgumentError`. `tenon.torch.ep` has the same two calls for autograd.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from tenon._tenon import Group, Handle, balanced_placement
 __all__ = ["Exchange", "Handle", "Rows", "balanced_placement"]
 
 _Array = TypeVar("_Array")
+
+_NO_GRADIENT = "the calls of tenon.ep.Exchange have no gradient; to train, use tenon.torch.ep"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -117,14 +120,20 @@ class Exchange:
             check_shape("ids", ids, tokens=count, top_k=self._top_k)
             check_shape("weights", weights, tokens=count, top_k=self._top_k)
         lease, handle = self._native.dispatch(tokens, ids, weights, fp8)
-        return self._rows(tokens, lease, handle, fp8), handle
+        rows = self._rows(tokens, lease, handle, fp8)
+        # The weights act in combine, whose results are made from these values.
+        _arrays.forbid_backward(rows.values, _NO_GRADIENT, tokens, weights)
+        _arrays.forbid_backward(rows.weights, _NO_GRADIENT, weights)
+        return rows, handle
 
     def dispatch_again(self, handle: Handle, tokens: _Array, *, fp8: bool = False) -> Rows[_Array]:
         """Dispatches other `tokens` the way that `handle` went. It adds nothing to the load."""
         with self._checking("dispatch_again"):
             check_shape("tokens", tokens, tokens=_checked(handle).tokens, hidden=self._hidden)
         lease = self._native.dispatch_again(handle, tokens, fp8)
-        return self._rows(tokens, lease, handle, fp8)
+        rows = self._rows(tokens, lease, handle, fp8)
+        _arrays.forbid_backward(rows.values, _NO_GRADIENT, tokens)
+        return rows
 
     def combine(self, handle: Handle, results: _Array, *, out: _Array | None = None) -> _Array:
         """Brings `results` home, which are laid out as the rows of `handle` were.
@@ -145,6 +154,7 @@ class Exchange:
             check_shape("scalars", scalars, rows=_checked(handle).rows)
             out = _arrays.new(scalars, (handle.tokens, self._top_k), "float32")
         self._native.combine("combine_scalars", handle, scalars, out)
+        _arrays.forbid_backward(out, _NO_GRADIENT, scalars)
         return out
 
     def _combine(self, call: str, handle: Handle, results: _Array, out: _Array | None) -> _Array:
@@ -154,6 +164,7 @@ class Exchange:
                 out = _arrays.new(results, (handle.tokens, self._hidden))
             check_shape("out", out, tokens=handle.tokens, hidden=self._hidden)
         self._native.combine(call, handle, results, out)
+        _arrays.forbid_backward(out, _NO_GRADIENT, results)
         return out
 
     @contextmanager

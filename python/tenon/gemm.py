@@ -11,6 +11,8 @@ __all__ = ["PackedWeights", "grouped"]
 
 _Array = TypeVar("_Array")
 
+_NO_GRADIENT = "tenon.gemm.grouped has no gradient; to train the experts, use PyTorch's own matmul"
+
 
 class PackedWeights:
     """A copy of weights, aligned and in the order in which this processor's kernel reads them."""
@@ -42,6 +44,8 @@ def grouped(
     offset, or after `counts[g]` rows. With `counts` alone, `x` is (groups, slab_rows, k), and group
     g is the first `counts[g]` rows of its slab. Rows in no group are left as they are in `out`, and
     are zeros in a new result.
+
+    It has no gradient, so a backward pass through the result raises `InvalidArgumentError`.
     """
     groups, n, k = shape = check_shape("weights", weights, groups=None, n=None, k=None)
     offsets, counts = _listed(offsets), _listed(counts)
@@ -59,6 +63,7 @@ def grouped(
     if isinstance(weights, PackedWeights):
         weights = weights._native
     _tenon.grouped(x, weights, shape, offsets, counts, lead.get("slab_rows", 0), out)
+    _arrays.forbid_backward(out, _NO_GRADIENT, x, weights)
     return out
 
 

@@ -133,6 +133,19 @@ def dispatch_tensors_in_fp8(world, mode):
     torch.testing.assert_close(found, plain.values.float(), rtol=1 / 16, atol=1e-4)
 
 
+def train_through_the_plain_calls(world, mode):
+    exchange, ids = make_exchange(world, mode=mode), torch.arange(21).view(7, 3) % EXPERTS
+    tokens, weights = torch.ones(7, HIDDEN), torch.ones(7, TOP_K)
+    _, plain = exchange.dispatch(tokens, ids, weights)
+    weights.requires_grad_()
+    rows, handle = exchange.dispatch(tokens, ids, weights)
+    outputs = [exchange.combine(handle, rows.values), exchange.combine_scalars(plain, rows.weights)]
+    outputs.append(exchange.dispatch_again(plain, tokens.requires_grad_()).values)
+    for output in outputs:
+        with pytest.raises(tenon.InvalidArgumentError, match=r"use tenon\.torch\.ep"):
+            output.sum().backward()
+
+
 def reuse_memory(world, mode):
     exchange, ids = make_exchange(world, mode=mode), torch.arange(21).view(7, 3) % EXPERTS
 
@@ -164,6 +177,7 @@ CHECKS = {
     "reentrant checkpoints": lambda w, **s: compare(w, wrap=recompute(True), placement=IDLE, **s),
     "bfloat16": lambda w, **s: compare(w, dtype=torch.bfloat16, layers=1, **s),
     "tensors in FP8": dispatch_tensors_in_fp8,
+    "no gradient is left out in silence": train_through_the_plain_calls,
     "memory is reused": reuse_memory,
     "a rank that skips a layer": skip_a_layer,
     "a bad argument": pass_a_list,

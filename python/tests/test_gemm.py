@@ -134,3 +134,19 @@ check()
 """
     environment = {**os.environ, "RAYON_NUM_THREADS": "2"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@pytest.mark.parametrize("trained", range(2))
+def test_a_backward_pass_through_the_result_is_an_error_and_not_a_missing_gradient(trained):
+    operands = [torch.tensor(X), torch.tensor(WEIGHTS)]
+    plain = gemm.grouped(*operands, offsets=OFFSETS)
+    operands[trained].requires_grad_()
+    for out in (None, torch.empty(24, 19), torch.empty(2, 24, 19)[1]):
+        y = gemm.grouped(*operands, offsets=OFFSETS, out=out)
+        assert torch.equal(y, plain)
+        # As with a residual connection, there is another way to the operand.
+        with pytest.raises(tenon.InvalidArgumentError, match="has no gradient"):
+            (y.sum() + operands[trained].sum()).backward()
+    with torch.no_grad():
+        assert not gemm.grouped(*operands, offsets=OFFSETS).requires_grad
+    assert not plain.requires_grad
