@@ -23,6 +23,8 @@ namespace tenon {
 struct Status {
   u64 aborted;
   u64 fault[4];
+  // The time for which the host's process has run. A GPU's own clock goes on while it is suspended.
+  u64 host_ns;
 };
 
 struct Peer {
@@ -87,7 +89,7 @@ TENON_INLINE char* mapped(const Channel& channel, int rank) {
 struct Patience {
   const Channel& channel;
   u64 code, a, b, c;
-  u64 start = 0, looks = 0;
+  u64 start = 0, host_start = 0, looks = 0;
 
   TENON_INLINE bool operator()() {
     // The host's flag is a trip over PCIe away, so it is read once in this many looks.
@@ -96,7 +98,11 @@ struct Patience {
     if (looks++ == 0) start = now_ns();
     if (looks % PERIOD == 0) {
       if (load_acquire(&channel.status->aborted)) store_release(channel.broken, 1);
-      if (i64(now_ns() - start) > i64(channel.timeout_ns)) fail(channel, code, a, b, c);
+      if (looks == PERIOD) host_start = load_acquire(&channel.status->host_ns);
+      if (i64(now_ns() - start) > i64(channel.timeout_ns) &&
+          load_acquire(&channel.status->host_ns) - host_start > channel.timeout_ns) {
+        fail(channel, code, a, b, c);
+      }
     }
     pause();
     return true;

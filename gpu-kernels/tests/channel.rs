@@ -199,6 +199,32 @@ fn a_wait_ends_at_the_deadline_and_names_the_rank() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_suspension_does_not_count_against_a_kernels_wait() {
+    const TIMEOUT: Duration = Duration::from_secs(3);
+    let Some((mut world, _)) = as_rank() else {
+        let mut job = start(2);
+        job.line(0);
+        for (pause, signal) in [(TIMEOUT / 10, libc::SIGSTOP), (TIMEOUT, libc::SIGCONT)] {
+            std::thread::sleep(pause);
+            (0..2).for_each(|rank| job.signal(rank, signal));
+        }
+        return job.expect_success(0..2);
+    };
+    let mut group = world.duplicate().unwrap();
+    group.set_timeout(TIMEOUT);
+    let (gpu, channel) = open(&mut group, 0);
+    if world.rank() == 0 {
+        channel.kernel(&SOURCE, "await_the_other").unwrap();
+        let began = Instant::now();
+        report("waiting");
+        assert_eq!(run(&gpu, &channel, "await_the_other", 0, 0), 2);
+        assert!(began.elapsed() > TIMEOUT * 3 / 2, "it ended after {:?}", began.elapsed());
+    }
+    world.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn a_killed_rank_ends_a_wait_while_the_host_is_blocked() {
     let Some((mut world, _)) = as_rank() else {
         let mut job = start(2);

@@ -276,6 +276,25 @@ fn a_call_comes_after_the_work_on_its_stream() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn dropping_a_matched_receive_loses_no_message_in_silence() {
+    let Some((mut world, _)) = as_rank() else { return by_both_paths() };
+    let (stream, mut side) = (stream(), world.duplicate().unwrap());
+    let buffer = || stream.on(stream.upload(&[1u32; 100]).unwrap());
+    if world.rank() == 0 {
+        side.barrier().unwrap();
+        world.run(Operation::send(buffer(), 1)).unwrap();
+        side.barrier().unwrap();
+    } else {
+        drop(world.start(Operation::recv(buffer(), 0)));
+        let request = world.start(Operation::recv(buffer(), 0));
+        (0..2).for_each(|_| side.barrier().unwrap());
+        drop(request);
+    }
+    assert_error(&world.barrier().unwrap_err(), ErrorKind::Aborted, &["a message was lost"]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn another_librarys_memory_and_stream_are_used_where_they_are() {
     let Some((mut world, _)) = as_rank() else { return by_both_paths() };
     let theirs = stream();

@@ -6,6 +6,7 @@
 
 mod accelerator;
 mod lease;
+mod periodic;
 mod remote;
 mod watch;
 

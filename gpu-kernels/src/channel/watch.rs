@@ -1,20 +1,20 @@
 //! Carries failures between a channel's kernels and its group.
 //!
 //! The caller's thread may be blocked in the driver, behind a kernel that waits for a dead rank.
-//! So a thread of the channel's own looks at both sides, and passes on what it finds.
+//! So a thread of the channel's own looks at both sides, and passes on what it finds. Another
+//! tells the kernels the time, and takes no lock, so that nothing can hold their deadlines up.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tenon_collectives::Group;
-use tenon_transport_core::engine::{self, Outlet};
+use tenon_transport_core::engine::{self, Outlet, Stopwatch};
 use tenon_transport_core::{Error, ErrorKind, IbgdaMode, Result};
 
 use super::CALL;
+use super::periodic::Periodic;
 use super::remote::patience;
 use crate::{Gpu, Pinned, invalid};
 
@@ -36,12 +36,13 @@ type Explain = Box<dyn Fn([u64; 4]) -> Error + Send>;
 struct Status {
     aborted: AtomicU64,
     fault: [AtomicU64; 4],
+    host_ns: AtomicU64,
 }
 
 pub(super) struct Watch {
+    /// They are joined first, so that neither is the last to hold `shared`.
+    _threads: [Periodic; 2],
     shared: Arc<Shared>,
-    /// Dropping the sender stops the thread.
-    thread: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 struct Shared {
@@ -64,14 +65,16 @@ impl Watch {
             timeout: group.timeout(),
             explain: Mutex::default(),
         });
-        let (watched, (running, stopped)) = (shared.clone(), channel());
-        let watch = move || {
-            while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout)
-                && watched.check().is_ok()
-            {}
-        };
-        let thread = thread::Builder::new().name("tenon-gpu-watch".into()).spawn(watch)?;
-        Ok(Self { shared, thread: Some((running, thread)) })
+        let (watched, timed, mut stopwatch) =
+            (shared.clone(), shared.clone(), Stopwatch::default());
+        let watch = Periodic::start("tenon-gpu-watch", PERIOD, move || watched.check().is_ok())?;
+        let limit = patience(shared.timeout);
+        let clock = Periodic::start("tenon-gpu-clock", Stopwatch::interval(limit), move || {
+            let elapsed = stopwatch.read(Instant::now(), limit);
+            timed.status().host_ns.store(elapsed.as_nanos() as u64, Release);
+            true
+        })?;
+        Ok(Self { shared, _threads: [watch, clock] })
     }
 
     /// Where the device sees the status.
@@ -195,17 +198,5 @@ impl Shared {
             (_, None) => Error::new(ErrorKind::Aborted, format!("it failed with {fault:?}")),
         };
         self.group.reject("a kernel", error);
-    }
-}
-
-impl Drop for Watch {
-    fn drop(&mut self) {
-        if let Some((running, thread)) = self.thread.take() {
-            drop(running);
-            // A forked child has no thread to wait for, and is told so by every call.
-            if !self.shared.group.is_inherited() {
-                let _ = thread.join();
-            }
-        }
     }
 }

@@ -56,6 +56,7 @@ pub use outlet::Outlet;
 pub use pending::{Finished, Pending};
 pub use progress::Work;
 pub use regions::Registration;
+pub use stopwatch::Stopwatch;
 pub use task::{Io, Task};
 pub use traffic::Traffic;
 pub use window::{Payload, Window};

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 /// A gap up to this long always counts in full, since a busy machine makes such gaps too.
 const JITTER: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Stopwatch {
+/// The time for which this process has run since the first reading.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stopwatch {
     /// `None` until the first reading, at which the time starts.
     last: Option<Instant>,
     elapsed: Duration,
@@ -21,15 +22,20 @@ impl Stopwatch {
     }
 
     /// The longest that a wait of `limit` may sleep between two readings.
-    pub(super) fn interval(limit: Duration) -> Duration {
+    pub fn interval(limit: Duration) -> Duration {
         (limit / 32).clamp(JITTER / 4, 5 * JITTER)
+    }
+
+    /// Takes a reading for a wait of `limit`, and returns the time so far.
+    pub fn read(&mut self, now: Instant, limit: Duration) -> Duration {
+        let gap = self.last.replace(now).map_or(Duration::ZERO, |last| now.duration_since(last));
+        self.elapsed += gap.min(Self::interval(limit) + JITTER);
+        self.elapsed
     }
 
     /// Takes a reading, and returns how much of `limit` is left.
     pub(super) fn left(&mut self, now: Instant, limit: Duration) -> Duration {
-        let gap = self.last.replace(now).map_or(Duration::ZERO, |last| now.duration_since(last));
-        self.elapsed += gap.min(Self::interval(limit) + JITTER);
-        limit.saturating_sub(self.elapsed)
+        limit.saturating_sub(self.read(now, limit))
     }
 
     /// Sets the time back, or forward, so that `left` remains of `limit`.
