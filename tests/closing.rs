@@ -24,7 +24,7 @@ fn outcomes(
             |mut world| {
                 world.barrier().unwrap();
                 let me = world.rank();
-                let await_turns = |count| (0..count).for_each(|_| drop(turn.wait()));
+                let await_turns = |count| (0..count).for_each(|_| _ = turn.wait());
                 await_turns(if in_turn { me + 1 } else { 1 });
                 let called = calls(&mut world);
                 await_turns(usize::from(!in_turn));

@@ -70,8 +70,14 @@ impl Endpoint {
     }
 
     fn finish_operations<'a>(&'a self, state: Guard<'a>, stopwatch: &Cell<Stopwatch>) -> Guard<'a> {
-        let mut state = self.wait(state, stopwatch, |engine| engine.unfinished().is_none());
+        let mut state = self.wait(state, stopwatch, |engine| {
+            engine.unfinished().is_none() && !engine.has_unflushed_puts()
+        });
         let engine = &mut state.engine;
+        if engine.has_unflushed_puts() {
+            let error = self.gave_up(engine.links.me, "to complete the puts of its windows");
+            engine.departure.unreported.get_or_insert(error);
+        }
         while let Some(id) = engine.unfinished() {
             let peer = engine.awaited(id).next().unwrap_or(engine.links.me);
             let error = engine.attribute(id, self.gave_up(peer, "to do its part"));
@@ -149,6 +155,13 @@ impl Engine {
 
     fn unfinished(&self) -> Option<usize> {
         self.ledger.tasks.iter().find(|(_, entry)| entry.must_finish()).map(|(id, _)| id)
+    }
+
+    /// Whether a window that is still open has writes under way that go past the engine.
+    fn has_unflushed_puts(&self) -> bool {
+        let sound = self.ledger.contexts.open.iter().filter(|(_, open)| open.failure.is_none());
+        let mut feeds = sound.flat_map(|(_, open)| open.conduits.values()).filter_map(|c| c.feed());
+        feeds.any(|feed| !feed.is_flushed())
     }
 
     /// A neighbour whose answer to a tally is still to come.

@@ -20,6 +20,8 @@ use crate::auth::nonce;
 use crate::{Error, ErrorKind, PairId, Result};
 
 type Token = [u8; 16];
+/// Where a pair's socket goes, once it has one.
+type Slot = OnceLock<ForkSafe<Socket>>;
 
 /// The poller's name for listeners and callers. A pair's socket goes by its `PairId`.
 const LOBBY: mio::Token = mio::Token(usize::MAX - 1);
@@ -43,7 +45,7 @@ pub struct Switchboard {
     interest: Interest,
     listeners: Vec<Socket>,
     callers: VecDeque<Caller>,
-    expected: HashMap<Token, (PairId, Weak<OnceLock<ForkSafe<Socket>>>)>,
+    expected: HashMap<Token, (PairId, Weak<Slot>)>,
 }
 
 impl Switchboard {
@@ -150,7 +152,7 @@ impl AsRawFd for Switchboard {
 pub struct Line {
     id: PairId,
     token: Token,
-    socket: Arc<OnceLock<ForkSafe<Socket>>>,
+    socket: Arc<Slot>,
     registry: Arc<Registry>,
     interest: Interest,
     /// What is left to send of the other side's token.
