@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod privacy;
 #[cfg(feature = "redis")]
 mod redis;
 mod restart;
@@ -114,9 +115,9 @@ fn a_users_store_that_never_answers_is_a_timeout() {
 #[test]
 fn a_file_store_that_stays_locked_is_a_timeout() {
     let folder = tempfile::tempdir().unwrap();
-    let lock = File::create(folder.path().join("lock")).unwrap();
-    lock.lock().unwrap();
     let store = FileStore::open(&folder).unwrap().timeout(Duration::from_millis(20));
+    let lock = File::create(privacy::own_part(folder.path()).join("lock")).unwrap();
+    lock.lock().unwrap();
     assert_error(&block_on(store.add("n", 1)).unwrap_err(), ErrorKind::Timeout, &["locked"]);
 }
 

@@ -3,24 +3,25 @@
 //! A value appears by a rename, so readers take no lock and never see half of one. Writers take
 //! turns under one lock, which the kernel frees if its holder dies.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::TryLockError;
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use sha2::{Digest, Sha256};
 
+use super::private::{OpenFolder, PrivateFolder};
 use super::wire::MAX_VALUE;
 use super::{Patience, Store, no_counter, sum, within};
 use crate::{Error, ErrorKind, Result, interrupt};
 
 /// A store in a folder that every rank can reach, as with `store=file:///folder`.
 ///
-/// Across hosts, the file system must support `flock`. Values are limited to 8 MiB. An operation
-/// blocks the thread that polls it. The files stay when the store is dropped.
+/// Its files go in the subfolder `tenon-<user id>`, which no other user can enter, so all ranks
+/// must run as one user. Across hosts, the file system must support `flock`. Values are limited to
+/// 8 MiB. An operation blocks the thread that polls it. The files stay when the store is dropped.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -32,7 +33,7 @@ use crate::{Error, ErrorKind, Result, interrupt};
 /// ```
 #[derive(Clone, Debug)]
 pub struct FileStore {
-    folder: PathBuf,
+    folder: PrivateFolder,
     patience: Patience,
 }
 
@@ -40,11 +41,12 @@ impl FileStore {
     /// The store in `folder`, which is created if need be.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`] if the folder cannot be created.
+    /// [`ErrorKind::Config`] if the folder cannot be created, or another user has made the
+    /// subfolder.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder.as_ref();
-        let absolute = fs::create_dir_all(folder).and_then(|()| folder.canonicalize());
-        let folder = absolute.map_err(|error| unusable(folder, &error))?;
+        let own = folder.as_ref().join(format!("tenon-{}", rustix::process::geteuid().as_raw()));
+        let made = path::absolute(&own).and_then(|own| PrivateFolder::create_all(&own));
+        let folder = made.map_err(|error| unusable(&own, &error))?;
         Ok(Self { folder, patience: Patience::DEFAULT })
     }
 
@@ -59,36 +61,11 @@ impl FileStore {
         Self { patience: self.patience.until(deadline), ..self }
     }
 
-    fn read(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        // NFS may go on believing that a file is missing until its folder is opened again.
-        File::open(&self.folder)?;
-        let path = self.folder.join(file_name(key));
-        // Opening a pipe that someone left here would block for ever.
-        let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            file => file?,
-        };
-        if file.metadata()?.len() > MAX_VALUE as u64 {
-            return Err(io::Error::other(format!("the value of `{key}` is over the limit")));
-        }
-        let mut value = Vec::new();
-        file.take(MAX_VALUE as u64).read_to_end(&mut value)?;
-        Ok(Some(value))
-    }
-
-    /// Needs the lock, which is why one draft serves all writers and none pile up.
-    fn write(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        let draft = self.folder.join("draft");
-        let _ = fs::remove_file(&draft);
-        io::Write::write_all(&mut File::create_new(&draft)?, value)?;
-        fs::rename(draft, self.folder.join(file_name(key)))
-    }
-
-    fn locked<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let lock =
-            File::options().read(true).append(true).create(true).open(self.folder.join("lock"))?;
+    fn locked<T>(&self, work: impl FnOnce(&OpenFolder) -> io::Result<T>) -> io::Result<T> {
+        let folder = self.folder.open()?;
+        let lock = folder.create("lock")?;
         acquire(|| lock.try_lock(), self.patience.deadline())?;
-        let outcome = work();
+        let outcome = work(&folder);
         // Closing would not be enough, had another thread forked meanwhile.
         lock.unlock().and(outcome)
     }
@@ -97,12 +74,12 @@ impl FileStore {
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem, TimedOut, Unsupported};
         let kind = match error.kind() {
             PermissionDenied | ReadOnlyFilesystem | Unsupported => {
-                return unusable(&self.folder, &error);
+                return unusable(self.folder.path(), &error);
             }
             TimedOut => ErrorKind::Timeout,
             _ => ErrorKind::Rendezvous,
         };
-        Error::new(kind, format!("file://{}: {}", self.folder.display(), Error::from(error)))
+        Error::new(kind, format!("file://{}: {}", self.folder.path().display(), Error::from(error)))
     }
 }
 
@@ -110,25 +87,45 @@ impl FileStore {
 impl Store for FileStore {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         within(MAX_VALUE, "value", value.len())?;
-        self.locked(|| self.write(key, value)).map_err(|error| self.explain(error))
+        self.locked(|folder| write(folder, key, value)).map_err(|error| self.explain(error))
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.read(key).map_err(|error| self.explain(error))
+        self.folder
+            .open()
+            .and_then(|folder| read(&folder, key))
+            .map_err(|error| self.explain(error))
     }
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
-        let total = self.locked(|| {
-            let counter = self.read(key)?;
+        let total = self.locked(|folder| {
+            let counter = read(folder, key)?;
             let total = sum(counter.as_deref(), delta);
             // Rank 0 polls by adding zero, which should cost a shared file system no write.
             if let Some(total) = total.filter(|_| delta != 0 || counter.is_none()) {
-                self.write(key, total.to_string().as_bytes())?;
+                write(folder, key, total.to_string().as_bytes())?;
             }
             Ok(total)
         });
         total.map_err(|error| self.explain(error))?.ok_or_else(|| no_counter(key, delta))
     }
+}
+
+fn read(folder: &OpenFolder, key: &str) -> io::Result<Option<Vec<u8>>> {
+    let Some(file) = folder.read(&file_name(key))? else { return Ok(None) };
+    if file.metadata()?.len() > MAX_VALUE as u64 {
+        return Err(io::Error::other(format!("the value of `{key}` is over the limit")));
+    }
+    let mut value = Vec::new();
+    file.take(MAX_VALUE as u64).read_to_end(&mut value)?;
+    Ok(Some(value))
+}
+
+/// Needs the lock, which is why one draft serves all writers and none pile up.
+fn write(folder: &OpenFolder, key: &str, value: &[u8]) -> io::Result<()> {
+    let _ = folder.remove("draft");
+    io::Write::write_all(&mut folder.create("draft")?, value)?;
+    folder.rename("draft", &file_name(key))
 }
 
 /// A name that any file system takes, whatever the length, letter case and slashes of `key`.
@@ -158,8 +155,8 @@ pub(super) fn acquire(
 
 pub(super) fn unusable(folder: &Path, error: &io::Error) -> Error {
     let message = format!(
-        "cannot keep a store in {}: {error}; set `store` to a folder that every rank can write \
-         to and lock files in, or to tcp://host:port",
+        "cannot keep a store in {}: {error}; set `store` to a folder of your own that every rank \
+         can write to and lock files in, or to tcp://host:port",
         folder.display()
     );
     Error::new(ErrorKind::Config, message)

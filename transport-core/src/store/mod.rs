@@ -5,6 +5,7 @@ mod file;
 mod memory;
 mod patience;
 mod prefix;
+mod private;
 #[cfg(feature = "redis")]
 mod redis;
 mod scratch;

@@ -3,13 +3,14 @@
 //! Every user holds a shared lock on the folder, and only the holder of an exclusive one removes
 //! it. So it never vanishes under a rank, and the last to leave cleans up, whichever that is.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::file::{acquire, unusable};
+use super::private::PrivateFolder;
 use crate::Result;
 
 /// One process's hold on the folder.
@@ -31,17 +32,8 @@ impl Scratch {
     }
 
     fn try_enter(path: &Path, deadline: Instant) -> io::Result<Self> {
-        match DirBuilder::new().mode(0o700).create(path) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
-        }
-        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        let folder = File::options().read(true).custom_flags(flags).open(path)?;
-        let found = folder.metadata()?;
         // Anyone can guess the name, and make the folder first.
-        if found.uid() != rustix::process::geteuid().as_raw() || found.mode() & 0o077 != 0 {
-            return Err(io::Error::other("it is not private to this user"));
-        }
+        let folder = PrivateFolder::create(path)?.open()?.into_file();
         acquire(|| folder.try_lock_shared(), deadline)?;
         if !is_at(&folder, path) {
             return Err(io::ErrorKind::NotFound.into());
@@ -72,7 +64,7 @@ fn is_at(folder: &File, path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::fs::symlink;
     use std::thread;
     use std::time::Duration;
 
@@ -99,14 +91,10 @@ mod tests {
     }
 
     #[test]
-    fn a_link_or_a_folder_that_others_can_enter_is_refused_and_left_alone() {
+    fn a_link_is_refused_and_left_alone() {
         let parent = tempfile::tempdir().unwrap();
-        let [open, link] = ["open", "link"].map(|name| parent.path().join(name));
-        fs::create_dir(&open).unwrap();
-        fs::set_permissions(&open, fs::Permissions::from_mode(0o777)).unwrap();
+        let link = parent.path().join("link");
         symlink(&parent, &link).unwrap();
-        for path in [open, link] {
-            assert!(enter(&path).is_err() && path.exists());
-        }
+        assert!(enter(&link).is_err() && link.exists());
     }
 }
