@@ -99,8 +99,24 @@ fn ranks_share_a_port_and_a_secret_that_is_new_for_each_job() {
 }
 
 #[test]
+fn ranks_share_an_id_that_is_new_for_each_job() {
+    let id = || {
+        let lines = run(job("-n 2", "echo $TENONRUN_ID").env("TENONRUN_ID", "outer")).stdout;
+        assert_eq!(unprefixed(&lines[0]), unprefixed(&lines[1]));
+        unprefixed(&lines[0])
+    };
+    assert_ne!(id(), id());
+}
+
+#[test]
 fn an_inherited_secret_is_kept_but_an_inherited_identity_is_not() {
-    let names = ["TENON_RANK", "TENON_SIZE", "TENON_STORE", "TORCHELASTIC_USE_AGENT_STORE"];
+    let names = [
+        "TENON_RANK",
+        "TENON_SIZE",
+        "TENON_STORE",
+        "TORCHELASTIC_RUN_ID",
+        "TORCHELASTIC_USE_AGENT_STORE",
+    ];
     let mut job = job("-n 1", &format!("echo $TENON_SECRET ${}", names.join(" $")));
     job.env("TENON_SECRET", "mine").envs(names.map(|name| (name, "stale")));
     assert_eq!(run(&mut job).stdout, ["[0] mine"]);

@@ -110,12 +110,14 @@ fn torchrun_restarts_a_job_whose_rank_failed() {
         .expect_success();
 }
 
+/// Holds back rank 2 until the file `$TMPDIR/go` exists.
+const WRAPPER: &str = r#"
+    [ "$RANK$OMPI_COMM_WORLD_RANK$PMI_RANK" = 2 ] &&
+        for _ in $(seq 1200); do [ -e "$TMPDIR/go" ] && break; sleep 0.05; done
+    "$@"; exit"#;
+
 /// Holds back rank 2 of both jobs until both have a store, so that they must overlap.
 fn two_jobs_keep_apart_and_leave_nothing(mpirun: impl Fn() -> Command) {
-    const WRAPPER: &str = r#"
-        [ "$OMPI_COMM_WORLD_RANK$PMI_RANK" = 2 ] &&
-            for _ in $(seq 1200); do [ -e "$TMPDIR/go" ] && break; sleep 0.05; done
-        "$@"; exit"#;
     let temporary = tempfile::tempdir().unwrap();
     let stores = || {
         let names = fs::read_dir(&temporary).unwrap().map(|entry| entry.unwrap().file_name());
@@ -160,4 +162,54 @@ fn mpich_across_hosts_says_what_to_set_and_then_runs() {
 
     let store = format!("TENON_STORE=tcp://127.0.0.1:{}", free_port());
     Launch::start(two_hosts().args(["-genv", &store]), 1).expect_success();
+}
+
+/// Holds back rank 2 of both jobs until both have written to the store.
+fn two_jobs_share_a_named_store(launcher: impl Fn() -> Command) {
+    let [temporary, store] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let mut jobs = [1, 100].map(|number| {
+        let mut launcher = launcher();
+        launcher.env("TENON_STORE", format!("file://{}", store.path().display()));
+        launcher.env("TENON_INTERFACE", "127.0.0.1").env("TMPDIR", temporary.path());
+        Launch::start(launcher.args(["sh", "-c", WRAPPER, "sh"]), number)
+    });
+    eventually("the store has a lock, and a clock and a record for each job", || {
+        jobs.iter().for_each(|job| assert_eq!(job.read("error"), ""));
+        let parts = fs::read_dir(&store).unwrap().map(|part| part.unwrap().path());
+        parts.flat_map(|part| fs::read_dir(part).unwrap()).count() >= 5
+    });
+    fs::write(temporary.path().join("go"), "").unwrap();
+    jobs.iter_mut().for_each(Launch::expect_success);
+}
+
+#[test]
+#[ignore = "needs torchrun"]
+fn torchrun_jobs_keep_apart_in_one_store() {
+    play_rank();
+    two_jobs_share_a_named_store(|| {
+        torchrun(&format!("--master-addr 127.0.0.1 --master-port {}", free_port()))
+    });
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn open_mpi_jobs_keep_apart_in_one_store() {
+    play_rank();
+    two_jobs_share_a_named_store(open_mpi);
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn mpich_jobs_across_hosts_keep_apart_in_one_store() {
+    play_rank();
+    two_jobs_share_a_named_store(|| mpich("127.0.0.1:2,127.0.0.2:1"));
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn mpirun_is_believed_over_a_rank_that_it_inherited() {
+    play_rank();
+    for mut mpirun in [open_mpi(), mpich("127.0.0.1")] {
+        Launch::start(mpirun.envs([("RANK", "0"), ("WORLD_SIZE", "1")]), 1).expect_success();
+    }
 }

@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod latecomer;
 mod privacy;
 #[cfg(feature = "redis")]
 mod redis;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use std::{future, thread};
 
 use common::assert_error;
-use common::programs::block_on;
+use common::programs::{block_on, free_port};
 use tenon::store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore, async_trait};
 use tenon::{Config, ErrorKind, Result};
 
@@ -138,4 +139,17 @@ fn a_killed_job_starts_again_on_its_file_store() {
     let folder = tempfile::tempdir().unwrap();
     let url = format!("file://{}", folder.path().display());
     restart::check(&url, &FileStore::open(&folder).unwrap());
+}
+
+#[test]
+fn a_latecomer_at_rank_0s_port_is_told_that_its_number_is_taken() {
+    latecomer::play_rank();
+    latecomer::check(&format!("tcp://127.0.0.1:{}", free_port()));
+}
+
+#[test]
+fn a_latecomer_at_a_file_store_is_told_that_its_number_is_taken() {
+    latecomer::play_rank();
+    let folder = tempfile::tempdir().unwrap();
+    latecomer::check(&format!("file://{}", folder.path().display()));
 }

@@ -9,7 +9,7 @@ use tenon::store::{RedisStore, Store};
 
 use crate::common::assert_error;
 use crate::common::programs::{Program, block_on, eventually, free_port};
-use crate::{one_of_two, restart, suite};
+use crate::{latecomer, one_of_two, restart, suite};
 
 /// A server that keeps nothing on disk, and a URL that logs in to it.
 fn serve() -> (Program, String) {
@@ -37,6 +37,14 @@ fn a_killed_job_starts_again_on_its_redis_store() {
     restart::play_rank();
     let (_server, url) = serve();
     restart::check(&url, &RedisStore::client(&url).unwrap());
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_latecomer_at_a_redis_store_is_told_that_its_number_is_taken() {
+    latecomer::play_rank();
+    let (_server, url) = serve();
+    latecomer::check(&url);
 }
 
 #[test]

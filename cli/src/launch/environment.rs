@@ -11,22 +11,29 @@ use socket2::{Domain, Socket, Type};
 use super::layout::{Layout, Place};
 
 /// Variables of an enclosing job, which a rank would believe over the ones set here.
-const CONTRADICTING: [&str; 4] =
-    ["TENON_RANK", "TENON_SIZE", "TENON_STORE", "TORCHELASTIC_USE_AGENT_STORE"];
+const CONTRADICTING: [&str; 5] = [
+    "TENON_RANK",
+    "TENON_SIZE",
+    "TENON_STORE",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_USE_AGENT_STORE",
+];
 
 /// What the ranks of one job share. Keep it until they end: it holds their port.
 pub(super) struct Environment {
     size: usize,
     port: ReservedPort,
     secret: OsString,
+    /// Keeps this job's ranks apart from those of others on any store that they share.
+    id: OsString,
 }
 
 impl Environment {
     pub(super) fn new(layout: &Layout) -> Result<Self> {
         let port = ReservedPort::new().context("cannot find a free port for the job's store")?;
         let inherited = env::var_os("TENON_SECRET").filter(|secret| !secret.is_empty());
-        let secret = inherited.map_or_else(fresh_secret, Ok)?;
-        Ok(Self { size: layout.size(), port, secret })
+        let secret = inherited.map_or_else(random_text::<32>, Ok)?;
+        Ok(Self { size: layout.size(), port, secret, id: random_text::<8>()? })
     }
 
     pub(super) fn apply(&self, command: &mut Command, place: Place) {
@@ -36,19 +43,21 @@ impl Environment {
         command
             .env("RANK", place.rank.to_string())
             .env("WORLD_SIZE", self.size.to_string())
+            .env("ROLE_WORLD_SIZE", self.size.to_string())
             .env("LOCAL_RANK", place.local_rank.to_string())
             .env("LOCAL_WORLD_SIZE", place.local_size.to_string())
             .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
             .env("MASTER_PORT", self.port.number.to_string())
+            .env("TENONRUN_ID", &self.id)
             .env("TENON_SECRET", &self.secret)
             .envs(place.simulated_node.map(|node| ("TENON_NODE", format!("node-{node}"))));
     }
 }
 
-fn fresh_secret() -> Result<OsString> {
-    let mut bytes = [0; 32];
+fn random_text<const BYTES: usize>() -> Result<OsString> {
+    let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes)
-        .map_err(|error| anyhow!("cannot draw a random secret: {error}; set TENON_SECRET"))?;
+        .map_err(|error| anyhow!("the system gave no random bytes: {error}"))?;
     Ok(bytes.map(|byte| format!("{byte:02x}")).concat().into())
 }
 

@@ -94,6 +94,17 @@ impl Handshake {
         Ok(None)
     }
 
+    /// Returns once the callee has proved itself, and proves nothing in return. The callee sees
+    /// only a stray connection.
+    pub(crate) fn probe(
+        &mut self,
+        me: &Identity,
+        connection: &mut Connection,
+    ) -> io::Result<Option<()>> {
+        let challenge = connection.receive(MAX_GREETING)?;
+        challenge.map(|challenge| self.step(me, challenge).map(drop)).transpose()
+    }
+
     fn hello(me: &Identity, callee: Party) -> io::Result<(Self, Greeting)> {
         let nonce = nonce().map_err(io::Error::other)?;
         let hello = Greeting::Hello { caller: me.party.clone(), nonce };

@@ -20,16 +20,25 @@ const SPARE_ROOM: usize = 64;
 
 /// A rank's listeners, which serve rendezvous first and control afterwards.
 #[derive(Default)]
-pub(crate) struct Listeners(Vec<ForkSafe<TcpListener>>);
+pub(crate) struct Listeners {
+    sockets: Vec<ForkSafe<TcpListener>>,
+    companion: Option<Box<dyn Send + Sync>>,
+}
 
 impl Listeners {
     pub(crate) fn open(interface: &Interface) -> Result<Self> {
         let adopt = |listener| ForkSafe::open(|| Ok(TcpListener::from_std(listener)));
-        Ok(Self(interface.listen()?.into_iter().map(adopt).collect::<io::Result<_>>()?))
+        let sockets = interface.listen()?.into_iter().map(adopt).collect::<io::Result<_>>()?;
+        Ok(Self { sockets, companion: None })
+    }
+
+    /// Keeps `companion` until the listeners close, which is when the rank leaves its world.
+    pub(crate) fn keep(&mut self, companion: impl Send + Sync + 'static) {
+        self.companion = Some(Box::new(companion));
     }
 
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
-        self.0.iter().filter_map(|listener| listener.local_addr().ok()).collect()
+        self.sockets.iter().filter_map(|listener| listener.local_addr().ok()).collect()
     }
 }
 
@@ -57,7 +66,7 @@ impl Lobby {
         ranks: usize,
         registry: &Registry,
     ) -> io::Result<Self> {
-        for listener in &mut listeners.0 {
+        for listener in &mut listeners.sockets {
             registry.register(&mut **listener, Self::DOOR, Interest::READABLE)?;
         }
         Ok(Self { me, listeners, visitors: BTreeMap::new(), capacity: ranks + SPARE_ROOM })
@@ -65,7 +74,7 @@ impl Lobby {
 
     pub(crate) fn close(mut self, registry: &Registry) -> io::Result<Listeners> {
         self.listeners
-            .0
+            .sockets
             .iter_mut()
             .try_for_each(|listener| registry.deregister(&mut **listener))?;
         Ok(self.listeners)
@@ -77,7 +86,7 @@ impl Lobby {
 
     /// After an error connections may be left waiting, with no new event to say so.
     pub(crate) fn accept(&mut self, registry: &Registry, now: Instant) -> io::Result<()> {
-        for listener in &self.listeners.0 {
+        for listener in &self.listeners.sockets {
             while let Some(connection) = Connection::accept(listener, registry)? {
                 let (handshake, deadline) = (Handshake::answer(), now + PATIENCE);
                 self.visitors

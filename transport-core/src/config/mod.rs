@@ -3,6 +3,7 @@
 //! A value is text until it is resolved, whether it came from a string, a builder method or a
 //! variable, so all three pass the same checks. No error and no `Debug` output shows the secret.
 
+mod environment;
 mod keys;
 mod launcher;
 mod pairs;
@@ -20,8 +21,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use environment::Environment;
 pub use settings::Settings;
-pub(crate) use settings::{Environment, StoreChoice, Unresolved};
+pub(crate) use settings::{StoreChoice, Unresolved};
 pub use values::{LONGEST, duration as parse_duration, parse_size};
 
 use crate::store::Store;
@@ -124,7 +126,8 @@ impl Config {
         self.with("ports", format_args!("{}-{}", ports.start(), ports.end()))
     }
 
-    /// A name that keeps this job apart from others that use the same store.
+    /// A name that keeps this job apart from others that use the same store. Jobs whose ranks come
+    /// from a launcher are kept apart without one.
     pub fn job(self, name: impl AsRef<str>) -> Self {
         self.with("job", name.as_ref())
     }

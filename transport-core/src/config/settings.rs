@@ -1,15 +1,14 @@
 //! Resolves a [`Config`] against an environment and this host's interfaces.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::keys::{KEYS, Key, Values};
-use super::launcher::{self, Launcher};
+use super::keys::{KEYS, Values};
+use super::launcher::{self, Launch};
 use super::values::show_size;
-use super::{Config, IbgdaMode, alternatives, invalid};
+use super::{Config, Environment, IbgdaMode, invalid};
 use crate::net::Interface;
 use crate::store::{Store, StoreAddress};
 use crate::{Error, Result};
@@ -17,38 +16,6 @@ use crate::{Error, Result};
 const DEFAULT_TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(60);
-
-/// A snapshot of environment variables, in which an empty one is unset.
-#[derive(Default)]
-pub(crate) struct Environment(BTreeMap<String, String>);
-
-impl Environment {
-    pub(crate) fn of_process() -> Self {
-        let text = |raw: std::ffi::OsString| raw.to_string_lossy().into_owned();
-        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
-    }
-
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
-    fn check_names(&self) -> Result<()> {
-        let known: Vec<_> = KEYS.iter().map(Key::variable).chain(["TENON_LOG".into()]).collect();
-        match self.0.keys().find(|name| name.starts_with("TENON_") && !known.contains(name)) {
-            Some(name) => {
-                Err(invalid(format!("unknown variable {name}: {}", alternatives(name, &known))))
-            }
-            None => Ok(()),
-        }
-    }
-}
-
-impl<S: Into<String>> FromIterator<(S, S)> for Environment {
-    fn from_iter<I: IntoIterator<Item = (S, S)>>(variables: I) -> Self {
-        let owned = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
-        Self(owned.filter(|(_, value)| !value.is_empty()).collect())
-    }
-}
 
 /// Where the ranks meet.
 #[derive(Clone)]
@@ -110,6 +77,7 @@ pub struct Settings {
     rank: usize,
     local_rank: usize,
     size: usize,
+    launch: Option<Launch>,
     store: Option<StoreChoice>,
     /// Never empty.
     interfaces: Vec<Interface>,
@@ -157,8 +125,7 @@ impl Config {
         env: &Environment,
         problems: &mut Vec<Error>,
     ) -> Result<Settings> {
-        let launcher = Launcher::detect(env);
-        launcher.place(&mut values, env)?;
+        let (launcher, launch) = launcher::place(&mut values, env, problems)?;
         let store = match (&self.store, values.store.take()) {
             (Some(store), _) => Some(StoreChoice::Given(store.clone())),
             (None, Some(url)) => Some(launcher::choose(url, env)?),
@@ -193,7 +160,7 @@ impl Config {
         let interfaces = interfaces.into_iter().map(confine).collect();
         let local_rank = launcher.local_rank(env).unwrap_or(rank);
         values.transport.get_or_insert_with(|| DEFAULT_TRANSPORTS.map(String::from).into());
-        Ok(Settings { values, rank, local_rank, size, store, interfaces })
+        Ok(Settings { values, rank, local_rank, size, launch, store, interfaces })
     }
 }
 
@@ -373,5 +340,10 @@ impl Settings {
 
     pub(crate) fn job(&self) -> Option<&str> {
         self.values.job.as_deref()
+    }
+
+    /// The launch that started the whole of this world, if one is known to have.
+    pub(crate) fn launch(&self) -> Option<&Launch> {
+        self.launch.as_ref()
     }
 }

@@ -169,6 +169,46 @@ fn a_rank_with_a_bad_setting_can_still_find_the_others() {
 }
 
 #[test]
+fn only_a_near_miss_of_a_key_is_an_unknown_variable() {
+    for name in ["TENON_PORT", "TENON_RNAK", "TENON_timeout", "TENON_EAGERLIMT", "TENON_LOGS"] {
+        let error = resolve("", &[(name, "5000")]).unwrap_err().error;
+        assert!(error.to_string().contains(&format!("variable {name}: did you mean")), "{error}");
+    }
+    for name in ["TENON_HOME", "TENON_ROOT", "TENON_VERSION", "TENON_SOCKET", "TENON_SERVICE_NAME"]
+    {
+        resolve("", &[(name, "x")]).unwrap();
+    }
+}
+
+#[test]
+fn what_kubernetes_sets_for_a_service_is_ignored() {
+    let link = "tcp://127.0.0.1:80";
+    let injected = [
+        ("SERVICE_HOST", "127.0.0.1"),
+        ("SERVICE_PORT", "80"),
+        ("SERVICE_PORT_HTTP", "80"),
+        ("PORT", link),
+        ("PORT", "udp://[::1]:80"),
+        ("PORT_80_TCP", link),
+        ("PORT_80_TCP_PROTO", "tcp"),
+        ("PORT_80_TCP_PORT", "80"),
+        ("PORT_80_TCP_ADDR", "127.0.0.1"),
+    ];
+    let named_as_keys = keys::KEYS.iter().map(keys::Key::variable);
+    for service in named_as_keys.chain(["TENON", "TENON_MASTER", "TENON_TRANS"].map(String::from)) {
+        for (suffix, value) in injected {
+            assert_eq!(resolve("", &[(&format!("{service}_{suffix}"), value)]).unwrap().size(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_given_tcp_store_says_where_its_server_is() {
+    let store = crate::TcpStore::client("tcp://[::1]:5000").unwrap();
+    assert_eq!(store.server(), Some(("::1".into(), 5000)));
+}
+
+#[test]
 fn a_bad_key_or_value_is_named_with_what_would_do() {
     for (text, part) in [
         ("tiemout=1s", "did you mean `timeout`? choose from transport, interface"),

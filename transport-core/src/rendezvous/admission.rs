@@ -8,6 +8,7 @@ use mio::Token;
 use super::board::{Board, Record};
 use super::leader::{self, Leader, Seat};
 use super::messages::{self, Application, Entry, Request};
+use super::occupancy::{self, Occupants, Responder};
 use super::{GRACE, LINGER, pause_after};
 use crate::auth::{self, Identity, Key, Listeners, Lobby, Nonce, Party, Purpose};
 use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
@@ -20,13 +21,14 @@ pub(super) struct Admitted {
     pub roster: Vec<Entry>,
 }
 
-pub(super) struct Admission {
+pub(super) struct Admission<'a> {
+    settings: &'a Settings,
     leader: Leader,
     lobby: Lobby,
     advert: Advert,
     own: Application,
-    timeout: Duration,
     entries: BTreeMap<usize, Entry>,
+    processes: Vec<u64>,
     /// The connections of the ranks in `entries`. Any other may close without harm.
     admitted: BTreeSet<Token>,
     /// Ranks that have shown themselves, and the largest size that any believes in: between them
@@ -35,9 +37,9 @@ pub(super) struct Admission {
     largest_size: usize,
 }
 
-impl Admission {
+impl<'a> Admission<'a> {
     pub(super) fn open(
-        settings: &Settings,
+        settings: &'a Settings,
         board: Board,
         listeners: Listeners,
         own: Application,
@@ -48,11 +50,12 @@ impl Admission {
         let me = Identity { key, purpose: Purpose::Rendezvous, party };
         let leader = Leader::new(settings.timeout())?;
         Ok(Self {
+            settings,
             lobby: Lobby::open(me, listeners, own.size, leader.registry())?,
             leader,
             advert: Advert::new(board, job),
-            timeout: settings.timeout(),
             entries: BTreeMap::new(),
+            processes: vec![own.process],
             admitted: BTreeSet::new(),
             seen: BTreeSet::from([0]),
             largest_size: own.size,
@@ -72,11 +75,36 @@ impl Admission {
             }
             return Err((error, displaced));
         }
-        let Self { mut leader, lobby, entries, admitted, .. } = self;
-        leader.seats.retain(|token, _| admitted.contains(token));
+        let Self { settings, mut leader, lobby, advert, entries, processes, admitted, .. } = self;
+        for (_, mut seat) in leader.seats.extract_if(|token, _| !admitted.contains(token)) {
+            let error =
+                messages::held(format_args!("it formed just as rank {} arrived", seat.rank));
+            seat.connection.send(leader::verdict(&error));
+            // Unread input would turn the close into a reset, which can overtake the error.
+            let _ = seat.connection.discard_input();
+        }
         let key = lobby.identity().key.clone();
-        let listeners = lobby.close(leader.registry()).map_err(|error| (error.into(), false))?;
-        Ok(Admitted { leader, listeners, key, roster: entries.into_values().collect() })
+        let mut listeners =
+            lobby.close(leader.registry()).map_err(|error| (error.into(), false))?;
+        let roster: Vec<_> = entries.into_values().collect();
+        if settings.launch().is_none() {
+            let places = match advert.board.served_at() {
+                [] => listeners.addresses(),
+                served => served.to_vec(),
+            };
+            let occupants = Occupants {
+                job: settings.job().map(String::from),
+                run: advert.job,
+                key: key.clone(),
+                members: roster.iter().map(|entry| entry.member.clone()).collect(),
+                processes,
+            };
+            match Responder::start(&places, occupants) {
+                Ok(responder) => listeners.keep(responder),
+                Err(error) => tracing::info!("latecomers will wait for their timeout: {error}"),
+            }
+        }
+        Ok(Admitted { leader, listeners, key, roster })
     }
 
     fn admit_all(&mut self, deadline: Instant) -> Result<()> {
@@ -84,9 +112,9 @@ impl Admission {
         while self.entries.len() < self.own.size {
             let now = Instant::now();
             if now >= deadline {
-                return Err(self.absent(self.timeout));
+                return Err(self.absent(self.settings.timeout()));
             }
-            self.advert.refresh(self.lobby.identity(), now)?;
+            self.advert.refresh(self.settings, self.lobby.identity(), now)?;
             // An outsider proves nothing, so the true holder of its rank gets a moment to appear.
             if let Some((rank, version, since)) = self.advert.outsider
                 && now >= since + GRACE
@@ -124,7 +152,8 @@ impl Admission {
             match seat.receive() {
                 Ok(None) => break,
                 Ok(Some(Request::Join(application))) => self.admit(token, rank, application)?,
-                Ok(Some(Request::Expired(_))) if self.entries.len() == self.own.size => {}
+                Ok(Some(Request::Expired(_)))
+                    if self.entries.len() == self.own.size || !self.admitted.contains(&token) => {}
                 Ok(Some(Request::Expired(waited))) => return Err(self.absent(waited)),
                 Ok(Some(Request::Exchange(_))) => {
                     let message = format!("rank {rank} spoke out of turn during start-up");
@@ -143,6 +172,13 @@ impl Admission {
     }
 
     fn admit(&mut self, token: Token, rank: usize, application: Application) -> Result<()> {
+        if let Some(error) = application.foreign_to(&self.own) {
+            if let Some(seat) = self.leader.seats.get_mut(&token) {
+                seat.connection.send(leader::verdict(&error));
+            }
+            return Ok(());
+        }
+        self.processes.push(application.process);
         self.seen.insert(rank);
         self.largest_size = self.largest_size.max(application.size);
         let name = application.member.name(rank);
@@ -197,7 +233,7 @@ impl Admission {
             let now = Instant::now();
             if all_seen && self.leader.seats.is_empty()
                 || now >= deadline
-                || self.advert.refresh(self.lobby.identity(), now).is_err()
+                || self.advert.refresh(self.settings, self.lobby.identity(), now).is_err()
                 || self.ready_seats(deadline).is_err()
             {
                 return;
@@ -217,6 +253,8 @@ struct Advert {
     /// The rank and wire version of one that could not verify the record, and when it said so.
     outsider: Option<(usize, u8, Instant)>,
     displaced: bool,
+    /// Set if the rank 0 of a running job was there first, whose record is then left alone.
+    taken: Option<Error>,
     /// The store's last error. It is retried, as it may not have started yet.
     trouble: Option<Error>,
 }
@@ -224,17 +262,21 @@ struct Advert {
 impl Advert {
     fn new(board: Board, job: Nonce) -> Self {
         let now = Instant::now();
-        let (written, outsider, displaced, trouble) = Default::default();
-        Self { board, job, written, changed: now, due: now, outsider, displaced, trouble }
+        let (written, outsider, displaced, taken, trouble) = Default::default();
+        Self { board, job, written, changed: now, due: now, outsider, displaced, taken, trouble }
     }
 
-    /// Fails only if another rank 0 is writing too, or the store can never work as it is set up.
-    fn refresh(&mut self, me: &Identity, now: Instant) -> Result<()> {
-        if now >= self.due {
-            self.trouble = self.rewrite(me, now).err();
+    /// Fails only if another rank 0 is writing too or still runs, or if the store can never work
+    /// as it is set up.
+    fn refresh(&mut self, settings: &Settings, me: &Identity, now: Instant) -> Result<()> {
+        if now >= self.due && self.taken.is_none() {
+            self.trouble = self.rewrite(settings, me, now).err();
             self.due = Instant::now() + pause_after(now - self.changed);
         }
         if let Some(error) = self.trouble.as_ref().filter(|e| e.kind() == ErrorKind::Config) {
+            return Err(error.clone());
+        }
+        if let Some(error) = &self.taken {
             return Err(error.clone());
         }
         if self.displaced {
@@ -246,10 +288,15 @@ impl Advert {
         Ok(())
     }
 
-    fn rewrite(&mut self, me: &Identity, now: Instant) -> Result<()> {
-        if self.written.is_some() && self.board.leader()?.is_some_and(|found| found.job != self.job)
-        {
-            self.displaced = true;
+    fn rewrite(&mut self, settings: &Settings, me: &Identity, now: Instant) -> Result<()> {
+        let other = self.board.leader()?.filter(|found| found.job != self.job);
+        if self.written.is_none() {
+            let recorded = || other.map(|record| record.addresses).unwrap_or_default();
+            self.taken = occupancy::check(settings, recorded).err();
+        } else {
+            self.displaced = other.is_some();
+        }
+        if self.displaced || self.taken.is_some() {
             return Ok(());
         }
         let clock = self.board.clock()?;

@@ -6,8 +6,12 @@
 //! | `leader` | rank 0 | a [`Record`] |
 //! | `outsider` | a rank that cannot verify the record | its rank and wire version |
 //!
+//! Each job has its own set of them, under a prefix made of its `job` name and of the launch that
+//! gave it its ranks. A store that rank 0 serves also has the key [`OWNER`], which holds that
+//! rank's prefix, so that other jobs that want the port know to wait for it.
+//!
 //! Nothing is ever cleaned up, and nothing needs to be. A record whose clock has reached a rank's
-//! ticket was written after that rank started, so the rank never dials a stale address.
+//! ticket was written after that rank started, so the rank never connects to a stale address.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,11 +20,16 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::messages::refusal;
+use super::messages::{self, refusal};
+use super::{GRACE, pause};
 use crate::auth::{Key, Nonce};
 use crate::config::StoreChoice;
-use crate::store::{FileStore, PrefixStore, Scratch, Store, StoreAddress, TcpStore, block_on};
+use crate::store::{
+    FileStore, PrefixStore, Scratch, Store, StoreAddress, TcpStore, block_on, file_name,
+};
 use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
+
+const OWNER: &str = "tenon/owner";
 
 /// Where rank 0 is. This layout and [`Outsider`]'s must outlive every wire version, since they
 /// are how ranks find out that their versions differ.
@@ -61,6 +70,11 @@ pub(super) struct Outsider {
 
 pub(super) struct Board {
     store: PrefixStore,
+    /// The same store without this job's prefix.
+    whole: Arc<dyn Store>,
+    prefix: String,
+    /// Where this process serves the store, if it does.
+    served_at: Vec<SocketAddr>,
     deadline: Instant,
     /// Keeps a temporary store's folder in being.
     _scratch: Option<Scratch>,
@@ -92,9 +106,15 @@ impl Board {
         Ok(Self { _scratch: scratch, ..Self::on(store, settings, deadline) })
     }
 
-    /// Serves the store for as long as the board lives. An error that blames rank 0 means that
-    /// the port is taken.
-    pub(super) fn host(settings: &Settings, at: &StoreAddress, deadline: Instant) -> Result<Self> {
+    /// Serves the store for as long as the board lives. If another job is meeting at the port, this
+    /// waits for it until `give_up`. An error that blames rank 0 means that the port is taken,
+    /// perhaps by a rank 0 of this job.
+    pub(super) fn host(
+        settings: &Settings,
+        at: &StoreAddress,
+        give_up: Instant,
+        deadline: Instant,
+    ) -> Result<Self> {
         let elsewhere = |error: io::Error| {
             let message = format!(
                 "rank 0 cannot serve the store at {at}: {error}; `store` (MASTER_ADDR) must name \
@@ -108,24 +128,60 @@ impl Board {
         } else {
             at.resolve().map_err(elsewhere)?
         };
-        let store = TcpStore::bind(&candidates).map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => refusal(
-                0,
-                format!(
-                    "the store's port at {at} is in use: either two ranks have the number 0, or \
-                     another job or program holds it; give every process its own rank, or choose \
-                     another port in `store` (MASTER_PORT)"
-                ),
-            ),
-            io::ErrorKind::AddrNotAvailable => elsewhere(error),
-            _ => Error::from(error).during(format_args!("serving the store at {at}")),
-        })?;
-        Ok(Self::on(Arc::new(store.until(deadline)), settings, deadline))
+        let started = Instant::now();
+        // The port's owner may be just starting or stopping, so it gets a moment to name itself.
+        let mut named_by = started + GRACE;
+        let store = loop {
+            match TcpStore::bind(&candidates) {
+                Ok(store) => break store,
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+                    return Err(elsewhere(error));
+                }
+                Err(error) => {
+                    return Err(
+                        Error::from(error).during(format_args!("serving the store at {at}"))
+                    );
+                }
+            }
+            let client = Arc::new(TcpStore::at(at.clone()).until(named_by));
+            let owner = Self::on(client, settings, named_by).is_another_jobs().ok().flatten();
+            let now = Instant::now();
+            match owner {
+                Some(true) if now >= give_up => {
+                    return Err(messages::held(format_args!("it is still meeting at {at}")));
+                }
+                Some(true) => named_by = now + GRACE,
+                None if now < named_by => {}
+                _ => return Err(port_in_use(at)),
+            }
+            pause(started, named_by)?;
+        };
+        let served_at = store.served_at().to_vec();
+        let board =
+            Self { served_at, ..Self::on(Arc::new(store.until(deadline)), settings, deadline) };
+        block_on(board.whole.set(OWNER, board.prefix.as_bytes()), deadline)?;
+        Ok(board)
     }
 
-    fn on(store: Arc<dyn Store>, settings: &Settings, deadline: Instant) -> Self {
-        let prefix = settings.job().map_or("tenon".into(), |job| format!("tenon/{job}"));
-        Self { store: PrefixStore::new(prefix, store), deadline, _scratch: None }
+    fn on(whole: Arc<dyn Store>, settings: &Settings, deadline: Instant) -> Self {
+        let launch = settings.launch().filter(|launch| launch.gave_rank);
+        // No `job` name can hold a `=`.
+        let launch = launch.map(|launch| format!("launch={}", file_name(&launch.name)));
+        let parts = [Some("tenon"), settings.job(), launch.as_deref()];
+        let prefix = parts.into_iter().flatten().collect::<Vec<_>>().join("/");
+        let store = PrefixStore::new(&prefix, whole.clone());
+        Self { store, whole, prefix, served_at: Vec::new(), deadline, _scratch: None }
+    }
+
+    pub(super) fn served_at(&self) -> &[SocketAddr] {
+        &self.served_at
+    }
+
+    /// Whether the rank 0 that serves the store is of another job; `None` if it has not said.
+    pub(super) fn is_another_jobs(&self) -> Result<Option<bool>> {
+        let owner = block_on(self.whole.get(OWNER), self.deadline)?;
+        Ok(owner.map(|owner| owner != self.prefix.as_bytes()))
     }
 
     pub(super) fn take_ticket(&self) -> Result<i64> {
@@ -166,6 +222,15 @@ impl Board {
     }
 }
 
-fn encode(value: &impl Serialize) -> Vec<u8> {
+fn port_in_use(at: &StoreAddress) -> Error {
+    let message = format!(
+        "the store's port at {at} is in use: either two ranks have the number 0, or another job \
+         holds the store, or another program the port; give every process its own rank, or choose \
+         another port in `store` (MASTER_PORT)"
+    );
+    refusal(0, message)
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("derived records have known lengths")
 }

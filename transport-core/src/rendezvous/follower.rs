@@ -1,18 +1,18 @@
 //! Rendezvous as every rank but 0 sees it: find rank 0, then ask and be answered.
 
+use std::io;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use mio::Poll;
 use serde::de::DeserializeOwned;
 
 use super::board::{Board, Outsider, Record};
 use super::messages::{self, MAX_MESSAGE, Request};
-use super::{GRACE, Members, pause_after};
+use super::{GRACE, Members, occupancy, pause};
 use crate::auth::{Handshake, Identity, Key, Party, Purpose};
 use crate::config::StoreChoice;
 use crate::net::{Connection, Frame};
-use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION, interrupt};
+use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
 
 /// How long one attempt to reach rank 0 may take before the store is asked again.
 const DIAL_PATIENCE: Duration = Duration::from_secs(10);
@@ -35,10 +35,21 @@ impl Follower {
         deadline: Instant,
     ) -> Result<(Self, Key)> {
         let (board, started) = (Board::visit(settings, store, deadline)?, Instant::now());
-        let mut setback = None;
+        let is_hosted = matches!(store, StoreChoice::Hosted(_));
+        let (mut ticket, mut setback, mut is_held) = (None, None, false);
+        // Most ranks have found rank 0 by then, and need not ask whether their number is taken.
+        let mut ask_at = started + GRACE / 2;
         while Instant::now() < deadline {
-            let error = match fresh_record(&board, deadline) {
+            if Instant::now() >= ask_at {
+                occupancy::check(settings, || {
+                    let record = board.leader().inspect_err(|_| ticket = None);
+                    record.ok().flatten().map(|record| record.addresses).unwrap_or_default()
+                })?;
+                ask_at = Instant::now() + GRACE;
+            }
+            let error = match fresh_record(&board, &mut ticket) {
                 Ok(Some(record)) => {
+                    is_held = false;
                     let key = unlock(&record, settings, &board)?;
                     let address = settings.ip_interface().pick(&record.addresses)?;
                     let me = Identity { key, purpose: Purpose::Rendezvous, party: party.clone() };
@@ -49,23 +60,43 @@ impl Follower {
                         Err(error) => Error::from(error).during(format_args!("dialling {address}")),
                     }
                 }
-                Ok(None) => Error::new(ErrorKind::Timeout, "it wrote nothing there"),
+                Ok(None) => {
+                    if is_hosted {
+                        match board.is_another_jobs() {
+                            Ok(owner) => is_held = owner.unwrap_or(is_held),
+                            // The next rank 0 to serve the store starts its clock anew.
+                            Err(_) => ticket = None,
+                        }
+                    }
+                    Error::new(ErrorKind::Timeout, "it wrote nothing there")
+                }
                 Err(error) if error.kind() == ErrorKind::Config => return Err(error),
                 Err(error) => error,
             };
             // An attempt that the deadline cut short says less than the one before it.
             if setback.is_none() || Instant::now() < deadline {
-                tracing::debug!("no rank 0 yet: {error}");
+                tracing::trace!("no rank 0 yet: {error}");
                 setback = Some(error);
             }
-            pause(started, deadline)?;
+            pause(ticket.map_or(started, |ticket| ticket.taken), deadline)?;
         }
         let setback = setback.map(|error| format!(" ({error})")).unwrap_or_default();
-        let what = format!(
-            "could not be reached through {store:?}{setback}; check that it started with this \
-             store, that this host can reach it, and that no other rank {} took this one's place",
-            party.rank
-        );
+        let advice = match settings.launch().filter(|launch| launch.gave_rank) {
+            _ if is_held => "another job holds the store, or did while this rank waited; check \
+                             that rank 0 started, and give every job its own port"
+                .into(),
+            Some(launch) => format!(
+                "check that it started with this store and took its rank from {}, as this rank \
+                 did, and that this host can reach it",
+                launch.name
+            ),
+            None => format!(
+                "check that it started with this store, that this host can reach it, and that no \
+                 other rank {} took this one's place",
+                party.rank
+            ),
+        };
+        let what = format!("could not be reached through {store:?}{setback}; {advice}");
         Err(messages::overdue(vec![0], &what, settings.timeout()))
     }
 
@@ -136,18 +167,22 @@ fn late(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::TimedOut
 }
 
-/// A record written since this call began, or `None` at the deadline.
-fn fresh_record(board: &Board, deadline: Instant) -> Result<Option<Record>> {
-    let (ticket, started) = (board.take_ticket()?, Instant::now());
-    loop {
-        pause(started, deadline)?;
-        if Instant::now() >= deadline {
-            return Ok(None);
-        }
-        if let Some(record) = board.leader()?.filter(|record| record.clock >= ticket) {
-            return Ok(Some(record));
-        }
-    }
+#[derive(Clone, Copy)]
+struct Ticket {
+    number: i64,
+    taken: Instant,
+}
+
+/// A record that was written after `ticket` was taken, if there is one yet.
+///
+/// The ticket is kept only while the rank waits for that. A record that leads nowhere and a store
+/// that fails both call for a new one, since rank 0 or the store may have been replaced.
+fn fresh_record(board: &Board, ticket: &mut Option<Ticket>) -> Result<Option<Record>> {
+    let take = || board.take_ticket().map(|number| Ticket { number, taken: Instant::now() });
+    let held = ticket.take().map_or_else(take, Ok)?;
+    let record = board.leader()?.filter(|record| record.clock >= held.number);
+    *ticket = record.is_none().then_some(held);
+    Ok(record)
 }
 
 /// A rank without the job's key cannot speak to rank 0, so it leaves word in the store.
@@ -157,11 +192,4 @@ fn unlock(record: &Record, settings: &Settings, board: &Board) -> Result<Key> {
         let _ = board.set_outsider(&Outsider { job: record.job, rank, version: WIRE_VERSION });
         messages::outsider(rank, WIRE_VERSION, record.version)
     })
-}
-
-fn pause(since: Instant, deadline: Instant) -> Result<()> {
-    let now = Instant::now();
-    let pause = pause_after(now - since).min(deadline.saturating_duration_since(now));
-    thread::sleep(interrupt::bound(pause));
-    interrupt::check()
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Member;
 use super::board::{Outsider, Record};
 use super::messages::{Application, Entry, Request};
+use super::occupancy::{Answer, Query};
 use crate::auth::Key;
 use crate::golden::{assert_bytes, assert_variants, encode, error, to_hex};
 use crate::net::Frame;
@@ -41,13 +42,31 @@ fn proofs_keep_their_bytes() {
 }
 
 #[test]
+fn a_latecomers_query_and_its_answer_keep_their_bytes() {
+    assert_bytes(&encode(&Query { rank: 300, process: 3 }), "ac02 03");
+    let answer = Answer { run: JOB, addresses: addresses(), proof: [8; 32] };
+    let due = format!("{} 01007f0000018827 {}", to_hex(&JOB), "08".repeat(32));
+    assert_bytes(&encode(&answer), &due);
+}
+
+#[test]
 fn requests_and_answers_keep_their_bytes() {
     let member = || Member { host: "h".into(), pid: 4, addresses: addresses() };
     let (heartbeat, shared) = (Duration::new(5, 6), vec![("k".into(), "v".into())]);
-    let application =
-        Application { member: member(), size: 2, shared, heartbeat, card: Ok(vec![9]) };
+    let application = Application {
+        member: member(),
+        size: 2,
+        shared,
+        heartbeat,
+        card: Ok(vec![9]),
+        launch: Some("l".into()),
+        process: 3,
+    };
     assert_variants(&[
-        (Request::Join(application), "00 0168 04 01007f0000018827 02 01016b0176 0506 000109"),
+        (
+            Request::Join(application),
+            "00 0168 04 01007f0000018827 02 01016b0176 0506 000109 01016c 03",
+        ),
         (Request::Exchange(Err(error())), "01 01 0701650102"),
         (Request::Expired(heartbeat), "02 0506"),
     ]);

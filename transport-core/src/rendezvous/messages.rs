@@ -4,11 +4,13 @@
 //! bytes afterwards. An error reads the same either way.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Member;
+use super::{Member, occupancy};
+use crate::config::StoreChoice;
 use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
 
 pub(super) const MAX_CARD: usize = 4 << 10;
@@ -33,6 +35,9 @@ pub(super) struct Application {
     pub shared: Vec<(String, String)>,
     pub heartbeat: Duration,
     pub card: Result<Vec<u8>>,
+    /// The name of the launch that it belongs to, if it knows one.
+    pub launch: Option<String>,
+    pub process: u64,
 }
 
 /// What every rank learns about each.
@@ -47,7 +52,24 @@ impl Application {
     pub(super) fn new(settings: &Settings, member: Member, card: Result<Vec<u8>>) -> Self {
         let shared =
             settings.shared().into_iter().map(|(key, value)| (key.into(), value)).collect();
-        Self { member, size: settings.size(), shared, heartbeat: settings.heartbeat(), card }
+        Self {
+            member,
+            size: settings.size(),
+            shared,
+            heartbeat: settings.heartbeat(),
+            card,
+            launch: settings.launch().map(|launch| launch.name.clone()),
+            process: occupancy::this_process(),
+        }
+    }
+
+    /// The error for a rank that has reached the rank 0 of another launch.
+    pub(super) fn foreign_to(&self, leader: &Self) -> Option<Error> {
+        let (ours, theirs) = (self.launch.as_ref()?, leader.launch.as_ref()?);
+        (ours != theirs).then(|| {
+            let name = leader.member.name(0);
+            held(format_args!("its {name} is of {theirs}, and this rank is of {ours}"))
+        })
     }
 
     /// Admits `rank`, if it could set itself up and agrees with rank 0's own application.
@@ -87,9 +109,31 @@ pub(super) fn passed_on(error: Error, rank: usize, name: &str) -> Error {
     error.during(format_args!("{name} could not start"))
 }
 
+/// No rank of this job is to blame.
+pub(super) fn held(evidence: impl Display) -> Error {
+    let message = format!(
+        "another job holds the store: {evidence}; give every job its own `store` (MASTER_PORT) or \
+         `job` name"
+    );
+    Error::new(ErrorKind::Rendezvous, message)
+}
+
+/// For a latecomer, whose number belongs to the running process that listens at `holder`.
+pub(super) fn taken(rank: usize, holder: SocketAddr, store: &StoreChoice) -> Error {
+    let evidence = format_args!(
+        "the number {rank} is taken in a job that met in {store:?} and still runs, by the process \
+         at {holder}"
+    );
+    held(evidence).blaming([rank])
+}
+
 pub(super) fn duplicate(rank: usize, evidence: impl Display) -> Error {
-    let remedy = "give every process its own rank, and every job its own store or `job` name";
-    refusal(rank, format!("two ranks have the number {rank}: {evidence}; {remedy}"))
+    let message = format!(
+        "two ranks have the number {rank}: {evidence}; either one was given the wrong rank, or \
+         another job holds the store; give every process its own rank, and every job its own store \
+         or `job` name"
+    );
+    refusal(rank, message)
 }
 
 /// For a rank that could not verify rank 0's record. Exactly one of the two versions is ours.

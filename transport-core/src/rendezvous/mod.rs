@@ -13,11 +13,12 @@ mod golden;
 mod leader;
 mod members;
 mod messages;
+mod occupancy;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::mem;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use admission::{Admission, Admitted};
 use board::Board;
@@ -29,7 +30,7 @@ use messages::{Application, Entry, MAX_CARD, MAX_PART, Request};
 use crate::auth::{self, Key, Listeners, Party};
 use crate::config::{Environment, StoreChoice, Unresolved};
 use crate::control::{Charter, Control};
-use crate::{Config, Error, ErrorKind, Result, Settings, net};
+use crate::{Config, Error, ErrorKind, Result, Settings, interrupt, net};
 
 /// How long a rank that has failed keeps trying to reach ranks that may not have started yet.
 const LINGER: Duration = Duration::from_secs(2);
@@ -39,6 +40,14 @@ const GRACE: Duration = Duration::from_secs(1);
 /// How long to leave the store alone when nothing has changed in it for `idle`.
 fn pause_after(idle: Duration) -> Duration {
     (idle / 8).clamp(Duration::from_millis(1), Duration::from_millis(100))
+}
+
+/// Sleeps between two looks at a store, for a rank that has been waiting `since` then.
+fn pause(since: Instant, deadline: Instant) -> Result<()> {
+    let now = Instant::now();
+    let pause = pause_after(now - since).min(deadline.saturating_duration_since(now));
+    thread::sleep(interrupt::bound(pause));
+    interrupt::check()
 }
 
 /// Finds the other ranks, and swaps cards with them.
@@ -58,14 +67,15 @@ fn meet_in<T>(
     prepare: impl FnOnce(&Settings) -> Result<(T, Vec<u8>)>,
 ) -> Result<(Meeting, T)> {
     let settings = config.resolve(env).map_err(|Unresolved { error, fallback }| {
-        fallback.inspect(|settings| report(settings, open_board(settings), &error));
+        fallback.inspect(|settings| report(settings, open_board(settings, Instant::now()), &error));
         error
     })?;
     let interface = settings.ip_interface();
     tracing::info!("using {interface}, because {}", interface.reason());
 
     // The store's port is claimed first, before anything else can be given it by chance.
-    let board = open_board(&settings);
+    let deadline = Instant::now() + settings.timeout();
+    let board = open_board(&settings, deadline);
     let ready = board.as_ref().map_err(Error::clone).and_then(|_| {
         let (prepared, card) = prepare(&settings)?;
         let listeners = settings.store().map(|_| Listeners::open(interface)).transpose()?;
@@ -73,7 +83,7 @@ fn meet_in<T>(
     });
     match ready {
         Ok((prepared, card, listeners)) => {
-            Ok((Meeting::convene(settings, board?, listeners, card)?, prepared))
+            Ok((Meeting::convene(settings, board?, listeners, card, deadline)?, prepared))
         }
         Err(error) => {
             report(&settings, board, &error);
@@ -82,11 +92,14 @@ fn meet_in<T>(
     }
 }
 
-/// Rank 0's view of the store; `None` for other ranks, and in a world of one.
-fn open_board(settings: &Settings) -> Result<Option<Board>> {
+/// Rank 0's view of the store; `None` for other ranks, and in a world of one. It waits until
+/// `give_up` for a port at which another job is meeting.
+fn open_board(settings: &Settings, give_up: Instant) -> Result<Option<Board>> {
     let deadline = Instant::now() + settings.timeout() + LINGER;
     match settings.store().filter(|_| settings.rank() == 0) {
-        Some(StoreChoice::Hosted(address)) => Board::host(settings, address, deadline).map(Some),
+        Some(StoreChoice::Hosted(address)) => {
+            Board::host(settings, address, give_up, deadline).map(Some)
+        }
         store => store.map(|store| Board::visit(settings, store, deadline)).transpose(),
     }
 }
@@ -109,7 +122,7 @@ fn report(settings: &Settings, board: Result<Option<Board>>, error: &Error) {
                 .and_then(|listeners| Admission::open(settings, board?, listeners, application))
                 .map(|admission| admission.run(deadline));
         }
-        // This rank 0 has no store, and nobody else has taken its port.
+        // This rank 0 has no store, and no other rank 0 of its job can have taken the port.
         (Err(error), _) if error.ranks().is_empty() => {}
         (_, Some(store)) => {
             let party = Party { rank: settings.rank(), addresses: vec![] };
@@ -160,8 +173,8 @@ impl Meeting {
         board: Option<Board>,
         listeners: Listeners,
         card: Vec<u8>,
+        deadline: Instant,
     ) -> Result<Self> {
-        let deadline = Instant::now() + settings.timeout();
         let member = introduce(&settings, listeners.addresses());
         let party = Party { rank: settings.rank(), addresses: member.addresses.clone() };
         let own = Application::new(&settings, member, Ok(card));

@@ -1,3 +1,5 @@
+mod two_jobs;
+
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;

@@ -44,6 +44,10 @@ impl StoreAddress {
         self.port
     }
 
+    pub(super) fn host_and_port(&self) -> (String, u16) {
+        (self.host.clone(), self.port)
+    }
+
     /// `host:port`, as in a URL.
     pub(super) fn authority(&self) -> String {
         let Self { host, port } = self;

@@ -99,6 +99,10 @@ impl Store for RedisStore {
     fn is_local(&self) -> bool {
         self.url.address.is_loopback()
     }
+
+    fn server(&self) -> Option<(String, u16)> {
+        Some(self.url.address.host_and_port())
+    }
 }
 
 impl fmt::Debug for RedisStore {

@@ -35,13 +35,14 @@ pub(super) struct Server {
     stop: Waker,
     thread: Option<JoinHandle<()>>,
     forks: u64,
+    /// Never empty. They tell the port if 0 was asked for.
+    pub addresses: Vec<SocketAddr>,
 }
 
 impl Server {
-    /// Returns its first address too, which tells the port if 0 was asked for.
-    pub(super) fn start(candidates: &[SocketAddr]) -> io::Result<(Self, SocketAddr)> {
+    pub(super) fn start(candidates: &[SocketAddr]) -> io::Result<Self> {
         let mut listeners = listen(candidates)?;
-        let address = listeners[0].local_addr()?;
+        let addresses = listeners.iter().map(|one| one.local_addr()).collect::<Result<_, _>>()?;
         let poll = Poll::new()?;
         for listener in &mut listeners {
             poll.registry().register(&mut **listener, LISTENER, Interest::READABLE)?;
@@ -59,7 +60,7 @@ impl Server {
         let thread = thread::Builder::new().name("tenon-store".into()).spawn(move || {
             service.run().unwrap_or_else(|error| tracing::error!("the store stopped: {error}"));
         })?;
-        Ok((Self { stop, thread: Some(thread), forks: net::forks() }, address))
+        Ok(Self { stop, thread: Some(thread), forks: net::forks(), addresses })
     }
 }
 

@@ -75,8 +75,14 @@ impl TcpStore {
     }
 
     pub(crate) fn bind(candidates: &[SocketAddr]) -> io::Result<Self> {
-        let (server, address) = Server::start(candidates)?;
-        Ok(Self { server: Some(server), ..Self::at(address.into()) })
+        let server = Server::start(candidates)?;
+        let address = server.addresses[0].into();
+        Ok(Self { server: Some(server), ..Self::at(address) })
+    }
+
+    /// Where this process serves the store, if it does.
+    pub(crate) fn served_at(&self) -> &[SocketAddr] {
+        self.server.as_ref().map_or(&[], |server| &server.addresses)
     }
 
     /// No operation will outlast `deadline`.
@@ -134,6 +140,10 @@ impl Store for TcpStore {
 
     fn is_local(&self) -> bool {
         self.address.is_loopback()
+    }
+
+    fn server(&self) -> Option<(String, u16)> {
+        Some(self.address.host_and_port())
     }
 }
 

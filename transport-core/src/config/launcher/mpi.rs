@@ -3,17 +3,21 @@
 //! On one host they share a folder, whose name is the same for all ranks of a job and differs
 //! between any two jobs that are running.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, iter};
 
 use super::{Environment, Launcher, invalid};
+use crate::config::environment::Process;
 use crate::store::file_name;
 use crate::{Result, net};
 
 pub(super) fn folder(launcher: Launcher, env: &Environment) -> Result<PathBuf> {
     let (local_size, job, export) = match launcher {
         Launcher::OpenMpi => ("OMPI_COMM_WORLD_LOCAL_SIZE", pmix_job(env), "-x "),
-        _ => ("MPI_LOCALNRANKS", hydra_proxy(), "-genv "),
+        _ => {
+            let job = hydra_proxy(env).map(|proxy| format!("{} {}", proxy.id, proxy.started));
+            ("MPI_LOCALNRANKS", job, "-genv ")
+        }
     };
     let no_store = |why| {
         invalid(format!(
@@ -41,29 +45,13 @@ fn pmix_job(env: &Environment) -> Option<String> {
 
 /// MPICH puts no name of the job in the environment, but starts all of a host's ranks from one
 /// proxy. That need not be the parent: a rank may be wrapped in a script.
-fn hydra_proxy() -> Option<String> {
-    const MAX_DEPTH: usize = 64;
-    let ancestors = iter::successors(Process::read("self"), |child| Process::read(&child.parent));
-    let proxy = ancestors.take(MAX_DEPTH).find(|process| process.name == "hydra_pmi_proxy")?;
-    Some(format!("{} {}", proxy.id, proxy.started))
+fn hydra_proxy(env: &Environment) -> Option<&Process> {
+    env.lineage().iter().find(|process| process.name == "hydra_pmi_proxy")
 }
 
-/// Some fields of `/proc/<id>/stat`.
-struct Process {
-    id: String,
-    name: String,
-    parent: String,
-    started: String,
-}
-
-impl Process {
-    fn read(id: &str) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let (id, rest) = stat.split_once(" (")?;
-        let (name, rest) = rest.rsplit_once(") ")?;
-        // Numbered as in proc(5), where the name is the second.
-        let field = |number: usize| rest.split(' ').nth(number - 3).map(String::from);
-        Some(Self { id: id.into(), name: name.into(), parent: field(4)?, started: field(22)? })
-    }
+/// The address of mpirun, which the proxy on every host is given, and the job's number there.
+pub(super) fn hydra_job(env: &Environment) -> Option<String> {
+    let arguments = &hydra_proxy(env)?.arguments;
+    let option = |name: &str| arguments.iter().skip_while(|word| *word != name).nth(1);
+    Some(format!("{}/{}", option("--control-port")?, option("--pgid").map_or("0", String::as_str)))
 }
