@@ -5,7 +5,7 @@ mod common;
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
-use common::processes::{Job, as_rank, await_release, report};
+use common::processes::{Job, as_rank, as_unconnected_rank, await_release, report};
 use common::{WIRES, assert_blames, assert_error};
 use tenon::{Error, ErrorKind, Group, Op, Source};
 
@@ -220,19 +220,22 @@ fn a_kill_is_not_blamed_on_a_mismatch_that_was_handled_just_before() {
     assert_blames(&error, ErrorKind::RankFailed, 3);
 }
 
+/// Lets jobs of three ranks begin to wait, stops them for 5 s, and lets them wait on for 1 s.
+fn suspend(jobs: &[Job]) {
+    for (millis, signal) in [(300, libc::SIGSTOP), (5000, libc::SIGCONT)] {
+        sleep(Duration::from_millis(millis));
+        jobs.iter().for_each(|job| (0..3).for_each(|rank| job.signal(rank, signal)));
+    }
+    sleep(Duration::from_secs(1));
+}
+
 #[test]
 fn the_time_for_which_a_job_is_suspended_does_not_count_against_its_calls() {
     let Some((mut world, _)) = as_rank() else {
         let mut jobs = WIRES.map(|wire| Job::start(3, "", |rank| wire.settings(rank)));
         jobs.iter().for_each(|job| (0..3).for_each(|rank| assert_eq!(job.line(rank), "ready")));
         jobs.iter_mut().for_each(|job| (0..2).for_each(|rank| job.release(rank)));
-        let signal =
-            |signal| jobs.iter().for_each(|job| (0..3).for_each(|r| job.signal(r, signal)));
-        sleep(Duration::from_millis(200));
-        signal(libc::SIGSTOP);
-        sleep(Duration::from_secs(5));
-        signal(libc::SIGCONT);
-        sleep(Duration::from_secs(1));
+        suspend(&jobs);
         jobs.iter_mut().for_each(|job| job.release(2));
         return jobs.iter_mut().for_each(|job| job.expect_success(0..3));
     };
@@ -246,6 +249,21 @@ fn the_time_for_which_a_job_is_suspended_does_not_count_against_its_calls() {
         world.send(&[0u8], 1, 0).unwrap();
     }
     world.barrier().unwrap();
+}
+
+#[test]
+fn a_suspension_does_not_count_against_connect() {
+    let Some((config, _)) = as_unconnected_rank() else {
+        let mut job = Job::start(3, "", |_| "timeout=4s".into());
+        (0..3).for_each(|rank| assert_eq!(job.line(rank), "ready"));
+        (0..2).for_each(|rank| job.release(rank));
+        suspend(std::slice::from_ref(&job));
+        job.release(2);
+        return job.expect_success(0..3);
+    };
+    report("ready");
+    await_release();
+    tenon::connect(config).unwrap().barrier().unwrap();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod auth;
+mod clock;
 mod config;
 mod control;
 mod cpus;

@@ -28,7 +28,7 @@ use sockets::Sockets;
 
 use crate::auth::{Key, Listeners};
 use crate::rendezvous::Members;
-use crate::{Error, ErrorKind, Result, Settings, interrupt, net};
+use crate::{Error, ErrorKind, Result, Settings, clock, interrupt, net};
 
 const BELL: Token = Token(1);
 
@@ -110,18 +110,17 @@ impl Control {
 
     /// Waits for the links that this rank dials. The rest are up once every rank has done so.
     pub(crate) fn wait_for_links(&self) -> Result<()> {
-        let deadline = Instant::now() + self.timeout;
+        let deadline = clock::now() + self.timeout;
         let mut state = lock(&self.shared.state);
         while !state.protocol.is_linked()? {
             if let Some(shortage) = state.sockets.as_mut().and_then(|s| s.shortage.take()) {
                 return Err(shortage);
             }
-            let left = deadline.checked_duration_since(Instant::now()).ok_or_else(|| {
+            let left = deadline.checked_duration_since(clock::now()).ok_or_else(|| {
                 let message = "the control links did not come up; check the firewall and `ports`";
                 Error::new(ErrorKind::Timeout, message)
             })?;
-            let woken = self.shared.progress.wait_timeout(state, interrupt::bound(left));
-            drop(woken);
+            clock::sleep(left, |span| drop(self.shared.progress.wait_timeout(state, span)));
             interrupt::check()?;
             state = lock(&self.shared.state);
         }
@@ -209,7 +208,8 @@ impl Shared {
         let mut ready = Events::with_capacity(1024);
         let mut due = Some(Instant::now());
         while due.is_some() {
-            let waited = net::wait(&mut poll, &mut ready, due);
+            let left = due.map(|due| due.saturating_duration_since(Instant::now()));
+            let waited = net::wait_for(&mut poll, &mut ready, left);
             let mut state = lock(&self.state);
             due = match waited {
                 Ok(()) => state.turn(&ready, Instant::now()),

@@ -18,6 +18,7 @@ use serde::de::DeserializeOwned;
 use socket2::{SockRef, TcpKeepalive};
 
 use super::ForkSafe;
+use crate::clock;
 
 /// Bytes ready for the wire, cheap to send on many connections.
 #[derive(Clone)]
@@ -174,7 +175,7 @@ impl Connection {
             if let Some(outcome) = attempt(self)? {
                 return Ok(outcome);
             }
-            if Instant::now() >= deadline {
+            if clock::now() >= deadline {
                 return Err(io::Error::new(ErrorKind::TimedOut, "no answer in time"));
             }
             super::wait(poll, &mut events, Some(deadline))?;

@@ -9,7 +9,7 @@ mod switchboard;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) use choice::own_addresses;
 pub(crate) use connection::{Connection, Frame};
@@ -21,7 +21,7 @@ use socket2::{Domain, Socket, Type};
 pub use switchboard::{Line, Switchboard};
 
 pub use crate::auth::nonce;
-use crate::interrupt;
+use crate::{clock, interrupt};
 
 /// Every rank may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -73,15 +73,26 @@ pub fn widen_receive_window(socket: &Socket) {
     }
 }
 
-/// Sleeps until a socket is ready, a signal arrives or the deadline passes, or for less.
+/// Sleeps until a socket is ready, a signal arrives or the [`clock`] passes the deadline, or for
+/// less.
 pub(crate) fn wait(
     poll: &mut mio::Poll,
     events: &mut mio::Events,
     deadline: Option<Instant>,
 ) -> io::Result<()> {
     interrupt::check().map_err(io::Error::other)?;
-    let left = deadline.map(|at| interrupt::bound(at.saturating_duration_since(Instant::now())));
-    match poll.poll(events, left) {
+    let Some(deadline) = deadline else { return wait_for(poll, events, None) };
+    let left = deadline.saturating_duration_since(clock::now());
+    clock::sleep(left, |span| wait_for(poll, events, Some(span)))
+}
+
+/// Sleeps until a socket is ready, a signal arrives or `limit` has passed.
+pub(crate) fn wait_for(
+    poll: &mut mio::Poll,
+    events: &mut mio::Events,
+    limit: Option<Duration>,
+) -> io::Result<()> {
+    match poll.poll(events, limit) {
         Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
         outcome => outcome,
     }

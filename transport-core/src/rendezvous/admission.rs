@@ -11,7 +11,7 @@ use super::messages::{self, Application, Entry, Request};
 use super::occupancy::{self, Occupants, Responder};
 use super::{GRACE, LINGER, pause_after};
 use crate::auth::{self, Identity, Key, Listeners, Lobby, Nonce, Party, Purpose};
-use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
+use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION, clock};
 
 /// Every rank has arrived, and waits for the roster.
 pub(super) struct Admitted {
@@ -110,7 +110,7 @@ impl<'a> Admission<'a> {
     fn admit_all(&mut self, deadline: Instant) -> Result<()> {
         self.entries.insert(0, self.own.clone().check(0, &self.own)?);
         while self.entries.len() < self.own.size {
-            let now = Instant::now();
+            let now = clock::now();
             if now >= deadline {
                 return Err(self.absent(self.settings.timeout()));
             }
@@ -134,7 +134,7 @@ impl<'a> Admission<'a> {
     /// Waits for a while, seats whoever has proved itself, and returns the seats to read from.
     fn ready_seats(&mut self, deadline: Instant) -> Result<Vec<Token>> {
         let ready = self.leader.wait(deadline.min(self.advert.due))?;
-        let now = Instant::now();
+        let now = clock::now();
         for &token in &ready {
             if token == Lobby::DOOR {
                 self.lobby.accept(self.leader.registry(), now)?;
@@ -218,7 +218,7 @@ impl<'a> Admission<'a> {
 
     /// Keeps the door open until every rank has heard of `error` and hung up, or time runs out.
     fn linger(mut self, error: &Error) {
-        let (verdict, deadline) = (leader::verdict(error), Instant::now() + LINGER);
+        let (verdict, deadline) = (leader::verdict(error), clock::now() + LINGER);
         let mut told = BTreeSet::new();
         loop {
             self.leader.seats.retain(|&token, seat| {
@@ -230,7 +230,7 @@ impl<'a> Admission<'a> {
             });
             self.seen.extend(self.advert.outsider.map(|(rank, ..)| rank));
             let all_seen = (0..self.largest_size).all(|rank| self.seen.contains(&rank));
-            let now = Instant::now();
+            let now = clock::now();
             if all_seen && self.leader.seats.is_empty()
                 || now >= deadline
                 || self.advert.refresh(self.settings, self.lobby.identity(), now).is_err()
@@ -261,7 +261,7 @@ struct Advert {
 
 impl Advert {
     fn new(board: Board, job: Nonce) -> Self {
-        let now = Instant::now();
+        let now = clock::now();
         let (written, outsider, displaced, taken, trouble) = Default::default();
         Self { board, job, written, changed: now, due: now, outsider, displaced, taken, trouble }
     }
@@ -271,7 +271,7 @@ impl Advert {
     fn refresh(&mut self, settings: &Settings, me: &Identity, now: Instant) -> Result<()> {
         if now >= self.due && self.taken.is_none() {
             self.trouble = self.rewrite(settings, me, now).err();
-            self.due = Instant::now() + pause_after(now - self.changed);
+            self.due = clock::now() + pause_after(now - self.changed);
         }
         if let Some(error) = self.trouble.as_ref().filter(|e| e.kind() == ErrorKind::Config) {
             return Err(error.clone());

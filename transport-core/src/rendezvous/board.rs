@@ -27,7 +27,7 @@ use crate::config::StoreChoice;
 use crate::store::{
     FileStore, PrefixStore, Scratch, Store, StoreAddress, TcpStore, block_on, file_name,
 };
-use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
+use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION, clock};
 
 const OWNER: &str = "tenon/owner";
 
@@ -128,7 +128,7 @@ impl Board {
         } else {
             at.resolve().map_err(elsewhere)?
         };
-        let started = Instant::now();
+        let started = clock::now();
         // The port's owner may be just starting or stopping, so it gets a moment to name itself.
         let mut named_by = started + GRACE;
         let store = loop {
@@ -146,7 +146,7 @@ impl Board {
             }
             let client = Arc::new(TcpStore::at(at.clone()).until(named_by));
             let owner = Self::on(client, settings, named_by).is_another_jobs().ok().flatten();
-            let now = Instant::now();
+            let now = clock::now();
             match owner {
                 Some(true) if now >= give_up => {
                     return Err(messages::held(format_args!("it is still meeting at {at}")));

@@ -12,7 +12,7 @@ use super::{GRACE, Members, occupancy, pause};
 use crate::auth::{Handshake, Identity, Key, Party, Purpose};
 use crate::config::StoreChoice;
 use crate::net::{Connection, Frame};
-use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION};
+use crate::{Error, ErrorKind, Result, Settings, WIRE_VERSION, clock};
 
 /// How long one attempt to reach rank 0 may take before the store is asked again.
 const DIAL_PATIENCE: Duration = Duration::from_secs(10);
@@ -34,18 +34,18 @@ impl Follower {
         party: Party,
         deadline: Instant,
     ) -> Result<(Self, Key)> {
-        let (board, started) = (Board::visit(settings, store, deadline)?, Instant::now());
+        let (board, started) = (Board::visit(settings, store, deadline)?, clock::now());
         let is_hosted = matches!(store, StoreChoice::Hosted(_));
         let (mut ticket, mut setback, mut is_held) = (None, None, false);
         // Most ranks have found rank 0 by then, and need not ask whether their number is taken.
         let mut ask_at = started + GRACE / 2;
-        while Instant::now() < deadline {
-            if Instant::now() >= ask_at {
+        while clock::now() < deadline {
+            if clock::now() >= ask_at {
                 occupancy::check(settings, || {
                     let record = board.leader().inspect_err(|_| ticket = None);
                     record.ok().flatten().map(|record| record.addresses).unwrap_or_default()
                 })?;
-                ask_at = Instant::now() + GRACE;
+                ask_at = clock::now() + GRACE;
             }
             let error = match fresh_record(&board, &mut ticket) {
                 Ok(Some(record)) => {
@@ -54,7 +54,7 @@ impl Follower {
                     let address = settings.ip_interface().pick(&record.addresses)?;
                     let me = Identity { key, purpose: Purpose::Rendezvous, party: party.clone() };
                     let leader = Party { rank: 0, addresses: record.addresses };
-                    let deadline = deadline.min(Instant::now() + DIAL_PATIENCE);
+                    let deadline = deadline.min(clock::now() + DIAL_PATIENCE);
                     match Self::dial(settings, &me, leader, address, deadline) {
                         Ok(follower) => return Ok((follower, me.key)),
                         Err(error) => Error::from(error).during(format_args!("dialling {address}")),
@@ -74,7 +74,7 @@ impl Follower {
                 Err(error) => error,
             };
             // An attempt that the deadline cut short says less than the one before it.
-            if setback.is_none() || Instant::now() < deadline {
+            if setback.is_none() || clock::now() < deadline {
                 tracing::trace!("no rank 0 yet: {error}");
                 setback = Some(error);
             }
@@ -127,7 +127,7 @@ impl Follower {
     ) -> Result<Vec<T>> {
         let mut answer = self.round(request, deadline);
         if answer.as_ref().is_err_and(late) {
-            answer = self.round(&Request::Expired(self.timeout), Instant::now() + GRACE);
+            answer = self.round(&Request::Expired(self.timeout), clock::now() + GRACE);
         }
         match answer {
             Ok(Ok(items)) if items.len() != self.size => {
@@ -146,7 +146,7 @@ impl Follower {
     /// Sends a request that holds an error, and waits briefly for the job's verdict, which names
     /// an earlier cause if there was one.
     pub(super) fn confess(mut self, request: &Request) -> Option<Error> {
-        match self.round::<()>(request, Instant::now() + GRACE) {
+        match self.round::<()>(request, clock::now() + GRACE) {
             Ok(verdict) => verdict.err(),
             Err(error) => (!late(&error)).then(|| messages::lost(0, &self.leader, &error)),
         }
@@ -178,7 +178,7 @@ struct Ticket {
 /// The ticket is kept only while the rank waits for that. A record that leads nowhere and a store
 /// that fails both call for a new one, since rank 0 or the store may have been replaced.
 fn fresh_record(board: &Board, ticket: &mut Option<Ticket>) -> Result<Option<Record>> {
-    let take = || board.take_ticket().map(|number| Ticket { number, taken: Instant::now() });
+    let take = || board.take_ticket().map(|number| Ticket { number, taken: clock::now() });
     let held = ticket.take().map_or_else(take, Ok)?;
     let record = board.leader()?.filter(|record| record.clock >= held.number);
     *ticket = record.is_none().then_some(held);

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::messages::{self, MAX_MESSAGE, Request};
 use super::{GRACE, Members};
 use crate::net::{self, Connection, Frame};
-use crate::{Error, Result};
+use crate::{Error, Result, clock};
 
 pub(super) struct Seat {
     pub rank: usize,
@@ -53,14 +53,13 @@ impl Leader {
         mine: Result<Vec<u8>>,
         members: &Members,
     ) -> Result<Vec<Vec<u8>>> {
-        let deadline = Instant::now() + self.timeout;
+        let deadline = clock::now() + self.timeout;
         let mut parts = vec![None; members.len()];
         let mut impatient =
             self.collect(self.seats.keys().copied().collect(), &mut parts, members)?;
         parts[0] = Some(mine.map_err(|error| messages::passed_on(error, 0, &members.name(0)))?);
         while parts.contains(&None) {
-            if let Some(waited) = impatient.or((Instant::now() >= deadline).then_some(self.timeout))
-            {
+            if let Some(waited) = impatient.or((clock::now() >= deadline).then_some(self.timeout)) {
                 return Err(stalled(
                     (0..parts.len()).filter(|&r| parts[r].is_none()).collect(),
                     waited,
@@ -102,7 +101,7 @@ impl Leader {
 
     /// Answers a round. It reads nothing, since a rank that has had its last answer may hang up.
     pub(super) fn broadcast<T: Serialize>(&mut self, items: &[T]) -> Result<()> {
-        let deadline = Instant::now() + self.timeout;
+        let deadline = clock::now() + self.timeout;
         self.send_to_all(&Frame::of(&Ok::<_, Error>(items)));
         loop {
             let unsent = |seat: &mut Seat| (!seat.connection.flush()).then_some(seat.rank);
@@ -110,7 +109,7 @@ impl Leader {
             if behind.is_empty() {
                 return Ok(());
             }
-            if Instant::now() >= deadline {
+            if clock::now() >= deadline {
                 behind.sort_unstable();
                 return Err(stalled(behind, self.timeout));
             }
@@ -121,12 +120,12 @@ impl Leader {
     /// Tells every rank of `error`. Closing a socket can destroy what was last written to it, so
     /// this waits briefly for them to hang up first, except for those that are to blame.
     pub(super) fn dismiss(mut self, error: &Error) {
-        let deadline = Instant::now() + GRACE;
+        let deadline = clock::now() + GRACE;
         self.send_to_all(&verdict(error));
         self.seats.retain(|_, seat| !error.ranks().contains(&seat.rank));
         loop {
             self.seats.retain(|_, seat| seat.connection.discard_input().is_ok());
-            if self.seats.is_empty() || Instant::now() >= deadline || self.wait(deadline).is_err() {
+            if self.seats.is_empty() || clock::now() >= deadline || self.wait(deadline).is_err() {
                 return;
             }
         }

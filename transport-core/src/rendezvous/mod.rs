@@ -30,7 +30,7 @@ use messages::{Application, Entry, MAX_CARD, MAX_PART, Request};
 use crate::auth::{self, Key, Listeners, Party};
 use crate::config::{Environment, StoreChoice, Unresolved};
 use crate::control::{Charter, Control};
-use crate::{Config, Error, ErrorKind, Result, Settings, interrupt, net};
+use crate::{Config, Error, ErrorKind, Result, Settings, clock, interrupt, net};
 
 /// How long a rank that has failed keeps trying to reach ranks that may not have started yet.
 const LINGER: Duration = Duration::from_secs(2);
@@ -44,9 +44,9 @@ fn pause_after(idle: Duration) -> Duration {
 
 /// Sleeps between two looks at a store, for a rank that has been waiting `since` then.
 fn pause(since: Instant, deadline: Instant) -> Result<()> {
-    let now = Instant::now();
+    let now = clock::now();
     let pause = pause_after(now - since).min(deadline.saturating_duration_since(now));
-    thread::sleep(interrupt::bound(pause));
+    clock::sleep(pause, thread::sleep);
     interrupt::check()
 }
 
@@ -67,14 +67,14 @@ fn meet_in<T>(
     prepare: impl FnOnce(&Settings) -> Result<(T, Vec<u8>)>,
 ) -> Result<(Meeting, T)> {
     let settings = config.resolve(env).map_err(|Unresolved { error, fallback }| {
-        fallback.inspect(|settings| report(settings, open_board(settings, Instant::now()), &error));
+        fallback.inspect(|settings| report(settings, open_board(settings, clock::now()), &error));
         error
     })?;
     let interface = settings.ip_interface();
     tracing::info!("using {interface}, because {}", interface.reason());
 
     // The store's port is claimed first, before anything else can be given it by chance.
-    let deadline = Instant::now() + settings.timeout();
+    let deadline = clock::now() + settings.timeout();
     let board = open_board(&settings, deadline);
     let ready = board.as_ref().map_err(Error::clone).and_then(|_| {
         let (prepared, card) = prepare(&settings)?;
@@ -95,7 +95,7 @@ fn meet_in<T>(
 /// Rank 0's view of the store; `None` for other ranks, and in a world of one. It waits until
 /// `give_up` for a port at which another job is meeting.
 fn open_board(settings: &Settings, give_up: Instant) -> Result<Option<Board>> {
-    let deadline = Instant::now() + settings.timeout() + LINGER;
+    let deadline = clock::now() + settings.timeout() + LINGER;
     match settings.store().filter(|_| settings.rank() == 0) {
         Some(StoreChoice::Hosted(address)) => {
             Board::host(settings, address, give_up, deadline).map(Some)
@@ -107,7 +107,7 @@ fn open_board(settings: &Settings, give_up: Instant) -> Result<Option<Board>> {
 /// Passes this rank's own error to the others, as far as that can be done in about [`LINGER`].
 fn report(settings: &Settings, board: Result<Option<Board>>, error: &Error) {
     let application = Application::new(settings, introduce(settings, vec![]), Err(error.clone()));
-    let deadline = Instant::now() + LINGER.min(settings.timeout());
+    let deadline = clock::now() + LINGER.min(settings.timeout());
     match (board, settings.store()) {
         (Ok(Some(board)), Some(store)) => {
             let board = match store {
@@ -273,7 +273,7 @@ impl Meeting {
                 Err(follower.confess(&Request::Exchange(Err(error.clone()))).unwrap_or(error))
             }
             (Role::Follower(mut follower), mine) => {
-                let deadline = Instant::now() + self.settings.timeout();
+                let deadline = clock::now() + self.settings.timeout();
                 let parts = follower.ask(&Request::Exchange(mine), deadline);
                 parts.map(|parts| (Role::Follower(follower), parts))
             }

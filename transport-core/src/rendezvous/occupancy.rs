@@ -12,7 +12,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, mem};
 
 use mio::{Events, Interest, Poll, Token, Waker};
@@ -24,7 +24,7 @@ use super::{GRACE, Members, messages};
 use crate::auth::{self, Handshake, Identity, Key, Nonce, Party, Purpose};
 use crate::config::StoreChoice;
 use crate::net::{self, Connection, ForkSafe};
-use crate::{Result, Settings};
+use crate::{Result, Settings, clock};
 
 /// Every query is padded to this length and no answer is longer, so that a query with a forged
 /// sender gains its author nothing.
@@ -97,7 +97,7 @@ fn ask(settings: &Settings, place: SocketAddr) -> io::Result<SocketAddr> {
     let mut poll = Poll::new()?;
     let mut connection = Connection::dial(address, poll.registry())?;
     let mut handshake = Handshake::call(&me, holder, &mut connection)?;
-    let deadline = Instant::now() + GRACE.min(settings.timeout());
+    let deadline = clock::now() + GRACE.min(settings.timeout());
     connection.block_on(&mut poll, deadline, |connection| handshake.probe(&me, connection))?;
     Ok(address)
 }
@@ -142,7 +142,7 @@ impl Occupants {
                 {
                     let _ = socket.send_to(&answer, sender);
                 }
-                resume_at = Some(Instant::now());
+                resume_at = Some(clock::now());
             }
         }
     }

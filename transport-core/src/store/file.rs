@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use super::private::{OpenFolder, PrivateFolder};
 use super::wire::MAX_VALUE;
 use super::{Patience, Store, no_counter, sum, within};
-use crate::{Error, ErrorKind, Result, interrupt};
+use crate::{Error, ErrorKind, Result, clock, interrupt};
 
 /// A store in a folder that every rank can reach, as with `store=file:///folder`.
 ///
@@ -140,13 +140,13 @@ pub(super) fn acquire(
 ) -> io::Result<()> {
     loop {
         match try_lock() {
-            Err(TryLockError::WouldBlock) if Instant::now() >= deadline => {
+            Err(TryLockError::WouldBlock) if clock::now() >= deadline => {
                 let message = "another process keeps the store locked; check that none is stopped";
                 return Err(io::Error::new(io::ErrorKind::TimedOut, message));
             }
             Err(TryLockError::WouldBlock) => {
                 interrupt::check().map_err(io::Error::other)?;
-                thread::sleep(Duration::from_millis(1));
+                clock::sleep(Duration::from_millis(1), thread::sleep);
             }
             outcome => return Ok(outcome?),
         }

@@ -39,7 +39,7 @@ pub(crate) use url::StoreUrl;
 
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
-use crate::{Error, ErrorKind, Result, interrupt};
+use crate::{Error, ErrorKind, Result, clock, interrupt};
 
 /// A map that every rank can reach. It is used only while ranks connect, and may hold anything
 /// that earlier jobs left in it.
@@ -86,8 +86,8 @@ pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>, deadline: Ins
             return outcome;
         }
         interrupt::check()?;
-        match deadline.checked_duration_since(Instant::now()) {
-            Some(left) => thread::park_timeout(interrupt::bound(left)),
+        match deadline.checked_duration_since(clock::now()) {
+            Some(left) => clock::sleep(left, thread::park_timeout),
             None => return Err(Error::new(ErrorKind::Timeout, "the store did not answer in time")),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::clock;
 use crate::config::LONGEST;
 
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +24,7 @@ impl Patience {
 
     /// The deadline of an operation that starts now.
     pub(super) fn deadline(self) -> Instant {
-        let deadline = Instant::now() + self.each;
+        let deadline = clock::now() + self.each;
         self.last.map_or(deadline, |last| last.min(deadline))
     }
 }

@@ -11,7 +11,7 @@ use redis::{Client, Cmd, Connection, FromRedisValue, RedisError, RedisResult, cm
 
 use super::wire::MAX_VALUE;
 use super::{Patience, RedisUrl, Store, within};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, clock};
 
 /// A store in a Redis server, as with `store=redis://host:port`. Needs the feature `redis`.
 ///
@@ -63,7 +63,7 @@ impl RedisStore {
         let deadline = self.patience.deadline();
         // A socket refuses a timeout of zero.
         let left =
-            || deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
+            || deadline.saturating_duration_since(clock::now()).max(Duration::from_millis(1));
         let mut attempt = || {
             let mut connection = match slot.take() {
                 Some(connection) => connection,

@@ -12,6 +12,7 @@ use std::time::Instant;
 use super::file::{acquire, unusable};
 use super::private::PrivateFolder;
 use crate::Result;
+use crate::clock;
 
 /// One process's hold on the folder.
 #[derive(Debug)]
@@ -25,7 +26,7 @@ impl Scratch {
         loop {
             match Self::try_enter(path, deadline) {
                 // The last user removed the folder just as this one came.
-                Err(error) if vanished(&error, path) && Instant::now() < deadline => {}
+                Err(error) if vanished(&error, path) && clock::now() < deadline => {}
                 outcome => return outcome.map_err(|error| unusable(path, &error)),
             }
         }

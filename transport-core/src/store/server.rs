@@ -14,6 +14,7 @@ use mio::{Events, Interest, Poll, Token, Waker};
 
 use super::sum;
 use super::wire::{self, MAGIC, MAX_VALUE, NOT_READY, READY, Request, Stop, Writer, invalid};
+use crate::clock;
 use crate::net::{self, Connection, ForkSafe};
 
 const LISTENER: Token = Token(0);
@@ -127,7 +128,7 @@ impl Service {
                     token => self.attend(token),
                 }
             }
-            let now = Instant::now();
+            let now = clock::now();
             if self.accept_at.take_if(|at| *at <= now).is_some() {
                 self.accept();
             }
@@ -150,13 +151,13 @@ impl Service {
                 None => return,
                 Some(Err(error)) => {
                     tracing::debug!("the store cannot accept: {error}");
-                    self.accept_at = Some(Instant::now() + ACCEPT_RETRY);
+                    self.accept_at = Some(clock::now() + ACCEPT_RETRY);
                     return;
                 }
             };
             let token = connection.token();
             self.clients.insert(token, Client { connection, awaited: None });
-            self.strangers.insert(token, Instant::now() + PATIENCE);
+            self.strangers.insert(token, clock::now() + PATIENCE);
             self.attend(token);
             if self.strangers.len() > MAX_STRANGERS
                 && let Some((oldest, _)) = self.strangers.pop_first()

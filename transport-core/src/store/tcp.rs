@@ -14,7 +14,7 @@ use super::server::Server;
 use super::wire::{self, MAGIC, MAX_KEY, MAX_VALUE, READY, Reader, Request, Stop};
 use super::{Patience, Store, StoreAddress, within};
 use crate::net::Connection;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, clock};
 
 /// A store that speaks the protocol of PyTorch's `TCPStore`, and sees the same keys.
 ///
@@ -172,7 +172,7 @@ impl Session {
         let candidates = address.resolve()?;
         let mut first_error = None;
         for (tried, &candidate) in candidates.iter().enumerate() {
-            let now = Instant::now();
+            let now = clock::now();
             let share = deadline.saturating_duration_since(now) / (candidates.len() - tried) as u32;
             match Self::greet(candidate, now + share) {
                 Ok(session) => return Ok(Self { deadline, ..session }),
