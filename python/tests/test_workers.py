@@ -3,11 +3,10 @@
 import multiprocessing
 import os
 import threading
-import time
 
 import pytest
-
 import tenon
+
 from ranks import run
 
 KEPT = []

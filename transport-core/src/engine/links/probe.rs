@@ -15,8 +15,8 @@ use crate::engine::notice::Notice;
 use crate::{Error, ErrorKind};
 
 const ROUNDS_PER_HEARTBEAT: u32 = 4;
-/// With the round that notices the silence and the one that acts, this makes two heartbeats.
-const SILENT_ROUNDS: u32 = 6;
+/// With the round that notices the silence and the one that acts, this stays under two heartbeats.
+const SILENT_ROUNDS: u32 = 5;
 
 /// The state of one connection's test.
 #[derive(Default)]
