@@ -4,11 +4,12 @@ mod common;
 
 use std::process::{Command, Stdio};
 use std::sync::Barrier;
+use std::time::Duration;
 use std::{env, fs};
 
 use common::processes::{Job, as_rank};
 use common::{WIRES, assert_error, on_every_wire, world_of};
-use tenon::{ErrorKind, Group, Op, Result};
+use tenon::{ErrorKind, Group, Op, Operation, Result};
 
 /// Runs `calls` on every rank, or on one after another, and returns what the calls or closing gave.
 fn outcomes(
@@ -96,6 +97,30 @@ fn ranks_that_agree_close_without_an_error_in_any_order() {
     let sound = |world: &mut Group| (0..3).try_for_each(|root| world.broadcast(&mut [0u8], root));
     for outcome in [outcomes(5, false, sound), outcomes(5, true, |_| Ok(()))].concat().concat() {
         outcome.unwrap();
+    }
+}
+
+#[test]
+fn a_request_that_has_timed_out_is_neither_waited_for_nor_reported_again() {
+    for wire in WIRES {
+        let has_closed = Barrier::new(2);
+        world_of(
+            2,
+            |rank| wire.settings(rank),
+            |mut world| {
+                if world.rank() == 0 {
+                    world.set_timeout(Duration::from_millis(100));
+                    let error = world.start(Operation::barrier()).wait().unwrap_err();
+                    assert_eq!(error.kind(), ErrorKind::Timeout);
+                    let closed = world.close();
+                    has_closed.wait();
+                    closed.unwrap();
+                } else {
+                    has_closed.wait();
+                    world.close().unwrap();
+                }
+            },
+        );
     }
 }
 

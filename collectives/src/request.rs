@@ -16,7 +16,7 @@ use crate::executor::{Pinned, Received, Transfer};
 /// A wait that times out leaves the request pending and the group usable; await `&mut request` to
 /// be able to try again. Dropping the request is safe at any moment, as `select!` needs: a receive
 /// is withdrawn, and a message that it had matched goes to the next receive. Anything else runs on,
-/// and leaving the job waits for it. A matched receive into a GPU's memory cannot give its message
+/// and leaving the job waits for it unless it has timed out before. A matched receive into a GPU's memory cannot give its message
 /// back, so dropping that fails the group.
 ///
 /// ```
@@ -55,7 +55,15 @@ impl<B: Send + 'static> Request<B> {
 
     /// Waits for at most `limit`, and returns the buffers.
     pub fn wait_timeout(&mut self, limit: Duration) -> Result<B> {
-        self.drive(|pending| pending.wait(limit).map(Some))?.ok_or_else(spent)
+        let is_whole_timeout = limit >= self.timeout;
+        let wait = |pending: &mut Pending| {
+            pending.wait(limit).inspect_err(|error| {
+                if is_whole_timeout && error.kind() == ErrorKind::Timeout {
+                    pending.excuse();
+                }
+            })
+        };
+        self.drive(|pending| wait(pending).map(Some))?.ok_or_else(spent)
     }
 
     /// Moves the operation on without waiting, and returns the buffers if it is complete.
@@ -120,7 +128,8 @@ impl<B: Send + 'static> Future for Request<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
         let waker = Some((context.waker(), self.timeout));
-        self.drive(|pending| pending.poll(waker)).transpose().map_or(Poll::Pending, Poll::Ready)
+        let poll = |pending: &mut Pending| pending.poll(waker).inspect_err(|_| pending.excuse());
+        self.drive(poll).transpose().map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -87,8 +87,9 @@ def test_survivors_of_a_kill_name_the_rank_and_exit_by_their_exception(tmp_path)
         assert re.search(r"RankFailedError: .*rank 1 \(", log.splitlines()[-1]), log
 
 
-def test_exit_does_not_wait_for_calls_that_no_peer_matches(tmp_path):
-    assert launch(tmp_path, 2, "endings.py", "leave") == [(0, "")] * 2
+def test_exit_reports_calls_that_no_peer_matches_and_does_not_wait_for_them(tmp_path):
+    for status, log in launch(tmp_path, 2, "endings.py", "leave"):
+        assert status == 0 and re.fullmatch(r"(tenon: .*must make the same calls.*\n)+", log), log
 
 
 def test_ranks_meet_again_after_a_restart():

@@ -8,7 +8,8 @@ use bytemuck::Pod;
 
 use super::context::{Context, Describe, GroupId};
 use super::driver::Driver;
-use super::endpoint::{self, Endpoint, Membership};
+use super::endpoint::{Endpoint, Membership};
+use super::leave::Report;
 use super::panics;
 use super::pending::{Finished, Pending};
 use super::progress::Work;
@@ -207,7 +208,7 @@ impl Channel {
         }
         drop(self);
         match Arc::try_unwrap(endpoint) {
-            Ok(mut endpoint) => endpoint.stop(),
+            Ok(mut endpoint) => endpoint.stop(Some(id)),
             Err(endpoint) => endpoint.await_comparison(id),
         }
     }
@@ -249,14 +250,14 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let unreported = self.endpoint.driver.with(|engine| {
+        let report = self.endpoint.driver.with(|engine| {
             if let Some(what) = panics::current() {
                 engine.abort(&what);
             }
             engine.release(self.group);
-            engine.departure.unreported.take_if(|_| !self.is_closing)
+            if self.is_closing { Report::default() } else { engine.report(None) }
         });
-        endpoint::print(unreported.ok().flatten().map_or(Ok(()), Err));
+        let _ = report.and_then(Report::deliver);
     }
 }
 

@@ -125,8 +125,7 @@ impl Context {
 
     /// Gives a caller the group's failure, if it has one.
     pub(super) fn check(&self) -> Result<()> {
-        self.is_reported.set(self.failure.is_some());
-        self.failure.clone().map_or(Ok(()), Err)
+        self.failure.clone().map_or(Ok(()), Err).inspect_err(|_| self.is_reported.set(true))
     }
 
     /// The mismatch that failed the group, if no caller has been given it. Other failures need no

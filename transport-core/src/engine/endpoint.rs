@@ -1,9 +1,9 @@
 //! One rank's place in a job, from joining it to leaving it. All its groups share it.
 
-use std::io::{self, Write};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
+use super::context::GroupId;
 use super::driver::{Bell, Driver};
 use super::links::Links;
 use super::progress::Engine;
@@ -55,15 +55,16 @@ impl Endpoint {
         Ok(Self { driver, settings, topology, names, background: Some(background) })
     }
 
-    /// Leaves the job, and stops the threads.
-    pub(super) fn stop(&mut self) -> Result<()> {
+    /// Leaves the job, and stops the threads. Errors are returned only if a group was `closed`, and
+    /// are otherwise printed.
+    pub(super) fn stop(&mut self, closed: Option<GroupId>) -> Result<()> {
         let Some(thread) = self.background.take() else { return Ok(()) };
         // A forked child has no threads to stop, and must not speak for its parent.
         let Ok(state) = self.driver.enter() else {
             std::mem::forget(thread);
             return Ok(());
         };
-        let (mut state, result) = self.take_leave(state);
+        let (mut state, report) = self.take_leave(state, closed);
         state.engine.links.shut_down();
         state.stopped = true;
         self.driver.leave(state);
@@ -71,15 +72,7 @@ impl Endpoint {
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
         }
-        result
-    }
-}
-
-/// Prints an error that no caller is left to receive.
-pub(super) fn print(result: Result<()>) {
-    if let Err(error) = result {
-        // Unlike `eprintln!`, this cannot panic in a destructor.
-        let _ = writeln!(io::stderr(), "tenon: {error}");
+        report.deliver()
     }
 }
 
@@ -101,15 +94,15 @@ impl Membership {
         if let Some(reason) = reason {
             state.engine.abort(&format!("aborted: {reason}"));
         }
-        let (mut state, result) = endpoint.take_leave(state);
+        let (mut state, report) = endpoint.take_leave(state, None);
         state.engine.withdraw(Error::new(ErrorKind::Aborted, "this rank has left the job"));
         endpoint.driver.leave(state);
-        print(result);
+        let _ = report.deliver();
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        print(self.stop());
+        let _ = self.stop(None);
     }
 }

@@ -7,12 +7,13 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use super::context::GroupId;
 use super::driver::Guard;
 use super::endpoint::Endpoint;
-use super::ledger::{Entry, Ledger};
+use super::ledger::Entry;
 use super::notice::Notice;
 use super::progress::Engine;
 use super::stopwatch::Stopwatch;
@@ -25,35 +26,60 @@ pub(super) struct Departure {
     pub(super) recipients: BTreeSet<usize>,
     /// A rank for each tally that has not been answered.
     pub(super) comparing: Vec<usize>,
-    /// The first error that no call is left to return.
-    pub(super) unreported: Option<Error>,
+    /// Mismatches in closed groups, which no call is left to return.
+    pub(super) mismatches: Vec<(GroupId, Error)>,
+    /// The first thing that leaving has had to give up.
+    pub(super) loss: Option<Error>,
     /// How many threads wait here. They watch the time for themselves, so every sweep wakes them.
     pub(super) waiting: usize,
 }
 
+/// What closing or dropping a handle has found.
+#[derive(Default)]
+#[must_use]
+pub(super) struct Report {
+    /// For the caller of `close`.
+    result: Option<Error>,
+    /// These have no caller, and go to standard error.
+    others: Vec<Error>,
+}
+
+impl Report {
+    /// Printing may block, so the engine's lock must not be held.
+    pub(super) fn deliver(self) -> Result<()> {
+        for error in self.others {
+            // Unlike `eprintln!`, this cannot panic in a destructor.
+            let _ = writeln!(io::stderr(), "tenon: {error}");
+        }
+        self.result.map_or(Ok(()), Err)
+    }
+}
+
 impl Entry {
-    /// Whether leaving waits for it. A call that another thread is blocked in has promised nothing.
+    /// Whether leaving waits for it.
     pub(super) fn must_finish(&self) -> bool {
-        self.committed && !self.blocking && self.outcome.is_none()
+        self.committed && self.is_promised && self.outcome.is_none()
     }
 }
 
 impl Endpoint {
-    /// Waits for the neighbours to compare the calls of the groups that have been closed, of which
-    /// `group` is the latest.
+    /// Waits for the neighbours to compare the calls of `group`, which has just been closed.
     pub(super) fn await_comparison(&self, group: GroupId) -> Result<()> {
         let stopwatch = Cell::default();
         let mut state = self.wait(self.driver.enter()?, &stopwatch, |e| e.uncompared().is_none());
         let late = state.engine.uncompared().map(|peer| self.gave_up(peer, "to compare its calls"));
-        let Engine { ledger: Ledger { contexts, .. }, departure, .. } = &mut state.engine;
-        let mismatch = contexts.index(group).and_then(|index| contexts.open[index].take_mismatch());
-        let error = mismatch.or_else(|| departure.unreported.take()).or(late);
+        let report = state.engine.report(Some(group));
         self.driver.leave(state);
-        error.map_or(Ok(()), Err)
+        report.deliver().and(late.map_or(Ok(()), Err))
     }
 
-    /// Leaves the job, unless this rank has begun to before.
-    pub(super) fn take_leave<'a>(&'a self, mut state: Guard<'a>) -> (Guard<'a>, Result<()>) {
+    /// Leaves the job, unless this rank has begun to before. `closed` is the group whose `close`
+    /// has led to this, if one has.
+    pub(super) fn take_leave<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        closed: Option<GroupId>,
+    ) -> (Guard<'a>, Report) {
         if !std::mem::replace(&mut state.engine.links.closing, true) {
             let stopwatch = Cell::default();
             state.engine.guarded(Engine::close_all_groups);
@@ -63,10 +89,8 @@ impl Endpoint {
             }
         }
         state.engine.links.control.leave();
-        let Engine { ledger, departure, .. } = &mut state.engine;
-        let mismatch = ledger.contexts.open.iter().find_map(|(_, open)| open.take_mismatch());
-        let error = mismatch.or(departure.unreported.take());
-        (state, error.map_or(Ok(()), Err))
+        let report = state.engine.report(closed);
+        (state, report)
     }
 
     fn finish_operations<'a>(&'a self, state: Guard<'a>, stopwatch: &Cell<Stopwatch>) -> Guard<'a> {
@@ -76,12 +100,12 @@ impl Endpoint {
         let engine = &mut state.engine;
         if engine.has_unflushed_puts() {
             let error = self.gave_up(engine.links.me, "to complete the puts of its windows");
-            engine.departure.unreported.get_or_insert(error);
+            engine.departure.loss.get_or_insert(error);
         }
         while let Some(id) = engine.unfinished() {
             let peer = engine.awaited(id).next().unwrap_or(engine.links.me);
             let error = engine.attribute(id, self.gave_up(peer, "to do its part"));
-            engine.departure.unreported.get_or_insert(error);
+            engine.departure.loss.get_or_insert(error);
             engine.cancel(id, engine.has_left(engine.links.me));
         }
         state
@@ -107,7 +131,7 @@ impl Endpoint {
             cause.during(format!("the last messages to rank {peer} may be lost"))
         });
         let late = engine.uncompared().map(|peer| self.gave_up(peer, "to compare its calls"));
-        engine.departure.unreported = engine.departure.unreported.take().or(error).or(late);
+        engine.departure.loss = engine.departure.loss.take().or(error).or(late);
         state
     }
 
@@ -143,6 +167,19 @@ impl Endpoint {
 }
 
 impl Engine {
+    /// Takes the errors that no call is left to return. If the caller has `closed` a group, its
+    /// result is that group's mismatch, or else what leaving gave up.
+    pub(super) fn report(&mut self, closed: Option<GroupId>) -> Report {
+        let Departure { mismatches, loss, .. } = &mut self.departure;
+        let open = self.ledger.contexts.open.iter().map(|(_, context)| context);
+        let over = open.filter(|context| self.links.leaving || Some(context.id) == closed);
+        mismatches.extend(over.filter_map(|context| Some((context.id, context.take_mismatch()?))));
+        let own = mismatches.extract_if(.., |(group, _)| Some(*group) == closed).last();
+        let result = own.map(|(_, error)| error).or_else(|| loss.take_if(|_| closed.is_some()));
+        let others = mismatches.drain(..).map(|(_, error)| error).chain(loss.take()).collect();
+        Report { result, others }
+    }
+
     fn close_all_groups(&mut self) -> bool {
         let open: Vec<_> = self.ledger.contexts.open.iter().map(|(group, _)| group).collect();
         for group in open {

@@ -22,8 +22,9 @@ pub(super) struct Entry {
     pub(super) context: usize,
     pub(super) stamp: Stamp,
     pub(super) collective: bool,
-    /// Whether a thread is blocked in it, as opposed to holding a request.
-    pub(super) blocking: bool,
+    /// Whether its caller may count on it to finish with nobody waiting. That is not so of a
+    /// blocking call, nor of a request that has been reported as timed out.
+    pub(super) is_promised: bool,
     /// Whether it has nothing left to start.
     pub(super) posted: bool,
     /// Whether it has received a whole message, or seen a peer's signal.
@@ -47,13 +48,13 @@ pub(super) struct Entry {
 
 impl Entry {
     #[inline]
-    pub(super) fn new(work: Work, context: usize, stamp: Stamp, blocking: bool) -> Self {
+    pub(super) fn new(work: Work, context: usize, stamp: Stamp, is_promised: bool) -> Self {
         Self {
             task: work.task,
             context,
             stamp,
             collective: work.collective,
-            blocking,
+            is_promised,
             posted: false,
             received: false,
             matched: None,

@@ -96,6 +96,13 @@ impl Pending {
         self.endpoint.driver.with(|engine| engine.attribute(id, error.clone())).unwrap_or(error)
     }
 
+    /// Notes that the caller has been told of a timeout, so that leaving need not wait out another.
+    pub fn excuse(&self) {
+        if let State::Running(id) = self.state {
+            let _ = self.endpoint.driver.with(|engine| engine.ledger.tasks[id].is_promised = false);
+        }
+    }
+
     /// Ends the task now. A receive that nothing has matched is withdrawn, and any other task
     /// fails its group; either way with `error`, unless the task had ended already.
     pub fn cancel(&mut self, error: Error) -> Result<Finished> {

@@ -171,7 +171,7 @@ impl Engine {
             self.ledger.watches.push(Watch::default());
         }
         self.ledger.watches[id].begin(limit);
-        self.ledger.tasks.insert(Entry::new(work, group, stamp, limit.is_some()))
+        self.ledger.tasks.insert(Entry::new(work, group, stamp, limit.is_none()))
     }
 
     /// Takes a new task as far as it goes without waiting.
@@ -356,7 +356,7 @@ impl Engine {
             && self.ledger.tasks[id].must_finish()
         {
             let error = self.attribute(id, error.clone());
-            self.departure.unreported.get_or_insert(error);
+            self.departure.loss.get_or_insert(error);
         }
         let entry = &mut self.ledger.tasks[id];
         self.ledger.running -= 1;
@@ -421,7 +421,7 @@ impl Engine {
     fn drop_group(&mut self, group: usize) {
         self.close_group(group);
         let context = self.ledger.contexts.remove(group);
-        self.departure.unreported = self.departure.unreported.take().or(context.take_mismatch());
+        self.departure.mismatches.extend(context.take_mismatch().map(|error| (context.id, error)));
         self.ledger.faults.retain(|&(faulty, _)| faulty != group);
         self.forget(context.id);
     }

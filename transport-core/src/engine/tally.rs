@@ -39,7 +39,14 @@ impl Engine {
         if contexts.closed.contains_key(&context.id) {
             return;
         }
-        let (id, is_sound) = (context.id, context.failure.is_none());
+        // A caller that has given a call up knows already that the ranks are out of step.
+        let is_given_up = self
+            .ledger
+            .tasks
+            .iter()
+            .any(|(_, entry)| entry.context == group && entry.collective && !entry.is_promised);
+        context.is_reported.set(context.is_reported.get() || is_given_up);
+        let (id, is_sound) = (context.id, context.failure.is_none() && !is_given_up);
         let last = context.log.last().unwrap_or_default();
         let tally = Tally { calls: context.log.calls(), last };
         contexts.closed.insert(id, Closed { tally, is_sound, describe: context.describe });

@@ -161,17 +161,19 @@ impl Engine {
 
     /// Compares the latest calls of `peer`, which is stalled, with this rank's.
     pub(super) fn check_stall(&mut self, peer: usize, group: GroupId, calls: &[Stamp]) {
-        let contexts = &self.ledger.contexts;
+        let contexts = &mut self.ledger.contexts;
         let Some(last) = calls.last() else { return };
         let open = contexts.index(group).map(|index| (index, &contexts.open[index]));
         if let Some((index, context)) = open
             && let Some(error) = calls.iter().find_map(|theirs| context.compare(peer, theirs).err())
         {
             self.ledger.faults.push((index, error));
-        } else if let Some(made) = contexts.closed.get(&group).map(|closed| closed.tally.calls)
-            && last.seq.wrapping_sub(made as u32).cast_signed() >= 0
+        } else if let Some(closed) = contexts.closed.get_mut(&group)
+            && last.seq.wrapping_sub(closed.tally.calls as u32).cast_signed() >= 0
         {
-            let me = self.links.me;
+            // The peer's call reports it, and this rank's own results are right.
+            closed.is_sound = false;
+            let (me, made) = (self.links.me, closed.tally.calls);
             let error = if self.links.closing {
                 self.has_left(me)
             } else {
