@@ -7,7 +7,8 @@ use fastrand::Rng;
 use tenon::{Algorithm, Group, Op, Operation};
 
 use crate::kind::Kind::{self, *};
-use crate::round::pick;
+use crate::round::{length, pick};
+use crate::talk::Reach;
 
 /// What an output holds before the call.
 const BLANK: u32 = 0xdead_beef;
@@ -44,10 +45,7 @@ impl Call {
         let kind = pick(rng, [whole, in_blocks].as_flattened());
         let blocks = if kind.is_some_and(Kind::has_blocks) { size } else { 1 };
         let uneven = blocks > 1 && kind != Some(AllToAll) && rng.bool();
-        let mut count = || {
-            let most = pick(rng, &[1, 20, most / 10, most]);
-            rng.usize(..=most)
-        };
+        let mut count = || length(rng, most);
         let counts =
             if uneven { (0..blocks).map(|_| count()).collect() } else { vec![count(); blocks] };
         Self {
@@ -60,6 +58,13 @@ impl Call {
             uneven,
             counts,
             seed: rng.u64(..),
+        }
+    }
+
+    pub(crate) fn reach(&self) -> Reach {
+        match (self.kind, self.form) {
+            (None, _) | (_, Form::Duplicated) => Reach::MaybeOnlyTheCall,
+            _ => Reach::Group,
         }
     }
 

@@ -1,14 +1,19 @@
 //! Random collectives on real processes, under random faults.
 //!
 //! A `round` is drawn from one seed. The `conductor` starts a `job` of copies of this program, each
-//! of which plays a `rank`, and injects the fault. Ranks check their own results and `resources`,
-//! and the `verdict` checks what they reported against the fault.
+//! of which plays a `rank`, and injects the fault, if need be on a `network` of the round's own.
+//! Ranks check their own results and `resources`, and the `verdict` checks what they reported
+//! against the fault.
 
 mod call;
 mod conductor;
 mod job;
 mod kind;
+mod last_words;
+mod messages;
+mod network;
 mod rank;
+mod relay;
 mod resources;
 mod round;
 mod talk;
@@ -21,15 +26,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use crate::round::Round;
+use crate::talk::Tally;
 
 /// No round is begun once this many have failed, since each hang takes long to show.
 const ENOUGH_FAILURES: u64 = 5;
 
-/// Runs seeded random collectives on real processes, with random kills, stops and delays
+/// Runs seeded random collectives on real processes, under random faults of ranks and the network
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask soak")]
 struct Args {
@@ -42,6 +48,9 @@ struct Args {
     /// How many rounds to run at once
     #[arg(long, default_value = "4")]
     jobs: NonZeroUsize,
+    /// Skip the rounds that need a network namespace, iproute2 and nftables
+    #[arg(long)]
+    no_network_faults: bool,
     /// Play this rank in the round of `seed`
     #[arg(long, hide = true, requires = "seed")]
     rank: Option<usize>,
@@ -57,20 +66,34 @@ fn main() -> Result<()> {
 }
 
 fn soak(args: &Args, first_seed: u64) -> Result<()> {
+    if !args.no_network_faults {
+        network::prepare().context(
+            "network faults need iproute2, nftables, and either root or user namespaces; \
+             `--no-network-faults` skips their rounds",
+        )?;
+    }
     println!("{} rounds from seed {first_seed}", args.rounds);
     let start = Instant::now();
-    let [begun, failed, calls] = [0; 3].map(AtomicU64::new);
-    let passed = Mutex::new(BTreeMap::<_, u64>::new());
+    let [begun, failed, skipped] = [0; 3].map(AtomicU64::new);
+    let passed = Mutex::new(BTreeMap::<_, (u64, u64)>::new());
+    let total = Mutex::new(Tally::default());
     let work = || {
         while failed.load(Relaxed) < ENOUGH_FAILURES
             && let index = begun.fetch_add(1, Relaxed)
             && index < args.rounds
         {
             let round = Round::draw(first_seed.wrapping_add(index));
+            if args.no_network_faults && round.needs_a_network() {
+                skipped.fetch_add(1, Relaxed);
+                continue;
+            }
             match conductor::conduct(&round) {
-                Ok(checked) => {
-                    calls.fetch_add(checked, Relaxed);
-                    *passed.lock().unwrap().entry(round.fault.name()).or_default() += 1;
+                Ok(tally) => {
+                    *total.lock().unwrap() += tally;
+                    let mut passed = passed.lock().unwrap();
+                    let (rounds, slow) = passed.entry(round.fault.name()).or_default();
+                    *rounds += 1;
+                    *slow += u64::from(round.megabits.is_some());
                 }
                 Err(error) => {
                     failed.fetch_add(1, Relaxed);
@@ -82,10 +105,16 @@ fn soak(args: &Args, first_seed: u64) -> Result<()> {
     };
     thread::scope(|scope| (0..args.jobs.get()).for_each(|_| drop(scope.spawn(work))));
 
-    for (fault, rounds) in passed.into_inner()? {
-        println!("{rounds:6} passed with {fault}");
+    for (fault, (rounds, slow)) in passed.into_inner()? {
+        println!("{rounds:6} passed with {fault}, {slow} of them on a slow link");
     }
-    println!("survivors checked {} results in {:.0?}", calls.into_inner(), start.elapsed());
+    if let skipped @ 1.. = skipped.into_inner() {
+        println!("{skipped:6} were SKIPPED, since they need a network namespace");
+    }
+    let (Tally { results, dropped_requests }, time) = (total.into_inner()?, start.elapsed());
+    println!(
+        "survivors checked {results} results and dropped {dropped_requests} requests in {time:.0?}"
+    );
     let failed = failed.into_inner();
     ensure!(failed == 0, "{failed} rounds failed");
     Ok(())

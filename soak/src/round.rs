@@ -6,6 +6,8 @@ use fastrand::Rng;
 
 /// The heartbeat limit of rounds that test it: short, yet beyond a busy machine's own pauses.
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
+/// The timeout of calls in rounds that are suspended for longer than it.
+pub(crate) const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub(crate) struct Round {
@@ -15,13 +17,15 @@ pub(crate) struct Round {
     thresholds: &'static str,
     /// The most elements in a block.
     pub(crate) most: usize,
+    /// The rate of a slow link that all TCP connections share, in Mbit/s.
+    pub(crate) megabits: Option<u32>,
     pub(crate) fault: Fault,
     pub(crate) victim: usize,
-    /// How long after the last rank has connected the fault strikes.
+    /// How long after the ranks have begun the fault strikes.
     pub(crate) moment: Duration,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Wire {
     Shm,
     Tcp,
@@ -45,6 +49,34 @@ pub(crate) enum Fault {
         second: usize,
         gap: Duration,
     },
+    /// All ranks are stopped for this long, which is longer than their timeout.
+    Suspension(Duration),
+    /// After this many calls, the victim sends to each of the others and exits.
+    Exit {
+        exit: Exit,
+        after: usize,
+    },
+    /// A firewall resets the data connection between the victim and `peer`.
+    Reset {
+        peer: usize,
+    },
+    /// A firewall silently drops the packets of that connection.
+    BlackHole {
+        peer: usize,
+    },
+    /// A firewall answers every packet with a reset, for this long or else for good.
+    ResetAll(Option<Duration>),
+}
+
+/// How a rank that exits early follows its last sends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Exit {
+    /// It waits for them, and calls `close`.
+    Close,
+    /// It drops their requests, and calls `close`.
+    DropAndClose,
+    /// It waits for them, and calls `_exit`.
+    Abrupt,
 }
 
 /// How far the others have come when a stopped rank resumes.
@@ -56,6 +88,31 @@ pub(crate) enum Resume {
 }
 
 impl Fault {
+    /// `other` is a rank besides the victim.
+    fn draw(rng: &mut Rng, size: usize, other: usize) -> Self {
+        match rng.u8(..40) {
+            0..4 => Self::None,
+            4 => Self::Delay(HEARTBEAT.mul_f64(1.0 + rng.f64() / 2.0)),
+            5..7 => Self::Delay(up_to(rng, HEARTBEAT / 5)),
+            7..9 => Self::BriefStop(up_to(rng, HEARTBEAT / 5)),
+            9..12 => Self::LongStop(pick(rng, &[Resume::Failed, Resume::Shrunk, Resume::Exited])),
+            12 => Self::Suspension(SHORT_TIMEOUT + up_to(rng, HEARTBEAT)),
+            13..21 => Self::Exit {
+                exit: pick(rng, &[Exit::Close, Exit::DropAndClose, Exit::Abrupt, Exit::Abrupt]),
+                after: rng.usize(..12),
+            },
+            21..24 => Self::Reset { peer: other },
+            24..26 => Self::BlackHole { peer: other },
+            26..28 => Self::ResetAll(Some(HEARTBEAT.mul_f64(rng.f64().powi(2)))),
+            28 => Self::ResetAll(None),
+            29..32 => Self::Abort,
+            32..36 if size > 2 => {
+                Self::TwoKills { second: other, gap: up_to(rng, Duration::from_millis(30)) }
+            }
+            _ => Self::Kill,
+        }
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::None => "no fault",
@@ -65,6 +122,13 @@ impl Fault {
             Self::Abort => "an abort",
             Self::Kill => "a kill",
             Self::TwoKills { .. } => "two kills",
+            Self::Suspension(_) => "a suspension",
+            Self::Exit { exit: Exit::Abrupt, .. } => "an early _exit",
+            Self::Exit { .. } => "an early close",
+            Self::Reset { .. } => "a reset data connection",
+            Self::BlackHole { .. } => "a black hole",
+            Self::ResetAll(Some(_)) => "brief resets of everything",
+            Self::ResetAll(None) => "lasting resets of everything",
         }
     }
 }
@@ -73,8 +137,7 @@ impl Round {
     pub(crate) fn draw(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let size = rng.usize(2..=5);
-        let wire = pick(rng, &[Wire::Shm, Wire::Tcp, Wire::Mixed]);
-        let (thresholds, most) = pick(
+        let (thresholds, mut most) = pick(
             rng,
             &[
                 ("", 2_000),
@@ -84,21 +147,26 @@ impl Round {
             ],
         );
         let victim = rng.usize(..size);
-        let fault = match rng.u8(..20) {
-            0..2 => Fault::None,
-            2 => Fault::Delay(HEARTBEAT.mul_f64(1.0 + rng.f64() / 2.0)),
-            3..5 => Fault::Delay(up_to(rng, HEARTBEAT / 5)),
-            5..7 => Fault::BriefStop(up_to(rng, HEARTBEAT / 5)),
-            7..10 => Fault::LongStop(pick(rng, &[Resume::Failed, Resume::Shrunk, Resume::Exited])),
-            10..12 => Fault::Abort,
-            12..16 if size > 2 => Fault::TwoKills {
-                second: (victim + rng.usize(1..size)) % size,
-                gap: up_to(rng, Duration::from_millis(30)),
-            },
-            _ => Fault::Kill,
-        };
+        let other = (victim + rng.usize(1..size)) % size;
+        let fault = Fault::draw(rng, size, other);
         let moment = up_to(rng, Duration::from_millis(150));
-        Self { seed, size, wire, thresholds, most, fault, victim, moment }
+        let wire = match (pick(rng, &[Wire::Shm, Wire::Tcp, Wire::Mixed]), fault) {
+            (Wire::Mixed, _) if victim / 2 != other / 2 => Wire::Mixed,
+            (_, Fault::Reset { .. } | Fault::BlackHole { .. }) => Wire::Tcp,
+            (wire, _) => wire,
+        };
+        let slow_one_in = if matches!(fault, Fault::None | Fault::Exit { .. }) { 2 } else { 10 };
+        let is_slow = wire != Wire::Shm && rng.u8(..slow_one_in) == 0;
+        let megabits = is_slow.then(|| rng.u32(30..=100));
+        if is_slow {
+            most = most.min(40_000);
+        }
+        Self { seed, size, wire, thresholds, most, megabits, fault, victim, moment }
+    }
+
+    pub(crate) fn needs_a_network(&self) -> bool {
+        let has_firewall = self.broken_pair().is_some() || matches!(self.fault, Fault::ResetAll(_));
+        has_firewall || self.megabits.is_some()
     }
 
     pub(crate) fn settings(&self, rank: usize) -> String {
@@ -107,22 +175,31 @@ impl Round {
             Wire::Tcp => "transport=tcp".into(),
             Wire::Mixed => format!("transport=shm,tcp node=node-{}", rank / 2),
         };
-        // Other faults must be noticed without its help, so it outlasts their rounds.
         let heartbeat = match self.fault {
-            Fault::Delay(_) | Fault::BriefStop(_) | Fault::LongStop(_) => HEARTBEAT,
-            _ => Duration::from_secs(600),
+            // These must be noticed without its help, so it outlasts their rounds.
+            Fault::Abort | Fault::Kill | Fault::TwoKills { .. } => Duration::from_secs(600),
+            Fault::Exit { .. } | Fault::Reset { .. } => Duration::from_secs(600),
+            _ => HEARTBEAT,
         };
         let Self { size, thresholds, .. } = self;
         format!("rank={rank} size={size} heartbeat={heartbeat:?} {wire} {thresholds}")
     }
 
-    /// The ranks that the fault takes out of the job.
+    /// The ranks that the fault is sure to take out of the job.
     pub(crate) fn lost(&self) -> Vec<usize> {
         match self.fault {
-            Fault::None | Fault::Delay(_) | Fault::BriefStop(_) => vec![],
+            Fault::None | Fault::Delay(_) | Fault::BriefStop(_) | Fault::Suspension(_) => vec![],
+            Fault::Reset { .. } | Fault::BlackHole { .. } | Fault::ResetAll(_) => vec![],
             Fault::LongStop(_) | Fault::Abort | Fault::Kill => vec![self.victim],
+            Fault::Exit { .. } => vec![self.victim],
             Fault::TwoKills { second, .. } => vec![self.victim, second],
         }
+    }
+
+    /// The ends of the data connection that the fault breaks, in ascending order.
+    pub(crate) fn broken_pair(&self) -> Option<[usize; 2]> {
+        let (Fault::Reset { peer } | Fault::BlackHole { peer }) = self.fault else { return None };
+        Some([self.victim.min(peer), self.victim.max(peer)])
     }
 
     pub(crate) fn survivors(&self) -> Vec<usize> {
@@ -135,7 +212,13 @@ pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
+/// A number of elements, which is as likely to be tiny as to be near `most`.
+pub(crate) fn length(rng: &mut Rng, most: usize) -> usize {
+    let most = pick(rng, &[1, 20, most / 10, most]);
+    rng.usize(..=most)
+}
+
 /// Mostly much less than `most`, since races lie close to the event before.
-fn up_to(rng: &mut Rng, most: Duration) -> Duration {
+pub(crate) fn up_to(rng: &mut Rng, most: Duration) -> Duration {
     most.mul_f64(rng.f64().powi(3))
 }

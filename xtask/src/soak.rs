@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::binaries;
 
-/// Runs seeded random collectives on real processes, with random kills, stops and delays
+/// Runs seeded random collectives on real processes, under random faults of ranks and the network
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Args {

@@ -1,0 +1,45 @@
+//! The messages that a rank sends to each of the others just before it exits early. They must
+//! arrive even if the group has failed by the time that they are asked for.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use fastrand::Rng;
+use tenon::{Group, Operation};
+
+use crate::messages::Messages;
+use crate::round::{Exit, Round, up_to};
+
+pub(crate) fn say(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
+    let messages = draw(round);
+    for to in round.survivors() {
+        for index in 0..messages.count() {
+            let message = messages.nth(round.victim, index);
+            let send = Operation::send(message, to).tag(messages.tag);
+            match exit {
+                Exit::DropAndClose => drop(group.start(send)),
+                Exit::Close | Exit::Abrupt => _ = group.run(send)?,
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn hear(round: &Round, group: &mut Group) -> Result<()> {
+    let messages = draw(round);
+    let rng = &mut Rng::with_seed(round.seed ^ group.rank() as u64);
+    for index in 0..messages.count() {
+        // News of the exit may come before the receive, or during it.
+        thread::sleep(up_to(rng, Duration::from_millis(40)));
+        let mut buffer = messages.buffer();
+        let received = (group.recv(&mut buffer, round.victim, messages.tag))
+            .map_err(|error| anyhow!("last message {index} of {messages:?} is lost: {error:?}"))?;
+        messages.expect(round.victim, index, received, &buffer)?;
+    }
+    Ok(())
+}
+
+fn draw(round: &Round) -> Messages {
+    Messages::draw(&mut Rng::with_seed(!round.seed), round.most)
+}
