@@ -63,10 +63,35 @@ impl Namespace {
         row.unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
     }
 
-    /// Drops what `rules` say to drop, at one hook of one nftables family.
+    /// Drops or rejects what `rules` say to, at one hook of one nftables family.
     pub(crate) fn filter(&self, family: &str, hook: &str, rules: &str) {
-        let chain = format!("chain test {{ type filter hook {hook} priority 0; {rules}; }}");
+        let chain = format!("chain {hook} {{ type filter hook {hook} priority 0; {rules}; }}");
         self.run(&format!("echo 'table {family} test {{ {chain}; }}' | nft --file -"));
+    }
+
+    /// Removes every filter.
+    pub(crate) fn unfilter(&self) {
+        self.run("nft flush ruleset");
+    }
+
+    /// Slows what leaves by `link` to a `rate` such as `2mbit`.
+    pub(crate) fn throttle(&self, link: &str, rate: &str) {
+        self.run(&format!("tc qdisc add dev {link} root tbf rate {rate} burst 32k latency 200ms"));
+    }
+
+    /// The local and the remote port of the TCP connection that has received the most bytes.
+    pub(crate) fn busiest_connection(&self) -> (u16, u16) {
+        let command = "ss --tcp --numeric --info --oneline --no-header state established";
+        let table = self.enter().args(command.split(' ')).output().unwrap().stdout;
+        // A row has two queue lengths, two addresses, and then counters.
+        let parse = |row: &str| {
+            let mut fields = row.split_whitespace().skip(2);
+            let mut port = || fields.next()?.rsplit_once(':')?.1.parse().ok();
+            let ports = (port()?, port()?);
+            let bytes = fields.find_map(|field| field.strip_prefix("bytes_received:"))?;
+            Some((bytes.parse::<u64>().ok()?, ports))
+        };
+        String::from_utf8(table).unwrap().lines().filter_map(parse).max().expect("a connection").1
     }
 }
 

@@ -136,6 +136,10 @@ impl Job {
         assert_eq!(unsafe { libc::kill(self.ranks[rank].0.id().cast_signed(), signal) }, 0);
     }
 
+    pub(crate) fn is_running(&mut self, rank: usize) -> bool {
+        self.ranks[rank].0.try_wait().unwrap().is_none()
+    }
+
     #[track_caller]
     pub(crate) fn status(&mut self, rank: usize) -> ExitStatus {
         let start = Instant::now();
