@@ -228,7 +228,8 @@ impl Links {
     /// Names the connection to `peer`, for messages.
     fn over(&self, peer: usize) -> String {
         let transport = self.topology.transport(self.me, peer).unwrap_or_default();
-        format!("the {transport} connection from rank {} to {}", self.me, self.names.name(peer))
+        let (own, theirs) = (self.names.name(self.me), self.names.name(peer));
+        format!("the {transport} connection from {own} to {theirs}")
     }
 
     /// Connects to the address that `peer` has published.
