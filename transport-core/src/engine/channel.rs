@@ -207,10 +207,14 @@ impl Channel {
             endpoint.driver.with(|engine| engine.close_group(self.group))?;
         }
         drop(self);
-        match Arc::try_unwrap(endpoint) {
-            Ok(mut endpoint) => endpoint.stop(Some(id)),
-            Err(endpoint) => endpoint.await_comparison(id),
-        }
+        let endpoint = match Arc::try_unwrap(endpoint) {
+            Ok(mut endpoint) => return endpoint.stop(Some(id)),
+            Err(endpoint) => endpoint,
+        };
+        let compared = endpoint.await_comparison(id);
+        // Another thread may have closed the only other group meanwhile.
+        compared
+            .and(Arc::into_inner(endpoint).map_or(Ok(()), |mut endpoint| endpoint.stop(Some(id))))
     }
 
     /// Whether this process is a forked child of the one that made it.
