@@ -94,6 +94,43 @@ fn a_receive_that_is_under_way_outlasts_its_senders_exit() {
 }
 
 #[test]
+fn no_receive_skips_a_message_that_its_sender_died_in_the_middle_of() {
+    const LARGE: usize = 5 << 20;
+    let Some((mut world, first)) = as_rank() else {
+        for (wire, first) in WIRES.into_iter().flat_map(|w| [(w, "dropped"), (w, "awaited")]) {
+            let mut job = Job::start(2, first, |rank| wire.settings(2 * rank));
+            assert_eq!(job.line(1), "sent");
+            job.signal(1, libc::SIGSTOP);
+            job.release(0);
+            assert_eq!(job.line(0), "matched");
+            job.signal(1, libc::SIGKILL);
+            job.expect_success([0]);
+        }
+        return;
+    };
+    if world.rank() == 1 {
+        let _unfinished = world.start(Operation::send(vec![0u8; LARGE], 0));
+        (0..3).for_each(|tag| world.send(&[0u8], 0, tag).unwrap());
+        report("sent");
+        return await_release();
+    }
+    world.recv(&mut [0u8], 1, 1).unwrap();
+    await_release();
+    let request = world.start(Operation::recv(vec![0u8; LARGE], 1));
+    let request = (first == "awaited").then_some(request);
+    report("matched");
+    await_deaths(&world, 1);
+    // A signal takes a moment, in which the sender could just have finished.
+    if request.is_none_or(|mut request| request.wait().is_err()) {
+        match world.recv(&mut vec![0u8; LARGE], 1, 0) {
+            Ok(received) => assert_eq!(received.count, LARGE),
+            Err(error) => assert_blames(&error, ErrorKind::RankFailed, 1),
+        }
+    }
+    world.recv(&mut [0u8], 1, 2).unwrap();
+}
+
+#[test]
 fn a_dead_roots_last_broadcasts_and_signals_are_delivered_and_nothing_else_succeeds() {
     let Some((mut world, _)) = as_rank() else {
         for wire in WIRES {

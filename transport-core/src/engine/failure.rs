@@ -142,6 +142,7 @@ impl Engine {
 
     /// Removes every transfer of a task.
     pub(super) fn strike(&mut self, task: usize) {
+        self.hold_place(task);
         self.ledger.from_any.retain(|receive| receive.owner.task != task);
         let group = self.ledger.contexts.open[self.ledger.tasks[task].context].id;
         for peer in self.links.talked_to.clone() {

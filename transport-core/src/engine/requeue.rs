@@ -3,10 +3,13 @@
 //! The message moves to memory of the engine's own, where the rest of it arrives if it is not yet
 //! whole. It is older than any message that is still unmatched, so receives look here first. One
 //! that finds it incomplete waits for it without being committed, and can be dropped in turn.
+//!
+//! A failed group may still deliver what has arrived. So a message whose receive fails is put back
+//! too, or else leaves a marker, lest the next receive take a later message for it.
 
 use std::any::Any;
 
-use super::context::GroupId;
+use super::context::{GroupId, Remains};
 use super::frame::{Header, Kind};
 use super::heap;
 use super::ledger::{Ledger, Receive};
@@ -38,6 +41,8 @@ enum Payload {
     /// This task, which is [`Diverted`], is still receiving it.
     Arriving(usize),
     Whole(Vec<u8>),
+    /// Its group failed before it was whole. A receive that gets it waits, and so fails too.
+    Lost,
 }
 
 /// The messages that have been put back, oldest first.
@@ -56,10 +61,14 @@ impl Requeued {
         receives.filter(|receive| receive.owner.task == task).count()
     }
 
-    /// Forgets what `task` waits for, and what it was still receiving.
+    /// Forgets what `task` waits for, and gives up what it was still receiving.
     pub(super) fn strike(&mut self, task: usize) {
         self.withdraw(task);
-        self.0.retain(|message| !matches!(message.payload, Payload::Arriving(by) if by == task));
+        for Message { payload, .. } in &mut self.0 {
+            if matches!(*payload, Payload::Arriving(by) if by == task) {
+                *payload = Payload::Lost;
+            }
+        }
     }
 
     fn withdraw(&mut self, task: usize) {
@@ -195,8 +204,20 @@ impl Engine {
         });
     }
 
+    /// Keeps the place of any message that a task of a failed group has matched, before it fails.
+    pub(super) fn hold_place(&mut self, id: usize) {
+        let entry = &mut self.ledger.tasks[id];
+        if self.ledger.contexts.open[entry.context].remains != Remains::Nothing
+            && !entry.task.is_on_accelerator()
+            && let Some(matched) = entry.matched.take()
+            && !(entry.received && self.put_back(id, matched).is_ok())
+        {
+            self.enqueue(id, matched, Payload::Lost);
+        }
+    }
+
     fn put_back(&mut self, id: usize, matched: Match) -> Result<()> {
-        let Match { peer, transfer, tag, len, order } = matched;
+        let Match { peer, transfer, len, .. } = matched;
         let entry = &mut self.ledger.tasks[id];
         let is_exposed = self.links.get(peer).is_some_and(|link| link.is_exposed(id));
         let bytes = match is_exposed {
@@ -210,13 +231,18 @@ impl Engine {
             entry.task = Box::new(Diverted { task, transfer, bytes, is_exposed });
             Payload::Arriving(id)
         };
+        self.enqueue(id, matched, payload);
+        Ok(())
+    }
+
+    fn enqueue(&mut self, id: usize, matched: Match, payload: Payload) {
+        let (entry, Match { peer, tag, len, order, .. }) = (&self.ledger.tasks[id], matched);
         let mut header = Header::new(Kind::Eager);
         header.group = self.ledger.contexts.open[entry.context].id;
         (header.tag, header.len, header.stamp) = (tag, len as u64, entry.stamp);
         let messages = &mut self.ledger.requeued.0;
         let place = messages.partition_point(|message| message.order < order);
         messages.insert(place, Message { peer, header, order, payload, receive: None });
-        Ok(())
     }
 
     /// Withdraws the unmatched receive of a task that also sends.
