@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, Result};
 /// Names of derived groups that no ordinary child has.
 const SHRUNK: u64 = u64::MAX;
 const WAITING_ROOM: u64 = u64::MAX - 1;
+const SECOND_AGREEMENT: u64 = u64::MAX - 2;
 
 /// It outlives its group, since a slower rank may still ask what was decided.
 #[derive(Default)]
@@ -49,6 +50,27 @@ impl Engine {
                 self.links.tell(to, &Notice::Vote { group, vote });
             }
             shrinking.over.store(shrinking.agreement.verdict().is_some(), Relaxed);
+        }
+    }
+
+    /// Takes part in the agreement named `group`. The task completes once there is a verdict.
+    fn join_agreement(&mut self, group: GroupId, members: &[usize]) -> Await {
+        let is_cut =
+            |&rank: &usize| self.links.require(rank).is_err() && !self.failures.is_gone(rank);
+        let unreachable = RankSet::of(members.iter().copied().filter(is_cut));
+        let shrinking = self.failures.shrinking.entry(group).or_default();
+        shrinking.agreement.join(self.links.me, members, unreachable);
+        let over = shrinking.over.clone();
+        self.reconsider();
+        Await(over)
+    }
+
+    /// The survivors of `group`, if they are decided and two of them have no data connection.
+    fn survivors_with_a_cut(&self, group: GroupId) -> Option<Vec<usize>> {
+        let agreement = &self.failures.shrinking.get(&group)?.agreement;
+        match agreement.verdict()? {
+            Verdict::Survivors(survivors) => agreement.cut.map(|_| survivors.clone()),
+            _ => None,
         }
     }
 
@@ -127,31 +149,32 @@ impl Channel {
     /// A member may be known to have died since. Its group is returned all the same, already
     /// failed: others may not know yet, and all must get the same one.
     pub fn shrink(&self, call: Call, limit: Duration) -> Result<Self> {
-        let (driver, me) = (&self.endpoint.driver, self.members()[self.rank()]);
+        let driver = &self.endpoint.driver;
         // No task runs on a failed group, so the wait needs one that holds this rank alone.
         let room = self.derive(&[self.rank()], [WAITING_ROOM])?;
-        let over = driver.with(|engine| {
-            let message =
-                format!("{} is shrinking the group; call shrink too", engine.links.names.name(me));
+        driver.with(|engine| {
+            let me = engine.links.names.name(engine.links.me);
+            let message = format!("{me} is shrinking the group; call shrink too");
             engine.guarded(Engine::read_mail);
             engine.revoke(self.group, Error::new(ErrorKind::Aborted, message));
             engine.ledger.contexts.open[self.group].is_reported.set(true);
             engine.keep_at_most(self.group, Remains::Messages);
-            let members = self.members().iter().copied();
-            let unreachable = RankSet::of(members.filter(|&rank| {
-                engine.links.require(rank).is_err() && !engine.failures.is_gone(rank)
-            }));
-            let shrinking = engine.failures.shrinking.entry(self.id).or_default();
-            shrinking.agreement.join(me, self.members(), unreachable);
-            let over = shrinking.over.clone();
-            engine.reconsider();
-            over
         })?;
         // A silent rank is given up only at the heartbeat limit.
         let limit = limit.max(2 * self.settings().heartbeat());
-        let waited =
-            room.run(Work { call, collective: false, task: Box::new(Await(over)) }, limit).result;
-        let survivors = driver.with(|engine| engine.survivors(self.id, waited, limit))??;
+        let agree = |group: GroupId, members: &[usize]| {
+            let task = Box::new(driver.with(|engine| engine.join_agreement(group, members))?);
+            Ok::<_, Error>(room.run(Work { call, collective: false, task }, limit).result)
+        };
+        let (mut group, mut waited) = (self.id, agree(self.id, self.members())?);
+        // What broke a data connection may have broken the control link beside it too, after its
+        // ends had voted. One of them is then about to be given up, and a second agreement leaves
+        // it out.
+        if let Some(members) = driver.with(|engine| engine.survivors_with_a_cut(group))? {
+            group = group.derive([SECOND_AGREEMENT]);
+            waited = agree(group, &members)?;
+        }
+        let survivors = driver.with(|engine| engine.survivors(group, waited, limit))??;
         self.derive_from_world(survivors.into(), [SHRUNK])
     }
 }
