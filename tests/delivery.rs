@@ -168,6 +168,24 @@ fn a_dead_roots_last_broadcasts_and_signals_are_delivered_and_nothing_else_succe
 }
 
 #[test]
+fn the_last_message_of_a_rank_that_left_outlasts_another_ranks_shrink() {
+    on_every_wire(3, |mut world| {
+        match world.rank() {
+            0 => return world.send(&message(0, 8), 2, 0).unwrap(),
+            1 => {
+                assert_blames(&world.recv(&mut [0u8], 0, 0).unwrap_err(), ErrorKind::RankFailed, 0)
+            }
+            _ => {
+                // Rank 1 sends nothing, so only its shrink ends this wait.
+                assert_blames(&world.recv(&mut [0u8], 1, 0).unwrap_err(), ErrorKind::RankFailed, 0);
+                expect(&mut world, 0, 0, 8);
+            }
+        }
+        assert_eq!(world.shrink().unwrap().members(), [1, 2]);
+    });
+}
+
+#[test]
 fn leaving_waits_for_a_slow_receiver_of_a_dropped_send() {
     let wires = WIRES.map(|wire| {
         std::thread::spawn(move || {

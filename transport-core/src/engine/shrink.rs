@@ -53,6 +53,20 @@ impl Engine {
         }
     }
 
+    /// What fails a group that is shrunk before it has failed. A receive from a rank that has left
+    /// fails alone, and the other members must still get what that rank had sent them.
+    fn reason_to_shrink(&self, members: &[usize]) -> Error {
+        let has_left = |&&rank: &&usize| {
+            self.failures.left.contains_key(&rank)
+                || self.links.get(rank).is_some_and(|link| link.is_closing)
+        };
+        if let Some(&rank) = members.iter().find(has_left) {
+            return self.has_left(rank);
+        }
+        let me = self.links.names.name(self.links.me);
+        Error::new(ErrorKind::Aborted, format!("{me} is shrinking the group; call shrink too"))
+    }
+
     /// Takes part in the agreement named `group`. The task completes once there is a verdict.
     fn join_agreement(&mut self, group: GroupId, members: &[usize]) -> Await {
         let is_cut =
@@ -153,10 +167,8 @@ impl Channel {
         // No task runs on a failed group, so the wait needs one that holds this rank alone.
         let room = self.derive(&[self.rank()], [WAITING_ROOM])?;
         driver.with(|engine| {
-            let me = engine.links.names.name(engine.links.me);
-            let message = format!("{me} is shrinking the group; call shrink too");
             engine.guarded(Engine::read_mail);
-            engine.revoke(self.group, Error::new(ErrorKind::Aborted, message));
+            engine.revoke(self.group, engine.reason_to_shrink(self.members()));
             engine.ledger.contexts.open[self.group].is_reported.set(true);
             engine.keep_at_most(self.group, Remains::Messages);
         })?;
