@@ -26,7 +26,7 @@ pub(crate) fn say(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn hear(round: &Round, group: &mut Group) -> Result<()> {
+pub(crate) fn hear(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
     let messages = draw(round);
     let rng = &mut Rng::with_seed(round.seed ^ group.rank() as u64);
     for index in 0..messages.count() {
@@ -36,6 +36,10 @@ pub(crate) fn hear(round: &Round, group: &mut Group) -> Result<()> {
         let received = (group.recv(&mut buffer, round.victim, messages.tag))
             .map_err(|error| anyhow!("last message {index} of {messages:?} is lost: {error:?}"))?;
         messages.expect(round.victim, index, received, &buffer)?;
+    }
+    // A call that needs the leaver fails the group, and with it any send that has not finished.
+    if exit == Exit::DropAndClose {
+        group.named_subgroup(&round.survivors(), "hearers")?.barrier()?;
     }
     Ok(())
 }

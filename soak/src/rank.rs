@@ -45,9 +45,9 @@ impl Rank<'_> {
             Fault::Exit { exit, after } if rank == self.round.victim => {
                 return self.exit_early(group, exit, after);
             }
-            Fault::Exit { after, .. } => {
-                let outcome = self.prelude(&mut group, after);
-                last_words::hear(self.round, &mut group)?;
+            Fault::Exit { exit, after } => {
+                let outcome = self.prelude(&mut group, exit, after);
+                last_words::hear(self.round, exit, &mut group)?;
                 outcome
             }
             _ => Ok(()),
@@ -85,7 +85,7 @@ impl Rank<'_> {
     }
 
     fn exit_early(&mut self, mut group: Group, exit: Exit, after: usize) -> Result<()> {
-        self.prelude(&mut group, after)?;
+        self.prelude(&mut group, exit, after)?;
         last_words::say(self.round, exit, &mut group)?;
         report(&Report::Finished(self.tally));
         if exit == Exit::Abrupt {
@@ -97,9 +97,15 @@ impl Rank<'_> {
     }
 
     /// The calls before an early exit.
-    fn prelude(&mut self, group: &mut Group, calls: usize) -> Result<()> {
+    fn prelude(&mut self, group: &mut Group, exit: Exit, calls: usize) -> Result<()> {
         let mut rng = Rng::with_seed(self.round.seed.rotate_left(16));
-        (0..calls).try_for_each(|_| self.call(&mut rng, group))
+        (0..calls).try_for_each(|_| self.call(&mut rng, group))?;
+        // The group may fail while the victim closes it, so its dropped sends must be over by then.
+        if exit == Exit::Close {
+            self.reach = Reach::Group;
+            group.barrier()?;
+        }
+        Ok(())
     }
 
     fn work(&mut self, group: &mut Group) -> Result<()> {

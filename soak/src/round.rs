@@ -92,7 +92,8 @@ impl Fault {
     fn draw(rng: &mut Rng, size: usize, other: usize) -> Self {
         match rng.u8(..40) {
             0..4 => Self::None,
-            4 => Self::Delay(HEARTBEAT.mul_f64(1.0 + rng.f64() / 2.0)),
+            // A black hole is found in two heartbeats, and a slow rank must not be taken for one.
+            4 => Self::Delay(HEARTBEAT.mul_f64(1.0 + 1.5 * rng.f64())),
             5..7 => Self::Delay(up_to(rng, HEARTBEAT / 5)),
             7..9 => Self::BriefStop(up_to(rng, HEARTBEAT / 5)),
             9..12 => Self::LongStop(pick(rng, &[Resume::Failed, Resume::Shrunk, Resume::Exited])),

@@ -40,12 +40,11 @@ fn one_line_of_groups(stories: &[Story]) -> Result<()> {
 }
 
 fn survivor(round: &Round, story: &Story, failed_aside: bool) -> Result<Tally> {
-    // A death fails every group at once, whereas these faults fail only what needs the rank.
-    let is_local = round.broken_pair().is_some()
-        || matches!(round.fault, Fault::Exit { exit: Exit::Close | Exit::DropAndClose, .. });
+    // A broken connection fails only what needs it, and no group can be made with both its ends.
+    let unmendable = round.broken_pair().is_some();
     for error in failures(story) {
         let is_call_to_shrink = error.kind() == ErrorKind::Aborted && error.ranks().is_empty();
-        if !(is_call_to_shrink && is_local && failed_aside) {
+        if !(is_call_to_shrink && unmendable && failed_aside) {
             fits_the_fault(round, error)?;
         }
     }
@@ -53,7 +52,6 @@ fn survivor(round: &Round, story: &Story, failed_aside: bool) -> Result<Tally> {
     closed_cleanly(closed)?;
     // Silence proves no death, and one of two is no majority.
     let outvoted = matches!(round.fault, Fault::LongStop(_)) && round.size == 2;
-    let unmendable = round.broken_pair().is_some();
     match ending {
         Report::Refused(error) if outvoted && error.kind() == ErrorKind::Fenced => {}
         Report::Refused(error) if unmendable => {
@@ -126,7 +124,11 @@ fn amid_resets(story: &Story, they_stop: bool) -> Result<Tally> {
     }
     ensure!(they_stop || groups(story).next().is_none(), "it made a group of its own");
     let (ending, closed) = ending(story)?;
-    closed_cleanly(closed)?;
+    // A peer that cannot be reached cannot confirm that it has read the last messages.
+    if !closed.as_ref().is_err_and(|error| matches!(error.kind(), Fenced | RankFailed | Transport))
+    {
+        closed_cleanly(closed)?;
+    }
     match *ending {
         Report::Refused(ref error) if error.kind() == Fenced => Ok(Tally::default()),
         Report::Refused(ref error) if they_stop && error.kind() == Transport => {

@@ -74,14 +74,13 @@ fn a_harmless_fault_allows_no_error_even_from_close() {
 
 #[test]
 fn a_call_to_shrink_stands_for_the_cause_only_if_that_may_have_spared_the_group() {
-    let (called, left) = (recovers(failed(Aborted, &[]), &[0, 1]), [FINISHED, CLOSED]);
-    for (exit, reach, due) in [
-        (Exit::Close, Reach::MaybeOnlyTheCall, "16 results"),
-        (Exit::Close, Reach::Group, "an error blames [], not [2]"),
-        (Exit::Abrupt, Reach::MaybeOnlyTheCall, "an error blames [], not [2]"),
-    ] {
-        let caller = recovers(Report::Failed(error(RankFailed, &[2]), reach), &[0, 1]);
-        assert_eq!(verdict(Fault::Exit { exit, after: 0 }, [&caller, &called, &left]), due);
+    let refused = |failure| [&[failure], &is_refused(Transport, &[0, 2])[1..]].concat();
+    let called = refused(failed(Aborted, &[]));
+    for (reach, due) in
+        [(Reach::MaybeOnlyTheCall, "0 results"), (Reach::Group, "an error blames [], not [0, 2]")]
+    {
+        let caller = refused(Report::Failed(error(Transport, &[0, 2]), reach));
+        assert_eq!(verdict(Fault::Reset { peer: 0 }, [&caller, &called, &caller]), due);
     }
 }
 
