@@ -339,7 +339,7 @@ fn filter_data(network: &Network, action: &str) {
 /// Checks that each of `errors` blames the data connection from the first rank to `last`.
 #[track_caller]
 fn assert_blame_the_connection(errors: &[String], last: usize) {
-    let names = ["rank 0 (node-0".into(), format!("rank {last} (node-{last}"), "tcp".into()];
+    let names = ["rank 0 (node-0".into(), format!("rank {last} (node-{last}")];
     for error in errors {
         assert!(error.starts_with(&format!("Transport [0, {last}]")), "{errors:#?}");
         assert!(names.iter().all(|name| error.contains(name)), "{error}");
@@ -356,7 +356,12 @@ fn all_ranks_soon_blame_a_broken_data_connection_and_so_does_shrink() {
         let (network, mut job) = start(size, "", &format!("heartbeat={HEARTBEAT:?}"));
         filter_data(&network, action);
         let broken = Instant::now();
-        assert_blame_the_connection(&next_lines(&mut job, 0..size), size - 1);
+        let errors = next_lines(&mut job, 0..size);
+        assert_blame_the_connection(&errors, size - 1);
+        // The addresses show which of a host's links to look at.
+        let path = ["tcp on eth0 (192.0.2.1:".into(), format!("tcp on eth0 (192.0.2.{size}:")];
+        let names_the_path = |error: &String| path.iter().all(|end| error.contains(end));
+        assert!(action == RESET || errors.iter().all(names_the_path), "{errors:#?}");
         assert!(broken.elapsed() < 2 * HEARTBEAT + SLACK, "it took {:?}", broken.elapsed());
         for _ in 0..2 {
             assert_blame_the_connection(&next_lines(&mut job, 0..size), size - 1);

@@ -97,7 +97,9 @@ impl Runner<'_> {
             self.rng.shuffle(&mut requests);
             requests.into_iter().for_each(|request| self.abandon(request));
         }
-        let mut request = self.start_receive();
+        // A receive from any rank would wait for its timeout if the sender had left.
+        let receive = Operation::recv(self.messages.buffer(), self.from);
+        let mut request = self.group.start(receive.tag(self.messages.tag));
         let buffer = request.wait()?;
         Ok((request, buffer))
     }

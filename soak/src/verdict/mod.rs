@@ -23,13 +23,15 @@ pub(crate) fn judge(round: &Round, stories: &[Story]) -> Result<Tally> {
         };
         tally += judged.with_context(|| format!("rank {rank}"))?;
     }
-    one_line_of_groups(stories)?;
+    one_line_of_groups(round, stories)?;
     Ok(tally)
 }
 
-/// A rank may drop out of the line of groups, but the line never forks.
-fn one_line_of_groups(stories: &[Story]) -> Result<()> {
-    let lines = Vec::from_iter(stories.iter().map(|story| Vec::from_iter(groups(story))));
+/// A rank may drop out of the line of groups, but the line never forks. Only a rank that is
+/// killed may have had a group that the others never got, since its vote can die with it.
+fn one_line_of_groups(round: &Round, stories: &[Story]) -> Result<()> {
+    let mut lines = Vec::from_iter(stories.iter().map(|story| Vec::from_iter(groups(story))));
+    round.lost().into_iter().for_each(|rank| lines[rank].clear());
     let longest = (0..lines.len()).max_by_key(|&rank| lines[rank].len()).unwrap_or(0);
     for (rank, line) in lines.iter().enumerate() {
         let agreed = lines[longest].starts_with(line);
