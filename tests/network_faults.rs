@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use common::network::{Family, Network};
 use common::processes::{Job, as_rank, await_release, report};
-use tenon::{Group, Op, Operation, Result};
+use tenon::{Group, Op, Operation, Result, Source};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// For a busy machine. It is still far below the timeout, which must not be what ends a wait.
@@ -389,22 +389,26 @@ fn shrink_succeeds_once_one_end_of_a_broken_data_connection_is_gone() {
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_black_hole_is_found_while_the_sender_computes_and_spares_other_groups() {
-    let Some((mut world, _)) = as_rank() else {
-        let (network, mut job) = start(3, "", &format!("heartbeat={HEARTBEAT:?}"));
-        filter_data(&network, "drop");
-        let broken = Instant::now();
-        (0..2).for_each(|rank| job.release(rank));
-        assert_blame_the_connection(&next_lines(&mut job, [2]), 2);
-        assert!(broken.elapsed() < 2 * HEARTBEAT + SLACK, "it took {:?}", broken.elapsed());
-        return finish(job, 0..3);
+    let Some((mut world, from)) = as_rank() else {
+        return side_by_side(["rank 0", "any rank"], |from| {
+            let (network, mut job) = start(3, from, &format!("heartbeat={HEARTBEAT:?}"));
+            filter_data(&network, "drop");
+            let broken = Instant::now();
+            (0..3).for_each(|rank| job.release(rank));
+            assert_blame_the_connection(&[job.line(2), job.line(2)], 2);
+            assert!(broken.elapsed() < 2 * HEARTBEAT + SLACK, "it took {:?}", broken.elapsed());
+            finish(job, 0..3);
+        });
     };
+    let from = if from == "any rank" { Source::Any } else { Source::Rank(0) };
     let spared = [[0, 1], [1, 2]].map(|ranks| world.subgroup(&ranks).unwrap());
     mark_data_connection(&mut world);
     await_fault();
     match world.rank() {
         // So small a send is complete once the kernel has it.
         0 => world.send(&[0u8], 2, 0).unwrap(),
-        2 => report(describe(world.recv(&mut [0u8], 0, 0))),
+        // The second receive begins when the connection is already known to be broken.
+        2 => (0..2).for_each(|_| report(describe(world.recv(&mut [0u8], from, 0)))),
         _ => {}
     }
     await_release();

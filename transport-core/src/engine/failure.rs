@@ -3,7 +3,7 @@
 //! A group fails as a whole, on every member, with the first cause. The rank that finds the cause
 //! tells all others before its own caller hears, so nobody can mistake its leaving for the cause.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Instant;
 
 use super::context::{Context, GroupId, Remains};
@@ -15,7 +15,7 @@ use super::progress::Engine;
 use super::rank_set::RankSet;
 use super::shrink::Shrinking;
 use crate::control::Event;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Result};
 
 /// The most characters of a reason that cross the wire.
 const REASON: usize = 2000;
@@ -32,6 +32,8 @@ pub(super) struct Failures {
     pub(super) ranks: BTreeMap<usize, Failure>,
     /// Ranks that have left, and whether a goodbye proves it.
     pub(super) left: BTreeMap<usize, bool>,
+    /// Ranks whose data connection with this one has broken.
+    pub(super) cut: BTreeSet<usize>,
     /// Set once this rank itself is out of the job.
     pub(super) fatal: Option<Error>,
     pub(super) shrinking: HashMap<GroupId, Shrinking>,
@@ -223,7 +225,23 @@ impl Engine {
     /// Stops talking to `peer`. Only groups that go on to need it fail.
     pub(super) fn cut_off(&mut self, peer: usize, error: Error) {
         self.links.drain(peer, error, false, &mut self.ledger);
+        self.failures.cut.insert(peer);
         self.strand(peer);
+        for task in Vec::from_iter(self.ledger.from_any.iter().map(|receive| receive.owner.task)) {
+            if let Err(error) = self.require_all_members(self.ledger.tasks[task].context) {
+                self.ledger.stranded.push((task, error));
+            }
+        }
+    }
+
+    /// Fails if the connection to a live member of `group` has broken. A receive from any rank must
+    /// not wait then, since its message may be the one that was lost.
+    #[inline]
+    pub(super) fn require_all_members(&self, group: usize) -> Result<()> {
+        let members = &self.ledger.contexts.open[group].members;
+        let cut = self.failures.cut.iter().copied();
+        cut.filter(|peer| members.contains(peer) && !self.failures.is_gone(*peer))
+            .try_for_each(|peer| self.links.require(peer))
     }
 
     /// Ends the tasks whose transfers with `peer`, which is gone or leaving, can never complete.

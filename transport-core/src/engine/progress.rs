@@ -343,7 +343,10 @@ impl Engine {
                     self.strand(peer);
                 }
             }
-            None => self.ledger.from_any.push_back(receive),
+            None => {
+                self.require_all_members(self.ledger.tasks[id].context)?;
+                self.ledger.from_any.push_back(receive);
+            }
         }
         Ok(())
     }
