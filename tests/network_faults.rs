@@ -388,6 +388,34 @@ fn shrink_succeeds_once_one_end_of_a_broken_data_connection_is_gone() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
+fn a_group_fails_if_a_broken_connection_kept_a_member_from_making_it() {
+    let Some((mut world, _)) = as_rank() else {
+        let (network, mut job) = start(2, "", &format!("heartbeat={HEARTBEAT:?}"));
+        // Rank 0 still gets rank 1's part of the call, so the call succeeds there.
+        filter_data(&network, "meta length gt 100 drop");
+        let lines = next_lines(&mut job, 0..2);
+        assert_eq!(lines[0], "Ok 2");
+        assert_blame_the_connection(&lines[1..], 1);
+        assert_blame_the_connection(&[job.line(0)], 1);
+        return finish(job, 0..2);
+    };
+    mark_data_connection(&mut world);
+    await_fault();
+    let copy = world.duplicate();
+    report(describe(copy.as_ref().map(Group::size).map_err(Clone::clone)));
+    if let Ok(copy) = copy {
+        // It makes no call on the group, which would fail because of the connection alone.
+        let failure = (0..2000).find_map(|_| {
+            thread::sleep(Duration::from_millis(10));
+            copy.channel().check().err()
+        });
+        report(describe(failure.map_or(Ok(()), Err)));
+    }
+    await_release();
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_black_hole_is_found_while_the_sender_computes_and_spares_other_groups() {
     let Some((mut world, from)) = as_rank() else {
         return side_by_side(["rank 0", "any rank"], |from| {

@@ -19,7 +19,7 @@ impl Group {
     /// ```
     pub fn split(&mut self, colour: usize, key: usize) -> Result<Self> {
         let mut all = vec![[colour as u64, key as u64]; self.size()];
-        self.run(Operation::all_gather(&mut all).errand(Errand::Split.call()))?;
+        self.agree_on_child(Operation::all_gather(&mut all).errand(Errand::Split.call()))?;
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| all[rank][0] == colour as u64).collect();
         ranks.sort_by_key(|&rank| all[rank][1]);
@@ -33,7 +33,7 @@ impl Group {
             self.is_among(ranks).map_err(|error| self.channel.reject("subgroup", error))?;
         let hash = ranks.iter().fold(0, |hash, &rank| mix(hash, rank as u64));
         let call = Call { counts_hash: hash as u32 | 1, ..Errand::Subgroup.call() };
-        self.run(Operation::barrier().errand(call))?;
+        self.agree_on_child(Operation::barrier().errand(call))?;
         if listed {
             return self.child(ranks).map(Some);
         }
@@ -74,7 +74,7 @@ impl Group {
     /// Makes a group of the same ranks, whose calls never meet this one's: for another thread, or
     /// for a library. Every member must call it.
     pub fn duplicate(&mut self) -> Result<Self> {
-        self.run(Operation::barrier().errand(Errand::Duplicate.call()))?;
+        self.agree_on_child(Operation::barrier().errand(Errand::Duplicate.call()))?;
         self.child(&(0..self.size()).collect::<Vec<_>>())
     }
 
@@ -111,6 +111,13 @@ impl Group {
             }
         }
         Ok(listed[self.rank()])
+    }
+
+    /// Runs the collective that comes before the next child. It can fail here and yet succeed on
+    /// other members, who must then hear that their child lacks this rank.
+    fn agree_on_child<T, B>(&mut self, operation: Operation<T, B>) -> Result<()> {
+        let agreed = self.run(operation).map(drop);
+        agreed.inspect_err(|error| self.channel.forgo([self.children + 1], error))
     }
 
     fn child(&mut self, ranks: &[usize]) -> Result<Self> {

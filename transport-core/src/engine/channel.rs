@@ -45,11 +45,12 @@ impl Channel {
             .map_err(|error| interrupt::check().err().unwrap_or(error));
         let endpoint = Arc::new(endpoint?);
         let everyone = (0..endpoint.settings.size()).collect();
-        Self::open(endpoint, GroupId::WORLD, everyone, describe)
+        Self::open(endpoint, GroupId::WORLD, GroupId::WORLD, everyone, describe)
     }
 
     fn open(
         endpoint: Arc<Endpoint>,
+        family: GroupId,
         id: GroupId,
         members: Arc<[usize]>,
         describe: Describe,
@@ -58,7 +59,8 @@ impl Channel {
         let rank = members.iter().position(|&member| member == me).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, format!("rank {me} is not in the new group"))
         })?;
-        let context = Context::new(id, members.clone(), rank, describe, endpoint.names.clone());
+        let mut context = Context::new(id, members.clone(), rank, describe, endpoint.names.clone());
+        context.family = family;
         let group = endpoint.driver.with(|engine| {
             engine.ledger.contexts.index(id).is_none().then(|| engine.open_group(context))
         })?;
@@ -79,8 +81,17 @@ impl Channel {
         members: Arc<[usize]>,
         name: impl IntoIterator<Item = u64>,
     ) -> Result<Self> {
-        let id = self.id.derive(name).derive(members.iter().map(|&member| member as u64));
-        Self::open(self.endpoint.clone(), id, members, self.describe)
+        let family = self.id.derive(name);
+        let id = family.derive(members.iter().map(|&member| member as u64));
+        Self::open(self.endpoint.clone(), family, id, members, self.describe)
+    }
+
+    /// Says that this rank will never [derive](Self::derive) its group of that `name`, because of
+    /// `error`. The group fails on the members that have made it or go on to.
+    #[cold]
+    pub fn forgo(&self, name: impl IntoIterator<Item = u64>, error: &Error) {
+        let family = self.id.derive(name);
+        let _ = self.endpoint.driver.with(|engine| engine.forgo(family, error.clone()));
     }
 
     /// Another handle on the same group.

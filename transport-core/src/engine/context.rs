@@ -58,6 +58,8 @@ impl Remains {
 
 pub(super) struct Context {
     pub(super) id: GroupId,
+    /// A name that all the groups made by one call share, whatever their members.
+    pub(super) family: GroupId,
     /// The world's rank of each member.
     pub(super) members: Arc<[usize]>,
     /// This rank's place in `members`.
@@ -93,6 +95,7 @@ impl Context {
         let log = CallLog::new();
         Self {
             id,
+            family: id,
             members,
             rank,
             log,

@@ -34,6 +34,8 @@ pub(super) struct Failures {
     pub(super) left: BTreeMap<usize, bool>,
     /// Ranks whose data connection with this one has broken.
     pub(super) cut: BTreeSet<usize>,
+    /// For each family of groups, the ranks that failed to make theirs, and why.
+    absent: HashMap<GroupId, BTreeMap<usize, Error>>,
     /// Set once this rank itself is out of the job.
     pub(super) fatal: Option<Error>,
     pub(super) shrinking: HashMap<GroupId, Shrinking>,
@@ -43,6 +45,12 @@ impl Failures {
     /// Why one of `ranks` has failed, if any has.
     fn any_of(&self, ranks: &[usize]) -> Option<&Error> {
         ranks.iter().find_map(|rank| self.ranks.get(rank)).map(|failure| &failure.error)
+    }
+
+    /// Why a member of `context` will never make that group, if one will not.
+    fn absence_from(&self, context: &Context) -> Option<&Error> {
+        let absent = self.absent.get(&context.family)?;
+        context.members.iter().find_map(|rank| absent.get(rank))
     }
 
     /// Whether `rank` has failed or left.
@@ -59,7 +67,8 @@ impl Failures {
 impl Engine {
     /// Opens a group. If a member has already failed, so has the group.
     pub(super) fn open_group(&mut self, mut context: Context) -> usize {
-        let failed = self.failures.any_of(&context.members);
+        let failed =
+            self.failures.any_of(&context.members).or(self.failures.absence_from(&context));
         context.failure = self.failures.fatal.as_ref().or(failed).cloned();
         self.ledger.contexts.insert(context)
     }
@@ -110,6 +119,15 @@ impl Engine {
         let notice = Notice::Revoke { group, members, error };
         self.links.control.flood(&notice.encode());
         self.notice(self.links.me, notice);
+    }
+
+    /// Tells every rank that this one will make no group of `family`. The call that makes them may
+    /// have succeeded elsewhere, and those members would wait for this rank until their timeout.
+    pub(super) fn forgo(&mut self, family: GroupId, error: Error) {
+        let absent = self.failures.absent.entry(family).or_default();
+        if absent.insert(self.links.me, error.clone()).is_none() {
+            self.links.control.flood(&Notice::Absent { family, error }.encode());
+        }
     }
 
     fn fail_group(&mut self, group: usize, error: Error) {
@@ -325,6 +343,12 @@ impl Engine {
                 if let Some(index) = comparing.iter().position(|&peer| peer == from) {
                     comparing.swap_remove(index);
                 }
+            }
+            Notice::Absent { family, error } => {
+                self.fail_groups(&error, |open| {
+                    open.family == family && open.members.contains(&from)
+                });
+                self.failures.absent.entry(family).or_default().insert(from, error);
             }
             Notice::Ping => self.links.answer_ping(from),
             Notice::Pong { device } => self.links.note_pong(from, device),

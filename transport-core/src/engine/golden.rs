@@ -85,6 +85,7 @@ fn notices_keep_their_bytes() {
         (Notice::Compared, "0d"),
         (Notice::Ping, "0e"),
         (Notice::Pong { device: "a".into() }, "0f 0161"),
+        (Notice::Absent { family: group, error: error() }, "10 01 0701650102"),
     ]);
     assert_variants(&[
         (Position::NotMade, "00"),

@@ -44,6 +44,8 @@ pub(super) enum Notice {
     Ping,
     /// The sender has queued that frame, on the device described.
     Pong { device: String },
+    /// The call that makes the groups of this family failed on the sender, which has none of them.
+    Absent { family: GroupId, error: Error },
 }
 
 /// How far a rank has come on one group.
