@@ -226,6 +226,29 @@ fn leaving_says_so_when_it_gives_up_and_the_receiver_blames_the_sender() {
 }
 
 #[test]
+fn close_reports_a_dropped_send_that_had_failed_before() {
+    for wire in WIRES {
+        let turn = Barrier::new(2);
+        world_of(
+            2,
+            |rank| wire.settings(2 * rank),
+            |mut world| {
+                if world.rank() == 0 {
+                    drop(world.start(Operation::send(message(0, 4 << 20), 1)));
+                    (0..2).for_each(|_| _ = turn.wait());
+                    await_deaths(&world, 1);
+                    assert_blames(&world.close().unwrap_err(), ErrorKind::Aborted, 1);
+                } else {
+                    turn.wait();
+                    world.abort("enough");
+                    turn.wait();
+                }
+            },
+        );
+    }
+}
+
+#[test]
 fn nobody_waits_for_a_call_that_a_leaving_rank_will_never_make() {
     for other_call in ["send", "recv", "barrier"] {
         on_every_wire(3, |mut world| {
@@ -236,7 +259,7 @@ fn nobody_waits_for_a_call_that_a_leaving_rank_will_never_make() {
             }
             if me == 0 || other_call == "send" {
                 drop(world.start(Operation::send(vec![0u8; 4 << 20], 2 - me)));
-                // If the other's word comes first, the group has failed before this rank leaves.
+                // If the other's word comes first, the send fails before it has been dropped.
                 let closed = world.close().err();
                 closed.iter().for_each(|error| assert_eq!(error.kind(), ErrorKind::RankFailed));
             } else {

@@ -70,6 +70,8 @@ pub(super) struct Context {
     pub(super) failure: Option<Error>,
     /// Whether a caller has been given the failure.
     pub(super) is_reported: Cell<bool>,
+    /// Whether the failure ended a request that had been dropped to run on.
+    pub(super) has_lost_request: bool,
     pub(super) remains: Remains,
     pub(super) board: BoardState,
     pub(super) windows: FxHashMap<u64, WindowState>,
@@ -101,6 +103,7 @@ impl Context {
             log,
             failure: None,
             is_reported: Cell::new(false),
+            has_lost_request: false,
             remains: Remains::All,
             board,
             windows,
@@ -131,11 +134,12 @@ impl Context {
         self.failure.clone().map_or(Ok(()), Err).inspect_err(|_| self.is_reported.set(true))
     }
 
-    /// The mismatch that failed the group, if no caller has been given it. Other failures need no
-    /// such report, since they leave the results of the calls that succeeded right.
-    pub(super) fn take_mismatch(&self) -> Option<Error> {
+    /// The group's failure, if no caller has been given it and it belies a call that seemed to
+    /// succeed: it is a mismatch, or it ended a dropped request.
+    pub(super) fn take_unreported(&self) -> Option<Error> {
         let is_news = !self.is_reported.get();
-        self.check().err().filter(|error| is_news && error.kind() == ErrorKind::Mismatch)
+        let matters = |error: &Error| self.has_lost_request || error.kind() == ErrorKind::Mismatch;
+        self.check().err().filter(|error| is_news && matters(error))
     }
 
     pub(super) fn world_rank(&self, rank: usize) -> Result<usize> {

@@ -362,7 +362,7 @@ impl Engine {
             self.fail_group(index, error);
         } else if let Some(closed) = contexts.closed.get_mut(&group) {
             if std::mem::take(&mut closed.is_sound) && error.kind() == ErrorKind::Mismatch {
-                self.departure.mismatches.push((group, error));
+                self.departure.unreported.push((group, error));
             }
         } else if is_member {
             contexts.stillborn.entry(group).or_insert(error);

@@ -26,8 +26,8 @@ pub(super) struct Departure {
     pub(super) recipients: BTreeSet<usize>,
     /// A rank for each tally that has not been answered.
     pub(super) comparing: Vec<usize>,
-    /// Mismatches in closed groups, which no call is left to return.
-    pub(super) mismatches: Vec<(GroupId, Error)>,
+    /// Failures of closed groups, which no call is left to return.
+    pub(super) unreported: Vec<(GroupId, Error)>,
     /// The first thing that leaving has had to give up.
     pub(super) loss: Option<Error>,
     /// How many threads wait here. They watch the time for themselves, so every sweep wakes them.
@@ -117,6 +117,8 @@ impl Endpoint {
         stopwatch: &Cell<Stopwatch>,
     ) -> Guard<'a> {
         let mut readers = state.engine.links.say_goodbye();
+        let failures = &state.engine.failures;
+        readers.extend(failures.cut.iter().filter(|&&peer| !failures.is_gone(peer)));
         readers.retain(|peer| state.engine.departure.recipients.contains(peer));
         state = self.wait(state, stopwatch, |engine| {
             let is_over = |&peer: &usize| engine.links.require(peer).is_err();
@@ -168,16 +170,29 @@ impl Endpoint {
 
 impl Engine {
     /// Takes the errors that no call is left to return. If the caller has `closed` a group, its
-    /// result is that group's mismatch, or else what leaving gave up.
+    /// result is that group's failure, or else what leaving gave up.
     pub(super) fn report(&mut self, closed: Option<GroupId>) -> Report {
-        let Departure { mismatches, loss, .. } = &mut self.departure;
+        let Departure { unreported, loss, .. } = &mut self.departure;
         let open = self.ledger.contexts.open.iter().map(|(_, context)| context);
         let over = open.filter(|context| self.links.leaving || Some(context.id) == closed);
-        mismatches.extend(over.filter_map(|context| Some((context.id, context.take_mismatch()?))));
-        let own = mismatches.extract_if(.., |(group, _)| Some(*group) == closed).last();
+        unreported
+            .extend(over.filter_map(|context| Some((context.id, context.take_unreported()?))));
+        let own = unreported.extract_if(.., |(group, _)| Some(*group) == closed).last();
         let result = own.map(|(_, error)| error).or_else(|| loss.take_if(|_| closed.is_some()));
-        let others = mismatches.drain(..).map(|(_, error)| error).chain(loss.take()).collect();
+        let others = unreported.drain(..).map(|(_, error)| error).chain(loss.take()).collect();
         Report { result, others }
+    }
+
+    /// Notes that a task has failed, if nobody may be left to hear that from it.
+    #[cold]
+    pub(super) fn note_loss(&mut self, id: usize, error: &Error) {
+        let entry = &self.ledger.tasks[id];
+        if entry.must_finish() && self.links.closing {
+            let error = self.attribute(id, error.clone());
+            self.departure.loss.get_or_insert(error);
+        } else if entry.must_finish() && entry.estate.is_some() {
+            self.ledger.contexts.open[entry.context].has_lost_request = true;
+        }
     }
 
     fn close_all_groups(&mut self) -> bool {

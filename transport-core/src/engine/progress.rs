@@ -354,12 +354,8 @@ impl Engine {
     /// Gives a task its outcome. No link may still name it.
     #[inline]
     pub(super) fn finish(&mut self, id: usize, outcome: Result<()>) {
-        if let Err(error) = &outcome
-            && self.links.closing
-            && self.ledger.tasks[id].must_finish()
-        {
-            let error = self.attribute(id, error.clone());
-            self.departure.loss.get_or_insert(error);
+        if let Err(error) = &outcome {
+            self.note_loss(id, error);
         }
         let entry = &mut self.ledger.tasks[id];
         self.ledger.running -= 1;
@@ -424,7 +420,9 @@ impl Engine {
     fn drop_group(&mut self, group: usize) {
         self.close_group(group);
         let context = self.ledger.contexts.remove(group);
-        self.departure.mismatches.extend(context.take_mismatch().map(|error| (context.id, error)));
+        self.departure
+            .unreported
+            .extend(context.take_unreported().map(|error| (context.id, error)));
         self.ledger.faults.retain(|&(faulty, _)| faulty != group);
         self.forget(context.id);
     }

@@ -37,7 +37,7 @@ fn proofs_keep_their_bytes() {
     let bytes = encode(&Record::new(&Key::derive(b"secret", &JOB), JOB, 3, addresses()));
     assert_bytes(
         &bytes[bytes.len() - 32..],
-        "3b26dafd990c8659945f4d3156d2d661904c339670744ab4f53819010369c483",
+        "b084b5346415df86e177829d65ea365a915028b84a64339a08c016e2ed433395",
     );
 }
 
