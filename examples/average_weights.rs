@@ -25,7 +25,7 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let mut world = tenon::connect(Config::new().accumulate("f32"))?;
+    let mut world = tenon::connect(Config::new())?;
     // If one rank cannot read its file, the others hear why.
     average(&mut world, &args).inspect_err(|error| world.abort(&format!("{error:#}")))
 }

@@ -142,7 +142,8 @@ impl Config {
         self.with("deterministic", deterministic)
     }
 
-    /// The type in which 16-bit floats are summed: `native` or `f32`.
+    /// The type in which `f16` and `bf16` are accumulated: `f32`, the default, or `native`, which
+    /// rounds at every step.
     pub fn accumulate(self, precision: impl AsRef<str>) -> Self {
         self.with("accumulate", precision.as_ref())
     }

@@ -265,7 +265,7 @@ impl Settings {
     /// Whether 16-bit floats are summed in `f32`.
     #[doc(hidden)]
     pub fn accumulate_f32(&self) -> bool {
-        self.values.accumulate == Some("f32")
+        self.values.accumulate != Some("native")
     }
 
     /// The largest message to send eagerly, if set; 0 turns eager sends off.
@@ -320,7 +320,7 @@ impl Settings {
             ("transport", self.transports().join(",")),
             ("algorithm", self.algorithm().unwrap_or("auto").into()),
             ("deterministic", self.deterministic().to_string()),
-            ("accumulate", self.values.accumulate.unwrap_or("native").into()),
+            ("accumulate", self.values.accumulate.unwrap_or("f32").into()),
             ("eager_limit", size(self.eager_limit())),
             ("frame_size", size(self.frame_size())),
             ("segment_size", size(self.segment_size())),
