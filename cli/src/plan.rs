@@ -8,7 +8,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tenon_collectives::plan::{self, Algorithm, Cluster, Collective, Demand, Model, Plan, Recipe};
+use tenon::{DType, Op};
+use tenon_collectives::plan::{
+    self, Algorithm, Cluster, Collective, Demand, Model, Numerics, Partials, Plan, Recipe,
+};
 use tenon_transport_core::parse_size;
 
 use self::machine::{Machine, Transport};
@@ -48,6 +51,18 @@ pub(crate) struct Args {
     /// The root of a reduce, broadcast, gather or scatter
     #[arg(long, default_value_t = 0)]
     root: usize,
+
+    /// The element type
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+
+    /// The reduction
+    #[arg(long, default_value = "sum")]
+    op: Op,
+
+    /// The type in which f16 and bf16 are accumulated, as in the setting of that name
+    #[arg(long, default_value = "f32", value_parser = ["f32", "native"])]
+    accumulate: String,
 
     /// Reduce in the order of the ranks, as the setting of that name does
     #[arg(long)]
@@ -91,17 +106,22 @@ fn collectives() -> impl TypedValueParser<Value = Collective> {
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let &Args { collective, root, in_place, .. } = args;
     let cluster = cluster(args)?;
+    let widens = args.accumulate == "f32";
+    let numerics =
+        Numerics::of(args.dtype, args.op, (args.bytes, args.ranks), widens, args.deterministic)?;
+    let partials = if collective.reduces() { numerics.partials } else { Partials::Native };
     let demand = Demand {
         collective,
         bytes: if collective == Collective::Barrier { 0 } else { args.bytes },
-        element_size: size_of::<f32>(),
+        element_size: args.dtype.size(),
         uneven: false,
-        ordered: args.deterministic && collective.reduces(),
+        ordered: numerics.ordered && collective.reduces(),
+        partials,
     };
     let fitting: Vec<_> =
         Algorithm::ALL.iter().copied().filter(|each| each.fits(&demand, &cluster)).collect();
     let (algorithm, reason) = Algorithm::choose(&demand, &cluster, preferred(args, &fitting)?);
-    let recipe = Recipe { collective, algorithm, root, in_place };
+    let recipe = Recipe { collective, algorithm, root, in_place, partials };
 
     let checked_steps = args.check.then(|| check(recipe, &cluster)).transpose()?;
     let simulate = || {

@@ -17,6 +17,8 @@ type Function = Arc<dyn for<'a> Fn(&mut [u8], usize, Operands<'a>) + Send + Sync
 const TILE: usize = 8 << 10;
 
 /// How to combine elements of type `T`. An [`Op`] converts into one.
+///
+/// An [`Op`] accumulates `f16` and `bf16` in `f32`, unless the setting `accumulate` is `native`.
 pub struct Reduction<T> {
     pub(crate) rule: Rule,
     element: PhantomData<fn(T) -> T>,
@@ -104,7 +106,7 @@ impl<T> fmt::Debug for Reduction<T> {
 }
 
 impl Kernel {
-    /// The kernel for plans that reduce two operands at a time, which only built-in ones do.
+    /// The kernel for plans that reduce a few operands at a time, which only built-in ones do.
     #[inline]
     pub(crate) fn pairwise(&self) -> Option<&Reducer> {
         match self {

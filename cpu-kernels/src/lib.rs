@@ -21,4 +21,4 @@ pub use half::{bf16, f16};
 pub use name::UnknownName;
 pub use op::Op;
 #[doc(hidden)]
-pub use reduce::{Reducer, Unsupported};
+pub use reduce::{Form, Reducer, Unsupported};

@@ -229,3 +229,129 @@ TENON_REDUCE(u8, Short<u8, u32, u32>)
 TENON_REDUCE(u16, Short<u16, u64, u64>)
 TENON_REDUCE(u32, Short<u32, u64, u64>)
 TENON_REDUCE(u64, Long<u64>)
+
+// ---- Stages of a reduction of 16-bit floats, whose partial results pass between ranks.
+// `cpu-kernels/src/reduce/packing.rs` explains the packed forms.
+
+constexpr int MERGED = 8;
+
+enum Form : u32 { ELEMENT, WIDE, PACKED };
+
+struct Stored {
+  u64 address;
+  u32 form;
+  // How many ranks a packed partial result has come from.
+  u32 ranks;
+};
+
+struct MergeParameters {
+  Stored operands[MERGED];
+  Stored into;
+  // The elements of an operand, and how many of the first go eight at a time.
+  u64 count, wide;
+  u32 operand_count, op, ranks;
+};
+
+// Sums beyond the range of f16 take its codes from FIRST up to NOT_A_NUMBER. START has the bits of
+// 65,536, and TOO_LARGE those of 65,520, which is the least that rounds to infinity.
+constexpr u32 FIRST = 0x7c01, NOT_A_NUMBER = 0x7fff, START = 0x47800000, TOO_LARGE = 0x477ff000;
+
+TENON_INLINE u32 dropped_bits(u32 ranks) {
+  return ranks <= 3 ? 14 : ranks <= 15 ? 15 : ranks <= 250 ? 16 : 17;
+}
+
+TENON_INLINE bf16 pack_total(float, u32, bf16 rounded) { return rounded; }
+TENON_INLINE float unpack_total(bf16 code, u32) { return widen(code); }
+
+TENON_INLINE f16 pack_total(float partial, u32 ranks, f16 rounded) {
+  if (partial != partial) return {u16(NOT_A_NUMBER)};
+  u32 dropped = dropped_bits(ranks), magnitude = bits_of(partial) & 0x7fffffff;
+  u32 nearest = (magnitude + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  u32 steps = nearest - (START >> dropped);
+  if (magnitude < TOO_LARGE || steps >= NOT_A_NUMBER - FIRST) return rounded;
+  return {u16((rounded.bits & 0x8000) | (FIRST + steps))};
+}
+
+TENON_INLINE float unpack_total(f16 code, u32 ranks) {
+  u32 steps = u32(code.bits & 0x7fff) - FIRST;
+  if (steps >= NOT_A_NUMBER - FIRST) return widen(code);
+  return float_of(u32(code.bits & 0x8000) << 16 | (START + (steps << dropped_bits(ranks))));
+}
+
+// Reads the `N` values from number `first` on.
+template <class T, int N>
+TENON_INLINE void load_values(float (&values)[N], const Stored from, u32 op, u64 first) {
+  if (from.form == WIDE) {
+    constexpr int M = N == 1 ? 1 : 4;
+#pragma unroll
+    for (int part = 0; part < N; part += M) {
+      auto pack = Pack<float, M>::load(from.address + (first + part) * 4);
+#pragma unroll
+      for (int i = 0; i < M; ++i) values[part + i] = pack.elements[i];
+    }
+    return;
+  }
+  auto pack = Pack<T, N>::load(from.address + first * 2);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    values[i] = from.form == ELEMENT ? widen(pack.elements[i])
+                : op == AVERAGE      ? widen(pack.elements[i]) * float(from.ranks)
+                                     : unpack_total(pack.elements[i], from.ranks);
+  }
+}
+
+template <class T, int N>
+TENON_INLINE void store_values(const float (&values)[N], const MergeParameters& p, u64 first) {
+  if (p.into.form == WIDE) {
+    constexpr int M = N == 1 ? 1 : 4;
+#pragma unroll
+    for (int part = 0; part < N; part += M) {
+      Pack<float, M> pack;
+#pragma unroll
+      for (int i = 0; i < M; ++i) pack.elements[i] = narrow<float>(values[part + i]);
+      pack.store(p.into.address + (first + part) * 4);
+    }
+    return;
+  }
+  u32 ranks = p.into.form == PACKED ? p.into.ranks : p.ranks;
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    pack.elements[i] = p.op == AVERAGE         ? narrow<T>(values[i] / float(ranks))
+                       : p.into.form == PACKED ? pack_total(values[i], ranks, narrow<T>(values[i]))
+                                               : narrow<T>(values[i]);
+  }
+  pack.store(p.into.address + first * 2);
+}
+
+template <class T, int N>
+TENON_INLINE void merge_values(const MergeParameters& p, u64 first) {
+  float partials[N], values[N];
+  load_values<T>(partials, p.operands[0], p.op, first);
+#pragma unroll
+  for (u32 operand = 1; operand < MERGED; ++operand) {
+    if (operand < p.operand_count) {
+      load_values<T>(values, p.operands[operand], p.op, first);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        partials[i] = p.op == PRODUCT ? partials[i] * values[i] : partials[i] + values[i];
+      }
+    }
+  }
+  store_values<T>(partials, p, first);
+}
+
+template <class T>
+TENON_INLINE void merge(const MergeParameters& p) {
+  u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x, threads = u64(gridDim.x) * THREADS;
+  for (u64 i = thread * 8; i < p.wide; i += threads * 8) merge_values<T, 8>(p, i);
+  for (u64 i = p.wide + thread; i < p.count; i += threads) merge_values<T, 1>(p, i);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) merge_f16(MergeParameters p) {
+  merge<f16>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) merge_bf16(MergeParameters p) {
+  merge<bf16>(p);
+}

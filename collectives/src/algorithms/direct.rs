@@ -2,10 +2,10 @@
 //! board and signals, and the others copy or reduce straight out of that slot.
 
 use super::{Team, one};
-use crate::plan::{Area, Builder, Collective, Range, Step};
+use crate::plan::{Area, Builder, Collective, Form, Range, Step};
 
 fn slot(rank: usize, cell: usize, block: usize) -> Range {
-    Range { area: Area::Board(rank), cell, block, len: 1 }
+    Range { area: Area::Board(rank), cell, block, len: 1, form: Form::Element }
 }
 
 /// The cell in which `rank` puts a block for `reader`.

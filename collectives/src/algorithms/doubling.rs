@@ -5,7 +5,7 @@
 //! built-in reduction is exactly commutative, so they end with the same bits.
 
 use super::{Team, one};
-use crate::plan::{Blocks, Builder, Collective, Step};
+use crate::plan::{Blocks, Builder, Collective, Form, Step};
 
 /// The largest power of two that is at most `size`.
 pub(super) fn core(size: usize) -> usize {
@@ -19,6 +19,12 @@ fn distances(team: &Team) -> impl DoubleEndedIterator<Item = usize> + use<> {
 /// The `len` blocks, aligned to their number, among which is block `index`.
 fn around(index: usize, len: usize) -> Blocks {
     index / len * len..(index / len + 1) * len
+}
+
+/// The form in which the core's member at `index` sends in its exchange number `hop`.
+fn form(plan: &Builder, team: &Team, index: usize, hop: usize) -> Form {
+    let has_guest = index + core(team.len()) < team.len();
+    if hop > 0 || has_guest { plan.form(true) } else { team.first_form(plan, index) }
 }
 
 pub(super) fn plan(mut plan: Builder) -> Builder {
@@ -35,6 +41,17 @@ pub(super) fn plan(mut plan: Builder) -> Builder {
 /// Recursive doubling of the only block.
 pub(super) fn all_reduce(plan: &mut Builder, team: &Team) {
     in_core(plan, team, 0..1, |plan| {
+        if plan.widens() {
+            for (hop, distance) in distances(team).enumerate() {
+                let partner = team.me ^ distance;
+                // This rank goes on with what it sends, rounded or not, just as its partner does.
+                plan.convert(0..1, form(plan, team, team.me, hop));
+                plan.send(team.ranks[partner], 0..1);
+                plan.recv_reduce(team.ranks[partner], 0..1, form(plan, team, partner, hop));
+                plan.join();
+            }
+            return plan.finish(0..1);
+        }
         let theirs = plan.spare(0);
         for distance in distances(team) {
             let partner = team.ranks[team.me ^ distance];
@@ -54,9 +71,10 @@ pub(super) fn all_reduce(plan: &mut Builder, team: &Team) {
 pub(super) fn halving(mut plan: Builder) -> Builder {
     let team = Team::everyone(&plan);
     in_core(&mut plan, &team, 0..core(team.len()), |plan| {
-        for distance in distances(&team).rev() {
-            let partner = team.me ^ distance;
-            plan.recv_reduce(team.ranks[partner], around(team.me, distance));
+        for (hop, distance) in distances(&team).rev().enumerate() {
+            let (partner, kept) = (team.me ^ distance, around(team.me, distance));
+            plan.make_room([kept.clone()]);
+            plan.recv_reduce(team.ranks[partner], kept, form(plan, &team, partner, hop));
             plan.send(team.ranks[partner], around(partner, distance));
             plan.join();
         }
@@ -80,11 +98,13 @@ fn in_core(plan: &mut Builder, team: &Team, blocks: Blocks, all_reduce: impl FnO
     let core = core(team.len());
     if team.me >= core {
         let host = team.ranks[team.me - core];
+        plan.convert(blocks.clone(), team.first_form(plan, team.me));
         plan.send(host, blocks.clone());
         plan.join();
         plan.recv(host, blocks);
     } else if let Some(&guest) = team.ranks.get(team.me + core) {
-        plan.recv_reduce(guest, blocks.clone());
+        plan.make_room([blocks.clone()]);
+        plan.recv_reduce(guest, blocks.clone(), team.first_form(plan, team.me + core));
         plan.join();
         all_reduce(plan);
         plan.send(guest, blocks);

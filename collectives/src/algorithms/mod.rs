@@ -9,32 +9,48 @@ mod pairwise;
 mod ring;
 mod tree;
 
-use crate::plan::{Algorithm, Blocks, Builder, Cluster, Collective, Plan, Recipe};
+use crate::plan::{Algorithm, Blocks, Builder, Cluster, Collective, Form, Partials, Plan, Recipe};
 
 /// Some ranks in some order, seen from one of them.
 struct Team {
     ranks: Vec<usize>,
     /// This rank's index in `ranks`.
     me: usize,
+    /// How many ranks' inputs each member has reduced in earlier phases. Empty if only its own.
+    weights: Vec<usize>,
 }
 
 impl Team {
     /// The team of `ranks`, if this rank is one of them.
     fn of(ranks: impl IntoIterator<Item = usize>, plan: &Builder) -> Option<Self> {
         let ranks: Vec<_> = ranks.into_iter().collect();
-        Some(Self { me: ranks.iter().position(|&rank| rank == plan.rank)?, ranks })
+        let me = ranks.iter().position(|&rank| rank == plan.rank)?;
+        Some(Self { ranks, me, weights: Vec::new() })
     }
 
     fn everyone(plan: &Builder) -> Self {
-        Self { ranks: (0..plan.size).collect(), me: plan.rank }
+        Self { ranks: (0..plan.size).collect(), me: plan.rank, weights: Vec::new() }
     }
 
     /// The same team with `first`, if it is a member, turned to the front.
     fn led_by(mut self, first: usize) -> Self {
         let turn = self.ranks.iter().position(|&rank| rank == first).unwrap_or(0);
         self.ranks.rotate_left(turn);
+        if !self.weights.is_empty() {
+            self.weights.rotate_left(turn);
+        }
         self.me = (self.me + self.len() - turn) % self.len();
         self
+    }
+
+    /// The same team, each of whose members has reduced the inputs of one of `nodes`.
+    fn standing_for<'a>(self, nodes: impl IntoIterator<Item = &'a Vec<usize>>) -> Self {
+        Self { weights: nodes.into_iter().map(Vec::len).collect(), ..self }
+    }
+
+    /// The form in which the member at `index` sends what it started with.
+    fn first_form(&self, plan: &Builder, index: usize) -> Form {
+        plan.packed(self.weights.get(index).copied().unwrap_or(1))
     }
 
     fn len(&self) -> usize {
@@ -79,6 +95,9 @@ pub(crate) fn plan(recipe: Recipe, cluster: &Cluster, rank: usize) -> Plan {
         Algorithm::Hierarchical if !recipe.collective.has_root() => {
             hierarchical::rails(start(hierarchical::blocks(cluster)), cluster)
         }
+        Algorithm::Hierarchical if recipe.partials != Partials::Native => {
+            hierarchical::funnel(start(cluster.nodes().len() - 1), cluster)
+        }
         Algorithm::Hierarchical | Algorithm::HierarchicalTree => {
             hierarchical::leaders(start(1), cluster)
         }
@@ -86,5 +105,9 @@ pub(crate) fn plan(recipe: Recipe, cluster: &Cluster, rank: usize) -> Plan {
     if recipe.collective == Collective::Broadcast {
         plan.keep(0..1);
     }
-    plan.build()
+    // Ranks that share CPUs gain nothing from a deep pipeline, and the operands that wait in its
+    // scratch memory would push each other out of the caches.
+    let is_shallow = plan.widens() && cluster.is_crowded();
+    let plan = plan.build();
+    if is_shallow && plan.scratch > 0 { Plan { lanes: 2, ..plan } } else { plan }
 }

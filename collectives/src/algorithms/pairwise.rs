@@ -1,7 +1,7 @@
 //! Each block goes straight to the rank that needs it.
 //!
-//! A reduction gathers all operands of a block on one rank and folds them in the order of the
-//! ranks. Its result therefore depends on neither the layout nor the size of the message.
+//! As an algorithm of its own, it gathers all operands of a block on one rank and folds them in the
+//! order of the ranks. The result therefore depends on neither the layout nor the message's size.
 
 use super::{Share, Team, one, own_block};
 use crate::plan::{Builder, Collective};
@@ -39,15 +39,22 @@ pub(super) fn all_gather(plan: &mut Builder, team: &Team, share: Share<'_>) {
     }
 }
 
-/// Leaves each member with the team's reduction of its share, taking one member at a time.
+/// Leaves each member with the team's reduction of its share, taking one member at a time, or as
+/// many as a merge does.
 pub(super) fn reduce_scatter(plan: &mut Builder, team: &Team, share: Share<'_>) {
     let mine = share(team.me);
     for distance in 1..team.len() {
         let (from, to) = (team.before(distance), team.after(distance));
-        mine.iter().for_each(|&block| plan.recv_reduce(team.ranks[from], one(block)));
-        share(to).into_iter().for_each(|block| plan.give(team.ranks[to], one(block)));
-        plan.join();
+        plan.make_room(mine.iter().copied().map(one));
+        for &block in &mine {
+            plan.recv_reduce(team.ranks[from], one(block), team.first_form(plan, from));
+        }
+        for block in share(to) {
+            plan.convert(one(block), team.first_form(plan, team.me));
+            plan.give(team.ranks[to], one(block));
+        }
     }
+    plan.join();
 }
 
 fn fold_scatter(plan: &mut Builder, team: &Team) {

@@ -35,7 +35,7 @@ pub(super) fn reduce_scatter(plan: &mut Builder, team: &Team, share: Share<'_>) 
     for hop in 1..team.len() {
         share(team.before(hop + 1))
             .into_iter()
-            .for_each(|block| plan.recv_reduce(previous, one(block)));
+            .for_each(|block| plan.recv_reduce(previous, one(block), plan.form(hop > 1)));
         share(team.before(hop)).into_iter().for_each(|block| plan.give(next, one(block)));
         plan.join();
     }
@@ -65,7 +65,7 @@ pub(super) fn pass_down(plan: &mut Builder, team: &Team) {
 /// Reduces the only block along the team to its first member.
 pub(super) fn pass_up(plan: &mut Builder, team: &Team) {
     if let Some(&next) = team.ranks.get(team.me + 1) {
-        plan.recv_reduce(next, 0..1);
+        plan.recv_reduce(next, 0..1, plan.form(team.me + 2 < team.len()));
         plan.join();
     }
     if team.me > 0 {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use tenon_cpu_kernels::{DType, Op};
+use tenon_cpu_kernels::{DType, Form, Op};
 use tenon_transport_core::{Memory, Result};
 
 /// The size of the name by which another process maps some memory.
@@ -84,6 +84,12 @@ pub unsafe trait Queue: Send {
     /// All must be aligned to their elements.
     unsafe fn fold(&mut self, fold: &Fold<'_>) -> Result<()>;
 
+    /// Queues a stage of a reduction of 16-bit floats.
+    ///
+    /// # Safety
+    /// As for [`fold`](Self::fold). A range in [`Form::Wide`] holds `f32`.
+    unsafe fn merge(&mut self, merge: &Merge<'_>) -> Result<()>;
+
     /// Whether all its work has run.
     fn is_idle(&mut self) -> Result<bool>;
 }
@@ -105,6 +111,24 @@ pub struct Fold<'a> {
     pub into: u64,
     /// The size in bytes of each operand.
     pub len: usize,
+}
+
+/// A reduction in `f32`, with the bits that [`Reducer::merge`](tenon_cpu_kernels::Reducer::merge)
+/// gives.
+#[derive(Debug)]
+pub struct Merge<'a> {
+    /// From [`Compute::routine`], for `f16` or `bf16`.
+    pub routine: &'a Routine,
+    /// A sum, a product or an average.
+    pub op: Op,
+    /// The size of the group, by which a finished average is divided.
+    pub ranks: usize,
+    /// From one to [`MERGED`](crate::plan::MERGED).
+    pub operands: &'a [(u64, Form)],
+    /// Where the result goes.
+    pub into: (u64, Form),
+    /// The number of elements in each operand.
+    pub count: usize,
 }
 
 /// Elements in an accelerator's memory.

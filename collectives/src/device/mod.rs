@@ -21,7 +21,7 @@ mod task;
 mod tests;
 
 pub use self::compute::{
-    Compute, Exported, Fold, HANDLE, Mark, Queue, Resident, ResidentMut, Routine,
+    Compute, Exported, Fold, HANDLE, Mark, Merge, Queue, Resident, ResidentMut, Routine,
 };
 pub use self::port::DevicePath;
 pub(crate) use self::port::Port;

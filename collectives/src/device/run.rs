@@ -151,25 +151,33 @@ impl Map {
     /// Queues a copy or a reduction, unless it must wait for a queue.
     fn compute(&self, lane: &mut Lane, step: &Step, shop: &mut Shop) -> Result<bool> {
         let averages = shop.arithmetic.as_ref().is_some_and(|rule| rule.op == Op::Average);
-        let (operands, into) = match step {
+        let (ranges, into) = match step {
             Step::Copy { from, into } => (vec![from], into),
             Step::Reduce { from, with, into } => (vec![with, from], into),
             Step::Finish(range) if averages => (vec![range], range),
-            Step::Fold { operands, into } => (operands.iter().collect(), into),
+            Step::Fold { operands, into } | Step::Merge { operands, into } => {
+                (operands.iter().collect(), into)
+            }
             _ => return Ok(true),
         };
         let operands: Vec<_> =
-            operands.iter().map(|range| self.locate(lane, range).address()).collect();
-        let into = self.locate(lane, into);
+            ranges.iter().map(|range| self.locate(lane, range).address()).collect();
+        let (form, into) = (into.form, self.locate(lane, into));
         if into.len() == 0 {
             return Ok(true);
         }
         let Some(slot) = shop.take(Direction::In) else { return Ok(false) };
         let slot = lane.computing.insert(slot);
         // SAFETY: the rules. The caller's buffers are aligned, and cells hold whole elements.
+        // A wide range starts at an even cell, and so is aligned for `f32`.
         unsafe {
             match step {
                 Step::Copy { .. } => slot.queue.copy(into.address(), operands[0], into.len())?,
+                Step::Merge { .. } => {
+                    let forms = ranges.iter().map(|range| range.form);
+                    let operands: Vec<_> = operands.into_iter().zip(forms).collect();
+                    shop.merge(slot, &operands, (into, form))?;
+                }
                 _ => shop.fold(slot, &operands, into, !matches!(step, Step::Reduce { .. }))?,
             }
         }

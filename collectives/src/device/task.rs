@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use tenon_cpu_kernels::Op;
+use tenon_cpu_kernels::{Form, Op};
 use tenon_transport_core::engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::flows::{Receiving, Sending};
 use super::mail::{Body, Mail, Ticket};
 use super::port::{Direction, Port, Reach, Slot};
-use super::{Compute, DevicePath, Fold, Mark, Routine, Run};
+use super::{Compute, DevicePath, Fold, Mark, Merge, Routine, Run};
 use crate::executor::{Received, Span};
 
 /// The streams of an operation's buffers. One in the host's memory has none.
@@ -109,6 +109,23 @@ impl Shop {
                 _ => slot.queue.fold(&Fold { routine, op, widened, divisor, operands, into, len }),
             }
         }
+    }
+
+    /// Queues the merge of `operands`.
+    ///
+    /// # Safety
+    /// As for [`Queue::merge`](super::Queue::merge).
+    pub(super) unsafe fn merge(
+        &mut self,
+        slot: &mut Slot,
+        operands: &[(u64, Form)],
+        (into, form): (Span, Form),
+    ) -> Result<()> {
+        let Some(Arithmetic { ref routine, op, .. }) = self.arithmetic else { return Ok(()) };
+        let count = into.len() / (self.element_size * form.width());
+        let (into, ranks) = ((into.address(), form), self.port.members.len());
+        // SAFETY: the caller's promise.
+        unsafe { slot.queue.merge(&Merge { routine, op, ranks, operands, into, count }) }
     }
 }
 

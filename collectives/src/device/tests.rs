@@ -7,7 +7,7 @@ use tenon_transport_core::engine::{Call, Work};
 use tenon_transport_core::testkit::{self, Network};
 use tenon_transport_core::{Config, Error, ErrorKind, Memory, Registry, Result};
 
-use super::{Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Port, Queue, Routine};
+use super::{Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Merge, Port, Queue, Routine};
 use crate::Group;
 use crate::executor::Span;
 
@@ -66,6 +66,10 @@ unsafe impl Queue for Idle {
     }
 
     unsafe fn fold(&mut self, _: &Fold<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn merge(&mut self, _: &Merge<'_>) -> Result<()> {
         Ok(())
     }
 

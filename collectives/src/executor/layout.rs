@@ -7,7 +7,7 @@
 use tenon_transport_core::engine::SLOT_BYTES;
 
 use super::Span;
-use crate::plan::{Algorithm, Area, Collective, Demand, Plan, Range};
+use crate::plan::{Algorithm, Area, Collective, Demand, Partials, Plan, Range};
 
 /// The default size of one block of one segment, and so of most messages.
 const PIECE: usize = 512 << 10;
@@ -15,6 +15,10 @@ const PIECE: usize = 512 << 10;
 const SEGMENT: usize = 2 << 20;
 /// ... but not below this.
 const SMALLEST_PIECE: usize = 16 << 10;
+/// A plan that widens keeps whole pieces in scratch, so they are smaller, but still too large for
+/// TCP to send eagerly, which costs a copy whenever one arrives early. Its segments may be twice as
+/// large, so that this holds on up to 15 ranks.
+const WIDENED_PIECE: usize = 272 << 10;
 const CACHE_LINE: usize = 64;
 
 /// One of the caller's buffers.
@@ -97,6 +101,9 @@ impl Layout {
         let whole = (demand.collective == Collective::AllToAll && demand.uneven)
             || is_never_cut(demand.collective, algorithm);
         let most = match plan.board {
+            0 if demand.partials != Partials::Native => piece.unwrap_or_else(|| {
+                (2 * SEGMENT / plan.blocks).clamp(SMALLEST_PIECE, WIDENED_PIECE)
+            }),
             0 => piece.unwrap_or_else(|| PIECE.min(SMALLEST_PIECE.max(SEGMENT / plan.blocks))),
             1 => piece.unwrap_or(SLOT_BYTES).min(SLOT_BYTES),
             cells => piece.unwrap_or(SLOT_BYTES).min(SLOT_BYTES / cells),
@@ -149,7 +156,7 @@ impl Layout {
         let (offset, len) = self.extent(side, segment, range);
         match range.area {
             Area::Input | Area::Output => side.span.part(offset - side.origin, len),
-            area => cells(area).part(range.cell * segment.cell, len),
+            area => cells(area).part(range.cell * segment.cell, len * range.form.width()),
         }
     }
 }

@@ -13,13 +13,13 @@ use std::sync::Arc;
 
 use tenon_cpu_kernels::copy;
 use tenon_cpu_kernels::rows::copy_past_cache;
-use tenon_transport_core::Result;
 use tenon_transport_core::engine::{Io, Task};
+use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::layout::Segment;
 use super::publisher::Publisher;
 use super::{Layout, Span};
-use crate::plan::{Area, Collective, Plan, Range, Recipe, Step};
+use crate::plan::{Area, Collective, MERGED, Plan, Range, Recipe, Step};
 use crate::reduction::Kernel;
 
 pub(crate) const LANES: usize = 4;
@@ -84,19 +84,34 @@ impl Run {
 
     /// Gets ready to run, once the plan and the layout are set.
     #[inline]
-    pub(crate) fn rewind(&mut self) {
+    pub(crate) fn rewind(&mut self) -> Result<()> {
         (self.started, self.retired, self.first_round) = (0, 0, None);
         if self.plan.scratch > 0 {
             let lines =
                 (self.plan.scratch * self.layout.segment(0).cell).div_ceil(size_of::<CacheLine>());
-            let needed = lines * self.layout.segments.min(LANES);
+            let needed = lines * self.layout.segments.min(self.plan.lanes);
             if self.storage.len() < needed {
-                self.storage = vec![CacheLine([0; 64]); needed];
+                self.grow(needed)?;
             }
             self.lane_bytes = lines * size_of::<CacheLine>();
             self.scratch =
                 Span::new(self.storage.as_mut_ptr().cast(), needed * size_of::<CacheLine>());
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn grow(&mut self, lines: usize) -> Result<()> {
+        (self.storage, self.scratch) = Default::default();
+        self.storage.try_reserve_exact(lines).map_err(|_| {
+            let bytes = lines.saturating_mul(size_of::<CacheLine>());
+            let message = format!(
+                "cannot allocate {bytes} bytes of scratch memory; free some, or lower `segment_size`"
+            );
+            Error::new(ErrorKind::InvalidArgument, message)
+        })?;
+        self.storage.resize(lines, CacheLine([0; 64]));
+        Ok(())
     }
 
     /// The bytes of a range that is not on the board.
@@ -107,7 +122,7 @@ impl Run {
 
     #[inline]
     fn lane_scratch(&self, lane: &Lane) -> Span {
-        self.scratch.part(lane.index % LANES * self.lane_bytes, self.lane_bytes)
+        self.scratch.part((lane.index & (self.plan.lanes - 1)) * self.lane_bytes, self.lane_bytes)
     }
 
     #[inline]
@@ -199,8 +214,24 @@ impl Run {
                 self.kernel.fold(unsafe { target.write() }, operands.len(), operand);
                 operands.iter().for_each(|range| count(io, range, target.len()));
             }
+            Step::Merge { operands, into } => self.merge(lane, operands, into),
             _ => {}
         }
+    }
+
+    // Not inlined, which keeps it out of the way of the plans that do not widen.
+    #[inline(never)]
+    fn merge(&self, lane: &Lane, operands: &[Range], into: &Range) {
+        let Some(reducer) = self.kernel.pairwise() else { return };
+        let mut found = [(None, into.form); MERGED];
+        for (found, range) in found.iter_mut().zip(operands) {
+            // SAFETY: the rules; the operand that is also the target is not borrowed.
+            let bytes = (!range.coincides(into)).then(|| unsafe { self.local(lane, range).read() });
+            *found = (bytes, range.form);
+        }
+        // SAFETY: the rules.
+        let target = unsafe { self.local(lane, into).write() };
+        reducer.merge((target, into.form), &found[..operands.len()], self.ranks);
     }
 
     /// Whether the output is too large for the caches, and not brought into them by being read.
@@ -235,7 +266,7 @@ impl Run {
     #[inline]
     fn start_segment(&mut self, io: &mut Io<'_>) -> Result<bool> {
         let index = self.started;
-        if index == self.layout.segments || index == self.retired + LANES {
+        if index == self.layout.segments || index == self.retired + self.plan.lanes {
             return Ok(false);
         }
         self.lanes[index % LANES] =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenon_cpu_kernels::{DType, Op, Reducer};
+use tenon_cpu_kernels::Op;
 use tenon_transport_core::Result;
 use tenon_transport_core::engine::{Call, Work};
 
@@ -13,7 +13,7 @@ use crate::descriptor::{self, Errand};
 use crate::device;
 use crate::executor::{Run, Span, Transfer};
 use crate::operation::{Source, Spec, View, What};
-use crate::plan::{Algorithm, Collective, Demand, Plan, Recipe};
+use crate::plan::{Algorithm, Collective, Demand, Numerics, Partials, Plan, Recipe};
 use crate::reduction::{Kernel, Rule};
 
 /// The most plans that a group keeps. Only a large group that uses many roots has more.
@@ -62,7 +62,7 @@ impl Group {
             && let Some(mut run) = self.spare_run.take()
         {
             run.layout.rebase(view.input.unwrap_or_default(), view.output);
-            run.rewind();
+            run.rewind()?;
             return Ok(Work { call: *call, collective: true, task: run });
         }
         self.repeatable = None;
@@ -116,10 +116,10 @@ impl Group {
             return Err(invalid("a collective takes no `tag`; use a duplicate of the group"));
         }
         let shape = shape::of(collective, spec, view, seat)?;
-        let (kernel, op, ordered) = self.kernel(spec.rule.as_ref())?;
+        let (kernel, op, ordered, partials) = self.kernel(spec.rule.as_ref(), shape.bytes)?;
         let (bytes, element_size, uneven) =
             (shape.bytes, spec.element_size, shape.counts_hash != 0);
-        let demand = Demand { collective, bytes, element_size, uneven, ordered };
+        let demand = Demand { collective, bytes, element_size, uneven, ordered, partials };
         let (algorithm, reason) = match spec.streams {
             None => Algorithm::choose(&demand, &self.cluster, self.preferred),
             // A GPU cannot reach the board.
@@ -140,7 +140,8 @@ impl Group {
             algorithm: descriptor::preference(self.preferred),
             ..typed(spec)
         };
-        let recipe = Recipe { collective, algorithm, root, in_place: view.input.is_none() };
+        let recipe =
+            Recipe { collective, algorithm, root, in_place: view.input.is_none(), partials };
         if let Some(streams) = &spec.streams {
             let (plan, mut layout) = (self.plan(recipe, bytes, reason), shape.layout);
             let piece = self.channel.settings().segment_size();
@@ -153,7 +154,7 @@ impl Group {
         };
         (run.layout, run.kernel) = (shape.layout, kernel);
         run.layout.cut(&demand, algorithm, &run.plan, self.channel.settings().segment_size());
-        run.rewind();
+        run.rewind()?;
         let call = spec.errand.map_or(call, |errand| Call { algorithm: call.algorithm, ..errand });
         Ok(Work { call, collective: true, task: run })
     }
@@ -188,23 +189,22 @@ impl Group {
         plan.clone()
     }
 
-    /// The kernel for a rule, its code, and whether it must see all operands in order.
+    /// The kernel for a rule, its code, whether it must see all operands in order, and how it keeps
+    /// partial results.
     #[inline]
-    fn kernel(&self, rule: Option<&Rule>) -> Result<(Kernel, u8, bool)> {
+    fn kernel(&self, rule: Option<&Rule>, bytes: usize) -> Result<(Kernel, u8, bool, Partials)> {
         match rule {
-            None => Ok((Kernel::None, 0, false)),
+            None => Ok((Kernel::None, 0, false, Partials::Native)),
             Some(Rule::Custom(function)) => {
-                Ok((Kernel::Custom(function.clone()), descriptor::OTHER, true))
+                Ok((Kernel::Custom(function.clone()), descriptor::OTHER, true, Partials::Native))
             }
             Some(&Rule::BuiltIn(dtype, op)) => {
                 let settings = self.channel.settings();
-                let reducer =
-                    Reducer::new(dtype, op).map_err(|error| invalid(format!("`op`: {error}")))?;
-                let reducer = if settings.accumulate_f32() { reducer.widened() } else { reducer };
-                let rounds = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::Bf16)
-                    && matches!(op, Op::Sum | Op::Product | Op::Average);
-                let ordered = reducer.needs_fold() || (rounds && settings.deterministic());
-                Ok((Kernel::BuiltIn(reducer), op as u8, ordered))
+                let (widens, deterministic) = (settings.accumulate_f32(), settings.deterministic());
+                let Numerics { reducer, ordered, partials } =
+                    Numerics::of(dtype, op, (bytes, self.size()), widens, deterministic)
+                        .map_err(|error| invalid(format!("`op`: {error}")))?;
+                Ok((Kernel::BuiltIn(reducer), op as u8, ordered, partials))
             }
         }
     }

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use tenon_transport_core::engine::SLOT_BYTES;
 use tenon_transport_core::{Error, ErrorKind};
 
-use super::Cluster;
 use super::Collective::{self, *};
+use super::{Cluster, Partials};
 
 /// The most ranks that use one board. Each reads all the others, so the cost grows as the square.
 const BOARD_RANKS: usize = 32;
@@ -33,7 +33,7 @@ pub enum Algorithm {
     Tree,
     /// Each block goes straight to the rank that needs it. Reductions follow the order of the ranks.
     Pairwise,
-    /// Within nodes, then around a ring of nodes.
+    /// Within nodes, then between them, where each byte crosses as seldom as it can.
     Hierarchical,
     /// Within nodes, then in few hops between one rank of each.
     HierarchicalTree,
@@ -54,6 +54,8 @@ pub struct Demand {
     pub uneven: bool,
     /// Whether the reduction must see all operands at once, in the order of the ranks.
     pub ordered: bool,
+    /// How the reduction keeps its partial results.
+    pub partials: Partials,
 }
 
 impl Algorithm {
@@ -88,7 +90,7 @@ impl Algorithm {
     /// Whether it can carry out the call.
     #[doc(hidden)]
     pub fn fits(self, demand: &Demand, cluster: &Cluster) -> bool {
-        let &Demand { collective, element_size, uneven, ordered, .. } = demand;
+        let &Demand { collective, element_size, uneven, ordered, partials, .. } = demand;
         let size = cluster.size();
         // In an uneven all-to-all no rank knows how many rounds the others need.
         let board = cluster.shares_memory()
@@ -103,6 +105,7 @@ impl Algorithm {
             (RecursiveDoubling, AllGather) => size.is_power_of_two() && !uneven,
             (Tree, Reduce | Broadcast) => true,
             (Ring, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter) => true,
+            (Hierarchical, Reduce) if partials != Partials::Native => cluster.nodes().len() > 1,
             (Hierarchical, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter)
             | (HierarchicalTree, AllReduce | Reduce | Broadcast | Barrier) => cluster.is_layered(),
             _ => false,
@@ -131,6 +134,10 @@ impl Algorithm {
         }
         if demand.ordered {
             return (Pairwise, "the reduction must see all operands in the order of the ranks");
+        }
+        // Between two ranks only inputs and results travel.
+        if demand.partials != Partials::Native && size > 2 {
+            return Self::choose_widened(demand, cluster);
         }
         if small && fits(HierarchicalTree) {
             return (HierarchicalTree, "the message is small, and few hops should cross nodes");
@@ -172,6 +179,34 @@ impl Algorithm {
                 (Pairwise, "each block has one source and one destination")
             }
             _ => (Ring, "a pipeline keeps every link busy with the fewest bytes"),
+        }
+    }
+
+    /// The choice for a reduction of 16-bit floats in `f32`. A plan that forwards partial results
+    /// sends them in twice the bytes, so it gives way sooner to one that sends only inputs.
+    fn choose_widened(demand: &Demand, cluster: &Cluster) -> (Self, &'static str) {
+        let fits = |algorithm: Self| algorithm.fits(demand, cluster);
+        let (bytes, size) = (demand.bytes, cluster.size());
+        if bytes <= SMALL && fits(HierarchicalTree) {
+            return (HierarchicalTree, "the message is small, and few hops should cross nodes");
+        }
+        if fits(Hierarchical) && (cluster.is_layered() || bytes / size >= SMALL / 4) {
+            return (Hierarchical, "each byte should cross between nodes as seldom as it can");
+        }
+        match demand.collective {
+            AllReduce if cluster.is_crowded() && bytes <= 2 * SMALL => {
+                (Tree, "ranks outnumber CPUs, so the fewest messages win")
+            }
+            AllReduce if bytes <= SMALL / 2 => {
+                (RecursiveDoubling, "the message is small, so the fewest hops win")
+            }
+            AllReduce if size > 4 && bytes / size < SMALL / 4 => {
+                (HalvingDoubling, "a message to each rank would be too small to pay")
+            }
+            Reduce if cluster.is_crowded() || size == 3 || bytes / size < SMALL / 4 => {
+                (Tree, "it sends the fewest messages, and few of them as f32")
+            }
+            _ => (Pairwise, "no partial result travels, so none is rounded or sent as f32"),
         }
     }
 }

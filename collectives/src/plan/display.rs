@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Area, Range, Step};
+use super::{Area, Form, Range, Step};
 
 impl fmt::Display for Range {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -12,9 +12,14 @@ impl fmt::Display for Range {
             Area::Scratch => f.write_str("scratch"),
             Area::Board(rank) => write!(f, "board{rank}"),
         }?;
-        match self.len {
+        match self.cells() {
             1 => write!(f, "[{}]", self.cell),
-            len => write!(f, "[{}..{}]", self.cell, self.cell.saturating_add(len)),
+            cells => write!(f, "[{}..{}]", self.cell, self.cell.saturating_add(cells)),
+        }?;
+        match self.form {
+            Form::Element => Ok(()),
+            Form::Wide => f.write_str(" as f32"),
+            Form::Packed(ranks) => write!(f, " packed for {ranks} ranks"),
         }
     }
 }
@@ -33,6 +38,9 @@ impl fmt::Display for Step {
             Self::Finish(range) => write!(f, "finish {range}"),
             Self::Fold { operands, into } => {
                 write!(f, "fold {} operands into {into}", operands.len())
+            }
+            Self::Merge { operands, into } => {
+                write!(f, "merge {} operands into {into}", operands.len())
             }
             Self::Signal { phase } => write!(f, "signal phase {phase}"),
             Self::Wait { peer, phase } => write!(f, "wait for phase {phase} of rank {peer}"),

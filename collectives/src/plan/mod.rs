@@ -13,6 +13,9 @@ mod cluster;
 mod collective;
 mod display;
 mod model;
+mod numerics;
+
+pub use tenon_cpu_kernels::Form;
 
 pub use self::algorithm::{Algorithm, Demand};
 pub(crate) use self::builder::{Blocks, Builder};
@@ -20,6 +23,7 @@ pub use self::check::{Flaw, Rule, check};
 pub use self::cluster::Cluster;
 pub use self::collective::Collective;
 pub use self::model::{Link, Model};
+pub use self::numerics::{MERGED, Numerics, Partials};
 
 /// Where blocks lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,7 +38,7 @@ pub enum Area {
     Board(usize),
 }
 
-/// Consecutive cells of an area, each of which holds one block.
+/// Consecutive blocks in the cells of an area.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Range {
     /// The memory.
@@ -43,8 +47,28 @@ pub struct Range {
     pub cell: usize,
     /// The block in the first cell, which decides its size.
     pub block: usize,
-    /// The number of cells.
+    /// The number of blocks.
     pub len: usize,
+    /// How they are stored. Only scratch holds partial results, and a wide one fills two cells.
+    pub form: Form,
+}
+
+impl Range {
+    /// The part of it that holds `blocks`.
+    pub(crate) fn part(self, blocks: Blocks) -> Self {
+        let cell = self.cell + (blocks.start - self.block) * self.form.width();
+        Self { cell, block: blocks.start, len: blocks.len(), ..self }
+    }
+
+    /// Whether it is the very same bytes as `other`, whatever their forms.
+    pub(crate) fn coincides(&self, other: &Self) -> bool {
+        self.form.width() == other.form.width() && Self { form: other.form, ..*self } == *other
+    }
+
+    /// The number of its cells.
+    pub(crate) fn cells(&self) -> usize {
+        self.len.saturating_mul(self.form.width())
+    }
 }
 
 /// One thing that a rank does. Ranks are the group's.
@@ -67,6 +91,9 @@ pub enum Step {
     Finish(Range),
     /// Reduces one operand from every rank, in the order of the ranks, and completes the result.
     Fold { operands: Vec<Range>, into: Range },
+    /// Reduces up to [`MERGED`] operands of any forms in `f32`. A result in [`Form::Element`] is
+    /// completed. It may overwrite an operand of its own size.
+    Merge { operands: Vec<Range>, into: Range },
     /// Lets the others read what this rank has put on the board. Phases count from zero.
     Signal { phase: u8 },
     /// Waits for that signal from `peer`.
@@ -84,6 +111,8 @@ pub struct Recipe {
     pub root: usize,
     /// Whether this rank passed one buffer. Ranks may differ in this.
     pub in_place: bool,
+    /// How partial results are kept.
+    pub partials: Partials,
 }
 
 /// One rank's part in one segment of a collective.
@@ -97,6 +126,8 @@ pub struct Plan {
     pub scratch: usize,
     /// The cells of each [`Area::Board`], or zero. The same on all ranks.
     pub board: usize,
+    /// How many segments the host runs at once: a power of two, and four at most.
+    pub lanes: usize,
 }
 
 impl Plan {

@@ -4,6 +4,8 @@ use std::num::NonZeroUsize;
 
 use super::arithmetic::{Number, Operation};
 use super::loops;
+use super::merge::{Form, Operand, merge};
+use super::packing::Packing;
 use super::table::Table;
 use crate::format::Format;
 use crate::isa::instruction_sets;
@@ -26,6 +28,26 @@ pub(super) trait Isa {
         O: Operation<Out::Value>;
 
     unsafe fn divide<F: Format<Value: Number>>(data: &mut [u8], ranks: NonZeroUsize);
+
+    unsafe fn merge<P: Packing, const MULTIPLIES: bool>(
+        into: &mut [u8],
+        form: Form,
+        operands: &[Operand<'_>],
+        ranks: u32,
+    );
+}
+
+/// The [`Vector`](super::vector::Vector) of the instruction set with these features.
+macro_rules! vector {
+    () => {
+        [f32; crate::format::BLOCK]
+    };
+    ("avx2" $($other:tt)*) => {
+        super::vector::x86::Avx2
+    };
+    ("avx512f" $($other:tt)*) => {
+        super::vector::x86::Avx512
+    };
 }
 
 /// Defines an [`Isa`], and evaluates to its table.
@@ -59,6 +81,16 @@ macro_rules! compile {
             $(#[target_feature(enable = $feature)])*
             unsafe fn divide<F: Format<Value: Number>>(data: &mut [u8], ranks: NonZeroUsize) {
                 loops::divide::<F>(data, ranks);
+            }
+
+            $(#[target_feature(enable = $feature)])*
+            unsafe fn merge<P: Packing, const MULTIPLIES: bool>(
+                into: &mut [u8],
+                form: Form,
+                operands: &[Operand<'_>],
+                ranks: u32,
+            ) {
+                merge::<vector!($($feature)*), P, MULTIPLIES>(into, form, operands, ranks);
             }
         }
 

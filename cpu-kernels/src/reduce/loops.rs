@@ -1,4 +1,4 @@
-//! The three loops that every reduction is made of, written for the compiler to vectorise.
+//! The three loops that reductions are made of, written for the compiler to vectorise.
 //!
 //! Each stops at the end of its shortest slice. Each is always inlined, so that it takes on the
 //! instruction set of its caller in [`isa`](super::isa).

@@ -2,17 +2,23 @@
 //!
 //! [`arithmetic`] defines the operations and [`loops`] applies them. [`isa`] compiles the loops for
 //! each instruction set, [`table`] assigns them to types and operations, and [`Reducer`] calls them.
+//! [`merge`] reduces 16-bit floats in stages, on a [`vector`] at a time, and
+//! [`packing`] keeps their partial results small.
 
 mod arithmetic;
 mod isa;
 mod loops;
+mod merge;
+mod packing;
 mod table;
 #[cfg(test)]
 mod tests;
+mod vector;
 
 use std::fmt;
 use std::num::NonZeroUsize;
 
+pub use self::merge::Form;
 use self::table::{Fold, Kernels, Table};
 use crate::{DType, Op};
 
@@ -20,6 +26,8 @@ use crate::{DType, Op};
 const TILE: usize = 4096;
 /// The same for short inputs, where clearing a whole tile would cost more than the fold.
 const SMALL_TILE: usize = 256;
+/// The most operands that a widened fold reads side by side, which the prefetcher can follow.
+const STREAMS: usize = 8;
 
 /// One operation on one element type, with the fastest kernels that this processor can run.
 ///
@@ -69,11 +77,11 @@ impl Reducer {
     }
 
     /// Whether only one [`fold`](Self::fold) over all ranks gives the promised result, because
-    /// partial results do not fit the element type. That is so for averages of integers, and for
-    /// [widened](Self::widened) sums, products and averages.
+    /// partial results fit neither the element type nor a [`Form`]. That is so for averages of
+    /// integers.
     #[inline]
     pub fn needs_fold(&self) -> bool {
-        self.fold.growth > 1
+        self.fold.growth > 1 && !self.merges()
     }
 
     /// `into = into op other`. An average only adds here: see [`finish`](Self::finish).
@@ -130,6 +138,10 @@ impl Reducer {
         }
         if into.len() <= SMALL_TILE / self.fold.growth {
             self.fold_in_tiles::<SMALL_TILE>(into, count, operand);
+        } else if self.merges() && count.get() <= STREAMS {
+            let operands: [_; STREAMS] =
+                std::array::from_fn(|i| (operand(i.min(count.get() - 1)), Form::Element));
+            self.merge((into, Form::Element), &operands[..count.get()], count.get());
         } else {
             self.fold_in_tiles::<TILE>(into, count, operand);
         }

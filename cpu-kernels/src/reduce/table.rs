@@ -8,7 +8,9 @@ use std::num::NonZeroUsize;
 use super::arithmetic::{And, Max, Midpoint, Min, Number, Operation, Or, Product, Replace};
 use super::arithmetic::{Sum, Xor};
 use super::isa::Isa;
-use crate::format::{Bf16, Format, Roomy};
+use super::merge::{Form, Operand};
+use super::packing::{Mean, Packing};
+use crate::format::{Bf16, F16, Format, Roomy};
 use crate::{DType, Op};
 
 /// All the kernels of one instruction set.
@@ -23,8 +25,8 @@ impl Table {
             table[dtype as usize][op as usize] = match dtype {
                 DType::F32 => float::<I, f32>(op),
                 DType::F64 => float::<I, f64>(op),
-                DType::F16 => half::<I, I::F16>(op),
-                DType::Bf16 => half::<I, Bf16>(op),
+                DType::F16 => half::<I, I::F16, F16>(op),
+                DType::Bf16 => half::<I, Bf16, Bf16>(op),
                 DType::I8 => Some(integer::<I, i8, u8>(op)),
                 DType::I16 => Some(integer::<I, i16, u16>(op)),
                 DType::I32 => Some(integer::<I, i32, u32>(op)),
@@ -62,18 +64,20 @@ const fn float<I: Isa, F: Format<Value: Number>>(op: Op) -> Option<Kernels> {
     })
 }
 
-const fn half<I: Isa, F: Format<Value = f32>>(op: Op) -> Option<Kernels> {
+/// `F` and `P` are the same type, for the loops and for merges.
+const fn half<I: Isa, F: Format<Value = f32>, P: Packing>(op: Op) -> Option<Kernels> {
     let Some(mut kernels) = float::<I, F>(op) else { return None };
-    match op {
-        Op::Sum => kernels.widened = Some(Fold::wide::<I, F, Sum>()),
-        Op::Product => kernels.widened = Some(Fold::wide::<I, F, Product>()),
+    let (fold, merge) = match op {
+        Op::Sum => (Fold::wide::<I, F, Sum>(), Merge(I::merge::<P, false>)),
+        Op::Product => (Fold::wide::<I, F, Product>(), Merge(I::merge::<P, true>)),
         Op::Average => {
-            kernels.widened = Some(Fold::wide_average::<I, F>());
             // Unless widened, the sum is rounded before it is divided, which `Midpoint` skips.
             kernels.fold.pair = None;
+            (Fold::wide_average::<I, F>(), Merge(I::merge::<Mean<P>, false>))
         }
-        _ => {}
-    }
+        _ => return Some(kernels),
+    };
+    kernels.widened = Some(Fold { merge: Some(merge), ..fold });
     Some(kernels)
 }
 
@@ -118,7 +122,8 @@ pub(super) struct Kernels {
 impl Kernels {
     const fn of<I: Isa, F: Format, O: Operation<F::Value>>() -> Self {
         let step = Step::of::<I, F, F, O>();
-        let fold = Fold { pair: Some(step), growth: 1, step, divide: None, narrow: None };
+        let fold =
+            Fold { pair: Some(step), growth: 1, step, divide: None, narrow: None, merge: None };
         Self { step, divide: None, fold, widened: None }
     }
 }
@@ -136,6 +141,8 @@ pub(super) struct Fold {
     pub(super) divide: Option<Divide>,
     /// From partial results back to elements, where they differ.
     pub(super) narrow: Option<Convert>,
+    /// All the stages at once, for 16-bit floats in any form.
+    pub(super) merge: Option<Merge>,
 }
 
 impl Fold {
@@ -146,6 +153,7 @@ impl Fold {
             step: Step::of::<I, F::Value, F, O>(),
             divide: None,
             narrow: Some(Convert(I::accumulate::<F, F::Value, Replace>)),
+            merge: None,
         }
     }
 
@@ -155,6 +163,17 @@ impl Fold {
             divide: Some(Divide(I::divide::<F::Value>)),
             ..Self::wide::<I, F, Sum>()
         }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Merge(unsafe fn(&mut [u8], Form, &[Operand<'_>], u32));
+
+impl Merge {
+    #[inline]
+    pub(super) fn run(self, into: &mut [u8], form: Form, operands: &[Operand<'_>], ranks: u32) {
+        // SAFETY: the processor supports the instruction set of the table this came from.
+        unsafe { self.0(into, form, operands, ranks) }
     }
 }
 

@@ -112,7 +112,7 @@ fn operands<T: Reference>() -> impl Strategy<Value = Vec<Vec<T>>> {
     let element = prop_oneof![random, select(T::special())];
     let length = prop_oneof![0..20usize, 0..300usize, TILE / size_of::<T>()..TILE + 300];
     // Short patterns of unrelated periods make long operands that are cheap to generate.
-    (vec(vec(element, 1..100), 1..6), length).prop_map(|(patterns, length)| {
+    (vec(vec(element, 1..100), 1..STREAMS + 3), length).prop_map(|(patterns, length)| {
         patterns.into_iter().map(|p| p.into_iter().cycle().take(length).collect()).collect()
     })
 }
@@ -162,6 +162,9 @@ fn check_calls<T: Reference>(reducer: Reducer, operands: &[Vec<T>], shift: usize
         let folded = shifted(own % count).after(|into| reducer.fold(into, count, operand));
         check("fold", folded, &|column| T::fold(op, widened, column));
     }
+    if count > 1 && reducer.widened().merges() {
+        check_stages(reducer.widened(), operands, shift);
+    }
 }
 
 fn check_type<T: Reference>(table: &'static Table) {
@@ -196,6 +199,7 @@ fn check_table(table: &'static Table) {
         check_type::<u64>,
     ];
     checks.iter().for_each(|check| check(table));
+    check_packed_sums(table);
 }
 
 crate::isa::test_each_set!(check_table);
@@ -258,14 +262,15 @@ fn a_widened_sum_keeps_what_rounding_at_each_step_loses() {
 }
 
 #[test]
-fn only_integer_averages_and_widened_arithmetic_need_a_fold() {
+fn only_integer_averages_need_a_fold_and_only_widened_arithmetic_merges() {
     for reducer @ Reducer { dtype, op, .. } in all_reducers() {
         let half = matches!(dtype, DType::F16 | DType::Bf16);
         let integer_average =
             op == Op::Average && !half && !matches!(dtype, DType::F32 | DType::F64);
         let rounds = half && matches!(op, Op::Sum | Op::Product | Op::Average);
         assert_eq!(reducer.needs_fold(), integer_average, "{reducer:?}");
-        assert_eq!(reducer.widened().needs_fold(), integer_average || rounds, "{reducer:?}");
+        assert_eq!(reducer.widened().needs_fold(), integer_average, "{reducer:?}");
+        assert_eq!((reducer.merges(), reducer.widened().merges()), (false, rounds), "{reducer:?}");
     }
 }
 
@@ -277,4 +282,44 @@ fn a_bitwise_operation_on_floats_is_refused_with_what_would_fit() {
         "bit-xor is not defined on bf16; use an integer type, or one of \
          sum, product, min, max, average"
     );
+}
+
+/// The values that come back from being packed for `ranks` ranks and unpacked again.
+fn packed_and_back(reducer: Reducer, values: &[f32], ranks: u32) -> Vec<f32> {
+    let (mut codes, mut back) = (vec![0; 2 * values.len()], vec![0.0; values.len()]);
+    let form = Form::Packed(ranks);
+    reducer.merge((&mut codes, form), &[(Some(cast_slice(values)), Form::Wide)], 0);
+    reducer.merge((cast_slice_mut(&mut back), Form::Wide), &[(Some(&codes), form)], 0);
+    back
+}
+
+fn check_packed_sums(table: &'static Table) {
+    let reducer = Reducer::from_table(table, DType::F16, Op::Sum).unwrap().widened();
+    let all: Vec<_> = (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).collect();
+    for (got, due) in packed_and_back(reducer, &all, 8).into_iter().zip(all) {
+        assert!(got.to_bits() == due.to_bits() || (got.is_nan() && due.is_nan()), "{due}: {got}");
+    }
+    for (ranks, digits) in [(2, 10), (3, 10), (4, 9), (15, 9), (16, 8), (250, 8), (60_000, 7)] {
+        let most = ranks as f32 * f16::MAX.to_f32();
+        let falling = std::iter::successors(Some(most), |sum| Some(sum * -0.9997));
+        let sums: Vec<_> = falling.take_while(|sum| sum.abs() > 65_000.0).collect();
+        for (got, due) in packed_and_back(reducer, &sums, ranks).into_iter().zip(sums) {
+            let most = 2f32.powi(due.abs().log2().floor() as i32 - digits);
+            assert!((got - due).abs() <= most, "{due} of {ranks} ranks became {got}");
+        }
+    }
+}
+
+/// A widened fold, which [`check_calls`] holds to the reference, made in two merges.
+fn check_stages<T: Reference>(reducer: Reducer, operands: &[Vec<T>], shift: usize) {
+    let inputs: Vec<_> = operands.iter().map(|operand| Shifted::new(operand, shift)).collect();
+    let (count, len) = (inputs.len(), inputs[0].bytes().len());
+    let (mut due, mut wide) = (vec![0; len], vec![0; 2 * len]);
+    reducer.fold(&mut due, count, |i| Some(inputs[i].bytes()));
+    let mut forms: Vec<_> = inputs.iter().map(|each| (Some(each.bytes()), Form::Element)).collect();
+    reducer.merge((&mut wide, Form::Wide), &forms[..count - 1], 0);
+    forms = vec![(Some(&wide), Form::Wide), (None, Form::Element)];
+    let last = Shifted::new(&operands[count - 1], shift);
+    let got = last.after(|into| reducer.merge((into, Form::Element), &forms, count));
+    assert!(got == due, "{reducer:?} of {operands:?}");
 }

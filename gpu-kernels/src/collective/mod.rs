@@ -132,7 +132,9 @@ unsafe impl Compute for Cuda {
 
     fn routine(&self, dtype: DType) -> Result<Routine> {
         let kernel = self.0.gpu().kernel(&SOURCE, &format!("reduce_{dtype}"))?;
-        Ok(Arc::new(queue::Reducer { kernel, size: dtype.size() }))
+        let merges = matches!(dtype, DType::F16 | DType::Bf16);
+        let merge = merges.then(|| self.0.gpu().kernel(&SOURCE, &format!("merge_{dtype}")));
+        Ok(Arc::new(queue::Reducer { kernel, merge: merge.transpose()?, size: dtype.size() }))
     }
 }
 

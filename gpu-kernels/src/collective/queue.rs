@@ -1,12 +1,14 @@
 //! The copies and reductions of collectives, on a stream of Tenon's own.
 
-use tenon_collectives::device::{Fold, Queue};
+use tenon_collectives::device::{Fold, Merge, Queue};
+use tenon_collectives::plan::MERGED;
+use tenon_cpu_kernels::Form;
 use tenon_transport_core::Result;
 
 use crate::gpu::Home;
 use crate::{Event, Kernel, Launch, Stream, invalid};
 
-/// These and the two structs below mirror `reduce.cu`.
+/// These and the structs below mirror `reduce.cu`.
 const THREADS: u32 = 256;
 const RUNS: usize = 4;
 /// Enough blocks on each multiprocessor to hide the latency of memory.
@@ -32,9 +34,42 @@ struct Parameters {
     widened: u32,
 }
 
-/// The kernel for one element type.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Stored {
+    address: u64,
+    form: u32,
+    ranks: u32,
+}
+
+impl From<(u64, Form)> for Stored {
+    fn from((address, form): (u64, Form)) -> Self {
+        let (form, ranks) = match form {
+            Form::Element => (0, 0),
+            Form::Wide => (1, 0),
+            Form::Packed(ranks) => (2, ranks),
+        };
+        Self { address, form, ranks }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct MergeParameters {
+    operands: [Stored; MERGED],
+    into: Stored,
+    count: u64,
+    wide: u64,
+    operand_count: u32,
+    op: u32,
+    ranks: u32,
+}
+
+/// The kernels for one element type.
 pub(super) struct Reducer {
     pub(super) kernel: Kernel,
+    /// Only for 16-bit floats.
+    pub(super) merge: Option<Kernel>,
     pub(super) size: usize,
 }
 
@@ -48,6 +83,12 @@ pub(super) struct Lane {
 impl Lane {
     pub(super) fn new(stream: Stream) -> Result<Self> {
         Ok(Self { end: Event::new(stream.gpu())?, stream })
+    }
+
+    /// A launch for a kernel whose threads have so many `items` to share.
+    fn launch_for(&self, items: usize) -> Launch {
+        let most = BLOCKS_EACH * self.stream.gpu().multiprocessors();
+        Launch::new(items.div_ceil(THREADS as usize).min(most as usize) as u32, THREADS)
     }
 }
 
@@ -63,7 +104,7 @@ unsafe impl Queue for Lane {
     unsafe fn fold(&mut self, fold: &Fold<'_>) -> Result<()> {
         let &Fold { routine, op, widened, divisor, operands, into, len } = fold;
         let reducer = routine.downcast_ref::<Reducer>().zip(runs(operands));
-        let (Reducer { kernel, size }, runs) =
+        let (Reducer { kernel, size, .. }, runs) =
             reducer.ok_or_else(|| invalid("the GPU has no kernel for this plan's reduction"))?;
         let is_aligned = operands.iter().chain([&into]).all(|address| address.is_multiple_of(16));
         let (count, packs) = (len / size, if is_aligned { len / 16 } else { 0 });
@@ -77,11 +118,34 @@ unsafe impl Queue for Lane {
             divisor: divisor.unwrap_or(0) as u32,
             widened: widened.into(),
         };
-        let most = BLOCKS_EACH * self.stream.gpu().multiprocessors();
-        let blocks = packs.max(count - wide).div_ceil(THREADS as usize).min(most as usize) as u32;
-        let launch = Launch::new(blocks, THREADS);
+        let launch = self.launch_for(packs.max(count - wide));
         let _home = Home::note();
         // SAFETY: the kernel touches `len` bytes of each range, for which the caller vouches.
+        unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
+        self.stream.record_into(&self.end)
+    }
+
+    unsafe fn merge(&mut self, merge: &Merge<'_>) -> Result<()> {
+        let &Merge { routine, op, ranks, operands, into, count } = merge;
+        let kernel = routine.downcast_ref::<Reducer>().and_then(|reducer| reducer.merge.as_ref());
+        let kernel = kernel
+            .filter(|_| (1..=MERGED).contains(&operands.len()))
+            .ok_or_else(|| invalid("the GPU has no kernel for this plan's reduction"))?;
+        let is_aligned = operands.iter().chain([&into]).all(|range| range.0.is_multiple_of(16));
+        let packs = if is_aligned { count / 8 } else { 0 };
+        let stored = |index| operands.get(index).copied().map(Stored::from).unwrap_or_default();
+        let parameters = MergeParameters {
+            operands: std::array::from_fn(stored),
+            into: into.into(),
+            count: count as u64,
+            wide: 8 * packs as u64,
+            operand_count: operands.len() as u32,
+            op: op as u32,
+            ranks: ranks as u32,
+        };
+        let launch = self.launch_for(packs.max(count - 8 * packs));
+        let _home = Home::note();
+        // SAFETY: the kernel touches `count` elements of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
         self.stream.record_into(&self.end)
     }
@@ -116,14 +180,15 @@ fn runs(operands: &[u64]) -> Option<[Run; RUNS]> {
 #[cfg(test)]
 mod tests {
     use tenon_collectives::Algorithm;
-    use tenon_collectives::plan::{Area, Cluster, Collective, Plan, Recipe, Step};
+    use tenon_collectives::plan::{Area, Cluster, Collective, Partials, Plan, Recipe, Step};
 
     use super::*;
 
     #[test]
     fn the_operands_of_every_ranks_fold_fit_the_kernels_runs() {
         let (collective, algorithm) = (Collective::AllReduce, Algorithm::Pairwise);
-        let recipe = Recipe { collective, algorithm, root: 0, in_place: true };
+        let recipe =
+            Recipe { collective, algorithm, root: 0, in_place: true, partials: Partials::Native };
         for (size, rank) in [1, 2, 3, 5, 100].into_iter().flat_map(|n| (0..n).map(move |r| (n, r)))
         {
             let plan = Plan::new(recipe, &Cluster::new(0..size), rank);

@@ -30,6 +30,9 @@ pub enum Rule {
     Completion,
     /// Folds follow the order of the ranks, and an algorithm that promises it reduces only by them.
     Order,
+    /// A plan that widens reduces only in `f32`, and packs a partial result only between nodes: at
+    /// most once on its way, or twice in a reduce.
+    Rounding,
     /// No rank leaves a barrier before it has heard from all.
     Barrier,
 }

@@ -4,7 +4,7 @@ use tenon_transport_core::engine::PHASES;
 
 use super::{Breach, Call, Flaw, require};
 use crate::executor::{SEGMENT_SHIFT, is_never_cut};
-use crate::plan::{Area, Collective, Range, Step};
+use crate::plan::{Area, Collective, Form, MERGED, Partials, Range, Step};
 
 pub(super) fn check(call: &Call<'_>) -> Result<(), Flaw> {
     for rank in 0..call.ranks() {
@@ -52,10 +52,12 @@ impl Seat<'_> {
                 let (count, ranks) = (operands.len(), self.call.ranks());
                 self.reduces()?;
                 self.result(into)?;
+                require!(into.form == Form::Element, Size, "a fold cannot make {into}");
                 require!(count == ranks, Contribution, "there are {ranks} ranks");
                 let mut others = operands.iter().filter(|&operand| operand != into);
                 others.try_for_each(|operand| self.operand(operand, into))
             }
+            Step::Merge { operands, into } => self.merge(operands, into),
             Step::Signal { phase } => self.phase(*phase),
             Step::Wait { peer, phase } => self.peer(*peer).and(self.phase(*phase)),
         }
@@ -89,18 +91,42 @@ impl Seat<'_> {
     fn pairwise(&self, with: &Range, into: &Range) -> Result<(), Breach> {
         self.reduces()?;
         require!(!self.call.ordered, Order, "this algorithm may reduce only by folding");
+        require!(self.call.partials == Partials::Native, Rounding, "it rounds a partial result");
         self.result(into)?;
         self.private(with)?;
         if with == into { Ok(()) } else { self.operand(with, into) }
     }
 
+    fn merge(&self, operands: &[Range], into: &Range) -> Result<(), Breach> {
+        self.reduces()?;
+        require!(!self.call.ordered, Order, "this algorithm may reduce only by folding");
+        require!(self.call.partials != Partials::Native, Rounding, "the recipe does not widen");
+        let fits = (1..=MERGED).contains(&operands.len());
+        require!(fits, Bounds, "a merge takes 1 to {MERGED} operands");
+        self.result(into)?;
+        for operand in operands {
+            self.private(operand)?;
+            if !operand.coincides(into) {
+                self.apart(operand, into)?;
+            }
+            let same = (operand.block, operand.len) == (into.block, into.len);
+            require!(same, Size, "{operand} and {into} hold different blocks");
+        }
+        Ok(())
+    }
+
+    fn apart(&self, from: &Range, into: &Range) -> Result<(), Breach> {
+        let apart = from.area != into.area
+            || from.cell + from.cells() <= into.cell
+            || into.cell + into.cells() <= from.cell;
+        require!(apart, Conflict, "{from} overlaps {into}");
+        Ok(())
+    }
+
     /// A range that is read while `into`, which exists, is written.
     fn operand(&self, from: &Range, into: &Range) -> Result<(), Breach> {
         self.exists(from)?;
-        let apart = from.area != into.area
-            || from.cell + from.len <= into.cell
-            || into.cell + into.len <= from.cell;
-        require!(apart, Conflict, "{from} overlaps {into}");
+        self.apart(from, into)?;
         let size = |range| self.call.size(self.rank, range);
         require!(size(from) == size(into), Size, "{from} and {into} hold different blocks");
         Ok(())
@@ -128,22 +154,30 @@ impl Seat<'_> {
     }
 
     fn exists(&self, range: &Range) -> Result<(), Breach> {
-        let (call, rank, &Range { area, cell, block, len }) = (self.call, self.rank, range);
+        let (call, rank, &Range { area, cell, block, len, form }) = (self.call, self.rank, range);
         let ((recipe, plan), blocks) = (&call.parts[rank], call.blocks);
         let within = block < blocks && (1..=blocks - block).contains(&len);
         require!(within, Bounds, "{range} is {len} blocks from block {block}, of {blocks}");
-        let adjacent = matches!(area, Area::Input | Area::Output)
-            && (!call.collective.has_block_per_rank()
-                || is_never_cut(call.collective, recipe.algorithm));
+        let adjacent = match area {
+            Area::Board(_) => false,
+            _ if !call.collective.has_block_per_rank() => true,
+            _ => area != Area::Scratch && is_never_cut(call.collective, recipe.algorithm),
+        };
         require!(len == 1 || adjacent, Bounds, "the blocks of {range} need not lie end to end");
         let held = |block| {
             call.is_supplied(rank, area, block) || area == Area::Output && call.is_due(rank, block)
         };
         let exists = match area {
             Area::Input | Area::Output => cell == block && range.blocks().all(held),
-            Area::Scratch => cell < plan.scratch,
+            Area::Scratch => {
+                cell.saturating_add(range.cells()) <= plan.scratch
+                    && cell.is_multiple_of(form.width())
+            }
             Area::Board(owner) => owner < call.ranks() && cell < plan.board,
         };
+        let exists = exists
+            && (form == Form::Element
+                || area == Area::Scratch && call.partials != Partials::Native);
         require!(exists, Bounds, "there is no {range} for block {block}");
         Ok(())
     }

@@ -3,6 +3,8 @@
 //! A transfer may use its cells at any moment from its start to the next join. A peer may read a
 //! cell of the board at any moment after the signal that follows its write.
 
+use std::iter::repeat_n;
+
 use rustc_hash::FxHashMap;
 
 use super::value::Value;
@@ -42,8 +44,18 @@ pub(super) struct Memory<'a> {
     ranks: Vec<Rank>,
 }
 
-fn cells(range: &Range) -> impl Iterator<Item = Range> {
-    (0..range.len).map(|i| Range { cell: range.cell + i, block: range.block + i, len: 1, ..*range })
+/// The blocks of `range`, each at its first cell.
+fn blocks(range: &Range) -> impl Iterator<Item = Range> + use<> {
+    let range = *range;
+    (range.block..range.block + range.len).map(move |block| range.part(block..block + 1))
+}
+
+/// Every cell of `range`. A wide block has two, and each counts as holding its value.
+fn cells(range: &Range) -> impl Iterator<Item = Range> + use<> {
+    let cells = |block: Range| {
+        (0..block.form.width()).map(move |half| Range { cell: block.cell + half, ..block })
+    };
+    blocks(range).flat_map(cells)
 }
 
 fn address(cell: &Range) -> Address {
@@ -56,7 +68,11 @@ impl<'a> Memory<'a> {
     }
 
     pub(super) fn read(&self, rank: usize, range: &Range) -> Result<Vec<Value>, Breach> {
-        cells(range).map(|cell| self.read_cell(rank, &cell)).collect()
+        let read = |block| {
+            cells(&block).skip(1).try_for_each(|cell| self.read_cell(rank, &cell).map(drop))?;
+            self.read_cell(rank, &block)
+        };
+        blocks(range).map(read).collect()
     }
 
     pub(super) fn read_cell(&self, rank: usize, cell: &Range) -> Result<Value, Breach> {
@@ -84,6 +100,7 @@ impl<'a> Memory<'a> {
         range: &Range,
         values: Vec<Value>,
     ) -> Result<(), Breach> {
+        let values = values.into_iter().flat_map(|value| repeat_n(value, range.form.width()));
         for (cell, value) in cells(range).zip(values) {
             self.is_free(rank, &cell, true)?;
             let (size, phase) = (self.call.size(rank, &cell), self.ranks[rank].signals);

@@ -18,17 +18,20 @@ mod walk;
 
 use self::flaw::{Breach, require};
 pub use self::flaw::{Flaw, Rule};
-use super::{Area, Cluster, Collective, Demand, Plan, Range, Recipe};
+use super::{Area, Cluster, Collective, Demand, Form, Partials, Plan, Range, Recipe};
+use crate::executor::LANES;
 
 /// Checks a collective, given each rank's recipe and plan in the order of the ranks.
 ///
 /// Plans count in blocks, so the verdict holds for every size and element type.
 ///
 /// ```
-/// use tenon_collectives::plan::{Algorithm, Cluster, Collective, Plan, Recipe, Rule, check};
+/// use tenon_collectives::plan::{Algorithm, Cluster, Collective, Partials, Plan, Recipe};
+/// use tenon_collectives::plan::{Rule, check};
 ///
 /// let (collective, algorithm) = (Collective::AllReduce, Algorithm::Ring);
-/// let recipe = Recipe { collective, algorithm, root: 0, in_place: true };
+/// let partials = Partials::Native;
+/// let recipe = Recipe { collective, algorithm, root: 0, in_place: true, partials };
 /// let cluster = Cluster::new([0, 0, 1]);
 /// let mut parts: Vec<_> = (0..3).map(|rank| (recipe, Plan::new(recipe, &cluster, rank))).collect();
 /// assert_eq!(check(&cluster, &parts), Ok(()));
@@ -55,6 +58,9 @@ struct Call<'a> {
     ordered: bool,
     /// Whether it may be run on blocks of different sizes.
     uneven: bool,
+    partials: Partials,
+    /// How many times a contribution may be packed on its way to the result.
+    packings: u8,
 }
 
 /// Ranges have the same number of bytes, whatever the counts, only if these are equal.
@@ -64,6 +70,7 @@ struct Size {
     /// In an all-to-all a block's size also depends on the rank that supplies it.
     supplier: usize,
     len: usize,
+    form: Form,
 }
 
 impl<'a> Call<'a> {
@@ -71,13 +78,19 @@ impl<'a> Call<'a> {
         for rank in 0..cluster.size().max(1) {
             agrees(cluster, parts, rank).map_err(|breach| breach.by(rank))?;
         }
-        let (Recipe { collective, algorithm, root, .. }, Plan { blocks, .. }) = parts[0];
-        let plain = Demand { collective, bytes: 0, element_size: 1, uneven: false, ordered: false };
+        let (Recipe { collective, algorithm, root, partials, .. }, Plan { blocks, .. }) = parts[0];
+        let (uneven, ordered) = (false, false);
+        let plain = Demand { collective, bytes: 0, element_size: 1, uneven, ordered, partials };
         let ordered = algorithm.fits(&Demand { ordered: true, ..plain }, cluster);
         // An all-to-all in place has even blocks.
         let uneven = algorithm.fits(&Demand { uneven: true, ..plain }, cluster)
             && !(collective == Collective::AllToAll && parts.iter().any(|part| part.0.in_place));
-        Ok(Self { parts, collective, root, blocks, ordered, uneven })
+        let packings = match (partials, cluster.nodes().len()) {
+            (Partials::Packed, 3..) if collective == Collective::Reduce => 2,
+            (Partials::Packed, 2..) => 1,
+            _ => 0,
+        };
+        Ok(Self { parts, collective, root, blocks, ordered, uneven, partials, packings })
     }
 
     fn ranks(&self) -> usize {
@@ -104,12 +117,14 @@ impl<'a> Call<'a> {
 
     /// The size of `range` in a step of `rank`.
     fn size(&self, rank: usize, range: &Range) -> Size {
-        let &Range { area, block, len, .. } = range;
+        let &Range { area, block, len, form, .. } = range;
         match self.collective {
-            Collective::AllToAll if !self.uneven => Size { len, ..Size::default() },
-            Collective::AllToAll if area == Area::Input => Size { block, supplier: rank, len },
-            Collective::AllToAll => Size { block: rank, supplier: block, len },
-            _ => Size { block, supplier: 0, len },
+            Collective::AllToAll if !self.uneven => Size { len, form, ..Size::default() },
+            Collective::AllToAll if area == Area::Input => {
+                Size { block, supplier: rank, len, form }
+            }
+            Collective::AllToAll => Size { block: rank, supplier: block, len, form },
+            _ => Size { block, supplier: 0, len, form },
         }
     }
 
@@ -122,17 +137,19 @@ fn agrees(cluster: &Cluster, parts: &[(Recipe, Plan)], rank: usize) -> Result<()
     let (plans, ranks) = (parts.len(), cluster.size());
     require!(plans == ranks && ranks > 0, Agreement, "there are {plans} plans for {ranks} ranks");
     let shared = |(recipe, plan): &(Recipe, Plan)| {
-        (Recipe { in_place: false, ..*recipe }, plan.blocks, plan.board)
+        (Recipe { in_place: false, ..*recipe }, plan.blocks, plan.board, plan.lanes)
     };
     require!(
         shared(&parts[rank]) == shared(&parts[0]),
         Agreement,
-        "its recipe, its number of blocks or its board differs from rank 0's"
+        "its recipe, its number of blocks or lanes, or its board differs from rank 0's"
     );
     let (Recipe { collective, root, .. }, Plan { blocks, board, .. }) = parts[rank];
     let fewest = if collective.has_block_per_rank() { ranks } else { 1 };
     require!(root < ranks, Agreement, "its root is {root}, of {ranks} ranks");
     require!((fewest..=ranks).contains(&blocks), Agreement, "{blocks} blocks for {ranks} ranks");
+    let lanes = parts[rank].1.lanes;
+    require!(lanes.is_power_of_two() && lanes <= LANES, Agreement, "it has {lanes} lanes");
     require!(board <= ranks, Agreement, "a slot has room for {ranks} cells, not {board}");
     require!(board == 0 || cluster.shares_memory(), Agreement, "a board needs shared memory");
     Ok(())

@@ -31,13 +31,26 @@ fn check_all(
     placements: &[Placement],
 ) -> usize {
     let mut checked = 0;
-    for &collective in Collective::ALL {
-        let demand =
-            Demand { collective, bytes: 0, element_size: 4, uneven: false, ordered: false };
-        for &algorithm in algorithms.iter().filter(|algorithm| algorithm.fits(&demand, cluster)) {
+    let native = Collective::ALL.iter().map(|&collective| (collective, Partials::Native));
+    let widened = [AllReduce, Reduce, ReduceScatter].map(|each| (each, Partials::Packed));
+    for (collective, partials) in
+        native.chain(widened).chain([(Reduce, Partials::Wide), (AllReduce, Partials::Wide)])
+    {
+        let (uneven, ordered) = (false, false);
+        let demand = Demand { collective, bytes: 0, element_size: 4, uneven, ordered, partials };
+        let is_wanted = |algorithm: Algorithm| match partials {
+            Partials::Native => true,
+            // Only these algorithms tell the two kinds of widening apart.
+            Partials::Wide => matches!(algorithm, Hierarchical | HierarchicalTree),
+            // These take long on many ranks, and only repeat the steps that they take on a few.
+            Partials::Packed => cluster.size() < 100 || !matches!(algorithm, Ring | Pairwise),
+        };
+        for &algorithm in
+            algorithms.iter().filter(|&&each| is_wanted(each) && each.fits(&demand, cluster))
+        {
             for &root in if collective.has_root() { roots } else { &[0] } {
                 for (index, &placement) in placements.iter().enumerate() {
-                    let recipe = Recipe { collective, algorithm, root, in_place: false };
+                    let recipe = Recipe { collective, algorithm, root, in_place: false, partials };
                     if let Err(flaw) = check(cluster, &parts(recipe, cluster, placement)) {
                         panic!("{flaw}\nin placement {index} of {recipe:?}\non {cluster:?}");
                     }
@@ -97,8 +110,15 @@ impl Mutant {
     }
 
     fn placed(collective: Collective, algorithm: Algorithm, placement: Placement) -> Self {
-        let recipe = Recipe { collective, algorithm, root: 0, in_place: false };
+        let recipe =
+            Recipe { collective, algorithm, root: 0, in_place: false, partials: Partials::Native };
         Self(parts(recipe, &one_node(4), placement))
+    }
+
+    fn widened(collective: Collective, algorithm: Algorithm) -> Self {
+        let partials = Partials::Packed;
+        let recipe = Recipe { collective, algorithm, root: 0, in_place: false, partials };
+        Self(parts(recipe, &one_node(4), OUT_OF_PLACE))
     }
 
     fn plan(mut self, rank: usize, edit: impl FnOnce(&mut Plan)) -> Self {
@@ -134,7 +154,7 @@ impl Mutant {
 }
 
 fn input(block: usize) -> Range {
-    Range { area: Area::Input, cell: block, block, len: 1 }
+    Range { area: Area::Input, cell: block, block, len: 1, form: Form::Element }
 }
 
 fn output(block: usize) -> Range {
@@ -142,7 +162,7 @@ fn output(block: usize) -> Range {
 }
 
 fn scratch(cell: usize, block: usize) -> Range {
-    Range { area: Area::Scratch, cell, block, len: 1 }
+    Range { area: Area::Scratch, cell, ..input(block) }
 }
 
 fn board(rank: usize) -> Range {
@@ -219,8 +239,8 @@ fn a_step_out_of_bounds_is_rejected() {
 fn a_run_of_blocks_that_may_lie_apart_is_rejected() {
     let two = |range| Range { len: 2, ..range };
     gather().set(0, 0, recv(1, 0, two(output(1)))).breaks(Rule::Bounds, "end to end");
-    let halving = Mutant::of(AllReduce, HalvingDoubling).plan(0, |plan| plan.scratch = 2);
-    halving.append(0, copy(two(input(0)), two(scratch(0, 0)))).breaks(Rule::Bounds, "end to end");
+    let doubling = Mutant::of(AllGather, RecursiveDoubling).plan(0, |plan| plan.scratch = 2);
+    doubling.append(0, copy(two(output(0)), two(scratch(0, 0)))).breaks(Rule::Bounds, "end to end");
 }
 
 #[test]
@@ -304,6 +324,26 @@ fn a_reduction_out_of_the_promised_order_is_rejected() {
     let mut ring = Mutant::of(AllReduce, Ring);
     ring.0.iter_mut().for_each(|(recipe, _)| recipe.algorithm = Pairwise);
     ring.breaks(Rule::Order, "only by folding");
+}
+
+#[test]
+fn a_widened_plan_that_rounds_too_often_or_mistakes_a_form_is_rejected() {
+    let mut native = doubling();
+    native.0.iter_mut().for_each(|(recipe, _)| recipe.partials = Partials::Wide);
+    native.breaks(Rule::Rounding, "it rounds a partial result");
+
+    // A send, a receive, a join and a merge into scratch[2..4]; the same again into the output.
+    let doubling = || Mutant::widened(AllReduce, RecursiveDoubling);
+    let stored = |form| Range { form, ..scratch(2, 0) };
+    let merge = |count, into| Step::Merge { operands: vec![input(0); count], into };
+    let merging = |count, form| doubling().insert(0, 0, merge(count, stored(form)));
+    merging(2, Form::Packed(2)).breaks(Rule::Rounding, "packed only 0 times");
+    merging(2, Form::Packed(3)).breaks(Rule::Contribution, "it has 2 contributions");
+    merging(2, Form::Element).breaks(Rule::Contribution, "2 contributions from 4 ranks");
+    merging(9, Form::Wide).breaks(Rule::Bounds, "1 to 8 operands");
+    doubling().set(0, 4, send(2, 0, stored(Form::Element))).breaks(Rule::Size, "other blocks");
+    let over_its_second_half = doubling().insert(0, 4, copy(input(0), scratch(3, 0)));
+    over_its_second_half.breaks(Rule::Size, "was not written as block 0");
 }
 
 #[test]

@@ -6,26 +6,28 @@
 use tenon_transport_core::engine::mix;
 
 use super::{Breach, Call, require};
-use crate::plan::Collective;
+use crate::plan::{Collective, Form};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Value {
     hash: u64,
     count: usize,
     complete: bool,
+    /// The most times that one of its contributions has been packed.
+    packings: u8,
 }
 
 impl Value {
     /// What `rank` supplies as `block`.
     pub(super) fn of(rank: usize, block: usize) -> Self {
         let hash = mix(mix(0, rank as u64), mix(1, block as u64));
-        Self { hash, count: 1, complete: false }
+        Self { hash, count: 1, ..Self::default() }
     }
 
     fn plus(self, other: Self) -> Self {
         let (hash, count) =
             (self.hash.wrapping_add(other.hash), self.count.saturating_add(other.count));
-        Self { hash, count, complete: false }
+        Self { hash, count, complete: false, packings: self.packings.max(other.packings) }
     }
 
     pub(super) fn reduce(self, other: Self) -> Result<Self, Breach> {
@@ -38,6 +40,20 @@ impl Value {
         require!(!complete, Completion, "it is already complete");
         require!(count == ranks, Contribution, "it has {count} contributions from {ranks} ranks");
         Ok(Self { complete: true, ..self })
+    }
+
+    /// What a merge leaves when it stores this in `form`.
+    pub(super) fn store(self, form: Form, call: &Call<'_>) -> Result<Self, Breach> {
+        match form {
+            Form::Element => self.finish(call.ranks()),
+            Form::Wide => Ok(self),
+            Form::Packed(ranks) => {
+                let (count, most) = (self.count, call.packings);
+                require!(count == ranks as usize, Contribution, "it has {count} contributions");
+                require!(self.packings < most, Rounding, "it may be packed only {most} times");
+                Ok(Self { packings: self.packings + 1, ..self })
+            }
+        }
     }
 
     /// Adds the operand that must be the contribution of `rank` to a fold of `block`.

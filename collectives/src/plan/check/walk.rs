@@ -11,7 +11,7 @@ use super::memory::Memory;
 use super::messages::{End, Matches};
 use super::value::{Results, Value};
 use super::{Breach, Call, Flaw, Rule, require};
-use crate::plan::{Area, Collective, Range, Step};
+use crate::plan::{Area, Collective, Form, Range, Step};
 
 /// The ranks that are known to have made the call, a bit for each. Empty except in a barrier.
 #[derive(Clone, Default)]
@@ -162,6 +162,14 @@ impl Walk<'_> {
                 let totals = totals.into_iter().map(|total| total.finish(size));
                 memory.write(rank, into, totals.collect::<Result<_, _>>()?)
             }
+            Step::Merge { operands, into } => {
+                let mut totals = vec![Value::default(); into.len];
+                for operand in operands {
+                    totals = reduce(totals, memory.read(rank, operand)?)?;
+                }
+                let totals = totals.into_iter().map(|total| total.store(into.form, self.call));
+                memory.write(rank, into, totals.collect::<Result<_, _>>()?)
+            }
             Step::Signal { phase } => {
                 let Rank { heard, signals, .. } = &mut ranks[rank];
                 signals.push(heard.clone());
@@ -213,7 +221,8 @@ impl Walk<'_> {
             return Ok(());
         }
         for block in (0..self.call.blocks).filter(|&block| self.call.is_due(rank, block)) {
-            let cell = Range { area: Area::Output, cell: block, block, len: 1 };
+            let cell =
+                Range { area: Area::Output, cell: block, block, len: 1, form: Form::Element };
             results.judge(rank, block, self.memory.read_cell(rank, &cell)?)?;
         }
         Ok(())

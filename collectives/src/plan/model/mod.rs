@@ -27,13 +27,15 @@ pub struct Link {
 /// A machine, as far as the time of a plan depends on it.
 ///
 /// ```
-/// use tenon_collectives::plan::{Algorithm, Cluster, Collective, Demand, Link, Model, Recipe};
+/// use tenon_collectives::plan::{Algorithm, Cluster, Collective, Demand, Link, Model};
+/// use tenon_collectives::plan::{Partials, Recipe};
 ///
 /// let link = Link { overhead_us: 0.0, latency_us: 5.0, bandwidth_gb_s: 10.0 };
 /// let model = Model { local: link, network: link, reduce_gb_s: 10.0, copy_gb_s: 10.0 };
 /// let (collective, algorithm) = (Collective::Barrier, Algorithm::RecursiveDoubling);
-/// let demand = Demand { collective, bytes: 0, element_size: 1, uneven: false, ordered: false };
-/// let recipe = Recipe { collective, algorithm, root: 0, in_place: true };
+/// let (uneven, ordered, partials) = (false, false, Partials::Native);
+/// let demand = Demand { collective, bytes: 0, element_size: 1, uneven, ordered, partials };
+/// let recipe = Recipe { collective, algorithm, root: 0, in_place: true, partials };
 /// assert_eq!(model.time_us(&demand, recipe, &Cluster::new(0..8))?, 3.0 * 5.0);
 /// # Ok::<(), tenon_transport_core::Error>(())
 /// ```
@@ -80,7 +82,9 @@ impl Model {
             format!("the model takes 1 to {} ranks, not {size}", Self::MAX_RANKS)
         } else if root >= size {
             format!("the root is {root}, but there are {size} ranks, counted from 0")
-        } else if collective != demand.collective || !algorithm.fits(demand, cluster) {
+        } else if (collective, recipe.partials) != (demand.collective, demand.partials)
+            || !algorithm.fits(demand, cluster)
+        {
             format!("{collective} by {algorithm} does not fit this call; see Algorithm::fits")
         } else {
             return Ok(());

@@ -123,9 +123,11 @@ impl Script {
         let (rank, mut round, mut repeats) = (self.ranks.len(), Round::default(), Vec::new());
         for step in &plan.steps {
             match *step {
-                Step::Send { peer, from, .. } => round.sent.add(rank, peer, from.len, &self.nodes),
+                Step::Send { peer, from, .. } => {
+                    round.sent.add(rank, peer, from.cells(), &self.nodes)
+                }
                 Step::Recv { peer, into, .. } => {
-                    round.received.add(rank, peer, into.len, &self.nodes);
+                    round.received.add(rank, peer, into.cells(), &self.nodes);
                 }
                 Step::RecvReduce { peer, into, .. } => {
                     round.received.add(rank, peer, into.len, &self.nodes);
@@ -135,6 +137,9 @@ impl Script {
                 Step::Reduce { into, .. } => round.reduced += into.len,
                 Step::Fold { ref operands, into } => {
                     round.reduced += (operands.len() - 1) * into.len;
+                }
+                Step::Merge { ref operands, into } => {
+                    round.reduced += (operands.len() - 1).max(1) * into.len;
                 }
                 Step::Signal { phase } => round.signal = Some(phase),
                 Step::Wait { peer, phase } => round.wait = Some((peer, phase)),

@@ -1,14 +1,16 @@
 use super::*;
 use crate::plan::Algorithm::{self, *};
 use crate::plan::Collective::{self, *};
+use crate::plan::Partials;
 
 const LOCAL: Link = Link { overhead_us: 0.25, latency_us: 0.5, bandwidth_gb_s: 20.0 };
 const NETWORK: Link = Link { overhead_us: 1.0, latency_us: 10.0, bandwidth_gb_s: 2.0 };
 const MODEL: Model = Model { local: LOCAL, network: NETWORK, reduce_gb_s: 8.0, copy_gb_s: 16.0 };
 
 fn call(collective: Collective, algorithm: Algorithm, bytes: usize) -> (Demand, Recipe) {
-    let demand = Demand { collective, bytes, element_size: 4, uneven: false, ordered: false };
-    (demand, Recipe { collective, algorithm, root: 0, in_place: true })
+    let (uneven, ordered, partials) = (false, false, Partials::Native);
+    let demand = Demand { collective, bytes, element_size: 4, uneven, ordered, partials };
+    (demand, Recipe { collective, algorithm, root: 0, in_place: true, partials })
 }
 
 fn time(collective: Collective, algorithm: Algorithm, bytes: usize, cluster: &Cluster) -> f64 {
