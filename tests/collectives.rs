@@ -2,9 +2,10 @@
 
 mod common;
 
+use common::processes::{Job, as_rank, status};
 use common::reference::{Memory, TINY, check_each_kind, check_everything};
-use common::{WIRES, on_every_wire, with, world_of};
-use tenon::{Algorithm, Config, Group};
+use common::{WIRES, assert_error, on_every_wire, with, world_of};
+use tenon::{Algorithm, Config, ErrorKind, Group, Op};
 use tenon_transport_core::testkit::{self, Injected, Network};
 
 const PROFILES: [&str; 3] = ["", TINY, "eager_limit=0 segment_size=1K"];
@@ -72,6 +73,26 @@ fn calls_over_a_simulated_network_match_the_reference() {
         ![n.short_writes, n.short_reads, n.refusals, n.full_buffers, n.loans].contains(&0)
     };
     assert!(injected.iter().any(met_all), "{injected:?}");
+}
+
+#[test]
+fn scratch_memory_that_cannot_be_had_is_an_error() {
+    let Some((mut world, _)) = as_rank() else {
+        let settings = |_| "transport=tcp algorithm=recursive-doubling segment_size=1G".into();
+        return Job::start(2, "", settings).expect_success(0..2);
+    };
+    let mut data = vec![0u8; 1 << 30];
+    world.barrier().unwrap();
+    if world.rank() == 0 {
+        let most = (status("VmSize:") as u64 + (512 << 10)) << 10;
+        let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+        // SAFETY: the call only reads the limit.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+        let error = world.all_reduce(&mut data, Op::Sum).unwrap_err();
+        assert_error(&error, ErrorKind::InvalidArgument, &["1073741824 bytes of scratch memory"]);
+    } else {
+        assert_error(&world.barrier().unwrap_err(), ErrorKind::InvalidArgument, &["scratch"]);
+    }
 }
 
 #[test]

@@ -48,9 +48,16 @@ fn the_choice_follows_the_layout_the_size_and_the_settings() {
         ("--bytes 8 --transport tcp --crowded", "tree"),
         ("--bytes 32K --transport tcp --crowded", "recursive-doubling"),
         ("--bytes 256K --transport tcp --crowded", "pairwise"),
+        ("--bytes 64M --transport tcp --dtype f16 --check", "pairwise"),
+        ("--bytes 64M --transport tcp --dtype f16 --op max", "ring"),
+        ("--bytes 64M --transport tcp --dtype bf16 --accumulate native", "ring"),
+        ("--bytes 64M --nodes 3+1 --dtype bf16 --op average --check --simulate", "hierarchical"),
+        ("--bytes 64M --nodes 3+1 --dtype i32 --op average", "pairwise"),
     ] {
         assert_eq!(plan(&format!("all-reduce --ranks 4 {flags}"))["algorithm"], algorithm);
     }
+    let two = plan("all-reduce --ranks 2 --bytes 64M --transport tcp --dtype f16");
+    assert!(two["algorithm"] == "ring" && !two["first_steps"].to_string().contains("merge"));
 }
 
 #[test]

@@ -137,10 +137,9 @@ fn cards_put_device_memory_if_both_can_register_it_and_else_it_is_staged() {
 }
 
 /// Compares every operation on `T` with the host's, on random bits and on extremes.
-fn compare_with_the_host<T: Element>(world: &mut Group, stream: &Stream) {
-    const LEN: usize = 3 * 48 + 5;
+fn compare_with_the_host<T: Element>(world: &mut Group, stream: &Stream, len: usize) {
     let (mut rng, size) = (Rng::with_seed(world.rank() as u64), size_of::<T>());
-    let mut values = vec![T::zeroed(); 1 + LEN];
+    let mut values = vec![T::zeroed(); 1 + len];
     for bytes in bytemuck::cast_slice_mut::<T, u8>(&mut values).chunks_mut(size) {
         // Zeros of both signs, NaNs, subnormals, and the limits of integers.
         let edges = [[0, 0], [0, 0x80], [0xff, 0xff], [0xff, 0x7f], [1, 0]];
@@ -172,7 +171,7 @@ fn compare_with_the_host<T: Element>(world: &mut Group, stream: &Stream) {
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn reductions_have_the_bits_of_the_hosts() {
     let Some((mut world, _)) = as_rank() else {
-        for settings in ["", "deterministic=on", "accumulate=f32"] {
+        for settings in ["", "deterministic=on", "accumulate=native"] {
             start(3, 3, settings).expect_success(0..3);
         }
         return;
@@ -181,9 +180,45 @@ fn reductions_have_the_bits_of_the_hosts() {
     // The host's own choice would use the board, and so reduce in another order.
     world.set_algorithm(Some(Algorithm::Ring));
     macro_rules! compare {
-        ($($type:ty)*) => { $(compare_with_the_host::<$type>(&mut world, &stream);)* };
+        ($($type:ty)*) => { $(compare_with_the_host::<$type>(&mut world, &stream, 3 * 48 + 5);)* };
     }
     compare!(f32 f64 f16 bf16 i8 i16 i32 i64 u8 u16 u32 u64);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn sixteen_bit_partial_results_have_the_bits_of_the_hosts() {
+    let Some((mut world, _)) = as_rank() else {
+        for (ranks, together) in [(2, 2), (5, 2), (6, 4)] {
+            start(ranks, together, "").expect_success(0..ranks);
+        }
+        return;
+    };
+    let stream = stream();
+    // The messages are large enough for partial results to be packed.
+    for algorithm in [Algorithm::Hierarchical, Algorithm::HalvingDoubling, Algorithm::Tree] {
+        // The host would use the board instead of an algorithm that does not fit.
+        if algorithm != Algorithm::Hierarchical || world.size() > 2 {
+            world.set_algorithm(Some(algorithm));
+            compare_with_the_host::<f16>(&mut world, &stream, 2101);
+            compare_with_the_host::<bf16>(&mut world, &stream, 2101);
+        }
+    }
+    // Most nodes' partial sums are beyond the range of f16, and many totals are within it.
+    world.set_algorithm(Some(Algorithm::Hierarchical));
+    let (mut rng, size) = (Rng::with_seed(world.rank() as u64), world.size());
+    let mut large =
+        |_| f16::from_f32((30_000.0 + 35_000.0 * rng.f32()) * [1.0, -1.0][rng.usize(..2)]);
+    let values: Vec<_> = (0..1027 * size).map(&mut large).collect();
+    macro_rules! compare {
+        ($($call:ident($($argument:expr),*))*) => {$(
+            let (mut due, mut buffer) = (values.clone(), stream.upload(&values).unwrap());
+            world.run(Operation::$call(&mut due[..], $($argument),*)).unwrap();
+            world.run(Operation::$call(stream.on(&mut buffer), $($argument),*)).unwrap();
+            assert_eq!(stream.download(&buffer).unwrap(), due, stringify!($call));
+        )*};
+    }
+    compare!(all_reduce(Op::Sum) reduce(Op::Sum, size - 1) reduce_scatter(Op::Sum));
 }
 
 #[test]
