@@ -3,6 +3,9 @@
 //! The kernel ends a dead process's connection with a FIN, unless input was left unread, in which
 //! case it sends a reset. A firewall sends resets too, so only a FIN is proof. A lifeline carries
 //! nothing while both ends are members of the job, so at a death it always ends with a FIN.
+//!
+//! A proxy may end an idle connection with a FIN too. So a lifeline's end counts only if the link
+//! beside it ends at about the same time, and otherwise the lifeline is replaced.
 
 use std::time::Instant;
 
@@ -13,6 +16,8 @@ use super::peer::{Dial, Link};
 pub(super) struct Lifelines {
     /// Two, if each end keeps one to the other.
     pub open: Vec<Link>,
+    /// When one last ended with a FIN.
+    pub ended: Option<Instant>,
     /// `None` unless this rank is responsible for keeping one open.
     dial: Option<Dial>,
 }

@@ -226,6 +226,11 @@ impl Protocol {
     /// An established connection ended with a FIN.
     pub(super) fn link_closed(&mut self, rank: usize, link: Link, now: Instant) {
         self.doubt_if_absent(now);
+        let peer = self.peer(rank, now);
+        if peer.fate == Fate::Alive && peer.lifelines.open.contains(&link) {
+            peer.lifelines.ended = Some(now);
+            return self.link_reset(rank, link, now);
+        }
         self.close(rank, link, Sign::Rupture, now);
     }
 
@@ -398,7 +403,10 @@ impl Protocol {
         self.part(rank, sign, now);
     }
 
-    fn part(&mut self, rank: usize, sign: Sign, now: Instant) {
+    fn part(&mut self, rank: usize, mut sign: Sign, now: Instant) {
+        if self.peer(rank, now).lifelines.ended.is_some_and(|ended| now < ended + RESET) {
+            sign = sign.max(Sign::Rupture);
+        }
         let wait = match sign {
             // A goodbye is no emergency, and the other link may have a long queue to deliver.
             Sign::Goodbye => self.limit,

@@ -261,6 +261,17 @@ fn resets_are_no_proof_of_death() {
 }
 
 #[test]
+fn a_proxy_that_closes_an_idle_lifeline_disturbs_nobody_and_proves_nothing_later() {
+    let mut network = Network::new(2, 0);
+    (0..2).for_each(|rank| network.put(network.first(Role::Lifeline), rank, Packet::End));
+    network.run(2 * LIMIT);
+    assert!((0..2).all(|rank| network.news(rank).is_empty()));
+    network.reset(network.first(Role::Link), 0);
+    network.run(LIMIT);
+    assert_eq!(network.news(0), ["1 given up"]);
+}
+
+#[test]
 fn a_link_that_is_reset_at_both_ends_costs_one_rank() {
     let mut network = Network::new(3, 0);
     (0..2).for_each(|rank| network.reset(network.first(Role::Link), rank));
