@@ -78,6 +78,7 @@ pub struct Settings {
     local_rank: usize,
     size: usize,
     launch: Option<Launch>,
+    allocation: Option<u32>,
     store: Option<StoreChoice>,
     /// Never empty.
     interfaces: Vec<Interface>,
@@ -125,7 +126,7 @@ impl Config {
         env: &Environment,
         problems: &mut Vec<Error>,
     ) -> Result<Settings> {
-        let (launcher, launch) = launcher::place(&mut values, env, problems)?;
+        let (launcher, launch) = launcher::place(&mut values, self.store.is_some(), env, problems)?;
         let store = match (&self.store, values.store.take()) {
             (Some(store), _) => Some(StoreChoice::Given(store.clone())),
             (None, Some(url)) => Some(launcher::choose(url, env)?),
@@ -160,7 +161,8 @@ impl Config {
         let interfaces = interfaces.into_iter().map(confine).collect();
         let local_rank = launcher.local_rank(env).unwrap_or(rank);
         values.transport.get_or_insert_with(|| DEFAULT_TRANSPORTS.map(String::from).into());
-        Ok(Settings { values, rank, local_rank, size, launch, store, interfaces })
+        let allocation = launcher::allocation(env);
+        Ok(Settings { values, rank, local_rank, size, launch, allocation, store, interfaces })
     }
 }
 
@@ -345,5 +347,10 @@ impl Settings {
     /// The launch that started the whole of this world, if one is known to have.
     pub(crate) fn launch(&self) -> Option<&Launch> {
         self.launch.as_ref()
+    }
+
+    /// The Slurm job that this rank runs in, if nothing else says which ranks belong together.
+    pub(crate) fn allocation(&self) -> Option<u32> {
+        self.allocation.filter(|_| self.launch.is_none() && self.values.job.is_none())
     }
 }

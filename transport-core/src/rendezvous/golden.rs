@@ -60,12 +60,13 @@ fn requests_and_answers_keep_their_bytes() {
         heartbeat,
         card: Ok(vec![9]),
         launch: Some("l".into()),
+        allocation: Some(7),
         process: 3,
     };
     assert_variants(&[
         (
             Request::Join(application),
-            "00 0168 04 01007f0000018827 02 01016b0176 0506 000109 01016c 03",
+            "00 0168 04 01007f0000018827 02 01016b0176 0506 000109 01016c 0107 03",
         ),
         (Request::Exchange(Err(error())), "01 01 0701650102"),
         (Request::Expired(heartbeat), "02 0506"),

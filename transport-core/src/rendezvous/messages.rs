@@ -37,6 +37,8 @@ pub(super) struct Application {
     pub card: Result<Vec<u8>>,
     /// The name of the launch that it belongs to, if it knows one.
     pub launch: Option<String>,
+    /// Failing that, its Slurm job.
+    pub allocation: Option<u32>,
     pub process: u64,
 }
 
@@ -59,17 +61,24 @@ impl Application {
             heartbeat: settings.heartbeat(),
             card,
             launch: settings.launch().map(|launch| launch.name.clone()),
+            allocation: settings.allocation(),
             process: occupancy::this_process(),
         }
     }
 
     /// The error for a rank that has reached the rank 0 of another launch.
     pub(super) fn foreign_to(&self, leader: &Self) -> Option<Error> {
+        let name = leader.member.name(0);
+        if let Some((ours, theirs)) = self.allocation.zip(leader.allocation).filter(|(a, b)| a != b)
+        {
+            return Some(held(format_args!(
+                "its {name} is of Slurm job {theirs}, and this rank is of Slurm job {ours} (if \
+                 they do make one world, give all its ranks one `job` name)"
+            )));
+        }
         let (ours, theirs) = (self.launch.as_ref()?, leader.launch.as_ref()?);
-        (ours != theirs).then(|| {
-            let name = leader.member.name(0);
-            held(format_args!("its {name} is of {theirs}, and this rank is of {ours}"))
-        })
+        (ours != theirs)
+            .then(|| held(format_args!("its {name} is of {theirs}, and this rank is of {ours}")))
     }
 
     /// Admits `rank`, if it could set itself up and agrees with rank 0's own application.

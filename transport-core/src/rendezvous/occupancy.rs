@@ -54,7 +54,8 @@ pub(super) fn this_process() -> u64 {
     static NUMBER: AtomicU64 = AtomicU64::new(0);
     let drawn = auth::nonce().map_or(1, |nonce| u128::from_le_bytes(nonce) as u64 | 1);
     let first = NUMBER.compare_exchange(0, drawn, Ordering::Relaxed, Ordering::Relaxed);
-    first.err().unwrap_or(drawn)
+    // A forked child inherits the number, and must not pass for its parent or a sibling.
+    first.err().unwrap_or(drawn) ^ u64::from(std::process::id())
 }
 
 /// Fails if another process holds this rank's number in a job that met in this store and still

@@ -29,8 +29,10 @@ pub(crate) struct Launch {
 }
 
 /// Fills in the rank and the size, if `values` lacks them, and returns who gave them.
+/// `has_store` says whether the program passed a store of its own.
 pub(super) fn place(
     values: &mut Values,
+    has_store: bool,
     env: &Environment,
     problems: &mut Vec<Error>,
 ) -> Result<(Launcher, Option<Launch>)> {
@@ -62,12 +64,25 @@ pub(super) fn place(
     let launch = named.and_then(|named| {
         let gave_rank = gave_rank && named == launcher;
         // A launch of another size is one of several that make up the world, or holds several
-        // worlds. A program that gives both a rank and a `job` has said itself who belongs.
+        // worlds.
         let is_whole = (named.rank(env), named.size(env)) == (values.rank, values.size);
-        let counts = is_whole && (gave_rank || values.job.is_none());
-        Some(Launch { name: counts.then(|| named.name(env))??, gave_rank })
+        let mut name = is_whole.then(|| named.name(env))??;
+        // Unnamed torchruns on different hosts differ only in MASTER_ADDR. Nodes may spell that in
+        // different ways, so it counts only where neither a port nor `job` keeps the jobs apart.
+        let is_shared = has_store || !matches!(values.store, None | Some(StoreUrl::Tcp(_)));
+        let is_unnamed = env.get("TORCHELASTIC_RUN_ID") == Some("none") && values.job.is_none();
+        if named == Launcher::Torchrun && gave_rank && is_shared && is_unnamed {
+            name += &format!(" of {}", printable(env.get("MASTER_ADDR").unwrap_or_default()));
+        }
+        Some(Launch { name, gave_rank })
     });
     Ok((launcher, launch))
+}
+
+/// The Slurm job that this process runs in, however it was started there.
+pub(super) fn allocation(env: &Environment) -> Option<u32> {
+    // The parts of a heterogeneous job have ids of their own.
+    env.get("SLURM_JOB_ID_HET_GROUP_0").or(env.get("SLURM_JOB_ID"))?.trim().parse().ok()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -56,6 +56,16 @@ fn the_jobs_of_every_launcher_both_complete_on_any_store() {
 }
 
 #[test]
+fn unnamed_torchruns_of_different_hosts_both_complete_on_a_shared_store() {
+    const STATIC: &str = "RANK={rank} WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none MASTER_PORT=29500 \
+                          MASTER_ADDR=node-{job}";
+    let config = base().with_store(Arc::new(MemoryStore::new()));
+    in_order(&[(7, 0), (8, 1), (8, 0), (7, 1)], |job, rank| {
+        assert_eq!(launch(STATIC, job, rank, &config).unwrap(), [job; 2]);
+    });
+}
+
+#[test]
 fn ranks_that_never_get_their_port_are_told_that_another_job_holds_it() {
     let config = hosted();
     let hasty = config.clone().timeout(Duration::from_millis(500));
@@ -73,12 +83,19 @@ fn ranks_that_never_get_their_port_are_told_that_another_job_holds_it() {
 
 #[test]
 fn a_rank_that_was_copied_from_its_launcher_is_turned_away_by_another_launch() {
-    for copy in ["RANK={rank} WORLD_SIZE=2", "TENON_RANK={rank} TENON_SIZE=2"] {
+    let steps = ["Slurm step 7.0", "Slurm step 8.0"];
+    for (copy, names) in [
+        ("RANK={rank} WORLD_SIZE=2", steps),
+        ("TENON_RANK={rank} TENON_SIZE=2", steps),
+        ("RANK={rank} WORLD_SIZE=2 TENON_JOB=train", steps),
+        // Each job has one task, which starts the ranks itself.
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 RANK={rank} WORLD_SIZE=2", ["job 7", "job 8"]),
+    ] {
         let (variables, config) = (format!("{SRUN} {copy}"), hosted());
         thread::scope(|scope| {
             let holder = scope.spawn(|| launch(&variables, 7, 0, &config));
             let error = launch(&variables, 8, 1, &config).unwrap_err();
-            for part in ["another job holds the store", "Slurm step 7.0", "Slurm step 8.0"] {
+            for part in ["another job holds the store", names[0], names[1]] {
                 assert!(error.to_string().contains(part), "{error}");
             }
             assert_eq!(launch(&variables, 7, 1, &config).unwrap(), [7; 2]);
@@ -100,8 +117,9 @@ fn one_job_may_come_from_several_launches() {
         format!("RANK=0 WORLD_SIZE=1 TENONRUN_ID={{job}} {BY_HAND}"),
         "RANK={rank} WORLD_SIZE=2 ROLE_WORLD_SIZE=1 TENONRUN_ID={job}".into(),
         // The first ranks of two launches of two pair up.
-        format!("{SRUN} SLURM_PROCID=0 {BY_HAND}"),
-        format!("{SRUN} {BY_HAND} TENON_JOB=pair"),
+        format!("{SRUN} SLURM_JOB_ID=1 SLURM_STEP_ID={{job}} SLURM_PROCID=0 {BY_HAND}"),
+        format!("{NODE} {BY_HAND} TENON_JOB=pair"),
+        format!("{NODE} {BY_HAND} SLURM_JOB_ID_HET_GROUP_0=7"),
     ] {
         let config = hosted();
         together(vec![(7, 0), (8, 1)], |(job, rank)| {
