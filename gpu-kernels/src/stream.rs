@@ -1,6 +1,7 @@
 //! A queue of work on one GPU.
 
 use std::ffi::c_void;
+use std::io::Write;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
@@ -36,7 +37,8 @@ impl Drop for Raw {
         if let Some(fault) = self.layout_fault.get() {
             self.gpu.quiesce();
             if let Err(error) = fault.take() {
-                tracing::error!("a stream was dropped before it could report this: {error}");
+                // Unlike `eprintln!`, this cannot panic in a destructor.
+                let _ = writeln!(std::io::stderr(), "tenon: on a stream that was dropped: {error}");
             }
         }
         if self.owned && self.gpu.bind().is_ok() {
