@@ -74,14 +74,17 @@ def over(
     return cast(Array, flat.resize_(shape) if is_tensor(like) else flat.reshape(shape))
 
 
-def forbid_backward(result: object, message: str, *inputs: object) -> None:
-    """Has a backward pass through `result` raise `message`, if it owes `inputs` a gradient.
+def forbid_backward(result: Array, message: str, *inputs: object) -> Array:
+    """`result`, such that a backward pass raises `message` if it owes `inputs` a gradient.
 
     Otherwise autograd would take the result for a constant, and leave out that part in silence.
+    The mark goes on another tensor of the same memory, since the caller may reuse its `out`.
     """
-    tracked = any(getattr(array, "requires_grad", False) for array in (result, *inputs))
+    tracked = any(getattr(array, "requires_grad", False) for array in inputs)
     if tracked and is_tensor(result) and sys.modules["torch"].is_grad_enabled():
-        importlib.import_module("tenon._autograd").attach(result, message, *inputs)
+        attach = importlib.import_module("tenon._autograd").attach
+        return cast(Array, attach(cast(Any, result).detach(), message, *inputs))
+    return result
 
 
 def _kind(like: object, dtype: str | None) -> tuple[ModuleType, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Makes a worker of `multiprocessing` leave its jobs, as any other process does when it exits.
 
-Such a worker ends with `os._exit`, which skips `atexit`. Its peers would take that for a death.
+A forked worker ends with `os._exit`, which skips `atexit`. Its peers would take that for a death.
+A spawned one does run `atexit`, but hides the exception that ended it from the interpreter.
 """
 
 import os
@@ -31,11 +32,21 @@ def _finalize() -> None:
     raised = sys.exc_info()[1]
     if raised is not None and not isinstance(raised, SystemExit):
         _tenon._leave(raised)
+    elif _is_spawned():
+        # The program's own exit handlers may still need its groups.
+        return
     elif _other_threads():
         # The worker waits for its threads only after the finalizers, and they may use a group.
         threading.Thread(target=_leave_last, name="tenon-exit", daemon=False).start()
     else:
         _tenon._leave()
+
+
+def _is_spawned() -> bool:
+    """A worker begins by making the method that started it its default."""
+    import multiprocessing
+
+    return multiprocessing.get_start_method(allow_none=True) == "spawn"
 
 
 def _leave_last() -> None:

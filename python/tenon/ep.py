@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from tenon import _arrays, _tenon
@@ -122,18 +122,14 @@ class Exchange:
         lease, handle = self._native.dispatch(tokens, ids, weights, fp8)
         rows = self._rows(tokens, lease, handle, fp8)
         # The weights act in combine, whose results are made from these values.
-        _arrays.forbid_backward(rows.values, _NO_GRADIENT, tokens, weights)
-        _arrays.forbid_backward(rows.weights, _NO_GRADIENT, weights)
-        return rows, handle
+        return _without_gradient(rows, (tokens, weights), (weights,)), handle
 
     def dispatch_again(self, handle: Handle, tokens: _Array, *, fp8: bool = False) -> Rows[_Array]:
         """Dispatches other `tokens` the way that `handle` went. It adds nothing to the load."""
         with self._checking("dispatch_again"):
             check_shape("tokens", tokens, tokens=_checked(handle).tokens, hidden=self._hidden)
         lease = self._native.dispatch_again(handle, tokens, fp8)
-        rows = self._rows(tokens, lease, handle, fp8)
-        _arrays.forbid_backward(rows.values, _NO_GRADIENT, tokens)
-        return rows
+        return _without_gradient(self._rows(tokens, lease, handle, fp8), (tokens,), ())
 
     def combine(self, handle: Handle, results: _Array, *, out: _Array | None = None) -> _Array:
         """Brings `results` home, which are laid out as the rows of `handle` were.
@@ -154,8 +150,7 @@ class Exchange:
             check_shape("scalars", scalars, rows=_checked(handle).rows)
             out = _arrays.new(scalars, (handle.tokens, self._top_k), "float32")
         self._native.combine("combine_scalars", handle, scalars, out)
-        _arrays.forbid_backward(out, _NO_GRADIENT, scalars)
-        return out
+        return _arrays.forbid_backward(out, _NO_GRADIENT, scalars)
 
     def _combine(self, call: str, handle: Handle, results: _Array, out: _Array | None) -> _Array:
         with self._checking(call):
@@ -164,8 +159,7 @@ class Exchange:
                 out = _arrays.new(results, (handle.tokens, self._hidden))
             check_shape("out", out, tokens=handle.tokens, hidden=self._hidden)
         self._native.combine(call, handle, results, out)
-        _arrays.forbid_backward(out, _NO_GRADIENT, results)
-        return out
+        return _arrays.forbid_backward(out, _NO_GRADIENT, results)
 
     @contextmanager
     def _checking(self, call: str) -> Iterator[None]:
@@ -197,3 +191,13 @@ def _checked(handle: Handle) -> Handle:
     if not isinstance(handle, Handle):
         raise TypeError(f"`handle` must come from Exchange.dispatch, but is {handle!r}")
     return handle
+
+
+def _without_gradient(
+    rows: Rows[_Array], of_values: tuple[object, ...], of_weights: tuple[object, ...]
+) -> Rows[_Array]:
+    """`rows`, whose values and weights were made from the given arrays."""
+    values = _arrays.forbid_backward(rows.values, _NO_GRADIENT, *of_values)
+    weights = _arrays.forbid_backward(rows.weights, _NO_GRADIENT, *of_weights)
+    is_unchanged = values is rows.values and weights is rows.weights
+    return rows if is_unchanged else replace(rows, values=values, weights=weights)

@@ -63,8 +63,7 @@ def grouped(
     if isinstance(weights, PackedWeights):
         weights = weights._native
     _tenon.grouped(x, weights, shape, offsets, counts, lead.get("slab_rows", 0), out)
-    _arrays.forbid_backward(out, _NO_GRADIENT, x, weights)
-    return out
+    return _arrays.forbid_backward(out, _NO_GRADIENT, x, weights)
 
 
 def _listed(numbers: object) -> object:

@@ -141,8 +141,10 @@ def test_a_backward_pass_through_the_result_is_an_error_and_not_a_missing_gradie
     operands = [torch.tensor(X), torch.tensor(WEIGHTS)]
     plain = gemm.grouped(*operands, offsets=OFFSETS)
     operands[trained].requires_grad_()
-    for out in (None, torch.empty(24, 19), torch.empty(2, 24, 19)[1]):
+    for out in (None, torch.empty(24, 19), torch.empty(48, 19).chunk(2)[1]):
         y = gemm.grouped(*operands, offsets=OFFSETS, out=out)
+        # A graph that hung on `out` would grow with each reuse.
+        assert out is None or (y.data_ptr() == out.data_ptr() and not out.requires_grad)
         assert torch.equal(y, plain)
         # As with a residual connection, there is another way to the operand.
         with pytest.raises(tenon.InvalidArgumentError, match="has no gradient"):

@@ -1,5 +1,6 @@
 """Ranks that are workers of `multiprocessing`, which end without running exit handlers."""
 
+import atexit
 import multiprocessing
 import os
 import threading
@@ -18,6 +19,9 @@ def send_and_end(store, how):
     world.barrier()
     if how == "thread":
         threading.Timer(0.3, world.send, [b"last", 0]).start()
+        return
+    if how == "atexit":
+        atexit.register(world.send, b"last", 0)
         return
     world.send(b"last", 0)
     if how == "_exit":
@@ -50,6 +54,10 @@ def outlive_a_worker(method, how):
 )
 def test_a_workers_last_message_arrives_and_only_exit_counts_as_a_death(method, how, words):
     assert words in run(outlive_a_worker, 1, method, how)[0]
+
+
+def test_a_spawned_workers_exit_handlers_can_use_its_groups():
+    assert "has left" in run(outlive_a_worker, 1, "spawn", "atexit")[0]
 
 
 def test_an_exception_that_ends_a_worker_reaches_its_peers():
