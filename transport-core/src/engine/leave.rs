@@ -28,6 +28,8 @@ pub(super) struct Departure {
     pub(super) comparing: Vec<usize>,
     /// Failures of closed groups, which no call is left to return.
     pub(super) unreported: Vec<(GroupId, Error)>,
+    /// The ranks that a caller has seen named in an error, whose broken connections are no news.
+    pub(super) blamed: BTreeSet<usize>,
     /// The first thing that leaving has had to give up.
     pub(super) loss: Option<Error>,
     /// How many threads wait here. They watch the time for themselves, so every sweep wakes them.
@@ -117,8 +119,10 @@ impl Endpoint {
         stopwatch: &Cell<Stopwatch>,
     ) -> Guard<'a> {
         let mut readers = state.engine.links.say_goodbye();
-        let failures = &state.engine.failures;
-        readers.extend(failures.cut.iter().filter(|&&peer| !failures.is_gone(peer)));
+        let Engine { failures, departure, .. } = &state.engine;
+        readers.extend(
+            failures.cut.difference(&departure.blamed).filter(|&&peer| !failures.is_gone(peer)),
+        );
         readers.retain(|peer| state.engine.departure.recipients.contains(peer));
         state = self.wait(state, stopwatch, |engine| {
             let is_over = |&peer: &usize| engine.links.require(peer).is_err();

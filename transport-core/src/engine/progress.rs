@@ -381,6 +381,7 @@ impl Engine {
         let outcome = outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Aborted, "cancelled")));
         let result = outcome.map_err(|error| {
             let _ = self.ledger.contexts.open[self.ledger.tasks[id].context].check();
+            self.departure.blamed.extend(error.ranks());
             self.attribute(id, error)
         });
         Finished { task: self.remove(id), result }

@@ -112,6 +112,7 @@ impl Engine {
                     names(&ends[..1]),
                     names(&ends[1..]),
                 );
+                self.departure.blamed.extend(ends);
                 (ErrorKind::Transport, ends.to_vec(), message)
             }
             (_, Some(Verdict::Survivors(_))) => (
