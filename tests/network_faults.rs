@@ -133,6 +133,30 @@ fn played_a_last_message(len: usize) -> bool {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
+fn a_slow_last_message_arrives_though_a_third_rank_fails_the_group_for_want_of_its_sender() {
+    let Some((mut world, _)) = as_rank() else {
+        let (network, mut job) = start(3, "", "");
+        network.hosts[0].inside.throttle("eth0", "1mbit");
+        (0..3).for_each(|rank| job.release(rank));
+        return job.expect_success(0..3);
+    };
+    world.broadcast(&mut vec![0u8; 16 << 20], 0).unwrap();
+    work(&mut world).unwrap();
+    await_fault();
+    let mut message = vec![u8::from(world.rank() == 0); 250_000];
+    match world.rank() {
+        0 => world.send(&message, 1, 0).unwrap(),
+        1 => {
+            world.recv(&mut message, 0, 0).unwrap();
+            assert!(message.iter().all(|&byte| byte == 1));
+        }
+        _ => assert_eq!(world.barrier().unwrap_err().ranks(), [0]),
+    }
+    world.close().unwrap();
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_last_message_arrives_over_a_slow_link() {
     if played_a_last_message(2 << 20) {
         return;

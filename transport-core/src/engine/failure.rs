@@ -238,6 +238,7 @@ impl Engine {
         self.ledger.contexts.open.iter().for_each(|(_, context)| context.abandon(peer, None));
         self.links.drain(peer, error, proven, &mut self.ledger);
         self.strand(peer);
+        self.retry_salvage();
     }
 
     /// Stops talking to `peer`. Only groups that go on to need it fail.
@@ -245,6 +246,7 @@ impl Engine {
         self.links.drain(peer, error, false, &mut self.ledger);
         self.failures.cut.insert(peer);
         self.strand(peer);
+        self.retry_salvage();
         for task in Vec::from_iter(self.ledger.from_any.iter().map(|receive| receive.owner.task)) {
             if let Err(error) = self.require_all_members(self.ledger.tasks[task].context) {
                 self.ledger.stranded.push((task, error));

@@ -2,7 +2,7 @@
 //!
 //! A sender whose call has returned may die or exit at once, and its message must still arrive. So
 //! a task on such a group is tried, and succeeds if all that it must receive is here, or is on its
-//! way from a dead rank's kernel. It fails as soon as it would have to wait for anything else, or
+//! way from a rank that is dead or leaving. It fails as soon as it would have to wait for anything else, or
 //! would send before it has received. What it would pass on afterwards is skipped, since the ranks
 //! further along have heard of the failure too.
 
@@ -10,6 +10,7 @@ use super::context::Remains;
 use super::ledger::Owner;
 use super::progress::Engine;
 use super::task::Post;
+use crate::Error;
 
 impl Engine {
     /// Advances a task whose group has failed. Returns whether anything happened.
@@ -37,7 +38,7 @@ impl Engine {
             self.finish(id, Ok(()));
             return true;
         }
-        if self.awaits_only_the_dead(id, activity.awaits) {
+        if self.awaits_only_last_messages(id, activity.awaits) {
             if activity.polls {
                 self.ledger.schedule(id);
             }
@@ -73,20 +74,21 @@ impl Engine {
         }
     }
 
-    /// Whether all that the task waits for may yet come from connections that are being drained.
-    fn awaits_only_the_dead(&self, id: usize, polled: Option<usize>) -> bool {
+    /// Whether all that the task waits for may yet come, on connections that are about to end.
+    fn awaits_only_last_messages(&self, id: usize, polled: Option<usize>) -> bool {
         let entry = &self.ledger.tasks[id];
-        let members = self.ledger.contexts.open[entry.context].members.iter().copied();
-        let (mut possible, mut is_any_draining) = (0, false);
-        for peer in members.filter(|&peer| self.links.is_draining(peer)) {
-            is_any_draining = true;
+        let context = &self.ledger.contexts.open[entry.context];
+        // Another rank's word that a peer has left can overtake the peer's own.
+        let blamed = context.failure.as_ref().map_or(&[][..], Error::ranks);
+        let is_ending = |peer: usize| self.links.is_ending(peer, blamed.contains(&peer));
+        let (mut possible, mut is_any_ending) = (0, false);
+        for &peer in context.members.iter().filter(|&&peer| is_ending(peer)) {
+            is_any_ending = true;
             possible += self.links.get(peer).map_or(0, |link| link.receives_of(id));
             possible += self.ledger.requeued.awaited_by(id, peer);
         }
         possible += self.ledger.from_any.iter().filter(|receive| receive.owner.task == id).count();
-        is_any_draining
-            && possible == entry.transfers
-            && polled.map_or(possible > 0, |peer| self.links.is_draining(peer))
+        is_any_ending && possible == entry.transfers && polled.map_or(possible > 0, is_ending)
     }
 
     /// Ends a task with its group's failure. Later collectives fail too, whatever has arrived.
@@ -110,7 +112,7 @@ impl Engine {
         self.forget(id);
     }
 
-    /// Has the tasks of failed groups tried again, now that a connection has been drained.
+    /// Has the tasks of failed groups tried again, now that a connection has ended.
     pub(super) fn retry_salvage(&mut self) {
         for id in 0..self.ledger.tasks.capacity() {
             if let Some(entry) = self.ledger.tasks.get(id).filter(|e| e.outcome.is_none())

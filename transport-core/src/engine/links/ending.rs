@@ -83,6 +83,13 @@ impl Links {
         self.connections[peer].as_ref().is_some_and(|connection| connection.draining)
     }
 
+    /// Whether more may arrive from `peer`, and its stream will then end. `is_said_to_leave` stands
+    /// in for its own word.
+    pub(in crate::engine) fn is_ending(&self, peer: usize, is_said_to_leave: bool) -> bool {
+        let open = self.connections[peer].as_ref().filter(|c| c.pair.is_some() && peer != self.me);
+        open.is_some_and(|connection| connection.draining || connection.leaving || is_said_to_leave)
+    }
+
     fn mark_gone(&mut self, peer: usize, error: Error) {
         self.gone[peer].get_or_insert(error);
         self.broken.retain(|breakage| breakage.peer != peer);
