@@ -5,6 +5,7 @@ mod choice;
 mod connection;
 mod fork;
 mod interface;
+mod poll_thread;
 mod switchboard;
 
 use std::io;
@@ -17,6 +18,7 @@ pub(crate) use fork::ForkSafe;
 #[doc(hidden)]
 pub use fork::forks;
 pub use interface::Interface;
+pub(crate) use poll_thread::PollThread;
 use socket2::{Domain, Socket, Type};
 pub use switchboard::{Line, Switchboard};
 

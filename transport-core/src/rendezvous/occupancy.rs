@@ -9,13 +9,12 @@
 //! to prove itself, since it may have ended and been started again while rank 0 still runs. Nothing
 //! here reaches the running job's protocol, and any failure reads as "the number is free".
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, mem};
 
-use mio::{Events, Interest, Poll, Token, Waker};
+use mio::{Events, Interest, Poll, Token};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
@@ -23,7 +22,7 @@ use super::board::encode;
 use super::{GRACE, Members, messages};
 use crate::auth::{self, Handshake, Identity, Key, Nonce, Party, Purpose};
 use crate::config::StoreChoice;
-use crate::net::{self, Connection, ForkSafe};
+use crate::net::{self, Connection, ForkSafe, PollThread};
 use crate::{Result, Settings, clock};
 
 /// Every query is padded to this length and no answer is longer, so that a query with a forged
@@ -151,9 +150,7 @@ impl Occupants {
 
 /// Answers latecomers until it is dropped.
 pub(super) struct Responder {
-    stop: Waker,
-    thread: Option<JoinHandle<()>>,
-    forks: u64,
+    _thread: PollThread,
 }
 
 impl Responder {
@@ -168,22 +165,8 @@ impl Responder {
         for socket in &mut sockets {
             poll.registry().register(&mut **socket, QUERY, Interest::READABLE)?;
         }
-        let stop = Waker::new(poll.registry(), STOP)?;
-        let serve = move || drop(occupants.serve(poll, &sockets));
-        let thread = thread::Builder::new().name("tenon-occupancy".into()).spawn(serve)?;
-        Ok(Self { stop, thread: Some(thread), forks: net::forks() })
-    }
-}
-
-impl Drop for Responder {
-    fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.forks != net::forks() {
-            // A forked child does not have the thread, and must not stop its parent's.
-            mem::forget(thread);
-        } else if let (Some(thread), Ok(())) = (thread, self.stop.wake()) {
-            let _ = thread.join();
-        }
+        let serve = move |poll| drop(occupants.serve(poll, &sockets));
+        Ok(Self { _thread: PollThread::spawn("tenon-occupancy", poll, STOP, serve)? })
     }
 }
 

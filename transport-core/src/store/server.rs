@@ -5,17 +5,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use mio::net::TcpListener;
-use mio::{Events, Interest, Poll, Token, Waker};
+use mio::{Events, Interest, Poll, Token};
 
 use super::sum;
 use super::wire::{self, MAGIC, MAX_VALUE, NOT_READY, READY, Request, Stop, Writer, invalid};
 use crate::clock;
-use crate::net::{self, Connection, ForkSafe};
+use crate::net::{self, Connection, ForkSafe, PollThread};
 
 const LISTENER: Token = Token(0);
 const STOP: Token = Token(1);
@@ -33,9 +32,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Serves until it is dropped, and then has closed its port.
 pub(super) struct Server {
-    stop: Waker,
-    thread: Option<JoinHandle<()>>,
-    forks: u64,
+    _thread: PollThread,
     /// Never empty. They tell the port if 0 was asked for.
     pub addresses: Vec<SocketAddr>,
 }
@@ -48,32 +45,19 @@ impl Server {
         for listener in &mut listeners {
             poll.registry().register(&mut **listener, LISTENER, Interest::READABLE)?;
         }
-        let stop = Waker::new(poll.registry(), STOP)?;
-        let service = Service {
-            poll,
-            listeners,
-            accept_at: None,
-            clients: HashMap::new(),
-            strangers: BTreeMap::new(),
-            waiters: BTreeSet::new(),
-            table: Table::default(),
-        };
-        let thread = thread::Builder::new().name("tenon-store".into()).spawn(move || {
+        let serve = move |poll| {
+            let service = Service {
+                poll,
+                listeners,
+                accept_at: None,
+                clients: HashMap::new(),
+                strangers: BTreeMap::new(),
+                waiters: BTreeSet::new(),
+                table: Table::default(),
+            };
             service.run().unwrap_or_else(|error| tracing::error!("the store stopped: {error}"));
-        })?;
-        Ok(Self { stop, thread: Some(thread), forks: net::forks(), addresses })
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.forks != net::forks() {
-            // The thread is the parent's, and so is the store.
-            mem::forget(thread);
-        } else if let (Some(thread), Ok(())) = (thread, self.stop.wake()) {
-            let _ = thread.join();
-        }
+        };
+        Ok(Self { _thread: PollThread::spawn("tenon-store", poll, STOP, serve)?, addresses })
     }
 }
 
