@@ -96,8 +96,24 @@ fn mark_data_connection(world: &mut Group) {
 }
 
 /// The ways in which rank 0 sends a last message and goes.
-const GOODBYES: [&str; 4] =
-    ["broadcast and close", "drop the send and close", "send and drop", "send and _exit"];
+const GOODBYES: [&str; 5] = [
+    "broadcast and close",
+    "drop the send and close",
+    "send and drop",
+    "send and _exit",
+    "send and _exit while being sent to",
+];
+
+/// Receives from rank 0, and meanwhile sends to it until it is found dead.
+fn recv_while_sending(world: &mut Group, len: usize) -> Result<Vec<u8>> {
+    let mut request = world.start(Operation::recv(vec![0; len], 0));
+    let error = (0..60_000).find_map(|_| {
+        thread::sleep(Duration::from_millis(1));
+        world.send(&[0u8], 0, 0).err()
+    });
+    assert_eq!(error.unwrap().ranks(), [0]);
+    request.wait()
+}
 
 /// In a rank's process: rank 0 sends `len` bytes and goes, and rank 1 receives them.
 fn played_a_last_message(len: usize) -> bool {
@@ -111,6 +127,9 @@ fn played_a_last_message(len: usize) -> bool {
         let mut buffer = vec![0; len];
         let received = match goodbye.as_str() {
             "broadcast and close" => world.broadcast(&mut buffer, 0),
+            "send and _exit while being sent to" => {
+                recv_while_sending(&mut world, len).map(|received| buffer = received)
+            }
             _ => world.recv(&mut buffer, 0, 0).map(drop),
         };
         report(describe(received.map(|()| buffer == message)));
@@ -125,7 +144,7 @@ fn played_a_last_message(len: usize) -> bool {
     match goodbye.as_str() {
         "send and drop" => drop(world),
         // SAFETY: it ends the process, and runs none of its code first.
-        "send and _exit" => unsafe { libc::_exit(0) },
+        _ if goodbye.contains("_exit") => unsafe { libc::_exit(0) },
         _ => world.close().unwrap(),
     }
     true
@@ -184,7 +203,7 @@ fn a_last_message_arrives_over_a_link_that_stalls() {
         network.hosts[1].inside.filter("inet", "input", "meta length gt 1000 drop");
         (0..2).for_each(|rank| job.release(rank));
         thread::sleep(DRAIN);
-        assert_eq!(job.is_running(0), goodbye != "send and _exit");
+        assert_eq!(job.is_running(0), !goodbye.contains("_exit"));
         network.hosts[1].inside.unfilter();
         assert_eq!(job.line(1), "Ok true");
         job.expect_success(0..2);

@@ -4,9 +4,9 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use fastrand::Rng;
-use tenon::{ErrorKind, Group, Operation};
+use tenon::{Group, Operation};
 
 use crate::messages::Messages;
 use crate::round::{Exit, Round, up_to};
@@ -29,22 +29,12 @@ pub(crate) fn say(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
 pub(crate) fn hear(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
     let messages = draw(round);
     let rng = &mut Rng::with_seed(round.seed ^ group.rank() as u64);
-    // A dead rank's kernel discards what it has yet to transmit if a frame reaches it, such as
-    // returned credit. The receiver must then get an error, and none of the later messages.
-    let (may_be_cut_short, mut is_cut_short) =
-        (exit == Exit::Abrupt && round.megabits.is_some(), false);
     for index in 0..messages.count() {
         // News of the exit may come before the receive, or during it.
         thread::sleep(up_to(rng, Duration::from_millis(40)));
         let mut buffer = messages.buffer();
         match group.recv(&mut buffer, round.victim, messages.tag) {
-            Ok(received) => {
-                ensure!(!is_cut_short, "a message came after one that was lost, of {messages:?}");
-                messages.expect(round.victim, index, received, &buffer)?;
-            }
-            Err(error) if may_be_cut_short && error.kind() == ErrorKind::RankFailed => {
-                is_cut_short = true;
-            }
+            Ok(received) => messages.expect(round.victim, index, received, &buffer)?,
             Err(error) => bail!("last message {index} of {messages:?} is lost: {error:?}"),
         }
     }

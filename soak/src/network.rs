@@ -11,6 +11,9 @@ use std::{env, fs, io, panic, thread};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{getegid, geteuid};
 
+/// An address of every `Network`. Ranks that listen on it connect as ranks on different hosts do.
+pub(crate) const ADDRESS: &str = "192.0.2.1";
+
 pub(crate) struct Network {
     _stays_on_its_thread: PhantomData<*const ()>,
 }
@@ -47,6 +50,7 @@ impl Network {
             unshare(Namespace::Network).context("cannot make a network namespace")?;
             let network = Self { _stays_on_its_thread: PhantomData };
             network.run("ip", "link set lo up")?;
+            network.run("ip", &format!("address add {ADDRESS} dev lo"))?;
             body(&network)
         };
         thread::scope(|scope| scope.spawn(inside).join())

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::network::ADDRESS;
+
 /// The heartbeat limit of rounds that test it: short, yet beyond a busy machine's own pauses.
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The timeout of calls in rounds that are suspended for longer than it.
@@ -183,7 +185,8 @@ impl Round {
             _ => HEARTBEAT,
         };
         let Self { size, thresholds, .. } = self;
-        format!("rank={rank} size={size} heartbeat={heartbeat:?} {wire} {thresholds}")
+        let all = format!("rank={rank} size={size} heartbeat={heartbeat:?} {wire} {thresholds}");
+        if self.needs_a_network() { format!("{all} interface={ADDRESS}") } else { all }
     }
 
     /// The ranks that the fault is sure to take out of the job.

@@ -84,7 +84,9 @@ impl Engine {
             let broken = self.links.broken.swap_remove(at);
             self.links.tell(broken.peer, &Notice::Broken { error: broken.error.clone() });
             // A peer closes the pair once it has read the last frame, and will say if it has not.
-            if !self.links.leaving {
+            if self.links.leaving {
+                self.links.close(broken.peer);
+            } else {
                 self.cut_off(broken.peer, broken.error);
             }
             next = Duration::ZERO;

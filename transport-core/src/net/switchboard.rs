@@ -165,6 +165,11 @@ impl Line {
         [&self.token, location].concat()
     }
 
+    /// The `location` that an [`address`](Self::address) was made from.
+    pub fn location(address: &[u8]) -> Result<&[u8]> {
+        Ok(split(address)?.1)
+    }
+
     /// Connects to the other side's address. If it falls to this side, calls `dial` with the other's
     /// location to start a non-blocking connect, and returns `true`.
     pub fn connect(
@@ -172,9 +177,7 @@ impl Line {
         remote: &[u8],
         dial: impl FnOnce(&[u8]) -> Result<Socket>,
     ) -> Result<bool> {
-        let (token, location) = remote
-            .split_first_chunk()
-            .ok_or_else(|| Error::new(ErrorKind::Protocol, "the peer's address is too short"))?;
+        let (token, location) = split(remote)?;
         if self.token > *token {
             return Ok(false);
         }
@@ -209,4 +212,9 @@ impl Line {
         }
         Ok(Some(&**socket))
     }
+}
+
+fn split(address: &[u8]) -> Result<(&Token, &[u8])> {
+    let too_short = || Error::new(ErrorKind::Protocol, "the peer's address is too short");
+    address.split_first_chunk().ok_or_else(too_short)
 }

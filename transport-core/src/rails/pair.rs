@@ -114,6 +114,10 @@ impl Pair for BondedPair {
         }
     }
 
+    fn check_sending(&mut self) -> Result<()> {
+        self.rails.iter_mut().try_for_each(|rail| rail.pair.check_sending())
+    }
+
     fn lender(&mut self) -> Option<&mut dyn Lend> {
         self.lends.then_some(self)
     }

@@ -23,6 +23,12 @@ pub trait Pair: Send {
     /// Fills `into` with as much as has arrived, and returns how much that was.
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize>;
 
+    /// Optional: fails if sending has broken, where [`try_recv`](Self::try_recv) would not show it.
+    /// The engine asks whenever it has read all that had arrived.
+    fn check_sending(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Optional: received bytes can be read where they lie.
     fn lender(&mut self) -> Option<&mut dyn Lend> {
         None

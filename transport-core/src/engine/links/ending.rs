@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use super::{Breakage, Links};
+use super::{Breakage, Connection, Links};
 use crate::engine::frame::{Header, Kind};
 use crate::engine::ledger::Ledger;
 use crate::engine::link::Put;
@@ -28,7 +28,7 @@ impl Links {
     }
 
     /// Reads what has arrived from `peer`. Returns whether its stream goes on.
-    pub(super) fn read_rest(&mut self, peer: usize, ledger: &mut Ledger) -> bool {
+    fn read_rest(&mut self, peer: usize, ledger: &mut Ledger) -> bool {
         let connection = self.connections[peer].as_mut().filter(|c| c.published.is_none());
         let Some(connection) = connection else { return false };
         let Some(pair) = &mut connection.pair else { return false };
@@ -64,10 +64,9 @@ impl Links {
         self.mark_gone(peer, error);
         // The pair may still wait to be accepted. The next pass meets an error again.
         let _ = self.poll();
-        let is_sent_on = self.route(peer).is_some_and(|route| route.sends_after_exit);
         if self.read_rest(peer, ledger)
             && has_ended
-            && is_sent_on
+            && self.sends_after_exit(peer)
             && let Some(connection) = &mut self.connections[peer]
         {
             connection.draining = true;
@@ -76,6 +75,10 @@ impl Links {
         } else {
             self.close(peer);
         }
+    }
+
+    fn sends_after_exit(&self, peer: usize) -> bool {
+        self.route(peer).is_some_and(|route| route.sends_after_exit)
     }
 
     #[inline]
@@ -95,14 +98,39 @@ impl Links {
         self.broken.retain(|breakage| breakage.peer != peer);
     }
 
+    #[inline]
+    pub(super) fn check_sending(&mut self, peer: usize, ledger: &mut Ledger) {
+        let sound = self.connections[peer].as_mut().filter(|connection| !connection.is_broken);
+        if let Some(Err(error)) = sound.and_then(|c| Some(c.pair.as_mut()?.check_sending())) {
+            self.stop_sending(peer, error, ledger);
+        }
+    }
+
+    /// Sending to `peer` has failed. The cause may be its death, with its last messages still on
+    /// their way. So while more can arrive, the pair is kept for reading until the cause is known.
+    #[cold]
+    pub(super) fn stop_sending(&mut self, peer: usize, error: Error, ledger: &mut Ledger) {
+        if self.read_rest(peer, ledger) && self.sends_after_exit(peer) {
+            self.mark_broken(peer, error);
+        } else {
+            self.break_off(peer, error);
+        }
+    }
+
     #[cold]
     pub(super) fn break_off(&mut self, peer: usize, error: Error) {
-        if self.gone[peer].is_none() {
+        self.mark_broken(peer, error);
+        self.close(peer);
+    }
+
+    fn mark_broken(&mut self, peer: usize, error: Error) {
+        let mark = |connection: &mut Connection| std::mem::replace(&mut connection.is_broken, true);
+        let was_broken = self.connections[peer].as_deref_mut().is_some_and(mark);
+        if !was_broken && self.gone[peer].is_none() {
             let error = self.breakage(peer, error);
             panics::log(|| tracing::debug!("{error}"));
             self.broken.push(Breakage { peer, error, when: Instant::now() });
         }
-        self.close(peer);
     }
 
     /// The error for a connection whose last frame never came.
@@ -120,7 +148,7 @@ impl Links {
         }
     }
 
-    pub(super) fn close(&mut self, peer: usize) {
+    pub(in crate::engine) fn close(&mut self, peer: usize) {
         if let Some(connection) = &mut self.connections[peer] {
             connection.pair = None;
             connection.link.disconnected();

@@ -46,8 +46,10 @@ pub(super) struct Connection {
     /// The peer has said that it is leaving, and awaits a farewell.
     leaving: bool,
     /// The peer is gone, but more of what it had sent may arrive. Nothing is written meanwhile,
-    /// since that would make its kernel discard the rest.
+    /// since that could make its kernel discard the rest.
     draining: bool,
+    /// Whether it has broken. A pair that is still there then is only read.
+    is_broken: bool,
     /// Whether the peer has been told that this rank starts no more sends or receives.
     told_closing: bool,
     probe: Probe,
@@ -216,6 +218,7 @@ impl Links {
             busy: false,
             leaving: false,
             draining: false,
+            is_broken: false,
             told_closing: false,
             probe: Probe::default(),
         }))
@@ -318,7 +321,12 @@ impl Links {
                 self.review(peer);
             }
             match turn {
-                Some(Ok(turn)) => progressed |= turn.progressed,
+                Some(Ok(turn)) => {
+                    progressed |= turn.progressed;
+                    if turn.drained {
+                        self.check_sending(peer, ledger);
+                    }
+                }
                 Some(Err(error)) => self.break_off(peer, error),
                 None => {}
             }
@@ -332,8 +340,9 @@ impl Links {
         for index in (0..self.writable.len()).rev() {
             let peer = self.writable[index];
             let Some(connection) = &mut self.connections[peer] else { continue };
+            let is_read_only = connection.draining || connection.is_broken;
             let wrote = match &mut connection.pair {
-                Some(pair) if connection.published.is_none() && !connection.draining => {
+                Some(pair) if connection.published.is_none() && !is_read_only => {
                     connection.link.flush(&mut **pair, ledger)
                 }
                 _ => Ok(false),
@@ -344,10 +353,7 @@ impl Links {
             }
             match wrote {
                 Ok(true) if peer == self.me => self.mark_readable(peer),
-                Err(ref error) => {
-                    self.read_rest(peer, ledger);
-                    self.break_off(peer, error.clone());
-                }
+                Err(ref error) => self.stop_sending(peer, error.clone(), ledger),
                 Ok(_) => {}
             }
             progressed |= matches!(wrote, Ok(true));
