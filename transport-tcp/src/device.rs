@@ -76,8 +76,7 @@ impl Device for TcpDevice {
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
-        let lines = [self.switchboard.line(id)?, self.switchboard.line(id)?];
-        Ok(Box::new(TcpPair::new(lines, self.home.clone())))
+        Ok(Box::new(TcpPair::new(self.switchboard.line(id)?, self.home.clone())))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {

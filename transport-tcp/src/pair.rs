@@ -17,40 +17,34 @@ use tenon_transport_core::{Error, ErrorKind, Pair, Result};
 use crate::device::Home;
 
 pub(crate) struct TcpPair {
-    /// The token of each line, whether this side is on loopback, and its listeners' addresses.
-    address: Vec<u8>,
     incoming: Line,
-    /// `None` if `incoming` carries both directions.
+    /// `None` if `incoming` carries both directions, and until the pair is connected.
     outgoing: Option<Line>,
+    /// Whether the last read got any bytes.
+    is_flowing: bool,
     home: Arc<Home>,
 }
 
 impl TcpPair {
-    pub(crate) fn new([first, second]: [Line; 2], home: Arc<Home>) -> Self {
-        let location = [&[u8::from(home.is_loopback)], home.location.as_bytes()].concat();
-        let address = first.address(&second.address(&location));
-        Self { address, incoming: first, outgoing: Some(second), home }
+    pub(crate) fn new(incoming: Line, home: Arc<Home>) -> Self {
+        Self { incoming, outgoing: None, is_flowing: false, home }
     }
 }
 
 impl Pair for TcpPair {
     fn address(&self) -> Vec<u8> {
-        self.address.clone()
+        let Home { is_loopback, location, .. } = &*self.home;
+        self.incoming.address(&[&[u8::from(*is_loopback)], location.as_bytes()].concat())
     }
 
-    fn connect(&mut self, first: &[u8]) -> Result<()> {
-        let second = Line::location(first)?;
-        let (is_loopback, addresses) = parse(Line::location(second)?)
+    fn connect(&mut self, remote: &[u8]) -> Result<()> {
+        let (is_loopback, addresses) = parse(Line::location(remote)?)
             .ok_or_else(|| Error::new(ErrorKind::Protocol, "the peer's address is unreadable"))?;
         let dial = |_: &[u8]| self.home.dial(&addresses);
-        self.incoming.connect(first, dial)?;
-        self.outgoing.take_if(|_| is_loopback || self.home.is_loopback);
-        if let Some(outgoing) = &mut self.outgoing {
-            outgoing.connect(second, dial)?;
-            // The two sides' first lines are one connection, which exactly one of them sends on.
-            if self.address.as_slice() < first {
-                mem::swap(&mut self.incoming, outgoing);
-            }
+        if is_loopback || self.home.is_loopback {
+            self.incoming.connect(remote, dial)?;
+        } else {
+            self.outgoing = Some(self.incoming.dial(remote, dial)?);
         }
         Ok(())
     }
@@ -63,12 +57,20 @@ impl Pair for TcpPair {
 
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize> {
         let Some(mut socket) = self.incoming.socket()? else { return Ok(0) };
-        match socket.read(into) {
+        let count = match socket.read(into) {
             Ok(0) if !into.is_empty() => {
-                Err(Error::new(ErrorKind::Transport, "the peer closed it"))
+                return Err(Error::new(ErrorKind::Transport, "the peer closed it"));
             }
-            result => moved(result),
+            result => moved(result)?,
+        };
+        // Linux acknowledges every message on a connection that sends no replies, unless told to
+        // wait, and forgets that after a pause. So it is told whenever the input has run dry.
+        let was_flowing = mem::replace(&mut self.is_flowing, count > 0);
+        if was_flowing && count == 0 && self.outgoing.is_some() {
+            #[cfg(target_os = "linux")]
+            socket.set_tcp_quickack(false)?;
         }
+        Ok(count)
     }
 
     fn check_sending(&mut self) -> Result<()> {

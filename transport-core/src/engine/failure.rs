@@ -352,7 +352,7 @@ impl Engine {
                 });
                 self.failures.absent.entry(family).or_default().insert(from, error);
             }
-            Notice::Ping => self.links.answer_ping(from),
+            Notice::Ping { promised } => self.links.answer_ping(from, promised),
             Notice::Pong { device } => self.links.note_pong(from, device),
         }
     }

@@ -83,7 +83,7 @@ fn notices_keep_their_bytes() {
             "0c 01 03 0102030405060708 09 0a",
         ),
         (Notice::Compared, "0d"),
-        (Notice::Ping, "0e"),
+        (Notice::Ping { promised: 5 }, "0e 05"),
         (Notice::Pong { device: "a".into() }, "0f 0161"),
         (Notice::Absent { family: group, error: error() }, "10 01 0701650102"),
     ]);

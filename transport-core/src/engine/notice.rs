@@ -41,7 +41,8 @@ pub(super) enum Notice {
     /// The answer to `Closed`. It follows the `Revoke`, if the calls differ.
     Compared,
     /// The sender gets nothing on the data connection, and asks for a frame.
-    Ping,
+    /// The receiver is due `promised` bytes in all.
+    Ping { promised: u64 },
     /// The sender has queued that frame, on the device described.
     Pong { device: String },
     /// The call that makes the groups of this family failed on the sender, which has none of them.

@@ -181,7 +181,22 @@ impl Line {
         if self.token > *token {
             return Ok(false);
         }
-        let socket = dial(location)?;
+        self.attach(dial(location)?, token)
+    }
+
+    /// Dials the other side's line, whichever token is lower, and returns this end as a new line.
+    /// If both sides do this in place of [`connect`](Self::connect), they have two connections.
+    pub fn dial(&self, remote: &[u8], dial: impl FnOnce(&[u8]) -> Result<Socket>) -> Result<Self> {
+        let (token, location) = split(remote)?;
+        let (socket, registry) = (Arc::default(), self.registry.clone());
+        let mut line = Self { socket, registry, unsent: Vec::new(), ..*self };
+        line.attach(dial(location)?, token)?;
+        Ok(line)
+    }
+
+    /// Takes a socket that is connecting to the line whose token is `token`. Returns `false` if
+    /// this line had one already.
+    fn attach(&mut self, socket: Socket, token: &Token) -> Result<bool> {
         let socket = ForkSafe::open(|| Ok(socket))?;
         self.registry.register(
             &mut SourceFd(&socket.as_raw_fd()),

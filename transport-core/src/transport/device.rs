@@ -112,7 +112,7 @@ impl DeviceInfo {
 
     /// Says that the system goes on sending what a process had written after that process has
     /// ended, and then ends the stream, as TCP does. A dead peer's pair is then read to its end,
-    /// where otherwise only what has already arrived is read.
+    /// even after a send has failed, where otherwise only what has already arrived is read.
     #[must_use]
     pub fn sends_after_exit(mut self) -> Self {
         self.sends_after_exit = true;

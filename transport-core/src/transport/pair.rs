@@ -24,7 +24,7 @@ pub trait Pair: Send {
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize>;
 
     /// Optional: fails if sending has broken, where [`try_recv`](Self::try_recv) would not show it.
-    /// The engine asks whenever it has read all that had arrived.
+    /// The engine asks whenever the device's `poll` reports the pair.
     fn check_sending(&mut self) -> Result<()> {
         Ok(())
     }

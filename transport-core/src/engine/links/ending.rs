@@ -98,21 +98,24 @@ impl Links {
         self.broken.retain(|breakage| breakage.peer != peer);
     }
 
-    #[inline]
-    pub(super) fn check_sending(&mut self, peer: usize, ledger: &mut Ledger) {
-        let sound = self.connections[peer].as_mut().filter(|connection| !connection.is_broken);
-        if let Some(Err(error)) = sound.and_then(|c| Some(c.pair.as_mut()?.check_sending())) {
-            self.stop_sending(peer, error, ledger);
+    pub(super) fn check_sending(&mut self, peer: usize) {
+        if let Some(Some(connection)) = self.connections.get_mut(peer)
+            && let Some(pair) = &mut connection.pair
+            && let Err(error) = pair.check_sending()
+        {
+            self.mark_broken(peer, error);
         }
     }
 
     /// Sending to `peer` has failed. The cause may be its death, with its last messages still on
-    /// their way. So while more can arrive, the pair is kept for reading until the cause is known.
+    /// their way. So if more can arrive, the pair is kept for reading until the cause is known.
     #[cold]
     pub(super) fn stop_sending(&mut self, peer: usize, error: Error, ledger: &mut Ledger) {
-        if self.read_rest(peer, ledger) && self.sends_after_exit(peer) {
+        if self.sends_after_exit(peer) {
             self.mark_broken(peer, error);
+            self.mark_readable(peer);
         } else {
+            self.read_rest(peer, ledger);
             self.break_off(peer, error);
         }
     }

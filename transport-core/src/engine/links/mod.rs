@@ -52,6 +52,8 @@ pub(super) struct Connection {
     is_broken: bool,
     /// Whether the peer has been told that this rank starts no more sends or receives.
     told_closing: bool,
+    /// How many bytes in all the peer has said are on their way.
+    promised: u64,
     probe: Probe,
 }
 
@@ -220,6 +222,7 @@ impl Links {
             draining: false,
             is_broken: false,
             told_closing: false,
+            promised: 0,
             probe: Probe::default(),
         }))
     }
@@ -278,6 +281,7 @@ impl Links {
         }
         while let Some(PairId(peer)) = self.active.pop() {
             self.mark_readable(peer);
+            self.check_sending(peer);
         }
         Ok(())
     }
@@ -321,12 +325,7 @@ impl Links {
                 self.review(peer);
             }
             match turn {
-                Some(Ok(turn)) => {
-                    progressed |= turn.progressed;
-                    if turn.drained {
-                        self.check_sending(peer, ledger);
-                    }
-                }
+                Some(Ok(turn)) => progressed |= turn.progressed,
                 Some(Err(error)) => self.break_off(peer, error),
                 None => {}
             }
@@ -369,13 +368,14 @@ impl Links {
             connection.leaving = false;
             self.departed.push(peer);
         }
-        let Connection { link, pair, leaving, draining, .. } = &**connection;
+        let Connection { link, pair, leaving, draining, promised, .. } = &**connection;
         let recalling = link.is_recalling();
         if recalling || !self.debtors.is_empty() {
             self.debtors.retain(|&debtor| debtor != peer);
             self.debtors.extend(link.holds_callers_memory().then_some(peer));
         }
-        let busy = pair.is_some() && (*leaving || *draining || recalling || link.has_output());
+        let expects_more = *leaving || *draining || link.counters.bytes_received < *promised;
+        let busy = pair.is_some() && (expects_more || recalling || link.has_output());
         self.busy = self.busy + usize::from(busy) - usize::from(connection.busy);
         connection.busy = busy;
     }

@@ -5,6 +5,9 @@
 //! from the background, and says that it has. When that has happened several times and still no
 //! byte has come, the path is at fault. Only rounds that the peer has answered are counted, so
 //! neither a suspended job nor a busy peer can be mistaken for one.
+//!
+//! It may be the other direction that drops everything. So the request says how much this rank has
+//! sent, and a peer that has received less waits for the rest, and so tests that direction.
 
 use std::time::{Duration, Instant};
 
@@ -57,6 +60,9 @@ impl Links {
             return;
         };
         let (received, probe) = (connection.link.counters.bytes_received, &mut connection.probe);
+        // Output that the pair has not taken is at least one byte more.
+        let promised =
+            connection.link.counters.bytes_sent + u64::from(connection.link.has_output());
         let is_polled = std::mem::take(&mut probe.is_polled);
         let is_awaited = awaits_any || is_polled || connection.busy || connection.link.is_waiting();
         if received != probe.received || !is_awaited {
@@ -67,7 +73,7 @@ impl Links {
         // A rank that is dead cannot answer, but its kernel should have finished by now.
         probe.silent_rounds += u32::from(answer.is_some() || connection.draining);
         match answer {
-            _ if probe.silent_rounds < SILENT_ROUNDS => self.tell(peer, &Notice::Ping),
+            _ if probe.silent_rounds < SILENT_ROUNDS => self.tell(peer, &Notice::Ping { promised }),
             Some(theirs) if !connection.draining => {
                 let message = format!(
                     "nothing arrives, though both ranks live; check the firewall and the MTU on \
@@ -81,11 +87,12 @@ impl Links {
     }
 
     /// Sends `peer` a frame, because it asks whether they arrive.
-    pub(in crate::engine) fn answer_ping(&mut self, peer: usize) {
+    pub(in crate::engine) fn answer_ping(&mut self, peer: usize, promised: u64) {
         if self.connections[peer].as_ref().is_some_and(|connection| connection.pair.is_some())
-            && let Ok(link) = self.open(peer)
+            && let Ok(connection) = self.connection(peer)
         {
-            link.say(Header::new(Kind::Nudge), Vec::new());
+            connection.promised = promised;
+            connection.link.say(Header::new(Kind::Nudge), Vec::new());
             self.tell(peer, &Notice::Pong { device: self.device_for(peer) });
         }
     }

@@ -1,82 +1,16 @@
-//! Live ranks on a network that is slow, stalls, resets connections or silently drops them. No
-//! message is lost, the job never splits in two, and errors blame the connection.
-//!
-//! Each rank has a host of its own. The cases of a test mostly wait, so they run side by side.
+//! Connections between live ranks are reset, or drop everything.
 
-mod common;
-
-use std::fmt::Debug;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use common::network::{Family, Network};
-use common::processes::{Job, as_rank, await_release, report};
-use tenon::{Group, Op, Operation, Result, Source};
+use tenon::{Group, Result, Source};
+
+use crate::common::network::Network;
+use crate::common::processes::{Job, as_rank, await_release, report};
+use crate::{SLACK, await_fault, describe, next_lines, side_by_side, start, work};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
-/// For a busy machine. It is still far below the timeout, which must not be what ends a wait.
-const SLACK: Duration = Duration::from_secs(10);
-/// How long the links of these tests hold a last message back, at least.
-const DRAIN: Duration = Duration::from_millis(5500);
-
 const RESET: &str = "tcp flags & rst == 0 reject with tcp reset";
-
-/// Runs `test` on all cases at once.
-fn side_by_side<C: Debug + Send>(cases: impl IntoIterator<Item = C>, test: impl Fn(C) + Sync) {
-    // A job finds the test that its ranks must run by the name of the thread that starts it.
-    let name = thread::current().name().unwrap().to_owned();
-    let failed: Vec<_> = thread::scope(|scope| {
-        let start = |case: C| {
-            let (label, thread) = (format!("{case:?}"), thread::Builder::new().name(name.clone()));
-            (label, thread.spawn_scoped(scope, || test(case)).unwrap())
-        };
-        let running = Vec::from_iter(cases.into_iter().map(start));
-        running.into_iter().filter_map(|(label, case)| case.join().err().map(|_| label)).collect()
-    });
-    assert!(failed.is_empty(), "these cases failed: {failed:?}");
-}
-
-/// Starts a job, and waits until all its ranks have reported that they are ready.
-fn start(size: usize, argument: &str, settings: &str) -> (Network, Job) {
-    let network = Network::of(&vec![Family::V4; size]);
-    let settings = format!("store=tcp://192.0.2.1:5000 {settings}");
-    let job = network.start(&Vec::from_iter(0..size), argument, &settings);
-    (0..size).for_each(|rank| assert_eq!(job.line(rank), "ready"));
-    (network, job)
-}
-
-/// In a rank's process: tells the test that it is ready, and waits for the fault.
-fn await_fault() {
-    report("ready");
-    await_release();
-}
-
-/// Releases `ranks`, and returns the next line of each.
-fn next_lines(job: &mut Job, ranks: impl IntoIterator<Item = usize> + Clone) -> Vec<String> {
-    ranks.clone().into_iter().for_each(|rank| job.release(rank));
-    ranks.into_iter().map(|rank| job.line(rank)).collect()
-}
-
-fn describe<T: Debug>(result: Result<T>) -> String {
-    match result {
-        Ok(value) => format!("Ok {value:?}"),
-        Err(error) => format!("{:?} {:?} {error}", error.kind(), error.ranks()),
-    }
-}
-
-/// Moves data between every two ranks, and checks it.
-fn work(group: &mut Group) -> Result<()> {
-    let (me, size) = (group.rank(), group.size());
-    for shift in 1..size {
-        let (from, mut sender) = ((me + size - shift) % size, [0]);
-        group.run(Operation::send_recv(&[me][..], (me + shift) % size, &mut sender[..], from))?;
-        assert_eq!(sender, [from]);
-    }
-    let mut ones = [1u32; 1000];
-    group.all_reduce(&mut ones, Op::Sum)?;
-    assert_eq!(ones, [size as u32; 1000]);
-    Ok(())
-}
 
 /// The members of the group that `shrink` gives, once that has proved to work.
 fn shrink(world: &mut Group) -> Result<Vec<usize>> {
@@ -92,150 +26,6 @@ fn mark_data_connection(world: &mut Group) {
         0 => world.send(&mark, last, 0).unwrap(),
         rank if rank == last => _ = world.recv(&mut mark, 0, 0).unwrap(),
         _ => {}
-    }
-}
-
-/// The ways in which rank 0 sends a last message and goes.
-const GOODBYES: [&str; 5] = [
-    "broadcast and close",
-    "drop the send and close",
-    "send and drop",
-    "send and _exit",
-    "send and _exit while being sent to",
-];
-
-/// Receives from rank 0, and meanwhile sends to it until it is found dead.
-fn recv_while_sending(world: &mut Group, len: usize) -> Result<Vec<u8>> {
-    let mut request = world.start(Operation::recv(vec![0; len], 0));
-    let error = (0..60_000).find_map(|_| {
-        thread::sleep(Duration::from_millis(1));
-        world.send(&[0u8], 0, 0).err()
-    });
-    assert_eq!(error.unwrap().ranks(), [0]);
-    request.wait()
-}
-
-/// In a rank's process: rank 0 sends `len` bytes and goes, and rank 1 receives them.
-fn played_a_last_message(len: usize) -> bool {
-    let Some((mut world, goodbye)) = as_rank() else { return false };
-    // The kernel grows a busy socket's buffer, until a send can finish long before it arrives.
-    world.broadcast(&mut vec![0u8; 16 << 20], 0).unwrap();
-    world.barrier().unwrap();
-    await_fault();
-    let mut message = Vec::from_iter((0..len).map(|index| (index % 251) as u8));
-    if world.rank() == 1 {
-        let mut buffer = vec![0; len];
-        let received = match goodbye.as_str() {
-            "broadcast and close" => world.broadcast(&mut buffer, 0),
-            "send and _exit while being sent to" => {
-                recv_while_sending(&mut world, len).map(|received| buffer = received)
-            }
-            _ => world.recv(&mut buffer, 0, 0).map(drop),
-        };
-        report(describe(received.map(|()| buffer == message)));
-        world.close().unwrap();
-        return true;
-    }
-    match goodbye.as_str() {
-        "broadcast and close" => world.broadcast(&mut message, 0).unwrap(),
-        "drop the send and close" => drop(world.start(Operation::send(message, 1))),
-        _ => world.send(&message, 1, 0).unwrap(),
-    }
-    match goodbye.as_str() {
-        "send and drop" => drop(world),
-        // SAFETY: it ends the process, and runs none of its code first.
-        _ if goodbye.contains("_exit") => unsafe { libc::_exit(0) },
-        _ => world.close().unwrap(),
-    }
-    true
-}
-
-#[test]
-#[ignore = "needs root, iproute2 and nftables"]
-fn a_slow_last_message_arrives_though_a_third_rank_fails_the_group_for_want_of_its_sender() {
-    let Some((mut world, _)) = as_rank() else {
-        let (network, mut job) = start(3, "", "");
-        network.hosts[0].inside.throttle("eth0", "1mbit");
-        (0..3).for_each(|rank| job.release(rank));
-        return job.expect_success(0..3);
-    };
-    world.broadcast(&mut vec![0u8; 16 << 20], 0).unwrap();
-    work(&mut world).unwrap();
-    await_fault();
-    let mut message = vec![u8::from(world.rank() == 0); 250_000];
-    match world.rank() {
-        0 => world.send(&message, 1, 0).unwrap(),
-        1 => {
-            world.recv(&mut message, 0, 0).unwrap();
-            assert!(message.iter().all(|&byte| byte == 1));
-        }
-        _ => assert_eq!(world.barrier().unwrap_err().ranks(), [0]),
-    }
-    world.close().unwrap();
-}
-
-#[test]
-#[ignore = "needs root, iproute2 and nftables"]
-fn a_last_message_arrives_over_a_slow_link() {
-    if played_a_last_message(2 << 20) {
-        return;
-    }
-    side_by_side(GOODBYES, |goodbye| {
-        let (network, mut job) = start(2, goodbye, "");
-        network.hosts[0].inside.throttle("eth0", "2mbit");
-        let sent = Instant::now();
-        job.release(0);
-        assert_eq!(next_lines(&mut job, [1]), ["Ok true"]);
-        assert!(sent.elapsed() > DRAIN, "the link was not slow");
-        job.expect_success(0..2);
-    });
-}
-
-#[test]
-#[ignore = "needs root, iproute2 and nftables"]
-fn a_last_message_arrives_over_a_link_that_stalls() {
-    if played_a_last_message(100_000) {
-        return;
-    }
-    side_by_side(GOODBYES, |goodbye| {
-        let (network, mut job) = start(2, goodbye, "");
-        // The small packets of the control connections still pass.
-        network.hosts[1].inside.filter("inet", "input", "meta length gt 1000 drop");
-        (0..2).for_each(|rank| job.release(rank));
-        thread::sleep(DRAIN);
-        assert_eq!(job.is_running(0), !goodbye.contains("_exit"));
-        network.hosts[1].inside.unfilter();
-        assert_eq!(job.line(1), "Ok true");
-        job.expect_success(0..2);
-    });
-}
-
-#[test]
-#[ignore = "needs root, iproute2 and nftables"]
-fn close_says_so_when_the_timeout_passes_before_its_messages_have_arrived() {
-    const TIMEOUT: Duration = Duration::from_secs(6);
-    let Some((mut world, _)) = as_rank() else {
-        let (network, mut job) = start(2, "", &format!("timeout={TIMEOUT:?}"));
-        network.hosts[0].inside.throttle("eth0", "1mbit");
-        let sent = Instant::now();
-        let lines = next_lines(&mut job, 0..2);
-        assert!(lines[0].starts_with("Timeout [1]"), "{lines:#?}");
-        assert!(lines[1].starts_with("RankFailed [0]"), "{lines:#?}");
-        assert!(sent.elapsed() > TIMEOUT, "it gave up after {:?}", sent.elapsed());
-        return job.expect_success(0..2);
-    };
-    world.barrier().unwrap();
-    await_fault();
-    // It would take over two minutes.
-    let mut message = vec![0u8; 16 << 20];
-    if world.rank() == 0 {
-        drop(world.start(Operation::send(message, 1)));
-        let start = Instant::now();
-        report(describe(world.close()));
-        assert!(start.elapsed() < TIMEOUT + SLACK, "it gave up after {:?}", start.elapsed());
-    } else {
-        world.set_timeout(10 * TIMEOUT);
-        report(describe(world.recv(&mut message, 0, 0)));
     }
 }
 
@@ -484,4 +274,24 @@ fn a_black_hole_is_found_while_the_sender_computes_and_spares_other_groups() {
     }
     await_release();
     spared.into_iter().flatten().for_each(|mut group| work(&mut group).unwrap());
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_black_hole_is_found_while_the_receiver_computes() {
+    let Some((mut world, _)) = as_rank() else {
+        let (network, mut job) = start(2, "", &format!("heartbeat={HEARTBEAT:?}"));
+        filter_data(&network, "drop");
+        let broken = Instant::now();
+        (0..2).for_each(|rank| job.release(rank));
+        assert_blame_the_connection(&[job.line(0)], 1);
+        assert!(broken.elapsed() < 2 * HEARTBEAT + SLACK, "it took {:?}", broken.elapsed());
+        return finish(job, 0..2);
+    };
+    mark_data_connection(&mut world);
+    await_fault();
+    if world.rank() == 0 {
+        report(describe(world.send(&vec![0u8; 16 << 20], 1, 0)));
+    }
+    await_release();
 }
