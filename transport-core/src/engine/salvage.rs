@@ -2,9 +2,9 @@
 //!
 //! A sender whose call has returned may die or exit at once, and its message must still arrive. So
 //! a task on such a group is tried, and succeeds if all that it must receive is here, or is on its
-//! way from a rank that is dead or leaving. It fails as soon as it would have to wait for anything else, or
-//! would send before it has received. What it would pass on afterwards is skipped, since the ranks
-//! further along have heard of the failure too.
+//! way from a rank that is dead or leaving. It fails as soon as it would have to wait for anything
+//! else, or would send before it has received. What it would pass on afterwards is skipped, since
+//! the ranks further along have heard of the failure too.
 
 use super::context::Remains;
 use super::ledger::Owner;
