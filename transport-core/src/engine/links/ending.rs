@@ -126,7 +126,8 @@ impl Links {
         self.close(peer);
     }
 
-    fn mark_broken(&mut self, peer: usize, error: Error) {
+    /// Stops writing to `peer`. The watchdog drops the pair, unless a better cause comes first.
+    pub(super) fn mark_broken(&mut self, peer: usize, error: Error) {
         let mark = |connection: &mut Connection| std::mem::replace(&mut connection.is_broken, true);
         let was_broken = self.connections[peer].as_deref_mut().is_some_and(mark);
         if !was_broken && self.gone[peer].is_none() {

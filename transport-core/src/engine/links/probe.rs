@@ -56,9 +56,10 @@ impl Links {
     }
 
     fn probe_path(&mut self, peer: usize, awaits_any: bool) {
-        let Some(connection) = self.connections[peer].as_mut().filter(|c| c.pair.is_some()) else {
+        let Some(connection) = &mut self.connections[peer] else { return };
+        if connection.pair.is_none() || connection.is_broken && !connection.draining {
             return;
-        };
+        }
         let (received, probe) = (connection.link.counters.bytes_received, &mut connection.probe);
         // Output that the pair has not taken is at least one byte more.
         let promised =
@@ -80,7 +81,8 @@ impl Links {
                      the path from {theirs} to {}",
                     self.device_for(peer)
                 );
-                self.break_off(peer, Error::new(ErrorKind::Transport, message));
+                // Closing now would reach the peer, if the other direction works, before the cause.
+                self.mark_broken(peer, Error::new(ErrorKind::Transport, message));
             }
             _ => self.close(peer),
         }
