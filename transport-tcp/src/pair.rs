@@ -40,11 +40,10 @@ impl Pair for TcpPair {
     fn connect(&mut self, remote: &[u8]) -> Result<()> {
         let (is_loopback, addresses) = parse(Line::location(remote)?)
             .ok_or_else(|| Error::new(ErrorKind::Protocol, "the peer's address is unreadable"))?;
-        let dial = |_: &[u8]| self.home.dial(&addresses);
         if is_loopback || self.home.is_loopback {
-            self.incoming.connect(remote, dial)?;
+            self.incoming.connect(remote, |_| self.home.dial(&addresses))?;
         } else {
-            self.outgoing = Some(self.incoming.dial(remote, dial)?);
+            self.outgoing = Some(self.incoming.outgoing(remote, self.home.dial(&addresses)?)?);
         }
         Ok(())
     }

@@ -184,13 +184,12 @@ impl Line {
         self.attach(dial(location)?, token)
     }
 
-    /// Dials the other side's line, whichever token is lower, and returns this end as a new line.
-    /// If both sides do this in place of [`connect`](Self::connect), they have two connections.
-    pub fn dial(&self, remote: &[u8], dial: impl FnOnce(&[u8]) -> Result<Socket>) -> Result<Self> {
-        let (token, location) = split(remote)?;
-        let (socket, registry) = (Arc::default(), self.registry.clone());
-        let mut line = Self { socket, registry, unsent: Vec::new(), ..*self };
-        line.attach(dial(location)?, token)?;
+    /// Makes a new line of `socket`, which is connecting to the other side's address. If both sides
+    /// do this in place of [`connect`](Self::connect), they have two connections.
+    pub fn outgoing(&self, remote: &[u8], socket: Socket) -> Result<Self> {
+        let registry = self.registry.clone();
+        let mut line = Self { socket: Arc::default(), registry, unsent: Vec::new(), ..*self };
+        line.attach(socket, split(remote)?.0)?;
         Ok(line)
     }
 
