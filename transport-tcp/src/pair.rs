@@ -73,9 +73,7 @@ impl Pair for TcpPair {
     }
 
     fn check_sending(&mut self) -> Result<()> {
-        let Some(outgoing) = &mut self.outgoing else { return Ok(()) };
-        let Some(socket) = outgoing.socket()? else { return Ok(()) };
-        socket.take_error()?.map_or(Ok(()), |error| Err(error.into()))
+        self.outgoing.as_mut().map_or(Ok(()), Line::check)
     }
 }
 

@@ -8,6 +8,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -36,12 +37,20 @@ struct Caller {
     read: usize,
 }
 
+/// What a switchboard's lines have of its poller.
+#[derive(Debug)]
+struct Poller {
+    registry: Registry,
+    /// Whether it has ever reported an error on a socket.
+    has_seen_error: AtomicBool,
+}
+
 /// The listeners and the poller of one device.
 #[derive(Debug)]
 pub struct Switchboard {
     poll: Poll,
     events: Events,
-    registry: Arc<Registry>,
+    poller: Arc<Poller>,
     interest: Interest,
     listeners: Vec<Socket>,
     callers: VecDeque<Caller>,
@@ -53,7 +62,7 @@ impl Switchboard {
     /// `writes` also when they become writable.
     pub fn new(listeners: Vec<Socket>, writes: bool) -> Result<Self> {
         let poll = Poll::new()?;
-        let registry = Arc::new(poll.registry().try_clone()?);
+        let registry = poll.registry().try_clone()?;
         for listener in &listeners {
             registry.register(&mut SourceFd(&listener.as_raw_fd()), LOBBY, Interest::READABLE)?;
         }
@@ -61,15 +70,16 @@ impl Switchboard {
             if writes { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         let (events, callers, expected) =
             (Events::with_capacity(256), VecDeque::new(), HashMap::new());
-        Ok(Self { poll, events, registry, interest, listeners, callers, expected })
+        let poller = Arc::new(Poller { registry, has_seen_error: AtomicBool::new(false) });
+        Ok(Self { poll, events, poller, interest, listeners, callers, expected })
     }
 
     /// Makes one side of a connection.
     pub fn line(&mut self, id: PairId) -> Result<Line> {
         let (token, socket) = (nonce()?, Arc::default());
         self.expected.insert(token, (id, Arc::downgrade(&socket)));
-        let (registry, interest) = (self.registry.clone(), self.interest);
-        Ok(Line { id, token, socket, registry, interest, unsent: Vec::new() })
+        let (poller, interest) = (self.poller.clone(), self.interest);
+        Ok(Line { id, token, socket, poller, interest, unsent: Vec::new() })
     }
 
     /// Answers calls, and adds the pairs whose sockets have become ready to `active`.
@@ -80,6 +90,9 @@ impl Switchboard {
         }
         let mut visited = false;
         for event in &self.events {
+            if event.is_error() {
+                self.poller.has_seen_error.store(true, Ordering::Relaxed);
+            }
             match event.token() {
                 LOBBY => visited = true,
                 mio::Token(id) => active.push(PairId(id)),
@@ -103,7 +116,7 @@ impl Switchboard {
                     Err(error) => return Err(error.into()),
                 };
                 socket.set_nonblocking(true)?;
-                self.registry.register(
+                self.poller.registry.register(
                     &mut SourceFd(&socket.as_raw_fd()),
                     LOBBY,
                     Interest::READABLE,
@@ -133,7 +146,7 @@ impl Switchboard {
             && let Some(line) = line.upgrade()
         {
             let source = &mut SourceFd(&caller.socket.as_raw_fd());
-            self.registry.reregister(source, mio::Token(id.0), self.interest)?;
+            self.poller.registry.reregister(source, mio::Token(id.0), self.interest)?;
             active.extend(line.set(caller.socket).ok().map(|()| id));
         }
         Ok(())
@@ -153,7 +166,7 @@ pub struct Line {
     id: PairId,
     token: Token,
     socket: Arc<Slot>,
-    registry: Arc<Registry>,
+    poller: Arc<Poller>,
     interest: Interest,
     /// What is left to send of the other side's token.
     unsent: Vec<u8>,
@@ -187,8 +200,8 @@ impl Line {
     /// Makes a new line of `socket`, which is connecting to the other side's address. If both sides
     /// do this in place of [`connect`](Self::connect), they have two connections.
     pub fn outgoing(&self, remote: &[u8], socket: Socket) -> Result<Self> {
-        let registry = self.registry.clone();
-        let mut line = Self { socket: Arc::default(), registry, unsent: Vec::new(), ..*self };
+        let poller = self.poller.clone();
+        let mut line = Self { socket: Arc::default(), poller, unsent: Vec::new(), ..*self };
         line.attach(socket, split(remote)?.0)?;
         Ok(line)
     }
@@ -197,7 +210,7 @@ impl Line {
     /// this line had one already.
     fn attach(&mut self, socket: Socket, token: &Token) -> Result<bool> {
         let socket = ForkSafe::open(|| Ok(socket))?;
-        self.registry.register(
+        self.poller.registry.register(
             &mut SourceFd(&socket.as_raw_fd()),
             mio::Token(self.id.0),
             self.interest,
@@ -226,9 +239,45 @@ impl Line {
         }
         Ok(Some(&**socket))
     }
+
+    /// Fails if the connection had broken by the last [`Switchboard::poll`], for a line that is
+    /// never read. While no socket has had an error, a connected line needs no system call for it.
+    pub fn check(&mut self) -> Result<()> {
+        let may_be_broken = self.poller.has_seen_error.load(Ordering::Relaxed);
+        let Some(socket) = self.socket()?.filter(|_| may_be_broken) else { return Ok(()) };
+        socket.take_error()?.map_or(Ok(()), |error| Err(error.into()))
+    }
 }
 
 fn split(address: &[u8]) -> Result<(&Token, &[u8])> {
     let too_short = || Error::new(ErrorKind::Protocol, "the peer's address is too short");
     address.split_first_chunk().ok_or_else(too_short)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_reset_shows_on_a_line_that_is_never_read() {
+        let peer = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(peer.local_addr().unwrap()).unwrap();
+        let mut switchboard = Switchboard::new(Vec::new(), true).unwrap();
+        let incoming = switchboard.line(PairId(1)).unwrap();
+        let mut line = incoming.outgoing(&Token::default(), socket.into()).unwrap();
+        line.check().unwrap();
+
+        let accepted = Socket::from(peer.accept().unwrap().0);
+        accepted.set_linger(Some(Duration::ZERO)).unwrap();
+        drop(accepted);
+        let error = (0..10_000).find_map(|_| {
+            thread::sleep(Duration::from_millis(1));
+            switchboard.poll(&mut Vec::new()).unwrap();
+            line.check().err()
+        });
+        assert_eq!(error.unwrap().kind(), ErrorKind::Transport);
+    }
 }
