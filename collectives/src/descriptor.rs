@@ -59,6 +59,9 @@ pub(crate) fn preference(algorithm: Option<Algorithm>) -> u8 {
 
 /// Words for a call, such as `all_reduce(1024 × f32, sum)`. It may have come from a peer.
 pub(crate) fn describe(call: &Call) -> String {
+    if *call == Call::REFUSED {
+        return "a collective with arguments that it does not support".into();
+    }
     if call.algorithm & ON_DEVICE != 0 {
         let plain = Call { algorithm: call.algorithm & !ON_DEVICE, ..*call };
         return describe(&plain) + " in GPU memory";
@@ -149,6 +152,7 @@ mod tests {
             "128=message 129=split 130=subgroup 131=duplicate 132=window 133=shrink 134=dispatch \
              135=combine",
         );
+        assert_codes([(Call::REFUSED.kind, "refused")], "255=refused");
     }
 
     #[test]

@@ -67,6 +67,13 @@ impl Group {
         Ok(Self::new(channel, timeout, preferred))
     }
 
+    /// A handle on the group of `channel`, for a thread that sends and receives while another makes
+    /// collective calls. Only those of the first handle are planned alike on all ranks.
+    #[doc(hidden)]
+    pub fn for_messages(channel: &Channel) -> Result<Self> {
+        Ok(Self::new(channel.share()?, channel.settings().timeout(), None))
+    }
+
     fn new(channel: Channel, timeout: Duration, preferred: Option<Algorithm>) -> Self {
         let cluster = Cluster::of(channel.members(), channel.topology());
         let (last, plans, spare_run, spare_transfer, repeatable, children) = Default::default();

@@ -45,7 +45,8 @@ impl Group {
                 (if to.is_some() { "send" } else { "recv" }, self.message(to, from, spec, view))
             }
         };
-        work.map_err(|error| self.channel.reject(name, error))
+        let is_collective = matches!(spec.what, What::Collective { .. });
+        work.map_err(|error| self.channel.refuse(name, is_collective, error))
     }
 
     #[inline]

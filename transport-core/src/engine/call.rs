@@ -28,6 +28,20 @@ pub struct Call {
     pub algorithm: u8,
 }
 
+impl Call {
+    /// Stands in a rank's history for a collective that it refused to make.
+    pub const REFUSED: Self = Self {
+        kind: u8::MAX,
+        count: 0,
+        root: 0,
+        element_size: 0,
+        counts_hash: 0,
+        dtype: 0,
+        op: 0,
+        algorithm: 0,
+    };
+}
+
 /// A call and its place in its group's history.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+use super::call::Call;
 use super::context::{Context, Describe, GroupId};
 use super::driver::Driver;
 use super::endpoint::{Endpoint, Membership};
@@ -190,11 +191,39 @@ impl Channel {
     /// as that call's result.
     #[cold]
     pub fn reject(&self, call: &str, error: Error) -> Error {
-        let me = self.members[self.rank];
-        let error =
-            error.during(format!("{call} on {}", self.endpoint.names.name(me))).blaming([me]);
+        let error = self.own_fault(call, error);
         self.fail(error.clone());
         error
+    }
+
+    /// Has [`refuse`](Self::refuse) keep the group usable where it can, on this rank.
+    pub fn tolerate_refusals(&self) -> Result<()> {
+        let driver = &self.endpoint.driver;
+        driver.with(|engine| engine.ledger.contexts.open[self.group].tolerates_refusals = true)
+    }
+
+    /// Like [`reject`](Self::reject), unless the group tolerates refusals.
+    ///
+    /// Then a refused collective sends nothing, but takes its place among this rank's calls. If
+    /// every member refused it, their histories still agree. If one made it, the comparison of
+    /// calls fails the group with `error`, so this rank's next call is never taken for it.
+    #[cold]
+    pub fn refuse(&self, call: &str, is_collective: bool, error: Error) -> Error {
+        let error = self.own_fault(call, error);
+        let _ = self.endpoint.driver.with(|engine| {
+            let context = &mut engine.ledger.contexts.open[self.group];
+            if !context.tolerates_refusals {
+                engine.revoke(self.group, error.clone());
+            } else if is_collective {
+                context.refusal = Some((context.log.record(Call::REFUSED).seq, error.clone()));
+            }
+        });
+        error
+    }
+
+    fn own_fault(&self, call: &str, error: Error) -> Error {
+        let me = self.members[self.rank];
+        error.during(format!("{call} on {}", self.endpoint.names.name(me))).blaming([me])
     }
 
     /// Fails the group on all its members, unless it has failed already.

@@ -73,6 +73,10 @@ pub(super) struct Context {
     /// Whether the failure ended a request that had been dropped to run on.
     pub(super) has_lost_request: bool,
     pub(super) remains: Remains,
+    /// Whether a bad argument leaves the group usable when every member refuses the same call.
+    pub(super) tolerates_refusals: bool,
+    /// The number of the latest collective that this rank refused, and why it did.
+    pub(super) refusal: Option<(u32, Error)>,
     pub(super) board: BoardState,
     pub(super) windows: FxHashMap<u64, WindowState>,
     /// Each also has an owner outside the engine, so it is never dropped under the lock.
@@ -105,6 +109,8 @@ impl Context {
             is_reported: Cell::new(false),
             has_lost_request: false,
             remains: Remains::All,
+            tolerates_refusals: false,
+            refusal: None,
             board,
             windows,
             conduits,
@@ -166,6 +172,9 @@ impl Context {
 
     #[cold]
     pub(super) fn mismatch(&self, peer: usize, theirs: &Stamp, mine: &Stamp) -> Error {
+        if let Some((_, cause)) = self.refusal.as_ref().filter(|(seq, _)| *seq == mine.seq) {
+            return cause.clone();
+        }
         let called = |stamp: &Stamp| format!("called {}", (self.describe)(&stamp.call));
         let place = format!("the ranks differ in call #{}", self.log.ordinal(mine.seq));
         self.contrast(peer, &called(theirs), &called(mine), SAME_CALLS).during(place)

@@ -253,7 +253,7 @@ impl Engine {
             0..=NAMED => {}
             all => message += &format!("{} more ranks are missing too; ", all - NAMED),
         }
-        message += "if that is only slowness, raise `timeout`";
+        message += "if that is only slowness, make the timeout longer";
         Error::new(ErrorKind::Timeout, message).blaming(culprits.iter().map(|&(peer, _)| peer))
     }
 }
