@@ -25,6 +25,12 @@ pub(crate) enum What {
     SendRecv(usize, Source),
 }
 
+/// Whether every member makes the call of that `name`.
+#[inline]
+pub(crate) fn is_collective(name: &str) -> bool {
+    !matches!(name, "send" | "recv" | "send_recv")
+}
+
 pub(crate) type Counts = Arg<Option<Vec<usize>>>;
 
 pub(crate) struct Call {
@@ -178,7 +184,8 @@ impl Rest<'_> {
     fn submit<B: Send + 'static>(self, operation: Operation<u8, B>) -> Result<Answer> {
         let Self { group, name, .. } = self;
         let typed = operation.of(self.scalar);
-        let mut operation = typed.map_err(|error| group.channel().reject(name, error))?;
+        let refuse = |error| group.channel().refuse(name, is_collective(name), error);
+        let mut operation = typed.map_err(refuse)?;
         if let Some(counts) = &self.counts {
             operation = operation.counts(counts);
         }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tenon::{Op, Source};
+use tenon::{Error, ErrorKind, Op, Source};
+use tenon_transport_core::engine::Channel;
 
 use super::Group;
 use crate::argument::Arg;
@@ -314,10 +315,47 @@ impl Group {
         self.aside(py, |channel| channel.abort(&reason))
     }
 
-    /// Fails the group for a bad argument that `tenon.torch` found in `call`.
-    fn _reject(&self, py: Python<'_>, call: &str, problem: &str) {
+    /// For `tenon.torch`: a bad argument no longer fails the group, unless a peer makes that call.
+    fn _tolerate_refusals(&self, py: Python<'_>) -> PyResult<()> {
+        self.aside(py, Channel::tolerate_refusals)?.map_err(|error| raise(py, error))
+    }
+
+    /// For `tenon.torch`: gives collectives another timeout than sends and receives, until `None`.
+    fn _set_collective_timeout(
+        &self,
+        py: Python<'_>,
+        timeout: Arg<Option<Duration>>,
+    ) -> PyResult<()> {
+        let timeout = timeout.named("timeout").map_err(|error| raise(py, error))?;
+        *lock(&self.collective_timeout) = timeout;
+        Ok(())
+    }
+
+    /// For `tenon.torch`: refuses `call` for a bad argument, and returns the exception to raise.
+    fn _refuse(&self, py: Python<'_>, call: &str, problem: &str) -> PyErr {
+        self.refuse(py, call, invalid(problem))
+    }
+
+    /// For `tenon.torch`: fails this group alone, blaming `ranks` of the world.
+    fn _fail(&self, py: Python<'_>, message: String, ranks: Vec<usize>, timed_out: bool) {
+        let kind = if timed_out { ErrorKind::Timeout } else { ErrorKind::Aborted };
         // A group that is closed has no peers to tell.
-        let _ = self.aside(py, |channel| channel.reject(call, crate::error::invalid(problem)));
+        let _ = self.aside(py, |channel| channel.fail(Error::new(kind, message).blaming(ranks)));
+    }
+
+    /// For `tenon.torch`: makes a blocking allreduce if `buffer` can be used where it lies, and
+    /// says whether it did. Asking first from Python would take longer than a small call does.
+    fn _try_all_reduce(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        op: Arg<Op>,
+    ) -> PyResult<bool> {
+        let (Ok(op), Ok(buffer)) = (op.named("op"), Buffer::output("buffer", buffer)) else {
+            return Ok(false);
+        };
+        self.call(py, "all_reduce", BLOCKING, || Ok(Call::new(What::AllReduce(op), buffer)))?;
+        Ok(true)
     }
 
     /// Lets go of the group, and breaks off a call that another thread waits in. A rank leaves the

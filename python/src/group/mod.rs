@@ -11,7 +11,7 @@ use tenon::{Error, ErrorKind, Result};
 use tenon_transport_core::engine::Channel;
 
 use crate::argument::Arg;
-use crate::call::{Answer, Call};
+use crate::call::{Answer, Call, is_collective};
 use crate::error::{invalid, raise};
 use crate::wait::{self, Turn, lock};
 use crate::{exit, request};
@@ -20,7 +20,8 @@ use crate::{exit, request};
 ///
 /// All members must make the same collective calls in the same order. If they do not, or if one
 /// fails, passes a bad argument or is interrupted, the group fails: every call on it, on every
-/// member, raises the first cause. Threads that call one group take turns.
+/// member, raises the first cause. Threads take turns at collectives. A send or receive waits for
+/// no other thread.
 ///
 /// With `async_op=True` a call returns a `Request` at once. Counts are in elements.
 #[pyclass(frozen, weakref, module = "tenon")]
@@ -28,7 +29,11 @@ pub(crate) struct Group {
     group: Turn<Option<tenon::Group>>,
     /// For what must not wait for its turn. Like `timeout`, it is locked only with the GIL.
     channel: Mutex<Option<Arc<Channel>>>,
+    /// Idle handles for sends and receives, each of which borrows one. Locked only with the GIL.
+    message_handles: Mutex<Vec<tenon::Group>>,
     timeout: Mutex<Duration>,
+    /// Takes the place of `timeout` in collectives, while `tenon.torch` starts one that has its own.
+    collective_timeout: Mutex<Option<Duration>>,
     is_closed: AtomicBool,
     /// Whether `connect` returned it, so that it stands for this rank's place in the job.
     is_world: bool,
@@ -40,7 +45,9 @@ impl Group {
     pub(crate) fn new(group: tenon::Group) -> Result<Self> {
         Ok(Self {
             channel: Mutex::new(Some(Arc::new(group.channel().share()?))),
+            message_handles: Mutex::default(),
             timeout: Mutex::new(group.timeout()),
+            collective_timeout: Mutex::default(),
             is_closed: AtomicBool::new(false),
             is_world: false,
             rank: group.rank(),
@@ -62,13 +69,50 @@ impl Group {
         py: Python<'_>,
         act: impl FnOnce(&mut tenon::Group) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let (timeout, is_closed) = (*lock(&self.timeout), || self.is_closed.load(Relaxed));
-        let (result, raised) = wait::unless(py, is_closed, || {
+        let own_timeout = *lock(&self.collective_timeout);
+        self.blocking(py, |timeout| {
             let mut held = self.group.take()?;
-            let group = held.as_mut().filter(|_| !is_closed()).ok_or_else(closed)?;
-            group.set_timeout(timeout);
+            let group = held.as_mut().filter(|_| !self.is_closed()).ok_or_else(closed)?;
+            group.set_timeout(own_timeout.unwrap_or(timeout));
             act(group)
+        })
+    }
+
+    /// Runs a send or a receive without the GIL, on a handle that no other thread is using.
+    fn with_message_handle<T: Send>(
+        &self,
+        py: Python<'_>,
+        act: impl FnOnce(&mut tenon::Group) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let idle = lock(&self.message_handles).pop();
+        let mut group = match idle {
+            Some(group) => group,
+            None => {
+                self.aside(py, tenon::Group::for_messages)?.map_err(|error| raise(py, error))?
+            }
+        };
+        let result = self.blocking(py, |timeout| {
+            group.set_timeout(timeout);
+            act(&mut group)
         });
+        if self.is_closed() {
+            wait::dispose(group);
+        } else {
+            lock(&self.message_handles).push(group);
+        }
+        result
+    }
+
+    /// Runs `body` without the GIL, and gives it the timeout. Closing the group breaks off its
+    /// waits, and so does a signal handler that raises, which also fails the group.
+    #[inline]
+    fn blocking<T: Send>(
+        &self,
+        py: Python<'_>,
+        body: impl FnOnce(Duration) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let (timeout, is_closed) = (*lock(&self.timeout), || self.is_closed());
+        let (result, raised) = wait::unless(py, is_closed, || body(timeout));
         if let Some(exception) = &raised
             && result.is_err()
         {
@@ -109,12 +153,28 @@ impl Group {
 
     fn release(&self, py: Python<'_>) -> PyResult<()> {
         self.is_closed.store(true, Relaxed);
-        let channel = lock(&self.channel).take();
+        let others = self.take_other_handles();
         wait::blocking(py, move || {
-            drop(channel);
+            drop(others);
             let group = self.group.take().ok().and_then(|mut held| held.take());
             group.map_or(Ok(()), tenon::Group::close)
         })
+    }
+
+    fn take_other_handles(&self) -> (Option<Arc<Channel>>, Vec<tenon::Group>) {
+        (lock(&self.channel).take(), std::mem::take(&mut lock(&self.message_handles)))
+    }
+
+    #[inline]
+    fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    /// The exception for a bad argument of the call `name`, once the peers are sure to hear of it.
+    #[cold]
+    fn refuse(&self, py: Python<'_>, name: &str, error: Error) -> PyErr {
+        let refused = self.aside(py, |own| own.refuse(name, is_collective(name), error));
+        refused.map_or_else(|closed| closed, |error| raise(py, error))
     }
 
     #[inline]
@@ -126,12 +186,17 @@ impl Group {
         parse: impl FnOnce() -> Result<Call>,
     ) -> PyResult<Py<PyAny>> {
         let parsed = async_op.named("async_op").and_then(|starts| Ok((starts, parse()?)));
-        let (starts, mut call) = self.checked(py, name, parsed)?;
+        let (starts, mut call) = parsed.map_err(|error| self.refuse(py, name, error))?;
         // SAFETY: a blocking call is done with its buffers when it returns.
         let _owners = (!starts).then(|| unsafe {
             (call.buffer.disown(), call.input.as_mut().map(|input| input.disown()))
         });
-        match self.with(py, |group| call.submit(group, name, starts))? {
+        let submit = |group: &mut tenon::Group| call.submit(group, name, starts);
+        let answer = match is_collective(name) {
+            true => self.with(py, submit)?,
+            false => self.with_message_handle(py, submit)?,
+        };
+        match answer {
             Answer::Complete(received) => request::received(py, received),
             Answer::Started(request) => Py::new(py, request).map(Py::into_any),
         }
@@ -144,8 +209,7 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let channel = lock(&self.channel).take();
-        wait::dispose((channel, self.group.get_mut().and_then(Option::take)));
+        wait::dispose((self.take_other_handles(), self.group.get_mut().and_then(Option::take)));
     }
 }
 

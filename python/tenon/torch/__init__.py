@@ -8,7 +8,7 @@ Importing this registers the name "tenon":
 import _tenon_torch
 
 from . import ep
-from ._connect import Options
+from ._options import Options
 
 __all__ = ["Options", "ep"]
 

@@ -1,13 +1,13 @@
-"""Makes the group that `init_process_group` or `new_group` asks for."""
+"""Tenon's settings, as PyTorch passes them to a new group."""
 
+import os
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import tenon
-
-from ._backend import ProcessGroup
 
 _GIVEN_BY_PYTORCH = ("rank", "size", "store", "timeout")
 
@@ -19,35 +19,52 @@ class Options(c10d.Backend.Options):
     PyTorch's to give.
     """
 
-    # DeviceMesh reads this, and takes `None` for PyTorch's default.
-    _timeout = None  # type: ignore[assignment]
-
     def __init__(self, **settings: str | int | float | bool | None) -> None:
         super().__init__("tenon")
         for key in settings:
             if key.lower() in _GIVEN_BY_PYTORCH:
                 raise TypeError(f"`{key}` comes from PyTorch; pass it to init_process_group")
-        self._settings = {key: value for key, value in settings.items() if value is not None}
+        self._settings = {
+            key.lower(): value for key, value in settings.items() if value is not None
+        }
+
+    def __copy__(self) -> "Options":
+        copy = Options(**self._settings)
+        copy._timeout = self._timeout
+        return copy
+
+    def __deepcopy__(self, _: object) -> "Options":
+        return self.__copy__()
 
     def __repr__(self) -> str:
         shown = {**self._settings, "secret": "…"}
         return f"Options({', '.join(f'{key}={shown[key]!r}' for key in self._settings)})"
 
 
-def create(request: Any, options: object) -> ProcessGroup:  # noqa: ANN401
-    """Runs on the members of the new group alone, so it cannot wait for any other rank."""
-    if options is not None and not isinstance(options, Options):
-        raise TypeError(f"`pg_options` must be a tenon.torch.Options, not {type(options)}")
-    settings: dict[str, Any] = {} if options is None else options._settings
-    world = dist.group.WORLD
-    if isinstance(world, ProcessGroup) and (options is None or settings == world._settings):
-        return world._subgroup(request.global_ranks_in_group, request.timeout)
-    # What the store holds from earlier groups and restarts does no harm, so no prefix is needed.
-    group = tenon.connect(
-        rank=request.group_rank,
-        size=request.group_size,
-        store=request.store,
-        timeout=request.timeout,
-        **settings,
-    )
-    return ProcessGroup(group, settings)
+def settings_of(options: object) -> dict[str, Any] | None:
+    """The settings that `pg_options` gives Tenon, or `None` if it gives none.
+
+    All the back ends of a group get the same object, so it may be another's, such as NCCL's.
+    """
+    if isinstance(options, Options):
+        return options._settings
+    if options is None or isinstance(options, c10d.Backend.Options):
+        return None
+    raise TypeError(f"`pg_options` must be a tenon.torch.Options, not {type(options)}")
+
+
+def connect(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, settings: dict[str, Any]
+) -> tenon.Group:
+    """Joins the other members through `store`, over new connections."""
+    has_own = "interface" in settings or os.environ.get("TENON_INTERFACE")
+    gloos = None if has_own else os.environ.get("GLOO_SOCKET_IFNAME") or None
+    try:
+        # What the store holds from earlier groups and restarts does no harm, so it needs no prefix.
+        return tenon.connect(
+            rank=rank, size=size, store=store, timeout=timeout, **{"interface": gloos, **settings}
+        )
+    except tenon.ConfigError as error:
+        if gloos and "interface" in str(error):
+            error.args = (f"{error} (`interface` came from GLOO_SOCKET_IFNAME={gloos})",)
+        raise

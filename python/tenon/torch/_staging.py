@@ -8,14 +8,14 @@ from torch import Tensor
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
-def _needs_copy(tensor: Tensor) -> bool:
-    """Whether a dense CPU tensor's memory differs from its values, read in order.
+def _is_dense_on_cpu(tensor: Tensor) -> bool:
+    """Any other tensor goes to Tenon as it is, and is refused there with the reason."""
+    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_cpu
 
-    Any other tensor goes to Tenon as it is, to be refused there in a way that the peers hear of.
-    """
-    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_cpu:
-        return False
-    return (
+
+def _needs_copy(tensor: Tensor) -> bool:
+    """Whether a dense CPU tensor's memory differs from its values, read in order."""
+    return _is_dense_on_cpu(tensor) and (
         not tensor.is_contiguous()
         or tensor.is_conj()
         or tensor.is_neg()
@@ -30,27 +30,38 @@ def counts(blocks: Sequence[Tensor]) -> list[int] | None:
     return lengths if len(set(lengths)) > 1 else None
 
 
+def check_scalable(tensor: Tensor) -> Tensor:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(f"PREMUL_SUM takes floats, not {tensor.dtype}; multiply first, and use SUM")
+    return tensor
+
+
 class Staging:
     """The buffers of one call, and the copies that are owed once it is complete."""
 
     def __init__(self) -> None:
         self._owed: list[tuple[Tensor, Tensor]] = []
+        # What every input is multiplied by, in a copy.
+        self.factor: float | None = None
 
     def input(self, tensor: Tensor) -> Tensor:
+        if self.factor is not None and _is_dense_on_cpu(tensor):
+            return _copy(_like(check_scalable(tensor)), tensor).mul_(self.factor)
         return _copy(_like(tensor), tensor) if _needs_copy(tensor) else tensor
 
     def output(self, tensor: Tensor) -> Tensor:
         return self._owe(tensor, _like(tensor)) if _needs_copy(tensor) else tensor
 
     def in_place(self, tensor: Tensor) -> Tensor:
-        return self._owe(tensor, self.input(tensor)) if _needs_copy(tensor) else tensor
+        staged = self.input(tensor)
+        return tensor if staged is tensor else self._owe(tensor, staged)
 
     def inputs(self, blocks: Sequence[Tensor]) -> Tensor:
         """One buffer that holds the blocks end to end."""
         whole, parts = _join(blocks)
         for block, part in parts:
             _copy(part, block)
-        return whole
+        return whole if self.factor is None else self.input(whole)
 
     def outputs(self, blocks: Sequence[Tensor]) -> Tensor:
         """One buffer that takes the blocks end to end."""
@@ -88,7 +99,7 @@ def _join(blocks: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]
     """A buffer for all the blocks, and the part of it that stands in for each, if any must."""
     first, lengths = blocks[0], [block.numel() for block in blocks]
     for block in blocks:
-        if block.layout is not torch.strided or block.is_nested or not block.is_cpu:
+        if not _is_dense_on_cpu(block):
             return block, []
         if block.dtype != first.dtype:
             raise TypeError(f"a list of tensors mixes {first.dtype} and {block.dtype}")

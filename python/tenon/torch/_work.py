@@ -1,9 +1,9 @@
 """Calls in flight, as PyTorch waits for them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -11,61 +11,53 @@ from torch import Tensor
 
 import tenon
 
-from ._staging import Staging
-
 Future = torch.futures.Future[Any]
+Step: TypeAlias = "tenon.Request | Work"
 
-# Its `runs_callbacks` is set on the one thread that completes futures.
-_thread = threading.local()
+# Its `runs_callbacks` is set on the one thread that completes futures. `_patches` sets `found`.
+this_thread = threading.local()
 
 
 class Work(dist.Work):
-    """Requests, and the copies that follow them. Whichever thread first sees them end makes those.
+    """A call in flight, as a series of steps to wait for.
 
-    A collective belongs to its group's `backlog` until then. A barrier comes `after` the backlog.
+    Whichever thread first sees a step end asks `steps` for the next. So the code between two steps,
+    such as the copies after the last, runs once and on any thread.
     """
 
     def __init__(
-        self,
-        requests: Sequence[tenon.Request],
-        staging: Staging,
-        result: Sequence[Tensor],
-        backlog: "Backlog | None" = None,
-        after: Sequence["Work"] = (),
+        self, steps: Iterator[Step], result: Sequence[Tensor], backlog: "Backlog | None" = None
     ) -> None:
+        """A collective is in its group's `backlog` until it is over."""
         super().__init__()
-        self._requests, self._staging, self._result = requests, staging, list(result)
-        self._backlog, self._after = backlog, after
-        self._copying = threading.Lock()
+        self._steps, self._result, self._backlog = steps, list(result), backlog
+        self._advancing = threading.Lock()
+        self._error: BaseException | None = None
         self._future: Future | None = None
+        self._step = next(steps, None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Zero means the group's timeout. After a timeout the work can be waited for again."""
-        for request in self._requests:
-            request.wait(timeout if timeout and timeout > timedelta(0) else None)
-        for work in self._after:
-            work.wait(timeout)
-        self._after = ()
-        with self._copying:
-            self._staging.finish()
-        if self._backlog is not None:
-            self._backlog.pop(self, None)
+        """Zero means the call's own timeout. After a timeout the work can be waited for again."""
+        limit = timeout if timeout and timeout > timedelta(0) else None
+        step = self._after(None)
+        while step is not None:
+            step.wait(limit)
+            step = self._after(step)
         return True
+
+    def test(self) -> bool:
+        """Whether it is complete. Like a request's, this raises if it has failed."""
+        return self._first_pending() is None
 
     def is_completed(self) -> bool:
         try:
-            return (
-                all(request.test() for request in self._requests)
-                and all(work.is_completed() for work in self._after)
-                and self.wait()
-            )
+            return self.test()
         except tenon.Error:
             return True
 
     def exception(self) -> tenon.Error | None:
         try:
-            for request in self._requests:
-                request.test()
+            self.test()
         except tenon.Error as error:
             return error
         return None
@@ -77,15 +69,16 @@ class Work(dist.Work):
         self.wait()
         return self._result
 
-    def _source_rank(self) -> int:
-        received = self._requests[0].wait() if self._requests else None
-        if received is None:
-            raise RuntimeError("only a receive has a source rank")
-        return received.source
+    def source_rank(self) -> int:
+        raise RuntimeError("only a receive has a source rank")
 
-    source_rank = _source_rank
+    def _source_rank(self) -> int:
+        return self.source_rank()
 
     def get_future(self) -> Future:
+        if (found := getattr(this_thread, "found", None)) is not None:
+            found.append(self)
+            return torch.futures.Future()
         if self._future is None:
             promise: Future = torch.futures.Future()
             # C++ takes an exception that was set from Python for a value, and DDP then crashes.
@@ -93,23 +86,53 @@ class Work(dist.Work):
             self._future = promise.then(lambda done: done.wait())
             # A callback may start a collective and wait for its future, as PowerSGD's hook does.
             # No other thread would complete that.
-            is_nested = self._backlog is not None and hasattr(_thread, "runs_callbacks")
-            self._complete(promise, () if is_nested else self._requests)
+            is_nested = self._backlog is not None and hasattr(this_thread, "runs_callbacks")
+            self._fulfil(promise, self if is_nested else None)
         return self._future
 
-    def _complete(self, promise: Future, awaited: Sequence[tenon.Request]) -> None:
-        def resume(_: tenon.Request) -> None:
-            _thread.runs_callbacks = True
-            self._complete(promise, awaited[1:])
+    def add_done_callback(self, callback: Callable[["Work"], object]) -> None:
+        self.get_future().add_done_callback(lambda _: callback(self))
 
-        if awaited:
-            return awaited[0].add_done_callback(resume)
+    def _fulfil(self, promise: Future, awaited: "Step | None") -> None:
+        """Waits for `awaited`, and then completes `promise` or has a callback go on from there."""
+
+        def resume(step: Step) -> None:
+            if isinstance(step, tenon.Request):
+                this_thread.runs_callbacks = True
+            self._fulfil(promise, step)
+
         try:
-            self.wait()
+            if awaited is not None:
+                awaited.wait()
+            pending = self._first_pending()
         except Exception as error:
             promise.set_exception(error)
-        else:
+            return
+        if pending is None:
             promise.set_result(self._result)
+        else:
+            pending.add_done_callback(resume)
+
+    def _first_pending(self) -> "Step | None":
+        step = self._after(None)
+        while step is not None and step.test():
+            step = self._after(step)
+        return step
+
+    def _after(self, ended: "Step | None") -> "Step | None":
+        """The step to wait for, now that `ended` has ended, or `None` after the last."""
+        with self._advancing:
+            if ended is not None and ended is self._step and self._error is None:
+                try:
+                    self._step = next(self._steps, None)
+                except BaseException as error:
+                    # A generator that has raised is exhausted, which would pass for success.
+                    self._error = error
+            if self._error is not None:
+                raise self._error
+            if self._step is None and self._backlog is not None:
+                self._backlog.pop(self, None)
+            return self._step
 
 
 class _Done(Work):
@@ -117,31 +140,42 @@ class _Done(Work):
         return True
 
 
-# What a blocking call returns. C++ would crash on `None`, and a new `Work` takes microseconds.
-DONE = _Done((), Staging(), ())
+# What a blocking call returns. A new `Work` takes microseconds, and after `None` the flight
+# recorder shows the call as hung.
+DONE = _Done(iter(()), ())
 
 
 class Receive(Work):
-    """`dist.recv` is a wait with no timeout of its own. Once that fails, the caller has no work to
-    wait for again, so the receive must not go on to take a message."""
+    """A receive, whose first step is `request`."""
+
+    def __init__(
+        self, request: tenon.Request, steps: Iterator[Step], result: Sequence[Tensor]
+    ) -> None:
+        super().__init__(steps, result)
+        self._request = request
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """`dist.recv` is a wait with no timeout of its own. Once that fails, the caller has no work
+        to wait for again, so the receive must not go on to take a message."""
         try:
             return super().wait(timeout)
         except BaseException:
             if not timeout:
-                self._requests[0]._withdraw()
+                self._request._withdraw()
             raise
+
+    def source_rank(self) -> int:
+        received = self._request.wait()
+        return super().source_rank() if received is None else received.source
 
 
 class Backlog(dict[Work, None]):
     """A group's collectives that are not known to be complete, from the oldest on."""
 
-    def add(self, work: Work) -> Work:
+    def add(self, work: Work) -> None:
         """Also lets go of older work that is over, since nobody may ever wait for it."""
         for older in list(self):
             if older._future is not None or not older.is_completed():
                 break
             self.pop(older, None)
         self[work] = None
-        return work

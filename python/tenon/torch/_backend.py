@@ -1,0 +1,97 @@
+"""The back end, as PyTorch from 2.14 has it: PyTorch makes its own `ProcessGroup` around it."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from _tenon_torch import torch_version
+from torch._C import _distributed_c10d as c10d
+
+import tenon
+
+from ._collectives import Opts
+from ._operations import Operations
+from ._options import connect, settings_of
+
+# The back ends that PyTorch has asked for and not shut down. Its wrapper for debugging holds only
+# the C++ half of one, and the methods would go with the Python half.
+_alive: set["Backend"] = set()
+
+
+class Backend(Operations, c10d.Backend):  # type: ignore[misc]
+    """PyTorch calls it through its dispatcher, where the profiler and tracers see each call."""
+
+    supports_splitting = True
+    supports_shrinking = True
+
+    def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
+        c10d.Backend.__init__(self, group.rank, group.size)
+        Operations.__init__(self, group, settings)
+        self._is_shrunk = False
+        self._unrecorded: dist.ProcessGroup | None = None
+        self._recorder: Any = None
+
+    def adopt(self, request: Any) -> None:  # noqa: ANN401
+        _alive.add(self)
+        # Later versions attach the flight recorder themselves.
+        if torch_version() < (2, 15):
+            self._unrecorded = request.process_group
+
+    def _set_group_uid(self, name: str) -> None:
+        """PyTorch names a group last, so only now is it complete enough for the recorder."""
+        super()._set_group_uid(name)  # type: ignore[misc]
+        if (group := self._unrecorded) is not None:
+            self._unrecorded, self._recorder = None, c10d.FlightRecorderHook.attach(group)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def monitored_barrier(self, opts: Opts, wait_all_ranks: bool = False) -> None:
+        """It names all the ranks that are missing, whatever `wait_all_ranks` says."""
+        self.barrier_naming_ranks(opts.timeout)
+
+    def split(self, store: dist.Store, ranks: Sequence[int], options: Opts) -> Any:  # noqa: ANN401
+        """Every rank calls this, but one outside `ranks` has nothing to do."""
+        rank = self._group.rank
+        if not all(0 <= member < self._group.size for member in ranks):
+            raise ValueError(f"the ranks {list(ranks)} must all be below {self._group.size}")
+        if rank not in ranks:
+            # Before 2.16 `None` crashes PyTorch, so `_patches` discards a placeholder instead.
+            return None if torch_version() >= (2, 16) else c10d.Backend(0, 1)
+        settings = settings_of(options)
+        if settings is None or settings == self.settings:
+            return self.subgroup(ranks, options._timeout)
+        group = connect(store, ranks.index(rank), len(ranks), options._timeout, settings)
+        return Backend(group, settings)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """What PyTorch asks of the ranks outside a new group, if the default one has a device."""
+
+    def shrink(
+        self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: object = None
+    ) -> Operations:
+        """The excluded ranks may be alive or dead, and this group may have failed."""
+        if settings_of(opts_override) not in (None, self.settings):
+            raise ValueError(
+                "a shrunk group keeps its connections, and so its settings; leave out "
+                "`pg_options`, or give them to new_group afterwards"
+            )
+        excluded = set(ranks_to_exclude)
+        ranks = [rank for rank in range(self._group.size) if rank not in excluded]
+        shrunk = self.subgroup(ranks, timedelta(seconds=self._group.timeout))
+        self._is_shrunk = True
+        if Operations.world is self:
+            Operations.world = shrunk
+        return shrunk
+
+    def shutdown(self) -> None:
+        _alive.discard(self)
+        if self._recorder is not None:
+            self._recorder.remove()
+            self._recorder = None
+        # A group that has been shrunk is expected to be out of step with the excluded ranks.
+        with contextlib.suppress(*([tenon.Error] if self._is_shrunk else [])):
+            super().shutdown()

@@ -1,0 +1,83 @@
+"""One of PyTorch's calls, which is any number of Tenon's."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import tenon
+
+from ._profiler import Event
+from ._staging import Staging
+from ._work import Step
+
+# By the hash of PyTorch's operation, which is its number, and the quickest thing to ask it for.
+OPS = {
+    hash(dist.ReduceOp(op)): name
+    for op, name in [
+        (dist.ReduceOp.SUM, "sum"),
+        (dist.ReduceOp.AVG, "average"),
+        (dist.ReduceOp.PRODUCT, "product"),
+        (dist.ReduceOp.MIN, "min"),
+        (dist.ReduceOp.MAX, "max"),
+        (dist.ReduceOp.BAND, "bit-and"),
+        (dist.ReduceOp.BOR, "bit-or"),
+        (dist.ReduceOp.BXOR, "bit-xor"),
+    ]
+}
+
+# PyTorch's tags are 31 bits wide, so no user's message has one from here up.
+OWN_TAGS = 1 << 31
+
+
+class Call(Staging):
+    """The buffers and the requests of a call."""
+
+    def __init__(self, group: tenon.Group, is_async: bool, event: Event | None) -> None:
+        super().__init__()
+        self.group, self.is_async, self.event = group, is_async, event
+        self.started: list[Step] = []
+        # Steps that start only when those above have ended.
+        self.later: Iterable[Step] = ()
+
+    def run(self, method: Callable[..., Any], *args: object, **keywords: object) -> None:
+        if self.is_async:
+            self.started.append(method(*args, async_op=True, **keywords))
+        else:
+            method(*args, **keywords)
+
+    def steps(self) -> Iterator[Step]:
+        yield from self.started
+        yield from self.later
+        self.finish()
+
+    def finish(self) -> None:
+        super().finish()
+        if self.event is not None:
+            self.event.end()
+
+    def reduction(self, op: dist.ReduceOp) -> str:
+        """Tenon's name for `op`. Call it before staging the operands, which it may have scaled."""
+        if name := OPS.get(hash(op)):
+            return name
+        kind, factor = op.__getstate__()
+        if kind != dist.ReduceOp.PREMUL_SUM:
+            raise ValueError(f"there is no reduction {kind}; use one such as ReduceOp.SUM")
+        self.factor = factor.item() if isinstance(factor, torch.Tensor) else factor
+        return "sum"
+
+    def per_rank(self, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+        if len(blocks) != self.group.size:
+            raise ValueError(f"a list has {len(blocks)} tensors, for {self.group.size} ranks")
+        return blocks
+
+    def split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        """Counts of elements for counts of rows. No counts mean even parts."""
+        size, length = self.group.size, tensor.shape[0] if tensor.dim() else 1
+        rows = rows or [length // size] * size
+        if sum(rows) != length or min(rows) < 0:
+            raise ValueError(f"{length} rows cannot be split into {list(rows)}")
+        return [count * math.prod(tensor.shape[1:]) for count in rows]
