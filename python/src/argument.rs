@@ -55,6 +55,12 @@ impl Parse for u32 {
     }
 }
 
+impl Parse for u64 {
+    fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
+        object.extract().map_err(|_| expected("an integer from 0 to 2**64 - 1", object))
+    }
+}
+
 impl Parse for bool {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
         object.is_truthy().map_err(|_| expected("True or False", object))

@@ -17,6 +17,7 @@ mod group;
 mod request;
 mod store;
 mod wait;
+mod window;
 
 use pyo3::prelude::*;
 
@@ -27,6 +28,7 @@ fn _tenon(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(connect::connect, module)?)?;
     module.add_class::<group::Group>()?;
     module.add_class::<request::Request>()?;
+    module.add_class::<window::Window>()?;
     ep::register(module)?;
     gemm::register(module)?;
     exit::register(module)

@@ -10,7 +10,7 @@ protocol. They are used where they are, with no copy.
 import builtins as _builtins
 import dataclasses as _dataclasses
 
-from ._tenon import Group, Request, __version__, connect
+from ._tenon import Group, Request, Window, __version__, connect
 
 __all__ = [
     "AbortedError",
@@ -30,6 +30,7 @@ __all__ = [
     "TransportError",
     "UnavailableError",
     "UnknownTransportError",
+    "Window",
     "__version__",
     "connect",
     "ep",

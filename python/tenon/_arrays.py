@@ -13,6 +13,17 @@ from tenon import InvalidArgumentError
 
 Array = TypeVar("Array")
 
+_ALIASES = {
+    # Rust's names.
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    # NumPy's other names.
+    "bool_": "bool",
+    "float128": "longdouble",
+    "complex256": "clongdouble",
+}
+
 
 class _Memory(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
     """Memory from some address on, which keeps its owner alive. Only slices of it are given out.
@@ -27,7 +38,7 @@ class _Memory(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
 def type_name(dtype: object) -> str:
     """The name that NumPy and PyTorch share for a type, given a name or either one's type."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    return {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}.get(name, name)
+    return _ALIASES.get(name, name)
 
 
 def is_tensor(array: object) -> bool:
@@ -66,12 +77,27 @@ def over(
     """An array over the address and bytes of `span`, which last as long as `owner` does."""
     if math.prod(shape) == 0:
         return new(like, shape, dtype)
-    memory = _Memory.from_address(span[0])
-    memory.owner = owner
     library, options = _kind(like, dtype)
-    flat = library.frombuffer(memoryview(memory)[: span[1]], **options)
+    array = library.frombuffer(_bytes(owner, span), **options)
     # Autograd would not let a custom function's output be changed in place if it were a view.
-    return cast(Array, flat.resize_(shape) if is_tensor(like) else flat.reshape(shape))
+    return cast(Array, array.resize_(shape) if is_tensor(like) else array.reshape(shape))
+
+
+def flat(is_torch: bool, dtype: str, owner: object, span: tuple[int, int]) -> object:
+    """Like `over`, for `Window.view`: a tensor if `is_torch`, and otherwise a NumPy array."""
+    if is_torch:
+        torch = sys.modules["torch"]
+        # `frombuffer` refuses an empty buffer.
+        if span[1] == 0:
+            return torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
+        return torch.frombuffer(_bytes(owner, span), dtype=getattr(torch, dtype))
+    try:
+        return importlib.import_module("numpy").frombuffer(_bytes(owner, span), dtype)
+    except (ImportError, TypeError) as error:
+        raise InvalidArgumentError(
+            f"NumPy cannot view a window of {dtype} ({error}); "
+            "use `read`, or give the window a PyTorch `dtype` to get a tensor"
+        ) from None
 
 
 def forbid_backward(result: Array, message: str, *inputs: object) -> Array:
@@ -85,6 +111,13 @@ def forbid_backward(result: Array, message: str, *inputs: object) -> Array:
         attach = importlib.import_module("tenon._autograd").attach
         return cast(Array, attach(cast(Any, result).detach(), message, *inputs))
     return result
+
+
+def _bytes(owner: object, span: tuple[int, int]) -> memoryview:
+    """The memory at the address and of the length in `span`. It keeps `owner` alive."""
+    memory = _Memory.from_address(span[0])
+    memory.owner = owner
+    return memoryview(memory)[: span[1]]
 
 
 def _kind(like: object, dtype: str | None) -> tuple[ModuleType, dict[str, Any]]:

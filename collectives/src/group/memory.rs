@@ -5,7 +5,7 @@ use tenon_transport_core::engine::Call;
 use tenon_transport_core::{Allocation, Result, Window};
 
 use crate::descriptor::{Errand, dtype_of};
-use crate::{Group, Operation};
+use crate::{Group, Operation, Scalar};
 
 impl Group {
     /// Allocates `len` zeroed elements on this rank alone. Any call takes them as a buffer.
@@ -29,18 +29,34 @@ impl Group {
     /// # Ok(()) }
     /// ```
     pub fn window<T: Pod>(&mut self, len: usize, signals: usize) -> Result<Window<T>> {
-        let call = Call {
-            count: len as u64,
-            root: signals.try_into().unwrap_or(u32::MAX),
-            element_size: size_of::<T>() as u32,
-            dtype: dtype_of::<T>(),
-            ..Errand::Window.call()
-        };
+        self.open_window(describe(dtype_of::<T>(), size_of::<T>(), len, signals), len, signals)
+    }
+
+    /// A [`window`](Self::window) whose element type is known only at run time, for the bindings of
+    /// other languages. `len` is in elements, but the result counts in bytes.
+    #[doc(hidden)]
+    pub fn window_of(&mut self, scalar: Scalar, len: usize, signals: usize) -> Result<Window<u8>> {
+        let call = describe(scalar.code(), scalar.size(), len, signals);
+        self.open_window(call, len.saturating_mul(scalar.size()), signals)
+    }
+
+    fn open_window<T: Pod>(&mut self, call: Call, len: usize, signals: usize) -> Result<Window<T>> {
         let (channel, timeout) = (self.channel.share()?, self.timeout);
         let swap = |mine: &[u8], theirs: &mut [u8]| match mine {
             [] => self.run(Operation::barrier().errand(call)).map(drop),
             _ => self.run(Operation::all_to_all(theirs).input(mine).errand(call)).map(drop),
         };
         Window::open(channel, call, (len, signals), timeout, swap)
+    }
+}
+
+/// What the ranks compare when they make a window.
+fn describe(dtype: u8, element_size: usize, len: usize, signals: usize) -> Call {
+    Call {
+        count: len as u64,
+        root: signals.try_into().unwrap_or(u32::MAX),
+        element_size: element_size as u32,
+        dtype,
+        ..Errand::Window.call()
     }
 }

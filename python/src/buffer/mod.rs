@@ -131,7 +131,7 @@ impl Buffer {
         self.owner.take()
     }
 
-    fn addresses(&self) -> Range<usize> {
+    pub(crate) fn addresses(&self) -> Range<usize> {
         self.start.addr()..self.start.addr() + self.len
     }
 }

@@ -16,6 +16,7 @@ use crate::buffer::Buffer;
 use crate::call::{Call, Counts, What};
 use crate::error::{invalid, raise};
 use crate::wait::lock;
+use crate::window::Window;
 
 const BLOCKING: Arg<bool> = Arg::of(false);
 const EVEN: Counts = Arg::of(None);
@@ -306,6 +307,17 @@ impl Group {
     /// Makes a group of the members that have not failed or left. Every survivor must call it.
     fn shrink(&self, py: Python<'_>) -> PyResult<Self> {
         self.with(py, |group| Self::new(group.shrink()?))
+    }
+
+    /// Makes a window of `len` zeroed elements of `dtype` on every rank, with `signals` signals for
+    /// each writer. Every member must call it, with the same arguments.
+    fn window(
+        &self,
+        len: Arg<usize>,
+        signals: Arg<usize>,
+        dtype: &Bound<'_, PyAny>,
+    ) -> PyResult<Window> {
+        Window::new(self, len, signals, dtype)
     }
 
     /// Takes this rank out of the job, even while another thread waits in a call. Every group that

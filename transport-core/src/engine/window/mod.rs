@@ -21,7 +21,7 @@ use super::context::Context;
 use super::links::Links;
 use super::outlet::Outlet;
 use super::progress::Work;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Memory, Result};
 
 /// A slice is copied and queued in pieces of this many bytes, so a large one needs little memory.
 const PIECE: usize = 256 << 10;
@@ -259,6 +259,13 @@ impl<T: Pod> Window<T> {
     #[doc(hidden)]
     pub fn mapping(&self, rank: usize) -> Result<Option<*mut u8>> {
         self.with(|window, _, _| Ok(window.data_of(rank)))
+    }
+
+    /// The memory that holds this rank's elements, and the byte at which they start. It stays
+    /// mapped after the window has gone, so a binding can lend it to arrays that outlive that.
+    #[doc(hidden)]
+    pub fn memory(&self) -> Result<(Memory, usize)> {
+        self.with(|window, _, _| Ok(window.memory()))
     }
 
     /// Adds `bytes` that were stored through a [mapping](Self::mapping) to the traffic.

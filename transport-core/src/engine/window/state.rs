@@ -18,7 +18,7 @@ use crate::engine::links::Links;
 use crate::engine::mesh::{LINE, Mapping, Mesh, PREAMBLE};
 use crate::engine::regions::Registration;
 use crate::engine::task::Activity;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Memory, Result};
 
 /// The data starts on a page, which suits any element type and any device.
 const PAGE: usize = 4096;
@@ -134,6 +134,11 @@ impl WindowState {
     /// The address of a part of this rank's data.
     pub(super) fn own(&self, range: Range<usize>) -> *mut u8 {
         self.mesh.own().bytes(self.layout.data.start + range.start, range.len())
+    }
+
+    /// This rank's memory, and the byte at which its data starts.
+    pub(super) fn memory(&self) -> (Memory, usize) {
+        (self.mesh.own().memory().clone(), self.layout.data.start)
     }
 
     pub(super) fn data_of(&self, rank: usize) -> Option<*mut u8> {
