@@ -11,6 +11,7 @@ These calls have no gradient, so a backward pass through their results raises
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +21,16 @@ from tenon import _arrays, _tenon
 from tenon._arrays import check_shape
 from tenon._tenon import Group, Handle, balanced_placement
 
-__all__ = ["Exchange", "Handle", "Rows", "balanced_placement"]
+__all__ = [
+    "Combining",
+    "Dispatching",
+    "Exchange",
+    "Footprint",
+    "Handle",
+    "Rows",
+    "balanced_placement",
+    "footprint",
+]
 
 _Array = TypeVar("_Array")
 
@@ -116,9 +126,7 @@ class Exchange:
         (tokens, top_k). The handle serves any number of later calls.
         """
         with self._checking("dispatch"):
-            count, _ = check_shape("tokens", tokens, tokens=None, hidden=self._hidden)
-            check_shape("ids", ids, tokens=count, top_k=self._top_k)
-            check_shape("weights", weights, tokens=count, top_k=self._top_k)
+            self._check_picks(tokens, ids, weights)
         lease, handle = self._native.dispatch(tokens, ids, weights, fp8)
         rows = self._rows(tokens, lease, handle, fp8)
         # The weights act in combine, whose results are made from these values.
@@ -152,14 +160,46 @@ class Exchange:
         self._native.combine("combine_scalars", handle, scalars, out)
         return _arrays.forbid_backward(out, _NO_GRADIENT, scalars)
 
+    def send_dispatch(
+        self, tokens: _Array, ids: object, weights: object, *, fp8: bool = False
+    ) -> Dispatching[_Array]:
+        """The first half of `dispatch`, in low-latency mode. It never waits for a peer.
+
+        The arguments may be changed as soon as it returns. The exchange's next call must be
+        `receive` on the result, so to have two calls in flight, make two exchanges.
+        """
+        with self._checking("send_dispatch"):
+            self._check_picks(tokens, ids, weights)
+            stand_ins = _stand_in(tokens), _stand_in(weights)
+        fp8 = self._native.send_dispatch(tokens, ids, weights, fp8)
+        return Dispatching(self, *stand_ins, fp8)
+
+    def send_combine(self, handle: Handle, results: _Array) -> Combining[_Array]:
+        """The first half of `combine`, with the same rules as `send_dispatch`."""
+        with self._checking("send_combine"):
+            check_shape("results", results, rows=_checked(handle).rows, hidden=self._hidden)
+            stand_in = _stand_in(results)
+        self._native.send_combine(handle, results)
+        return Combining(self, handle, stand_in)
+
     def _combine(self, call: str, handle: Handle, results: _Array, out: _Array | None) -> _Array:
         with self._checking(call):
             check_shape("results", results, rows=_checked(handle).rows, hidden=self._hidden)
-            if out is None:
-                out = _arrays.new(results, (handle.tokens, self._hidden))
-            check_shape("out", out, tokens=handle.tokens, hidden=self._hidden)
+            out = self._output(results, handle, out)
         self._native.combine(call, handle, results, out)
         return _arrays.forbid_backward(out, _NO_GRADIENT, results)
+
+    def _check_picks(self, tokens: object, ids: object, weights: object) -> None:
+        count, _ = check_shape("tokens", tokens, tokens=None, hidden=self._hidden)
+        check_shape("ids", ids, tokens=count, top_k=self._top_k)
+        check_shape("weights", weights, tokens=count, top_k=self._top_k)
+
+    def _output(self, like: _Array, handle: Handle, out: _Array | None) -> _Array:
+        """The caller's `out` if its shape is right, or a new array if there is none."""
+        if out is None:
+            return _arrays.new(like, (handle.tokens, self._hidden))
+        check_shape("out", out, tokens=handle.tokens, hidden=self._hidden)
+        return out
 
     @contextmanager
     def _checking(self, call: str) -> Iterator[None]:
@@ -185,6 +225,108 @@ class Exchange:
             weights=over(weights, "float32", rows),
             scales=over(scales, "float32", rows, -(-self._hidden // 128)) if fp8 else None,
         )
+
+
+class _Half:
+    """A call that has been sent, and can be received once."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        # Never released, so that only one thread can ever take it.
+        self._received = threading.Lock()
+
+    def _claim(self, call: str) -> None:
+        """Refuses a second `receive`, which would take the rows or results of a later call."""
+        if not self._received.acquire(blocking=False):
+            problem = f"`receive` was called twice; call `send_{call}` again before each"
+            self._exchange._native.reject(call, problem)
+
+
+class Dispatching(_Half, Generic[_Array]):
+    """What `Exchange.send_dispatch` returns. If it is not received, the next call fails."""
+
+    def __init__(self, exchange: Exchange, tokens: _Array, weights: object, fp8: bool) -> None:
+        super().__init__(exchange)
+        self._tokens, self._weights, self._fp8 = tokens, weights, fp8
+
+    def receive(self) -> tuple[Rows[_Array], Handle]:
+        """Waits for the other ranks' tokens, and returns what `Exchange.dispatch` does."""
+        self._claim("dispatch")
+        lease, handle = self._exchange._native.receive_dispatch()
+        rows = self._exchange._rows(self._tokens, lease, handle, self._fp8)
+        return _without_gradient(rows, (self._tokens, self._weights), (self._weights,)), handle
+
+
+class Combining(_Half, Generic[_Array]):
+    """What `Exchange.send_combine` returns. If it is not received, the next call fails."""
+
+    def __init__(self, exchange: Exchange, handle: Handle, results: _Array) -> None:
+        super().__init__(exchange)
+        self._handle, self._results = handle, results
+
+    def receive(self, *, out: _Array | None = None) -> _Array:
+        """Waits for the other ranks' results, and returns what `Exchange.combine` does."""
+        self._claim("combine")
+        with self._exchange._checking("combine"):
+            out = self._exchange._output(self._results, self._handle, out)
+        self._exchange._native.receive_combine(self._handle, out)
+        return _arrays.forbid_backward(out, _NO_GRADIENT, self._results)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The most memory that an exchange needs on this rank, whatever its calls bring."""
+
+    window_bytes: int
+    """Its window, which it holds from start to end."""
+    scratch_bytes: int
+    """All that it holds besides, such as its tables and copies of this rank's tokens."""
+    handle_bytes: int
+    """The routing in one `Handle`."""
+    rows_bytes: int
+    """One `Rows`, when `max_rows` come."""
+    mapped_bytes: int
+    """The address space in which it maps its peers' memory, which is in their own footprints."""
+    max_rows: int
+    """The most rows that one dispatch can bring, padding included."""
+
+
+def footprint(
+    group: Group,
+    *,
+    hidden: int,
+    experts: int,
+    top_k: int,
+    max_tokens: int,
+    dtype: object,
+    mode: str | None = None,
+    alignment: int = 1,
+    placement: Sequence[Sequence[int]] | None = None,
+    chunk: int | None = None,
+    power_of_two_scales: bool = False,
+) -> Footprint:
+    """The most memory that an `Exchange` of these arguments would need. No peer takes part."""
+    settings = {
+        "hidden": hidden,
+        "experts": experts,
+        "top_k": top_k,
+        "max_tokens": max_tokens,
+        "dtype": _arrays.type_name(dtype),
+        "mode": mode,
+        "alignment": alignment,
+        "placement": placement,
+        "chunk": chunk,
+        "power_of_two_scales": power_of_two_scales,
+    }
+    return Footprint(*_tenon.footprint(group, settings))
+
+
+def _stand_in(array: _Array) -> _Array:
+    """An empty array of the same kind and type, which requires a gradient if `array` does.
+
+    A second half needs to know no more than that, and so does not keep the first's arrays alive.
+    """
+    return _arrays.forbid_backward(_arrays.new(array, (0,)), _NO_GRADIENT, array)
 
 
 def _checked(handle: Handle) -> Handle:

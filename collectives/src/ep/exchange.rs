@@ -203,6 +203,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// Fails the exchange on all ranks, for a bad argument to `call` that a binding has found.
     #[doc(hidden)]
     pub fn reject(&mut self, call: &str, error: Error) -> Error {
+        // The call may be a second half, which must not be blamed for following its first.
+        self.half_done = false;
         let Err(error) = self.begin::<Infallible>(call, |_| Err(error));
         error
     }

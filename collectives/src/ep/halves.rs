@@ -88,6 +88,39 @@ impl<T: Float, S: Space> Exchange<T, S> {
     }
 }
 
+/// For the bindings of other languages, whose objects cannot borrow an exchange between two calls.
+#[doc(hidden)]
+impl<T: Float> Exchange<T> {
+    /// Takes up the dispatch that was [suspended](Dispatching::suspend), with the same `R`.
+    pub fn resume_dispatch<R>(&mut self, handle: Handle) -> Result<Dispatching<'_, T, R>> {
+        self.resume("dispatch")?;
+        Ok(Dispatching { exchange: self, handle, encoding: PhantomData })
+    }
+
+    /// Takes up the combine of `handle` whose [`Combining`] was dropped.
+    pub fn resume_combine<'a>(&'a mut self, handle: &'a Handle) -> Result<Combining<'a, T>> {
+        self.resume("combine")?;
+        Ok(Combining { exchange: self, handle })
+    }
+
+    /// Fails unless a first half is in flight. A call between the halves has failed the exchange.
+    fn resume(&mut self, call: &str) -> Result<()> {
+        let was_sent = std::mem::take(&mut self.half_done);
+        self.begin(call, |this| {
+            this.half_done = was_sent;
+            if was_sent { Ok(()) } else { Err(invalid("nothing has been sent to `receive`")) }
+        })
+    }
+}
+
+impl<T, R> Dispatching<'_, T, R> {
+    /// Ends the borrow of the exchange, until [`Exchange::resume_dispatch`] is given the result.
+    #[doc(hidden)]
+    pub fn suspend(self) -> Handle {
+        self.handle
+    }
+}
+
 impl<T: Float, R: Encoding<T>, S: Space> Dispatching<'_, T, R, S> {
     /// Waits for the other ranks' tokens, and fills `rows`.
     pub fn receive(self, rows: &mut Rows<R, S>) -> Result<Handle<S>> {

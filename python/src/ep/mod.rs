@@ -5,7 +5,7 @@ mod typed;
 
 use pyo3::prelude::*;
 use tenon::Result;
-use tenon::ep::{Placement, Settings};
+use tenon::ep::{Footprint, Placement, Settings};
 
 use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;
@@ -13,12 +13,13 @@ use crate::error::{invalid, raise};
 use crate::group::Group;
 use crate::wait::{self, Turn};
 use lease::Lease;
-use typed::{AnyExchange, Combine, Open};
+use typed::{AnyExchange, Combine, TokenType};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Exchange>()?;
     module.add_class::<Handle>()?;
     module.add_class::<Lease>()?;
+    module.add_function(wrap_pyfunction!(footprint, module)?)?;
     module.add_function(wrap_pyfunction!(balanced_placement, module)?)
 }
 
@@ -38,6 +39,12 @@ impl Handle {
     #[getter]
     fn rows(&self) -> usize {
         self.0.rows()
+    }
+
+    /// The number of tokens that its rows are copies of, this rank's own included.
+    #[getter]
+    fn tokens_received(&self) -> usize {
+        self.0.tokens_received()
     }
 
     fn __repr__(&self) -> String {
@@ -61,7 +68,7 @@ impl Exchange {
     fn new(py: Python<'_>, group: &Group, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
         let parsed = parse(settings);
         group.with(py, |group| match parsed {
-            Ok((open, settings)) => open(group, settings).map(|exchange| Self {
+            Ok((token, settings)) => (token.open)(group, settings).map(|exchange| Self {
                 mode: exchange.mode(),
                 local_experts: exchange.local_experts(),
                 exchange: Some(Turn::new(exchange)),
@@ -135,6 +142,37 @@ impl Exchange {
             (input, mut out) => exchange.combine(how, &handle.0, &input, &mut out),
         })
     }
+
+    /// Returns whether the tokens travel in FP8.
+    fn send_dispatch(
+        &self,
+        tokens: &Bound<'_, PyAny>,
+        ids: &Bound<'_, PyAny>,
+        weights: &Bound<'_, PyAny>,
+        fp8: Arg<bool>,
+    ) -> PyResult<bool> {
+        let named = [("tokens", tokens), ("ids", ids), ("weights", weights)];
+        let inputs = named.map(|(name, object)| Buffer::input(name, object));
+        self.call(tokens.py(), "send_dispatch", |exchange| {
+            let ([tokens, ids, weights], fp8) = (inputs, fp8.named("fp8")?);
+            exchange.send_dispatch(&[tokens?, ids?, weights?], fp8).map(|()| fp8)
+        })
+    }
+
+    fn receive_dispatch(&self, py: Python<'_>) -> PyResult<(Lease, Handle)> {
+        let (lease, handle) = self.call(py, "dispatch", |exchange| exchange.receive_dispatch())?;
+        Ok((lease, Handle(handle)))
+    }
+
+    fn send_combine(&self, handle: &Handle, results: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, results) = (results.py(), Buffer::input("results", results));
+        self.call(py, "send_combine", |exchange| exchange.send_combine(&handle.0, &results?))
+    }
+
+    fn receive_combine(&self, handle: &Handle, out: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, out) = (out.py(), Buffer::output("out", out));
+        self.call(py, "combine", |exchange| exchange.receive_combine(&handle.0, &mut out?))
+    }
 }
 
 impl Exchange {
@@ -158,7 +196,7 @@ impl Drop for Exchange {
     }
 }
 
-fn parse(all: &Bound<'_, PyAny>) -> Result<(Open, Settings)> {
+fn parse(all: &Bound<'_, PyAny>) -> Result<(TokenType, Settings)> {
     fn get<T: Parse>(all: &Bound<'_, PyAny>, name: &str) -> Result<T> {
         let parsed = all.get_item(name).map_err(|error| error.to_string());
         let parsed = parsed.and_then(|value| T::parse(&value));
@@ -178,7 +216,23 @@ fn parse(all: &Bound<'_, PyAny>) -> Result<(Open, Settings)> {
     if let Some(lists) = get(all, "placement")? {
         settings = settings.placement(Placement::new(lists));
     }
-    Ok((typed::opener(&get::<String>(all, "dtype")?)?, settings))
+    Ok((TokenType::named(&get::<String>(all, "dtype")?)?, settings))
+}
+
+/// The fields of `tenon.ep.Footprint`, in its order.
+#[pyfunction]
+fn footprint(py: Python<'_>, group: &Group, settings: &Bound<'_, PyAny>) -> PyResult<[usize; 6]> {
+    let (token, settings) = parse(settings).map_err(|error| raise(py, error))?;
+    let Footprint {
+        window_bytes,
+        scratch_bytes,
+        handle_bytes,
+        rows_bytes,
+        mapped_bytes,
+        max_rows,
+        ..
+    } = group.with(py, |group| (token.footprint)(&settings, group))?;
+    Ok([window_bytes, scratch_bytes, handle_bytes, rows_bytes, mapped_bytes, max_rows])
 }
 
 /// The experts of each rank that even out `load`, which has a figure for each expert.

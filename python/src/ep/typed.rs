@@ -1,6 +1,6 @@
 //! An exchange whose type of token is known only at run time.
 
-use tenon::ep::{Encoding, Exchange, Handle, Rows, Settings};
+use tenon::ep::{Encoding, Exchange, Footprint, Handle, Rows, Settings};
 use tenon::{DType, E4m3, Error, Float, Group, Result};
 
 use super::lease::{Lease, Spares};
@@ -18,6 +18,10 @@ pub(super) trait AnyExchange: Send {
     fn dispatch_again(&mut self, handle: &Handle, tokens: &Buffer, fp8: bool) -> Result<Lease>;
     fn combine(&mut self, how: Combine, _: &Handle, input: &Buffer, out: &mut Buffer)
     -> Result<()>;
+    fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()>;
+    fn receive_dispatch(&mut self) -> Result<(Lease, Handle)>;
+    fn send_combine(&mut self, handle: &Handle, results: &Buffer) -> Result<()>;
+    fn receive_combine(&mut self, handle: &Handle, out: &mut Buffer) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -27,15 +31,27 @@ pub(super) enum Combine {
     Scalars,
 }
 
-pub(super) type Open = fn(&mut Group, Settings) -> Result<Box<dyn AnyExchange>>;
+/// The functions that depend on the type of token, and come before there is an exchange.
+pub(super) struct TokenType {
+    pub(super) open: fn(&mut Group, Settings) -> Result<Box<dyn AnyExchange>>,
+    pub(super) footprint: fn(&Settings, &Group) -> Result<Footprint>,
+}
 
-/// What makes an exchange for the type that NumPy and PyTorch call `name`.
-pub(super) fn opener(name: &str) -> Result<Open> {
-    match name {
-        "float32" => Ok(open::<f32>),
-        "float16" => Ok(open::<tenon::f16>),
-        "bfloat16" => Ok(open::<tenon::bf16>),
-        _ => Err(invalid(format!("`dtype` is {name}, but must be float32, float16 or bfloat16"))),
+impl TokenType {
+    /// The type that NumPy and PyTorch call `name`.
+    pub(super) fn named(name: &str) -> Result<Self> {
+        match name {
+            "float32" => Ok(Self::of::<f32>()),
+            "float16" => Ok(Self::of::<tenon::f16>()),
+            "bfloat16" => Ok(Self::of::<tenon::bf16>()),
+            _ => {
+                Err(invalid(format!("`dtype` is {name}, but must be float32, float16 or bfloat16")))
+            }
+        }
+    }
+
+    fn of<T: Float>() -> Self {
+        Self { open: open::<T>, footprint: Settings::footprint::<T> }
     }
 }
 
@@ -43,11 +59,13 @@ struct Typed<T: Float> {
     exchange: Exchange<T>,
     plain: Spares<T>,
     fp8: Spares<E4m3>,
+    /// The dispatch that has been sent and not received, and whether it is in FP8.
+    sent: Option<(Handle, bool)>,
 }
 
 fn open<T: Float>(group: &mut Group, settings: Settings) -> Result<Box<dyn AnyExchange>> {
     let exchange = Exchange::<T>::new(group, settings)?;
-    Ok(Box::new(Typed { exchange, plain: Spares::new(), fp8: Spares::new() }))
+    Ok(Box::new(Typed { exchange, plain: Spares::new(), fp8: Spares::new(), sent: None }))
 }
 
 impl<T: Float> AnyExchange for Typed<T> {
@@ -103,6 +121,31 @@ impl<T: Float> AnyExchange for Typed<T> {
             Combine::Scalars => exchange.combine_scalars(handle, input.slice()?, out.slice_mut()?),
         }
     }
+
+    fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()> {
+        let handle = match fp8 {
+            true => send_dispatch::<T, E4m3>(&mut self.exchange, inputs),
+            false => send_dispatch::<T, T>(&mut self.exchange, inputs),
+        }?;
+        self.sent = Some((handle, fp8));
+        Ok(())
+    }
+
+    fn receive_dispatch(&mut self) -> Result<(Lease, Handle)> {
+        let (handle, fp8) = self.sent.take().ok_or_else(|| invalid("no dispatch has been sent"))?;
+        match fp8 {
+            true => self.fp8.lend(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
+            false => self.plain.lend(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
+        }
+    }
+
+    fn send_combine(&mut self, handle: &Handle, results: &Buffer) -> Result<()> {
+        self.exchange.send_combine(handle, results.slice()?).map(drop)
+    }
+
+    fn receive_combine(&mut self, handle: &Handle, out: &mut Buffer) -> Result<()> {
+        self.exchange.resume_combine(handle)?.receive(out.slice_mut()?)
+    }
 }
 
 fn dispatch<T: Float, R: Encoding<T>>(
@@ -114,6 +157,23 @@ fn dispatch<T: Float, R: Encoding<T>>(
     match ids.dtype() {
         Some(DType::I32) => exchange.dispatch(tokens, ids.slice::<i32>()?, weights, rows),
         Some(DType::I64) => exchange.dispatch(tokens, ids.slice::<i64>()?, weights, rows),
-        _ => Err(invalid(format!("`ids` holds {}, but must hold int32 or int64", ids.scalar()))),
+        _ => Err(unfit_ids(ids)),
     }
+}
+
+fn send_dispatch<T: Float, R: Encoding<T>>(
+    exchange: &mut Exchange<T>,
+    [tokens, ids, weights]: &[Buffer; 3],
+) -> Result<Handle> {
+    let (tokens, weights) = (tokens.slice()?, weights.slice()?);
+    let sent = match ids.dtype() {
+        Some(DType::I32) => exchange.send_dispatch::<R, i32>(tokens, ids.slice()?, weights),
+        Some(DType::I64) => exchange.send_dispatch::<R, i64>(tokens, ids.slice()?, weights),
+        _ => Err(unfit_ids(ids)),
+    };
+    Ok(sent?.suspend())
+}
+
+fn unfit_ids(ids: &Buffer) -> Error {
+    invalid(format!("`ids` holds {}, but must hold int32 or int64", ids.scalar()))
 }
