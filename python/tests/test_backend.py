@@ -10,17 +10,24 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from _tenon_torch import REAL_BACKEND, torch_version
 
 PROGRAMS = Path(__file__).parent / "backend"
+# The last of them replaces the default group.
+MODULES = ["operations", "sparse", "threads", "tools", "training", "refusals", "failures", "groups"]
+HAS_BACKEND = torch_version() >= REAL_BACKEND
 CHECKS = [
     f"{module}.{name}"
-    for module in ["operations", "training", "failures", "groups"]
+    for module in MODULES
     for name in re.findall(r"^def check_(\w+)", (PROGRAMS / f"{module}.py").read_text(), re.M)
+    # Earlier versions have no way to give a group to the flight recorder.
+    if HAS_BACKEND or name != "the_flight_recorder"
 ]
 
 # torchrun kills every rank once one fails. Behind a shell that succeeds, each ends in its own way.
 SHELL = ["--no-python", "sh", "-c", '"$@" 2>"$OUT/$RANK.log"; echo $? >"$OUT/$RANK.status"', "sh"]
 
+needs_backend = pytest.mark.skipif(not HAS_BACKEND, reason="needs PyTorch 2.14")
 needs_wheel = pytest.mark.skipif(
     not metadata.entry_points(group="torch.backends", name="tenon"),
     reason="the entry point exists only where the wheel is installed",
@@ -59,6 +66,7 @@ def checked(tmp_path_factory):
     return folder, launch(folder, 3, "checks.py", *CHECKS, TENON_LOG="info")
 
 
+@pytest.mark.short
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_three_ranks(checked, name):
     folder, ends = checked
@@ -69,15 +77,35 @@ def test_on_three_ranks(checked, name):
     assert outcomes == ["passed"] * 3, "\n".join(outcomes)
 
 
+@pytest.mark.short
 def test_ranks_exit_cleanly_after_all_checks(checked):
     assert [status for status, _ in checked[1]] == [0] * 3, checked[1]
 
 
-def test_ranks_listen_on_the_interface_that_routes_to_the_store(checked):
-    for _, log in checked[1]:
-        assert re.search("using (.*)", log)[1].endswith("it routes to the store"), log
+@pytest.mark.parametrize(
+    ("variable", "reason"), [("", "it routes to the store"), ("lo", "the `interface` setting names it")]
+)
+def test_ranks_listen_on_gloos_interface_or_else_the_one_that_routes_to_the_store(
+    tmp_path, variable, reason
+):
+    for _, log in launch(tmp_path, 2, "checks.py", TENON_LOG="info", GLOO_SOCKET_IFNAME=variable):
+        assert re.search("using (.*)", log)[1].endswith(reason), log
 
 
+@needs_backend
+@pytest.mark.parametrize("flag", ["SHRINK_DEFAULT", "SHRINK_ABORT"])
+def test_survivors_of_a_kill_shrink_the_group_and_go_on(tmp_path, flag):
+    ends = launch(tmp_path, 3, "endings.py", "shrink", flag)
+    assert [status for status, _ in ends] == [0, 128 + signal.SIGKILL, 0], ends
+    assert not any("Traceback" in log for _, log in ends), ends
+
+
+@needs_backend
+def test_pytorchs_debug_wrapper_works_around_it():
+    torchrun(2, PROGRAMS / "endings.py", "debug", TORCH_DISTRIBUTED_DEBUG="DETAIL")
+
+
+@pytest.mark.short
 def test_survivors_of_a_kill_name_the_rank_and_exit_by_their_exception(tmp_path):
     first, killed, last = launch(tmp_path, 3, "endings.py", "kill")
     assert killed[0] == 128 + signal.SIGKILL
@@ -103,6 +131,7 @@ def test_the_example_learns():
     assert last < first / 10
 
 
+@pytest.mark.short
 @needs_wheel
 def test_the_entry_point_registers_the_back_end_and_loads_nothing_until_it_is_used():
     program = """
@@ -110,10 +139,12 @@ import atexit, sys, torch, torch.distributed as dist
 atexit.register(lambda: (dist.all_reduce(torch.ones(1)), print("last")))
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
 assert dist.group.WORLD.name() == "gloo" and "tenon" not in sys.modules
+assert not hasattr(dist.Work.is_success, "__wrapped__")
+assert not hasattr(dist.monitored_barrier, "__wrapped__")
 dist.destroy_process_group()
 dist.init_process_group("tenon", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(torch.ones(1))
-assert dist.group.WORLD.name() == "tenon"
+assert dist.get_backend() == "tenon"
 """
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     output = subprocess.check_output([sys.executable, "-c", program], env=variables, timeout=120)

@@ -61,7 +61,7 @@ def _method(name: str, options: type | None, arity: int, has_short_forms: bool =
         if not has_short_forms:
             _too_old(f"this form of the method `{name}`", "call it through torch.distributed")
         # Such as `broadcast(tensor, root=0)`. PyTorch spells it out, and calls this method again.
-        return getattr(super(Operations, self), _BOUND_AS.get(name, name))(*args, **keywords)
+        return getattr(dist.ProcessGroup, _BOUND_AS.get(name, name))(self, *args, **keywords)
 
     return method
 

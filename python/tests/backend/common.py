@@ -6,9 +6,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from _tenon_torch import REAL_BACKEND, torch_version
 
 RANK, SIZE = int(os.environ["RANK"]), 3
 RANKS = range(SIZE)
+HAS_BACKEND = torch_version() >= REAL_BACKEND
 
 
 @contextlib.contextmanager
@@ -20,6 +22,13 @@ def fresh_group(seconds=20, **keywords):
     finally:
         dist.barrier()
         dist.destroy_process_group(group)
+
+
+def start_again(backend, **keywords):
+    """Replaces the default group."""
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group(backend, timeout=timedelta(seconds=30), **keywords)
 
 
 def values(rank, dtype=torch.float32, rows=6):

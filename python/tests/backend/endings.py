@@ -1,13 +1,16 @@
 """Ways for a job to end, other than by `destroy_process_group`."""
 
+import gc
 import os
 import signal
 import sys
 from datetime import timedelta
 
-import tenon.torch  # noqa: F401
+import pytest
+import tenon.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.distributed_c10d as c10d
 
 
 def kill():
@@ -27,6 +30,34 @@ def kill():
     except RuntimeError as error:
         print("backward:", error, file=sys.stderr)
     dist.all_reduce(torch.ones(4), group=spare)
+
+
+def shrink():
+    """Rank 1 dies. The others shrink the default group, and go on in it and in a group of it."""
+    dist.new_group()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(tenon.RankFailedError) as caught:
+        dist.all_reduce(torch.ones(1))
+    dist.shrink_group(list(caught.value.ranks), shrink_flags=getattr(c10d, sys.argv[2]))
+    for group in None, dist.new_group():
+        dist.all_reduce(total := torch.tensor(dist.get_rank() + 1), group=group)
+        assert total == 3
+    dist.destroy_process_group()
+
+
+def debug():
+    """Under TORCH_DISTRIBUTED_DEBUG=DETAIL, shapes must agree as well as lengths."""
+    gc.collect()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    model(torch.ones(4)).sum().backward()
+    for group in None, dist.new_group():
+        dist.all_reduce(total := torch.tensor(1), group=group)
+        assert total == 2
+    with pytest.raises(RuntimeError, match="mismatch between collectives"):
+        dist.all_reduce(torch.ones([(2, 3), (3, 2)][dist.get_rank()]))
+    dist.destroy_process_group()
 
 
 def leave():

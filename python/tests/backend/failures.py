@@ -1,5 +1,7 @@
 """Mistakes raise on every rank, name the rank that made them, and fail no other group."""
 
+import itertools
+import time
 from datetime import timedelta
 
 import pytest
@@ -9,49 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common import RANK, RANKS, fresh_group
-
-
-def assert_refused(call, words):
-    """Rank 1 makes `call`, while the others wait for it in a barrier."""
-    with fresh_group() as group:
-        if RANK == 1:
-            with pytest.raises((tenon.InvalidArgumentError, ValueError, TypeError), match=words):
-                call(group)
-        else:
-            with pytest.raises(tenon.InvalidArgumentError, match=words) as caught:
-                dist.barrier(group)
-            assert list(caught.value.ranks) == [1]
-
-
-def check_tensors_that_are_not_dense_or_on_the_cpu():
-    for tensor, words in [
-        (torch.eye(2).to_sparse(), "sparse"),
-        (torch.eye(2).to_sparse_csr(), "sparse"),
-        (torch.ones(2, 2, device="meta").T, "meta"),
-    ]:
-        assert_refused(lambda group, t=tensor: dist.all_reduce(t, group=group), words)
-        assert_refused(lambda group, t=tensor: dist.all_gather([t] * 3, t, group, True), words)
-        assert_refused(lambda group, t=tensor: dist.send(t, 0, group), words)
-
-
-def check_unsupported_types_and_operations():
-    for tensor, op, words in [
-        (torch.ones(2).to(torch.float8_e4m3fn), dist.ReduceOp.SUM, "float8_e4m3fn"),
-        (torch.ones(2), dist.ReduceOp.BAND, "bit-and"),
-        (torch.ones(2), dist._make_nccl_premul_sum(2.0), "PREMUL_SUM"),
-    ]:
-        assert_refused(lambda group, t=tensor, op=op: dist.all_reduce(t, op, group), words)
-
-
-def check_wrong_lists_lengths_and_splits():
-    four, uneven = torch.ones(4), [torch.ones(rank + 1) for rank in RANKS]
-    assert_refused(lambda group: dist.all_gather([four], four, group), "1 tensors, for 3 ranks")
-    assert_refused(lambda group: dist.all_gather_into_tensor(torch.ones(5), four, group), "has 5")
-    assert_refused(lambda group: dist.all_to_all_single(four, four, group=group), "4 rows")
-    assert_refused(lambda group: dist.gather(torch.ones(2), uneven, 1, group), "one length")
-    assert_refused(lambda group: dist.all_reduce(four.expand(2, 4), group=group), "share memory")
-    assert_refused(lambda group: dist.recv(four.expand(2, 4), 0, group), "share memory")
+from common import HAS_BACKEND, RANK, RANKS, fresh_group
 
 
 def check_a_mismatched_shape():
@@ -60,6 +20,15 @@ def check_a_mismatched_shape():
             dist.all_reduce(
                 torch.ones(5 if RANK == 1 else 4), group=group, async_op=async_op
             ).wait()
+
+
+def check_a_failed_work_says_so():
+    with fresh_group() as group:
+        work = dist.all_reduce(torch.ones(RANK + 1), group=group, async_op=True)
+        with pytest.raises(tenon.MismatchError):
+            work.wait()
+        assert work.is_completed() and not work.is_success()
+        assert isinstance(work.exception(), tenon.MismatchError)
 
 
 def check_a_mismatched_shape_in_ddp():
@@ -83,9 +52,52 @@ def check_a_barrier_times_out_and_names_the_missing_rank():
     for async_op in False, True:
         with fresh_group(seconds=600) as group:
             if RANK != 1:
-                with pytest.raises(tenon.TimeoutError) as caught:
-                    dist.barrier(group, async_op, timeout=timedelta(seconds=1)).wait()
+                options = dist.BarrierOptions()
+                options.timeout, options.asyncOp = timedelta(seconds=1), async_op
+                with pytest.raises(tenon.TimeoutError, match=" timeout ") as caught:
+                    group.barrier(opts=options).wait()
                 assert list(caught.value.ranks) == [1]
+
+
+def check_an_allreduce_has_the_timeout_of_its_options():
+    with fresh_group(seconds=600) as group:
+        options = dist.AllreduceOptions()
+        options.timeout, options.asyncOp = timedelta(seconds=0.3), False
+        if RANK == 0:
+            with pytest.raises(tenon.TimeoutError, match="300ms"):
+                group.allreduce([torch.ones(1)], options)
+
+
+def check_a_monitored_barrier_waits_for_all():
+    for late in RANKS:
+        dist.barrier()
+        start = time.monotonic()
+        time.sleep(0.2 if late == RANK else 0)
+        dist.monitored_barrier(timeout=timedelta(seconds=20))
+        assert time.monotonic() - start > 0.1
+    dist.monitored_barrier()
+
+
+def check_a_monitored_barrier_names_every_missing_rank_however_short_its_timeout():
+    for seconds, present in itertools.product([0, 0.001, 0.3], RANKS):
+        missing = [rank for rank in RANKS if rank != present]
+        with fresh_group(seconds=600) as group:
+            if present == RANK:
+                words = f"Ranks {missing[0]}, {missing[1]} failed to pass"
+                with pytest.raises(tenon.TimeoutError, match=words) as caught:
+                    dist.monitored_barrier(group, timedelta(seconds=seconds), wait_all_ranks=True)
+                assert list(caught.value.ranks) == missing
+
+
+def check_a_monitored_barrier_names_no_rank_that_came_and_lets_no_late_one_pass():
+    with fresh_group(seconds=600) as group:
+        if RANK == 1:
+            dist.barrier()
+        with pytest.raises(tenon.TimeoutError, match="Rank 1 failed to pass") as caught:
+            dist.monitored_barrier(group, timedelta(seconds=1 if RANK == 0 else 20))
+        if RANK != 1:
+            dist.barrier()
+        assert caught.value.ranks == (1,)
 
 
 def check_a_receive_that_timed_out_takes_no_message():
@@ -116,6 +128,16 @@ def check_a_reduce_writes_only_to_the_root():
 def check_a_new_group_has_its_own_timeout():
     with fresh_group(seconds=0.3) as group, pytest.raises(tenon.TimeoutError, match="300ms"):
         dist.recv(torch.ones(1), group=group)
+
+
+def check_the_timeout_can_be_changed():
+    with fresh_group(seconds=600) as group:
+        if HAS_BACKEND:
+            dist.set_timeout(timedelta(seconds=0.3), group)
+        else:
+            group.set_timeout(timedelta(seconds=0.3))
+        with pytest.raises(tenon.TimeoutError, match="300ms"):
+            dist.recv(torch.ones(1), group=group)
 
 
 def check_bad_options():

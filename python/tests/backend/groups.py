@@ -1,5 +1,6 @@
 """Subgroups, options, and making the default group again. These replace the default group."""
 
+import inspect
 import os
 from datetime import timedelta
 from unittest import mock
@@ -8,30 +9,28 @@ import pytest
 import tenon.torch
 import torch
 import torch.distributed as dist
+from _tenon_torch import torch_version
 from torch.distributed.device_mesh import init_device_mesh
 
-from common import RANK, RANKS, SIZE, fresh_group
+from common import HAS_BACKEND, RANK, RANKS, SIZE, fresh_group, start_again
 
 
 def assert_works(group, ranks=RANKS, transport="shm"):
     dist.all_gather(members := [torch.tensor(0) for _ in ranks], torch.tensor(RANK), group)
     assert members == list(ranks)
     peers = [peer for peer in range(len(ranks)) if peer != group.rank()]
-    assert all(group._group.transport(peer) == transport for peer in peers)
-
-
-def start_again(backend, **keywords):
-    dist.barrier()
-    dist.destroy_process_group()
-    dist.init_process_group(backend, timeout=timedelta(seconds=30), **keywords)
+    inner = group._get_backend(torch.device("cpu"))._group
+    assert all(inner.transport(peer) == transport for peer in peers)
 
 
 def check_subgroups_share_the_connections_of_the_world():
     with mock.patch("tenon.connect", side_effect=AssertionError("connected anew")):
+        # Early versions always sort the ranks.
+        keeps_order = "sort_ranks" in inspect.signature(dist.new_group).parameters
         for ranks in [0, 2], [2, 1, 0], [1], [0, 2]:
-            group = dist.new_group(ranks, sort_ranks=False)
+            group = dist.new_group(ranks, **{"sort_ranks": False} if keeps_order else {})
             if RANK in ranks:
-                assert_works(group, ranks)
+                assert_works(group, ranks if keeps_order else sorted(ranks))
 
 
 def check_members_alone_can_make_a_subgroup_again_and_again():
@@ -39,6 +38,8 @@ def check_members_alone_can_make_a_subgroup_again_and_again():
         group = dist.new_group([1, 2], use_local_synchronization=True)
         assert_works(group, [1, 2])
         dist.destroy_process_group(group)
+    # PyTorch names groups by a count, in which the ranks may now differ.
+    start_again("tenon")
 
 
 def check_other_options_connect_anew():
@@ -50,6 +51,75 @@ def check_a_device_mesh_takes_options():
     override = {"rows": tenon.torch.Options(transport="tcp")}
     mesh = init_device_mesh("cpu", (SIZE,), mesh_dim_names=("rows",), backend_override=override)
     assert_works(mesh.get_group(), transport="tcp")
+
+
+def check_split_group():
+    if not HAS_BACKEND:
+        with pytest.raises(tenon.UnavailableError, match=r"PyTorch 2\.14.*new_group"):
+            dist.group.WORLD.split_group([0, 1, 2])
+        return
+    with mock.patch("tenon.connect", side_effect=AssertionError("connected anew")):
+        parent = dist.group.WORLD.split_group([0, 1, 2], timeout=timedelta(seconds=0.3))
+        with pytest.raises(tenon.TimeoutError, match="300ms"):
+            parent.recv_anysource([torch.ones(1)], 0).wait()
+        pair = parent.split_group([0, 2], timeout=timedelta(seconds=20))
+        if RANK == 1:
+            assert pair is None
+        else:
+            pair.allreduce([total := torch.tensor(RANK + 1)]).wait()
+            assert total == 4
+    # The function finds a CPU back end only from 2.15.
+    if torch_version() >= (2, 15):
+        assert_works(dist.split_group(split_ranks=[[0, 1], [2]]), [0, 1] if RANK < 2 else [2])
+        options = tenon.torch.Options(transport="tcp")
+        group = dist.split_group(split_ranks=[[1, 2]], pg_options=options)
+        if RANK:
+            assert_works(group, [1, 2], "tcp")
+
+
+def check_shrink_group_without_a_rank_that_lives():
+    group = dist.new_group()
+    if not HAS_BACKEND:
+        with pytest.raises(tenon.UnavailableError, match=r"PyTorch 2\.14"):
+            dist.shrink_group([(RANK + 1) % SIZE], group)
+    elif RANK != 1:
+        assert_works(dist.shrink_group([1], group), [0, 2])
+    assert_works(dist.group.WORLD)
+    # Rank 1 has made one group fewer, and still has the old one.
+    start_again("tenon")
+
+
+def check_an_abort_of_a_subgroup_spares_the_world():
+    group = dist.new_group()
+    if RANK == 1:
+        dist.distributed_c10d._abort_process_group(group)
+    else:
+        with pytest.raises(tenon.AbortedError, match=r"rank 1\b"):
+            dist.barrier(group)
+    assert_works(dist.group.WORLD)
+
+
+def check_another_back_end_beside_it():
+    if not HAS_BACKEND:
+        with pytest.raises(tenon.UnavailableError, match=r"PyTorch 2\.14.*two groups"):
+            dist.new_group(backend="cpu:tenon,cuda:gloo")
+        return
+    # Gloo stands in for NCCL, which needs a GPU. Its options reach Tenon too.
+    for options in None, dist.ProcessGroupGloo._Options():
+        group = dist.new_group(backend="cpu:tenon,cuda:gloo", pg_options=options)
+        assert isinstance(group._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)
+        assert_works(group)
+
+
+def check_gloos_variable_chooses_the_interface_unless_tenons_settings_do():
+    options = tenon.torch.Options(transport="tcp")
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"):
+        with pytest.raises(tenon.ConfigError, match="GLOO_SOCKET_IFNAME=absent0"):
+            dist.new_group(pg_options=options)
+        own = tenon.torch.Options(transport="tcp", interface="lo")
+        assert_works(dist.new_group(pg_options=own), transport="tcp")
+        with mock.patch.dict(os.environ, TENON_INTERFACE="lo"):
+            assert_works(dist.new_group(pg_options=options), transport="tcp")
 
 
 def check_subgroups_inherit_the_options_of_a_second_default_group():

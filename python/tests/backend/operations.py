@@ -11,9 +11,10 @@ import tenon
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
 
-from common import RANK, RANKS, SIZE, assert_same, fresh_group, values
+from common import HAS_BACKEND, RANK, RANKS, SIZE, assert_same, fresh_group, values
 
 GLOO = dist.new_group(backend="gloo", timeout=timedelta(seconds=30))
 NEXT, PREVIOUS, ROOT = (RANK + 1) % SIZE, (RANK - 1) % SIZE, 1
@@ -216,7 +217,8 @@ def check_scatter(case):
     return [output], [case.of(RANK)]
 
 
-@moves()
+# Gloo has this only in recent versions.
+@moves(GLOO_TYPES if HAS_BACKEND else [])
 def check_all_to_all(case):
     outputs = [case.blank() for _ in RANKS]
     case.call(dist.all_to_all, outputs, [case.of(10 * RANK + to) for to in RANKS])
@@ -243,6 +245,15 @@ def check_all_to_all_single_with_splits(case):
     got = [sent[RANK] for sent in rows]
     # Rank 0 sends even parts, so it need not give them.
     splits = got, rows[RANK] if RANK else None
+    case.call(dist.all_to_all_single, output := case.blank(sum(got)), case.of(RANK), *splits)
+    return output.split(got), [case.of(source).split(rows[source])[RANK] for source in RANKS]
+
+
+@moves()
+def check_all_to_all_single_with_splits_on_only_some_ranks(case):
+    rows = [[2, 2, 2], [2, 0, 4], [2, 3, 1]]
+    got = [sent[RANK] for sent in rows]
+    splits = (got, rows[RANK]) if RANK else ()
     case.call(dist.all_to_all_single, output := case.blank(sum(got)), case.of(RANK), *splits)
     return output.split(got), [case.of(source).split(rows[source])[RANK] for source in RANKS]
 
@@ -339,7 +350,7 @@ def check_work_can_be_polled_and_waited_for_again():
     dist.barrier(GLOO)
     if RANK != 0:
         work = dist.all_reduce(tensor, async_op=True)
-    assert work.wait() and work.is_completed()
+    assert work.wait() and work.is_completed() and work.is_success()
     assert_same(work.result(), [total()])
 
 
@@ -412,5 +423,54 @@ def check_scalars_empty_tensors_and_lazy_conjugates():
     dist.all_reduce(scalar := torch.tensor(2.0))
     dist.all_reduce(torch.empty(0, 3))
     dist.all_gather(scalars := [torch.tensor(0) for _ in RANKS], torch.tensor(RANK))
+    assert scalar == 6 and scalars == [0, 1, 2]
+    # PyTorch's dispatcher gives any back end a copy of a conjugate view, and drops that copy.
     dist.reduce(conjugate := torch.tensor([1 + 2j]).conj(), ROOT)
-    assert scalar == 6 and scalars == [0, 1, 2] and (RANK != ROOT or conjugate == 3 - 6j)
+    dist.reduce(gloos := torch.tensor([1 + 2j]).conj(), ROOT, group=GLOO)
+    assert RANK != ROOT or conjugate == (gloos if HAS_BACKEND else 3 - 6j)
+
+
+def check_premul_sum():
+    factors = [0.5, torch.tensor([RANK + 1.0])]
+    for dtype, factor, async_op in itertools.product(FLOATS, factors, [False, True]):
+        case = Case(None, dtype, dist._make_nccl_premul_sum(factor), async_op=async_op)
+        scale = (lambda _: 0.5) if factor is factors[0] else (lambda rank: rank + 1)
+        due = sum(case.of(rank) * scale(rank) for rank in RANKS)
+        case.call(dist.all_reduce, everywhere := case.of(RANK))
+        case.call(dist.reduce, at_root := case.of(RANK), ROOT)
+        case.call(dist.reduce_scatter_tensor, part := case.blank(2), whole := case.of(RANK))
+        case.call(dist.reduce_scatter, block := case.blank(2), list(whole.chunk(SIZE)))
+        assert_same([everywhere, at_root], [due, due if RANK == ROOT else case.of(RANK)], case)
+        assert_same([part, block, whole], [due.chunk(SIZE)[RANK]] * 2 + [case.of(RANK)], case)
+
+
+def check_coalescing():
+    tensors = [values(RANK), values(RANK, rows=2), strided(values(RANK)), values(RANK)]
+    with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
+        dist.all_reduce(tensors[0])
+        dist.all_reduce(tensors[1])
+        dist.irecv(tensors[2], PREVIOUS)
+        dist.isend(tensors[3], NEXT)
+    manager.wait()
+    assert_same(tensors, [total(), total(2), values(PREVIOUS), values(RANK)])
+
+
+def check_meta_and_fake_tensors_move_nothing():
+    def call_all(make):
+        dist.all_reduce(tensor := make(2))
+        dist.all_reduce(tensor, async_op=True).wait()
+        dist.broadcast(tensor, 0)
+        dist.all_gather([make(2) for _ in RANKS], tensor)
+        dist.reduce_scatter_tensor(tensor, make(2 * SIZE))
+        dist.all_to_all_single(make(SIZE), make(SIZE))
+        dist.send(tensor, 1)
+        dist.recv(tensor, 1)
+
+    # One rank alone makes the calls, so any that did communicate would spoil the last.
+    if RANK == 0:
+        call_all(lambda length: torch.ones(length, device="meta"))
+        with FakeTensorMode():
+            call_all(torch.ones)
+            dist.barrier()
+    dist.all_reduce(tensor := values(RANK))
+    assert_same([tensor], [total()])
