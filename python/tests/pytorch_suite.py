@@ -20,8 +20,6 @@ from importlib import metadata
 from multiprocessing.connection import wait
 from pathlib import Path
 
-# The first PyTorch whose profiler sees a back end that is written in Python.
-FIRST_WITH_PROFILING = (2, 14)
 # Seconds that the other ranks get to write their errors, once one has failed or skipped.
 GRACE = 2
 # Fewer passes in a whole run mean that this script no longer fits PyTorch's suite. Gloo would then
@@ -44,7 +42,13 @@ class Wording:
 
 
 # Tests that match Gloo's own sentences, by name. It is an error if one of them does not fail.
-GLOO_WORDING: dict[str, Wording] = {}
+GLOO_WORDING = dict.fromkeys(
+    ["test_monitored_barrier_failure_order", "test_monitored_barrier_gloo"],
+    Wording(
+        "successfully reached monitoredBarrier, but received errors while waiting",
+        "Gloo's ranks above 0 can only say that rank 0 failed; Tenon's name the missing rank",
+    ),
+)
 
 
 class Result(enum.Enum):
@@ -246,9 +250,8 @@ def main():
     parser.add_argument(
         "--profiling",
         action=argparse.BooleanOptionalAction,
-        default=version >= FIRST_WITH_PROFILING,
-        help="run each test that can check profiler events again, and have it check them "
-        "(the default from PyTorch {}.{})".format(*FIRST_WITH_PROFILING),
+        default=True,
+        help="run each test that can check profiler events again, and have it check them",
     )
     parser.add_argument("--logs", type=Path, help="a folder in which to keep each rank's output")
     args = parser.parse_args()

@@ -83,7 +83,8 @@ def test_ranks_exit_cleanly_after_all_checks(checked):
 
 
 @pytest.mark.parametrize(
-    ("variable", "reason"), [("", "it routes to the store"), ("lo", "the `interface` setting names it")]
+    ("variable", "reason"),
+    [("", "it routes to the store"), ("lo", "the `interface` setting names it")],
 )
 def test_ranks_listen_on_gloos_interface_or_else_the_one_that_routes_to_the_store(
     tmp_path, variable, reason

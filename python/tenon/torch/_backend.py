@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -24,8 +24,11 @@ _alive: set["Backend"] = set()
 class Backend(Operations, c10d.Backend):  # type: ignore[misc]
     """PyTorch calls it through its dispatcher, where the profiler and tracers see each call."""
 
-    supports_splitting = True
-    supports_shrinking = True
+    # Before 2.16, asking for one of these that is left out recurses without end.
+    supports_splitting = supports_shrinking = True
+    supports_reconfigure = supports_window = supports_time_estimate = False
+    # With this, `batch_isend_irecv` would return one work, where Gloo has one for each operation.
+    supports_coalescing = False
 
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
@@ -64,8 +67,12 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
         settings = settings_of(options)
         if settings is None or settings == self.settings:
             return self.subgroup(ranks, options._timeout)
-        group = connect(store, ranks.index(rank), len(ranks), options._timeout, settings)
-        return Backend(group, settings)
+        return self.merge(store, options, ranks.index(rank), len(ranks))
+
+    def merge(self, store: dist.Store, options: Opts, rank: int, size: int) -> "Backend":
+        """Makes a group over new connections, whose members may come from other jobs."""
+        settings = settings_of(options) or self.settings
+        return Backend(connect(store, rank, size, options._timeout, settings), settings)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """What PyTorch asks of the ranks outside a new group, if the default one has a device."""
@@ -86,6 +93,16 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
         if Operations.world is self:
             Operations.world = shrunk
         return shrunk
+
+    def new_window(self, tensor: object = None) -> NoReturn:
+        raise tenon.UnavailableError(
+            "Tenon has no windows through PyTorch; use tenon.connect() and its window()"
+        )
+
+    def get_reconfigure_handle(self, *_: object) -> NoReturn:
+        raise tenon.UnavailableError("Tenon cannot reconfigure a group; use shrink_group")
+
+    reconfigure = get_reconfigure_handle
 
     def shutdown(self) -> None:
         _alive.discard(self)

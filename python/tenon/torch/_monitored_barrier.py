@@ -36,9 +36,12 @@ def monitored_barrier(group: tenon.Group, seconds: float) -> None:
         return
 
     ranks = sorted(missing)
-    who = f"Rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
-    why = loss or "if that is only slowness, make the timeout longer"
-    message = f"{who} failed to pass monitoredBarrier within the timeout of {seconds:g} s; {why}"
+    # Scripts look for these words, which are Gloo's.
+    message = f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} failed to pass "
+    message += f"monitoredBarrier; {loss or 'if that is only slowness, make the timeout longer'}"
+    if time.monotonic() >= deadline:
+        me = members[group.rank]
+        message = f"Rank {me} timed out in monitoredBarrier after {seconds:g} s: {message}"
     group._fail(message, ranks, timed_out=True)
     failure = (tenon.RankFailedError if loss else tenon.TimeoutError)(message)
     failure.ranks = tuple(ranks)

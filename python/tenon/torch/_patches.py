@@ -8,12 +8,13 @@ each patch calls what it replaced.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from _tenon_torch import REAL_BACKEND, torch_version
+from torch.nn.parallel import DistributedDataParallel
 
 from ._operations import Operations
 from ._work import Work, this_thread
@@ -23,6 +24,7 @@ def apply() -> None:
     if torch_version() < REAL_BACKEND:
         _allow_monitored_barrier()
         return
+    _name_the_back_end_in_ddp_logs()
     names = ["is_success", "exception"]
     if torch_version() < (2, 16):
         names += ["is_completed", "result", "source_rank", "_source_rank"]
@@ -49,6 +51,22 @@ def _allow_monitored_barrier() -> None:
         return own.barrier_naming_ranks(timedelta(seconds=timeout))
 
     dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier
+
+
+def _name_the_back_end_in_ddp_logs() -> None:
+    """DDP's logger calls every back end from outside PyTorch "custom", and has no public hook."""
+    original: Callable[..., dict[str, object]] = DistributedDataParallel._get_ddp_logging_data
+
+    @functools.wraps(original)
+    def logging_data(self: DistributedDataParallel) -> dict[str, object]:
+        data = original(self)
+        # PyTorch has no name for a group that it did not register.
+        with contextlib.suppress(ValueError):
+            if dist.get_backend(self.process_group) == "tenon":
+                data["backend_name"] = "tenon"
+        return data
+
+    DistributedDataParallel._get_ddp_logging_data = logging_data  # type: ignore[method-assign]
 
 
 def _discard_splits_of_outsiders() -> None:

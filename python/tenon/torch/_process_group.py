@@ -59,6 +59,8 @@ def _method(name: str, options: type | None, arity: int, has_short_forms: bool =
         if len(given) == arity + 1 and isinstance(given[-1], options):
             return DONE if _is_only_traced(args) else operation(self, *given)
         if not has_short_forms:
+            if len(args) == arity and not keywords:
+                return method(self, *args, options())
             _too_old(f"this form of the method `{name}`", "call it through torch.distributed")
         # Such as `broadcast(tensor, root=0)`. PyTorch spells it out, and calls this method again.
         return getattr(dist.ProcessGroup, _BOUND_AS.get(name, name))(self, *args, **keywords)
@@ -158,7 +160,7 @@ class ProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
         _too_old("split_group", "use new_group")
 
     def merge_remote_group(self, *_: object, **__: object) -> NoReturn:
-        raise tenon.UnavailableError("Tenon cannot merge groups; make one with all the ranks")
+        _too_old("merge_remote_group", "make one group with all the ranks")
 
     def shrink(self, *_: object) -> NoReturn:
         _too_old("shrink_group", "use new_group with use_local_synchronization=True")

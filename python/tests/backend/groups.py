@@ -77,6 +77,19 @@ def check_split_group():
             assert_works(group, [1, 2], "tcp")
 
 
+def check_merge_remote_group():
+    store = dist.FileStore(os.path.join(os.environ["OUT"], "merging"), SIZE)
+    alone = [dist.new_group([rank]) for rank in RANKS][RANK]
+    if not HAS_BACKEND:
+        with pytest.raises(tenon.UnavailableError, match=r"PyTorch 2\.14"):
+            alone.merge_remote_group(store, SIZE)
+        return
+    merged = alone.merge_remote_group(store, SIZE, timedelta(seconds=20), "merged")
+    merged.allreduce([total := torch.tensor(RANK)]).wait()
+    merged.shutdown()
+    assert total == sum(RANKS)
+
+
 def check_shrink_group_without_a_rank_that_lives():
     group = dist.new_group()
     if not HAS_BACKEND:

@@ -85,5 +85,5 @@ def check_the_flight_recorder():
         which = {"backend": "tenon"} if torch_version() >= (2, 15) else {}
         trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(**which))
     (entry,) = [entry for entry in trace["entries"] if entry["input_sizes"] == [[1237]]]
-    assert entry["profiling_name"].endswith(":all_reduce") and entry["retired"]
+    assert entry["profiling_name"] in ("tenon:all_reduce", "c10d:allreduce") and entry["retired"]
     assert entry["process_group"][0] == group.group_name
