@@ -21,7 +21,7 @@ from ._options import connect, settings_of
 _alive: set["Backend"] = set()
 
 
-class Backend(Operations, c10d.Backend):  # type: ignore[misc]
+class Backend(Operations, c10d.Backend):
     """PyTorch calls it through its dispatcher, where the profiler and tracers see each call."""
 
     # Before 2.16, asking for one of these that is left out recurses without end.
@@ -56,7 +56,7 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
         """It names all the ranks that are missing, whatever `wait_all_ranks` says."""
         self.barrier_naming_ranks(opts.timeout)
 
-    def split(self, store: dist.Store, ranks: Sequence[int], options: Opts) -> Any:  # noqa: ANN401
+    def split(self, store: c10d.Store, ranks: Sequence[int], options: Opts) -> Any:  # noqa: ANN401
         """Every rank calls this, but one outside `ranks` has nothing to do."""
         rank = self._group.rank
         if not all(0 <= member < self._group.size for member in ranks):
@@ -69,7 +69,7 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
             return self.subgroup(ranks, options._timeout)
         return self.merge(store, options, ranks.index(rank), len(ranks))
 
-    def merge(self, store: dist.Store, options: Opts, rank: int, size: int) -> "Backend":
+    def merge(self, store: c10d.Store, options: Opts, rank: int, size: int) -> "Backend":
         """Makes a group over new connections, whose members may come from other jobs."""
         settings = settings_of(options) or self.settings
         return Backend(connect(store, rank, size, options._timeout, settings), settings)
@@ -79,7 +79,7 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
 
     def shrink(
         self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: object = None
-    ) -> Operations:
+    ) -> "Backend":
         """The excluded ranks may be alive or dead, and this group may have failed."""
         if settings_of(opts_override) not in (None, self.settings):
             raise ValueError(
@@ -99,10 +99,10 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
             "Tenon has no windows through PyTorch; use tenon.connect() and its window()"
         )
 
-    def get_reconfigure_handle(self, *_: object) -> NoReturn:
+    def reconfigure(self, opts: Opts = None) -> NoReturn:
         raise tenon.UnavailableError("Tenon cannot reconfigure a group; use shrink_group")
 
-    reconfigure = get_reconfigure_handle
+    get_reconfigure_handle = reconfigure
 
     def shutdown(self) -> None:
         _alive.discard(self)

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -63,10 +62,11 @@ class Call(Staging):
         """Tenon's name for `op`. Call it before staging the operands, which it may have scaled."""
         if name := OPS.get(hash(op)):
             return name
-        kind, factor = op.__getstate__()
+        # Before PyTorch 2.13 only the pickled form has the factor.
+        kind, factor = cast(tuple[object, Tensor | float], op.__getstate__())
         if kind != dist.ReduceOp.PREMUL_SUM:
             raise ValueError(f"there is no reduction {kind}; use one such as ReduceOp.SUM")
-        self.factor = factor.item() if isinstance(factor, torch.Tensor) else factor
+        self.factor = factor.item() if isinstance(factor, Tensor) else factor
         return "sum"
 
     def per_rank(self, blocks: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 from torch.autograd import profiler
@@ -18,6 +18,9 @@ from ._monitored_barrier import monitored_barrier
 from ._options import Options
 from ._profiler import Event
 from ._work import DONE, Backlog, Receive, Work
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _ZERO = timedelta(0)
 
@@ -53,7 +56,7 @@ class Operations(Collectives):
     def adopt(self, request: Any) -> None:  # noqa: ANN401
         """Notes that PyTorch will hold this as the group of `request`."""
 
-    def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> "Operations":
+    def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> "Self":
         """Only the members call this, and it sends nothing."""
         # PyTorch's own names come again after a destroy, and can differ between the members.
         self._subgroups[tuple(ranks)] += 1

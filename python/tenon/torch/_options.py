@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 import tenon
@@ -54,7 +53,7 @@ def settings_of(options: object) -> dict[str, Any] | None:
 
 
 def connect(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, settings: dict[str, Any]
+    store: c10d.Store, rank: int, size: int, timeout: timedelta, settings: dict[str, Any]
 ) -> tenon.Group:
     """Joins the other members through `store`, over new connections."""
     has_own = "interface" in settings or os.environ.get("TENON_INTERFACE")

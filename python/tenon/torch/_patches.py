@@ -45,7 +45,7 @@ def _allow_monitored_barrier() -> None:
     ) -> None:
         own = group or dist.group.WORLD
         if not isinstance(own, Operations):
-            return original(group, timeout, wait_all_ranks)  # type: ignore[arg-type]
+            return original(group, timeout, wait_all_ranks)
         if timeout is None or isinstance(timeout, timedelta):
             return own.barrier_naming_ranks(timedelta(-1) if timeout is None else timeout)
         return own.barrier_naming_ranks(timedelta(seconds=timeout))

@@ -32,7 +32,7 @@ def _too_old(what: str, remedy: str) -> NoReturn:
 def _is_only_traced(args: object) -> bool:
     """Whether a call has no data to move. It raises if a tracer would silently miss the call."""
     functional = "use torch.distributed._functional_collectives"
-    if torch.jit.is_tracing():
+    if torch._C._is_tracing():
         _too_old("tracing a collective", functional)
     if _python_dispatch.is_in_torch_dispatch_mode():
         from torch.distributed.tensor.debug import CommDebugMode
@@ -76,18 +76,18 @@ _BOUND_AS = {
 }
 
 
-class ProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroup(Operations, dist.ProcessGroup):
     """PyTorch calls it from Python, and from C++ for DDP and functional collectives."""
 
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
-        # The form with a store, which alone the stubs know, cannot make a subclass.
-        dist.ProcessGroup.__init__(self, group.rank, group.size)  # type: ignore[call-arg, arg-type]
+        # The form that takes a store cannot make a subclass.
+        dist.ProcessGroup.__init__(self, group.rank, group.size)
         Operations.__init__(self, group, settings)
         self._name = self._description = ""
 
     @staticmethod
     def check_request() -> None:
-        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        if c10d.get_debug_level() == c10d.DebugLevel.DETAIL:
             warnings.warn(
                 "with Tenon, TORCH_DISTRIBUTED_DEBUG=DETAIL compares the ranks' shapes only from "
                 "PyTorch 2.14; their calls, types and lengths are always compared",

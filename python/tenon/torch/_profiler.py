@@ -18,7 +18,7 @@ class Event:
         self._executor = executor
         self._ended = torch.futures.Future[None]()
         # No public call records shapes, or carries the profiler's state to another thread.
-        record = torch.autograd._record_function_with_args_enter(f"tenon:{name}", *inputs)
+        record = torch._C._autograd._record_function_with_args_enter(f"tenon:{name}", *inputs)
         with torch._C.DisableTorchFunction():
             torch.ops.profiler._call_end_callbacks_on_jit_fut(record, self._ended)
 

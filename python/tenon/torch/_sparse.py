@@ -42,7 +42,9 @@ def all_reduce(call: Call, tensor: Tensor, op: str, number: int) -> None:
         all_indices = [indices.new_empty(len(indices), length) for length in lengths]
         all_values = values.new_empty(sum(lengths), *values.shape[1:])
         tag, requests = _FIRST_TAG + number % _TAGS, []
-        for peer, parts in enumerate(zip(all_indices, all_values.split(lengths), strict=True)):
+        for peer, parts in enumerate(
+            zip(all_indices, all_values.split_with_sizes(lengths), strict=True)
+        ):
             for mine, theirs in zip((indices, values), parts, strict=True):
                 requests.append(group.recv(theirs, peer, tag, async_op=True))
                 requests.append(group.send(mine, peer, tag, async_op=True))

@@ -90,7 +90,7 @@ class Work(dist.Work):
             self._fulfil(promise, self if is_nested else None)
         return self._future
 
-    def add_done_callback(self, callback: Callable[["Work"], object]) -> None:
+    def add_done_callback(self, callback: Callable[["Work"], None]) -> None:
         self.get_future().add_done_callback(lambda _: callback(self))
 
     def _fulfil(self, promise: Future, awaited: "Step | None") -> None:
