@@ -99,7 +99,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(WORLD.rank)
     if args.mover == "gloo":
-        store = dist.FileStore(str(args.folder / "store"), WORLD.size)
+        store = dist.FileStore(str(args.folder / "store"), WORLD.size)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=WORLD.rank, world_size=WORLD.size)
     all_to_all = over_gloo if args.mover == "gloo" else over_mpi
     for count in args.counts:

@@ -31,7 +31,7 @@ def time_on_cpu(inputs: Tensor, weights: Tensor, ends: Tensor) -> list[float]:
 
 def time_on_gpu(inputs: Tensor, weights: Tensor, ends: Tensor) -> list[float]:
     """Returns the times of warm calls that are queued back to back, in microseconds."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(GPU_WARM_UP + GPU_CALLS)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(GPU_WARM_UP + GPU_CALLS)]  # type: ignore[no-untyped-call]
     for event in events:
         torch._grouped_mm(inputs, weights, ends)
         event.record()

@@ -3,9 +3,9 @@
 
 use crate::figure::Figure;
 use crate::job::Transport::{self, Shm, Tcp};
-use crate::job::{ALL_REDUCE, DDP, Gemm, Job, Size, World};
+use crate::job::{ALL_REDUCE, DDP, Gemm, Job, OVERHEAD, Size, TENSOR_ALL_REDUCE, World};
 use crate::peer::Peer::{
-    self, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
+    self, DeepSpeed, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
 };
 use crate::peer::{GlooMode, GlooMode::Poll, GlooMode::Sync};
 
@@ -42,6 +42,8 @@ pub(crate) const CASES: &[Case] = &[
     grouped_gemm("deepseek-v2-lite", 32, 2816, 2048),
     in_pytorch(Shm, &[5.0, 5.0, 5.0, 5.0, 2.0, 2.0]),
     in_pytorch(Tcp, &[1.0; 6]),
+    overhead(),
+    against_deepspeed(),
     ddp(Shm),
     ddp(Tcp),
 ];
@@ -122,6 +124,22 @@ const fn in_pytorch(transport: Transport, speed_ups: &'static [f64]) -> Case {
     let (job, target) =
         (Job::PyTorch(ALL_REDUCE, transport.between(2)), Target::AtEachSize(speed_ups));
     Case { job, sizes: SIZES, peers: &[PyTorch], target, figures: COST, sweep: &[] }
+}
+
+/// What Tenon adds to the least that `dist.all_reduce` can cost. Its driver times both.
+const fn overhead() -> Case {
+    const COST: &[Figure] = &[
+        Figure::plain("A back end that does nothing", "idle_us"),
+        Figure::micros("Added by Tenon", "added_us", 2.0),
+    ];
+    let (job, target) = (Job::PyTorch(OVERHEAD, Shm.between(2)), Target::AtEachSize(&[]));
+    Case { job, sizes: &[Size(8)], peers: &[], target, figures: COST, sweep: &[] }
+}
+
+const fn against_deepspeed() -> Case {
+    let (job, target) =
+        (Job::PyTorch(TENSOR_ALL_REDUCE, Shm.between(2)), Target::AtEachSize(&[1.0; 6]));
+    Case { job, sizes: SIZES, peers: &[DeepSpeed], target, figures: &[], sweep: &[] }
 }
 
 const fn ddp(transport: Transport) -> Case {

@@ -8,18 +8,20 @@ use crate::case::{CASES, Case};
 use crate::job::{Job, Size};
 use crate::page::Page;
 use crate::peer::Peer;
-use crate::plot;
+use crate::python::environment::Torch;
+use crate::pytorch::PyTorch;
 use crate::results::{Results, Rounds, Timings};
 use crate::sweep::Sweep;
 use crate::tenon::Tenon;
 use crate::toolbox::Toolbox;
+use crate::{machine, plot};
 
 /// A peer this many times slower than another is beyond what noise could make the fastest.
 const HOPELESS: f64 = 5.0;
 /// The most sweeps to take the median of.
 const SWEEPS: usize = 3;
 
-/// Measures Tenon against Open MPI, Gloo and PyTorch, installing them if need be
+/// Measures Tenon against Open MPI, Gloo, PyTorch and DeepSpeed, installing them if need be
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// How many times to run Tenon and the peers in turn
@@ -33,14 +35,19 @@ pub(crate) struct Args {
     /// Leave docs/performance.md and its plots as they are
     #[arg(long)]
     no_write: bool,
+
+    #[command(flatten)]
+    torch: Torch,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let cases = select(args.only.as_deref().unwrap_or_default())?;
     let toolbox = Toolbox::prepare()?;
-    let tenon = Tenon::build()?;
-    let machine = toolbox.describe();
-    println!("{machine}");
+    let mut tenon = Tenon::build()?;
+    if cases.iter().any(|case| matches!(case.job, Job::PyTorch(..))) {
+        let with_deepspeed = cases.iter().any(|case| case.peers.contains(&Peer::DeepSpeed));
+        tenon = tenon.with_pytorch(PyTorch::prepare(&args.torch, with_deepspeed)?);
+    }
 
     let mut verdicts = Vec::new();
     for case in cases {
@@ -53,16 +60,22 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             report += &format!("\n{}", sweep.report()?);
             verdict += &format!(". {}", sweep.verdict()?);
         }
+        let machine = match case.job {
+            Job::PyTorch(..) => {
+                format!("{}; {}", machine::describe(), tenon.pytorch()?.description)
+            }
+            _ => toolbox.describe(),
+        };
+        report += &format!("\nMeasured on {machine}.\n");
         println!("{name}\n\n{report}");
         verdicts.push(format!("{name}: {verdict}"));
         if !args.no_write {
             let mut page = Page::open()?;
-            let mut text = format!("{report}\nMeasured on {machine}.\n");
             if matches!(case.job, Job::Collective(..)) && case.sizes.len() > 1 {
                 let plot = Page::save_plot(&name, &plot::draw(&results)?)?;
-                text += &format!("\n![Time against size]({plot})\n");
+                report += &format!("\n![Time against size]({plot})\n");
             }
-            page.replace(&name, &text)?;
+            page.replace(&name, &report)?;
             page.save()?;
         }
     }
@@ -134,7 +147,7 @@ mod tests {
 
     #[test]
     fn a_filter_that_matches_nothing_lists_the_cases() {
-        assert_eq!(select("all-reduce-shm").unwrap().len(), 3);
+        assert_eq!(select("all-reduce-shm").unwrap().len(), 4);
         assert!(select("udp").err().unwrap().to_string().contains("all-reduce-tcp-4"));
     }
 

@@ -83,6 +83,14 @@ pub(crate) fn conda(environment: &Path, packages: &[&str]) -> Result<()> {
         .with_context(|| format!("cannot install {packages:?}, which takes micromamba on PATH"))
 }
 
+/// Installs one package into a conda environment, unless that has it already.
+pub(crate) fn conda_once(environment: &Path, package: &str, version: &str) -> Result<()> {
+    match conda_version(environment, package) {
+        Some(_) => Ok(()),
+        None => conda(environment, &[&format!("{package}={version}")]),
+    }
+}
+
 /// Conda records each package in a file called `NAME-VERSION-BUILD.json`.
 pub(crate) fn conda_version(environment: &Path, package: &str) -> Option<String> {
     fs::read_dir(environment.join("conda-meta")).ok()?.flatten().find_map(|entry| {

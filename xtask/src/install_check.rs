@@ -6,8 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::python::Environment;
-use crate::{install, process, workspace};
+use crate::{install, process, python, workspace};
 
 const FEATURES: [&str; 9] =
     ["", "gpu", "ibgda", "ibverbs", "log", "redis", "shm", "tcp", "testkit"];
@@ -131,7 +130,7 @@ fn package(outside: &Outside) -> Result<()> {
     outside.run_program()
 }
 
-/// `cargo xtask python` installs from the wheel.
+/// This builds from source, for the host's glibc. `cargo xtask python` installs from the wheel.
 fn pip(outside: &Outside) -> Result<()> {
-    Environment::try_alone(format!("git+{}", outside.url))
+    python::try_alone(format!("git+{}", outside.url))
 }

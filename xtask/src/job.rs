@@ -2,6 +2,10 @@
 
 pub(crate) const ALL_REDUCE: &str = "all-reduce";
 pub(crate) const DDP: &str = "ddp";
+/// `dist.all_reduce`, beside a back end that does nothing.
+pub(crate) const OVERHEAD: &str = "overhead";
+/// An all-reduce of a PyTorch tensor that bypasses `torch.distributed`.
+pub(crate) const TENSOR_ALL_REDUCE: &str = "tensor-all-reduce";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Job {
@@ -10,7 +14,7 @@ pub(crate) enum Job {
     /// Dispatch and then combine, in the default shape of `tenon bench ep`.
     Ep(World),
     GroupedGemm(Gemm),
-    /// A job of `pytorch.py`, which Tenon runs as the back end of `torch.distributed`.
+    /// A job on PyPI's PyTorch, which Tenon runs through its Python package.
     PyTorch(&'static str, World),
 }
 
@@ -49,7 +53,7 @@ impl Job {
     pub(crate) fn show(self, Size(size): Size) -> String {
         let plural = if size == 1 { "" } else { "s" };
         match self {
-            Self::Collective(..) | Self::PyTorch(ALL_REDUCE, _) => {
+            Self::Collective(..) | Self::PyTorch(ALL_REDUCE | OVERHEAD | TENSOR_ALL_REDUCE, _) => {
                 let units = [("MiB", 1 << 20), ("KiB", 1 << 10)];
                 let (unit, scale) =
                     units.into_iter().find(|unit| size >= unit.1).unwrap_or(("B", 1));

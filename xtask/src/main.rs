@@ -19,6 +19,7 @@ mod peer;
 mod plot;
 mod process;
 mod python;
+mod pytorch;
 mod rdma;
 mod results;
 mod soak;
@@ -44,6 +45,7 @@ enum Chore {
     Cuda(cuda::Args),
     Ibgda(ibgda::Args),
     Python(python::Args),
+    Wheel(python::wheel::Args),
     InstallCheck(install_check::Args),
     GpuBundle(cuda::bundle::Args),
 }
@@ -59,6 +61,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Cuda(args) => cuda::run(&args),
         Chore::Ibgda(args) => ibgda::run(&args),
         Chore::Python(args) => python::run(&args),
+        Chore::Wheel(args) => python::wheel::run(&args),
         Chore::InstallCheck(args) => install_check::run(&args),
         Chore::GpuBundle(args) => cuda::bundle::run(&args),
     }

@@ -28,6 +28,8 @@ pub(crate) enum Peer {
     PyTorchOverOpenMpi,
     /// Computing in this type.
     PyTorchIn(&'static str),
+    /// Its shared-memory operator for inference.
+    DeepSpeed,
     /// No rival but a yardstick: about the fastest that the machine allows.
     BareLoop,
 }
@@ -64,6 +66,7 @@ impl Peer {
             Self::PyTorch => "PyTorch Gloo".into(),
             Self::PyTorchOverOpenMpi => "PyTorch, Open MPI".into(),
             Self::PyTorchIn(dtype) => format!("PyTorch, {dtype}"),
+            Self::DeepSpeed => "DeepSpeed".into(),
             Self::BareLoop => "Bare loop".into(),
         }
     }
@@ -104,12 +107,14 @@ impl Peer {
                 command = tenon.launcher(world.ranks);
                 command.arg(toolbox.driver("gloo")).arg(mode.name()).arg(store);
             }
-            (
-                Self::PyTorch,
-                Job::Collective(name @ ALL_REDUCE, world) | Job::PyTorch(name, world),
-            ) => {
+            (Self::PyTorch, Job::Collective(name @ ALL_REDUCE, world)) => {
                 command = tenon.launcher(world.ranks);
                 command.arg(python).arg(script("pytorch.py")).args(["gloo", name]).arg(store);
+            }
+            (Self::PyTorch | Self::DeepSpeed, Job::PyTorch(name, world)) => {
+                let contender = if self == Self::PyTorch { "gloo" } else { "deepspeed" };
+                command = tenon.launcher(world.ranks);
+                tenon.pytorch()?.drive(&mut command, name, contender, store);
             }
             (Self::BareLoop, Job::Collective(ALL_REDUCE, world)) => {
                 command = Command::new(toolbox.driver("bare_loop"));

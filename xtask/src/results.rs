@@ -83,16 +83,20 @@ impl<'a> Results<'a> {
 
     /// Whether Tenon met its targets, in one line.
     pub(crate) fn verdict(&self) -> String {
-        let speed_ups = self.judge_speed_ups();
-        let speed_ups =
-            speed_ups.unwrap_or("not judged, since at some size no peer gave a result".into());
+        let unjudged = "not judged, since at some size no peer gave a result";
+        let speed_ups = self.has_peers().then(|| self.judge_speed_ups().unwrap_or(unjudged.into()));
         let limits = self.case.figures.iter().zip(&self.figures).filter_map(|(figure, rounds)| {
             let values = self.case.sizes.iter().filter_map(|&size| rounds.median(size));
             let (limit, worst) = (figure.limit?, values.reduce(f64::max)?);
             let (label, unit, outcome) = (figure.label, figure.unit, outcome(worst <= limit));
-            Some(format!(". {label}: at most {worst:.2}{unit} (limit {limit}{unit}, {outcome})"))
+            Some(format!("{label}: at most {worst:.2}{unit} (limit {limit}{unit}, {outcome})"))
         });
-        speed_ups + &limits.collect::<String>()
+        Vec::from_iter(speed_ups.into_iter().chain(limits)).join(". ")
+    }
+
+    /// A case with none is judged by its figures alone.
+    fn has_peers(&self) -> bool {
+        !self.case.peers.is_empty()
     }
 
     /// `None` unless there is a speed-up at every size.
@@ -135,7 +139,9 @@ impl<'a> Results<'a> {
             let cell = |size| if peer.can_run(size) { rounds.cell(size) } else { "not run".into() };
             rows.push(row(&peer.name(), &cell));
         }
-        rows.push(row("**Tenon's speed-up**", &|size| speed_up(&self.tenon, size)));
+        if self.has_peers() {
+            rows.push(row("**Tenon's speed-up**", &|size| speed_up(&self.tenon, size)));
+        }
         if let Some((_, rounds)) = bare_loop {
             rows.push(row("Bare loop's speed-up", &|size| speed_up(rounds, size)));
         }
@@ -148,7 +154,8 @@ impl<'a> Results<'a> {
 
         let (table, verdict, rounds) = (page::table(&rows), self.verdict(), self.tenon.0.len());
         let note = if table.contains('†') { " († fewer)" } else { "" };
-        format!("{table}\nSpeed-up over the fastest peer: {verdict}. Rounds: {rounds}{note}.\n")
+        let subject = if self.has_peers() { "Speed-up over the fastest peer: " } else { "" };
+        format!("{table}\n{subject}{verdict}. Rounds: {rounds}{note}.\n")
     }
 }
 
@@ -239,6 +246,16 @@ worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
             "at 8 tokens 4.00× (target 8×, missed), at 1,536 tokens 0.50× (target 0.5×, met). \
              Cost: at most 2.50× (limit 2×, missed)"
         );
+    }
+
+    #[test]
+    fn a_case_with_no_peers_is_judged_by_its_figures_alone() {
+        let case =
+            Case { peers: &[], figures: const { &[Figure::micros("Cost", "", 2.0)] }, ..CASE };
+        let figures = vec![rounds(&[&[1.0, 1.5]])];
+        let report = Results { case: &case, figures, peers: Vec::new(), ..example() }.report();
+        assert!(report.ends_with("|\n\nCost: at most 1.50 µs (limit 2 µs, met). Rounds: 3.\n"));
+        assert!(!report.contains("speed-up"));
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! Building the `tenon` command, and measuring with it.
 
-use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -8,14 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::job::{ALL_REDUCE, Gemm, Job, Size, World};
-use crate::python::Environment;
+use crate::job::{ALL_REDUCE, Gemm, Job, OVERHEAD, Size, World};
+use crate::pytorch::PyTorch;
 use crate::{peer, process, workspace};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
-/// The release builds of the command and, once it is needed, of the Python package.
-pub(crate) struct Tenon(PathBuf, OnceCell<Environment>);
+/// The release builds of the command and, if a case needs it, of the Python package.
+pub(crate) struct Tenon(PathBuf, Option<PyTorch>);
 
 /// One line of `tenon bench --json`.
 #[derive(Debug)]
@@ -58,7 +57,15 @@ impl Tenon {
         let mut cargo = workspace::cargo();
         cargo.args(["build", "--release", "--package", "tenon-cli", "--manifest-path"]);
         process::run(cargo.arg(workspace::path("Cargo.toml")))?;
-        Ok(Self(workspace::target()?.join("release/tenon"), OnceCell::new()))
+        Ok(Self(workspace::target()?.join("release/tenon"), None))
+    }
+
+    pub(crate) fn with_pytorch(self, pytorch: PyTorch) -> Self {
+        Self(self.0, Some(pytorch))
+    }
+
+    pub(crate) fn pytorch(&self) -> Result<&PyTorch> {
+        self.1.as_ref().context("PyTorch was not prepared for this case")
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -88,17 +95,21 @@ impl Tenon {
         parse(&output, job, sizes.len())
     }
 
-    /// Runs the very script that times Gloo, and then an all-reduce's calls from Rust.
+    /// Runs the very script that times the peers, and then an all-reduce's calls from Rust.
     fn in_pytorch(&self, name: &str, world: World, sizes: &[Size]) -> Result<Vec<Row>> {
-        let environment = match self.1.get() {
-            Some(environment) => environment,
-            None => Environment::with_tenon().map(|(made, _)| self.1.get_or_init(|| made))?,
-        };
         let (mut command, store) = (self.launcher(world.ranks), tempfile::tempdir()?);
-        command.arg(environment.python()).arg(workspace::path("xtask/peers/pytorch.py"));
-        command.args(["tenon", name]).arg(store.path()).args(sizes.iter().map(Size::as_argument));
+        self.pytorch()?.drive(&mut command, name, "tenon", store.path());
         let transport = world.transport.name();
-        let times = peer::parse(&capture(command.env("TENON_TRANSPORT", transport))?, sizes);
+        command.args(sizes.iter().map(Size::as_argument)).env("TENON_TRANSPORT", transport);
+        let output = capture(&mut command)?;
+        if name == OVERHEAD {
+            let row = |line: &str| {
+                let fields = serde_json::from_str(line)?;
+                Ok(Row { time_us: number(&fields, "time_us")?, choice: transport.into(), fields })
+            };
+            return one_for_each_size(&output, sizes.len(), row);
+        }
+        let times = peer::parse(&output, sizes);
         let from_rust = match name {
             ALL_REDUCE => self.bench(Job::Collective(ALL_REDUCE, world), sizes)?,
             _ => Vec::new(),
@@ -130,7 +141,15 @@ fn capture(command: &mut Command) -> Result<String> {
 }
 
 fn parse(output: &str, job: Job, expected: usize) -> Result<Vec<Row>> {
-    let row = |line| Row::parse(line, job).with_context(|| format!("cannot use {line}"));
+    one_for_each_size(output, expected, |line| Row::parse(line, job))
+}
+
+fn one_for_each_size(
+    output: &str,
+    expected: usize,
+    read: impl Fn(&str) -> Result<Row>,
+) -> Result<Vec<Row>> {
+    let row = |line| read(line).with_context(|| format!("cannot use {line}"));
     let rows = output.lines().map(row).collect::<Result<Vec<_>>>()?;
     ensure!(rows.len() == expected, "{} rows for {expected} sizes", rows.len());
     Ok(rows)

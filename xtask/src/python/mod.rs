@@ -1,0 +1,123 @@
+//! `cargo xtask python`: checking the wheel as a user would get it, with PyTorch from PyPI.
+
+pub(crate) mod environment;
+pub(crate) mod wheel;
+
+use std::ffi::OsStr;
+
+use anyhow::{Result, ensure};
+
+use self::environment::{Environment, Torch};
+use self::wheel::Wheel;
+use crate::{install, process, workspace};
+
+/// PyTorch's own tests import `expecttest` and `hypothesis`.
+const TEST_PACKAGES: [&str; 5] = ["expecttest", "hypothesis", "mypy", "pytest", "pytest-timeout"];
+/// How the reason starts for the only skips that are no error, as in "needs PyTorch 2.14".
+const OTHER_VERSION: &str = "needs PyTorch";
+/// The oldest Python that `pyproject.toml` admits.
+const OLDEST_PYTHON: &str = "3.10";
+
+/// Runs where neither PyTorch nor NumPy is installed.
+const ALONE: &str = "
+import array, importlib.util, tenon
+assert not any(map(importlib.util.find_spec, ['numpy', 'torch']))
+numbers, out = array.array('f', [1, 2]), array.array('f', [0, 0])
+tenon.connect().all_gather(numbers, out)
+assert out == numbers
+";
+
+/// Builds the wheel, installs it in a fresh environment, and runs Tenon's tests and PyTorch's own.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    torch: Torch,
+
+    /// Run only the tests that are marked `short`
+    #[arg(long)]
+    short: bool,
+
+    /// Run only pytest, with these arguments, such as -k ddp. They must come last
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    pytest: Vec<String>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let wheel = Wheel::build()?;
+    let python = Environment::with_tenon(&wheel, &args.torch)?;
+    python.install(TEST_PACKAGES)?;
+    if args.short || !args.pytest.is_empty() {
+        return pytest(&python, args);
+    }
+    // The annotations follow the stubs of the newest PyTorch.
+    if args.torch.is_newest() {
+        mypy(&python)?;
+    }
+    try_alone(wheel.path())?;
+    pytest(&python, args)?;
+    process::run(python.command().arg(workspace::path("python/tests/pytorch_suite.py")))
+}
+
+/// Checks every file that `mypy.ini` names, which takes the packages that CI's scripts import.
+fn mypy(python: &Environment) -> Result<()> {
+    python.install(["--requirements".into(), workspace::path(".ci/requirements.txt")])?;
+    process::run(python.command().args(["-m", "mypy"]).current_dir(workspace::path("")))
+}
+
+fn pytest(python: &Environment, args: &Args) -> Result<()> {
+    let mut pytest = python.command();
+    pytest.args(["-m", "pytest", "-rfEs", "--color=no", "-p", "no:cacheprovider", "--durations=5"]);
+    if args.short {
+        pytest.args(["-m", "short"]);
+    }
+    pytest.arg(workspace::path("python/tests")).args(&args.pytest);
+    let output = process::watch(pytest)?;
+    let skips = wrong_skips(&output).join("\n");
+    ensure!(skips.is_empty(), "this environment should lack nothing that a test needs:\n{skips}");
+    Ok(())
+}
+
+/// Pytest's summary gives each skip as `SKIPPED [count] file:line: reason`.
+fn wrong_skips(output: &str) -> Vec<&str> {
+    let allowed =
+        |line: &str| line.split_once(": ").is_some_and(|(_, why)| why.starts_with(OTHER_VERSION));
+    output.lines().filter(|line| line.starts_with("SKIPPED") && !allowed(line)).collect()
+}
+
+/// Installs Tenon from `source` with pip, on the oldest Python and with nothing else, and makes
+/// a call.
+pub(crate) fn try_alone(source: impl AsRef<OsStr>) -> Result<()> {
+    let conda = install::cache(&format!("python-{OLDEST_PYTHON}"))?;
+    install::conda_once(&conda, "python", OLDEST_PYTHON)?;
+    let bare = Environment::new(&conda.join("bin/python"))?;
+    bare.install(["pip"])?;
+    process::run(bare.command().args(["-m", "pip", "install", "--quiet"]).arg(source))?;
+    process::run(bare.command().args(["-c", ALONE]))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::Chore;
+
+    #[test]
+    fn only_a_test_for_another_pytorch_may_be_skipped() {
+        let wrong = "SKIPPED [1] test_a.py:9: could not import 'x': it needs PyTorch";
+        let output = format!(
+            "SKIPPED [2] test_a.py:3: needs PyTorch 2.14\n{wrong}\n\
+             SKIPPED [1] test_b.py: needs PyTorch before 2.14\n"
+        );
+        assert_eq!(wrong_skips(&output), [wrong]);
+    }
+
+    #[test]
+    fn arguments_after_our_own_go_to_pytest() {
+        for (line, newest) in [("- python -k ddp", true), ("- python --torch 2.11 -k ddp", false)] {
+            let Chore::Python(args) = Chore::parse_from(line.split(' ')) else { panic!("{line}") };
+            assert_eq!(args.pytest, ["-k", "ddp"]);
+            assert_eq!(args.torch.is_newest(), newest);
+        }
+    }
+}
