@@ -69,6 +69,9 @@ def main() -> None:
 
     method.join("gloo", args.folder)
     with contenders[args.contender](args.folder) as all_reduce:
+        # DeepSpeed spins without yielding, so it would lose whole time slices on a shared core.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[dist.get_rank() % len(cores)]])
         # Ranks leave Gloo's barrier further apart than a batch of small calls is long.
         line_up = partial(all_reduce, torch.zeros(2))
         for size in args.sizes:
