@@ -3,6 +3,7 @@
 //! Python has no borrow checker, so as with any extension it is the program that must keep other
 //! threads from writing, or resizing, a buffer that is in use.
 
+mod dlpack;
 mod protocol;
 mod tensor;
 

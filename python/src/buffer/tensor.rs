@@ -1,4 +1,4 @@
-//! PyTorch's tensors, read through their Python methods, so that no version of it is linked.
+//! PyTorch's tensors, read through DLPack and their Python methods, so that no version of it is linked.
 
 use std::ptr;
 
@@ -9,12 +9,14 @@ use pyo3::types::PyType;
 use tenon::Scalar;
 
 use super::Found;
+use super::dlpack::{Describer, Extent};
 use crate::error::type_name;
 
 struct Torch {
     tensor: Py<PyType>,
     parameter: Py<PyType>,
     dtypes: Vec<(Py<PyAny>, Scalar)>,
+    describer: Option<Describer>,
 }
 
 impl Torch {
@@ -32,6 +34,7 @@ impl Torch {
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
             dtypes: Scalar::all().filter_map(dtype).collect(),
+            describer: Describer::of(&torch.getattr("Tensor")?),
         })
     }
 
@@ -39,14 +42,39 @@ impl Torch {
     #[inline]
     fn read<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Result<Found<'py>, String>> {
         let (py, class) = (tensor.py(), tensor.get_type());
-        if !class.is(&self.tensor) && !class.is(&self.parameter) {
-            let dispatch = intern!(py, "__torch_dispatch__");
-            if !class.getattr(dispatch)?.is(self.tensor.getattr(py, dispatch)?) {
-                let kind = type_name(tensor);
-                return Ok(Err(format!(
-                    "is a {kind}, with no memory of its own; pass a plain tensor"
-                )));
-            }
+        let is_plain = class.is(&self.tensor) || class.is(&self.parameter);
+        let describer = self.describer.as_ref().filter(|_| is_plain);
+        // SAFETY: a parameter is a tensor too.
+        let described = describer.and_then(|describer| unsafe { describer.extent(tensor) });
+        let Extent { start, len, scalar } = match described {
+            Some(extent) => extent,
+            None => match self.ask(tensor)? {
+                Ok(extent) => extent,
+                Err(problem) => return Ok(Err(problem)),
+            },
+        };
+        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Ok(Err("is a negated view; pass its resolve_neg()".into()));
+        }
+        // FSDP frees the storage of tensors that keep their shape.
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        let base: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+        let end = start.checked_sub(base).and_then(|offset| offset.checked_add(len));
+        if len > 0 && (base == 0 || end.is_none_or(|end| end > room)) {
+            return Ok(Err("has no storage for its elements; it may have been freed".into()));
+        }
+        let start = ptr::with_exposed_provenance_mut(start);
+        Ok(Ok(Found { start, len, scalar, writable: true, keeper: storage }))
+    }
+
+    /// Finds the extent of any tensor, or what is wrong with it, with a call for each property.
+    fn ask(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Result<Extent, String>> {
+        let py = tensor.py();
+        let dispatch = intern!(py, "__torch_dispatch__");
+        if !tensor.get_type().getattr(dispatch)?.is(self.tensor.getattr(py, dispatch)?) {
+            let kind = type_name(tensor);
+            return Ok(Err(format!("is a {kind}, with no memory of its own; pass a plain tensor")));
         }
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             let device = tensor.getattr("device")?;
@@ -59,7 +87,8 @@ impl Torch {
                 false => format!("has the unsupported type {dtype}; pass a view of it as uint8"),
             }));
         };
-        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        // This raises for a sparse tensor, which would otherwise be called not contiguous.
+        let start = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let is = |method| tensor.call_method0(method)?.is_truthy();
         if !is(intern!(py, "is_contiguous"))? {
             return Ok(Err("is not contiguous; pass its contiguous()".into()));
@@ -67,21 +96,7 @@ impl Torch {
         if matches!(scalar, Scalar::Complex(_)) && is(intern!(py, "is_conj"))? {
             return Ok(Err("is a conjugate view; pass its resolve_conj()".into()));
         }
-        if is(intern!(py, "is_neg"))? {
-            return Ok(Err("is a negated view; pass its resolve_neg()".into()));
-        }
-        let (data_ptr, nbytes) = (intern!(py, "data_ptr"), intern!(py, "nbytes"));
-        let start: usize = tensor.call_method0(data_ptr)?.extract()?;
-        let len: usize = tensor.getattr(nbytes)?.extract()?;
-        // FSDP frees the storage of tensors that keep their shape.
-        let base: usize = storage.call_method0(data_ptr)?.extract()?;
-        let room: usize = storage.call_method0(nbytes)?.extract()?;
-        let end = start.checked_sub(base).and_then(|offset| offset.checked_add(len));
-        if len > 0 && (base == 0 || end.is_none_or(|end| end > room)) {
-            return Ok(Err("has no storage for its elements; it may have been freed".into()));
-        }
-        let start = ptr::with_exposed_provenance_mut(start);
-        Ok(Ok(Found { start, len, scalar, writable: true, keeper: storage }))
+        Ok(Ok(Extent { start, len: tensor.getattr(intern!(py, "nbytes"))?.extract()?, scalar }))
     }
 }
 

@@ -332,6 +332,11 @@ impl Group {
         self.aside(py, Channel::tolerate_refusals)?.map_err(|error| raise(py, error))
     }
 
+    /// For `tenon.torch`: how many collectives this rank has made or refused.
+    fn _calls(&self, py: Python<'_>) -> PyResult<u64> {
+        self.aside(py, Channel::calls)?.map_err(|error| raise(py, error))
+    }
+
     /// For `tenon.torch`: gives collectives another timeout than sends and receives, until `None`.
     fn _set_collective_timeout(
         &self,

@@ -1,6 +1,7 @@
 """The back end, as PyTorch from 2.14 has it: PyTorch makes its own `ProcessGroup` around it."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -30,6 +31,10 @@ class Backend(Operations, c10d.Backend):
     # With this, `batch_isend_irecv` would return one work, where Gloo has one for each operation.
     supports_coalescing = False
 
+    if torch_version() >= (2, 16):
+        # With this work, PyTorch's flight recorder marks the call as completed, at no extra cost.
+        _done = c10d.FakeWork()
+
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
         c10d.Backend.__init__(self, group.rank, group.size)
         Operations.__init__(self, group, settings)
@@ -39,8 +44,9 @@ class Backend(Operations, c10d.Backend):
 
     def adopt(self, request: Any) -> None:  # noqa: ANN401
         _alive.add(self)
-        # Later versions attach the flight recorder themselves.
-        if torch_version() < (2, 15):
+        # Later versions attach the flight recorder themselves. Here it would double the time of a
+        # small call, so it must be asked for.
+        if torch_version() < (2, 15) and int(os.environ.get("TORCH_FR_BUFFER_SIZE") or 0) > 0:
             self._unrecorded = request.process_group
 
     def _set_group_uid(self, name: str) -> None:
@@ -50,7 +56,7 @@ class Backend(Operations, c10d.Backend):
             self._unrecorded, self._recorder = None, c10d.FlightRecorderHook.attach(group)
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._calls
+        return self._group._calls()
 
     def monitored_barrier(self, opts: Opts, wait_all_ranks: bool = False) -> None:
         """It names all the ranks that are missing, whatever `wait_all_ranks` says."""

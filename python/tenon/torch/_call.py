@@ -35,12 +35,14 @@ OWN_TAGS = 1 << 31
 class Call(Staging):
     """The buffers and the requests of a call."""
 
-    def __init__(self, group: tenon.Group, is_async: bool, event: Event | None) -> None:
-        super().__init__()
-        self.group, self.is_async, self.event = group, is_async, event
+    event: Event | None = None
+    # Steps that start only when the `started` ones have ended.
+    later: Iterable[Step] = ()
+
+    def __init__(self, group: tenon.Group, is_async: bool) -> None:
+        Staging.__init__(self)
+        self.group, self.is_async = group, is_async
         self.started: list[Step] = []
-        # Steps that start only when those above have ended.
-        self.later: Iterable[Step] = ()
 
     def run(self, method: Callable[..., Any], *args: object, **keywords: object) -> None:
         if self.is_async:
@@ -54,7 +56,7 @@ class Call(Staging):
         self.finish()
 
     def finish(self) -> None:
-        super().finish()
+        self.copy_back()
         if self.event is not None:
             self.event.end()
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import profiler
 
@@ -12,7 +13,7 @@ import tenon
 from . import _sparse
 from ._call import OPS, Call
 from ._staging import counts
-from ._work import DONE, Backlog, Work
+from ._work import DONE, NO_TIMEOUT, Backlog
 
 # One of PyTorch's classes of options, which have no common base.
 Opts: TypeAlias = Any
@@ -26,15 +27,15 @@ def only(items: Sequence[Any]) -> Any:  # noqa: ANN401
     return items[0]
 
 
-def _collective(name: str) -> Callable[[Start], Callable[..., Work]]:
+def _collective(name: str) -> Callable[[Start], Callable[..., dist.Work]]:
     """Makes a method of a function that starts a `Call` and returns the tensors of its result.
 
     Errors and the profiler know it by `name`.
     """
 
-    def decorate(start: Start) -> Callable[..., Work]:
+    def decorate(start: Start) -> Callable[..., dist.Work]:
         @functools.wraps(start)
-        def method(self: "Collectives", *args: object) -> Work:
+        def method(self: "Collectives", *args: object) -> dist.Work:
             return self._launch(name, start, args)
 
         return method
@@ -47,25 +48,27 @@ class Collectives:
 
     _group: tenon.Group
     _backlog: Backlog
-    # The number of collectives that this rank has called.
-    _calls: int
-    _launch: Callable[[str, Start, Sequence[Any]], Work]
+    _launch: Callable[[str, Start, Sequence[Any]], dist.Work]
+    # What a blocking call returns. A new `Work` takes microseconds, and after `None` the flight
+    # recorder shows the call as hung.
+    _done: dist.Work = DONE
 
-    def allreduce(self, tensors: Tensors, opts: Opts) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Opts) -> dist.Work:
         """A small, plain, blocking call costs less than making a `Call`, so it goes around that."""
-        is_plain = not (opts.asyncOp or profiler._is_profiler_enabled or opts.timeout.days >= 0)
-        if is_plain and len(tensors) == 1:
-            self._calls += 1
-            if self._group._try_all_reduce(tensors[0], OPS.get(hash(opts.reduceOp))):
-                return DONE
-            self._calls -= 1
+        if (
+            not (opts.asyncOp or profiler._is_profiler_enabled)
+            and opts.timeout <= NO_TIMEOUT
+            and len(tensors) == 1
+            and self._group._try_all_reduce(tensors[0], OPS.get(hash(opts.reduceOp)))
+        ):
+            return self._done
         return self._all_reduce(tensors, opts)
 
     @_collective("all_reduce")
     def _all_reduce(self, call: Call, tensors: Tensors, opts: Opts) -> Tensors:
         op, tensor = call.reduction(opts.reduceOp), only(tensors)
         if tensor.is_sparse:
-            _sparse.all_reduce(call, tensor, op, self._calls)
+            _sparse.all_reduce(call, tensor, op)
         else:
             call.run(self._group.all_reduce, call.in_place(tensor), op)
         return tensors

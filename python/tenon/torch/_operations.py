@@ -1,12 +1,12 @@
 """All that a group does, whichever of PyTorch's classes it sits behind."""
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import profiler
 
@@ -17,20 +17,10 @@ from ._collectives import Collectives, Start, Tensors, only
 from ._monitored_barrier import monitored_barrier
 from ._options import Options
 from ._profiler import Event
-from ._work import DONE, Backlog, Receive, Work
+from ._work import NO_TIMEOUT, Backlog, Receive, Work
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_ZERO = timedelta(0)
-
-
-def tensors_in(argument: object) -> Iterator[Tensor]:
-    """The tensors of an argument, which may be a list of lists of them."""
-    if isinstance(argument, Tensor):
-        yield argument
-    elif isinstance(argument, list | tuple):
-        yield from itertools.chain.from_iterable(map(tensors_in, argument))
 
 
 class Operations(Collectives):
@@ -42,7 +32,7 @@ class Operations(Collectives):
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
         group._tolerate_refusals()
         self._group, self.settings = group, settings
-        self._backlog, self._calls = Backlog(), 0
+        self._backlog = Backlog()
         self._subgroups: Counter[tuple[int, ...]] = Counter()
         # The calls since coalescing started, if it has.
         self._batch: list[Work] | None = None
@@ -127,7 +117,9 @@ class Operations(Collectives):
         peer: int | None,
         tag: int,
     ) -> Call:
-        call = Call(self._group, True, self._event(name, tensors))
+        call = Call(self._group, True)
+        if profiler._is_profiler_enabled:
+            call.event = Event(name, tensors, self._event_thread)
         try:
             buffer = stage(call, only(tensors))
         except Exception as error:
@@ -135,13 +127,13 @@ class Operations(Collectives):
         call.run(method, buffer, peer, tag)
         return call
 
-    def _launch(self, name: str, start: Start, args: Sequence[Any]) -> Work:
-        *tensors, opts = args
-        is_async, timeout = opts.asyncOp, opts.timeout
-        # The input is the second argument, unless the call works in place.
-        call = Call(self._group, is_async, self._event(name, tensors[:2][-1:]))
-        self._calls += 1
-        if has_timeout := timeout > _ZERO:
+    def _launch(self, name: str, start: Start, args: Sequence[Any]) -> dist.Work:
+        is_async, timeout = args[-1].asyncOp, args[-1].timeout
+        call = Call(self._group, is_async)
+        if profiler._is_profiler_enabled:
+            # The input is the second argument, unless the call works in place.
+            call.event = Event(name, args[:-1][:2][-1:], self._event_thread)
+        if has_timeout := timeout > NO_TIMEOUT:
             self._group._set_collective_timeout(timeout)
         try:
             result = start(self, call, *args)
@@ -154,7 +146,7 @@ class Operations(Collectives):
                 self._group._set_collective_timeout(None)
         if not call.is_async:
             call.finish()
-            return DONE
+            return self._done
         work = Work(call.steps(), result, self._backlog)
         if not is_async:
             return self._await(work)
@@ -164,7 +156,7 @@ class Operations(Collectives):
             work.get_future()
         return self._in_batch(work)
 
-    def _await(self, work: Work) -> Work:
+    def _await(self, work: Work) -> dist.Work:
         """The caller of a blocking call has no work to wait for again, so a failure is final."""
         try:
             work.wait()
@@ -175,12 +167,7 @@ class Operations(Collectives):
             me = self._group.members[self._group.rank]
             self._group._fail(f"rank {me} raised KeyboardInterrupt", [me], timed_out=False)
             raise
-        return DONE
-
-    def _event(self, name: str, inputs: object) -> Event | None:
-        if not profiler._is_profiler_enabled:
-            return None
-        return Event(name, list(tensors_in(inputs)), self._event_thread)
+        return self._done
 
     def _in_batch(self, work: Work) -> Work:
         if self._batch is not None:

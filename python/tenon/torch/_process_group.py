@@ -6,7 +6,7 @@ meta and fake tensors, and raises where only the dispatcher could give the right
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ from torch.utils import _python_dispatch
 
 import tenon
 
-from ._operations import Operations, tensors_in
+from ._operations import Operations
 from ._work import DONE
 
 
@@ -29,7 +29,7 @@ def _too_old(what: str, remedy: str) -> NoReturn:
     )
 
 
-def _is_only_traced(args: object) -> bool:
+def _is_only_traced(args: Sequence[object]) -> bool:
     """Whether a call has no data to move. It raises if a tracer would silently miss the call."""
     functional = "use torch.distributed._functional_collectives"
     if torch._C._is_tracing():
@@ -45,7 +45,13 @@ def _is_only_traced(args: object) -> bool:
             _too_old("counting a collective in CommDebugMode", functional)
         if any(isinstance(mode, FakeTensorMode) for mode in modes):
             return True
-    return any(tensor.is_meta or isinstance(tensor, FakeTensor) for tensor in tensors_in(args))
+    # One tensor speaks for all. Tenon refuses a meta tensor among real ones.
+    for first in args:
+        while isinstance(first, list) and first:
+            first = first[0]
+        if isinstance(first, torch.Tensor):
+            return first.is_meta or type(first) is FakeTensor
+    return False
 
 
 def _method(name: str, options: type | None, arity: int, has_short_forms: bool = False) -> Any:  # noqa: ANN401

@@ -21,8 +21,8 @@ _FIRST_TAG = OWN_TAGS + 1
 _TAGS = 1 << 30
 
 
-def all_reduce(call: Call, tensor: Tensor, op: str, number: int) -> None:
-    """Starts `call`, which is the group's collective `number`."""
+def all_reduce(call: Call, tensor: Tensor, op: str) -> None:
+    """Starts `call`. The result replaces `tensor`, and is coalesced."""
     if op not in ("sum", "average"):
         raise ValueError(f"a sparse tensor has no {op}; use SUM or AVG, or pass its to_dense()")
     if not tensor.is_cpu:
@@ -34,6 +34,7 @@ def all_reduce(call: Call, tensor: Tensor, op: str, number: int) -> None:
     form = f"{own.dtype} of shape {list(own.shape)} with {own.sparse_dim()} sparse dimensions"
     header = torch.tensor([len(values), zlib.crc32(form.encode())], device="cpu")
     headers = header.new_empty(call.group.size, 2)
+    tag = _FIRST_TAG + call.group._calls() % _TAGS
 
     def exchange(group: tenon.Group) -> Iterator[Step]:
         lengths, forms = headers.T.tolist()
@@ -41,7 +42,7 @@ def all_reduce(call: Call, tensor: Tensor, op: str, number: int) -> None:
             raise _mismatch(others, form)
         all_indices = [indices.new_empty(len(indices), length) for length in lengths]
         all_values = values.new_empty(sum(lengths), *values.shape[1:])
-        tag, requests = _FIRST_TAG + number % _TAGS, []
+        requests = []
         for peer, parts in enumerate(
             zip(all_indices, all_values.split_with_sizes(lengths), strict=True)
         ):

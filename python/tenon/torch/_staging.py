@@ -39,10 +39,11 @@ def check_scalable(tensor: Tensor) -> Tensor:
 class Staging:
     """The buffers of one call, and the copies that are owed once it is complete."""
 
+    # What every input is multiplied by, in a copy.
+    factor: float | None = None
+
     def __init__(self) -> None:
         self._owed: list[tuple[Tensor, Tensor]] = []
-        # What every input is multiplied by, in a copy.
-        self.factor: float | None = None
 
     def input(self, tensor: Tensor) -> Tensor:
         if self.factor is not None and _is_dense_on_cpu(tensor):
@@ -70,7 +71,7 @@ class Staging:
             self._owe(block, part)
         return whole
 
-    def finish(self) -> None:
+    def copy_back(self) -> None:
         for tensor, staged in self._owed:
             _copy(tensor, staged)
         self._owed = []

@@ -14,6 +14,9 @@ import tenon
 Future = torch.futures.Future[Any]
 Step: TypeAlias = "tenon.Request | Work"
 
+# PyTorch gives this or less for a timeout that was left out.
+NO_TIMEOUT = timedelta(0)
+
 # Its `runs_callbacks` is set on the one thread that completes futures. `_patches` sets `found`.
 this_thread = threading.local()
 
@@ -38,7 +41,7 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Zero means the call's own timeout. After a timeout the work can be waited for again."""
-        limit = timeout if timeout and timeout > timedelta(0) else None
+        limit = timeout if timeout and timeout > NO_TIMEOUT else None
         step = self._after(None)
         while step is not None:
             step.wait(limit)
@@ -140,8 +143,6 @@ class _Done(Work):
         return True
 
 
-# What a blocking call returns. A new `Work` takes microseconds, and after `None` the flight
-# recorder shows the call as hung.
 DONE = _Done(iter(()), ())
 
 

@@ -1,6 +1,8 @@
 """PyTorch's tools see the calls, or else an error names the version in which they would."""
 
+import os
 import pickle
+from unittest import mock
 
 import pytest
 import tenon
@@ -80,10 +82,11 @@ def check_other_dispatch_modes_do_no_harm():
 
 
 def check_the_flight_recorder():
-    with fresh_group() as group:
+    with mock.patch.dict(os.environ, TORCH_FR_BUFFER_SIZE="2000"), fresh_group() as group:
         dist.all_reduce(torch.ones(1237), group=group)
         which = {"backend": "tenon"} if torch_version() >= (2, 15) else {}
         trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(**which))
     (entry,) = [entry for entry in trace["entries"] if entry["input_sizes"] == [[1237]]]
     assert entry["profiling_name"] in ("tenon:all_reduce", "c10d:allreduce") and entry["retired"]
     assert entry["process_group"][0] == group.group_name
+    assert entry["state"] == ("completed" if torch_version() >= (2, 16) else "scheduled")

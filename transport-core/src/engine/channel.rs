@@ -231,6 +231,11 @@ impl Channel {
         let _ = self.endpoint.driver.with(|engine| engine.revoke(self.group, error));
     }
 
+    /// How many collectives this rank has made or refused on the group.
+    pub fn calls(&self) -> Result<u64> {
+        self.endpoint.driver.with(|engine| engine.ledger.contexts.open[self.group].log.calls())
+    }
+
     /// Fails if the group has.
     pub fn check(&self) -> Result<()> {
         self.endpoint.driver.with(|engine| engine.ledger.contexts.open[self.group].check())?
