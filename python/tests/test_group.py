@@ -247,6 +247,20 @@ def threads_take_turns(group):
 
 
 @cases.add
+def blocking_sends_and_receives_of_several_threads_pass_each_other_and_a_collective(group):
+    after, before = (group.rank + 1) % SIZE, (group.rank - 1) % SIZE
+    got, total = np.zeros((2, 1 << 20)), np.ones(1)
+    with ThreadPoolExecutor(2) as pool:
+        receives = [pool.submit(group.recv, got[tag], before, tag) for tag in (0, 1)]
+        threading.Event().wait(0.05)
+        group.all_reduce(total)
+        for tag in 1, 0:
+            group.send(np.full(1 << 20, 10.0 * group.rank + tag), after, tag)
+        assert [receive.result().source for receive in receives] == [before] * 2
+    assert total == SIZE and (got.T == [10 * before, 10 * before + 1]).all()
+
+
+@cases.add
 def a_blocked_thread_leaves_the_gil_and_is_freed_by_close(group):
     with ThreadPoolExecutor(1) as pool:
         blocked = pool.submit(group.recv, np.zeros(1), group.rank)

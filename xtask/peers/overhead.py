@@ -1,8 +1,8 @@
-"""Times `dist.all_reduce` on Tenon and on a back end that does nothing, in alternate batches.
+"""Times `dist.all_reduce` on Tenon and on two back ends that do nothing, in alternate batches.
 
 Usage: tenon run ... python overhead.py EMPTY_FOLDER BYTES...
 
-The second time is PyTorch's own share, which no back end in Python can avoid. It takes PyTorch
+Their times are PyTorch's own share, which no back end in Python can avoid. It takes PyTorch
 2.14, the first whose `Backend` can be subclassed.
 """
 
@@ -17,8 +17,8 @@ from torch._C._distributed_c10d import Backend
 
 import method
 
-# The batches are short, so that the machine's speed drifts little within a pair.
-PAIRS, CALLS = 101, 300
+# The batches are short, so that the machine's speed drifts little within a turn.
+TURNS, CALLS = 101, 300
 
 
 class Idle(Backend):
@@ -27,19 +27,45 @@ class Idle(Backend):
     def getBackendName(self) -> str:
         return "idle"
 
-    def allreduce(self, tensors: object, options: object) -> None:
-        """Returns no `Work`, which means that the call is over. A completed one costs more."""
+    def allreduce(self, tensors: object, options: object) -> dist.Work | None:
+        """No `Work` means that the call is over."""
+        return None
 
 
-def measure(size: int, tenon: dist.ProcessGroup, idle: dist.ProcessGroup) -> dict[str, float]:
-    data = method.checked_data(partial(dist.all_reduce, group=tenon), size)
-    calls = [partial(dist.all_reduce, data, group=group) for group in (tenon, idle)]
-    _warm_up, *pairs = ([method.time_batch(call, CALLS) for call in calls] for _ in range(PAIRS))
+class Done(dist.Work):
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+
+class IdleWithWork(Idle):
+    """Returns a completed `Work`, as Tenon must for the flight recorder to retire the call."""
+
+    done = Done()
+
+    def allreduce(self, tensors: object, options: object) -> dist.Work:
+        return self.done
+
+
+def measure(size: int, groups: list[dist.ProcessGroup]) -> dict[str, float]:
+    data = method.checked_data(partial(dist.all_reduce, group=groups[0]), size)
+    calls = [partial(dist.all_reduce, data, group=group) for group in groups]
+    _warm_up, *turns = ([method.time_batch(call, CALLS) for call in calls] for _ in range(TURNS))
     return {
-        "time_us": statistics.median(ours for ours, _ in pairs),
-        "idle_us": statistics.median(floor for _, floor in pairs),
-        "added_us": statistics.median(ours - floor for ours, floor in pairs),
+        "time_us": statistics.median(ours for ours, _, _ in turns),
+        "idle_us": statistics.median(floor for _, floor, _ in turns),
+        "added_us": statistics.median(ours - floor for ours, floor, _ in turns),
+        "added_to_work_us": statistics.median(ours - with_work for ours, _, with_work in turns),
     }
+
+
+def new_group(name: str, backend: type[Idle] | None = None) -> dist.ProcessGroup:
+    if backend is not None:
+        dist.Backend.register_backend(
+            name, lambda _store, rank, size, _timeout: backend(rank, size), devices=["cpu"]
+        )
+    group = dist.new_group(backend=name)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def main() -> None:
@@ -50,14 +76,10 @@ def main() -> None:
     args = parser.parse_args()
 
     method.join("tenon", args.folder)
-    dist.Backend.register_backend(
-        "idle", lambda _store, rank, size, _timeout: Idle(rank, size), devices=["cpu"]
-    )
-    # Neither is the default group, so that PyTorch treats the two alike.
-    tenon, idle = (dist.new_group(backend=name) for name in ("tenon", "idle"))
-    assert isinstance(tenon, dist.ProcessGroup) and isinstance(idle, dist.ProcessGroup)
+    # None is the default group, so that PyTorch treats them alike.
+    groups = [new_group("tenon"), new_group("idle", Idle), new_group("working", IdleWithWork)]
     for size in args.sizes:
-        figures = measure(size, tenon, idle)
+        figures = measure(size, groups)
         if dist.get_rank() == 0:
             print(json.dumps(figures), flush=True)
     dist.destroy_process_group()

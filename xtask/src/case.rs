@@ -131,6 +131,7 @@ const fn overhead() -> Case {
     const COST: &[Figure] = &[
         Figure::plain("A back end that does nothing", "idle_us"),
         Figure::micros("Added by Tenon", "added_us", 2.0),
+        Figure::plain("Added, if that one returns a `Work`", "added_to_work_us"),
     ];
     let (job, target) = (Job::PyTorch(OVERHEAD, Shm.between(2)), Target::AtEachSize(&[]));
     Case { job, sizes: &[Size(8)], peers: &[], target, figures: COST, sweep: &[] }

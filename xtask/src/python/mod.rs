@@ -13,6 +13,8 @@ use crate::{install, process, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
 const TEST_PACKAGES: [&str; 5] = ["expecttest", "hypothesis", "mypy", "pytest", "pytest-timeout"];
+/// What the recipes of docs/pytorch.md import.
+const FRAMEWORKS: [&str; 3] = ["accelerate", "lightning", "transformers"];
 /// How the reason starts for the only skips that are no error, as in "needs PyTorch 2.14".
 const OTHER_VERSION: &str = "needs PyTorch";
 /// The oldest Python that `pyproject.toml` admits.
@@ -46,6 +48,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let wheel = Wheel::build()?;
     let python = Environment::with_tenon(&wheel, &args.torch)?;
     python.install(TEST_PACKAGES)?;
+    if !args.short {
+        // Naming the installed PyTorch keeps a framework from replacing it.
+        let torch = format!("torch=={}", python.version("torch")?);
+        python.install(FRAMEWORKS.into_iter().chain([&*torch]))?;
+    }
     if args.short || !args.pytest.is_empty() {
         return pytest(&python, args);
     }
