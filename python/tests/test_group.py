@@ -257,7 +257,7 @@ def blocking_sends_and_receives_of_several_threads_pass_each_other_and_a_collect
         for tag in 1, 0:
             group.send(np.full(1 << 20, 10.0 * group.rank + tag), after, tag)
         assert [receive.result().source for receive in receives] == [before] * 2
-    assert total == SIZE and (got.T == [10 * before, 10 * before + 1]).all()
+    assert total == SIZE and ([10 * before, 10 * before + 1] == got.T).all()
 
 
 @cases.add

@@ -213,7 +213,7 @@ class Collectives:
     @_collective("barrier")
     def barrier(self, call: Call, _: Opts) -> Tensors:
         # As on Gloo, earlier collectives are complete after a barrier, copies and all.
-        earlier = list(self._backlog)
+        earlier = self._backlog.works()
         call.is_async |= bool(earlier)
         call.run(self._group.barrier)
         call.started += earlier

@@ -1,7 +1,8 @@
 """All that a group does, whichever of PyTorch's classes it sits behind."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -70,14 +71,18 @@ class Operations(Collectives):
         if Operations.world is self:
             Operations.world = None
         try:
+            # Closing lets started steps run on, but the peers need the later ones too.
+            for work in self._backlog.works():
+                if work.has_later_steps:
+                    with contextlib.suppress(tenon.Error):
+                        work.wait()
             self._group.close()
         finally:
             self._backlog.clear()
 
     def abort(self) -> None:
         """Fails this group on all its members. The rank's other groups go on."""
-        me = self._group.members[self._group.rank]
-        self._group._fail(f"rank {me} aborted the process group", [me], timed_out=False)
+        self._fail("aborted the process group")
         self.shutdown()
 
     def start_coalescing(self) -> None:
@@ -91,7 +96,8 @@ class Operations(Collectives):
     def barrier_naming_ranks(self, timeout: timedelta) -> None:
         """A negative timeout is PyTorch's way to give none."""
         seconds = timeout.total_seconds()
-        monitored_barrier(self._group, seconds if seconds >= 0 else self._group.timeout)
+        with self._blocking():
+            monitored_barrier(self._group, seconds if seconds >= 0 else self._group.timeout)
 
     # A batch of sends and receives arrives one at a time, so none of them may block.
 
@@ -149,25 +155,34 @@ class Operations(Collectives):
             return self._done
         work = Work(call.steps(), result, self._backlog)
         if not is_async:
-            return self._await(work)
+            with self._blocking():
+                work.wait()
+            return self._done
+        work.has_later_steps = bool(call.later)
         self._backlog.add(work)
-        if call.later or call.event:
+        if work.has_later_steps or call.event:
             # Its later steps, and the end of its event, must not depend on the caller's wait.
             work.get_future()
         return self._in_batch(work)
 
-    def _await(self, work: Work) -> dist.Work:
-        """The caller of a blocking call has no work to wait for again, so a failure is final."""
+    @contextlib.contextmanager
+    def _blocking(self) -> Iterator[None]:
+        """Around waits that make up a blocking call. Its caller has no work to wait for again, so a
+        timeout or an interrupt fails the group."""
         try:
-            work.wait()
+            yield
         except tenon.TimeoutError as error:
             self._group._fail(str(error), list(error.ranks), timed_out=True)
             raise
-        except KeyboardInterrupt:
-            me = self._group.members[self._group.rank]
-            self._group._fail(f"rank {me} raised KeyboardInterrupt", [me], timed_out=False)
+        except tenon.Error:
             raise
-        return self._done
+        except BaseException as error:
+            self._fail(f"raised {type(error).__name__}")
+            raise
+
+    def _fail(self, deed: str) -> None:
+        me = self._group.members[self._group.rank]
+        self._group._fail(f"rank {me} {deed}", [me], timed_out=False)
 
     def _in_batch(self, work: Work) -> Work:
         if self._batch is not None:

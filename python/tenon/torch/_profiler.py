@@ -1,10 +1,16 @@
 """Events for `torch.profiler`, such as "tenon:all_reduce", in the form that Gloo's have."""
 
+import functools
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
+
+_open: set["Event"] = set()
+_ending = threading.RLock()
 
 
 def _tensors_in(argument: object) -> Iterator[Tensor]:
@@ -23,6 +29,7 @@ class Event:
     """
 
     def __init__(self, name: str, inputs: object, executor: Executor) -> None:
+        _end_events_before_the_profiler_stops()
         self._executor = executor
         self._ended = torch.futures.Future[None]()
         # No public call records shapes, or carries the profiler's state to another thread.
@@ -31,6 +38,33 @@ class Event:
         )
         with torch._C.DisableTorchFunction():
             torch.ops.profiler._call_end_callbacks_on_jit_fut(record, self._ended)
+        _open.add(self)
 
     def end(self) -> None:
-        self._executor.submit(self._ended.set_result, None).result()
+        with _ending:
+            if self not in _open:
+                return
+            _open.remove(self)
+            try:
+                ended = self._executor.submit(self._ended.set_result, None)
+            except RuntimeError:
+                # An executor takes no work once the interpreter has begun to exit.
+                self._ended.set_result(None)
+            else:
+                ended.result()
+
+
+@functools.cache
+def _end_events_before_the_profiler_stops() -> None:
+    """An event that ended later would write to memory that the profiler has freed, and PyTorch has
+    no public hook for its stopping."""
+    original = vars(profiler)["_disable_profiler"]
+
+    @functools.wraps(original)
+    def disable_profiler() -> object:
+        with _ending:
+            for event in list(_open):
+                event.end()
+            return original()
+
+    vars(profiler)["_disable_profiler"] = disable_profiler

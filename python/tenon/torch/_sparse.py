@@ -19,6 +19,11 @@ from ._work import Step
 
 _FIRST_TAG = OWN_TAGS + 1
 _TAGS = 1 << 30
+_TYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
 
 
 def all_reduce(call: Call, tensor: Tensor, op: str) -> None:
@@ -27,6 +32,11 @@ def all_reduce(call: Call, tensor: Tensor, op: str) -> None:
         raise ValueError(f"a sparse tensor has no {op}; use SUM or AVG, or pass its to_dense()")
     if not tensor.is_cpu:
         raise ValueError(f"the sparse tensor is on {tensor.device}; pass its cpu()")
+    if tensor.dtype not in _TYPES:
+        raise TypeError(f"PyTorch cannot add sparse {tensor.dtype}; pass its to_dense()")
+    # PyTorch passes on a real view of a complex tensor, and a sparse view cannot change its base.
+    if tensor._base is not None and tensor._base.is_complex():
+        tensor = tensor._base
     own = tensor.detach().coalesce()
     indices, values = own.indices().contiguous(), own.values().resolve_conj().contiguous()
     if call.factor is not None:
@@ -63,7 +73,8 @@ def _store_sum(tensor: Tensor, indices: Tensor, values: Tensor, divisor: int) ->
     is_fractional = values.is_floating_point() or values.is_complex()
     # As in a dense reduction, narrow floats are rounded once.
     wide = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    total = torch.sparse_coo_tensor(indices, wide, tensor.shape, check_invariants=False).coalesce()
+    # Each rank's entries came from a valid tensor of this shape.
+    total = torch.ops.aten._sparse_coo_tensor_unsafe(indices, wide, tensor.shape).coalesce()
     if divisor > 1:
         total.values().div_(divisor, rounding_mode=None if is_fractional else "trunc")
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():

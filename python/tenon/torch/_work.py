@@ -1,6 +1,7 @@
 """Calls in flight, as PyTorch waits for them."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -27,6 +28,9 @@ class Work(dist.Work):
     Whichever thread first sees a step end asks `steps` for the next. So the code between two steps,
     such as the copies after the last, runs once and on any thread.
     """
+
+    # Whether some of its steps start only once others have ended.
+    has_later_steps = False
 
     def __init__(
         self, steps: Iterator[Step], result: Sequence[Tensor], backlog: "Backlog | None" = None
@@ -131,10 +135,10 @@ class Work(dist.Work):
                 except BaseException as error:
                     # A generator that has raised is exhausted, which would pass for success.
                     self._error = error
+            if self._backlog is not None and (self._step is None or self._error is not None):
+                self._backlog.discard(self)
             if self._error is not None:
                 raise self._error
-            if self._step is None and self._backlog is not None:
-                self._backlog.pop(self, None)
             return self._step
 
 
@@ -170,13 +174,32 @@ class Receive(Work):
         return super().source_rank() if received is None else received.source
 
 
-class Backlog(dict[Work, None]):
-    """A group's collectives that are not known to be complete, from the oldest on."""
+class Backlog:
+    """A group's collectives that are not known to be over, from the oldest on."""
+
+    def __init__(self) -> None:
+        self._works: OrderedDict[Work, None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def works(self) -> list[Work]:
+        with self._lock:
+            return list(self._works)
 
     def add(self, work: Work) -> None:
         """Also lets go of older work that is over, since nobody may ever wait for it."""
-        for older in list(self):
-            if older._future is not None or not older.is_completed():
+        while True:
+            with self._lock:
+                oldest = next(iter(self._works), None)
+            if oldest is None or oldest._future is not None or not oldest.is_completed():
                 break
-            self.pop(older, None)
-        self[work] = None
+            self.discard(oldest)
+        with self._lock:
+            self._works[work] = None
+
+    def discard(self, work: Work) -> None:
+        with self._lock:
+            self._works.pop(work, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._works.clear()

@@ -1,6 +1,9 @@
 """Mistakes raise on every rank, name the rank that made them, and fail no other group."""
 
 import itertools
+import os
+import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -87,6 +90,17 @@ def check_a_monitored_barrier_names_every_missing_rank_however_short_its_timeout
                 with pytest.raises(tenon.TimeoutError, match=words) as caught:
                     dist.monitored_barrier(group, timedelta(seconds=seconds), wait_all_ranks=True)
                 assert list(caught.value.ranks) == missing
+
+
+def check_an_interrupted_monitored_barrier_lets_no_peer_pass():
+    with fresh_group() as group:
+        if RANK == 0:
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.monitored_barrier(group)
+        dist.barrier()
+        with pytest.raises(tenon.AbortedError, match="rank 0 raised KeyboardInterrupt"):
+            dist.monitored_barrier(group)
 
 
 def check_a_monitored_barrier_names_no_rank_that_came_and_lets_no_late_one_pass():

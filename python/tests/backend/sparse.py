@@ -1,6 +1,8 @@
 """The allreduce of sparse tensors, against that of their dense forms."""
 
 import itertools
+import time
+from datetime import timedelta
 
 import pytest
 import tenon
@@ -25,7 +27,7 @@ def total(*args):
 
 
 def check_sums_and_averages():
-    dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.int64]
+    dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.complex64]
     for dtype, sparse_dim, async_op in itertools.product(dtypes, [1, 2], [False, True]):
         for op, divisor in (ReduceOp.SUM, 1), (ReduceOp.AVG, SIZE):
             tensor = entries(RANK, dtype, sparse_dim)
@@ -57,6 +59,18 @@ def check_it_goes_on_in_the_background_among_other_calls():
 
 def check_ranks_that_differ_in_shape():
     with fresh_group() as group:
-        with pytest.raises(tenon.MismatchError, match="same type and shape"):
-            dist.all_reduce(torch.eye(3 if RANK == 1 else 2).to_sparse(), group=group)
-        dist.barrier(group)
+        for async_op in False, True:
+            tensor = torch.eye(3 if RANK == 1 else 2).to_sparse()
+            with pytest.raises(tenon.MismatchError, match="same type and shape"):
+                dist.all_reduce(tensor, group=group, async_op=async_op).wait()
+            dist.barrier(group)
+
+
+def check_a_rank_that_destroys_the_group_without_waiting_still_does_its_part():
+    group, tensor = dist.new_group(timeout=timedelta(seconds=5)), entries(RANK)
+    time.sleep(0.2 if RANK else 0)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if RANK:
+        work.wait()
+    dist.destroy_process_group(group)
+    assert_same([tensor.to_dense()], [total()])

@@ -1,5 +1,6 @@
 """PyTorch's tools see the calls, or else an error names the version in which they would."""
 
+import gc
 import os
 import pickle
 from unittest import mock
@@ -40,6 +41,23 @@ def check_the_profiler_has_an_event_for_each_call():
         ("tenon:barrier", []),
     ]
     assert all(event.is_async for event in events)
+
+
+def check_a_call_in_flight_when_the_profiler_stops_has_its_event_ended_then():
+    if RANK != 0:
+        dist.recv(torch.ones(1), 0)
+    with torch.profiler.profile() as profile:
+        work = dist.all_reduce(total := torch.ones(1), async_op=True)
+    assert [event.name for event in profile.events()].count("tenon:all_reduce") == 1
+    # An event that ended only now would write to the profiler's memory, which these may have got.
+    del profile
+    gc.collect()
+    canaries = [bytearray(1 << power) for power in range(10, 20) for _ in range(20)]
+    if RANK == 0:
+        for peer in 1, 2:
+            dist.send(torch.ones(1), peer)
+    work.wait()
+    assert total == SIZE and all(canary.count(0) == len(canary) for canary in canaries)
 
 
 def doubled_sum(tensor):
