@@ -118,15 +118,21 @@ def test_ctrl_c_fails_a_blocking_call_everywhere_but_leaves_a_request_pending():
 
 
 def call_from_a_handler():
+    """Rank 0 waits in a collective and rank 1 in a receive, each on a group of its own."""
     world, seen = tenon.connect(), []
-    signal.signal(signal.SIGALRM, lambda *_: (seen.append(outcome(world.barrier)), world.close()))
+    pair, alone = world.duplicate(), world.split(world.rank, 0)
+    group, call = [(pair, pair.barrier), (alone, lambda: alone.recv(bytearray(1)))][world.rank]
+    signal.signal(signal.SIGALRM, lambda *_: (seen.append(outcome(group.barrier)), group.close()))
     signal.setitimer(signal.ITIMER_REAL, 0.1)
-    return outcome(world.recv, bytearray(1))[2], seen[0][2]
+    outer = outcome(call)
+    world.barrier()
+    return outer, seen[0]
 
 
 def test_a_signal_handler_that_uses_the_waiting_group_does_not_hang():
-    [(outer, inner)] = run(call_from_a_handler, 1)
-    assert "closed" in outer and "signal handler" in inner
+    (collective, refused), (receive, allowed) = run(call_from_a_handler, 2)
+    assert "closed" in collective[2] and "signal handler" in refused[2]
+    assert "closed" in receive[2] and allowed is None
 
 
 def abort_while_blocked():
