@@ -78,7 +78,7 @@ impl Torch {
         }
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             let device = tensor.getattr("device")?;
-            return Ok(Err(format!("is on the device {device}; only CPU tensors are supported")));
+            return Ok(Err(format!("is on the device {device}; pass a tensor on the CPU")));
         }
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         let Some(&(_, scalar)) = self.dtypes.iter().find(|(known, _)| known.is(&dtype)) else {

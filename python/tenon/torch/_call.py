@@ -73,7 +73,9 @@ class Call(Staging):
 
     def per_rank(self, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(blocks) != self.group.size:
-            raise ValueError(f"a list has {len(blocks)} tensors, for {self.group.size} ranks")
+            raise ValueError(
+                f"a list has {len(blocks)} tensors, for {self.group.size} ranks; pass one for each"
+            )
         return blocks
 
     def split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
@@ -81,5 +83,7 @@ class Call(Staging):
         size, length = self.group.size, tensor.shape[0] if tensor.dim() else 1
         rows = rows or [length // size] * size
         if sum(rows) != length or min(rows) < 0:
-            raise ValueError(f"{length} rows cannot be split into {list(rows)}")
+            raise ValueError(
+                f"{length} rows cannot be split into {list(rows)}; pass split sizes that add up"
+            )
         return [count * math.prod(tensor.shape[1:]) for count in rows]

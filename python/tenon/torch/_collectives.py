@@ -23,7 +23,7 @@ Start: TypeAlias = Callable[..., Tensors]
 
 def only(items: Sequence[Any]) -> Any:  # noqa: ANN401
     if len(items) != 1:
-        raise ValueError(f"expected one tensor or list for each rank, but got {len(items)}")
+        raise ValueError(f"a call takes one tensor or list, not {len(items)}; make a call for each")
     return items[0]
 
 
@@ -223,5 +223,5 @@ class Collectives:
 def _even(blocks: Tensors) -> Tensors:
     """The other ranks of a rooted call do not see the list, so they cannot know uneven counts."""
     if lengths := counts(blocks):
-        raise ValueError(f"the tensors of the list must have one length, not {lengths}")
+        raise ValueError(f"the list's tensors must have one length, not {lengths}; pad them")
     return blocks

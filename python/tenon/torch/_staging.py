@@ -79,7 +79,9 @@ class Staging:
     def _owe(self, tensor: Tensor, staged: Tensor) -> Tensor:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         if tensor.numel() and any(length > 1 and step == 0 for length, step in steps):
-            raise ValueError("an output is an expanded tensor, whose elements share memory")
+            raise ValueError(
+                "an output is expanded, so its elements share memory; pass its clone()"
+            )
         self._owed.append((tensor, staged))
         return staged
 
@@ -103,7 +105,9 @@ def _join(blocks: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]
         if not _is_dense_on_cpu(block):
             return block, []
         if block.dtype != first.dtype:
-            raise TypeError(f"a list of tensors mixes {first.dtype} and {block.dtype}")
+            raise TypeError(
+                f"a list of tensors mixes {first.dtype} and {block.dtype}; use one type"
+            )
     if _lie_end_to_end(blocks):
         return first.detach().as_strided([sum(lengths)], [1]), []
     whole = torch.empty(sum(lengths), dtype=first.dtype, device="cpu")
