@@ -49,6 +49,12 @@ GLOO_WORDING = dict.fromkeys(
         "Gloo's ranks above 0 can only say that rank 0 failed; Tenon's name the missing rank",
     ),
 )
+GLOO_WORDING["test_barrier_timeout_arg"] = Wording(
+    "Timed out waiting 1ms",
+    'Tenon says "timed out after 1ms"; later versions leave the test out on Linux',
+    since=(2, 12),
+    before=(2, 13),
+)
 
 
 class Result(enum.Enum):

@@ -16,6 +16,7 @@ import tenon
 from ._collectives import Opts
 from ._operations import Operations
 from ._options import connect, settings_of
+from ._work import this_thread
 
 # The back ends that PyTorch has asked for and not shut down. Its wrapper for debugging holds only
 # the C++ half of one, and the methods would go with the Python half.
@@ -70,15 +71,15 @@ class Backend(Operations, c10d.Backend):
         if rank not in ranks:
             # Before 2.16 `None` crashes PyTorch, so `_patches` discards a placeholder instead.
             return None if torch_version() >= (2, 16) else c10d.Backend(0, 1)
-        settings = settings_of(options)
+        settings = settings_of(getattr(this_thread, "split_options", None) or options)
         if settings is None or settings == self.settings:
             return self.subgroup(ranks, options._timeout)
-        return self.merge(store, options, ranks.index(rank), len(ranks))
+        group = connect(store, ranks.index(rank), len(ranks), options._timeout, settings)
+        return Backend(group, settings)
 
     def merge(self, store: c10d.Store, options: Opts, rank: int, size: int) -> "Backend":
         """Makes a group over new connections, whose members may come from other jobs."""
-        settings = settings_of(options) or self.settings
-        return Backend(connect(store, rank, size, options._timeout, settings), settings)
+        return Backend(connect(store, rank, size, options._timeout, self.settings), self.settings)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """What PyTorch asks of the ranks outside a new group, if the default one has a device."""

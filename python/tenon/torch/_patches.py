@@ -8,7 +8,7 @@ each patch calls what it replaced.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -28,7 +28,7 @@ def apply() -> None:
     names = ["is_success", "exception"]
     if torch_version() < (2, 16):
         names += ["is_completed", "result", "source_rank", "_source_rank"]
-        _discard_splits_of_outsiders()
+        _mend_split_group()
     for name in names:
         _forward(name)
 
@@ -69,18 +69,25 @@ def _name_the_back_end_in_ddp_logs() -> None:
     DistributedDataParallel._get_ddp_logging_data = logging_data  # type: ignore[method-assign]
 
 
-def _discard_splits_of_outsiders() -> None:
-    """A rank outside a split gets `None`, which a back end cannot return without a crash."""
+def _mend_split_group() -> None:
+    """A rank outside a split gets `None`, which a back end cannot return without a crash. And 2.15
+    gives the back end a copy of the options that lacks their Python half."""
     original = dist.ProcessGroup.split_group
 
     @functools.wraps(original)
     def split_group(
         self: dist.ProcessGroup,
-        ranks: Sequence[int],
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
         *args: Any,
         **keywords: Any,
     ) -> dist.ProcessGroup | None:
-        group = original(self, ranks, *args, **keywords)  # type: ignore[arg-type]
+        this_thread.split_options = opts
+        try:
+            group = original(self, ranks, timeout, opts, *args, **keywords)
+        finally:
+            this_thread.split_options = None
         return group if self.rank() in ranks else None
 
     dist.ProcessGroup.split_group = split_group  # type: ignore[method-assign, assignment]

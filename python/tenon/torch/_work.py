@@ -18,7 +18,7 @@ Step: TypeAlias = "tenon.Request | Work"
 # PyTorch gives this or less for a timeout that was left out.
 NO_TIMEOUT = timedelta(0)
 
-# Its `runs_callbacks` is set on the one thread that completes futures. `_patches` sets `found`.
+# Its `runs_callbacks` is set on the one thread that completes futures. `_patches` sets the rest.
 this_thread = threading.local()
 
 
