@@ -1,7 +1,7 @@
 //! Tenon on NVIDIA GPUs, from sm_80 on. Programs use it as `tenon::gpu`.
 //!
 //! The driver, NVRTC and cuBLAS are loaded when first needed, so this builds and starts without
-//! them. **It has been compiled and run in emulation, and has not run on a GPU.**
+//! them. It has run on one H100 and in emulation, and never on several GPUs.
 //!
 //! ```no_run
 //! # use tenon_gpu_kernels::Gpu;
