@@ -237,10 +237,35 @@ TENON_INLINE u32 tokens_in_round(const Step& s, u32 position) {
   return least(reinterpret_cast<const Header*>(f.arrived[position])->count, f.chunk);
 }
 
+// A survey is a chain of loads that each need the one before, and the layers between two
+// dispatches leave none of them in the cache. This starts them all at once.
+TENON_INLINE void prefetch_tables(const Step& s, u32 position) {
+  constexpr u32 CACHE_LINE = 128;
+  const auto all = [](const void* start, u64 bytes) {
+    for (u64 at = threadIdx.x * CACHE_LINE; at < bytes; at += blockDim.x * CACHE_LINE) {
+      prefetch(static_cast<const char*>(start) + at);
+    }
+  };
+  const Fixed& f = s.fixed;
+  if (position == 0 && !s.picks.earlier) {
+    const u64 first = u64(s.round) * f.chunk * f.top_k, picks = s.depth * f.top_k;
+    all(static_cast<const char*>(s.picks.ids) + first * s.picks.id_bytes, picks * s.picks.id_bytes);
+    all(s.picks.weights + first, picks * sizeof(float));
+    all(f.first_replicas, (f.experts + 1) * sizeof(u32));
+    all(f.replicas, f.experts * sizeof(Pick));
+  }
+  all(f.branches + u64(position) * f.ranks, f.ranks * sizeof(u32));
+  all(f.first_children + position, 2 * sizeof(u32));
+  all(f.local_ids, f.local_experts * sizeof(u32));
+  all(f.links + position, sizeof(Link));
+  if (threadIdx.x == blockDim.x - 1) prefetch(f.channel->broken);
+}
+
 // Writes a round into the handle. Each source has a block.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_survey(Step s) {
   const Fixed& f = s.fixed;
   const u32 position = s.positions.start + blockIdx.x;
+  prefetch_tables(s, position);
   const u64 first = first_visit(s, position) * f.top_k;
   const Survey v = {position, f.links[position].source, broadcast(tokens_in_round(s, position)),
                     s.visits.stops + first, s.visits.terms + first};

@@ -99,6 +99,11 @@ TENON_INLINE void store16(void* to, Bytes16 v) {
                : "memory");
 }
 
+// Starts to bring the 128 bytes around an address into the cache. It cannot fault.
+TENON_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+}
+
 // ---- Ordering, as seen by the host and by other GPUs too.
 
 TENON_INLINE u64 load_acquire(const u64* from) {

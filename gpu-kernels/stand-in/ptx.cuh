@@ -146,6 +146,8 @@ inline void store16(void* to, Bytes16 v) {
   *static_cast<Bytes16*>(to) = v;
 }
 
+inline void prefetch(const void*) {}
+
 // ---- Ordering
 
 inline u64 load_acquire(const u64* from) {
