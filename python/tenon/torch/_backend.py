@@ -1,6 +1,5 @@
 """The back end, as PyTorch from 2.14 has it: PyTorch makes its own `ProcessGroup` around it."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -33,7 +32,7 @@ class Backend(Operations, c10d.Backend):
     supports_coalescing = False
 
     if torch_version() >= (2, 16):
-        # With this work, PyTorch's flight recorder marks the call as completed, at no extra cost.
+        # With this work, PyTorch's flight recorder marks the call as completed.
         _done = c10d.FakeWork()
 
     def __init__(self, group: tenon.Group, settings: dict[str, Any]) -> None:
@@ -116,6 +115,9 @@ class Backend(Operations, c10d.Backend):
         if self._recorder is not None:
             self._recorder.remove()
             self._recorder = None
-        # A group that has been shrunk is expected to be out of step with the excluded ranks.
-        with contextlib.suppress(*([tenon.Error] if self._is_shrunk else [])):
+        try:
             super().shutdown()
+        except tenon.Error:
+            # A group that has been shrunk is expected to be out of step with the excluded ranks.
+            if not self._is_shrunk:
+                raise
