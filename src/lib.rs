@@ -25,6 +25,7 @@
 #![forbid(unsafe_code)]
 
 pub use bytemuck::Pod;
+pub use tenon_bootstrap::{Config, IbgdaMode};
 #[doc(hidden)]
 pub use tenon_collectives::Scalar;
 pub use tenon_collectives::{
@@ -32,14 +33,15 @@ pub use tenon_collectives::{
     Scope, ScopedRequest, Source, Split, ep,
 };
 pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16, gemm};
+pub use tenon_engine::{Allocation, Payload, Traffic, Window};
 #[cfg(feature = "gpu")]
 #[doc(inline)]
 pub use tenon_gpu_kernels as gpu;
-pub use tenon_transport_core::{
-    Allocation, Config, Error, ErrorKind, IbgdaMode, Payload, Registry, Result, Traffic, Window,
-};
 #[cfg(feature = "testkit")]
-pub use tenon_transport_core::{conformance, testkit};
+pub use tenon_testkit as testkit;
+#[cfg(feature = "testkit")]
+pub use tenon_testkit::conformance;
+pub use tenon_transport_core::{Error, ErrorKind, Registry, Result};
 
 /// Where ranks find each other.
 ///
@@ -72,18 +74,11 @@ pub use tenon_transport_core::{conformance, testkit};
 pub mod store {
     pub use async_trait::async_trait;
     #[cfg(feature = "redis")]
-    pub use tenon_transport_core::RedisStore;
-    pub use tenon_transport_core::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
+    pub use tenon_bootstrap::store::RedisStore;
+    pub use tenon_bootstrap::store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
 }
 
-/// What a back end implements. Add one with [`Registry::with`], and pass the registry to
-/// [`Group::connect`].
-pub mod transport {
-    pub use tenon_transport_core::{
-        Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Settings,
-        Share, Sleep,
-    };
-}
+pub mod transport;
 
 /// Joins the job that `config` and the environment describe, and returns the group of all its
 /// ranks. With no rank or size in either, that is a world of one.

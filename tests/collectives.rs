@@ -5,8 +5,8 @@ mod common;
 use common::processes::{Job, as_rank, status};
 use common::reference::{Memory, TINY, check_each_kind, check_everything};
 use common::{WIRES, assert_error, on_every_wire, with, world_of};
-use tenon::{Algorithm, Config, ErrorKind, Group, Op};
-use tenon_transport_core::testkit::{self, Injected, Network};
+use tenon::testkit::{Injected, Network};
+use tenon::{Algorithm, Config, ErrorKind, Group, Op, testkit};
 
 const PROFILES: [&str; 3] = ["", TINY, "eager_limit=0 segment_size=1K"];
 
@@ -97,7 +97,8 @@ fn scratch_memory_that_cannot_be_had_is_an_error() {
 
 #[test]
 fn no_rank_leaves_a_barrier_before_the_last_has_come() {
-    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::SeqCst;
     for wire in WIRES {
         let arrived = AtomicUsize::new(0);
         world_of(

@@ -3,8 +3,8 @@
 mod common;
 
 use common::{assert_error, with, world_of};
+use tenon::testkit::threads;
 use tenon::{Config, ErrorKind, Group, Op, Registry};
-use tenon_transport_core::testkit::threads;
 
 fn failure(config: &str) -> tenon::Error {
     config.parse().and_then(tenon::connect).unwrap_err()

@@ -9,7 +9,7 @@ use std::thread;
 use common::{assert_blames, assert_error, on_every_wire};
 use tenon::store::MemoryStore;
 use tenon::{Config, ErrorKind, Op, Operation};
-use tenon_transport_core::interrupt::interruptible;
+use tenon_bootstrap::interrupt::interruptible;
 
 /// Runs `body`, which must go on waiting through two checks and end at the third.
 fn interrupted<T>(body: impl FnOnce() -> T) -> T {

@@ -94,7 +94,7 @@ fn a_message_of_over_four_gibibytes_arrives_intact() {
     const LEN: usize = (4 << 30) + 1;
     let Some((mut world, _)) = as_rank() else { return run(2, &[Wire::Shm, Wire::Tcp]) };
     // A period that divides no power of two, so that a wrapped offset shows.
-    let period = tenon_transport_core::testkit::pattern(0, 1_000_003);
+    let period = tenon::testkit::pattern(0, 1_000_003);
     let mut data = vec![0u8; LEN];
     if world.rank() == 0 {
         data.chunks_mut(period.len())

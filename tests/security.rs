@@ -12,8 +12,8 @@ use std::{env, fs, thread};
 use common::processes::{Job, as_unconnected_rank, await_release, report};
 use common::{assert_error, with};
 use tenon::store::{MemoryStore, Store};
+use tenon::testkit::threads;
 use tenon::{Config, ErrorKind, Group, Op, Result};
-use tenon_transport_core::testkit::threads;
 
 const SECRET: &str = "correct-horse";
 const WRONG_SECRET: &str = "battery-staple";

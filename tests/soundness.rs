@@ -7,7 +7,8 @@ mod common;
 
 use std::io::IoSlice;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 use std::{mem, thread};
@@ -18,7 +19,7 @@ use tenon::ep::Mode;
 use tenon::testkit::{self, Network, SimulatedDevice, pattern};
 use tenon::transport::{Device, DeviceInfo, Pair, PairId, Sleep};
 use tenon::{Config, ErrorKind, Group, Op, Operation, Registry, Result};
-use tenon_transport_core::interrupt::interruptible;
+use tenon_bootstrap::interrupt::interruptible;
 
 /// More bytes than are sent without asking first.
 const LARGE: usize = 2 << 20;

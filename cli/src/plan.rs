@@ -9,10 +9,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tenon::{DType, Op};
+use tenon_bootstrap::parse_size;
 use tenon_collectives::plan::{
     self, Algorithm, Cluster, Collective, Demand, Model, Numerics, Partials, Plan, Recipe,
 };
-use tenon_transport_core::parse_size;
 
 use self::machine::{Machine, Transport};
 use self::report::{Report, Simulation};

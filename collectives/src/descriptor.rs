@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::fmt::Write;
 
 use tenon_cpu_kernels::{Element, Op, bf16, f16};
-use tenon_transport_core::engine::Call;
+use tenon_engine::Call;
 
 use crate::Scalar;
 use crate::plan::{Algorithm, Collective};

@@ -4,8 +4,8 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use tenon_engine::Call;
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::Call;
 
 use crate::buffers::{Input, Output};
 use crate::device::Streams;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use tenon_cpu_kernels::{DType, Element, Op, Reducer};
-use tenon_transport_core::engine::call_out;
+use tenon_engine::call_out;
 
 /// Gives operand number `n`, or `None` where that is the destination itself.
 pub(crate) type Operands<'a> = &'a dyn Fn(usize) -> Option<&'a [u8]>;

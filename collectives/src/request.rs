@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use tenon_transport_core::engine::{Finished, Pending};
+use tenon_engine::{Finished, Pending};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::executor::{Pinned, Received, Transfer};

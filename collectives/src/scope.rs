@@ -7,8 +7,8 @@ use std::cell::RefCell;
 use std::fmt;
 use std::time::Duration;
 
+use tenon_engine::{Finished, Pending};
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::{Finished, Pending};
 
 use crate::executor::{Pinned, Received, Transfer};
 use crate::request::spent;

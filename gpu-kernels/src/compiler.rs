@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::{env, fs};
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult::NVRTC_SUCCESS};
+use cudarc::nvrtc::sys::nvrtcResult::NVRTC_SUCCESS;
+use cudarc::nvrtc::sys::{self, nvrtcProgram};
 use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 

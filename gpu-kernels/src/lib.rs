@@ -48,7 +48,6 @@ pub use pinned::Pinned;
 pub use stream::Stream;
 #[doc(inline)]
 pub use tenon_collectives::device::{Resident, ResidentMut};
-
 use tenon_transport_core::{Error, ErrorKind};
 
 fn invalid(message: impl Into<String>) -> Error {

@@ -11,10 +11,12 @@ use common::reference::{Case, Place, TINY, check_each_kind, check_in};
 use common::{assert_blames, assert_error, with};
 use fastrand::Rng;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tenon::{Algorithm, Config, DevicePath, Element, ErrorKind, Group, Op, Operation, Reduction};
-use tenon::{Registry, Result, bf16, f16};
+use tenon::{
+    Algorithm, Config, DevicePath, Element, ErrorKind, Group, Op, Operation, Reduction, Registry,
+    Result, bf16, f16,
+};
 use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Launch, Pinned, Stream};
-use tenon_transport_core::testkit::{self, Network};
+use tenon_testkit::{self as testkit, Network};
 
 const SOURCE: KernelSource = KernelSource::new("collectives.cu", include_str!("collectives.cu"));
 

@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use tenon::{Op, Result, Source};
-use tenon_transport_core::{LONGEST, parse_duration};
+use tenon_transport_core::parse::{self, LONGEST};
 
 use crate::error::invalid;
 
@@ -90,7 +90,7 @@ impl Parse for Source {
 impl Parse for Duration {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
         if object.is_instance_of::<PyString>() {
-            return parse_duration(&String::parse(object)?);
+            return parse::duration(&String::parse(object)?);
         }
         let seconds = object.extract::<f64>().or_else(|_| {
             object.call_method0(intern!(object.py(), "total_seconds"))?.extract::<f64>()

@@ -4,7 +4,7 @@ use std::sync::{Mutex, OnceLock};
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
-use tenon_transport_core::engine::Membership;
+use tenon_engine::Membership;
 
 use crate::callbacks;
 use crate::error::type_name;

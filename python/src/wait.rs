@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use tenon::Result;
+use tenon_bootstrap::interrupt;
 use tenon_transport_core::net::forks;
-use tenon_transport_core::{LONGEST, interrupt};
+use tenon_transport_core::parse::LONGEST;
 
 use crate::error::{invalid, raise};
 use crate::exit;

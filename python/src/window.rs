@@ -6,14 +6,15 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyTuple};
 use tenon::transport::Memory;
 use tenon::{Error, ErrorKind, Result, Scalar};
-use tenon_transport_core::engine::Channel;
+use tenon_engine::Communicator;
 
 use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;
@@ -45,7 +46,7 @@ pub(crate) struct Window {
 /// What `close` lets go of.
 struct Open {
     window: tenon::Window<u8>,
-    channel: Channel,
+    channel: Communicator,
 }
 
 /// This rank's elements.

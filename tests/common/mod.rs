@@ -9,8 +9,7 @@ pub(crate) mod processes;
 pub(crate) mod programs;
 pub(crate) mod reference;
 
-use tenon::{Config, Error, ErrorKind, Group};
-use tenon_transport_core::testkit;
+use tenon::{Config, Error, ErrorKind, Group, testkit};
 
 /// How ranks are joined.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use tenon::ep::{Exchange, Mode, Placement, Rows, Settings};
-use tenon::{Config, Group, Registry, bf16, f16};
-use tenon_transport_core::testkit::{self, Network};
+use tenon::testkit::Network;
+use tenon::{Config, Group, Registry, bf16, f16, testkit};
 
 use crate::common::experts::Case;
 use crate::common::{on_every_wire, with};

@@ -45,7 +45,7 @@ pub enum ErrorKind {
 /// What failed, on which rank, with which peer, and what to try.
 ///
 /// ```
-/// use tenon_transport_core::{Error, ErrorKind};
+/// use tenon::{Error, ErrorKind};
 ///
 /// let error = Error::new(ErrorKind::RankFailed, "rank 2 died").blaming([2]).during("barrier");
 /// assert_eq!(error.to_string(), "barrier: rank 2 died");
@@ -72,7 +72,7 @@ impl Error {
     /// knows nothing of ranks, such as `gemm::Error` and `UnknownName`.
     ///
     /// ```
-    /// # use tenon_transport_core::{Error, ErrorKind};
+    /// # use tenon::{Error, ErrorKind};
     /// let error = "many".parse::<usize>().map_err(Error::invalid_argument).unwrap_err();
     /// assert_eq!(error.kind(), ErrorKind::InvalidArgument);
     /// ```

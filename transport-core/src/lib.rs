@@ -1,63 +1,42 @@
-//! The base of Tenon: what a transport implements, and the engine that runs on top of it.
+//! What a Tenon transport implements, and what it may use.
+//!
+//! A transport moves ordered bytes without blocking. It knows nothing of tags, ranks, deadlines or
+//! collectives, and the engine calls it from any thread, one call at a time.
+//!
+//! | To | See |
+//! |---|---|
+//! | Implement a transport | [`Device`] and [`Pair`], then the optional traits that their methods name |
+//! | Let users name it | [`Registry`] |
+//! | Give it settings | [`keys!`], [`parse`] and [`Settings::get`] |
+//! | Build it on sockets | [`net`] |
+//! | Let kernels send over it | [`rma`] |
+//!
+//! The built-in transports use nothing but this crate, all of which `tenon::transport` re-exports
+//! except for [`resolve`].
 
-mod allocation;
-mod auth;
-mod clock;
-mod config;
-mod control;
-mod cpus;
-#[doc(hidden)]
-pub mod engine;
 mod error;
-#[cfg(test)]
-mod golden;
-#[doc(hidden)]
-pub mod interrupt;
-#[cfg(feature = "log")]
-mod log;
-#[doc(hidden)]
+mod key;
 pub mod net;
+pub mod parse;
 mod rails;
 mod registry;
-mod rendezvous;
-mod store;
-#[cfg(feature = "testkit")]
-pub mod testkit;
-mod topology;
-mod transport;
+pub mod resolve;
+mod settings;
+mod traits;
 
-pub use allocation::Allocation;
-pub use config::{Config, IbgdaMode, Settings};
-#[doc(hidden)]
-pub use config::{LONGEST, parse_duration, parse_size};
-#[doc(inline)]
-pub use engine::{Payload, Traffic, Window};
 pub use error::{Error, ErrorKind, Result};
+pub use key::Key;
 pub use registry::Registry;
-#[cfg(feature = "redis")]
-pub use store::RedisStore;
-pub use store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
-pub use transport::{
-    Accelerator, Allocate, Buffer, Conduit, Device, DeviceInfo, DeviceSide, Feed, Initiate, Lend,
-    Mapped, Memory, Pair, PairId, Put, Register, Share, Sleep,
+pub use settings::Settings;
+pub use traits::{
+    Allocate, Buffer, Device, DeviceInfo, Lend, Memory, Pair, PairId, Put, Register, Share, Sleep,
+    rma,
 };
 
-/// The entry points of the targets in `fuzz/`.
-#[cfg(any(test, feature = "fuzzing"))]
+/// What [`keys!`] expands to.
 #[doc(hidden)]
-pub mod fuzzing {
-    pub use crate::config::trial::settings;
-    pub use crate::engine::trial::{frames, notice};
-    pub use crate::store::trial::requests;
-}
+pub mod __private {
+    pub use inventory::submit;
 
-/// The version of everything that ranks send each other. Ranks of one job must agree on it.
-// The tests named `…_keep_their_…` pin it, and docs/configuration.md states it.
-pub const WIRE_VERSION: u8 = 2;
-
-/// Makes a property test try the same cases on every run.
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(1), cases, failure_persistence: None, ..Config::default() }
+    pub use crate::key::Declaration;
 }

@@ -7,8 +7,6 @@ use std::sync::Arc;
 use crate::rails::Bond;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 
-/// What `transport=auto` stands for, best first.
-const AUTO: [&str; 3] = ["shm", "ibverbs", "tcp"];
 /// Names that Tenon reserves for its own back ends.
 const OWN: [&str; 4] = ["tcp", "shm", "ibverbs", "ibgda"];
 
@@ -18,12 +16,6 @@ type Factory = Arc<dyn Fn(&Settings) -> Result<Box<dyn Device>> + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Registry {
     factories: BTreeMap<String, Factory>,
-}
-
-/// One entry of the config's list, and its device or the reason why there is none.
-pub(crate) struct Candidate {
-    pub(crate) name: String,
-    pub(crate) device: Result<Box<dyn Device>>,
 }
 
 impl Registry {
@@ -65,47 +57,15 @@ impl Registry {
         self.factories.keys().map(String::as_str)
     }
 
-    /// Opens and closes the transport `name`, and returns what its device says of itself.
-    #[doc(hidden)]
-    pub fn describe(&self, name: &str, settings: &Settings) -> Result<String> {
-        let open = self.factories.get(name).ok_or_else(|| self.missing(name))?;
-        Ok(open(settings)?.info().description)
-    }
-
-    /// Fails as `connect` would, if the transports that `settings` lists cannot be opened.
-    #[doc(hidden)]
-    pub fn check(&self, settings: &Settings) -> Result<()> {
-        self.open(settings).map(drop)
-    }
-
-    /// Opens the transports that `settings` lists. At least one of them has a device.
-    pub(crate) fn open(&self, settings: &Settings) -> Result<Vec<Candidate>> {
-        let names = settings.transports().iter().flat_map(|name| match name.as_str() {
-            "auto" => AUTO.to_vec(),
-            name => vec![name],
-        });
-        let mut candidates = Vec::new();
-        for name in names {
-            let device = match self.factories.get(name) {
-                Some(open) => open(settings).map_err(|e| e.during(format!("transport {name}"))),
-                None => Err(self.missing(name)),
-            };
-            if let Err(error) = &device {
-                if !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotBuiltIn) {
-                    return Err(error.clone());
-                }
-                tracing::info!("passing over a transport: {error}");
-            }
-            candidates.push(Candidate { name: name.to_owned(), device });
-        }
-        let errors: Option<Vec<_>> = candidates.iter().map(|c| c.device.as_ref().err()).collect();
-        match errors.as_deref() {
-            Some(all @ [first, ..]) => {
-                let reasons: Vec<_> = all.iter().map(ToString::to_string).collect();
-                Err(Error::new(first.kind(), reasons.join("; ")))
-            }
-            _ => Ok(candidates),
-        }
+    /// Opens the transport `name`, with its rails bonded into one device. A transport that wraps
+    /// another can get it from here.
+    ///
+    /// # Errors
+    /// [`ErrorKind::UnknownTransport`] or [`ErrorKind::NotBuiltIn`] if there is no such transport,
+    /// and otherwise the transport's own.
+    pub fn open(&self, name: &str, settings: &Settings) -> Result<Box<dyn Device>> {
+        let open = self.factories.get(&name.to_lowercase()).ok_or_else(|| self.missing(name))?;
+        open(settings)
     }
 
     fn missing(&self, name: &str) -> Error {

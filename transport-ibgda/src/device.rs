@@ -2,45 +2,46 @@
 
 use std::sync::Arc;
 
+use tenon_transport_core::rma::RmaProvider;
 use tenon_transport_core::{
-    Device, DeviceInfo, Error, ErrorKind, IbgdaMode, Initiate, Pair, PairId, Register, Result,
-    Settings, Sleep,
+    Device, DeviceInfo, Error, ErrorKind, Pair, PairId, Register, Result, Settings, Sleep,
 };
 use tenon_transport_ibverbs::IbverbsDevice;
 
 use crate::direct;
+use crate::keys::{self, Mode};
 use crate::lanes::Rail;
 use crate::proxy::Proxies;
 
 /// One port of an InfiniBand or RoCE card, to which kernels can hand their puts.
 pub struct IbgdaDevice {
     verbs: IbverbsDevice,
-    mode: IbgdaMode,
+    mode: Mode,
     /// Only the first rail has one.
-    initiator: Option<Arc<dyn Initiate>>,
+    rma_provider: Option<Arc<dyn RmaProvider>>,
 }
 
 impl IbgdaDevice {
     /// Opens a device for each rail that `settings` ask for, or says why this host cannot.
     pub fn open(settings: &Settings) -> Result<Vec<Self>> {
         let rails = IbverbsDevice::open(settings)?.into_iter().enumerate().map(|(rail, verbs)| {
-            let initiator = (rail == 0).then(|| initiator(&verbs, settings)).transpose()?;
-            Ok(Self { verbs, mode: settings.ibgda_mode(), initiator })
+            let rma_provider = (rail == 0).then(|| rma_provider(&verbs, settings)).transpose()?;
+            Ok(Self { verbs, mode: settings.get(&keys::MODE), rma_provider })
         });
         rails.collect()
     }
 }
 
-fn initiator(verbs: &IbverbsDevice, settings: &Settings) -> Result<Arc<dyn Initiate>> {
+fn rma_provider(verbs: &IbverbsDevice, settings: &Settings) -> Result<Arc<dyn RmaProvider>> {
     let (domain, route) = verbs.verbs();
-    let (rail, lanes) = (Rail { domain: domain.clone(), route }, settings.ibgda_queues());
-    match settings.ibgda_mode() {
-        IbgdaMode::Direct => direct::open(&rail, lanes).map_err(|error| {
+    let (rail, lanes) = (Rail { domain: domain.clone(), route }, settings.get(&keys::QUEUES));
+    match settings.get(&keys::MODE) {
+        Mode::Direct => direct::open(&rail, lanes).map_err(|error| {
             // A list would pass over a transport that is unavailable, and with it the mode.
             let listed = settings.transports().len() > 1;
             if listed { Error::new(ErrorKind::Config, error.to_string()) } else { error }
         }),
-        _ => Ok(Arc::new(Proxies { rail, lanes })),
+        Mode::Proxy => Ok(Arc::new(Proxies { rail, lanes })),
     }
 }
 
@@ -66,8 +67,8 @@ impl Device for IbgdaDevice {
         unsafe { self.verbs.registrar() }
     }
 
-    fn initiator(&self) -> Option<Arc<dyn Initiate>> {
-        self.initiator.clone()
+    fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
+        self.rma_provider.clone()
     }
 }
 

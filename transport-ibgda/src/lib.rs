@@ -1,7 +1,7 @@
 //! Tenon's transport for puts that GPU kernels start by themselves.
 //!
 //! Connections and messages are those of the ibverbs transport. What this adds is a
-//! [`Conduit`](tenon_transport_core::Conduit), in one of two modes. In `proxy`, kernels or threads
+//! [`RmaChannel`](tenon_transport_core::rma::RmaChannel), in one of two modes. In `proxy`, kernels or threads
 //! describe their writes in a ring, and a thread posts them, on any card. In `direct`, kernels drive
 //! the card's own queues. **Direct mode is experimental, and has not run on hardware.**
 
@@ -9,6 +9,7 @@
 
 mod device;
 mod direct;
+pub mod keys;
 mod lanes;
 mod proxy;
 

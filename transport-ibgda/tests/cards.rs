@@ -336,9 +336,10 @@ fn a_conduit_has_no_more_lanes_than_the_settings_give_and_at_least_one() {
     for mode in ["direct", "proxy"] {
         let config = format!("transport=ibgda ibgda_mode={mode} ibgda_queues=2").parse::<Config>();
         let devices = IbgdaDevice::open(&config.unwrap().settings().unwrap()).unwrap();
-        let (initiator, block) = (devices[0].initiator().unwrap(), Memory::zeroed(4096).unwrap());
+        let (rma_provider, block) =
+            (devices[0].rma_provider().unwrap(), Memory::zeroed(4096).unwrap());
         for lanes in [0, 3, usize::MAX] {
-            let error = initiator.conduit(&block, &[false, true], lanes, None).err().unwrap();
+            let error = rma_provider.open(&block, &[false, true], lanes, None).err().unwrap();
             assert_error(&error, ErrorKind::InvalidArgument, &["1 to 2 lanes"]);
         }
     }

@@ -6,13 +6,13 @@ use tenon_transport_core::{
     Buffer, Device, DeviceInfo, Memory, Pair, PairId, Register, Result, Settings, Sleep,
 };
 
-use crate::Counters;
 use crate::buffer::IbverbsBuffer;
 use crate::hub::Shared;
 use crate::nic::Nic;
 use crate::pair::IbverbsPair;
 use crate::survey::Host;
 use crate::verbs::{Library, ProtectionDomain, Route};
+use crate::{Counters, keys};
 
 /// One port of an InfiniBand or RoCE card.
 pub struct IbverbsDevice {
@@ -30,8 +30,8 @@ impl IbverbsDevice {
             let route = Route {
                 port: choice.port,
                 gid_index: choice.gid_index,
-                traffic_class: settings.traffic_class(),
-                service_level: settings.service_level(),
+                traffic_class: settings.get(&keys::TRAFFIC_CLASS),
+                service_level: settings.get(&keys::SERVICE_LEVEL),
             };
             let nic = Arc::new(Nic::new(&context, route)?);
             let mut device = Self { hub: Shared::new(&nic)?, nic };

@@ -21,6 +21,7 @@ mod device;
 mod door;
 mod flow;
 mod hub;
+pub mod keys;
 mod nic;
 mod pair;
 #[doc(hidden)]

@@ -2,8 +2,9 @@
 
 #![cfg(target_os = "linux")]
 
-use tenon_transport_core::testkit::Subject;
-use tenon_transport_core::{Registry, conformance};
+use tenon::conformance;
+use tenon::testkit::Subject;
+use tenon_transport_core::Registry;
 use tenon_transport_ibverbs::IbverbsDevice;
 
 fn subject(interface: &str) -> Subject {

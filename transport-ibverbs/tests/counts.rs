@@ -7,7 +7,7 @@ mod common;
 use std::io::IoSlice;
 
 use common::{Side, contents, put, transfer, two_cards, until};
-use tenon_transport_core::testkit::pattern;
+use tenon::testkit::pattern;
 
 const MESSAGES: u64 = 2000;
 

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use common::{STALL, Side, connected, contents, open, put, transfer, two_cards, until};
-use tenon_transport_core::testkit::pattern;
+use tenon::testkit::pattern;
 use tenon_transport_core::{Device, Error, ErrorKind, Memory, PairId};
 
 #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenon_transport_core::net::{Switchboard, nonce};
+use tenon_transport_core::net::{Listener, nonce};
 use tenon_transport_core::{
     Allocate, Buffer, Device, DeviceInfo, Error, ErrorKind, Pair, PairId, Result, Settings, Sleep,
 };
@@ -14,7 +14,7 @@ use crate::socket;
 /// Shared memory between the ranks of one host.
 pub struct ShmDevice {
     name: Arc<str>,
-    switchboard: Switchboard,
+    listener: Listener,
     /// A pair's entry goes when the pair has dropped the other reference.
     pairs: Vec<(PairId, Arc<Status>)>,
     /// Whether the sockets may have something, which they otherwise are not asked.
@@ -30,8 +30,8 @@ impl ShmDevice {
             let message = format!("it needs memfd and Unix sockets, but: {error}; use tcp");
             Error::new(ErrorKind::Unavailable, message)
         })?;
-        let switchboard = Switchboard::new(vec![listener], false)?;
-        Ok(Self { name, switchboard, pairs: Vec::new(), slept: false })
+        let listener = Listener::new(vec![listener], false)?;
+        Ok(Self { name, listener, pairs: Vec::new(), slept: false })
     }
 }
 
@@ -46,7 +46,7 @@ impl Device for ShmDevice {
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
         let status = Arc::<Status>::default();
         self.pairs.push((id, status.clone()));
-        Ok(Box::new(ShmPair::new(self.switchboard.line(id)?, self.name.clone(), status)))
+        Ok(Box::new(ShmPair::new(self.listener.line(id)?, self.name.clone(), status)))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
@@ -54,7 +54,7 @@ impl Device for ShmDevice {
         let slept = std::mem::take(&mut self.slept);
         if slept || self.pairs.iter().any(|(_, status)| status.is_connecting()) {
             let known = active.len();
-            self.switchboard.poll(active)?;
+            self.listener.poll(active)?;
             for (id, status) in &self.pairs {
                 status.wake(active[known..].contains(id));
             }
@@ -65,7 +65,7 @@ impl Device for ShmDevice {
 
     fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
         self.slept = true;
-        sleep.until_readable(&self.switchboard);
+        sleep.until_readable(&self.listener);
         if !self.pairs.iter().all(|(_, status)| status.doze()) {
             sleep.cancel();
         }

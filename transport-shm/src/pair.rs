@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use tenon_transport_core::net::Line;
+use tenon_transport_core::net::Connection;
 use tenon_transport_core::{Buffer, Error, ErrorKind, Lend, Memory, Pair, Result, Share};
 
 use crate::buffer::{self, Key, ShmBuffer};
@@ -47,7 +47,7 @@ impl Status {
 }
 
 pub(crate) struct ShmPair {
-    line: Line,
+    line: Connection,
     device: Arc<str>,
     status: Arc<Status>,
     rings: Option<(Producer<Mapped>, Consumer<Mapped>)>,
@@ -58,7 +58,7 @@ pub(crate) struct ShmPair {
 }
 
 impl ShmPair {
-    pub(crate) fn new(line: Line, device: Arc<str>, status: Arc<Status>) -> Self {
+    pub(crate) fn new(line: Connection, device: Arc<str>, status: Arc<Status>) -> Self {
         Self {
             line,
             device,
@@ -123,7 +123,7 @@ impl ShmPair {
     }
 }
 
-fn knock(line: &mut Line) {
+fn knock(line: &mut Connection) {
     if let Ok(Some(socket)) = line.socket() {
         socket::wake(socket);
     }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use socket2::Socket;
-use tenon_transport_core::net::{Interface, Switchboard};
+use tenon_transport_core::net::{Interface, Listener};
 use tenon_transport_core::{Device, DeviceInfo, Pair, PairId, Result, Settings, Sleep};
 
 use crate::pair::TcpPair;
@@ -12,7 +12,7 @@ use crate::pair::TcpPair;
 /// TCP on one IP interface.
 #[derive(Debug)]
 pub struct TcpDevice {
-    switchboard: Switchboard,
+    listener: Listener,
     home: Arc<Home>,
 }
 
@@ -45,7 +45,7 @@ impl TcpDevice {
             listeners.push(listener);
         }
         let home = Arc::new(Home { interface, is_loopback, location: addresses.join(" ") });
-        Ok(Self { switchboard: Switchboard::new(listeners, true)?, home })
+        Ok(Self { listener: Listener::new(listeners, true)?, home })
     }
 }
 
@@ -76,15 +76,15 @@ impl Device for TcpDevice {
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(TcpPair::new(self.switchboard.line(id)?, self.home.clone())))
+        Ok(Box::new(TcpPair::new(self.listener.line(id)?, self.home.clone())))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
-        self.switchboard.poll(active)
+        self.listener.poll(active)
     }
 
     fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
-        sleep.until_readable(&self.switchboard);
+        sleep.until_readable(&self.listener);
         Ok(())
     }
 }
@@ -92,8 +92,8 @@ impl Device for TcpDevice {
 /// The conformance suite on pairs of two connections, which loopback does not otherwise get.
 #[cfg(test)]
 mod as_between_hosts {
+    use tenon::testkit::Subject;
     use tenon_transport_core::Registry;
-    use tenon_transport_core::testkit::Subject;
 
     use super::*;
 
@@ -102,5 +102,5 @@ mod as_between_hosts {
         Subject::new(Registry::new().with("tcp", open), "transport=tcp interface=127.0.0.1")
     }
 
-    tenon_transport_core::conformance!(subject());
+    tenon::conformance!(subject());
 }

@@ -11,22 +11,22 @@ use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tenon_transport_core::net::Line;
+use tenon_transport_core::net::Connection;
 use tenon_transport_core::{Error, ErrorKind, Pair, Result};
 
 use crate::device::Home;
 
 pub(crate) struct TcpPair {
-    incoming: Line,
+    incoming: Connection,
     /// `None` if `incoming` carries both directions, and until the pair is connected.
-    outgoing: Option<Line>,
+    outgoing: Option<Connection>,
     /// Whether the last read got any bytes.
     is_flowing: bool,
     home: Arc<Home>,
 }
 
 impl TcpPair {
-    pub(crate) fn new(incoming: Line, home: Arc<Home>) -> Self {
+    pub(crate) fn new(incoming: Connection, home: Arc<Home>) -> Self {
         Self { incoming, outgoing: None, is_flowing: false, home }
     }
 }
@@ -38,7 +38,7 @@ impl Pair for TcpPair {
     }
 
     fn connect(&mut self, remote: &[u8]) -> Result<()> {
-        let (is_loopback, addresses) = parse(Line::location(remote)?)
+        let (is_loopback, addresses) = parse(Connection::location(remote)?)
             .ok_or_else(|| Error::new(ErrorKind::Protocol, "the peer's address is unreadable"))?;
         if is_loopback || self.home.is_loopback {
             self.incoming.connect(remote, |_| self.home.dial(&addresses))?;
@@ -73,7 +73,7 @@ impl Pair for TcpPair {
     }
 
     fn check_sending(&mut self) -> Result<()> {
-        self.outgoing.as_mut().map_or(Ok(()), Line::check)
+        self.outgoing.as_mut().map_or(Ok(()), Connection::check)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The conformance suite, over both address families.
 
+use tenon::testkit::Subject;
 use tenon_transport_core::Registry;
-use tenon_transport_core::testkit::Subject;
 use tenon_transport_tcp::TcpDevice;
 
 fn on(interface: &str) -> Subject {
@@ -10,13 +10,13 @@ fn on(interface: &str) -> Subject {
 }
 
 mod ipv4 {
-    tenon_transport_core::conformance!(super::on("127.0.0.1"));
+    tenon::conformance!(super::on("127.0.0.1"));
 }
 
 mod ipv6 {
-    tenon_transport_core::conformance!(super::on("::1"));
+    tenon::conformance!(super::on("::1"));
 }
 
 mod three_rails {
-    tenon_transport_core::conformance!(super::on("127.0.0.1,::1,127.0.0.2"));
+    tenon::conformance!(super::on("127.0.0.1,::1,127.0.0.2"));
 }

@@ -4,10 +4,11 @@
 use crate::figure::Figure;
 use crate::job::Transport::{self, Shm, Tcp};
 use crate::job::{ALL_REDUCE, DDP, Gemm, Job, OVERHEAD, Size, TENSOR_ALL_REDUCE, World};
+use crate::peer::GlooMode;
+use crate::peer::GlooMode::{Poll, Sync};
 use crate::peer::Peer::{
     self, DeepSpeed, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
 };
-use crate::peer::{GlooMode, GlooMode::Poll, GlooMode::Sync};
 
 const SIZES: &[Size] =
     &[Size(8), Size(1 << 10), Size(64 << 10), Size(1 << 20), Size(16 << 20), Size(64 << 20)];

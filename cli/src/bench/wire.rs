@@ -19,7 +19,7 @@ impl Wire {
 
     /// The same for kernels that send, which map every peer that they cannot put to.
     pub(super) fn of_kernels(world: &Group, peers: impl Iterator<Item = usize>) -> Self {
-        let by_conduit = world.channel().conduit_peers(true);
+        let by_conduit = world.channel().rma_peers(true);
         let name = |peer| world.transport(peer).filter(|_| by_conduit[peer]).unwrap_or("cuda-ipc");
         Self::new(world, peers.map(name))
     }

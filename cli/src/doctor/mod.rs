@@ -55,7 +55,8 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     sections.push(gpus::section());
     sections.extend(known.map(transports::section));
     print(&sections)?;
-    tenon::registry().check(&settings?).context("a job could not start on this host")?;
+    tenon_bootstrap::check_transports(&tenon::registry(), &settings?)
+        .context("a job could not start on this host")?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -8,7 +8,7 @@ use super::report::{Finding, Section};
 pub(super) fn section(settings: &Settings) -> Section {
     let registry = tenon::registry();
     let finding = |name| {
-        let opened = registry.describe(name, settings);
+        let opened = registry.open(name, settings).map(|device| device.info().description);
         let text = opened.as_ref().map_or("not usable".into(), |what| format!("usable: {what}"));
         let fields =
             json!({"name": name, "usable": opened.is_ok(), "description": opened.as_ref().ok()});

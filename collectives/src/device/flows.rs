@@ -10,7 +10,7 @@
 
 use std::collections::VecDeque;
 
-use tenon_transport_core::engine::Io;
+use tenon_engine::Io;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::DevicePath;

@@ -4,8 +4,8 @@ use std::ptr::slice_from_raw_parts;
 
 use bytemuck::{Pod, Zeroable};
 use slab::Slab;
+use tenon_engine::Io;
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::Io;
 
 use super::HANDLE;
 use crate::executor::Span;

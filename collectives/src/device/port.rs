@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustc_hash::FxHashMap;
 use tenon_cpu_kernels::DType;
-use tenon_transport_core::engine::{Channel, Registration};
+use tenon_engine::{Communicator, Registration};
 use tenon_transport_core::{Memory, Result};
 
 use super::{Compute, HANDLE, Queue, Routine};
@@ -101,7 +101,7 @@ struct State {
 }
 
 impl Port {
-    pub(crate) fn open(compute: Arc<dyn Compute>, channel: &Channel) -> Result<Self> {
+    pub(crate) fn open(compute: Arc<dyn Compute>, channel: &Communicator) -> Result<Self> {
         let (members, rank, puts) = (channel.members().clone(), channel.rank(), channel.puts()?);
         let node = |member| channel.topology().node(member);
         let near = members.iter().map(|&member| node(member) == node(members[rank])).collect();

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tenon_cpu_kernels::Op;
-use tenon_transport_core::engine::Io;
+use tenon_engine::Io;
 use tenon_transport_core::{Memory, Result};
 
 use super::flows::{Receiving, Sending};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenon_cpu_kernels::{Form, Op};
-use tenon_transport_core::engine::{Io, Task};
+use tenon_engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::flows::{Receiving, Sending};

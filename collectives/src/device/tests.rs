@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use tenon_bootstrap::Config;
 use tenon_cpu_kernels::DType;
-use tenon_transport_core::engine::{Call, Work};
-use tenon_transport_core::testkit::{self, Network};
-use tenon_transport_core::{Config, Error, ErrorKind, Memory, Registry, Result};
+use tenon_engine::{Call, Work};
+use tenon_testkit::{self as testkit, Network};
+use tenon_transport_core::{Error, ErrorKind, Memory, Registry, Result};
 
 use super::{Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Merge, Port, Queue, Routine};
 use crate::Group;

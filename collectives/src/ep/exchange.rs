@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use tenon_cpu_kernels::rows::Encoding;
 use tenon_cpu_kernels::{Element, Float};
-use tenon_transport_core::engine::Call;
+use tenon_engine::Call;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::layout::Layout;

@@ -19,7 +19,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use tenon_cpu_kernels::rows::SCALE_BLOCK;
-use tenon_transport_core::engine::Call;
+use tenon_engine::Call;
 
 /// The signal that counts the letters that its writer has sent.
 pub const WRITTEN: usize = 0;

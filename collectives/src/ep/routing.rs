@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use tenon_engine::Communicator;
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::Channel;
 
 use super::{Host, Space};
 use crate::group::invalid;
@@ -37,11 +37,11 @@ pub(super) struct Spares<S: Space>(Arc<Home<S>>);
 
 struct Home<S: Space> {
     visits: Mutex<Vec<S::Visits>>,
-    channel: Channel,
+    channel: Communicator,
 }
 
 impl<S: Space> Spares<S> {
-    pub(super) fn new(channel: Channel) -> Self {
+    pub(super) fn new(channel: Communicator) -> Self {
         Self(Arc::new(Home { visits: Mutex::default(), channel }))
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use tenon_cpu_kernels::DType;
-use tenon_transport_core::engine::mix;
+use tenon_engine::mix;
 use tenon_transport_core::{Error, Result};
 
 use super::Placement;

@@ -1,6 +1,6 @@
 //! What the ranks of an exchange do alike in every space: swap counts, and put faults into words.
 
-use tenon_transport_core::engine::{Call, Channel};
+use tenon_engine::{Call, Communicator};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::settings::{Mode, Plan};
@@ -71,7 +71,7 @@ pub enum Violation {
 
 /// Words for what a rank of an exchange's group did wrong.
 #[derive(Clone, Copy)]
-pub struct Blame<'a>(pub &'a Channel);
+pub struct Blame<'a>(pub &'a Communicator);
 
 impl Blame<'_> {
     /// It made another call.

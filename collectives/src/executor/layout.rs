@@ -4,7 +4,7 @@
 //! plan's blocks. Where there is a block for each rank, a segment is the same run of every block.
 //! Every rank computes the same segments. All figures are in bytes.
 
-use tenon_transport_core::engine::SLOT_BYTES;
+use tenon_engine::SLOT_BYTES;
 
 use super::Span;
 use crate::plan::{Algorithm, Area, Collective, Demand, Partials, Plan, Range};

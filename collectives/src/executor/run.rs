@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use tenon_cpu_kernels::copy;
 use tenon_cpu_kernels::rows::copy_past_cache;
-use tenon_transport_core::engine::{Io, Task};
+use tenon_engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::layout::Segment;
@@ -160,9 +160,9 @@ impl Run {
                 }
                 Step::Join if lane.in_flight.get() > 0 => break,
                 Step::Join => {}
-                Step::Signal { phase } => io.board().signal(self.round(lane), phase)?,
+                Step::Signal { phase } => io.shared_scratch().signal(self.round(lane), phase)?,
                 Step::Wait { peer, phase } => {
-                    if !io.board().arrived(peer, self.round(lane), phase)? {
+                    if !io.shared_scratch().arrived(peer, self.round(lane), phase)? {
                         break;
                     }
                 }
@@ -177,7 +177,7 @@ impl Run {
     fn compute(&self, lane: &Lane, step: &Step, io: &mut Io<'_>) {
         let count = |io: &mut Io<'_>, range: &Range, len| {
             if let Area::Board(rank) = range.area {
-                io.board().count(rank, len);
+                io.shared_scratch().count(rank, len);
             }
         };
         match step {
@@ -272,7 +272,7 @@ impl Run {
         self.lanes[index % LANES] =
             Lane { index, segment: self.layout.segment(index), ..Lane::default() };
         let lane = &self.lanes[index % LANES];
-        if self.plan.board > 0 && !io.board().acquire(self.round(lane))? {
+        if self.plan.board > 0 && !io.shared_scratch().acquire(self.round(lane))? {
             return Ok(false);
         }
         self.step(lane, io)?;
@@ -290,7 +290,7 @@ impl Run {
             if index == self.retired && lane.next.get() == self.plan.steps.len() {
                 self.retired += 1;
                 if self.plan.board > 0 {
-                    io.board().retire()?;
+                    io.shared_scratch().retire()?;
                 }
             }
         }
@@ -303,8 +303,8 @@ unsafe impl Task for Run {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if self.plan.board > 0 && self.started == 0 {
             let rounds = self.layout.segments as u64;
-            let first = *self.first_round.get_or_insert_with(|| io.board().claim(rounds));
-            if !io.board().enter(first)? {
+            let first = *self.first_round.get_or_insert_with(|| io.shared_scratch().claim(rounds));
+            if !io.shared_scratch().enter(first)? {
                 return Ok(false);
             }
         }

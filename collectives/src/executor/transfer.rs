@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use tenon_transport_core::engine::{Io, Task};
+use tenon_engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Span;

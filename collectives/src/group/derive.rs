@@ -1,7 +1,7 @@
 //! Makes groups from groups. They share the world's connections and threads.
 
+use tenon_engine::{Call, mix};
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::{Call, mix};
 
 use super::shape::{check_rank, invalid};
 use crate::descriptor::Errand;

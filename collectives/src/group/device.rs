@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use tenon_engine::{Call, Work};
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::{Call, Work};
 
 use super::shape::invalid;
 use crate::Group;

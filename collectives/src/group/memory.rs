@@ -1,8 +1,8 @@
 //! Memory that the library owns.
 
 use bytemuck::Pod;
-use tenon_transport_core::engine::Call;
-use tenon_transport_core::{Allocation, Result, Window};
+use tenon_engine::{Allocation, Call, Window};
+use tenon_transport_core::Result;
 
 use crate::descriptor::{Errand, dtype_of};
 use crate::{Group, Operation, Scalar};

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenon_transport_core::engine::{Call, Channel, Finished, Pending, Traffic};
-use tenon_transport_core::{Config, Registry, Result};
+use tenon_bootstrap::Config;
+use tenon_engine::{Call, Communicator, Finished, Pending, Traffic};
+use tenon_transport_core::{Registry, Result};
 
 use self::prepare::Signature;
 pub(crate) use self::shape::invalid;
@@ -34,7 +35,7 @@ use crate::{Request, Scope, descriptor};
 /// A group is used from one thread at a time, and different groups may run at once. A rank leaves
 /// the job when its last group is [closed](Self::close) or dropped. One that exits without that counts as dead.
 pub struct Group {
-    channel: Channel,
+    channel: Communicator,
     cluster: Cluster,
     timeout: Duration,
     preferred: Option<Algorithm>,
@@ -59,7 +60,7 @@ impl Group {
     /// This is `tenon::connect` with transports of one's own choosing.
     pub fn connect(config: Config, registry: &Registry) -> Result<Self> {
         let mut preferred = None;
-        let channel = Channel::connect(&config, registry, descriptor::describe, |settings| {
+        let channel = Communicator::connect(&config, registry, descriptor::describe, |settings| {
             preferred = settings.algorithm().map(str::parse).transpose()?;
             Ok(())
         })?;
@@ -70,11 +71,11 @@ impl Group {
     /// A handle on the group of `channel`, for a thread that sends and receives while another makes
     /// collective calls. Only those of the first handle are planned alike on all ranks.
     #[doc(hidden)]
-    pub fn for_messages(channel: &Channel) -> Result<Self> {
+    pub fn for_messages(channel: &Communicator) -> Result<Self> {
         Ok(Self::new(channel.share()?, channel.settings().timeout(), None))
     }
 
-    fn new(channel: Channel, timeout: Duration, preferred: Option<Algorithm>) -> Self {
+    fn new(channel: Communicator, timeout: Duration, preferred: Option<Algorithm>) -> Self {
         let cluster = Cluster::of(channel.members(), channel.topology());
         let (last, plans, spare_run, spare_transfer, repeatable, children) = Default::default();
         Self {
@@ -119,7 +120,7 @@ impl Group {
 
     /// The engine's side of the group, for Tenon's own crates.
     #[doc(hidden)]
-    pub fn channel(&self) -> &Channel {
+    pub fn channel(&self) -> &Communicator {
         &self.channel
     }
 

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 
 use tenon_cpu_kernels::Op;
+use tenon_engine::{Call, Work};
 use tenon_transport_core::Result;
-use tenon_transport_core::engine::{Call, Work};
 
 use super::device::Job;
 use super::shape::{self, Seat, check_rank, invalid};
-use crate::Group;
 use crate::descriptor::{self, Errand};
-use crate::device;
 use crate::executor::{Run, Span, Transfer};
 use crate::operation::{Source, Spec, View, What};
 use crate::plan::{Algorithm, Collective, Demand, Numerics, Partials, Plan, Recipe};
 use crate::reduction::{Kernel, Rule};
+use crate::{Group, device};
 
 /// The most plans that a group keeps. Only a large group that uses many roots has more.
 const CACHED_PLANS: usize = 256;

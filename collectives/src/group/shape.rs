@@ -1,6 +1,6 @@
 //! Checks a collective's buffers against its counts, and says where its blocks lie.
 
-use tenon_transport_core::engine::mix;
+use tenon_engine::mix;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::executor::{Layout, Side, Span};

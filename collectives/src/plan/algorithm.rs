@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use tenon_transport_core::engine::SLOT_BYTES;
+use tenon_engine::SLOT_BYTES;
 use tenon_transport_core::{Error, ErrorKind};
 
 use super::Collective::{self, *};

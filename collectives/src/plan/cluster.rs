@@ -1,7 +1,7 @@
 //! The facts about a group that plans are chosen and made from. All members hold the same.
 
 use rustc_hash::FxHashMap;
-use tenon_transport_core::engine::Topology;
+use tenon_bootstrap::Topology;
 
 /// How the ranks of a group are laid out.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,8 +5,9 @@
 
 use std::num::NonZeroUsize;
 
-use super::arithmetic::{And, Max, Midpoint, Min, Number, Operation, Or, Product, Replace};
-use super::arithmetic::{Sum, Xor};
+use super::arithmetic::{
+    And, Max, Midpoint, Min, Number, Operation, Or, Product, Replace, Sum, Xor,
+};
 use super::isa::Isa;
 use super::merge::{Form, Operand};
 use super::packing::{Mean, Packing};

@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|text: &str| tenon_transport_core::fuzzing::settings(text));
+libfuzzer_sys::fuzz_target!(|text: &str| tenon_bootstrap::fuzzing::settings(text));

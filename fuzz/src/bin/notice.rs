@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tenon_transport_core::fuzzing::notice(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tenon_engine::fuzzing::notice(bytes));

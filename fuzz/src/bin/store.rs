@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tenon_transport_core::fuzzing::requests(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tenon_bootstrap::fuzzing::requests(bytes));

@@ -9,7 +9,8 @@ use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
 use cudarc::driver::sys::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_IOMEMORY, CU_MEMHOSTREGISTER_PORTABLE,
 };
-use tenon_transport_core::{Accelerator, Error, ErrorKind, Mapped, Memory, Result};
+use tenon_transport_core::rma::{Accelerator, Mapped};
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 
 use crate::{Gpu, GpuBuffer, Stream, invalid};
 

@@ -14,8 +14,9 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use tenon_collectives::Group;
-use tenon_transport_core::engine::Outlet;
-use tenon_transport_core::{DeviceSide, Error, Result};
+use tenon_engine::RmaEndpoint;
+use tenon_transport_core::rma::DeviceSide;
+use tenon_transport_core::{Error, Result};
 
 use self::accelerator::Feeder;
 use self::lease::{Claim, Lease};
@@ -188,7 +189,7 @@ impl Channel {
         let engine = group.channel().share()?;
         let reject = |error| engine.reject(CALL, error);
         let (rank, ranks) = (group.rank(), group.size());
-        let (lanes, remote) = (engine.lanes(true), engine.conduit_peers(true));
+        let (lanes, remote) = (engine.rma_queues(true), engine.rma_peers(true));
         if remote.contains(&true) {
             remote::require_order(gpu).map_err(reject)?;
         }
@@ -220,7 +221,7 @@ impl Channel {
         if lanes > 0 {
             let (block, feeder) = (blocks.own.block.for_card(), Arc::new(Feeder(stream.clone())));
             let swap = |mine: &[u8], theirs: &mut [u8]| group.all_to_all(mine, theirs);
-            outlet = Outlet::open(&engine, CALL, &block, Some(feeder), swap)?;
+            outlet = RmaEndpoint::open(&engine, CALL, &block, Some(feeder), swap)?;
         }
         let channel = Self::describe(group, &stream, blocks, outlet, shape).map_err(reject)?;
         group.barrier()?;
@@ -237,12 +238,12 @@ impl Channel {
     /// What [`new`](Self::new) would take with these arguments. No other rank takes part.
     pub(crate) fn footprint(group: &Group, bytes: usize, signals: usize) -> Result<Footprint> {
         let (engine, ranks) = (group.channel(), group.size());
-        let lanes = engine.lanes(true);
+        let lanes = engine.rma_queues(true);
         let end = Layout::new(ranks, lanes, bytes, signals)?.end;
         let block = if lanes > 0 { accelerator::padded(end)? } else { end };
         let tables = size_of::<Descriptor>() + ranks * size_of::<Peer>() + size_of::<u64>();
-        let near = engine.conduit_peers(true).iter().filter(|&&remote| !remote).count() - 1;
-        let rest = tables + engine.conduit_bytes(true)?;
+        let near = engine.rma_peers(true).iter().filter(|&&remote| !remote).count() - 1;
+        let rest = tables + engine.rma_bytes(true)?;
         Ok(Footprint { block, rest, mapped: block.saturating_mul(near) })
     }
 
@@ -251,13 +252,16 @@ impl Channel {
         group: &Group,
         stream: &Stream,
         blocks: Blocks,
-        outlet: Option<Outlet>,
+        outlet: Option<RmaEndpoint>,
         [bytes, signals]: [u64; 2],
     ) -> Result<Self> {
         let (rank, gpu, layout, own) =
             (group.rank(), stream.gpu(), blocks.layout, &blocks.own.block);
         let side = outlet.as_ref().map(|outlet| {
-            outlet.conduit().device_side().ok_or_else(|| invalid("kernels cannot feed its conduit"))
+            outlet
+                .rma_channel()
+                .device_side()
+                .ok_or_else(|| invalid("kernels cannot feed its conduit"))
         });
         let side = side.transpose()?;
         let peers = blocks.mapped.iter().enumerate().map(|(peer, block)| {

@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use tenon_bootstrap::IbgdaMode;
 use tenon_collectives::Group;
-use tenon_transport_core::engine::{self, Outlet, Stopwatch};
-use tenon_transport_core::{Error, ErrorKind, IbgdaMode, Result};
+use tenon_engine::{Communicator, RmaEndpoint, Stopwatch};
+use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::CALL;
 use super::periodic::Periodic;
@@ -46,17 +47,17 @@ pub(super) struct Watch {
 }
 
 struct Shared {
-    outlet: Option<Outlet>,
+    outlet: Option<RmaEndpoint>,
     /// Until the test writes have arrived.
     is_on_trial: AtomicBool,
     status: Pinned,
-    group: engine::Channel,
+    group: Communicator,
     timeout: Duration,
     explain: Mutex<Option<Explain>>,
 }
 
 impl Watch {
-    pub(super) fn start(group: &Group, gpu: &Gpu, outlet: Option<Outlet>) -> Result<Self> {
+    pub(super) fn start(group: &Group, gpu: &Gpu, outlet: Option<RmaEndpoint>) -> Result<Self> {
         let shared = Arc::new(Shared {
             is_on_trial: outlet.is_some().into(),
             outlet,
@@ -125,9 +126,9 @@ impl Shared {
     }
 
     /// Fails the group if a test write has gone wrong.
-    fn judge(&self, outlet: &Outlet, fault: Option<[u64; 4]>) {
+    fn judge(&self, outlet: &RmaEndpoint, fault: Option<[u64; 4]>) {
         let limit = patience(self.timeout);
-        let (way, peer, what) = match (outlet.conduit().check(), fault) {
+        let (way, peer, what) = match (outlet.rma_channel().check(), fault) {
             (Ok(()), None) => return,
             (Err(error), _) => ("to", error.ranks().first().copied(), format!("failed: {error}")),
             (_, Some([code, peer, lane, _])) => {

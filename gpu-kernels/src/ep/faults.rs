@@ -1,8 +1,8 @@
 //! Puts what kernels pass to `fail` into the host's words.
 
 use tenon_collectives::ep::backend::{Blame, Violation, unknown_expert};
+use tenon_engine::{Call, Communicator};
 use tenon_transport_core::Error;
-use tenon_transport_core::engine::{Call, Channel};
 
 // `ExchangeFault` of `kernels/ep.cuh`.
 const UNKNOWN_EXPERT: u64 = 256;
@@ -13,7 +13,7 @@ const UNKNOWN_HOLDER: u64 = 260;
 const UNCOUNTED: u64 = 261;
 const MISSING: u64 = 262;
 
-pub(super) fn explain(group: &Channel, experts: usize, [code, a, b, c]: [u64; 4]) -> Error {
+pub(super) fn explain(group: &Communicator, experts: usize, [code, a, b, c]: [u64; 4]) -> Error {
     let (blame, rank) = (Blame(group), a as usize);
     let violation = match code {
         UNKNOWN_EXPERT => return unknown_expert(a as usize, b.cast_signed(), experts),

@@ -2,7 +2,7 @@
 //! and says what their fields mean. Its pointers are device addresses here.
 
 use bytemuck::{Pod, Zeroable};
-use tenon_transport_core::engine::Call;
+use tenon_engine::Call;
 
 // `Task`
 pub(super) const COMBINES: u32 = 1;

@@ -3,17 +3,17 @@
 mod lease;
 mod typed;
 
+use lease::Lease;
 use pyo3::prelude::*;
 use tenon::Result;
 use tenon::ep::{Footprint, Placement, Settings};
+use typed::{AnyExchange, Combine, TokenType};
 
 use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;
 use crate::error::{invalid, raise};
 use crate::group::Group;
 use crate::wait::{self, Turn};
-use lease::Lease;
-use typed::{AnyExchange, Combine, TokenType};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Exchange>()?;

@@ -8,7 +8,7 @@ use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use tenon::{Error, ErrorKind, Op, Source};
-use tenon_transport_core::engine::Channel;
+use tenon_engine::Communicator;
 
 use super::Group;
 use crate::argument::Arg;
@@ -329,12 +329,12 @@ impl Group {
 
     /// For `tenon.torch`: a bad argument no longer fails the group, unless a peer makes that call.
     fn _tolerate_refusals(&self, py: Python<'_>) -> PyResult<()> {
-        self.aside(py, Channel::tolerate_refusals)?.map_err(|error| raise(py, error))
+        self.aside(py, Communicator::tolerate_refusals)?.map_err(|error| raise(py, error))
     }
 
     /// For `tenon.torch`: how many collectives this rank has made or refused.
     fn _calls(&self, py: Python<'_>) -> PyResult<u64> {
-        self.aside(py, Channel::calls)?.map_err(|error| raise(py, error))
+        self.aside(py, Communicator::calls)?.map_err(|error| raise(py, error))
     }
 
     /// For `tenon.torch`: gives collectives another timeout than sends and receives, until `None`.

@@ -2,13 +2,14 @@
 
 mod methods;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use tenon::{Error, ErrorKind, Result};
-use tenon_transport_core::engine::Channel;
+use tenon_engine::Communicator;
 
 use crate::argument::Arg;
 use crate::call::{Answer, Call, is_collective};
@@ -28,7 +29,7 @@ use crate::{exit, request};
 pub(crate) struct Group {
     group: Turn<Option<tenon::Group>>,
     /// For what must not wait for its turn. Like `timeout`, it is locked only with the GIL.
-    channel: Mutex<Option<Arc<Channel>>>,
+    channel: Mutex<Option<Arc<Communicator>>>,
     /// Idle handles for sends and receives, each of which borrows one. Locked only with the GIL.
     message_handles: Mutex<Vec<tenon::Group>>,
     timeout: Mutex<Duration>,
@@ -138,7 +139,7 @@ impl Group {
     fn aside<T: Send>(
         &self,
         py: Python<'_>,
-        act: impl FnOnce(&Channel) -> T + Send,
+        act: impl FnOnce(&Communicator) -> T + Send,
     ) -> PyResult<T> {
         let channel = lock(&self.channel).clone().ok_or_else(|| raise(py, closed()))?;
         Ok(py.detach(move || act(&channel)))
@@ -161,7 +162,7 @@ impl Group {
         })
     }
 
-    fn take_other_handles(&self) -> (Option<Arc<Channel>>, Vec<tenon::Group>) {
+    fn take_other_handles(&self) -> (Option<Arc<Communicator>>, Vec<tenon::Group>) {
         (lock(&self.channel).take(), std::mem::take(&mut lock(&self.message_handles)))
     }
 

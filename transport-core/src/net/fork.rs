@@ -28,7 +28,7 @@ thread_local! {
 ///
 /// `S` must own its descriptor, and must not be swapped for another through `DerefMut`.
 #[derive(Debug)]
-pub(crate) struct ForkSafe<S: AsRawFd> {
+pub struct ForkSafe<S: AsRawFd> {
     inner: ManuallyDrop<S>,
     fd: RawFd,
 }
@@ -38,7 +38,7 @@ impl<S: AsRawFd> ForkSafe<S> {
     ///
     /// # Errors
     /// Those of `open`.
-    pub(crate) fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+    pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
         install_handlers();
         let mut registry = registry();
         let inner = open()?;

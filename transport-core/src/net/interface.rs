@@ -11,7 +11,8 @@ use crate::{Error, ErrorKind, Result};
 /// The IP interface that a rank listens on, with at most one address of each family.
 ///
 /// ```
-/// use tenon_transport_core::{Result, Settings};
+/// use tenon::Result;
+/// use tenon::transport::Settings;
 ///
 /// fn dial_myself(settings: &Settings) -> Result<()> {
 ///     let interface = settings.ip_interface();
@@ -31,15 +32,22 @@ pub struct Interface {
 }
 
 impl Interface {
-    pub(super) fn new(name: &str, addresses: Vec<IpAddr>, reason: &str) -> Self {
+    /// The interface `name`, with its preferred address and perhaps one of the other family.
+    /// [`Settings::ip_interfaces`](crate::Settings::ip_interfaces) has those that the user chose.
+    pub fn new(name: &str, preferred: IpAddr, other: Option<IpAddr>, reason: &str) -> Self {
+        let addresses = [preferred].into_iter().chain(other).collect();
         Self { name: name.into(), addresses, reason: reason.into(), ports: None, reserved: None }
     }
 
-    pub(crate) fn with_ports(self, ports: Option<RangeInclusive<u16>>) -> Self {
+    /// Listens only on `ports`, or with `None` on any port.
+    #[must_use]
+    pub fn with_ports(self, ports: Option<RangeInclusive<u16>>) -> Self {
         Self { ports, ..self }
     }
 
-    pub(crate) fn sparing(self, reserved: Option<u16>) -> Self {
+    /// Never listens on the port `reserved`, which another server may not have bound yet.
+    #[must_use]
+    pub fn sparing(self, reserved: Option<u16>) -> Self {
         Self { reserved, ..self }
     }
 
@@ -115,7 +123,10 @@ impl Interface {
     }
 
     /// The address that [`dial`](Self::dial) would use.
-    pub(crate) fn pick(&self, remote: &[SocketAddr]) -> Result<SocketAddr> {
+    ///
+    /// # Errors
+    /// If the peer has no address of a family that this interface has.
+    pub fn pick(&self, remote: &[SocketAddr]) -> Result<SocketAddr> {
         let alike = |own: &IpAddr| remote.iter().find(|peer| peer.is_ipv4() == own.is_ipv4());
         self.addresses.iter().find_map(alike).copied().ok_or_else(|| {
             let message = format!(
@@ -139,7 +150,7 @@ mod tests {
     use super::*;
 
     fn loopback() -> Interface {
-        Interface::loopback("this is a test").unwrap()
+        Interface::new("lo", [127, 0, 0, 1].into(), None, "this is a test")
     }
 
     #[test]

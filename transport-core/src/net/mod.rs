@@ -1,39 +1,41 @@
-//! What everything that uses IP sockets shares: the chosen interface, and descriptors that a
-//! forked child does not keep.
+//! For transports that are built on sockets: the IP interface to use, one set of listeners for all
+//! pairs, and descriptors that a forked child does not keep.
 
-mod choice;
-mod connection;
 mod fork;
 mod interface;
-mod poll_thread;
-mod switchboard;
+mod listener;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::time::{Duration, Instant};
 
-pub(crate) use choice::own_addresses;
-pub(crate) use connection::{Connection, Frame};
-pub(crate) use fork::ForkSafe;
-#[doc(hidden)]
-pub use fork::forks;
+pub use fork::{ForkSafe, forks};
 pub use interface::Interface;
-pub(crate) use poll_thread::PollThread;
-use socket2::{Domain, Socket, Type};
-pub use switchboard::{Line, Switchboard};
+pub use listener::{Connection, Listener};
+pub use socket2::Socket;
+use socket2::{Domain, Type};
 
-pub use crate::auth::nonce;
-use crate::{clock, interrupt};
+use crate::{Error, ErrorKind, Result};
 
 /// Every rank may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
 
-pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+/// Sixteen bytes that nobody can guess.
+///
+/// # Errors
+/// If the system has no random bytes to give.
+pub fn nonce() -> Result<[u8; 16]> {
+    let mut nonce = [0; 16];
+    getrandom::fill(&mut nonce).map_err(|error| {
+        Error::new(ErrorKind::Transport, format!("the system gave no random bytes: {error}"))
+    })?;
+    Ok(nonce)
 }
 
-/// A non-blocking listener.
-pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+/// Opens a non-blocking listener. [`Interface::listen`] also obeys the `ports` setting.
+///
+/// # Errors
+/// Those of the system, as when the port is taken.
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     // A fixed port must be usable again while the last job's connections linger.
     socket.set_reuse_address(address.port() != 0)?;
@@ -43,8 +45,11 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// Starts a non-blocking connect.
-pub(crate) fn connect(address: SocketAddr) -> io::Result<Socket> {
+/// Starts a non-blocking connect, with `TCP_NODELAY`.
+///
+/// # Errors
+/// If the attempt fails at once.
+pub fn connect(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     // The local port that this end is given must not keep a store from listening there later.
     socket.set_reuse_address(true)?;
@@ -72,30 +77,5 @@ pub fn widen_receive_window(socket: &Socket) {
         unsafe {
             libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
         };
-    }
-}
-
-/// Sleeps until a socket is ready, a signal arrives or the [`clock`] passes the deadline, or for
-/// less.
-pub(crate) fn wait(
-    poll: &mut mio::Poll,
-    events: &mut mio::Events,
-    deadline: Option<Instant>,
-) -> io::Result<()> {
-    interrupt::check().map_err(io::Error::other)?;
-    let Some(deadline) = deadline else { return wait_for(poll, events, None) };
-    let left = deadline.saturating_duration_since(clock::now());
-    clock::sleep(left, |span| wait_for(poll, events, Some(span)))
-}
-
-/// Sleeps until a socket is ready, a signal arrives or `limit` has passed.
-pub(crate) fn wait_for(
-    poll: &mut mio::Poll,
-    events: &mut mio::Events,
-    limit: Option<Duration>,
-) -> io::Result<()> {
-    match poll.poll(events, limit) {
-        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
-        outcome => outcome,
     }
 }

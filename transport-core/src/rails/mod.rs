@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use self::buffer::BondedBuffer;
 use self::pair::BondedPair;
+use crate::rma::RmaProvider;
 use crate::{
-    Buffer, Device, DeviceInfo, Error, ErrorKind, Initiate, Memory, Pair, PairId, Register, Result,
-    Sleep,
+    Buffer, Device, DeviceInfo, Error, ErrorKind, Memory, Pair, PairId, Register, Result, Sleep,
 };
 
 /// So many remote keys of 30 bytes fit in one of 256.
@@ -63,8 +63,8 @@ impl Device for Bond {
         self.0.iter_mut().all(|rail| unsafe { rail.registrar() }.is_some()).then_some(self)
     }
 
-    fn initiator(&self) -> Option<Arc<dyn Initiate>> {
-        self.0[0].initiator()
+    fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
+        self.0[0].rma_provider()
     }
 }
 

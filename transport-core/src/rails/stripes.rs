@@ -37,7 +37,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(200))]
+        #![proptest_config(tenon_test_support::seeded(200))]
 
         #[test]
         fn the_least_gap_is_where_the_sequence_ends_however_far_the_other_rails_run_ahead(

@@ -7,9 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use bytemuck::{Zeroable, bytes_of, cast_slice};
 use tenon_transport_core::net::forks;
-use tenon_transport_core::{
-    Accelerator, Conduit, DeviceSide, Error, ErrorKind, Mapped, Memory, Result,
-};
+use tenon_transport_core::rma::{Accelerator, DeviceSide, Mapped, RmaChannel};
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 use tenon_transport_ibverbs::sys::*;
 use tenon_transport_ibverbs::verbs::{QueuePair, Region};
 
@@ -214,7 +213,7 @@ impl DirectConduit {
 }
 
 // SAFETY: requests bear only the keys of the two blocks, and dropping the queue pairs stops them.
-unsafe impl Conduit for DirectConduit {
+unsafe impl RmaChannel for DirectConduit {
     fn address(&self, peer: usize) -> Vec<u8> {
         self.peers.get(peer).into_iter().flatten().flat_map(|peer| peer.address.encode()).collect()
     }

@@ -15,7 +15,8 @@ use std::ffi::c_uint;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tenon_transport_core::{Accelerator, Conduit, Error, ErrorKind, Initiate, Memory, Result};
+use tenon_transport_core::rma::{Accelerator, RmaChannel, RmaProvider};
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 use tenon_transport_ibverbs::verbs::{Context, QueuePair};
 
 use self::conduit::DirectConduit;
@@ -72,7 +73,7 @@ enum Place {
 }
 
 /// Loads what the card of `rail` needs for direct mode.
-pub(crate) fn open(rail: &Rail, lanes: usize) -> Result<Arc<dyn Initiate>> {
+pub(crate) fn open(rail: &Rail, lanes: usize) -> Result<Arc<dyn RmaProvider>> {
     let provider = choose(rail.domain.context())?;
     Ok(Arc::new(Direct { provider, rail: rail.clone(), lanes }))
 }
@@ -112,8 +113,8 @@ struct Direct {
 }
 
 // SAFETY: a `DirectConduit` registers its block, and destroys its queue pairs before it lets go.
-unsafe impl Initiate for Direct {
-    fn lanes(&self) -> usize {
+unsafe impl RmaProvider for Direct {
+    fn queues(&self) -> usize {
         self.lanes
     }
 
@@ -125,13 +126,13 @@ unsafe impl Initiate for Direct {
         DirectConduit::footprint(peers, lanes)
     }
 
-    fn conduit(
+    fn open(
         &self,
         block: &Memory,
         peers: &[bool],
         lanes: usize,
         accelerator: Option<Arc<dyn Accelerator>>,
-    ) -> Result<Box<dyn Conduit>> {
+    ) -> Result<Box<dyn RmaChannel>> {
         lanes::check(lanes, self.lanes)?;
         let accelerator = accelerator.ok_or_else(|| {
             let message =

@@ -16,9 +16,10 @@ use std::thread::{self, JoinHandle};
 use poster::Poster;
 use ring::{Source, Write};
 use tenon_transport_core::net::forks;
-use tenon_transport_core::{
-    Accelerator, Conduit, DeviceSide, Error, ErrorKind, Feed, Initiate, Mapped, Memory, Result,
+use tenon_transport_core::rma::{
+    Accelerator, DeviceSide, Mapped, ProxyFifo, RmaChannel, RmaProvider,
 };
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 use worker::Shared;
 
 use crate::lanes::{self, Rail};
@@ -41,8 +42,8 @@ pub(crate) struct Proxies {
 
 // SAFETY: the block's region holds on to it until the card has let go. Only a write that bears the
 // region's key can change it, and only peers are told that key.
-unsafe impl Initiate for Proxies {
-    fn lanes(&self) -> usize {
+unsafe impl RmaProvider for Proxies {
+    fn queues(&self) -> usize {
         self.lanes
     }
 
@@ -57,13 +58,13 @@ unsafe impl Initiate for Proxies {
         }
     }
 
-    fn conduit(
+    fn open(
         &self,
         block: &Memory,
         peers: &[bool],
         lanes: usize,
         accelerator: Option<Arc<dyn Accelerator>>,
-    ) -> Result<Box<dyn Conduit>> {
+    ) -> Result<Box<dyn RmaChannel>> {
         lanes::check(lanes, self.lanes)?;
         let poster = Poster::new(&self.rail, block, peers, lanes)?;
         Ok(Box::new(Proxy::new(poster, accelerator.as_deref())?))
@@ -147,7 +148,7 @@ impl Proxy {
 
 // SAFETY: the poster checks each write against both blocks. The drop ends the thread, and destroys
 // the queue pairs and then the regions.
-unsafe impl Conduit for Proxy {
+unsafe impl RmaChannel for Proxy {
     fn address(&self, peer: usize) -> Vec<u8> {
         self.addresses.get(peer).cloned().unwrap_or_default()
     }
@@ -181,7 +182,7 @@ unsafe impl Conduit for Proxy {
         self.shared.check()
     }
 
-    fn feed(&self) -> Option<&dyn Feed> {
+    fn proxy_fifo(&self) -> Option<&dyn ProxyFifo> {
         self.kernels.is_none().then_some(self)
     }
 
@@ -190,7 +191,7 @@ unsafe impl Conduit for Proxy {
     }
 }
 
-impl Feed for Proxy {
+impl ProxyFifo for Proxy {
     fn try_put(&self, peer: usize, lane: usize, offset: usize, source: Range<usize>) -> bool {
         let (start, len) = (source.start as u64, source.len() as u64);
         self.try_push(peer, lane, offset, Source::Block { start, len })

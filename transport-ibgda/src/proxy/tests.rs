@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 use std::{array, fs};
 
-use tenon_transport_core::Config;
+use tenon::Config;
 use tenon_transport_ibverbs::IbverbsDevice;
 
 use super::*;
@@ -226,7 +226,7 @@ fn a_write_that_names_what_is_not_there_fails_the_conduit_and_moves_nothing() {
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
 fn a_napping_proxy_finds_a_kernels_write_and_tells_it_of_a_stray_store() {
     let [from, to] = connect(unconnected(1, Some(&Host)));
-    assert!(from.proxy.feed().is_none());
+    assert!(from.proxy.proxy_fifo().is_none());
     let state = from.proxy.device_side().unwrap().state as *const &AtomicU64;
     // SAFETY: the second and third words of the state point into the ring, which outlives these.
     let (first_head, progress) = unsafe { (*state.add(1), *state.add(2)) };

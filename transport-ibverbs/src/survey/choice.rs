@@ -43,7 +43,7 @@ impl From<&Settings> for Request {
         Self {
             entries: settings.interfaces().to_vec(),
             owners: owners.collect(),
-            gid_index: settings.gid_index(),
+            gid_index: settings.get(&crate::keys::GID_INDEX),
             local_rank: settings.local_rank(),
         }
     }

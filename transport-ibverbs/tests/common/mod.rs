@@ -5,7 +5,8 @@
 use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
-use tenon_transport_core::{Buffer, Config, Device, Memory, Pair, PairId, Put, Result, Sleep};
+use tenon::Config;
+use tenon_transport_core::{Buffer, Device, Memory, Pair, PairId, Put, Result, Sleep};
 use tenon_transport_ibverbs::IbverbsDevice;
 
 pub(crate) const STALL: Duration = Duration::from_secs(30);
@@ -54,7 +55,7 @@ impl Side {
     pub(crate) fn sleep(&mut self, limit: Duration) -> Vec<PairId> {
         let (mut sleep, mut active) = (Sleep::default(), Vec::new());
         self.device.arm(&mut sleep).unwrap();
-        sleep.begin(limit);
+        sleep.wait(limit);
         self.device.poll(&mut active).unwrap();
         active
     }

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use tenon::gpu::Gpu;
 use tenon::{Config, DType, Group, Op, bf16, f16};
-use tenon_transport_core::parse_size;
+use tenon_bootstrap::parse_size;
 
 use self::data::Number;
 use self::report::Report;

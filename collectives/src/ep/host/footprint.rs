@@ -1,8 +1,8 @@
 //! What an exchange holds in the CPU's memory.
 
 use tenon_cpu_kernels::rows::Term;
-use tenon_transport_core::engine::{SLOT_BYTES, SLOTS};
-use tenon_transport_core::{Result, Window};
+use tenon_engine::{SLOT_BYTES, SLOTS, Window};
+use tenon_transport_core::Result;
 
 use super::visits::{Stop, Visits};
 use crate::Group;
@@ -45,7 +45,7 @@ pub(super) fn usage(plan: &Plan, group: &Group) -> Result<Usage> {
 
     let parts = [
         shared,
-        channel.conduit_bytes(false)?,
+        channel.rma_bytes(false)?,
         RECORDS + ranks * RECORDS_PER_RANK,
         // The placement as lists and by expert, this rank's part of it, and the load.
         experts * (2 * size_of::<u32>() + size_of::<u64>()),

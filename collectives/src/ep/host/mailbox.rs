@@ -10,8 +10,8 @@
 use std::cell::{Cell, RefCell};
 
 use bytemuck::Zeroable;
-use tenon_transport_core::engine::{Call, Channel};
-use tenon_transport_core::{Error, Result, Window};
+use tenon_engine::{Call, Communicator, Window};
+use tenon_transport_core::{Error, Result};
 
 use crate::Group;
 use crate::ep::layout::{CLOSED, Header, Layout, READ, Ring, SIGNALS, WRITTEN};
@@ -26,7 +26,7 @@ pub(super) struct Mailbox {
     /// The call under way.
     pub(super) call: Call,
     window: RefCell<Window<u8>>,
-    channel: Channel,
+    channel: Communicator,
     own: Span,
     peers: Vec<Peer>,
     acknowledges: bool,

@@ -1,6 +1,6 @@
 //! The rules that a step keeps or breaks by itself. After this pass, every index is in bounds.
 
-use tenon_transport_core::engine::PHASES;
+use tenon_engine::PHASES;
 
 use super::{Breach, Call, Flaw, require};
 use crate::executor::{SEGMENT_SHIFT, is_never_cut};

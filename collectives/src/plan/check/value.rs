@@ -3,7 +3,7 @@
 //! A value is a multiset of contributions, kept as their number and the sum of their hashes. That
 //! takes the same room on any number of ranks, and two that differ look alike once in 2^64.
 
-use tenon_transport_core::engine::mix;
+use tenon_engine::mix;
 
 use super::{Breach, Call, require};
 use crate::plan::{Collective, Form};

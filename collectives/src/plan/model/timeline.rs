@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use tenon_transport_core::engine::PHASES;
+use tenon_engine::PHASES;
 
 use super::script::{Load, Round, Script, Traffic};
 use super::{Link, Model};

@@ -1,0 +1,72 @@
+//! Proof that a peer belongs to this job and speaks this wire version.
+//!
+//! Nothing is encrypted. Without a secret, the key only keeps jobs from mistaking each other.
+
+mod handshake;
+mod lobby;
+
+use std::fmt;
+
+pub(crate) use handshake::{Handshake, Identity, Party, Purpose};
+use hmac::{Hmac, Mac};
+pub(crate) use lobby::{Listeners, Lobby};
+use sha2::Sha256;
+pub(crate) use tenon_transport_core::net::nonce;
+
+use crate::WIRE_VERSION;
+
+pub(crate) type Nonce = [u8; 16];
+
+/// The key of one run of one job.
+#[derive(Clone)]
+pub struct JobKey(Hmac<Sha256>);
+
+impl JobKey {
+    /// `job` is fresh for every run, so no proof outlives the run that made it.
+    pub(crate) fn derive(secret: &[u8], job: &Nonce) -> Self {
+        Self::from_bytes(&Self::from_bytes(secret).prove(&[b"job key", job]))
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Self {
+        Self(Hmac::new_from_slice(bytes).expect("HMAC takes a key of any length"))
+    }
+
+    /// An HMAC of `parts`, which only a rank of this run can make. By convention the first part
+    /// says what the proof is for.
+    pub fn prove(&self, parts: &[&[u8]]) -> [u8; 32] {
+        self.digest(parts).finalize().into_bytes().into()
+    }
+
+    /// Takes the same time wherever `proof` is wrong.
+    pub(crate) fn verify(&self, parts: &[&[u8]], proof: &[u8]) -> bool {
+        self.digest(parts).verify_slice(proof).is_ok()
+    }
+
+    fn digest(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
+        parts.iter().fold(self.0.clone().chain_update([WIRE_VERSION]), |mac, part| {
+            mac.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
+        })
+    }
+}
+
+impl fmt::Debug for JobKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobKey").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proof_holds_only_for_its_secret_its_run_and_its_parts() {
+        let key = JobKey::derive(b"secret", &[1; 16]);
+        let proof = key.prove(&[b"ab", b"c"]);
+        assert!(key.verify(&[b"ab", b"c"], &proof));
+        assert!(!key.verify(&[b"a", b"bc"], &proof));
+        assert!(!key.verify(&[b"ab", b"c"], &proof[..31]));
+        assert!(!JobKey::derive(b"other", &[1; 16]).verify(&[b"ab", b"c"], &proof));
+        assert!(!JobKey::derive(b"secret", &[2; 16]).verify(&[b"ab", b"c"], &proof));
+    }
+}

@@ -1,0 +1,206 @@
+//! Chooses the IP interface, and records why.
+//!
+//! The host's name is the last thing to trust, since it often resolves to 127.0.1.1 or to nothing.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::Path;
+
+use tenon_transport_core::net::Interface;
+use tenon_transport_core::parse::alternatives;
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use crate::net::{self, Assigned, host_name};
+use crate::store::StoreAddress;
+
+/// Bridges of containers and virtual machines, which other hosts cannot reach.
+const HOST_ONLY: [&str; 8] = ["docker", "br-", "veth", "virbr", "cni", "flannel", "lxc", "podman"];
+const RDMA_CLASS: &str = "/sys/class/infiniband";
+
+/// The IP interfaces among `entries`, every one of which must name something here.
+pub(super) fn named(entries: &[String]) -> Result<Vec<Interface>> {
+    if entries.is_empty() {
+        return Ok(Vec::new());
+    }
+    Host::survey()?.named(entries)
+}
+
+pub(super) fn loopback(reason: &str) -> Result<Interface> {
+    Ok(Host::survey()?.loopback(reason))
+}
+
+/// The interface by which the other users of a store are likeliest to reach this host.
+pub(super) fn towards(store: Option<&StoreAddress>) -> Result<Interface> {
+    let host = Host::survey()?;
+    // This host's own name would lead to loopback, which ranks elsewhere cannot dial.
+    let store = store.filter(|store| !store.is_own_name());
+    let remote = store.and_then(|store| store.resolve().ok()).unwrap_or_default();
+    let mut sources = remote.into_iter().filter_map(source_for);
+    if let Some(routed) = sources.find_map(|ip| host.owner(ip, "it routes to the store")) {
+        return Ok(routed);
+    }
+    let own = (host_name(), 0).to_socket_addrs().into_iter().flatten();
+    Ok(host.guess(own.map(|address| address.ip())))
+}
+
+/// Asks the routing table: connecting a UDP socket sends nothing.
+fn source_for(remote: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(remote).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// What this host has. IPv4 addresses come first.
+struct Host {
+    assigned: Vec<Assigned>,
+    /// RDMA cards, and their network interfaces, which need have no address.
+    rdma_devices: Vec<String>,
+}
+
+fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = folder.as_ref().read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+}
+
+impl Host {
+    fn survey() -> Result<Self> {
+        let assigned =
+            net::assigned_addresses().map_err(|e| Error::from(e).during("listing interfaces"))?;
+        let with_interfaces = |card: String| {
+            names_in(format!("{RDMA_CLASS}/{card}/device/net")).into_iter().chain([card])
+        };
+        let rdma_devices = names_in(RDMA_CLASS).into_iter().flat_map(with_interfaces).collect();
+        Ok(Self { assigned, rdma_devices })
+    }
+
+    fn named(&self, entries: &[String]) -> Result<Vec<Interface>> {
+        let mut all = Vec::new();
+        for entry in entries {
+            let reason = "the `interface` setting names it";
+            let found = match entry.trim_matches(['[', ']']).parse() {
+                Ok(ip) => self.holder(ip).map(|held| Interface::new(&held.name, ip, None, reason)),
+                Err(_) => (self.assigned.iter().find(|held| held.name == *entry))
+                    .map(|held| self.whole(&held.name, held.ip, reason)),
+            };
+            let device = entry.split_once(':').map_or(entry.as_str(), |(device, _port)| device);
+            if found.is_none() && !self.rdma_devices.iter().any(|name| name == device) {
+                return Err(self.no_such(entry));
+            }
+            all.extend(found);
+        }
+        Ok(all)
+    }
+
+    fn loopback(&self, reason: &str) -> Interface {
+        let held = self.assigned.iter().find(|held| held.ip.is_loopback());
+        // A world of one needs no socket, so it must start even where loopback is down.
+        let (name, ip) = held.map_or(("lo", Ipv4Addr::LOCALHOST.into()), |h| (&h.name, h.ip));
+        Interface::new(name, ip, None, reason)
+    }
+
+    /// For when the store gives no hint. `own` is what the host's name resolves to.
+    fn guess(&self, own: impl Iterator<Item = IpAddr>) -> Interface {
+        let real = |held: &&Assigned| {
+            let host_only = HOST_ONLY.iter().any(|prefix| held.name.starts_with(prefix));
+            held.up && !held.ip.is_loopback() && !host_only
+        };
+        own.filter(|ip| !ip.is_loopback())
+            .find_map(|ip| self.owner(ip, "the host's name resolves to it"))
+            .or_else(|| {
+                let held = self.assigned.iter().find(real)?;
+                self.owner(held.ip, "it is the first real interface that is up")
+            })
+            .unwrap_or_else(|| self.loopback("this host has no other interface that is up"))
+    }
+
+    fn holder(&self, ip: IpAddr) -> Option<&Assigned> {
+        // All of 127.0.0.0/8 is local, though only one address is listed.
+        let local = |ip: IpAddr| ip.is_ipv4() && ip.is_loopback();
+        self.assigned.iter().find(|held| held.ip == ip || local(held.ip) && local(ip))
+    }
+
+    /// The interface that has `ip`. Ranks that meet on loopback all have its family.
+    fn owner(&self, ip: IpAddr, reason: &str) -> Option<Interface> {
+        let name = &self.holder(ip)?.name;
+        Some(match ip.is_loopback() {
+            true => Interface::new(name, ip, None, reason),
+            false => self.whole(name, ip, reason),
+        })
+    }
+
+    /// `first`, and the interface's address of the other family, for peers that have only that.
+    fn whole(&self, name: &str, first: IpAddr, reason: &str) -> Interface {
+        let other = |held: &&Assigned| held.name == name && held.ip.is_ipv4() != first.is_ipv4();
+        let second = self.assigned.iter().find(other).map(|held| held.ip);
+        Interface::new(name, first, second, reason)
+    }
+
+    fn no_such(&self, entry: &str) -> Error {
+        let mut names: Vec<_> = self.assigned.iter().map(|held| held.name.clone()).collect();
+        names.extend(self.rdma_devices.iter().cloned());
+        names.sort();
+        names.dedup();
+        let rdma = if self.rdma_devices.is_empty() { "; this host has no RDMA device" } else { "" };
+        let addresses: Vec<_> =
+            self.assigned.iter().map(|held| format!("{} ({})", held.ip, held.name)).collect();
+        let message = format!(
+            "no interface `{entry}` with an address on {}: {}, or from the addresses {}{rdma}",
+            host_name(),
+            alternatives(entry, &names),
+            addresses.join(", ")
+        );
+        Error::new(ErrorKind::Config, message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host() -> Host {
+        let assigned = [
+            ("lo", "127.0.0.1", true),
+            ("docker0", "172.17.0.1", true),
+            ("eth0", "192.0.2.1", false),
+            ("eth1", "198.51.100.1", true),
+            ("eth2", "203.0.113.1", true),
+            ("eth1", "2001:db8::1", true),
+        ]
+        .map(|(name, ip, up)| Assigned { name: name.into(), ip: ip.parse().unwrap(), up });
+        Host { assigned: assigned.into(), rdma_devices: vec!["mlx5_0".into()] }
+    }
+
+    fn named(entries: &str) -> Result<Vec<String>> {
+        let entries: Vec<_> = entries.split(',').map(String::from).collect();
+        Ok(host().named(&entries)?.iter().map(Interface::to_string).collect())
+    }
+
+    #[test]
+    fn a_name_gives_both_families_and_an_address_gives_only_itself() {
+        assert_eq!(named("eth1").unwrap(), ["eth1 (198.51.100.1, 2001:db8::1)"]);
+        assert_eq!(named("2001:db8::1").unwrap(), ["eth1 (2001:db8::1)"]);
+    }
+
+    #[test]
+    fn rdma_entries_are_left_to_their_transport() {
+        assert_eq!(named("mlx5_0:2,eth2,lo").unwrap(), ["eth2 (203.0.113.1)", "lo (127.0.0.1)"]);
+        assert!(named("mlx5_0").unwrap().is_empty());
+    }
+
+    #[test]
+    fn an_entry_that_names_nothing_lists_what_exists() {
+        let message = named("eth1,dokcer0").unwrap_err().to_string();
+        for part in ["`dokcer0`", "did you mean `docker0`?", "mlx5_0", "203.0.113.1 (eth2)"] {
+            assert!(message.contains(part), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_hosts_name_is_believed_unless_it_means_loopback() {
+        let guess = |own: &str| host().guess(own.parse().into_iter()).name().to_owned();
+        assert_eq!(guess("203.0.113.1"), "eth2");
+        assert_eq!(guess("127.0.1.1"), "eth1");
+        assert_eq!(guess("nothing"), "eth1");
+    }
+}

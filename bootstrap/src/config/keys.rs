@@ -1,0 +1,159 @@
+//! The table of keys: Tenon's own, and those that transports declare. Strings,
+//! builder methods and variables all go through it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use tenon_transport_core::Result;
+use tenon_transport_core::parse::{self, Parsed};
+use tenon_transport_core::resolve::Declaration;
+
+use super::{alternatives, invalid, is_invisible, pairs, printable, rdma};
+use crate::store::StoreUrl;
+
+/// The most ranks that a world can have.
+pub(super) const MAX_SIZE: usize = 1 << 16;
+
+const MIB: usize = 1 << 20;
+
+/// The value of every key that has been set.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Values {
+    pub transport: Option<Vec<String>>,
+    pub interface: Option<Vec<String>>,
+    pub rank: Option<usize>,
+    pub size: Option<usize>,
+    pub store: Option<StoreUrl>,
+    pub timeout: Option<Duration>,
+    pub heartbeat: Option<Duration>,
+    pub node: Option<String>,
+    pub secret: Option<Secret>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub job: Option<String>,
+    pub algorithm: Option<String>,
+    pub deterministic: Option<bool>,
+    pub accumulate: Option<&'static str>,
+    pub eager_limit: Option<usize>,
+    pub frame_size: Option<usize>,
+    pub segment_size: Option<usize>,
+    /// The text of the transports' keys, which they parse themselves.
+    pub declared: BTreeMap<&'static str, String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("…")
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    pub name: &'static str,
+    /// Parses the text of the key with this name, and keeps the value.
+    store: fn(&'static str, &mut Values, &str) -> Parsed<()>,
+}
+
+/// Pairs each field of [`Values`] with the parser of its text.
+macro_rules! keys {
+    ($($name:ident: $parse:expr,)*) => {
+        &[$(Key {
+            name: stringify!($name),
+            store: |_, values, text| $parse(text).map(|value| values.$name = Some(value)),
+        }),*]
+    };
+}
+
+const OWN: &[Key] = keys! {
+    transport: |text: &str| parse::list(&text.to_lowercase(), "`tcp` or `shm,tcp`"),
+    interface: |text| parse::list(text, "`eth0`, `10.0.0.7` or `eth0,eth1`"),
+    rank: |text| parse::integer(text, 0..=MAX_SIZE - 1),
+    size: |text| parse::integer(text, 1..=MAX_SIZE),
+    store: StoreUrl::parse,
+    timeout: parse::duration,
+    heartbeat: parse::duration,
+    node: parse::name,
+    secret: |text: &str| Ok(Secret(text.to_owned())),
+    ports: ports,
+    job: parse::name,
+    algorithm: |text: &str| parse::name(&text.to_lowercase()),
+    deterministic: parse::boolean,
+    accumulate: |text| parse::one_of(text, &["native", "f32"]),
+    eager_limit: |text| parse::size(text, 0..=MIB),
+    frame_size: |text| parse::size(text, 8..=MIB),
+    segment_size: |text| parse::size(text, 8..=1024 * MIB),
+};
+
+fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(first..=last),
+        _ => Err("expected a range within 1-65535, as in 5000-5100".into()),
+    }
+}
+
+/// Keeps the text of a transport's key, if every transport that declares the key accepts it.
+fn store_declared(name: &'static str, values: &mut Values, text: &str) -> Parsed<()> {
+    Declaration::all().filter(|key| key.name() == name).try_for_each(|key| key.check(text))?;
+    values.declared.insert(name, text.trim().to_owned());
+    Ok(())
+}
+
+/// Tenon's own keys, and then the transports' in alphabetical order.
+pub(super) fn all() -> impl Iterator<Item = Key> {
+    let declared: BTreeSet<_> =
+        Declaration::all().map(Declaration::name).chain(rdma::KEYS).collect();
+    OWN.iter().copied().chain(declared.into_iter().map(|name| Key { name, store: store_declared }))
+}
+
+pub(super) fn names() -> Vec<&'static str> {
+    all().map(|key| key.name).collect()
+}
+
+/// Fails if a transport has declared a name that Tenon uses itself.
+pub(super) fn check_declarations() -> Result<()> {
+    let is_taken = |name: &&str| *name == "log" || OWN.iter().any(|key| key.name == *name);
+    match Declaration::all().map(Declaration::name).find(is_taken) {
+        None => Ok(()),
+        Some(name) => Err(invalid(format!(
+            "a transport in this program declares the key `{name}`, which is Tenon's own; start \
+             the key's name with the transport's"
+        ))),
+    }
+}
+
+/// Unlike other quotes, these may end a word.
+const APOSTROPHES: [char; 2] = ['\'', '’'];
+
+impl Key {
+    pub(super) fn apply(&self, values: &mut Values, text: &str) -> Result<()> {
+        if text.is_empty() {
+            return Err(invalid(format!("`{}` has no value; give one or leave it out", self.name)));
+        }
+        // A secret is any text. In other values, these would pass as part of a name or a path.
+        let bare = if self.name == "secret" { "" } else { text.trim() };
+        let closes = |c| pairs::is_quote(c) && !APOSTROPHES.contains(&c);
+        let outcome = if bare.starts_with(pairs::is_quote) || bare.ends_with(closes) {
+            Err("a quote is part of the value; remove it".into())
+        } else if bare.contains(|c: char| is_invisible(c) && !c.is_whitespace()) {
+            Err("it holds an invisible character; type it again".into())
+        } else {
+            (self.store)(self.name, values, text)
+        };
+        outcome.map_err(|hint| invalid(format!("bad {} `{}`: {hint}", self.name, printable(text))))
+    }
+
+    pub(super) fn variable(&self) -> String {
+        format!("TENON_{}", self.name.to_uppercase())
+    }
+}
+
+pub(super) fn find(name: &str) -> Result<Key> {
+    all().find(|key| key.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
+        invalid(format!("unknown key `{}`: {}", printable(name), alternatives(name, &names())))
+    })
+}

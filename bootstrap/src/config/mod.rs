@@ -1,0 +1,233 @@
+//! What the user asked for ([`Config`]), and what that comes to on this host ([`JobSettings`]).
+//!
+//! A value is text until it is resolved, whether it came from a string, a builder method or a
+//! variable, so all three pass the same checks. No error and no `Debug` output shows the secret.
+
+mod environment;
+mod interface;
+mod keys;
+mod launcher;
+mod pairs;
+mod rdma;
+mod settings;
+#[cfg(test)]
+mod tests;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod trial;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use environment::Environment;
+pub use rdma::IbgdaMode;
+pub use settings::JobSettings;
+pub(crate) use settings::{StoreChoice, Unresolved};
+use tenon_transport_core::parse::{self, alternatives};
+use tenon_transport_core::{Error, ErrorKind, Key, Result};
+
+use crate::store::Store;
+
+/// How to connect. Whatever is not set here comes from `TENON_<KEY>` variables, then from the
+/// launcher, then from the defaults.
+///
+/// A string is checked as it is parsed. The builder methods never fail: a bad value is reported
+/// by `connect`, which also passes it on to the other ranks.
+///
+/// ```
+/// use std::time::Duration;
+/// use tenon::Config;
+///
+/// let parsed: Config = r#"transport="tcp" interface=eth0 timeout=30s"#.parse()?;
+/// let built = Config::new().transport("tcp").interface("eth0").timeout(Duration::from_secs(30));
+///
+/// let error = "transprot=tcp".parse::<Config>().unwrap_err();
+/// assert!(error.to_string().contains("did you mean `transport`?"));
+/// # Ok::<(), tenon::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Config {
+    values: BTreeMap<&'static str, String>,
+    store: Option<Arc<dyn Store>>,
+}
+
+impl Config {
+    /// A configuration that leaves everything to the environment and the defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets a key by name, in any letter case.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`] if there is no such key, or the value does not suit it.
+    pub fn set(self, key: impl AsRef<str>, value: impl AsRef<str>) -> Result<Self> {
+        let key = keys::find(key.as_ref())?;
+        key.apply(&mut keys::Values::default(), value.as_ref())?;
+        Ok(self.with(key.name, value.as_ref()))
+    }
+
+    /// A transport, or a comma list from which each pair of ranks takes the first that reaches.
+    pub fn transport(self, names: impl AsRef<str>) -> Self {
+        self.with("transport", names.as_ref())
+    }
+
+    /// An interface's name or address, or a comma list of them.
+    pub fn interface(self, names: impl AsRef<str>) -> Self {
+        self.with("interface", names.as_ref())
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(self, rank: usize) -> Self {
+        self.with("rank", rank)
+    }
+
+    /// The number of ranks.
+    pub fn size(self, size: usize) -> Self {
+        self.with("size", size)
+    }
+
+    /// Where the ranks meet: `tcp://host:port` on rank 0's host, `file:///folder`, or
+    /// `redis://host:port`.
+    pub fn store(self, url: impl AsRef<str>) -> Self {
+        self.with("store", url.as_ref())
+    }
+
+    /// Meets through `store`, whatever the `store` key says.
+    pub fn with_store(mut self, store: Arc<dyn Store>) -> Self {
+        self.store = Some(store);
+        self
+    }
+
+    /// The longest that any call waits.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.with("timeout", format_args!("{}s", timeout.as_secs_f64()))
+    }
+
+    /// The silence after which a rank is given up.
+    pub fn heartbeat(self, limit: Duration) -> Self {
+        self.with("heartbeat", format_args!("{}s", limit.as_secs_f64()))
+    }
+
+    /// Overrides the host's identity. Ranks on different nodes share no memory.
+    pub fn node(self, name: impl AsRef<str>) -> Self {
+        self.with("node", name.as_ref())
+    }
+
+    /// What every rank must know to join the job.
+    pub fn secret(self, secret: impl AsRef<str>) -> Self {
+        self.with("secret", secret.as_ref())
+    }
+
+    /// The ports that ranks may listen on.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        self.with("ports", format_args!("{}-{}", ports.start(), ports.end()))
+    }
+
+    /// A name that keeps this job apart from others that use the same store. Jobs whose ranks come
+    /// from a launcher are kept apart without one.
+    pub fn job(self, name: impl AsRef<str>) -> Self {
+        self.with("job", name.as_ref())
+    }
+
+    /// Forces a collective algorithm; `auto` chooses by size.
+    pub fn algorithm(self, name: impl AsRef<str>) -> Self {
+        self.with("algorithm", name.as_ref())
+    }
+
+    /// Asks for reductions whose bits can be reproduced.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        self.with("deterministic", deterministic)
+    }
+
+    /// The type in which `f16` and `bf16` are accumulated: `f32`, the default, or `native`, which
+    /// rounds at every step.
+    pub fn accumulate(self, precision: impl AsRef<str>) -> Self {
+        self.with("accumulate", precision.as_ref())
+    }
+
+    /// The largest message that is sent before its receiver asks; 0 turns eager sends off.
+    pub fn eager_limit(self, bytes: usize) -> Self {
+        self.with("eager_limit", bytes)
+    }
+
+    /// The largest piece in which a message crosses the wire.
+    pub fn frame_size(self, bytes: usize) -> Self {
+        self.with("frame_size", bytes)
+    }
+
+    /// The unit in which collectives are pipelined.
+    pub fn segment_size(self, bytes: usize) -> Self {
+        self.with("segment_size", bytes)
+    }
+
+    /// Sets a key that a transport has declared, to the text that `value` displays.
+    pub fn with_key<T>(self, key: &Key<T>, value: impl fmt::Display) -> Self {
+        self.with(key.name(), value)
+    }
+
+    fn with(mut self, key: &'static str, value: impl fmt::Display) -> Self {
+        self.values.insert(key, value.to_string());
+        self
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        pairs::split(text)?
+            .into_iter()
+            .try_fold(Self::new(), |all, (key, value)| all.set(key, value))
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Config");
+        for (&key, value) in &self.values {
+            fields.field(key, &if key == "secret" { "…".into() } else { printable(value) });
+        }
+        if self.store.is_some() {
+            fields.field("with_store", &"…");
+        }
+        fields.finish()
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+/// As much of the user's text as is safe to repeat. A slip in quoting can carry `secret=…` into
+/// any other word, and a URL may hold a password.
+fn printable(text: &str) -> String {
+    let start = text.rfind('@').unwrap_or(0);
+    let after_secret = text.to_ascii_lowercase().find("secret").map(|at| at + "secret".len());
+    let end = after_secret.into_iter().chain(text.find('=')).min().unwrap_or(text.len());
+    let dots = |cut: bool| if cut { "…" } else { "" };
+    let show = |c| if is_invisible(c) { c.escape_default().to_string() } else { c.into() };
+    let kept: String = text.get(start..end).unwrap_or_default().chars().map(show).collect();
+    format!("{}{kept}{}", dots(start > 0), dots(end < text.len()))
+}
+
+/// Control characters, and those of no width that come along when text is pasted. The joiners
+/// are not among them, since some scripts spell with those.
+fn is_invisible(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2060}' | '\u{feff}')
+}
+
+/// Reads a number of bytes, as in `512`, `64K` or `1GiB`, for a command line.
+///
+/// # Errors
+/// [`ErrorKind::Config`] if `text` is not a size that fits a `usize`.
+pub fn parse_size(text: &str) -> Result<usize> {
+    parse::size(text, 0..=usize::MAX).map_err(|_| {
+        invalid(format!("bad size `{}`: expected bytes, as in 512, 64K or 1G", printable(text)))
+    })
+}

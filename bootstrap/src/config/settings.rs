@@ -1,0 +1,285 @@
+//! Resolves a [`Config`] against an environment and this host's interfaces.
+
+use std::fmt;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tenon_transport_core::net::Interface;
+use tenon_transport_core::parse::show_size;
+use tenon_transport_core::resolve::{Declaration, Resolved};
+use tenon_transport_core::{Error, Result, Settings};
+
+use super::keys::{self, Values};
+use super::launcher::{self, Launch};
+use super::{Config, Environment, interface, invalid};
+use crate::store::{Store, StoreAddress};
+
+const DEFAULT_TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// Where the ranks meet.
+#[derive(Clone)]
+pub(crate) enum StoreChoice {
+    /// A TCP store that rank 0 serves.
+    Hosted(StoreAddress),
+    /// A TCP store that the launcher serves.
+    Launcher(StoreAddress),
+    /// A folder that the user named.
+    File(PathBuf),
+    /// A temporary folder, for ranks on one host.
+    Scratch(PathBuf),
+    #[cfg(feature = "redis")]
+    Redis(crate::store::RedisUrl),
+    /// The user's own.
+    Given(Arc<dyn Store>),
+}
+
+impl StoreChoice {
+    pub(crate) fn address(&self) -> Option<&StoreAddress> {
+        match self {
+            Self::Hosted(address) | Self::Launcher(address) => Some(address),
+            #[cfg(feature = "redis")]
+            Self::Redis(url) => Some(&url.address),
+            Self::File(_) | Self::Scratch(_) | Self::Given(_) => None,
+        }
+    }
+}
+
+impl fmt::Debug for StoreChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hosted(address) => write!(f, "the store at {address}"),
+            Self::Launcher(address) => write!(f, "the launcher's store at {address}"),
+            Self::File(folder) | Self::Scratch(folder) => {
+                write!(f, "the store at file://{}", folder.display())
+            }
+            #[cfg(feature = "redis")]
+            Self::Redis(url) => write!(f, "the store at {url}"),
+            Self::Given(_) => f.write_str("the given store"),
+        }
+    }
+}
+
+/// A configuration that cannot be used.
+#[derive(Debug)]
+pub(crate) struct Unresolved {
+    pub error: Error,
+    /// JobSettings that are good only for telling the other ranks so, if they can be found at all.
+    /// The rank may lie outside the size.
+    pub fallback: Option<Box<JobSettings>>,
+}
+
+/// A [`Config`] with the environment, the launcher and the defaults applied, and every value
+/// checked. It adds what only the layers above a transport need to the transports' [`Settings`].
+#[derive(Clone, Debug)]
+pub struct JobSettings {
+    transport: Settings,
+    values: Values,
+    launch: Option<Launch>,
+    allocation: Option<u32>,
+    store: Option<StoreChoice>,
+}
+
+impl Deref for JobSettings {
+    type Target = Settings;
+
+    fn deref(&self) -> &Settings {
+        &self.transport
+    }
+}
+
+impl Config {
+    /// What this comes to in this process's environment. It opens nothing and meets nobody.
+    ///
+    /// # Errors
+    /// The first thing that [`Config`] or the environment has wrong.
+    pub fn settings(&self) -> Result<Settings> {
+        let resolved = self.resolve(&Environment::of_process());
+        resolved.map(|settings| settings.transport).map_err(|unresolved| unresolved.error)
+    }
+
+    /// Reports the first thing that is wrong, but reads on, to learn whom to tell.
+    pub(crate) fn resolve(&self, env: &Environment) -> Result<JobSettings, Unresolved> {
+        let mut problems = Vec::from_iter(keys::check_declarations().and(env.check_names()).err());
+        let mut values = Values::default();
+        let mut misplaced = false;
+        for key in keys::all() {
+            let variable = key.variable();
+            let outcome = match (self.values.get(key.name), env.get(&variable)) {
+                (Some(text), _) => key.apply(&mut values, text),
+                (None, Some(text)) => key.apply(&mut values, text).map_err(|e| e.during(variable)),
+                (None, None) => Ok(()),
+            };
+            // Falling back to the launcher's value here could disturb some other job.
+            misplaced |= outcome.is_err() && matches!(key.name, "rank" | "size" | "store" | "job");
+            problems.extend(outcome.err());
+        }
+        match (self.settle(values, env, &mut problems), problems.into_iter().next()) {
+            (Ok(settings), None) => Ok(settings),
+            (Err(error), None) => Err(Unresolved { error, fallback: None }),
+            (settings, Some(error)) => {
+                let fallback = settings.ok().filter(|_| !misplaced).map(Box::new);
+                Err(Unresolved { error, fallback })
+            }
+        }
+    }
+
+    /// Fails if the other ranks cannot be found; anything less goes into `problems`.
+    fn settle(
+        &self,
+        mut values: Values,
+        env: &Environment,
+        problems: &mut Vec<Error>,
+    ) -> Result<JobSettings> {
+        let (launcher, launch) = launcher::place(&mut values, self.store.is_some(), env, problems)?;
+        let store = match (&self.store, values.store.take()) {
+            (Some(store), _) => Some(StoreChoice::Given(store.clone())),
+            (None, Some(url)) => Some(launcher::choose(url, env)?),
+            (None, None) if values.size > Some(1) => launcher.store(&mut values, env)?,
+            (None, None) => None,
+        };
+        let (rank, size) = place(&values, store.is_some())?;
+        if rank >= size {
+            let message = format!(
+                "rank {rank} is outside a world of size {size}, whose ranks are 0 to {}; correct \
+                 `rank` (RANK) or `size` (WORLD_SIZE)",
+                size - 1
+            );
+            problems.push(invalid(message));
+        }
+        let store = store.filter(|_| size > 1);
+        if size > 1 && store.is_none() {
+            return Err(invalid(format!(
+                "{size} ranks need a store to meet at; set `store=tcp://host:port`, or \
+                 MASTER_ADDR and MASTER_PORT, to a free port on rank 0's host"
+            )));
+        }
+
+        let named = interface::named(values.interface.as_deref().unwrap_or_default());
+        problems.extend(named.clone().err());
+        let mut interfaces = named.unwrap_or_default();
+        if interfaces.is_empty() {
+            interfaces.push(default_interface(store.as_ref())?);
+        }
+        let store_port = store.as_ref().and_then(StoreChoice::address).map(StoreAddress::port);
+        let confine = |one: Interface| one.with_ports(values.ports.clone()).sparing(store_port);
+        let timeout = values.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let default_transports = || DEFAULT_TRANSPORTS.map(String::from).into();
+        let transport = Settings::from(Resolved {
+            transports: values.transport.take().unwrap_or_else(default_transports),
+            interfaces: values.interface.take().unwrap_or_default(),
+            ip_interfaces: interfaces.into_iter().map(confine).collect(),
+            rank,
+            local_rank: launcher.local_rank(env).unwrap_or(rank),
+            size,
+            timeout,
+            heartbeat: values.heartbeat.unwrap_or(DEFAULT_HEARTBEAT).min(timeout),
+            node: values.node.take(),
+            eager_limit: values.eager_limit,
+            frame_size: values.frame_size,
+            declared: values.declared.clone(),
+        });
+        Ok(JobSettings { transport, values, launch, allocation: launcher::allocation(env), store })
+    }
+}
+
+fn default_interface(store: Option<&StoreChoice>) -> Result<Interface> {
+    match store {
+        None => interface::loopback("this is a world of one"),
+        Some(StoreChoice::Given(store)) if store.is_local() => {
+            interface::loopback("the store is local to this host")
+        }
+        Some(StoreChoice::Given(store)) => {
+            let parse = |(host, port): (String, u16)| StoreAddress::new(&host, &port.to_string());
+            interface::towards(store.server().and_then(|server| parse(server).ok()).as_ref())
+        }
+        Some(StoreChoice::Scratch(_)) => {
+            interface::loopback("mpirun started every rank on this host")
+        }
+        Some(store) => interface::towards(store.address()),
+    }
+}
+
+fn place(values: &Values, has_store: bool) -> Result<(usize, usize)> {
+    let missing = match (values.rank, values.size) {
+        (Some(rank), Some(size)) => return Ok((rank, size)),
+        (None, Some(1)) => return Ok((0, 1)),
+        (None, None) if !has_store => return Ok((0, 1)),
+        (None, None) => {
+            "a store is set, but no rank or size; set `rank` and `size`, or RANK and WORLD_SIZE"
+        }
+        (Some(_), None) => "the rank is set, but not the size; set `size` or WORLD_SIZE",
+        (None, Some(_)) => "the size is set, but not the rank; set `rank` or RANK",
+    };
+    Err(invalid(missing))
+}
+
+impl JobSettings {
+    /// The collective algorithm that was forced, in lower case.
+    pub fn algorithm(&self) -> Option<&str> {
+        self.values.algorithm.as_deref().filter(|&name| name != "auto")
+    }
+
+    /// Whether the bits of a reduction must be reproducible.
+    pub fn deterministic(&self) -> bool {
+        self.values.deterministic.unwrap_or(false)
+    }
+
+    /// Whether 16-bit floats are summed in `f32`.
+    pub fn accumulate_f32(&self) -> bool {
+        self.values.accumulate != Some("native")
+    }
+
+    /// The unit in which collectives are pipelined, if set.
+    pub fn segment_size(&self) -> Option<usize> {
+        self.values.segment_size
+    }
+
+    /// The keys that all ranks must agree on, each spelt one way however it was typed.
+    pub fn shared(&self) -> Vec<(&'static str, String)> {
+        let size = |bytes: Option<usize>| bytes.map_or("(default)".into(), show_size);
+        let own = [
+            // Two releases may speak one wire version, and still choose different plans.
+            ("release", env!("CARGO_PKG_VERSION").into()),
+            ("transport", self.transports().join(",")),
+            ("algorithm", self.algorithm().unwrap_or("auto").into()),
+            ("deterministic", self.deterministic().to_string()),
+            ("accumulate", self.values.accumulate.unwrap_or("f32").into()),
+            ("eager_limit", size(self.eager_limit())),
+            ("frame_size", size(self.frame_size())),
+            ("segment_size", size(self.segment_size())),
+        ];
+        let mut declared = Vec::from_iter(Declaration::all().filter_map(|key| {
+            let text = self.values.declared.get(key.name()).map(String::as_str);
+            Some((key.name(), key.shared_value(text)?))
+        }));
+        declared.sort();
+        own.into_iter().chain(declared).collect()
+    }
+
+    /// `None` in a world of one.
+    pub(crate) fn store(&self) -> Option<&StoreChoice> {
+        self.store.as_ref()
+    }
+
+    pub(crate) fn secret(&self) -> &[u8] {
+        self.values.secret.as_ref().map_or(&[], |secret| secret.0.as_bytes())
+    }
+
+    pub(crate) fn job(&self) -> Option<&str> {
+        self.values.job.as_deref()
+    }
+
+    /// The launch that started the whole of this world, if one is known to have.
+    pub(crate) fn launch(&self) -> Option<&Launch> {
+        self.launch.as_ref()
+    }
+
+    /// The Slurm job that this rank runs in, if nothing else says which ranks belong together.
+    pub(crate) fn allocation(&self) -> Option<u32> {
+        self.allocation.filter(|_| self.launch.is_none() && self.values.job.is_none())
+    }
+}

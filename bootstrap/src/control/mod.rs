@@ -1,0 +1,275 @@
+//! Small messages and news of failure, on a thread and sockets of their own.
+//!
+//! Each rank is linked to those `2^k` places away, and to any other that it has written to. The
+//! thread answers for the rank while it computes, and calls nothing outside but `wake`. Callers
+//! write to the sockets themselves, under the same lock, so a process may exit straight after.
+//!
+//! `protocol` holds the rules, and `sockets` carries them out. `lifeline` says what proves a death.
+
+mod lifeline;
+mod notes;
+mod peer;
+mod protocol;
+#[cfg(test)]
+mod simulation;
+mod sockets;
+#[cfg(test)]
+mod tests;
+
+use std::mem;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Token, Waker};
+pub use notes::MAX_PAYLOAD;
+use protocol::Protocol;
+use sockets::Sockets;
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use crate::auth::{JobKey, Listeners};
+use crate::config::JobSettings;
+use crate::members::Members;
+use crate::{clock, interrupt, net};
+
+const BELL: Token = Token(1);
+
+/// The longest that leaving waits for peers to acknowledge the goodbye.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+/// News, in the order in which it was heard.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "each variant describes its fields")]
+pub enum Event {
+    /// Sent to this rank, or flooded.
+    Message { from: usize, payload: Vec<u8> },
+    /// It said goodbye on a link to this rank, or was gone when dialled. Nobody else is told.
+    /// Only a goodbye is `proven`: a firewall can refuse a dial to a rank that is running.
+    Left { rank: usize, proven: bool },
+    /// Every survivor is told, once. Only `dead` is proof that the rank has stopped running.
+    Failed { rank: usize, dead: bool, error: Error },
+    /// The others gave this rank up. It is the last event.
+    Fenced { error: Error },
+}
+
+/// What the ranks agreed on when they met.
+pub(crate) struct Charter<'a> {
+    pub settings: &'a JobSettings,
+    pub members: &'a Members,
+    pub key: &'a JobKey,
+    pub shortest_heartbeat: Duration,
+}
+
+/// One rank's end of the control network. In a forked child every method does nothing.
+pub struct Control {
+    shared: Arc<Shared>,
+    /// Interrupts the thread's sleep. A world of one has neither.
+    bell: Option<Waker>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    timeout: Duration,
+    forks: u64,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    /// Signalled whenever the thread has done something.
+    progress: Condvar,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+struct State {
+    protocol: Protocol,
+    /// `None` in a world of one, and once the thread has ended.
+    sockets: Option<Sockets>,
+    /// How many of the queued events `wake` has been called for.
+    announced: usize,
+    stop_by: Option<Instant>,
+}
+
+impl Control {
+    /// `wake` is called, with no lock held, after events are queued. It must not block.
+    pub(crate) fn start(
+        charter: &Charter,
+        listeners: Listeners,
+        wake: Box<dyn Fn() + Send + Sync>,
+    ) -> Result<Self> {
+        let Charter { settings, members, shortest_heartbeat: shortest, .. } = *charter;
+        let (me, limit) = (settings.rank(), settings.heartbeat());
+        let protocol = Protocol::new(me, members.clone(), limit, shortest, Instant::now());
+        let state = Mutex::new(State { protocol, sockets: None, announced: 0, stop_by: None });
+        let shared = Arc::new(Shared { state, progress: Condvar::new(), wake });
+        let (mut bell, mut thread) = (None, None);
+        if members.len() > 1 {
+            let poll = Poll::new()?;
+            bell = Some(Waker::new(poll.registry(), BELL)?);
+            let sockets = Sockets::open(charter, listeners, poll.registry().try_clone()?)?;
+            lock(&shared.state).sockets = Some(sockets);
+            let (shared, builder) = (shared.clone(), thread::Builder::new());
+            thread = Some(builder.name("tenon-control".into()).spawn(move || shared.run(poll))?);
+        }
+        let thread = Mutex::new(thread);
+        Ok(Self {
+            shared,
+            bell,
+            thread,
+            timeout: settings.timeout(),
+            forks: tenon_transport_core::net::forks(),
+        })
+    }
+
+    /// Waits for the links that this rank dials. The rest are up once every rank has done so.
+    pub(crate) fn wait_for_links(&self) -> Result<()> {
+        let deadline = clock::now() + self.timeout;
+        let mut state = lock(&self.shared.state);
+        while !state.protocol.is_linked()? {
+            if let Some(shortage) = state.sockets.as_mut().and_then(|s| s.shortage.take()) {
+                return Err(shortage);
+            }
+            let left = deadline.checked_duration_since(clock::now()).ok_or_else(|| {
+                let message = "the control links did not come up; check the firewall and `ports`";
+                Error::new(ErrorKind::Timeout, message)
+            })?;
+            clock::sleep(left, |span| drop(self.shared.progress.wait_timeout(state, span)));
+            interrupt::check()?;
+            state = lock(&self.shared.state);
+        }
+        Ok(())
+    }
+
+    /// Sends at most [`MAX_PAYLOAD`] bytes to one rank, in order, unless it is known to be gone.
+    pub fn send(&self, to: usize, payload: &[u8]) {
+        if fits(payload) {
+            self.act(|state, now| state.protocol.send(to, payload.into(), now));
+        }
+    }
+
+    /// Sends at most [`MAX_PAYLOAD`] bytes to every other live rank, once each, even if this rank
+    /// or another dies straight after.
+    pub fn flood(&self, payload: &[u8]) {
+        if fits(payload) {
+            self.act(|state, _| state.protocol.flood(payload.into()));
+        }
+    }
+
+    /// Appends what has happened since the last call.
+    pub fn take_events(&self, into: &mut Vec<Event>) {
+        if !self.is_forked() {
+            let mut state = lock(&self.shared.state);
+            into.append(&mut state.protocol.events);
+            state.announced = 0;
+        }
+    }
+
+    /// Says goodbye on every link, then stops the thread and closes the sockets.
+    pub fn leave(&self) {
+        if self.is_forked() {
+            return;
+        }
+        // Held throughout, so that a second caller also returns only when it is over.
+        let mut thread = lock(&self.thread);
+        self.act(|state, now| {
+            state.protocol.leave();
+            state.stop_by.get_or_insert(now + FAREWELL);
+        });
+        // The thread itself gets here if `wake` drops the last owner; it then ends on its own.
+        if let Some(thread) = thread.take().filter(|t| t.thread().id() != thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+
+    /// Changes the state and writes to the sockets, on the caller's thread.
+    fn act(&self, change: impl FnOnce(&mut State, Instant)) {
+        if self.is_forked() {
+            return;
+        }
+        let mut guard = lock(&self.shared.state);
+        let (state, now) = (&mut *guard, Instant::now());
+        let due = state.protocol.due();
+        change(state, now);
+        if let Some(sockets) = &mut state.sockets {
+            sockets.perform(&mut state.protocol, now);
+        }
+        let news = state.protocol.events.len() > state.announced;
+        let plans_changed = state.protocol.due() < due || state.stop_by.is_some();
+        drop(guard);
+        match &self.bell {
+            Some(bell) if news || plans_changed => drop(bell.wake()),
+            None if news => (self.shared.wake)(),
+            _ => {}
+        }
+    }
+
+    fn is_forked(&self) -> bool {
+        self.forks != tenon_transport_core::net::forks()
+    }
+}
+
+impl std::fmt::Debug for Control {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Control").finish_non_exhaustive()
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.leave();
+        // Only a forked child still has a handle here, to a thread that it does not have.
+        mem::forget(self.thread.get_mut().map(Option::take));
+    }
+}
+
+impl Shared {
+    fn run(&self, mut poll: Poll) {
+        let mut ready = Events::with_capacity(1024);
+        let mut due = Some(Instant::now());
+        while due.is_some() {
+            let left = due.map(|due| due.saturating_duration_since(Instant::now()));
+            let waited = net::wait_for(&mut poll, &mut ready, left);
+            let mut state = lock(&self.state);
+            due = match waited {
+                Ok(()) => state.turn(&ready, Instant::now()),
+                Err(error) => {
+                    state.protocol.fence(Error::from(error).during("the control thread failed"));
+                    None
+                }
+            };
+            let queued = state.protocol.events.len();
+            let news = queued > mem::replace(&mut state.announced, queued);
+            drop(state);
+            self.progress.notify_all();
+            if news {
+                (self.wake)();
+            }
+        }
+        let sockets = lock(&self.state).sockets.take();
+        sockets.into_iter().for_each(Sockets::hang_up);
+    }
+}
+
+impl State {
+    /// Reads, then runs the timers. Returns when to come back, or `None` to stop.
+    fn turn(&mut self, ready: &Events, now: Instant) -> Option<Instant> {
+        let sockets = self.sockets.as_mut()?;
+        for event in ready {
+            sockets.ready(event.token(), &mut self.protocol, now);
+        }
+        let due = sockets.tick(&mut self.protocol, now);
+        match self.stop_by {
+            Some(stop_by) if now >= stop_by || self.protocol.has_left() => None,
+            stop_by => Some(stop_by.map_or(due, |stop_by| stop_by.min(due))),
+        }
+    }
+}
+
+/// A larger payload is a bug in the caller, and would make the receiver give this rank up.
+fn fits(payload: &[u8]) -> bool {
+    let fits = payload.len() <= MAX_PAYLOAD;
+    if !fits {
+        tracing::error!("dropped a control message of {} bytes", payload.len());
+    }
+    fits
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

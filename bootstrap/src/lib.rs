@@ -1,0 +1,44 @@
+//! From a config to a known set of ranks. Programs use it through the `tenon` crate.
+//!
+//! [`join`] does all of it, in these steps:
+//!
+//! 1. `config` applies the environment and the launcher to a [`Config`].
+//! 2. `transports` opens the devices that it names.
+//! 3. `rendezvous` finds rank 0 through a [`store`], and gathers every rank's info there. Each
+//!    connection first proves that it belongs to the job (`auth`).
+//! 4. `topology` probes which transport joins each two ranks.
+//! 5. [`control`] links the ranks for heartbeats, small messages and news of failure.
+
+mod auth;
+mod clock;
+mod config;
+pub mod control;
+mod cpus;
+pub mod interrupt;
+mod join;
+#[cfg(feature = "log")]
+mod log;
+mod members;
+mod net;
+mod rendezvous;
+pub mod store;
+mod topology;
+mod transports;
+
+pub use auth::JobKey;
+pub use config::{Config, IbgdaMode, JobSettings, parse_size};
+pub use join::{Job, join};
+pub use members::Members;
+pub use topology::{RmaSupport, Topology};
+pub use transports::check_transports;
+
+/// The entry points of the fuzz targets.
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing {
+    pub use crate::config::trial::settings;
+    pub use crate::store::trial::requests;
+}
+
+/// The version of everything that ranks send each other. Ranks of one job must agree on it.
+// The tests named `…_keep_their_…` pin it, and docs/configuration.md states it.
+pub const WIRE_VERSION: u8 = 2;

@@ -1,0 +1,50 @@
+//! Opens the transports that a config lists, passing over those that this host cannot use.
+
+use tenon_transport_core::{Device, Error, ErrorKind, Registry, Result, Settings};
+
+/// What `transport=auto` stands for, best first.
+const AUTO: [&str; 3] = ["shm", "ibverbs", "tcp"];
+
+/// One entry of the config's list, and its device or the reason why there is none.
+pub(crate) struct Candidate {
+    pub(crate) name: String,
+    pub(crate) device: Result<Box<dyn Device>>,
+}
+
+/// Opens and closes the transports that `settings` lists, and meets no other rank.
+///
+/// # Errors
+/// The error that joining a job would give on their account.
+pub fn check_transports(registry: &Registry, settings: &Settings) -> Result<()> {
+    open(registry, settings).map(drop)
+}
+
+/// Opens the transports that `settings` lists. At least one of them has a device.
+pub(crate) fn open(registry: &Registry, settings: &Settings) -> Result<Vec<Candidate>> {
+    let names = settings.transports().iter().flat_map(|name| match name.as_str() {
+        "auto" => AUTO.to_vec(),
+        name => vec![name],
+    });
+    let mut candidates = Vec::new();
+    for name in names {
+        let is_registered = registry.names().any(|registered| registered == name);
+        let device = registry.open(name, settings).map_err(|error| {
+            if is_registered { error.during(format_args!("transport {name}")) } else { error }
+        });
+        if let Err(error) = &device {
+            if !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotBuiltIn) {
+                return Err(error.clone());
+            }
+            tracing::info!("passing over a transport: {error}");
+        }
+        candidates.push(Candidate { name: name.to_owned(), device });
+    }
+    let errors: Option<Vec<_>> = candidates.iter().map(|c| c.device.as_ref().err()).collect();
+    match errors.as_deref() {
+        Some(all @ [first, ..]) => {
+            let reasons: Vec<_> = all.iter().map(ToString::to_string).collect();
+            Err(Error::new(first.kind(), reasons.join("; ")))
+        }
+        _ => Ok(candidates),
+    }
+}

@@ -1,0 +1,400 @@
+//! One-sided communication: memory that every rank of a group can put into.
+
+mod remote;
+mod state;
+mod until;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use rustc_hash::FxHashMap;
+use tenon_transport_core::{Error, ErrorKind, Memory, Result};
+
+use self::remote::Remote;
+pub(super) use self::state::WindowState;
+use self::state::{Bytes, Layout};
+use self::until::{Goal, Until};
+use super::call::Call;
+use super::channel::Communicator;
+use super::context::Context;
+use super::links::Links;
+use super::outlet::RmaEndpoint;
+use super::progress::Work;
+
+/// A slice is copied and queued in pieces of this many bytes, so a large one needs little memory.
+const PIECE: usize = 256 << 10;
+
+/// What a put sends. A slice and a range both convert into one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Payload<'a, T> {
+    /// Any elements. They are copied before the put returns.
+    Slice(&'a [T]),
+    /// These elements of this rank's own window, with no extra copy. They must stay as they are
+    /// until [`Window::flush`].
+    Range(Range<usize>),
+}
+
+impl<'a, T, S: AsRef<[T]> + ?Sized> From<&'a S> for Payload<'a, T> {
+    fn from(elements: &'a S) -> Self {
+        Self::Slice(elements.as_ref())
+    }
+}
+
+impl<T> From<Range<usize>> for Payload<'_, T> {
+    fn from(range: Range<usize>) -> Self {
+        Self::Range(range)
+    }
+}
+
+/// Elements on every rank of a group that the others can put into, and signals to say so.
+///
+/// A signal is a 64-bit counter that starts at zero and only grows. Each rank has a set of them for
+/// every writer. A rank that sees a signal's value also sees all that its writer put into this
+/// window before. Puts themselves may land in any order, even those of one writer. Where they race
+/// with each other or with reads, the elements are unspecified.
+///
+/// An argument out of bounds fails the group. A wait that times out does not.
+pub struct Window<T> {
+    channel: Communicator,
+    number: u64,
+    call: Call,
+    len: usize,
+    signals: usize,
+    timeout: Duration,
+    /// The last value written to each (rank, signal).
+    sent: FxHashMap<(usize, usize), u64>,
+    /// For each rank with operations that may not have left, the count at which they all have.
+    unflushed: FxHashMap<usize, u64>,
+    remote: Option<Remote>,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<T: Pod> Window<T> {
+    /// Makes a window. All members pass the same arguments, and `swap` must be an all-to-all
+    /// among them, or with no bytes a barrier. `call` describes the window in errors.
+    #[doc(hidden)]
+    pub fn open(
+        channel: Communicator,
+        call: Call,
+        (len, signals): (usize, usize),
+        timeout: Duration,
+        mut swap: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let layout =
+            Layout::new(channel.members().len(), channel.rma_queues(false), bytes, signals);
+        let layout = layout.map_err(|error| channel.reject("window", error))?;
+        let by_conduit = channel.rma_peers(false);
+        let made = channel.endpoint.driver.with(|engine| {
+            let context = &mut engine.ledger.contexts.open[channel.group];
+            // Unique, since a collective call follows. Zero is the board's.
+            let number = context.log.calls() + 1;
+            let window =
+                WindowState::new(context, &mut engine.links, number, layout.clone(), by_conduit)?;
+            engine.ledger.emulated_windows += usize::from(window.is_emulated);
+            let block = window.mesh.own().memory().clone();
+            context.windows.insert(number, window);
+            Ok((number, block))
+        })?;
+        let (number, block) = made.map_err(|error| channel.reject("window", error))?;
+        let (sent, unflushed, remote, element) = Default::default();
+        let mut window =
+            Self { channel, number, call, len, signals, timeout, sent, unflushed, remote, element };
+        window.remote = RmaEndpoint::open(&window.channel, "window", &block, None, &mut swap)?
+            .map(|outlet| Remote { outlet, block, layout, call, timeout, turn: 0, staged: 0 });
+        swap(&[], &mut [])?;
+        window.until(Goal::Mapped).map_err(|error| window.channel.reject("window", error))?;
+        Ok(window)
+    }
+
+    /// The bytes that each rank would allocate for a window: its signals, elements and stage.
+    #[doc(hidden)]
+    pub fn footprint(channel: &Communicator, len: usize, signals: usize) -> Result<usize> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        Ok(Layout::new(channel.members().len(), channel.rma_queues(false), bytes, signals)?
+            .stage
+            .end)
+    }
+
+    /// The number of elements on each rank.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has signals only.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Puts `payload` into the window of the rank `to`, from element `offset` on. That rank need
+    /// not be in any call.
+    pub fn put<'a>(
+        &mut self,
+        to: usize,
+        offset: usize,
+        payload: impl Into<Payload<'a, T>>,
+    ) -> Result<()> {
+        self.check_rank("put", "to", to)?;
+        match payload.into() {
+            Payload::Range(range) => {
+                if range.start > range.end {
+                    return Err(
+                        self.reject("put", format!("`payload` is {range:?}, which runs backwards"))
+                    );
+                }
+                let source = self.check_span("put", "payload", range.start, range.len())?;
+                let target = self.check_span("put", "offset", offset, range.len())?;
+                self.put_bytes(to, target.start, Bytes::Own(source))
+            }
+            Payload::Slice(elements) => {
+                let target = self.check_span("put", "offset", offset, elements.len())?;
+                let pieces = bytemuck::cast_slice(elements).chunks(PIECE);
+                target.step_by(PIECE).zip(pieces).try_for_each(|(offset, piece)| {
+                    self.put_bytes(to, offset, Bytes::Borrowed(piece))
+                })
+            }
+        }
+    }
+
+    fn put_bytes(&mut self, to: usize, offset: usize, bytes: Bytes<'_>) -> Result<()> {
+        let peer = self.channel.members()[to];
+        match self.remote.as_mut().filter(|remote| remote.outlet.reaches(to)) {
+            Some(remote) => {
+                admit(&self.channel, peer, bytes.len())?;
+                remote.put(&self.channel, to, offset, bytes)
+            }
+            None => self.post(to, |window, _, links| window.put(to, peer, offset, bytes, links)),
+        }
+    }
+
+    /// Raises this rank's signal number `signal` on the rank `to`, to `value`.
+    pub fn signal(&mut self, to: usize, signal: usize, value: u64) -> Result<()> {
+        let peer = self.check_rank("signal", "to", to)?;
+        self.check_signal("signal", signal)?;
+        let last = self.sent.insert((to, signal), value).unwrap_or(0);
+        if value < last {
+            let message =
+                format!("`value` is {value}, but the signal is at {last} and may only grow");
+            return Err(self.reject("signal", message));
+        }
+        if let Some(remote) = self.remote.as_ref().filter(|remote| remote.outlet.reaches(to)) {
+            admit(&self.channel, peer, size_of::<u64>())?;
+            return remote.signal(&self.channel, to, signal, value);
+        }
+        self.post(to, |window, context, links| window.signal(context, to, signal, value, links))
+    }
+
+    /// A [`put`](Self::put) and then a [`signal`](Self::signal).
+    pub fn put_signal<'a>(
+        &mut self,
+        to: usize,
+        offset: usize,
+        payload: impl Into<Payload<'a, T>>,
+        signal: usize,
+        value: u64,
+    ) -> Result<()> {
+        self.put(to, offset, payload)?;
+        self.signal(to, signal, value)
+    }
+
+    /// Waits until the signal number `signal` from the rank `from` is at least `value`, and
+    /// returns what it is. With a `value` of zero it only looks.
+    pub fn wait(&mut self, from: usize, signal: usize, value: u64) -> Result<u64> {
+        self.check_rank("wait", "from", from)?;
+        self.check_signal("wait", signal)?;
+        let look = || self.with(|window, _, _| Ok(window.read_signal(from, signal)));
+        match look()? {
+            seen if seen >= value => Ok(seen),
+            _ => self.until(Goal::Signalled { from, signal, value }).and_then(|()| look()),
+        }
+    }
+
+    /// Waits until every range that was put may be changed again. It does not mean that the puts
+    /// have arrived: only a signal says that.
+    pub fn flush(&mut self) -> Result<()> {
+        for (&to, &count) in &self.unflushed {
+            self.until(Goal::Written { to, count })?;
+        }
+        self.unflushed.clear();
+        self.remote.as_mut().map_or(Ok(()), |remote| remote.flush(&self.channel))
+    }
+
+    /// Copies this rank's elements from `offset` on into `into`.
+    pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
+        let span = self.check_span("read", "offset", offset, into.len())?;
+        let target = into.as_mut_ptr().cast::<u8>();
+        self.with(|window, _, _| {
+            // SAFETY: both are in bounds, any bytes are a `T`, and the engine's lock is held.
+            unsafe { target.copy_from(window.own(span.clone()), span.len()) };
+            Ok(())
+        })
+    }
+
+    /// Copies `elements` into this rank's window, from `offset` on.
+    pub fn write(&mut self, offset: usize, elements: &[T]) -> Result<()> {
+        self.check_span("write", "offset", offset, elements.len())?;
+        self.put(self.channel.rank(), offset, elements)
+    }
+
+    /// This rank's elements, where they lie.
+    ///
+    /// # Safety
+    /// While the view is in use no rank may put into `range`, and every put that reads from it
+    /// must have been flushed.
+    pub unsafe fn view(&mut self, range: Range<usize>) -> Result<&mut [T]> {
+        let span = self.check_span("view", "range", range.start, range.len())?;
+        let start = self.with(|window, _, _| Ok(window.own(span)))?.cast::<T>();
+        if !start.is_aligned() {
+            return Err(
+                self.reject("view", "the element type is aligned to more than a page".into())
+            );
+        }
+        // SAFETY: the elements are in bounds and aligned, `self` keeps them alive, any bytes are a
+        // `T`, and the caller rules out other access.
+        Ok(unsafe { std::slice::from_raw_parts_mut(start, range.len()) })
+    }
+
+    /// Where the elements of `rank` start, if they are mapped here. A signal vouches for stores to
+    /// them as it does for puts.
+    #[doc(hidden)]
+    pub fn mapping(&self, rank: usize) -> Result<Option<*mut u8>> {
+        self.with(|window, _, _| Ok(window.data_of(rank)))
+    }
+
+    /// The memory that holds this rank's elements, and the byte at which they start. It stays
+    /// mapped after the window has gone, so a binding can lend it to arrays that outlive that.
+    #[doc(hidden)]
+    pub fn memory(&self) -> Result<(Memory, usize)> {
+        self.with(|window, _, _| Ok(window.memory()))
+    }
+
+    /// Adds `bytes` that were stored through a [mapping](Self::mapping) to the traffic.
+    #[doc(hidden)]
+    pub fn count_stored(&self, rank: usize, bytes: usize) -> Result<()> {
+        let peer = self.check_rank("put", "to", rank)?;
+        self.with(|_, _, links| {
+            links.count_mapped(peer, bytes);
+            Ok(())
+        })
+    }
+
+    /// Does something under the engine's lock, and sends what it queued.
+    fn with<R>(
+        &self,
+        act: impl FnOnce(&WindowState, &Context, &mut Links) -> Result<R>,
+    ) -> Result<R> {
+        self.channel.endpoint.driver.with(|engine| {
+            let context = &engine.ledger.contexts.open[self.channel.group];
+            let result = act(&context.windows[&self.number], context, &mut engine.links);
+            if engine.links.has_writable() {
+                engine.guarded(|engine| engine.links.flush(&mut engine.ledger));
+            }
+            result
+        })?
+    }
+
+    /// Does something to the rank `to`, and waits if too much is then queued for it.
+    fn post(
+        &mut self,
+        to: usize,
+        act: impl FnOnce(&WindowState, &Context, &mut Links) -> Result<()>,
+    ) -> Result<()> {
+        let queue = self.with(|window, context, links| {
+            context.check()?;
+            links.require(context.members[to])?;
+            act(window, context, links)?;
+            let link =
+                links.get_mut(context.members[to]).filter(|_| window.mesh.mapping(to).is_none());
+            Ok(link.map(|link| (link.puts().queued, link.puts().has_room())))
+        })?;
+        let Some((queued, has_room)) = queue else { return Ok(()) };
+        self.unflushed.insert(to, queued);
+        if has_room { Ok(()) } else { self.until(Goal::Room { to }) }
+    }
+
+    fn until(&self, goal: Goal) -> Result<()> {
+        let task = Box::new(Until { window: self.number, goal });
+        self.channel.run(Work { call: self.call, collective: false, task }, self.timeout).result
+    }
+
+    fn reject(&self, method: &str, message: String) -> Error {
+        self.channel.reject(method, Error::new(ErrorKind::InvalidArgument, message))
+    }
+
+    /// Returns the world's rank.
+    fn check_rank(&self, method: &str, argument: &str, rank: usize) -> Result<usize> {
+        let members = self.channel.members();
+        members.get(rank).copied().ok_or_else(|| {
+            self.reject(
+                method,
+                format!("`{argument}` is rank {rank}, but the group has {} ranks", members.len()),
+            )
+        })
+    }
+
+    fn check_signal(&self, method: &str, signal: usize) -> Result<()> {
+        if signal < self.signals {
+            return Ok(());
+        }
+        Err(self.reject(
+            method,
+            format!("`signal` is {signal}, but the window has {} signals", self.signals),
+        ))
+    }
+
+    /// Returns the bytes of `count` elements from `start` on.
+    fn check_span(
+        &self,
+        method: &str,
+        argument: &str,
+        start: usize,
+        count: usize,
+    ) -> Result<Range<usize>> {
+        if start <= self.len && count <= self.len - start {
+            return Ok(start * size_of::<T>()..(start + count) * size_of::<T>());
+        }
+        let len = self.len;
+        Err(self.reject(
+            method,
+            format!(
+                "`{argument}` asks for {count} elements from {start} on, but the window has {len}"
+            ),
+        ))
+    }
+}
+
+/// Counts `bytes` that are about to go to the world's rank `peer` by a conduit, if they may.
+fn admit(channel: &Communicator, peer: usize, bytes: usize) -> Result<()> {
+    channel.endpoint.driver.with(|engine| {
+        engine.ledger.contexts.open[channel.group].check()?;
+        engine.links.require(peer)?;
+        engine.links.open(peer).map(|link| link.counters.bytes_sent += bytes as u64)
+    })?
+}
+
+impl<T> Drop for Window<T> {
+    fn drop(&mut self) {
+        if let Some(mut remote) = self.remote.take()
+            && let Err(error) = remote.flush(&self.channel)
+        {
+            // Its last puts are lost, and a peer may be waiting for them.
+            self.channel.fail(error);
+        }
+        let _ = self.channel.endpoint.driver.with(|engine| {
+            let windows = &mut engine.ledger.contexts.open[self.channel.group].windows;
+            if let Some(window) = windows.remove(&self.number) {
+                engine.ledger.emulated_windows -= usize::from(window.is_emulated);
+                window.close(&mut engine.links);
+            }
+        });
+    }
+}
+
+impl<T> std::fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Window").field("len", &self.len).field("signals", &self.signals).finish()
+    }
+}
