@@ -9,12 +9,12 @@
 
 #pragma once
 
-#include "conduit.cuh"
+#include "rma.cuh"
 #include "ptx.cuh"
 
-// Says in a cubin which version of `conduit.cuh` went into it.
+// Says in a cubin which version of `rma.cuh` went into it.
 extern "C" {
-__device__ tenon::u64 tenon_conduit_kind = tenon::conduit::KIND;
+__device__ tenon::u64 tenon_conduit_kind = tenon::rma::KIND;
 }
 
 namespace tenon {
@@ -50,7 +50,7 @@ struct Channel {
   // The words of a signal, of which a mapped writer uses the first.
   u64 lanes;
   // Null if no peer is remote.
-  const conduit::State* outlet;
+  const rma::State* outlet;
   // Not zero once the channel has failed.
   u64* broken;
   Status* status;
@@ -113,7 +113,7 @@ struct Patience {
 // blame, or -1.
 template <class Send>
 TENON_INLINE bool through_conduit(const Channel& channel, int to, Send send) {
-  if (channel.outlet->kind != conduit::KIND) fail(channel, FOREIGN, 0, 0, 0);
+  if (channel.outlet->kind != rma::KIND) fail(channel, FOREIGN, 0, 0, 0);
   if (failed(channel)) return false;
   Patience patient{channel, STALLED, u64(to), 0, 0};
   if (send(*channel.outlet, patient)) return true;
@@ -129,8 +129,8 @@ TENON_INLINE void put_stripes(const Channel& channel, int to, u64 offset, u64 so
   for (u64 stripe = offset / STRIPE + threadIdx.x % WARP; stripe * STRIPE < end; stripe += WARP) {
     const u64 first = stripe * STRIPE > offset ? stripe * STRIPE : offset;
     const u64 last = (stripe + 1) * STRIPE < end ? (stripe + 1) * STRIPE : end;
-    through_conduit(channel, to, [&](const conduit::State& state, Patience& patient) {
-      return first == last || conduit::put(state, to, u32(stripe) % u32(channel.lanes), base + first,
+    through_conduit(channel, to, [&](const rma::State& state, Patience& patient) {
+      return first == last || rma::put(state, to, u32(stripe) % u32(channel.lanes), base + first,
                                            base + source + (first - offset), last - first, patient);
     });
   }
@@ -175,10 +175,10 @@ TENON_INLINE void signal(const Channel& channel, int to, int number, u64 value) 
   }
   const u64 word = number * channel.lanes;
   if (channel.peers[to].remote) {
-    through_conduit(channel, to, [&](const conduit::State& state, Patience& patient) {
+    through_conduit(channel, to, [&](const rma::State& state, Patience& patient) {
       for (int lane = 0; lane < int(channel.lanes); lane++) {
         const u64 offset = (channel.rank * channel.stride + word + lane) * sizeof(u64);
-        if (!conduit::write(state, to, lane, offset, value, patient)) return false;
+        if (!rma::write(state, to, lane, offset, value, patient)) return false;
       }
       return true;
     });
@@ -222,8 +222,8 @@ TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
 TENON_INLINE bool flush(const Channel& channel) {
   // Over mapped memory, a put has read its source by the time that it returns.
   if (!channel.outlet) return !failed(channel);
-  return through_conduit(channel, -1, [](const conduit::State& state, Patience& patient) {
-    return conduit::flush(state, patient);
+  return through_conduit(channel, -1, [](const rma::State& state, Patience& patient) {
+    return rma::flush(state, patient);
   });
 }
 

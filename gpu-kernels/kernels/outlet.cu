@@ -31,10 +31,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) outlet_try(Trial trial) {
     const u64 source = trial.slots + (count + i) * WORDS;
     const u64 target = trial.slots + (me * lanes + lane) * WORDS, last = WORDS - 1;
     for (u64 k = 0; k < last; k++) channel.inbox[source + k] = pattern(me, peer, lane, k);
-    through_conduit(channel, peer, [&](const conduit::State& state, Patience& patient) {
+    through_conduit(channel, peer, [&](const rma::State& state, Patience& patient) {
       const u64 flag = pattern(me, peer, lane, last);
-      return conduit::put(state, peer, lane, 8 * target, 8 * source, 8 * last, patient) &&
-             conduit::write(state, peer, lane, 8 * (target + last), flag, patient);
+      return rma::put(state, peer, lane, 8 * target, 8 * source, 8 * last, patient) &&
+             rma::write(state, peer, lane, 8 * (target + last), flag, patient);
     });
   }
   __syncthreads();

@@ -35,7 +35,7 @@ pub static SOURCES: &[&KernelSource] = &[
 /// What a source may include.
 pub(crate) static HEADERS: &[KernelSource] = &[
     source!("channel.cuh"),
-    source!("conduit.cuh"),
+    source!("rma.cuh"),
     source!("ep.cuh"),
     source!("ep_rows.cuh"),
     source!("ptx.cuh"),

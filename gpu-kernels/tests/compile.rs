@@ -29,10 +29,10 @@ fn every_kernel_that_sends_compiles_for_every_conduit_with_no_spills() {
     }
     const QUEUE: (&str, &str) = ("queue.cuh", header!("queue.cuh"));
     const CONDUITS: [(&str, &[(&str, &str)]); 4] = [
-        ("proxy", &[("conduit.cuh", header!("proxy.cuh"))]),
-        ("mlx5", &[("conduit.cuh", header!("mlx5.cuh")), QUEUE]),
-        ("bnxt_re", &[("conduit.cuh", header!("bnxt_re.cuh")), QUEUE]),
-        ("ionic", &[("conduit.cuh", header!("ionic.cuh")), QUEUE]),
+        ("proxy", &[("rma.cuh", header!("proxy.cuh"))]),
+        ("mlx5", &[("rma.cuh", header!("mlx5.cuh")), QUEUE]),
+        ("bnxt_re", &[("rma.cuh", header!("bnxt_re.cuh")), QUEUE]),
+        ("ionic", &[("rma.cuh", header!("ionic.cuh")), QUEUE]),
     ];
     let senders = [
         KernelSource::new("ep_letters.cu", include_str!("../kernels/ep_letters.cu")),

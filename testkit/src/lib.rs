@@ -1,6 +1,6 @@
 //! The conformance suite that every transport passes, and a way to run ranks as threads.
 //!
-//! Enable the feature `testkit`, and put [`conformance!`](tenon_testkit::conformance) in a test file.
+//! Enable the feature `testkit`, and put [`conformance!`] in a test file.
 //! Like any test, these functions report a failure by panicking.
 
 #[doc(hidden)]
@@ -84,9 +84,8 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 /// subject go on every test, as in `conformance!(subject, #[ignore = "needs a pigeon"])`.
 ///
 /// ```
-/// # use tenon_transport_core::{Device, Result, Settings};
-/// use tenon_testkit::Subject;
-/// use tenon_transport_core::{Registry, conformance};
+/// use tenon::testkit::Subject;
+/// use tenon::{Registry, conformance};
 ///
 /// # fn pigeon() -> Registry { Registry::new() }
 /// conformance!(Subject::new(pigeon(), "transport=pigeon"));

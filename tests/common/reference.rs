@@ -1,6 +1,6 @@
 //! Random calls of every collective, checked against a plain sequential program.
 
-#[path = "../../soak/src/kind.rs"]
+#[path = "../../tools/soak/src/kind.rs"]
 mod kind;
 
 use std::ops::DerefMut;

@@ -5,7 +5,7 @@
 
 #include "queue.cuh"
 
-namespace tenon::conduit {
+namespace tenon::rma {
 
 constexpr u64 KIND = 4;
 
@@ -57,4 +57,4 @@ TENON_INLINE void acknowledge(const Lane& lane, u64 count) {
 }
 
 }  // namespace card
-}  // namespace tenon::conduit
+}  // namespace tenon::rma

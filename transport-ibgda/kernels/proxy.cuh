@@ -1,4 +1,4 @@
-// conduit.cuh for ibgda_mode="proxy": kernels describe their writes in a ring in the host's memory,
+// rma.cuh for ibgda_mode="proxy": kernels describe their writes in a ring in the host's memory,
 // and a thread there posts them. src/proxy/ring.rs has the layout and the protocol.
 //
 // Tickets are drawn in the GPU's own memory, since not every bus carries atomics to the host. A put
@@ -9,7 +9,7 @@
 
 #include "ptx.cuh"
 
-namespace tenon::conduit {
+namespace tenon::rma {
 
 struct Slot {
   u64 head, offset, source, bytes;
@@ -86,4 +86,4 @@ TENON_INLINE bool flush(const State& state, Patient& patient) {
   }
 }
 
-}  // namespace tenon::conduit
+}  // namespace tenon::rma

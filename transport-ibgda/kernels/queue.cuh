@@ -17,7 +17,7 @@
 
 #include "ptx.cuh"
 
-namespace tenon::conduit {
+namespace tenon::rma {
 
 // What the host and the kernels tell each other about a peer. It is in the host's memory.
 struct Notes {
@@ -289,4 +289,4 @@ TENON_INLINE bool flush(const State& state, Patient& patient) {
   return true;
 }
 
-}  // namespace tenon::conduit
+}  // namespace tenon::rma

@@ -1,5 +1,5 @@
 //! The transport on a model of a card, which is made to reorder, stall, fail and lack things. The
-//! mode is direct unless a test says otherwise. `stand-in/README.md` describes the variables.
+//! mode is direct unless a test says otherwise. `tools/stand-ins/cards/README.md` describes the variables.
 
 #![cfg(target_os = "linux")]
 

@@ -28,7 +28,7 @@ fn run(name: &str, source: &str) {
     let program = Path::new(out).join(format!("formats-{name}"));
     let file = program.with_extension("cpp");
     fs::write(&file, source).unwrap();
-    let paths = ["../gpu-kernels/stand-in", "../gpu-kernels/kernels", "kernels", "tests/formats"];
+    let paths = ["../tools/stand-ins/cuda", "../gpu-kernels/kernels", "kernels", "tests/formats"];
     let paths = paths.map(|path| format!("-I{}", here.join(path).display()));
     let flags = ["-std=c++17", "-fno-strict-aliasing", "-Wall", "-Werror", "-o"];
     succeed(Command::new("g++").args(paths).args(flags).args([&program, &file]));
@@ -59,7 +59,7 @@ macro_rules! same_layout {
 #[ignore = "needs g++"]
 fn the_host_and_the_kernels_agree_on_the_state() {
     let source = [
-        "#include <cstddef>\n#include \"ionic.cuh\"\nusing namespace tenon::conduit;\n".into(),
+        "#include <cstddef>\n#include \"ionic.cuh\"\nusing namespace tenon::rma;\n".into(),
         same_layout!(state::State { kind, source, source_key, peers, lanes }),
         same_layout!(state::Notes { abandoned, failure }),
         same_layout!(state::Span { start, end }),

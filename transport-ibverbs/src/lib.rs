@@ -5,8 +5,8 @@
 //! so a program that has this transport built in also starts on a host without it.
 //!
 //! ```
-//! use tenon_transport_core::Registry;
-//! use tenon_transport_ibverbs::IbverbsDevice;
+//! use tenon::Registry;
+//! use tenon::transport::ibverbs::IbverbsDevice;
 //!
 //! let registry = Registry::new().with_rails("ibverbs", IbverbsDevice::open);
 //! ```

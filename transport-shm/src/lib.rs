@@ -5,8 +5,8 @@
 //! the processes, however they end, and the size of `/dev/shm` does not matter.
 //!
 //! ```
-//! use tenon_transport_core::Registry;
-//! use tenon_transport_shm::ShmDevice;
+//! use tenon::Registry;
+//! use tenon::transport::shm::ShmDevice;
 //!
 //! let registry = Registry::new().with("shm", ShmDevice::open);
 //! ```

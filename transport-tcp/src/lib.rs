@@ -1,8 +1,8 @@
 //! Tenon's TCP transport, over IPv4 or IPv6.
 //!
 //! ```
-//! use tenon_transport_core::Registry;
-//! use tenon_transport_tcp::TcpDevice;
+//! use tenon::Registry;
+//! use tenon::transport::tcp::TcpDevice;
 //!
 //! let registry = Registry::new().with_rails("tcp", TcpDevice::open);
 //! ```

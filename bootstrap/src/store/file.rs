@@ -26,11 +26,12 @@ use crate::{clock, interrupt};
 ///
 /// ```
 /// use std::sync::Arc;
-/// use tenon_transport_core::{Config, FileStore};
+/// use tenon::Config;
+/// use tenon::store::FileStore;
 ///
 /// # let folder = tempfile::tempdir()?;
 /// let config = Config::new().rank(0).size(2).with_store(Arc::new(FileStore::open(&folder)?));
-/// # Ok::<(), tenon_transport_core::Error>(())
+/// # Ok::<(), tenon::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct FileStore {

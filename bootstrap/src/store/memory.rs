@@ -12,7 +12,8 @@ use super::{Store, no_counter, sum};
 ///
 /// ```
 /// use std::sync::Arc;
-/// use tenon_transport_core::{Config, MemoryStore};
+/// use tenon::Config;
+/// use tenon::store::MemoryStore;
 ///
 /// let store = Arc::new(MemoryStore::new());
 /// let configs = [0, 1].map(|rank| Config::new().rank(rank).size(2).with_store(store.clone()));

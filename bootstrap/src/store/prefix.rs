@@ -12,7 +12,7 @@ use super::Store;
 ///
 /// ```
 /// use std::sync::Arc;
-/// use tenon_transport_core::{MemoryStore, PrefixStore};
+/// use tenon::store::{MemoryStore, PrefixStore};
 ///
 /// let shared = Arc::new(MemoryStore::new());
 /// let [actors, learners] = ["actors", "learners"].map(|job| PrefixStore::new(job, shared.clone()));

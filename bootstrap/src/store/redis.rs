@@ -21,11 +21,12 @@ use crate::clock;
 ///
 /// ```
 /// use std::sync::Arc;
-/// use tenon_transport_core::{Config, RedisStore};
+/// use tenon::Config;
+/// use tenon::store::RedisStore;
 ///
 /// let store = RedisStore::client("redis://:password@127.0.0.1:6379/2")?;
 /// let config = Config::new().rank(0).size(2).with_store(Arc::new(store));
-/// # Ok::<(), tenon_transport_core::Error>(())
+/// # Ok::<(), tenon::Error>(())
 /// ```
 pub struct RedisStore {
     url: RedisUrl,

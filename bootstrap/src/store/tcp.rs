@@ -25,12 +25,13 @@ use crate::net::Connection;
 ///
 /// ```
 /// use std::{sync::Arc, time::Duration};
-/// use tenon_transport_core::{Config, TcpStore};
+/// use tenon::Config;
+/// use tenon::store::TcpStore;
 ///
 /// let server = TcpStore::serve(([127, 0, 0, 1], 0).into())?;
 /// let client = TcpStore::client(&server.url())?.timeout(Duration::from_secs(5));
 /// let config = Config::new().rank(1).size(2).with_store(Arc::new(client));
-/// # Ok::<(), tenon_transport_core::Error>(())
+/// # Ok::<(), tenon::Error>(())
 /// ```
 pub struct TcpStore {
     address: StoreAddress,

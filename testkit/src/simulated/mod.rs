@@ -40,8 +40,8 @@ use self::puts::Puts;
 /// deadlines follow the real clock, and its control channel uses real sockets.
 ///
 /// ```
-/// use tenon_transport_core::Registry;
-/// use tenon_testkit::Network;
+/// use tenon::Registry;
+/// use tenon::testkit::Network;
 ///
 /// let network = Network::new(7);
 /// let registry = Registry::new().with("simulated", network.opener());

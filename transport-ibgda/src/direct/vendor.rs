@@ -36,11 +36,11 @@ macro_rules! library {
 }
 pub(super) use library;
 
-/// The headers for kernels, with one vendor's in the place of `conduit.cuh`.
+/// The headers for kernels, with one vendor's in the place of `rma.cuh`.
 macro_rules! headers {
     ($file:literal) => {
         &[
-            ("conduit.cuh", include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file))),
+            ("rma.cuh", include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file))),
             ("queue.cuh", include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/queue.cuh"))),
         ]
     };

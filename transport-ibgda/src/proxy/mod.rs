@@ -26,7 +26,7 @@ use crate::lanes::{self, Rail};
 
 /// The most writes that have been described and have not ended: a power of two.
 const SLOTS: usize = 2048;
-const HEADERS: &[(&str, &str)] = &[("conduit.cuh", include_str!("../../kernels/proxy.cuh"))];
+const HEADERS: &[(&str, &str)] = &[("rma.cuh", include_str!("../../kernels/proxy.cuh"))];
 /// The stack of a proxy's thread.
 const STACK: usize = 512 << 10;
 /// The words of the header's `State`.

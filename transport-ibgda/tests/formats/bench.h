@@ -8,7 +8,7 @@
 #include <string>
 
 using namespace tenon;
-using namespace tenon::conduit;
+using namespace tenon::rma;
 
 // All that the device code asks of the stand-in driver, when there is one thread.
 namespace stand_in {
@@ -66,11 +66,11 @@ struct Bench {
     lane.completions_read = read;
   }
 
-  bool put(u64 bytes = 0x1234) { return conduit::put(state, 0, 0, 0x2728, 0x1718, bytes, impatient); }
+  bool put(u64 bytes = 0x1234) { return rma::put(state, 0, 0, 0x2728, 0x1718, bytes, impatient); }
   // A put that overlaps no other.
-  bool put_next(u64 bytes = 8) { return conduit::put(state, 0, 0, next += bytes, 0, bytes, impatient); }
-  bool write() { return conduit::write(state, 0, 0, 0x2728, WORD, impatient); }
-  bool flush() { return conduit::flush(state, impatient); }
+  bool put_next(u64 bytes = 8) { return rma::put(state, 0, 0, next += bytes, 0, bytes, impatient); }
+  bool write() { return rma::write(state, 0, 0, 0x2728, WORD, impatient); }
+  bool flush() { return rma::flush(state, impatient); }
 
   void complete(u32 index, const std::string& text) {
     bytes_of(text).copy(completions + index * lane.completion_bytes, lane.completion_bytes);

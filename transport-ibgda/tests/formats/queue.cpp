@@ -4,7 +4,7 @@
 
 #include "queue.cuh"
 
-namespace tenon::conduit {
+namespace tenon::rma {
 
 constexpr u64 KIND = 0;
 
@@ -26,7 +26,7 @@ Completion card::read(const Lane&, u64 number) {
 }
 void card::acknowledge(const Lane& lane, u64 count) { *lane.receipt = count; }
 
-}  // namespace tenon::conduit
+}  // namespace tenon::rma
 
 #include "bench.h"
 

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 /// A path from the root of the workspace.
 pub(crate) fn path(relative: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(relative)
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
+    root.expect("this crate lies in tools/xtask").join(relative)
 }
 
 /// The Cargo that runs this program.

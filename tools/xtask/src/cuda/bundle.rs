@@ -63,7 +63,8 @@ fn make(name: &str, tenon: &Path) -> Result<PathBuf> {
     fs::create_dir_all(folder.join("tests"))?;
     let mut bytes = 0;
     for (part, script) in [("bundle", SCRIPT), ("peers", "grouped_gemm.py")] {
-        bytes += fs::copy(workspace::path("xtask").join(part).join(script), folder.join(script))?;
+        bytes +=
+            fs::copy(workspace::path("tools/xtask").join(part).join(script), folder.join(script))?;
     }
     for (program, name) in programs {
         let copy = folder.join(name);

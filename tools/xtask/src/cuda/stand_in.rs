@@ -19,11 +19,11 @@ const LIBRARY_FLAGS: &str = "-O2 -U_FORTIFY_SOURCE -pthread -Wl,-z,now,-z,nodele
 const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unknown-pragmas \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
 
-/// The headers that may stand as `conduit.cuh`, from the default on.
+/// The headers that may stand as `rma.cuh`, from the default on.
 const CONDUITS: [&str; 5] = ["conduit", "proxy", "mlx5", "bnxt_re", "ionic"];
 /// Tells the driver which of them a library was built with.
 const KIND: &str = r#"
-extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_conduit = tenon::conduit::KIND;
+extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_rma = tenon::rma::KIND;
 "#;
 
 pub(crate) struct StandIn {
@@ -83,7 +83,7 @@ impl StandIn {
         let flags = format!("{LIBRARY_FLAGS} {flags} -Wl,-soname,{soname}");
         let mut preprocess = compiler(&flags);
         preprocess.arg("-I").arg(workspace::path("gpu-kernels/kernels"));
-        for file in files(&workspace::path("gpu-kernels/stand-in").join(part), &["cc"])? {
+        for file in files(&workspace::path("tools/stand-ins/cuda").join(part), &["cc"])? {
             preprocess.arg("-include").arg(file);
         }
         self.compile(&process::output(preprocess.args(["-E", "-xc++", "-"]))?, &flags, &library)?;
@@ -97,7 +97,7 @@ impl StandIn {
     }
 
     /// Makes `folder` hold a library for each `.cu` among `sources` that is `wanted`. One that sends
-    /// gets a library for each version of `conduit.cuh`.
+    /// gets a library for each version of `rma.cuh`.
     fn kernels(
         &self,
         folder: &Path,
@@ -114,7 +114,7 @@ impl StandIn {
             let copies = folder.join("sources").join(conduit);
             fs::create_dir_all(&copies)?;
             for source in sources {
-                let text = if source.name == "conduit.cuh" { &header.text } else { &source.text };
+                let text = if source.name == "rma.cuh" { &header.text } else { &source.text };
                 fs::write(copies.join(&source.name), text)?;
             }
             let is_due = |source: &&Source| {
@@ -124,7 +124,7 @@ impl StandIn {
             };
             for source in sources.iter().filter(is_due) {
                 let mut preprocess = compiler(KERNEL_FLAGS);
-                preprocess.arg("-I").arg(workspace::path("gpu-kernels/stand-in"));
+                preprocess.arg("-I").arg(workspace::path("tools/stand-ins/cuda"));
                 preprocess.arg("-I").arg(&copies).arg("-include").arg(copies.join("ptx.cuh"));
                 preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
                 let mut text = entries::add(&process::output(&mut preprocess)?)
@@ -177,9 +177,14 @@ impl Source {
 /// Those of the product, its tests and its examples, but with the stand-in's `ptx.cuh`.
 pub(crate) fn sources() -> Result<Vec<Source>> {
     let mut sources: Vec<Source> = Vec::new();
-    let folders =
-        ["stand-in", "kernels", "tests", "examples", "../examples", "../transport-ibgda/kernels"];
-    for folder in folders.map(|folder| workspace::path("gpu-kernels").join(folder)) {
+    let folders = [
+        "tools/stand-ins/cuda",
+        "gpu-kernels/kernels",
+        "gpu-kernels/tests",
+        "examples",
+        "transport-ibgda/kernels",
+    ];
+    for folder in folders.map(workspace::path) {
         for path in files(&folder, &["cu", "cuh"])? {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             if sources.iter().all(|source| source.name != name) {

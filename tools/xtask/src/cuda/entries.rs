@@ -1,4 +1,4 @@
-//! Gives each kernel an `Entry` of `stand-in/thread.h`, through which the stand-in can call it
+//! Gives each kernel an `Entry` of `tools/stand-ins/cuda/thread.h`, through which the stand-in can call it
 //! without knowing the type of its parameters.
 
 /// Rewrites preprocessed source, in which macros have already stamped out their kernels.

@@ -38,7 +38,7 @@ impl PyTorch {
         eprintln!("Compiling DeepSpeed's operator");
         let mut python = self.environment.command();
         python.args(["-c", "import tensor_all_reduce; tensor_all_reduce.load_deepspeed()"]);
-        process::run(python.current_dir(workspace::path("xtask/peers")))
+        process::run(python.current_dir(workspace::path("tools/xtask/peers")))
     }
 
     /// Has `launcher` start the driver of `job` for `contender`. The sizes are still to be added.
@@ -49,7 +49,7 @@ impl PyTorch {
             _ => ("pytorch.py", &[contender, job]),
         };
         launcher.arg(self.environment.program("python"));
-        launcher.arg(workspace::path("xtask/peers").join(script)).args(arguments).arg(store);
+        launcher.arg(workspace::path("tools/xtask/peers").join(script)).args(arguments).arg(store);
         self.environment.activate(launcher.env("GLOO_SOCKET_IFNAME", "lo"));
     }
 }

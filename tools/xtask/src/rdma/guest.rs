@@ -1,6 +1,6 @@
 //! A QEMU guest that runs the host's programs on the real libibverbs and the kernel's Soft-RoCE.
 //!
-//! The scripts in `xtask/guest` do the work. Each command gets a guest of its own, which fails
+//! The scripts in `tools/xtask/guest` do the work. Each command gets a guest of its own, which fails
 //! before the command starts unless both of its devices are active.
 
 use std::path::PathBuf;
@@ -35,13 +35,13 @@ impl Guest {
         let folder = install::cache("guest")?;
         install::debian(&PACKAGES)?;
         install::unpack_kernel(KERNEL, &folder.join("kernel"))?;
-        process::run(Command::new(workspace::path("xtask/guest/build")).arg(&folder))?;
+        process::run(Command::new(workspace::path("tools/xtask/guest/build")).arg(&folder))?;
         Ok(Self { folder, seconds })
     }
 
     /// A command whose arguments are what to run in the guest.
     pub(super) fn boot(&self) -> Command {
-        let mut boot = Command::new(workspace::path("xtask/guest/boot"));
+        let mut boot = Command::new(workspace::path("tools/xtask/guest/boot"));
         boot.arg(&self.folder).arg(self.seconds.to_string());
         // Reading the symbols for a backtrace is slow in the emulator.
         boot.env("RUST_BACKTRACE", "0");

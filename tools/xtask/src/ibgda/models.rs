@@ -90,7 +90,7 @@ fn build(folder: &Path) -> Result<()> {
     let turn = File::create(folder.join("lock"))?;
     turn.lock()?;
 
-    let sources = workspace::path("transport-ibgda/stand-in");
+    let sources = workspace::path("tools/stand-ins/cards");
     let mut parts: Vec<_> =
         fs::read_dir(sources.join("verbs"))?.flatten().map(|entry| entry.path()).collect();
     parts.retain(|path| path.extension() == Some("cc".as_ref()));

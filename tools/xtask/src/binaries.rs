@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::{install, process, workspace};
 
 const TESTS: &str = "test --no-run";
-const CROSSCHECK: &str = "transport-ibverbs/crosscheck";
+const CROSSCHECK: &str = "tools/crosscheck";
 /// What the build scripts of `rdma-sys` and `ibverbs` need.
 const CROSSCHECK_PACKAGES: [&str; 10] = [
     "cmake",

@@ -95,7 +95,7 @@ static void* library_with(const std::vector<std::string>& kernels, uint64_t cond
   static auto& usual = *new auto(open_libraries(usual_folder()));
   auto has_all = [&](void* library) {
     // A source that never sends is built once, for all conduits.
-    auto kind = static_cast<const uint64_t*>(dlsym(library, "stand_in_conduit"));
+    auto kind = static_cast<const uint64_t*>(dlsym(library, "stand_in_rma"));
     return (!kind || *kind == conduit) &&
            std::all_of(kernels.begin(), kernels.end(),
                        [&](auto& kernel) { return entry_in(library, kernel); });

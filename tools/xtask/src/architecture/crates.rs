@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::{process, workspace};
 
-const WORKSPACES: [&str; 3] = ["", "fuzz", "transport-ibverbs/crosscheck"];
+const WORKSPACES: [&str; 3] = ["", "tools/fuzz", "tools/crosscheck"];
 /// The table's name for the root package.
 const FACADE: &str = "src";
 

@@ -15,7 +15,7 @@
 
 #include "ptx.cuh"
 
-namespace tenon::conduit {
+namespace tenon::rma {
 
 struct State {
   // The first word of every version. A kernel that finds another than `KIND` was compiled for some
@@ -45,4 +45,4 @@ TENON_INLINE bool flush(const State&, Patient& patient) {
   return false;
 }
 
-}  // namespace tenon::conduit
+}  // namespace tenon::rma

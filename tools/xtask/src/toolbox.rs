@@ -64,7 +64,7 @@ impl Toolbox {
         fs::create_dir_all(&self.drivers)?;
         let compile = |compiler: &mut Command, source: &str, libraries: &[&str]| {
             compiler.args(["-O3", "-march=native", "-Wall"]);
-            compiler.arg(workspace::path("xtask/peers").join(source)).args(libraries);
+            compiler.arg(workspace::path("tools/xtask/peers").join(source)).args(libraries);
             process::run(compiler.arg("-o").arg(self.driver(source).with_extension("")))
         };
         // The wrapper would otherwise call conda's compiler, which is not installed.

@@ -1,6 +1,6 @@
 //! The programs that Tenon is measured against, and how to get the best out of each.
 //!
-//! Their drivers are in `xtask/peers`. Each takes sizes as its last arguments, and prints
+//! Their drivers are in `tools/xtask/peers`. Each takes sizes as its last arguments, and prints
 //! `size microseconds` for each in turn.
 
 use std::path::Path;
@@ -96,7 +96,7 @@ impl Peer {
 
     fn command(self, job: Job, toolbox: &Toolbox, tenon: &Tenon, store: &Path) -> Result<Command> {
         let python = toolbox.program("python");
-        let script = |name| workspace::path("xtask/peers").join(name);
+        let script = |name| workspace::path("tools/xtask/peers").join(name);
         let mut command;
         match (self, job) {
             (Self::OpenMpi | Self::OpenMpiUnpinned, Job::Collective(name, world)) => {
