@@ -3,7 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod common;
-#[path = "../../transport-ibverbs/tests/made_up/mod.rs"]
+#[path = "../../verbs/tests/made_up/mod.rs"]
 mod made_up;
 
 use common::{assert_fails, rows, text};

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use tenon::transport::ibverbs::{Counters, IbverbsDevice};
 use tenon::{Group, Op, Registry};
-use tenon_transport_ibverbs::{Counters, IbverbsDevice};
 
 use crate::common::processes::as_unconnected_rank;
 use crate::common::reference::Memory;

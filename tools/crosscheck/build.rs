@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use syn::{Field, Ident, Item, Visibility};
 
-const SYS: &str = "../../transport-ibverbs/src/sys.rs";
+const SYS: &str = "../../verbs/src/sys.rs";
 
 /// Where a constant's counterpart is, by the start of its name, which `@` stands for.
 const CONSTANTS: &[(&str, &str)] = &[

@@ -10,7 +10,6 @@ use tenon_transport_ibverbs::IbverbsDevice;
 
 use crate::direct;
 use crate::keys::{self, Mode};
-use crate::lanes::Rail;
 use crate::proxy::Proxies;
 
 /// One port of an InfiniBand or RoCE card, to which kernels can hand their puts.
@@ -33,21 +32,22 @@ impl IbgdaDevice {
 }
 
 fn rma_provider(verbs: &IbverbsDevice, settings: &Settings) -> Result<Arc<dyn RmaProvider>> {
-    let (domain, route) = verbs.verbs();
-    let (rail, lanes) = (Rail { domain: domain.clone(), route }, settings.get(&keys::QUEUES));
+    let (nic, lanes) = (verbs.nic().clone(), settings.get(&keys::QUEUES));
     match settings.get(&keys::MODE) {
-        Mode::Direct => direct::open(&rail, lanes).map_err(|error| {
+        Mode::Direct => direct::open(&nic, lanes).map_err(|error| {
             // A list would pass over a transport that is unavailable, and with it the mode.
             let listed = settings.transports().len() > 1;
             if listed { Error::new(ErrorKind::Config, error.to_string()) } else { error }
         }),
-        Mode::Proxy => Ok(Arc::new(Proxies { rail, lanes })),
+        Mode::Proxy => Ok(Arc::new(Proxies { nic, lanes })),
     }
 }
 
 impl Device for IbgdaDevice {
     fn info(&self) -> DeviceInfo {
-        self.verbs.info_as(|port| format!("ibgda {port} ({})", self.mode))
+        let mut info = self.verbs.info();
+        info.description = format!("ibgda {} ({})", self.verbs.nic().name(), self.mode);
+        info
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {

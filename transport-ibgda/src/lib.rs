@@ -14,5 +14,4 @@ mod lanes;
 mod proxy;
 
 pub use device::IbgdaDevice;
-#[doc(hidden)]
 pub use direct::provider as direct_provider;

@@ -15,11 +15,11 @@ use common::experts::MODES;
 use common::processes::{Job, as_unconnected_rank};
 use tenon::ep::{Exchange, Mode, Rows, Settings};
 use tenon::gpu::{Channel, Gpu, KernelSource, Launch};
+use tenon::transport::ibgda::IbgdaDevice;
+use tenon::transport::ibverbs::IbverbsDevice;
+use tenon::transport::verbs::{Capacity, CompletionChannel, CompletionQueue, QueuePair};
 use tenon::transport::{Device, Memory};
 use tenon::{Config, Error, ErrorKind, Group, IbgdaMode, Result};
-use tenon_transport_ibgda::IbgdaDevice;
-use tenon_transport_ibverbs::IbverbsDevice;
-use tenon_transport_ibverbs::verbs::{Capacity, CompletionChannel, CompletionQueue, QueuePair};
 
 const SOURCE: KernelSource =
     KernelSource::new("channel.cu", include_str!("../../gpu-kernels/tests/channel.cu"));
@@ -351,7 +351,7 @@ fn a_forked_child_frees_no_part_of_a_queue_pair() {
     // In a process of its own, where no other test holds a lock at the fork.
     on_cards([1, 1, 0], &[], |config| {
         let devices = IbverbsDevice::open(&config.settings().unwrap()).unwrap();
-        let (domain, route) = devices[0].verbs();
+        let (domain, route) = (devices[0].nic().domain(), devices[0].nic().route());
         let capacity = Capacity { sends: 16, receives: 0, inline: 8 };
         let channel = CompletionChannel::new(domain.context()).unwrap();
         // In direct mode this part of a queue pair owns the rings, and unmaps them when dropped.

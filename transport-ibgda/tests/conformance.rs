@@ -2,10 +2,9 @@
 
 #![cfg(target_os = "linux")]
 
-use tenon::conformance;
 use tenon::testkit::Subject;
-use tenon_transport_core::Registry;
-use tenon_transport_ibgda::IbgdaDevice;
+use tenon::transport::ibgda::IbgdaDevice;
+use tenon::{Registry, conformance};
 
 fn subject(settings: &str) -> Subject {
     let registry = Registry::new().with_rails("ibgda", IbgdaDevice::open);

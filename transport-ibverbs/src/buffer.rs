@@ -5,19 +5,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tenon_transport_core::{Buffer, Error, ErrorKind, Memory, Result};
+use tenon_verbs::{MemoryRegion, ProtectionDomain, RemoteBuffer};
 
-use crate::address::Target;
-use crate::verbs::{ProtectionDomain, Region};
+use crate::address::encode_remote_key;
 
 pub(crate) struct IbverbsBuffer {
     memory: Memory,
     /// `None` once revoked, and for no bytes, which not every card will register.
-    region: Option<Region>,
+    region: Option<MemoryRegion>,
 }
 
 impl IbverbsBuffer {
     pub(crate) fn new(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
-        let region = (!memory.is_empty()).then(|| Region::new(domain, memory)).transpose()?;
+        let region = (!memory.is_empty()).then(|| MemoryRegion::new(domain, memory)).transpose()?;
         Ok(Self { memory: memory.clone(), region })
     }
 }
@@ -27,7 +27,7 @@ pub(crate) fn region<'a>(
     buffer: &'a dyn Buffer,
     range: &Range<usize>,
     domain: &Arc<ProtectionDomain>,
-) -> Result<&'a Region> {
+) -> Result<&'a MemoryRegion> {
     let buffer = (buffer as &dyn Any).downcast_ref::<IbverbsBuffer>();
     let region = buffer.and_then(|buffer| buffer.region.as_ref());
     let message = match region.filter(|region| Arc::ptr_eq(region.domain(), domain)) {
@@ -45,11 +45,11 @@ unsafe impl Buffer for IbverbsBuffer {
     }
 
     fn remote_key(&self) -> Vec<u8> {
-        let whole = |region| Target::new(region, self.memory.len());
-        self.region.as_ref().map(whole).unwrap_or_default().encode()
+        let whole = |region| RemoteBuffer::new(region, self.memory.len());
+        encode_remote_key(self.region.as_ref().map(whole).unwrap_or_default())
     }
 
     fn revoke(&mut self) -> Result<()> {
-        self.region.take().map_or(Ok(()), Region::deregister)
+        self.region.take().map_or(Ok(()), MemoryRegion::deregister)
     }
 }

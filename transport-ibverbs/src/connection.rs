@@ -11,15 +11,16 @@ use std::time::{Duration, Instant};
 
 use tenon_transport_core::net::nonce;
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
+use tenon_verbs::sys::{IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
+use tenon_verbs::{
+    Capacity, CompletionQueue, ConnectAttempts, MemoryRegion, Nic, Operation, Path, QueuePair,
+    ReceiveRequest, RemoteBuffer, Segment, SendRequest, random_psn,
+};
 
-use crate::address::{Address, NUMBERS, Station, Target};
+use crate::address::Address;
+use crate::counters::Counters;
 use crate::door::{self, Door, KNOCK_BYTES};
 use crate::flow::{Cargo, Flow, RECEIVES, REFILL, RING, SENDS, Ticket};
-use crate::nic::Nic;
-use crate::sys::{IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
-use crate::verbs::{
-    Capacity, CompletionQueue, Operation, Path, QueuePair, Receive, Region, Request, Segment,
-};
 
 /// The most completions that a connection has waiting: a failure completes all that is posted.
 pub(crate) const COMPLETIONS: usize = (SENDS + RECEIVES) as usize + door::COMPLETIONS;
@@ -29,9 +30,6 @@ const INLINE: u32 = 192;
 const COPY_CHUNK: usize = 64 << 10;
 /// The most of a registered buffer in one write, so that the peer can start on it early.
 const CHUNK: usize = 256 << 10;
-/// On RoCE the kernel waits a second for the peer's MAC address, which is too short when a large
-/// job starts with cold caches. So connecting is tried this often.
-pub const DIALS: u32 = 10;
 /// A driver may flush its queues before it says that their port is down, so a flush with no cause
 /// is reported only after this long.
 const SUSPENSE: Duration = Duration::from_millis(250);
@@ -61,16 +59,17 @@ pub(crate) struct Connection {
     queue: QueuePair,
     /// Until both sides are known to have connected.
     door: Option<Door>,
-    rings: Region,
+    rings: MemoryRegion,
     nic: Arc<Nic>,
+    counters: Arc<Counters>,
     token: Token,
     address: Address,
     /// Until this side has connected: the way to the peer, its door, and the tries that are left.
-    dialling: Option<(Path, (u32, u32), u32)>,
+    dialling: Option<(Path, (u32, u32), ConnectAttempts)>,
     /// This side has connected.
     connected: bool,
     /// The peer's inbox.
-    remote: Target,
+    remote: RemoteBuffer,
     /// The peer is known to have connected.
     heard: bool,
     max_message: usize,
@@ -81,26 +80,30 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(nic: &Arc<Nic>, queue: &Arc<CompletionQueue>, token: Token) -> Result<Self> {
+    pub(crate) fn new(
+        nic: &Arc<Nic>,
+        counters: &Arc<Counters>,
+        queue: &Arc<CompletionQueue>,
+        token: Token,
+    ) -> Result<Self> {
         let port = nic.port()?;
-        let (domain, number) = (&nic.domain, nic.route.port);
-        let rings = Region::new(domain, &Memory::zeroed(2 * RING + KNOCK_BYTES)?)?;
-        nic.counters.registrations.add(1);
+        let (domain, number) = (nic.domain(), nic.route().port);
+        let rings = MemoryRegion::new(domain, &Memory::zeroed(2 * RING + KNOCK_BYTES)?)?;
+        counters.registrations.add(1);
 
-        let random = u128::from_le_bytes(nonce()?);
         // Keys with the top bit set are privileged.
-        let (psn, key) = (random as u32 % NUMBERS, (random >> 32) as u32 >> 1);
+        let (psn, key) = (random_psn()?, u128::from_le_bytes(nonce()?) as u32 >> 1);
         let target = rings.segment(2 * RING..2 * RING + KNOCK_BYTES);
-        let knock = Receive { id: token.id(KNOCK_HEARD), target };
+        let knock = ReceiveRequest { id: token.id(KNOCK_HEARD), target };
         // SAFETY: nothing ever refers to the bytes behind the rings.
         let door = unsafe { Door::new(domain, queue, number, key, knock) }?;
         let capacity = Capacity { sends: SENDS, receives: RECEIVES, inline: INLINE };
         let queue = QueuePair::reliable(domain, queue, number, capacity)?;
         let address = Address {
-            station: Station::of(nic.context(), nic.route)?,
+            port: nic.address()?,
             qpn: queue.number(),
             psn,
-            ring: Target::new(&rings, RING),
+            ring: RemoteBuffer::new(&rings, RING),
             door: (door.number(), key),
         };
         let this = Self {
@@ -108,9 +111,10 @@ impl Connection {
             door: Some(door),
             rings,
             nic: nic.clone(),
+            counters: counters.clone(),
             token,
             address,
-            remote: Target::default(),
+            remote: RemoteBuffer::default(),
             dialling: None,
             connected: false,
             heard: false,
@@ -143,27 +147,27 @@ impl Connection {
             return Err(Error::new(ErrorKind::InvalidArgument, "the pair is connected already"));
         }
         let remote = Address::decode(remote)?;
-        let path = self.address.path_to(&remote, self.nic.route);
-        let path = path.map_err(|error| error.during(&self.nic.name))?;
-        (self.remote, self.dialling) = (remote.ring, Some((path, remote.door, DIALS)));
+        let path = self.address.path_to(&remote, self.nic.route());
+        let path = path.map_err(|error| error.during(self.nic.name()))?;
+        (self.remote, self.dialling) =
+            (remote.ring, Some((path, remote.door, ConnectAttempts::default())));
         self.approach()
     }
 
     /// Connects this side if it has not, and then knocks if it is time to.
     fn approach(&mut self) -> Result<()> {
         let Some(door) = &mut self.door else { return Ok(()) };
-        if let Some((path, other, tries)) = self.dialling.take() {
-            let faced = door.face(&self.nic.domain, &path, other);
-            match faced.and_then(|()| self.queue.connect(&path, self.address.psn)) {
-                Ok(()) => self.connected = true,
-                Err(error) if error.kind() == ErrorKind::Timeout && tries > 1 => {
-                    self.dialling = Some((path, other, tries - 1));
-                    return Ok(());
-                }
-                Err(error) => return Err(Error::new(ErrorKind::Transport, error.to_string())),
+        if let Some((path, other, attempts)) = &mut self.dialling {
+            let faced = door.face(self.nic.domain(), path, *other);
+            let result =
+                attempts.record(faced.and_then(|()| self.queue.connect(path, self.address.psn)));
+            if let Ok(false) = result {
+                return Ok(());
             }
+            self.dialling = None;
+            self.connected = result?;
         }
-        if self.heard { self.open() } else { door.knock(self.token.id(KNOCK), &self.nic.name) }
+        if self.heard { self.open() } else { door.knock(self.token.id(KNOCK), self.nic.name()) }
     }
 
     /// Both sides have connected. Tells the peer so, in case that it has heard no knock.
@@ -232,13 +236,15 @@ impl Connection {
             ARRIVAL if completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM => {
                 self.door = None;
                 let (immediate, len) = (u32::from_be(completion.imm_data), completion.byte_len);
-                self.flow.arrived(immediate, len as usize).map_err(|e| e.during(&self.nic.name))?;
+                self.flow
+                    .arrived(immediate, len as usize)
+                    .map_err(|e| e.during(self.nic.name()))?;
                 if self.flow.refill() {
                     self.post_receives()?;
                 }
             }
             ARRIVAL => {
-                let message = format!("{}: the peer sent what is not a write", self.nic.name);
+                let message = format!("{}: the peer sent what is not a write", self.nic.name());
                 return Err(Error::new(ErrorKind::Protocol, message));
             }
             KNOCK => self.door.iter_mut().for_each(Door::knocked),
@@ -249,7 +255,7 @@ impl Connection {
     }
 
     fn post_receives(&self) -> Result<()> {
-        let receive = Receive { id: self.token.id(ARRIVAL), target: Segment::default() };
+        let receive = ReceiveRequest { id: self.token.id(ARRIVAL), target: Segment::default() };
         // SAFETY: the receives have no target.
         unsafe { self.queue.receive(&[receive; REFILL as usize]) }
     }
@@ -304,7 +310,7 @@ impl Connection {
             self.post_own(ticket).inspect_err(|error| self.fail(error.clone()))?;
             sent += ticket.len;
         }
-        self.nic.counters.copied_in.add(sent);
+        self.counters.copied_in.add(sent);
         Ok(sent)
     }
 
@@ -312,13 +318,13 @@ impl Connection {
     /// buffer, in one chain of requests.
     pub(crate) fn send_from(
         &mut self,
-        source: &Region,
+        source: &MemoryRegion,
         range: Range<usize>,
-        place: Option<(Target, usize)>,
+        place: Option<(RemoteBuffer, usize)>,
     ) -> Result<usize> {
         self.check()?;
         let cargo = if place.is_some() { Cargo::Put } else { Cargo::Borrowed };
-        let (mut chain, mut count, mut sent) = ([Request::default(); QueuePair::CHAIN], 0, 0);
+        let (mut chain, mut count, mut sent) = ([SendRequest::default(); QueuePair::CHAIN], 0, 0);
         let chunk = CHUNK.min(self.max_message);
         while self.door.is_none()
             && count < chain.len()
@@ -339,24 +345,29 @@ impl Connection {
         let start = RING + ticket.offset;
         let source = self.rings.segment(start..start + ticket.len);
         let inline = (1..=self.queue.inline_limit()).contains(&ticket.len);
-        self.nic.counters.inlined.add(inline.into());
-        self.post(&[Request {
+        self.counters.inlined.add(inline.into());
+        self.post(&[SendRequest {
             inline,
             ..self.request(ticket, source, (self.remote, ticket.offset))
         }])
     }
 
     #[inline]
-    fn request(&self, ticket: Ticket, source: Segment, place: (Target, usize)) -> Request<'static> {
-        let (Target { address, key, .. }, offset) = place;
+    fn request(
+        &self,
+        ticket: Ticket,
+        source: Segment,
+        place: (RemoteBuffer, usize),
+    ) -> SendRequest<'static> {
+        let (RemoteBuffer { address, key, .. }, offset) = place;
         let (address, immediate) = (address + offset as u64, Some(ticket.immediate));
         let (id, operation) = (self.token.id(WRITE), Operation::Write { address, key, immediate });
-        Request { id, operation, source, signalled: ticket.signalled, inline: false }
+        SendRequest { id, operation, source, signalled: ticket.signalled, inline: false }
     }
 
     #[inline]
-    fn post(&self, chain: &[Request<'_>]) -> Result<()> {
-        let counters = &self.nic.counters;
+    fn post(&self, chain: &[SendRequest<'_>]) -> Result<()> {
+        let counters = &self.counters;
         counters.requests.add(chain.len());
         counters.signalled.add(chain.iter().filter(|request| request.signalled).count());
         counters.doorbells.add(chain.len().div_ceil(QueuePair::CHAIN));

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The totals of one device, over all its pairs.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Counters {
     /// Work requests posted to the send queues of connections.
     pub requests: Counter,

@@ -5,26 +5,27 @@ use std::sync::Arc;
 use tenon_transport_core::{
     Buffer, Device, DeviceInfo, Memory, Pair, PairId, Register, Result, Settings, Sleep,
 };
+use tenon_verbs::discovery::{Criteria, Host};
+use tenon_verbs::{Library, Nic, Route};
 
 use crate::buffer::IbverbsBuffer;
 use crate::hub::Shared;
-use crate::nic::Nic;
 use crate::pair::IbverbsPair;
-use crate::survey::Host;
-use crate::verbs::{Library, ProtectionDomain, Route};
 use crate::{Counters, keys};
 
 /// One port of an InfiniBand or RoCE card.
 pub struct IbverbsDevice {
     hub: Shared,
     nic: Arc<Nic>,
+    counters: Arc<Counters>,
 }
 
 impl IbverbsDevice {
     /// Opens a device for each rail that `settings` ask for, or says why this host cannot.
     pub fn open(settings: &Settings) -> Result<Vec<Self>> {
         let (library, host) = (Library::load()?, Host::here());
-        let rails = host.choose(settings)?.into_iter().map(|choice| {
+        let criteria = Criteria::new(settings, settings.get(&keys::GID_INDEX));
+        let rails = host.choose(&criteria)?.into_iter().map(|choice| {
             let context = library.open(&choice.card)?;
             let context = context.ok_or_else(|| host.why_unlisted(&choice.card))?;
             let route = Route {
@@ -34,7 +35,8 @@ impl IbverbsDevice {
                 service_level: settings.get(&keys::SERVICE_LEVEL),
             };
             let nic = Arc::new(Nic::new(&context, route)?);
-            let mut device = Self { hub: Shared::new(&nic)?, nic };
+            let counters = Arc::default();
+            let mut device = Self { hub: Shared::new(&nic, &counters)?, nic, counters };
             // Pairs are made on first use. What would stop that, such as a low limit on locked
             // memory, should show now, while another transport can still be chosen.
             device.pair(PairId(0))?;
@@ -43,33 +45,30 @@ impl IbverbsDevice {
         rails.collect()
     }
 
-    /// What the device has done so far, and goes on to do.
-    #[doc(hidden)]
+    /// The device's running totals. They go on counting after the device has been given to a group.
     pub fn counters(&self) -> Arc<Counters> {
-        self.nic.counters.clone()
+        self.counters.clone()
     }
 
-    /// The domain of its pairs and buffers, and their way out, for queue pairs of another kind.
-    #[doc(hidden)]
-    pub fn verbs(&self) -> (&Arc<ProtectionDomain>, Route) {
-        (&self.nic.domain, self.nic.route)
-    }
-
-    /// Its [`info`](Device::info), with what `describe` makes of the port's name.
-    #[doc(hidden)]
-    pub fn info_as(&self, describe: impl FnOnce(&str) -> String) -> DeviceInfo {
-        // Above the limit, a round trip costs less than the copies that it may save.
-        DeviceInfo::new(describe(&self.nic.name)).eager_limit(32 << 10).frame_size(256 << 10)
+    /// The port that the device sends from.
+    ///
+    /// A device that wraps this one can make queue pairs of its own on it, as `ibgda` does. It must
+    /// leave the card's events to this device, since each can be read only once.
+    pub fn nic(&self) -> &Arc<Nic> {
+        &self.nic
     }
 }
 
 impl Device for IbverbsDevice {
     fn info(&self) -> DeviceInfo {
-        self.info_as(|port| format!("ibverbs {port}"))
+        // Above the eager limit, the round trip of RTS and CTS costs less than the copies it may save.
+        DeviceInfo::new(format!("ibverbs {}", self.nic.name()))
+            .eager_limit(32 << 10)
+            .frame_size(256 << 10)
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(IbverbsPair::new(&self.hub, &self.nic, id)?))
+        Ok(Box::new(IbverbsPair::new(&self.hub, &self.nic, &self.counters, id)?))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
@@ -90,14 +89,14 @@ impl Device for IbverbsDevice {
 unsafe impl Register for IbverbsDevice {
     fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>> {
         let _hub = self.hub.lock()?;
-        let buffer = IbverbsBuffer::new(&self.nic.domain, memory)?;
-        self.nic.counters.registrations.add(1);
+        let buffer = IbverbsBuffer::new(self.nic.domain(), memory)?;
+        self.counters.registrations.add(1);
         Ok(Box::new(buffer))
     }
 }
 
 impl std::fmt::Debug for IbverbsDevice {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("IbverbsDevice").field("name", &self.nic.name).finish_non_exhaustive()
+        f.debug_struct("IbverbsDevice").field("name", &self.nic.name()).finish_non_exhaustive()
     }
 }

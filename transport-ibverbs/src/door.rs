@@ -11,10 +11,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tenon_transport_core::Result;
-
-use crate::verbs::{
+use tenon_verbs::{
     AddressHandle, Capacity, CompletionQueue, Operation, Path, ProtectionDomain, QueuePair,
-    Receive, Request,
+    ReceiveRequest, SendRequest,
 };
 
 /// The time between knocks.
@@ -45,7 +44,7 @@ impl Door {
         completions: &Arc<CompletionQueue>,
         port: u8,
         key: u32,
-        knock: Receive,
+        knock: ReceiveRequest,
     ) -> Result<Self> {
         let capacity = Capacity { sends: 1, receives: 1, inline: 0 };
         let queue = QueuePair::datagram(domain, completions, port, capacity, key)?;
@@ -82,7 +81,12 @@ impl Door {
         let operation = Operation::Datagram { to, qpn: *qpn, qkey: *qkey };
         // SAFETY: the request has no source, and the address handle outlives the queue pair.
         unsafe {
-            self.queue.post(&[Request { id, operation, signalled: true, ..Request::default() }])
+            self.queue.post(&[SendRequest {
+                id,
+                operation,
+                signalled: true,
+                ..SendRequest::default()
+            }])
         }
     }
 

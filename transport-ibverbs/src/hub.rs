@@ -13,12 +13,12 @@ use rustix::fd::OwnedFd;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use tenon_transport_core::net::forks;
 use tenon_transport_core::{Error, ErrorKind, PairId, Result, Sleep};
+use tenon_verbs::sys::ibv_wc;
+use tenon_verbs::{CompletionChannel, CompletionQueue, Nic};
 
 use crate::connection::{COMPLETIONS, Connection, Token};
+use crate::counters::Counters;
 use crate::door::PATIENCE;
-use crate::nic::Nic;
-use crate::sys::ibv_wc;
-use crate::verbs::{CompletionChannel, CompletionQueue, Event};
 
 /// The completions taken by one call.
 const BATCH: usize = 32;
@@ -36,8 +36,8 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(nic: &Arc<Nic>) -> Result<Self> {
-        Ok(Self { hub: Arc::new(Mutex::new(Hub::new(nic)?)), forks: forks() })
+    pub(crate) fn new(nic: &Arc<Nic>, counters: &Arc<Counters>) -> Result<Self> {
+        Ok(Self { hub: Arc::new(Mutex::new(Hub::new(nic, counters)?)), forks: forks() })
     }
 
     /// Fails in a forked child, which would ring the parent's doorbells and take its completions.
@@ -88,10 +88,11 @@ pub(crate) struct Hub {
     batch: [ibv_wc; BATCH],
     until_events: u32,
     nic: Arc<Nic>,
+    counters: Arc<Counters>,
 }
 
 impl Hub {
-    fn new(nic: &Arc<Nic>) -> Result<Self> {
+    fn new(nic: &Arc<Nic>, counters: &Arc<Counters>) -> Result<Self> {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC);
         Ok(Self {
             members: FxHashMap::default(),
@@ -101,10 +102,11 @@ impl Hub {
             timer: timer.map_err(std::io::Error::from)?,
             queues: Vec::new(),
             max_seats: (nic.context().attributes()?.max_cqe as usize / COMPLETIONS).max(1),
-            channel: CompletionChannel::new(nic.domain.context())?,
+            channel: CompletionChannel::new(nic.context())?,
             batch: Zeroable::zeroed(),
             until_events: 0,
             nic: nic.clone(),
+            counters: counters.clone(),
         })
     }
 
@@ -115,7 +117,8 @@ impl Hub {
         let queue = self.queue_with_a_seat()?;
         let token = Token(self.tokens);
         self.tokens += 1;
-        let connection = Connection::new(&self.nic, &self.queues[queue].completions, token)?;
+        let connection =
+            Connection::new(&self.nic, &self.counters, &self.queues[queue].completions, token)?;
         self.queues[queue].taken += 1;
         self.members.insert(token, Member { connection, id, queue, listed: false });
         self.active.reserve(self.members.len());
@@ -233,10 +236,8 @@ impl Hub {
     fn read_events(&mut self) {
         self.until_events = EVENTS_EVERY;
         while let Some(event) = self.nic.context().next_event() {
-            match event {
-                Event::PortDown(port) if port != self.nic.route.port => {}
-                Event::PortDown(_) => self.fail_all(&self.nic.port_down()),
-                Event::Fatal => self.fail_all(&self.nic.fatal()),
+            if let Some(error) = self.nic.event_error(event) {
+                self.fail_all(&error);
             }
         }
     }
@@ -270,7 +271,7 @@ impl Hub {
             sleep.cancel();
         }
         sleep.until_readable(&*self.channel);
-        sleep.until_readable(self.nic.context());
+        sleep.until_readable(&**self.nic.context());
         if !self.timed.is_empty() {
             self.set_timer(PATIENCE)?;
             sleep.until_readable(&self.timer);

@@ -22,21 +22,7 @@ mod door;
 mod flow;
 mod hub;
 pub mod keys;
-mod nic;
 mod pair;
-#[doc(hidden)]
-pub mod survey;
-#[doc(hidden)]
-pub mod sys;
-#[doc(hidden)]
-pub mod verbs;
 
-#[doc(hidden)]
-pub use address::{NUMBERS, Station, Target};
-#[doc(hidden)]
-pub use connection::DIALS;
-#[doc(hidden)]
 pub use counters::{Counter, Counters};
 pub use device::IbverbsDevice;
-#[doc(hidden)]
-pub use nic::Nic;

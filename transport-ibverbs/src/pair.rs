@@ -8,18 +8,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tenon_transport_core::{Buffer, Lend, Memory, Pair, PairId, Put, Result};
+use tenon_verbs::{Nic, RemoteBuffer};
 
-use crate::address::Target;
+use crate::address::decode_remote_key;
 use crate::buffer;
 use crate::connection::{Connection, Token};
+use crate::counters::Counters;
 use crate::flow::{Cargo, Flow};
 use crate::hub::{Hub, Shared};
-use crate::nic::Nic;
 
 pub(crate) struct IbverbsPair {
     hub: Shared,
     token: Token,
     nic: Arc<Nic>,
+    counters: Arc<Counters>,
     /// Starts with the connection's inbox.
     inbox: Memory,
     /// The counts of [`Put`], as last returned.
@@ -28,11 +30,17 @@ pub(crate) struct IbverbsPair {
 }
 
 impl IbverbsPair {
-    pub(crate) fn new(shared: &Shared, nic: &Arc<Nic>, id: PairId) -> Result<Self> {
+    pub(crate) fn new(
+        shared: &Shared,
+        nic: &Arc<Nic>,
+        counters: &Arc<Counters>,
+        id: PairId,
+    ) -> Result<Self> {
         let mut hub = shared.lock()?;
         let token = hub.add(id)?;
         let inbox = hub.connection(token).memory().clone();
-        Ok(Self { hub: shared.clone(), token, nic: nic.clone(), inbox, released: 0, landed: 0 })
+        let (nic, counters) = (nic.clone(), counters.clone());
+        Ok(Self { hub: shared.clone(), token, nic, counters, inbox, released: 0, landed: 0 })
     }
 
     /// The next unread bytes. A failure shows only once all that came before it has been read.
@@ -52,12 +60,12 @@ impl IbverbsPair {
         &self,
         source: &dyn Buffer,
         range: Range<usize>,
-        place: Option<(Target, usize)>,
+        place: Option<(RemoteBuffer, usize)>,
     ) -> Result<usize> {
         if range.is_empty() {
             return Ok(0);
         }
-        let source = buffer::region(source, &range, &self.nic.domain)?;
+        let source = buffer::region(source, &range, self.nic.domain())?;
         let cargo = if place.is_some() { Cargo::Put } else { Cargo::Borrowed };
         self.hub
             .lock()?
@@ -85,7 +93,7 @@ impl Pair for IbverbsPair {
         let unread = self.unread(&mut hub)?;
         let count = unread.len().min(into.len());
         into[..count].copy_from_slice(&unread[..count]);
-        self.nic.counters.copied_out.add(count);
+        self.counters.copied_out.add(count);
         hub.connection(self.token).consume(count);
         Ok(count)
     }
@@ -126,7 +134,7 @@ unsafe impl Put for IbverbsPair {
         remote_key: &[u8],
         offset: usize,
     ) -> Result<usize> {
-        let target = Target::decode(remote_key, offset, range.len())?;
+        let target = decode_remote_key(remote_key, offset, range.len())?;
         self.send_from(source, range, Some((target, offset)))
     }
 

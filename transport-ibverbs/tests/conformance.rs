@@ -2,10 +2,9 @@
 
 #![cfg(target_os = "linux")]
 
-use tenon::conformance;
 use tenon::testkit::Subject;
-use tenon_transport_core::Registry;
-use tenon_transport_ibverbs::IbverbsDevice;
+use tenon::transport::ibverbs::IbverbsDevice;
+use tenon::{Registry, conformance};
 
 fn subject(interface: &str) -> Subject {
     let registry = Registry::new().with_rails("ibverbs", IbverbsDevice::open);

@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use common::{STALL, Side, connected, contents, open, put, transfer, two_cards, until};
 use tenon::testkit::pattern;
-use tenon_transport_core::{Device, Error, ErrorKind, Memory, PairId};
+use tenon::transport::{Device, Memory, PairId};
+use tenon::{Error, ErrorKind};
 
 #[track_caller]
 fn assert_says(error: &Error, kind: ErrorKind, parts: &[&str]) {

@@ -2,9 +2,8 @@
 
 #![cfg(target_os = "linux")]
 
-use tenon::conformance;
 use tenon::testkit::Subject;
-use tenon_transport_core::Registry;
-use tenon_transport_shm::ShmDevice;
+use tenon::transport::shm::ShmDevice;
+use tenon::{Registry, conformance};
 
 conformance!(Subject::new(Registry::new().with("shm", ShmDevice::open), "transport=shm"));

@@ -1,8 +1,8 @@
 //! The conformance suite, over both address families.
 
+use tenon::Registry;
 use tenon::testkit::Subject;
-use tenon_transport_core::Registry;
-use tenon_transport_tcp::TcpDevice;
+use tenon::transport::tcp::TcpDevice;
 
 fn on(interface: &str) -> Subject {
     let registry = Registry::new().with_rails("tcp", TcpDevice::open);

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 use tenon::IbgdaMode;
-use tenon_transport_ibverbs::verbs::Context;
+use tenon::transport::verbs::Context;
 
 use super::report::Finding;
 
 pub(super) fn modes(card: &Context) -> [Finding; 2] {
-    let found = tenon_transport_ibgda::direct_provider(card);
+    let found = tenon::transport::ibgda::direct_provider(card);
     let provider = found.as_ref().ok();
     let direct = provider.map_or("not usable".into(), |provider| {
         format!("usable through {provider}, if the GPU can map its doorbell")

@@ -7,31 +7,33 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tenon::Result;
-use tenon_transport_core::Settings;
-use tenon_transport_ibverbs::survey::{
-    Card, Choice, Host, Libibverbs, LinkLayer, Port, Request, Vendor,
+use tenon::transport::Settings;
+use tenon::transport::ibverbs::keys::GID_INDEX;
+use tenon::transport::verbs::discovery::{
+    Card, Choice, Criteria, Host, Libibverbs, LinkLayer, Port, Vendor,
 };
-use tenon_transport_ibverbs::verbs::{Context, Library};
+use tenon::transport::verbs::{Context, Library};
 
 use super::ibgda;
 use super::report::{Finding, Section};
 
 pub(super) fn section(settings: Option<&Settings>) -> Section {
-    examine(&Host::here(), Some(Library::load()), settings.map(Request::from).as_ref())
+    let criteria = settings.map(|settings| Criteria::new(settings, settings.get(&GID_INDEX)));
+    examine(&Host::here(), Some(Library::load()), criteria.as_ref())
 }
 
 /// The same for a host that exists only as files.
 pub(super) fn under(root: &Path, interface: Option<&str>) -> Section {
     let entries = interface.into_iter().flat_map(|list| list.split(',')).map(String::from);
-    let request = Request { entries: entries.collect(), ..Request::default() };
-    examine(&Host::at(root), None, Some(&request))
+    let criteria = Criteria { entries: entries.collect(), ..Criteria::default() };
+    examine(&Host::at(root), None, Some(&criteria))
 }
 
-/// Without a `request` the settings are wrong, and no rails are chosen.
+/// Without `criteria` the settings are wrong, and no rails are chosen.
 fn examine(
     host: &Host,
     loaded: Option<Result<&'static Library>>,
-    request: Option<&Request>,
+    criteria: Option<&Criteria>,
 ) -> Section {
     let (found, loaded) = (host.libibverbs(), loaded.transpose());
     let problem = match &loaded {
@@ -40,7 +42,7 @@ fn examine(
     };
     let found = found.as_ref().ok();
     let mut findings = vec![library(found).with_problem(problem), locked_memory(host)];
-    let gid_index = request.and_then(|request| request.gid_index);
+    let gid_index = criteria.and_then(|criteria| criteria.gid_index);
     for one in host.cards() {
         let opened = open(host, one, found, loaded.clone().ok().flatten());
         let context = opened.as_ref().ok().and_then(Option::as_deref);
@@ -48,7 +50,7 @@ fn examine(
         findings.extend(one.ports.iter().map(|one| port(one, gid_index, context)));
         findings.extend(context.into_iter().flat_map(ibgda::modes));
     }
-    findings.extend(request.map(|request| rails(host, request)));
+    findings.extend(criteria.map(|criteria| rails(host, criteria)));
     Section { title: "RDMA", findings }
 }
 
@@ -157,8 +159,8 @@ fn port(port: &Port, gid_index: Option<u8>, context: Option<&Context>) -> Findin
     Finding::new("port", &port.to_string(), list(text), fields).with_problem(found.as_ref().err())
 }
 
-fn rails(host: &Host, request: &Request) -> Finding {
-    let outcome = host.explain(request);
+fn rails(host: &Host, criteria: &Criteria) -> Finding {
+    let outcome = host.explain(criteria);
     let (choices, reason) = outcome.clone().ok().unzip();
     let choices = choices.unwrap_or_default();
     let name = |Choice { card, port, gid_index }: &_| format!("{card}:{port} (GID {gid_index})");

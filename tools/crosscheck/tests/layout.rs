@@ -2,7 +2,7 @@
 
 use std::mem::{MaybeUninit, offset_of};
 
-use tenon_transport_ibverbs::sys;
+use tenon_verbs::sys;
 
 macro_rules! same_value {
     ($ours:ident, $theirs:expr) => {

@@ -9,9 +9,9 @@ use ibverbs::QueuePairEndpoint;
 use ibverbs::ibv_qp_type::IBV_QPT_RC;
 use ibverbs_sys::IBV_GID_TYPE_ROCE_V2;
 use tenon_transport_core::Memory;
-use tenon_transport_ibverbs::survey::{self, Host};
-use tenon_transport_ibverbs::sys::{IBV_WC_SUCCESS, ibv_wc};
-use tenon_transport_ibverbs::verbs::*;
+use tenon_verbs::discovery::{Criteria, Host};
+use tenon_verbs::sys::{IBV_WC_SUCCESS, ibv_wc};
+use tenon_verbs::*;
 
 const OURS: &str = "mlx5_0";
 const THEIRS: &CStr = c"mlx5_1";
@@ -38,7 +38,7 @@ fn eventually<T>(mut poll: impl FnMut() -> Option<T>) -> T {
 struct Ours {
     pair: QueuePair,
     completions: Arc<CompletionQueue>,
-    region: Region,
+    region: MemoryRegion,
     route: Route,
     endpoint: Endpoint,
     mtu: u32,
@@ -46,8 +46,8 @@ struct Ours {
 
 impl Ours {
     fn open() -> Self {
-        let request = survey::Request { entries: vec![OURS.into()], ..Default::default() };
-        let choice = Host::here().explain(&request).unwrap().0.remove(0);
+        let criteria = Criteria { entries: vec![OURS.into()], ..Default::default() };
+        let choice = Host::here().explain(&criteria).unwrap().0.remove(0);
         let route = Route { port: choice.port, gid_index: choice.gid_index, ..Route::default() };
         let context = Library::load().unwrap().open(OURS).unwrap().unwrap();
         let domain = ProtectionDomain::new(&context).unwrap();
@@ -55,7 +55,7 @@ impl Ours {
         let completions = CompletionQueue::new(&channel, 8).unwrap();
         let capacity = Capacity { sends: 4, receives: 4, inline: 64 };
         let pair = QueuePair::reliable(&domain, &completions, route.port, capacity).unwrap();
-        let region = Region::new(&domain, &Memory::zeroed(MOST).unwrap()).unwrap();
+        let region = MemoryRegion::new(&domain, &Memory::zeroed(MOST).unwrap()).unwrap();
         let port = context.port(route.port).unwrap();
         let gid = context.gid(route.port, route.gid_index).unwrap();
         // The `ibverbs` crate numbers its packets from zero, and expects that of others.
@@ -85,7 +85,7 @@ impl Ours {
         unsafe {
             self.region.memory().as_ptr().copy_from(bytes.as_ptr(), bytes.len());
             self.pair
-                .post(&[Request { id: 1, operation, source, signalled: true, inline }])
+                .post(&[SendRequest { id: 1, operation, source, signalled: true, inline }])
                 .unwrap();
         }
         self.completion(1);
@@ -93,7 +93,7 @@ impl Ours {
 
     /// Receives what `send` has the peer send.
     fn receive(&self, send: impl FnOnce()) -> Vec<u8> {
-        let receive = Receive { id: 2, target: self.region.segment(0..MOST) };
+        let receive = ReceiveRequest { id: 2, target: self.region.segment(0..MOST) };
         // SAFETY: nothing looks at the region until the receive has completed.
         unsafe { self.pair.receive(&[receive]) }.unwrap();
         send();

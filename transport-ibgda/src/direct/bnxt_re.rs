@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use tenon_transport_core::{Memory, Result};
-use tenon_transport_ibverbs::sys::*;
-use tenon_transport_ibverbs::verbs::{Context, Handle, QueuePair, ring_pages};
+use tenon_verbs::sys::*;
+use tenon_verbs::{Context, Handle, Nic, QueuePair, ring_pages};
 
 use super::{DEPTH, Entry, Format, Place, Provider, Queue, vendor};
-use crate::lanes::Rail;
 
 vendor::library! {
     BnxtRe in ["libbnxt_re.so", "libbnxt_re-rdmav59.so", "libbnxt_re-rdmav34.so"],
@@ -160,12 +159,12 @@ impl Provider for BnxtRe {
         &FORMAT
     }
 
-    fn queues(&'static self, rail: &Rail, count: usize) -> Result<Vec<Queue>> {
-        let (context, mut doorbell) = (rail.domain.context().as_ptr(), Doorbell::zeroed());
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>> {
+        let (context, mut doorbell) = (nic.context().as_ptr(), Doorbell::zeroed());
         // SAFETY: the context is live.
         let code = unsafe { (self.bnxt_re_dv_get_default_db_region)(context, &mut doorbell) };
         vendor::check("bnxt_re_dv_get_default_db_region", code)?;
-        (0..count).map(|_| self.queue(rail, doorbell.dbr)).collect()
+        (0..count).map(|_| self.queue(nic, doorbell.dbr)).collect()
     }
 }
 
@@ -207,8 +206,8 @@ impl BnxtRe {
         Ok((queue, facts.cqn))
     }
 
-    fn queue(&self, rail: &Rail, doorbell: *mut u64) -> Result<Queue> {
-        let context = rail.domain.context();
+    fn queue(&self, nic: &Nic, doorbell: *mut u64) -> Result<Queue> {
+        let context = nic.context();
         let sends = self.ring(context, SEND_BYTES)?;
         let receives = self.ring(context, RECEIVES * REQUEST_BYTES)?;
         let entries = self.ring(context, DEPTH * COMPLETION_BYTES)?;
@@ -240,10 +239,10 @@ impl BnxtRe {
         let parts = Arc::new((completions, [sends, receives, entries], context.clone()));
         // SAFETY: the queue pair is new, and `parts` has all that `wanted` points to.
         let pair = unsafe {
-            let raw = (self.bnxt_re_dv_create_qp)(rail.domain.as_ptr(), &mut wanted);
+            let raw = (self.bnxt_re_dv_create_qp)(nic.domain().as_ptr(), &mut wanted);
             let handle = Handle::new(raw, self.bnxt_re_dv_destroy_qp)
                 .map_err(|error| context.error("make a queue pair", error))?;
-            QueuePair::adopt(&rail.domain, handle, modify, parts, rail.route.port)
+            QueuePair::adopt(nic.domain(), handle, modify, parts, nic.route().port)
         }?;
         Ok(Queue {
             requests: Place::Host(requests.clone(), 0),

@@ -9,14 +9,15 @@ use bytemuck::{Zeroable, bytes_of, cast_slice};
 use tenon_transport_core::net::forks;
 use tenon_transport_core::rma::{Accelerator, DeviceSide, Mapped, RmaChannel};
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
-use tenon_transport_ibverbs::sys::*;
-use tenon_transport_ibverbs::verbs::{QueuePair, Region};
+use tenon_verbs::sys::*;
+use tenon_verbs::{MemoryRegion, Nic, QueuePair};
 
 use super::state::{BATCH, Lane, Notes, SPANS, Span, State};
 use super::vendor::refusal;
 use super::watch::Watch;
 use super::{DEPTH, Format, Place, Provider, Queue, unavailable};
-use crate::lanes::{self, Address, Rail, dial};
+use crate::lanes;
+use crate::lanes::Address;
 
 /// The most packets of one request. A full ring then spans a quarter of the 24-bit packet numbers,
 /// so that a card can always tell which request a packet belongs to.
@@ -28,14 +29,14 @@ const _: () = assert!(DEPTH <= SPANS);
 /// The fields are dropped in this order: the card stops, and only then does memory go.
 pub(super) struct DirectConduit {
     peers: Vec<Option<Peer>>,
-    block: Region,
+    block: MemoryRegion,
     reach: Reach,
     /// A [`Notes`] for each peer.
     notes: Memory,
     /// Peer by peer.
     lanes: Vec<Lane>,
     format: &'static Format,
-    rail: Rail,
+    nic: Arc<Nic>,
 }
 
 struct Peer {
@@ -132,7 +133,7 @@ impl DirectConduit {
 
     pub(super) fn new(
         provider: &'static dyn Provider,
-        rail: &Rail,
+        nic: &Arc<Nic>,
         block: &Memory,
         reached: &[bool],
         lanes: usize,
@@ -141,15 +142,15 @@ impl DirectConduit {
         let (mapped, owners) = Default::default();
         let mut this = Self {
             peers: Vec::new(),
-            block: Region::strictly_ordered(&rail.domain, block)?,
+            block: MemoryRegion::strictly_ordered(nic.domain(), block)?,
             reach: Reach { state: None, spans: None, mapped, owners, accelerator, forks: forks() },
             notes: pages(reached.len() * size_of::<Notes>())?,
             lanes: vec![Lane::zeroed(); reached.len() * lanes],
             format: provider.format(),
-            rail: rail.clone(),
+            nic: nic.clone(),
         };
         let made = this.make_lanes(provider, reached, lanes);
-        made.map(|()| this).map_err(|error| unavailable(rail.domain.context(), error))
+        made.map(|()| this).map_err(|error| unavailable(nic.context(), error))
     }
 
     fn make_lanes(
@@ -159,7 +160,7 @@ impl DirectConduit {
         lanes: usize,
     ) -> Result<()> {
         let count = lanes::count(reached, lanes);
-        let mut queues = provider.queues(&self.rail, count)?.into_iter();
+        let mut queues = provider.queues(&self.nic, count)?.into_iter();
         let bookmarks = pages(self.lanes.len() * size_of::<u64>())?;
         let zeros = pages(count * SPAN_BYTES)?;
         // SAFETY: the pages are initialised, and nothing else refers to them.
@@ -182,7 +183,7 @@ impl DirectConduit {
                 pairs.push(queue.pair);
             }
             let numbers = pairs.iter().map(QueuePair::number).collect();
-            let address = Address::new(&self.rail, &self.block, numbers)?;
+            let address = Address::new(&self.nic, &self.block, numbers)?;
             self.peers.push(Some(Peer { pairs, watches, address }));
         }
         Ok(())
@@ -202,7 +203,7 @@ impl DirectConduit {
             IBV_WC_RETRY_EXC_ERR => "check that the peer is alive and that the link is up",
             _ => "check the kernel's log on both hosts, or set ibgda_mode=\"proxy\"",
         };
-        let context = self.rail.domain.context();
+        let context = self.nic.context();
         let (card, words) = (context.name(), context.library().describe_status(status));
         let message = format!(
             "{card} reported {words} on lane {lane} ({} status {own:#x}); {remedy}",
@@ -219,14 +220,14 @@ unsafe impl RmaChannel for DirectConduit {
     }
 
     fn connect(&mut self, addresses: &[&[u8]]) -> Result<()> {
-        let (route, lanes) = (self.rail.route, self.lanes.len() / self.peers.len().max(1));
-        let most = self.rail.domain.context().port(route.port)?.max_message;
+        let (route, lanes) = (self.nic.route(), self.lanes.len() / self.peers.len().max(1));
+        let most = self.nic.context().port(route.port)?.max_message;
         for (rank, peer) in self.peers.iter().enumerate() {
             let Some(Peer { pairs, address, .. }) = peer else { continue };
             let (block, paths) = address.meet(addresses.get(rank).unwrap_or(&&[][..]), route)?;
             for ((pair, path), lane) in pairs.iter().zip(paths).zip(&mut self.lanes[rank * lanes..])
             {
-                dial(|| pair.connect(&path, address.psn))?;
+                lanes::connect(pair, &path, address.psn)?;
                 (lane.target, lane.target_key) = (block.address, block.key);
                 (lane.first_packet, lane.packet_bytes) = (address.psn, 128 << path.mtu);
                 lane.piece_bytes =

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use tenon_transport_core::Result;
-use tenon_transport_ibverbs::sys::*;
-use tenon_transport_ibverbs::verbs::{Capacity, ParentDomain};
+use tenon_verbs::sys::*;
+use tenon_verbs::{Capacity, Nic, ParentDomain};
 
 use super::{DEPTH, Entry, Format, Provider, Queue, vendor};
-use crate::lanes::Rail;
 
 vendor::library! {
     Ionic in ["libionic.so.1", "libionic.so"], from "AMD's own libionic, not rdma-core's";
@@ -91,27 +90,26 @@ impl Provider for Ionic {
         &FORMAT
     }
 
-    fn queues(&'static self, rail: &Rail, count: usize) -> Result<Vec<Queue>> {
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>> {
         let mut doorbells = Doorbells::zeroed();
         // SAFETY: the context is live.
-        let code =
-            unsafe { (self.ionic_dv_get_ctx)(&mut doorbells, rail.domain.context().as_ptr()) };
+        let code = unsafe { (self.ionic_dv_get_ctx)(&mut doorbells, nic.context().as_ptr()) };
         vendor::check("ionic_dv_get_ctx", code)?;
         if doorbells.db_ptr.is_null() {
             return Err(vendor::refusal("it has no doorbell"));
         }
         // The card has two pipelines, which lanes take in turn.
-        let parents = (0..count.min(2)).map(|pipeline| self.parent(rail, pipeline));
+        let parents = (0..count.min(2)).map(|pipeline| self.parent(nic, pipeline));
         let parents = parents.collect::<Result<Vec<_>>>()?;
         let parents = parents.iter().cycle().take(count);
-        parents.map(|parent| self.queue(parent, rail.route.port, &doorbells)).collect()
+        parents.map(|parent| self.queue(parent, nic.route().port, &doorbells)).collect()
     }
 }
 
 impl Ionic {
     /// A domain whose queues use one pipeline, and are not in the card's own memory.
-    fn parent(&self, rail: &Rail, pipeline: usize) -> Result<Arc<ParentDomain>> {
-        let parent = ParentDomain::new(&rail.domain, false)?;
+    fn parent(&self, nic: &Nic, pipeline: usize) -> Result<Arc<ParentDomain>> {
+        let parent = ParentDomain::new(nic.domain(), false)?;
         let (raw, check) = (parent.as_ptr(), vendor::check);
         // SAFETY: the domain is live.
         unsafe {

@@ -17,11 +17,11 @@ use std::sync::Arc;
 
 use tenon_transport_core::rma::{Accelerator, RmaChannel, RmaProvider};
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
-use tenon_transport_ibverbs::verbs::{Context, QueuePair};
+use tenon_verbs::{Context, Nic, QueuePair};
 
 use self::conduit::DirectConduit;
 use self::watch::Entry;
-use crate::lanes::{self, Rail};
+use crate::lanes;
 
 /// The entries that each ring is meant to have. A provider may give another power of two.
 const DEPTH: u32 = 1024;
@@ -31,7 +31,7 @@ trait Provider: Sync {
     fn format(&self) -> &'static Format;
 
     /// Makes the queues of one conduit.
-    fn queues(&'static self, rail: &Rail, count: usize) -> Result<Vec<Queue>>;
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>>;
 }
 
 /// What goes with a vendor's device code.
@@ -72,14 +72,20 @@ enum Place {
     Register(NonNull<u8>),
 }
 
-/// Loads what the card of `rail` needs for direct mode.
-pub(crate) fn open(rail: &Rail, lanes: usize) -> Result<Arc<dyn RmaProvider>> {
-    let provider = choose(rail.domain.context())?;
-    Ok(Arc::new(Direct { provider, rail: rail.clone(), lanes }))
+/// Loads what the card of `nic` needs for direct mode.
+pub(crate) fn open(nic: &Arc<Nic>, lanes: usize) -> Result<Arc<dyn RmaProvider>> {
+    let provider = choose(nic.context())?;
+    Ok(Arc::new(Direct { provider, nic: nic.clone(), lanes }))
 }
 
-/// The name of the provider that direct mode would use for this card, or why there is none.
-#[doc(hidden)]
+/// The name of the provider that direct mode would use for this card, such as `mlx5`.
+///
+/// This loads the vendor's library. Whether the GPU can map the card's doorbell shows only when a
+/// channel is made.
+///
+/// # Errors
+/// [`ErrorKind::Unavailable`] if the vendor is unknown, or its library is missing or lacks a call.
+/// [`ErrorKind::Transport`] if the card does not answer.
 pub fn provider(context: &Context) -> Result<&'static str> {
     Ok(choose(context)?.format().name)
 }
@@ -108,7 +114,7 @@ fn unavailable(context: &Context, cause: impl std::fmt::Display) -> Error {
 
 struct Direct {
     provider: &'static dyn Provider,
-    rail: Rail,
+    nic: Arc<Nic>,
     lanes: usize,
 }
 
@@ -139,7 +145,7 @@ unsafe impl RmaProvider for Direct {
                 "only kernels can feed a conduit in direct mode; set ibgda_mode=\"proxy\"";
             Error::new(ErrorKind::InvalidArgument, message)
         })?;
-        let Self { provider, rail, .. } = self;
-        Ok(Box::new(DirectConduit::new(*provider, rail, block, peers, lanes, accelerator)?))
+        let Self { provider, nic, .. } = self;
+        Ok(Box::new(DirectConduit::new(*provider, nic, block, peers, lanes, accelerator)?))
     }
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use libloading::Library;
 use tenon_transport_core::{Error, ErrorKind, Result};
-use tenon_transport_ibverbs::verbs::{self, ParentDomain};
+use tenon_verbs::ParentDomain;
 
 use super::Place;
 
@@ -61,7 +61,8 @@ pub(super) fn search<T>(
             Ok(Ok(found)) => return Ok(found),
             Ok(Err(symbol)) => _ = lacking.get_or_insert(format!("{file} has no {symbol}")),
             Err(error) => {
-                let error = verbs::loader_message(&error);
+                // The source of the error is what the dynamic loader said.
+                let error = std::error::Error::source(&error).unwrap_or(&error);
                 unloadable.get_or_insert(format!("cannot load {file} ({error})"));
             }
         }
@@ -81,7 +82,7 @@ pub(super) unsafe fn symbol<F: Copy>(
 
 /// Reads the result of the call `name`.
 pub(super) fn check(name: &str, code: c_int) -> Result<()> {
-    verbs::check(code).map_err(|error| refusal(format!("{name} failed: {error}")))
+    tenon_verbs::check(code).map_err(|error| refusal(format!("{name} failed: {error}")))
 }
 
 pub(super) fn refusal(cause: impl Into<String>) -> Error {

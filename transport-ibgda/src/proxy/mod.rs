@@ -20,9 +20,10 @@ use tenon_transport_core::rma::{
     Accelerator, DeviceSide, Mapped, ProxyFifo, RmaChannel, RmaProvider,
 };
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
+use tenon_verbs::Nic;
 use worker::Shared;
 
-use crate::lanes::{self, Rail};
+use crate::lanes;
 
 /// The most writes that have been described and have not ended: a power of two.
 const SLOTS: usize = 2048;
@@ -36,7 +37,7 @@ const KIND: u64 = 1;
 
 /// Makes conduits that have a proxy.
 pub(crate) struct Proxies {
-    pub(crate) rail: Rail,
+    pub(crate) nic: Arc<Nic>,
     pub(crate) lanes: usize,
 }
 
@@ -66,7 +67,7 @@ unsafe impl RmaProvider for Proxies {
         accelerator: Option<Arc<dyn Accelerator>>,
     ) -> Result<Box<dyn RmaChannel>> {
         lanes::check(lanes, self.lanes)?;
-        let poster = Poster::new(&self.rail, block, peers, lanes)?;
+        let poster = Poster::new(&self.nic, block, peers, lanes)?;
         Ok(Box::new(Proxy::new(poster, accelerator.as_deref())?))
     }
 }

@@ -14,15 +14,15 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
-use tenon_transport_ibverbs::sys::{IBV_WC_SUCCESS, ibv_wc};
-use tenon_transport_ibverbs::verbs::{
-    Capacity, CompletionChannel, CompletionQueue, Operation, QueuePair, Region, Request,
+use tenon_verbs::sys::{IBV_WC_SUCCESS, ibv_wc};
+use tenon_verbs::{
+    Capacity, CompletionChannel, CompletionQueue, MemoryRegion, Nic, Operation, QueuePair,
+    RemoteBuffer, SendRequest,
 };
-use tenon_transport_ibverbs::{Nic, Target};
 
 use super::SLOTS;
 use super::ring::{Source, Write};
-use crate::lanes::{self, Address, Rail, dial};
+use crate::lanes::{self, Address};
 
 /// The most requests under way on one lane. On all lanes together it is [`SLOTS`].
 const SENDS: usize = 256;
@@ -58,7 +58,7 @@ struct Peer {
     lanes: Vec<Lane>,
     /// This end, as the peer is told of it.
     address: Address,
-    block: Target,
+    block: RemoteBuffer,
     failed: bool,
 }
 
@@ -93,17 +93,17 @@ pub(super) struct Poster {
     // The queue pairs come first, so that they stop before the memory goes.
     peers: Vec<Option<Peer>>,
     completions: Arc<CompletionQueue>,
-    block: Region,
+    block: MemoryRegion,
     /// A word for each slot of the ring, where its value lies while it is sent.
-    words: Region,
-    nic: Nic,
+    words: MemoryRegion,
+    nic: Arc<Nic>,
     lanes: usize,
     pub(super) max_message: usize,
     /// The peers and lanes that have a backlog.
     waiting: VecDeque<(usize, usize)>,
     under_way: usize,
     tally: Tally,
-    chain: Vec<Request<'static>>,
+    chain: Vec<SendRequest<'static>>,
     /// Each blames its peer, if it has one.
     pub(super) failures: Vec<Error>,
     pub(super) costs: Costs,
@@ -120,28 +120,33 @@ impl Poster {
         let pages = 8 * rustix::param::page_size();
         // A list that doubles holds its old memory too for a moment, hence the factors of two.
         let lane = SENDS * (REQUEST + 2 * size_of::<Posted>()) + 2 * SLOTS * size_of::<Pending>();
-        let shared = SLOTS * (2 * COMPLETION + WORD + 2) + 2 * SENDS * size_of::<Request<'_>>();
+        let shared = SLOTS * (2 * COMPLETION + WORD + 2) + 2 * SENDS * size_of::<SendRequest<'_>>();
         let table = 2 * peers.len() * size_of::<Option<Peer>>();
         lanes::count(peers, lanes) * (lane + pages) + shared + table + pages
     }
 
-    pub(super) fn new(rail: &Rail, block: &Memory, peers: &[bool], lanes: usize) -> Result<Self> {
-        let (domain, nic) = (&rail.domain, Nic::on(&rail.domain, rail.route));
-        let block = Region::strictly_ordered(domain, block)?;
-        let words = Region::new(domain, &Memory::zeroed(SLOTS * WORD)?)?;
+    pub(super) fn new(
+        nic: &Arc<Nic>,
+        block: &Memory,
+        peers: &[bool],
+        lanes: usize,
+    ) -> Result<Self> {
+        let domain = nic.domain();
+        let block = MemoryRegion::strictly_ordered(domain, block)?;
+        let words = MemoryRegion::new(domain, &Memory::zeroed(SLOTS * WORD)?)?;
         // A failure completes every request, and those of an abandoned peer may linger.
         let channel = CompletionChannel::new(domain.context())?;
         let completions = CompletionQueue::new(&channel, 2 * SLOTS)?;
         let lane = |_| {
             let capacity = Capacity { sends: SENDS as u32, receives: 1, inline: WORD as u32 };
-            let queue = QueuePair::reliable(domain, &completions, rail.route.port, capacity)?;
+            let queue = QueuePair::reliable(domain, &completions, nic.route().port, capacity)?;
             Ok(Lane { queue, backlog: VecDeque::new(), posted: VecDeque::new(), first: 0 })
         };
         let peer = || {
             let lanes = (0..lanes).map(lane).collect::<Result<Vec<_>>>()?;
             let numbers = lanes.iter().map(|lane| lane.queue.number()).collect();
-            let address = Address::new(rail, &block, numbers)?;
-            Ok(Peer { lanes, address, block: Target::default(), failed: false })
+            let address = Address::new(nic, &block, numbers)?;
+            Ok(Peer { lanes, address, block: RemoteBuffer::default(), failed: false })
         };
         let peers = peers.iter().map(|reached| reached.then(peer).transpose());
         Ok(Self {
@@ -150,7 +155,7 @@ impl Poster {
             completions,
             block,
             words,
-            nic,
+            nic: nic.clone(),
             lanes,
             waiting: VecDeque::new(),
             under_way: 0,
@@ -173,9 +178,9 @@ impl Poster {
             let other = addresses.get(rank).copied().unwrap_or_default();
             let paths;
             (*block, paths) =
-                address.meet(other, self.nic.route).map_err(|e| e.during(&self.nic.name))?;
+                address.meet(other, self.nic.route()).map_err(|e| e.during(self.nic.name()))?;
             for (lane, path) in lanes.iter().zip(&paths) {
-                dial(|| lane.queue.connect(path, address.psn))?;
+                lanes::connect(&lane.queue, path, address.psn)?;
             }
         }
         Ok(())
@@ -229,7 +234,7 @@ impl Poster {
     /// The error for a descriptor that makes no sense.
     #[cold]
     pub(super) fn refusal(&self, cause: &str) -> Error {
-        let (name, remedy) = (&self.nic.name, "look for a wrong argument or a stray store");
+        let (name, remedy) = (self.nic.name(), "look for a wrong argument or a stray store");
         let message = format!("{name}: the ibgda proxy refused a write: {cause}; {remedy}");
         Error::new(ErrorKind::InvalidArgument, message)
     }
@@ -266,7 +271,7 @@ impl Poster {
             let region = if write.is_word { &self.words } else { &self.block };
             let (address, key) = (peer.block.address + write.offset, peer.block.key);
             let number = lane.first.wrapping_add(lane.posted.len() as u32);
-            self.chain.push(Request {
+            self.chain.push(SendRequest {
                 id: ((rank * self.lanes + index) as u64) << 32 | u64::from(number),
                 operation: Operation::Write { address, key, immediate: None },
                 source: region.segment(write.start..write.start + len),

@@ -46,11 +46,10 @@ fn unconnected<const N: usize>(lanes: usize, accelerator: Option<&dyn Accelerato
     array::from_fn(|rank| {
         let config = format!("transport=ibgda interface=mlx5_{}", rank % 2).parse::<Config>();
         let devices = IbverbsDevice::open(&config.unwrap().settings().unwrap()).unwrap();
-        let (domain, route) = devices[0].verbs();
         let block = Words(Memory::zeroed(BYTES).unwrap());
         (0..HALF).for_each(|index| block[index].store(word(index), Relaxed));
         let peers: [bool; N] = array::from_fn(|peer| peer != rank);
-        let poster = Poster::new(&Rail { domain: domain.clone(), route }, &block.0, &peers, lanes);
+        let poster = Poster::new(devices[0].nic(), &block.0, &peers, lanes);
         End { proxy: Proxy::new(poster.unwrap(), accelerator).unwrap(), block }
     })
 }

@@ -5,9 +5,9 @@
 use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
-use tenon::Config;
-use tenon_transport_core::{Buffer, Device, Memory, Pair, PairId, Put, Result, Sleep};
-use tenon_transport_ibverbs::IbverbsDevice;
+use tenon::transport::ibverbs::IbverbsDevice;
+use tenon::transport::{Buffer, Device, Memory, Pair, PairId, Put, Sleep};
+use tenon::{Config, Result};
 
 pub(crate) const STALL: Duration = Duration::from_secs(30);
 

@@ -7,12 +7,11 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use tenon_transport_core::Result;
-use tenon_transport_ibverbs::sys::*;
-use tenon_transport_ibverbs::verbs::{Capacity, ParentDomain};
+use tenon_verbs::sys::*;
+use tenon_verbs::{Capacity, Nic, ParentDomain};
 
 use self::sys::*;
 use super::{DEPTH, Entry, Format, Provider, Queue, vendor};
-use crate::lanes::Rail;
 
 vendor::library! {
     Mlx5 in ["libmlx5.so.1", "libmlx5.so"], from "rdma-core's libmlx5";
@@ -56,11 +55,11 @@ impl Provider for Mlx5 {
         &FORMAT
     }
 
-    fn queues(&'static self, rail: &Rail, count: usize) -> Result<Vec<Queue>> {
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>> {
         // Without it, records would share pages with other queues' records. And the CPU writes whole
         // requests to its doorbells, which a kernel's store must not come between.
-        let parent = ParentDomain::new(&rail.domain, true)?;
-        (0..count).map(|_| self.queue(&parent, rail.route.port)).collect()
+        let parent = ParentDomain::new(nic.domain(), true)?;
+        (0..count).map(|_| self.queue(&parent, nic.route().port)).collect()
     }
 }
 

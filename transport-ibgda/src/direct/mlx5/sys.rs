@@ -6,7 +6,7 @@
 use std::ffi::c_void;
 
 use bytemuck::Zeroable;
-use tenon_transport_ibverbs::sys::{ibv_cq, ibv_qp};
+use tenon_verbs::sys::{ibv_cq, ibv_qp};
 
 pub(super) const MLX5DV_OBJ_QP: u64 = 1;
 pub(super) const MLX5DV_OBJ_CQ: u64 = 1 << 1;

@@ -14,7 +14,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::library::Symbols;
 use super::{Handle, Library, check, never_block};
-use crate::survey::locked_memory_error;
+use crate::discovery::locked_memory_error;
 use crate::sys::*;
 
 /// An opened device. Its descriptor is readable when it has an [`Event`].
@@ -27,7 +27,7 @@ pub struct Context {
 
 /// What a port is like at one moment.
 #[derive(Clone, Copy, Debug)]
-pub struct Port {
+pub struct PortAttributes {
     /// Whether it can carry traffic.
     pub active: bool,
     /// RoCE rather than InfiniBand.
@@ -94,7 +94,7 @@ impl Context {
     }
 
     /// Asks after a port. They are numbered from 1.
-    pub fn port(&self, number: u8) -> Result<Port> {
+    pub fn port(&self, number: u8) -> Result<PortAttributes> {
         // The exported call fills in only the fields of its day, and expects the rest to be zero.
         let mut room = [ibv_port_attr::zeroed(); 4];
         // SAFETY: the context is live, and there is room for the struct however it has grown.
@@ -102,7 +102,7 @@ impl Context {
             .map_err(|error| self.error(format_args!("query port {number}"), error))?;
         let [port, ..] = room;
         let ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
-        Ok(Port {
+        Ok(PortAttributes {
             active: port.state == IBV_PORT_ACTIVE,
             ethernet,
             global: ethernet || port.flags & IB_UVERBS_QPF_GRH_REQUIRED != 0,

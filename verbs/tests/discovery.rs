@@ -5,30 +5,30 @@
 mod made_up;
 
 use made_up::{AINIC, CONNECTX, DEBIAN, Machine, THOR2};
-use tenon_transport_core::ErrorKind::{self, Config, Unavailable};
-use tenon_transport_core::{Error, Result};
-use tenon_transport_ibverbs::survey::{Choice, Host, Request, Vendor};
+use tenon::ErrorKind::{Config, Unavailable};
+use tenon::transport::verbs::discovery::{Choice, Criteria, Host, Vendor};
+use tenon::{Error, ErrorKind, Result};
 
-fn request(interface: &str) -> Request {
+fn criteria(interface: &str) -> Criteria {
     let entries = interface.split_terminator(',').map(String::from).collect();
-    Request { entries, ..Request::default() }
+    Criteria { entries, ..Criteria::default() }
 }
 
 /// The rails, each as `card:port/gid_index`.
-fn rails(machine: &Machine, request: &Request) -> Result<String> {
-    let (choices, _) = Host::at(machine.root()).explain(request)?;
+fn rails(machine: &Machine, criteria: &Criteria) -> Result<String> {
+    let (choices, _) = Host::at(machine.root()).explain(criteria)?;
     let show = |Choice { card, port, gid_index }| format!("{card}:{port}/{gid_index}");
     Ok(choices.into_iter().map(show).collect::<Vec<_>>().join(" "))
 }
 
 #[track_caller]
 fn named(machine: &Machine, interface: &str) -> String {
-    rails(machine, &request(interface)).unwrap()
+    rails(machine, &criteria(interface)).unwrap()
 }
 
 /// The rail of each of the first four ranks on the host.
 fn spread(machine: &Machine) -> String {
-    let of = |local_rank| rails(machine, &Request { local_rank, ..Request::default() }).unwrap();
+    let of = |local_rank| rails(machine, &Criteria { local_rank, ..Criteria::default() }).unwrap();
     [0, 1, 2, 3].map(of).join(" ")
 }
 
@@ -40,7 +40,7 @@ fn assert_says(error: &Error, kind: ErrorKind, parts: &[&str]) {
 
 #[track_caller]
 fn assert_refused(machine: &Machine, interface: &str, kind: ErrorKind, parts: &[&str]) {
-    assert_says(&rails(machine, &request(interface)).unwrap_err(), kind, parts);
+    assert_says(&rails(machine, &criteria(interface)).unwrap_err(), kind, parts);
 }
 
 #[track_caller]
@@ -104,7 +104,8 @@ fn the_gid_is_roce_v2_and_ipv4_before_ipv6_before_link_local() {
 fn gid_index_overrides_the_choice_unless_it_is_a_hole() {
     let machine = one_card(AINIC);
     for interface in ["", "rdma0", "eth1"] {
-        let at = |index| rails(&machine, &Request { gid_index: Some(index), ..request(interface) });
+        let at =
+            |index| rails(&machine, &Criteria { gid_index: Some(index), ..criteria(interface) });
         assert_eq!(at(4).unwrap(), "rdma0:1/4");
         assert_says(&at(2).unwrap_err(), Config, &["index 2", "5 (192.0.2.1, RoCE v2 on eth1)"]);
     }
@@ -126,13 +127,13 @@ fn ip_over_infiniband_leads_to_the_port_beneath() {
     machine.card("ib", CONNECTX, 0).infiniband("ib:1", 200, "ib0").infiniband("ib:2", 200, "ib1");
     assert_eq!(named(&machine, "ib1"), "ib:2/0");
     let owners = [("192.0.2.1".parse().unwrap(), "ib1".into())].into();
-    assert_eq!(rails(&machine, &Request { owners, ..request("192.0.2.1") }).unwrap(), "ib:2/0");
+    assert_eq!(rails(&machine, &Criteria { owners, ..criteria("192.0.2.1") }).unwrap(), "ib:2/0");
 }
 
 #[test]
 fn an_interface_with_no_card_leaves_the_choice_open_and_the_reason_says_so() {
     let machine = one_card(CONNECTX);
-    let (choices, reason) = Host::at(machine.root()).explain(&request("lo")).unwrap();
+    let (choices, reason) = Host::at(machine.root()).explain(&criteria("lo")).unwrap();
     assert_eq!(choices[0].card, "rdma0");
     assert_eq!(reason, "no card is under lo, and it is the best port");
 }
@@ -250,7 +251,11 @@ fn a_low_locked_memory_limit_matters_unless_the_hosts_root_lifts_it() {
     let memory = || Host::at(machine.root()).locked_memory();
     assert!(memory().check().is_ok());
     machine.locked_memory("65536");
-    assert_says(&memory().refusal(3 << 19), Unavailable, &["1.5 MiB", "64 KiB", "ulimit -l"]);
+    assert_says(
+        &memory().registration_error(3 << 19),
+        Unavailable,
+        &["1.5 MiB", "64 KiB", "ulimit -l"],
+    );
     machine.write("/proc/self/status", "CapEff:\t00000000a80425fb");
     assert!(memory().check().is_err());
     machine.write("/proc/self/status", "CapEff:\t00000000a80465fb");

@@ -24,7 +24,7 @@ pub struct Choice {
 
 /// The settings that bear on the choice. Unlike [`Settings`], it can name a made-up host's cards.
 #[derive(Clone, Debug, Default)]
-pub struct Request {
+pub struct Criteria {
     /// The entries of the `interface` key.
     pub entries: Vec<String>,
     /// The interface that has each of the addresses among them.
@@ -35,15 +35,16 @@ pub struct Request {
     pub local_rank: usize,
 }
 
-impl From<&Settings> for Request {
-    fn from(settings: &Settings) -> Self {
+impl Criteria {
+    /// The criteria in `settings`, with the value of the transport's `gid_index` key.
+    pub fn new(settings: &Settings, gid_index: Option<u8>) -> Self {
         let owners = settings.ip_interfaces().iter().flat_map(|interface| {
             interface.addresses().iter().map(|&address| (address, interface.name().into()))
         });
         Self {
             entries: settings.interfaces().to_vec(),
             owners: owners.collect(),
-            gid_index: settings.get(&crate::keys::GID_INDEX),
+            gid_index,
             local_rank: settings.local_rank(),
         }
     }
@@ -66,25 +67,25 @@ impl Rail<'_> {
 }
 
 impl Host {
-    /// The rails that `settings` lead to, in order, of which there is at least one.
+    /// The rails that `criteria` lead to, in order, of which there is at least one. They are logged.
     ///
     /// # Errors
     /// [`ErrorKind::Config`] if the settings name what does not exist, and
     /// [`ErrorKind::Unavailable`] if it cannot be used.
-    pub fn choose(&self, settings: &Settings) -> Result<Vec<Choice>> {
-        let (choices, reason) = self.explain(&settings.into())?;
+    pub fn choose(&self, criteria: &Criteria) -> Result<Vec<Choice>> {
+        let (choices, reason) = self.explain(criteria)?;
         for Choice { card, port, gid_index } in &choices {
             tracing::info!("RDMA uses {card}:{port} with GID {gid_index}, because {reason}");
         }
         Ok(choices)
     }
 
-    /// The rails that `request` leads to, and why, as a clause that can follow "because".
+    /// The rails that `criteria` lead to, and why, as a clause that can follow "because".
     ///
     /// # Errors
     /// As for [`choose`](Self::choose).
-    pub fn explain(&self, request: &Request) -> Result<(Vec<Choice>, String)> {
-        let (rails, reason) = self.rails(request)?;
+    pub fn explain(&self, criteria: &Criteria) -> Result<(Vec<Choice>, String)> {
+        let (rails, reason) = self.rails(criteria)?;
         let choice = |Rail { card, port, gid }| Choice {
             card: card.name.clone(),
             port: port.number,
@@ -93,21 +94,21 @@ impl Host {
         Ok((rails.into_iter().map(choice).collect(), reason))
     }
 
-    fn rails(&self, request: &Request) -> Result<(Vec<Rail<'_>>, String)> {
+    fn rails(&self, criteria: &Criteria) -> Result<(Vec<Rail<'_>>, String)> {
         let (mut named, mut beneath) = (Vec::new(), Vec::new());
-        for entry in &request.entries {
+        for entry in &criteria.entries {
             let (name, number) = entry.split_once(':').unzip();
             let name = name.unwrap_or(entry);
             let address = entry.trim_matches(['[', ']']).parse().ok();
             match self.card(name) {
-                Ok(card) => named.push(self.on_card(card, number, request.gid_index)?),
+                Ok(card) => named.push(self.on_card(card, number, criteria.gid_index)?),
                 Err(_) if address.is_some() => {
-                    let owner = address.and_then(|address| request.owners.get(&address));
-                    beneath.extend(self.beneath(owner, address, request.gid_index));
+                    let owner = address.and_then(|address| criteria.owners.get(&address));
+                    beneath.extend(self.beneath(owner, address, criteria.gid_index));
                 }
-                Err(error) => match self.beneath(Some(entry), None, request.gid_index) {
+                Err(error) => match self.beneath(Some(entry), None, criteria.gid_index) {
                     Some(rail) => beneath.push(rail),
-                    None if self.is_interface(entry, request) => {}
+                    None if self.is_interface(entry, criteria) => {}
                     None => return Err(error),
                 },
             }
@@ -119,15 +120,15 @@ impl Host {
             let reason = "the `interface` setting names an interface on it";
             return Ok((beneath.into_iter().collect::<Result<_>>()?, reason.into()));
         }
-        let (rail, mut reason) = self.nearest(request)?;
-        if !request.entries.is_empty() {
-            reason = format!("no card is under {}, and {reason}", request.entries.join(" or "));
+        let (rail, mut reason) = self.nearest(criteria)?;
+        if !criteria.entries.is_empty() {
+            reason = format!("no card is under {}, and {reason}", criteria.entries.join(" or "));
         }
         Ok((vec![rail], reason))
     }
 
-    fn is_interface(&self, name: &str, request: &Request) -> bool {
-        request.owners.values().any(|owner| owner == name)
+    fn is_interface(&self, name: &str, criteria: &Criteria) -> bool {
+        criteria.owners.values().any(|owner| owner == name)
             || self.tree.names("/sys/class/net").iter().any(|interface| interface == name)
     }
 
@@ -180,8 +181,8 @@ impl Host {
     }
 
     /// This rank's share of the best ports, preferring those beside its CPUs.
-    fn nearest(&self, request: &Request) -> Result<(Rail<'_>, String)> {
-        let rail = |(card, port)| self.rail(card, port, Port::gid(port, request.gid_index));
+    fn nearest(&self, criteria: &Criteria) -> Result<(Rail<'_>, String)> {
+        let rail = |(card, port)| self.rail(card, port, Port::gid(port, criteria.gid_index));
         let all = best(self.ports().map(rail))?;
         let is_near = |rail: &Rail| rail.card.numa_node.is_some_and(|node| self.runs_on(node));
         let near: Vec<_> = all.iter().copied().filter(is_near).collect();
@@ -189,7 +190,7 @@ impl Host {
             count if count == 0 || count == all.len() => (all, ""),
             _ => (near, " beside this rank's CPUs"),
         };
-        let rank = request.local_rank;
+        let rank = criteria.local_rank;
         let reason = match rails.len() {
             1 => format!("it is the best port{place}"),
             count => format!("it falls to local rank {rank} among the {count} best ports{place}"),

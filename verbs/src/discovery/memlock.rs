@@ -44,7 +44,7 @@ impl LockedMemory {
     }
 
     /// The error for a registration of `bytes` that the kernel refused for want of memory.
-    pub fn refusal(&self, bytes: usize) -> Error {
+    pub fn registration_error(&self, bytes: usize) -> Error {
         let cause = match self.limit.filter(|_| !self.exempt) {
             Some(_) => format!("the locked-memory limit is {self}; {REMEDY}"),
             None => "the host or the card is out of memory, as no locked-memory limit applies; \
@@ -67,8 +67,8 @@ impl fmt::Display for LockedMemory {
 
 /// The error for a registration that failed with `ENOMEM`, or `EPERM` under a limit of zero. It
 /// gives the size, this process's limit and the remedy.
-pub fn locked_memory_error(bytes: usize) -> Error {
-    LockedMemory::read(&Tree::new("/".into())).refusal(bytes)
+pub(crate) fn locked_memory_error(bytes: usize) -> Error {
+    LockedMemory::read(&Tree::new("/".into())).registration_error(bytes)
 }
 
 fn size(bytes: u64) -> String {

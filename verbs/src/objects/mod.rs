@@ -8,6 +8,7 @@ mod completion;
 mod context;
 mod library;
 mod parent;
+mod path;
 mod queue_pair;
 mod region;
 
@@ -17,13 +18,12 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
 pub use completion::{CompletionChannel, CompletionQueue};
-pub use context::{Context, Event, Port, ProtectionDomain};
-pub use library::{Library, loader_message};
+pub use context::{Context, Event, PortAttributes, ProtectionDomain};
+pub use library::Library;
 pub use parent::{ParentDomain, ring_pages};
-pub use queue_pair::{
-    AddressHandle, Capacity, Endpoint, Modify, Operation, Path, QueuePair, Receive, Request, Route,
-};
-pub use region::{Region, Segment};
+pub use path::{AddressHandle, ConnectAttempts, Endpoint, Path, Route};
+pub use queue_pair::{Capacity, Modify, Operation, QueuePair, ReceiveRequest, SendRequest};
+pub use region::{MemoryRegion, Segment};
 use tenon_transport_core::net::forks;
 
 /// An object of the library, destroyed on drop by the process that made it.

@@ -9,10 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Zeroable;
-use serde::{Deserialize, Serialize};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::{CompletionQueue, Context, Handle, ProtectionDomain, Segment, check};
+use super::{AddressHandle, CompletionQueue, Handle, Path, ProtectionDomain, Segment, check};
 use crate::sys::*;
 
 /// A packet is sent again after 4.096 µs × 2¹⁷, about half a second.
@@ -23,98 +22,6 @@ const RETRIES: u8 = 6;
 const RNR_TIMER: u8 = 12;
 /// What an entry of a work queue takes, roughly.
 const ENTRY_BYTES: usize = 256;
-
-/// What the other side must know of a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Endpoint {
-    /// Its number, of 24 bits.
-    pub qpn: u32,
-    /// The sequence number of its first packet, of 24 bits.
-    pub psn: u32,
-    /// Its port's address on InfiniBand.
-    pub lid: u16,
-    /// Its port's address wherever a LID is not enough.
-    pub gid: [u8; 16],
-}
-
-/// How packets leave this host.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Route {
-    /// The port, from 1.
-    pub port: u8,
-    /// The entry of its GID table.
-    pub gid_index: u8,
-    /// The DSCP and ECN bits of RoCE packets.
-    pub traffic_class: u8,
-    /// The service level, from 0 to 15.
-    pub service_level: u8,
-}
-
-/// The way to one other queue pair.
-#[derive(Clone, Copy, Debug)]
-pub struct Path {
-    /// This end.
-    pub route: Route,
-    /// The other end.
-    pub remote: Endpoint,
-    /// Whether to address by GID, as RoCE must, rather than by LID alone.
-    pub global: bool,
-    /// One of `IBV_MTU_*`, the same on both sides.
-    pub mtu: c_uint,
-}
-
-impl Path {
-    fn attributes(&self) -> ibv_ah_attr {
-        let Route { port, gid_index, traffic_class, service_level } = self.route;
-        let mut attributes = ibv_ah_attr::zeroed();
-        (attributes.port_num, attributes.sl) = (port, service_level);
-        (attributes.dlid, attributes.is_global) = (self.remote.lid, self.global.into());
-        attributes.grh = ibv_global_route {
-            dgid: ibv_gid { raw: self.remote.gid },
-            flow_label: 0,
-            sgid_index: gid_index,
-            hop_limit: u8::MAX,
-            traffic_class,
-        };
-        attributes
-    }
-
-    /// Its kind is `Timeout` if the neighbour did not answer in time, which another try may cure.
-    fn error(&self, context: &Context, error: io::Error) -> Error {
-        let (gid, lid) = (std::net::Ipv6Addr::from(self.remote.gid), self.remote.lid);
-        let remedy = "check that the two ports share a network, or set `interface` and `gid_index`";
-        let (name, port) = (context.name(), self.route.port);
-        let kind = match error.kind() {
-            io::ErrorKind::TimedOut => ErrorKind::Timeout,
-            _ => ErrorKind::Transport,
-        };
-        Error::new(
-            kind,
-            format!("{name}:{port} cannot reach GID {gid} (LID {lid}): {error}; {remedy}"),
-        )
-    }
-}
-
-/// Where datagrams go.
-#[derive(Debug)]
-pub struct AddressHandle {
-    handle: Handle<ibv_ah>,
-    _domain: Arc<ProtectionDomain>,
-}
-
-impl AddressHandle {
-    /// Resolves the port at the end of `path`.
-    pub fn new(domain: &Arc<ProtectionDomain>, path: &Path) -> Result<Self> {
-        let symbols = domain.context().symbols();
-        // SAFETY: the domain is live, and the handle is new.
-        let handle = unsafe {
-            let raw = (symbols.ibv_create_ah)(domain.as_ptr(), &mut path.attributes());
-            Handle::new(raw, symbols.ibv_destroy_ah)
-        };
-        let handle = handle.map_err(|error| path.error(domain.context(), error))?;
-        Ok(Self { handle, _domain: domain.clone() })
-    }
-}
 
 /// How much a queue pair holds.
 #[derive(Clone, Copy, Debug)]
@@ -139,7 +46,7 @@ impl Capacity {
     }
 }
 
-/// What a [`Request`] does.
+/// What a [`SendRequest`] does.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
 pub enum Operation<'a> {
@@ -154,7 +61,7 @@ pub enum Operation<'a> {
 
 /// An entry for the send queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Request<'a> {
+pub struct SendRequest<'a> {
     /// Comes back in the completion.
     pub id: u64,
     /// What to do.
@@ -169,7 +76,7 @@ pub struct Request<'a> {
 
 /// An entry for the receive queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Receive {
+pub struct ReceiveRequest {
     /// Comes back in the completion.
     pub id: u64,
     /// Where a send lands. A write needs no room.
@@ -359,8 +266,8 @@ impl QueuePair {
     /// The source of an inline request must be host memory that can be read now. Any other source
     /// may be read until the request ends, and an address handle must last as long.
     #[inline]
-    pub unsafe fn post(&self, requests: &[Request<'_>]) -> Result<()> {
-        let fill = |request: &Request<'_>, sg_list, next| {
+    pub unsafe fn post(&self, requests: &[SendRequest<'_>]) -> Result<()> {
+        let fill = |request: &SendRequest<'_>, sg_list, next| {
             let mut entry = ibv_send_wr::zeroed();
             (entry.wr_id, entry.next, entry.sg_list) = (request.id, next, sg_list);
             entry.num_sge = (request.source.len > 0).into();
@@ -389,8 +296,8 @@ impl QueuePair {
     ///
     /// # Safety
     /// No Rust reference may cover a target until its receive has completed.
-    pub unsafe fn receive(&self, receives: &[Receive]) -> Result<()> {
-        let fill = |receive: &Receive, sg_list, next| {
+    pub unsafe fn receive(&self, receives: &[ReceiveRequest]) -> Result<()> {
+        let fill = |receive: &ReceiveRequest, sg_list, next| {
             let num_sge = (receive.target.len > 0).into();
             ibv_recv_wr { wr_id: receive.id, next, sg_list, num_sge }
         };

@@ -17,7 +17,7 @@ const ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 /// Memory that the card may read and write, and that peers with its key may write. Both address it
 /// as this process does.
 #[derive(Debug)]
-pub struct Region {
+pub struct MemoryRegion {
     handle: Handle<ibv_mr>,
     local_key: u32,
     remote_key: u32,
@@ -25,7 +25,7 @@ pub struct Region {
     domain: Arc<ProtectionDomain>,
 }
 
-/// Some bytes of a [`Region`], as a request names them. The default is no bytes.
+/// Some bytes of a [`MemoryRegion`], as a request names them. The default is no bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Segment {
     /// Where they start.
@@ -36,7 +36,7 @@ pub struct Segment {
     pub key: u32,
 }
 
-impl Region {
+impl MemoryRegion {
     /// Registers `memory` with relaxed ordering where the card has it. Writes may then land out of
     /// order, and only a completion shows that one is in place.
     pub fn new(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
@@ -140,7 +140,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         if self.handle.destroy.is_some() {
             // SAFETY: this is the last use.

@@ -16,9 +16,10 @@ use std::io;
 use std::path::PathBuf;
 
 pub use card::{Card, Vendor};
-pub use choice::{Choice, Request};
+pub use choice::{Choice, Criteria};
 pub use library::Libibverbs;
-pub use memlock::{LockedMemory, locked_memory_error};
+pub use memlock::LockedMemory;
+pub(crate) use memlock::locked_memory_error;
 pub use port::{Gid, LinkLayer, Port};
 use tenon_transport_core::{Error, ErrorKind, Result};
 use tree::Tree;

@@ -97,7 +97,8 @@ impl Library {
         let library = unsafe { libloading::Library::new(file) };
         let symbols = library.and_then(|library| Symbols::find(Box::leak(Box::new(library))));
         let symbols = symbols.map_err(|error| {
-            let error = loader_message(&error);
+            // The source of the error is what the dynamic loader said.
+            let error = std::error::Error::source(&error).unwrap_or(&error);
             let message = format!(
                 "cannot load {FILE} ({error}); install rdma-core (on Debian and Ubuntu, the \
                  packages libibverbs1 and ibverbs-providers)"
@@ -148,11 +149,6 @@ impl Library {
         let name = unsafe { CStr::from_ptr((self.symbols.ibv_get_device_name)(device)) };
         name.to_string_lossy().into()
     }
-}
-
-/// What the dynamic loader said, which the error's own text leaves out.
-pub fn loader_message(error: &libloading::Error) -> String {
-    std::error::Error::source(error).unwrap_or(error).to_string()
 }
 
 /// Makes sure that pinned pages stay the parent's in a fork, and returns whether that takes hiding
