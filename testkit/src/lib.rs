@@ -4,15 +4,8 @@
 //! Like any test, these functions report a failure by panicking.
 
 #[doc(hidden)]
-pub mod allocations;
-#[doc(hidden)]
-pub mod messages;
-#[doc(hidden)]
-pub mod pairs;
-mod script;
+pub mod checks;
 mod simulated;
-#[doc(hidden)]
-pub mod windows;
 
 use std::sync::Arc;
 use std::thread;
@@ -29,30 +22,32 @@ pub use self::simulated::{Injected, Network, SimulatedDevice};
 pub struct Subject {
     registry: Registry,
     config: Config,
-    hangs_up: bool,
+    reports_close: bool,
 }
 
 impl Subject {
     /// `config` names a transport of `registry`, and any other settings that it needs.
+    ///
+    /// # Panics
+    /// If `config` does not parse.
     pub fn new(registry: Registry, config: &str) -> Self {
-        Self { registry, config: config.parse().expect("the config under test"), hangs_up: true }
+        Self {
+            registry,
+            config: config.parse().expect("the config under test"),
+            reports_close: true,
+        }
     }
 
-    /// For a wire, such as RDMA, on which a dropped pair may lose what it had sent and shows only
-    /// to a side that goes on sending.
+    /// Declares that the transport does not report a closed connection. On RDMA, for one, a dropped
+    /// pair may lose what it had sent, and the other side notices only if it goes on sending.
     #[must_use]
     pub fn closing_silently(self) -> Self {
-        Self { hangs_up: false, ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn with_thresholds(self, eager_limit: usize, frame_size: usize) -> Self {
-        Self { config: self.config.eager_limit(eager_limit).frame_size(frame_size), ..self }
+        Self { reports_close: false, ..self }
     }
 }
 
-/// Runs `size` ranks as threads that meet in a store of their own, and returns their results.
-/// Each is given its rank and its config, with a timeout short enough for a test.
+/// Runs `size` ranks as threads that share an in-memory store, and returns their results in rank
+/// order. Each is given its rank and its config, with a timeout short enough for a test.
 pub fn threads<R: Send>(
     size: usize,
     config: &Config,
@@ -71,7 +66,8 @@ pub fn threads<R: Send>(
     })
 }
 
-/// Bytes that differ by `seed` and by position, so that a misplaced one shows.
+/// Pseudo-random bytes that depend on `seed` and on their position, so that a test notices a
+/// misplaced byte.
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let word = |index: usize| tenon_engine::mix(seed as u64, index as u64).to_le_bytes();
     (0..).flat_map(word).take(len).collect()
@@ -113,10 +109,10 @@ macro_rules! conformance {
             nothing_touches_a_failed_calls_memory_and_the_pair_lives_on
         ]);
         $crate::conformance!(@windows $attributes windows, super::conformance_subject());
-        $crate::conformance!(@windows $attributes windows_in_small_frames, super::conformance_subject().with_thresholds(0, 4000));
+        $crate::conformance!(@windows $attributes windows_in_small_frames, $crate::checks::with_thresholds(super::conformance_subject(), 0, 4000));
         $crate::conformance!(@messages $attributes as_configured, super::conformance_subject());
-        $crate::conformance!(@messages $attributes tiny_thresholds, super::conformance_subject().with_thresholds(16, 200));
-        $crate::conformance!(@messages $attributes eager_sends_off, super::conformance_subject().with_thresholds(0, 64 << 10));
+        $crate::conformance!(@messages $attributes tiny_thresholds, $crate::checks::with_thresholds(super::conformance_subject(), 16, 200));
+        $crate::conformance!(@messages $attributes eager_sends_off, $crate::checks::with_thresholds(super::conformance_subject(), 0, 64 << 10));
     };
     (@messages $attributes:tt $module:ident, $subject:expr) => {
         $crate::conformance!(@module $attributes $module, messages, $subject, [
@@ -150,7 +146,7 @@ macro_rules! conformance {
         #[test]
         $($attribute)*
         fn $check() {
-            $crate::$suite::$check(&$subject);
+            $crate::checks::$suite::$check(&$subject);
         }
     };
 }

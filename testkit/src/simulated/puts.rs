@@ -1,8 +1,8 @@
 //! Registration and puts on the simulated network.
 //!
-//! A put reads its source and writes its target late, a random piece at a time, whenever its
-//! sender asks what has been released. So it overtakes the stream, or falls behind it. A put to a
-//! buffer that has been dropped breaks the pair, as it would on a card.
+//! A put reads its source and writes its target late, a random piece at a time, whenever its sender
+//! calls `released`. So it may overtake the byte stream, or fall behind it. A put to a buffer that
+//! has been dropped breaks the pair, as it would on a network card.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -12,21 +12,24 @@ use std::sync::{Arc, Weak};
 
 use tenon_transport_core::{Buffer, Error, ErrorKind, Memory, Put, Register, Result};
 
-use super::{SimulatedDevice, SimulatedPair, State, octaves};
+use super::device::{SimulatedDevice, SimulatedPair};
+use super::random::log_uniform;
+use super::state::State;
 
 /// The most puts that a pair has under way.
 const DEPTH: usize = 3;
 
-/// One end's share of the puts.
+/// The puts of one end of a connection.
 #[derive(Default)]
 pub(super) struct Puts {
-    under_way: VecDeque<Flight>,
+    under_way: VecDeque<PendingPut>,
     /// The bytes that it has taken from buffers.
     taken: u64,
+    /// The bytes that the other end's puts have written here.
     landed: u64,
 }
 
-struct Flight {
+struct PendingPut {
     source: Memory,
     range: Range<usize>,
     target: Weak<Memory>,
@@ -74,8 +77,8 @@ impl State {
         }
         self.ends[to].puts.landed += len as u64;
         self.injected.bytes_put += len as u64;
-        self.stir(to);
-        self.stir(from);
+        self.mark_ready(to);
+        self.mark_ready(from);
         Ok(())
     }
 }
@@ -139,17 +142,23 @@ unsafe impl Put for SimulatedPair {
         }
         let key = remote_key.try_into().map(usize::from_le_bytes);
         let target = key.ok().and_then(|key| state.buffers.get(key)).cloned().unwrap_or_default();
-        let len = range.len().min(octaves(&mut self.rng, 6, 22));
+        let len = range.len().min(log_uniform(&mut self.rng, 6, 22));
         let (puts, range) = (&mut state.ends[self.end].puts, range.start..range.start + len);
-        puts.under_way.push_back(Flight { source, range, target, offset, position: puts.taken });
+        puts.under_way.push_back(PendingPut {
+            source,
+            range,
+            target,
+            offset,
+            position: puts.taken,
+        });
         puts.taken += len as u64;
-        state.stir(self.end);
+        state.mark_ready(self.end);
         Ok(len)
     }
 
     fn released(&mut self) -> Result<u64> {
         let mut state = self.network.lock();
-        state.land_put(self.end, octaves(&mut self.rng, 0, 20))?;
+        state.land_put(self.end, log_uniform(&mut self.rng, 0, 20))?;
         let puts = &state.ends[self.end].puts;
         Ok(puts.under_way.front().map_or(puts.taken, |put| put.position))
     }

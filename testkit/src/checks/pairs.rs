@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use tenon_transport_core::{Device, Error, Pair, PairId, Sleep};
 
-use super::{Subject, pattern};
+use crate::{Subject, pattern};
 
+/// How long the harness may move no byte before the test fails.
 const STALL: Duration = Duration::from_secs(10);
 /// The sizes of successive writes and reads.
 const STEPS: [usize; 7] = [1, 63, 64, 1000, 70_001, 3, 300_000];
@@ -85,8 +86,9 @@ impl Harness {
         self.ends[id].active = true;
     }
 
-    /// Serves the active ends once, and returns whether any is still active.
-    fn turn(&mut self) -> bool {
+    /// Polls both devices, steps every end that they have reported, and returns whether any end may
+    /// still have work to do.
+    fn poll_once(&mut self) -> bool {
         let mut active = Vec::new();
         self.devices.iter_mut().for_each(|device| device.poll(&mut active).unwrap());
         active.into_iter().for_each(|PairId(id)| self.ends[id].active = true);
@@ -102,7 +104,7 @@ impl Harness {
     fn run_until(&mut self, done: impl Fn(&[End]) -> bool) {
         let mut last_moved = Instant::now();
         while !done(&self.ends) {
-            if self.turn() {
+            if self.poll_once() {
                 last_moved = Instant::now();
             } else if !done(&self.ends) {
                 let mut sleep = Sleep::default();
@@ -129,7 +131,7 @@ pub fn bytes_arrive_in_order_whichever_side_connects_first(subject: &Subject) {
         let (mut harness, first) = (Harness::new(subject, 1), round % 2);
         (0..2).for_each(|id| harness.ends[id].unsent = pattern(id, 1_500_000));
         harness.connect(first);
-        harness.turn();
+        harness.poll_once();
         harness.connect(1 - first);
         harness.deliver_all();
     }
@@ -143,7 +145,7 @@ pub fn a_full_pair_takes_more_once_it_is_read(subject: &Subject) {
 
     harness.ends[0].unsent.extend(pattern(0, 48 << 20));
     (harness.ends[0].active, harness.ends[1].reads) = (true, false);
-    while harness.turn() {}
+    while harness.poll_once() {}
     assert!(harness.ends[0].sent < 48 << 20, "the pair buffers without limit");
     (harness.ends[1].active, harness.ends[1].reads) = (true, true);
     harness.deliver_all();
@@ -154,7 +156,7 @@ pub fn a_dropped_pair_is_an_error_after_its_last_byte(subject: &Subject) {
     (0..2).for_each(|id| harness.connect(id));
     harness.ends[0].unsent = pattern(0, 10_000);
     harness.run_until(|ends| ends[0].sent == 10_000);
-    if !subject.hangs_up {
+    if !subject.reports_close {
         harness.deliver_all();
         (harness.ends[1].unsent, harness.ends[1].active) = (pattern(1, 10_000), true);
     }
@@ -165,7 +167,7 @@ pub fn a_dropped_pair_is_an_error_after_its_last_byte(subject: &Subject) {
 
 pub fn pairs_of_one_device_do_not_mix(subject: &Subject) {
     let mut harness = Harness::new(subject, 12);
-    for id in (0..24).map(|turn| turn * 7 % 24) {
+    for id in (0..24).map(|index| index * 7 % 24) {
         harness.ends[id].unsent = pattern(id, 100_000);
         harness.connect(id);
     }

@@ -1,4 +1,5 @@
-//! A task that makes a list of transfers all at once, on buffers of its own.
+//! A minimal task for the engine, with which the checks send and receive. It posts a list of
+//! transfers all at once, on buffers that it owns.
 
 use std::any::Any;
 use std::ops::DerefMut;
@@ -14,7 +15,7 @@ struct Transfer {
     peer: usize,
     tag: u64,
     bytes: Box<dyn DerefMut<Target = [u8]> + Send>,
-    /// How many of them were received.
+    /// How many bytes were received.
     len: usize,
 }
 
@@ -22,7 +23,8 @@ struct Transfer {
 pub(super) struct Script {
     transfers: Vec<Transfer>,
     posted: bool,
-    /// Whether to be a collective that takes its messages in pieces, as a reduction does.
+    /// Whether the script runs as a collective that receives its messages in pieces, as a reduction
+    /// does.
     absorbs: bool,
 }
 
@@ -48,10 +50,10 @@ impl Script {
     }
 
     /// Moves the buffers of its sends, its receives or both into the library's memory.
-    pub(super) fn allocated(mut self, channel: &Communicator, sends: bool, receives: bool) -> Self {
+    pub(super) fn allocated(mut self, comm: &Communicator, sends: bool, receives: bool) -> Self {
         for transfer in self.transfers.iter_mut().filter(|t| if t.sends { sends } else { receives })
         {
-            let mut allocation = channel.alloc(transfer.bytes.len()).expect("allocating");
+            let mut allocation = comm.alloc(transfer.bytes.len()).expect("allocating");
             allocation.copy_from_slice(&transfer.bytes);
             transfer.bytes = Box::new(allocation);
         }
@@ -71,8 +73,8 @@ impl Script {
     }
 
     /// Returns what each receive got.
-    pub(super) fn run(self, channel: &Communicator) -> Result<Vec<Vec<u8>>> {
-        Self::received(channel.run(self.work(), LIMIT))
+    pub(super) fn run(self, comm: &Communicator) -> Result<Vec<Vec<u8>>> {
+        Self::received(comm.run(self.work(), LIMIT))
     }
 
     pub(super) fn received(finished: Finished) -> Result<Vec<Vec<u8>>> {

@@ -1,4 +1,4 @@
-//! Checks of messages in the library's own memory, which a transport that puts does not copy.
+//! Checks of messages in memory from `alloc`, which a transport that can put sends with no copy.
 
 use std::sync::Barrier;
 use std::thread::sleep;
@@ -8,11 +8,12 @@ use tenon_transport_core::{Error, ErrorKind};
 
 use super::messages::{SIZES, ranks};
 use super::script::{LIMIT, Script};
-use super::{Subject, pattern};
+use crate::{Subject, pattern};
 
 pub fn messages_arrive_intact_whichever_side_is_allocated(subject: &Subject) {
-    ranks(subject, 2, |me, channel| {
-        // Both ends, only the sender's, only the receiver's; then into a reduction.
+    ranks(subject, 2, |me, comm| {
+        // Whether the source is allocated, whether the target is, and whether the receiver takes
+        // the message in pieces, as a reduction does.
         let forms =
             [(true, true, false), (true, false, false), (false, true, false), (true, true, true)];
         for (len, (sends, receives, absorbs)) in
@@ -20,7 +21,7 @@ pub fn messages_arrive_intact_whichever_side_is_allocated(subject: &Subject) {
         {
             let script = if absorbs { Script::absorbing() } else { Script::default() };
             let swap = script.send(1 - me, 0, pattern(len + me, len)).recv(1 - me, 0, len);
-            let got = swap.allocated(&channel, sends, receives).run(&channel).unwrap();
+            let got = swap.allocated(&comm, sends, receives).run(&comm).unwrap();
             assert!(got == [pattern(len + 1 - me, len)], "{len} bytes, {sends}, {receives}");
         }
     });
@@ -29,12 +30,12 @@ pub fn messages_arrive_intact_whichever_side_is_allocated(subject: &Subject) {
 pub fn a_sender_may_leave_as_soon_as_its_send_returns(subject: &Subject) {
     const LEN: usize = 700_001;
     for sender in [0, 1, 0, 1] {
-        ranks(subject, 2, |me, channel| {
+        ranks(subject, 2, |me, comm| {
             let script = match me == sender {
                 true => Script::default().send(1 - me, 0, pattern(0, LEN)),
                 false => Script::default().recv(1 - me, 0, LEN),
             };
-            let got = script.allocated(&channel, true, true).run(&channel).unwrap();
+            let got = script.allocated(&comm, true, true).run(&comm).unwrap();
             assert!(me == sender || got == [pattern(0, LEN)]);
         });
     }

@@ -1,4 +1,5 @@
-//! Checks of windows, which a transport gets by mapping memory, by a conduit or else by frames.
+//! Checks of windows. The engine carries a window's puts by shared memory or by an RMA channel if
+//! the transport has either, and otherwise in frames.
 
 use std::sync::Barrier;
 use std::thread::sleep;
@@ -9,17 +10,17 @@ use tenon_transport_core::ErrorKind;
 
 use super::messages::ranks;
 use super::script::{LIMIT, Script};
-use super::{Subject, pattern};
+use crate::{Subject, pattern};
 
-fn open(channel: &Communicator, len: usize, limit: Duration) -> Window<u8> {
+fn open(comm: &Communicator, len: usize, limit: Duration) -> Window<u8> {
     let swap = |mine: &[u8], theirs: &mut [u8]| {
-        let (ranks, len) = (channel.members().len(), mine.len() / channel.members().len());
+        let (ranks, len) = (comm.members().len(), mine.len() / comm.members().len());
         let script = (0..ranks).fold(Script::default(), |script, peer| {
             script.send(peer, 0, mine[peer * len..][..len].to_vec()).recv(peer, 0, len)
         });
-        script.run(channel).map(|received| theirs.copy_from_slice(&received.concat()))
+        script.run(comm).map(|received| theirs.copy_from_slice(&received.concat()))
     };
-    Window::open(channel.share().unwrap(), Call::default(), (len, 2), limit, swap).unwrap()
+    Window::open(comm.share().unwrap(), Call::default(), (len, 2), limit, swap).unwrap()
 }
 
 fn read(window: &Window<u8>, offset: usize, len: usize) -> Vec<u8> {
@@ -30,8 +31,8 @@ fn read(window: &Window<u8>, offset: usize, len: usize) -> Vec<u8> {
 
 pub fn a_signal_vouches_for_the_puts_before_it(subject: &Subject) {
     const SLOT: usize = 300_001;
-    ranks(subject, 3, |me, channel| {
-        let mut window = open(&channel, 4 * SLOT, LIMIT);
+    ranks(subject, 3, |me, comm| {
+        let mut window = open(&comm, 4 * SLOT, LIMIT);
         for (round, len) in (1..).zip([1, SLOT, 0, 4097, SLOT]) {
             let bytes = |from: usize| pattern(round as usize * 3 + from, len);
             window.write(3 * SLOT, &bytes(me)).unwrap();
@@ -64,8 +65,8 @@ pub fn puts_need_no_call_on_their_target(subject: &Subject) {
     // More than any transport's buffers hold.
     const LEN: usize = 24 << 20;
     let flushed = Barrier::new(2);
-    ranks(subject, 2, |me, channel| {
-        let (mut window, bytes) = (open(&channel, LEN, LIMIT), pattern(0, LEN));
+    ranks(subject, 2, |me, comm| {
+        let (mut window, bytes) = (open(&comm, LEN, LIMIT), pattern(0, LEN));
         let sent =
             (me == 0).then(|| window.put_signal(1, 0, &bytes, 0, 7).and_then(|()| window.flush()));
         flushed.wait();
@@ -79,24 +80,24 @@ pub fn puts_need_no_call_on_their_target(subject: &Subject) {
 
 pub fn a_window_may_be_dropped_while_a_peer_puts_into_it(subject: &Subject) {
     const LEN: usize = 400_000;
-    ranks(subject, 2, |me, channel| {
+    ranks(subject, 2, |me, comm| {
         for round in 0..4 {
-            let mut window = open(&channel, LEN, LIMIT);
+            let mut window = open(&comm, LEN, LIMIT);
             if me == round % 2 {
                 (0..8).try_for_each(|_| window.put(1 - me, 0, 0..LEN)).unwrap();
                 window.flush().unwrap();
             }
             drop(window);
             let swap = Script::default().send(1 - me, 0, vec![7]).recv(1 - me, 0, 1);
-            assert_eq!(swap.run(&channel).unwrap(), [[7]]);
+            assert_eq!(swap.run(&comm).unwrap(), [[7]]);
         }
     });
 }
 
 pub fn a_signal_wakes_a_sleeper(subject: &Subject) {
     const ROUNDS: u32 = 12;
-    ranks(subject, 2, |me, channel| {
-        let (mut window, start) = (open(&channel, 0, LIMIT), Instant::now());
+    ranks(subject, 2, |me, comm| {
+        let (mut window, start) = (open(&comm, 0, LIMIT), Instant::now());
         for round in 1..=u64::from(ROUNDS) {
             if round as usize % 2 == me {
                 sleep(Duration::from_millis(15));
@@ -111,8 +112,8 @@ pub fn a_signal_wakes_a_sleeper(subject: &Subject) {
 
 pub fn a_put_out_of_bounds_is_an_error_on_both_sides(subject: &Subject) {
     let opened = Barrier::new(2);
-    ranks(subject, 2, |me, channel| {
-        let mut window = open(&channel, 100, LIMIT);
+    ranks(subject, 2, |me, comm| {
+        let mut window = open(&comm, 100, LIMIT);
         opened.wait();
         let result =
             if me == 0 { window.put(1, 98, &[1, 2, 3]) } else { window.wait(0, 0, 1).map(drop) };
