@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for code that reacts to errors.
-// Their places cross the wire, so new kinds go at the end.
+// A variant's position is its code on the wire, so new kinds go at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -88,7 +88,7 @@ impl Error {
         self
     }
 
-    /// Puts what was being done in front of the message.
+    /// Prefixes the message with `what`, the operation that failed.
     #[must_use]
     pub fn during(mut self, what: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);

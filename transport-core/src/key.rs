@@ -1,8 +1,8 @@
 //! The settings that a transport declares for itself.
 //!
-//! The linker collects the declarations, and no registry is involved. A string of settings is
-//! checked as it is parsed, often by a command-line parser that has no registry at hand, and a
-//! misspelt key can be refused there only if every key in the program is known by then.
+//! The linker collects the declarations, and no [`Registry`](crate::Registry) is involved. A string
+//! of settings is checked as it is parsed, often by a command-line parser that has no registry at
+//! hand, and a misspelt key can be refused there only if every key in the program is known by then.
 
 use std::fmt;
 
@@ -10,19 +10,24 @@ use crate::parse::Parsed;
 
 /// A setting that a transport declares with [`keys!`](crate::keys), and reads with
 /// [`Settings::get`](crate::Settings::get).
+///
+/// Errors and `Debug` output show the values of keys, so do not pass a password in one.
 pub struct Key<T> {
     name: &'static str,
     default: T,
     parse: fn(&str) -> Parsed<T>,
-    /// How values are compared and shown, if all ranks must agree.
+    /// Turns a value into the text that ranks compare. `None` if ranks may differ.
     show: Option<fn(&T) -> String>,
 }
 
 impl<T> Key<T> {
-    /// A key whose value is `default` unless the user gives some text, which `parse` then reads.
-    /// [`parse`](crate::parse) has parsers for the usual kinds of value.
+    /// A key whose value is `default` unless the user gives some text. `parse` reads that text,
+    /// with the white space around it removed. The module [`parse`](crate::parse) has parsers for
+    /// the usual kinds of value.
     ///
     /// Every transport in a program shares one set of names, so start `name` with the transport's.
+    /// If two transports declare the same name, a value must suit both. If `name` is one of Tenon's
+    /// own, such as `timeout`, `connect` fails.
     ///
     /// # Panics
     /// Unless `name` consists of lower-case letters, digits and `_`. In a `static`, that is an
@@ -32,8 +37,9 @@ impl<T> Key<T> {
         Self { name, default, parse, show: None }
     }
 
-    /// Requires that all ranks have the same value, as `Display` shows it. If they do not,
-    /// `connect` fails on every rank with both values.
+    /// Requires that all ranks have the same value, as `Display` shows it; an unset key counts as
+    /// its default. If they do not, `connect` fails on every rank with both values. Ranks whose
+    /// programs do not declare the key are left out of the comparison.
     #[must_use]
     pub const fn same_on_all_ranks(mut self) -> Self
     where
@@ -48,7 +54,8 @@ impl<T> Key<T> {
         self.name
     }
 
-    /// The value of `text`, which has passed [`Declaration::check`], or else the default.
+    /// Parses `text`, or returns the default if there is none. The text has already passed
+    /// [`Declaration::check`], so parsing succeeds for every key that `keys!` declared.
     pub(crate) fn value(&self, text: Option<&str>) -> T
     where
         T: Clone,
@@ -99,7 +106,7 @@ macro_rules! keys {
     ($($(#[$attribute:meta])* $visibility:vis static $name:ident: $type:ty = $key:expr;)*) => {$(
         $(#[$attribute])*
         $visibility static $name: $type = $key;
-        $crate::__private::submit! { $crate::__private::Declaration::of(&$name) }
+        $crate::__private::submit! { $crate::resolve::Declaration::of(&$name) }
     )*};
 }
 
@@ -136,7 +143,7 @@ impl Declaration {
         Self(key)
     }
 
-    /// Every declaration in this program, in no order. Two transports may declare the same name.
+    /// Every declaration in this program, in no particular order. Two may have the same name.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         inventory::iter::<Self>.into_iter()
     }
@@ -154,8 +161,8 @@ impl Declaration {
         self.0.check(text)
     }
 
-    /// If all ranks must agree on this key: the value of `text`, or the default, in the one
-    /// spelling that ranks compare.
+    /// The value of `text`, or the default, in the canonical spelling that ranks compare. `None` if
+    /// ranks may differ in this key.
     pub fn shared_value(&self, text: Option<&str>) -> Option<String> {
         self.0.shared_value(text)
     }

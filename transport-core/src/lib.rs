@@ -37,6 +37,4 @@ pub use traits::{
 #[doc(hidden)]
 pub mod __private {
     pub use inventory::submit;
-
-    pub use crate::key::Declaration;
 }

@@ -124,13 +124,14 @@ pub fn name(text: &str) -> Parsed<String> {
 /// Reads a comma list of [names](name).
 ///
 /// # Errors
-/// A phrase that ends in `examples`, if an entry is no name.
+/// If an entry is not a valid name. The error ends in `examples`.
 pub fn list(text: &str, examples: &str) -> Parsed<Vec<String>> {
     let names: Parsed<_> = text.split(',').map(name).collect();
     names.map_err(|_| format!("expected a name or a comma list, as in {examples}"))
 }
 
-/// Says what could have stood in place of `word`: the nearest of `valid` if one is near, then all.
+/// The hint for a misspelt `word`: "did you mean" and the nearest of `valid`, if one is near, and
+/// then the list of them all.
 pub fn alternatives<S: AsRef<str>>(word: &str, valid: &[S]) -> String {
     let valid: Vec<&str> = valid.iter().map(S::as_ref).collect();
     let word = word.to_lowercase();

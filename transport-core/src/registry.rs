@@ -8,11 +8,12 @@ use crate::rails::Bond;
 use crate::{Device, Error, ErrorKind, Result, Settings};
 
 /// Names that Tenon reserves for its own back ends.
-const OWN: [&str; 4] = ["tcp", "shm", "ibverbs", "ibgda"];
+const BUILT_IN: [&str; 4] = ["tcp", "shm", "ibverbs", "ibgda"];
 
 type Factory = Arc<dyn Fn(&Settings) -> Result<Box<dyn Device>> + Send + Sync>;
 
-/// The transports that a config may name. An ordinary value: two worlds may use different ones.
+/// The transports that a config may name. It is not global, so two worlds in one process may use
+/// different registries.
 #[derive(Clone, Default)]
 pub struct Registry {
     factories: BTreeMap<String, Factory>,
@@ -69,12 +70,12 @@ impl Registry {
     }
 
     fn missing(&self, name: &str) -> Error {
-        let here = self.names().chain(["auto"]).collect::<Vec<_>>().join(", ");
-        if OWN.contains(&name) {
-            let message = format!("transport {name:?} is not built in; this build has {here}");
+        let available = self.names().chain(["auto"]).collect::<Vec<_>>().join(", ");
+        if BUILT_IN.contains(&name) {
+            let message = format!("transport {name:?} is not built in; this build has {available}");
             Error::new(ErrorKind::NotBuiltIn, message)
         } else {
-            let message = format!("there is no transport {name:?}; choose from {here}");
+            let message = format!("there is no transport {name:?}; choose from {available}");
             Error::new(ErrorKind::UnknownTransport, message)
         }
     }

@@ -12,7 +12,7 @@ pub struct Settings(Resolved);
 
 /// The contents of [`Settings`]. Each field is described at the method of the same name.
 #[derive(Clone, Debug)]
-#[expect(missing_docs)]
+#[expect(missing_docs, reason = "the methods of `Settings` describe the fields")]
 pub struct Resolved {
     pub transports: Vec<String>,
     pub interfaces: Vec<String>,
@@ -26,7 +26,7 @@ pub struct Resolved {
     pub node: Option<String>,
     pub eager_limit: Option<usize>,
     pub frame_size: Option<usize>,
-    /// The checked text of each transport's [`Key`] that the user has set, by name.
+    /// The text of each transport's [`Key`] that the user has set, by name, trimmed and checked.
     pub declared: BTreeMap<&'static str, String>,
 }
 
@@ -37,7 +37,8 @@ impl From<Resolved> for Settings {
 }
 
 impl Settings {
-    /// The value of a key that a transport has declared with [`keys!`](crate::keys).
+    /// The value of a transport's key: what the user set, or else the key's default. Users can set
+    /// only keys that were declared with [`keys!`](crate::keys).
     pub fn get<T: Clone>(&self, key: &Key<T>) -> T {
         key.value(self.0.declared.get(key.name()).map(String::as_str))
     }
@@ -119,8 +120,8 @@ impl Settings {
         self.byte("service_level").unwrap_or(0)
     }
 
-    /// Reads one of the `ibverbs` transport's keys, for an RDMA transport that does not link it.
+    /// Reads an RDMA key by name, so that an RDMA transport need not depend on the `ibverbs` one.
     fn byte(&self, name: &str) -> Option<u8> {
-        self.0.declared.get(name)?.trim().parse().ok()
+        self.0.declared.get(name)?.parse().ok()
     }
 }

@@ -1,4 +1,4 @@
-//! Checks that pin what crosses the wire, for the tests beside each message.
+//! Helpers for golden tests, which pin the bytes of each message that crosses the wire.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +14,8 @@ pub fn assert_bytes(bytes: &[u8], hex: &str) {
     assert_eq!(to_hex(bytes), hex.replace(' ', ""), "{CHANGED}");
 }
 
-/// Takes one of each variant of an enum, in order, and checks that it has no more.
+/// Checks the bytes of one value of each variant of an enum, given in order, and checks that the
+/// enum has no further variant.
 #[track_caller]
 pub fn assert_variants<T: Serialize + DeserializeOwned>(variants: &[(T, &str)]) {
     for (variant, hex) in variants {

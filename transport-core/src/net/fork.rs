@@ -1,8 +1,8 @@
 //! Keeps sockets out of forked children.
 //!
-//! A rank's death is proven by the end of its streams, which a child that holds a copy (a data
-//! loader, say) would put off. One lock covers opening, closing and forking, so that at a fork the
-//! registry lists exactly the descriptors that are open.
+//! Peers learn that a rank has died when its connections close. A forked child, such as a data
+//! loader, that held copies of the sockets would keep them open. One lock covers opening, closing
+//! and forking, so that at a fork `OPEN` lists exactly the descriptors that are open.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -13,18 +13,18 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-type Registry = MutexGuard<'static, BTreeSet<RawFd>>;
+type OpenDescriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
-static REGISTRY: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    /// The lock, while this thread forks.
-    static HELD: Cell<Option<Registry>> = const { Cell::new(None) };
+    /// The lock on `OPEN`, held from just before this thread forks until just after.
+    static HELD: Cell<Option<OpenDescriptors>> = const { Cell::new(None) };
 }
 
-/// A descriptor that a forked child does not keep. There its number stays valid, but refers to
-/// `/dev/null`.
+/// A file descriptor that a forked child does not keep. In the child its number stays valid, but
+/// refers to `/dev/null`.
 ///
 /// `S` must own its descriptor, and must not be swapped for another through `DerefMut`.
 #[derive(Debug)]
@@ -40,10 +40,10 @@ impl<S: AsRawFd> ForkSafe<S> {
     /// Those of `open`.
     pub fn open(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
         install_handlers();
-        let mut registry = registry();
+        let mut descriptors = descriptors();
         let inner = open()?;
         let fd = inner.as_raw_fd();
-        registry.insert(fd);
+        descriptors.insert(fd);
         Ok(Self { inner: ManuallyDrop::new(inner), fd })
     }
 }
@@ -64,22 +64,23 @@ impl<S: AsRawFd> DerefMut for ForkSafe<S> {
 
 impl<S: AsRawFd> Drop for ForkSafe<S> {
     fn drop(&mut self) {
-        let mut registry = registry();
-        registry.remove(&self.fd);
+        let mut descriptors = descriptors();
+        descriptors.remove(&self.fd);
         // SAFETY: `inner` is dropped only here, and not used again.
         unsafe { ManuallyDrop::drop(&mut self.inner) };
     }
 }
 
-/// Differs from every value that it had in an ancestor of this process.
+/// A counter that rises in the child at every fork. Save it when you start a thread or open a
+/// device: if it differs later, the caller is a forked child, which has neither.
 #[inline]
 pub fn forks() -> u64 {
     install_handlers();
     FORKS.load(Ordering::Relaxed)
 }
 
-fn registry() -> Registry {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+fn descriptors() -> OpenDescriptors {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[inline]
@@ -95,7 +96,7 @@ fn install_handlers() {
 }
 
 extern "C" fn prepare() {
-    let _ = HELD.try_with(|held| held.set(Some(registry())));
+    let _ = HELD.try_with(|held| held.set(Some(descriptors())));
 }
 
 extern "C" fn in_parent() {
@@ -104,7 +105,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    let Ok(Some(registry)) = HELD.try_with(Cell::take) else { return };
+    let Ok(Some(descriptors)) = HELD.try_with(Cell::take) else { return };
     // SAFETY: every registered descriptor is open and owned by a `ForkSafe`, which still owns an
     // open one afterwards. The child has no other thread, and `null` is ours alone.
     unsafe {
@@ -112,7 +113,7 @@ extern "C" fn in_child() {
         if null < 0 {
             return;
         }
-        for &fd in registry.iter() {
+        for &fd in descriptors.iter() {
             libc::dup2(null, fd);
             libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
         }

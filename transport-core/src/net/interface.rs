@@ -45,7 +45,8 @@ impl Interface {
         Self { ports, ..self }
     }
 
-    /// Never listens on the port `reserved`, which another server may not have bound yet.
+    /// Never listens on the port `reserved`, which is kept for a server that may not have bound it
+    /// yet, such as the store.
     #[must_use]
     pub fn sparing(self, reserved: Option<u16>) -> Self {
         Self { reserved, ..self }
@@ -75,7 +76,8 @@ impl Interface {
         for &ip in &self.addresses {
             match self.listen_on(ip) {
                 Ok(listener) => listeners.push(listener),
-                // An IPv6 address is listed before it can be bound.
+                // An IPv6 address is listed, but cannot be bound, until duplicate address detection
+                // has finished.
                 Err(e) if e.kind() == io::ErrorKind::AddrNotAvailable && !listeners.is_empty() => {
                     tracing::debug!("not listening on {ip}: {e}");
                 }

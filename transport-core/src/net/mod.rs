@@ -16,10 +16,11 @@ use socket2::{Domain, Type};
 
 use crate::{Error, ErrorKind, Result};
 
-/// Every rank may dial at once. The kernel lowers this to its own limit.
+/// The backlog of a listener is large, since every rank may connect at once. The kernel lowers it
+/// to its own limit.
 const BACKLOG: i32 = 65_535;
 
-/// Sixteen bytes that nobody can guess.
+/// Sixteen random bytes from the operating system, fit for tokens and challenges.
 ///
 /// # Errors
 /// If the system has no random bytes to give.
@@ -51,7 +52,8 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// If the attempt fails at once.
 pub fn connect(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    // The local port that this end is given must not keep a store from listening there later.
+    // Without `SO_REUSEADDR`, the ephemeral port that this socket gets could keep a store from
+    // listening on that port later.
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
@@ -61,9 +63,9 @@ pub fn connect(address: SocketAddr) -> io::Result<Socket> {
     }
 }
 
-/// Makes room in the kernel for all the messages that a peer may send before they are received.
-/// They would otherwise wait in the sender's kernel, which discards them if the sender dies with
-/// input unread.
+/// Grows the socket's receive buffer to hold all the eager messages that a peer may send before
+/// this rank reads them. They would otherwise wait in the sender's kernel, which discards them if
+/// the sender dies with input unread.
 ///
 /// Raising the low-water mark for a moment grows the buffer. Unlike `SO_RCVBUF`, that is not capped
 /// by `rmem_max` and leaves autotuning on.

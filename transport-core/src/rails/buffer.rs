@@ -4,7 +4,8 @@ use std::any::Any;
 
 use crate::{Buffer, Error, ErrorKind, Memory, Result};
 
-const LONGEST_KEY: usize = 30;
+/// The longest remote key that one rail may have.
+const MAX_KEY: usize = 30;
 
 pub(super) struct BondedBuffer {
     memory: Memory,
@@ -17,8 +18,8 @@ impl BondedBuffer {
     pub(super) fn new(memory: Memory, rails: Vec<Box<dyn Buffer>>) -> Result<Self> {
         let mut key = Vec::new();
         for part in rails.iter().map(|rail| rail.remote_key()) {
-            if part.len() > LONGEST_KEY {
-                let message = format!("a rail's remote key has more than {LONGEST_KEY} bytes");
+            if part.len() > MAX_KEY {
+                let message = format!("a rail's remote key has more than {MAX_KEY} bytes");
                 return Err(Error::new(ErrorKind::Transport, message));
             }
             key.push(part.len() as u8);

@@ -1,7 +1,8 @@
-//! The devices of one transport, bonded so that they look like one.
+//! Multi-rail: several devices of one transport, bonded so that the engine sees one.
 //!
-//! Two ranks join their rails in order, as many as both have. Which rail carries a byte follows
-//! from its position alone ([`stripes`]), so striping needs no headers and no fence between rails.
+//! Two ranks connect their first rails, their second, and so on, as many as both have. Which rail
+//! carries a byte follows from its position alone ([`stripes`]), so striping needs no headers and
+//! no fence between rails.
 
 mod buffer;
 mod pair;
@@ -16,20 +17,20 @@ use crate::{
     Buffer, Device, DeviceInfo, Error, ErrorKind, Memory, Pair, PairId, Register, Result, Sleep,
 };
 
-/// So many remote keys of 30 bytes fit in one of 256.
-const MOST_RAILS: usize = 8;
+/// A bonded remote key holds each rail's, of up to 31 bytes with its length, and must fit in 256.
+const MAX_RAILS: usize = 8;
 
-/// Has from one to [`MOST_RAILS`] rails.
+/// A device made of one to [`MAX_RAILS`] others.
 pub(crate) struct Bond(Vec<Box<dyn Device>>);
 
 impl Bond {
     pub(crate) fn new(rails: Vec<Box<dyn Device>>) -> Result<Self> {
         match rails.len() {
             0 => Err(Error::new(ErrorKind::Unavailable, "it has no device on this host")),
-            1..=MOST_RAILS => Ok(Self(rails)),
+            1..=MAX_RAILS => Ok(Self(rails)),
             count => Err(Error::new(
                 ErrorKind::Config,
-                format!("`interface` names {count} rails; name at most {MOST_RAILS}"),
+                format!("`interface` names {count} rails; name at most {MAX_RAILS}"),
             )),
         }
     }

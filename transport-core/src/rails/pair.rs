@@ -19,20 +19,20 @@ pub(super) struct BondedPair {
     sent: Cursor,
     received: Cursor,
     put: Cursor,
-    /// The pieces of buffers that may still be read, oldest first.
-    loans: VecDeque<Loan>,
+    /// The pieces of registered buffers that a rail may still read, oldest first.
+    in_flight: VecDeque<InFlight>,
     released: u64,
 }
 
 struct Rail {
     pair: Box<dyn Pair>,
     /// The bytes that it has taken from buffers.
-    borrowed: u64,
+    taken: u64,
 }
 
-struct Loan {
+struct InFlight {
     rail: usize,
-    /// What that rail will have released when it releases this.
+    /// The value that the rail's `released` count reaches once it is done with this piece.
     until: u64,
     len: usize,
 }
@@ -47,13 +47,14 @@ impl BondedPair {
     pub(super) fn new(mut pairs: Vec<Box<dyn Pair>>) -> Self {
         let lends = pairs.iter_mut().all(|pair| pair.lender().is_some());
         let puts = pairs.iter_mut().all(|pair| pair.putter().is_some());
-        let rails = pairs.into_iter().map(|pair| Rail { pair, borrowed: 0 }).collect();
-        let (sent, received, put, loans) = Default::default();
-        Self { rails, lends, puts, sent, received, put, loans, released: 0 }
+        let rails = pairs.into_iter().map(|pair| Rail { pair, taken: 0 }).collect();
+        let (sent, received, put, in_flight) = Default::default();
+        Self { rails, lends, puts, sent, received, put, in_flight, released: 0 }
     }
 
-    /// Offers `take` as much of `range` as belongs to the rail whose turn it is.
-    fn lend(
+    /// Offers the rail `index` as much of `range` as fits in the `room` left in its stripe, by
+    /// calling `take`, and records what it took.
+    fn post_piece(
         &mut self,
         (index, room): (usize, usize),
         source: &dyn Buffer,
@@ -64,14 +65,15 @@ impl BondedPair {
             (&mut self.rails[index], range.start..range.start + room.min(range.len()));
         let len = take(rail.putter()?, BondedBuffer::on(source, index)?, piece)?;
         if len > 0 {
-            rail.borrowed += len as u64;
-            self.loans.push_back(Loan { rail: index, until: rail.borrowed, len });
+            rail.taken += len as u64;
+            self.in_flight.push_back(InFlight { rail: index, until: rail.taken, len });
         }
         Ok(len)
     }
 
-    /// Fails if a write has failed on a rail other than `current`. The other side would be waiting
-    /// for it there, while this one has moved on.
+    /// Fails if a write has failed on a rail other than `current`. Without this check both sides
+    /// would hang: the peer waits for the lost bytes on that rail, while this side reads only
+    /// `current`.
     fn check_others(&mut self, current: usize) -> Result<()> {
         let others = self.rails.iter_mut().enumerate().filter(|&(index, _)| index != current);
         others.filter_map(|(_, rail)| rail.pair.putter()).try_for_each(|p| p.released().map(drop))
@@ -94,7 +96,7 @@ impl Pair for BondedPair {
     }
 
     fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize> {
-        let (rail, mut room) = self.sent.turn(self.rails.len());
+        let (rail, mut room) = self.sent.next_stripe(self.rails.len());
         let (mut slices, mut count) = ([IoSlice::new(&[]); SLICES], 0);
         for slice in bytes.iter().filter(|slice| !slice.is_empty()).take(SLICES) {
             let piece = &slice[..room.min(slice.len())];
@@ -106,7 +108,7 @@ impl Pair for BondedPair {
     }
 
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize> {
-        let (rail, room) = self.received.turn(self.rails.len());
+        let (rail, room) = self.received.next_stripe(self.rails.len());
         let len = room.min(into.len());
         match self.rails[rail].pair.try_recv(&mut into[..len])? {
             0 => self.check_others(rail).map(|()| 0),
@@ -129,7 +131,7 @@ impl Pair for BondedPair {
 
 impl Lend for BondedPair {
     fn peek(&mut self) -> Result<&[u8]> {
-        let (rail, room) = self.received.turn(self.rails.len());
+        let (rail, room) = self.received.next_stripe(self.rails.len());
         let elsewhere = self.check_others(rail);
         match self.rails[rail].pair.lender().map_or(Ok(&[][..]), Lend::peek)? {
             [] => elsewhere.map(|()| &[][..]),
@@ -138,7 +140,7 @@ impl Lend for BondedPair {
     }
 
     fn consume(&mut self, count: usize) {
-        let (rail, _) = self.received.turn(self.rails.len());
+        let (rail, _) = self.received.next_stripe(self.rails.len());
         if let Some(lender) = self.rails[rail].pair.lender() {
             lender.consume(self.received.advance(count));
         }
@@ -149,9 +151,10 @@ impl Lend for BondedPair {
 // first piece that its rail has not counted. The rails are dropped with the pair.
 unsafe impl Put for BondedPair {
     fn try_send_from(&mut self, source: &dyn Buffer, range: Range<usize>) -> Result<usize> {
-        let turn = self.sent.turn(self.rails.len());
-        let len =
-            self.lend(turn, source, range, |rail, from, piece| rail.try_send_from(from, piece))?;
+        let stripe = self.sent.next_stripe(self.rails.len());
+        let len = self.post_piece(stripe, source, range, |rail, from, piece| {
+            rail.try_send_from(from, piece)
+        })?;
         Ok(self.sent.advance(len))
     }
 
@@ -162,20 +165,20 @@ unsafe impl Put for BondedPair {
         remote_key: &[u8],
         offset: usize,
     ) -> Result<usize> {
-        let turn = self.put.turn(self.rails.len());
-        let key = BondedBuffer::key_on(remote_key, turn.0)?;
-        let len = self.lend(turn, source, range, |rail, from, piece| {
+        let stripe = self.put.next_stripe(self.rails.len());
+        let key = BondedBuffer::key_on(remote_key, stripe.0)?;
+        let len = self.post_piece(stripe, source, range, |rail, from, piece| {
             rail.try_put(from, piece, key, offset)
         })?;
         Ok(self.put.advance(len))
     }
 
     fn released(&mut self) -> Result<u64> {
-        while let Some(&Loan { rail, until, len }) = self.loans.front()
+        while let Some(&InFlight { rail, until, len }) = self.in_flight.front()
             && self.rails[rail].putter()?.released()? >= until
         {
             self.released += len as u64;
-            self.loans.pop_front();
+            self.in_flight.pop_front();
         }
         Ok(self.released)
     }

@@ -1,16 +1,16 @@
-//! Deals a sequence of bytes out to rails, a stripe at a time.
+//! Assigns a sequence of bytes to rails round-robin, a stripe at a time.
 
 /// Short enough that one frame covers several rails, and that a rail's buffer holds several.
 const STRIPE: u64 = 128 << 10;
 
-/// How far a sequence has come.
+/// The number of bytes of a sequence that have been dealt with.
 #[derive(Default)]
 pub(super) struct Cursor(u64);
 
 impl Cursor {
     /// The rail of the next byte, and how many bytes it takes before the next rail's turn.
     #[inline]
-    pub(super) fn turn(&self, rails: usize) -> (usize, usize) {
+    pub(super) fn next_stripe(&self, rails: usize) -> (usize, usize) {
         match rails {
             1 => (0, usize::MAX),
             _ => ((self.0 / STRIPE % rails as u64) as usize, (STRIPE - self.0 % STRIPE) as usize),
@@ -25,7 +25,8 @@ impl Cursor {
     }
 }
 
-/// The position of the first byte that `rail` lacks, when `arrived` of its own are there.
+/// The position in the whole sequence of the first byte that `rail` has yet to deliver, when it has
+/// delivered `arrived` bytes.
 pub(super) fn first_gap(rail: usize, rails: usize, arrived: u64) -> u64 {
     (arrived / STRIPE * rails as u64 + rail as u64) * STRIPE + arrived % STRIPE
 }
@@ -47,10 +48,10 @@ mod tests {
         ) {
             let (mut cursor, mut arrived) = (Cursor::default(), vec![0; rails]);
             for piece in pieces {
-                let (rail, room) = cursor.turn(rails);
+                let (rail, room) = cursor.next_stripe(rails);
                 arrived[rail] += cursor.advance(piece.min(room)) as u64;
             }
-            let lead = |rail| if rail == cursor.turn(rails).0 { 0 } else { lead };
+            let lead = |rail| if rail == cursor.next_stripe(rails).0 { 0 } else { lead };
             let gaps = (0..rails).map(|rail| first_gap(rail, rails, arrived[rail] + lead(rail)));
             prop_assert_eq!(gaps.min(), Some(cursor.0));
         }

@@ -19,6 +19,9 @@ pub unsafe trait Buffer: Any + Send + Sync {
     fn remote_key(&self) -> Vec<u8>;
 
     /// Makes the remote key useless to any peer that has not used it yet.
+    ///
+    /// # Errors
+    /// If the device cannot invalidate the key, in which case peers may still reach the memory.
     fn revoke(&mut self) -> Result<()>;
 }
 
@@ -28,6 +31,9 @@ pub unsafe trait Buffer: Any + Send + Sync {
 /// A buffer's memory must be the host's, and belong to no other buffer.
 pub unsafe trait Allocate {
     /// Makes a buffer of at least `len` zeroed bytes, aligned to a page.
+    ///
+    /// # Errors
+    /// If the memory cannot be allocated or shared.
     fn allocate(&mut self, len: usize) -> Result<Box<dyn Buffer>>;
 }
 
@@ -38,8 +44,14 @@ pub unsafe trait Allocate {
 /// coherent for atomics, and that stays valid whatever becomes of the other side.
 pub unsafe trait Share {
     /// Lets the other side import `buffer`. Returns `false` if it must be tried again later.
+    ///
+    /// # Errors
+    /// If `buffer` is not from this pair's device, or the connection has broken.
     fn export(&mut self, buffer: &dyn Buffer) -> Result<bool>;
 
     /// Maps the buffer that the other side has exported under `remote_key`.
+    ///
+    /// # Errors
+    /// If nothing was exported under that key, or it cannot be mapped.
     fn import(&mut self, remote_key: &[u8]) -> Result<Memory>;
 }

@@ -1,4 +1,4 @@
-//! One opened NIC or rail.
+//! [`Device`], which is one opened network card or rail, and the types that its methods use.
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -16,21 +16,32 @@ pub trait Device: Send {
     fn info(&self) -> DeviceInfo;
 
     /// Makes this side of a connection, which [`poll`](Self::poll) will report as `id`.
+    ///
+    /// # Errors
+    /// If the device has run out of something that a connection needs.
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>>;
 
     /// Adds to `active` each pair that may now send, receive or fail where it last moved nothing.
     ///
-    /// Reporting a pair once is enough, since the engine keeps at it until it moves nothing.
+    /// Reporting a pair once is enough, since the engine keeps calling it until it moves nothing.
     /// Reporting too many only costs time.
+    ///
+    /// # Errors
+    /// If the whole device has failed. A single broken pair is added to `active` instead, and fails
+    /// its own next call.
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()>;
 
-    /// Says what to sleep on until [`poll`](Self::poll) has something to report.
+    /// Adds to `sleep` the descriptors that become ready when [`poll`](Self::poll) has something to
+    /// report, or cancels the sleep if it has something already.
+    ///
+    /// # Errors
+    /// If the whole device has failed.
     fn arm(&mut self, sleep: &mut Sleep) -> Result<()>;
 
     /// Probes whether pairs can connect to the device that published `locator`.
     ///
-    /// Asked only of devices that have a [locator](DeviceInfo::locator()). Reach must be
-    /// mutual and transitive.
+    /// Asked only of devices that have a [locator](DeviceInfo::locator()). The relation must be
+    /// symmetric and transitive.
     fn reaches(&self, locator: &[u8]) -> bool {
         let _ = locator;
         true
@@ -103,15 +114,16 @@ impl DeviceInfo {
         self
     }
 
-    /// Sets the largest message sent without asking first, unless the config says otherwise.
+    /// Sets the largest message that is sent eagerly, before its receive is posted, unless the
+    /// config says otherwise.
     #[must_use]
     pub fn eager_limit(mut self, bytes: usize) -> Self {
         self.eager_limit = bytes;
         self
     }
 
-    /// Sets the most bytes of a large message that a small one may wait behind, unless the config
-    /// says otherwise.
+    /// Sets the largest frame, unless the config says otherwise. Large messages are cut into
+    /// frames, so this is the most that a small message may have to wait behind.
     #[must_use]
     pub fn frame_size(mut self, bytes: usize) -> Self {
         self.frame_size = bytes;

@@ -1,4 +1,4 @@
-//! Memory that the library owns.
+//! [`Memory`]: a reference-counted block of host or accelerator memory, which devices register.
 
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,12 +15,12 @@ use crate::{Error, ErrorKind, Result};
 pub struct Memory {
     start: NonNull<u8>,
     len: usize,
-    place: Place,
+    location: Location,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
 #[derive(Clone, Debug)]
-enum Place {
+enum Location {
     Host,
     /// With the dma-buf that holds it and its offset there, if it has been exported.
     Device(Option<(Arc<OwnedFd>, u64)>),
@@ -43,7 +43,7 @@ impl Memory {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self { start, len, place: Place::Host, _owner: Arc::new(owner) }
+        Self { start, len, location: Location::Host, _owner: Arc::new(owner) }
     }
 
     /// Wraps an accelerator's memory, which the CPU cannot load or store. A card registers it
@@ -59,11 +59,14 @@ impl Memory {
         dma_buf: Option<(OwnedFd, u64)>,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        let place = Place::Device(dma_buf.map(|(descriptor, at)| (Arc::new(descriptor), at)));
-        Self { start, len, place, _owner: Arc::new(owner) }
+        let location = Location::Device(dma_buf.map(|(descriptor, at)| (Arc::new(descriptor), at)));
+        Self { start, len, location, _owner: Arc::new(owner) }
     }
 
     /// Private, zeroed host memory that starts on a page.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] if the system cannot map `len` bytes.
     pub fn zeroed(len: usize) -> Result<Self> {
         let mapping = MmapMut::map_anon(len.max(1)).map(MmapRaw::from).map_err(|error| {
             Error::new(ErrorKind::InvalidArgument, format!("cannot allocate {len} bytes: {error}"))
@@ -92,13 +95,13 @@ impl Memory {
 
     /// Whether the CPU can load and store it.
     pub fn is_host(&self) -> bool {
-        matches!(self.place, Place::Host)
+        matches!(self.location, Location::Host)
     }
 
     /// The dma-buf that holds it, and the offset of its first byte there.
     pub fn dma_buf(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        match &self.place {
-            Place::Device(Some((descriptor, offset))) => Some((descriptor.as_fd(), *offset)),
+        match &self.location {
+            Location::Device(Some((descriptor, offset))) => Some((descriptor.as_fd(), *offset)),
             _ => None,
         }
     }

@@ -15,21 +15,35 @@ pub trait Pair: Send {
 
     /// Starts connecting. Both sides call it, in either order, each with the other's address.
     /// Until the connection is up, sends and receives move nothing.
+    ///
+    /// # Errors
+    /// If `remote` is malformed, or the attempt fails at once. A later failure is reported by a
+    /// send or a receive.
     fn connect(&mut self, remote: &[u8]) -> Result<()>;
 
     /// Sends as much of `bytes` as fits now, and returns how much that was.
+    ///
+    /// # Errors
+    /// If the stream has ended or broken.
     fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize>;
 
     /// Fills `into` with as much as has arrived, and returns how much that was.
+    ///
+    /// # Errors
+    /// If the stream has ended or broken, once the bytes that arrived before that have been
+    /// returned.
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize>;
 
-    /// Optional: fails if sending has broken, where [`try_recv`](Self::try_recv) would not show it.
-    /// The engine asks whenever the device's `poll` reports the pair.
+    /// Optional: checks the sending direction, for a pair on which [`try_recv`](Self::try_recv)
+    /// would not show its failure. The engine asks whenever the device's `poll` reports the pair.
+    ///
+    /// # Errors
+    /// If sending has broken.
     fn check_sending(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Optional: received bytes can be read where they lie.
+    /// Optional: received bytes can be read in place, in the transport's own buffer.
     fn lender(&mut self) -> Option<&mut dyn Lend> {
         None
     }
@@ -48,6 +62,9 @@ pub trait Pair: Send {
 /// Lends received bytes in place, which saves a reduction one copy.
 pub trait Lend {
     /// Some of the next bytes of the stream; empty only if none have arrived.
+    ///
+    /// # Errors
+    /// As for [`Pair::try_recv`].
     fn peek(&mut self) -> Result<&[u8]>;
 
     /// Takes the first `count` of the bytes last peeked off the stream.

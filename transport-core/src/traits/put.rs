@@ -12,6 +12,9 @@ use crate::Result;
 /// write to it only what a peer puts there with its remote key.
 pub unsafe trait Register {
     /// Registers `memory` as a source of puts and as a target for them.
+    ///
+    /// # Errors
+    /// If the device cannot register this memory, as when it is over the limit on locked memory.
     fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>>;
 }
 
@@ -29,10 +32,17 @@ pub unsafe trait Register {
 /// the pair has been dropped, nothing may be read or written on its behalf, or on the other side's.
 pub unsafe trait Put {
     /// Appends `range` of `source` to the stream, as [`try_send`](super::Pair::try_send) would.
+    ///
+    /// # Errors
+    /// If the connection has broken, or `source` is not from this pair's device.
     fn try_send_from(&mut self, source: &dyn Buffer, range: Range<usize>) -> Result<usize>;
 
     /// Writes `range` of `source` at `offset` of the other side's buffer that has `remote_key`.
     /// Puts need keep no order, among themselves or with the stream.
+    ///
+    /// # Errors
+    /// If the connection has broken, `source` is not from this pair's device, or `remote_key` is
+    /// malformed.
     fn try_put(
         &mut self,
         source: &dyn Buffer,
@@ -41,11 +51,20 @@ pub unsafe trait Put {
         offset: usize,
     ) -> Result<usize>;
 
-    /// Of all the bytes that the two methods above have taken, how many from the first on will not
-    /// be read again. It must reach their sum with no further call of either.
+    /// A running count of the bytes that the two methods above have taken and that the device has
+    /// finished reading. It counts in the order in which they were taken, and stops at the first
+    /// byte that may still be read. It must reach their sum with no further call of either method.
+    ///
+    /// # Errors
+    /// If a send or a put has failed.
     fn released(&mut self) -> Result<u64>;
 
-    /// Of all the bytes that the other side has put, how many from the first on are in place. In an
-    /// accelerator's memory, its driver must still be told to flush them before a kernel looks.
+    /// A running count of the bytes that the other side has put and that are in place. It counts in
+    /// the order in which they were put, and stops at the first byte that is missing. In an
+    /// accelerator's memory, the driver must still be told to flush them before a kernel reads
+    /// them.
+    ///
+    /// # Errors
+    /// If the connection has broken.
     fn landed(&mut self) -> Result<u64>;
 }

@@ -1,4 +1,4 @@
-//! What engines tell each other over the control channel.
+//! What engines tell each other over the control plane.
 
 #![no_main]
 
