@@ -17,7 +17,7 @@
 //!
 //! # Stability
 //!
-//! What this crate documents keeps working in later releases. That leaves out hidden items, and the
+//! What this crate documents keeps working in later releases. That leaves out the
 //! paths of the crates beneath it. Traits grow only by methods with defaults. [`Pod`] is bytemuck
 //! 1's, `f16` and `bf16` are half 2's, and stores use async-trait 0.1. The ranks of a job must
 //! all run one release.
@@ -26,17 +26,16 @@
 
 pub use bytemuck::Pod;
 pub use tenon_bootstrap::{Config, IbgdaMode};
-#[doc(hidden)]
-pub use tenon_collectives::Scalar;
 pub use tenon_collectives::{
-    Algorithm, DevicePath, Group, Input, On, Operation, Output, Received, Reduction, Request,
-    Scope, ScopedRequest, Source, Split, ep,
+    DevicePath, Group, Input, On, Operation, Output, Received, Reduction, Request, Scope,
+    ScopedRequest, Source, Split,
 };
-pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16, gemm};
+pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16};
 pub use tenon_engine::{Allocation, Payload, Traffic, Window};
 #[cfg(feature = "gpu")]
 #[doc(inline)]
 pub use tenon_gpu_kernels as gpu;
+pub use tenon_plans::Algorithm;
 #[cfg(feature = "testkit")]
 pub use tenon_testkit as testkit;
 #[cfg(feature = "testkit")]
@@ -78,6 +77,8 @@ pub mod store {
     pub use tenon_bootstrap::store::{FileStore, MemoryStore, PrefixStore, Store, TcpStore};
 }
 
+pub mod ep;
+pub mod gemm;
 pub mod transport;
 
 /// Joins the job that `config` and the environment describe, and returns the group of all its

@@ -104,3 +104,20 @@ fn odd_element_types_move_like_any_other() {
         assert!(wide == [0, 1, 2].map(|rank| [[rank; 1024]; 96]));
     });
 }
+
+#[test]
+fn a_gemm_error_becomes_an_invalid_argument() {
+    let groups =
+        || -> Result<usize> { Ok(tenon::gemm::Weights::new(&[0.0f32; 3], 1, 2, 2)?.groups()) };
+    let error = groups().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    assert!(error.to_string().contains("grouped GEMM: `weights` has 3 elements"), "{error}");
+}
+
+#[test]
+fn an_unknown_name_becomes_an_invalid_argument() {
+    let dtype = || -> Result<tenon::DType> { Ok("float".parse()?) };
+    let error = dtype().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    assert!(error.to_string().contains("unknown element type \"float\""), "{error}");
+}

@@ -8,6 +8,7 @@ use std::time::Duration;
 use common::processes::{Job, as_rank};
 use common::{WIRES, assert_error, on_every_wire, world_of};
 use tenon::{ErrorKind, Group, Op};
+use tenon_collectives::ext::GroupExt;
 
 fn world_ranks(group: &mut Group, world: &Group) -> Vec<usize> {
     let mut ranks = vec![0; group.size()];
@@ -83,7 +84,7 @@ fn a_named_subgroup_needs_this_rank_and_a_new_name() {
 #[test]
 fn two_open_groups_cannot_share_a_name() {
     let world = tenon::connect(tenon::Config::new().rank(0).size(1)).unwrap();
-    let derive = |name| world.channel().derive(&[0], [name]);
+    let derive = |name| world.communicator().derive(&[0], [name]);
     let _open = [7, 8].map(|name| derive(name).unwrap());
     assert_error(&derive(7).unwrap_err(), ErrorKind::InvalidArgument, &["that name is open"]);
 }

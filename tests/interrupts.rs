@@ -10,6 +10,7 @@ use common::{assert_blames, assert_error, on_every_wire};
 use tenon::store::MemoryStore;
 use tenon::{Config, ErrorKind, Op, Operation};
 use tenon_bootstrap::interrupt::interruptible;
+use tenon_collectives::ext::GroupExt;
 
 /// Runs `body`, which must go on waiting through two checks and end at the third.
 fn interrupted<T>(body: impl FnOnce() -> T) -> T {
@@ -110,7 +111,7 @@ fn a_rank_can_leave_while_it_holds_groups_and_requests() {
         if world.rank() == 0 {
             let mut unmatched = world.start(Operation::recv(vec![0u8], 1));
             let mut sum = world.start_all_reduce(vec![1u32; 100_000], Op::Sum);
-            world.channel().membership().end(None);
+            world.communicator().membership().end(None);
             assert_eq!(sum.wait().unwrap(), vec![2; 100_000]);
             assert!(unmatched.wait().unwrap_err().to_string().contains("has left the job"));
         } else {

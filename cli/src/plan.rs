@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tenon::{DType, Op};
 use tenon_bootstrap::parse_size;
-use tenon_collectives::plan::{
-    self, Algorithm, Cluster, Collective, Demand, Model, Numerics, Partials, Plan, Recipe,
+use tenon_plans::{
+    Algorithm, AlgorithmExt, Cluster, Collective, Model, Numerics, Partials, Plan, PlanSpec,
+    Workload,
 };
 
 use self::machine::{Machine, Transport};
@@ -110,7 +111,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let numerics =
         Numerics::of(args.dtype, args.op, (args.bytes, args.ranks), widens, args.deterministic)?;
     let partials = if collective.reduces() { numerics.partials } else { Partials::Native };
-    let demand = Demand {
+    let workload = Workload {
         collective,
         bytes: if collective == Collective::Barrier { 0 } else { args.bytes },
         element_size: args.dtype.size(),
@@ -119,15 +120,18 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         partials,
     };
     let fitting: Vec<_> =
-        Algorithm::ALL.iter().copied().filter(|each| each.fits(&demand, &cluster)).collect();
-    let (algorithm, reason) = Algorithm::choose(&demand, &cluster, preferred(args, &fitting)?);
-    let recipe = Recipe { collective, algorithm, root, in_place, partials };
+        Algorithm::ALL.iter().copied().filter(|each| each.fits(&workload, &cluster)).collect();
+    let (algorithm, reason) = Algorithm::choose(&workload, &cluster, preferred(args, &fitting)?);
+    let plan_spec = PlanSpec { collective, algorithm, root, in_place, partials };
 
-    let checked_steps = args.check.then(|| check(recipe, &cluster)).transpose()?;
+    let checked_steps = args.check.then(|| check(plan_spec, &cluster)).transpose()?;
     let simulate = || {
         let model = args.machine.model(args.transport);
         let time = |&algorithm| {
-            Ok((algorithm, model.time_us(&demand, Recipe { algorithm, ..recipe }, &cluster)?))
+            Ok((
+                algorithm,
+                model.time_us(&workload, PlanSpec { algorithm, ..plan_spec }, &cluster)?,
+            ))
         };
         let mut times = fitting.iter().map(time).collect::<Result<Vec<_>>>()?;
         times.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -135,10 +139,10 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     };
     let simulation = args.simulate.then(simulate).transpose()?;
 
-    let plan = Plan::new(recipe, &cluster, 0);
+    let plan = Plan::new(plan_spec, &cluster, 0);
     let others = fitting.into_iter().filter(|&other| other != algorithm).collect();
     let report =
-        Report { demand, recipe, cluster, reason, others, plan, checked_steps, simulation };
+        Report { workload, plan_spec, cluster, reason, others, plan, checked_steps, simulation };
     if args.json {
         writeln!(io::stdout(), "{}", report.json())?;
     } else {
@@ -180,13 +184,14 @@ fn preferred(args: &Args, fitting: &[Algorithm]) -> Result<Option<Algorithm>> {
 }
 
 /// Returns the number of steps checked.
-fn check(recipe: Recipe, cluster: &Cluster) -> Result<usize> {
+fn check(plan_spec: PlanSpec, cluster: &Cluster) -> Result<usize> {
     let ranks = cluster.size();
     ensure!(
         ranks <= MAX_CHECKED_RANKS,
         "--check takes up to {MAX_CHECKED_RANKS} ranks, but --ranks is {ranks}"
     );
-    let parts: Vec<_> = (0..ranks).map(|rank| (recipe, Plan::new(recipe, cluster, rank))).collect();
-    plan::check(cluster, &parts).context("the plan is wrong, which is a bug in Tenon")?;
+    let parts: Vec<_> =
+        (0..ranks).map(|rank| (plan_spec, Plan::new(plan_spec, cluster, rank))).collect();
+    tenon_plans::check(cluster, &parts).context("the plan is wrong, which is a bug in Tenon")?;
     Ok(parts.iter().map(|(_, plan)| plan.steps.len()).sum())
 }

@@ -23,12 +23,13 @@ pub struct On<B> {
     stream: Arc<dyn Compute>,
 }
 
-impl<B> On<B> {
-    #[doc(hidden)]
-    pub fn new(buffer: B, stream: Arc<dyn Compute>) -> Self {
-        Self { buffer, stream }
-    }
+/// Pairs a GPU's `buffer` with the stream on which it is used. A back end offers this to its users as
+/// `stream.on(buffer)`.
+pub fn on_stream<B>(buffer: B, stream: Arc<dyn Compute>) -> On<B> {
+    On { buffer, stream }
+}
 
+impl<B> On<B> {
     /// The buffer, such as one that a request has given back.
     pub fn into_inner(self) -> B {
         self.buffer

@@ -5,9 +5,9 @@ use std::fmt::Write;
 
 use tenon_cpu_kernels::{Element, Op, bf16, f16};
 use tenon_engine::Call;
+use tenon_plans::{Algorithm, Collective};
 
-use crate::Scalar;
-use crate::plan::{Algorithm, Collective};
+use crate::scalar::Scalar;
 
 /// The `dtype` of any type that is not an [`Element`], and the `op` of a user's function.
 pub(crate) const OTHER: u8 = u8::MAX;
@@ -15,16 +15,21 @@ pub(crate) const OTHER: u8 = u8::MAX;
 /// Set in a call's `algorithm` if its buffers are a GPU's.
 pub(crate) const ON_DEVICE: u8 = 0x80;
 
-/// A call's `kind`, where it is not a [`Collective`].
+/// The `kind` in the descriptor of a call that is not a [`Collective`]. The codes cross the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Errand {
+pub enum CallKind {
+    /// A send, a receive, or both.
     Message = 128,
+    /// [`Group::split`](crate::Group::split).
     Split,
+    /// [`Group::subgroup`](crate::Group::subgroup).
     Subgroup,
+    /// [`Group::duplicate`](crate::Group::duplicate).
     Duplicate,
-    /// Its `root` is the number of signals.
+    /// [`Group::window`](crate::Group::window). Its `root` is the number of signals.
     Window,
+    /// [`Group::shrink`](crate::Group::shrink).
     Shrink,
     /// Its `count` numbers the dispatch whose handle it follows, if any, and `op` is 1 for FP8.
     Dispatch,
@@ -32,11 +37,13 @@ pub(crate) enum Errand {
     Combine,
 }
 
-impl Errand {
+impl CallKind {
     const NAMES: [&str; 8] =
         ["message", "split", "subgroup", "duplicate", "window", "shrink", "dispatch", "combine"];
 
-    pub(crate) fn call(self) -> Call {
+    /// A descriptor of this kind, with every other field zero.
+    #[inline]
+    pub fn call(self) -> Call {
         Call { kind: self as u8, ..Call::default() }
     }
 }
@@ -58,7 +65,7 @@ pub(crate) fn preference(algorithm: Option<Algorithm>) -> u8 {
 }
 
 /// Words for a call, such as `all_reduce(1024 × f32, sum)`. It may have come from a peer.
-pub(crate) fn describe(call: &Call) -> String {
+pub fn describe(call: &Call) -> String {
     if *call == Call::REFUSED {
         return "a collective with arguments that it does not support".into();
     }
@@ -72,21 +79,22 @@ pub(crate) fn describe(call: &Call) -> String {
         None => format!("{}-byte elements", call.element_size),
     };
     let Some(&collective) = Collective::ALL.iter().find(|&&known| known as u8 == call.kind) else {
-        let errand = Errand::NAMES.get(usize::from(call.kind.wrapping_sub(Errand::Message as u8)));
-        let name = errand.unwrap_or(&"an unknown call");
+        let name =
+            CallKind::NAMES.get(usize::from(call.kind.wrapping_sub(CallKind::Message as u8)));
+        let name = name.unwrap_or(&"an unknown call");
         return match call.counts_hash {
-            _ if call.kind == Errand::Message as u8 => format!("{name} of {element}"),
-            _ if call.kind == Errand::Window as u8 => {
+            _ if call.kind == CallKind::Message as u8 => format!("{name} of {element}"),
+            _ if call.kind == CallKind::Window as u8 => {
                 format!("{name}({} × {element}, {} signals)", call.count, call.root)
             }
-            _ if call.kind == Errand::Dispatch as u8 => {
+            _ if call.kind == CallKind::Dispatch as u8 => {
                 let form = if call.op == 0 { "" } else { " in FP8" };
                 match call.count {
                     0 => format!("{name}{form}"),
                     number => format!("dispatch_again(the handle of dispatch #{number}){form}"),
                 }
             }
-            _ if call.kind == Errand::Combine as u8 => {
+            _ if call.kind == CallKind::Combine as u8 => {
                 let form = ["", "_unweighted", "_scalars"][usize::from(call.op).min(2)];
                 format!("{name}{form}(the handle of dispatch #{})", call.count)
             }
@@ -128,7 +136,6 @@ mod tests {
     use std::fmt::Display;
 
     use super::*;
-    use crate::ep::Mode;
 
     #[track_caller]
     fn assert_codes<N: Display>(codes: impl IntoIterator<Item = (u8, N)>, due: &str) {
@@ -139,16 +146,16 @@ mod tests {
 
     #[test]
     fn kinds_of_call_keep_their_codes() {
-        use Errand::*;
+        use CallKind::*;
         assert_codes(
             Collective::ALL.iter().map(|&collective| (collective as u8, collective)),
             "0=all_reduce 1=reduce 2=broadcast 3=barrier 4=all_gather 5=reduce_scatter 6=gather \
              7=scatter 8=all_to_all",
         );
-        let errands: [_; Errand::NAMES.len()] =
+        let kinds: [_; CallKind::NAMES.len()] =
             [Message, Split, Subgroup, Duplicate, Window, Shrink, Dispatch, Combine];
         assert_codes(
-            errands.map(|errand| errand.call().kind).into_iter().zip(Errand::NAMES),
+            kinds.map(|kind| kind.call().kind).into_iter().zip(CallKind::NAMES),
             "128=message 129=split 130=subgroup 131=duplicate 132=window 133=shrink 134=dispatch \
              135=combine",
         );
@@ -163,8 +170,6 @@ mod tests {
              7=pairwise 8=hierarchical 9=hierarchical-tree",
         );
         assert_codes([(preference(None), "auto"), (ON_DEVICE, "GPU")], "0=auto 128=GPU");
-        let modes = [Mode::Throughput, Mode::LowLatency].map(|mode| (mode as u8, mode));
-        assert_codes(modes, "0=throughput 1=low-latency");
     }
 
     #[test]

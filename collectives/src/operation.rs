@@ -5,14 +5,15 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use tenon_engine::Call;
+use tenon_plans::Collective;
 use tenon_transport_core::Result;
 
 use crate::buffers::{Input, Output};
+use crate::descriptor;
 use crate::device::Streams;
 use crate::executor::Span;
-use crate::plan::Collective;
 use crate::reduction::{Reduction, Rule};
-use crate::{Scalar, descriptor};
+use crate::scalar::Scalar;
 
 /// One call on buffers `B` of elements `T`, for [`Group::run`](crate::Group::run),
 /// [`Group::start`](crate::Group::start) or [`Scope::start`](crate::Scope::start).
@@ -23,8 +24,8 @@ use crate::{Scalar, descriptor};
 /// given [`counts`](Self::counts). Blocks lie end to end, in the order of the ranks.
 ///
 /// ```
-/// # use tenon_collectives::{Group, Operation};
-/// # fn example(group: &mut Group) -> tenon_transport_core::Result<()> {
+/// # use tenon::{Group, Operation};
+/// # fn example(group: &mut Group) -> tenon::Result<()> {
 /// // Three ranks gather 2, 0 and 5 numbers.
 /// let counts = [2, 0, 5];
 /// let (mine, mut all) = (vec![1.0f32; counts[group.rank()]], [0.0; 7]);
@@ -74,7 +75,7 @@ pub(crate) struct Spec {
     pub(crate) counts: Option<Vec<usize>>,
     pub(crate) input_counts: Option<Vec<usize>>,
     /// What ranks compare instead, if the library makes it for its own ends.
-    pub(crate) errand: Option<Call>,
+    pub(crate) described_as: Option<Call>,
     /// `None` if all its buffers are the host's.
     pub(crate) streams: Option<Box<Streams>>,
 }
@@ -104,7 +105,7 @@ impl<T: Pod, B> Operation<T, B> {
             tag: None,
             counts: None,
             input_counts: None,
-            errand: None,
+            described_as: None,
             streams: None,
         };
         Self { spec, buffers, view, element: PhantomData }
@@ -129,18 +130,31 @@ impl<T: Pod, B> Operation<T, B> {
         self.spec.tag = Some(tag);
         self
     }
-
-    pub(crate) fn errand(mut self, call: Call) -> Self {
-        self.spec.errand = Some(call);
-        self
-    }
 }
 
-impl<B> Operation<u8, B> {
-    /// Takes the bytes for elements of type `scalar`. The buffers must hold a whole number of them.
-    #[doc(hidden)]
+/// The methods of an [`Operation`] that are for Tenon's other crates.
+pub trait OperationExt: Sized {
+    /// Has the ranks compare `call`, and name it in errors, in place of this operation's own
+    /// descriptor. This is for a collective that is only one step of another call, such as a dispatch.
+    #[must_use]
+    fn described_as(self, call: Call) -> Self;
+
+    /// Treats the buffers as elements of type `scalar`, for the bindings of other languages, which
+    /// pass bytes. The buffers must hold a whole number of elements.
+    ///
+    /// # Errors
+    /// If the operation reduces, and its [`Op`](tenon_cpu_kernels::Op) is not defined on `scalar`.
+    fn of(self, scalar: Scalar) -> Result<Self>;
+}
+
+impl<T, B> OperationExt for Operation<T, B> {
+    fn described_as(mut self, call: Call) -> Self {
+        self.spec.described_as = Some(call);
+        self
+    }
+
     #[inline]
-    pub fn of(mut self, scalar: Scalar) -> Result<Self> {
+    fn of(mut self, scalar: Scalar) -> Result<Self> {
         (self.spec.element_size, self.spec.dtype) = (scalar.size(), scalar.code());
         if let Some(Rule::BuiltIn(_, op)) = self.spec.rule {
             self.spec.rule = Some(scalar.rule(op)?);

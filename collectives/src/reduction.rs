@@ -47,7 +47,7 @@ impl<T: Pod> Reduction<T> {
     /// error. All ranks must pass the same function, which Tenon cannot check.
     ///
     /// ```
-    /// # use tenon_collectives::Reduction;
+    /// # use tenon::Reduction;
     /// // The largest value, and where it is.
     /// let arg_max = Reduction::custom(|a: [u32; 2], b: [u32; 2]| if b[0] > a[0] { b } else { a });
     /// ```

@@ -1,13 +1,15 @@
 //! An operation in flight on buffers that it owns.
 
+use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use tenon_engine::{Finished, Pending};
+use tenon_engine::{Finished, Pending, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use crate::device::DeviceTask;
 use crate::executor::{Pinned, Received, Transfer};
 
 /// An operation that goes on while the caller computes, and then gives its buffers back: by
@@ -20,9 +22,9 @@ use crate::executor::{Pinned, Received, Transfer};
 /// back, so dropping that fails the group.
 ///
 /// ```
-/// # use tenon_cpu_kernels::Op;
+/// # use tenon::Op;
 /// # fn compute() {}
-/// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+/// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
 /// let mut request = world.start_all_reduce(vec![1.0f32; 1024], Op::Sum);
 /// compute();
 /// let sums = request.wait()?;
@@ -71,20 +73,6 @@ impl<B: Send + 'static> Request<B> {
         self.drive(|pending| pending.poll(None))
     }
 
-    /// Like [`test`](Self::test), and has `waker` woken when it is worth calling again. If the
-    /// group's timeout passes first, the operation ends as a blocking call would.
-    #[doc(hidden)]
-    pub fn watch(&mut self, waker: &Waker) -> Result<Option<B>> {
-        let waker = Some((waker, self.timeout));
-        self.drive(|pending| pending.poll(waker).or_else(|error| pending.cancel(error).map(Some)))
-    }
-
-    /// Whether the operation goes on, so that an error was only about a wait for it.
-    #[doc(hidden)]
-    pub fn is_in_flight(&self) -> bool {
-        matches!(self.state, State::InFlight(_))
-    }
-
     /// What a completed receive got.
     pub fn received(&self) -> Option<Received> {
         self.received
@@ -108,7 +96,7 @@ impl<B: Send + 'static> Request<B> {
             && let Some(Finished { task, result }) =
                 step(pending).map_err(|error| pending.attribute(error))?
         {
-            self.received = Transfer::outcome(&*task);
+            self.received = received_by(&*task);
             self.state = State::Over(result);
         }
         match &self.state {
@@ -116,6 +104,39 @@ impl<B: Send + 'static> Request<B> {
             State::Over(Err(error)) => Err(error.clone()),
             State::Over(Ok(())) => self.reclaim().map(Some).ok_or_else(spent),
         }
+    }
+}
+
+/// The methods of a [`Request`] that are for the bindings of other languages.
+pub trait RequestExt<B> {
+    /// Like [`Request::test`], and has `waker` woken when it is worth calling again. If the group's
+    /// timeout passes first, the operation ends as a blocking call would.
+    ///
+    /// # Errors
+    /// If the operation has failed or timed out, or has already given its buffers back.
+    fn watch(&mut self, waker: &Waker) -> Result<Option<B>>;
+
+    /// Whether the operation is still running. If it is, an error was only about a wait for it.
+    fn is_in_flight(&self) -> bool;
+}
+
+impl<B: Send + 'static> RequestExt<B> for Request<B> {
+    fn watch(&mut self, waker: &Waker) -> Result<Option<B>> {
+        let waker = Some((waker, self.timeout));
+        self.drive(|pending| pending.poll(waker).or_else(|error| pending.cancel(error).map(Some)))
+    }
+
+    fn is_in_flight(&self) -> bool {
+        matches!(self.state, State::InFlight(_))
+    }
+}
+
+/// What `task` got, if it was a receive.
+pub(crate) fn received_by(task: &dyn Task) -> Option<Received> {
+    let task = task as &dyn Any;
+    match task.downcast_ref::<Transfer>() {
+        Some(transfer) => transfer.received,
+        None => task.downcast_ref::<DeviceTask>()?.received(),
     }
 }
 

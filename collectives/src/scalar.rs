@@ -5,7 +5,7 @@ use std::fmt;
 use tenon_cpu_kernels::{DType, Op};
 use tenon_transport_core::Result;
 
-use crate::group::invalid;
+use crate::error::invalid;
 use crate::reduction::Rule;
 
 /// Types that can only be moved, with their sizes. Their places cross the wire.

@@ -4,13 +4,11 @@
 //! some distances between source and destination, and with shared memory the caller controls
 //! neither.
 
+/// About as much output as one rank's share of the caches can keep until its call ends. The start of
+/// a larger one is evicted before anyone reads it, so that is written with [`copy_past_cache`].
+pub const CACHEABLE_BYTES: usize = 8 << 20;
+
 /// Copies as much of `from` as fits to the start of `into`.
-///
-/// ```
-/// let mut copy = [0; 3];
-/// tenon_cpu_kernels::copy(&mut copy, &[1, 2, 3]);
-/// assert_eq!(copy, [1, 2, 3]);
-/// ```
 #[inline]
 pub fn copy(into: &mut [u8], from: &[u8]) {
     let len = into.len().min(from.len());
@@ -116,5 +114,12 @@ mod tests {
                 assert_eq!(into.iter().filter(|&&byte| byte != 0).count(), len);
             }
         }
+    }
+
+    #[test]
+    fn a_short_copy_is_exact() {
+        let mut copy = [0; 3];
+        super::copy(&mut copy, &[1, 2, 3]);
+        assert_eq!(copy, [1, 2, 3]);
     }
 }

@@ -11,7 +11,7 @@ use crate::name::{self, UnknownName};
 /// A Rust type that tensors can be made of.
 ///
 /// ```
-/// use tenon_cpu_kernels::{DType, Element, bf16};
+/// use tenon::{DType, Element, bf16};
 ///
 /// assert_eq!(bf16::DTYPE, DType::Bf16);
 /// assert_eq!("bf16".parse(), Ok(DType::Bf16));

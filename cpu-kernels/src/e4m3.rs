@@ -9,7 +9,7 @@ use crate::format::round_off;
 /// It has no infinities, and its largest magnitude is 448. `==` compares bits.
 ///
 /// ```
-/// use tenon_cpu_kernels::E4m3;
+/// use tenon::E4m3;
 ///
 /// assert_eq!(E4m3::from_f32(3.1).to_f32(), 3.0);
 /// assert_eq!(E4m3::from_f32(1000.0), E4m3::MAX);

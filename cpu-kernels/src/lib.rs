@@ -1,5 +1,9 @@
 //! Tenon's element types, and SIMD kernels over them that are chosen at run time. Programs use them
 //! through the `tenon` crate.
+//!
+//! That re-exports the element types, [`Op`] and the items at the root of [`gemm`]. The rest is for
+//! Tenon's other crates, and may change in any release: [`Reducer`] and [`copy()`] for collectives,
+//! [`rows`] for dispatch and combine, and [`gemm::ext`] for the GPU's GEMM and the benchmark.
 
 mod copy;
 mod dtype;
@@ -10,15 +14,12 @@ mod isa;
 mod name;
 mod op;
 mod reduce;
-#[doc(hidden)]
 pub mod rows;
 
-#[doc(hidden)]
-pub use copy::copy;
+pub use copy::{CACHEABLE_BYTES, copy};
 pub use dtype::{DType, Element, Float};
 pub use e4m3::E4m3;
 pub use half::{bf16, f16};
 pub use name::UnknownName;
 pub use op::Op;
-#[doc(hidden)]
 pub use reduce::{Form, Reducer, Unsupported};

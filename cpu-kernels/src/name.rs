@@ -5,7 +5,7 @@ use std::fmt;
 /// A string that names no [`DType`](crate::DType) or [`Op`](crate::Op). Its message lists the
 /// names that do.
 ///
-/// In a function that returns `tenon::Result`, write `.map_err(tenon::Error::invalid_argument)?`.
+/// The `?` operator turns it into a `tenon::Error` of the kind `InvalidArgument`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnknownName {
     message: String,
@@ -18,6 +18,12 @@ impl fmt::Display for UnknownName {
 }
 
 impl std::error::Error for UnknownName {}
+
+impl From<UnknownName> for tenon_transport_core::Error {
+    fn from(error: UnknownName) -> Self {
+        Self::invalid_argument(error)
+    }
+}
 
 /// Finds the one of `all` that is called `typed`, in any letter case and with `_` for `-`.
 pub(crate) fn find<T: Copy>(

@@ -1,5 +1,5 @@
 // What the kernels of dispatch and combine share. `src/ep/step.rs` has the same structs, and
-// `collectives/src/ep/layout.rs` defines the letters.
+// `ep/src/layout.rs` defines the letters.
 //
 // A *step* takes one round of the tokens of some sources through this rank, as a few kernels in
 // stream order. Only `ep_collect` waits, and only for other ranks. Whatever a peer or the caller

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use common::assert_error;
 use common::processes::{Job, as_rank, await_release, report};
 use tenon::{ErrorKind, Group};
+use tenon_collectives::ext::GroupExt;
 use tenon_gpu_kernels::{Channel, Gpu, Kernel, KernelSource, Launch};
 
 const SOURCE: KernelSource = KernelSource::new("channel.cu", include_str!("channel.cu"));
@@ -159,7 +160,7 @@ fn a_rank_that_has_left_the_job_causes_no_fault() {
         await_release();
         run(&gpu, &channel, "put_to_the_other", 64, 0);
         drop(channel);
-        world.channel().check().unwrap();
+        world.communicator().check().unwrap();
     }
 }
 

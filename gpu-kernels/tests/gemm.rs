@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs, thread};
 
+use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{Float, bf16, f16, gemm as cpu};
 use tenon_gpu_kernels::gemm::{Gemm, Layout, Weights};
 use tenon_gpu_kernels::{Gpu, GpuBuffer, Library, Stream};

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use pyo3::prelude::*;
-use tenon::{DType, Op, Operation, Received, Result, Scalar, Source};
+use tenon::{DType, Op, Operation, Received, Result, Source};
+use tenon_collectives::ext::{GroupExt, OperationExt, RequestExt, Scalar};
 
 use crate::argument::Arg;
 use crate::buffer::Buffer;
@@ -184,7 +185,7 @@ impl Rest<'_> {
     fn submit<B: Send + 'static>(self, operation: Operation<u8, B>) -> Result<Answer> {
         let Self { group, name, .. } = self;
         let typed = operation.of(self.scalar);
-        let refuse = |error| group.channel().refuse(name, is_collective(name), error);
+        let refuse = |error| group.communicator().refuse(name, is_collective(name), error);
         let mut operation = typed.map_err(refuse)?;
         if let Some(counts) = &self.counts {
             operation = operation.counts(counts);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyList, PyString, PyTuple};
 use tenon::{Config, Error, ErrorKind, Result};
+use tenon_collectives::ext::GroupExt;
 
 use crate::argument::Parse;
 use crate::error::raise;
@@ -45,7 +46,7 @@ pub(crate) fn connect(
         return Err(interrupt);
     }
     let world = world?;
-    exit::remember(py, world.channel().membership())?;
+    exit::remember(py, world.communicator().membership())?;
     Group::world(world).map_err(|error| raise(py, error))
 }
 

@@ -55,7 +55,7 @@ impl PackedWeights {
             py.detach(|| {
                 with_float!(weights, T => {
                     let packed = gemm::PackedWeights::new(view::<T>(&weights, shape)?);
-                    Ok(Self(Box::new(packed.map_err(Error::invalid_argument)?)))
+                    Ok(Self(Box::new(packed?)))
                 })
             })
         });
@@ -76,7 +76,7 @@ impl AnyWeights<'_> {
             Self::Packed(packed) => packed.0.downcast_ref().map(gemm::PackedWeights::weights),
         };
         weights.ok_or_else(|| {
-            let dtype = tenon::Scalar::Real(T::DTYPE);
+            let dtype = tenon_collectives::ext::Scalar::Real(T::DTYPE);
             invalid(format!("`x` holds {dtype}, and `weights` does not; give them one type"))
         })
     }
@@ -111,7 +111,7 @@ fn grouped(
         let mut work = || {
             with_float!(x, T => with_float!(out, Y => {
                 gemm::grouped::<T, Y>(x.slice()?, weights.of()?, layout, out.slice_mut()?)
-                    .map_err(Error::invalid_argument)
+                    .map_err(Error::from)
             }))
         };
         let pool = pool(py)?;
@@ -140,5 +140,5 @@ fn pool(_: Python<'_>) -> Result<Option<&'static ThreadPool>> {
 }
 
 fn view<T: Float>(weights: &Buffer, (groups, n, k): Shape) -> Result<Weights<'_, T>> {
-    Weights::new(weights.slice()?, groups, n, k).map_err(Error::invalid_argument)
+    Weights::new(weights.slice()?, groups, n, k).map_err(Error::from)
 }

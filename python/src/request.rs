@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use tenon::{Error, ErrorKind, Received, Result};
+use tenon_collectives::ext::RequestExt;
 
 use crate::argument::Arg;
 use crate::error::{invalid, raise, type_name};

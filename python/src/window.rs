@@ -13,7 +13,8 @@ use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyRangeMethods, PyTuple};
 use tenon::transport::Memory;
-use tenon::{Error, ErrorKind, Result, Scalar};
+use tenon::{Error, ErrorKind, Result};
+use tenon_collectives::ext::{GroupExt, Scalar};
 use tenon_engine::Communicator;
 
 use crate::argument::{Arg, Parse};
@@ -224,7 +225,7 @@ impl Window {
             let (memory, start) = window.memory()?;
             let address = memory.as_ptr().expose_provenance() + start;
             Ok(Self {
-                open: Turn::new(Some(Open { window, channel: group.channel().share()? })),
+                open: Turn::new(Some(Open { window, channel: group.communicator().share()? })),
                 memory: Mutex::new(Some(memory)),
                 is_closed: AtomicBool::new(false),
                 shape: Shape { address, len, scalar },

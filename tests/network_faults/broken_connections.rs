@@ -4,6 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tenon::{Group, Result, Source};
+use tenon_collectives::ext::GroupExt;
 
 use crate::common::network::Network;
 use crate::common::processes::{Job, as_rank, await_release, report};
@@ -240,7 +241,7 @@ fn a_group_fails_if_a_broken_connection_kept_a_member_from_making_it() {
         // It makes no call on the group, which would fail because of the connection alone.
         let failure = (0..2000).find_map(|_| {
             thread::sleep(Duration::from_millis(10));
-            copy.channel().check().err()
+            copy.communicator().check().err()
         });
         report(describe(failure.map_or(Ok(()), Err)));
     }

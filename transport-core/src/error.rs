@@ -68,8 +68,8 @@ impl Error {
         Self(Arc::new(Details { kind, message: message.into(), ranks: Vec::new() }))
     }
 
-    /// An [`ErrorKind::InvalidArgument`] in the words of `cause`. It converts the errors of what
-    /// knows nothing of ranks, such as `gemm::Error` and `UnknownName`.
+    /// An [`ErrorKind::InvalidArgument`] in the words of `cause`. It converts the errors of other
+    /// libraries. Tenon's own `gemm::Error` and `UnknownName` need only `?`.
     ///
     /// ```
     /// # use tenon::{Error, ErrorKind};

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use tenon::{Group, IbgdaMode};
+use tenon_collectives::ext::GroupExt;
 
 pub(super) struct Wire {
     /// A list such as `shm,tcp`.
@@ -19,7 +20,7 @@ impl Wire {
 
     /// The same for kernels that send, which map every peer that they cannot put to.
     pub(super) fn of_kernels(world: &Group, peers: impl Iterator<Item = usize>) -> Self {
-        let by_conduit = world.channel().rma_peers(true);
+        let by_conduit = world.communicator().rma_peers(true);
         let name = |peer| world.transport(peer).filter(|_| by_conduit[peer]).unwrap_or("cuda-ipc");
         Self::new(world, peers.map(name))
     }
@@ -28,7 +29,8 @@ impl Wire {
         let mut names: Vec<_> = names.collect();
         names.sort_unstable();
         names.dedup();
-        let ibgda_mode = names.contains(&"ibgda").then(|| world.channel().settings().ibgda_mode());
+        let ibgda_mode =
+            names.contains(&"ibgda").then(|| world.communicator().settings().ibgda_mode());
         Self { transport: names.join(","), ibgda_mode }
     }
 }

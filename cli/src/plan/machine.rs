@@ -1,6 +1,6 @@
 //! The parameters of the model. The defaults are round figures, not those of any one machine.
 
-use tenon_collectives::plan::{Link, Model};
+use tenon_plans::{Link, Model};
 
 const SHM: Link = Link { overhead_us: 0.1, latency_us: 0.2, bandwidth_gb_s: 10.0 };
 const LOOPBACK: Link = Link { overhead_us: 2.0, latency_us: 2.0, bandwidth_gb_s: 4.0 };

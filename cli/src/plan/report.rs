@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde_json::{Value, json};
-use tenon_collectives::plan::{Algorithm, Cluster, Demand, Link, Model, Plan, Recipe};
+use tenon_plans::{Algorithm, Cluster, Link, Model, Plan, PlanSpec, Workload};
 
 use super::spelling;
 
@@ -11,8 +11,8 @@ use super::spelling;
 const SHOWN_STEPS: usize = 16;
 
 pub(super) struct Report {
-    pub(super) demand: Demand,
-    pub(super) recipe: Recipe,
+    pub(super) workload: Workload,
+    pub(super) plan_spec: PlanSpec,
     pub(super) cluster: Cluster,
     pub(super) reason: &'static str,
     /// The other algorithms that fit.
@@ -40,19 +40,19 @@ fn counted(count: usize, noun: &str) -> String {
 
 impl Report {
     fn segments(&self) -> usize {
-        self.plan.segments(&self.demand, self.recipe.algorithm)
+        self.plan.segments(&self.workload, self.plan_spec.algorithm)
     }
 
     pub(super) fn json(&self) -> Value {
-        let Self { demand, recipe, cluster, plan, .. } = self;
+        let Self { workload, plan_spec, cluster, plan, .. } = self;
         let first_steps = plan.steps.iter().take(SHOWN_STEPS).map(ToString::to_string);
         json!({
-            "collective": spelling(recipe.collective),
+            "collective": spelling(plan_spec.collective),
             "ranks": cluster.size(),
             "nodes": cluster.nodes().len(),
-            "bytes": demand.bytes,
-            "root": recipe.collective.has_root().then_some(recipe.root),
-            "algorithm": recipe.algorithm.name(),
+            "bytes": workload.bytes,
+            "root": plan_spec.collective.has_root().then_some(plan_spec.root),
+            "algorithm": plan_spec.algorithm.name(),
             "reason": self.reason,
             "also_fit": self.others.iter().map(|other| other.name()).collect::<Value>(),
             "segments": self.segments(),
@@ -67,15 +67,15 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { demand, recipe, cluster, plan, .. } = self;
-        let (name, bytes) = (spelling(recipe.collective), counted(demand.bytes, "byte"));
+        let Self { workload, plan_spec, cluster, plan, .. } = self;
+        let (name, bytes) = (spelling(plan_spec.collective), counted(workload.bytes, "byte"));
         let (ranks, nodes) =
             (counted(cluster.size(), "rank"), counted(cluster.nodes().len(), "node"));
         write!(f, "{name} of {bytes}: {ranks} on {nodes}")?;
-        if recipe.collective.has_root() {
-            write!(f, ", root {}", recipe.root)?;
+        if plan_spec.collective.has_root() {
+            write!(f, ", root {}", plan_spec.root)?;
         }
-        writeln!(f, "\nalgorithm  {}, because {}", recipe.algorithm, self.reason)?;
+        writeln!(f, "\nalgorithm  {}, because {}", plan_spec.algorithm, self.reason)?;
         writeln!(f, "also fit   {}", list(&self.others))?;
         writeln!(f, "segments   {}, each of {}", self.segments(), counted(plan.blocks, "block"))?;
         if let Some(steps) = self.checked_steps {
@@ -89,7 +89,7 @@ impl fmt::Display for Report {
         if plan.steps.len() > SHOWN_STEPS {
             writeln!(f, "      and {} more", plan.steps.len() - SHOWN_STEPS)?;
         }
-        self.simulation.iter().try_for_each(|simulation| simulation.write(f, recipe.algorithm))
+        self.simulation.iter().try_for_each(|simulation| simulation.write(f, plan_spec.algorithm))
     }
 }
 

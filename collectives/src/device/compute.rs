@@ -123,7 +123,7 @@ pub struct Merge<'a> {
     pub op: Op,
     /// The size of the group, by which a finished average is divided.
     pub ranks: usize,
-    /// From one to [`MERGED`](crate::plan::MERGED).
+    /// From one to [`MAX_MERGE_OPERANDS`](tenon_plans::MAX_MERGE_OPERANDS).
     pub operands: &'a [(u64, Form)],
     /// Where the result goes.
     pub into: (u64, Form),

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use tenon_cpu_kernels::Op;
 use tenon_engine::Io;
+use tenon_plans::{MAX_PIPELINE_DEPTH, Plan, Range, SEGMENT_SHIFT, Step};
 use tenon_transport_core::{Memory, Result};
 
 use super::flows::{Receiving, Sending};
 use super::port::{Direction, Port, Slot, Turn, whole};
 use super::task::Shop;
-use crate::executor::{LANES, Layout, SEGMENT_SHIFT, Segment, Span};
-use crate::plan::{Plan, Range, Step};
+use crate::executor::{Layout, Segment, Span};
 
 /// The default size of one block of one segment. A step costs far more than on the host, and a
 /// byte far less, so it is larger than there.
@@ -52,7 +52,7 @@ struct Map {
 impl Run {
     pub(crate) fn new(port: &Arc<Port>, plan: Arc<Plan>, layout: Layout) -> Result<Self> {
         let lane_bytes = (plan.scratch * layout.segment(0).cell).next_multiple_of(256);
-        let needed = lane_bytes * layout.segments.min(LANES);
+        let needed = lane_bytes * layout.segments.min(MAX_PIPELINE_DEPTH);
         let (scratch, turn) = (needed > 0).then(|| port.reserve(needed)).transpose()?.unzip();
         let map = Map { plan, layout, scratch, lane_bytes };
         Ok(Self { lanes: VecDeque::new(), started: 0, turn, map })
@@ -67,7 +67,7 @@ impl Run {
             return Ok(false);
         }
         let segments = self.map.layout.segments;
-        while self.started < segments && self.lanes.len() < LANES {
+        while self.started < segments && self.lanes.len() < MAX_PIPELINE_DEPTH {
             let (index, segment) = (self.started, self.map.layout.segment(self.started));
             self.lanes.push_back(Lane { index, segment, ..Lane::default() });
             self.started += 1;
@@ -95,7 +95,7 @@ impl Map {
     fn locate(&self, lane: &Lane, range: &Range) -> Span {
         self.layout.locate(&lane.segment, range, |_| {
             let scratch = self.scratch.as_ref().map(whole).unwrap_or_default();
-            scratch.part(lane.index % LANES * self.lane_bytes, self.lane_bytes)
+            scratch.part(lane.index % MAX_PIPELINE_DEPTH * self.lane_bytes, self.lane_bytes)
         })
     }
 

@@ -9,7 +9,7 @@ use tenon_testkit::{self as testkit, Network};
 use tenon_transport_core::{Error, ErrorKind, Memory, Registry, Result};
 
 use super::{Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Merge, Port, Queue, Routine};
-use crate::Group;
+use crate::group::{Group, GroupExt};
 use crate::executor::Span;
 
 /// An accelerator that does no work, and whose memory no peer can map.
@@ -84,12 +84,12 @@ fn receive_parcels_of(parcel: usize) -> Result<()> {
     let registry = Registry::new().with("simulated", Network::new(1).opener());
     let mut outcomes = testkit::threads(2, &Config::new().transport("simulated"), |me, config| {
         let mut world = Group::connect(config, &registry).unwrap();
-        let (mut port, span) = (Port::open(Arc::new(Idle), world.channel())?, Span::at(0, 64));
+        let (mut port, span) = (Port::open(Arc::new(Idle), world.communicator())?, Span::at(0, 64));
         port.parcel = [parcel, 64][me];
         let (send, receive) = [(Some((1, span)), None), (None, Some((Some(0), span)))][me];
         let task = Box::new(DeviceTask::message(port.into(), Vec::new(), 1, 0, send, receive));
         let work = Work { call: Call::default(), collective: false, task };
-        let outcome = world.channel().run(work, world.timeout()).result;
+        let outcome = world.communicator().run(work, world.timeout()).result;
         // Keeps the sender until the receiver has had its say.
         let _ = world.barrier();
         outcome

@@ -4,22 +4,9 @@
 //! plan's blocks. Where there is a block for each rank, a segment is the same run of every block.
 //! Every rank computes the same segments. All figures are in bytes.
 
-use tenon_engine::SLOT_BYTES;
+use tenon_plans::{Algorithm, Area, Plan, Range, Segmentation, Workload};
 
 use super::Span;
-use crate::plan::{Algorithm, Area, Collective, Demand, Partials, Plan, Range};
-
-/// The default size of one block of one segment, and so of most messages.
-const PIECE: usize = 512 << 10;
-/// With many blocks, pieces shrink to keep a segment to this, which bounds scratch memory ...
-const SEGMENT: usize = 2 << 20;
-/// ... but not below this.
-const SMALLEST_PIECE: usize = 16 << 10;
-/// A plan that widens keeps whole pieces in scratch, so they are smaller, but still too large for
-/// TCP to send eagerly, which costs a copy whenever one arrives early. Its segments may be twice as
-/// large, so that this holds on up to 15 ranks.
-const WIDENED_PIECE: usize = 272 << 10;
-const CACHE_LINE: usize = 64;
 
 /// One of the caller's buffers.
 #[derive(Default)]
@@ -54,20 +41,6 @@ pub(crate) struct Segment {
     pub(crate) cell: usize,
 }
 
-/// Whether a plan sends runs of the ranks' blocks, which lie end to end only while they are whole.
-#[inline]
-pub(crate) fn is_never_cut(collective: Collective, algorithm: Algorithm) -> bool {
-    (collective, algorithm) == (Collective::AllGather, Algorithm::RecursiveDoubling)
-}
-
-/// How many segments a call of even blocks has by default.
-pub(crate) fn segments(demand: &Demand, algorithm: Algorithm, plan: &Plan) -> usize {
-    let blocks = if demand.collective.has_block_per_rank() { plan.blocks.max(1) } else { 1 };
-    let mut layout = Layout { len: demand.bytes / blocks, ..Layout::default() };
-    layout.cut(demand, algorithm, plan, None);
-    layout.segments
-}
-
 impl Layout {
     #[inline]
     pub(crate) fn new(input: Side, output: Side, len: usize) -> Self {
@@ -89,32 +62,14 @@ impl Layout {
     #[inline]
     pub(crate) fn cut(
         &mut self,
-        demand: &Demand,
+        workload: &Workload,
         algorithm: Algorithm,
         plan: &Plan,
         piece: Option<usize>,
     ) {
-        let element = demand.element_size.max(1);
-        self.stripes = if demand.collective.has_block_per_rank() { 0 } else { plan.blocks };
-        self.unit = if element.is_power_of_two() { element.max(CACHE_LINE) } else { element };
-        // In an uneven all-to-all no rank knows the others' counts.
-        let whole = (demand.collective == Collective::AllToAll && demand.uneven)
-            || is_never_cut(demand.collective, algorithm);
-        let most = match plan.board {
-            0 if demand.partials != Partials::Native => piece.unwrap_or_else(|| {
-                (2 * SEGMENT / plan.blocks).clamp(SMALLEST_PIECE, WIDENED_PIECE)
-            }),
-            0 => piece.unwrap_or_else(|| PIECE.min(SMALLEST_PIECE.max(SEGMENT / plan.blocks))),
-            1 => piece.unwrap_or(SLOT_BYTES).min(SLOT_BYTES),
-            cells => piece.unwrap_or(SLOT_BYTES).min(SLOT_BYTES / cells),
-        };
-        (self.piece, self.segments) = if whole || self.len <= most {
-            (self.len, 1)
-        } else {
-            let unit = if most >= self.unit { self.unit } else { element };
-            let piece = (most / unit).max(1) * unit;
-            (piece, self.len.div_ceil(piece * self.stripes.max(1)))
-        };
+        let Segmentation { stripes, unit, piece, segments } =
+            Segmentation::new(workload, algorithm, plan, self.len, piece);
+        (self.stripes, self.unit, self.piece, self.segments) = (stripes, unit, piece, segments);
     }
 
     #[inline]

@@ -9,8 +9,13 @@ mod run;
 mod span;
 mod transfer;
 
-pub(crate) use self::layout::{Layout, Segment, Side, is_never_cut, segments};
-pub(crate) use self::run::{LANES, Run, SEGMENT_SHIFT};
-pub(crate) use self::span::{Pinned, Span};
+pub(crate) use self::layout::{Layout, Segment, Side};
+pub(crate) use self::run::Run;
+pub(crate) use self::span::Pinned;
+pub use self::span::Span;
 pub use self::transfer::Received;
 pub(crate) use self::transfer::Transfer;
+
+// Plans are made and checked without the engine, for shared scratch memory of this shape.
+const _: () = assert!(tenon_plans::SHARED_SLOT_BYTES == tenon_engine::SLOT_BYTES);
+const _: () = assert!(tenon_plans::PHASES == tenon_engine::PHASES);

@@ -6,29 +6,27 @@
 //! Memory is sound to touch for three reasons, to which the `unsafe` blocks refer as "the rules":
 //! the caller's buffers outlive the task's time in the engine; lanes cover disjoint bytes; and no
 //! plan writes its input or a peer's slot, lets a written range overlap another in use, or reads a
-//! slot before its signal. [`check`](crate::plan::check()) verifies the last of these.
+//! slot before its signal. [`check`](tenon_plans::check()) verifies the last of these.
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-use tenon_cpu_kernels::copy;
 use tenon_cpu_kernels::rows::copy_past_cache;
+use tenon_cpu_kernels::{CACHEABLE_BYTES, copy};
 use tenon_engine::{Io, Task};
+use tenon_plans::{
+    Area, Collective, MAX_MERGE_OPERANDS, MAX_PIPELINE_DEPTH, Plan, PlanSpec, Range, SEGMENT_SHIFT,
+    Step,
+};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::layout::Segment;
 use super::publisher::Publisher;
 use super::{Layout, Span};
-use crate::plan::{Area, Collective, MERGED, Plan, Range, Recipe, Step};
 use crate::reduction::Kernel;
 
-pub(crate) const LANES: usize = 4;
 /// The most segments that one advance retires before other tasks get a turn.
 const TURN: usize = 16;
-/// About as much output as a rank's share of the caches can keep until the call ends.
-const CACHED: usize = 8 << 20;
-/// A tag has the message's number below this bit, and the segment's from it up.
-pub(crate) const SEGMENT_SHIFT: u32 = 24;
 
 #[derive(Default)]
 struct Lane {
@@ -44,12 +42,12 @@ struct Lane {
 struct CacheLine(#[allow(dead_code, reason = "used through spans")] [u8; 64]);
 
 pub(crate) struct Run {
-    pub(crate) recipe: Recipe,
+    pub(crate) plan_spec: PlanSpec,
     pub(crate) plan: Arc<Plan>,
     pub(crate) layout: Layout,
     pub(crate) kernel: Kernel,
     ranks: usize,
-    lanes: [Lane; LANES],
+    lanes: [Lane; MAX_PIPELINE_DEPTH],
     started: usize,
     retired: usize,
     /// The board's round for segment zero, once it has been claimed.
@@ -62,11 +60,11 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(crate) fn new(recipe: Recipe, plan: Arc<Plan>, ranks: usize) -> Self {
+    pub(crate) fn new(plan_spec: PlanSpec, plan: Arc<Plan>, ranks: usize) -> Self {
         let (layout, kernel, lanes, storage, scratch) = Default::default();
         let (started, retired, first_round, lane_bytes) = (0, 0, None, 0);
         Self {
-            recipe,
+            plan_spec,
             plan,
             layout,
             kernel,
@@ -89,7 +87,7 @@ impl Run {
         if self.plan.scratch > 0 {
             let lines =
                 (self.plan.scratch * self.layout.segment(0).cell).div_ceil(size_of::<CacheLine>());
-            let needed = lines * self.layout.segments.min(self.plan.lanes);
+            let needed = lines * self.layout.segments.min(self.plan.pipeline_depth);
             if self.storage.len() < needed {
                 self.grow(needed)?;
             }
@@ -122,7 +120,8 @@ impl Run {
 
     #[inline]
     fn lane_scratch(&self, lane: &Lane) -> Span {
-        self.scratch.part((lane.index & (self.plan.lanes - 1)) * self.lane_bytes, self.lane_bytes)
+        self.scratch
+            .part((lane.index & (self.plan.pipeline_depth - 1)) * self.lane_bytes, self.lane_bytes)
     }
 
     #[inline]
@@ -133,8 +132,8 @@ impl Run {
     #[inline(always)]
     fn anywhere(&self, lane: &Lane, range: &Range, io: &Io<'_>) -> Span {
         self.layout.locate(&lane.segment, range, |area| match area {
-            Area::Board(rank) => {
-                let len = self.plan.board * lane.segment.cell;
+            Area::Shared(rank) => {
+                let len = self.plan.shared_cells * lane.segment.cell;
                 io.slot(rank, self.round(lane), len)
                     .map_or(Span::default(), |start| Span::new(start, len))
             }
@@ -146,7 +145,7 @@ impl Run {
     #[inline]
     fn step(&self, lane: &Lane, io: &mut Io<'_>) -> Result<()> {
         while let Some(step) = self.plan.steps.get(lane.next.get()) {
-            let transfer = lane.next.get() * LANES + lane.index % LANES;
+            let transfer = lane.next.get() * MAX_PIPELINE_DEPTH + lane.index % MAX_PIPELINE_DEPTH;
             let tag = |nth: usize| (lane.index as u64) << SEGMENT_SHIFT | nth as u64;
             match *step {
                 Step::Send { peer, nth, ref from } => {
@@ -176,7 +175,7 @@ impl Run {
     #[inline]
     fn compute(&self, lane: &Lane, step: &Step, io: &mut Io<'_>) {
         let count = |io: &mut Io<'_>, range: &Range, len| {
-            if let Area::Board(rank) = range.area {
+            if let Area::Shared(rank) = range.area {
                 io.shared_scratch().count(rank, len);
             }
         };
@@ -187,7 +186,7 @@ impl Run {
                 // SAFETY: the rules.
                 let (target, source) = unsafe { (target.write(), source.read()) };
                 match into.area {
-                    Area::Board(_) => self.publisher.publish(target, source),
+                    Area::Shared(_) => self.publisher.publish(target, source),
                     Area::Output if self.output_is_cold() => copy_past_cache(target, source),
                     _ => copy(target, source),
                 }
@@ -223,7 +222,7 @@ impl Run {
     #[inline(never)]
     fn merge(&self, lane: &Lane, operands: &[Range], into: &Range) {
         let Some(reducer) = self.kernel.pairwise() else { return };
-        let mut found = [(None, into.form); MERGED];
+        let mut found = [(None, into.form); MAX_MERGE_OPERANDS];
         for (found, range) in found.iter_mut().zip(operands) {
             // SAFETY: the rules; the operand that is also the target is not borrowed.
             let bytes = (!range.coincides(into)).then(|| unsafe { self.local(lane, range).read() });
@@ -237,8 +236,8 @@ impl Run {
     /// Whether the output is too large for the caches, and not brought into them by being read.
     #[inline]
     fn output_is_cold(&self) -> bool {
-        let Recipe { collective, in_place, .. } = self.recipe;
-        self.layout.output_len() > CACHED
+        let PlanSpec { collective, in_place, .. } = self.plan_spec;
+        self.layout.output_len() > CACHEABLE_BYTES
             && !(in_place && (collective.reduces() || collective == Collective::AllToAll))
     }
 
@@ -259,20 +258,23 @@ impl Run {
 
     #[inline]
     fn transfer(&self, transfer: usize) -> (&Lane, &Step) {
-        (&self.lanes[transfer % LANES], &self.plan.steps[transfer / LANES])
+        (
+            &self.lanes[transfer % MAX_PIPELINE_DEPTH],
+            &self.plan.steps[transfer / MAX_PIPELINE_DEPTH],
+        )
     }
 
     /// Starts the next segment, if there is one and there is room for it.
     #[inline]
     fn start_segment(&mut self, io: &mut Io<'_>) -> Result<bool> {
         let index = self.started;
-        if index == self.layout.segments || index == self.retired + self.plan.lanes {
+        if index == self.layout.segments || index == self.retired + self.plan.pipeline_depth {
             return Ok(false);
         }
-        self.lanes[index % LANES] =
+        self.lanes[index % MAX_PIPELINE_DEPTH] =
             Lane { index, segment: self.layout.segment(index), ..Lane::default() };
-        let lane = &self.lanes[index % LANES];
-        if self.plan.board > 0 && !io.shared_scratch().acquire(self.round(lane))? {
+        let lane = &self.lanes[index % MAX_PIPELINE_DEPTH];
+        if self.plan.shared_cells > 0 && !io.shared_scratch().acquire(self.round(lane))? {
             return Ok(false);
         }
         self.step(lane, io)?;
@@ -285,11 +287,11 @@ impl Run {
     fn resume_segments(&mut self, io: &mut Io<'_>) -> Result<bool> {
         let oldest = self.retired;
         for index in oldest..self.started {
-            let lane = &self.lanes[index % LANES];
+            let lane = &self.lanes[index % MAX_PIPELINE_DEPTH];
             self.step(lane, io)?;
             if index == self.retired && lane.next.get() == self.plan.steps.len() {
                 self.retired += 1;
-                if self.plan.board > 0 {
+                if self.plan.shared_cells > 0 {
                     io.shared_scratch().retire()?;
                 }
             }
@@ -301,7 +303,7 @@ impl Run {
 // SAFETY: a step's range is fixed while it is in flight, and the rules keep other steps off it.
 unsafe impl Task for Run {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        if self.plan.board > 0 && self.started == 0 {
+        if self.plan.shared_cells > 0 && self.started == 0 {
             let rounds = self.layout.segments as u64;
             let first = *self.first_round.get_or_insert_with(|| io.shared_scratch().claim(rounds));
             if !io.shared_scratch().enter(first)? {
@@ -324,7 +326,7 @@ unsafe impl Task for Run {
     }
 
     fn is_brief(&self) -> bool {
-        self.plan.board > 0 && self.layout.segments == 1
+        self.plan.shared_cells > 0 && self.layout.segments == 1
     }
 
     fn source(&self, transfer: usize) -> &[u8] {
@@ -350,6 +352,6 @@ unsafe impl Task for Run {
     }
 
     fn completed(&mut self, transfer: usize, _: usize, _: usize) {
-        self.lanes[transfer % LANES].in_flight.update(|count| count - 1);
+        self.lanes[transfer % MAX_PIPELINE_DEPTH].in_flight.update(|count| count - 1);
     }
 }

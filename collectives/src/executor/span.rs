@@ -6,7 +6,6 @@ use bytemuck::Pod;
 
 /// Some bytes, with no lifetime.
 #[derive(Clone, Copy, Debug)]
-#[allow(unreachable_pub, reason = "sealed traits return it")]
 pub struct Span {
     start: *mut u8,
     len: usize,
@@ -22,7 +21,9 @@ impl Default for Span {
 }
 
 impl Span {
-    pub(crate) fn new(start: *mut u8, len: usize) -> Self {
+    /// The `len` bytes at `start`. Nothing is read or checked.
+    #[inline]
+    pub fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len }
     }
 
@@ -45,29 +46,41 @@ impl Span {
         self.start.addr() as u64
     }
 
-    pub(crate) fn len(self) -> usize {
+    /// The number of bytes.
+    #[inline]
+    #[allow(clippy::len_without_is_empty, reason = "a span is an address range, not a collection")]
+    pub fn len(self) -> usize {
         self.len
     }
 
+    /// The `len` bytes from `offset` on.
+    ///
+    /// # Panics
+    /// If they do not lie within this span.
     #[inline]
-    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+    #[must_use]
+    pub fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "a plan went out of bounds");
         Self::new(self.start.wrapping_add(offset), len)
     }
 
+    /// The bytes, for reading.
+    ///
     /// # Safety
     /// The memory must stay valid, and nothing may write to it, while the result is in use.
     #[inline]
-    pub(crate) unsafe fn read<'a>(self) -> &'a [u8] {
+    pub unsafe fn read<'a>(self) -> &'a [u8] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 
+    /// The bytes, for writing.
+    ///
     /// # Safety
     /// The memory must be writable and stay valid, and nothing else may touch it, while the result
     /// is in use.
     #[inline]
-    pub(crate) unsafe fn write<'a>(self) -> &'a mut [u8] {
+    pub unsafe fn write<'a>(self) -> &'a mut [u8] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }

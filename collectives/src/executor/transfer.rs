@@ -1,13 +1,11 @@
 //! A send, a receive, or both at once.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use tenon_engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Span;
-use crate::device::DeviceTask;
 
 const SEND: usize = 0;
 const RECEIVE: usize = 1;
@@ -42,15 +40,6 @@ impl Transfer {
             element_size: 1,
             posted: false,
             received: None,
-        }
-    }
-
-    /// What `task` got, if it was a receive.
-    pub(crate) fn outcome(task: &dyn Task) -> Option<Received> {
-        let task = task as &dyn Any;
-        match task.downcast_ref::<Self>() {
-            Some(transfer) => transfer.received,
-            None => task.downcast_ref::<DeviceTask>()?.received(),
         }
     }
 }

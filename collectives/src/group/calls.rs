@@ -9,8 +9,8 @@ impl Group {
     /// Replaces `buffer`, on every rank, with the reduction of all ranks' buffers.
     ///
     /// ```
-    /// # use tenon_cpu_kernels::Op;
-    /// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// # use tenon::Op;
+    /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
     /// let mut gradients = vec![0.5f32; 1024];
     /// world.all_reduce(&mut gradients, Op::Average)?;
     /// # Ok(()) }

@@ -3,8 +3,10 @@
 use tenon_engine::{Call, mix};
 use tenon_transport_core::Result;
 
-use super::shape::{check_rank, invalid};
-use crate::descriptor::Errand;
+use super::shape::check_rank;
+use crate::descriptor::CallKind;
+use crate::error::invalid;
+use crate::operation::OperationExt;
 use crate::{Group, Operation};
 
 impl Group {
@@ -12,14 +14,14 @@ impl Group {
     /// their ranks here. Every member must call it.
     ///
     /// ```
-    /// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
     /// // Rows of eight ranks.
     /// let row = world.split(world.rank() / 8, world.rank())?;
     /// # Ok(()) }
     /// ```
     pub fn split(&mut self, colour: usize, key: usize) -> Result<Self> {
         let mut all = vec![[colour as u64, key as u64]; self.size()];
-        self.agree_on_child(Operation::all_gather(&mut all).errand(Errand::Split.call()))?;
+        self.agree_on_child(Operation::all_gather(&mut all).described_as(CallKind::Split.call()))?;
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| all[rank][0] == colour as u64).collect();
         ranks.sort_by_key(|&rank| all[rank][1]);
@@ -30,10 +32,10 @@ impl Group {
     /// same list, and those not in the list get `None`.
     pub fn subgroup(&mut self, ranks: &[usize]) -> Result<Option<Self>> {
         let listed =
-            self.is_among(ranks).map_err(|error| self.channel.reject("subgroup", error))?;
+            self.is_among(ranks).map_err(|error| self.communicator.reject("subgroup", error))?;
         let hash = ranks.iter().fold(0, |hash, &rank| mix(hash, rank as u64));
-        let call = Call { counts_hash: hash as u32 | 1, ..Errand::Subgroup.call() };
-        self.agree_on_child(Operation::barrier().errand(call))?;
+        let call = Call { counts_hash: hash as u32 | 1, ..CallKind::Subgroup.call() };
+        self.agree_on_child(Operation::barrier().described_as(call))?;
         if listed {
             return self.child(ranks).map(Some);
         }
@@ -47,7 +49,7 @@ impl Group {
     /// The name tells apart groups of the same ranks, and can be used for them only once.
     ///
     /// ```
-    /// # fn example(world: &mut tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
     /// if world.rank() < 2 {
     ///     world.named_subgroup(&[0, 1], "first stage")?.barrier()?;
     /// }
@@ -59,8 +61,8 @@ impl Group {
         let error = match self.is_among(ranks) {
             // Other children have names of one word.
             Ok(true) if self.named.insert(hash) => {
-                let channel = self.channel.derive(ranks, [0, hash])?;
-                return Ok(Self::new(channel, self.timeout, self.preferred));
+                let communicator = self.communicator.derive(ranks, [0, hash])?;
+                return Ok(Self::new(communicator, self.timeout, self.preferred));
             }
             Ok(true) => invalid(format!("these ranks have used the name `{name}`; choose another")),
             Ok(false) => {
@@ -68,13 +70,13 @@ impl Group {
             }
             Err(error) => error,
         };
-        Err(self.channel.reject("named_subgroup", error))
+        Err(self.communicator.reject("named_subgroup", error))
     }
 
     /// Makes a group of the same ranks, whose calls never meet this one's: for another thread, or
     /// for a library. Every member must call it.
     pub fn duplicate(&mut self) -> Result<Self> {
-        self.agree_on_child(Operation::barrier().errand(Errand::Duplicate.call()))?;
+        self.agree_on_child(Operation::barrier().described_as(CallKind::Duplicate.call()))?;
         self.child(&(0..self.size()).collect::<Vec<_>>())
     }
 
@@ -89,16 +91,16 @@ impl Group {
     /// agree on where to resume. If the new group fails in turn, shrink that.
     ///
     /// ```
-    /// # use tenon_cpu_kernels::Op;
-    /// # fn example(mut world: tenon_collectives::Group, step: u64) -> tenon_transport_core::Result<()> {
+    /// # use tenon::Op;
+    /// # fn example(mut world: tenon::Group, step: u64) -> tenon::Result<()> {
     /// world = world.shrink()?;
     /// let mut resume_from = [step];
     /// world.all_reduce(&mut resume_from, Op::Min)?;
     /// # Ok(()) }
     /// ```
     pub fn shrink(&mut self) -> Result<Self> {
-        let channel = self.channel.shrink(Errand::Shrink.call(), self.timeout)?;
-        Ok(Self::new(channel, self.timeout, self.preferred))
+        let communicator = self.communicator.shrink(CallKind::Shrink.call(), self.timeout)?;
+        Ok(Self::new(communicator, self.timeout, self.preferred))
     }
 
     /// Whether this rank is in `ranks`, which must be distinct members.
@@ -117,11 +119,15 @@ impl Group {
     /// other members, who must then hear that their child lacks this rank.
     fn agree_on_child<T, B>(&mut self, operation: Operation<T, B>) -> Result<()> {
         let agreed = self.run(operation).map(drop);
-        agreed.inspect_err(|error| self.channel.forgo([self.children + 1], error))
+        agreed.inspect_err(|error| self.communicator.forgo([self.children + 1], error))
     }
 
     fn child(&mut self, ranks: &[usize]) -> Result<Self> {
         self.children += 1;
-        Ok(Self::new(self.channel.derive(ranks, [self.children])?, self.timeout, self.preferred))
+        Ok(Self::new(
+            self.communicator.derive(ranks, [self.children])?,
+            self.timeout,
+            self.preferred,
+        ))
     }
 }

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use tenon_engine::{Call, Work};
+use tenon_plans::Plan;
 use tenon_transport_core::Result;
 
-use super::shape::invalid;
 use crate::Group;
 use crate::descriptor::ON_DEVICE;
 use crate::device::{Arithmetic, Compute, DevicePath, DeviceTask, Port, Run, Streams};
+use crate::error::invalid;
 use crate::executor::Layout;
 use crate::operation::{Spec, View};
-use crate::plan::Plan;
 use crate::reduction::Rule;
 
 /// A call whose shape has been checked.
@@ -79,7 +79,7 @@ impl Group {
     /// A group keeps to the GPU of its first call, since peers map and remember its port.
     fn bind(&mut self, name: &str, stream: &Arc<dyn Compute>) -> Result<()> {
         match self.port.as_ref().map(|port| port.compute.ordinal()) {
-            None => self.port = Some(Arc::new(Port::open(stream.clone(), &self.channel)?)),
+            None => self.port = Some(Arc::new(Port::open(stream.clone(), &self.communicator)?)),
             Some(bound) if bound == stream.ordinal() => {}
             Some(bound) => {
                 return Err(invalid(format!(
@@ -98,7 +98,7 @@ impl Group {
                 "`op` is a user's function, which a GPU cannot run; use an `Op`, or the host's memory",
             ));
         };
-        let widened = self.channel.settings().accumulate_f32();
+        let widened = self.communicator.settings().accumulate_f32();
         Ok(Arithmetic { routine: port.routine(dtype)?, op, widened })
     }
 }

@@ -3,8 +3,10 @@
 mod calls;
 mod derive;
 mod device;
+mod ext;
 mod memory;
 mod prepare;
+mod scope;
 mod shape;
 
 use std::any::Any;
@@ -13,17 +15,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenon_bootstrap::Config;
+use tenon_bootstrap::{Config, Topology};
 use tenon_engine::{Call, Communicator, Finished, Pending, Traffic};
+use tenon_plans::{Algorithm, Cluster, Plan, PlanSpec};
 use tenon_transport_core::{Registry, Result};
 
+pub use self::ext::GroupExt;
 use self::prepare::Signature;
-pub(crate) use self::shape::invalid;
+pub use self::scope::{Scope, ScopedRequest};
 use crate::device::{DeviceTask, Port};
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
-use crate::plan::{Algorithm, Cluster, Plan, Recipe};
-use crate::{Request, Scope, descriptor};
+use crate::{Request, descriptor};
 
 /// Ranks that communicate: the whole world, or a part of it.
 ///
@@ -35,12 +38,12 @@ use crate::{Request, Scope, descriptor};
 /// A group is used from one thread at a time, and different groups may run at once. A rank leaves
 /// the job when its last group is [closed](Self::close) or dropped. One that exits without that counts as dead.
 pub struct Group {
-    channel: Communicator,
+    communicator: Communicator,
     cluster: Cluster,
     timeout: Duration,
     preferred: Option<Algorithm>,
     last: Option<Algorithm>,
-    plans: FxHashMap<Recipe, Arc<Plan>>,
+    plans: FxHashMap<PlanSpec, Arc<Plan>>,
     /// The tasks of the last blocking calls, for the next ones to use.
     spare_run: Option<Box<Run>>,
     spare_transfer: Option<Box<Transfer>>,
@@ -60,26 +63,20 @@ impl Group {
     /// This is `tenon::connect` with transports of one's own choosing.
     pub fn connect(config: Config, registry: &Registry) -> Result<Self> {
         let mut preferred = None;
-        let channel = Communicator::connect(&config, registry, descriptor::describe, |settings| {
-            preferred = settings.algorithm().map(str::parse).transpose()?;
-            Ok(())
-        })?;
-        let timeout = channel.settings().timeout();
-        Ok(Self::new(channel, timeout, preferred))
+        let communicator =
+            Communicator::connect(&config, registry, descriptor::describe, |settings| {
+                preferred = settings.algorithm().map(str::parse).transpose()?;
+                Ok(())
+            })?;
+        let timeout = communicator.settings().timeout();
+        Ok(Self::new(communicator, timeout, preferred))
     }
 
-    /// A handle on the group of `channel`, for a thread that sends and receives while another makes
-    /// collective calls. Only those of the first handle are planned alike on all ranks.
-    #[doc(hidden)]
-    pub fn for_messages(channel: &Communicator) -> Result<Self> {
-        Ok(Self::new(channel.share()?, channel.settings().timeout(), None))
-    }
-
-    fn new(channel: Communicator, timeout: Duration, preferred: Option<Algorithm>) -> Self {
-        let cluster = Cluster::of(channel.members(), channel.topology());
+    fn new(communicator: Communicator, timeout: Duration, preferred: Option<Algorithm>) -> Self {
+        let cluster = cluster_of(communicator.members(), communicator.topology());
         let (last, plans, spare_run, spare_transfer, repeatable, children) = Default::default();
         Self {
-            channel,
+            communicator,
             cluster,
             timeout,
             preferred,
@@ -96,7 +93,7 @@ impl Group {
 
     /// This rank's number in the group.
     pub fn rank(&self) -> usize {
-        self.channel.rank()
+        self.communicator.rank()
     }
 
     /// The number of ranks in the group.
@@ -106,7 +103,7 @@ impl Group {
 
     /// Each member's rank in the world, which is how errors name ranks.
     pub fn members(&self) -> &[usize] {
-        self.channel.members()
+        self.communicator.members()
     }
 
     /// The node of `rank`, if that is in the group. The group's nodes are numbered from 0.
@@ -114,30 +111,22 @@ impl Group {
         self.cluster.nodes().iter().position(|ranks| ranks.contains(&rank))
     }
 
-    pub(crate) fn cluster(&self) -> &Cluster {
-        &self.cluster
-    }
-
-    /// The engine's side of the group, for Tenon's own crates.
-    #[doc(hidden)]
-    pub fn channel(&self) -> &Communicator {
-        &self.channel
-    }
-
     /// The name of the transport that joins this rank to `peer`, if that is in the group.
     pub fn transport(&self, peer: usize) -> Option<&str> {
-        self.channel.topology().transport(self.members()[self.rank()], *self.members().get(peer)?)
+        self.communicator
+            .topology()
+            .transport(self.members()[self.rank()], *self.members().get(peer)?)
     }
 
     /// What has moved between this rank and each peer that it has talked to, in any group.
     pub fn traffic(&self) -> Vec<Traffic> {
-        self.channel.traffic()
+        self.communicator.traffic()
     }
 
     /// The members known so far to have died, fallen silent or aborted, as the world's ranks. An
     /// error names only the first.
     pub fn failed_ranks(&self) -> Vec<usize> {
-        self.channel.failed_ranks()
+        self.communicator.failed_ranks()
     }
 
     /// The longest that a call waits.
@@ -164,7 +153,7 @@ impl Group {
     /// Takes this rank out of the job. Every group that holds it fails, on every rank, with an
     /// error that gives `reason`. The process carries on.
     pub fn abort(&self, reason: &str) {
-        self.channel.abort(reason);
+        self.communicator.abort(reason);
     }
 
     /// Drops the group, and returns the error that a plain drop would print.
@@ -177,15 +166,15 @@ impl Group {
     /// dropped requests have run to their end and live peers have read all that was sent to them.
     ///
     /// ```
-    /// # fn example(mut world: tenon_collectives::Group) -> tenon_transport_core::Result<()> {
+    /// # fn example(mut world: tenon::Group) -> tenon::Result<()> {
     /// world.broadcast(&mut [0u8; 4], 0)?;
     /// world.close()
     /// # }
     /// ```
     pub fn close(self) -> Result<()> {
-        // What the group keeps for its calls may hold the channel too, so that goes first.
-        let channel = { self }.channel;
-        channel.close()
+        // What the group keeps for its calls may hold the communicator too, so that goes first.
+        let communicator = { self }.communicator;
+        communicator.close()
     }
 
     /// Carries out `operation`, and returns when it is complete; with what it got, if it receives.
@@ -202,7 +191,7 @@ impl Group {
     /// The engine lets go of the buffers before this returns or unwinds.
     fn run_view(&mut self, spec: &Spec, view: View) -> Result<Option<Received>> {
         let work = self.prepare(spec, view)?;
-        let Finished { task, result } = self.channel.run(work, self.timeout);
+        let Finished { task, result } = self.communicator.run(work, self.timeout);
         let mut received = None;
         match (task as Box<dyn Any>).downcast::<Run>() {
             Ok(run) => self.spare_run = Some(run),
@@ -227,10 +216,10 @@ impl Group {
     /// for those still in flight. If it fails or panics they are cancelled instead, as by a timeout.
     ///
     /// ```
-    /// # use tenon_collectives::{Group, Operation};
-    /// # use tenon_cpu_kernels::Op;
+    /// # use tenon::{Group, Operation};
+    /// # use tenon::Op;
     /// # fn backward(_: &mut [f32]) {}
-    /// # fn example(group: &mut Group, layers: &mut [Vec<f32>]) -> tenon_transport_core::Result<()> {
+    /// # fn example(group: &mut Group, layers: &mut [Vec<f32>]) -> tenon::Result<()> {
     /// group.scope(|scope| {
     ///     for gradients in layers {
     ///         backward(gradients); // while the earlier layers are being reduced
@@ -251,8 +240,16 @@ impl Group {
 
     /// Puts an operation in the engine. The caller must keep its buffers until it has come out.
     pub(crate) fn launch(&mut self, spec: &Spec, view: View) -> Result<Pending> {
-        self.prepare(spec, view).map(|work| self.channel.start(work))
+        self.prepare(spec, view).map(|work| self.communicator.start(work))
     }
+}
+
+/// How `members`, which are ranks of the world, are laid out over nodes.
+fn cluster_of(members: &[usize], topology: &Topology) -> Cluster {
+    let first = members.first().copied().unwrap_or_default();
+    Cluster::new(members.iter().map(|&member| topology.node(member)))
+        .sharing_memory(members.iter().all(|&member| topology.shares_memory(first, member)))
+        .crowded(members.iter().any(|&member| topology.crowded(member)))
 }
 
 impl fmt::Debug for Group {

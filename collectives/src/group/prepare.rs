@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use tenon_cpu_kernels::Op;
 use tenon_engine::{Call, Work};
+use tenon_plans::{
+    Algorithm, AlgorithmExt, Collective, Numerics, Partials, Plan, PlanSpec, Workload,
+};
 use tenon_transport_core::Result;
 
 use super::device::Job;
-use super::shape::{self, Seat, check_rank, invalid};
-use crate::descriptor::{self, Errand};
+use super::shape;
+use super::shape::{Seat, check_rank};
+use crate::descriptor::{self, CallKind};
+use crate::error::invalid;
 use crate::executor::{Run, Span, Transfer};
 use crate::operation::{Source, Spec, View, What};
-use crate::plan::{Algorithm, Collective, Demand, Numerics, Partials, Plan, Recipe};
 use crate::reduction::{Kernel, Rule};
 use crate::{Group, device};
 
@@ -45,7 +49,7 @@ impl Group {
             }
         };
         let is_collective = matches!(spec.what, What::Collective { .. });
-        work.map_err(|error| self.channel.refuse(name, is_collective, error))
+        work.map_err(|error| self.communicator.refuse(name, is_collective, error))
     }
 
     #[inline]
@@ -85,7 +89,7 @@ impl Group {
             tag: None,
             counts: None,
             input_counts: None,
-            errand: None,
+            described_as: None,
             streams: None,
             ..
         } = *spec
@@ -119,12 +123,12 @@ impl Group {
         let (kernel, op, ordered, partials) = self.kernel(spec.rule.as_ref(), shape.bytes)?;
         let (bytes, element_size, uneven) =
             (shape.bytes, spec.element_size, shape.counts_hash != 0);
-        let demand = Demand { collective, bytes, element_size, uneven, ordered, partials };
+        let workload = Workload { collective, bytes, element_size, uneven, ordered, partials };
         let (algorithm, reason) = match spec.streams {
-            None => Algorithm::choose(&demand, &self.cluster, self.preferred),
+            None => Algorithm::choose(&workload, &self.cluster, self.preferred),
             // A GPU cannot reach the board.
             Some(_) => Algorithm::choose(
-                &demand,
+                &workload,
                 &self.cluster.clone().sharing_memory(false),
                 self.preferred,
             ),
@@ -140,51 +144,57 @@ impl Group {
             algorithm: descriptor::preference(self.preferred),
             ..typed(spec)
         };
-        let recipe =
-            Recipe { collective, algorithm, root, in_place: view.input.is_none(), partials };
+        let plan_spec =
+            PlanSpec { collective, algorithm, root, in_place: view.input.is_none(), partials };
         if let Some(streams) = &spec.streams {
-            let (plan, mut layout) = (self.plan(recipe, bytes, reason), shape.layout);
-            let piece = self.channel.settings().segment_size();
-            layout.cut(&demand, algorithm, &plan, piece.or(Some(device::piece(&plan))));
+            let (plan, mut layout) = (self.plan(plan_spec, bytes, reason), shape.layout);
+            let piece = self.communicator.settings().segment_size();
+            layout.cut(&workload, algorithm, &plan, piece.or(Some(device::piece(&plan))));
             return self.on_device(call, spec, view, streams, Job::Plan(plan, layout));
         }
         let mut run = match self.spare_run.take() {
-            Some(run) if run.recipe == recipe => run,
-            spare => self.replan(spare, recipe, bytes, reason),
+            Some(run) if run.plan_spec == plan_spec => run,
+            spare => self.replan(spare, plan_spec, bytes, reason),
         };
         (run.layout, run.kernel) = (shape.layout, kernel);
-        run.layout.cut(&demand, algorithm, &run.plan, self.channel.settings().segment_size());
+        run.layout.cut(
+            &workload,
+            algorithm,
+            &run.plan,
+            self.communicator.settings().segment_size(),
+        );
         run.rewind()?;
-        let call = spec.errand.map_or(call, |errand| Call { algorithm: call.algorithm, ..errand });
+        let call =
+            spec.described_as.map_or(call, |outer| Call { algorithm: call.algorithm, ..outer });
         Ok(Work { call, collective: true, task: run })
     }
 
     fn replan(
         &mut self,
         spare: Option<Box<Run>>,
-        recipe: Recipe,
+        plan_spec: PlanSpec,
         bytes: usize,
         reason: &str,
     ) -> Box<Run> {
-        let plan = self.plan(recipe, bytes, reason);
+        let plan = self.plan(plan_spec, bytes, reason);
         let Some(mut run) = spare else {
-            return Box::new(Run::new(recipe, plan, self.cluster.size()));
+            return Box::new(Run::new(plan_spec, plan, self.cluster.size()));
         };
-        (run.recipe, run.plan) = (recipe, plan);
+        (run.plan_spec, run.plan) = (plan_spec, plan);
         run
     }
 
-    fn plan(&mut self, recipe: Recipe, bytes: usize, reason: &str) -> Arc<Plan> {
+    fn plan(&mut self, plan_spec: PlanSpec, bytes: usize, reason: &str) -> Arc<Plan> {
         if self.plans.len() == CACHED_PLANS {
             self.plans.clear();
         }
-        let plan = self.plans.entry(recipe).or_insert_with(|| {
+        let plan = self.plans.entry(plan_spec).or_insert_with(|| {
             tracing::info!(
                 "{} of {bytes} bytes uses {} because {reason}",
-                recipe.collective,
-                recipe.algorithm
+                plan_spec.collective,
+                plan_spec.algorithm
             );
-            Arc::new(Plan::new(recipe, &self.cluster, self.channel.rank()))
+            Arc::new(Plan::new(plan_spec, &self.cluster, self.communicator.rank()))
         });
         plan.clone()
     }
@@ -199,7 +209,7 @@ impl Group {
                 Ok((Kernel::Custom(function.clone()), descriptor::OTHER, true, Partials::Native))
             }
             Some(&Rule::BuiltIn(dtype, op)) => {
-                let settings = self.channel.settings();
+                let settings = self.communicator.settings();
                 let (widens, deterministic) = (settings.accumulate_f32(), settings.deterministic());
                 let Numerics { reducer, ordered, partials } =
                     Numerics::of(dtype, op, (bytes, self.size()), widens, deterministic)
@@ -229,13 +239,13 @@ impl Group {
         to.map(|to| check_rank("to", to, self.size())).transpose()?;
         from.flatten().map(|from| check_rank("from", from, self.size())).transpose()?;
 
-        let call = Call { kind: Errand::Message as u8, ..typed(spec) };
+        let call = Call { kind: CallKind::Message as u8, ..typed(spec) };
         if let Some(streams) = &spec.streams {
             return self.on_device(call, spec, view, streams, Job::Message { to, from });
         }
         let spare = self.spare_transfer.take();
         let mut task =
-            spare.unwrap_or_else(|| Box::new(Transfer::new(self.channel.members().clone())));
+            spare.unwrap_or_else(|| Box::new(Transfer::new(self.communicator.members().clone())));
         (task.send, task.receive) = (to.zip(view.input), from.map(|from| (from, view.output)));
         (task.tag, task.element_size) = (spec.tag.unwrap_or(0), spec.element_size);
         (task.posted, task.received) = (false, None);

@@ -1,11 +1,13 @@
 //! Checks a collective's buffers against its counts, and says where its blocks lie.
 
 use tenon_engine::mix;
-use tenon_transport_core::{Error, ErrorKind, Result};
+use tenon_plans::Collective;
+use tenon_plans::Collective::*;
+use tenon_transport_core::Result;
 
+use crate::error::invalid;
 use crate::executor::{Layout, Side, Span};
 use crate::operation::{Spec, View};
-use crate::plan::Collective::{self, *};
 
 /// What is known of a call once its buffers are found to be right.
 pub(super) struct Shape {
@@ -32,11 +34,6 @@ pub(super) struct Seat {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) root: usize,
-}
-
-#[cold]
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
 }
 
 #[inline]

@@ -5,7 +5,7 @@ use std::fmt;
 /// Arguments that describe no multiplication, or one that there is no memory for. The message names
 /// the argument and both values, or the size.
 ///
-/// In a function that returns `tenon::Result`, write `.map_err(tenon::Error::invalid_argument)?`.
+/// The `?` operator turns it into a `tenon::Error` of the kind `InvalidArgument`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(String);
 
@@ -23,7 +23,16 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<Error> for tenon_transport_core::Error {
+    fn from(error: Error) -> Self {
+        Self::invalid_argument(error)
+    }
+}
+
 /// Checks that the slice `argument` has as many elements as the product of the named sizes.
+///
+/// # Errors
+/// If it has not. The message gives both lengths.
 pub fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> Result<(), Error> {
     let needed = shape.iter().fold(1u128, |all, &(_, size)| all.saturating_mul(size as u128));
     if needed == length as u128 {

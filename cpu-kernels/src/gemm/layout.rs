@@ -38,9 +38,28 @@ impl<'a> Layout<'a> {
         Self { starts: Starts::Every(slab_rows), counts: Some(counts) }
     }
 
+    fn start(&self, group: usize) -> usize {
+        match self.starts {
+            Starts::At(offsets) => offsets[group] as usize,
+            Starts::Every(rows) => group * rows,
+        }
+    }
+}
+
+/// Reads a [`Layout`], for a GEMM on another device that takes the same layouts.
+pub trait LayoutExt {
     /// Checks that this describes `groups` groups, and returns the number of rows, used or not.
-    #[doc(hidden)]
-    pub fn check(&self, groups: usize) -> Result<usize, Error> {
+    ///
+    /// # Errors
+    /// If it has another number of groups, its offsets decrease, or a count exceeds its group's room.
+    fn check(&self, groups: usize) -> Result<usize, Error>;
+
+    /// The rows that `group` uses. The layout must have passed [`check`](Self::check).
+    fn rows(&self, group: usize) -> Range<usize>;
+}
+
+impl LayoutExt for Layout<'_> {
+    fn check(&self, groups: usize) -> Result<usize, Error> {
         let fail = |message| Err(Error::new(message));
         if let Some(counts) = self.counts.filter(|counts| counts.len() != groups) {
             let given = counts.len();
@@ -80,17 +99,8 @@ impl<'a> Layout<'a> {
         Ok(self.start(groups))
     }
 
-    /// The rows that a group of a checked layout uses.
-    #[doc(hidden)]
-    pub fn rows(&self, group: usize) -> Range<usize> {
+    fn rows(&self, group: usize) -> Range<usize> {
         let start = self.start(group);
         start..self.counts.map_or(self.start(group + 1), |counts| start + counts[group] as usize)
-    }
-
-    fn start(&self, group: usize) -> usize {
-        match self.starts {
-            Starts::At(offsets) => offsets[group] as usize,
-            Starts::Every(rows) => group * rows,
-        }
     }
 }

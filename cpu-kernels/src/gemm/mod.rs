@@ -1,26 +1,11 @@
 //! Grouped matrix multiplication: `Y_g = X_g · W_gᵀ` for every group `g`, summed in `f32`.
 //!
-//! All matrices are row-major and dense. `X_g` is `m_g × k`, `W_g` is `n × k`, as a linear layer
-//! stores it, and `Y_g` is `m_g × n`. Work is shared among the threads of rayon's current pool.
-//!
-//! On one kind of processor, an element of `Y` depends only on its row of `X` and its row of `W`:
-//! not on the threads, the layout, the other rows, or whether the weights were packed.
-//!
-//! ```
-//! # use tenon_cpu_kernels::gemm;
-//! use gemm::{Layout, Weights};
-//!
-//! // Two experts of 1 × 2. The first has two rows, and the second has one.
-//! let weights = Weights::new(&[1.0f32, 1.0, 10.0, 0.0], 2, 1, 2)?;
-//! let x = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
-//! let mut y = [0.0f32; 3];
-//! gemm::grouped(&x, weights, Layout::contiguous(&[0, 2, 3]), &mut y)?;
-//! assert_eq!(y, [3.0, 7.0, 50.0]);
-//! # Ok::<(), gemm::Error>(())
-//! ```
+//! Programs use it as `tenon::gemm`, whose documentation gives the conventions and an example. That
+//! re-exports all of this module but [`ext`].
 
 mod block;
 mod error;
+pub mod ext;
 mod kernel;
 mod layout;
 mod microkernel;
@@ -35,11 +20,10 @@ mod x86;
 
 use block::Product;
 pub use error::Error;
-#[doc(hidden)]
-pub use error::check_length;
-#[doc(hidden)]
-pub use kernel::Kernel;
+use error::check_length;
+use kernel::Kernel;
 pub use layout::Layout;
+use layout::LayoutExt;
 pub use weights::{PackedWeights, Weights};
 
 use crate::Float;
@@ -114,8 +98,7 @@ impl<'a> Problem<'a> {
 /// Computes problems of any shapes together, as the adapters of LoRA need.
 ///
 /// ```
-/// # use tenon_cpu_kernels::gemm;
-/// use gemm::{Problem, Weights};
+/// use tenon::gemm::{self, Problem, Weights};
 ///
 /// let wide = Weights::new(&[1.0f32, 2.0, 3.0], 1, 1, 3)?;
 /// let tall = Weights::new(&[4.0f32, 5.0], 1, 2, 1)?;
@@ -125,7 +108,7 @@ impl<'a> Problem<'a> {
 ///     Problem::new(2, &[1.0, 10.0], tall, &mut second)?,
 /// ]);
 /// assert_eq!((first, second), ([6.0], [4.0, 5.0, 40.0, 50.0]));
-/// # Ok::<(), gemm::Error>(())
+/// # Ok::<(), tenon::Error>(())
 /// ```
 pub fn batch<'a>(problems: impl IntoIterator<Item = Problem<'a>>) {
     let compute = |products: &[Product<'_>]| {

@@ -1,6 +1,7 @@
 use bytemuck::cast_slice;
 use fastrand::Rng;
 
+use super::ext::WeightsExt;
 use super::*;
 use crate::{bf16, f16};
 

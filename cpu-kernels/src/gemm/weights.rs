@@ -90,17 +90,23 @@ impl<'a, T: Float> Weights<'a, T> {
         Ok(Self { bytes: self.matrix(group).bytes, groups: 1, ..*self })
     }
 
-    /// These weights, for another kernel than the best. `None` if they are packed already, or the
-    /// kernel is for another type.
-    #[doc(hidden)]
-    pub fn with_kernel(self, kernel: &'static Kernel) -> Option<Self> {
-        let suits = !self.format.packed && kernel.dtype == T::DTYPE;
-        suits.then_some(Self { format: Format { kernel, ..self.format }, ..self })
-    }
-
     pub(super) fn matrix(&self, group: usize) -> Matrix<'a> {
         let size = self.bytes.len() / self.groups;
         Matrix { bytes: &self.bytes[group * size..][..size], format: self.format }
+    }
+}
+
+/// Overrides the choice of [`Kernel`], so that tests and the benchmark can run each of them.
+pub trait WeightsExt: Sized {
+    /// These weights, to be multiplied by `kernel` instead of the best one. `None` if they are packed
+    /// already, or the kernel is for another element type.
+    fn with_kernel(self, kernel: &'static Kernel) -> Option<Self>;
+}
+
+impl<T: Float> WeightsExt for Weights<'_, T> {
+    fn with_kernel(self, kernel: &'static Kernel) -> Option<Self> {
+        let suits = !self.format.packed && kernel.dtype == T::DTYPE;
+        suits.then_some(Self { format: Format { kernel, ..self.format }, ..self })
     }
 }
 
@@ -114,14 +120,13 @@ impl<T> fmt::Debug for Weights<'_, T> {
 /// A copy of weights, aligned and in the order in which this processor's kernel reads them.
 ///
 /// ```
-/// # use tenon_cpu_kernels::gemm;
-/// use gemm::{Layout, PackedWeights, Weights};
+/// use tenon::gemm::{self, Layout, PackedWeights, Weights};
 ///
 /// let packed = PackedWeights::new(Weights::new(&[2.0f32, 3.0], 1, 1, 2)?)?;
 /// let mut y = [0.0f32];
 /// gemm::grouped(&[10.0, 1.0], packed.weights(), Layout::contiguous(&[0, 1]), &mut y)?;
 /// assert_eq!(y, [23.0]);
-/// # Ok::<(), gemm::Error>(())
+/// # Ok::<(), tenon::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct PackedWeights<T> {

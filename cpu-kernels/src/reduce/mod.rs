@@ -37,16 +37,6 @@ const STREAMS: usize = 8;
 /// Results depend on neither the processor, the order of two operands, nor an element's place in
 /// its slice. To that end every NaN that an operation yields is the positive quiet NaN with no
 /// payload. Floats round to nearest, ties to even.
-///
-/// ```
-/// use tenon_cpu_kernels::{DType, Op, Reducer};
-///
-/// let mut mine = [200u8, 1];
-/// let ranks: [Option<&[u8]>; 3] = [Some(&[250, 2]), None, Some(&[240, 2])];
-/// Reducer::new(DType::U8, Op::Average)?.fold(&mut mine, 3, |rank| ranks[rank]);
-/// assert_eq!(mine, [230, 1]);
-/// # Ok::<(), tenon_cpu_kernels::Unsupported>(())
-/// ```
 #[derive(Clone, Copy)]
 pub struct Reducer {
     kernels: &'static Kernels,

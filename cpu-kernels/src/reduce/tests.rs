@@ -323,3 +323,11 @@ fn check_stages<T: Reference>(reducer: Reducer, operands: &[Vec<T>], shift: usiz
     let got = last.after(|into| reducer.merge((into, Form::Element), &forms, count));
     assert!(got == due, "{reducer:?} of {operands:?}");
 }
+
+#[test]
+fn an_average_of_bytes_does_not_overflow() {
+    let mut mine = [200u8, 1];
+    let ranks: [Option<&[u8]>; 3] = [Some(&[250, 2]), None, Some(&[240, 2])];
+    Reducer::new(DType::U8, Op::Average).unwrap().fold(&mut mine, 3, |rank| ranks[rank]);
+    assert_eq!(mine, [230, 1]);
+}

@@ -16,24 +16,24 @@ use crate::{E4m3, Float};
 pub const SCALE_BLOCK: usize = 128;
 
 /// A form in which rows of `T` can travel: as `T` itself, or as [`E4m3`] with scales.
-pub trait Encoding<T>: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// Whether it is FP8.
-    #[doc(hidden)]
+pub trait Encoding<T>: bytemuck::Pod + Send + Sync + EncodingKind {}
+
+impl<T: Float> Encoding<T> for T {}
+impl<T: Float> Encoding<T> for E4m3 {}
+
+/// Tells the [`Encoding`]s apart. Since the `tenon` crate does not re-export this trait, it also
+/// seals `Encoding`.
+pub trait EncodingKind {
+    /// Whether rows travel as FP8 with scales.
     const FP8: bool;
 }
 
-impl<T: Float> Encoding<T> for T {
+impl<T: Float> EncodingKind for T {
     const FP8: bool = false;
 }
 
-impl<T: Float> Encoding<T> for E4m3 {
+impl EncodingKind for E4m3 {
     const FP8: bool = true;
-}
-
-mod sealed {
-    pub trait Sealed {}
-    impl<T: crate::Float> Sealed for T {}
-    impl Sealed for crate::E4m3 {}
 }
 
 /// Turns `row` into FP8 `values`, with one of `scales` for each [`SCALE_BLOCK`] values and one for
@@ -42,15 +42,6 @@ mod sealed {
 /// A scale is its block's largest magnitude (at least 10⁻⁴) over 448, rounded up to a power of two
 /// if `power_of_two` is set. A block that holds a NaN or an infinity gets such a scale, and so comes
 /// back as NaNs.
-///
-/// ```
-/// use tenon_cpu_kernels::{E4m3, rows};
-///
-/// let (mut values, mut scales, mut back) = ([E4m3(0); 2], [0.0], [0.0f32; 2]);
-/// rows::quantise(&[896.0f32, 6.1], &mut values, &mut scales, false);
-/// rows::dequantise(&values, &scales, &mut back);
-/// assert_eq!((scales, back), ([2.0], [896.0, 6.0]));
-/// ```
 pub fn quantise<T: Float>(row: &[T], values: &mut [E4m3], scales: &mut [f32], power_of_two: bool) {
     isa::best().quantise(row, values, scales, power_of_two);
 }
@@ -79,14 +70,6 @@ impl<T> Term<'_, T> {
 }
 
 /// Adds `terms` in order, in `f32`, and rounds the sum once into `out`. No terms give zeros.
-///
-/// ```
-/// use tenon_cpu_kernels::rows::{Term, weighted_sum};
-///
-/// let mut sum = [0.0f32; 2];
-/// weighted_sum(&[Term::Weighted(&[2.0f32, 4.0], 0.5), Term::Partial(&[10.0, 20.0])], &mut sum);
-/// assert_eq!(sum, [11.0, 22.0]);
-/// ```
 pub fn weighted_sum<T: Float, O: Float>(terms: &[Term<'_, T>], out: &mut [O]) {
     isa::best().weighted_sum(terms, out);
 }

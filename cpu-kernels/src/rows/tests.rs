@@ -103,3 +103,18 @@ fn only_the_values_that_all_slices_have_are_touched() {
     dequantise(&values[..2], &scales, &mut out);
     assert_eq!(out, [448.0, 448.0, 9.0]);
 }
+
+#[test]
+fn a_row_comes_back_from_fp8_rounded() {
+    let (mut values, mut scales, mut back) = ([E4m3(0); 2], [0.0], [0.0f32; 2]);
+    quantise(&[896.0f32, 6.1], &mut values, &mut scales, false);
+    dequantise(&values, &scales, &mut back);
+    assert_eq!((scales, back), ([2.0], [896.0, 6.0]));
+}
+
+#[test]
+fn a_partial_sum_is_added_with_no_weight() {
+    let mut sum = [0.0f32; 2];
+    weighted_sum(&[Term::Weighted(&[2.0f32, 4.0], 0.5), Term::Partial(&[10.0, 20.0])], &mut sum);
+    assert_eq!(sum, [11.0, 22.0]);
+}

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use tenon_collectives::Group;
+use tenon_collectives::ext::GroupExt;
 use tenon_engine::RmaEndpoint;
 use tenon_transport_core::rma::DeviceSide;
 use tenon_transport_core::{Error, Result};
@@ -186,7 +187,7 @@ impl Channel {
     /// keeps a card's writes in order, and a test write arrives intact from every peer.
     pub fn new(group: &mut Group, gpu: &Gpu, bytes: usize, signals: usize) -> Result<Self> {
         lease::sweep(gpu);
-        let engine = group.channel().share()?;
+        let engine = group.communicator().share()?;
         let reject = |error| engine.reject(CALL, error);
         let (rank, ranks) = (group.rank(), group.size());
         let (lanes, remote) = (engine.rma_queues(true), engine.rma_peers(true));
@@ -237,7 +238,7 @@ impl Channel {
 
     /// What [`new`](Self::new) would take with these arguments. No other rank takes part.
     pub(crate) fn footprint(group: &Group, bytes: usize, signals: usize) -> Result<Footprint> {
-        let (engine, ranks) = (group.channel(), group.size());
+        let (engine, ranks) = (group.communicator(), group.size());
         let lanes = engine.rma_queues(true);
         let end = Layout::new(ranks, lanes, bytes, signals)?.end;
         let block = if lanes > 0 { accelerator::padded(end)? } else { end };

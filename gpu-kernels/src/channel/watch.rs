@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use tenon_bootstrap::IbgdaMode;
 use tenon_collectives::Group;
+use tenon_collectives::ext::GroupExt;
 use tenon_engine::{Communicator, RmaEndpoint, Stopwatch};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
@@ -62,7 +63,7 @@ impl Watch {
             is_on_trial: outlet.is_some().into(),
             outlet,
             status: Pinned::new(gpu, size_of::<Status>())?,
-            group: group.channel().share()?,
+            group: group.communicator().share()?,
             timeout: group.timeout(),
             explain: Mutex::default(),
         });

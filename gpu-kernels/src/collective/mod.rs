@@ -13,6 +13,7 @@ use tenon_collectives::On;
 use tenon_collectives::device::{
     Compute, Exported, HANDLE, Mark, Queue, Resident, ResidentMut, Routine,
 };
+use tenon_collectives::ext::on_stream;
 use tenon_cpu_kernels::DType;
 use tenon_transport_core::{Memory, Result};
 
@@ -40,7 +41,7 @@ impl Stream {
     /// # Ok(()) }
     /// ```
     pub fn on<B: Resident>(&self, buffer: B) -> On<B> {
-        On::new(buffer, Arc::new(Cuda(self.clone())))
+        on_stream(buffer, Arc::new(Cuda(self.clone())))
     }
 }
 

@@ -1,8 +1,8 @@
 //! The copies and reductions of collectives, on a stream of Tenon's own.
 
 use tenon_collectives::device::{Fold, Merge, Queue};
-use tenon_collectives::plan::MERGED;
 use tenon_cpu_kernels::Form;
+use tenon_plans::MAX_MERGE_OPERANDS;
 use tenon_transport_core::Result;
 
 use crate::gpu::Home;
@@ -56,7 +56,7 @@ impl From<(u64, Form)> for Stored {
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct MergeParameters {
-    operands: [Stored; MERGED],
+    operands: [Stored; MAX_MERGE_OPERANDS],
     into: Stored,
     count: u64,
     wide: u64,
@@ -129,7 +129,7 @@ unsafe impl Queue for Lane {
         let &Merge { routine, op, ranks, operands, into, count } = merge;
         let kernel = routine.downcast_ref::<Reducer>().and_then(|reducer| reducer.merge.as_ref());
         let kernel = kernel
-            .filter(|_| (1..=MERGED).contains(&operands.len()))
+            .filter(|_| (1..=MAX_MERGE_OPERANDS).contains(&operands.len()))
             .ok_or_else(|| invalid("the GPU has no kernel for this plan's reduction"))?;
         let is_aligned = operands.iter().chain([&into]).all(|range| range.0.is_multiple_of(16));
         let packs = if is_aligned { count / 8 } else { 0 };
@@ -179,19 +179,18 @@ fn runs(operands: &[u64]) -> Option<[Run; RUNS]> {
 
 #[cfg(test)]
 mod tests {
-    use tenon_collectives::Algorithm;
-    use tenon_collectives::plan::{Area, Cluster, Collective, Partials, Plan, Recipe, Step};
+    use tenon_plans::{Algorithm, Area, Cluster, Collective, Partials, Plan, PlanSpec, Step};
 
     use super::*;
 
     #[test]
     fn the_operands_of_every_ranks_fold_fit_the_kernels_runs() {
         let (collective, algorithm) = (Collective::AllReduce, Algorithm::Pairwise);
-        let recipe =
-            Recipe { collective, algorithm, root: 0, in_place: true, partials: Partials::Native };
+        let plan_spec =
+            PlanSpec { collective, algorithm, root: 0, in_place: true, partials: Partials::Native };
         for (size, rank) in [1, 2, 3, 5, 100].into_iter().flat_map(|n| (0..n).map(move |r| (n, r)))
         {
-            let plan = Plan::new(recipe, &Cluster::new(0..size), rank);
+            let plan = Plan::new(plan_spec, &Cluster::new(0..size), rank);
             let fold = plan.steps.iter().find(|step| matches!(step, Step::Fold { .. }));
             let Some(Step::Fold { operands, .. }) = fold else { panic!("no fold in {plan:?}") };
             let start = |area| if area == Area::Scratch { 1 << 40 } else { 1 << 30 };

@@ -1,7 +1,7 @@
 //! Puts what kernels pass to `fail` into the host's words.
 
-use tenon_collectives::ep::backend::{Blame, Violation, unknown_expert};
 use tenon_engine::{Call, Communicator};
+use tenon_ep::backend::{PeerErrors, Violation, unknown_expert};
 use tenon_transport_core::Error;
 
 // `ExchangeFault` of `kernels/ep.cuh`.
@@ -14,18 +14,18 @@ const UNCOUNTED: u64 = 261;
 const MISSING: u64 = 262;
 
 pub(super) fn explain(group: &Communicator, experts: usize, [code, a, b, c]: [u64; 4]) -> Error {
-    let (blame, rank) = (Blame(group), a as usize);
+    let (errors, rank) = (PeerErrors(group), a as usize);
     let violation = match code {
         UNKNOWN_EXPERT => return unknown_expert(a as usize, b.cast_signed(), experts),
-        OTHER_CALL => return blame.mismatch(rank, &call(b), &call(c)),
-        DROPPED => return blame.dropped(rank, &call(c)),
-        OUT_OF_TURN => Violation::Turn,
-        UNKNOWN_HOLDER => Violation::Holder,
+        OTHER_CALL => return errors.mismatch(rank, &call(b), &call(c)),
+        DROPPED => return errors.dropped(rank, &call(c)),
+        OUT_OF_TURN => Violation::OutOfOrder,
+        UNKNOWN_HOLDER => Violation::UnknownRank,
         UNCOUNTED => Violation::Uncounted,
         MISSING => Violation::Missing,
         _ => Violation::Results,
     };
-    blame.violation(rank, violation)
+    errors.violation(rank, violation)
 }
 
 /// Undoes `gist` of `kernels/ep_letters.cu`.

@@ -1,7 +1,7 @@
 //! The kernels of an exchange, and the sizes of their launches. All of those are known on the host.
 
-use tenon_collectives::ep::backend::Plan;
 use tenon_cpu_kernels::DType;
+use tenon_ep::backend::ExchangePlan;
 use tenon_transport_core::Result;
 
 use super::step::Step;
@@ -42,7 +42,7 @@ pub(super) struct Kernels {
 
 impl Kernels {
     /// Fails if `plan` is too large for them.
-    pub(super) fn admit(plan: &Plan) -> Result<()> {
+    pub(super) fn admit(plan: &ExchangePlan) -> Result<()> {
         let (layout, result) = (plan.layout, plan.layout.plain.values);
         // Kernels count a step's parts, and the lines of a letter, in 32 bits.
         let parts = plan.paths.size() * layout.chunk * result.div_ceil(RESULT_PART);
@@ -57,7 +57,7 @@ impl Kernels {
     pub(super) fn load(
         stream: &Stream,
         channel: &Channel,
-        plan: &Plan,
+        plan: &ExchangePlan,
         dtype: DType,
     ) -> Result<Self> {
         let (gpu, result) = (stream.gpu(), plan.layout.plain.values);
@@ -138,7 +138,7 @@ impl Kernels {
     }
 
     fn launch(&self, kernel: &Kernel, launch: Launch, step: &Step) -> Result<()> {
-        // SAFETY: every kernel takes a `Step`. The courier fills it with the exchange's own memory,
+        // SAFETY: every kernel takes a `Step`. The back end fills it with the exchange's own memory,
         // and with arguments whose lengths and GPU have been checked, and freeing either waits.
         unsafe { kernel.launch(&self.stream, launch, step) }
     }

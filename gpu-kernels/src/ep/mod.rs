@@ -3,21 +3,19 @@
 //! The calls and their checks are the host's, and so are the letters, rings and signals, which here
 //! lie in a [`Channel`](crate::Channel). `kernels/ep.cuh` describes the device's side.
 
-mod courier;
+mod backend;
 mod faults;
 mod kernels;
 mod step;
 mod tables;
 
 use bytemuck::Pod;
-use tenon_collectives::ep::Space;
-use tenon_collectives::ep::backend::Sealed;
+use tenon_ep::Space;
+use tenon_ep::backend::Storage;
 use tenon_transport_core::Result;
 
 pub(crate) use self::kernels::{GATHER, LETTERS, ROUTE, SCATTER};
 use crate::{GpuBuffer, GpuSlice, Stream};
-
-impl Sealed for Stream {}
 
 /// An exchange on a stream takes and gives memory of its GPU, and queues its work there.
 ///
@@ -40,9 +38,12 @@ impl Sealed for Stream {}
 /// ```
 impl Space for Stream {
     type Slice<T: Pod> = GpuSlice<T>;
+}
+
+impl Storage<Stream> for Stream {
     type Array<T: Pod> = Option<GpuBuffer<T>>;
-    type Visits = Option<GpuBuffer<u8>>;
-    type Courier = courier::GpuCourier;
+    type Metadata = Option<GpuBuffer<u8>>;
+    type Backend = backend::GpuBackend;
 
     fn len<T: Pod>(slice: &GpuSlice<T>) -> usize {
         slice.len()

@@ -4,9 +4,9 @@
 use std::iter::once;
 
 use bytemuck::{Pod, cast_slice};
-use tenon_collectives::ep::Mode;
-use tenon_collectives::ep::backend::{Paths, Plan, reserve, zeros};
-use tenon_collectives::ep::layout::Ring;
+use tenon_ep::Mode;
+use tenon_ep::backend::{ExchangePlan, Paths, reserve, zeros};
+use tenon_ep::layout::Ring;
 use tenon_transport_core::Result;
 
 use super::step::{Fixed, HERE, Link, NONE, REPLY, Range, Rings, STOP, TALLY, TERM, Visits};
@@ -74,7 +74,7 @@ impl Trees {
     }
 
     /// Where the parts of a handle's memory end, in the order of [`Visits`].
-    pub(super) fn handle_ends(&self, plan: &Plan) -> [usize; 4] {
+    pub(super) fn handle_ends(&self, plan: &ExchangePlan) -> [usize; 4] {
         let rounds = plan.max_rounds();
         let tokens = plan.paths.size() * rounds * plan.layout.chunk;
         let (stops, tallies) = (tokens * plan.layout.top_k, rounds * self.links.len());
@@ -109,15 +109,16 @@ pub(super) struct Tables {
 
 impl Tables {
     /// The bytes of device memory that [`new`](Self::new) allocates.
-    pub(super) fn footprint(plan: &Plan, trees: &Trees) -> Result<usize> {
+    pub(super) fn footprint(plan: &ExchangePlan, trees: &Trees) -> Result<usize> {
         let load = plan.replicas.experts() * size_of::<u64>();
         let announced = plan.paths.size() * plan.width * size_of::<u32>();
         // An exchange in throughput mode keeps no tokens, and even that takes a byte.
         Ok(image(plan, trees)?.0.len() + load + announced + 1)
     }
 
-    pub(super) fn new(stream: &Stream, plan: &Plan, channel: &Channel) -> Result<Self> {
-        let (Plan { layout, paths, replicas, .. }, trees) = (plan, Trees::new(&plan.paths)?);
+    pub(super) fn new(stream: &Stream, plan: &ExchangePlan, channel: &Channel) -> Result<Self> {
+        let (ExchangePlan { layout, paths, replicas, .. }, trees) =
+            (plan, Trees::new(&plan.paths)?);
         let (image, starts) = image(plan, &trees)?;
         let load = stream.zeros(replicas.experts())?;
         let announced = stream.zeros(paths.size() * plan.width)?;
@@ -177,10 +178,10 @@ impl Tables {
 }
 
 /// The tables end to end, and where each starts, in the order of [`Fixed`].
-fn image(plan: &Plan, trees: &Trees) -> Result<(Vec<u8>, [usize; 12])> {
-    let Plan { paths, replicas, .. } = plan;
+fn image(plan: &ExchangePlan, trees: &Trees) -> Result<(Vec<u8>, [usize; 12])> {
+    let ExchangePlan { paths, replicas, .. } = plan;
     let rings = (0..paths.size()).map(|peer| {
-        let Ring { slots, inbox, outbox } = paths.ring(peer);
+        let Ring { slots, recv_start: inbox, send_start: outbox } = paths.ring(peer);
         Rings { slots, inbox, outbox, written: 0, opened: 0 }
     });
     let (mut image, counts) = (Vec::new(), zeros::<u32>(paths.size() * plan.width)?);

@@ -13,6 +13,7 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::cublasStatus_t::{self, *};
 use cudarc::cublas::sys::cudaDataType_t::{self, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasHandle_t};
+use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{DType, Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 

@@ -33,6 +33,7 @@ mod layout;
 
 use std::fmt;
 
+use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
@@ -135,7 +136,7 @@ impl Gemm {
         let Weights { elements, groups, n, k } = weights;
         let gpu = self.stream.gpu();
         let (rows, alignment) = match sizes {
-            Sizes::Host(layout) => (layout.check(groups).map_err(from_cpu)?, size_of::<T>()),
+            Sizes::Host(layout) => (layout.check(groups)?, size_of::<T>()),
             Sizes::Device(layout) => {
                 let held = y.len().checked_div(n).or(x.len().checked_div(k)).unwrap_or(0);
                 (layout.check(gpu, groups)?.unwrap_or(held), kernel::ALIGNMENT)
@@ -185,7 +186,7 @@ struct Operands<'a, T> {
 }
 
 fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> Result<()> {
-    cpu::check_length(argument, length, shape).map_err(from_cpu)
+    Ok(cpu::ext::check_length(argument, length, shape)?)
 }
 
 fn check_size(name: &str, size: usize) -> Result<()> {
@@ -193,10 +194,6 @@ fn check_size(name: &str, size: usize) -> Result<()> {
         Ok(_) => Ok(()),
         Err(_) => Err(invalid(format!("{name} is {size}, but must be under 2³¹: split the call"))),
     }
-}
-
-fn from_cpu(error: cpu::Error) -> Error {
-    Error::new(ErrorKind::InvalidArgument, error.to_string())
 }
 
 fn invalid(message: String) -> Error {

@@ -6,7 +6,8 @@ use std::slice;
 
 use pyo3::ffi::{PyCapsule_GetPointer, PyObject};
 use pyo3::prelude::*;
-use tenon::{DType, Scalar};
+use tenon::DType;
+use tenon_collectives::ext::Scalar;
 
 const CAPSULE: &CStr = c"dlpack_exchange_api";
 const MAJOR_VERSION: u32 = 1;

@@ -12,7 +12,8 @@ use std::ptr::NonNull;
 use std::slice;
 
 use pyo3::prelude::*;
-use tenon::{DType, Result, Scalar};
+use tenon::{DType, Result};
+use tenon_collectives::ext::Scalar;
 
 use crate::error::{invalid, type_name};
 

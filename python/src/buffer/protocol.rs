@@ -7,7 +7,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
-use tenon::{DType, Scalar};
+use tenon::DType;
+use tenon_collectives::ext::Scalar;
 
 use super::Found;
 

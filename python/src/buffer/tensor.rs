@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
-use tenon::Scalar;
+use tenon_collectives::ext::Scalar;
 
 use super::Found;
 use super::dlpack::{Describer, Extent};

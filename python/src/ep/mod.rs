@@ -73,7 +73,7 @@ impl Exchange {
                 local_experts: exchange.local_experts(),
                 exchange: Some(Turn::new(exchange)),
             }),
-            Err(error) => Err(tenon::ep::refuse(group, error)),
+            Err(error) => Err(tenon_ep::ext::refuse(group, error)),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use tenon::ep::{Encoding, Exchange, Footprint, Handle, Rows, Settings};
 use tenon::{DType, E4m3, Error, Float, Group, Result};
+use tenon_ep::ext::{ExchangeExt, suspend};
 
 use super::lease::{Lease, Spares};
 use crate::buffer::Buffer;
@@ -171,7 +172,7 @@ fn send_dispatch<T: Float, R: Encoding<T>>(
         Some(DType::I64) => exchange.send_dispatch::<R, i64>(tokens, ids.slice()?, weights),
         _ => Err(unfit_ids(ids)),
     };
-    Ok(sent?.suspend())
+    Ok(suspend(sent?))
 }
 
 fn unfit_ids(ids: &Buffer) -> Error {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use tenon::{Error, ErrorKind, Result};
+use tenon_collectives::ext::GroupExt;
 use tenon_engine::Communicator;
 
 use crate::argument::Arg;
@@ -45,14 +46,14 @@ pub(crate) struct Group {
 impl Group {
     pub(crate) fn new(group: tenon::Group) -> Result<Self> {
         Ok(Self {
-            channel: Mutex::new(Some(Arc::new(group.channel().share()?))),
+            channel: Mutex::new(Some(Arc::new(group.communicator().share()?))),
             message_handles: Mutex::default(),
             timeout: Mutex::new(group.timeout()),
             collective_timeout: Mutex::default(),
             is_closed: AtomicBool::new(false),
             is_world: false,
             rank: group.rank(),
-            members: group.channel().members().clone(),
+            members: group.communicator().members().clone(),
             group: Turn::new(Some(group)),
         })
     }

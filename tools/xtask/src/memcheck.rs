@@ -9,8 +9,18 @@ use anyhow::{Result, ensure};
 use crate::{binaries, process, workspace};
 
 /// The crates whose unsafe code runs with no GPU and no RDMA card.
-const PACKAGES: [&str; 6] =
-    ["ccl", "collectives", "cpu-kernels", "transport-core", "transport-shm", "transport-tcp"];
+const PACKAGES: [&str; 10] = [
+    "bootstrap",
+    "ccl",
+    "collectives",
+    "cpu-kernels",
+    "engine",
+    "ep",
+    "testkit",
+    "transport-core",
+    "transport-shm",
+    "transport-tcp",
+];
 
 /// Parts of the names of tests that the sanitizer would spoil, or learn nothing from.
 const SKIPPED: [&str; 5] = [

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tenon::Float;
-use tenon::gemm::Kernel;
+use tenon_cpu_kernels::gemm::ext::Kernel;
 
 use super::CALLS;
 use crate::bench::job::pin;

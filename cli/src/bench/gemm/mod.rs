@@ -10,8 +10,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
-use tenon::gemm::{Kernel, PackedWeights, Weights};
+use tenon::gemm::{PackedWeights, Weights};
 use tenon::{DType, Float, bf16, f16};
+use tenon_cpu_kernels::gemm::ext::{Kernel, WeightsExt};
 
 use self::ceilings::Ceilings;
 use self::report::Report;

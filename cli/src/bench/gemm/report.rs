@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use indicatif::ProgressBar;
-use tenon::gemm::Kernel;
+use tenon_cpu_kernels::gemm::ext::Kernel;
 
 use super::ceilings::Ceilings;
 use super::workload::Shape;

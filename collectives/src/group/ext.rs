@@ -1,0 +1,53 @@
+//! What Tenon's other crates need of a [`Group`].
+
+use tenon_engine::{Communicator, Window};
+use tenon_plans::Cluster;
+use tenon_transport_core::Result;
+
+use super::Group;
+use super::memory::describe;
+use crate::scalar::Scalar;
+
+/// The methods of a [`Group`] that are for Tenon's other crates.
+pub trait GroupExt: Sized {
+    /// A second handle on the group of `communicator`, for a thread that sends and receives while
+    /// another makes collective calls. It must make no collective calls itself, since only those of
+    /// the first handle are planned alike on all ranks.
+    ///
+    /// # Errors
+    /// If the communicator cannot be [shared](Communicator::share).
+    fn for_messages(communicator: &Communicator) -> Result<Self>;
+
+    /// The engine's handle on this group, through which it can be failed or given other work.
+    fn communicator(&self) -> &Communicator;
+
+    /// How the members are laid out over nodes. It is the same on all of them.
+    fn cluster(&self) -> &Cluster;
+
+    /// A [`window`](Group::window) whose element type is known only at run time, for the bindings of
+    /// other languages. `len` is in elements, but the result counts in bytes.
+    ///
+    /// # Errors
+    /// As for [`Group::window`].
+    fn window_of(&mut self, scalar: Scalar, len: usize, signals: usize) -> Result<Window<u8>>;
+}
+
+impl GroupExt for Group {
+    fn for_messages(communicator: &Communicator) -> Result<Self> {
+        Ok(Self::new(communicator.share()?, communicator.settings().timeout(), None))
+    }
+
+    #[inline]
+    fn communicator(&self) -> &Communicator {
+        &self.communicator
+    }
+
+    fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    fn window_of(&mut self, scalar: Scalar, len: usize, signals: usize) -> Result<Window<u8>> {
+        let call = describe(scalar.code(), scalar.size(), len, signals);
+        self.open_window(call, len.saturating_mul(scalar.size()), signals)
+    }
+}

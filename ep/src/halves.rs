@@ -1,0 +1,114 @@
+//! Low-latency calls in two halves, so that a rank can compute while its letters travel.
+//!
+//! A first half never waits for a peer. It keeps what the second will need of this rank's own
+//! tokens or results, so the caller has its memory back at once.
+
+use std::marker::PhantomData;
+
+use tenon_cpu_kernels::rows::Encoding;
+use tenon_cpu_kernels::{Element, Float};
+use tenon_transport_core::Result;
+
+use crate::error::invalid;
+use crate::space::Backend;
+use crate::{Exchange, Handle, Host, Mode, Rows, Space};
+
+/// A dispatch that has been sent. If it is not received, the exchange's next call fails.
+#[derive(Debug)]
+#[must_use = "call `receive`"]
+pub struct Dispatching<'a, T, R, S: Space = Host> {
+    pub(crate) exchange: &'a mut Exchange<T, S>,
+    pub(crate) handle: Handle<S>,
+    pub(crate) encoding: PhantomData<R>,
+}
+
+/// A combine that has been sent. If it is not received, the exchange's next call fails.
+#[derive(Debug)]
+#[must_use = "call `receive`"]
+pub struct Combining<'a, T, S: Space = Host> {
+    pub(crate) exchange: &'a mut Exchange<T, S>,
+    pub(crate) handle: &'a Handle<S>,
+}
+
+impl<T: Float, S: Space> Exchange<T, S> {
+    /// The first half of [`dispatch`](Self::dispatch), in low-latency mode. To have two calls in
+    /// flight, make two exchanges.
+    ///
+    /// ```
+    /// # use tenon::ep::{Exchange, Rows};
+    /// # fn shared_expert(_: &[f32]) {}
+    /// # fn example(exchange: &mut Exchange<f32>, tokens: &[f32], ids: &[i32], weights: &[f32]) -> tenon::Result<()> {
+    /// let mut rows = Rows::<f32>::new();
+    /// let sent = exchange.send_dispatch(tokens, ids, weights)?;
+    /// shared_expert(tokens);
+    /// let handle = sent.receive(&mut rows)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn send_dispatch<R: Encoding<T>, I: Element + Into<i64>>(
+        &mut self,
+        tokens: &S::Slice<T>,
+        ids: &S::Slice<I>,
+        weights: &S::Slice<f32>,
+    ) -> Result<Dispatching<'_, T, R, S>> {
+        let mut handle = self.begin("send_dispatch", |this| {
+            this.require_halves()?;
+            this.route::<R, I>(tokens, ids, weights)
+        })?;
+        self.carry_out("send_dispatch", |backend, peers| {
+            backend.send_dispatch::<T, R>(peers, &mut handle.routing, tokens)
+        })?;
+        self.half_done = true;
+        Ok(Dispatching { exchange: self, handle, encoding: PhantomData })
+    }
+
+    /// The first half of [`combine`](Self::combine), in low-latency mode.
+    pub fn send_combine<'a>(
+        &'a mut self,
+        handle: &'a Handle<S>,
+        results: &S::Slice<T>,
+    ) -> Result<Combining<'a, T, S>> {
+        let routing = self.begin("send_combine", |this| {
+            this.require_halves()?;
+            this.check_results(handle, results, true)
+        })?;
+        self.carry_out("send_combine", |backend, peers| {
+            backend.send_combine::<T>(peers, routing, results)
+        })?;
+        self.half_done = true;
+        Ok(Combining { exchange: self, handle })
+    }
+
+    fn require_halves(&self) -> Result<()> {
+        match self.mode() {
+            Mode::LowLatency => Ok(()),
+            mode => Err(invalid(format!(
+                "{mode} mode has no halves; use low-latency mode, or the whole call"
+            ))),
+        }
+    }
+}
+
+impl<T: Float, R: Encoding<T>, S: Space> Dispatching<'_, T, R, S> {
+    /// Waits for the other ranks' tokens, and fills `rows`.
+    pub fn receive(self, rows: &mut Rows<R, S>) -> Result<Handle<S>> {
+        let Self { exchange, mut handle, .. } = self;
+        exchange.half_done = false;
+        exchange.carry_out("dispatch", |backend, peers| {
+            backend.receive_dispatch::<T, R>(peers, &mut handle.routing, rows)
+        })?;
+        Ok(handle)
+    }
+}
+
+impl<T: Float, S: Space> Combining<'_, T, S> {
+    /// Waits for the other ranks' results, and writes each token's sum to `output`.
+    pub fn receive(self, output: &mut S::Slice<T>) -> Result<()> {
+        let (exchange, routing) = (self.exchange, &self.handle.routing);
+        exchange.half_done = false;
+        exchange
+            .begin("combine", |this| this.check_len("output", output, routing.tokens, "tokens"))?;
+        exchange.carry_out("combine", |backend, peers| {
+            backend.receive_combine::<T>(peers, routing, output)
+        })
+    }
+}

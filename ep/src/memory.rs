@@ -1,0 +1,41 @@
+//! Allocations on the host whose size follows from the caller's settings. They fail with an error
+//! where `vec!` and `push` would abort the process.
+
+use bytemuck::Zeroable;
+use tenon_transport_core::{Error, Result};
+
+use crate::error::invalid;
+
+/// `len` zeros. Pages that are never touched cost nothing.
+pub fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| exhausted::<T>(len))
+}
+
+/// The `items` in a list with no room to spare.
+pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    reserve(&mut list, items.len(), 0)?;
+    list.extend(items);
+    Ok(list)
+}
+
+/// Makes room for `more` elements in `list`. Its capacity doubles, but passes `most` only by as much
+/// as it must.
+#[inline]
+pub fn reserve<T>(list: &mut Vec<T>, more: usize, most: usize) -> Result<()> {
+    let needed = list.len().saturating_add(more);
+    if needed <= list.capacity() {
+        return Ok(());
+    }
+    let capacity = needed.max(most.min(list.capacity().saturating_mul(2)));
+    list.try_reserve_exact(capacity - list.len()).map_err(|_| exhausted::<T>(capacity))
+}
+
+#[cold]
+fn exhausted<T>(len: usize) -> Error {
+    let bytes = len.saturating_mul(size_of::<T>());
+    invalid(format!(
+        "cannot allocate {bytes} bytes; send fewer tokens, or give the process more memory \
+         (`Settings::footprint` says how much an exchange needs)"
+    ))
+}

@@ -1,0 +1,174 @@
+//! What dispatch delivers: rows, grouped by expert.
+
+use std::fmt;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use tenon_cpu_kernels::CACHEABLE_BYTES;
+use tenon_cpu_kernels::rows::copy_past_cache;
+use tenon_transport_core::Result;
+
+use crate::layout::TokenFormat;
+use crate::settings::ExchangePlan;
+use crate::{Host, Space};
+
+/// The tokens that this rank's experts were picked for, one row for each pick, ready for a grouped
+/// GEMM. Each dispatch fills it anew, in the memory that it already has if that is enough.
+///
+/// Rows are ordered by local expert, then by the token's rank, the token, and the pick.
+///
+/// `R` is the tokens' type, or [`E4m3`](tenon_cpu_kernels::E4m3) to have them travel in FP8.
+pub struct Rows<R: Pod, S: Space = Host> {
+    // The arrays may be longer than what is in them.
+    values: S::Array<R>,
+    scales: S::Array<f32>,
+    weights: S::Array<f32>,
+    offsets: S::Array<u32>,
+    counts: S::Array<u32>,
+    len: usize,
+    /// The local experts, once there has been a dispatch.
+    experts: Option<usize>,
+    /// The values and the scales in a row.
+    widths: (usize, usize),
+}
+
+impl<R: Pod, S: Space> Rows<R, S> {
+    /// No rows, and no memory yet.
+    pub fn new() -> Self {
+        let (values, scales, weights, offsets, counts, len, experts, widths) = Default::default();
+        Self { values, scales, weights, offsets, counts, len, experts, widths }
+    }
+
+    /// The number of rows, padding included. In low-latency mode on a GPU, where the host never
+    /// learns that, it is the most that can come, and the offsets say which are in use.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether [`len`](Self::len) is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The rows, end to end.
+    pub fn values(&self) -> &S::Slice<R> {
+        S::front(&self.values, self.len * self.widths.0)
+    }
+
+    /// The rows, for experts that work in place.
+    pub fn values_mut(&mut self) -> &mut S::Slice<R> {
+        S::front_mut(&mut self.values, self.len * self.widths.0)
+    }
+
+    /// In FP8, each row's scales: one for every 128 values, or fewer at its end. Otherwise empty.
+    pub fn scales(&self) -> &S::Slice<f32> {
+        S::front(&self.scales, self.len * self.widths.1)
+    }
+
+    /// The weight that combine will give each row.
+    pub fn weights(&self) -> &S::Slice<f32> {
+        S::front(&self.weights, self.len)
+    }
+
+    /// The row at which each local expert's start, and then the row at which the last one's end.
+    pub fn offsets(&self) -> &S::Slice<u32> {
+        S::front(&self.offsets, self.experts.map_or(0, |experts| experts + 1))
+    }
+
+    /// The rows of each local expert, without its padding.
+    pub fn counts(&self) -> &S::Slice<u32> {
+        S::front(&self.counts, self.experts.unwrap_or(0))
+    }
+}
+
+/// How a back end sizes the [`Rows`] that it is about to fill.
+pub trait RowsExt<S: Space> {
+    /// Makes room for `len` rows of `form`, among this rank's experts. Their contents are unspecified.
+    ///
+    /// # Errors
+    /// If the memory cannot be allocated. The rows are then empty.
+    fn resize(
+        &mut self,
+        space: &S,
+        plan: &ExchangePlan,
+        len: usize,
+        form: TokenFormat,
+    ) -> Result<()>;
+}
+
+impl<R: Pod, S: Space> RowsExt<S> for Rows<R, S> {
+    fn resize(
+        &mut self,
+        space: &S,
+        plan: &ExchangePlan,
+        len: usize,
+        form: TokenFormat,
+    ) -> Result<()> {
+        let (most, experts) = (plan.max_rows, plan.local.len());
+        (self.len, self.experts) = (0, None);
+        self.widths = (form.values / size_of::<R>(), form.scales() / size_of::<f32>());
+        space.grow(&mut self.values, len * self.widths.0, most * self.widths.0)?;
+        space.grow(&mut self.scales, len * self.widths.1, most * self.widths.1)?;
+        space.grow(&mut self.weights, len, most)?;
+        space.grow(&mut self.offsets, experts + 1, experts + 1)?;
+        space.grow(&mut self.counts, experts, experts)?;
+        (self.len, self.experts) = (len, Some(experts));
+        Ok(())
+    }
+}
+
+impl<R: Pod> Rows<R> {
+    /// Makes room for `counts` rows of each expert, and zeroes the padding.
+    pub(crate) fn arrange(
+        &mut self,
+        counts: impl Iterator<Item = u32> + Clone,
+        plan: &ExchangePlan,
+        form: TokenFormat,
+    ) -> Result<()> {
+        let padded = |count: u32| (count as usize).next_multiple_of(plan.alignment);
+        self.resize(&Host, plan, counts.clone().map(padded).sum(), form)?;
+        // Python can write to the offsets that it was lent.
+        self.offsets[0] = 0;
+        let mut start = 0;
+        for (expert, count) in counts.enumerate() {
+            let padding = start + count as usize..start + padded(count);
+            start = padding.end;
+            (self.counts[expert], self.offsets[expert + 1]) = (count, start as u32);
+            bytemuck::fill_zeroes(&mut self.values[scaled(&padding, self.widths.0)]);
+            self.scales[scaled(&padding, self.widths.1)].fill(0.0);
+            self.weights[padding].fill(0.0);
+        }
+        Ok(())
+    }
+
+    /// Makes `token`, which has `form`, the row numbered `row`.
+    #[inline]
+    pub(crate) fn set(&mut self, row: usize, token: &[u8], form: TokenFormat, weight: f32) {
+        let row = row..row + 1;
+        let values = bytemuck::cast_slice_mut(&mut self.values[scaled(&row, self.widths.0)]);
+        // Either way of copying spares the read of lines that are not in this core's cache.
+        match self.len * form.values > CACHEABLE_BYTES {
+            true => copy_past_cache(values, token),
+            false => values.copy_from_slice(&token[..form.values]),
+        }
+        bytemuck::cast_slice_mut(&mut self.scales[scaled(&row, self.widths.1)])
+            .copy_from_slice(&token[form.scales_at..form.len]);
+        self.weights[row.start] = weight;
+    }
+}
+
+fn scaled(rows: &Range<usize>, width: usize) -> Range<usize> {
+    rows.start * width..rows.end * width
+}
+
+impl<R: Pod, S: Space> Default for Rows<R, S> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<R: Pod, S: Space> fmt::Debug for Rows<R, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rows").field("len", &self.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,115 @@
+//! One rank's plan for a collective: its steps, and the memory that they name.
+
+use tenon_cpu_kernels::Form;
+
+use crate::{Algorithm, Collective, Partials};
+
+/// Consecutive blocks. Several go together only if they lie together in the caller's buffer.
+pub(crate) type Blocks = std::ops::Range<usize>;
+
+/// Where blocks lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Area {
+    /// The caller's input. A call in place has none.
+    Input,
+    /// The caller's output, or its only buffer.
+    Output,
+    /// This rank's private memory.
+    Scratch,
+    /// The given rank's slot in shared scratch memory. Only that rank writes it.
+    Shared(usize),
+}
+
+/// Consecutive blocks in the cells of an area.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Range {
+    /// The memory.
+    pub area: Area,
+    /// The first cell. In the caller's buffers, cells are numbered like blocks.
+    pub cell: usize,
+    /// The block in the first cell, which decides its size.
+    pub block: usize,
+    /// The number of blocks.
+    pub len: usize,
+    /// How they are stored. Only scratch holds partial results, and a wide one fills two cells.
+    pub form: Form,
+}
+
+impl Range {
+    /// The part of it that holds `blocks`.
+    pub(crate) fn part(self, blocks: Blocks) -> Self {
+        let cell = self.cell + (blocks.start - self.block) * self.form.width();
+        Self { cell, block: blocks.start, len: blocks.len(), ..self }
+    }
+
+    /// Whether it is the very same bytes as `other`, whatever their forms.
+    #[inline]
+    pub fn coincides(&self, other: &Self) -> bool {
+        self.form.width() == other.form.width() && Self { form: other.form, ..*self } == *other
+    }
+
+    /// The number of its cells.
+    pub(crate) fn cells(&self) -> usize {
+        self.len.saturating_mul(self.form.width())
+    }
+}
+
+/// One thing that a rank does. Ranks are the group's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant explains its fields")]
+pub enum Step {
+    /// Sends `from` as this rank's message number `nth` to `peer`.
+    Send { peer: usize, nth: usize, from: Range },
+    /// Receives `peer`'s message number `nth` to this rank.
+    Recv { peer: usize, nth: usize, into: Range },
+    /// Receives likewise, and leaves in `into` the reduction of the message and `with`.
+    RecvReduce { peer: usize, nth: usize, with: Range, into: Range },
+    /// Waits for every send and receive so far.
+    Join,
+    /// Copies one range to another.
+    Copy { from: Range, into: Range },
+    /// Leaves in `into` the reduction of `from` and `with`.
+    Reduce { from: Range, with: Range, into: Range },
+    /// Completes a reduction made two operands at a time: an average is divided here.
+    Finish(Range),
+    /// Reduces one operand from every rank, in the order of the ranks, and completes the result.
+    Fold { operands: Vec<Range>, into: Range },
+    /// Reduces up to [`MAX_MERGE_OPERANDS`](crate::MAX_MERGE_OPERANDS) operands of any forms in `f32`. A result in [`Form::Element`] is
+    /// completed. It may overwrite an operand of its own size.
+    Merge { operands: Vec<Range>, into: Range },
+    /// Lets the others read what this rank has put in shared scratch. Phases count from zero.
+    Signal { phase: u8 },
+    /// Waits for that signal from `peer`.
+    Wait { peer: usize, phase: u8 },
+}
+
+/// What a plan is made from, besides the cluster and the rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PlanSpec {
+    /// What to do.
+    pub collective: Collective,
+    /// How.
+    pub algorithm: Algorithm,
+    /// The root, or zero.
+    pub root: usize,
+    /// Whether this rank passed one buffer. Ranks may differ in this.
+    pub in_place: bool,
+    /// How partial results are kept.
+    pub partials: Partials,
+}
+
+/// One rank's part in one segment of a collective.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// What to do, in order. No transfer is left to join after the last.
+    pub steps: Vec<Step>,
+    /// How many blocks a segment is cut into. The same on all ranks.
+    pub blocks: usize,
+    /// The cells of [`Area::Scratch`] that it uses.
+    pub scratch: usize,
+    /// The cells of each [`Area::Shared`], or zero. The same on all ranks.
+    pub shared_cells: usize,
+    /// How many segments the host runs at once: a power of two, up to
+    /// [`MAX_PIPELINE_DEPTH`](crate::MAX_PIPELINE_DEPTH).
+    pub pipeline_depth: usize,
+}
