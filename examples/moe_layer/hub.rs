@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use etcetera::BaseStrategy;
 
 pub(crate) struct Hub {
     url: String,
@@ -29,7 +30,7 @@ impl Hub {
             "{model} is neither a folder nor a name such as ibm-granite/granite-3.1-1b-a400m-instruct"
         );
         let folder = |name| variable(name).map(PathBuf::from);
-        let cache = folder("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let cache = etcetera::choose_base_strategy().ok().map(|folders| folders.cache_dir());
         let home = folder("HF_HOME").or(cache.map(|cache| cache.join("huggingface")));
         let home = home.context("set HF_HOME to a folder for downloads")?;
         let name = format!("models--{}", model.replace('/', "--"));

@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
+use std::fs;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::null_mut;
-use std::{env, fs};
 
 use cudarc::nvrtc::sys::nvrtcResult::NVRTC_SUCCESS;
 use cudarc::nvrtc::sys::{self, nvrtcProgram};
+use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 
@@ -32,10 +33,9 @@ const SYMBOLS: [&str; 7] = [
 
 /// The cubin of `source` for an architecture such as 90, from the user's cache if it is there.
 pub fn cached(source: &KernelSource, architecture: u32) -> Result<Vec<u8>> {
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    match cache.or_else(|| Some(env::home_dir()?.join(".cache"))) {
-        Some(cache) => cached_in(&cache.join("tenon/kernels"), source, architecture),
-        None => compile(source, architecture, &[]),
+    match etcetera::choose_base_strategy() {
+        Ok(folders) => cached_in(&folders.cache_dir().join("tenon/kernels"), source, architecture),
+        Err(_) => compile(source, architecture, &[]),
     }
 }
 

@@ -12,19 +12,8 @@ use crate::{install, process, workspace};
 
 const TESTS: &str = "test --no-run";
 const CROSSCHECK: &str = "tools/crosscheck";
-/// What the build scripts of `rdma-sys` and `ibverbs` need.
-const CROSSCHECK_PACKAGES: [&str; 10] = [
-    "cmake",
-    "libclang-14-dev",
-    "libclang-common-14-dev",
-    "libibverbs-dev",
-    "libnl-3-dev",
-    "libnl-route-3-dev",
-    "librdmacm-dev",
-    "make",
-    "pkg-config",
-    "python3",
-];
+/// What the build scripts of `rdma-sys` and `ibverbs` need. `.ci/run` reads the same file.
+const CROSSCHECK_PACKAGES: &str = include_str!("../../crosscheck/debian-packages.txt");
 
 /// A line of Cargo's output that tells of a program.
 #[derive(Deserialize)]
@@ -63,7 +52,7 @@ pub(crate) fn soak() -> Result<PathBuf> {
 }
 
 pub(crate) fn crosscheck() -> Result<Vec<PathBuf>> {
-    install::debian(&CROSSCHECK_PACKAGES)?;
+    install::debian(&Vec::from_iter(CROSSCHECK_PACKAGES.lines()))?;
     Ok(select(build(TESTS, CROSSCHECK, "--tests")?, CROSSCHECK, true))
 }
 

@@ -1,20 +1,25 @@
 //! Getting packages from Debian, conda-forge and PyPI. Nothing is fetched that is already there.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
+use etcetera::BaseStrategy;
 
 use crate::process;
 
-/// Where to keep something that is too large for the checkout, or that checkouts can share.
-pub(crate) fn cache(name: &str) -> Result<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-    Ok(cache.context("set HOME or XDG_CACHE_HOME")?.join("tenon").join(name))
+/// The user's cache folder: `$XDG_CACHE_HOME`, or else `~/.cache`.
+pub(crate) fn cache_home() -> Result<PathBuf> {
+    Ok(etcetera::choose_base_strategy().context("set HOME")?.cache_dir())
 }
 
+/// Where to keep something that is too large for the checkout, or that checkouts can share.
+pub(crate) fn cache(name: &str) -> Result<PathBuf> {
+    Ok(cache_home()?.join("tenon").join(name))
+}
+
+/// Installs those of Debian's `packages` that are missing.
 pub(crate) fn debian(packages: &[&str]) -> Result<()> {
     let missing: Vec<_> = packages.iter().filter(|name| debian_version(name).is_none()).collect();
     if missing.is_empty() {

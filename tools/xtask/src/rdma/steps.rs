@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::guest::{DEVICES, Guest};
@@ -128,8 +128,7 @@ fn proxy_gpu(guest: &Guest) -> Result<()> {
     "#;
     let mut programs = binaries::tests("gpu-kernels", "--test channel --test ep")?;
     programs.extend([binaries::tenon()?, binaries::example("device_put")?]);
-    let kernels = install::cache("kernels")?;
-    let cache = kernels.ancestors().nth(2).context("the cache has no folder above it")?;
+    let cache = &install::cache_home()?;
 
     // NVRTC is slow in the emulator, so a run on a card's model leaves the kernels in the cache.
     let mut warm = Command::new(env::current_exe()?);
