@@ -48,7 +48,7 @@ pub(crate) fn example(name: &str) -> Result<PathBuf> {
 pub(crate) fn soak() -> Result<PathBuf> {
     // With an example, Cargo gives the crates the features that the tests do.
     let built = build("build", "", "--workspace --example hello --bin soak")?;
-    select(built, "soak", false).pop().context("no `soak` was built")
+    select(built, "tools/soak", false).pop().context("no `soak` was built")
 }
 
 pub(crate) fn crosscheck() -> Result<Vec<PathBuf>> {
