@@ -1,4 +1,4 @@
-//! One random call, and what a sequential program says that it gives.
+//! One random call, and the result that a sequential program computes for it.
 //!
 //! All members draw from generators in the same state, so no draw may depend on the rank.
 
@@ -7,8 +7,8 @@ use fastrand::Rng;
 use tenon::{Algorithm, Group, Op, Operation};
 
 use crate::kind::Kind::{self, *};
+use crate::protocol::FailureScope;
 use crate::round::{length, pick};
-use crate::talk::Reach;
 
 /// What an output holds before the call.
 const BLANK: u32 = 0xdead_beef;
@@ -25,7 +25,7 @@ enum Form {
 
 #[derive(Debug)]
 pub(crate) struct Call {
-    /// With none, a message to the rank `root` places on.
+    /// `None` is a `send_recv` in which rank `r` sends to rank `r + root`, modulo the size.
     kind: Option<Kind>,
     form: Form,
     algorithm: Option<Algorithm>,
@@ -39,13 +39,13 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(crate) fn draw(rng: &mut Rng, size: usize, most: usize) -> Self {
+    pub(crate) fn draw(rng: &mut Rng, size: usize, max_len: usize) -> Self {
         let whole = [Some(AllReduce), Some(AllReduce), Some(Reduce), Some(Broadcast), None];
         let in_blocks = [AllGather, ReduceScatter, Gather, Scatter, AllToAll].map(Some);
         let kind = pick(rng, [whole, in_blocks].as_flattened());
         let blocks = if kind.is_some_and(Kind::has_blocks) { size } else { 1 };
         let uneven = blocks > 1 && kind != Some(AllToAll) && rng.bool();
-        let mut count = || length(rng, most);
+        let mut count = || length(rng, max_len);
         let counts =
             if uneven { (0..blocks).map(|_| count()).collect() } else { vec![count(); blocks] };
         Self {
@@ -61,18 +61,18 @@ impl Call {
         }
     }
 
-    pub(crate) fn reach(&self) -> Reach {
+    pub(crate) fn failure_scope(&self) -> FailureScope {
         match (self.kind, self.form) {
-            (None, _) | (_, Form::Duplicated) => Reach::MaybeOnlyTheCall,
-            _ => Reach::Group,
+            (None, _) | (_, Form::Duplicated) => FailureScope::MaybeOnlyTheCall,
+            _ => FailureScope::Group,
         }
     }
 
     /// Makes the call. The error is a [`tenon::Error`] unless the result was wrong.
     pub(crate) fn check(&self, group: &mut Group) -> Result<()> {
         let me = group.rank();
-        let (input, due) = (self.input(me), self.due(me));
-        let blank = || vec![BLANK; due.len()];
+        let (input, expected) = (self.input(me), self.expected(me));
+        let blank = || vec![BLANK; expected.len()];
         let (mut output, mut twin) = (blank(), None);
         group.set_algorithm(self.algorithm);
         match self.form {
@@ -90,7 +90,7 @@ impl Call {
                 })?;
             }
         }
-        let right = output == due && twin.is_none_or(|twin| twin == due);
+        let right = output == expected && twin.is_none_or(|twin| twin == expected);
         ensure!(right, "a wrong result among {:?}, in {self:?}", group.members());
         Ok(())
     }
@@ -120,7 +120,7 @@ impl Call {
         }
     }
 
-    fn due(&self, me: usize) -> Vec<u32> {
+    fn expected(&self, me: usize) -> Vec<u32> {
         let Some(kind) = self.kind else { return self.block(self.from(me), 0).collect() };
         let ranks = 0..self.size;
         match kind {

@@ -1,8 +1,9 @@
-//! The processes of one round. Every wait has the round's deadline, and none outlives the job.
+//! The processes of one round. Every wait ends by the round's deadline, and dropping the job kills
+//! any process that is left.
 
 use std::io::{BufReader, Write};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{self, Child, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
@@ -11,24 +12,25 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 use socket2::{Domain, Socket, Type};
 
+use crate::protocol::{Command, Report};
 use crate::round::Round;
-use crate::talk::{Order, Report};
 
-/// A round that takes longer has hung. Tenon's own timeout is far beyond it, and so hides nothing.
+/// A round that takes longer has hung. Tenon's own timeout is much longer, so it cannot end a
+/// hang and make the round look as if it had passed.
 const LIMIT: Duration = Duration::from_secs(20);
 
-/// What one rank has said, and how it ended.
+/// What one rank has reported, and how it ended.
 #[derive(Debug, Default)]
-pub(crate) struct Story {
+pub(crate) struct History {
     pub(crate) reports: Vec<Report>,
     pub(crate) exit: Option<ExitStatus>,
 }
 
 pub(crate) struct Job {
     children: Vec<Child>,
-    pub(crate) stories: Vec<Story>,
+    pub(crate) histories: Vec<History>,
     /// A rank's reports, and then `None` once it has closed its output.
-    news: Receiver<(usize, Option<Report>)>,
+    reports: Receiver<(usize, Option<Report>)>,
     deadline: Instant,
     /// Bound but not listening, which keeps the store's port from being given to anyone else.
     _port: Socket,
@@ -40,11 +42,11 @@ impl Job {
         port.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
         port.set_reuse_address(true)?;
         let store = port.local_addr()?.as_socket().context("the store has no IP address")?;
-        let (sender, news) = channel();
+        let (sender, reports) = channel();
         let deadline = Instant::now() + LIMIT;
-        let mut job = Self { children: vec![], stories: vec![], news, deadline, _port: port };
+        let mut job = Self { children: vec![], histories: vec![], reports, deadline, _port: port };
         for rank in 0..round.size {
-            let mut child = Command::new(env::current_exe()?)
+            let mut child = process::Command::new(env::current_exe()?)
                 .args([format!("--seed={}", round.seed), format!("--rank={rank}")])
                 .env("TENON_STORE", format!("tcp://{store}"))
                 .stdin(Stdio::piped())
@@ -54,26 +56,26 @@ impl Job {
             let sender = sender.clone();
             thread::spawn(move || {
                 let reports = serde_json::Deserializer::from_reader(output).into_iter();
-                let mut news = reports.map_while(Result::ok).map(Some).chain([None]);
-                news.try_for_each(|report| sender.send((rank, report)))
+                let mut reports = reports.map_while(Result::ok).map(Some).chain([None]);
+                reports.try_for_each(|report| sender.send((rank, report)))
             });
             job.children.push(child);
-            job.stories.push(Story::default());
+            job.histories.push(History::default());
         }
         Ok(job)
     }
 
-    pub(crate) fn order(&self, rank: usize, order: Order) -> Result<()> {
+    pub(crate) fn send(&self, rank: usize, command: Command) -> Result<()> {
         if let Some(mut input) = self.children[rank].stdin.as_ref() {
-            // A rank may be gone already, and whether it should be is for the verdict to say.
-            let _ = writeln!(input, "{}", serde_json::to_string(&order)?);
+            // A rank may be gone already, and whether it should be is for the oracle to say.
+            let _ = writeln!(input, "{}", serde_json::to_string(&command)?);
         }
         Ok(())
     }
 
     pub(crate) fn signal(&self, rank: usize, signal: Signal) -> Result<()> {
         // Once a child has been reaped, its id may be another process's.
-        if self.stories[rank].exit.is_none() {
+        if self.histories[rank].exit.is_none() {
             kill_process(Pid::from_child(&self.children[rank]), signal)?;
         }
         Ok(())
@@ -85,12 +87,14 @@ impl Job {
         ranks: &[usize],
         awaited: impl Fn(&Report) -> bool,
     ) -> Result<()> {
-        let is_due = |story: &Story| story.exit.is_none() && !story.reports.iter().any(&awaited);
-        while let Some(late) = ranks.iter().find(|&&rank| is_due(&self.stories[rank])) {
-            match self.news.recv_timeout(self.deadline.saturating_duration_since(Instant::now())) {
-                Ok((rank, Some(Report::Complaint(complaint)))) => bail!("rank {rank}: {complaint}"),
-                Ok((rank, Some(report))) => self.stories[rank].reports.push(report),
-                Ok((rank, None)) => self.stories[rank].exit = Some(self.children[rank].wait()?),
+        let is_pending =
+            |history: &History| history.exit.is_none() && !history.reports.iter().any(&awaited);
+        while let Some(late) = ranks.iter().find(|&&rank| is_pending(&self.histories[rank])) {
+            match self.reports.recv_timeout(self.deadline.saturating_duration_since(Instant::now()))
+            {
+                Ok((rank, Some(Report::Violation(message)))) => bail!("rank {rank}: {message}"),
+                Ok((rank, Some(report))) => self.histories[rank].reports.push(report),
+                Ok((rank, None)) => self.histories[rank].exit = Some(self.children[rank].wait()?),
                 Err(_) => bail!("a hang: still waiting for rank {late} after {LIMIT:?}"),
             }
         }
@@ -104,7 +108,7 @@ impl Job {
 
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.stories.iter().enumerate().try_for_each(|(rank, Story { reports, exit })| {
+        self.histories.iter().enumerate().try_for_each(|(rank, History { reports, exit })| {
             let exit = exit.map_or("running".into(), |status| status.to_string());
             write!(f, "\n  rank {rank} ({exit}): {reports:?}")
         })

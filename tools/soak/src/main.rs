@@ -1,23 +1,24 @@
-//! Random collectives on real processes, under random faults.
+//! A soak test: random collectives on real processes, under random faults.
 //!
-//! A `round` is drawn from one seed. The `conductor` starts a `job` of copies of this program, each
-//! of which plays a `rank`, and injects the fault, if need be on a `network` of the round's own.
-//! Ranks check their own results and `resources`, and the `verdict` checks what they reported
-//! against the fault.
+//! The test is a series of rounds, and one seed determines all that a `round` does. For each, the
+//! `supervisor` starts a `job` of copies of this program, which act as the `rank`s, and injects a
+//! fault, if need be on a `network` of the round's own. The ranks check their own results and
+//! `resources`, and report what happens to them over a small `protocol`. The `oracle` then decides
+//! whether those reports are what Tenon promises under that fault.
 
 mod call;
-mod conductor;
+mod dropped_requests;
+mod final_messages;
 mod job;
 mod kind;
-mod last_words;
 mod messages;
 mod network;
+mod oracle;
+mod protocol;
 mod rank;
-mod relay;
 mod resources;
 mod round;
-mod talk;
-mod verdict;
+mod supervisor;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -30,8 +31,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use crate::protocol::Counts;
 use crate::round::Round;
-use crate::talk::Tally;
 
 /// No round is begun once this many have failed, since each hang takes long to show.
 const ENOUGH_FAILURES: u64 = 5;
@@ -52,7 +53,7 @@ struct Args {
     /// Skip the rounds that need a network namespace, iproute2 and nftables
     #[arg(long)]
     no_network_faults: bool,
-    /// Play this rank in the round of `seed`
+    /// Act as this rank in the round of `seed`
     #[arg(long, hide = true, requires = "seed")]
     rank: Option<usize>,
 }
@@ -61,7 +62,7 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     match args.rank {
-        Some(rank) => rank::play(&Round::draw(seed), rank),
+        Some(rank) => rank::run(&Round::draw(seed), rank),
         None => soak(&args, seed),
     }
 }
@@ -77,7 +78,7 @@ fn soak(args: &Args, first_seed: u64) -> Result<()> {
     let start = Instant::now();
     let [begun, failed, skipped] = [0; 3].map(AtomicU64::new);
     let passed = Mutex::new(BTreeMap::<_, (u64, u64)>::new());
-    let total = Mutex::new(Tally::default());
+    let total = Mutex::new(Counts::default());
     let work = || {
         while failed.load(Relaxed) < ENOUGH_FAILURES
             && let index = begun.fetch_add(1, Relaxed)
@@ -88,9 +89,9 @@ fn soak(args: &Args, first_seed: u64) -> Result<()> {
                 skipped.fetch_add(1, Relaxed);
                 continue;
             }
-            match conductor::conduct(&round) {
-                Ok(tally) => {
-                    *total.lock().unwrap() += tally;
+            match supervisor::run(&round) {
+                Ok(counts) => {
+                    *total.lock().unwrap() += counts;
                     let mut passed = passed.lock().unwrap();
                     let (rounds, slow) = passed.entry(round.fault.name()).or_default();
                     *rounds += 1;
@@ -112,7 +113,7 @@ fn soak(args: &Args, first_seed: u64) -> Result<()> {
     if let skipped @ 1.. = skipped.into_inner() {
         println!("{skipped:6} were SKIPPED, since they need a network namespace");
     }
-    let (Tally { results, dropped_requests }, time) = (total.into_inner()?, start.elapsed());
+    let (Counts { results, dropped_requests }, time) = (total.into_inner()?, start.elapsed());
     println!(
         "survivors checked {results} results and dropped {dropped_requests} requests in {time:.0?}"
     );

@@ -8,15 +8,15 @@ use crate::round::length;
 
 #[derive(Debug)]
 pub(crate) struct Messages {
-    /// No other run has it, so that a receive from any rank can match only this run.
+    /// Each run has a random tag of its own, so that a receive from any rank matches only this run.
     pub(crate) tag: u32,
     lengths: Vec<usize>,
     seed: u64,
 }
 
 impl Messages {
-    pub(crate) fn draw(rng: &mut Rng, most: usize) -> Self {
-        let lengths = (0..rng.usize(1..=4)).map(|_| length(rng, most)).collect();
+    pub(crate) fn draw(rng: &mut Rng, max_len: usize) -> Self {
+        let lengths = (0..rng.usize(1..=4)).map(|_| length(rng, max_len)).collect();
         Self { tag: rng.u32(1..), lengths, seed: rng.u64(..) }
     }
 

@@ -24,7 +24,7 @@ pub(crate) struct Connection(u16, u16);
 
 /// What a firewall does to a packet.
 #[derive(Clone, Copy)]
-pub(crate) enum Treatment {
+pub(crate) enum FirewallAction {
     Drop,
     /// It drops the packet, and answers with a reset.
     Reset,
@@ -39,7 +39,7 @@ pub(crate) fn prepare() -> Result<()> {
     Network::isolated(|network| {
         network.run("ss", "--tcp")?;
         network.throttle(1)?;
-        network.filter(None, Treatment::Reset)
+        network.filter(None, FirewallAction::Reset)
     })
 }
 
@@ -66,17 +66,18 @@ impl Network {
     }
 
     /// Puts a firewall in the way of one connection, or of all.
-    pub(crate) fn filter(&self, only: Option<Connection>, treatment: Treatment) -> Result<()> {
+    pub(crate) fn filter(&self, only: Option<Connection>, action: FirewallAction) -> Result<()> {
         let ports = |Connection(a, b)| format!("tcp sport . tcp dport {{ {a} . {b}, {b} . {a} }}");
         let packets = only.map(ports).unwrap_or_default();
-        let action = match treatment {
-            Treatment::Drop => "drop",
-            Treatment::Reset => "tcp flags & rst == 0 reject with tcp reset",
+        let rule = match action {
+            FirewallAction::Drop => "drop",
+            FirewallAction::Reset => "tcp flags & rst == 0 reject with tcp reset",
         };
-        let chain = format!("type filter hook input priority 0; {packets} {action};");
+        let chain = format!("type filter hook input priority 0; {packets} {rule};");
         self.run("nft", &format!("table ip soak {{ chain input {{ {chain} }}; }}")).map(drop)
     }
 
+    /// Removes the firewall.
     pub(crate) fn heal(&self) -> Result<()> {
         self.run("nft", "delete table ip soak").map(drop)
     }
@@ -95,13 +96,14 @@ impl Network {
             .args(arguments.split_whitespace())
             .output()
             .with_context(|| format!("cannot run `{program}`"))?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "`{program} {arguments}` failed: {}", complaint.trim());
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`{program} {arguments}` failed: {}", stderr.trim());
         Ok(String::from_utf8(output.stdout)?)
     }
 }
 
-/// A row of the table has two queue lengths, two addresses, and then counters.
+/// Reads the table that `ss` prints, where a row has two queue lengths, two addresses, and then
+/// counters.
 fn busiest(table: &str) -> Option<Connection> {
     let parse = |row: &str| {
         let mut fields = row.split_whitespace().skip(2);

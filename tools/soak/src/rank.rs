@@ -1,4 +1,5 @@
-//! One rank's part: checked calls until the group agrees to finish, shrinking whenever one fails.
+//! What each rank's process does: it makes random calls and checks their results until the group
+//! votes to finish. Whenever a call fails, it shrinks the group and carries on.
 
 use std::sync::mpsc::{Receiver, channel};
 use std::{io, process, thread};
@@ -8,57 +9,59 @@ use fastrand::Rng;
 use tenon::{Group, Op};
 
 use crate::call::Call;
-use crate::last_words;
-use crate::relay::Relay;
+use crate::dropped_requests::RingExchange;
+use crate::final_messages;
+use crate::protocol::{Command, Counts, FailureScope, Report};
 use crate::resources::Resources;
 use crate::round::{Exit, Fault, Round, SHORT_TIMEOUT};
-use crate::talk::{Order, Reach, Report, Tally};
 
 /// The calls between two votes on whether to finish.
 const CALLS_PER_VOTE: usize = 8;
-/// More bytes than any control connection carries while the ranks connect.
-const MARK: usize = 32 << 10;
+/// The size of a message that marks the data connection which the fault is to break. It is more
+/// bytes than any control connection carries while the ranks connect.
+const MARKER_BYTES: usize = 32 << 10;
 
 struct Rank<'a> {
     round: &'a Round,
-    orders: Receiver<Order>,
+    commands: Receiver<Command>,
     may_finish: bool,
-    /// Of the latest call.
-    reach: Reach,
-    tally: Tally,
+    /// What would have failed, if the latest call did.
+    failure_scope: FailureScope,
+    counts: Counts,
 }
 
-pub(crate) fn play(round: &Round, rank: usize) -> Result<()> {
-    let (orders, tally) = (listen(), Tally::default());
-    let mut player = Rank { round, orders, may_finish: false, reach: Reach::Group, tally };
+pub(crate) fn run(round: &Round, rank: usize) -> Result<()> {
+    let (commands, counts) = (listen(), Counts::default());
+    let mut this =
+        Rank { round, commands, may_finish: false, failure_scope: FailureScope::Group, counts };
     let before = Resources::held()?;
-    if let Err(error) = player.live(rank).and_then(|()| before.expect_again()) {
-        report(&Report::Complaint(format!("{error:#}")));
+    if let Err(error) = this.run(rank).and_then(|()| before.check_no_leak()) {
+        report(&Report::Violation(format!("{error:#}")));
     }
     Ok(())
 }
 
 impl Rank<'_> {
-    fn live(&mut self, rank: usize) -> Result<()> {
+    fn run(&mut self, rank: usize) -> Result<()> {
         let mut group = self.connect(rank)?;
         let outcome = match self.round.fault {
             Fault::Exit { exit, after } if rank == self.round.victim => {
                 return self.exit_early(group, exit, after);
             }
             Fault::Exit { exit, after } => {
-                let outcome = self.prelude(&mut group, exit, after);
-                last_words::hear(self.round, exit, &mut group)?;
+                let outcome = self.calls_before_exit(&mut group, exit, after);
+                final_messages::receive(self.round, exit, &mut group)?;
                 outcome
             }
             _ => Ok(()),
         };
         let mut outcome = outcome.and_then(|()| self.work(&mut group));
         let ending = loop {
-            let Err(error) = outcome else { break Report::Finished(self.tally) };
-            report(&Report::Failed(error.downcast()?, self.reach));
+            let Err(error) = outcome else { break Report::Finished(self.counts) };
+            report(&Report::Failed(error.downcast()?, self.failure_scope));
             match group.shrink() {
                 Ok(smaller) => group = smaller,
-                Err(error) => break Report::Refused(error),
+                Err(error) => break Report::ShrinkFailed(error),
             }
             report(&Report::Shrunk(group.members().to_vec()));
             outcome = self.work(&mut group);
@@ -70,24 +73,26 @@ impl Rank<'_> {
 
     fn connect(&mut self, rank: usize) -> Result<Group> {
         let mut group = tenon::connect(self.round.settings(rank).parse()?)?;
-        // The conductor finds the data connection that it is to break by its count of bytes.
+        // The supervisor finds the data connection that it is to break by its count of bytes.
         match self.round.broken_pair() {
-            Some([low, high]) if rank == low => group.send(&[0u8; MARK], high, 0)?,
-            Some([low, high]) if rank == high => _ = group.recv(&mut [0u8; MARK], low, 0)?,
+            Some([low, high]) if rank == low => group.send(&[0u8; MARKER_BYTES], high, 0)?,
+            Some([low, high]) if rank == high => {
+                _ = group.recv(&mut [0u8; MARKER_BYTES], low, 0)?
+            }
             _ => {}
         }
         if matches!(self.round.fault, Fault::Suspension(_)) {
             group.set_timeout(SHORT_TIMEOUT);
         }
         report(&Report::Connected);
-        ensure!(self.orders.recv()? == Order::Begin, "an order came too early");
+        ensure!(self.commands.recv()? == Command::Begin, "a command came too early");
         Ok(group)
     }
 
     fn exit_early(&mut self, mut group: Group, exit: Exit, after: usize) -> Result<()> {
-        self.prelude(&mut group, exit, after)?;
-        last_words::say(self.round, exit, &mut group)?;
-        report(&Report::Finished(self.tally));
+        self.calls_before_exit(&mut group, exit, after)?;
+        final_messages::send(self.round, exit, &mut group)?;
+        report(&Report::Finished(self.counts));
         if exit == Exit::Abrupt {
             // SAFETY: it ends the process, and runs none of its code first.
             unsafe { libc::_exit(0) }
@@ -96,27 +101,28 @@ impl Rank<'_> {
         Ok(())
     }
 
-    /// The calls before an early exit.
-    fn prelude(&mut self, group: &mut Group, exit: Exit, calls: usize) -> Result<()> {
+    /// Makes the calls that all ranks make before the victim exits early.
+    fn calls_before_exit(&mut self, group: &mut Group, exit: Exit, calls: usize) -> Result<()> {
         let mut rng = Rng::with_seed(self.round.seed.rotate_left(16));
         (0..calls).try_for_each(|_| self.call(&mut rng, group))?;
         // The group may fail while the victim closes it, so its dropped sends must be over by then.
         if exit == Exit::Close {
-            self.reach = Reach::Group;
+            self.failure_scope = FailureScope::Group;
             group.barrier()?;
         }
         Ok(())
     }
 
+    /// Makes calls until every member has been told to finish.
     fn work(&mut self, group: &mut Group) -> Result<()> {
         let mut rng = Rng::with_seed(self.round.seed.rotate_left(8) ^ group.size() as u64);
         let mut finish = [0];
         while finish == [0] {
             for _ in 0..CALLS_PER_VOTE {
-                self.obey(group);
+                self.handle_commands(group);
                 self.call(&mut rng, group)?;
             }
-            (finish, self.reach) = ([u8::from(self.may_finish)], Reach::Group);
+            (finish, self.failure_scope) = ([u8::from(self.may_finish)], FailureScope::Group);
             group.all_reduce(&mut finish, Op::Min)?;
         }
         // Unlike the vote, this call may end on one rank while its data is still on the way.
@@ -124,40 +130,41 @@ impl Rank<'_> {
     }
 
     fn call(&mut self, rng: &mut Rng, group: &mut Group) -> Result<()> {
-        let (size, most) = (group.size(), self.round.most);
+        let (size, max_len) = (group.size(), self.round.max_len);
         if rng.u8(..6) == 0 {
-            self.reach = Reach::MaybeOnlyTheCall;
-            self.tally.dropped_requests += Relay::draw(rng, size, most).check(group)?;
+            self.failure_scope = FailureScope::MaybeOnlyTheCall;
+            self.counts.dropped_requests += RingExchange::draw(rng, size, max_len).check(group)?;
         } else {
-            let call = Call::draw(rng, size, most);
-            self.reach = call.reach();
+            let call = Call::draw(rng, size, max_len);
+            self.failure_scope = call.failure_scope();
             call.check(group)?;
         }
-        self.tally.results += 1;
+        self.counts.results += 1;
         Ok(())
     }
 
-    fn obey(&mut self, group: &Group) {
-        for order in self.orders.try_iter() {
-            match order {
-                Order::Begin => {}
-                Order::Compute(time) => thread::sleep(time),
-                Order::Abort => group.abort("it was told to"),
-                Order::Finish => self.may_finish = true,
+    fn handle_commands(&mut self, group: &Group) {
+        for command in self.commands.try_iter() {
+            match command {
+                Command::Begin => {}
+                Command::Compute(time) => thread::sleep(time),
+                Command::Abort => group.abort("it was told to"),
+                Command::Finish => self.may_finish = true,
             }
         }
     }
 }
 
-fn listen() -> Receiver<Order> {
-    let (sender, orders) = channel();
+/// Starts a thread that reads the supervisor's commands from the standard input.
+fn listen() -> Receiver<Command> {
+    let (sender, commands) = channel();
     thread::spawn(move || {
         let input = serde_json::Deserializer::from_reader(io::stdin());
-        input.into_iter().map_while(Result::ok).for_each(|order| _ = sender.send(order));
-        // The conductor has died, and nobody else would end this process.
+        input.into_iter().map_while(Result::ok).for_each(|command| _ = sender.send(command));
+        // The supervisor has died, and nobody else would end this process.
         process::exit(1);
     });
-    orders
+    commands
 }
 
 fn report(report: &Report) {

@@ -1,4 +1,5 @@
-//! What a process holds that dropping its groups must give back.
+//! A leak check: the descriptors, threads and shared mappings of the process, which must be the
+//! same after it has closed its groups as before it connected.
 
 use std::time::Duration;
 use std::{fs, io, thread};
@@ -24,7 +25,7 @@ impl Resources {
     }
 
     /// Fails unless the process is back to holding just these.
-    pub(crate) fn expect_again(&self) -> Result<()> {
+    pub(crate) fn check_no_leak(&self) -> Result<()> {
         // The kernel lists a thread for a moment after it has been joined.
         for _ in 0..1000 {
             if Self::held()?.threads == self.threads {

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::network::ADDRESS;
 
-/// The heartbeat limit of rounds that test it: short, yet beyond a busy machine's own pauses.
+/// The heartbeat limit of rounds that test it: short, yet longer than a busy machine's pauses.
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The timeout of calls in rounds that are suspended for longer than it.
 pub(crate) const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -15,20 +15,22 @@ pub(crate) const SHORT_TIMEOUT: Duration = Duration::from_secs(3);
 pub(crate) struct Round {
     pub(crate) seed: u64,
     pub(crate) size: usize,
-    wire: Wire,
+    transports: Transports,
+    /// Settings that shrink the protocol's thresholds, so that small messages take every path.
     thresholds: &'static str,
     /// The most elements in a block.
-    pub(crate) most: usize,
+    pub(crate) max_len: usize,
     /// The rate of a slow link that all TCP connections share, in Mbit/s.
     pub(crate) megabits: Option<u32>,
     pub(crate) fault: Fault,
+    /// The rank that the fault strikes.
     pub(crate) victim: usize,
     /// How long after the ranks have begun the fault strikes.
-    pub(crate) moment: Duration,
+    pub(crate) fault_delay: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Wire {
+enum Transports {
     Shm,
     Tcp,
     /// Two ranks to a node.
@@ -46,7 +48,7 @@ pub(crate) enum Fault {
     LongStop(Resume),
     Abort,
     Kill,
-    /// The second falls while the survivors learn of the first, shrink, or carry on.
+    /// A second rank is killed while the survivors learn of the first, shrink, or carry on.
     TwoKills {
         second: usize,
         gap: Duration,
@@ -70,7 +72,7 @@ pub(crate) enum Fault {
     ResetAll(Option<Duration>),
 }
 
-/// How a rank that exits early follows its last sends.
+/// What a rank that exits early does after it starts its last sends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Exit {
     /// It waits for them, and calls `close`.
@@ -94,7 +96,8 @@ impl Fault {
     fn draw(rng: &mut Rng, size: usize, other: usize) -> Self {
         match rng.u8(..40) {
             0..4 => Self::None,
-            // A black hole is found in two heartbeats, and a slow rank must not be taken for one.
+            // Tenon detects a connection that drops everything within two heartbeat limits. A rank
+            // that is merely slow for that long must not be mistaken for one.
             4 => Self::Delay(HEARTBEAT.mul_f64(1.0 + 1.5 * rng.f64())),
             5..7 => Self::Delay(up_to(rng, HEARTBEAT / 5)),
             7..9 => Self::BriefStop(up_to(rng, HEARTBEAT / 5)),
@@ -140,7 +143,7 @@ impl Round {
     pub(crate) fn draw(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let size = rng.usize(2..=5);
-        let (thresholds, mut most) = pick(
+        let (thresholds, mut max_len) = pick(
             rng,
             &[
                 ("", 2_000),
@@ -152,19 +155,20 @@ impl Round {
         let victim = rng.usize(..size);
         let other = (victim + rng.usize(1..size)) % size;
         let fault = Fault::draw(rng, size, other);
-        let moment = up_to(rng, Duration::from_millis(150));
-        let wire = match (pick(rng, &[Wire::Shm, Wire::Tcp, Wire::Mixed]), fault) {
-            (Wire::Mixed, _) if victim / 2 != other / 2 => Wire::Mixed,
-            (_, Fault::Reset { .. } | Fault::BlackHole { .. }) => Wire::Tcp,
-            (wire, _) => wire,
-        };
+        let fault_delay = up_to(rng, Duration::from_millis(150));
+        let transports =
+            match (pick(rng, &[Transports::Shm, Transports::Tcp, Transports::Mixed]), fault) {
+                (Transports::Mixed, _) if victim / 2 != other / 2 => Transports::Mixed,
+                (_, Fault::Reset { .. } | Fault::BlackHole { .. }) => Transports::Tcp,
+                (transports, _) => transports,
+            };
         let slow_one_in = if matches!(fault, Fault::None | Fault::Exit { .. }) { 2 } else { 10 };
-        let is_slow = wire != Wire::Shm && rng.u8(..slow_one_in) == 0;
+        let is_slow = transports != Transports::Shm && rng.u8(..slow_one_in) == 0;
         let megabits = is_slow.then(|| rng.u32(30..=100));
         if is_slow {
-            most = most.min(40_000);
+            max_len = max_len.min(40_000);
         }
-        Self { seed, size, wire, thresholds, most, megabits, fault, victim, moment }
+        Self { seed, size, transports, thresholds, max_len, megabits, fault, victim, fault_delay }
     }
 
     pub(crate) fn needs_a_network(&self) -> bool {
@@ -173,19 +177,21 @@ impl Round {
     }
 
     pub(crate) fn settings(&self, rank: usize) -> String {
-        let wire = match self.wire {
-            Wire::Shm => "transport=shm".into(),
-            Wire::Tcp => "transport=tcp".into(),
-            Wire::Mixed => format!("transport=shm,tcp node=node-{}", rank / 2),
+        let transports = match self.transports {
+            Transports::Shm => "transport=shm".into(),
+            Transports::Tcp => "transport=tcp".into(),
+            Transports::Mixed => format!("transport=shm,tcp node=node-{}", rank / 2),
         };
         let heartbeat = match self.fault {
-            // These must be noticed without its help, so it outlasts their rounds.
+            // These faults must be noticed without a missed heartbeat, so the limit is longer than
+            // the round.
             Fault::Abort | Fault::Kill | Fault::TwoKills { .. } => Duration::from_secs(600),
             Fault::Exit { .. } | Fault::Reset { .. } => Duration::from_secs(600),
             _ => HEARTBEAT,
         };
         let Self { size, thresholds, .. } = self;
-        let all = format!("rank={rank} size={size} heartbeat={heartbeat:?} {wire} {thresholds}");
+        let all =
+            format!("rank={rank} size={size} heartbeat={heartbeat:?} {transports} {thresholds}");
         if self.needs_a_network() { format!("{all} interface={ADDRESS}") } else { all }
     }
 
@@ -216,13 +222,14 @@ pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-/// A number of elements, which is as likely to be tiny as to be near `most`.
-pub(crate) fn length(rng: &mut Rng, most: usize) -> usize {
-    let most = pick(rng, &[1, 20, most / 10, most]);
-    rng.usize(..=most)
+/// A number of elements, which is as likely to be tiny as to be near `max_len`.
+pub(crate) fn length(rng: &mut Rng, max_len: usize) -> usize {
+    let max_len = pick(rng, &[1, 20, max_len / 10, max_len]);
+    rng.usize(..=max_len)
 }
 
-/// Mostly much less than `most`, since races lie close to the event before.
-pub(crate) fn up_to(rng: &mut Rng, most: Duration) -> Duration {
-    most.mul_f64(rng.f64().powi(3))
+/// A random time of at most `limit`. It is usually much shorter, since races happen soon after the
+/// event that came before.
+pub(crate) fn up_to(rng: &mut Rng, limit: Duration) -> Duration {
+    limit.mul_f64(rng.f64().powi(3))
 }

@@ -1,4 +1,5 @@
-//! Runs one round: starts its ranks, injects its fault, and sees them all out.
+//! Runs one round: starts its ranks, injects its fault, waits for every rank to exit, and has
+//! the oracle check their reports.
 
 use std::thread::sleep;
 
@@ -6,44 +7,45 @@ use anyhow::{Context, Result, anyhow};
 use rustix::process::Signal;
 
 use crate::job::Job;
-use crate::network::{Network, Treatment};
+use crate::network::{FirewallAction, Network};
+use crate::oracle;
+use crate::protocol::{Command, Counts, Report};
 use crate::round::{Fault, HEARTBEAT, Resume, Round};
-use crate::talk::{Order, Report, Tally};
-use crate::verdict;
 
-/// Returns what the ranks that finished had checked.
-pub(crate) fn conduct(round: &Round) -> Result<Tally> {
+/// Runs `round`, and returns how much the ranks that finished it had checked.
+pub(crate) fn run(round: &Round) -> Result<Counts> {
     if round.needs_a_network() {
-        Network::isolated(|network| conduct_on(Some(network), round))
+        Network::isolated(|network| run_on(Some(network), round))
     } else {
-        conduct_on(None, round)
+        run_on(None, round)
     }
 }
 
-fn conduct_on(network: Option<&Network>, round: &Round) -> Result<Tally> {
+fn run_on(network: Option<&Network>, round: &Round) -> Result<Counts> {
     let mut job = Job::start(round)?;
-    let verdict =
-        perform(network, round, &mut job).and_then(|()| verdict::judge(round, &job.stories));
-    verdict.map_err(|error| anyhow!("{error:#}{job}"))
+    let outcome =
+        inject_fault(network, round, &mut job).and_then(|()| oracle::judge(round, &job.histories));
+    outcome.map_err(|error| anyhow!("{error:#}{job}"))
 }
 
-fn perform(network: Option<&Network>, round: &Round, job: &mut Job) -> Result<()> {
+/// Lets the ranks begin, injects the fault, and waits until they have all exited.
+fn inject_fault(network: Option<&Network>, round: &Round, job: &mut Job) -> Result<()> {
     let (all, survivors) = (Vec::from_iter(0..round.size), round.survivors());
     let victim = round.victim;
     let network = || network.context("the round has no network of its own");
-    let finish = |job: &Job| survivors.iter().try_for_each(|&rank| job.order(rank, Order::Finish));
+    let finish = |job: &Job| survivors.iter().try_for_each(|&rank| job.send(rank, Command::Finish));
 
     job.await_report(&all, |report| matches!(report, Report::Connected))?;
     let connection = round.broken_pair().map(|_| network()?.busiest()).transpose()?;
     if let Some(megabits) = round.megabits {
         network()?.throttle(megabits)?;
     }
-    all.iter().try_for_each(|&rank| job.order(rank, Order::Begin))?;
-    sleep(round.moment);
+    all.iter().try_for_each(|&rank| job.send(rank, Command::Begin))?;
+    sleep(round.fault_delay);
     match round.fault {
         Fault::None | Fault::Exit { .. } => {}
-        Fault::Delay(time) => job.order(victim, Order::Compute(time))?,
-        Fault::Abort => job.order(victim, Order::Abort)?,
+        Fault::Delay(time) => job.send(victim, Command::Compute(time))?,
+        Fault::Abort => job.send(victim, Command::Abort)?,
         Fault::Kill => job.signal(victim, Signal::KILL)?,
         Fault::TwoKills { second, gap } => {
             job.signal(victim, Signal::KILL)?;
@@ -75,15 +77,15 @@ fn perform(network: Option<&Network>, round: &Round, job: &mut Job) -> Result<()
         }
         // No rank is told to finish, so their calls go on until one needs what is broken.
         Fault::Reset { .. } => {
-            network()?.filter(connection, Treatment::Reset)?;
+            network()?.filter(connection, FirewallAction::Reset)?;
             return job.await_exit(&all);
         }
         Fault::BlackHole { .. } => {
-            network()?.filter(connection, Treatment::Drop)?;
+            network()?.filter(connection, FirewallAction::Drop)?;
             return job.await_exit(&all);
         }
         Fault::ResetAll(time) => {
-            network()?.filter(None, Treatment::Reset)?;
+            network()?.filter(None, FirewallAction::Reset)?;
             let Some(time) = time else { return job.await_exit(&all) };
             sleep(time);
             network()?.heal()?;

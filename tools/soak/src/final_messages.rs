@@ -11,7 +11,8 @@ use tenon::{Group, Operation};
 use crate::messages::Messages;
 use crate::round::{Exit, Round, up_to};
 
-pub(crate) fn say(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
+/// Sends the messages, on the rank that is about to exit.
+pub(crate) fn send(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
     let messages = draw(round);
     for to in round.survivors() {
         for index in 0..messages.count() {
@@ -26,11 +27,12 @@ pub(crate) fn say(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn hear(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
+/// Receives and checks the messages, on a surviving rank.
+pub(crate) fn receive(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
     let messages = draw(round);
     let rng = &mut Rng::with_seed(round.seed ^ group.rank() as u64);
     for index in 0..messages.count() {
-        // News of the exit may come before the receive, or during it.
+        // Vary whether this rank learns of the exit before the receive, or during it.
         thread::sleep(up_to(rng, Duration::from_millis(40)));
         let mut buffer = messages.buffer();
         match group.recv(&mut buffer, round.victim, messages.tag) {
@@ -38,13 +40,14 @@ pub(crate) fn hear(round: &Round, exit: Exit, group: &mut Group) -> Result<()> {
             Err(error) => bail!("last message {index} of {messages:?} is lost: {error:?}"),
         }
     }
-    // A call that needs the leaver fails the group, and with it any send that has not finished.
+    // The next call on the whole group would fail it, and with it any of the exiting rank's sends
+    // that are still in flight. So wait until every survivor has its messages.
     if exit == Exit::DropAndClose {
-        group.named_subgroup(&round.survivors(), "hearers")?.barrier()?;
+        group.named_subgroup(&round.survivors(), "receivers")?.barrier()?;
     }
     Ok(())
 }
 
 fn draw(round: &Round) -> Messages {
-    Messages::draw(&mut Rng::with_seed(!round.seed), round.most)
+    Messages::draw(&mut Rng::with_seed(!round.seed), round.max_len)
 }

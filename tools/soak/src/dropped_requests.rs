@@ -13,22 +13,23 @@ use tenon::{Group, Operation, Request, Source};
 use crate::messages::Messages;
 use crate::round::{pick, up_to};
 
+/// One exchange, in which every rank sends a few messages to one rank and receives from another.
 #[derive(Debug)]
-pub(crate) struct Relay {
-    /// How many places on each rank's messages go.
+pub(crate) struct RingExchange {
+    /// Rank `r` sends to rank `r + shift`, modulo the size.
     shift: usize,
     messages: Messages,
     /// Each rank derives from it which requests it drops, and when.
     seed: u64,
 }
 
-impl Relay {
-    pub(crate) fn draw(rng: &mut Rng, size: usize, most: usize) -> Self {
-        Self { shift: rng.usize(..size), messages: Messages::draw(rng, most), seed: rng.u64(..) }
+impl RingExchange {
+    pub(crate) fn draw(rng: &mut Rng, size: usize, max_len: usize) -> Self {
+        Self { shift: rng.usize(..size), messages: Messages::draw(rng, max_len), seed: rng.u64(..) }
     }
 
-    /// Returns how many requests it dropped. The error is a [`tenon::Error`] unless a message was
-    /// wrong. Sends may still be in flight afterwards.
+    /// Runs the exchange, and returns how many requests were dropped. The error is a
+    /// [`tenon::Error`] unless a message was wrong. Sends may still be in flight afterwards.
     pub(crate) fn check(&self, group: &mut Group) -> Result<u64> {
         let (me, size) = (group.rank(), group.size());
         let mut runner = Runner {
@@ -47,7 +48,7 @@ impl Relay {
     }
 }
 
-/// One rank's part in a relay.
+/// One rank's part in an exchange.
 struct Runner<'a> {
     group: &'a mut Group,
     messages: &'a Messages,
@@ -58,44 +59,44 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    /// Returns the request, unless it dropped it.
+    /// Starts sending the message at `index`, and at random drops the request or returns it.
     fn send(&mut self, index: usize) -> Option<Request<Vec<u32>>> {
         let (message, tag) = (self.messages.nth(self.group.rank(), index), self.messages.tag);
         if self.rng.u8(..3) == 0 {
             let both =
                 Operation::send_recv(message, self.to, self.messages.buffer(), self.source());
             let request = self.group.start(both.tag(tag));
-            self.abandon(request);
+            self.drop_request(request);
             return None;
         }
         let request = self.group.start(Operation::send(message, self.to).tag(tag));
         if self.rng.bool() {
             return Some(request);
         }
-        self.abandon(request);
+        self.drop_request(request);
         None
     }
 
     fn receive(&mut self, index: usize) -> Result<()> {
-        let (request, buffer) = self.receive_after_false_starts()?;
+        let (request, buffer) = self.receive_after_dropping_some()?;
         let received = request.received().context("a receive does not say what it got")?;
         self.messages.expect(self.from, index, received, &buffer)
     }
 
-    fn receive_after_false_starts(&mut self) -> Result<(Request<Vec<u32>>, Vec<u32>)> {
+    fn receive_after_dropping_some(&mut self) -> Result<(Request<Vec<u32>>, Vec<u32>)> {
         for _ in 0..self.rng.u8(..4) {
             let mut first = self.start_receive();
-            // It may match the message after the one that is due.
+            // A second receive may match the next message, which it must give back when dropped.
             let second = self.rng.bool().then(|| self.start_receive());
             for _ in 0..pick(&mut self.rng, &[0, 1, 3, 20]) {
                 if let Some(buffer) = first.test()? {
-                    second.into_iter().for_each(|request| self.abandon(request));
+                    second.into_iter().for_each(|request| self.drop_request(request));
                     return Ok((first, buffer));
                 }
             }
             let mut requests = Vec::from_iter([first].into_iter().chain(second));
             self.rng.shuffle(&mut requests);
-            requests.into_iter().for_each(|request| self.abandon(request));
+            requests.into_iter().for_each(|request| self.drop_request(request));
         }
         // A receive from any rank would wait for its timeout if the sender had left.
         let receive = Operation::recv(self.messages.buffer(), self.from);
@@ -114,7 +115,7 @@ impl Runner<'_> {
     }
 
     /// Drops a request, at once or after the progress thread has had a moment to work on it.
-    fn abandon<B: Send>(&mut self, request: Request<B>) {
+    fn drop_request<B: Send>(&mut self, request: Request<B>) {
         if self.rng.bool() {
             thread::sleep(up_to(&mut self.rng, Duration::from_millis(2)));
         }

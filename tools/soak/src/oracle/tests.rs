@@ -1,4 +1,4 @@
-//! Each test has a story that passes, and shows that small changes to it do not.
+//! Each test has a history that passes, and shows that small changes to it do not.
 
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -8,17 +8,17 @@ use tenon::ErrorKind::{Aborted, Fenced, Mismatch, RankFailed, Timeout, Transport
 use super::*;
 use crate::round::Resume;
 
-const FINISHED: Report = Report::Finished(Tally { results: 8, dropped_requests: 1 });
+const FINISHED: Report = Report::Finished(Counts { results: 8, dropped_requests: 1 });
 const CLOSED: Report = Report::Closed(Ok(()));
 
-/// The verdict on three ranks, of which rank 2 is the victim of `fault`.
-fn verdict(fault: Fault, reports: [&[Report]; 3]) -> String {
+/// The oracle's answer for three ranks, of which rank 2 is the victim of `fault`.
+fn outcome(fault: Fault, reports: [&[Report]; 3]) -> String {
     let mut round = Round::draw(0);
     (round.size, round.victim, round.fault) = (3, 2, fault);
-    let story =
-        |reports: &[_]| Story { reports: reports.into(), exit: Some(ExitStatus::default()) };
-    match judge(&round, &reports.map(story)) {
-        Ok(tally) => format!("{} results", tally.results),
+    let history =
+        |reports: &[_]| History { reports: reports.into(), exit: Some(ExitStatus::default()) };
+    match judge(&round, &reports.map(history)) {
+        Ok(counts) => format!("{} results", counts.results),
         Err(error) => error.root_cause().to_string(),
     }
 }
@@ -29,22 +29,22 @@ fn error(kind: ErrorKind, blamed: &[usize]) -> Error {
 }
 
 fn failed(kind: ErrorKind, blamed: &[usize]) -> Report {
-    Report::Failed(error(kind, blamed), Reach::Group)
+    Report::Failed(error(kind, blamed), FailureScope::Group)
 }
 
 fn recovers(failure: Report, members: &[usize]) -> Vec<Report> {
     vec![failure, Report::Shrunk(members.into()), FINISHED, CLOSED]
 }
 
-fn is_refused(kind: ErrorKind, blamed: &[usize]) -> Vec<Report> {
-    vec![failed(kind, blamed), Report::Refused(error(kind, blamed)), CLOSED]
+fn cannot_shrink(kind: ErrorKind, blamed: &[usize]) -> Vec<Report> {
+    vec![failed(kind, blamed), Report::ShrinkFailed(error(kind, blamed)), CLOSED]
 }
 
 #[test]
 fn survivors_must_blame_the_victim_and_carry_on_without_it() {
     let right = recovers(failed(RankFailed, &[2]), &[0, 1]);
     let twice = [&right[..2], &right].concat();
-    for (story, due) in [
+    for (history, expected) in [
         (right.clone(), "16 results"),
         (recovers(failed(RankFailed, &[]), &[0, 1]), "an error blames [], not [2]"),
         (recovers(failed(RankFailed, &[1, 2]), &[0, 1]), "an error blames [1, 2], not [2]"),
@@ -52,35 +52,36 @@ fn survivors_must_blame_the_victim_and_carry_on_without_it() {
         (recovers(failed(RankFailed, &[2]), &[0]), "it finished among [0]"),
         (twice, "it had to shrink 2 times"),
     ] {
-        assert_eq!(verdict(Fault::Kill, [&story, &right, &[]]), due);
+        assert_eq!(outcome(Fault::Kill, [&history, &right, &[]]), expected);
     }
     let stop = Fault::LongStop(Resume::Failed);
-    assert_eq!(verdict(stop, [&right, &right, &is_refused(Fenced, &[2])]), "16 results");
-    assert_eq!(verdict(stop, [&right; 3]), "it made a group of its own");
+    assert_eq!(outcome(stop, [&right, &right, &cannot_shrink(Fenced, &[2])]), "16 results");
+    assert_eq!(outcome(stop, [&right; 3]), "it made a group of its own");
 }
 
 #[test]
 fn a_harmless_fault_allows_no_error_even_from_close() {
     let fault = Fault::Suspension(Duration::ZERO);
-    for (story, due) in [
+    for (history, expected) in [
         (vec![FINISHED, CLOSED], "24 results"),
         (recovers(failed(Timeout, &[2]), &[0, 1, 2]), "an error with no fault"),
         (vec![FINISHED, Report::Closed(Err(error(Mismatch, &[])))], "`close` failed with Mismatch"),
         (vec![FINISHED], "it did not close its group"),
     ] {
-        assert_eq!(verdict(fault, [&[FINISHED, CLOSED], &[FINISHED, CLOSED], &story]), due);
+        assert_eq!(outcome(fault, [&[FINISHED, CLOSED], &[FINISHED, CLOSED], &history]), expected);
     }
 }
 
 #[test]
 fn a_call_to_shrink_stands_for_the_cause_only_if_that_may_have_spared_the_group() {
-    let refused = |failure| [&[failure], &is_refused(Transport, &[0, 2])[1..]].concat();
+    let refused = |failure| [&[failure], &cannot_shrink(Transport, &[0, 2])[1..]].concat();
     let called = refused(failed(Aborted, &[]));
-    for (reach, due) in
-        [(Reach::MaybeOnlyTheCall, "0 results"), (Reach::Group, "an error blames [], not [0, 2]")]
-    {
-        let caller = refused(Report::Failed(error(Transport, &[0, 2]), reach));
-        assert_eq!(verdict(Fault::Reset { peer: 0 }, [&caller, &called, &caller]), due);
+    for (failure_scope, expected) in [
+        (FailureScope::MaybeOnlyTheCall, "0 results"),
+        (FailureScope::Group, "an error blames [], not [0, 2]"),
+    ] {
+        let caller = refused(Report::Failed(error(Transport, &[0, 2]), failure_scope));
+        assert_eq!(outcome(Fault::Reset { peer: 0 }, [&caller, &called, &caller]), expected);
     }
 }
 
@@ -89,41 +90,41 @@ fn a_rank_that_leaves_early_must_not_give_up_on_its_messages() {
     let right = recovers(failed(RankFailed, &[2]), &[0, 1]);
     let gave_up = [FINISHED, Report::Closed(Err(error(Timeout, &[0])))];
     let fault = Fault::Exit { exit: Exit::DropAndClose, after: 0 };
-    assert_eq!(verdict(fault, [&right, &right, &gave_up]), "`close` failed with Timeout");
+    assert_eq!(outcome(fault, [&right, &right, &gave_up]), "`close` failed with Timeout");
 }
 
 #[test]
 fn a_broken_connection_must_give_all_ranks_one_error_that_names_both_ends() {
-    let right = is_refused(Transport, &[0, 2]);
-    let nameless = Report::Refused(Error::new(Transport, "rank 0 (host)").blaming([0, 2]));
+    let right = cannot_shrink(Transport, &[0, 2]);
+    let nameless = Report::ShrinkFailed(Error::new(Transport, "rank 0 (host)").blaming([0, 2]));
     let shrunk = [right[0].clone(), Report::Shrunk(vec![0, 1, 2])];
-    for (story, due) in [
+    for (history, expected) in [
         (right.clone(), "0 results"),
-        (is_refused(Transport, &[2]), "an error blames [2], not [0, 2]"),
-        (is_refused(Timeout, &[0, 2]), "an error is Timeout, not Transport"),
+        (cannot_shrink(Transport, &[2]), "an error blames [2], not [0, 2]"),
+        (cannot_shrink(Timeout, &[0, 2]), "an error is Timeout, not Transport"),
         (vec![nameless, CLOSED], "an error does not name both ends"),
         ([&shrunk[..], &right].concat(), "it got a group with a broken connection"),
     ] {
-        assert_eq!(verdict(Fault::BlackHole { peer: 0 }, [&right, &story, &right]), due);
+        assert_eq!(outcome(Fault::BlackHole { peer: 0 }, [&right, &history, &right]), expected);
     }
 }
 
 #[test]
 fn resets_may_cost_ranks_but_never_make_two_groups() {
     let (brief, lasting) = (Fault::ResetAll(Some(Duration::ZERO)), Fault::ResetAll(None));
-    let (fenced, pair) = (is_refused(Fenced, &[]), recovers(failed(RankFailed, &[2]), &[0, 1]));
+    let (fenced, pair) = (cannot_shrink(Fenced, &[]), recovers(failed(RankFailed, &[2]), &[0, 1]));
     let alone = recovers(failed(RankFailed, &[0]), &[2]);
     let death = Error::new(RankFailed, "rank 0 (host) died").blaming([0]);
-    let fooled = [&[Report::Failed(death, Reach::Group)], &fenced[1..]].concat();
-    for (fault, stories, due) in [
+    let fooled = [&[Report::Failed(death, FailureScope::Group)], &fenced[1..]].concat();
+    for (fault, histories, expected) in [
         (brief, [&pair, &pair, &fenced], "16 results"),
         (brief, [&pair, &pair, &alone], "ranks 0 and 2 shrank to different groups"),
         (brief, [&pair, &pair, &pair], "rank 2 is not in its group"),
-        (brief, [&pair, &pair, &is_refused(Timeout, &[])], "an error is Timeout"),
+        (brief, [&pair, &pair, &cannot_shrink(Timeout, &[])], "an error is Timeout"),
         (lasting, [&fenced, &fenced, &fenced], "0 results"),
         (lasting, [&fenced, &fenced, &alone], "it made a group of its own"),
         (lasting, [&fenced, &fenced, &fooled], "it took a live rank for dead"),
     ] {
-        assert_eq!(verdict(fault, stories.map(Vec::as_slice)), due);
+        assert_eq!(outcome(fault, histories.map(Vec::as_slice)), expected);
     }
 }
