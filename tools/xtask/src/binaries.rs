@@ -1,7 +1,7 @@
 //! Building programs to run outside Cargo, and finding where it put them.
 //!
-//! The packages and features are those of `cargo test --workspace`, so neither build spoils the
-//! other.
+//! Debug builds select the same packages and features as `cargo test --workspace`, so that they
+//! share its artifacts and cause no rebuild.
 
 use std::path::PathBuf;
 
@@ -33,11 +33,18 @@ pub(crate) fn tests(folder: &str, targets: &str) -> Result<Vec<PathBuf>> {
     Ok(select(build(TESTS, "", &format!("--workspace {targets}"))?, folder, true))
 }
 
+/// The `tenon` command, as the tests build it.
 pub(crate) fn tenon() -> Result<PathBuf> {
     // Cargo builds a package's programs along with any of its integration tests.
     select(build(TESTS, "", "--workspace --test bench")?, "cli", false)
         .pop()
         .context("no `tenon` was built")
+}
+
+/// The `tenon` command, optimised for benchmarks.
+pub(crate) fn tenon_release() -> Result<PathBuf> {
+    let built = build("build", "", "--release --package tenon-cli")?;
+    select(built, "cli", false).pop().context("no `tenon` was built")
 }
 
 pub(crate) fn example(name: &str) -> Result<PathBuf> {
@@ -51,6 +58,7 @@ pub(crate) fn soak() -> Result<PathBuf> {
     select(built, "tools/soak", false).pop().context("no `soak` was built")
 }
 
+/// The test programs of `tools/crosscheck`, which is a workspace of its own.
 pub(crate) fn crosscheck() -> Result<Vec<PathBuf>> {
     install::debian(&Vec::from_iter(CROSSCHECK_PACKAGES.lines()))?;
     Ok(select(build(TESTS, CROSSCHECK, "--tests")?, CROSSCHECK, true))
@@ -63,6 +71,7 @@ pub(crate) fn some_passed(output: &str) -> Result<()> {
     Ok(())
 }
 
+/// Runs a Cargo `command` in `folder`, and returns what it built or found up to date.
 fn build(command: &str, folder: &str, options: &str) -> Result<Vec<Artifact>> {
     let mut cargo = workspace::cargo();
     cargo
@@ -73,6 +82,7 @@ fn build(command: &str, folder: &str, options: &str) -> Result<Vec<Artifact>> {
     Ok(messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
 }
 
+/// The programs of the package in `folder`: its tests if `test` is set, and else the others.
 fn select(artifacts: Vec<Artifact>, folder: &str, test: bool) -> Vec<PathBuf> {
     let manifest = workspace::path(folder).join("Cargo.toml");
     let wanted = |built: &Artifact| built.manifest_path == manifest && built.profile.test == test;

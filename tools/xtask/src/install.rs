@@ -38,12 +38,13 @@ pub(crate) fn debian_version(package: &str) -> Option<String> {
     answer.lines().find_map(|line| line.strip_prefix("installed ")).map(str::to_owned)
 }
 
-/// Makes `folder` of the files in the kernel that a metapackage stands for, without installing it.
+/// Unpacks into `folder` the Linux kernel that Debian's `metapackage` depends on, without
+/// installing it.
 pub(crate) fn unpack_kernel(metapackage: &str, folder: &Path) -> Result<()> {
     if folder.exists() {
         return Ok(());
     }
-    // Mirrors drop a kernel once it has a successor.
+    // Mirrors drop a kernel once it has a successor, so a stale index may name one that is gone.
     process::run(apt_as_root().arg("update"))?;
     let mut depends = Command::new("apt-cache");
     let depends = process::answer(depends.args(["depends", metapackage])).unwrap_or_default();
@@ -96,7 +97,8 @@ pub(crate) fn conda_once(environment: &Path, package: &str, version: &str) -> Re
     }
 }
 
-/// Conda records each package in a file called `NAME-VERSION-BUILD.json`.
+/// The installed version of `package`. Conda records each package in a file called
+/// `NAME-VERSION-BUILD.json`.
 pub(crate) fn conda_version(environment: &Path, package: &str) -> Option<String> {
     fs::read_dir(environment.join("conda-meta")).ok()?.flatten().find_map(|entry| {
         let file = entry.file_name();

@@ -13,7 +13,7 @@ const FEATURES: [&str; 9] =
 /// What a program that wants only TCP must not compile.
 const HEAVY: [&str; 5] = ["clap", "cudarc", "ibgda", "ibverbs", "libloading"];
 
-type Check = fn(&Outside) -> Result<()>;
+type Check = fn(&UserProject) -> Result<()>;
 
 const CHECKS: [(&str, Check); 6] = [
     ("dependency", dependency),
@@ -35,23 +35,23 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let url = format!("file://{}", workspace::path("").canonicalize()?.display());
-    let outside = Outside { folder: folder.path(), url };
+    let project = UserProject { folder: folder.path(), url };
     for (name, check) in CHECKS {
         if args.only.as_ref().is_none_or(|only| only == name) {
             println!("\n-- {name}");
-            check(&outside).with_context(|| format!("the check `{name}` failed"))?;
+            check(&project).with_context(|| format!("the check `{name}` failed"))?;
         }
     }
     Ok(())
 }
 
-/// An empty folder, and the repository as seen from there.
-struct Outside<'a> {
+/// An empty folder that stands for a user's project, and the git URL of this repository.
+struct UserProject<'a> {
     folder: &'a Path,
     url: String,
 }
 
-impl Outside<'_> {
+impl UserProject<'_> {
     fn cargo(&self, arguments: &str) -> Command {
         let mut cargo = workspace::cargo();
         cargo.args(arguments.split(' ')).current_dir(self.folder);
@@ -79,20 +79,20 @@ impl Outside<'_> {
     }
 }
 
-fn dependency(outside: &Outside) -> Result<()> {
-    outside.write_crate(&format!("git = {:?}", outside.url), "")?;
-    outside.run_program()
+fn dependency(project: &UserProject) -> Result<()> {
+    project.write_crate(&format!("git = {:?}", project.url), "")?;
+    project.run_program()
 }
 
-fn features(outside: &Outside) -> Result<()> {
+fn features(project: &UserProject) -> Result<()> {
     for feature in FEATURES {
         let list = Vec::from_iter(Some(feature).filter(|feature| !feature.is_empty()));
         let keys =
-            format!("git = {:?}, default-features = false, features = {list:?}", outside.url);
-        outside.write_crate(&keys, "")?;
-        process::run(&mut outside.cargo("check --quiet"))?;
+            format!("git = {:?}, default-features = false, features = {list:?}", project.url);
+        project.write_crate(&keys, "")?;
+        process::run(&mut project.cargo("check --quiet"))?;
         if feature == "tcp" {
-            let tree = process::output(&mut outside.cargo("tree --prefix none --format {lib}"))?;
+            let tree = process::output(&mut project.cargo("tree --prefix none --format {lib}"))?;
             let heavy = Vec::from_iter(HEAVY.into_iter().filter(|name| tree.contains(name)));
             ensure!(heavy.is_empty(), "the feature `tcp` alone compiles {heavy:?}");
         }
@@ -100,37 +100,37 @@ fn features(outside: &Outside) -> Result<()> {
     Ok(())
 }
 
-fn oldest_rust(outside: &Outside) -> Result<()> {
-    let rust = outside.folder.join("rust");
+fn oldest_rust(project: &UserProject) -> Result<()> {
+    let rust = project.folder.join("rust");
     install::conda(&rust, &[concat!("rust=", env!("CARGO_PKG_RUST_VERSION"))])?;
-    let mut cargo = outside.cargo("check --quiet --locked --workspace --all-features");
+    let mut cargo = project.cargo("check --quiet --locked --workspace --all-features");
     process::run(cargo.env("RUSTC", rust.join("bin/rustc")).current_dir(workspace::path("")))
 }
 
-fn command(outside: &Outside) -> Result<()> {
-    let mut install = outside.cargo("install --quiet --locked tenon-cli --root . --git");
-    process::run(install.arg(&outside.url))?;
-    let mut tenon = Command::new(outside.folder.join("bin/tenon"));
+fn command(project: &UserProject) -> Result<()> {
+    let mut install = project.cargo("install --quiet --locked tenon-cli --root . --git");
+    process::run(install.arg(&project.url))?;
+    let mut tenon = Command::new(project.folder.join("bin/tenon"));
     process::run(tenon.args(["bench", "all-reduce", "-n", "2", "--sizes", "8,1M"]))
 }
 
 /// Cargo builds each package, and then the README's program runs on the unpacked ones.
-fn package(outside: &Outside) -> Result<()> {
-    let mut cargo = outside.cargo("package --quiet --locked --workspace");
+fn package(project: &UserProject) -> Result<()> {
+    let mut cargo = project.cargo("package --quiet --locked --workspace");
     process::run(cargo.current_dir(workspace::path("")))?;
     let mut patches = String::from("[patch.crates-io]\n");
-    for entry in fs::read_dir(outside.folder.join("target/package"))? {
+    for entry in fs::read_dir(project.folder.join("target/package"))? {
         let path = entry?.path();
         let name = path.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
         if let Some((name, _)) = name.filter(|_| path.join("src/lib.rs").exists()) {
             patches += &format!("{name} = {{ path = {path:?} }}\n");
         }
     }
-    outside.write_crate("version = \"*\"", &patches)?;
-    outside.run_program()
+    project.write_crate("version = \"*\"", &patches)?;
+    project.run_program()
 }
 
 /// This builds from source, for the host's glibc. `cargo xtask python` installs from the wheel.
-fn pip(outside: &Outside) -> Result<()> {
-    python::try_alone(format!("git+{}", outside.url))
+fn pip(project: &UserProject) -> Result<()> {
+    python::try_alone(format!("git+{}", project.url))
 }

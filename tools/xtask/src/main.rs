@@ -1,44 +1,36 @@
-//! Chores for Tenon's developers, run as `cargo xtask`.
+//! Tasks for Tenon's developers, run as `cargo xtask`.
+//!
+//! Each task is a file or a folder here, named after its subcommand. Four modules serve them all:
+//! `binaries` builds programs, `install` fetches packages, `process` runs commands under a time
+//! limit, and `workspace` finds paths. `architecture` holds tests of the whole repository.
+//!
+//! This crate does not depend on Tenon, so that it builds in seconds.
 
 #[cfg(test)]
 mod architecture;
 mod binaries;
-mod case;
-mod cliffs;
 mod compare;
 mod cuda;
-mod figure;
 mod ibgda;
 mod install;
 mod install_check;
-mod job;
-mod machine;
 mod memcheck;
-mod page;
-mod peer;
-mod plot;
 mod process;
 mod python;
-mod pytorch;
 mod rdma;
-mod results;
 mod soak;
-mod statistics;
-mod sweep;
-mod tenon;
-mod toolbox;
 mod with_peers;
 mod workspace;
 
 use clap::Parser;
 
-/// Chores for Tenon's developers.
+/// Tasks for Tenon's developers.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Chore {
+enum Task {
     WithPeers(with_peers::Args),
     Compare(compare::Args),
-    Cliffs(cliffs::Args),
+    Cliffs(compare::cliffs::Args),
     Soak(soak::Args),
     Memcheck(memcheck::Args),
     Rdma(rdma::Args),
@@ -51,18 +43,18 @@ enum Chore {
 }
 
 fn main() -> anyhow::Result<()> {
-    match Chore::parse() {
-        Chore::WithPeers(args) => with_peers::run(&args),
-        Chore::Compare(args) => compare::run(&args),
-        Chore::Cliffs(args) => cliffs::run(&args),
-        Chore::Soak(args) => soak::run(&args),
-        Chore::Memcheck(args) => memcheck::run(&args),
-        Chore::Rdma(args) => rdma::run(&args),
-        Chore::Cuda(args) => cuda::run(&args),
-        Chore::Ibgda(args) => ibgda::run(&args),
-        Chore::Python(args) => python::run(&args),
-        Chore::Wheel(args) => python::wheel::run(&args),
-        Chore::InstallCheck(args) => install_check::run(&args),
-        Chore::GpuBundle(args) => cuda::bundle::run(&args),
+    match Task::parse() {
+        Task::WithPeers(args) => with_peers::run(&args),
+        Task::Compare(args) => compare::run(&args),
+        Task::Cliffs(args) => compare::cliffs::run(&args),
+        Task::Soak(args) => soak::run(&args),
+        Task::Memcheck(args) => memcheck::run(&args),
+        Task::Rdma(args) => rdma::run(&args),
+        Task::Cuda(args) => cuda::run(&args),
+        Task::Ibgda(args) => ibgda::run(&args),
+        Task::Python(args) => python::run(&args),
+        Task::Wheel(args) => python::wheel::run(&args),
+        Task::InstallCheck(args) => install_check::run(&args),
+        Task::GpuBundle(args) => cuda::bundle::run(&args),
     }
 }

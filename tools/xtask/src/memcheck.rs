@@ -1,4 +1,4 @@
-//! `cargo xtask memcheck`.
+//! `cargo xtask memcheck`: the tests under AddressSanitizer, in a target directory of their own.
 
 use std::ffi::OsString;
 use std::fs;
@@ -58,7 +58,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     cargo.args(&args.selection).arg("--").args(SKIPPED.map(|name| format!("--skip={name}")));
     cargo.envs([("RUSTC_BOOTSTRAP", "1"), ("CARGO_ENCODED_RUSTFLAGS", "-Zsanitizer=address")]);
     cargo.env(runner, "timeout --kill-after=10 1200");
-    // In files, since no test looks at how a rank ends if it means to kill that rank.
+    // Reports go to files and are read afterwards. A test that kills a rank ignores that rank's
+    // exit status, and so would miss its fault.
     let log = reports.path().join("process");
     cargo.env("ASAN_OPTIONS", format!("{OPTIONS}:log_path=\"{}\"", log.display()));
     let output = process::watch(cargo);
@@ -66,7 +67,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut faults = 0;
     for entry in fs::read_dir(&reports)? {
         let report = fs::read_to_string(entry?.path())?;
-        // Others only tell of an allocation that was refused.
+        // A report with no error is only a warning that an allocation was refused.
         if report.contains("ERROR: ") {
             eprintln!("{report}");
             faults += 1;

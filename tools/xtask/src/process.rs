@@ -10,9 +10,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use wait_timeout::ChildExt;
 
 /// Enough to download PyTorch, or to build the workspace from nothing.
-const CHORE_LIMIT: Duration = Duration::from_secs(3600);
-/// For a launcher to stop its ranks.
-const TIME_TO_STOP: Duration = Duration::from_secs(5);
+const DEFAULT_LIMIT: Duration = Duration::from_secs(3600);
+/// The time between SIGTERM and SIGKILL, in which a launcher can stop its ranks.
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 /// What a program printed, and how it ended.
 pub(crate) struct Captured {
@@ -27,6 +27,7 @@ impl Captured {
         self.status.is_none()
     }
 
+    /// Fails, with the standard error in its message, unless the program succeeded.
     pub(crate) fn check(&self) -> Result<()> {
         match self.status {
             Some(status) if status.success() => Ok(()),
@@ -36,9 +37,9 @@ impl Captured {
     }
 }
 
-/// Runs `command` with its output on show, and fails unless it succeeds.
+/// Runs `command` with its output going to the terminal, and fails unless it succeeds.
 pub(crate) fn run(command: &mut Command) -> Result<()> {
-    match finish(command, CHORE_LIMIT)? {
+    match finish(command, DEFAULT_LIMIT)? {
         Some(status) if status.success() => Ok(()),
         Some(status) => bail!("{command:?} failed with {status}"),
         None => bail!("{command:?} ran out of time"),
@@ -60,15 +61,15 @@ pub(crate) fn watch(mut command: Command) -> Result<String> {
         let lines = lines.map(|line| format!("{}\n", String::from_utf8_lossy(&line)));
         lines.inspect(|line| print!("{line}")).collect()
     });
-    let status = finish(command.stdout(writer), CHORE_LIMIT)?.context("ran out of time")?;
-    // It holds the pipe open.
+    let status = finish(command.stdout(writer), DEFAULT_LIMIT)?.context("ran out of time")?;
+    // The command owns the pipe's writing end, and the reader ends only once that is closed.
     drop(command);
     let output = echo.join().ok().context("cannot show the output")?;
     ensure!(status.success(), "{status}");
     Ok(output)
 }
 
-/// What a quick question printed, if it succeeded.
+/// The standard output of a quick query, such as `dpkg-query`, or `None` if it failed.
 pub(crate) fn answer(command: &mut Command) -> Option<String> {
     let captured = capture(command, Duration::from_secs(60)).ok()?;
     captured.check().is_ok().then_some(captured.stdout)
@@ -82,6 +83,7 @@ pub(crate) fn capture(command: &mut Command, limit: Duration) -> Result<Captured
     Ok(Captured { stdout: contents(stdout)?, stderr: contents(stderr)?, status })
 }
 
+/// Runs `command` to its end, or stops it after `limit` and returns `None`.
 fn finish(command: &mut Command, limit: Duration) -> Result<Option<ExitStatus>> {
     let spawned = command.stdin(Stdio::null()).spawn();
     let mut child = spawned.with_context(|| format!("cannot start {:?}", command.get_program()))?;
@@ -94,9 +96,9 @@ fn finish(command: &mut Command, limit: Duration) -> Result<Option<ExitStatus>> 
 
 fn stop(child: &mut Child) -> Result<()> {
     kill_process(Pid::from_child(child), Signal::TERM)?;
-    if child.wait_timeout(TIME_TO_STOP)?.is_none() {
+    if child.wait_timeout(GRACE_PERIOD)?.is_none() {
         child.kill()?;
-        child.wait_timeout(TIME_TO_STOP)?;
+        child.wait_timeout(GRACE_PERIOD)?;
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! `cargo xtask soak`. The program is a crate of its own, so that other chores need not build Tenon.
+//! `cargo xtask soak`: builds and starts `tools/soak`. That is a crate of its own because it links
+//! Tenon, which the other tasks should not have to build.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -17,5 +18,5 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    Err(Command::new(binaries::soak()?).args(&args.arguments).exec()).context("cannot start it")
+    Err(Command::new(binaries::soak()?).args(&args.arguments).exec()).context("cannot start soak")
 }

@@ -1,4 +1,5 @@
-//! `cargo xtask with-peers`.
+//! `cargo xtask with-peers`: gives tests the real `torchrun` and `mpirun`, from the same conda
+//! environment as the libraries that `cargo xtask compare` measures.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -7,7 +8,7 @@ use std::{env, iter};
 
 use anyhow::{Context, Result};
 
-use crate::toolbox;
+use crate::compare::peer_programs;
 
 /// Runs a command with PyTorch and Open MPI first on PATH, installing them if need be.
 #[derive(clap::Args)]
@@ -19,7 +20,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let inherited = env::var_os("PATH").unwrap_or_default();
-    let path = iter::once(toolbox::conda_programs()?).chain(env::split_paths(&inherited));
+    let path = iter::once(peer_programs::conda_programs()?).chain(env::split_paths(&inherited));
     let error = Command::new(&args.program)
         .args(&args.arguments)
         .env("PATH", env::join_paths(path)?)

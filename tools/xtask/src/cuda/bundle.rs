@@ -7,7 +7,6 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::{StandIn, test_programs};
-use crate::tenon::Tenon;
 use crate::{binaries, install, process, workspace};
 
 const MOST_MIB: u64 = 50;
@@ -25,7 +24,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.stand_in {
         return rehearse(&StandIn::prepare()?);
     }
-    let folder = make("gpu-bundle", Tenon::build()?.path())?;
+    let folder = make("gpu-bundle", &binaries::tenon_release()?)?;
     println!("Copy {} to the host, and run `python3 {SCRIPT}` in it.", folder.display());
     Ok(())
 }

@@ -34,6 +34,7 @@ impl Torch {
     }
 }
 
+/// A Python virtual environment.
 pub(crate) struct Environment {
     folder: PathBuf,
     /// Deletes the folder when dropped.
@@ -41,7 +42,7 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
-    /// An empty one, which is deleted when it is dropped.
+    /// An empty environment, which is deleted when it is dropped.
     pub(super) fn new(python: &Path) -> Result<Self> {
         // Hard links need the file system of uv's cache, and /tmp is often another.
         let parent = install::cache("environments")?;
@@ -50,13 +51,13 @@ impl Environment {
         Self { folder: folder.path().into(), _temporary: Some(folder) }.create(python)
     }
 
-    /// One that keeps its place and its packages from run to run.
+    /// An environment that keeps its place and its packages from run to run.
     pub(super) fn lasting(name: &str) -> Result<Self> {
         let this = Self { folder: install::cache(name)?, _temporary: None };
         if this.program("python").exists() { Ok(this) } else { this.create("python3".as_ref()) }
     }
 
-    /// A new one with the wheel, PyTorch and NumPy.
+    /// A new environment with the wheel, PyTorch and NumPy.
     pub(crate) fn with_tenon(wheel: &Wheel, torch: &Torch) -> Result<Self> {
         let this = Self::new("python3".as_ref())?;
         // Without the flag, uv may choose from a cached list of releases.
@@ -85,7 +86,8 @@ impl Environment {
         self.folder.join("bin").join(name)
     }
 
-    /// Its Python, in a folder from which the sources cannot be imported.
+    /// The environment's Python. It runs outside the checkout, so that `import tenon` finds the
+    /// installed wheel and not the sources.
     pub(crate) fn command(&self) -> Command {
         let mut command = Command::new(self.program("python"));
         self.activate(command.current_dir(&self.folder));

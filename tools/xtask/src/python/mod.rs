@@ -15,12 +15,12 @@ use crate::{install, process, workspace};
 const TEST_PACKAGES: [&str; 5] = ["expecttest", "hypothesis", "mypy", "pytest", "pytest-timeout"];
 /// What the recipes of docs/pytorch.md import.
 const FRAMEWORKS: [&str; 3] = ["accelerate", "lightning", "transformers"];
-/// How the reason starts for the only skips that are no error, as in "needs PyTorch 2.14".
+/// A skipped test is an error unless its reason starts with this, as in "needs PyTorch 2.14".
 const OTHER_VERSION: &str = "needs PyTorch";
 /// The oldest Python that `pyproject.toml` admits.
 const OLDEST_PYTHON: &str = "3.10";
 
-/// Runs where neither PyTorch nor NumPy is installed.
+/// A script that must work where neither PyTorch nor NumPy is installed.
 const ALONE: &str = "
 import array, importlib.util, tenon
 assert not any(map(importlib.util.find_spec, ['numpy', 'torch']))
@@ -107,7 +107,7 @@ mod tests {
     use clap::Parser;
 
     use super::*;
-    use crate::Chore;
+    use crate::Task;
 
     #[test]
     fn only_a_test_for_another_pytorch_may_be_skipped() {
@@ -122,7 +122,7 @@ mod tests {
     #[test]
     fn arguments_after_our_own_go_to_pytest() {
         for (line, newest) in [("- python -k ddp", true), ("- python --torch 2.11 -k ddp", false)] {
-            let Chore::Python(args) = Chore::parse_from(line.split(' ')) else { panic!("{line}") };
+            let Task::Python(args) = Task::parse_from(line.split(' ')) else { panic!("{line}") };
             assert_eq!(args.pytest, ["-k", "ddp"]);
             assert_eq!(args.torch.is_newest(), newest);
         }

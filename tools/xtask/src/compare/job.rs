@@ -1,4 +1,4 @@
-//! What every contender is asked to do, and at which sizes.
+//! What Tenon and its peers are asked to do, and at which sizes.
 
 pub(crate) const ALL_REDUCE: &str = "all-reduce";
 pub(crate) const DDP: &str = "ddp";
@@ -7,9 +7,10 @@ pub(crate) const OVERHEAD: &str = "overhead";
 /// An all-reduce of a PyTorch tensor that bypasses `torch.distributed`.
 pub(crate) const TENSOR_ALL_REDUCE: &str = "tensor-all-reduce";
 
+/// One piece of work that is timed.
 #[derive(Clone, Copy)]
 pub(crate) enum Job {
-    /// Named as `tenon bench` and the MPI driver both spell it.
+    /// A collective, named as `tenon bench` and the MPI driver both spell it.
     Collective(&'static str, World),
     /// Dispatch and then combine, in the default shape of `tenon bench ep`.
     Ep(World),
@@ -35,11 +36,12 @@ impl Job {
         }
     }
 
+    /// Whether `peers/bare_loop.c` can do this job, to give a baseline.
     pub(crate) fn has_bare_loop(self) -> bool {
         matches!(self, Self::Collective(ALL_REDUCE, World { ranks: 2, .. }))
     }
 
-    /// What Tenon chooses at each size, as `tenon bench --json` calls it.
+    /// The field of `tenon bench --json` that says how Tenon chose to do the job at each size.
     pub(crate) fn choice(self) -> &'static str {
         match self {
             Self::Collective(..) => "algorithm",
@@ -59,7 +61,7 @@ impl Job {
                     units.into_iter().find(|unit| size >= unit.1).unwrap_or(("B", 1));
                 format!("{} {unit}", size as f64 / scale as f64)
             }
-            Self::Ep(_) => format!("{} token{plural}", crate::page::with_commas(size)),
+            Self::Ep(_) => format!("{} token{plural}", super::page::with_commas(size)),
             Self::GroupedGemm(_) | Self::PyTorch(..) => format!("{size} row{plural}"),
         }
     }
@@ -107,8 +109,8 @@ pub(crate) struct Gemm {
     pub(crate) threads: usize,
 }
 
-/// The bytes in the largest buffer on a rank, the tokens on a rank, or the rows in a group or
-/// a batch.
+/// How large a job is. The unit depends on the job: bytes in a rank's largest buffer, tokens on a
+/// rank, or rows in a group or a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Size(pub(crate) u64);
 

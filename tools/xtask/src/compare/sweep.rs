@@ -5,12 +5,12 @@
 
 use anyhow::{Context, Result};
 
-use crate::job::{Job, Size};
-use crate::page;
-use crate::statistics::median;
-use crate::tenon::Tenon;
+use super::job::{Job, Size};
+use super::page;
+use super::statistics::median;
+use super::tenon::Tenon;
 
-/// A rise or a fall that is more than noise explains.
+/// A rise or a fall by more than this factor is a cliff, since noise cannot explain it.
 const CLIFF: f64 = 1.3;
 
 pub(crate) struct Sweep {
@@ -24,7 +24,7 @@ struct Point {
     choice: String,
 }
 
-/// From one size to the next.
+/// How the time changes from one size to the next, and a description of those two points.
 pub(crate) struct Step {
     pub(crate) factor: f64,
     pub(crate) place: String,
@@ -48,16 +48,16 @@ impl Sweep {
     }
 
     /// Whether there is a cliff, in one line.
-    pub(crate) fn verdict(&self) -> Result<String> {
+    pub(crate) fn summary(&self) -> Result<String> {
         let [rise, fall] = self.worst_steps()?.map(|step| step.factor);
         let outcome = if rise.max(fall) > CLIFF { "A cliff" } else { "No cliff" };
         Ok(format!("{outcome}: worst rise {rise:.2}×, worst fall {fall:.2}× (limit {CLIFF}×)"))
     }
 
-    /// The verdict and where the worst steps are, in Markdown.
+    /// The summary and where the worst steps are, in Markdown.
     pub(crate) fn report(&self) -> Result<String> {
-        let ([rise, fall], verdict) = (self.worst_steps()?.map(|step| step.place), self.verdict()?);
-        Ok(format!("{verdict}. They are from {rise}, and from {fall}.\n"))
+        let ([rise, fall], summary) = (self.worst_steps()?.map(|step| step.place), self.summary()?);
+        Ok(format!("{summary}. They are from {rise}, and from {fall}.\n"))
     }
 
     fn worst_step(&self, measure: fn(&Point, &Point) -> f64) -> Option<Step> {
@@ -84,7 +84,7 @@ fn fall(from: &Point, to: &Point) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::{ALL_REDUCE, Transport};
+    use crate::compare::job::{ALL_REDUCE, Transport};
 
     fn sweep(points: &[(u64, f64)]) -> Sweep {
         let point = |&(size, time)| Point { size: Size(size), time, choice: "ring".into() };
@@ -104,6 +104,6 @@ mod tests {
 
     #[test]
     fn a_time_that_is_flat_and_then_in_proportion_has_no_cliff() {
-        assert!(sweep(&[(1, 5.0), (2, 5.0), (4, 10.0)]).verdict().unwrap().starts_with("No cliff"));
+        assert!(sweep(&[(1, 5.0), (2, 5.0), (4, 10.0)]).summary().unwrap().starts_with("No cliff"));
     }
 }

@@ -1,10 +1,10 @@
-//! Drawing one case: time against size on logarithmic axes, a line for each contender.
+//! Drawing one case: time against size on logarithmic axes, a line for Tenon and for each peer.
 
 use anyhow::Result;
 use plotters::prelude::*;
 
-use crate::peer::Peer;
-use crate::results::{Results, Rounds};
+use super::peer::Peer;
+use super::results::{Results, Rounds};
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart. The first is Tenon's.
 const COLOURS: [RGBColor; 7] = [
@@ -84,8 +84,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_plot_names_every_contender_and_size() {
-        let svg = draw(&crate::results::tests::example()).unwrap();
+    fn the_plot_names_every_library_and_size() {
+        let svg = draw(&crate::compare::results::tests::example()).unwrap();
         for label in ["Tenon", "Open MPI", "PyTorch Gloo", "Bare loop", "8 B", "1.5 KiB"] {
             assert!(svg.contains(label), "{label}");
         }

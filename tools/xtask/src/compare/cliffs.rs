@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 
-use crate::job::{ALL_REDUCE, Job, Size, Transport};
-use crate::machine;
-use crate::page::{self, Page};
-use crate::sweep::Sweep;
-use crate::tenon::Tenon;
+use super::job::{ALL_REDUCE, Job, Size, Transport};
+use super::page::Page;
+use super::sweep::Sweep;
+use super::tenon::Tenon;
+use super::{machine, page};
 
 /// Sweeps Tenon's all-reduce from 8 B to 64 MiB, and finds the worst steps in time
 #[derive(clap::Args)]

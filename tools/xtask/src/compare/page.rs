@@ -8,6 +8,7 @@ use crate::workspace;
 
 const PATH: &str = "docs/performance.md";
 
+/// The text of the page, which is edited in memory and then saved.
 pub(crate) struct Page(String);
 
 impl Page {
@@ -65,7 +66,7 @@ pub(crate) fn table(rows: &[Vec<String>]) -> String {
     [heading, &rule.collect()].into_iter().chain(body).map(line).collect()
 }
 
-/// To about three figures, or to the nearest whole number if that is more.
+/// To about three significant figures, or to the nearest whole number if that is more.
 pub(crate) fn number(value: f64) -> String {
     match value {
         ..10.0 => format!("{value:.2}"),
@@ -74,6 +75,7 @@ pub(crate) fn number(value: f64) -> String {
     }
 }
 
+/// A ratio, such as `1.50×`.
 pub(crate) fn factor(value: f64) -> String {
     format!("{value:.2}×")
 }

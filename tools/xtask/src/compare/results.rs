@@ -2,21 +2,17 @@
 //!
 //! A machine's speed drifts, so times are only ever divided by times from the same round.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 
-use crate::case::{Case, Target};
-use crate::job::Size;
-use crate::page;
-use crate::peer::Peer;
-use crate::statistics::{geometric_mean, median};
-use crate::tenon::Row;
+use super::case::{Case, Target};
+use super::job::Size;
+use super::page;
+use super::peer::Peer;
+use super::statistics::{geometric_mean, median};
+use super::tenon::Row;
+use super::timings::Timings;
 
-/// Microseconds for one call at each size, from one run.
-pub(crate) type Timings = BTreeMap<Size, f64>;
-
-/// One contender's runs, one for each round.
+/// The runs of Tenon or of one peer, one for each round.
 #[derive(Default)]
 pub(crate) struct Rounds(pub(crate) Vec<Timings>);
 
@@ -33,48 +29,52 @@ impl Rounds {
         self.0.iter().filter_map(move |timings| timings.get(&size).copied())
     }
 
+    /// The median for a table, marked if some rounds gave no time at `size`.
     fn cell(&self, size: Size) -> String {
         let mark = if self.times(size).count() < self.0.len() { "†" } else { "" };
         self.median(size).map_or("no result".into(), |time| page::number(time) + mark)
     }
 }
 
+/// Everything that has been measured for one case.
 pub(crate) struct Results<'a> {
     pub(crate) case: &'a Case,
     pub(crate) tenon: Rounds,
-    /// What Tenon chose at each size.
+    /// The algorithm, mode, kernel or transport that Tenon chose at each size.
     choices: Vec<String>,
-    /// The values of each of the case's figures.
-    figures: Vec<Rounds>,
+    /// The values of each of the case's metrics.
+    metrics: Vec<Rounds>,
     pub(crate) peers: Vec<(Peer, Rounds)>,
 }
 
 impl<'a> Results<'a> {
     pub(crate) fn new(case: &'a Case) -> Self {
-        let yardstick = case.job.has_bare_loop().then_some(Peer::BareLoop);
-        let peers = case.peers.iter().copied().chain(yardstick);
+        let baseline = case.job.has_bare_loop().then_some(Peer::BareLoop);
+        let peers = case.peers.iter().copied().chain(baseline);
         let peers = peers.map(|peer| (peer, Rounds::default())).collect();
-        let figures = case.figures.iter().map(|_| Rounds::default()).collect();
-        Self { case, tenon: Rounds::default(), choices: Vec::new(), figures, peers }
+        let metrics = case.metrics.iter().map(|_| Rounds::default()).collect();
+        Self { case, tenon: Rounds::default(), choices: Vec::new(), metrics, peers }
     }
 
-    pub(crate) fn fastest_rival(&self, round: usize, size: Size) -> Option<f64> {
-        let rivals = self.peers.iter().filter(|(peer, _)| *peer != Peer::BareLoop);
-        rivals.filter_map(|(_, rounds)| rounds.time(round, size)).reduce(f64::min)
+    /// The best time of any peer. The bare loop is only a baseline, and does not count.
+    pub(crate) fn fastest_peer(&self, round: usize, size: Size) -> Option<f64> {
+        let libraries = self.peers.iter().filter(|(peer, _)| *peer != Peer::BareLoop);
+        libraries.filter_map(|(_, rounds)| rounds.time(round, size)).reduce(f64::min)
     }
 
+    /// The median, over the rounds, of how many times faster `of` was than the fastest peer.
     fn speed_up(&self, of: &Rounds, size: Size) -> Option<f64> {
-        let ratio = |round| Some(self.fastest_rival(round, size)? / of.time(round, size)?);
+        let ratio = |round| Some(self.fastest_peer(round, size)? / of.time(round, size)?);
         median((0..of.0.len()).filter_map(ratio))
     }
 
-    /// Adds a round of Tenon's.
+    /// Adds one round of Tenon's results, with a row for each size.
     pub(crate) fn record(&mut self, rows: Vec<Row>) -> Result<()> {
         let sized = || self.case.sizes.iter().copied().zip(&rows);
         self.tenon.0.push(sized().map(|(size, row)| (size, row.time_us)).collect());
-        for (figure, rounds) in self.case.figures.iter().zip(&mut self.figures) {
-            let shown = sized().filter(|&(size, _)| size <= figure.largest);
-            let values = shown.map(|(size, row)| Ok((size, figure.read(row)?)));
+        for (metric, rounds) in self.case.metrics.iter().zip(&mut self.metrics) {
+            let shown = sized().filter(|&(size, _)| size <= metric.largest);
+            let values = shown.map(|(size, row)| Ok((size, metric.read(row)?)));
             rounds.0.push(values.collect::<Result<_>>()?);
         }
         self.choices = rows.into_iter().map(|row| row.choice).collect();
@@ -82,19 +82,19 @@ impl<'a> Results<'a> {
     }
 
     /// Whether Tenon met its targets, in one line.
-    pub(crate) fn verdict(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         let unjudged = "not judged, since at some size no peer gave a result";
         let speed_ups = self.has_peers().then(|| self.judge_speed_ups().unwrap_or(unjudged.into()));
-        let limits = self.case.figures.iter().zip(&self.figures).filter_map(|(figure, rounds)| {
+        let limits = self.case.metrics.iter().zip(&self.metrics).filter_map(|(metric, rounds)| {
             let values = self.case.sizes.iter().filter_map(|&size| rounds.median(size));
-            let (limit, worst) = (figure.limit?, values.reduce(f64::max)?);
-            let (label, unit, outcome) = (figure.label, figure.unit, outcome(worst <= limit));
+            let (limit, worst) = (metric.limit?, values.reduce(f64::max)?);
+            let (label, unit, outcome) = (metric.label, metric.unit, outcome(worst <= limit));
             Some(format!("{label}: at most {worst:.2}{unit} (limit {limit}{unit}, {outcome})"))
         });
         Vec::from_iter(speed_ups.into_iter().chain(limits)).join(". ")
     }
 
-    /// A case with none is judged by its figures alone.
+    /// A case with no peers is judged by its metrics alone.
     fn has_peers(&self) -> bool {
         !self.case.peers.is_empty()
     }
@@ -145,17 +145,17 @@ impl<'a> Results<'a> {
         if let Some((_, rounds)) = bare_loop {
             rows.push(row("Bare loop's speed-up", &|size| speed_up(rounds, size)));
         }
-        for (figure, rounds) in self.case.figures.iter().zip(&self.figures) {
-            rows.push(row(figure.label, &|size| {
-                rounds.median(size).map_or("–".into(), figure.show)
+        for (metric, rounds) in self.case.metrics.iter().zip(&self.metrics) {
+            rows.push(row(metric.label, &|size| {
+                rounds.median(size).map_or("–".into(), metric.show)
             }));
         }
         rows.push([&[format!("Tenon's {}", self.case.job.choice())], &self.choices[..]].concat());
 
-        let (table, verdict, rounds) = (page::table(&rows), self.verdict(), self.tenon.0.len());
+        let (table, summary, rounds) = (page::table(&rows), self.summary(), self.tenon.0.len());
         let note = if table.contains('†') { " († fewer)" } else { "" };
         let subject = if self.has_peers() { "Speed-up over the fastest peer: " } else { "" };
-        format!("{table}\n{subject}{verdict}. Rounds: {rounds}{note}.\n")
+        format!("{table}\n{subject}{summary}. Rounds: {rounds}{note}.\n")
     }
 }
 
@@ -166,8 +166,8 @@ fn outcome(met: bool) -> &'static str {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::figure::Figure;
-    use crate::job::{ALL_REDUCE, Job, Transport};
+    use crate::compare::job::{ALL_REDUCE, Job, Transport};
+    use crate::compare::metric::Metric;
 
     pub(crate) const SMALL: Size = Size(8);
     pub(crate) const LARGE: Size = Size(1536);
@@ -177,7 +177,7 @@ pub(crate) mod tests {
         sizes: &[SMALL, LARGE],
         peers: &[Peer::OpenMpi, Peer::PyTorch],
         target: Target::Overall { mean: 1.1, worst: Some(0.9) },
-        figures: &[],
+        metrics: &[],
         sweep: &[],
     };
 
@@ -193,7 +193,7 @@ pub(crate) mod tests {
             case: &CASE,
             tenon: rounds(&[&[1.0, 100.0], &[3.0, 300.0], &[9.0, 900.0]]),
             choices: vec!["direct".into(), "ring".into()],
-            figures: Vec::new(),
+            metrics: Vec::new(),
             peers: vec![
                 (Peer::OpenMpi, rounds(&[&[4.0, 50.0], &[12.0, 150.0], &[4.0, 50.0]])),
                 (Peer::PyTorch, rounds(&[&[2000.0], &[], &[]])),
@@ -203,7 +203,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn a_speed_up_is_the_median_of_each_rounds_ratio_to_the_fastest_rival() {
+    fn a_speed_up_is_the_median_of_each_rounds_ratio_to_the_fastest_peer() {
         assert_eq!(
             example().report(),
             "\
@@ -227,33 +227,33 @@ worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
     fn a_worst_size_with_no_target_is_shown_but_not_judged() {
         let case = Case { target: Target::Overall { mean: 1.2, worst: None }, ..CASE };
         assert_eq!(
-            Results { case: &case, ..example() }.verdict(),
+            Results { case: &case, ..example() }.summary(),
             "geometric mean 1.41× (target 1.2×, met), worst size 0.50×"
         );
     }
 
     #[test]
-    fn each_size_may_have_a_target_and_a_figure_is_judged_at_its_worst_size() {
+    fn each_size_may_have_a_target_and_a_metric_is_judged_at_its_worst_size() {
         let case = Case {
             job: Job::Ep(Transport::Shm.between(2)),
             target: Target::AtEachSize(&[8.0, 0.5]),
-            figures: const { &[Figure::ratio("Cost", "", "", Some(2.0))] },
+            metrics: const { &[Metric::ratio("Cost", "", "", Some(2.0))] },
             ..CASE
         };
-        let results = Results { case: &case, figures: vec![rounds(&[&[1.0, 2.5]])], ..example() };
+        let results = Results { case: &case, metrics: vec![rounds(&[&[1.0, 2.5]])], ..example() };
         assert_eq!(
-            results.verdict(),
+            results.summary(),
             "at 8 tokens 4.00× (target 8×, missed), at 1,536 tokens 0.50× (target 0.5×, met). \
              Cost: at most 2.50× (limit 2×, missed)"
         );
     }
 
     #[test]
-    fn a_case_with_no_peers_is_judged_by_its_figures_alone() {
+    fn a_case_with_no_peers_is_judged_by_its_metrics_alone() {
         let case =
-            Case { peers: &[], figures: const { &[Figure::micros("Cost", "", 2.0)] }, ..CASE };
-        let figures = vec![rounds(&[&[1.0, 1.5]])];
-        let report = Results { case: &case, figures, peers: Vec::new(), ..example() }.report();
+            Case { peers: &[], metrics: const { &[Metric::micros("Cost", "", 2.0)] }, ..CASE };
+        let metrics = vec![rounds(&[&[1.0, 1.5]])];
+        let report = Results { case: &case, metrics, peers: Vec::new(), ..example() }.report();
         assert!(report.ends_with("|\n\nCost: at most 1.50 µs (limit 2 µs, met). Rounds: 3.\n"));
         assert!(!report.contains("speed-up"));
     }
@@ -262,6 +262,6 @@ worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
     fn no_target_is_met_by_default_when_the_peers_fail() {
         let mut results = example();
         results.peers.remove(0);
-        assert!(results.verdict().starts_with("not judged"));
+        assert!(results.summary().starts_with("not judged"));
     }
 }

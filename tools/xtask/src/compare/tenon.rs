@@ -1,20 +1,24 @@
 //! Building the `tenon` command, and measuring with it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::job::{ALL_REDUCE, Gemm, Job, OVERHEAD, Size, World};
-use crate::pytorch::PyTorch;
-use crate::{peer, process, workspace};
+use super::job::{ALL_REDUCE, Gemm, Job, OVERHEAD, Size, World};
+use super::pytorch::PyTorch;
+use super::timings;
+use crate::{binaries, process};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// The release builds of the command and, if a case needs it, of the Python package.
-pub(crate) struct Tenon(PathBuf, Option<PyTorch>);
+pub(crate) struct Tenon {
+    program: PathBuf,
+    pytorch: Option<PyTorch>,
+}
 
 /// One line of `tenon bench --json`.
 #[derive(Debug)]
@@ -54,32 +58,25 @@ fn number(fields: &Value, field: &str) -> Result<f64> {
 
 impl Tenon {
     pub(crate) fn build() -> Result<Self> {
-        let mut cargo = workspace::cargo();
-        cargo.args(["build", "--release", "--package", "tenon-cli", "--manifest-path"]);
-        process::run(cargo.arg(workspace::path("Cargo.toml")))?;
-        Ok(Self(workspace::target()?.join("release/tenon"), None))
+        Ok(Self { program: binaries::tenon_release()?, pytorch: None })
     }
 
     pub(crate) fn with_pytorch(self, pytorch: PyTorch) -> Self {
-        Self(self.0, Some(pytorch))
+        Self { pytorch: Some(pytorch), ..self }
     }
 
     pub(crate) fn pytorch(&self) -> Result<&PyTorch> {
-        self.1.as_ref().context("PyTorch was not prepared for this case")
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.0
+        self.pytorch.as_ref().context("PyTorch was not prepared for this case")
     }
 
     /// A command that starts `ranks` copies of the program given as its next argument.
     pub(crate) fn launcher(&self, ranks: usize) -> Command {
-        let mut command = Command::new(&self.0);
+        let mut command = Command::new(&self.program);
         command.args(["run", "--plain-rank-0", "-n", &ranks.to_string(), "--"]);
         command
     }
 
-    /// One row for each size. Anything less, or a wrong element, is an error.
+    /// Runs `job`, and returns one row for each size. A missing row or a wrong element is an error.
     pub(crate) fn bench(&self, job: Job, sizes: &[Size]) -> Result<Vec<Row>> {
         let list = sizes.iter().map(Size::as_argument).collect::<Vec<_>>().join(",");
         let runs = match job {
@@ -95,10 +92,11 @@ impl Tenon {
         parse(&output, job, sizes.len())
     }
 
-    /// Runs the very script that times the peers, and then an all-reduce's calls from Rust.
+    /// Times Tenon with the same script as its peers. For an all-reduce it also times the call
+    /// from Rust, to show what Python and PyTorch add.
     fn in_pytorch(&self, name: &str, world: World, sizes: &[Size]) -> Result<Vec<Row>> {
         let (mut command, store) = (self.launcher(world.ranks), tempfile::tempdir()?);
-        self.pytorch()?.drive(&mut command, name, "tenon", store.path());
+        self.pytorch()?.add_driver(&mut command, name, "tenon", store.path());
         let transport = world.transport.name();
         command.args(sizes.iter().map(Size::as_argument)).env("TENON_TRANSPORT", transport);
         let output = capture(&mut command)?;
@@ -109,7 +107,7 @@ impl Tenon {
             };
             return one_for_each_size(&output, sizes.len(), row);
         }
-        let times = peer::parse(&output, sizes);
+        let times = timings::parse(&output, sizes);
         let from_rust = match name {
             ALL_REDUCE => self.bench(Job::Collective(ALL_REDUCE, world), sizes)?,
             _ => Vec::new(),
@@ -125,7 +123,7 @@ impl Tenon {
     }
 
     fn output(&self, arguments: &str, job: Job) -> Result<String> {
-        let mut command = Command::new(&self.0);
+        let mut command = Command::new(&self.program);
         command.arg("bench").args(arguments.split(' ')).arg("--json");
         if let Some(World { transport, ranks }) = job.world() {
             command.args(["-n", &ranks.to_string(), "--transport", transport.name()]);
@@ -158,7 +156,7 @@ fn one_for_each_size(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::{ALL_REDUCE, Transport};
+    use crate::compare::job::{ALL_REDUCE, Transport};
 
     const JOB: Job = Job::Collective(ALL_REDUCE, Transport::Shm.between(2));
     const LINE: &str =
@@ -174,7 +172,7 @@ mod tests {
     fn the_time_of_an_exchange_is_that_of_both_phases() {
         let line = r#"{"dispatch_us":3,"combine_us":5,"copy_us":2,"transport":"shm","mode":"m","wrong":0}"#;
         let row = Row::parse(line, Job::Ep(Transport::Shm.between(2))).unwrap();
-        let ratio = crate::figure::Figure::ratio("", "combine_us", "copy_us", None);
+        let ratio = crate::compare::metric::Metric::ratio("", "combine_us", "copy_us", None);
         assert_eq!((row.time_us, ratio.read(&row).unwrap()), (8.0, 2.5));
     }
 

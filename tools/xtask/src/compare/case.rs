@@ -1,14 +1,14 @@
 //! What is compared with what, and how well Tenon should do. A new comparison is a row of [`CASES`]
 //! and a pair of markers in `docs/performance.md`.
 
-use crate::figure::Figure;
-use crate::job::Transport::{self, Shm, Tcp};
-use crate::job::{ALL_REDUCE, DDP, Gemm, Job, OVERHEAD, Size, TENSOR_ALL_REDUCE, World};
-use crate::peer::GlooMode;
-use crate::peer::GlooMode::{Poll, Sync};
-use crate::peer::Peer::{
-    self, DeepSpeed, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
+use super::job::Transport::{Shm, Tcp};
+use super::job::{ALL_REDUCE, DDP, Gemm, Job, OVERHEAD, Size, TENSOR_ALL_REDUCE, Transport, World};
+use super::metric::Metric;
+use super::peer::GlooMode::{Poll, Sync};
+use super::peer::Peer::{
+    DeepSpeed, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
 };
+use super::peer::{GlooMode, Peer};
 
 const SIZES: &[Size] =
     &[Size(8), Size(1 << 10), Size(64 << 10), Size(1 << 20), Size(16 << 20), Size(64 << 20)];
@@ -52,10 +52,10 @@ pub(crate) const CASES: &[Case] = &[
 const fn all_reduce(world: World, peers: &'static [Peer], mean: f64) -> Case {
     let (job, target) =
         (Job::Collective(ALL_REDUCE, world), Target::Overall { mean, worst: Some(0.9) });
-    Case { job, sizes: SIZES, peers, target, figures: &[], sweep: &[] }
+    Case { job, sizes: SIZES, peers, target, metrics: &[], sweep: &[] }
 }
 
-/// Two ranks, with a target for the mean alone.
+/// A collective on two ranks, with a target for the mean speed-up alone.
 const fn against_open_mpi(
     collective: &'static str,
     transport: Transport,
@@ -67,38 +67,39 @@ const fn against_open_mpi(
     };
     let (job, target) =
         (Job::Collective(collective, transport.between(2)), Target::Overall { mean, worst: None });
-    Case { job, sizes, peers: &[OpenMpi], target, figures: &[], sweep: &[] }
+    Case { job, sizes, peers: &[OpenMpi], target, metrics: &[], sweep: &[] }
 }
 
-/// Two ranks, at a size for each mode.
-const fn ep(transport: Transport, speed_ups: &'static [f64], figures: &'static [Figure]) -> Case {
+/// Dispatch and combine on two ranks, at one size for low-latency mode and one for throughput.
+const fn ep(transport: Transport, speed_ups: &'static [f64], metrics: &'static [Metric]) -> Case {
     Case {
         job: Job::Ep(transport.between(2)),
         sizes: &[Size(128), Size(4096)],
         peers: &[PyTorch, PyTorchOverOpenMpi],
         target: Target::AtEachSize(speed_ups),
-        figures,
+        metrics,
         sweep: &[],
     }
 }
 
-/// Each phase should take no longer than so many `copies`.
-const fn phases(copies: Option<f64>) -> [Figure; 5] {
+/// The times of dispatch and of combine. Each should take at most `copies` times as long as a
+/// plain copy of its bytes.
+const fn phases(copies: Option<f64>) -> [Metric; 5] {
     [
-        Figure::plain("Tenon's dispatch", "dispatch_us"),
-        Figure::plain("Tenon's combine", "combine_us"),
-        Figure::plain("Plain copy", "copy_us"),
-        Figure::ratio("Dispatch ÷ copy", "dispatch_us", "copy_us", copies),
-        Figure::ratio("Combine ÷ copy", "combine_us", "copy_us", copies),
+        Metric::plain("Tenon's dispatch", "dispatch_us"),
+        Metric::plain("Tenon's combine", "combine_us"),
+        Metric::plain("Plain copy", "copy_us"),
+        Metric::ratio("Dispatch ÷ copy", "dispatch_us", "copy_us", copies),
+        Metric::ratio("Combine ÷ copy", "combine_us", "copy_us", copies),
     ]
 }
 
 const fn grouped_gemm(model: &'static str, groups: usize, n: usize, k: usize) -> Case {
-    const RATES: &[Figure] = &[
-        Figure::plain("Tenon's GB/s of weights", "weights_gb_s"),
-        Figure::share("Share of the read ceiling", "weights_gb_s", "ceiling_gb_s"),
-        Figure::plain("Tenon's GFLOP/s", "gflop_s"),
-        Figure::share("Share of the FLOP ceiling", "gflop_s", "ceiling_gflop_s"),
+    const RATES: &[Metric] = &[
+        Metric::plain("Tenon's GB/s of weights", "weights_gb_s"),
+        Metric::share("Share of the read ceiling", "weights_gb_s", "ceiling_gb_s"),
+        Metric::plain("Tenon's GFLOP/s", "gflop_s"),
+        Metric::share("Share of the FLOP ceiling", "gflop_s", "ceiling_gflop_s"),
     ];
     #[rustfmt::skip]
     const SWEEP: &[Size] = &[
@@ -110,7 +111,7 @@ const fn grouped_gemm(model: &'static str, groups: usize, n: usize, k: usize) ->
         sizes: &[Size(1), Size(16), Size(128)],
         peers: &[PyTorchIn("f32"), PyTorchIn("bf16")],
         target: Target::AtEachSize(&[1.2, 1.8, 1.2]),
-        figures: RATES,
+        metrics: RATES,
         sweep: SWEEP,
     }
 }
@@ -118,54 +119,53 @@ const fn grouped_gemm(model: &'static str, groups: usize, n: usize, k: usize) ->
 /// The all-reduce of `torch.distributed` on two ranks.
 const fn in_pytorch(transport: Transport, speed_ups: &'static [f64]) -> Case {
     // At larger sizes the difference is lost in the noise.
-    const COST: &[Figure] = &[
-        Figure::plain("Tenon from Rust", "rust_us"),
-        Figure::micros("Added by Python and PyTorch", "added_us", 15.0).up_to(Size(1 << 10)),
+    const COST: &[Metric] = &[
+        Metric::plain("Tenon from Rust", "rust_us"),
+        Metric::micros("Added by Python and PyTorch", "added_us", 15.0).up_to(Size(1 << 10)),
     ];
     let (job, target) =
         (Job::PyTorch(ALL_REDUCE, transport.between(2)), Target::AtEachSize(speed_ups));
-    Case { job, sizes: SIZES, peers: &[PyTorch], target, figures: COST, sweep: &[] }
+    Case { job, sizes: SIZES, peers: &[PyTorch], target, metrics: COST, sweep: &[] }
 }
 
 /// What Tenon adds to the least that `dist.all_reduce` can cost. Its driver times both.
 const fn overhead() -> Case {
-    const COST: &[Figure] = &[
-        Figure::plain("A back end that does nothing", "idle_us"),
-        Figure::micros("Added by Tenon", "added_us", 2.0),
-        Figure::plain("Added, if that one returns a `Work`", "added_to_work_us"),
+    const COST: &[Metric] = &[
+        Metric::plain("A back end that does nothing", "idle_us"),
+        Metric::micros("Added by Tenon", "added_us", 2.0),
+        Metric::plain("Added, if that one returns a `Work`", "added_to_work_us"),
     ];
     let (job, target) = (Job::PyTorch(OVERHEAD, Shm.between(2)), Target::AtEachSize(&[]));
-    Case { job, sizes: &[Size(8)], peers: &[], target, figures: COST, sweep: &[] }
+    Case { job, sizes: &[Size(8)], peers: &[], target, metrics: COST, sweep: &[] }
 }
 
 const fn against_deepspeed() -> Case {
     let (job, target) =
         (Job::PyTorch(TENSOR_ALL_REDUCE, Shm.between(2)), Target::AtEachSize(&[1.0; 6]));
-    Case { job, sizes: SIZES, peers: &[DeepSpeed], target, figures: &[], sweep: &[] }
+    Case { job, sizes: SIZES, peers: &[DeepSpeed], target, metrics: &[], sweep: &[] }
 }
 
 const fn ddp(transport: Transport) -> Case {
     let (job, target) = (Job::PyTorch(DDP, transport.between(2)), Target::AtEachSize(&[]));
-    Case { job, sizes: &[Size(32)], peers: &[PyTorch], target, figures: &[], sweep: &[] }
+    Case { job, sizes: &[Size(32)], peers: &[PyTorch], target, metrics: &[], sweep: &[] }
 }
 
+/// One table of `docs/performance.md`.
 pub(crate) struct Case {
     pub(crate) job: Job,
     pub(crate) sizes: &'static [Size],
     pub(crate) peers: &'static [Peer],
     pub(crate) target: Target,
     /// What else to show of Tenon's runs.
-    pub(crate) figures: &'static [Figure],
+    pub(crate) metrics: &'static [Metric],
     /// The sizes at which Tenon then runs alone, in search of cliffs.
     pub(crate) sweep: &'static [Size],
 }
 
-/// The least speed-ups over the fastest peer that will do.
+/// The speed-ups over the fastest peer that Tenon should reach.
 pub(crate) enum Target {
     /// For the geometric mean over all sizes, and for the worst size.
-    Overall {
-        mean: f64,
-        worst: Option<f64>,
-    },
+    Overall { mean: f64, worst: Option<f64> },
+    /// One for each size, in order. Sizes beyond the end of the list have no target.
     AtEachSize(&'static [f64]),
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::job::{OVERHEAD, TENSOR_ALL_REDUCE};
+use super::job::{OVERHEAD, TENSOR_ALL_REDUCE};
 use crate::python::environment::{Environment, Torch};
 use crate::python::wheel::Wheel;
 use crate::{process, workspace};
@@ -41,12 +41,18 @@ impl PyTorch {
         process::run(python.current_dir(workspace::path("tools/xtask/peers")))
     }
 
-    /// Has `launcher` start the driver of `job` for `contender`. The sizes are still to be added.
-    pub(crate) fn drive(&self, launcher: &mut Command, job: &str, contender: &str, store: &Path) {
+    /// Adds to `launcher` the script that times `job` on `library`. The caller appends the sizes.
+    pub(crate) fn add_driver(
+        &self,
+        launcher: &mut Command,
+        job: &str,
+        library: &str,
+        store: &Path,
+    ) {
         let (script, arguments): (_, &[_]) = match job {
             OVERHEAD => ("overhead.py", &[]),
-            TENSOR_ALL_REDUCE => ("tensor_all_reduce.py", &[contender]),
-            _ => ("pytorch.py", &[contender, job]),
+            TENSOR_ALL_REDUCE => ("tensor_all_reduce.py", &[library]),
+            _ => ("pytorch.py", &[library, job]),
         };
         launcher.arg(self.environment.program("python"));
         launcher.arg(workspace::path("tools/xtask/peers").join(script)).args(arguments).arg(store);

@@ -1,26 +1,26 @@
-//! Numbers besides the time that a table shows of Tenon's runs.
+//! Extra rows of a table: measurements of Tenon's runs other than the time, such as GFLOP/s.
 
 use anyhow::Result;
 
-use crate::job::Size;
-use crate::page;
-use crate::tenon::Row;
+use super::job::Size;
+use super::page;
+use super::tenon::Row;
 
 /// A field of `tenon bench --json`, or the quotient of two from the same run.
-pub(crate) struct Figure {
+pub(crate) struct Metric {
     pub(crate) label: &'static str,
     field: &'static str,
     divisor: Option<&'static str>,
     pub(crate) show: fn(f64) -> String,
-    /// The most that will do, at any size.
+    /// The target: the largest acceptable value, at any size.
     pub(crate) limit: Option<f64>,
-    /// What follows the number of the limit.
+    /// The unit that is printed after the limit.
     pub(crate) unit: &'static str,
-    /// The last size at which it means anything.
+    /// The largest size at which the metric is shown.
     pub(crate) largest: Size,
 }
 
-impl Figure {
+impl Metric {
     pub(crate) const fn plain(label: &'static str, field: &'static str) -> Self {
         let largest = Size(u64::MAX);
         Self { label, field, divisor: None, show: page::number, limit: None, unit: "", largest }
@@ -49,6 +49,7 @@ impl Figure {
         }
     }
 
+    /// `field` as a percentage of the field `of`.
     pub(crate) const fn share(label: &'static str, field: &'static str, of: &'static str) -> Self {
         Self {
             show: |share| format!("{:.0}%", share * 100.0),

@@ -1,23 +1,52 @@
-//! `cargo xtask compare`: the order in which Tenon and its peers run, and where the results go.
+//! `cargo xtask compare` and `cargo xtask cliffs`: the benchmarks behind `docs/performance.md`.
+//!
+//! A *peer* here is another library that does the same work, such as Open MPI or Gloo.
+//!
+//! | Step | Modules |
+//! |---|---|
+//! | What to measure | `case` pairs a `job` with sizes, peers, targets and extra `metric`s |
+//! | Running it | `tenon`, and each `peer` from `peer_programs` or `pytorch`, give `timings` |
+//! | Judging it | `results` against the peers, and `sweep` for cliffs between sizes |
+//! | Publishing it | `page`, `plot` and `machine` |
+//!
+//! This file runs Tenon and its peers in turn, round after round, so that a drift in the machine's
+//! speed affects all of them alike.
+
+mod case;
+pub(crate) mod cliffs;
+mod job;
+mod machine;
+mod metric;
+mod page;
+mod peer;
+pub(crate) mod peer_programs;
+mod plot;
+mod pytorch;
+mod results;
+mod statistics;
+mod sweep;
+mod tenon;
+mod timings;
 
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 
-use crate::case::{CASES, Case};
-use crate::job::{Job, Size};
-use crate::page::Page;
-use crate::peer::Peer;
+use self::case::{CASES, Case};
+use self::job::{Job, Size};
+use self::page::Page;
+use self::peer::Peer;
+use self::peer_programs::PeerPrograms;
+use self::pytorch::PyTorch;
+use self::results::{Results, Rounds};
+use self::sweep::Sweep;
+use self::tenon::Tenon;
+use self::timings::Timings;
 use crate::python::environment::Torch;
-use crate::pytorch::PyTorch;
-use crate::results::{Results, Rounds, Timings};
-use crate::sweep::Sweep;
-use crate::tenon::Tenon;
-use crate::toolbox::Toolbox;
-use crate::{machine, plot};
 
-/// A peer this many times slower than another is beyond what noise could make the fastest.
-const HOPELESS: f64 = 5.0;
+/// A peer that is this many times slower than the fastest in the first round is not run again at
+/// that size, since noise cannot explain such a gap.
+const FAR_BEHIND: f64 = 5.0;
 /// The most sweeps to take the median of.
 const SWEEPS: usize = 3;
 
@@ -42,33 +71,33 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let cases = select(args.only.as_deref().unwrap_or_default())?;
-    let toolbox = Toolbox::prepare()?;
+    let programs = PeerPrograms::prepare()?;
     let mut tenon = Tenon::build()?;
     if cases.iter().any(|case| matches!(case.job, Job::PyTorch(..))) {
         let with_deepspeed = cases.iter().any(|case| case.peers.contains(&Peer::DeepSpeed));
         tenon = tenon.with_pytorch(PyTorch::prepare(&args.torch, with_deepspeed)?);
     }
 
-    let mut verdicts = Vec::new();
+    let mut summaries = Vec::new();
     for case in cases {
-        let results = measure(case, args.rounds.get(), &toolbox, &tenon)?;
-        let (name, mut report, mut verdict) =
-            (case.job.name(), results.report(), results.verdict());
+        let results = measure(case, args.rounds.get(), &programs, &tenon)?;
+        let (name, mut report, mut summary) =
+            (case.job.name(), results.report(), results.summary());
         if !case.sweep.is_empty() {
             eprintln!("{name}: looking for cliffs");
             let sweep = Sweep::run(&tenon, case.job, case.sweep, args.rounds.get().min(SWEEPS))?;
             report += &format!("\n{}", sweep.report()?);
-            verdict += &format!(". {}", sweep.verdict()?);
+            summary += &format!(". {}", sweep.summary()?);
         }
         let machine = match case.job {
             Job::PyTorch(..) => {
                 format!("{}; {}", machine::describe(), tenon.pytorch()?.description)
             }
-            _ => toolbox.describe(),
+            _ => programs.describe(),
         };
         report += &format!("\nMeasured on {machine}.\n");
         println!("{name}\n\n{report}");
-        verdicts.push(format!("{name}: {verdict}"));
+        summaries.push(format!("{name}: {summary}"));
         if !args.no_write {
             let mut page = Page::open()?;
             if matches!(case.job, Job::Collective(..)) && case.sizes.len() > 1 {
@@ -79,7 +108,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             page.save()?;
         }
     }
-    println!("{}", verdicts.join("\n"));
+    println!("{}", summaries.join("\n"));
     Ok(())
 }
 
@@ -90,59 +119,61 @@ fn select(text: &str) -> Result<Vec<&'static Case>> {
     Ok(cases)
 }
 
+/// Runs Tenon and then each peer of `case`, `rounds` times over.
 fn measure<'a>(
     case: &'a Case,
     rounds: usize,
-    toolbox: &Toolbox,
+    programs: &PeerPrograms,
     tenon: &Tenon,
 ) -> Result<Results<'a>> {
     let mut results = Results::new(case);
     let runnable = |peer: Peer| case.sizes.iter().copied().filter(move |&size| peer.can_run(size));
-    let mut agendas: Vec<Vec<Size>> =
+    let mut sizes_by_peer: Vec<Vec<Size>> =
         results.peers.iter().map(|(peer, _)| runnable(*peer).collect()).collect();
 
     for round in 0..rounds {
         eprintln!("{}: round {} of {rounds}", case.job.name(), round + 1);
         results.record(tenon.bench(case.job, case.sizes)?)?;
 
-        for ((peer, runs), agenda) in results.peers.iter_mut().zip(&mut agendas) {
-            if agenda.is_empty() {
+        for ((peer, runs), sizes_left) in results.peers.iter_mut().zip(&mut sizes_by_peer) {
+            if sizes_left.is_empty() {
                 runs.0.push(Timings::new());
                 continue;
             }
-            let attempt = peer.attempt(case.job, agenda, toolbox, tenon)?;
-            // A crash is cheap to try again, but a hang is not.
-            if attempt.timed_out && round == 0 {
-                agenda.retain(|size| attempt.timings.contains_key(size));
+            let run = peer.run(case.job, sizes_left, programs, tenon)?;
+            // Each hang costs a whole time limit, so the sizes that the peer did not reach are
+            // dropped. A crash is quick, so after one they are tried again.
+            if run.timed_out && round == 0 {
+                sizes_left.retain(|size| run.timings.contains_key(size));
             }
-            runs.0.push(attempt.timings);
+            runs.0.push(run.timings);
         }
         if round == 0 {
-            for ((_, runs), agenda) in results.peers.iter().zip(&mut agendas) {
-                agenda.retain(|&size| !is_hopeless(runs, size, &results));
+            for ((_, runs), sizes_left) in results.peers.iter().zip(&mut sizes_by_peer) {
+                sizes_left.retain(|&size| !is_far_behind(runs, size, &results));
             }
         }
     }
     Ok(results)
 }
 
-fn is_hopeless(peer: &Rounds, size: Size, results: &Results) -> bool {
-    let times = peer.time(0, size).zip(results.fastest_rival(0, size));
-    times.is_some_and(|(time, fastest)| time > HOPELESS * fastest)
+fn is_far_behind(peer: &Rounds, size: Size, results: &Results) -> bool {
+    let times = peer.time(0, size).zip(results.fastest_peer(0, size));
+    times.is_some_and(|(time, fastest)| time > FAR_BEHIND * fastest)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::results::tests::{LARGE, SMALL, example};
+    use crate::compare::results::tests::{LARGE, SMALL, example};
 
     #[test]
-    fn a_peer_is_given_up_only_where_it_was_measured_far_behind_a_rival() {
+    fn a_peer_is_given_up_only_where_it_was_measured_far_behind_another() {
         let results = example();
-        let hopeless = |peer: usize, size| is_hopeless(&results.peers[peer].1, size, &results);
-        assert!(hopeless(1, SMALL));
-        assert!(!hopeless(1, LARGE), "it gave no result");
-        assert!(!hopeless(0, SMALL), "only the bare loop is far ahead");
+        let far_behind = |peer: usize, size| is_far_behind(&results.peers[peer].1, size, &results);
+        assert!(far_behind(1, SMALL));
+        assert!(!far_behind(1, LARGE), "it gave no result");
+        assert!(!far_behind(0, SMALL), "only the bare loop is far ahead");
     }
 
     #[test]

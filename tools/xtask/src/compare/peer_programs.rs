@@ -6,25 +6,27 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{install, machine, process, workspace};
+use super::machine;
+use crate::{install, process, workspace};
 
 const GLOO_PACKAGE: &str = "libgloo-dev";
 const CONDA_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "openmpi", "mpi4py", "numpy"];
 
 /// The peers' programs, ready to run.
-pub(crate) struct Toolbox {
+pub(crate) struct PeerPrograms {
     /// A conda environment. It is about 2 GB, so it lives outside the checkout.
     environment: PathBuf,
+    /// The folder of the drivers that are compiled from C and C++.
     drivers: PathBuf,
 }
 
-impl Toolbox {
+impl PeerPrograms {
     pub(crate) fn prepare() -> Result<Self> {
-        let toolbox = Self::locate()?;
+        let this = Self::locate()?;
         install::debian(&[GLOO_PACKAGE])?;
-        toolbox.install_conda()?;
-        toolbox.build()?;
-        Ok(toolbox)
+        this.install_conda()?;
+        this.build()?;
+        Ok(this)
     }
 
     fn locate() -> Result<Self> {
@@ -80,7 +82,7 @@ impl Toolbox {
 
 /// The folder of PyTorch's and Open MPI's programs, which are installed if need be.
 pub(crate) fn conda_programs() -> Result<PathBuf> {
-    let toolbox = Toolbox::locate()?;
-    toolbox.install_conda()?;
-    Ok(toolbox.environment.join("bin"))
+    let programs = PeerPrograms::locate()?;
+    programs.install_conda()?;
+    Ok(programs.environment.join("bin"))
 }
