@@ -1,70 +1,50 @@
-//! The one engine under every transport: framing, matching, flow control, deadlines and failure.
+//! Messages and windows over any transport: framing, matching, flow control, deadlines and failure.
+//! Programs use it through the groups and windows of the `tenon` crate.
 //!
-//! This module is the interface between Tenon's own crates. Programs use groups and windows
-//! instead, and it is outside the promise of stability.
+//! A caller describes its work as a [`Task`], and hands it to a [`Communicator`]. All state lies
+//! behind one lock, and whichever thread waits for a task drives every task.
 //!
-//! All state lies behind one lock, and whoever holds it may drive any task (`driver`). A pass of
-//! `progress` advances tasks, which post transfers to `links`, each of which speaks the protocol
-//! of `link` over a pair. News from the control thread is handled in `failure`, and the passing of
-//! time in `watchdog`. Three modules see to it that no message is lost: `salvage` when its sender
-//! dies, `requeue` when its receive is dropped, and `leave` when its sender leaves.
+//! Each module uses only those listed above it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `wire` | The frames and control messages that engines exchange |
+//! | `memory` | Allocations, registrations and mappings |
+//! | `protocol` | The state machine between two ranks: eager sends, RTS and CTS, credit. No I/O |
+//! | `connections` | The devices, and a pair to each peer; moves the protocol's bytes |
+//! | `groups` | The table of communicators: members, calls so far, and health |
+//! | `rma` | Each group's shared scratch, windows and RMA channels |
+//! | `task` | What a task implements, and what it can do |
+//! | `scheduler` | Advances tasks, posts their transfers, and gives them their outcomes |
+//! | `failure` | What follows from a lost rank, a mismatch or a timeout; shrinking |
+//! | `progress` | One pass over all of the above, and which thread makes it |
+//! | `communicator`, `window` | The handles through which callers enter |
 
-mod agreement;
-mod allocation;
-mod board;
-mod call;
-mod channel;
-mod context;
-mod driver;
-mod endpoint;
+mod activity;
+mod communicator;
+mod connections;
 mod failure;
-mod frame;
-#[cfg(test)]
-mod golden;
-mod heap;
-mod leave;
-mod ledger;
-mod link;
-mod links;
-mod mesh;
-mod notice;
-mod outlet;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
+mod groups;
+mod memory;
 mod panics;
-mod pending;
 mod progress;
-mod rank_set;
-mod reclaim;
-mod regions;
-mod requeue;
-mod salvage;
-mod shrink;
+mod protocol;
+mod rma;
+mod scheduler;
 mod stopwatch;
-mod tally;
 mod task;
-mod traffic;
-#[cfg(any(test, feature = "fuzzing"))]
-pub(crate) mod trial;
-mod watchdog;
 mod window;
+mod wire;
 
-pub use allocation::Allocation;
-pub use board::{PHASES, SLOT_BYTES, SLOTS, SharedScratch};
-pub use call::{Call, mix};
-pub use channel::Communicator;
-pub use context::Describe;
-pub use driver::call_out;
-pub use endpoint::Membership;
-pub use outlet::RmaEndpoint;
-pub use pending::{Finished, Pending};
-pub use progress::Work;
-pub use regions::Registration;
+pub use communicator::{Communicator, Membership, Pending, RmaEndpoint};
+pub use connections::Traffic;
+pub use groups::Describe;
+pub use memory::{Allocation, Registration};
+pub use progress::call_out;
+pub use rma::{PHASES, SLOT_BYTES, SLOTS, SharedScratch};
 pub use stopwatch::Stopwatch;
-pub use task::{Io, Task};
-pub use traffic::Traffic;
+pub use task::{Finished, Io, Task, Work};
 pub use window::{Payload, Window};
-
-/// The entry points of the fuzz targets.
-#[cfg(any(test, feature = "fuzzing"))]
-pub mod fuzzing {
-    pub use crate::trial::{frames, notice};
-}
+pub use wire::{Call, mix};

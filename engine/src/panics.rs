@@ -9,7 +9,7 @@ thread_local! {
 }
 
 /// Adds to the process's panic hook, which still runs.
-pub(super) fn listen() {
+pub(crate) fn listen() {
     static HOOKED: Once = Once::new();
     // Changing the hook while panicking would itself panic.
     if !thread::panicking() {
@@ -28,17 +28,17 @@ pub(super) fn listen() {
 
 /// Logs under the engine's lock. A subscriber is the user's code, and if its panic cut a failure
 /// short, a task would stay in the engine after the borrow of its buffers had ended.
-pub(super) fn log(event: impl FnOnce()) {
+pub(crate) fn log(event: impl FnOnce()) {
     let _ = panic::catch_unwind(panic::AssertUnwindSafe(event));
 }
 
-pub(super) fn text(payload: &(dyn std::any::Any + Send)) -> &str {
+pub(crate) fn text(payload: &(dyn std::any::Any + Send)) -> &str {
     let owned = payload.downcast_ref::<String>().map(String::as_str);
     owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 /// If this thread is unwinding, words that follow a rank's name to say so.
-pub(super) fn current() -> Option<String> {
+pub(crate) fn current() -> Option<String> {
     let latest = || LATEST.try_with(|latest| latest.borrow().clone()).ok().flatten();
     thread::panicking().then(|| format!("panicked{}", latest().unwrap_or_default()))
 }

@@ -17,7 +17,7 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub(super) fn started() -> Self {
+    pub(crate) fn started() -> Self {
         Self { last: Some(Instant::now()), elapsed: Duration::ZERO }
     }
 
@@ -34,12 +34,12 @@ impl Stopwatch {
     }
 
     /// Takes a reading, and returns how much of `limit` is left.
-    pub(super) fn left(&mut self, now: Instant, limit: Duration) -> Duration {
+    pub(crate) fn left(&mut self, now: Instant, limit: Duration) -> Duration {
         limit.saturating_sub(self.read(now, limit))
     }
 
     /// Sets the time back, or forward, so that `left` remains of `limit`.
-    pub(super) fn leave(&mut self, left: Duration, limit: Duration) {
+    pub(crate) fn set_left(&mut self, left: Duration, limit: Duration) {
         self.elapsed = limit.saturating_sub(left);
     }
 }

@@ -8,10 +8,11 @@ use std::any::Any;
 
 use tenon_transport_core::{Error, Result};
 
-use super::board::SharedScratch;
-use super::call::Stamp;
-use super::context::Context;
-use super::links::Links;
+use crate::activity::Activity;
+use crate::connections::Connections;
+use crate::groups::GroupState;
+use crate::rma::{GroupRma, SharedScratch};
+use crate::wire::{Call, Stamp};
 
 /// A state machine that the engine drives from whichever thread is waiting.
 ///
@@ -80,58 +81,40 @@ pub unsafe trait Task: Any + Send {
 
 /// A transfer that a task has asked for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Post {
-    pub(super) sends: bool,
+pub(crate) struct Post {
+    pub(crate) sends: bool,
     /// Whether a send must wait for a grant, however small it is.
-    pub(super) placed: bool,
+    pub(crate) is_on_device: bool,
     /// The world's rank; `None` receives from any.
-    pub(super) peer: Option<usize>,
-    pub(super) transfer: usize,
-    pub(super) tag: u64,
-    pub(super) len: usize,
-}
-
-/// What a task did during one call of `advance`, besides posting.
-#[derive(Default)]
-pub(super) struct Activity {
-    /// It moved data or state forward by itself.
-    pub(super) worked: bool,
-    /// No transfer will announce what it waits for, so it must be asked again.
-    pub(super) polls: bool,
-    /// Nor will anything wake a thread that sleeps meanwhile.
-    pub(super) naps: bool,
-    /// The world's rank that it polls for.
-    pub(super) awaits: Option<usize>,
-    /// What that rank has published belongs to another call.
-    pub(super) disputed: bool,
-    /// It saw a peer's signal that it was waiting for.
-    pub(super) received: bool,
-    /// It raised a signal of its own before that.
-    pub(super) signalled_first: bool,
+    pub(crate) peer: Option<usize>,
+    pub(crate) transfer: usize,
+    pub(crate) tag: u64,
+    pub(crate) len: usize,
 }
 
 /// What a task can do while it advances. Ranks are its group's.
 pub struct Io<'a> {
-    pub(super) context: &'a mut Context,
-    pub(super) links: &'a mut Links,
-    pub(super) posts: &'a mut Vec<Post>,
-    pub(super) stamp: &'a Stamp,
-    pub(super) activity: Activity,
+    pub(crate) group: &'a GroupState,
+    pub(crate) rma: &'a mut GroupRma,
+    pub(crate) connections: &'a mut Connections,
+    pub(crate) posts: &'a mut Vec<Post>,
+    pub(crate) stamp: &'a Stamp,
+    pub(crate) activity: Activity,
 }
 
 impl Io<'_> {
     /// Sends the `len` bytes of [`Task::source`]. Only the low 63 bits of `tag` count.
     #[inline]
     pub fn send(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
-        let peer = Some(self.context.world_rank(to)?);
-        self.posts.push(Post { sends: true, placed: false, peer, transfer, tag, len });
+        let peer = Some(self.group.world_rank(to)?);
+        self.posts.push(Post { sends: true, is_on_device: false, peer, transfer, tag, len });
         Ok(())
     }
 
     /// Like [`send`](Self::send) for the bytes of [`Task::placed`], which go by grant and put alone.
     pub fn put(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
-        let peer = Some(self.context.world_rank(to)?);
-        self.posts.push(Post { sends: true, placed: true, peer, transfer, tag, len });
+        let peer = Some(self.group.world_rank(to)?);
+        self.posts.push(Post { sends: true, is_on_device: true, peer, transfer, tag, len });
         Ok(())
     }
 
@@ -145,8 +128,8 @@ impl Io<'_> {
         tag: u64,
         len: usize,
     ) -> Result<()> {
-        let peer = from.map(|from| self.context.world_rank(from)).transpose()?;
-        self.posts.push(Post { sends: false, placed: false, peer, transfer, tag, len });
+        let peer = from.map(|from| self.group.world_rank(from)).transpose()?;
+        self.posts.push(Post { sends: false, is_on_device: false, peer, transfer, tag, len });
         Ok(())
     }
 
@@ -165,34 +148,57 @@ impl Io<'_> {
     /// The error for the member `rank` having done one thing, and this rank another.
     #[cold]
     pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
-        let contrast = |peer| self.context.contrast(peer, theirs, mine, remedy);
-        self.context.world_rank(rank).map_or_else(|error| error, contrast)
+        let contrast = |peer| self.group.mismatch(peer, theirs, mine, remedy);
+        self.group.world_rank(rank).map_or_else(|error| error, contrast)
     }
 
     /// The address of the `len` bytes that `rank` publishes on the board in `round`, once the task
     /// has entered it.
     #[inline]
     pub fn slot(&self, rank: usize, round: u64, len: usize) -> Option<*mut u8> {
-        self.context.board.slot(rank, round, len)
+        self.rma.scratch.slot(rank, round, len)
     }
 
     /// The group's board, for a group whose ranks all share memory.
     #[inline]
     pub fn shared_scratch(&mut self) -> SharedScratch<'_> {
-        SharedScratch::new(self.context, self.links, self.stamp, &mut self.activity)
+        SharedScratch::new(
+            self.group,
+            &mut self.rma.scratch,
+            self.connections,
+            self.stamp,
+            &mut self.activity,
+        )
     }
 }
 
-impl Activity {
-    /// Notes that the task waits for `peer` to write to shared memory.
-    #[inline]
-    pub(super) fn wait_for(&mut self, peer: usize, links: &Links) -> Result<bool, Error> {
-        self.polls = true;
-        self.awaits = Some(peer);
-        match links.require(peer) {
-            Err(error) if !links.is_draining(peer) => Err(error),
-            _ => Ok(false),
-        }
+/// A task, and the call that it carries out.
+pub struct Work {
+    /// What the call's peers must agree with.
+    pub call: Call,
+    /// Whether all members make the call, in the same order.
+    pub collective: bool,
+    /// The state machine.
+    pub task: Box<dyn Task>,
+}
+
+/// A task that has left the engine, and how it ended.
+pub struct Finished {
+    /// The task, to be reused or to have its buffers taken back.
+    pub task: Box<dyn Task>,
+    /// How it ended.
+    pub result: Result<()>,
+}
+
+impl std::fmt::Debug for Work {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Work").field("call", &self.call).finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for Finished {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Finished").field("result", &self.result).finish_non_exhaustive()
     }
 }
 

@@ -1,7 +1,6 @@
 //! One-sided communication: memory that every rank of a group can put into.
 
 mod remote;
-mod state;
 mod until;
 
 use std::marker::PhantomData;
@@ -13,18 +12,14 @@ use rustc_hash::FxHashMap;
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 
 use self::remote::Remote;
-pub(super) use self::state::WindowState;
-use self::state::{Bytes, Layout};
 use self::until::{Goal, Until};
-use super::call::Call;
-use super::channel::Communicator;
-use super::context::Context;
-use super::links::Links;
-use super::outlet::RmaEndpoint;
-use super::progress::Work;
-
-/// A slice is copied and queued in pieces of this many bytes, so a large one needs little memory.
-const PIECE: usize = 256 << 10;
+use crate::communicator::{Communicator, RmaEndpoint};
+use crate::connections::Connections;
+use crate::groups::GroupState;
+use crate::rma::{Bytes, Layout, PIECE, WindowState};
+use crate::scheduler::Scheduler;
+use crate::task::Work;
+use crate::wire::Call;
 
 /// What a put sends. A slice and a range both convert into one.
 #[derive(Clone, Debug)]
@@ -58,7 +53,7 @@ impl<T> From<Range<usize>> for Payload<'_, T> {
 ///
 /// An argument out of bounds fails the group. A wait that times out does not.
 pub struct Window<T> {
-    channel: Communicator,
+    communicator: Communicator,
     number: u64,
     call: Call,
     len: usize,
@@ -77,46 +72,63 @@ impl<T: Pod> Window<T> {
     /// among them, or with no bytes a barrier. `call` describes the window in errors.
     #[doc(hidden)]
     pub fn open(
-        channel: Communicator,
+        communicator: Communicator,
         call: Call,
         (len, signals): (usize, usize),
         timeout: Duration,
         mut swap: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let layout =
-            Layout::new(channel.members().len(), channel.rma_queues(false), bytes, signals);
-        let layout = layout.map_err(|error| channel.reject("window", error))?;
-        let by_conduit = channel.rma_peers(false);
-        let made = channel.endpoint.driver.with(|engine| {
-            let context = &mut engine.ledger.contexts.open[channel.group];
-            // Unique, since a collective call follows. Zero is the board's.
-            let number = context.log.calls() + 1;
-            let window =
-                WindowState::new(context, &mut engine.links, number, layout.clone(), by_conduit)?;
-            engine.ledger.emulated_windows += usize::from(window.is_emulated);
-            let block = window.mesh.own().memory().clone();
-            context.windows.insert(number, window);
+        let layout = Layout::new(
+            communicator.members().len(),
+            communicator.rma_queues(false),
+            bytes,
+            signals,
+        );
+        let layout = layout.map_err(|error| communicator.reject("window", error))?;
+        let by_rma = communicator.rma_peers(false);
+        let made = communicator.with_engine(|engine| {
+            let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
+            let group = &tasks.groups.open[communicator.group];
+            let number = group.next_number();
+            let window = WindowState::new(group, connections, number, layout.clone(), by_rma)?;
+            let block = window.buffers.own().memory().clone();
+            tasks.rma.open_window(communicator.group, number, window);
             Ok((number, block))
         })?;
-        let (number, block) = made.map_err(|error| channel.reject("window", error))?;
+        let (number, block) = made.map_err(|error| communicator.reject("window", error))?;
         let (sent, unflushed, remote, element) = Default::default();
-        let mut window =
-            Self { channel, number, call, len, signals, timeout, sent, unflushed, remote, element };
-        window.remote = RmaEndpoint::open(&window.channel, "window", &block, None, &mut swap)?
-            .map(|outlet| Remote { outlet, block, layout, call, timeout, turn: 0, staged: 0 });
+        let mut window = Self {
+            communicator,
+            number,
+            call,
+            len,
+            signals,
+            timeout,
+            sent,
+            unflushed,
+            remote,
+            element,
+        };
+        window.remote = RmaEndpoint::open(&window.communicator, "window", &block, None, &mut swap)?
+            .map(|rma| Remote { rma, block, layout, call, timeout, turn: 0, staged: 0 });
         swap(&[], &mut [])?;
-        window.until(Goal::Mapped).map_err(|error| window.channel.reject("window", error))?;
+        window.until(Goal::Mapped).map_err(|error| window.communicator.reject("window", error))?;
         Ok(window)
     }
 
     /// The bytes that each rank would allocate for a window: its signals, elements and stage.
     #[doc(hidden)]
-    pub fn footprint(channel: &Communicator, len: usize, signals: usize) -> Result<usize> {
+    pub fn footprint(communicator: &Communicator, len: usize, signals: usize) -> Result<usize> {
         let bytes = len.saturating_mul(size_of::<T>());
-        Ok(Layout::new(channel.members().len(), channel.rma_queues(false), bytes, signals)?
-            .stage
-            .end)
+        Ok(Layout::new(
+            communicator.members().len(),
+            communicator.rma_queues(false),
+            bytes,
+            signals,
+        )?
+        .stage
+        .end)
     }
 
     /// The number of elements on each rank.
@@ -160,13 +172,15 @@ impl<T: Pod> Window<T> {
     }
 
     fn put_bytes(&mut self, to: usize, offset: usize, bytes: Bytes<'_>) -> Result<()> {
-        let peer = self.channel.members()[to];
-        match self.remote.as_mut().filter(|remote| remote.outlet.reaches(to)) {
+        let peer = self.communicator.members()[to];
+        match self.remote.as_mut().filter(|remote| remote.rma.reaches(to)) {
             Some(remote) => {
-                admit(&self.channel, peer, bytes.len())?;
-                remote.put(&self.channel, to, offset, bytes)
+                admit(&self.communicator, peer, bytes.len())?;
+                remote.put(&self.communicator, to, offset, bytes)
             }
-            None => self.post(to, |window, _, links| window.put(to, peer, offset, bytes, links)),
+            None => self.post(to, |window, _, connections| {
+                window.put(to, peer, offset, bytes, connections)
+            }),
         }
     }
 
@@ -180,11 +194,13 @@ impl<T: Pod> Window<T> {
                 format!("`value` is {value}, but the signal is at {last} and may only grow");
             return Err(self.reject("signal", message));
         }
-        if let Some(remote) = self.remote.as_ref().filter(|remote| remote.outlet.reaches(to)) {
-            admit(&self.channel, peer, size_of::<u64>())?;
-            return remote.signal(&self.channel, to, signal, value);
+        if let Some(remote) = self.remote.as_ref().filter(|remote| remote.rma.reaches(to)) {
+            admit(&self.communicator, peer, size_of::<u64>())?;
+            return remote.signal(&self.communicator, to, signal, value);
         }
-        self.post(to, |window, context, links| window.signal(context, to, signal, value, links))
+        self.post(to, |window, group, connections| {
+            window.signal(group, to, signal, value, connections)
+        })
     }
 
     /// A [`put`](Self::put) and then a [`signal`](Self::signal).
@@ -219,7 +235,7 @@ impl<T: Pod> Window<T> {
             self.until(Goal::Written { to, count })?;
         }
         self.unflushed.clear();
-        self.remote.as_mut().map_or(Ok(()), |remote| remote.flush(&self.channel))
+        self.remote.as_mut().map_or(Ok(()), |remote| remote.flush(&self.communicator))
     }
 
     /// Copies this rank's elements from `offset` on into `into`.
@@ -236,7 +252,7 @@ impl<T: Pod> Window<T> {
     /// Copies `elements` into this rank's window, from `offset` on.
     pub fn write(&mut self, offset: usize, elements: &[T]) -> Result<()> {
         self.check_span("write", "offset", offset, elements.len())?;
-        self.put(self.channel.rank(), offset, elements)
+        self.put(self.communicator.rank(), offset, elements)
     }
 
     /// This rank's elements, where they lie.
@@ -275,8 +291,8 @@ impl<T: Pod> Window<T> {
     #[doc(hidden)]
     pub fn count_stored(&self, rank: usize, bytes: usize) -> Result<()> {
         let peer = self.check_rank("put", "to", rank)?;
-        self.with(|_, _, links| {
-            links.count_mapped(peer, bytes);
+        self.with(|_, _, connections| {
+            connections.count_mapped(peer, bytes);
             Ok(())
         })
     }
@@ -284,13 +300,15 @@ impl<T: Pod> Window<T> {
     /// Does something under the engine's lock, and sends what it queued.
     fn with<R>(
         &self,
-        act: impl FnOnce(&WindowState, &Context, &mut Links) -> Result<R>,
+        act: impl FnOnce(&WindowState, &GroupState, &mut Connections) -> Result<R>,
     ) -> Result<R> {
-        self.channel.endpoint.driver.with(|engine| {
-            let context = &engine.ledger.contexts.open[self.channel.group];
-            let result = act(&context.windows[&self.number], context, &mut engine.links);
-            if engine.links.has_writable() {
-                engine.guarded(|engine| engine.links.flush(&mut engine.ledger));
+        self.communicator.with_engine(|engine| {
+            let (Scheduler { tasks, connections, .. }, group) =
+                (&mut engine.scheduler, self.communicator.group);
+            let window = &tasks.rma.groups[group].windows[&self.number];
+            let result = act(window, &tasks.groups.open[group], connections);
+            if connections.has_writable() {
+                engine.guarded(|engine| engine.scheduler.flush());
             }
             result
         })?
@@ -300,14 +318,15 @@ impl<T: Pod> Window<T> {
     fn post(
         &mut self,
         to: usize,
-        act: impl FnOnce(&WindowState, &Context, &mut Links) -> Result<()>,
+        act: impl FnOnce(&WindowState, &GroupState, &mut Connections) -> Result<()>,
     ) -> Result<()> {
-        let queue = self.with(|window, context, links| {
-            context.check()?;
-            links.require(context.members[to])?;
-            act(window, context, links)?;
-            let link =
-                links.get_mut(context.members[to]).filter(|_| window.mesh.mapping(to).is_none());
+        let queue = self.with(|window, group, connections| {
+            group.health.check()?;
+            connections.require(group.members[to])?;
+            act(window, group, connections)?;
+            let link = connections
+                .get_mut(group.members[to])
+                .filter(|_| window.buffers.mapping(to).is_none());
             Ok(link.map(|link| (link.puts().queued, link.puts().has_room())))
         })?;
         let Some((queued, has_room)) = queue else { return Ok(()) };
@@ -317,16 +336,18 @@ impl<T: Pod> Window<T> {
 
     fn until(&self, goal: Goal) -> Result<()> {
         let task = Box::new(Until { window: self.number, goal });
-        self.channel.run(Work { call: self.call, collective: false, task }, self.timeout).result
+        self.communicator
+            .run(Work { call: self.call, collective: false, task }, self.timeout)
+            .result
     }
 
     fn reject(&self, method: &str, message: String) -> Error {
-        self.channel.reject(method, Error::new(ErrorKind::InvalidArgument, message))
+        self.communicator.reject(method, Error::new(ErrorKind::InvalidArgument, message))
     }
 
     /// Returns the world's rank.
     fn check_rank(&self, method: &str, argument: &str, rank: usize) -> Result<usize> {
-        let members = self.channel.members();
+        let members = self.communicator.members();
         members.get(rank).copied().ok_or_else(|| {
             self.reject(
                 method,
@@ -367,28 +388,26 @@ impl<T: Pod> Window<T> {
 }
 
 /// Counts `bytes` that are about to go to the world's rank `peer` by a conduit, if they may.
-fn admit(channel: &Communicator, peer: usize, bytes: usize) -> Result<()> {
-    channel.endpoint.driver.with(|engine| {
-        engine.ledger.contexts.open[channel.group].check()?;
-        engine.links.require(peer)?;
-        engine.links.open(peer).map(|link| link.counters.bytes_sent += bytes as u64)
+fn admit(communicator: &Communicator, peer: usize, bytes: usize) -> Result<()> {
+    communicator.with_engine(|engine| {
+        let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
+        tasks.groups.open[communicator.group].health.check()?;
+        connections.require(peer)?;
+        connections.open(peer).map(|link| link.counters.bytes_sent += bytes as u64)
     })?
 }
 
 impl<T> Drop for Window<T> {
     fn drop(&mut self) {
         if let Some(mut remote) = self.remote.take()
-            && let Err(error) = remote.flush(&self.channel)
+            && let Err(error) = remote.flush(&self.communicator)
         {
             // Its last puts are lost, and a peer may be waiting for them.
-            self.channel.fail(error);
+            self.communicator.fail(error);
         }
-        let _ = self.channel.endpoint.driver.with(|engine| {
-            let windows = &mut engine.ledger.contexts.open[self.channel.group].windows;
-            if let Some(window) = windows.remove(&self.number) {
-                engine.ledger.emulated_windows -= usize::from(window.is_emulated);
-                window.close(&mut engine.links);
-            }
+        let _ = self.communicator.with_engine(|engine| {
+            let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
+            tasks.rma.close_window(self.communicator.group, self.number, connections);
         });
     }
 }

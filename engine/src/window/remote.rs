@@ -10,18 +10,16 @@ use std::time::Duration;
 use tenon_transport_core::rma::{ProxyFifo, RmaChannel};
 use tenon_transport_core::{Memory, Result};
 
-use super::state::{Bytes, Layout};
-use crate::call::Call;
-use crate::channel::Communicator;
-use crate::outlet::{RmaEndpoint, blame};
-use crate::progress::Work;
-use crate::task::{Io, Task};
+use crate::communicator::{Communicator, RmaEndpoint};
+use crate::rma::{Bytes, Layout, blame};
+use crate::task::{Io, Task, Work};
+use crate::wire::Call;
 
 /// With several lanes, a large put changes lane after this many bytes.
 const STRIPE: usize = 256 << 10;
 
 pub(super) struct Remote {
-    pub(super) outlet: RmaEndpoint,
+    pub(super) rma: RmaEndpoint,
     pub(super) block: Memory,
     pub(super) layout: Layout,
     pub(super) call: Call,
@@ -35,8 +33,8 @@ pub(super) struct Remote {
 /// Offsets are the block's.
 #[derive(Clone)]
 enum Request {
-    Put { to: usize, lane: usize, offset: usize, source: Range<usize> },
-    Write { to: usize, lane: usize, offset: usize, value: u64 },
+    Put { to: usize, queue: usize, offset: usize, source: Range<usize> },
+    Write { to: usize, queue: usize, offset: usize, value: u64 },
     Flush,
 }
 
@@ -44,7 +42,7 @@ impl Remote {
     /// Puts bytes into the data of `to`, within bounds that the caller has checked.
     pub(super) fn put(
         &mut self,
-        channel: &Communicator,
+        communicator: &Communicator,
         to: usize,
         offset: usize,
         bytes: Bytes<'_>,
@@ -52,38 +50,38 @@ impl Remote {
         let data = self.layout.data.start;
         let source = match bytes {
             Bytes::Own(own) => data + own.start..data + own.end,
-            Bytes::Borrowed(bytes) => self.stage(channel, bytes)?,
+            Bytes::Borrowed(bytes) => self.stage(communicator, bytes)?,
         };
-        let stripe = if self.layout.lanes > 1 { STRIPE } else { source.len().max(1) };
+        let stripe = if self.layout.queues > 1 { STRIPE } else { source.len().max(1) };
         for at in (0..source.len()).step_by(stripe) {
             self.turn += 1;
-            let (lane, offset) = (self.turn % self.layout.lanes, data + offset + at);
+            let (queue, offset) = (self.turn % self.layout.queues, data + offset + at);
             let source = source.start + at..source.end.min(source.start + at + stripe);
-            self.submit(channel, Request::Put { to, lane, offset, source })?;
+            self.submit(communicator, Request::Put { to, queue, offset, source })?;
         }
         Ok(())
     }
 
     pub(super) fn signal(
         &self,
-        channel: &Communicator,
+        communicator: &Communicator,
         to: usize,
         signal: usize,
         value: u64,
     ) -> Result<()> {
-        (0..self.layout.lanes).try_for_each(|lane| {
-            let offset = self.layout.signal(channel.rank(), lane, signal);
-            self.submit(channel, Request::Write { to, lane, offset, value })
+        (0..self.layout.queues).try_for_each(|queue| {
+            let offset = self.layout.signal(communicator.rank(), queue, signal);
+            self.submit(communicator, Request::Write { to, queue, offset, value })
         })
     }
 
-    pub(super) fn flush(&mut self, channel: &Communicator) -> Result<()> {
-        self.submit(channel, Request::Flush).map(|()| self.staged = 0)
+    pub(super) fn flush(&mut self, communicator: &Communicator) -> Result<()> {
+        self.submit(communicator, Request::Flush).map(|()| self.staged = 0)
     }
 
-    fn stage(&mut self, channel: &Communicator, bytes: &[u8]) -> Result<Range<usize>> {
+    fn stage(&mut self, communicator: &Communicator, bytes: &[u8]) -> Result<Range<usize>> {
         if self.staged + bytes.len() > self.layout.stage.len() {
-            self.flush(channel)?;
+            self.flush(communicator)?;
         }
         let start = self.layout.stage.start + self.staged;
         assert!(start + bytes.len() <= self.layout.stage.end.min(self.block.len()));
@@ -94,37 +92,39 @@ impl Remote {
     }
 
     /// Only a request that must wait enters the engine, for its deadlines and failures.
-    fn submit(&self, channel: &Communicator, request: Request) -> Result<()> {
-        let conduit = self.outlet.rma_channel();
-        if !channel.is_inherited() && conduit.proxy_fifo().is_some_and(|feed| request.offer(feed)) {
-            return self.outlet.check();
+    fn submit(&self, communicator: &Communicator, request: Request) -> Result<()> {
+        let rma_channel = self.rma.rma_channel();
+        if !communicator.is_inherited()
+            && rma_channel.proxy_fifo().is_some_and(|fifo| request.offer(fifo))
+        {
+            return self.rma.check();
         }
-        let task = Box::new(Feeding { conduit: conduit.clone(), request });
-        channel.run(Work { call: self.call, collective: false, task }, self.timeout).result
+        let task = Box::new(PostToFifo { rma_channel: rma_channel.clone(), request });
+        communicator.run(Work { call: self.call, collective: false, task }, self.timeout).result
     }
 }
 
 impl Request {
-    fn offer(&self, feed: &dyn ProxyFifo) -> bool {
+    fn offer(&self, fifo: &dyn ProxyFifo) -> bool {
         match self.clone() {
-            Self::Put { to, lane, offset, source } => feed.try_put(to, lane, offset, source),
-            Self::Write { to, lane, offset, value } => feed.try_write(to, lane, offset, value),
-            Self::Flush => feed.is_flushed(),
+            Self::Put { to, queue, offset, source } => fifo.try_put(to, queue, offset, source),
+            Self::Write { to, queue, offset, value } => fifo.try_write(to, queue, offset, value),
+            Self::Flush => fifo.is_flushed(),
         }
     }
 }
 
-struct Feeding {
-    conduit: Arc<dyn RmaChannel>,
+struct PostToFifo {
+    rma_channel: Arc<dyn RmaChannel>,
     request: Request,
 }
 
 // SAFETY: it makes no transfers.
-unsafe impl Task for Feeding {
+unsafe impl Task for PostToFifo {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        let done = self.conduit.proxy_fifo().is_some_and(|feed| self.request.offer(feed));
+        let done = self.rma_channel.proxy_fifo().is_some_and(|fifo| self.request.offer(fifo));
         // Afterwards, since a write that failed has ended too.
-        self.conduit.check().map_err(|error| blame(error, &io.context.members))?;
+        self.rma_channel.check().map_err(|error| blame(error, &io.group.members))?;
         if !done {
             io.nap();
         }

@@ -33,36 +33,37 @@ pub(super) enum Goal {
 // SAFETY: it makes no transfers.
 unsafe impl Task for Until {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        let Some(window) = io.context.windows.get_mut(&self.window) else { return Ok(true) };
-        let members = &io.context.members;
+        let Some(window) = io.rma.windows.get_mut(&self.window) else { return Ok(true) };
+        let members = &io.group.members;
         let (rank, reached) = match self.goal {
-            Goal::Mapped => return window.settle(io.links, &mut io.activity),
+            Goal::Mapped => return window.settle(io.connections, &mut io.activity),
             Goal::Signalled { from, signal, value } => {
                 io.activity.received = window.read_signal(from, signal) >= value;
                 (from, io.activity.received)
             }
             Goal::Room { to } => {
-                (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().has_room()))
+                (to, io.connections.get_mut(members[to]).is_none_or(|link| link.puts().has_room()))
             }
             // What was queued for a rank that has left will never be read. Waiting for it would fail
             // the group for those who are still at work.
-            Goal::Written { to, .. } if io.links.require(members[to]).is_err() => (to, true),
-            Goal::Written { to, count } => {
-                (to, io.links.get_mut(members[to]).is_none_or(|link| link.puts().written >= count))
-            }
+            Goal::Written { to, .. } if io.connections.require(members[to]).is_err() => (to, true),
+            Goal::Written { to, count } => (
+                to,
+                io.connections.get_mut(members[to]).is_none_or(|link| link.puts().written >= count),
+            ),
         };
         if reached {
             return Ok(true);
         }
         // What comes by a conduit wakes nobody.
-        io.activity.naps = window.by_conduit[rank];
-        if window.mesh.mapping(rank).is_none() {
-            io.links.poll_soon = true;
+        io.activity.naps = window.by_rma[rank];
+        if window.buffers.mapping(rank).is_none() {
+            io.connections.poll_soon = true;
             // Having a link is how this rank hears that the other has left.
-            if io.links.get(members[rank]).is_none() {
-                io.links.open(members[rank])?;
+            if io.connections.get(members[rank]).is_none() {
+                io.connections.open(members[rank])?;
             }
         }
-        io.activity.wait_for(members[rank], io.links)
+        io.activity.wait_for(members[rank], io.connections)
     }
 }

@@ -1,0 +1,106 @@
+//! One rank's place in a job, from joining it to leaving it. All its groups share it.
+
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::thread::{self, JoinHandle};
+
+use tenon_bootstrap::{Config, Job, JobSettings, Members, Topology};
+use tenon_transport_core::{Error, ErrorKind, Registry, Result};
+
+use crate::connections::Connections;
+use crate::failure;
+use crate::progress::{Driver, Engine, Wakeup};
+use crate::wire::GroupId;
+
+pub(super) struct Endpoint {
+    pub(super) driver: Arc<Driver>,
+    pub(super) settings: JobSettings,
+    pub(super) topology: Arc<Topology>,
+    pub(super) names: Members,
+    background: Option<JoinHandle<()>>,
+}
+
+impl Endpoint {
+    pub(super) fn connect(
+        config: &Config,
+        registry: &Registry,
+        check: impl FnOnce(&JobSettings) -> Result<()>,
+    ) -> Result<Self> {
+        crate::panics::listen();
+        let wakeup = Wakeup::new().map(Arc::new);
+        let job = tenon_bootstrap::join(config, registry, |settings| {
+            check(settings)?;
+            wakeup.clone().map(Waker::from)
+        })?;
+        let Job { settings, members: names, topology, key, control, devices } = job;
+        let (wakeup, topology) = (wakeup?, Arc::new(topology));
+        let connections =
+            Connections::new(&settings, devices, topology.clone(), control, names.clone(), key);
+        let crowded = connections.crowded;
+        if crowded {
+            tracing::info!("this machine has more ranks than CPUs, so waits will not spin");
+        }
+        let driver = Arc::new(Driver::new(
+            Engine::new(connections, wakeup.clone()),
+            wakeup.clone(),
+            crowded,
+        ));
+        let served = driver.clone();
+        let background =
+            thread::Builder::new().name("tenon-progress".into()).spawn(move || served.serve())?;
+        wakeup.set_progress_thread(background.thread().clone());
+        Ok(Self { driver, settings, topology, names, background: Some(background) })
+    }
+
+    /// Leaves the job, and stops the threads. Errors are returned only if a group was `closed`, and
+    /// are otherwise printed.
+    pub(super) fn stop(&mut self, closed: Option<GroupId>) -> Result<()> {
+        let Some(thread) = self.background.take() else { return Ok(()) };
+        // A forked child has no threads to stop, and must not speak for its parent.
+        let Ok(state) = self.driver.enter() else {
+            std::mem::forget(thread);
+            return Ok(());
+        };
+        let (mut state, report) = self.leave(state, closed);
+        state.engine.scheduler.connections.shut_down();
+        state.stopped = true;
+        self.driver.exit(state);
+        // The last handle may be dropped by a waker, on the background thread itself.
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+        report.deliver()
+    }
+}
+
+/// A rank's place in a job, for a runtime that may exit without dropping its handles.
+#[derive(Clone, Debug)]
+pub struct Membership(pub(super) Weak<Endpoint>);
+
+impl Membership {
+    /// Whether any handle is left.
+    pub fn is_held(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// Leaves the job as if every handle had been dropped, or with a `reason` aborts. Calls on
+    /// those handles then fail.
+    pub fn end(&self, reason: Option<&str>) {
+        let Some(endpoint) = self.0.upgrade() else { return };
+        let Ok(mut state) = endpoint.driver.enter() else { return };
+        if let Some(reason) = reason {
+            state.engine.abort(&format!("aborted: {reason}"));
+        }
+        let (mut state, report) = endpoint.leave(state, None);
+        let error = Error::new(ErrorKind::Aborted, "this rank has left the job");
+        failure::ranks::shut_down(&mut state.engine.scheduler, error);
+        endpoint.driver.exit(state);
+        let _ = report.deliver();
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let _ = self.stop(None);
+    }
+}

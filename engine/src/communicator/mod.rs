@@ -1,0 +1,336 @@
+//! The handle on one group, through which calls enter the engine.
+
+mod endpoint;
+mod leave;
+mod pending;
+mod rma;
+mod shrink;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use tenon_bootstrap::{Config, JobSettings, Topology, interrupt};
+use tenon_transport_core::{Error, ErrorKind, Memory, Registry, Result};
+
+use self::endpoint::Endpoint;
+pub use self::endpoint::Membership;
+pub use self::pending::Pending;
+pub use self::rma::RmaEndpoint;
+use crate::connections::Traffic;
+use crate::groups::{Describe, GroupState};
+use crate::memory::{Allocation, Registration};
+use crate::progress::{Driver, Engine};
+use crate::scheduler::Report;
+use crate::task::{Finished, Work};
+use crate::wire::GroupId;
+use crate::{failure, panics};
+
+/// One group's share of an engine. The rank leaves the job when its last channel and its last
+/// pending task are gone.
+pub struct Communicator {
+    endpoint: Arc<Endpoint>,
+    /// The index of its group among the open ones.
+    pub(crate) group: usize,
+    id: GroupId,
+    members: Arc<[usize]>,
+    rank: usize,
+    describe: Describe,
+    /// Whether [`close`](Self::close) will return what the drop finds.
+    is_closing: bool,
+}
+
+impl Communicator {
+    /// Joins the job, and returns the group of all its ranks. An error from `check` reaches the
+    /// other ranks like any other failure to set up.
+    pub fn connect(
+        config: &Config,
+        registry: &Registry,
+        describe: Describe,
+        check: impl FnOnce(&JobSettings) -> Result<()>,
+    ) -> Result<Self> {
+        // Whichever step an interrupt broke off would blame the store or a peer.
+        let endpoint = Endpoint::connect(config, registry, check)
+            .map_err(|error| interrupt::check().err().unwrap_or(error));
+        let endpoint = Arc::new(endpoint?);
+        let everyone = (0..endpoint.settings.size()).collect();
+        Self::open(endpoint, GroupId::WORLD, GroupId::WORLD, everyone, describe)
+    }
+
+    fn open(
+        endpoint: Arc<Endpoint>,
+        family: GroupId,
+        id: GroupId,
+        members: Arc<[usize]>,
+        describe: Describe,
+    ) -> Result<Self> {
+        let me = endpoint.settings.rank();
+        let rank = members.iter().position(|&member| member == me).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidArgument, format!("rank {me} is not in the new group"))
+        })?;
+        let mut state =
+            GroupState::new(id, members.clone(), rank, describe, endpoint.names.clone());
+        state.family = family;
+        let group = endpoint.driver.with(|engine| {
+            engine.scheduler.tasks.groups.index(id).is_none().then(|| engine.open_group(state))
+        })?;
+        let taken = || Error::new(ErrorKind::InvalidArgument, "a group of that name is open");
+        let group = group.ok_or_else(taken)?;
+        Ok(Self { endpoint, group, id, members, rank, describe, is_closing: false })
+    }
+
+    /// Does something to the engine that needs no waiting. Fails in a forked child, and inside a
+    /// user's reduction.
+    pub(crate) fn with_engine<T>(&self, act: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        self.endpoint.driver.with(act)
+    }
+
+    fn with_group<T>(&self, act: impl FnOnce(&mut GroupState) -> T) -> Result<T> {
+        self.with_engine(|engine| act(&mut engine.scheduler.tasks.groups.open[self.group]))
+    }
+
+    /// Makes a group of the given ranks of this one. Its members must all pass the same `ranks`
+    /// and `name`, and never use that name on this channel again.
+    pub fn derive(&self, ranks: &[usize], name: impl IntoIterator<Item = u64>) -> Result<Self> {
+        let members = ranks.iter().filter_map(|&rank| self.members.get(rank).copied());
+        self.derive_from_world(members.collect(), name)
+    }
+
+    fn derive_from_world(
+        &self,
+        members: Arc<[usize]>,
+        name: impl IntoIterator<Item = u64>,
+    ) -> Result<Self> {
+        let family = self.id.derive(name);
+        let id = family.derive(members.iter().map(|&member| member as u64));
+        Self::open(self.endpoint.clone(), family, id, members, self.describe)
+    }
+
+    /// Says that this rank will never [derive](Self::derive) its group of that `name`, because of
+    /// `error`. The group fails on the members that have made it or go on to.
+    #[cold]
+    pub fn forgo(&self, name: impl IntoIterator<Item = u64>, error: &Error) {
+        let family = self.id.derive(name);
+        let _ = self.with_engine(|engine| {
+            failure::groups::announce_absence(&mut engine.scheduler, family, error.clone())
+        });
+    }
+
+    /// Another handle on the same group.
+    pub fn share(&self) -> Result<Self> {
+        self.with_group(|group| group.holders += 1)?;
+        Ok(Self { endpoint: self.endpoint.clone(), members: self.members.clone(), ..*self })
+    }
+
+    /// This rank's number in the group.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The world's rank of each member.
+    #[inline]
+    pub fn members(&self) -> &Arc<[usize]> {
+        &self.members
+    }
+
+    /// The settings that the world was made with.
+    pub fn settings(&self) -> &JobSettings {
+        &self.endpoint.settings
+    }
+
+    /// The layout of the world.
+    pub fn topology(&self) -> &Topology {
+        &self.endpoint.topology
+    }
+
+    /// Allocates `len` zeroed elements, and registers them with the devices that can put.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        let everyone = 0..self.settings().size();
+        Allocation::new(len, |memory| {
+            self.with_engine(|engine| engine.scheduler.connections.register(memory, everyone))?
+        })
+    }
+
+    /// For each member, whether it and this rank can put into each other's registered memory.
+    pub fn puts(&self) -> Result<Vec<bool>> {
+        let members = self.members.iter();
+        self.with_engine(|engine| {
+            members.map(|&peer| engine.scheduler.connections.puts_to(peer)).collect()
+        })
+    }
+
+    /// Registers `memory` with the devices that can put to a member, for as long as the result lives.
+    pub fn register(&self, memory: &Memory) -> Result<Vec<Registration>> {
+        self.with_engine(|engine| {
+            engine.scheduler.connections.register(memory, self.members.iter().copied())
+        })?
+    }
+
+    /// Carries out `work`, cancelling it after `limit`. Whether this returns or unwinds, the task
+    /// is no longer in the engine.
+    #[inline]
+    pub fn run(&self, mut work: Work, limit: Duration) -> Finished {
+        struct Evict<'a>(&'a Driver, usize);
+        impl Drop for Evict<'_> {
+            fn drop(&mut self) {
+                drop(self.0.with(|engine| engine.evict(self.1)));
+            }
+        }
+        let driver = &*self.endpoint.driver;
+        // Declared before the lock's guard, so that it is dropped after it.
+        let on_unwind;
+        let mut state = match driver.enter() {
+            Ok(state) => state,
+            Err(error) => return Finished { task: work.task, result: Err(error) },
+        };
+        let stamp = state.engine.stamp(self.group, &work);
+        if work.task.is_brief() && state.engine.try_inline(self.group, &mut *work.task, &stamp) {
+            driver.exit(state);
+            return Finished { task: work.task, result: Ok(()) };
+        }
+        let id = state.engine.scheduler.admit(self.group, work, stamp, Some(limit));
+        on_unwind = Evict(driver, id);
+        state.engine.launch(id);
+        state = driver.wait(state, |engine| engine.scheduler.is_ready(id));
+        state.engine.scheduler.note_interrupt(id);
+        if let Some(error) = state.engine.scheduler.timers[id].expired.take() {
+            failure::groups::cancel(&mut state.engine.scheduler, id, error);
+        }
+        let finished = state.engine.scheduler.collect(id);
+        std::mem::forget(on_unwind);
+        driver.exit(state);
+        finished
+    }
+
+    /// Starts `work`, which goes on in the background.
+    pub fn start(&self, work: Work) -> Pending {
+        Pending::start(self.endpoint.clone(), self.group, work)
+    }
+
+    /// Fails the group on all its members because this rank's call was wrong, and returns `error`
+    /// as that call's result.
+    #[cold]
+    pub fn reject(&self, call: &str, error: Error) -> Error {
+        let error = self.own_fault(call, error);
+        self.fail(error.clone());
+        error
+    }
+
+    /// Has [`refuse`](Self::refuse) keep the group usable where it can, on this rank.
+    pub fn tolerate_refusals(&self) -> Result<()> {
+        self.with_group(|group| group.tolerates_refusals = true)
+    }
+
+    /// Like [`reject`](Self::reject), unless the group tolerates refusals.
+    ///
+    /// Then a refused collective sends nothing, but takes its place among this rank's calls. If
+    /// every member refused it, their histories still agree. If one made it, the comparison of
+    /// calls fails the group with `error`, so this rank's next call is never taken for it.
+    #[cold]
+    pub fn refuse(&self, call: &str, is_collective: bool, error: Error) -> Error {
+        let error = self.own_fault(call, error);
+        let _ = self.with_engine(|engine| {
+            let state = &mut engine.scheduler.tasks.groups.open[self.group];
+            if !state.tolerates_refusals {
+                failure::groups::fail(&mut engine.scheduler, self.group, error.clone());
+            } else if is_collective {
+                state.record_refusal(error.clone());
+            }
+        });
+        error
+    }
+
+    fn own_fault(&self, call: &str, error: Error) -> Error {
+        let me = self.members[self.rank];
+        error.during(format!("{call} on {}", self.endpoint.names.name(me))).blaming([me])
+    }
+
+    /// Fails the group on all its members, unless it has failed already.
+    pub fn fail(&self, error: Error) {
+        let _ = self
+            .with_engine(|engine| failure::groups::fail(&mut engine.scheduler, self.group, error));
+    }
+
+    /// How many collectives this rank has made or refused on the group.
+    pub fn calls(&self) -> Result<u64> {
+        self.with_group(|group| group.log.calls())
+    }
+
+    /// Fails if the group has.
+    pub fn check(&self) -> Result<()> {
+        self.with_group(|group| group.health.check())?
+    }
+
+    /// Ends the group's collective calls, drops this handle, and returns what a drop would print.
+    pub fn close(mut self) -> Result<()> {
+        self.is_closing = true;
+        let (endpoint, id) = (self.endpoint.clone(), self.id);
+        if self.is_inherited() {
+            return Ok(());
+        }
+        if !thread::panicking() {
+            endpoint.driver.with(|engine| engine.close_group(self.group))?;
+        }
+        drop(self);
+        let endpoint = match Arc::try_unwrap(endpoint) {
+            Ok(mut endpoint) => return endpoint.stop(Some(id)),
+            Err(endpoint) => endpoint,
+        };
+        let compared = endpoint.await_final_check(id);
+        // Another thread may have closed the only other group meanwhile.
+        compared
+            .and(Arc::into_inner(endpoint).map_or(Ok(()), |mut endpoint| endpoint.stop(Some(id))))
+    }
+
+    /// Whether this process is a forked child of the one that made it.
+    pub fn is_inherited(&self) -> bool {
+        self.endpoint.driver.is_inherited()
+    }
+
+    /// The error for the member `rank` having done one thing, and this rank another.
+    #[cold]
+    pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
+        let error =
+            self.with_group(|group| group.mismatch(self.members[rank], theirs, mine, remedy));
+        error.unwrap_or_else(|error| error)
+    }
+
+    /// Takes this rank out of the job: every group that holds it fails, on every rank.
+    pub fn abort(&self, reason: &str) {
+        let _ = self.with_engine(|engine| engine.abort(&format!("aborted: {reason}")));
+    }
+
+    /// A way to end this rank's part in the job, which does not keep it there.
+    pub fn membership(&self) -> Membership {
+        Membership(Arc::downgrade(&self.endpoint))
+    }
+
+    /// What has moved between this rank and each peer that it has a data connection to.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.with_engine(|engine| engine.scheduler.connections.traffic()).unwrap_or_default()
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        let report = self.with_engine(|engine| {
+            if let Some(what) = panics::current() {
+                engine.abort(&what);
+            }
+            engine.scheduler.release(self.group);
+            if self.is_closing { Report::default() } else { engine.report(None) }
+        });
+        let _ = report.and_then(Report::deliver);
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank)
+            .field("members", &self.members)
+            .finish()
+    }
+}

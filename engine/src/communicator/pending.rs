@@ -1,0 +1,186 @@
+//! A handle on a task that runs in the background.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use super::endpoint::Endpoint;
+use crate::failure;
+use crate::progress::Engine;
+use crate::task::{Finished, Work};
+
+/// A started task. Dropping the handle cancels the task and takes it out of the engine.
+///
+/// Methods return `Ok(Some(_))` once, when the task ends. An `Err` is about the wait, not the
+/// task, which goes on.
+pub struct Pending {
+    endpoint: Arc<Endpoint>,
+    state: State,
+}
+
+enum State {
+    Running(usize),
+    /// It could not even start.
+    Refused(Finished),
+    Collected,
+}
+
+impl Pending {
+    pub(super) fn start(endpoint: Arc<Endpoint>, group: usize, work: Work) -> Self {
+        let state = match endpoint.driver.enter() {
+            Ok(mut state) => {
+                let stamp = state.engine.stamp(group, &work);
+                let id = state.engine.scheduler.admit(group, work, stamp, None);
+                let pending = Self { endpoint: endpoint.clone(), state: State::Running(id) };
+                // On unwinding the lock must go first, so that the handle can take it.
+                let mut state = state;
+                state.engine.launch(id);
+                endpoint.driver.exit(state);
+                return pending;
+            }
+            Err(error) => State::Refused(Finished { task: work.task, result: Err(error) }),
+        };
+        Self { endpoint, state }
+    }
+
+    /// Drives the engine until the task ends or `limit` has passed.
+    pub fn wait(&mut self, limit: Duration) -> Result<Finished> {
+        let State::Running(id) = self.state else { return self.leftover() };
+        let mut state = self.endpoint.driver.enter()?;
+        state.engine.scheduler.timers[id].start_now(limit);
+        state = self.endpoint.driver.wait(state, |engine| engine.scheduler.is_ready(id));
+        state.engine.scheduler.note_interrupt(id);
+        let result = self.state.conclude(&mut state.engine, id);
+        self.endpoint.driver.exit(state);
+        result?.ok_or_else(collected)
+    }
+
+    /// Drives the engine a little. With a `waker`, has it woken when the task ends, or when the
+    /// given time has passed since the first such call.
+    pub fn poll(&mut self, waker: Option<(&Waker, Duration)>) -> Result<Option<Finished>> {
+        let State::Running(id) = self.state else { return self.leftover().map(Some) };
+        // Cloning and dropping a waker run the user's code, so both happen outside the lock.
+        let mut waker = waker.map(|(waker, limit)| (waker.clone(), limit));
+        let (result, _replaced) = self.endpoint.driver.with(|engine| {
+            for _ in 0..16 {
+                if engine.scheduler.is_ready(id) || !engine.pass() {
+                    break;
+                }
+            }
+            let result = self.state.conclude(engine, id);
+            let Some((waker, limit)) = waker.take_if(|_| matches!(result, Ok(None))) else {
+                return (result, None);
+            };
+            let timers = &mut engine.scheduler.timers[id];
+            if timers.limit.is_none() {
+                timers.start_now(limit);
+            }
+            (result, timers.waker.replace(waker))
+        })?;
+        result
+    }
+
+    /// Says in which call a wait failed with `error`.
+    pub fn attribute(&self, error: Error) -> Error {
+        let State::Running(id) = self.state else { return error };
+        self.endpoint
+            .driver
+            .with(|engine| engine.scheduler.attribute(id, error.clone()))
+            .unwrap_or(error)
+    }
+
+    /// Notes that the caller has been told of a timeout, so that leaving need not wait out another.
+    pub fn excuse(&self) {
+        if let State::Running(id) = self.state {
+            let _ = self
+                .endpoint
+                .driver
+                .with(|engine| engine.scheduler.tasks.entries[id].must_complete = false);
+        }
+    }
+
+    /// Ends the task now. A receive that nothing has matched is withdrawn, and any other task
+    /// fails its group; either way with `error`, unless the task had ended already.
+    pub fn cancel(&mut self, error: Error) -> Result<Finished> {
+        let State::Running(id) = self.state else { return self.leftover() };
+        self.endpoint.driver.with(|engine| {
+            failure::groups::cancel(&mut engine.scheduler, id, error);
+            self.state = State::Collected;
+            engine.scheduler.collect(id)
+        })
+    }
+
+    /// Takes the task out of the engine if it is a receive that nothing has matched.
+    pub fn withdraw(&mut self) -> bool {
+        let State::Running(id) = self.state else { return false };
+        let withdrawn = self.endpoint.driver.with(|engine| {
+            (!engine.scheduler.tasks.entries[id].committed).then(|| {
+                self.state = State::Collected;
+                engine.evict(id)
+            })
+        });
+        matches!(withdrawn, Ok(Some(_)))
+    }
+
+    /// Lets the task run to its end with nobody waiting, unless it can be withdrawn. A message that
+    /// it has matched goes to the next receive. `buffers` are dropped only once it has left the
+    /// engine.
+    pub fn abandon(&mut self, buffers: Box<dyn Send>) {
+        let State::Running(id) = self.state else { return };
+        let mut buffers = ManuallyDrop::new(Some(buffers));
+        let _ended = self.endpoint.driver.with(|engine| {
+            self.state = State::Collected;
+            let entry = &mut engine.scheduler.tasks.entries[id];
+            if entry.committed && entry.outcome.is_none() {
+                engine.scheduler.timers[id].restart(None);
+                entry.orphaned_buffers = buffers.take();
+                engine.requeue(id);
+                return None;
+            }
+            Some((engine.evict(id), buffers.take()))
+        });
+    }
+
+    fn leftover(&mut self) -> Result<Finished> {
+        match std::mem::replace(&mut self.state, State::Collected) {
+            State::Refused(finished) => Ok(finished),
+            _ => Err(collected()),
+        }
+    }
+}
+
+fn collected() -> Error {
+    Error::new(ErrorKind::InvalidArgument, "this request has already given its result")
+}
+
+impl State {
+    /// Collects the task if it has ended, or reports that the wait for it has expired.
+    fn conclude(&mut self, engine: &mut Engine, id: usize) -> Result<Option<Finished>> {
+        if engine.scheduler.tasks.entries[id].outcome.is_some() {
+            *self = Self::Collected;
+            return Ok(Some(engine.scheduler.collect(id)));
+        }
+        let timers = &mut engine.scheduler.timers[id];
+        let Some(error) = timers.expired.take() else { return Ok(None) };
+        timers.restart(None);
+        Err(error)
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if let State::Running(id) = self.state {
+            drop(self.endpoint.driver.with(|engine| engine.evict(id)));
+        }
+    }
+}
+
+impl std::fmt::Debug for Pending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let running = matches!(self.state, State::Running(_));
+        f.debug_struct("Pending").field("running", &running).finish_non_exhaustive()
+    }
+}

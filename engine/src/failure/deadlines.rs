@@ -1,0 +1,151 @@
+//! Ends waits that last too long, with an error that says who is to blame.
+//!
+//! The peer that a rank waits for may itself be waiting for a third. So shortly before a collective
+//! times out, its rank asks every member how far it has come, and blames those that are behind.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use tenon_transport_core::{Error, ErrorKind};
+
+use super::LONGEST_INTERVAL;
+use crate::groups::GroupState;
+use crate::scheduler::{Scheduler, Tasks};
+use crate::stopwatch::Stopwatch;
+use crate::wire::{ControlMessage, GroupId, Position};
+
+/// The most time before a deadline that is spent on asking the members.
+const QUERY_TIME: Duration = Duration::from_millis(500);
+/// A wait shorter than this is a poll, and not worth asking about.
+const SHORTEST_QUERIED: Duration = Duration::from_millis(200);
+/// The most ranks that one message names.
+const MAX_NAMED: usize = 8;
+
+/// For each open group, what its members last answered and when, by the world's rank.
+#[derive(Default)]
+pub(crate) struct Deadlines(HashMap<GroupId, HashMap<usize, (Position, Instant)>>);
+
+impl Deadlines {
+    /// Expires the wait for a task if that is due. Returns how long it is until the next look.
+    pub(crate) fn check(&self, scheduler: &mut Scheduler, id: usize, now: Instant) -> Duration {
+        let (entry, timers) = (&scheduler.tasks.entries[id], &mut scheduler.timers[id]);
+        let Some(limit) = timers.limit.filter(|_| timers.expired.is_none()) else {
+            return LONGEST_INTERVAL;
+        };
+        let (left, interval) = (timers.stopwatch.left(now, limit), Stopwatch::interval(limit));
+        if entry.collective && limit >= SHORTEST_QUERIED && timers.queried.is_none() {
+            let lead = QUERY_TIME.min(limit / 4);
+            if left > lead {
+                return interval.min(left - lead);
+            }
+            // If this rank itself was held up, the others still get their time to answer.
+            timers.stopwatch.set_left(lead, limit);
+            timers.queried = Some(now);
+            let state = scheduler.tasks.group_of(id);
+            let query = ControlMessage::StatusQuery { group: state.id };
+            state.members.iter().for_each(|&peer| scheduler.connections.send_control(peer, &query));
+            return interval.min(lead);
+        }
+        if left.is_zero() {
+            let error = self.timeout(scheduler, id, limit);
+            let timers = &mut scheduler.timers[id];
+            timers.expired = Some(error);
+            scheduler.deferred.wakers.extend(timers.waker.take());
+            scheduler.news = true;
+        }
+        interval.min(left)
+    }
+
+    /// Tells `peer` how far this rank has come on a group.
+    pub(crate) fn on_query(scheduler: &Scheduler, peer: usize, group: GroupId) {
+        let position = position(&scheduler.tasks, group);
+        scheduler.connections.send_control(peer, &ControlMessage::Status { group, position });
+    }
+
+    /// Keeps the answer of `peer`.
+    pub(crate) fn on_status(&mut self, tasks: &Tasks, peer: usize, id: GroupId, answer: Position) {
+        if tasks.groups.index(id).is_some() {
+            self.0.entry(id).or_default().insert(peer, (answer, Instant::now()));
+        }
+    }
+
+    /// Drops the answers for a group that is no longer open.
+    pub(crate) fn forget(&mut self, group: GroupId) {
+        self.0.remove(&group);
+    }
+
+    fn timeout(&self, scheduler: &Scheduler, id: usize, limit: Duration) -> Error {
+        let Scheduler { tasks, timers, connections, .. } = scheduler;
+        let (entry, state) = (&tasks.entries[id], tasks.group_of(id));
+        let mut culprits = match timers[id].queried {
+            Some(queried) => self.absentees(state, state.log.ordinal(entry.stamp.seq), queried),
+            None => Vec::new(),
+        };
+        if culprits.is_empty() {
+            let awaited = scheduler.awaited(id);
+            culprits.extend(awaited.map(|peer| (peer, "has not done its part".into())));
+        }
+        let mut message = format!("rank {} timed out after {limit:?}: ", connections.me);
+        for (peer, what) in culprits.iter().take(MAX_NAMED) {
+            let _ = write!(message, "{} {what}; ", connections.names.name(*peer));
+        }
+        let local_cause = entry.task.holdup();
+        message.extend(local_cause.map(|cause| format!("{cause}; ")));
+        match culprits.len() {
+            0 if local_cause.is_none() => message += "nothing has arrived; ",
+            0..=MAX_NAMED => {}
+            all => message += &format!("{} more ranks are missing too; ", all - MAX_NAMED),
+        }
+        message += "if that is only slowness, make the timeout longer";
+        Error::new(ErrorKind::Timeout, message).blaming(culprits.iter().map(|&(peer, _)| peer))
+    }
+
+    /// The members that, by their answers since `queried`, have not reached the call `ordinal`, each
+    /// with a phrase that says where it is instead.
+    fn absentees(
+        &self,
+        state: &GroupState,
+        ordinal: u64,
+        queried: Instant,
+    ) -> Vec<(usize, String)> {
+        let answer = |peer| {
+            let &(position, when) = self.0.get(&state.id)?.get(&peer)?;
+            (when >= queried).then_some(position)
+        };
+        let others = state.members.iter().copied().filter(|&peer| peer != state.me());
+        let absent = others.filter_map(|peer| {
+            let what = match answer(peer) {
+                Some(Position::Open { calls, .. }) if calls >= ordinal => return None,
+                Some(Position::Open { calls, last: Some(last), .. }) => {
+                    let last = (state.describe)(&last);
+                    format!("has not arrived, and last called {last} #{calls}")
+                }
+                Some(Position::Open { .. }) => {
+                    "has not arrived, and has made no call on this group".into()
+                }
+                Some(Position::NotMade) => "has not made this group".into(),
+                Some(Position::Dropped) => "has dropped this group".into(),
+                None => "does not answer, so it has left or is stopped or cut off".into(),
+            };
+            Some((peer, what))
+        });
+        // A rank that waits in an earlier call is another victim, if anyone else is to blame.
+        let is_waiting = |peer| matches!(answer(peer), Some(Position::Open { waiting: true, .. }));
+        let (victims, culprits): (Vec<_>, Vec<_>) = absent.partition(|&(peer, _)| is_waiting(peer));
+        if culprits.is_empty() { victims } else { culprits }
+    }
+}
+
+/// How far this rank has come on a group.
+fn position(tasks: &Tasks, id: GroupId) -> Position {
+    match tasks.groups.index(id) {
+        Some(group) => {
+            let log = &tasks.groups.open[group].log;
+            let waiting = tasks.unfinished().any(|(_, it)| it.collective && it.group == group);
+            Position::Open { calls: log.calls(), last: log.last().map(|stamp| stamp.call), waiting }
+        }
+        None if tasks.groups.closed.contains_key(&id) => Position::Dropped,
+        None => Position::NotMade,
+    }
+}

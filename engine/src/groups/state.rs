@@ -1,0 +1,124 @@
+//! One open group: who is in it and what this rank has called, and the errors for calls that differ.
+
+use std::sync::Arc;
+
+use tenon_bootstrap::Members;
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use super::Health;
+use crate::wire::{Call, CallLog, GroupId, Stamp};
+
+/// Puts a call into words, such as `all_reduce(1024 × f32, sum)`.
+pub type Describe = fn(&Call) -> String;
+
+/// The remedy for most mismatches.
+pub(crate) const SAME_CALLS: &str = "all ranks must make the same calls in the same order";
+
+pub(crate) struct GroupState {
+    pub(crate) id: GroupId,
+    /// A name that all the groups made by one call share, as the groups of one `split` do.
+    pub(crate) family: GroupId,
+    /// The world's rank of each member.
+    pub(crate) members: Arc<[usize]>,
+    /// This rank's place in `members`.
+    pub(crate) rank: usize,
+    pub(crate) health: Health,
+    /// How many handles and tasks keep the group open.
+    pub(crate) holders: usize,
+    pub(crate) log: CallLog,
+    /// Whether a bad argument leaves the group usable when every member refuses the same call.
+    pub(crate) tolerates_refusals: bool,
+    /// The number of the latest collective that this rank refused, and why it did.
+    refusal: Option<(u32, Error)>,
+    pub(crate) describe: Describe,
+    names: Members,
+}
+
+impl GroupState {
+    pub(crate) fn new(
+        id: GroupId,
+        members: Arc<[usize]>,
+        rank: usize,
+        describe: Describe,
+        names: Members,
+    ) -> Self {
+        Self {
+            id,
+            family: id,
+            members,
+            rank,
+            health: Health::new(None),
+            holders: 1,
+            log: CallLog::new(),
+            tolerates_refusals: false,
+            refusal: None,
+            describe,
+            names,
+        }
+    }
+
+    /// This rank's number in the world.
+    pub(crate) fn me(&self) -> usize {
+        self.members[self.rank]
+    }
+
+    /// The world's ranks of the members before and after this one, in a ring.
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
+        let size = self.members.len();
+        [1, size - 1]
+            .into_iter()
+            .take(size - 1)
+            .map(move |step| self.members[(self.rank + step) % size])
+    }
+
+    pub(crate) fn world_rank(&self, rank: usize) -> Result<usize> {
+        self.members.get(rank).copied().ok_or_else(|| {
+            let message = format!("rank {rank} is outside this group of {}", self.members.len());
+            Error::new(ErrorKind::InvalidArgument, message)
+        })
+    }
+
+    /// A number for a window or an RMA channel that all members are making now. It is the same on
+    /// all of them, and never repeats, since making either includes a collective call. Zero is left
+    /// for the shared scratch.
+    pub(crate) fn next_number(&self) -> u64 {
+        self.log.calls() + 1
+    }
+
+    /// Logs a collective that this rank refused to make because of `error`.
+    pub(crate) fn record_refusal(&mut self, error: Error) {
+        self.refusal = Some((self.log.record(Call::REFUSED).seq, error));
+    }
+
+    /// Compares `peer`'s call with the one that this rank made in the same place, if any.
+    pub(crate) fn compare(&self, peer: usize, theirs: &Stamp) -> Result<()> {
+        match self.log.get(theirs.seq) {
+            Some(mine) if mine.call != theirs.call => Err(self.calls_differ(peer, theirs, &mine)),
+            _ => Ok(()),
+        }
+    }
+
+    /// The error for two collective calls that have the same number and differ.
+    #[cold]
+    pub(crate) fn calls_differ(&self, peer: usize, theirs: &Stamp, mine: &Stamp) -> Error {
+        if let Some((_, cause)) = self.refusal.as_ref().filter(|(seq, _)| *seq == mine.seq) {
+            return cause.clone();
+        }
+        let called = |stamp: &Stamp| format!("called {}", (self.describe)(&stamp.call));
+        let place = format!("the ranks differ in call #{}", self.log.ordinal(mine.seq));
+        self.mismatch(peer, &called(theirs), &called(mine), SAME_CALLS).during(place)
+    }
+
+    /// The error for `peer` having done one thing and this rank another.
+    pub(crate) fn mismatch(&self, peer: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
+        mismatch_between(&self.names, [(peer, theirs), (self.me(), mine)], remedy)
+    }
+}
+
+/// The error for two ranks having done different things. Each comes with a phrase that follows its
+/// name, such as "sent 4 elements".
+pub(crate) fn mismatch_between(names: &Members, ranks: [(usize, &str); 2], remedy: &str) -> Error {
+    let [(peer, theirs), (me, mine)] = ranks;
+    let message = format!("{} {theirs}, but {} {mine}; {remedy}", names.name(peer), names.name(me));
+    Error::new(ErrorKind::Mismatch, message).blaming([peer.min(me), peer.max(me)])
+}

@@ -1,0 +1,61 @@
+//! The engine's share in a rank's leaving the job: this rank's, or a peer's.
+//!
+//! `communicator::leave` has the steps that this rank's own thread takes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::failure::ranks;
+use crate::groups::GroupState;
+use crate::protocol::Receivable;
+use crate::scheduler::{Entry, Scheduler};
+use crate::stopwatch::Stopwatch;
+use crate::wire::ControlMessage;
+
+#[derive(Default)]
+pub(crate) struct Departure {
+    /// The ranks that may still receive what this one sent on groups that it has closed.
+    pub(crate) recipients: BTreeSet<usize>,
+    /// How many threads wait to close a group or to leave. They have no task whose timers could wake
+    /// them, so every run of the timers does.
+    pub(crate) waiting: usize,
+}
+
+impl Departure {
+    /// Remembers who may still receive on a group that is being closed.
+    pub(super) fn note_recipients(&mut self, group: &GroupState) {
+        if group.health.receivable != Receivable::Nothing {
+            self.recipients.extend(group.members.iter());
+        }
+    }
+
+    /// Serves the waiting threads, if there are any, and returns when that is next due.
+    pub(super) fn tick(&self, scheduler: &mut Scheduler) -> Option<Duration> {
+        if self.waiting == 0 {
+            return None;
+        }
+        scheduler.news = true;
+        // This rank may be waiting for a peer that waits in turn for a send or a receive which this
+        // rank will never start. Telling the peer so breaks that deadlock.
+        let may_post = |entry: &Entry| entry.delays_leaving() && !entry.collective && !entry.posted;
+        let Scheduler { tasks, connections, .. } = scheduler;
+        if connections.closing && !tasks.entries.iter().any(|(_, entry)| may_post(entry)) {
+            connections.announce_closing();
+        }
+        Some(Stopwatch::interval(Duration::ZERO))
+    }
+
+    /// Answers a peer that is leaving, now that its data connection has ended.
+    pub(super) fn acknowledge(scheduler: &mut Scheduler, peer: usize) {
+        let connections = &scheduler.connections;
+        let answer = match connections.get(peer) {
+            Some(link) if !link.ended => {
+                ControlMessage::Broken { error: connections.ended_early(peer) }
+            }
+            _ => ControlMessage::LeaveAck,
+        };
+        connections.send_control(peer, &answer);
+        let error = connections.left_error(peer);
+        ranks::on_left(scheduler, peer, true, error);
+    }
+}

@@ -1,0 +1,14 @@
+//! Making progress: what one pass does (`engine`), and which thread makes the passes (`driver`).
+
+mod control;
+mod departure;
+mod driver;
+mod engine;
+mod revocations;
+mod wakeup;
+mod watchdog;
+
+pub use self::driver::call_out;
+pub(crate) use self::driver::{Driver, Guard};
+pub(crate) use self::engine::Engine;
+pub(crate) use self::wakeup::Wakeup;

@@ -1,0 +1,329 @@
+//! The protocol between two ranks: framing, matching and flow control. It does no I/O.
+//!
+//! A [`Link`] is a state machine. Its caller asks what to write with [`Link::transmit`], asks where
+//! the next bytes should go with [`Link::expects`], moves the bytes, and reports how many moved.
+//!
+//! A small message is sent eagerly if the sender has credit for it: the receiver has promised to
+//! keep that many bytes of unexpected messages. Any other message starts with a request to send
+//! (RTS). Once a receive matches it, the receiver answers with a clear to send (CTS), and reads the
+//! data straight into its destination. Neither needs credit, so no group can block another.
+//! A collective sends the CTS for a large message as it posts the receive, without waiting for the
+//! RTS, which hides the round trip.
+
+mod inbound;
+mod outbound;
+mod puts;
+mod unexpected;
+mod upper;
+mod zero_copy;
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+use self::inbound::Body;
+pub(crate) use self::inbound::{Expects, SharedKey};
+use self::outbound::{ClearedSend, Outbound};
+pub(crate) use self::outbound::{MAX_SLICES, Transmit};
+pub(crate) use self::puts::{Put, PutSource, Puts};
+use self::unexpected::Unexpected;
+pub(crate) use self::upper::{Owner, Receivable, Receive, UpperLayer};
+pub(crate) use self::zero_copy::Revocation;
+use self::zero_copy::{Cts, RemoteAccess, RemoteRegion};
+use crate::memory::Regions;
+use crate::wire::{Envelope, GRAIN, GroupId, HEADER, Header, Kind, MAX_PAYLOAD};
+
+/// Credit is counted in units of this many bytes.
+const CREDIT_UNIT: usize = HEADER;
+/// The bytes of eager messages, headers included, that may await a receive.
+const CREDIT_BYTES: usize = 1 << 20;
+/// The most announcements, early grants or offers that a peer may have waiting here, of each.
+pub(crate) const MAX_WAITING: usize = 1 << 16;
+/// Queues start with room for this many, so that steady use allocates nothing.
+const ROOM: usize = 64;
+
+/// The credit that an eager message of `len` bytes takes.
+fn cost(len: usize) -> usize {
+    1 + len.div_ceil(CREDIT_UNIT)
+}
+
+/// The thresholds of one link.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// `None` when no message may go eagerly.
+    eager: Option<usize>,
+    frame: usize,
+}
+
+impl Limits {
+    pub(crate) fn new(eager: usize, frame: usize) -> Self {
+        let frame = frame.clamp(GRAIN, MAX_PAYLOAD) / GRAIN * GRAIN;
+        Self { eager: (eager > 0).then_some(eager.min(CREDIT_BYTES / 2)), frame }
+    }
+
+    fn is_small(&self, len: usize) -> bool {
+        self.eager.is_some_and(|limit| len <= limit)
+    }
+}
+
+/// The running totals of one link.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counters {
+    pub(crate) bytes_sent: u64,
+    pub(crate) bytes_received: u64,
+    pub(crate) messages_sent: u64,
+    pub(crate) messages_received: u64,
+    pub(crate) bytes_mapped: u64,
+}
+
+/// This rank's state of the protocol with one peer.
+pub(crate) struct Link {
+    peer: usize,
+    limits: Limits,
+    /// The proof that the peer's first frame must bring; `None` once it has.
+    challenge: Option<[u8; 32]>,
+    /// Whether the peer's last frame has arrived.
+    pub(crate) ended: bool,
+    /// Whether the peer has said that it will start no more sends or receives.
+    pub(crate) is_closing: bool,
+
+    outbound: Outbound,
+    /// Credit left to spend.
+    credit: usize,
+    /// Announced sends, oldest first.
+    awaiting_cts: VecDeque<(Header, Owner)>,
+    /// Grants that came before their sends.
+    early_cts: VecDeque<(Envelope, Cts)>,
+
+    body: Option<Body>,
+    /// Credit that the peer has spent and not been given back.
+    spent: usize,
+    /// Unmatched receives, oldest first.
+    posted: VecDeque<Receive>,
+    /// Matched receives whose data is still to come.
+    filling: VecDeque<Receive>,
+    unexpected: Unexpected,
+
+    access: RemoteAccess,
+    pub(crate) counters: Counters,
+}
+
+impl Link {
+    /// `regions` is the memory registered with the pair's device, if that can put.
+    pub(crate) fn new(peer: usize, limits: Limits, regions: Option<Regions>) -> Result<Self> {
+        Ok(Self {
+            peer,
+            limits,
+            challenge: None,
+            ended: false,
+            is_closing: false,
+            outbound: Outbound::new(),
+            credit: CREDIT_BYTES / CREDIT_UNIT,
+            awaiting_cts: VecDeque::with_capacity(ROOM),
+            early_cts: VecDeque::with_capacity(ROOM),
+            body: None,
+            spent: 0,
+            posted: VecDeque::with_capacity(ROOM),
+            filling: VecDeque::with_capacity(ROOM),
+            unexpected: Unexpected::new()?,
+            access: RemoteAccess::new(regions),
+            counters: Counters::default(),
+        })
+    }
+
+    /// Opens the conversation with `proof`, and demands `expected` of the peer.
+    pub(crate) fn greet(&mut self, proof: [u8; 32], expected: [u8; 32]) {
+        self.challenge = Some(expected);
+        self.outbound.push_first(Header::new(Kind::Hello), proof.to_vec());
+    }
+
+    /// Whether the peer's first frame has come, once this side has greeted it.
+    pub(crate) fn is_greeted(&self) -> bool {
+        self.challenge.is_none()
+    }
+
+    /// Queues a frame for the peer's engine itself.
+    pub(crate) fn send_frame(&mut self, header: Header, payload: Vec<u8>) {
+        self.outbound.push_owned(header, payload);
+    }
+
+    pub(crate) fn puts(&mut self) -> &mut Puts {
+        &mut self.outbound.puts
+    }
+
+    /// Starts sending the message that `header` describes. A `placed` one is never copied.
+    pub(crate) fn send(&mut self, header: Header, owner: Owner, placed: bool) -> Result<()> {
+        let len = header.len as usize;
+        self.counters.messages_sent += 1;
+        if self.limits.is_small(len) && cost(len) <= self.credit && !placed {
+            self.credit -= cost(len);
+            self.outbound.push_message(header.as_kind(Kind::Eager), owner);
+        } else if let Some((_, cts)) = take(&mut self.early_cts, |g| g.0 == header.envelope()) {
+            self.outbound.push_cleared(ClearedSend::new(header, owner, cts));
+        } else if self.awaiting_cts.len() < MAX_WAITING {
+            self.awaiting_cts.push_back((header, owner));
+            self.send_frame(header.as_kind(Kind::Rts), Vec::new());
+        } else {
+            let message = format!(
+                "{MAX_WAITING} sends to rank {} await a receive; wait for some before starting more",
+                self.peer
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        Ok(())
+    }
+
+    /// Matches `receive` with a message that came early, or else posts it.
+    pub(crate) fn receive(
+        &mut self,
+        mut receive: Receive,
+        header: Header,
+        tasks: &mut impl UpperLayer,
+    ) {
+        if let Some(arrival) = self.unexpected.take(receive.envelope) {
+            return self.claim(receive, arrival, tasks);
+        }
+        let large = header.is_collective() && !self.limits.is_small(receive.len);
+        if large && self.posted.len() < MAX_WAITING {
+            self.send_cts(&mut receive, header, tasks);
+        }
+        self.posted.push_back(receive);
+    }
+
+    fn send_cts(&mut self, receive: &mut Receive, mut header: Header, tasks: &mut impl UpperLayer) {
+        if tasks.has_failed(receive.owner.task) || std::mem::replace(&mut receive.is_cleared, true)
+        {
+            return;
+        }
+        let target = self.access.regions.as_ref().and_then(|regions| {
+            if let Some(bytes) = tasks.device_bytes(receive.owner) {
+                return RemoteRegion::encode(regions, bytes).filter(|_| bytes.len() == receive.len);
+            }
+            let bytes = tasks.target(receive.owner)?;
+            RemoteRegion::encode(regions, bytes.get(..receive.len)?)
+        });
+        (header.len, receive.has_remote_key) = (receive.serial, target.is_some());
+        self.send_frame(header.as_kind(Kind::Cts), target.unwrap_or_default());
+    }
+
+    /// When the oldest message that would match `envelope` arrived, as a ticket.
+    pub(crate) fn oldest(&self, envelope: Envelope) -> Option<u64> {
+        self.unexpected.oldest(envelope)
+    }
+
+    /// The messages that await a receive.
+    pub(crate) fn unmatched(&self) -> impl Iterator<Item = &Header> {
+        self.unexpected.headers()
+    }
+
+    /// Queues the next frames of large messages and puts. Call it before each [`transmit`](Self::transmit).
+    pub(crate) fn prepare(&mut self, tasks: &impl UpperLayer) {
+        self.spent -= self.outbound.prepare(self.limits, &self.access, tasks);
+    }
+
+    /// What to write next, if anything, and its length. `slices` is room to describe it in.
+    pub(crate) fn transmit<'a: 'b, 'b>(
+        &'a self,
+        tasks: &'a impl UpperLayer,
+        slices: &'b mut [IoSlice<'a>; MAX_SLICES],
+    ) -> Result<Option<(Transmit<'b>, usize)>> {
+        self.outbound.transmit(tasks, slices)
+    }
+
+    /// Notes that the first `count` bytes of the last [`transmit`](Self::transmit) were taken, and
+    /// completes the sends that they finish.
+    pub(crate) fn on_sent(&mut self, count: usize, tasks: &mut impl UpperLayer) {
+        self.counters.bytes_sent += count as u64;
+        self.outbound.on_sent(count, self.peer, tasks);
+    }
+
+    /// Whether the device may still be reading registered memory that it was given.
+    pub(crate) fn has_in_flight(&self) -> bool {
+        self.outbound.has_in_flight()
+    }
+
+    /// Notes that the device is done with the first `released` of those bytes. Returns whether that
+    /// completed any frame.
+    pub(crate) fn on_released(&mut self, released: u64, tasks: &mut impl UpperLayer) -> bool {
+        self.outbound.release(released, self.peer, tasks)
+    }
+
+    /// Completes the sends that were wholly written before the pair was dropped. The peer may have
+    /// received them and left before the device said so here.
+    pub(crate) fn release_all(&mut self, tasks: &mut impl UpperLayer) {
+        self.on_released(u64::MAX, tasks);
+    }
+
+    pub(crate) fn has_output(&self) -> bool {
+        !self.outbound.is_empty()
+    }
+
+    pub(crate) fn is_receiving(&self) -> bool {
+        !self.posted.is_empty() || !self.filling.is_empty() || self.body.is_some()
+    }
+
+    /// Whether some transfer needs a frame from the peer.
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.is_receiving() || !self.awaiting_cts.is_empty()
+    }
+
+    /// The tasks whose send or receive would need a new one of a peer that [is
+    /// closing](Self::is_closing).
+    pub(crate) fn unmatchable(&self) -> impl Iterator<Item = usize> {
+        let receives = self.posted.iter().map(|receive| (receive.envelope, receive.owner));
+        let sends = self.awaiting_cts.iter().map(|(header, owner)| (header.envelope(), *owner));
+        let messages = receives.chain(sends).filter(|(envelope, _)| !envelope.is_collective());
+        messages.filter(|_| self.is_closing).map(|(_, owner)| owner.task)
+    }
+
+    pub(crate) fn receives_of(&self, task: usize) -> usize {
+        self.receives().filter(|receive| receive.owner.task == task).count()
+    }
+
+    /// Whether the peer may put into a receive of `task`.
+    pub(crate) fn has_remote_key(&self, task: usize) -> bool {
+        self.receives().any(|receive| receive.owner.task == task && receive.has_remote_key)
+    }
+
+    /// Forgets the receives of `task` that nothing has matched.
+    pub(crate) fn withdraw_receives(&mut self, task: usize) {
+        self.posted.retain(|receive| receive.owner.task != task);
+    }
+
+    /// The tasks that have a transfer here, some more than once.
+    pub(crate) fn tasks(&self) -> impl Iterator<Item = usize> {
+        let sends = self.awaiting_cts.iter().map(|&(_, owner)| owner).chain(self.outbound.owners());
+        self.receives().map(|receive| receive.owner).chain(sends).map(|owner| owner.task)
+    }
+
+    fn receives(&self) -> impl Iterator<Item = &Receive> {
+        self.posted.iter().chain(&self.filling).chain(self.body.as_ref().and_then(Body::receive))
+    }
+
+    /// Forgets the transfers of `task`, leaving both streams whole for other groups. Returns
+    /// whether the device may still touch its memory.
+    pub(crate) fn detach(&mut self, task: usize, tasks: &impl UpperLayer) -> bool {
+        let has_remote_key = self.has_remote_key(task);
+        self.withdraw_receives(task);
+        self.filling.retain(|receive| receive.owner.task != task);
+        self.awaiting_cts.retain(|(_, owner)| owner.task != task);
+        if let Some(body) = &mut self.body {
+            body.detach(task);
+        }
+        self.outbound.detach(task, tasks) || has_remote_key
+    }
+
+    /// Drops what the peer sent for a group that is over, but for the messages in `receivable`.
+    pub(crate) fn forget(&mut self, group: GroupId, receivable: Receivable) {
+        self.early_cts.retain(|(envelope, _)| envelope.group != group);
+        self.access.windows.retain(|&(other, _), _| other != group);
+        let credit = self.unexpected.forget(group, receivable);
+        self.outbound.refund(credit);
+    }
+}
+
+/// Removes the first item that `wanted` accepts.
+fn take<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> Option<T> {
+    queue.remove(queue.iter().position(wanted)?)
+}

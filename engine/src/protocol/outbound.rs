@@ -1,0 +1,389 @@
+//! The frames on their way to one peer.
+//!
+//! Queued frames leave in order. Granted messages take turns to add one frame to the queue, and
+//! only when it holds none of theirs, and puts add a frame's worth likewise. So a small message
+//! never waits behind more than that.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::ops::Range;
+use std::ptr::slice_from_raw_parts;
+
+use tenon_transport_core::{Buffer, Error, Result};
+
+use super::zero_copy::{Completion, Cts, InFlight, RemoteAccess, RemoteRegion, ZeroCopy};
+use super::{CREDIT_BYTES, CREDIT_UNIT, Limits, Owner, Put, Puts, ROOM, UpperLayer};
+use crate::memory::heap;
+use crate::wire::{GroupId, HEADER, Header, Kind};
+
+/// The most frames gathered into one write.
+const BATCH: usize = 8;
+/// Each has a header and a payload.
+pub(crate) const MAX_SLICES: usize = 2 * BATCH;
+const SHORTEST_ZERO_COPY: usize = 2048;
+/// Credit goes back with any frame; this much is worth a frame of its own.
+const REFUND_ALONE: usize = CREDIT_BYTES / CREDIT_UNIT / 4;
+
+/// One write, of which the pair may take any part from the start.
+pub(crate) enum Transmit<'a> {
+    /// Copy these bytes into the stream.
+    Copy(&'a [IoSlice<'a>]),
+    /// Append this range of a registered buffer to the stream, with no copy.
+    Send { source: &'a dyn Buffer, range: Range<usize> },
+    /// Write this range of a registered buffer at `offset` of the peer's buffer.
+    Put { source: &'a dyn Buffer, range: Range<usize>, remote_key: &'a [u8], offset: usize },
+}
+
+struct Frame {
+    header: Header,
+    payload: Payload,
+    turn: Turn,
+}
+
+/// Which of the queue's sources a frame counts against.
+#[derive(Clone, Copy, PartialEq)]
+enum Turn {
+    Free,
+    Message,
+    Put,
+}
+
+enum Payload {
+    Owned(Vec<u8>),
+    /// The bytes of a task's message from `offset` on.
+    Borrowed {
+        owner: Owner,
+        offset: usize,
+    },
+    /// A piece of a put, and whether it is the last.
+    Put(Box<(Put, bool)>),
+    /// Registered memory, which the device reads for itself.
+    ZeroCopy(Box<(ZeroCopy, Completion)>),
+}
+
+impl Frame {
+    /// What is copied into the stream after the header.
+    fn payload<'a>(&'a self, tasks: &'a impl UpperLayer) -> &'a [u8] {
+        match &self.payload {
+            Payload::Owned(bytes) => bytes,
+            Payload::Put(piece) => piece.0.bytes(),
+            Payload::ZeroCopy(_) => &[],
+            Payload::Borrowed { owner, offset } => {
+                &tasks.source(*owner)[*offset..][..self.header.payload as usize]
+            }
+        }
+    }
+
+    fn completion(&self) -> Completion {
+        match self.payload {
+            Payload::Borrowed { owner, offset } => Completion::piece(owner, offset, &self.header),
+            Payload::Put(ref piece) if piece.1 => Completion::Put,
+            Payload::ZeroCopy(ref zero_copy) => zero_copy.1,
+            Payload::Owned(_) | Payload::Put(_) => Completion::Nothing,
+        }
+    }
+
+    /// The same frame, with a payload that is not copied.
+    fn zero_copy(mut self, zero_copy: Option<ZeroCopy>) -> Self {
+        let Some(zero_copy) = zero_copy else { return self };
+        let completion = self.completion();
+        if zero_copy.target.is_some() {
+            self.header = self.header.as_kind(Kind::Placed);
+            if self.turn == Turn::Put {
+                self.header.tag = 0;
+            }
+        }
+        Self { payload: Payload::ZeroCopy(Box::new((zero_copy, completion))), ..self }
+    }
+}
+
+/// A granted message.
+pub(super) struct ClearedSend {
+    header: Header,
+    owner: Owner,
+    offset: usize,
+    target: Option<RemoteRegion>,
+}
+
+impl ClearedSend {
+    pub(super) fn new(mut header: Header, owner: Owner, cts: Cts) -> Self {
+        header.tag = cts.serial;
+        let target = cts.target_for(&header);
+        Self { header: header.as_kind(Kind::Data), owner, offset: 0, target }
+    }
+
+    /// Cuts off the next frame. An accelerator's memory has none without leave to put, which a
+    /// receiver withholds or recalls only when the group is failing.
+    fn next(
+        &mut self,
+        frame_size: usize,
+        access: &RemoteAccess,
+        tasks: &impl UpperLayer,
+    ) -> Option<Frame> {
+        let Self { mut header, owner, offset, .. } = *self;
+        let len = frame_size.min(header.len as usize - offset);
+        header.payload = len as u32;
+        self.offset += len;
+        let frame =
+            Frame { header, payload: Payload::Borrowed { owner, offset }, turn: Turn::Message };
+        let Some(regions) = access.regions.as_ref().filter(|_| len > 0) else { return Some(frame) };
+        let target = self.target.as_ref().and_then(|target| target.part(offset, len));
+        let zero_copy = match tasks.device_bytes(owner) {
+            Some(bytes) => {
+                let piece = slice_from_raw_parts(bytes.cast::<u8>().wrapping_add(offset), len);
+                Some(ZeroCopy { source: regions.find(piece)?, target: Some(target?) })
+            }
+            None => regions.find(frame.payload(tasks)).map(|source| ZeroCopy { source, target }),
+        };
+        Some(frame.zero_copy(zero_copy))
+    }
+}
+
+pub(super) struct Outbound {
+    queue: VecDeque<Frame>,
+    /// How much of the first frame has been written.
+    written: usize,
+    cleared: VecDeque<ClearedSend>,
+    /// Whether the queue holds a stream's frame.
+    has_cleared_frame: bool,
+    pub(super) puts: Puts,
+    /// How many frames of puts the queue holds.
+    putting: usize,
+    in_flight: InFlight,
+    /// Credit that is due to the peer.
+    owed: usize,
+    /// Why a queued frame has lost its payload, after which the stream cannot go on.
+    torn: Option<Error>,
+}
+
+impl Outbound {
+    pub(super) fn new() -> Self {
+        let (queue, cleared) = (VecDeque::with_capacity(ROOM), VecDeque::with_capacity(ROOM));
+        Self {
+            queue,
+            written: 0,
+            cleared,
+            has_cleared_frame: false,
+            puts: Puts::default(),
+            putting: 0,
+            in_flight: InFlight::default(),
+            owed: 0,
+            torn: None,
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+            && self.cleared.is_empty()
+            && self.puts.is_empty()
+            && self.in_flight.is_empty()
+            && self.owed < REFUND_ALONE
+    }
+
+    pub(super) fn has_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    pub(super) fn refund(&mut self, credit: usize) {
+        self.owed += credit;
+    }
+
+    /// Queues a frame ahead of all others. Nothing may have been written yet.
+    pub(super) fn push_first(&mut self, header: Header, payload: Vec<u8>) {
+        self.push_owned(header, payload);
+        self.queue.rotate_right(1);
+    }
+
+    pub(super) fn push_owned(&mut self, mut header: Header, payload: Vec<u8>) {
+        header.payload = payload.len() as u32;
+        header.credit = 0;
+        self.queue.push_back(Frame { header, payload: Payload::Owned(payload), turn: Turn::Free });
+    }
+
+    pub(super) fn push_message(&mut self, mut header: Header, owner: Owner) {
+        header.payload = header.len as u32;
+        let payload = Payload::Borrowed { owner, offset: 0 };
+        self.queue.push_back(Frame { header, payload, turn: Turn::Free });
+    }
+
+    pub(super) fn push_cleared(&mut self, send: ClearedSend) {
+        self.cleared.push_back(send);
+    }
+
+    /// Tops the queue up before a write. Returns the credit that it thereby gave back.
+    pub(super) fn prepare(
+        &mut self,
+        limits: Limits,
+        access: &RemoteAccess,
+        tasks: &impl UpperLayer,
+    ) -> usize {
+        while !self.has_cleared_frame
+            && let Some(mut send) = self.cleared.pop_front()
+        {
+            let Some(frame) = send.next(limits.frame, access, tasks) else { continue };
+            self.queue.push_back(frame);
+            self.has_cleared_frame = true;
+            if send.offset < send.header.len as usize {
+                self.cleared.push_back(send);
+            }
+        }
+        if self.putting == 0 && !self.puts.is_empty() {
+            self.admit_puts(limits, access);
+        }
+        let begun = usize::from(self.written > 0);
+        if self.owed >= REFUND_ALONE && self.queue.len() == begun {
+            self.push_owned(Header::new(Kind::Nop), Vec::new());
+        }
+        self.queue.get_mut(begun).map_or(0, |frame| {
+            // An honest peer is never owed more than its window, which fits the field.
+            frame.header.credit = frame.header.credit.saturating_add(self.owed as u16);
+            std::mem::take(&mut self.owed)
+        })
+    }
+
+    fn admit_puts(&mut self, limits: Limits, access: &RemoteAccess) {
+        let mut bytes = 0;
+        while bytes < limits.frame
+            && self.putting < BATCH
+            && let Some(piece) = self.puts.next(limits.frame)
+        {
+            let (mut header, len) = (piece.0.header, piece.0.range.len());
+            header.payload = len as u32;
+            bytes += len;
+            self.putting += 1;
+            // A short piece is quicker to copy, since it then shares one write with its header.
+            let zero_copy = (len >= SHORTEST_ZERO_COPY.min(limits.frame))
+                .then(|| access.for_put(&header, piece.0.bytes()));
+            let frame = Frame { header, payload: Payload::Put(Box::new(piece)), turn: Turn::Put };
+            self.queue.push_back(frame.zero_copy(zero_copy.flatten()));
+        }
+    }
+
+    /// The payload of the first frame and how much of it is written, if that is what comes next
+    /// and it is not to be copied.
+    fn next_zero_copy(&self) -> Option<(&ZeroCopy, Range<usize>)> {
+        let Frame { payload: Payload::ZeroCopy(payload), header, .. } = self.queue.front()? else {
+            return None;
+        };
+        Some((&payload.0, self.written.checked_sub(HEADER)?..header.payload as usize))
+    }
+
+    /// The next write and its length: the rest of a zero-copy payload, or else the first few frames
+    /// up to such a payload.
+    pub(super) fn transmit<'a: 'b, 'b>(
+        &'a self,
+        tasks: &'a impl UpperLayer,
+        slices: &'b mut [IoSlice<'a>; MAX_SLICES],
+    ) -> Result<Option<(Transmit<'b>, usize)>> {
+        if let Some(error) = &self.torn {
+            return Err(error.clone());
+        }
+        if let Some((payload, unsent)) = self.next_zero_copy() {
+            return Ok(Some((payload.transmit(unsent.clone()), unsent.len())));
+        }
+        let (mut count, mut offered, mut skip) = (0, 0, self.written);
+        for frame in self.queue.iter().take(BATCH) {
+            for part in [bytemuck::bytes_of(&frame.header), frame.payload(tasks)] {
+                let unsent = part.get(skip..).unwrap_or_default();
+                skip = skip.saturating_sub(part.len());
+                if !unsent.is_empty() {
+                    slices[count] = IoSlice::new(unsent);
+                    count += 1;
+                    offered += unsent.len();
+                }
+            }
+            if matches!(frame.payload, Payload::ZeroCopy(_)) {
+                break;
+            }
+        }
+        Ok((count > 0).then_some((Transmit::Copy(&slices[..count]), offered)))
+    }
+
+    /// Notes that `count` more bytes are written, and removes the frames that are now whole.
+    pub(super) fn on_sent(&mut self, count: usize, peer: usize, tasks: &mut impl UpperLayer) {
+        if self.next_zero_copy().is_some() {
+            self.in_flight.submitted += count as u64;
+        }
+        self.written += count;
+        while let Some(frame) = self.queue.front() {
+            let len = HEADER + frame.header.payload as usize;
+            let Some(rest) = self.written.checked_sub(len) else { break };
+            self.written = rest;
+            self.has_cleared_frame &= frame.turn != Turn::Message;
+            self.putting -= usize::from(frame.turn == Turn::Put);
+            match (&frame.payload, frame.completion()) {
+                (Payload::ZeroCopy(zero_copy), completion) => {
+                    self.in_flight.push(completion, Some(zero_copy.0.source.buffer.clone()));
+                }
+                // Puts are counted, so they must end in order.
+                (_, Completion::Put) if self.has_in_flight() => {
+                    self.in_flight.push(Completion::Put, None)
+                }
+                (_, completion) => self.end(completion, peer, tasks),
+            }
+            self.queue.pop_front();
+        }
+    }
+
+    /// Ends the frames whose payloads are among the first `released` bytes lent. Returns whether
+    /// there were any.
+    pub(super) fn release(
+        &mut self,
+        released: u64,
+        peer: usize,
+        tasks: &mut impl UpperLayer,
+    ) -> bool {
+        let mut any = false;
+        while let Some(completion) = self.in_flight.pop(released) {
+            self.end(completion, peer, tasks);
+            any = true;
+        }
+        any
+    }
+
+    #[inline]
+    fn end(&mut self, completion: Completion, peer: usize, tasks: &mut impl UpperLayer) {
+        match completion {
+            Completion::Piece(owner, Some(len)) => tasks.sent(owner, peer, len),
+            Completion::Put => self.puts.written += 1,
+            Completion::Piece(_, None) | Completion::Nothing => {}
+        }
+    }
+
+    pub(super) fn owners(&self) -> impl Iterator<Item = Owner> {
+        let frames = self.queue.iter().map(Frame::completion).chain(self.in_flight.completion());
+        frames.filter_map(Completion::owner).chain(self.cleared.iter().map(|send| send.owner))
+    }
+
+    pub(super) fn forget_targets(&mut self, group: GroupId) {
+        let cleared = self.cleared.iter_mut().filter(|send| send.header.group == group);
+        cleared.for_each(|send| send.target = None);
+    }
+
+    /// Detaches `task`. Its queued frames still leave: one may be half written, and the others have
+    /// spent credit that only the peer can give back. They leave from copies, unless they are
+    /// direct. Returns whether any is, or has been lent.
+    pub(super) fn detach(&mut self, task: usize, tasks: &impl UpperLayer) -> bool {
+        let owned =
+            |completion: Completion| completion.owner().is_some_and(|owner| owner.task == task);
+        let mut submitted = false;
+        self.cleared.retain(|send| send.owner.task != task);
+        for frame in self.queue.iter_mut().filter(|frame| owned(frame.completion())) {
+            match &mut frame.payload {
+                Payload::ZeroCopy(zero_copy) => {
+                    (zero_copy.1, submitted) = (Completion::Nothing, true)
+                }
+                _ => {
+                    let copy = heap::copy_of(frame.payload(tasks));
+                    let copy = copy.map_err(|error| self.torn = Some(error));
+                    frame.payload = Payload::Owned(copy.unwrap_or_default());
+                }
+            }
+        }
+        for completion in self.in_flight.completions_mut().filter(|completion| owned(**completion))
+        {
+            (*completion, submitted) = (Completion::Nothing, true);
+        }
+        submitted
+    }
+}

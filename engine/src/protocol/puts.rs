@@ -1,0 +1,86 @@
+//! The one-sided operations on their way to a peer that cannot be reached by load and store.
+//! They leave strictly in order, which is what makes a signal vouch for the puts before it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::memory::Mapping;
+use crate::wire::{HEADER, Header};
+
+/// The most memory that queued operations may hold before their sender has to wait.
+const BACKLOG: usize = 4 << 20;
+
+/// Where the bytes of a put lie. It owns them, so they outlive the window if they must.
+#[derive(Clone)]
+pub(crate) enum PutSource {
+    Nothing,
+    Copy(Arc<Vec<u8>>),
+    Window(Mapping),
+}
+
+/// An operation, or the piece of one that makes a frame.
+#[derive(Clone)]
+pub(crate) struct Put {
+    /// Its `len` is the offset in the peer's window.
+    pub(crate) header: Header,
+    pub(crate) source: PutSource,
+    pub(crate) range: std::ops::Range<usize>,
+}
+
+impl Put {
+    pub(crate) fn bare(header: Header) -> Self {
+        Self { header, source: PutSource::Nothing, range: 0..0 }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        match &self.source {
+            PutSource::Nothing => &[],
+            PutSource::Copy(bytes) => &bytes[self.range.clone()],
+            // SAFETY: the slice lives for one write, under the engine's lock. Outside it, this
+            // process writes only ranges of a window that no put names.
+            PutSource::Window(mapping) => unsafe { &*mapping.slice(self.range.clone()) },
+        }
+    }
+
+    fn held(&self) -> usize {
+        HEADER + if let PutSource::Copy(bytes) = &self.source { bytes.len() } else { 0 }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Puts {
+    waiting: VecDeque<Put>,
+    held: usize,
+    /// How many operations have been queued, and how many of them wholly written.
+    pub(crate) queued: u64,
+    pub(crate) written: u64,
+}
+
+impl Puts {
+    pub(crate) fn has_room(&self) -> bool {
+        self.held < BACKLOG
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub(crate) fn push(&mut self, put: Put) {
+        self.held += put.held();
+        self.queued += 1;
+        self.waiting.push_back(put);
+    }
+
+    /// Cuts off the next frame, and says whether that ends its operation.
+    pub(super) fn next(&mut self, frame_size: usize) -> Option<(Put, bool)> {
+        let put = self.waiting.front_mut()?;
+        if put.range.len() <= frame_size {
+            self.held -= put.held();
+            return self.waiting.pop_front().map(|put| (put, true));
+        }
+        let piece = Put { range: put.range.start..put.range.start + frame_size, ..put.clone() };
+        put.range.start += frame_size;
+        put.header.len += frame_size as u64;
+        Some((piece, false))
+    }
+}

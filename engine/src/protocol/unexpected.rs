@@ -1,0 +1,91 @@
+//! The messages from one peer that came before their receives.
+//!
+//! Payloads lie end to end in one arena, in order of arrival. Credit keeps the live ones under half
+//! of it, so sliding them to the front always makes room, and is rare.
+
+use std::collections::VecDeque;
+
+use tenon_transport_core::Result;
+
+use super::{CREDIT_BYTES, ROOM, Receivable, cost, take};
+use crate::memory::heap;
+use crate::wire::{Envelope, GroupId, Header};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Arrival {
+    pub(super) header: Header,
+    /// Orders arrivals from different peers.
+    pub(super) serial: u64,
+    /// Where the payload of an eager message lies; `None` for an announcement.
+    pub(super) offset: Option<usize>,
+}
+
+pub(super) struct Unexpected {
+    arrivals: VecDeque<Arrival>,
+    arena: Vec<u8>,
+    used: usize,
+    /// How many of the arrivals are announcements.
+    pub(super) rts_count: usize,
+}
+
+impl Unexpected {
+    pub(super) fn new() -> Result<Self> {
+        let arena = heap::zeroed(2 * CREDIT_BYTES)?;
+        Ok(Self { arrivals: VecDeque::with_capacity(ROOM), arena, used: 0, rts_count: 0 })
+    }
+
+    /// Finds room for a payload that has been paid for. It stays put until the next call.
+    pub(super) fn reserve(&mut self, len: usize) -> usize {
+        if self.arrivals.is_empty() || self.used + len > self.arena.len() {
+            self.used = 0;
+            for arrival in &mut self.arrivals {
+                if let Some(offset) = &mut arrival.offset {
+                    let len = arrival.header.payload as usize;
+                    self.arena.copy_within(*offset..*offset + len, self.used);
+                    *offset = self.used;
+                    self.used += len;
+                }
+            }
+        }
+        self.used += len;
+        self.used - len
+    }
+
+    pub(super) fn bytes(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        &mut self.arena[offset..][..len]
+    }
+
+    pub(super) fn push(&mut self, arrival: Arrival) {
+        self.rts_count += usize::from(arrival.offset.is_none());
+        self.arrivals.push_back(arrival);
+    }
+
+    pub(super) fn headers(&self) -> impl Iterator<Item = &Header> {
+        self.arrivals.iter().map(|arrival| &arrival.header)
+    }
+
+    pub(super) fn oldest(&self, envelope: Envelope) -> Option<u64> {
+        self.arrivals.iter().find(|arrival| arrival.header.envelope() == envelope).map(|a| a.serial)
+    }
+
+    pub(super) fn take(&mut self, envelope: Envelope) -> Option<Arrival> {
+        let arrival = take(&mut self.arrivals, |arrival| arrival.header.envelope() == envelope)?;
+        self.rts_count -= usize::from(arrival.offset.is_none());
+        Some(arrival)
+    }
+
+    /// Drops a group's arrivals that are not in `receivable`, and returns the credit that they held.
+    pub(super) fn forget(&mut self, group: GroupId, receivable: Receivable) -> usize {
+        let mut credit = 0;
+        self.arrivals.retain(|arrival| {
+            let is_kept = receivable.includes(arrival.header.is_collective());
+            match (arrival.header.group == group && !is_kept, arrival.offset) {
+                (false, _) => return true,
+                (true, Some(_)) => credit += cost(arrival.header.payload as usize),
+                (true, None) => self.rts_count -= 1,
+            }
+            false
+        });
+        credit
+    }
+}

@@ -1,0 +1,117 @@
+//! Delivers what had been sent before a group lost a rank.
+//!
+//! A sender whose call has returned may die or exit at once, and its message must still arrive. So
+//! a task on such a group is tried, and succeeds if all that it must receive is here, or is on its
+//! way from a rank that is dead or leaving. It fails as soon as it would have to wait for anything
+//! else, or would send before it has received. What it would pass on afterwards is skipped, since
+//! the ranks further along have heard of the failure too.
+
+use tenon_transport_core::Error;
+
+use super::Scheduler;
+use crate::protocol::{Owner, Receivable};
+use crate::task::Post;
+
+impl Scheduler {
+    /// Advances a task whose group has failed. Returns whether anything happened.
+    #[cold]
+    pub(super) fn advance_after_failure(&mut self, id: usize) -> bool {
+        let entry = &self.tasks.entries[id];
+        let receivable = self.tasks.group_of(id).health.receivable;
+        if !receivable.includes(entry.collective) || entry.task.is_on_accelerator() {
+            return self.give_up(id);
+        }
+        let had_received = entry.received;
+        let (result, activity) = self.step(id);
+        let posts: Vec<_> = self.posts.drain(..).collect();
+        let is_on_course = result.is_ok()
+            && (had_received || !activity.signalled_first)
+            && posts.into_iter().all(|post| self.post_after_failure(id, post));
+        if !is_on_course {
+            return self.give_up(id);
+        }
+        let entry = &self.tasks.entries[id];
+        if entry.posted && entry.transfers == 0 {
+            if !entry.received {
+                return self.give_up(id);
+            }
+            self.finish(id, Ok(()));
+            return true;
+        }
+        if self.awaits_only_last_messages(id, activity.awaits) {
+            if activity.polls {
+                self.tasks.schedule(id);
+            }
+            return activity.worked;
+        }
+        if activity.worked {
+            self.tasks.schedule(id);
+        } else if !entry.queued && entry.transfers > 0 {
+            self.connections.read_all(&mut self.tasks, |tasks| tasks.entries[id].queued);
+        }
+        self.tasks.entries[id].queued || self.give_up(id)
+    }
+
+    /// Returns whether the task can still succeed.
+    fn post_after_failure(&mut self, id: usize, post: Post) -> bool {
+        let entry = &mut self.tasks.entries[id];
+        match post.peer {
+            Some(peer) if post.sends => {
+                let only_passes_on = entry.collective && entry.received;
+                if only_passes_on {
+                    entry.transfers += 1;
+                    self.tasks.transfers += 1;
+                    self.tasks.complete(
+                        Owner { task: id, transfer: post.transfer },
+                        peer,
+                        post.len,
+                    );
+                }
+                only_passes_on
+            }
+            Some(peer) if self.connections.get(peer).is_none() => false,
+            _ => self.post(id, post).is_ok(),
+        }
+    }
+
+    /// Whether all that the task waits for may yet come, on connections that are about to end.
+    fn awaits_only_last_messages(&self, id: usize, polled: Option<usize>) -> bool {
+        let entry = &self.tasks.entries[id];
+        let group = self.tasks.group_of(id);
+        // Another rank's word that a peer has left can overtake the peer's own.
+        let blamed = group.health.failure().map_or(&[][..], Error::ranks);
+        let is_ending = |peer: usize| self.connections.is_ending(peer, blamed.contains(&peer));
+        let (mut possible, mut is_any_ending) = (0, false);
+        for &peer in group.members.iter().filter(|&&peer| is_ending(peer)) {
+            is_any_ending = true;
+            possible += self.connections.get(peer).map_or(0, |link| link.receives_of(id));
+            possible += self.tasks.requeued.awaited_by(id, peer);
+        }
+        possible += self.tasks.wildcards.iter().filter(|receive| receive.owner.task == id).count();
+        is_any_ending && possible == entry.transfers && polled.map_or(possible > 0, is_ending)
+    }
+
+    /// Ends a task with its group's failure. Later collectives fail too, whatever has arrived.
+    fn give_up(&mut self, id: usize) -> bool {
+        let (group, collective) = (self.tasks.entries[id].group, self.tasks.entries[id].collective);
+        if collective {
+            self.keep_at_most(group, Receivable::PointToPoint);
+        }
+        if let Some(error) = self.tasks.groups.open[group].health.failure().cloned() {
+            self.detach(id);
+            self.finish(id, Err(error));
+        }
+        true
+    }
+
+    /// Has the tasks of failed groups tried again, now that a connection has ended.
+    pub(crate) fn retry_after_failure(&mut self) {
+        for id in 0..self.tasks.entries.capacity() {
+            if let Some(entry) = self.tasks.entries.get(id).filter(|e| e.outcome.is_none())
+                && self.tasks.groups.open[entry.group].health.has_failed()
+            {
+                self.tasks.schedule(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Takes tasks in, advances them, and gives them their outcomes.
+//!
+//! A task is advanced when it starts, whenever one of its transfers completes, and on every pass
+//! while it polls. The scheduler never decides that a group has failed. What it finds wrong goes on
+//! the queues of [`Tasks`], and `failure` acts on those once the connections are no longer borrowed.
+
+mod last_messages;
+mod post;
+mod ranks;
+mod requeue;
+mod tasks;
+mod timers;
+mod unreported;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Waker;
+use std::time::Duration;
+
+use tenon_bootstrap::interrupt;
+use tenon_transport_core::{Error, ErrorKind, Result};
+
+pub(crate) use self::ranks::RankStatus;
+pub(crate) use self::tasks::{Entry, Tasks};
+use self::timers::Timers;
+pub(crate) use self::unreported::Report;
+use self::unreported::Unreported;
+use crate::activity::Activity;
+use crate::connections::Connections;
+use crate::task::{Finished, Io, Post, Task, Work};
+use crate::wire::Stamp;
+
+/// How often a brief task is advanced before it is queued like any other.
+const INLINE_TRIES: u32 = 24;
+
+/// What must happen outside the engine's lock, because it runs the user's code.
+#[derive(Default)]
+pub(crate) struct Deferred {
+    pub(crate) wakers: Vec<Waker>,
+    /// Finished tasks that nobody will collect, with their buffers, to be dropped.
+    orphans: Vec<(Box<dyn Task>, Box<dyn Send>)>,
+}
+
+impl Deferred {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.wakers.is_empty() && self.orphans.is_empty()
+    }
+
+    /// A panic in one user's waker or destructor must not stop the thread that drives all others.
+    #[cold]
+    pub(crate) fn run(self) {
+        for waker in self.wakers {
+            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+        for orphan in self.orphans {
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(orphan)));
+        }
+    }
+}
+
+pub(crate) struct Scheduler {
+    pub(crate) tasks: Tasks,
+    /// Indexed like the tasks, and kept apart so that an entry stays cheap to move.
+    pub(crate) timers: Vec<Timers>,
+    pub(crate) connections: Connections,
+    pub(crate) ranks: RankStatus,
+    pub(crate) unreported: Unreported,
+    pub(crate) deferred: Deferred,
+    /// Open groups that nothing holds any longer, and that are due to be dropped.
+    pub(crate) released: Vec<usize>,
+    /// Whether a task has ended or expired since the other waiting threads were last told.
+    pub(crate) news: bool,
+    /// Whether a task has set [`Activity::naps`] since this was cleared.
+    pub(crate) naps: bool,
+    /// What the task that is being advanced has asked for.
+    posts: Vec<Post>,
+}
+
+impl Scheduler {
+    pub(crate) fn new(connections: Connections) -> Self {
+        Self {
+            tasks: Tasks::default(),
+            timers: Vec::new(),
+            connections,
+            ranks: RankStatus::default(),
+            unreported: Unreported::default(),
+            deferred: Deferred::default(),
+            released: Vec::new(),
+            news: false,
+            naps: false,
+            posts: Vec::with_capacity(64),
+        }
+    }
+
+    /// Gives a [brief](Task::is_brief) task a moment to complete without an entry in the table,
+    /// which is a good part of its cost. Returns whether it did.
+    #[inline]
+    pub(crate) fn try_inline(&mut self, group: usize, task: &mut dyn Task, stamp: &Stamp) -> bool {
+        let Self { tasks, connections, posts, .. } = self;
+        let (group, rma) = (&tasks.groups.open[group], &mut tasks.rma.groups[group]);
+        let tries = if group.health.has_failed() {
+            0
+        } else if connections.crowded {
+            1
+        } else {
+            INLINE_TRIES
+        };
+        let mut io = Io { group, rma, connections, posts, stamp, activity: Activity::default() };
+        // After an error the task is taken in, where it meets the error again and is failed.
+        let done = (0..tries)
+            .map(|_| task.advance(&mut io))
+            .find(|done| !matches!(done, Ok(false)))
+            .is_some_and(|done| done.is_ok());
+        io.rma.scratch.wake_sleepers(&io.group.members, io.connections);
+        done
+    }
+
+    /// Takes a task in, and returns its id. `limit` is given for a call that blocks. The caller must
+    /// see to it that the task is taken out again, whatever happens.
+    #[inline]
+    pub(crate) fn admit(
+        &mut self,
+        group: usize,
+        work: Work,
+        stamp: Stamp,
+        limit: Option<Duration>,
+    ) -> usize {
+        self.tasks.groups.open[group].holders += 1;
+        self.tasks.running += 1;
+        let id = self.tasks.entries.vacant_key();
+        if id == self.timers.len() {
+            self.timers.push(Timers::default());
+        }
+        self.timers[id].begin(limit);
+        self.tasks.entries.insert(Entry::new(work, group, stamp, limit.is_none()))
+    }
+
+    /// Advances the runnable tasks, and writes what they posted. Returns whether anything happened.
+    #[inline]
+    pub(crate) fn advance_runnable(&mut self) -> bool {
+        let mut progressed = false;
+        for _ in 0..self.tasks.runnable.len() {
+            if let Some(id) = self.tasks.runnable.pop_front() {
+                self.tasks.entries[id].queued = false;
+                progressed |= self.advance(id);
+            }
+        }
+        progressed | (self.connections.has_writable() && self.flush())
+    }
+
+    /// Makes one write on each connection that may have room. Returns whether anything left.
+    pub(crate) fn flush(&mut self) -> bool {
+        self.connections.flush(&mut self.tasks)
+    }
+
+    /// Lets a task start what it can, and posts its transfers. Returns whether anything happened.
+    pub(crate) fn advance(&mut self, id: usize) -> bool {
+        let group = self.tasks.entries[id].group;
+        if self.tasks.groups.open[group].health.has_failed() {
+            return self.advance_after_failure(id);
+        }
+        let (mut result, activity) = self.step(id);
+        let posted = !self.posts.is_empty();
+        if posted {
+            let mut posts = std::mem::take(&mut self.posts);
+            for post in posts.drain(..) {
+                result = result.and_then(|done| self.post(id, post).map(|()| done));
+            }
+            self.posts = posts;
+        }
+        match result {
+            Ok(true) if self.tasks.entries[id].transfers == 0 => {
+                self.finish(id, Ok(()));
+                return true;
+            }
+            Ok(_) if activity.polls => self.tasks.schedule(id),
+            Ok(_) => {}
+            Err(error) => self.tasks.faults.push((group, error)),
+        }
+        posted || activity.worked
+    }
+
+    /// Calls the task's own `advance`. The transfers that it asks for are left in `posts`.
+    #[inline(always)]
+    fn step(&mut self, id: usize) -> (Result<bool>, Activity) {
+        let entry = &mut self.tasks.entries[id];
+        let mut io = Io {
+            group: &self.tasks.groups.open[entry.group],
+            rma: &mut self.tasks.rma.groups[entry.group],
+            connections: &mut self.connections,
+            posts: &mut self.posts,
+            stamp: &entry.stamp,
+            activity: Activity::default(),
+        };
+        let result = entry.task.advance(&mut io);
+        let Io { group, rma, connections, activity, .. } = io;
+        self.naps |= activity.naps;
+        entry.posted = matches!(result, Ok(true));
+        entry.received |= activity.received;
+        if !entry.disputed {
+            (entry.awaits, entry.disputed) = (activity.awaits, activity.disputed);
+        }
+        // Looking for sleeping peers takes a fence, so it waits until the task has nothing better
+        // to do.
+        if !(activity.worked && activity.polls && matches!(result, Ok(false))) {
+            rma.scratch.wake_sleepers(&group.members, connections);
+        }
+        (result, activity)
+    }
+
+    /// Forgets what a task had asked for before it panicked.
+    pub(crate) fn discard_posts(&mut self) {
+        self.posts.clear();
+    }
+
+    /// Gives a task its outcome. No link may still name it: see [`detach`](Self::detach).
+    #[inline]
+    pub(crate) fn finish(&mut self, id: usize, outcome: Result<()>) {
+        if let Err(error) = &outcome {
+            self.note_loss(id, error);
+        }
+        let entry = &mut self.tasks.entries[id];
+        self.tasks.running -= 1;
+        self.tasks.transfers -= std::mem::take(&mut entry.transfers);
+        if std::mem::take(&mut entry.queued) {
+            self.tasks.runnable.retain(|&other| other != id);
+        }
+        entry.outcome = Some(outcome);
+        self.news = true;
+        if let Some(waker) = self.timers[id].waker.take() {
+            self.deferred.wakers.push(waker);
+        }
+        if let Some(buffers) = entry.orphaned_buffers.take() {
+            let orphan = self.remove(id);
+            self.deferred.orphans.push((orphan, buffers));
+        }
+    }
+
+    /// Whether a wait for the task is over, because it has ended or the wait has expired.
+    #[inline]
+    pub(crate) fn is_ready(&self, id: usize) -> bool {
+        self.tasks.entries[id].outcome.is_some() || self.timers[id].expired.is_some()
+    }
+
+    /// Takes a task that has its outcome out of the engine.
+    #[inline]
+    pub(crate) fn collect(&mut self, id: usize) -> Finished {
+        let outcome = self.tasks.entries[id].outcome.take();
+        let outcome = outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Aborted, "cancelled")));
+        let result = outcome.map_err(|error| {
+            let _ = self.tasks.group_of(id).health.check();
+            self.unreported.blamed.extend(error.ranks());
+            self.attribute(id, error)
+        });
+        Finished { task: self.remove(id), result }
+    }
+
+    /// Like [`collect`](Self::collect), when nobody will hear of the outcome.
+    #[inline]
+    pub(crate) fn remove(&mut self, id: usize) -> Box<dyn Task> {
+        let Entry { task, group, .. } = self.tasks.entries.remove(id);
+        self.release(group);
+        task
+    }
+
+    /// Puts the name of the task's call in front of `error`.
+    #[cold]
+    pub(crate) fn attribute(&self, id: usize, error: Error) -> Error {
+        let (entry, group) = (&self.tasks.entries[id], self.tasks.group_of(id));
+        let mut call = (group.describe)(&entry.stamp.call);
+        if entry.collective {
+            call += &format!(" #{}", group.log.ordinal(entry.stamp.seq));
+        }
+        error.during(format!("{call} on rank {}", self.connections.me))
+    }
+
+    /// A wait that returned before it was over was interrupted, which counts as its expiry.
+    #[inline]
+    pub(crate) fn note_interrupt(&mut self, id: usize) {
+        if !self.is_ready(id) {
+            let me = self.connections.me;
+            let error = interrupt::error(&self.connections.names.name(me)).blaming([me]);
+            self.timers[id].expired = Some(error);
+        }
+    }
+
+    /// Gives up one hold on a group.
+    #[inline]
+    pub(crate) fn release(&mut self, group: usize) {
+        let state = &mut self.tasks.groups.open[group];
+        state.holders -= 1;
+        if state.holders == 0 {
+            self.released.push(group);
+        }
+    }
+
+    /// Asks the peers whose stores a task may be polling for to wake this rank, before it sleeps.
+    pub(crate) fn request_wakeup(&mut self) {
+        self.connections.poll_soon = true;
+        for &id in &self.tasks.runnable {
+            self.tasks.rma.groups[self.tasks.entries[id].group].request_wakeup();
+        }
+    }
+}

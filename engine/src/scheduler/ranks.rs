@@ -1,0 +1,61 @@
+//! What this rank knows of the fate of the others, and of its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tenon_transport_core::Error;
+
+struct Failure {
+    error: Error,
+    /// Whether the rank is certain to take no further part. One that fell silent may be running.
+    is_dead: bool,
+}
+
+/// Ranks are the world's.
+#[derive(Default)]
+pub(crate) struct RankStatus {
+    /// Ranks that died, fell silent or aborted. No group that holds one can work.
+    failed: BTreeMap<usize, Failure>,
+    /// Ranks that have left, and whether a goodbye proves it.
+    left: BTreeMap<usize, bool>,
+    /// Ranks whose data connection with this one has broken.
+    pub(crate) cut: BTreeSet<usize>,
+    /// Why this rank itself is out of the job, once it is.
+    pub(crate) fatal: Option<Error>,
+}
+
+impl RankStatus {
+    /// Notes that `rank` has failed, and returns the first cause that was given for that.
+    pub(crate) fn mark_failed(&mut self, rank: usize, is_dead: bool, error: Error) -> Error {
+        self.failed.entry(rank).or_insert(Failure { error, is_dead }).error.clone()
+    }
+
+    pub(crate) fn mark_left(&mut self, rank: usize, is_proven: bool) {
+        *self.left.entry(rank).or_default() |= is_proven;
+    }
+
+    /// If `rank` has failed, whether it is certain to be dead.
+    pub(crate) fn failed(&self, rank: usize) -> Option<bool> {
+        self.failed.get(&rank).map(|failure| failure.is_dead)
+    }
+
+    /// If `rank` has left, whether a goodbye proves it.
+    pub(crate) fn left(&self, rank: usize) -> Option<bool> {
+        self.left.get(&rank).copied()
+    }
+
+    /// Whether `rank` has failed or left.
+    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+        self.failed(rank).is_some() || self.left(rank).is_some()
+    }
+
+    /// Whether `rank` has left or is dead, and so will receive nothing more.
+    pub(crate) fn has_ended(&self, rank: usize) -> bool {
+        self.left(rank).is_some() || self.failed(rank) == Some(true)
+    }
+
+    /// Why a group of `members` cannot work, if this rank is out of the job or one has failed.
+    pub(crate) fn failure_among(&self, members: &[usize]) -> Option<&Error> {
+        let failed = || members.iter().find_map(|rank| self.failed.get(rank));
+        self.fatal.as_ref().or_else(|| Some(&failed()?.error))
+    }
+}

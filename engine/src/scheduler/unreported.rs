@@ -1,0 +1,69 @@
+//! Errors that no call is left to return, such as the failure of a request that was dropped.
+//!
+//! They are kept until a group is closed or dropped. `close` returns one, and the rest are printed.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+use tenon_transport_core::{Error, Result};
+
+use super::Scheduler;
+use crate::wire::GroupId;
+
+#[derive(Default)]
+pub(crate) struct Unreported {
+    /// Failures of groups that this rank has closed.
+    pub(crate) failures: Vec<(GroupId, Error)>,
+    /// The first thing that leaving the job has had to give up.
+    pub(crate) loss: Option<Error>,
+    /// The ranks that a caller has seen named in an error, whose broken connections are no news.
+    pub(crate) blamed: BTreeSet<usize>,
+}
+
+/// What closing or dropping a handle has found.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct Report {
+    /// For the caller of `close`.
+    result: Option<Error>,
+    /// These have no caller, and go to standard error.
+    others: Vec<Error>,
+}
+
+impl Report {
+    /// Printing may block, so the engine's lock must not be held.
+    pub(crate) fn deliver(self) -> Result<()> {
+        for error in self.others {
+            // Unlike `eprintln!`, this cannot panic in a destructor.
+            let _ = writeln!(io::stderr(), "tenon: {error}");
+        }
+        self.result.map_or(Ok(()), Err)
+    }
+}
+
+impl Scheduler {
+    /// Takes the unreported errors. If the caller has `closed` a group, its result is that group's
+    /// failure, or else what leaving gave up.
+    pub(crate) fn take_report(&mut self, closed: Option<GroupId>) -> Report {
+        let Unreported { failures, loss, .. } = &mut self.unreported;
+        let open = self.tasks.groups.open.iter().map(|(_, state)| state);
+        let over = open.filter(|state| self.connections.leaving || Some(state.id) == closed);
+        failures.extend(over.filter_map(|state| Some((state.id, state.health.take_unreported()?))));
+        let own = failures.extract_if(.., |(group, _)| Some(*group) == closed).last();
+        let result = own.map(|(_, error)| error).or_else(|| loss.take_if(|_| closed.is_some()));
+        let others = failures.drain(..).map(|(_, error)| error).chain(loss.take()).collect();
+        Report { result, others }
+    }
+
+    /// Notes that a task has failed, if nobody may be left to hear that from the task itself.
+    #[cold]
+    pub(super) fn note_loss(&mut self, id: usize, error: &Error) {
+        let entry = &self.tasks.entries[id];
+        if entry.delays_leaving() && self.connections.closing {
+            let error = self.attribute(id, error.clone());
+            self.unreported.loss.get_or_insert(error);
+        } else if entry.delays_leaving() && entry.orphaned_buffers.is_some() {
+            self.tasks.groups.open[entry.group].health.has_lost_request = true;
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! What one rank's engine tells another's over the control channel.
+
+use serde::{Deserialize, Serialize};
+use tenon_transport_core::Error;
+
+use super::{Call, GroupId, RankSet, Stamp};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ControlMessage {
+    /// The sender's side of a pair, and the challenge that the other side's first frame answers.
+    Address { address: Vec<u8>, nonce: [u8; 16] },
+    /// The sender waits for the receiver in the last of `calls`. Do they agree on them?
+    Stalled { group: GroupId, calls: Vec<Stamp> },
+    /// The sender is about to time out, and asks how far the receiver has come.
+    StatusQuery { group: GroupId },
+    /// The answer to a roll call.
+    Status { group: GroupId, position: Position },
+    /// To all: the group has failed.
+    GroupFailed { group: GroupId, members: RankSet, error: Error },
+    /// The pair between the two has broken, and neither rank has died.
+    Broken { error: Error },
+    /// A step in shrinking the group.
+    Vote { group: GroupId, vote: Vote },
+    /// To all: the sender gives up.
+    Abort { error: Error },
+    /// The sender has sent its last frame, and lingers until that has been read. Closing a socket
+    /// earlier could lose what is still in it.
+    Leaving,
+    /// The answer to `Leaving`, if the last frame came. Otherwise the answer is `Broken`.
+    LeaveAck,
+    /// The sender has put a recall on the data connection, which must be read even if nobody waits.
+    Revoke,
+    /// The sender has dropped its end of this conduit.
+    RmaClosed { group: GroupId, number: u64 },
+    /// The sender will make no more calls on the group.
+    Closed { group: GroupId, summary: CallSummary },
+    /// The answer to `Closed`. It follows the `GroupFailed`, if the calls differ.
+    Compared,
+    /// The sender gets nothing on the data connection, and asks for a frame.
+    /// The receiver is due `promised` bytes in all.
+    Ping { promised: u64 },
+    /// The sender has queued that frame, on the device described.
+    Pong { device: String },
+    /// The call that makes the groups of this family failed on the sender, which has none of them.
+    Absent { family: GroupId, error: Error },
+}
+
+/// How far a rank has come on one group.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Position {
+    NotMade,
+    /// `waiting` if it is still in one of those calls.
+    Open {
+        calls: u64,
+        last: Option<Call>,
+        waiting: bool,
+    },
+    Dropped,
+}
+
+/// All the collective calls that a rank has made on a group.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct CallSummary {
+    pub(crate) calls: u64,
+    /// Its history stands for all the earlier calls.
+    pub(crate) last: Stamp,
+}
+
+/// One message of the agreement on who has survived. `gone` is the sender's view of who has not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Vote {
+    Proposal { gone: RankSet, dead: RankSet, cut: RankSet },
+    Decision { gone: RankSet, cut: Option<[usize; 2]> },
+}
+
+impl ControlMessage {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        // Writing plain data to a vector cannot fail.
+        postcard::to_stdvec(self).unwrap_or_default()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+}
