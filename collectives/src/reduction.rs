@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use tenon_cpu_kernels::{DType, Element, Op, Reducer};
-use tenon_engine::call_out;
+use tenon_engine::run_user_code;
 
 /// Gives operand number `n`, or `None` where that is the destination itself.
 pub(crate) type Operands<'a> = &'a dyn Fn(usize) -> Option<&'a [u8]>;
@@ -53,7 +53,7 @@ impl<T: Pod> Reduction<T> {
     /// ```
     pub fn custom(function: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         let fold: Function = Arc::new(move |into, count, operands| {
-            call_out(|| fold(&function, into, count, operands));
+            run_user_code(|| fold(&function, into, count, operands));
         });
         Self { rule: Rule::Custom(fold), element: PhantomData }
     }

@@ -61,7 +61,7 @@ impl<B: Send + 'static> Request<B> {
         let wait = |pending: &mut Pending| {
             pending.wait(limit).inspect_err(|error| {
                 if is_whole_timeout && error.kind() == ErrorKind::Timeout {
-                    pending.excuse();
+                    pending.note_timeout();
                 }
             })
         };
@@ -149,7 +149,8 @@ impl<B: Send + 'static> Future for Request<B> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
         let waker = Some((context.waker(), self.timeout));
-        let poll = |pending: &mut Pending| pending.poll(waker).inspect_err(|_| pending.excuse());
+        let poll =
+            |pending: &mut Pending| pending.poll(waker).inspect_err(|_| pending.note_timeout());
         self.drive(poll).transpose().map_or(Poll::Pending, Poll::Ready)
     }
 }

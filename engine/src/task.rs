@@ -22,7 +22,7 @@ use crate::wire::{Call, Stamp};
 /// A device may reach a transfer's bytes with no further call. So from posting until the transfer
 /// is complete, or the task has been handed back, [`source`](Self::source) and
 /// [`target`](Self::target) must keep giving the same bytes, nothing else may write to either, and
-/// nothing else may read a target. The same goes for [`placed`](Self::placed).
+/// nothing else may read a target. The same goes for [`device_bytes`](Self::device_bytes).
 pub unsafe trait Task: Any + Send {
     /// Starts what can start, and returns whether nothing is left to start. The task is complete
     /// once that holds and its transfers are. Called at first, and after any transfer completes.
@@ -58,13 +58,13 @@ pub unsafe trait Task: Any + Send {
     /// The bytes of a transfer that lie in an accelerator's registered memory. The engine only looks
     /// their address up, and never asks for them as a source or a target. A receive that gives some
     /// must be met by [`Io::put`].
-    fn placed(&self, transfer: usize) -> Option<*const [u8]> {
+    fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
         let _ = transfer;
         None
     }
 
     /// What it waits for on this rank itself, if anything, for the words of a timeout.
-    fn holdup(&self) -> Option<&'static str> {
+    fn local_cause(&self) -> Option<&'static str> {
         None
     }
 
@@ -111,7 +111,7 @@ impl Io<'_> {
         Ok(())
     }
 
-    /// Like [`send`](Self::send) for the bytes of [`Task::placed`], which go by grant and put alone.
+    /// Like [`send`](Self::send) for the bytes of [`Task::device_bytes`], which go by grant and put alone.
     pub fn put(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
         let peer = Some(self.group.world_rank(to)?);
         self.posts.push(Post { sends: true, is_on_device: true, peer, transfer, tag, len });
@@ -134,20 +134,20 @@ impl Io<'_> {
     }
 
     /// Asks to be advanced again at once: the task stopped only to let others have a turn.
-    pub fn pause(&mut self) {
+    pub fn yield_now(&mut self) {
         self.activity.worked = true;
         self.activity.polls = true;
     }
 
     /// Asks to be advanced again soon: the task waits for something that wakes nobody.
-    pub fn nap(&mut self) {
+    pub fn poll_later(&mut self) {
         self.activity.polls = true;
         self.activity.naps = true;
     }
 
     /// The error for the member `rank` having done one thing, and this rank another.
     #[cold]
-    pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
+    pub fn mismatch(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
         let contrast = |peer| self.group.mismatch(peer, theirs, mine, remedy);
         self.group.world_rank(rank).map_or_else(|error| error, contrast)
     }

@@ -81,14 +81,14 @@ impl PeerErrors<'_> {
     #[cold]
     pub fn mismatch(self, rank: usize, theirs: &Call, mine: &Call) -> Error {
         let remedy = "all ranks must make the same calls, with handles of the same dispatch";
-        self.0.contrast(rank, &called(theirs), &called(mine), remedy)
+        self.0.mismatch(rank, &called(theirs), &called(mine), remedy)
     }
 
     /// It dropped its exchange instead of making the call.
     #[cold]
     pub fn dropped(self, rank: usize, mine: &Call) -> Error {
         let remedy = "all ranks must make the same calls";
-        self.0.contrast(rank, "dropped the exchange", &called(mine), remedy)
+        self.0.mismatch(rank, "dropped the exchange", &called(mine), remedy)
     }
 
     /// It broke the protocol.

@@ -231,7 +231,7 @@ impl Settings {
             if let Some(rank) = (0..group.size()).find(differs) {
                 let has = |rank| format!("has `{name}` {}", show(value(rank)));
                 let remedy = "give every rank the same settings";
-                return Err(group.communicator().contrast(
+                return Err(group.communicator().mismatch(
                     rank,
                     &has(rank),
                     &has(group.rank()),

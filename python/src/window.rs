@@ -15,7 +15,7 @@ use pyo3::types::{PyRange, PyRangeMethods, PyTuple};
 use tenon::transport::Memory;
 use tenon::{Error, ErrorKind, Result};
 use tenon_collectives::ext::{GroupExt, Scalar};
-use tenon_engine::Communicator;
+use tenon_engine::{Communicator, WindowExt};
 
 use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;

@@ -269,7 +269,7 @@ impl Receiving {
             let elements = |bytes: u64| bytes / shop.element_size.max(1) as u64;
             let sent = format!("sent {} elements", elements(offer.len));
             let wanted = format!("passed a buffer for {}", elements(room));
-            return Err(io.contrast(peer, &sent, &wanted, "make the counts agree"));
+            return Err(io.mismatch(peer, &sent, &wanted, "make the counts agree"));
         }
         let span = self.message.span.part(0, offer.len as usize);
         self.message = Message { peer, serial: offer.serial, span };

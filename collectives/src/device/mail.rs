@@ -126,7 +126,7 @@ impl Mail {
         }
     }
 
-    pub(super) fn placed(&self, transfer: usize) -> Option<*const [u8]> {
+    pub(super) fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
         let Body::Placed(span) = self.0[transfer].body else { return None };
         Some(slice_from_raw_parts(
             std::ptr::without_provenance(span.address() as usize),

@@ -102,7 +102,8 @@ struct State {
 
 impl Port {
     pub(crate) fn open(compute: Arc<dyn Compute>, channel: &Communicator) -> Result<Self> {
-        let (members, rank, puts) = (channel.members().clone(), channel.rank(), channel.puts()?);
+        let (members, rank, puts) =
+            (channel.members().clone(), channel.rank(), channel.put_peers()?);
         let node = |member| channel.topology().node(member);
         let near = members.iter().map(|&member| node(member) == node(members[rank])).collect();
         let has_card = puts.contains(&true);

@@ -80,7 +80,7 @@ impl Run {
         {
             self.lanes.pop_front();
             if self.started < segments {
-                io.pause();
+                io.yield_now();
             }
         }
         let done = self.started == segments && self.lanes.is_empty();

@@ -221,9 +221,9 @@ unsafe impl Task for DeviceTask {
         self.failure.clone().map_or(Ok(()), Err)?;
         let done = self.work(io).inspect_err(|error| self.failure = Some(error.clone()))?;
         if self.shop.worked && !done {
-            io.pause();
+            io.yield_now();
         } else if self.shop.polls && !done {
-            io.nap();
+            io.poll_later();
         }
         Ok(done)
     }
@@ -244,11 +244,11 @@ unsafe impl Task for DeviceTask {
         self.shop.mail.target(transfer)
     }
 
-    fn placed(&self, transfer: usize) -> Option<*const [u8]> {
-        self.shop.mail.placed(transfer)
+    fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
+        self.shop.mail.device_bytes(transfer)
     }
 
-    fn holdup(&self) -> Option<&'static str> {
+    fn local_cause(&self) -> Option<&'static str> {
         let is_behind = self.shop.marks.iter().any(|mark| matches!(mark.is_reached(), Ok(false)));
         is_behind.then_some("its own GPU has not run what was queued on the stream before the call")
     }

@@ -9,8 +9,8 @@ use tenon_testkit::{self as testkit, Network};
 use tenon_transport_core::{Error, ErrorKind, Memory, Registry, Result};
 
 use super::{Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Merge, Port, Queue, Routine};
-use crate::group::{Group, GroupExt};
 use crate::executor::Span;
+use crate::group::{Group, GroupExt};
 
 /// An accelerator that does no work, and whose memory no peer can map.
 #[derive(Debug)]

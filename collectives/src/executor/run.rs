@@ -316,7 +316,7 @@ unsafe impl Task for Run {
                 return Ok(true);
             }
             if self.retired >= turn_ends {
-                io.pause();
+                io.yield_now();
             }
             if self.retired >= turn_ends || self.started == self.layout.segments {
                 break;

@@ -119,7 +119,7 @@ impl Group {
     /// other members, who must then hear that their child lacks this rank.
     fn agree_on_child<T, B>(&mut self, operation: Operation<T, B>) -> Result<()> {
         let agreed = self.run(operation).map(drop);
-        agreed.inspect_err(|error| self.communicator.forgo([self.children + 1], error))
+        agreed.inspect_err(|error| self.communicator.fail_derive([self.children + 1], error))
     }
 
     fn child(&mut self, ranks: &[usize]) -> Result<Self> {

@@ -1,7 +1,7 @@
 //! Memory that the library owns.
 
 use bytemuck::Pod;
-use tenon_engine::{Allocation, Call, Window};
+use tenon_engine::{Allocation, Call, Window, WindowExt};
 use tenon_transport_core::Result;
 
 use crate::descriptor::{CallKind, dtype_of};

@@ -110,7 +110,7 @@ impl Communicator {
     /// Says that this rank will never [derive](Self::derive) its group of that `name`, because of
     /// `error`. The group fails on the members that have made it or go on to.
     #[cold]
-    pub fn forgo(&self, name: impl IntoIterator<Item = u64>, error: &Error) {
+    pub fn fail_derive(&self, name: impl IntoIterator<Item = u64>, error: &Error) {
         let family = self.id.derive(name);
         let _ = self.with_engine(|engine| {
             failure::groups::announce_absence(&mut engine.scheduler, family, error.clone())
@@ -154,7 +154,7 @@ impl Communicator {
     }
 
     /// For each member, whether it and this rank can put into each other's registered memory.
-    pub fn puts(&self) -> Result<Vec<bool>> {
+    pub fn put_peers(&self) -> Result<Vec<bool>> {
         let members = self.members.iter();
         self.with_engine(|engine| {
             members.map(|&peer| engine.scheduler.connections.puts_to(peer)).collect()
@@ -291,7 +291,7 @@ impl Communicator {
 
     /// The error for the member `rank` having done one thing, and this rank another.
     #[cold]
-    pub fn contrast(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
+    pub fn mismatch(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
         let error =
             self.with_group(|group| group.mismatch(self.members[rank], theirs, mine, remedy));
         error.unwrap_or_else(|error| error)

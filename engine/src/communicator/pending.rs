@@ -93,7 +93,7 @@ impl Pending {
     }
 
     /// Notes that the caller has been told of a timeout, so that leaving need not wait out another.
-    pub fn excuse(&self) {
+    pub fn note_timeout(&self) {
         if let State::Running(id) = self.state {
             let _ = self
                 .endpoint

@@ -90,7 +90,7 @@ impl Deadlines {
         for (peer, what) in culprits.iter().take(MAX_NAMED) {
             let _ = write!(message, "{} {what}; ", connections.names.name(*peer));
         }
-        let local_cause = entry.task.holdup();
+        let local_cause = entry.task.local_cause();
         message.extend(local_cause.map(|cause| format!("{cause}; ")));
         match culprits.len() {
             0 if local_cause.is_none() => message += "nothing has arrived; ",

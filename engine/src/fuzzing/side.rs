@@ -62,7 +62,7 @@ unsafe impl Task for Transfers {
         transfer.is_multiple_of(2).then_some(&mut self.buffers[transfer][..])
     }
 
-    fn placed(&self, transfer: usize) -> Option<*const [u8]> {
+    fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
         self.are_placed.then(|| &raw const self.buffers[transfer][..])
     }
 

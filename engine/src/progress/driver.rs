@@ -43,18 +43,18 @@ const LOOK_EVERY: u32 = 128;
 type Lull = (u32, Option<Instant>);
 
 thread_local! {
-    static CALLED_OUT: Cell<bool> = const { Cell::new(false) };
+    static IN_USER_CODE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs the user's code from inside a task. If it calls Tenon, it gets an error, not a deadlock.
-pub fn call_out<T>(code: impl FnOnce() -> T) -> T {
+pub fn run_user_code<T>(code: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
-            CALLED_OUT.set(self.0);
+            IN_USER_CODE.set(self.0);
         }
     }
-    let _restore = Restore(CALLED_OUT.replace(true));
+    let _restore = Restore(IN_USER_CODE.replace(true));
     code()
 }
 
@@ -125,7 +125,7 @@ impl Driver {
     pub(crate) fn enter(&self) -> Result<Guard<'_>> {
         let refusal = if self.is_inherited() {
             "this world belongs to the parent process; connect after forking"
-        } else if CALLED_OUT.get() {
+        } else if IN_USER_CODE.get() {
             "a reduction function may not call Tenon"
         } else {
             return Ok(self.lock());

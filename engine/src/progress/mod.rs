@@ -8,7 +8,7 @@ mod revocations;
 mod wakeup;
 mod watchdog;
 
-pub use self::driver::call_out;
+pub use self::driver::run_user_code;
 pub(crate) use self::driver::{Driver, Guard};
 pub(crate) use self::engine::Engine;
 pub(crate) use self::wakeup::Wakeup;

@@ -183,7 +183,7 @@ impl UpperLayer for Tasks {
     }
 
     fn device_bytes(&self, owner: Owner) -> Option<*const [u8]> {
-        self.entries[owner.task].task.placed(owner.transfer)
+        self.entries[owner.task].task.device_bytes(owner.transfer)
     }
 
     #[inline]
@@ -201,7 +201,7 @@ impl UpperLayer for Tasks {
             return None;
         }
         // The engine cannot write to an accelerator, so such a receive would keep its old bytes.
-        if entry.task.placed(receive.owner.transfer).is_some()
+        if entry.task.device_bytes(receive.owner.transfer).is_some()
             && (header.len != room || matches!(header.kind(), Ok(Kind::Eager)))
         {
             let error = violation("bytes that it should have put").blaming([peer]);

@@ -1,5 +1,6 @@
 //! One-sided communication: memory that every rank of a group can put into.
 
+mod ext;
 mod remote;
 mod until;
 
@@ -9,14 +10,15 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use rustc_hash::FxHashMap;
-use tenon_transport_core::{Error, ErrorKind, Memory, Result};
+use tenon_transport_core::{Error, ErrorKind, Result};
 
+pub use self::ext::WindowExt;
 use self::remote::Remote;
 use self::until::{Goal, Until};
-use crate::communicator::{Communicator, RmaEndpoint};
+use crate::communicator::Communicator;
 use crate::connections::Connections;
 use crate::groups::GroupState;
-use crate::rma::{Bytes, Layout, PIECE, WindowState};
+use crate::rma::{Bytes, PIECE, WindowState};
 use crate::scheduler::Scheduler;
 use crate::task::Work;
 use crate::wire::Call;
@@ -68,69 +70,6 @@ pub struct Window<T> {
 }
 
 impl<T: Pod> Window<T> {
-    /// Makes a window. All members pass the same arguments, and `swap` must be an all-to-all
-    /// among them, or with no bytes a barrier. `call` describes the window in errors.
-    #[doc(hidden)]
-    pub fn open(
-        communicator: Communicator,
-        call: Call,
-        (len, signals): (usize, usize),
-        timeout: Duration,
-        mut swap: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
-    ) -> Result<Self> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        let layout = Layout::new(
-            communicator.members().len(),
-            communicator.rma_queues(false),
-            bytes,
-            signals,
-        );
-        let layout = layout.map_err(|error| communicator.reject("window", error))?;
-        let by_rma = communicator.rma_peers(false);
-        let made = communicator.with_engine(|engine| {
-            let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
-            let group = &tasks.groups.open[communicator.group];
-            let number = group.next_number();
-            let window = WindowState::new(group, connections, number, layout.clone(), by_rma)?;
-            let block = window.buffers.own().memory().clone();
-            tasks.rma.open_window(communicator.group, number, window);
-            Ok((number, block))
-        })?;
-        let (number, block) = made.map_err(|error| communicator.reject("window", error))?;
-        let (sent, unflushed, remote, element) = Default::default();
-        let mut window = Self {
-            communicator,
-            number,
-            call,
-            len,
-            signals,
-            timeout,
-            sent,
-            unflushed,
-            remote,
-            element,
-        };
-        window.remote = RmaEndpoint::open(&window.communicator, "window", &block, None, &mut swap)?
-            .map(|rma| Remote { rma, block, layout, call, timeout, turn: 0, staged: 0 });
-        swap(&[], &mut [])?;
-        window.until(Goal::Mapped).map_err(|error| window.communicator.reject("window", error))?;
-        Ok(window)
-    }
-
-    /// The bytes that each rank would allocate for a window: its signals, elements and stage.
-    #[doc(hidden)]
-    pub fn footprint(communicator: &Communicator, len: usize, signals: usize) -> Result<usize> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        Ok(Layout::new(
-            communicator.members().len(),
-            communicator.rma_queues(false),
-            bytes,
-            signals,
-        )?
-        .stage
-        .end)
-    }
-
     /// The number of elements on each rank.
     pub fn len(&self) -> usize {
         self.len
@@ -271,30 +210,6 @@ impl<T: Pod> Window<T> {
         // SAFETY: the elements are in bounds and aligned, `self` keeps them alive, any bytes are a
         // `T`, and the caller rules out other access.
         Ok(unsafe { std::slice::from_raw_parts_mut(start, range.len()) })
-    }
-
-    /// Where the elements of `rank` start, if they are mapped here. A signal vouches for stores to
-    /// them as it does for puts.
-    #[doc(hidden)]
-    pub fn mapping(&self, rank: usize) -> Result<Option<*mut u8>> {
-        self.with(|window, _, _| Ok(window.data_of(rank)))
-    }
-
-    /// The memory that holds this rank's elements, and the byte at which they start. It stays
-    /// mapped after the window has gone, so a binding can lend it to arrays that outlive that.
-    #[doc(hidden)]
-    pub fn memory(&self) -> Result<(Memory, usize)> {
-        self.with(|window, _, _| Ok(window.memory()))
-    }
-
-    /// Adds `bytes` that were stored through a [mapping](Self::mapping) to the traffic.
-    #[doc(hidden)]
-    pub fn count_stored(&self, rank: usize, bytes: usize) -> Result<()> {
-        let peer = self.check_rank("put", "to", rank)?;
-        self.with(|_, _, connections| {
-            connections.count_mapped(peer, bytes);
-            Ok(())
-        })
     }
 
     /// Does something under the engine's lock, and sends what it queued.

@@ -126,12 +126,12 @@ unsafe impl Task for PostToFifo {
         // Afterwards, since a write that failed has ended too.
         self.rma_channel.check().map_err(|error| blame(error, &io.group.members))?;
         if !done {
-            io.nap();
+            io.poll_later();
         }
         Ok(done)
     }
 
-    fn holdup(&self) -> Option<&'static str> {
+    fn local_cause(&self) -> Option<&'static str> {
         Some("its card has not finished its earlier puts")
     }
 }

@@ -3,7 +3,7 @@
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
 use tenon_cpu_kernels::rows::Term;
-use tenon_engine::{SLOT_BYTES, SLOTS, Window};
+use tenon_engine::{SLOT_BYTES, SLOTS, Window, WindowExt};
 use tenon_transport_core::Result;
 
 use super::visits::{Stop, Visits};

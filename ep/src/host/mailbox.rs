@@ -12,7 +12,7 @@ use std::cell::{Cell, RefCell};
 use bytemuck::Zeroable;
 use tenon_collectives::Group;
 use tenon_collectives::ext::{GroupExt, Span};
-use tenon_engine::{Call, Communicator, Window};
+use tenon_engine::{Call, Communicator, Window, WindowExt};
 use tenon_transport_core::{Error, Result};
 
 use crate::Mode;

@@ -214,7 +214,7 @@ impl Channel {
         if let Some(other) = cards.iter().position(|other| other.shape != card.shape) {
             let asked =
                 |rank: usize| format!("asked for {:?} bytes and signals", cards[rank].shape);
-            return Err(engine.contrast(other, &asked(other), &asked(rank), "make them agree"));
+            return Err(engine.mismatch(other, &asked(other), &asked(rank), "make them agree"));
         }
         blocks.map(&near).map_err(reject)?;
 

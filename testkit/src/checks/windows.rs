@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use tenon_engine::{Call, Communicator, Window};
+use tenon_engine::{Call, Communicator, Window, WindowExt};
 use tenon_transport_core::ErrorKind;
 
 use super::messages::ranks;

@@ -1,0 +1,133 @@
+//! What Tenon's other crates need of a window, beyond what its users see.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use rustc_hash::FxHashMap;
+use tenon_transport_core::{Memory, Result};
+
+use super::Window;
+use super::remote::Remote;
+use super::until::Goal;
+use crate::communicator::{Communicator, RmaEndpoint};
+use crate::rma::{Layout, WindowState};
+use crate::scheduler::Scheduler;
+use crate::wire::Call;
+
+/// Making a [`Window`], and reaching its memory directly. The facade does not re-export this trait.
+pub trait WindowExt: Sized {
+    /// Makes a window of `len` elements and `signals` signals on each member. All members pass the
+    /// same arguments. `all_to_all` must be that collective on the group, or with no bytes a barrier.
+    /// `call` describes the window in errors.
+    ///
+    /// # Errors
+    /// If the memory cannot be allocated, mapped or registered, or the group fails meanwhile. An
+    /// error on this rank fails the group.
+    fn open(
+        communicator: Communicator,
+        call: Call,
+        len_and_signals: (usize, usize),
+        timeout: Duration,
+        all_to_all: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self>;
+
+    /// The bytes that each rank would allocate for such a window.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if they are more than a `usize` can count.
+    fn footprint(communicator: &Communicator, len: usize, signals: usize) -> Result<usize>;
+
+    /// Where the elements of `rank` start, if they are mapped here. A signal orders stores to them
+    /// as it does puts.
+    ///
+    /// # Errors
+    /// In a forked child, and inside a user's reduction.
+    fn mapping(&self, rank: usize) -> Result<Option<*mut u8>>;
+
+    /// The memory that holds this rank's elements, and the byte at which they start. It stays mapped
+    /// after the window has gone, so a binding can lend it to arrays that outlive the window.
+    ///
+    /// # Errors
+    /// In a forked child, and inside a user's reduction.
+    fn memory(&self) -> Result<(Memory, usize)>;
+
+    /// Adds `bytes` that were stored through a [mapping](Self::mapping) to the traffic counters.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the group has no such `rank`, which also fails the group.
+    fn count_stored(&self, rank: usize, bytes: usize) -> Result<()>;
+}
+
+fn layout<T>(communicator: &Communicator, len: usize, signals: usize) -> Result<Layout> {
+    let (ranks, queues) = (communicator.members().len(), communicator.rma_queues(false));
+    Layout::new(ranks, queues, len.saturating_mul(size_of::<T>()), signals)
+}
+
+/// Allocates a window's memory and enters it in the engine. Returns its number and that memory.
+fn allocate(communicator: &Communicator, layout: &Layout) -> Result<(u64, Memory)> {
+    let by_rma = communicator.rma_peers(false);
+    let made = communicator.with_engine(|engine| {
+        let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
+        let group = &tasks.groups.open[communicator.group];
+        let number = group.next_number();
+        let window = WindowState::new(group, connections, number, layout.clone(), by_rma)?;
+        let block = window.buffers.own().memory().clone();
+        tasks.rma.open_window(communicator.group, number, window);
+        Ok((number, block))
+    })?;
+    made.map_err(|error| communicator.reject("window", error))
+}
+
+impl<T: Pod> WindowExt for Window<T> {
+    fn open(
+        communicator: Communicator,
+        call: Call,
+        (len, signals): (usize, usize),
+        timeout: Duration,
+        mut all_to_all: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        let layout = layout::<T>(&communicator, len, signals);
+        let layout = layout.map_err(|error| communicator.reject("window", error))?;
+        let (number, block) = allocate(&communicator, &layout)?;
+        // From here on, dropping the window on an error takes it out of the engine again.
+        let mut window = Self {
+            communicator,
+            number,
+            call,
+            len,
+            signals,
+            timeout,
+            sent: FxHashMap::default(),
+            unflushed: FxHashMap::default(),
+            remote: None,
+            element: PhantomData,
+        };
+        let rma = RmaEndpoint::open(&window.communicator, "window", &block, None, &mut all_to_all)?;
+        window.remote =
+            rma.map(|rma| Remote { rma, block, layout, call, timeout, turn: 0, staged: 0 });
+        all_to_all(&[], &mut [])?;
+        window.until(Goal::Mapped).map_err(|error| window.communicator.reject("window", error))?;
+        Ok(window)
+    }
+
+    fn footprint(communicator: &Communicator, len: usize, signals: usize) -> Result<usize> {
+        Ok(layout::<T>(communicator, len, signals)?.stage.end)
+    }
+
+    fn mapping(&self, rank: usize) -> Result<Option<*mut u8>> {
+        self.with(|window, _, _| Ok(window.data_of(rank)))
+    }
+
+    fn memory(&self) -> Result<(Memory, usize)> {
+        self.with(|window, _, _| Ok(window.memory()))
+    }
+
+    fn count_stored(&self, rank: usize, bytes: usize) -> Result<()> {
+        let peer = self.check_rank("put", "to", rank)?;
+        self.with(|_, _, connections| {
+            connections.count_mapped(peer, bytes);
+            Ok(())
+        })
+    }
+}
