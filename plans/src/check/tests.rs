@@ -216,8 +216,8 @@ fn a_flaw_names_its_rank_and_step() {
 #[test]
 fn plans_that_disagree_are_rejected() {
     Mutant(Vec::new()).breaks(Rule::Agreement, "0 plans for 4 ranks");
-    doubling().plan(2, |plan| plan.blocks = 2).breaks(Rule::Agreement, "rank 2: its plan_spec");
-    direct().plan(1, |plan| plan.shared_cells = 2).breaks(Rule::Agreement, "rank 1: its plan_spec");
+    doubling().plan(2, |plan| plan.blocks = 2).breaks(Rule::Agreement, "rank 2: its spec");
+    direct().plan(1, |plan| plan.shared_cells = 2).breaks(Rule::Agreement, "rank 1: its spec");
     gather().plan(0, |plan| plan.blocks = 1).breaks(Rule::Agreement, "1 blocks for 4 ranks");
     assert_eq!(check(&Cluster::new([0; 4]), &direct().0).unwrap_err().rule, Rule::Agreement);
     assert_eq!(check(&Cluster::new([]), &[]).unwrap_err().rule, Rule::Agreement);
