@@ -35,8 +35,8 @@ pub use transports::check_transports;
 /// The entry points of the fuzz targets.
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing {
-    pub use crate::config::trial::settings;
-    pub use crate::store::trial::requests;
+    pub use crate::config::fuzz::settings;
+    pub use crate::store::fuzz::requests;
 }
 
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.

@@ -1,7 +1,7 @@
 //! The table of keys: Tenon's own, and those that transports declare. Strings,
 //! builder methods and variables all go through it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -10,13 +10,17 @@ use tenon_transport_core::Result;
 use tenon_transport_core::parse::{self, Parsed};
 use tenon_transport_core::resolve::Declaration;
 
-use super::{alternatives, invalid, is_invisible, pairs, printable, rdma};
+use super::{alternatives, invalid, is_invisible, pairs, printable, sorted};
 use crate::store::StoreUrl;
 
 /// The most ranks that a world can have.
 pub(super) const MAX_SIZE: usize = 1 << 16;
 
 const MIB: usize = 1 << 20;
+
+/// Names that are not keys, but that no transport may take: `TENON_LOG` is read on its own, and
+/// ranks compare their `release` along with the keys that they must agree on.
+const RESERVED: [&str; 2] = ["log", "release"];
 
 /// The value of every key that has been set.
 #[derive(Clone, Debug, Default)]
@@ -52,23 +56,23 @@ impl fmt::Debug for Secret {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Key {
+pub(super) struct KeyParser {
     pub name: &'static str,
     /// Parses the text of the key with this name, and keeps the value.
     store: fn(&'static str, &mut Values, &str) -> Parsed<()>,
 }
 
 /// Pairs each field of [`Values`] with the parser of its text.
-macro_rules! keys {
+macro_rules! own_keys {
     ($($name:ident: $parse:expr,)*) => {
-        &[$(Key {
+        &[$(KeyParser {
             name: stringify!($name),
             store: |_, values, text| $parse(text).map(|value| values.$name = Some(value)),
         }),*]
     };
 }
 
-const OWN: &[Key] = keys! {
+const OWN: &[KeyParser] = own_keys! {
     transport: |text: &str| parse::list(&text.to_lowercase(), "`tcp` or `shm,tcp`"),
     interface: |text| parse::list(text, "`eth0`, `10.0.0.7` or `eth0,eth1`"),
     rank: |text| parse::integer(text, 0..=MAX_SIZE - 1),
@@ -98,16 +102,37 @@ fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
 
 /// Keeps the text of a transport's key, if every transport that declares the key accepts it.
 fn store_declared(name: &'static str, values: &mut Values, text: &str) -> Parsed<()> {
+    let text = text.trim();
     Declaration::all().filter(|key| key.name() == name).try_for_each(|key| key.check(text))?;
-    values.declared.insert(name, text.trim().to_owned());
+    values.declared.insert(name, text.to_owned());
     Ok(())
 }
 
 /// Tenon's own keys, and then the transports' in alphabetical order.
-pub(super) fn all() -> impl Iterator<Item = Key> {
-    let declared: BTreeSet<_> =
-        Declaration::all().map(Declaration::name).chain(rdma::KEYS).collect();
-    OWN.iter().copied().chain(declared.into_iter().map(|name| Key { name, store: store_declared }))
+pub(super) fn all() -> impl Iterator<Item = KeyParser> {
+    let declared =
+        declared_names().into_iter().map(|name| KeyParser { name, store: store_declared });
+    OWN.iter().copied().chain(declared)
+}
+
+/// The names that transports have declared, once each, in alphabetical order.
+fn declared_names() -> Vec<&'static str> {
+    sorted(Declaration::all().map(Declaration::name).collect())
+}
+
+/// The transports' keys that all ranks must agree on, each with its value in canonical spelling.
+pub(super) fn shared(values: &Values) -> Vec<(&'static str, String)> {
+    let mut shared = Vec::new();
+    for name in declared_names() {
+        let text = values.declared.get(name).map(String::as_str);
+        // Two declarations of one name may differ in their defaults, and then both count.
+        let declarations = Declaration::all().filter(|key| key.name() == name);
+        let spellings: Vec<_> = declarations.filter_map(|key| key.shared_value(text)).collect();
+        if !spellings.is_empty() {
+            shared.push((name, sorted(spellings.iter().map(String::as_str).collect()).join("/")));
+        }
+    }
+    shared
 }
 
 pub(super) fn names() -> Vec<&'static str> {
@@ -116,7 +141,7 @@ pub(super) fn names() -> Vec<&'static str> {
 
 /// Fails if a transport has declared a name that Tenon uses itself.
 pub(super) fn check_declarations() -> Result<()> {
-    let is_taken = |name: &&str| *name == "log" || OWN.iter().any(|key| key.name == *name);
+    let is_taken = |name: &&str| RESERVED.contains(name) || OWN.iter().any(|key| key.name == *name);
     match Declaration::all().map(Declaration::name).find(is_taken) {
         None => Ok(()),
         Some(name) => Err(invalid(format!(
@@ -126,10 +151,18 @@ pub(super) fn check_declarations() -> Result<()> {
     }
 }
 
+/// Fails if `name`, which was given to `Config::with_key`, is of a key that nothing has declared.
+/// Its value would otherwise be ignored.
+pub(super) fn check_is_declared(name: &str) -> Result<()> {
+    find(name).map(drop).map_err(|_| {
+        invalid(format!("the key `{name}` is not declared; put its `static` inside `keys!`"))
+    })
+}
+
 /// Unlike other quotes, these may end a word.
 const APOSTROPHES: [char; 2] = ['\'', '’'];
 
-impl Key {
+impl KeyParser {
     pub(super) fn apply(&self, values: &mut Values, text: &str) -> Result<()> {
         if text.is_empty() {
             return Err(invalid(format!("`{}` has no value; give one or leave it out", self.name)));
@@ -152,7 +185,7 @@ impl Key {
     }
 }
 
-pub(super) fn find(name: &str) -> Result<Key> {
+pub(super) fn find(name: &str) -> Result<KeyParser> {
     all().find(|key| key.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
         invalid(format!("unknown key `{}`: {}", printable(name), alternatives(name, &names())))
     })

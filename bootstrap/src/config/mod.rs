@@ -4,16 +4,17 @@
 //! variable, so all three pass the same checks. No error and no `Debug` output shows the secret.
 
 mod environment;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod interface;
 mod keys;
 mod launcher;
 mod pairs;
 mod rdma;
 mod settings;
+mod store_choice;
 #[cfg(test)]
 mod tests;
-#[cfg(any(test, feature = "fuzzing"))]
-pub(crate) mod trial;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -25,7 +26,8 @@ use std::time::Duration;
 pub(crate) use environment::Environment;
 pub use rdma::IbgdaMode;
 pub use settings::JobSettings;
-pub(crate) use settings::{StoreChoice, Unresolved};
+pub(crate) use settings::Unresolved;
+pub(crate) use store_choice::StoreChoice;
 use tenon_transport_core::parse::{self, alternatives};
 use tenon_transport_core::{Error, ErrorKind, Key, Result};
 
@@ -201,6 +203,13 @@ impl fmt::Debug for Config {
 
 fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
+}
+
+/// `names` in alphabetical order, once each.
+fn sorted(mut names: Vec<&str>) -> Vec<&str> {
+    names.sort_unstable();
+    names.dedup();
+    names
 }
 
 /// As much of the user's text as is safe to repeat. A slip in quoting can carry `secret=…` into

@@ -1,46 +1,60 @@
-//! Builder methods for the keys that the built-in RDMA transports declare.
+//! The builder methods for the keys of the built-in RDMA transports.
+//!
+//! Those transports declare these keys too. [`Config`] has the methods in every build, so the keys
+//! are also declared here: a build without RDMA then accepts and refuses the same settings as one
+//! with it, and an RDMA transport from another crate gets checked values from `Settings`.
 
 use std::fmt;
 
+use tenon_transport_core::parse::{self, Parsed};
+use tenon_transport_core::{Key, keys};
+
 use super::{Config, JobSettings};
 
-/// The keys that this file sets. A build without those transports accepts and ignores them, so that
-/// one string of settings serves every build.
-pub(super) const KEYS: [&str; 5] =
-    ["gid_index", "traffic_class", "service_level", "ibgda_mode", "ibgda_queues"];
+keys! {
+    static GID_INDEX: Key<Option<u8>> =
+        Key::new("gid_index", None, |text| parse::integer(text, 0..=u8::MAX).map(Some));
+    static TRAFFIC_CLASS: Key<u8> =
+        Key::new("traffic_class", 0, |text| parse::integer(text, 0..=u8::MAX));
+    static SERVICE_LEVEL: Key<u8> =
+        Key::new("service_level", 0, |text| parse::integer(text, 0..=15));
+    static IBGDA_MODE: Key<IbgdaMode> =
+        Key::new("ibgda_mode", IbgdaMode::Proxy, IbgdaMode::parse).same_on_all_ranks();
+    static IBGDA_QUEUES: Key<usize> =
+        Key::new("ibgda_queues", 1, |text| parse::integer(text, 1..=16)).same_on_all_ranks();
+}
 
 impl Config {
     /// The entry of an RDMA port's GID table to send from.
     pub fn gid_index(self, index: u8) -> Self {
-        self.with("gid_index", index)
+        self.with_key(&GID_INDEX, index)
     }
 
     /// The traffic class of RDMA packets: on RoCE, four times the DSCP.
     pub fn traffic_class(self, class: u8) -> Self {
-        self.with("traffic_class", class)
+        self.with_key(&TRAFFIC_CLASS, class)
     }
 
     /// The service level of RDMA packets, from 0 to 15.
     pub fn service_level(self, level: u8) -> Self {
-        self.with("service_level", level)
+        self.with_key(&SERVICE_LEVEL, level)
     }
 
     /// Who posts the puts of kernels on the `ibgda` transport.
     pub fn ibgda_mode(self, mode: IbgdaMode) -> Self {
-        self.with("ibgda_mode", mode)
+        self.with_key(&IBGDA_MODE, mode)
     }
 
     /// The queue pairs that each window or channel has to each peer on `ibgda`, from 1 to 16.
     pub fn ibgda_queues(self, count: usize) -> Self {
-        self.with("ibgda_queues", count)
+        self.with_key(&IBGDA_QUEUES, count)
     }
 }
 
 impl JobSettings {
     /// The mode that the ranks have agreed on, for reports.
     pub fn ibgda_mode(&self) -> IbgdaMode {
-        let is_direct = self.shared().contains(&("ibgda_mode", IbgdaMode::Direct.to_string()));
-        if is_direct { IbgdaMode::Direct } else { IbgdaMode::Proxy }
+        self.get(&IBGDA_MODE)
     }
 }
 
@@ -52,6 +66,13 @@ pub enum IbgdaMode {
     Proxy,
     /// The kernels do. This is experimental, and has not run on hardware.
     Direct,
+}
+
+impl IbgdaMode {
+    fn parse(text: &str) -> Parsed<Self> {
+        let word = parse::one_of(text, &["proxy", "direct"])?;
+        Ok(if word == "direct" { Self::Direct } else { Self::Proxy })
+    }
 }
 
 impl fmt::Display for IbgdaMode {

@@ -1,67 +1,21 @@
 //! Resolves a [`Config`] against an environment and this host's interfaces.
 
-use std::fmt;
 use std::ops::Deref;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tenon_transport_core::net::Interface;
 use tenon_transport_core::parse::show_size;
-use tenon_transport_core::resolve::{Declaration, Resolved};
+use tenon_transport_core::resolve::Resolved;
 use tenon_transport_core::{Error, Result, Settings};
 
 use super::keys::{self, Values};
 use super::launcher::{self, Launch};
-use super::{Config, Environment, interface, invalid};
-use crate::store::{Store, StoreAddress};
+use super::{Config, Environment, StoreChoice, interface, invalid};
+use crate::store::StoreAddress;
 
 const DEFAULT_TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(60);
-
-/// Where the ranks meet.
-#[derive(Clone)]
-pub(crate) enum StoreChoice {
-    /// A TCP store that rank 0 serves.
-    Hosted(StoreAddress),
-    /// A TCP store that the launcher serves.
-    Launcher(StoreAddress),
-    /// A folder that the user named.
-    File(PathBuf),
-    /// A temporary folder, for ranks on one host.
-    Scratch(PathBuf),
-    #[cfg(feature = "redis")]
-    Redis(crate::store::RedisUrl),
-    /// The user's own.
-    Given(Arc<dyn Store>),
-}
-
-impl StoreChoice {
-    pub(crate) fn address(&self) -> Option<&StoreAddress> {
-        match self {
-            Self::Hosted(address) | Self::Launcher(address) => Some(address),
-            #[cfg(feature = "redis")]
-            Self::Redis(url) => Some(&url.address),
-            Self::File(_) | Self::Scratch(_) | Self::Given(_) => None,
-        }
-    }
-}
-
-impl fmt::Debug for StoreChoice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Hosted(address) => write!(f, "the store at {address}"),
-            Self::Launcher(address) => write!(f, "the launcher's store at {address}"),
-            Self::File(folder) | Self::Scratch(folder) => {
-                write!(f, "the store at file://{}", folder.display())
-            }
-            #[cfg(feature = "redis")]
-            Self::Redis(url) => write!(f, "the store at {url}"),
-            Self::Given(_) => f.write_str("the given store"),
-        }
-    }
-}
 
 /// A configuration that cannot be used.
 #[derive(Debug)]
@@ -103,7 +57,10 @@ impl Config {
 
     /// Reports the first thing that is wrong, but reads on, to learn whom to tell.
     pub(crate) fn resolve(&self, env: &Environment) -> Result<JobSettings, Unresolved> {
-        let mut problems = Vec::from_iter(keys::check_declarations().and(env.check_names()).err());
+        let mut problems = Vec::new();
+        problems.extend(keys::check_declarations().err());
+        problems.extend(self.values.keys().find_map(|name| keys::check_is_declared(name).err()));
+        problems.extend(env.check_names().err());
         let mut values = Values::default();
         let mut misplaced = false;
         for key in keys::all() {
@@ -252,12 +209,7 @@ impl JobSettings {
             ("frame_size", size(self.frame_size())),
             ("segment_size", size(self.segment_size())),
         ];
-        let mut declared = Vec::from_iter(Declaration::all().filter_map(|key| {
-            let text = self.values.declared.get(key.name()).map(String::as_str);
-            Some((key.name(), key.shared_value(text)?))
-        }));
-        declared.sort();
-        own.into_iter().chain(declared).collect()
+        own.into_iter().chain(keys::shared(&self.values)).collect()
     }
 
     /// `None` in a world of one.

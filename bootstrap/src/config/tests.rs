@@ -217,6 +217,8 @@ fn a_bad_key_or_value_is_named_with_what_would_do() {
         ("timeout=0s", "above zero"),
         ("size=65537", "from 1 to 65536"),
         ("frame_size=7", "from 8 to 1M"),
+        ("service_level=16", "from 0 to 15"),
+        ("ibgda_mode=dirct", "did you mean `direct`?"),
         ("ports=9-8", "5000-5100"),
         ("store=tcp://::1:80", "in brackets"),
         ("transport=tcp,", "comma list"),
@@ -278,7 +280,7 @@ proptest! {
         let spell = |(key, equals, value): &(usize, String, String)| {
             format!("{}{equals}{value}", keys::names()[*key])
         };
-        trial::settings(&pairs.iter().map(spell).collect::<Vec<_>>().join(" "));
+        fuzz::settings(&pairs.iter().map(spell).collect::<Vec<_>>().join(" "));
     }
 
     #[test]

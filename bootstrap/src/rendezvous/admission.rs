@@ -8,7 +8,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::board::{Board, Record};
 use super::leader::{self, Leader, Seat};
-use super::messages::{self, Application, Entry, Request};
+use super::messages::{self, Agreed, Application, Entry, Request};
 use super::occupancy::{self, Occupants, Responder};
 use super::{GRACE, LINGER, pause_after};
 use crate::auth::{self, Identity, JobKey, Listeners, Lobby, Nonce, Party, Purpose};
@@ -29,6 +29,7 @@ pub(super) struct Admission<'a> {
     lobby: Lobby,
     advert: Advert,
     own: Application,
+    agreed: Agreed,
     entries: BTreeMap<usize, Entry>,
     processes: Vec<u64>,
     /// The connections of the ranks in `entries`. Any other may close without harm.
@@ -56,6 +57,7 @@ impl<'a> Admission<'a> {
             lobby: Lobby::open(me, listeners, own.size, leader.registry())?,
             leader,
             advert: Advert::new(board, job),
+            agreed: Agreed::default(),
             entries: BTreeMap::new(),
             processes: vec![own.process],
             admitted: BTreeSet::new(),
@@ -110,7 +112,7 @@ impl<'a> Admission<'a> {
     }
 
     fn admit_all(&mut self, deadline: Instant) -> Result<()> {
-        self.entries.insert(0, self.own.clone().check(0, &self.own)?);
+        self.entries.insert(0, self.own.clone().check(0, &mut self.agreed)?);
         while self.entries.len() < self.own.size {
             let now = clock::now();
             if now >= deadline {
@@ -188,7 +190,7 @@ impl<'a> Admission<'a> {
             let both = format_args!("{} and {name}", first.member.name(rank));
             return Err(messages::duplicate(rank, both));
         }
-        let entry = application.check(rank, &self.own)?;
+        let entry = application.check(rank, &mut self.agreed)?;
         let ends = self.leader.seats.get(&token).and_then(|seat| seat.connection.ends());
         let remote =
             ends.is_some_and(|(near, far)| near.ip() != far.ip() && !far.ip().is_loopback());

@@ -83,36 +83,51 @@ impl Application {
             .then(|| held(format_args!("its {name} is of {theirs}, and this rank is of {ours}")))
     }
 
-    /// Admits `rank`, if it could set itself up and agrees with rank 0's own application.
-    pub(super) fn check(self, rank: usize, leader: &Self) -> Result<Entry> {
+    /// Accepts `rank` if it could set itself up, and agrees with the ranks that came before it.
+    pub(super) fn check(self, rank: usize, agreed: &mut Agreed) -> Result<Entry> {
         let name = self.member.name(rank);
         let card = self.card.map_err(|error| passed_on(error, rank, &name))?;
-        let differ = |key: &str, ours: &dyn Display, theirs: &dyn Display| {
-            let leader = leader.member.name(0);
-            refusal(
-                rank,
-                format!(
-                    "ranks disagree on `{key}`: {leader} has {key}={ours}, but {name} has \
-                     {key}={theirs}; give every rank the same value"
-                ),
-            )
-        };
-        if self.size != leader.size {
-            return Err(differ("size", &leader.size, &self.size));
-        }
-        if rank >= leader.size {
+        agreed.require("size", &self.size.to_string(), rank, &name)?;
+        if rank >= self.size {
             return Err(refusal(rank, format!("{name} is outside a world of size {}", self.size)));
         }
-        // Ranks may be different programs, and a key that only one declares cannot differ.
-        for (key, ours) in &leader.shared {
-            let mut values = self.shared.iter().filter(|(other, _)| other == key);
-            if let Some((_, theirs)) = values.clone().next()
-                && !values.any(|(_, theirs)| theirs == ours)
-            {
-                return Err(differ(key, ours, theirs));
-            }
+        for (key, value) in &self.shared {
+            agreed.require(key, value, rank, &name)?;
         }
         Ok(Entry { member: self.member, heartbeat: self.heartbeat, card })
+    }
+}
+
+/// The settings that all ranks must agree on, as far as rank 0 has seen them.
+///
+/// Each value is that of the first rank to state the key. That is usually rank 0, but ranks may be
+/// different programs, and rank 0's need not declare every transport's key that the others' do.
+#[derive(Default)]
+pub(super) struct Agreed(Vec<Stated>);
+
+struct Stated {
+    key: String,
+    value: String,
+    /// The name of the rank that stated it.
+    by: String,
+}
+
+impl Agreed {
+    /// Fails if an earlier rank has another value for `key` than `rank`, whose name is `name`.
+    fn require(&mut self, key: &str, value: &str, rank: usize, name: &str) -> Result<()> {
+        let Some(first) = self.0.iter().find(|stated| stated.key == key) else {
+            self.0.push(Stated { key: key.into(), value: value.into(), by: name.into() });
+            return Ok(());
+        };
+        if first.value == value {
+            return Ok(());
+        }
+        let message = format!(
+            "ranks disagree on `{key}`: {} has {key}={}, but {name} has {key}={value}; give every \
+             rank the same value",
+            first.by, first.value
+        );
+        Err(refusal(rank, message))
     }
 }
 

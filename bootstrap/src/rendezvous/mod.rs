@@ -23,7 +23,7 @@ use admission::{Admission, Admitted};
 use board::Board;
 use follower::Follower;
 use leader::Leader;
-use messages::{Application, Entry, MAX_CARD, MAX_PART, Request};
+use messages::{Agreed, Application, Entry, MAX_CARD, MAX_PART, Request};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::auth::{self, JobKey, Listeners, Party};
@@ -201,7 +201,7 @@ impl Meeting {
             }
             (None, None) => {
                 let key = JobKey::derive(settings.secret(), &auth::nonce()?);
-                (Role::Alone, key, listeners, vec![own.clone().check(0, &own)?])
+                (Role::Alone, key, listeners, vec![own.check(0, &mut Agreed::default())?])
             }
         };
         let heartbeats = roster.iter().map(|entry| entry.heartbeat);

@@ -200,6 +200,22 @@ fn ranks_that_disagree_are_shown_both_values() {
 }
 
 #[test]
+fn ranks_must_agree_on_a_key_that_rank_0_does_not_declare() {
+    let settings = job(4)[0].resolve(&Environment::default()).unwrap();
+    let mut agreed = Agreed::default();
+    let mut check = |rank, flock: Option<&str>| {
+        let mut request = Application::new(&settings, introduce(&settings, vec![]), Ok(vec![]));
+        request.shared.extend(flock.map(|value| ("pigeon_flock".into(), value.into())));
+        request.check(rank, &mut agreed).map(drop)
+    };
+    check(0, None).and(check(1, Some("3"))).and(check(2, Some("3"))).unwrap();
+    let error = check(3, Some("4")).unwrap_err();
+    for part in ["rank 1 (", "pigeon_flock=3", "rank 3 (", "pigeon_flock=4"] {
+        assert!(error.to_string().contains(part), "{error}");
+    }
+}
+
+#[test]
 fn a_different_secret_fails_everyone_without_being_shown() {
     let configs = with(hosted_job(3), 1, |config| config.secret("hunter2"));
     let errors = all_fail(configs, &["rank 1 and rank 0 have different secrets"]);

@@ -2,6 +2,8 @@
 
 mod address;
 mod file;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod memory;
 mod patience;
 mod prefix;
@@ -13,8 +15,6 @@ mod server;
 mod tcp;
 #[cfg(test)]
 mod tests;
-#[cfg(any(test, feature = "fuzzing"))]
-pub(crate) mod trial;
 mod url;
 mod wire;
 

@@ -163,6 +163,6 @@ proptest! {
     ) {
         let mut bytes = request.encode().bytes().to_vec();
         *at.get_mut(&mut bytes) = byte;
-        trial::requests(&bytes);
+        fuzz::requests(&bytes);
     }
 }
