@@ -1,9 +1,10 @@
-//! The clock of `connect` and the stores, which stands still while the process is suspended.
+//! The clock for the deadlines of `connect` and the stores. It stands still while the process is
+//! suspended, as by Ctrl-Z or a debugger, so that a suspension does not cause a timeout.
 //!
-//! A thread that connects is asleep nearly all the time. It sleeps in short spans, and takes
-//! whatever a span lasts beyond its limit to be a suspension. Each thread has a clock of its own,
-//! so a deadline is good only on the thread that set it. The engine, whose threads take turns at
-//! one wait, has a `Stopwatch` for each wait instead.
+//! A thread that connects is asleep nearly all the time. It sleeps in short spans, and counts the
+//! time by which a span overruns as a suspension. Each thread has a clock of its own, so a deadline
+//! is valid only on the thread that set it. The engine cannot use this clock, since several threads
+//! take turns at one of its waits.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ const SPAN: Duration = Duration::from_millis(250);
 const JITTER: Duration = Duration::from_millis(100);
 
 thread_local! {
+    /// How long this thread has been suspended in all.
     static SUSPENDED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
@@ -23,7 +25,8 @@ pub(crate) fn now() -> Instant {
     Instant::now() - SUSPENDED.get()
 }
 
-/// Calls `sleep` with as much of `limit` as may pass at once. The caller loops until its deadline.
+/// Calls `sleep` with `limit`, or with a shorter span, and records any suspension during it. The
+/// caller loops until its deadline.
 pub(crate) fn sleep<T>(limit: Duration, sleep: impl FnOnce(Duration) -> T) -> T {
     let (span, start) = (interrupt::bound(limit.min(SPAN)), Instant::now());
     let woken = sleep(span);

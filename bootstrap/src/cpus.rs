@@ -1,20 +1,21 @@
-//! How many CPUs the ranks on one machine have between them.
+//! Detects oversubscription: more ranks on a machine than they have CPUs between them.
 //!
 //! No rank can tell by itself: a pinned rank sees one CPU, and a rank under a quota sees them all.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// What one rank may run on.
+/// The CPUs that one rank may use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Cpus {
     /// The same for all ranks under one kernel, whatever their containers or node names.
     pub(crate) machine: String,
+    /// Its affinity mask.
     allowed: Vec<u16>,
-    /// The tightest cgroup above this rank, and the CPUs' worth of time that it gets.
+    /// The cgroup above this rank with the smallest CPU quota, and that quota in CPUs.
     quota: Option<(String, f64)>,
 }
 
@@ -27,10 +28,19 @@ impl Cpus {
     }
 
     /// Whether the given ranks of one machine outnumber their CPUs.
-    pub(crate) fn crowded(ranks: &[&Self]) -> bool {
-        let allowed: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.allowed).collect();
-        let quotas: Option<BTreeMap<_, _>> = ranks.iter().map(|rank| rank.quota.clone()).collect();
-        let time = quotas.map_or(f64::INFINITY, |quotas| quotas.values().sum());
+    pub(crate) fn oversubscribed(ranks: &[&Self]) -> bool {
+        let (mut allowed, mut groups, mut time) = (HashSet::new(), Vec::new(), 0.0);
+        for rank in ranks {
+            allowed.extend(rank.allowed.iter().map(|&cpu| usize::from(cpu)));
+            match &rank.quota {
+                None => time = f64::INFINITY,
+                Some((group, _)) if groups.contains(&group) => {}
+                Some((group, cpus)) => {
+                    groups.push(group);
+                    time += cpus;
+                }
+            }
+        }
         ranks.len() as f64 > time.min(allowed.len() as f64)
     }
 }
@@ -74,15 +84,15 @@ mod tests {
     }
 
     #[test]
-    fn ranks_pinned_to_different_cpus_are_not_crowded() {
-        assert!(!Cpus::crowded(&[&rank(&[0], None), &rank(&[1], None)]));
-        assert!(Cpus::crowded(&[&rank(&[0], None), &rank(&[0], None)]));
+    fn ranks_pinned_to_different_cpus_are_not_oversubscribed() {
+        assert!(!Cpus::oversubscribed(&[&rank(&[0], None), &rank(&[1], None)]));
+        assert!(Cpus::oversubscribed(&[&rank(&[0], None), &rank(&[0], None)]));
     }
 
     #[test]
     fn a_quota_counts_once_for_the_ranks_that_share_it() {
         let (a, b) = (rank(&[0, 1, 2], Some(("a", 1.0))), rank(&[0, 1, 2], Some(("b", 1.0))));
-        assert!(Cpus::crowded(&[&a, &a]));
-        assert!(!Cpus::crowded(&[&a, &b]));
+        assert!(Cpus::oversubscribed(&[&a, &a]));
+        assert!(!Cpus::oversubscribed(&[&a, &b]));
     }
 }

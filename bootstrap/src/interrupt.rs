@@ -1,7 +1,8 @@
-//! Lets a thread break off its own waits, as Python must for Ctrl-C.
+//! Lets a blocking call be interrupted from its own thread, as Python needs for Ctrl-C.
 //!
-//! A wait that goes on [`bound`]s its sleeps, and calls [`check`] when that is due, with no
-//! lock held. One that ends soon never gets that far, and so reads no clock.
+//! The caller installs a hook with [`interruptible`]. Every wait loop shortens its sleeps with
+//! [`bound`], and calls [`check`] between them with no lock held. A wait that ends before its first
+//! sleep calls neither, and so never reads the clock.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -11,33 +12,34 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 const INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
-enum Watch {
+enum Hook {
     Off,
-    /// What to ask, and when, once a wait has gone on for long enough to read the clock.
+    /// The hook, and when to call it next. That time is set by the first wait that sleeps.
     On(*const dyn Fn() -> bool, Option<Instant>),
     Interrupted,
 }
 
 thread_local! {
-    static WATCH: Cell<Watch> = const { Cell::new(Watch::Off) };
+    static HOOK: Cell<Hook> = const { Cell::new(Hook::Off) };
 }
 
-struct Restore(Watch);
+struct Restore(Hook);
 
 impl Drop for Restore {
     #[inline]
     fn drop(&mut self) {
-        WATCH.set(self.0);
+        HOOK.set(self.0);
     }
 }
 
-/// Runs `body`, whose waits call `stop` every 50 ms. It may use other groups. Once it returns
-/// true, every wait in `body` ends as at a timeout, but with [`ErrorKind::Aborted`].
+/// Runs `body`, whose waits call `stop` every 50 ms. `stop` may itself make calls on other groups.
+/// Once it returns true, every wait in `body` ends as at a timeout, but with
+/// [`ErrorKind::Aborted`].
 #[inline]
 pub fn interruptible<T>(stop: &dyn Fn() -> bool, body: impl FnOnce() -> T) -> T {
     // SAFETY: only the lifetime changes, and the pointer is gone before this returns or unwinds.
     let stop = unsafe { std::mem::transmute::<&dyn Fn() -> bool, *const dyn Fn() -> bool>(stop) };
-    let _restore = Restore(WATCH.replace(Watch::On(stop, None)));
+    let _restore = Restore(HOOK.replace(Hook::On(stop, None)));
     body()
 }
 
@@ -46,17 +48,20 @@ pub fn bound(sleep: Duration) -> Duration {
     left().map_or(sleep, |left| left.min(sleep))
 }
 
-/// Fails if this thread has been interrupted. The caller must hold no lock.
+/// Calls this thread's hook, if that is due. The caller must hold no lock.
+///
+/// # Errors
+/// [`ErrorKind::Aborted`] if the hook has asked to stop, in this call or an earlier one.
 pub fn check() -> Result<()> {
     if is_due()
-        && let Watch::On(stop, _) = WATCH.get()
+        && let Hook::On(stop, _) = HOOK.get()
     {
-        let mut next = Restore(WATCH.replace(Watch::Off));
+        let mut next = Restore(HOOK.replace(Hook::Off));
         // SAFETY: the call of `interruptible` that borrows it is further up this thread's stack.
-        next.0 = if unsafe { (*stop)() } { Watch::Interrupted } else { Watch::On(stop, None) };
+        next.0 = if unsafe { (*stop)() } { Hook::Interrupted } else { Hook::On(stop, None) };
     }
-    match WATCH.get() {
-        Watch::Interrupted => Err(error("this rank")),
+    match HOOK.get() {
+        Hook::Interrupted => Err(error("this rank")),
         _ => Ok(()),
     }
 }
@@ -68,18 +73,18 @@ pub fn is_due() -> bool {
 
 /// The time until the next check, if this thread makes any.
 pub fn left() -> Option<Duration> {
-    match WATCH.get() {
-        Watch::Off => None,
-        Watch::On(stop, None) => {
-            WATCH.set(Watch::On(stop, Some(Instant::now() + INTERVAL)));
+    match HOOK.get() {
+        Hook::Off => None,
+        Hook::On(stop, None) => {
+            HOOK.set(Hook::On(stop, Some(Instant::now() + INTERVAL)));
             Some(INTERVAL)
         }
-        Watch::On(_, Some(due)) => Some(due.saturating_duration_since(Instant::now())),
-        Watch::Interrupted => Some(Duration::ZERO),
+        Hook::On(_, Some(due)) => Some(due.saturating_duration_since(Instant::now())),
+        Hook::Interrupted => Some(Duration::ZERO),
     }
 }
 
-/// The error of a wait that was broken off. `who` names the rank.
+/// The error of a wait that was interrupted. `who` names the rank.
 pub fn error(who: &str) -> Error {
     Error::new(ErrorKind::Aborted, format!("{who} was interrupted while it waited"))
 }

@@ -12,7 +12,7 @@ use crate::members::Members;
 use crate::topology::Topology;
 use crate::{rendezvous, transports};
 
-/// What a rank has once all ranks have met.
+/// What a rank has once all ranks have joined.
 pub struct Job {
     /// This rank's settings.
     pub settings: JobSettings,
@@ -31,8 +31,8 @@ pub struct Job {
 
 /// Finds the other ranks of the job that `config` and the environment describe.
 ///
-/// `prepare` runs once the settings are known, and before any rank is met. It returns the waker
-/// that the control thread calls whenever it has queued events.
+/// `prepare` runs once the settings are known, and before any other rank is contacted. It returns
+/// the waker that the control thread calls whenever it has queued events.
 ///
 /// # Errors
 /// The first thing that went wrong on any rank, which may be an error from `prepare`. A rank tries
@@ -42,21 +42,28 @@ pub fn join(
     registry: &Registry,
     prepare: impl FnOnce(&JobSettings) -> Result<Waker>,
 ) -> Result<Job> {
+    join_boxed(config, registry, Box::new(prepare))
+}
+
+type Prepare<'a> = Box<dyn FnOnce(&JobSettings) -> Result<Waker> + 'a>;
+
+/// Not generic, so that it is compiled once here and not again in each crate that joins.
+fn join_boxed(config: &Config, registry: &Registry, prepare: Prepare) -> Result<Job> {
     #[cfg(feature = "log")]
     crate::log::start()?;
-    let (mut meeting, (candidates, waker)) = rendezvous::meet(config, |settings| {
+    let (mut ranks, (candidates, waker)) = rendezvous::start(config, |settings| {
         let waker = prepare(settings)?;
         let mut candidates = transports::open(registry, settings)?;
-        let card = Topology::card(&mut candidates, settings.node())?;
-        Ok(((candidates, waker), card))
+        let info = Topology::rank_info(&mut candidates, settings.node())?;
+        Ok(((candidates, waker), info))
     })?;
-    let topology = Topology::survey(&mut meeting, &candidates)?;
+    let topology = Topology::discover(&mut ranks, &candidates)?;
     Ok(Job {
-        settings: meeting.settings().clone(),
-        members: meeting.members().clone(),
+        settings: ranks.settings().clone(),
+        members: ranks.members().clone(),
         topology,
-        key: meeting.key().clone(),
-        control: meeting.into_control(Box::new(move || waker.wake_by_ref()))?,
+        key: ranks.key().clone(),
+        control: ranks.into_control(Box::new(move || waker.wake_by_ref()))?,
         devices: candidates.into_iter().map(|candidate| candidate.device.ok()).collect(),
     })
 }

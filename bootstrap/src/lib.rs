@@ -7,7 +7,7 @@
 //! 3. `rendezvous` finds rank 0 through a [`store`], and gathers every rank's info there. Each
 //!    connection first proves that it belongs to the job (`auth`).
 //! 4. `topology` probes which transport joins each two ranks.
-//! 5. [`control`] links the ranks for heartbeats, small messages and news of failure.
+//! 5. [`control`] links the ranks for heartbeats, small messages and failure notices.
 
 mod auth;
 mod clock;
@@ -40,5 +40,5 @@ pub mod fuzzing {
 }
 
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
-// The tests named `…_keep_their_…` pin it, and docs/configuration.md states it.
+// The golden tests, named `…_keep_their_…`, pin it, and docs/configuration.md states it.
 pub const WIRE_VERSION: u8 = 2;

@@ -1,11 +1,11 @@
-//! Who the ranks are.
+//! The host, process and address of every rank, for connecting to it and for naming it in errors.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::auth::Party;
+use crate::auth::Endpoint;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Member {
@@ -36,13 +36,13 @@ impl Members {
         self.0.len()
     }
 
-    /// How errors speak of a rank: `rank 2 (node-b, pid 4411)`.
+    /// The name of a rank in error messages: `rank 2 (node-b, pid 4411)`.
     pub fn name(&self, rank: usize) -> String {
         self.0.get(rank).map_or_else(|| format!("rank {rank}"), |member| member.name(rank))
     }
 
-    pub(crate) fn party(&self, rank: usize) -> Party {
-        Party { rank, addresses: self.get(rank).addresses.clone() }
+    pub(crate) fn endpoint(&self, rank: usize) -> Endpoint {
+        Endpoint { rank, addresses: self.get(rank).addresses.clone() }
     }
 }
 

@@ -1,6 +1,8 @@
 //! Which transport joins each two ranks, and which ranks share a node.
 //!
-//! Every rank derives the topology from the same gathered facts, so choices made from it agree.
+//! Each rank publishes its [`RankInfo`], probes which lower ranks its devices reach, and publishes
+//! that too. Every rank derives the topology from the same gathered facts, so choices made from it
+//! agree.
 
 use std::collections::HashMap;
 
@@ -10,30 +12,30 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::cpus::Cpus;
 use crate::members::Members;
-use crate::rendezvous::Meeting;
+use crate::rendezvous::Rendezvous;
 use crate::transports::Candidate;
 
-/// What a rank publishes before anyone has probed anything.
+/// What a rank publishes about itself in the first round of the rendezvous.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct RankInfo {
     cpus: Cpus,
     node: Option<String>,
-    /// For each transport in the config: its port, or why it has none.
-    ports: Vec<Result<Port, String>>,
+    /// For each transport in the config: what its device offers, or why it could not be opened.
+    transports: Vec<Result<TransportInfo, String>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Port {
+struct TransportInfo {
     locator: Option<Vec<u8>>,
     shares_memory: bool,
-    /// The lanes of its conduits, and whether threads can feed them.
-    conduits: Option<(u8, bool)>,
+    /// If it has RMA channels: their queues to each peer, and whether threads can post to them.
+    rma: Option<(u8, bool)>,
 }
 
 /// What the RMA channels of a group are like.
 #[derive(Clone, Copy, Debug)]
 pub struct RmaSupport {
-    /// The transport that makes them.
+    /// The index of the transport that provides them, as [`Topology::route`] gives it.
     pub route: usize,
     /// The queues that every member has to each peer.
     pub queues: usize,
@@ -41,65 +43,72 @@ pub struct RmaSupport {
     pub serves_threads: bool,
 }
 
-/// For each transport, the lowest rank that a rank reaches with it. Ranks reach each other
-/// exactly when they name the same one.
-type Islands = Vec<Option<usize>>;
+/// A rank's reachability domain on each transport, named by the lowest rank that it reaches there.
+/// Two ranks reach each other on a transport exactly when they are in the same domain.
+type Domains = Vec<Option<usize>>;
 
-/// The layout of a world. Ranks are the world's.
+/// The layout of a world. Ranks are numbered as in the world, not as in a subgroup.
 #[derive(Debug)]
 pub struct Topology {
     transports: Vec<String>,
-    places: Vec<Place>,
+    layouts: Vec<RankLayout>,
 }
 
 #[derive(Debug)]
-struct Place {
+struct RankLayout {
     node: usize,
-    islands: Islands,
+    domains: Domains,
     shares_memory: Vec<bool>,
-    conduits: Vec<Option<(u8, bool)>>,
+    rma: Vec<Option<(u8, bool)>>,
     crowded: bool,
 }
 
 impl Topology {
-    /// This rank's card, to be gathered by the rendezvous.
-    pub(crate) fn card(candidates: &mut [Candidate], node: Option<&str>) -> Result<Vec<u8>> {
-        let ports = candidates.iter_mut().map(|candidate| {
+    /// This rank's encoded [`RankInfo`], for the rendezvous to gather.
+    pub(crate) fn rank_info(candidates: &mut [Candidate], node: Option<&str>) -> Result<Vec<u8>> {
+        let transports = candidates.iter_mut().map(|candidate| {
             let device = candidate.device.as_mut().map_err(|error| error.to_string())?;
-            let lanes = |count: usize| count.try_into().unwrap_or(u8::MAX);
-            Ok(Port {
+            let queues = |count: usize| count.try_into().unwrap_or(u8::MAX);
+            Ok(TransportInfo {
                 locator: device.info().locator,
                 shares_memory: device.allocator().is_some(),
-                conduits: device.rma_provider().map(|it| (lanes(it.queues()), it.serves_threads())),
+                rma: device.rma_provider().map(|it| (queues(it.queues()), it.serves_threads())),
             })
         });
-        encode(&Card { cpus: Cpus::here(), node: node.map(Into::into), ports: ports.collect() })
+        encode(&RankInfo {
+            cpus: Cpus::here(),
+            node: node.map(Into::into),
+            transports: transports.collect(),
+        })
     }
 
-    /// Probes who can be reached, and shares the findings with all ranks.
-    pub(crate) fn survey(meeting: &mut Meeting, candidates: &[Candidate]) -> Result<Self> {
-        let cards: Vec<Card> = decode(meeting.cards())?;
-        let mine = probe(meeting.settings().rank(), &cards, candidates);
-        let islands: Vec<Islands> = decode(&meeting.exchange(encode(&mine))?)?;
+    /// Probes which ranks this one can reach, and shares the findings with all ranks.
+    pub(crate) fn discover(rendezvous: &mut Rendezvous, candidates: &[Candidate]) -> Result<Self> {
+        let infos: Vec<RankInfo> = decode(rendezvous.infos())?;
+        let mine = probe(rendezvous.settings().rank(), &infos, candidates);
+        let domains: Vec<Domains> = decode(&rendezvous.exchange(encode(&mine))?)?;
         let transports = candidates.iter().map(|candidate| candidate.name.clone()).collect();
-        let topology = Self { transports, places: places(&cards, islands, meeting.members()) };
-        topology.require_routes(&cards, meeting.members())?;
+        let topology = Self { transports, layouts: layouts(&infos, domains, rendezvous.members()) };
+        topology.require_routes(&infos, rendezvous.members())?;
         Ok(topology)
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn size(&self) -> usize {
-        self.places.len()
+        self.layouts.len()
     }
 
     /// The node of `rank`, named by its lowest rank.
+    #[inline]
     pub fn node(&self, rank: usize) -> usize {
-        self.places.get(rank).map_or(rank, |place| place.node)
+        self.layouts.get(rank).map_or(rank, |layout| layout.node)
     }
 
     /// Whether `rank`'s machine has more ranks than CPUs.
+    #[inline]
     pub fn crowded(&self, rank: usize) -> bool {
-        self.places.get(rank).is_some_and(|place| place.crowded)
+        self.layouts.get(rank).is_some_and(|layout| layout.crowded)
     }
 
     /// The name of the transport between two ranks.
@@ -108,39 +117,43 @@ impl Topology {
     }
 
     /// Whether two ranks can load and store each other's buffers.
+    #[inline]
     pub fn shares_memory(&self, a: usize, b: usize) -> bool {
         self.route(a, b).is_some_and(|route| {
-            [a, b].iter().all(|&rank| self.places[rank].shares_memory.get(route) == Some(&true))
+            [a, b].iter().all(|&rank| self.layouts[rank].shares_memory.get(route) == Some(&true))
         })
     }
 
     /// The first transport with RMA channels that joins some two of `ranks`.
     pub fn rma_support(&self, ranks: &[usize]) -> Option<RmaSupport> {
         (0..self.transports.len()).find_map(|route| {
-            let offer = |rank: usize| *self.places[rank].conduits.get(route)?;
+            let offer = |rank: usize| *self.layouts[rank].rma.get(route)?;
             let offers = || ranks.iter().filter_map(|&rank| offer(rank));
-            let lanes = offers().map(|(lanes, _)| lanes).min()?.max(1).into();
+            let queues = offers().map(|(queues, _)| queues).min()?.max(1).into();
             let joins = |a, b| a != b && self.route(a, b) == Some(route);
             let used = ranks.iter().any(|&a| ranks.iter().any(|&b| joins(a, b)));
             used.then(|| RmaSupport {
                 route,
-                queues: lanes,
+                queues,
                 serves_threads: offers().all(|(_, does)| does),
             })
         })
     }
 
-    /// The first transport in the config that joins two ranks.
+    /// The index of the first transport in the config that joins two ranks.
+    #[inline]
     pub fn route(&self, a: usize, b: usize) -> Option<usize> {
-        let (a, b) = (self.places.get(a)?, self.places.get(b)?);
-        a.islands.iter().zip(&b.islands).position(|(a, b)| a.is_some() && a == b)
+        let (a, b) = (self.layouts.get(a)?, self.layouts.get(b)?);
+        a.domains.iter().zip(&b.domains).position(|(a, b)| a.is_some() && a == b)
     }
 
-    fn require_routes(&self, cards: &[Card], members: &Members) -> Result<()> {
-        // Ranks on the same islands fare alike, so one of each kind is enough.
+    /// Fails if some two ranks have no transport between them.
+    fn require_routes(&self, infos: &[RankInfo], members: &Members) -> Result<()> {
+        // Ranks in the same domains have the same routes, so it is enough to check one of each
+        // kind.
         let mut kinds = HashMap::new();
-        for (rank, place) in self.places.iter().enumerate() {
-            kinds.entry(&place.islands).or_insert(rank);
+        for (rank, layout) in self.layouts.iter().enumerate() {
+            kinds.entry(&layout.domains).or_insert(rank);
         }
         let pairs = kinds.values().flat_map(|&a| kinds.values().map(move |&b| (a, b)));
         let Some((a, b)) = pairs.filter(|&(a, b)| self.route(a, b).is_none()).min() else {
@@ -154,7 +167,9 @@ impl Topology {
             self.transports.join(",")
         );
         for rank in [a, b] {
-            for reason in cards[rank].ports.iter().filter_map(|port| port.as_ref().err()) {
+            for reason in
+                infos[rank].transports.iter().filter_map(|transport| transport.as_ref().err())
+            {
                 message += &format!(" (on rank {rank}, {reason})");
             }
         }
@@ -162,42 +177,48 @@ impl Topology {
     }
 }
 
-fn probe(me: usize, cards: &[Card], candidates: &[Candidate]) -> Islands {
-    let islands = candidates.iter().enumerate().map(|(index, candidate)| {
+/// Finds the domains of the rank `me`. A device with no locator reaches every rank that has it.
+fn probe(me: usize, infos: &[RankInfo], candidates: &[Candidate]) -> Domains {
+    let domains = candidates.iter().enumerate().map(|(index, candidate)| {
         let device = candidate.device.as_ref().ok()?;
-        let reached = |card: &Card| match card.ports.get(index) {
-            Some(Ok(Port { locator: None, .. })) => true,
-            Some(Ok(Port { locator: Some(locator), .. })) => {
-                card.node == cards[me].node && device.reaches(locator)
+        let reached = |info: &RankInfo| match info.transports.get(index) {
+            Some(Ok(TransportInfo { locator: None, .. })) => true,
+            Some(Ok(TransportInfo { locator: Some(locator), .. })) => {
+                info.node == infos[me].node && device.reaches(locator)
             }
             _ => false,
         };
-        Some(cards[..me].iter().position(reached).unwrap_or(me))
+        Some(infos[..me].iter().position(reached).unwrap_or(me))
     });
-    islands.collect()
+    domains.collect()
 }
 
-fn places(cards: &[Card], islands: Vec<Islands>, members: &Members) -> Vec<Place> {
+fn layouts(infos: &[RankInfo], domains: Vec<Domains>, members: &Members) -> Vec<RankLayout> {
     let mut machines: HashMap<_, Vec<_>> = HashMap::new();
-    for card in cards {
-        machines.entry(&card.cpus.machine).or_default().push(&card.cpus);
+    for info in infos {
+        machines.entry(&info.cpus.machine).or_default().push(&info.cpus);
     }
-    let crowded: HashMap<_, _> = machines.iter().map(|(&m, on)| (m, Cpus::crowded(on))).collect();
+    let crowded: HashMap<_, _> =
+        machines.iter().map(|(&m, on)| (m, Cpus::oversubscribed(on))).collect();
     let mut hosts = HashMap::new();
-    let places = cards.iter().zip(islands).enumerate().map(|(rank, (card, islands))| {
-        let ports = || card.ports.iter().map(|port| port.as_ref().ok());
-        // What a probe found outranks what the host calls itself.
-        let local = ports().position(|port| port.is_some_and(|port| port.locator.is_some()));
-        let probed = local.and_then(|index| *islands.get(index)?);
-        Place {
+    let layouts = infos.iter().zip(domains).enumerate().map(|(rank, (info, domains))| {
+        let transports = || info.transports.iter().map(|transport| transport.as_ref().ok());
+        // A node-local transport shows which ranks share a node. Host names, which containers may
+        // repeat or vary, count only where there is no such transport.
+        let local = transports()
+            .position(|transport| transport.is_some_and(|transport| transport.locator.is_some()));
+        let probed = local.and_then(|index| *domains.get(index)?);
+        RankLayout {
             node: probed.unwrap_or_else(|| *hosts.entry(&members.get(rank).host).or_insert(rank)),
-            shares_memory: ports().map(|port| port.is_some_and(|p| p.shares_memory)).collect(),
-            conduits: ports().map(|port| port?.conduits).collect(),
-            crowded: crowded[&card.cpus.machine],
-            islands,
+            shares_memory: transports()
+                .map(|transport| transport.is_some_and(|p| p.shares_memory))
+                .collect(),
+            rma: transports().map(|transport| transport?.rma).collect(),
+            crowded: crowded[&info.cpus.machine],
+            domains,
         }
     });
-    places.collect()
+    layouts.collect()
 }
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {

@@ -1,4 +1,4 @@
-//! Opens the transports that a config lists, passing over those that this host cannot use.
+//! Opens the transports that a config lists, and skips those that this host cannot use.
 
 use tenon_transport_core::{Device, Error, ErrorKind, Registry, Result, Settings};
 
@@ -11,10 +11,11 @@ pub(crate) struct Candidate {
     pub(crate) device: Result<Box<dyn Device>>,
 }
 
-/// Opens and closes the transports that `settings` lists, and meets no other rank.
+/// Opens and closes the transports that `settings` lists, without contacting any other rank.
 ///
 /// # Errors
-/// The error that joining a job would give on their account.
+/// If a transport is unknown or misconfigured, or none of them is available. `connect` would fail
+/// with the same error.
 pub fn check_transports(registry: &Registry, settings: &Settings) -> Result<()> {
     open(registry, settings).map(drop)
 }

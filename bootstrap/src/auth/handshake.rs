@@ -1,17 +1,17 @@
 //! The challenge and response that opens every rendezvous and control connection.
 //!
 //! ```text
-//! caller                        callee
+//! client                        server
 //!   Hello(who, nonce)      ->
 //!                          <-   Challenge(nonce, proof)
 //!   Response(proof)        ->
 //!                          <-   Welcome
 //! ```
 //!
-//! Each proof covers its role, the purpose, and both ranks, addresses and nonces. The callee
-//! challenges anyone, so a caller that has reached the wrong process finds out. The welcome is
-//! there because a callee may hang up on a slow caller: only after it does an end of stream mean
-//! that the peer is gone.
+//! The client is the side that dialled. Each proof covers its role, the connection's purpose, and
+//! both ranks, addresses and nonces. The server answers any `Hello`, so a client that has reached
+//! the wrong process finds out. `Welcome` is needed because a server may close the connection of a
+//! slow client: only after it does the end of the stream mean that the peer is gone.
 
 use std::io;
 use std::net::SocketAddr;
@@ -21,9 +21,14 @@ use serde::{Deserialize, Serialize};
 use super::{JobKey, Nonce, nonce};
 use crate::net::{Connection, Frame};
 
-/// The most that a peer may send in one message before it has proved itself.
-const MAX_GREETING: usize = 256;
+/// The most bytes that a peer may send in one message before it has authenticated.
+const MAX_MESSAGE: usize = 256;
 
+/// The labels of the two roles. They go into the proofs, and so are part of the wire format.
+const CLIENT: &[u8] = b"caller";
+const SERVER: &[u8] = b"callee";
+
+/// What a connection is for. A proof for one purpose is not valid for the other.
 #[derive(Clone, Copy, Serialize)]
 pub(crate) enum Purpose {
     Rendezvous,
@@ -32,7 +37,7 @@ pub(crate) enum Purpose {
 
 /// A rank, and the addresses that it advertises.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Party {
+pub(crate) struct Endpoint {
     pub rank: usize,
     pub addresses: Vec<SocketAddr>,
 }
@@ -42,48 +47,50 @@ pub(crate) struct Party {
 pub(crate) struct Identity {
     pub key: JobKey,
     pub purpose: Purpose,
-    pub party: Party,
+    pub endpoint: Endpoint,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Greeting {
-    Hello { caller: Party, nonce: Nonce },
+pub(super) enum Message {
+    Hello { client: Endpoint, nonce: Nonce },
     Challenge { nonce: Nonce, proof: [u8; 32] },
     Response { proof: [u8; 32] },
     Welcome,
 }
 
-/// A handshake under way, by what it expects next.
+/// The state machine of one side of a handshake.
 pub(crate) struct Handshake(Expecting);
 
 enum Expecting {
     Hello,
-    Challenge { callee: Party, nonce: Nonce },
-    Response { caller: Party, transcript: Frame },
-    Welcome { callee: Party },
+    Challenge { server: Endpoint, nonce: Nonce },
+    Response { client: Endpoint, transcript: Frame },
+    Welcome { server: Endpoint },
 }
 
 impl Handshake {
-    /// Greets `callee` on a connection that was just dialled.
-    pub(crate) fn call(me: &Identity, callee: Party, on: &mut Connection) -> io::Result<Self> {
-        let (handshake, hello) = Self::hello(me, callee)?;
+    /// Starts the client's side, by sending `Hello` on a connection that was just dialled to
+    /// `server`.
+    pub(crate) fn client(me: &Identity, server: Endpoint, on: &mut Connection) -> io::Result<Self> {
+        let (handshake, hello) = Self::hello(me, server)?;
         on.send(Frame::of(&hello));
         Ok(handshake)
     }
 
-    pub(super) fn answer() -> Self {
+    /// Starts the server's side, for a connection that was just accepted.
+    pub(super) fn server() -> Self {
         Self(Expecting::Hello)
     }
 
-    /// Returns the peer once each end has accepted the other. `InvalidData` means that the peer is
-    /// not who it should be.
+    /// Reads and answers what has arrived. Returns the peer once each side has authenticated the
+    /// other, and fails with `InvalidData` if the peer is not who it should be.
     pub(crate) fn advance(
         &mut self,
         me: &Identity,
         connection: &mut Connection,
-    ) -> io::Result<Option<Party>> {
-        while let Some(greeting) = connection.receive(MAX_GREETING)? {
-            let (reply, peer) = self.step(me, greeting)?;
+    ) -> io::Result<Option<Endpoint>> {
+        while let Some(message) = connection.receive(MAX_MESSAGE)? {
+            let (reply, peer) = self.step(me, message)?;
             if let Some(reply) = reply {
                 connection.send(Frame::of(&reply));
             }
@@ -94,62 +101,63 @@ impl Handshake {
         Ok(None)
     }
 
-    /// Returns once the callee has proved itself, and proves nothing in return. The callee sees
-    /// only a stray connection.
+    /// Runs the client's side only until the server has proved its identity, and proves nothing in
+    /// return. To the server, this is a stray connection.
     pub(crate) fn probe(
         &mut self,
         me: &Identity,
         connection: &mut Connection,
     ) -> io::Result<Option<()>> {
-        let challenge = connection.receive(MAX_GREETING)?;
+        let challenge = connection.receive(MAX_MESSAGE)?;
         challenge.map(|challenge| self.step(me, challenge).map(drop)).transpose()
     }
 
-    fn hello(me: &Identity, callee: Party) -> io::Result<(Self, Greeting)> {
+    fn hello(me: &Identity, server: Endpoint) -> io::Result<(Self, Message)> {
         let nonce = nonce().map_err(io::Error::other)?;
-        let hello = Greeting::Hello { caller: me.party.clone(), nonce };
-        Ok((Self(Expecting::Challenge { callee, nonce }), hello))
+        let hello = Message::Hello { client: me.endpoint.clone(), nonce };
+        Ok((Self(Expecting::Challenge { server, nonce }), hello))
     }
 
-    /// What to reply, and the peer if that was the last step.
+    /// Handles one message. Returns the reply, if any, and the peer if the handshake is complete.
     fn step(
         &mut self,
         me: &Identity,
-        greeting: Greeting,
-    ) -> io::Result<(Option<Greeting>, Option<Party>)> {
+        message: Message,
+    ) -> io::Result<(Option<Message>, Option<Endpoint>)> {
+        // Each proof covers a label for its role, so that neither side can replay the other's.
         let prove = |role: &[u8], transcript: &Frame| me.key.prove(&[role, transcript.bytes()]);
         let verify = |role: &[u8], transcript: &Frame, proof: [u8; 32]| {
-            me.key.verify(&[role, transcript.bytes()], &proof).then_some(()).ok_or_else(stranger)
+            me.key
+                .verify(&[role, transcript.bytes()], &proof)
+                .then_some(())
+                .ok_or_else(unauthenticated)
         };
-        match (&self.0, greeting) {
-            (Expecting::Hello, Greeting::Hello { caller, nonce: theirs }) => {
+        match (&self.0, message) {
+            (Expecting::Hello, Message::Hello { client, nonce: theirs }) => {
                 let nonce = nonce().map_err(io::Error::other)?;
-                let transcript = Frame::of(&(me.purpose, &caller, &me.party, theirs, nonce));
-                let proof = prove(b"callee", &transcript);
-                self.0 = Expecting::Response { caller, transcript };
-                Ok((Some(Greeting::Challenge { nonce, proof }), None))
+                let transcript = Frame::of(&(me.purpose, &client, &me.endpoint, theirs, nonce));
+                let proof = prove(SERVER, &transcript);
+                self.0 = Expecting::Response { client, transcript };
+                Ok((Some(Message::Challenge { nonce, proof }), None))
             }
-            (
-                Expecting::Challenge { callee, nonce: ours },
-                Greeting::Challenge { nonce, proof },
-            ) => {
-                let transcript = Frame::of(&(me.purpose, &me.party, callee, ours, nonce));
-                verify(b"callee", &transcript, proof)?;
-                self.0 = Expecting::Welcome { callee: callee.clone() };
-                Ok((Some(Greeting::Response { proof: prove(b"caller", &transcript) }), None))
+            (Expecting::Challenge { server, nonce: ours }, Message::Challenge { nonce, proof }) => {
+                let transcript = Frame::of(&(me.purpose, &me.endpoint, server, ours, nonce));
+                verify(SERVER, &transcript, proof)?;
+                self.0 = Expecting::Welcome { server: server.clone() };
+                Ok((Some(Message::Response { proof: prove(CLIENT, &transcript) }), None))
             }
-            (Expecting::Response { caller, transcript }, Greeting::Response { proof }) => {
-                verify(b"caller", transcript, proof)?;
-                Ok((Some(Greeting::Welcome), Some(caller.clone())))
+            (Expecting::Response { client, transcript }, Message::Response { proof }) => {
+                verify(CLIENT, transcript, proof)?;
+                Ok((Some(Message::Welcome), Some(client.clone())))
             }
-            (Expecting::Welcome { callee }, Greeting::Welcome) => Ok((None, Some(callee.clone()))),
-            _ => Err(stranger()),
+            (Expecting::Welcome { server }, Message::Welcome) => Ok((None, Some(server.clone()))),
+            _ => Err(unauthenticated()),
         }
     }
 }
 
-fn stranger() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, "the peer did not prove that it is of this job")
+fn unauthenticated() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the peer did not prove that it belongs to this job")
 }
 
 #[cfg(test)]
@@ -159,54 +167,60 @@ mod tests {
     use super::*;
 
     #[test]
-    fn greetings_keep_their_bytes() {
-        let (caller, nonce, proof) = (identity(3).party, [7; 16], [8; 32]);
+    fn handshake_messages_keep_their_bytes() {
+        let (client, nonce, proof) = (identity(3).endpoint, [7; 16], [8; 32]);
         let (sevens, eights) = ("07".repeat(16), "08".repeat(32));
         assert_variants(&[
-            (Greeting::Hello { caller, nonce }, &format!("00 03 01007f000001eb07 {sevens}")),
-            (Greeting::Challenge { nonce, proof }, &format!("01 {sevens} {eights}")),
-            (Greeting::Response { proof }, &format!("02 {eights}")),
-            (Greeting::Welcome, "03"),
+            (Message::Hello { client, nonce }, &format!("00 03 01007f000001eb07 {sevens}")),
+            (Message::Challenge { nonce, proof }, &format!("01 {sevens} {eights}")),
+            (Message::Response { proof }, &format!("02 {eights}")),
+            (Message::Welcome, "03"),
         ]);
     }
 
     fn identity(rank: usize) -> Identity {
-        let party = Party { rank, addresses: vec![([127, 0, 0, 1], 1000 + rank as u16).into()] };
-        Identity { key: JobKey::derive(b"secret", &[0; 16]), purpose: Purpose::Control, party }
+        let endpoint =
+            Endpoint { rank, addresses: vec![([127, 0, 0, 1], 1000 + rank as u16).into()] };
+        Identity { key: JobKey::derive(b"secret", &[0; 16]), purpose: Purpose::Control, endpoint }
     }
 
-    /// Everything that `caller` sent, if `callee` passed for `expected`.
-    fn shake(caller: &Identity, expected: &Party, callee: &Identity) -> io::Result<[Greeting; 2]> {
-        let (mut calling, hello) = Handshake::hello(caller, expected.clone())?;
-        let mut answering = Handshake::answer();
-        let challenge = answering.step(callee, hello.clone())?.0.unwrap();
-        let response = calling.step(caller, challenge)?.0.unwrap();
-        let (welcome, peer) = answering.step(callee, response.clone())?;
-        assert_eq!(peer.as_ref(), Some(&caller.party));
-        assert_eq!(calling.step(caller, welcome.unwrap())?.1.as_ref(), Some(expected));
+    /// Runs a whole handshake in which `client` expects to reach `expected`, and returns what it
+    /// sent.
+    fn shake(
+        client: &Identity,
+        expected: &Endpoint,
+        server: &Identity,
+    ) -> io::Result<[Message; 2]> {
+        let (mut client_side, hello) = Handshake::hello(client, expected.clone())?;
+        let mut server_side = Handshake::server();
+        let challenge = server_side.step(server, hello.clone())?.0.unwrap();
+        let response = client_side.step(client, challenge)?.0.unwrap();
+        let (welcome, peer) = server_side.step(server, response.clone())?;
+        assert_eq!(peer.as_ref(), Some(&client.endpoint));
+        assert_eq!(client_side.step(client, welcome.unwrap())?.1.as_ref(), Some(expected));
         Ok([hello, response])
     }
 
     #[test]
     fn only_the_expected_rank_at_its_address_with_this_key_and_purpose_passes() {
-        let (caller, callee) = (identity(0), identity(1));
-        assert!(shake(&caller, &callee.party, &callee).is_ok());
+        let (client, server) = (identity(0), identity(1));
+        assert!(shake(&client, &server.endpoint, &server).is_ok());
         for other in [
             Identity { key: JobKey::derive(b"other", &[0; 16]), ..identity(1) },
             Identity { purpose: Purpose::Rendezvous, ..identity(1) },
-            Identity { party: Party { rank: 2, ..identity(1).party }, ..identity(1) },
-            Identity { party: Party { rank: 1, ..identity(2).party }, ..identity(1) },
+            Identity { endpoint: Endpoint { rank: 2, ..identity(1).endpoint }, ..identity(1) },
+            Identity { endpoint: Endpoint { rank: 1, ..identity(2).endpoint }, ..identity(1) },
         ] {
-            assert!(shake(&caller, &callee.party, &other).is_err());
+            assert!(shake(&client, &server.endpoint, &other).is_err());
         }
     }
 
     #[test]
     fn a_recorded_handshake_does_not_pass_twice() {
-        let callee = identity(1);
-        let [hello, response] = shake(&identity(0), &callee.party, &callee).unwrap();
-        let mut answering = Handshake::answer();
-        answering.step(&callee, hello).unwrap();
-        assert!(answering.step(&callee, response).is_err());
+        let server = identity(1);
+        let [hello, response] = shake(&identity(0), &server.endpoint, &server).unwrap();
+        let mut server_side = Handshake::server();
+        server_side.step(&server, hello).unwrap();
+        assert!(server_side.step(&server, response).is_err());
     }
 }

@@ -1,15 +1,16 @@
-//! Proof that a peer belongs to this job and speaks this wire version.
+//! Authentication: proof that a peer belongs to this job and speaks this wire version.
 //!
-//! Nothing is encrypted. Without a secret, the key only keeps jobs from mistaking each other.
+//! Every proof is an HMAC under the [`JobKey`]. Nothing is encrypted. Without a secret, the key
+//! only keeps jobs from connecting to each other by mistake.
 
 mod handshake;
-mod lobby;
+mod pending;
 
 use std::fmt;
 
-pub(crate) use handshake::{Handshake, Identity, Party, Purpose};
+pub(crate) use handshake::{Endpoint, Handshake, Identity, Purpose};
 use hmac::{Hmac, Mac};
-pub(crate) use lobby::{Listeners, Lobby};
+pub(crate) use pending::{Listeners, PendingConnections};
 use sha2::Sha256;
 pub(crate) use tenon_transport_core::net::nonce;
 
@@ -17,12 +18,13 @@ use crate::WIRE_VERSION;
 
 pub(crate) type Nonce = [u8; 16];
 
-/// The key of one run of one job.
+/// The HMAC key of one run of one job. It is derived from the `secret` setting and a nonce that
+/// rank 0 draws.
 #[derive(Clone)]
 pub struct JobKey(Hmac<Sha256>);
 
 impl JobKey {
-    /// `job` is fresh for every run, so no proof outlives the run that made it.
+    /// `job` is a nonce that is fresh for every run, so no proof outlives the run that made it.
     pub(crate) fn derive(secret: &[u8], job: &Nonce) -> Self {
         Self::from_bytes(&Self::from_bytes(secret).prove(&[b"job key", job]))
     }
@@ -37,7 +39,7 @@ impl JobKey {
         self.digest(parts).finalize().into_bytes().into()
     }
 
-    /// Takes the same time wherever `proof` is wrong.
+    /// Whether `proof` is the HMAC of `parts`. The comparison takes constant time.
     pub(crate) fn verify(&self, parts: &[&[u8]], proof: &[u8]) -> bool {
         self.digest(parts).verify_slice(proof).is_ok()
     }

@@ -1,7 +1,6 @@
 //! The environment variables of this process, and those that its ancestors started with.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
 use std::{fs, iter};
 
 use tenon_transport_core::Result;
@@ -10,31 +9,32 @@ use super::{alternatives, invalid, keys};
 
 /// A snapshot of environment variables, in which an empty one is unset.
 pub(crate) struct Environment {
-    variables: BTreeMap<String, String>,
+    /// Names and values. Of two entries with one name, the later counts.
+    variables: Vec<(String, String)>,
     /// Read from `/proc` only when it is needed, which few jobs do.
-    lineage: OnceCell<Vec<Process>>,
+    ancestry: OnceCell<Vec<Process>>,
 }
 
 impl Environment {
     pub(crate) fn of_process() -> Self {
         let text = |raw: std::ffi::OsString| raw.to_string_lossy().into_owned();
         let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self { lineage: OnceCell::new(), ..variables.collect() }
+        Self { ancestry: OnceCell::new(), ..variables.collect() }
     }
 
     #[cfg(test)]
-    pub(super) fn with_lineage(self, lineage: Vec<Process>) -> Self {
-        Self { lineage: lineage.into(), ..self }
+    pub(super) fn with_ancestry(self, ancestry: Vec<Process>) -> Self {
+        Self { ancestry: ancestry.into(), ..self }
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {
-        self.variables.get(name).map(String::as_str)
+        self.variables.iter().rfind(|(other, _)| other == name).map(|(_, value)| value.as_str())
     }
 
-    /// This process, its parent, and so on, as far as they can be seen.
-    pub(super) fn lineage(&self) -> &[Process] {
+    /// This process, its parent, and so on, as far as `/proc` shows them.
+    pub(super) fn ancestry(&self) -> &[Process] {
         const MAX_DEPTH: usize = 64;
-        self.lineage.get_or_init(|| {
+        self.ancestry.get_or_init(|| {
             let all = iter::successors(Process::read("self"), |child| Process::read(&child.parent));
             all.take(MAX_DEPTH).collect()
         })
@@ -45,7 +45,7 @@ impl Environment {
     pub(super) fn check_names(&self) -> Result<()> {
         let keys: Vec<_> =
             keys::all().map(|key| key.name).chain(["log"]).map(str::to_uppercase).collect();
-        for name in self.variables.keys() {
+        for (name, _) in &self.variables {
             let Some(word) = name.strip_prefix("TENON_") else { continue };
             if !keys.iter().any(|key| key == word) && keys.iter().any(|key| is_near(word, key)) {
                 let known: Vec<_> = keys.iter().map(|key| format!("TENON_{key}")).collect();
@@ -59,7 +59,7 @@ impl Environment {
 
 impl Default for Environment {
     fn default() -> Self {
-        Self { variables: BTreeMap::new(), lineage: Vec::new().into() }
+        Self { variables: Vec::new(), ancestry: Vec::new().into() }
     }
 }
 
@@ -78,7 +78,8 @@ fn is_near(word: &str, key: &str) -> bool {
 }
 
 /// Kubernetes gives every pod `NAME_PORT=tcp://address:port` for each Service in its namespace.
-/// Services called `tenon` and `master` thus set `TENON_PORT` and `MASTER_PORT`, which no user meant.
+/// Services called `tenon` and `master` thus set `TENON_PORT` and `MASTER_PORT`, which no user
+/// meant.
 fn is_service_link(name: &str, value: &str) -> bool {
     name.ends_with("_PORT") && matches!(value.split_once("://"), Some(("tcp" | "udp" | "sctp", _)))
 }

@@ -1,4 +1,5 @@
-//! Text of any origin, put to the parser of settings. Property tests and fuzzers share this check.
+//! The check that the parser of settings must pass on any text. Property tests and fuzzers share
+//! it.
 
 use tenon_transport_core::ErrorKind;
 

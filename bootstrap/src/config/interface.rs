@@ -1,14 +1,16 @@
 //! Chooses the IP interface, and records why.
 //!
-//! The host's name is the last thing to trust, since it often resolves to 127.0.1.1 or to nothing.
+//! The route to the store is the best guide. The host's name comes second, since it often resolves
+//! to 127.0.1.1 or to nothing.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
 
 use tenon_transport_core::net::Interface;
 use tenon_transport_core::parse::alternatives;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use super::sorted;
 use crate::net::{self, Assigned, host_name};
 use crate::store::StoreAddress;
 
@@ -16,42 +18,39 @@ use crate::store::StoreAddress;
 const HOST_ONLY: [&str; 8] = ["docker", "br-", "veth", "virbr", "cni", "flannel", "lxc", "podman"];
 const RDMA_CLASS: &str = "/sys/class/infiniband";
 
-/// The IP interfaces among `entries`, every one of which must name something here.
+/// The IP interfaces among `entries`. Fails if an entry names neither an IP interface nor an RDMA
+/// device of this host.
 pub(super) fn named(entries: &[String]) -> Result<Vec<Interface>> {
     if entries.is_empty() {
         return Ok(Vec::new());
     }
-    Host::survey()?.named(entries)
+    Host::inspect()?.named(entries)
 }
 
 pub(super) fn loopback(reason: &str) -> Result<Interface> {
-    Ok(Host::survey()?.loopback(reason))
+    Ok(Host::inspect()?.loopback(reason))
 }
 
 /// The interface by which the other users of a store are likeliest to reach this host.
 pub(super) fn towards(store: Option<&StoreAddress>) -> Result<Interface> {
-    let host = Host::survey()?;
+    let host = Host::inspect()?;
     // This host's own name would lead to loopback, which ranks elsewhere cannot dial.
     let store = store.filter(|store| !store.is_own_name());
     let remote = store.and_then(|store| store.resolve().ok()).unwrap_or_default();
     let mut sources = remote.into_iter().filter_map(source_for);
-    if let Some(routed) = sources.find_map(|ip| host.owner(ip, "it routes to the store")) {
+    if let Some(routed) = sources.find_map(|ip| host.interface_of(ip, "it routes to the store")) {
         return Ok(routed);
     }
     let own = (host_name(), 0).to_socket_addrs().into_iter().flatten();
     Ok(host.guess(own.map(|address| address.ip())))
 }
 
-/// Asks the routing table: connecting a UDP socket sends nothing.
+/// The local address from which the routing table would reach `remote`.
 fn source_for(remote: SocketAddr) -> Option<IpAddr> {
-    let any: IpAddr =
-        if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect(remote).ok()?;
-    Some(socket.local_addr().ok()?.ip())
+    Some(net::udp_socket_to(remote).ok()?.local_addr().ok()?.ip())
 }
 
-/// What this host has. IPv4 addresses come first.
+/// This host's IP addresses, those of IPv4 first, and its RDMA devices.
 struct Host {
     assigned: Vec<Assigned>,
     /// RDMA cards, and their network interfaces, which need have no address.
@@ -64,7 +63,7 @@ fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
 }
 
 impl Host {
-    fn survey() -> Result<Self> {
+    fn inspect() -> Result<Self> {
         let assigned =
             net::assigned_addresses().map_err(|e| Error::from(e).during("listing interfaces"))?;
         let with_interfaces = |card: String| {
@@ -79,9 +78,11 @@ impl Host {
         for entry in entries {
             let reason = "the `interface` setting names it";
             let found = match entry.trim_matches(['[', ']']).parse() {
-                Ok(ip) => self.holder(ip).map(|held| Interface::new(&held.name, ip, None, reason)),
-                Err(_) => (self.assigned.iter().find(|held| held.name == *entry))
-                    .map(|held| self.whole(&held.name, held.ip, reason)),
+                Ok(ip) => self
+                    .assignment_of(ip)
+                    .map(|address| Interface::new(&address.name, ip, None, reason)),
+                Err(_) => (self.assigned.iter().find(|address| address.name == *entry))
+                    .map(|address| self.with_both_families(&address.name, address.ip, reason)),
             };
             let device = entry.split_once(':').map_or(entry.as_str(), |(device, _port)| device);
             if found.is_none() && !self.rdma_devices.iter().any(|name| name == device) {
@@ -93,57 +94,62 @@ impl Host {
     }
 
     fn loopback(&self, reason: &str) -> Interface {
-        let held = self.assigned.iter().find(|held| held.ip.is_loopback());
+        let address = self.assigned.iter().find(|address| address.ip.is_loopback());
         // A world of one needs no socket, so it must start even where loopback is down.
-        let (name, ip) = held.map_or(("lo", Ipv4Addr::LOCALHOST.into()), |h| (&h.name, h.ip));
+        let (name, ip) = address.map_or(("lo", Ipv4Addr::LOCALHOST.into()), |h| (&h.name, h.ip));
         Interface::new(name, ip, None, reason)
     }
 
-    /// For when the store gives no hint. `own` is what the host's name resolves to.
+    /// Chooses an interface when the store's address gives no hint. `own` is what the host's name
+    /// resolves to.
     fn guess(&self, own: impl Iterator<Item = IpAddr>) -> Interface {
-        let real = |held: &&Assigned| {
-            let host_only = HOST_ONLY.iter().any(|prefix| held.name.starts_with(prefix));
-            held.up && !held.ip.is_loopback() && !host_only
+        let real = |address: &&Assigned| {
+            let host_only = HOST_ONLY.iter().any(|prefix| address.name.starts_with(prefix));
+            address.up && !address.ip.is_loopback() && !host_only
         };
         own.filter(|ip| !ip.is_loopback())
-            .find_map(|ip| self.owner(ip, "the host's name resolves to it"))
+            .find_map(|ip| self.interface_of(ip, "the host's name resolves to it"))
             .or_else(|| {
-                let held = self.assigned.iter().find(real)?;
-                self.owner(held.ip, "it is the first real interface that is up")
+                let address = self.assigned.iter().find(real)?;
+                self.interface_of(address.ip, "it is the first real interface that is up")
             })
             .unwrap_or_else(|| self.loopback("this host has no other interface that is up"))
     }
 
-    fn holder(&self, ip: IpAddr) -> Option<&Assigned> {
+    fn assignment_of(&self, ip: IpAddr) -> Option<&Assigned> {
         // All of 127.0.0.0/8 is local, though only one address is listed.
         let local = |ip: IpAddr| ip.is_ipv4() && ip.is_loopback();
-        self.assigned.iter().find(|held| held.ip == ip || local(held.ip) && local(ip))
+        self.assigned.iter().find(|address| address.ip == ip || local(address.ip) && local(ip))
     }
 
-    /// The interface that has `ip`. Ranks that meet on loopback all have its family.
-    fn owner(&self, ip: IpAddr, reason: &str) -> Option<Interface> {
-        let name = &self.holder(ip)?.name;
+    /// The interface that has `ip`. Loopback needs no second family, since ranks on it share a
+    /// host.
+    fn interface_of(&self, ip: IpAddr, reason: &str) -> Option<Interface> {
+        let name = &self.assignment_of(ip)?.name;
         Some(match ip.is_loopback() {
             true => Interface::new(name, ip, None, reason),
-            false => self.whole(name, ip, reason),
+            false => self.with_both_families(name, ip, reason),
         })
     }
 
     /// `first`, and the interface's address of the other family, for peers that have only that.
-    fn whole(&self, name: &str, first: IpAddr, reason: &str) -> Interface {
-        let other = |held: &&Assigned| held.name == name && held.ip.is_ipv4() != first.is_ipv4();
-        let second = self.assigned.iter().find(other).map(|held| held.ip);
+    fn with_both_families(&self, name: &str, first: IpAddr, reason: &str) -> Interface {
+        let other =
+            |address: &&Assigned| address.name == name && address.ip.is_ipv4() != first.is_ipv4();
+        let second = self.assigned.iter().find(other).map(|address| address.ip);
         Interface::new(name, first, second, reason)
     }
 
     fn no_such(&self, entry: &str) -> Error {
-        let mut names: Vec<_> = self.assigned.iter().map(|held| held.name.clone()).collect();
-        names.extend(self.rdma_devices.iter().cloned());
-        names.sort();
-        names.dedup();
+        let interfaces = self.assigned.iter().map(|address| address.name.as_str());
+        let names =
+            sorted(interfaces.chain(self.rdma_devices.iter().map(String::as_str)).collect());
         let rdma = if self.rdma_devices.is_empty() { "; this host has no RDMA device" } else { "" };
-        let addresses: Vec<_> =
-            self.assigned.iter().map(|held| format!("{} ({})", held.ip, held.name)).collect();
+        let addresses: Vec<_> = self
+            .assigned
+            .iter()
+            .map(|address| format!("{} ({})", address.ip, address.name))
+            .collect();
         let message = format!(
             "no interface `{entry}` with an address on {}: {}, or from the addresses {}{rdma}",
             host_name(),

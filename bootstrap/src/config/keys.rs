@@ -1,5 +1,5 @@
-//! The table of keys: Tenon's own, and those that transports declare. Strings,
-//! builder methods and variables all go through it.
+//! The table of keys: Tenon's own, and those that transports declare. Strings, builder methods and
+//! variables all go through it.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -55,6 +55,7 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// One entry of the table.
 #[derive(Clone, Copy)]
 pub(super) struct KeyParser {
     pub name: &'static str,
@@ -163,11 +164,13 @@ pub(super) fn check_is_declared(name: &str) -> Result<()> {
 const APOSTROPHES: [char; 2] = ['\'', '’'];
 
 impl KeyParser {
+    /// Checks `text`, and stores its value in `values`.
     pub(super) fn apply(&self, values: &mut Values, text: &str) -> Result<()> {
         if text.is_empty() {
             return Err(invalid(format!("`{}` has no value; give one or leave it out", self.name)));
         }
-        // A secret is any text. In other values, these would pass as part of a name or a path.
+        // A stray quote or an invisible character would silently become part of a name or a path,
+        // so both are refused. A secret may be any text.
         let bare = if self.name == "secret" { "" } else { text.trim() };
         let closes = |c| pairs::is_quote(c) && !APOSTROPHES.contains(&c);
         let outcome = if bare.starts_with(pairs::is_quote) || bare.ends_with(closes) {
@@ -180,11 +183,13 @@ impl KeyParser {
         outcome.map_err(|hint| invalid(format!("bad {} `{}`: {hint}", self.name, printable(text))))
     }
 
+    /// The name of the environment variable that sets this key.
     pub(super) fn variable(&self) -> String {
         format!("TENON_{}", self.name.to_uppercase())
     }
 }
 
+/// The key called `name`, in any letter case. The error lists the valid ones.
 pub(super) fn find(name: &str) -> Result<KeyParser> {
     all().find(|key| key.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
         invalid(format!("unknown key `{}`: {}", printable(name), alternatives(name, &names())))

@@ -93,13 +93,13 @@ impl Config {
         self.with("size", size)
     }
 
-    /// Where the ranks meet: `tcp://host:port` on rank 0's host, `file:///folder`, or
-    /// `redis://host:port`.
+    /// The store through which the ranks find each other: `tcp://host:port` on rank 0's host,
+    /// `file:///folder`, or `redis://host:port`.
     pub fn store(self, url: impl AsRef<str>) -> Self {
         self.with("store", url.as_ref())
     }
 
-    /// Meets through `store`, whatever the `store` key says.
+    /// Finds the other ranks through `store`, whatever the `store` key says.
     pub fn with_store(mut self, store: Arc<dyn Store>) -> Self {
         self.store = Some(store);
         self
@@ -167,7 +167,7 @@ impl Config {
         self.with("segment_size", bytes)
     }
 
-    /// Sets a key that a transport has declared, to the text that `value` displays.
+    /// Sets a key that a transport has declared with `keys!`, to the text that `value` displays.
     pub fn with_key<T>(self, key: &Key<T>, value: impl fmt::Display) -> Self {
         self.with(key.name(), value)
     }

@@ -4,7 +4,8 @@ use tenon_transport_core::{Error, Result};
 
 use super::{invalid, keys, printable};
 
-/// A value that opens with one of a kind ends at the next of that kind. Editors curl quotes.
+/// The kinds of quote. A quoted value ends at the next quote of the kind that opened it. Curly ones
+/// are included because editors put them in place of straight ones.
 const QUOTES: [&str; 4] = ["\"", "'", "“”„", "‘’‚"];
 /// What other formats put between pairs.
 const SEPARATORS: [char; 2] = [',', ';'];

@@ -62,9 +62,9 @@ impl JobSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum IbgdaMode {
-    /// A thread does, on any card.
+    /// A host thread posts the puts, on any network card.
     Proxy,
-    /// The kernels do. This is experimental, and has not run on hardware.
+    /// The kernels post their own puts. This is experimental, and has not run on hardware.
     Direct,
 }
 

@@ -21,18 +21,20 @@ const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(crate) struct Unresolved {
     pub error: Error,
-    /// JobSettings that are good only for telling the other ranks so, if they can be found at all.
-    /// The rank may lie outside the size.
+    /// Settings that are good enough to send `error` to the other ranks, if those can be found at
+    /// all. The rank may lie outside the size.
     pub fallback: Option<Box<JobSettings>>,
 }
 
 /// A [`Config`] with the environment, the launcher and the defaults applied, and every value
-/// checked. It adds what only the layers above a transport need to the transports' [`Settings`].
+/// checked. It dereferences to the [`Settings`] that transports see, and adds what only the layers
+/// above them need.
 #[derive(Clone, Debug)]
 pub struct JobSettings {
     transport: Settings,
     values: Values,
     launch: Option<Launch>,
+    /// The id of the Slurm job that this process runs in.
     allocation: Option<u32>,
     store: Option<StoreChoice>,
 }
@@ -46,23 +48,26 @@ impl Deref for JobSettings {
 }
 
 impl Config {
-    /// What this comes to in this process's environment. It opens nothing and meets nobody.
+    /// The settings that this config gives in this process's environment. It opens no device and
+    /// contacts no other rank.
     ///
     /// # Errors
-    /// The first thing that [`Config`] or the environment has wrong.
+    /// [`ErrorKind::Config`](tenon_transport_core::ErrorKind::Config) for the first thing that is
+    /// wrong in the config or the environment, or `NotBuiltIn` for a store that this build lacks.
     pub fn settings(&self) -> Result<Settings> {
         let resolved = self.resolve(&Environment::of_process());
         resolved.map(|settings| settings.transport).map_err(|unresolved| unresolved.error)
     }
 
-    /// Reports the first thing that is wrong, but reads on, to learn whom to tell.
+    /// Fails with the first thing that is wrong. It still reads the remaining settings, so that the
+    /// error can be sent to the other ranks.
     pub(crate) fn resolve(&self, env: &Environment) -> Result<JobSettings, Unresolved> {
         let mut problems = Vec::new();
         problems.extend(keys::check_declarations().err());
         problems.extend(self.values.keys().find_map(|name| keys::check_is_declared(name).err()));
         problems.extend(env.check_names().err());
         let mut values = Values::default();
-        let mut misplaced = false;
+        let mut identity_is_bad = false;
         for key in keys::all() {
             let variable = key.variable();
             let outcome = match (self.values.get(key.name), env.get(&variable)) {
@@ -70,35 +75,42 @@ impl Config {
                 (None, Some(text)) => key.apply(&mut values, text).map_err(|e| e.during(variable)),
                 (None, None) => Ok(()),
             };
-            // Falling back to the launcher's value here could disturb some other job.
-            misplaced |= outcome.is_err() && matches!(key.name, "rank" | "size" | "store" | "job");
+            // If one of these keys is bad, the error stays on this rank. Sending it under the
+            // launcher's value instead could disturb some other job.
+            identity_is_bad |=
+                outcome.is_err() && matches!(key.name, "rank" | "size" | "store" | "job");
             problems.extend(outcome.err());
         }
-        match (self.settle(values, env, &mut problems), problems.into_iter().next()) {
+        match (
+            self.apply_launcher_and_defaults(values, env, &mut problems),
+            problems.into_iter().next(),
+        ) {
             (Ok(settings), None) => Ok(settings),
             (Err(error), None) => Err(Unresolved { error, fallback: None }),
             (settings, Some(error)) => {
-                let fallback = settings.ok().filter(|_| !misplaced).map(Box::new);
+                let fallback = settings.ok().filter(|_| !identity_is_bad).map(Box::new);
                 Err(Unresolved { error, fallback })
             }
         }
     }
 
-    /// Fails if the other ranks cannot be found; anything less goes into `problems`.
-    fn settle(
+    /// Fails if the settings do not say how to find the other ranks. Lesser errors go into
+    /// `problems`.
+    fn apply_launcher_and_defaults(
         &self,
         mut values: Values,
         env: &Environment,
         problems: &mut Vec<Error>,
     ) -> Result<JobSettings> {
-        let (launcher, launch) = launcher::place(&mut values, self.store.is_some(), env, problems)?;
+        let (launcher, launch) =
+            launcher::fill_rank_and_size(&mut values, self.store.is_some(), env, problems)?;
         let store = match (&self.store, values.store.take()) {
             (Some(store), _) => Some(StoreChoice::Given(store.clone())),
             (None, Some(url)) => Some(launcher::choose(url, env)?),
             (None, None) if values.size > Some(1) => launcher.store(&mut values, env)?,
             (None, None) => None,
         };
-        let (rank, size) = place(&values, store.is_some())?;
+        let (rank, size) = rank_and_size(&values, store.is_some())?;
         if rank >= size {
             let message = format!(
                 "rank {rank} is outside a world of size {size}, whose ranks are 0 to {}; correct \
@@ -110,7 +122,7 @@ impl Config {
         let store = store.filter(|_| size > 1);
         if size > 1 && store.is_none() {
             return Err(invalid(format!(
-                "{size} ranks need a store to meet at; set `store=tcp://host:port`, or \
+                "{size} ranks need a store to find each other; set `store=tcp://host:port`, or \
                  MASTER_ADDR and MASTER_PORT, to a free port on rank 0's host"
             )));
         }
@@ -153,14 +165,15 @@ fn default_interface(store: Option<&StoreChoice>) -> Result<Interface> {
             let parse = |(host, port): (String, u16)| StoreAddress::new(&host, &port.to_string());
             interface::towards(store.server().and_then(|server| parse(server).ok()).as_ref())
         }
-        Some(StoreChoice::Scratch(_)) => {
+        Some(StoreChoice::TempFolder(_)) => {
             interface::loopback("mpirun started every rank on this host")
         }
         Some(store) => interface::towards(store.address()),
     }
 }
 
-fn place(values: &Values, has_store: bool) -> Result<(usize, usize)> {
+/// The rank and the size, which default to a world of one only if no store is set either.
+fn rank_and_size(values: &Values, has_store: bool) -> Result<(usize, usize)> {
     let missing = match (values.rank, values.size) {
         (Some(rank), Some(size)) => return Ok((rank, size)),
         (None, Some(1)) => return Ok((0, 1)),

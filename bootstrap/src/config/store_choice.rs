@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::store::{Store, StoreAddress};
 
-/// Where the ranks meet.
+/// The store through which the ranks find each other, and who serves it.
 #[derive(Clone)]
 pub(crate) enum StoreChoice {
     /// A TCP store that rank 0 serves.
@@ -16,7 +16,7 @@ pub(crate) enum StoreChoice {
     /// A folder that the user named.
     File(PathBuf),
     /// A temporary folder, for ranks on one host.
-    Scratch(PathBuf),
+    TempFolder(PathBuf),
     #[cfg(feature = "redis")]
     Redis(crate::store::RedisUrl),
     /// The user's own.
@@ -29,7 +29,7 @@ impl StoreChoice {
             Self::Hosted(address) | Self::Launcher(address) => Some(address),
             #[cfg(feature = "redis")]
             Self::Redis(url) => Some(&url.address),
-            Self::File(_) | Self::Scratch(_) | Self::Given(_) => None,
+            Self::File(_) | Self::TempFolder(_) | Self::Given(_) => None,
         }
     }
 }
@@ -39,7 +39,7 @@ impl fmt::Debug for StoreChoice {
         match self {
             Self::Hosted(address) => write!(f, "the store at {address}"),
             Self::Launcher(address) => write!(f, "the launcher's store at {address}"),
-            Self::File(folder) | Self::Scratch(folder) => {
+            Self::File(folder) | Self::TempFolder(folder) => {
                 write!(f, "the store at file://{}", folder.display())
             }
             #[cfg(feature = "redis")]

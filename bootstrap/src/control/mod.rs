@@ -1,17 +1,16 @@
-//! Small messages and news of failure, on a thread and sockets of their own.
+//! The control plane: heartbeats, small messages and failure notices, on a thread and sockets of
+//! its own.
 //!
-//! Each rank is linked to those `2^k` places away, and to any other that it has written to. The
-//! thread answers for the rank while it computes, and calls nothing outside but `wake`. Callers
-//! write to the sockets themselves, under the same lock, so a process may exit straight after.
+//! A *link* is a TCP connection between two ranks. Each rank has links to the ranks `2^k` places
+//! away, and to any other that it has sent to. The thread keeps heartbeats going while the rank
+//! computes, and calls no outside code but `wake`. Callers write to the sockets themselves, under
+//! the same lock, so a process may exit straight after a send.
 //!
-//! `protocol` holds the rules, and `sockets` carries them out. `lifeline` says what proves a death.
+//! `protocol` is the state machine, and has no I/O. `sockets` carries out its actions, and `packet`
+//! is what crosses the wire.
 
-mod lifeline;
-mod notes;
-mod peer;
+mod packet;
 mod protocol;
-#[cfg(test)]
-mod simulation;
 mod sockets;
 #[cfg(test)]
 mod tests;
@@ -22,7 +21,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Token, Waker};
-pub use notes::MAX_PAYLOAD;
+pub use packet::MAX_PAYLOAD;
 use protocol::Protocol;
 use sockets::Sockets;
 use tenon_transport_core::{Error, ErrorKind, Result};
@@ -32,39 +31,41 @@ use crate::config::JobSettings;
 use crate::members::Members;
 use crate::{clock, interrupt, net};
 
-const BELL: Token = Token(1);
+const WAKER: Token = Token(1);
 
 /// The longest that leaving waits for peers to acknowledge the goodbye.
-const FAREWELL: Duration = Duration::from_millis(500);
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// News, in the order in which it was heard.
+/// What the control plane reports to its owner, in the order in which it learnt of it.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Event {
-    /// Sent to this rank, or flooded.
+    /// A message that `from` sent to this rank, or flooded to all.
     Message { from: usize, payload: Vec<u8> },
-    /// It said goodbye on a link to this rank, or was gone when dialled. Nobody else is told.
-    /// Only a goodbye is `proven`: a firewall can refuse a dial to a rank that is running.
+    /// `rank` said goodbye on a link to this rank, or refused a connection. Other ranks are not
+    /// told. Only a goodbye is `proven`, since a firewall can refuse a connection to a running
+    /// rank.
     Left { rank: usize, proven: bool },
-    /// Every survivor is told, once. Only `dead` is proof that the rank has stopped running.
+    /// `rank` died, fell silent or cannot be reached. Every survivor is told, once. Only `dead` is
+    /// proof that the rank has stopped running.
     Failed { rank: usize, dead: bool, error: Error },
     /// The others gave this rank up. It is the last event.
     Fenced { error: Error },
 }
 
-/// What the ranks agreed on when they met.
-pub(crate) struct Charter<'a> {
+/// What the control plane needs from the rendezvous.
+pub(crate) struct Parameters<'a> {
     pub settings: &'a JobSettings,
     pub members: &'a Members,
     pub key: &'a JobKey,
     pub shortest_heartbeat: Duration,
 }
 
-/// One rank's end of the control network. In a forked child every method does nothing.
+/// One rank's end of the control plane. In a forked child every method does nothing.
 pub struct Control {
     shared: Arc<Shared>,
-    /// Interrupts the thread's sleep. A world of one has neither.
-    bell: Option<Waker>,
+    /// Wakes the thread. A world of one has no thread, and so no waker.
+    waker: Option<Waker>,
     thread: Mutex<Option<JoinHandle<()>>>,
     timeout: Duration,
     forks: u64,
@@ -82,27 +83,28 @@ struct State {
     /// `None` in a world of one, and once the thread has ended.
     sockets: Option<Sockets>,
     /// How many of the queued events `wake` has been called for.
-    announced: usize,
+    notified: usize,
+    /// Once the rank is leaving: when the thread stops, even if a peer has not closed its end.
     stop_by: Option<Instant>,
 }
 
 impl Control {
     /// `wake` is called, with no lock held, after events are queued. It must not block.
     pub(crate) fn start(
-        charter: &Charter,
+        parameters: &Parameters,
         listeners: Listeners,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> Result<Self> {
-        let Charter { settings, members, shortest_heartbeat: shortest, .. } = *charter;
+        let Parameters { settings, members, shortest_heartbeat: shortest, .. } = *parameters;
         let (me, limit) = (settings.rank(), settings.heartbeat());
         let protocol = Protocol::new(me, members.clone(), limit, shortest, Instant::now());
-        let state = Mutex::new(State { protocol, sockets: None, announced: 0, stop_by: None });
+        let state = Mutex::new(State { protocol, sockets: None, notified: 0, stop_by: None });
         let shared = Arc::new(Shared { state, progress: Condvar::new(), wake });
-        let (mut bell, mut thread) = (None, None);
+        let (mut waker, mut thread) = (None, None);
         if members.len() > 1 {
             let poll = Poll::new()?;
-            bell = Some(Waker::new(poll.registry(), BELL)?);
-            let sockets = Sockets::open(charter, listeners, poll.registry().try_clone()?)?;
+            waker = Some(Waker::new(poll.registry(), WAKER)?);
+            let sockets = Sockets::open(parameters, listeners, poll.registry().try_clone()?)?;
             lock(&shared.state).sockets = Some(sockets);
             let (shared, builder) = (shared.clone(), thread::Builder::new());
             thread = Some(builder.name("tenon-control".into()).spawn(move || shared.run(poll))?);
@@ -110,7 +112,7 @@ impl Control {
         let thread = Mutex::new(thread);
         Ok(Self {
             shared,
-            bell,
+            waker,
             thread,
             timeout: settings.timeout(),
             forks: tenon_transport_core::net::forks(),
@@ -122,8 +124,10 @@ impl Control {
         let deadline = clock::now() + self.timeout;
         let mut state = lock(&self.shared.state);
         while !state.protocol.is_linked()? {
-            if let Some(shortage) = state.sockets.as_mut().and_then(|s| s.shortage.take()) {
-                return Err(shortage);
+            if let Some(resource_error) =
+                state.sockets.as_mut().and_then(|s| s.resource_error.take())
+            {
+                return Err(resource_error);
             }
             let left = deadline.checked_duration_since(clock::now()).ok_or_else(|| {
                 let message = "the control links did not come up; check the firewall and `ports`";
@@ -139,7 +143,7 @@ impl Control {
     /// Sends at most [`MAX_PAYLOAD`] bytes to one rank, in order, unless it is known to be gone.
     pub fn send(&self, to: usize, payload: &[u8]) {
         if fits(payload) {
-            self.act(|state, now| state.protocol.send(to, payload.into(), now));
+            self.update(|state, now| state.protocol.send(to, payload.into(), now));
         }
     }
 
@@ -147,7 +151,7 @@ impl Control {
     /// or another dies straight after.
     pub fn flood(&self, payload: &[u8]) {
         if fits(payload) {
-            self.act(|state, _| state.protocol.flood(payload.into()));
+            self.update(|state, _| state.protocol.flood(payload.into()));
         }
     }
 
@@ -156,7 +160,7 @@ impl Control {
         if !self.is_forked() {
             let mut state = lock(&self.shared.state);
             into.append(&mut state.protocol.events);
-            state.announced = 0;
+            state.notified = 0;
         }
     }
 
@@ -165,11 +169,12 @@ impl Control {
         if self.is_forked() {
             return;
         }
-        // Held throughout, so that a second caller also returns only when it is over.
+        // The lock is held throughout, so that a second caller also returns only once the thread
+        // has ended.
         let mut thread = lock(&self.thread);
-        self.act(|state, now| {
+        self.update(|state, now| {
             state.protocol.leave();
-            state.stop_by.get_or_insert(now + FAREWELL);
+            state.stop_by.get_or_insert(now + GOODBYE_TIMEOUT);
         });
         // The thread itself gets here if `wake` drops the last owner; it then ends on its own.
         if let Some(thread) = thread.take().filter(|t| t.thread().id() != thread::current().id()) {
@@ -178,7 +183,7 @@ impl Control {
     }
 
     /// Changes the state and writes to the sockets, on the caller's thread.
-    fn act(&self, change: impl FnOnce(&mut State, Instant)) {
+    fn update(&self, change: impl FnOnce(&mut State, Instant)) {
         if self.is_forked() {
             return;
         }
@@ -189,12 +194,12 @@ impl Control {
         if let Some(sockets) = &mut state.sockets {
             sockets.perform(&mut state.protocol, now);
         }
-        let news = state.protocol.events.len() > state.announced;
+        let has_new_events = state.protocol.events.len() > state.notified;
         let plans_changed = state.protocol.due() < due || state.stop_by.is_some();
         drop(guard);
-        match &self.bell {
-            Some(bell) if news || plans_changed => drop(bell.wake()),
-            None if news => (self.shared.wake)(),
+        match &self.waker {
+            Some(waker) if has_new_events || plans_changed => drop(waker.wake()),
+            None if has_new_events => (self.shared.wake)(),
             _ => {}
         }
     }
@@ -227,28 +232,28 @@ impl Shared {
             let waited = net::wait_for(&mut poll, &mut ready, left);
             let mut state = lock(&self.state);
             due = match waited {
-                Ok(()) => state.turn(&ready, Instant::now()),
+                Ok(()) => state.poll_once(&ready, Instant::now()),
                 Err(error) => {
                     state.protocol.fence(Error::from(error).during("the control thread failed"));
                     None
                 }
             };
             let queued = state.protocol.events.len();
-            let news = queued > mem::replace(&mut state.announced, queued);
+            let has_new_events = queued > mem::replace(&mut state.notified, queued);
             drop(state);
             self.progress.notify_all();
-            if news {
+            if has_new_events {
                 (self.wake)();
             }
         }
         let sockets = lock(&self.state).sockets.take();
-        sockets.into_iter().for_each(Sockets::hang_up);
+        sockets.into_iter().for_each(Sockets::close_all);
     }
 }
 
 impl State {
     /// Reads, then runs the timers. Returns when to come back, or `None` to stop.
-    fn turn(&mut self, ready: &Events, now: Instant) -> Option<Instant> {
+    fn poll_once(&mut self, ready: &Events, now: Instant) -> Option<Instant> {
         let sockets = self.sockets.as_mut()?;
         for event in ready {
             sockets.ready(event.token(), &mut self.protocol, now);

@@ -10,70 +10,73 @@ use mio::{Registry, Token};
 use tenon_transport_core::net::Interface;
 use tenon_transport_core::{Error, Result};
 
-use super::Charter;
-use super::notes::{MAX_NOTE, Note, Role};
+use super::Parameters;
+use super::packet::{MAX_PACKET, Packet, Role};
 use super::protocol::{Action, DialFailure, Protocol};
-use crate::auth::{Handshake, Identity, Listeners, Lobby, Purpose};
+use crate::auth::{Handshake, Identity, Listeners, PendingConnections, Purpose};
 use crate::members::Members;
 use crate::net::{Connection, Frame};
 
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
-struct Line {
+struct PeerSocket {
     rank: usize,
     connection: Connection,
     stage: Stage,
 }
 
 enum Stage {
-    Calling(Handshake, Role),
-    /// Authenticated, and waiting for the other end's `Note::Open`. Only the caller knows the role.
+    Handshaking(Handshake, Role),
+    /// Authenticated, and waiting for the other side's `Packet::Open`. The role is known only on
+    /// the side that dialled.
     Opening(Option<Role>),
     Up,
-    /// Unusable, but held open lest the peer take its closing for this rank's death.
+    /// Unusable, but kept open, since the peer would take its closing for this rank's death.
     Broken,
 }
 
 pub(super) struct Sockets {
     registry: Registry,
-    lobby: Lobby,
+    pending: PendingConnections,
     interface: Interface,
     members: Members,
-    lines: HashMap<Token, Line>,
+    sockets: HashMap<Token, PeerSocket>,
     accept_at: Option<Instant>,
-    /// The last time that this process ran out of something, which no peer is to blame for.
-    pub shortage: Option<Error>,
+    /// The latest error from running out of descriptors or memory. No peer is to blame for it.
+    pub resource_error: Option<Error>,
 }
 
 impl Sockets {
     pub(super) fn open(
-        charter: &Charter,
+        parameters: &Parameters,
         listeners: Listeners,
         registry: Registry,
     ) -> Result<Self> {
-        let Charter { settings, members, key, .. } = *charter;
-        let party = members.party(settings.rank());
-        let me = Identity { key: key.clone(), purpose: Purpose::Control, party };
+        let Parameters { settings, members, key, .. } = *parameters;
+        let endpoint = members.endpoint(settings.rank());
+        let me = Identity { key: key.clone(), purpose: Purpose::Control, endpoint };
         Ok(Self {
-            lobby: Lobby::open(me, listeners, 2 * members.len(), &registry)?,
+            pending: PendingConnections::open(me, listeners, 2 * members.len(), &registry)?,
             registry,
             interface: settings.ip_interface().clone(),
             members: members.clone(),
-            lines: HashMap::new(),
+            sockets: HashMap::new(),
             accept_at: None,
-            shortage: None,
+            resource_error: None,
         })
     }
 
+    /// Handles a readiness event for `token`.
     pub(super) fn ready(&mut self, token: Token, protocol: &mut Protocol, now: Instant) {
-        if token == Lobby::DOOR {
+        if token == PendingConnections::LISTENER {
             return self.accept(now);
         }
-        if let Some((party, connection)) = self.lobby.attend(token) {
-            let (rank, me) = (party.rank, self.lobby.identity().party.rank);
-            if rank < self.members.len() && rank != me && party == self.members.party(rank) {
-                self.lines.insert(token, Line { rank, connection, stage: Stage::Opening(None) });
+        if let Some((endpoint, connection)) = self.pending.advance(token) {
+            let (rank, me) = (endpoint.rank, self.pending.identity().endpoint.rank);
+            if rank < self.members.len() && rank != me && endpoint == self.members.endpoint(rank) {
+                self.sockets
+                    .insert(token, PeerSocket { rank, connection, stage: Stage::Opening(None) });
             }
         }
         loop {
@@ -91,9 +94,14 @@ impl Sockets {
         }
         protocol.tick(now);
         self.perform(protocol, now);
-        self.lobby.expire(now).into_iter().chain(self.accept_at).fold(protocol.due(), Instant::min)
+        self.pending
+            .expire(now)
+            .into_iter()
+            .chain(self.accept_at)
+            .fold(protocol.due(), Instant::min)
     }
 
+    /// Carries out all of the protocol's queued actions.
     pub(super) fn perform(&mut self, protocol: &mut Protocol, now: Instant) {
         while let Some(action) = protocol.actions.pop_front() {
             match action {
@@ -102,53 +110,54 @@ impl Sockets {
                         protocol.dial_failed(rank, role, failure, now);
                     }
                 }
-                Action::Send(link, note) => {
-                    if let Some(line) = self.lines.get_mut(&Token(link)) {
-                        line.connection.send(Frame::of(&note));
+                Action::Send(link, packet) => {
+                    if let Some(socket) = self.sockets.get_mut(&Token(link)) {
+                        socket.connection.send(Frame::of(&packet));
                     }
                 }
-                Action::Close(link) => drop(self.lines.remove(&Token(link))),
+                Action::Close(link) => drop(self.sockets.remove(&Token(link))),
             }
         }
     }
 
     /// Closes every socket.
-    pub(super) fn hang_up(self) {
-        for mut line in self.lines.into_values() {
-            // The callee may be about to count this link as established.
-            if matches!(line.stage, Stage::Opening(Some(_))) {
-                line.connection.send(Frame::of(&Note::Goodbye));
+    pub(super) fn close_all(self) {
+        for mut socket in self.sockets.into_values() {
+            // The other side may be about to count this connection as established, and would then
+            // take a bare close for a death.
+            if matches!(socket.stage, Stage::Opening(Some(_))) {
+                socket.connection.send(Frame::of(&Packet::Goodbye));
             }
             // Unread input would turn the close into a reset, which can overtake the goodbye.
-            let _ = line.connection.discard_input();
+            let _ = socket.connection.discard_input();
         }
     }
 
-    /// Returns whether anything happened.
+    /// Reads at most one packet or handshake step from a socket. Returns whether to read again.
     fn read_one(&mut self, token: Token, protocol: &mut Protocol, now: Instant) -> bool {
-        let Some(Line { rank, connection, stage }) = self.lines.get_mut(&token) else {
+        let Some(PeerSocket { rank, connection, stage }) = self.sockets.get_mut(&token) else {
             return false;
         };
         let (rank, link) = (*rank, token.0);
         match stage {
-            &mut Stage::Calling(ref mut handshake, role) => {
-                match handshake.advance(self.lobby.identity(), connection) {
+            &mut Stage::Handshaking(ref mut handshake, role) => {
+                match handshake.advance(self.pending.identity(), connection) {
                     Ok(None) => return false,
                     Ok(Some(_)) => {
-                        connection.send(Frame::of(&Note::Open(role)));
+                        connection.send(Frame::of(&Packet::Open(role)));
                         *stage = Stage::Opening(Some(role));
                     }
                     Err(error) => self.drop_unopened(token, error, protocol, now),
                 }
             }
-            &mut Stage::Opening(dialled) => match connection.receive(MAX_NOTE) {
+            &mut Stage::Opening(dialled) => match connection.receive(MAX_PACKET) {
                 Ok(None) => return false,
-                Ok(Some(Note::Open(asked))) => {
+                Ok(Some(Packet::Open(asked))) => {
                     let role = dialled.unwrap_or(asked);
                     if dialled.is_none() {
-                        connection.send(Frame::of(&Note::Open(role)));
+                        connection.send(Frame::of(&Packet::Open(role)));
                     }
-                    if role == Role::Lifeline {
+                    if role == Role::Liveness {
                         connection.keep_alive();
                     }
                     *stage = Stage::Up;
@@ -159,9 +168,9 @@ impl Sockets {
                 }
                 Err(error) => self.drop_unopened(token, error, protocol, now),
             },
-            Stage::Up => match connection.receive(MAX_NOTE) {
+            Stage::Up => match connection.receive(MAX_PACKET) {
                 Ok(None) => return false,
-                Ok(Some(note)) => protocol.received(rank, link, note, now),
+                Ok(Some(packet)) => protocol.received(rank, link, packet, now),
                 Err(error) => match error.kind() {
                     ErrorKind::UnexpectedEof => protocol.link_closed(rank, link, now),
                     // On Linux a write fails so only if a FIN came before the reset.
@@ -185,7 +194,8 @@ impl Sockets {
         true
     }
 
-    /// Closes a connection that failed before it was up. Only its caller cares.
+    /// Closes a connection that failed before it was established. The protocol is told only on the
+    /// side that dialled.
     fn drop_unopened(
         &mut self,
         token: Token,
@@ -193,35 +203,35 @@ impl Sockets {
         protocol: &mut Protocol,
         now: Instant,
     ) {
-        if let Some(Line { rank, stage, .. }) = self.lines.remove(&token)
-            && let Stage::Calling(_, role) | Stage::Opening(Some(role)) = stage
+        if let Some(PeerSocket { rank, stage, .. }) = self.sockets.remove(&token)
+            && let Stage::Handshaking(_, role) | Stage::Opening(Some(role)) = stage
         {
             protocol.dial_failed(rank, role, dial_failure(why), now);
         }
     }
 
     fn accept(&mut self, now: Instant) {
-        if let Err(error) = self.lobby.accept(&self.registry, now) {
-            self.shortage = Some(Error::from(error).during("accepting a control connection"));
+        if let Err(error) = self.pending.accept(&self.registry, now) {
+            self.resource_error = Some(Error::from(error).during("accepting a control connection"));
             self.accept_at = Some(now + ACCEPT_RETRY);
         }
     }
 
     fn dial(&mut self, rank: usize, role: Role) -> Result<(), DialFailure> {
-        let callee = self.members.party(rank);
-        let address = (self.interface.pick(&callee.addresses))
+        let peer = self.members.endpoint(rank);
+        let address = (self.interface.pick(&peer.addresses))
             .map_err(|error| DialFailure::Unreachable(error.to_string()))?;
         let mut connection = Connection::dial(address, &self.registry).map_err(|error| {
             if let Some(code @ (libc::EMFILE | libc::ENFILE)) = error.raw_os_error() {
-                let shortage = Error::from(io::Error::from_raw_os_error(code));
-                self.shortage = Some(shortage.during("opening a control connection"));
+                let resource_error = Error::from(io::Error::from_raw_os_error(code));
+                self.resource_error = Some(resource_error.during("opening a control connection"));
             }
             dial_failure(error)
         })?;
-        let handshake = Handshake::call(self.lobby.identity(), callee, &mut connection)
+        let handshake = Handshake::client(self.pending.identity(), peer, &mut connection)
             .map_err(dial_failure)?;
-        let stage = Stage::Calling(handshake, role);
-        self.lines.insert(connection.token(), Line { rank, connection, stage });
+        let stage = Stage::Handshaking(handshake, role);
+        self.sockets.insert(connection.token(), PeerSocket { rank, connection, stage });
         Ok(())
     }
 }

@@ -1,13 +1,13 @@
-//! The control network on real sockets, with ranks as threads.
+//! The control plane on real sockets, with ranks as threads.
 
 use std::net::SocketAddr;
 use std::sync::mpsc::{Receiver, channel};
 
 use super::*;
 use crate::config::Config;
-use crate::rendezvous::tests::{job, join, pester, together};
+use crate::rendezvous::tests::{job, join, stray_connections, together};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_millis(800);
 
 struct Rank {
@@ -18,9 +18,10 @@ struct Rank {
 
 fn world(configs: Vec<Config>) -> Vec<Rank> {
     together(configs, |config| {
-        let (meeting, (wake, woken)) = (join(config).unwrap(), channel());
-        let address = meeting.members().get(meeting.settings().rank()).addresses[0];
-        let control = meeting.into_control(Box::new(move || wake.send(()).unwrap_or(()))).unwrap();
+        let (rendezvous, (wake, woken)) = (join(config).unwrap(), channel());
+        let address = rendezvous.members().get(rendezvous.settings().rank()).addresses[0];
+        let control =
+            rendezvous.into_control(Box::new(move || wake.send(()).unwrap_or(()))).unwrap();
         Rank { control, woken, address }
     })
 }
@@ -30,7 +31,7 @@ impl Rank {
     fn hear(&self, count: usize) -> Vec<Event> {
         let mut events = Vec::new();
         while events.len() < count {
-            self.woken.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("heard only {events:?}"));
+            self.woken.recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("heard only {events:?}"));
             self.control.take_events(&mut events);
         }
         events
@@ -77,7 +78,7 @@ fn all_but(ranks: &[Rank], absent: usize) -> impl Iterator<Item = &Rank> {
 }
 
 #[test]
-fn messages_keep_their_order_when_strangers_dial_each_other_at_once() {
+fn messages_keep_their_order_when_unlinked_ranks_dial_each_other_at_once() {
     let ranks = world(job(8));
     let payload =
         |number: usize| vec![number as u8; if number.is_multiple_of(2) { MAX_PAYLOAD } else { 1 }];
@@ -95,7 +96,7 @@ fn messages_keep_their_order_when_strangers_dial_each_other_at_once() {
 }
 
 #[test]
-fn a_message_to_a_stranger_arrives_though_the_sender_leaves_at_once() {
+fn a_message_to_an_unlinked_rank_arrives_though_the_sender_leaves_at_once() {
     let ranks = world(job(8));
     ranks[0].control.send(3, b"bye");
     ranks[0].control.leave();
@@ -127,7 +128,7 @@ fn a_death_is_reported_with_the_ranks_host_and_process() {
 }
 
 #[test]
-fn a_stranger_that_has_gone_is_reported_as_left_and_only_to_the_caller() {
+fn an_unlinked_rank_that_has_gone_is_reported_as_left_and_only_to_the_caller() {
     let ranks = world(job(8));
     ranks[3].control.leave();
     ranks[0].control.send(3, b"anyone?");
@@ -165,7 +166,7 @@ fn leaving_does_not_wait_long_for_a_stopped_rank() {
     let ranks = world(job(2));
     let (frozen, started) = (ranks[1].freeze(), Instant::now());
     ranks[0].control.leave();
-    assert!(started.elapsed() < PATIENCE);
+    assert!(started.elapsed() < TIMEOUT);
     drop(frozen);
     assert_eq!(ranks[1].heard(1), ["0 left"]);
 }
@@ -173,7 +174,7 @@ fn leaving_does_not_wait_long_for_a_stopped_rank() {
 #[test]
 fn stray_connections_disturb_nothing() {
     let ranks = world(job(8));
-    let _strays = pester(ranks[3].address);
+    let _strays = stray_connections(ranks[3].address);
     ranks[0].control.send(3, b"hello");
     assert_eq!(ranks[3].heard(1), ["0: hello"]);
     assert!(ranks.iter().all(Rank::has_no_news));

@@ -1,8 +1,8 @@
 //! A buffered, non-blocking TCP stream for start-up and control traffic.
 //!
 //! Sending never fails. A write error is held back until everything that the peer sent has been
-//! read, so its last words always come before the news that it is gone. Memory grows only with
-//! bytes that have arrived, never with a length that a peer announces.
+//! read, so the peer's last message is always seen before the end of the connection. Memory grows
+//! only with bytes that have arrived, never with a length that a peer announces.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -43,17 +43,23 @@ impl Frame {
         bytes: &[u8],
         limit: usize,
     ) -> io::Result<Option<(T, usize)>> {
-        let invalid = |why: String| io::Error::new(ErrorKind::InvalidData, why);
+        let Some(body) = Self::body(bytes, limit)? else { return Ok(None) };
+        match postcard::take_from_bytes(body) {
+            Ok((message, [])) => Ok(Some((message, 8 + body.len()))),
+            _ => Err(invalid("a malformed message")),
+        }
+    }
+
+    /// The body of the first frame in `bytes`, once all of it is there.
+    fn body(bytes: &[u8], limit: usize) -> io::Result<Option<&[u8]>> {
         let Some((&length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
         let length = u64::from_le_bytes(length);
         if length > limit as u64 {
-            return Err(invalid(format!("a message of {length} bytes, over the limit of {limit}")));
+            return Err(invalid(&format!(
+                "a message of {length} bytes, over the limit of {limit}"
+            )));
         }
-        let Some(body) = rest.get(..length as usize) else { return Ok(None) };
-        match postcard::take_from_bytes(body) {
-            Ok((message, [])) => Ok(Some((message, 8 + body.len()))),
-            _ => Err(invalid("a malformed message".into())),
-        }
+        Ok(rest.get(..length as usize))
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -65,8 +71,10 @@ pub(crate) struct Connection {
     stream: ForkSafe<TcpStream>,
     token: Token,
     inbox: Vec<u8>,
+    /// How much of `inbox` has been parsed.
     consumed: usize,
     outbox: VecDeque<Frame>,
+    /// How much of the first frame of `outbox` has been written.
     written: usize,
     write_error: Option<io::Error>,
 }
@@ -153,7 +161,8 @@ impl Connection {
         true
     }
 
-    /// The next message of at most `limit` bytes. Readiness is reported anew only after `None`.
+    /// The next message of at most `limit` bytes. Polling is edge-triggered, so call this until it
+    /// returns `None`.
     pub(crate) fn receive<T: DeserializeOwned>(&mut self, limit: usize) -> io::Result<Option<T>> {
         self.receive_with(|bytes| Frame::parse(bytes, limit))
     }
@@ -165,7 +174,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Repeats `attempt` until it yields, sleeping on the `poll` that this was opened with.
+    /// Repeats `attempt` until it returns a value or `deadline` passes, sleeping in between on the
+    /// `poll` that this connection is registered with.
     pub(crate) fn block_on<T>(
         &mut self,
         poll: &mut Poll,
@@ -177,10 +187,7 @@ impl Connection {
             if let Some(outcome) = attempt(self)? {
                 return Ok(outcome);
             }
-            if clock::now() >= deadline {
-                return Err(io::Error::new(ErrorKind::TimedOut, "no answer in time"));
-            }
-            super::wait(poll, &mut events, Some(deadline))?;
+            sleep_until(poll, &mut events, deadline)?;
         }
     }
 
@@ -196,20 +203,40 @@ impl Connection {
                 self.consumed += length;
                 return Ok(Some(message));
             }
-            self.inbox.drain(..std::mem::take(&mut self.consumed));
-            let mut chunk = [0; 16 << 10];
-            match self.stream.read(&mut chunk) {
-                // A write that failed has taken the socket's error, and left only an end of stream.
-                Ok(0) => return Err(self.write_error.take().unwrap_or_else(closed)),
-                Ok(count) => self.inbox.extend_from_slice(&chunk[..count]),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if not_ready(&error) => {
-                    return self.write_error.take().map_or(Ok(None), Err);
-                }
-                Err(error) => return Err(error),
+            if !self.read_more()? {
+                return Ok(None);
             }
         }
     }
+
+    /// Appends to the inbox what one read gives. Returns `false` if nothing more has arrived.
+    fn read_more(&mut self) -> io::Result<bool> {
+        self.inbox.drain(..std::mem::take(&mut self.consumed));
+        let mut chunk = [0; 16 << 10];
+        match self.stream.read(&mut chunk) {
+            // A failed write takes the socket's error, after which a read sees only the end.
+            Ok(0) => return Err(self.write_error.take().unwrap_or_else(closed)),
+            Ok(count) => self.inbox.extend_from_slice(&chunk[..count]),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) if not_ready(&error) => {
+                return self.write_error.take().map_or(Ok(false), Err);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+}
+
+/// Sleeps until `poll` has an event, and fails if `deadline` has passed.
+fn sleep_until(poll: &mut Poll, events: &mut Events, deadline: Instant) -> io::Result<()> {
+    if clock::now() >= deadline {
+        return Err(io::Error::new(ErrorKind::TimedOut, "no answer in time"));
+    }
+    super::wait(poll, events, Some(deadline))
+}
+
+fn invalid(why: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, why)
 }
 
 /// Some systems say `NotConnected` while a connect is under way.

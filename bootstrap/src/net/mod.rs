@@ -4,7 +4,7 @@ mod connection;
 mod poll_thread;
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 pub(crate) use connection::{Connection, Frame};
@@ -25,18 +25,33 @@ pub(crate) struct Assigned {
 
 /// Every address at which this host may be listening. IPv4 addresses come first.
 pub(crate) fn assigned_addresses() -> io::Result<Vec<Assigned>> {
-    let mut assigned: Vec<_> = if_addrs::get_if_addrs()?
+    let assigned: Vec<_> = if_addrs::get_if_addrs()?
         .into_iter()
         .map(|entry| Assigned { ip: entry.ip(), up: entry.is_oper_up(), name: entry.name })
         // A link-local address means nothing without a scope, which differs between hosts.
         .filter(|entry| !matches!(entry.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
         .collect();
-    assigned.sort_by_key(|entry| entry.ip.is_ipv6());
-    Ok(assigned)
+    Ok(ipv4_first(assigned, |entry| entry.ip.is_ipv4()))
 }
 
-/// Sleeps until a socket is ready, a signal arrives or the [`clock`] passes the deadline, or for
-/// less.
+/// Moves the items with an IPv4 address to the front, and otherwise keeps their order.
+pub(crate) fn ipv4_first<T>(items: Vec<T>, is_ipv4: fn(&T) -> bool) -> Vec<T> {
+    let (mut first, mut rest): (Vec<_>, Vec<_>) = items.into_iter().partition(is_ipv4);
+    first.append(&mut rest);
+    first
+}
+
+/// A UDP socket that is connected to `remote`. Connecting it sends nothing.
+pub(crate) fn udp_socket_to(remote: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr =
+        if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(remote)?;
+    Ok(socket)
+}
+
+/// Sleeps until a socket is ready, a signal arrives or the [`clock`] passes `deadline`. It may
+/// return earlier, and fails if this thread has been interrupted.
 pub(crate) fn wait(
     poll: &mut mio::Poll,
     events: &mut mio::Events,

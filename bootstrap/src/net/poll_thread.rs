@@ -19,7 +19,7 @@ impl PollThread {
         name: &str,
         poll: Poll,
         stop: Token,
-        serve: impl FnOnce(Poll) + Send + 'static,
+        serve: Box<dyn FnOnce(Poll) + Send>,
     ) -> io::Result<Self> {
         let stop = Waker::new(poll.registry(), stop)?;
         let thread = thread::Builder::new().name(name.into()).spawn(move || serve(poll))?;

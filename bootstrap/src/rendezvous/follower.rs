@@ -1,4 +1,5 @@
-//! Rendezvous as every rank but 0 sees it: find rank 0, then ask and be answered.
+//! Rendezvous on every rank but 0: find rank 0 through the store, then send it one request in each
+//! round and read its answer.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -7,19 +8,19 @@ use mio::Poll;
 use serde::de::DeserializeOwned;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::board::{Board, Outsider, Record};
+use super::keys::{AuthFailure, LeaderRecord, RendezvousKeys};
 use super::messages::{self, MAX_MESSAGE, Request};
-use super::{GRACE, occupancy, pause};
-use crate::auth::{Handshake, Identity, JobKey, Party, Purpose};
+use super::{GRACE, latecomer, pause};
+use crate::auth::{Endpoint, Handshake, Identity, JobKey, Purpose};
 use crate::config::{JobSettings, StoreChoice};
 use crate::members::Members;
 use crate::net::{Connection, Frame};
 use crate::{WIRE_VERSION, clock};
 
 /// How long one attempt to reach rank 0 may take before the store is asked again.
-const DIAL_PATIENCE: Duration = Duration::from_secs(10);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A proven connection to rank 0.
+/// An authenticated connection to rank 0.
 pub(super) struct Follower {
     connection: Connection,
     poll: Poll,
@@ -33,30 +34,32 @@ impl Follower {
     pub(super) fn find(
         settings: &JobSettings,
         store: &StoreChoice,
-        party: Party,
+        endpoint: Endpoint,
         deadline: Instant,
     ) -> Result<(Self, JobKey)> {
-        let (board, started) = (Board::visit(settings, store, deadline)?, clock::now());
+        let (keys, started) = (RendezvousKeys::open(settings, store, deadline)?, clock::now());
         let is_hosted = matches!(store, StoreChoice::Hosted(_));
-        let (mut ticket, mut setback, mut is_held) = (None, None, false);
-        // Most ranks have found rank 0 by then, and need not ask whether their number is taken.
+        let (mut ticket, mut last_error, mut is_held) = (None, None, false);
+        // The check for a running job that has this rank's number waits a little, since most ranks
+        // find rank 0 before then and can skip it.
         let mut ask_at = started + GRACE / 2;
         while clock::now() < deadline {
             if clock::now() >= ask_at {
-                occupancy::check(settings, || {
-                    let record = board.leader().inspect_err(|_| ticket = None);
+                latecomer::check(settings, || {
+                    let record = keys.leader().inspect_err(|_| ticket = None);
                     record.ok().flatten().map(|record| record.addresses).unwrap_or_default()
                 })?;
                 ask_at = clock::now() + GRACE;
             }
-            let error = match fresh_record(&board, &mut ticket) {
+            let error = match fresh_record(&keys, &mut ticket) {
                 Ok(Some(record)) => {
                     is_held = false;
-                    let key = unlock(&record, settings, &board)?;
+                    let key = verify_record(&record, settings, &keys)?;
                     let address = settings.ip_interface().pick(&record.addresses)?;
-                    let me = Identity { key, purpose: Purpose::Rendezvous, party: party.clone() };
-                    let leader = Party { rank: 0, addresses: record.addresses };
-                    let deadline = deadline.min(clock::now() + DIAL_PATIENCE);
+                    let me =
+                        Identity { key, purpose: Purpose::Rendezvous, endpoint: endpoint.clone() };
+                    let leader = Endpoint { rank: 0, addresses: record.addresses };
+                    let deadline = deadline.min(clock::now() + DIAL_TIMEOUT);
                     match Self::dial(settings, &me, leader, address, deadline) {
                         Ok(follower) => return Ok((follower, me.key)),
                         Err(error) => Error::from(error).during(format_args!("dialling {address}")),
@@ -64,9 +67,9 @@ impl Follower {
                 }
                 Ok(None) => {
                     if is_hosted {
-                        match board.is_another_jobs() {
+                        match keys.belongs_to_another_job() {
                             Ok(owner) => is_held = owner.unwrap_or(is_held),
-                            // The next rank 0 to serve the store starts its clock anew.
+                            // The next rank 0 to serve the store starts its counter from zero.
                             Err(_) => ticket = None,
                         }
                     }
@@ -76,13 +79,13 @@ impl Follower {
                 Err(error) => error,
             };
             // An attempt that the deadline cut short says less than the one before it.
-            if setback.is_none() || clock::now() < deadline {
+            if last_error.is_none() || clock::now() < deadline {
                 tracing::trace!("no rank 0 yet: {error}");
-                setback = Some(error);
+                last_error = Some(error);
             }
             pause(ticket.map_or(started, |ticket| ticket.taken), deadline)?;
         }
-        let setback = setback.map(|error| format!(" ({error})")).unwrap_or_default();
+        let last_error = last_error.map(|error| format!(" ({error})")).unwrap_or_default();
         let advice = match settings.launch().filter(|launch| launch.gave_rank) {
             _ if is_held => "another job holds the store, or did while this rank waited; check \
                              that rank 0 started, and give every job its own port"
@@ -95,29 +98,29 @@ impl Follower {
             None => format!(
                 "check that it started with this store, that this host can reach it, and that no \
                  other rank {} took this one's place",
-                party.rank
+                endpoint.rank
             ),
         };
-        let what = format!("could not be reached through {store:?}{setback}; {advice}");
-        Err(messages::overdue(vec![0], &what, settings.timeout()))
+        let what = format!("could not be reached through {store:?}{last_error}; {advice}");
+        Err(messages::timed_out(vec![0], &what, settings.timeout()))
     }
 
     fn dial(
         settings: &JobSettings,
         me: &Identity,
-        leader: Party,
+        leader: Endpoint,
         address: std::net::SocketAddr,
         deadline: Instant,
     ) -> io::Result<Self> {
         let mut poll = Poll::new()?;
         let mut connection = Connection::dial(address, poll.registry())?;
-        let mut handshake = Handshake::call(me, leader, &mut connection)?;
+        let mut handshake = Handshake::client(me, leader, &mut connection)?;
         connection.block_on(&mut poll, deadline, |connection| handshake.advance(me, connection))?;
         let leader = format!("rank 0 (at {address})");
         Ok(Self { connection, poll, leader, size: settings.size(), timeout: settings.timeout() })
     }
 
-    pub(super) fn learn_names(&mut self, members: &Members) {
+    pub(super) fn set_leader_name(&mut self, members: &Members) {
         self.leader = members.name(0);
     }
 
@@ -128,7 +131,7 @@ impl Follower {
         deadline: Instant,
     ) -> Result<Vec<T>> {
         let mut answer = self.round(request, deadline);
-        if answer.as_ref().is_err_and(late) {
+        if answer.as_ref().is_err_and(is_timeout) {
             answer = self.round(&Request::Expired(self.timeout), clock::now() + GRACE);
         }
         match answer {
@@ -136,21 +139,21 @@ impl Follower {
                 let message = format!("{} answered for {} ranks", self.leader, items.len());
                 Err(Error::new(ErrorKind::Protocol, message).blaming([0]))
             }
-            Ok(verdict) => verdict,
-            Err(error) if late(&error) => {
+            Ok(outcome) => outcome,
+            Err(error) if is_timeout(&error) => {
                 let what = "stopped answering during start-up; check that it is still running";
-                Err(messages::overdue(vec![0], what, self.timeout))
+                Err(messages::timed_out(vec![0], what, self.timeout))
             }
             Err(error) => Err(messages::lost(0, &self.leader, &error)),
         }
     }
 
-    /// Sends a request that holds an error, and waits briefly for the job's verdict, which names
-    /// an earlier cause if there was one.
-    pub(super) fn confess(mut self, request: &Request) -> Option<Error> {
+    /// Sends a request that holds an error, and waits briefly for the error that rank 0 sends to
+    /// all ranks, which names an earlier cause if there was one.
+    pub(super) fn send_error(mut self, request: &Request) -> Option<Error> {
         match self.round::<()>(request, clock::now() + GRACE) {
-            Ok(verdict) => verdict.err(),
-            Err(error) => (!late(&error)).then(|| messages::lost(0, &self.leader, &error)),
+            Ok(outcome) => outcome.err(),
+            Err(error) => (!is_timeout(&error)).then(|| messages::lost(0, &self.leader, &error)),
         }
     }
 
@@ -165,10 +168,11 @@ impl Follower {
     }
 }
 
-fn late(error: &io::Error) -> bool {
+fn is_timeout(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::TimedOut
 }
 
+/// The value of the store's counter after this rank added to it, and when that was.
 #[derive(Clone, Copy)]
 struct Ticket {
     number: i64,
@@ -179,19 +183,28 @@ struct Ticket {
 ///
 /// The ticket is kept only while the rank waits for that. A record that leads nowhere and a store
 /// that fails both call for a new one, since rank 0 or the store may have been replaced.
-fn fresh_record(board: &Board, ticket: &mut Option<Ticket>) -> Result<Option<Record>> {
-    let take = || board.take_ticket().map(|number| Ticket { number, taken: clock::now() });
-    let held = ticket.take().map_or_else(take, Ok)?;
-    let record = board.leader()?.filter(|record| record.clock >= held.number);
-    *ticket = record.is_none().then_some(held);
+fn fresh_record(
+    keys: &RendezvousKeys,
+    ticket: &mut Option<Ticket>,
+) -> Result<Option<LeaderRecord>> {
+    let take = || keys.take_ticket().map(|number| Ticket { number, taken: clock::now() });
+    let current = ticket.take().map_or_else(take, Ok)?;
+    let record = keys.leader()?.filter(|record| record.counter >= current.number);
+    *ticket = record.is_none().then_some(current);
     Ok(record)
 }
 
-/// A rank without the job's key cannot speak to rank 0, so it leaves word in the store.
-fn unlock(record: &Record, settings: &JobSettings, board: &Board) -> Result<JobKey> {
-    record.unlock(settings.secret()).ok_or_else(|| {
+/// Returns the job's key. A rank that cannot verify the record cannot authenticate to rank 0
+/// either, so it reports its failure through the store.
+fn verify_record(
+    record: &LeaderRecord,
+    settings: &JobSettings,
+    keys: &RendezvousKeys,
+) -> Result<JobKey> {
+    record.verify(settings.secret()).ok_or_else(|| {
         let rank = settings.rank();
-        let _ = board.set_outsider(&Outsider { job: record.job, rank, version: WIRE_VERSION });
-        messages::outsider(rank, WIRE_VERSION, record.version)
+        let _ =
+            keys.set_auth_failure(&AuthFailure { job: record.job, rank, version: WIRE_VERSION });
+        messages::auth_failure(rank, WIRE_VERSION, record.version)
     })
 }

@@ -1,7 +1,7 @@
-//! What ranks say to rank 0, and the errors that rendezvous ends in.
+//! The requests that ranks send to rank 0, and the errors that a rendezvous can end in.
 //!
-//! Rank 0 answers each round with a `Result<Vec<_>>`: of [`Entry`] in the first round, and of
-//! bytes afterwards. An error reads the same either way.
+//! Rank 0 answers each round with a `Result<Vec<_>>`: of [`RosterEntry`] in the first round, and of
+//! bytes afterwards. An error has the same encoding in both.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -10,12 +10,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::occupancy;
+use super::latecomer;
 use crate::WIRE_VERSION;
 use crate::config::{JobSettings, StoreChoice};
 use crate::members::Member;
 
-pub(super) const MAX_CARD: usize = 4 << 10;
+pub(super) const MAX_RANK_INFO: usize = 4 << 10;
 /// The most that one rank may bring to an exchange.
 pub(super) const MAX_PART: usize = 1 << 20;
 /// The limit on a message to rank 0, and on each rank's share of an answer.
@@ -23,37 +23,40 @@ pub(super) const MAX_MESSAGE: usize = MAX_PART + (4 << 10);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    Join(Application),
+    Join(JoinRequest),
     Exchange(Result<Vec<u8>>),
-    /// This rank's deadline has passed, and it would like to know whom it was waiting for.
+    /// This rank's deadline has passed, and it asks rank 0 which ranks are missing.
     Expired(Duration),
 }
 
-/// What a rank says on arrival.
+/// What a rank sends in the first round.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Application {
+pub(super) struct JoinRequest {
     pub member: Member,
     pub size: usize,
+    /// The keys that all ranks must agree on, and this rank's values.
     pub shared: Vec<(String, String)>,
     pub heartbeat: Duration,
-    pub card: Result<Vec<u8>>,
+    /// Its rank info, which is opaque here, or the error that kept it from starting.
+    pub info: Result<Vec<u8>>,
     /// The name of the launch that it belongs to, if it knows one.
     pub launch: Option<String>,
-    /// Failing that, its Slurm job.
+    /// Its Slurm job, if it knows no launch.
     pub allocation: Option<u32>,
+    /// A random id of its process.
     pub process: u64,
 }
 
-/// What every rank learns about each.
+/// What every rank learns about each rank in the first round.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct RosterEntry {
     pub member: Member,
     pub heartbeat: Duration,
-    pub card: Vec<u8>,
+    pub info: Vec<u8>,
 }
 
-impl Application {
-    pub(super) fn new(settings: &JobSettings, member: Member, card: Result<Vec<u8>>) -> Self {
+impl JoinRequest {
+    pub(super) fn new(settings: &JobSettings, member: Member, info: Result<Vec<u8>>) -> Self {
         let shared =
             settings.shared().into_iter().map(|(key, value)| (key.into(), value)).collect();
         Self {
@@ -61,40 +64,44 @@ impl Application {
             size: settings.size(),
             shared,
             heartbeat: settings.heartbeat(),
-            card,
+            info,
             launch: settings.launch().map(|launch| launch.name.clone()),
             allocation: settings.allocation(),
-            process: occupancy::this_process(),
+            process: latecomer::this_process(),
         }
     }
 
     /// The error for a rank that has reached the rank 0 of another launch.
-    pub(super) fn foreign_to(&self, leader: &Self) -> Option<Error> {
+    pub(super) fn launch_mismatch(&self, leader: &Self) -> Option<Error> {
         let name = leader.member.name(0);
         if let Some((ours, theirs)) = self.allocation.zip(leader.allocation).filter(|(a, b)| a != b)
         {
-            return Some(held(format_args!(
+            return Some(store_held(format_args!(
                 "its {name} is of Slurm job {theirs}, and this rank is of Slurm job {ours} (if \
                  they do make one world, give all its ranks one `job` name)"
             )));
         }
         let (ours, theirs) = (self.launch.as_ref()?, leader.launch.as_ref()?);
-        (ours != theirs)
-            .then(|| held(format_args!("its {name} is of {theirs}, and this rank is of {ours}")))
+        (ours != theirs).then(|| {
+            store_held(format_args!("its {name} is of {theirs}, and this rank is of {ours}"))
+        })
     }
 
     /// Accepts `rank` if it could set itself up, and agrees with the ranks that came before it.
-    pub(super) fn check(self, rank: usize, agreed: &mut Agreed) -> Result<Entry> {
+    pub(super) fn check(self, rank: usize, agreed: &mut Agreed) -> Result<RosterEntry> {
         let name = self.member.name(rank);
-        let card = self.card.map_err(|error| passed_on(error, rank, &name))?;
+        let info = self.info.map_err(|error| forwarded(error, rank, &name))?;
         agreed.require("size", &self.size.to_string(), rank, &name)?;
         if rank >= self.size {
-            return Err(refusal(rank, format!("{name} is outside a world of size {}", self.size)));
+            return Err(rejection(
+                rank,
+                format!("{name} is outside a world of size {}", self.size),
+            ));
         }
         for (key, value) in &self.shared {
             agreed.require(key, value, rank, &name)?;
         }
-        Ok(Entry { member: self.member, heartbeat: self.heartbeat, card })
+        Ok(RosterEntry { member: self.member, heartbeat: self.heartbeat, info })
     }
 }
 
@@ -127,22 +134,22 @@ impl Agreed {
              rank the same value",
             first.by, first.value
         );
-        Err(refusal(rank, message))
+        Err(rejection(rank, message))
     }
 }
 
-pub(super) fn refusal(rank: usize, message: String) -> Error {
+pub(super) fn rejection(rank: usize, message: String) -> Error {
     Error::new(ErrorKind::Rendezvous, message).blaming([rank])
 }
 
 /// One rank's error as the others see it.
-pub(super) fn passed_on(error: Error, rank: usize, name: &str) -> Error {
+pub(super) fn forwarded(error: Error, rank: usize, name: &str) -> Error {
     let error = if error.ranks().is_empty() { error.blaming([rank]) } else { error };
     error.during(format_args!("{name} could not start"))
 }
 
-/// No rank of this job is to blame.
-pub(super) fn held(evidence: impl Display) -> Error {
+/// The error for a store that another job is using. No rank of this job is to blame.
+pub(super) fn store_held(evidence: impl Display) -> Error {
     let message = format!(
         "another job holds the store: {evidence}; give every job its own `store` (MASTER_PORT) or \
          `job` name"
@@ -150,13 +157,13 @@ pub(super) fn held(evidence: impl Display) -> Error {
     Error::new(ErrorKind::Rendezvous, message)
 }
 
-/// For a latecomer, whose number belongs to the running process that listens at `holder`.
-pub(super) fn taken(rank: usize, holder: SocketAddr, store: &StoreChoice) -> Error {
+/// The error for a latecomer, whose number belongs to the running process that listens at `holder`.
+pub(super) fn rank_in_use(rank: usize, holder: SocketAddr, store: &StoreChoice) -> Error {
     let evidence = format_args!(
-        "the number {rank} is taken in a job that met in {store:?} and still runs, by the process \
+        "the number {rank} is taken in a job that started through {store:?} and still runs, by the process \
          at {holder}"
     );
-    held(evidence).blaming([rank])
+    store_held(evidence).blaming([rank])
 }
 
 pub(super) fn duplicate(rank: usize, evidence: impl Display) -> Error {
@@ -165,11 +172,11 @@ pub(super) fn duplicate(rank: usize, evidence: impl Display) -> Error {
          another job holds the store; give every process its own rank, and every job its own store \
          or `job` name"
     );
-    refusal(rank, message)
+    rejection(rank, message)
 }
 
 /// For a rank that could not verify rank 0's record. Exactly one of the two versions is ours.
-pub(super) fn outsider(rank: usize, version: u8, leaders_version: u8) -> Error {
+pub(super) fn auth_failure(rank: usize, version: u8, leaders_version: u8) -> Error {
     debug_assert!([version, leaders_version].contains(&WIRE_VERSION));
     let message = if version == leaders_version {
         format!(
@@ -182,7 +189,7 @@ pub(super) fn outsider(rank: usize, version: u8, leaders_version: u8) -> Error {
              {leaders_version}; build every rank with the same release of Tenon"
         )
     };
-    refusal(rank, message)
+    rejection(rank, message)
 }
 
 pub(super) fn lost(rank: usize, name: &str, cause: &std::io::Error) -> Error {
@@ -190,8 +197,9 @@ pub(super) fn lost(rank: usize, name: &str, cause: &std::io::Error) -> Error {
     Error::new(ErrorKind::RankFailed, message).blaming([rank])
 }
 
-/// `what` follows the list of ranks, and must suit one rank as well as many.
-pub(super) fn overdue(ranks: Vec<usize>, what: &str, waited: Duration) -> Error {
+/// The error for `ranks` that kept the others waiting. `what` follows the list of ranks in the
+/// message, and must suit one rank as well as many.
+pub(super) fn timed_out(ranks: Vec<usize>, what: &str, waited: Duration) -> Error {
     const SHOWN: usize = 16;
     let numbers: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };

@@ -1,34 +1,36 @@
 //! How ranks find each other and agree that they are one job.
 //!
-//! The store serves only to find rank 0 (`board`). Every other rank dials it, and the rest is
-//! rounds of all-gather over those connections. A round ends the same way on every rank that took
-//! part: with all the parts, or with the first error that rank 0 heard of. Every wait has a
+//! The store serves only to find rank 0, the *leader* (`keys`). Every other rank, a *follower*,
+//! dials it, and the rest is rounds of all-gather over those connections. The first round
+//! (`join_round`) also checks that the ranks agree. A round ends the same way on every rank that
+//! took part: with all the parts, or with the first error that rank 0 heard of. Every wait has a
 //! deadline.
 
-mod admission;
-mod board;
 mod follower;
 #[cfg(test)]
 mod golden;
+mod join_round;
+mod keys;
+mod latecomer;
 mod leader;
 mod messages;
-mod occupancy;
+mod publisher;
 #[cfg(test)]
 pub(crate) mod tests;
 
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use admission::{Admission, Admitted};
-use board::Board;
 use follower::Follower;
+use join_round::{JoinRound, Joined};
+use keys::RendezvousKeys;
 use leader::Leader;
-use messages::{Agreed, Application, Entry, MAX_CARD, MAX_PART, Request};
+use messages::{Agreed, JoinRequest, MAX_PART, MAX_RANK_INFO, Request, RosterEntry};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use crate::auth::{self, JobKey, Listeners, Party};
+use crate::auth::{self, Endpoint, JobKey, Listeners};
 use crate::config::{Config, Environment, JobSettings, StoreChoice, Unresolved};
-use crate::control::{Charter, Control};
+use crate::control::{Control, Parameters};
 use crate::members::{Member, Members};
 use crate::{clock, interrupt, net};
 
@@ -37,12 +39,12 @@ const LINGER: Duration = Duration::from_secs(2);
 /// How long to wait for a rank that should answer at once.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// How long to leave the store alone when nothing has changed in it for `idle`.
+/// The back-off between two polls of a store in which nothing has changed for `idle`.
 fn pause_after(idle: Duration) -> Duration {
     (idle / 8).clamp(Duration::from_millis(1), Duration::from_millis(100))
 }
 
-/// Sleeps between two looks at a store, for a rank that has been waiting `since` then.
+/// Sleeps between two polls of a store, for a rank that began to wait at `since`.
 fn pause(since: Instant, deadline: Instant) -> Result<()> {
     let now = clock::now();
     let pause = pause_after(now - since).min(deadline.saturating_duration_since(now));
@@ -50,96 +52,97 @@ fn pause(since: Instant, deadline: Instant) -> Result<()> {
     interrupt::check()
 }
 
-/// Finds the other ranks, and swaps cards with them.
+/// Finds the other ranks, and gathers every rank's info.
 ///
-/// `prepare` opens whatever this rank needs, and returns that with its card of at most 4 KiB. If
-/// it fails, or `config` is wrong, the other ranks are told if they can be.
-pub(crate) fn meet<T>(
+/// `prepare` opens whatever this rank needs, and returns that with its rank info, of at most 4 KiB.
+/// If it fails, or `config` is wrong, the other ranks are sent the error if they can be reached.
+pub(crate) fn start<T>(
     config: &Config,
     prepare: impl FnOnce(&JobSettings) -> Result<(T, Vec<u8>)>,
-) -> Result<(Meeting, T)> {
-    meet_in(&Environment::of_process(), config, prepare)
+) -> Result<(Rendezvous, T)> {
+    start_in(&Environment::of_process(), config, prepare)
 }
 
-fn meet_in<T>(
+fn start_in<T>(
     env: &Environment,
     config: &Config,
     prepare: impl FnOnce(&JobSettings) -> Result<(T, Vec<u8>)>,
-) -> Result<(Meeting, T)> {
+) -> Result<(Rendezvous, T)> {
     let settings = config.resolve(env).map_err(|Unresolved { error, fallback }| {
-        fallback.inspect(|settings| report(settings, open_board(settings, clock::now()), &error));
+        fallback.inspect(|settings| report(settings, open_keys(settings, clock::now()), &error));
         error
     })?;
     let interface = settings.ip_interface();
     tracing::info!("using {interface}, because {}", interface.reason());
 
-    // The store's port is claimed first, before anything else can be given it by chance.
+    // The store's port is bound first, before the kernel can give it to another socket as an
+    // ephemeral port.
     let deadline = clock::now() + settings.timeout();
-    let board = open_board(&settings, deadline);
-    let ready = board.as_ref().map_err(Error::clone).and_then(|_| {
-        let (prepared, card) = prepare(&settings)?;
+    let keys = open_keys(&settings, deadline);
+    let ready = keys.as_ref().map_err(Error::clone).and_then(|_| {
+        let (prepared, info) = prepare(&settings)?;
         let listeners = settings.store().map(|_| Listeners::open(interface)).transpose()?;
-        Ok((prepared, within(MAX_CARD, card)?, listeners.unwrap_or_default()))
+        Ok((prepared, check_size(MAX_RANK_INFO, info)?, listeners.unwrap_or_default()))
     });
     match ready {
-        Ok((prepared, card, listeners)) => {
-            Ok((Meeting::convene(settings, board?, listeners, card, deadline)?, prepared))
+        Ok((prepared, info, listeners)) => {
+            Ok((Rendezvous::first_round(settings, keys?, listeners, info, deadline)?, prepared))
         }
         Err(error) => {
-            report(&settings, board, &error);
+            report(&settings, keys, &error);
             Err(error)
         }
     }
 }
 
-/// Rank 0's view of the store; `None` for other ranks, and in a world of one. It waits until
-/// `give_up` for a port at which another job is meeting.
-fn open_board(settings: &JobSettings, give_up: Instant) -> Result<Option<Board>> {
+/// Rank 0's handle on the store; `None` for other ranks, and in a world of one. If another job is
+/// using the store's port, it waits for the port until `give_up`.
+fn open_keys(settings: &JobSettings, give_up: Instant) -> Result<Option<RendezvousKeys>> {
     let deadline = clock::now() + settings.timeout() + LINGER;
     match settings.store().filter(|_| settings.rank() == 0) {
         Some(StoreChoice::Hosted(address)) => {
-            Board::host(settings, address, give_up, deadline).map(Some)
+            RendezvousKeys::host(settings, address, give_up, deadline).map(Some)
         }
-        store => store.map(|store| Board::visit(settings, store, deadline)).transpose(),
+        store => store.map(|store| RendezvousKeys::open(settings, store, deadline)).transpose(),
     }
 }
 
 /// Passes this rank's own error to the others, as far as that can be done in about [`LINGER`].
-fn report(settings: &JobSettings, board: Result<Option<Board>>, error: &Error) {
-    let application = Application::new(settings, introduce(settings, vec![]), Err(error.clone()));
+fn report(settings: &JobSettings, keys: Result<Option<RendezvousKeys>>, error: &Error) {
+    let request = JoinRequest::new(settings, this_member(settings, vec![]), Err(error.clone()));
     let deadline = clock::now() + LINGER.min(settings.timeout());
-    match (board, settings.store()) {
-        (Ok(Some(board)), Some(store)) => {
-            let board = match store {
-                StoreChoice::Hosted(_) => Ok(board),
+    match (keys, settings.store()) {
+        (Ok(Some(keys)), Some(store)) => {
+            let keys = match store {
+                StoreChoice::Hosted(_) => Ok(keys),
                 // Someone else's store may never answer, so it gets the shorter deadline.
-                _ => Board::visit(settings, store, deadline),
+                _ => RendezvousKeys::open(settings, store, deadline),
             };
-            // The trouble may be that `ports` has none left.
+            // The error to report may itself be that no port in `ports` is free.
             let interface = settings.ip_interface();
             let _ = Listeners::open(interface)
                 .or_else(|_| Listeners::open(&interface.clone().with_ports(None)))
-                .and_then(|listeners| Admission::open(settings, board?, listeners, application))
-                .map(|admission| admission.run(deadline));
+                .and_then(|listeners| JoinRound::open(settings, keys?, listeners, request))
+                .map(|join_round| join_round.run(deadline));
         }
         // This rank 0 has no store, and no other rank 0 of its job can have taken the port.
         (Err(error), _) if error.ranks().is_empty() => {}
         (_, Some(store)) => {
-            let party = Party { rank: settings.rank(), addresses: vec![] };
-            if let Ok((follower, _)) = Follower::find(settings, store, party, deadline) {
-                follower.confess(&Request::Join(application));
+            let endpoint = Endpoint { rank: settings.rank(), addresses: vec![] };
+            if let Ok((follower, _)) = Follower::find(settings, store, endpoint, deadline) {
+                follower.send_error(&Request::Join(request));
             }
         }
         (_, None) => {}
     }
 }
 
-fn introduce(settings: &JobSettings, addresses: Vec<std::net::SocketAddr>) -> Member {
+fn this_member(settings: &JobSettings, addresses: Vec<std::net::SocketAddr>) -> Member {
     let host = settings.node().map_or_else(net::host_name, String::from);
     Member { host, pid: std::process::id(), addresses }
 }
 
-fn within(limit: usize, bytes: Vec<u8>) -> Result<Vec<u8>> {
+fn check_size(limit: usize, bytes: Vec<u8>) -> Result<Vec<u8>> {
     if bytes.len() > limit {
         let length = bytes.len();
         let message = format!("{length} bytes of start-up data are over the limit of {limit}");
@@ -156,47 +159,47 @@ enum Role {
     Failed(Error),
 }
 
-/// All ranks have met, and are still connected through rank 0.
-pub(crate) struct Meeting {
+/// A rendezvous that every rank has joined. The ranks are still connected through rank 0.
+pub(crate) struct Rendezvous {
     settings: JobSettings,
     members: Members,
     key: JobKey,
-    cards: Vec<Vec<u8>>,
+    infos: Vec<Vec<u8>>,
     shortest_heartbeat: Duration,
     listeners: Listeners,
     role: Role,
 }
 
-impl Meeting {
-    fn convene(
+impl Rendezvous {
+    fn first_round(
         settings: JobSettings,
-        board: Option<Board>,
+        keys: Option<RendezvousKeys>,
         listeners: Listeners,
-        card: Vec<u8>,
+        info: Vec<u8>,
         deadline: Instant,
     ) -> Result<Self> {
-        let member = introduce(&settings, listeners.addresses());
-        let party = Party { rank: settings.rank(), addresses: member.addresses.clone() };
-        let own = Application::new(&settings, member, Ok(card));
-        let (mut role, key, listeners, roster) = match (board, settings.store()) {
-            (Some(board), _) => {
-                let admission = Admission::open(&settings, board, listeners, own)?;
-                let Admitted { mut leader, listeners, key, roster } =
-                    admission.run(deadline).map_err(|(error, displaced)| {
+        let member = this_member(&settings, listeners.addresses());
+        let endpoint = Endpoint { rank: settings.rank(), addresses: member.addresses.clone() };
+        let own = JoinRequest::new(&settings, member, Ok(info));
+        let (mut role, key, listeners, roster) = match (keys, settings.store()) {
+            (Some(keys), _) => {
+                let join_round = JoinRound::open(&settings, keys, listeners, own)?;
+                let Joined { mut leader, listeners, key, roster } =
+                    join_round.run(deadline).map_err(|(error, displaced)| {
                         if displaced {
                             report(&settings, Ok(None), &error);
                         }
                         error
                     })?;
                 if let Err(error) = leader.broadcast(&roster) {
-                    leader.dismiss(&error);
+                    leader.abort(&error);
                     return Err(error);
                 }
                 (Role::Leader(leader), key, listeners, roster)
             }
             (None, Some(store)) => {
-                let (mut follower, key) = Follower::find(&settings, store, party, deadline)?;
-                let roster: Vec<Entry> = follower.ask(&Request::Join(own), deadline)?;
+                let (mut follower, key) = Follower::find(&settings, store, endpoint, deadline)?;
+                let roster: Vec<RosterEntry> = follower.ask(&Request::Join(own), deadline)?;
                 (Role::Follower(follower), key, listeners, roster)
             }
             (None, None) => {
@@ -206,13 +209,13 @@ impl Meeting {
         };
         let heartbeats = roster.iter().map(|entry| entry.heartbeat);
         let shortest_heartbeat = heartbeats.fold(settings.heartbeat(), Duration::min);
-        let (members, cards): (Vec<_>, _) = roster.into_iter().map(|e| (e.member, e.card)).unzip();
+        let (members, infos): (Vec<_>, _) = roster.into_iter().map(|e| (e.member, e.info)).unzip();
         let members = Members::from_iter(members);
         if let Role::Follower(follower) = &mut role {
-            follower.learn_names(&members);
+            follower.set_leader_name(&members);
         }
-        tracing::info!("{} has met a world of {}", members.name(settings.rank()), members.len());
-        Ok(Self { settings, members, key, cards, shortest_heartbeat, listeners, role })
+        tracing::info!("{} has joined a world of {}", members.name(settings.rank()), members.len());
+        Ok(Self { settings, members, key, infos, shortest_heartbeat, listeners, role })
     }
 
     pub(crate) fn settings(&self) -> &JobSettings {
@@ -228,33 +231,34 @@ impl Meeting {
     }
 
     /// What each rank's `prepare` returned.
-    pub(crate) fn cards(&self) -> &[Vec<u8>] {
-        &self.cards
+    pub(crate) fn infos(&self) -> &[Vec<u8>] {
+        &self.infos
     }
 
-    /// One more all-gather, of at most 1 MiB a rank. An error from any rank becomes everyone's,
-    /// and ends the meeting.
+    /// One more all-gather, of at most 1 MiB a rank. An error from any rank becomes everyone's, and
+    /// ends the rendezvous.
     pub(crate) fn exchange(&mut self, mine: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let mine = mine.and_then(|part| within(MAX_PART, part));
+        let mine = mine.and_then(|part| check_size(MAX_PART, part));
         let own_error = mine.as_ref().err().cloned();
-        self.round(mine).map_err(|verdict| own_error.unwrap_or(verdict))
+        self.round(mine).map_err(|shared| own_error.unwrap_or(shared))
     }
 
     /// Starts the control thread, and returns once every rank's links to its neighbours are up.
     pub(crate) fn into_control(mut self, wake: Box<dyn Fn() + Send + Sync>) -> Result<Control> {
-        let charter = Charter {
+        let parameters = Parameters {
             settings: &self.settings,
             members: &self.members,
             key: &self.key,
             shortest_heartbeat: self.shortest_heartbeat,
         };
-        let control = Control::start(&charter, mem::take(&mut self.listeners), wake);
+        let control = Control::start(&parameters, mem::take(&mut self.listeners), wake);
         let linked = control.as_ref().map_err(Error::clone).and_then(Control::wait_for_links);
         self.round(linked.map(|()| Vec::new()))?;
         control
     }
 
-    /// Fails with the job's verdict, even if `mine` is an error too.
+    /// Runs one all-gather. On failure it returns the error that rank 0 chose for all ranks, even
+    /// if `mine` is an error too.
     fn round(&mut self, mine: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         let outcome = match (mem::replace(&mut self.role, Role::Alone), mine) {
             (Role::Alone, mine) => mine.map(|part| (Role::Alone, vec![part])),
@@ -264,13 +268,13 @@ impl Meeting {
                 match parts.and_then(|parts| leader.broadcast(&parts).map(|()| parts)) {
                     Ok(parts) => Ok((Role::Leader(leader), parts)),
                     Err(error) => {
-                        leader.dismiss(&error);
+                        leader.abort(&error);
                         Err(error)
                     }
                 }
             }
             (Role::Follower(follower), Err(error)) => {
-                Err(follower.confess(&Request::Exchange(Err(error.clone()))).unwrap_or(error))
+                Err(follower.send_error(&Request::Exchange(Err(error.clone()))).unwrap_or(error))
             }
             (Role::Follower(mut follower), mine) => {
                 let deadline = clock::now() + self.settings.timeout();

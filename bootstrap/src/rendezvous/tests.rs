@@ -12,7 +12,7 @@ use crate::store::MemoryStore;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// One configuration for each rank of a job that meets in memory.
+/// One configuration for each rank of a job with an in-memory store.
 pub(crate) fn job(size: usize) -> Vec<Config> {
     let base = Config::new().size(size).timeout(TIMEOUT).with_store(Arc::new(MemoryStore::new()));
     (0..size).map(|rank| base.clone().rank(rank).node(format!("node-{rank}"))).collect()
@@ -26,14 +26,14 @@ pub(crate) fn together<I: Send, T: Send>(items: Vec<I>, body: impl Fn(I) -> T + 
     })
 }
 
-/// Meets with the rank's number as its card.
-pub(crate) fn join(config: Config) -> Result<Meeting> {
-    let card = |settings: &JobSettings| Ok(((), vec![settings.rank() as u8]));
-    meet_in(&Environment::default(), &config, card).map(|(meeting, ())| meeting)
+/// Joins with the rank's number as its rank info.
+pub(crate) fn join(config: Config) -> Result<Rendezvous> {
+    let info = |settings: &JobSettings| Ok(((), vec![settings.rank() as u8]));
+    start_in(&Environment::default(), &config, info).map(|(rendezvous, ())| rendezvous)
 }
 
 /// Connections that send garbage, an absurd length or nothing, and one that closes at once.
-pub(crate) fn pester(address: SocketAddr) -> Vec<TcpStream> {
+pub(crate) fn stray_connections(address: SocketAddr) -> Vec<TcpStream> {
     let dial = || TcpStream::connect(address).unwrap();
     drop(dial());
     let sends: [&[u8]; 4] =
@@ -71,9 +71,9 @@ fn with(mut configs: Vec<Config>, rank: usize, change: impl Fn(Config) -> Config
     configs
 }
 
-fn board_of(config: &Config) -> Board {
+fn keys_of(config: &Config) -> RendezvousKeys {
     let settings = config.resolve(&Environment::default()).unwrap();
-    Board::visit(&settings, settings.store().unwrap(), Instant::now() + TIMEOUT).unwrap()
+    RendezvousKeys::open(&settings, settings.store().unwrap(), Instant::now() + TIMEOUT).unwrap()
 }
 
 fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
@@ -94,26 +94,26 @@ fn all_fail(configs: Vec<Config>, parts: &[&str]) -> Vec<Error> {
 
 #[test]
 fn a_world_of_one_has_the_same_interface_and_no_address() {
-    let mut meeting = join(Config::new()).unwrap();
-    assert_eq!(meeting.cards(), [[0]]);
-    assert!(meeting.members().get(0).addresses.is_empty());
-    assert_eq!(meeting.exchange(Ok(vec![7])).unwrap(), [[7]]);
-    meeting.into_control(Box::new(|| {})).unwrap().leave();
+    let mut rendezvous = join(Config::new()).unwrap();
+    assert_eq!(rendezvous.infos(), [[0]]);
+    assert!(rendezvous.members().get(0).addresses.is_empty());
+    assert_eq!(rendezvous.exchange(Ok(vec![7])).unwrap(), [[7]]);
+    rendezvous.into_control(Box::new(|| {})).unwrap().leave();
 }
 
 #[test]
-fn every_rank_gets_every_card_and_part_and_the_same_key() {
+fn every_rank_gets_every_rank_info_and_part_and_the_same_key() {
     let proofs = together(job(5), |config| {
-        let mut meeting = join(config.secret("open sesame")).unwrap();
-        assert_eq!(meeting.cards(), [[0], [1], [2], [3], [4]]);
+        let mut rendezvous = join(config.secret("open sesame")).unwrap();
+        assert_eq!(rendezvous.infos(), [[0], [1], [2], [3], [4]]);
         assert_eq!(
-            meeting.members().name(2),
+            rendezvous.members().name(2),
             format!("rank 2 (node-2, pid {})", std::process::id())
         );
-        let rank = meeting.settings().rank() as u8;
-        let parts = meeting.exchange(Ok(vec![rank; MAX_PART])).unwrap();
+        let rank = rendezvous.settings().rank() as u8;
+        let parts = rendezvous.exchange(Ok(vec![rank; MAX_PART])).unwrap();
         assert!(parts.iter().zip(0..).all(|(part, rank)| *part == vec![rank; MAX_PART]));
-        meeting.key().prove(&[])
+        rendezvous.key().prove(&[])
     });
     assert!(proofs.iter().all(|proof| *proof == proofs[0]));
 }
@@ -126,9 +126,9 @@ fn ranks_start_in_any_order_and_connect_again_on_the_same_store() {
                 if round == rank {
                     thread::sleep(Duration::from_millis(50));
                 }
-                let meeting = join(config.clone()).unwrap();
-                let proof = meeting.key().prove(&[]);
-                meeting.into_control(Box::new(|| {})).unwrap();
+                let rendezvous = join(config.clone()).unwrap();
+                let proof = rendezvous.key().prove(&[]);
+                rendezvous.into_control(Box::new(|| {})).unwrap();
                 proof
             })
         });
@@ -140,10 +140,10 @@ fn ranks_start_in_any_order_and_connect_again_on_the_same_store() {
 fn an_address_left_by_an_earlier_run_is_never_dialled() {
     let configs = job(2);
     let stale = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (board, addresses) = (board_of(&configs[0]), vec![stale.local_addr().unwrap()]);
-    let clock = board.take_ticket().unwrap();
-    let record = board::Record::new(&JobKey::derive(b"", &[1; 16]), [1; 16], clock, addresses);
-    board.set_leader(&record).unwrap();
+    let (keys, addresses) = (keys_of(&configs[0]), vec![stale.local_addr().unwrap()]);
+    let clock = keys.take_ticket().unwrap();
+    let record = keys::LeaderRecord::new(&JobKey::derive(b"", &[1; 16]), [1; 16], clock, addresses);
+    keys.set_leader(&record).unwrap();
 
     let error = join(configs[1].clone().timeout(Duration::from_millis(100))).err().unwrap();
     assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[0][..]));
@@ -169,9 +169,9 @@ fn a_hundred_and_twenty_eight_ranks_meet_and_link_up() {
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
 
     let sizes = together(hosted_job(128), |config| {
-        let meeting = join(config).unwrap();
-        let size = meeting.members().len();
-        meeting.into_control(Box::new(|| {})).unwrap();
+        let rendezvous = join(config).unwrap();
+        let size = rendezvous.members().len();
+        rendezvous.into_control(Box::new(|| {})).unwrap();
         size
     });
     assert_eq!(sizes, [128; 128]);
@@ -204,7 +204,7 @@ fn ranks_must_agree_on_a_key_that_rank_0_does_not_declare() {
     let settings = job(4)[0].resolve(&Environment::default()).unwrap();
     let mut agreed = Agreed::default();
     let mut check = |rank, flock: Option<&str>| {
-        let mut request = Application::new(&settings, introduce(&settings, vec![]), Ok(vec![]));
+        let mut request = JoinRequest::new(&settings, this_member(&settings, vec![]), Ok(vec![]));
         request.shared.extend(flock.map(|value| ("pigeon_flock".into(), value.into())));
         request.check(rank, &mut agreed).map(drop)
     };
@@ -225,11 +225,11 @@ fn a_different_secret_fails_everyone_without_being_shown() {
 #[test]
 fn rank_0_names_both_wire_versions() {
     let configs = job(2);
-    let board = board_of(&configs[0]);
+    let keys = keys_of(&configs[0]);
     thread::scope(|scope| {
         let leader = scope.spawn(|| join(configs[0].clone()).err().unwrap());
-        let job = eventually(|| board.leader().unwrap()).job;
-        board.set_outsider(&board::Outsider { job, rank: 1, version: 200 }).unwrap();
+        let job = eventually(|| keys.leader().unwrap()).job;
+        keys.set_auth_failure(&keys::AuthFailure { job, rank: 1, version: 200 }).unwrap();
         let error = leader.join().unwrap();
         let due =
             format!("rank 1 speaks wire version 200, but rank 0 speaks version {WIRE_VERSION};");
@@ -240,15 +240,15 @@ fn rank_0_names_both_wire_versions() {
 #[test]
 fn a_rank_that_finds_another_wire_version_names_both_and_leaves_word() {
     let (configs, job) = (job(2), [7; 16]);
-    let board = board_of(&configs[0]);
-    let mut record = board::Record::new(&JobKey::derive(b"", &job), job, i64::MAX, Vec::new());
+    let keys = keys_of(&configs[0]);
+    let mut record = keys::LeaderRecord::new(&JobKey::derive(b"", &job), job, i64::MAX, Vec::new());
     record.version = 200;
-    board.set_leader(&record).unwrap();
+    keys.set_leader(&record).unwrap();
 
     let error = join(configs[1].clone()).err().unwrap();
     let due = format!("rank 1 speaks wire version {WIRE_VERSION}, but rank 0 speaks version 200;");
     assert!(error.kind() == ErrorKind::Rendezvous && error.to_string().contains(&due), "{error}");
-    let word = board.outsider().unwrap().unwrap();
+    let word = keys.auth_failure().unwrap().unwrap();
     assert_eq!((word.job, word.rank, word.version), (job, 1, WIRE_VERSION));
 }
 
@@ -271,7 +271,7 @@ fn a_failure_to_prepare_keeps_its_kind_on_every_rank() {
             1 => Err(Error::new(ErrorKind::UnknownTransport, "no `tpc`")),
             _ => Ok(((), vec![])),
         };
-        meet_in(&Environment::default(), &config, prepare).err().unwrap()
+        start_in(&Environment::default(), &config, prepare).err().unwrap()
     });
     assert!(errors.iter().all(|error| error.kind() == ErrorKind::UnknownTransport), "{errors:?}");
 }
@@ -297,9 +297,9 @@ fn at_the_first_deadline_everyone_learns_who_never_arrived() {
 fn a_rank_that_goes_away_during_start_up_is_named() {
     for culprit in [0, 2] {
         let errors = together(job(4), |config| {
-            let meeting = join(config).unwrap();
-            let stays = meeting.settings().rank() != culprit;
-            stays.then(|| meeting.into_control(Box::new(|| {})).err().unwrap())
+            let rendezvous = join(config).unwrap();
+            let stays = rendezvous.settings().rank() != culprit;
+            stays.then(|| rendezvous.into_control(Box::new(|| {})).err().unwrap())
         });
         for error in errors.iter().flatten() {
             assert_eq!(error.kind(), ErrorKind::RankFailed);
@@ -309,18 +309,18 @@ fn a_rank_that_goes_away_during_start_up_is_named() {
 }
 
 #[test]
-fn an_error_in_an_exchange_becomes_everyones_and_ends_the_meeting() {
+fn an_error_in_an_exchange_becomes_everyones_and_ends_the_rendezvous() {
     for culprit in [0, 1] {
         together(job(3), |config| {
-            let mut meeting = join(config).unwrap();
-            let fails = meeting.settings().rank() == culprit;
+            let mut rendezvous = join(config).unwrap();
+            let fails = rendezvous.settings().rank() == culprit;
             let mine = if fails {
                 Err(Error::new(ErrorKind::Unavailable, "no route"))
             } else {
                 Ok(vec![])
             };
             for error in
-                [meeting.exchange(mine), meeting.exchange(Ok(vec![]))].map(Result::unwrap_err)
+                [rendezvous.exchange(mine), rendezvous.exchange(Ok(vec![]))].map(Result::unwrap_err)
             {
                 assert!(
                     error.kind() == ErrorKind::Unavailable
@@ -332,13 +332,13 @@ fn an_error_in_an_exchange_becomes_everyones_and_ends_the_meeting() {
 }
 
 #[test]
-fn stray_connections_do_not_disturb_a_meeting() {
+fn stray_connections_do_not_disturb_a_rendezvous() {
     let configs = job(2);
     thread::scope(|scope| {
         let leader = scope.spawn(|| join(configs[0].clone()));
-        let board = board_of(&configs[0]);
-        let _strays = pester(eventually(|| board.leader().unwrap()).addresses[0]);
-        assert_eq!(join(configs[1].clone()).unwrap().cards(), [[0], [1]]);
-        assert_eq!(leader.join().unwrap().unwrap().cards(), [[0], [1]]);
+        let keys = keys_of(&configs[0]);
+        let _strays = stray_connections(eventually(|| keys.leader().unwrap()).addresses[0]);
+        assert_eq!(join(configs[1].clone()).unwrap().infos(), [[0], [1]]);
+        assert_eq!(leader.join().unwrap().unwrap().infos(), [[0], [1]]);
     });
 }

@@ -59,7 +59,8 @@ impl StoreAddress {
     }
 
     /// Whether the host is a name that other hosts may know this one by, though here it resolves to
-    /// loopback or to nothing. Such a name says which host is meant, but not which of its addresses.
+    /// loopback or to nothing. Such a name says which host is meant, but not which of its
+    /// addresses.
     pub(crate) fn is_own_name(&self) -> bool {
         let name = self.host.to_ascii_lowercase();
         let means_loopback = name.contains("localhost") || name.contains("loopback");
@@ -84,9 +85,8 @@ impl StoreAddress {
 
     /// IPv4 comes first, so that every rank tries the same address first.
     fn look_up(&self) -> io::Result<Vec<SocketAddr>> {
-        let mut addresses: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
-        addresses.sort_by_key(SocketAddr::is_ipv6);
-        Ok(addresses)
+        let addresses = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
+        Ok(net::ipv4_first(addresses, SocketAddr::is_ipv4))
     }
 }
 

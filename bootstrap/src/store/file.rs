@@ -15,7 +15,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::private::{OpenFolder, PrivateFolder};
 use super::wire::MAX_VALUE;
-use super::{Patience, Store, no_counter, sum, within};
+use super::{Store, Timeouts, check_size, no_counter, sum};
 use crate::{clock, interrupt};
 
 /// A store in a folder that every rank can reach, as with `store=file:///folder`.
@@ -36,7 +36,7 @@ use crate::{clock, interrupt};
 #[derive(Clone, Debug)]
 pub struct FileStore {
     folder: PrivateFolder,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl FileStore {
@@ -49,26 +49,27 @@ impl FileStore {
         let own = folder.as_ref().join(format!("tenon-{}", rustix::process::geteuid().as_raw()));
         let made = path::absolute(&own).and_then(|own| PrivateFolder::create_all(&own));
         let folder = made.map_err(|error| unusable(&own, &error))?;
-        Ok(Self { folder, patience: Patience::DEFAULT })
+        Ok(Self { folder, timeouts: Timeouts::DEFAULT })
     }
 
     /// Sets the longest that one operation waits for other writers: 10 seconds unless set.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { patience: self.patience.each(timeout), ..self }
+        Self { timeouts: self.timeouts.each(timeout), ..self }
     }
 
     /// No operation will wait beyond `deadline`.
     pub(crate) fn until(self, deadline: Instant) -> Self {
-        Self { patience: self.patience.until(deadline), ..self }
+        Self { timeouts: self.timeouts.until(deadline), ..self }
     }
 
     fn locked<T>(&self, work: impl FnOnce(&OpenFolder) -> io::Result<T>) -> io::Result<T> {
         let folder = self.folder.open()?;
         let lock = folder.create("lock")?;
-        acquire(|| lock.try_lock(), self.patience.deadline())?;
+        acquire(|| lock.try_lock(), self.timeouts.deadline())?;
         let outcome = work(&folder);
-        // Closing would not be enough, had another thread forked meanwhile.
+        // Unlock explicitly: if another thread has forked meanwhile, the child shares the lock, and
+        // closing this descriptor would not release it.
         lock.unlock().and(outcome)
     }
 
@@ -88,7 +89,7 @@ impl FileStore {
 #[async_trait]
 impl Store for FileStore {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        within(MAX_VALUE, "value", value.len())?;
+        check_size(MAX_VALUE, "value", value.len())?;
         self.locked(|folder| write(folder, key, value)).map_err(|error| self.explain(error))
     }
 
@@ -123,7 +124,8 @@ fn read(folder: &OpenFolder, key: &str) -> io::Result<Option<Vec<u8>>> {
     Ok(Some(value))
 }
 
-/// Needs the lock, which is why one draft serves all writers and none pile up.
+/// Replaces a value atomically. The caller holds the lock, so all writers can use one temporary
+/// file, and a crash leaves at most that one behind.
 fn write(folder: &OpenFolder, key: &str, value: &[u8]) -> io::Result<()> {
     let _ = folder.remove("draft");
     io::Write::write_all(&mut folder.create("draft")?, value)?;
@@ -132,10 +134,10 @@ fn write(folder: &OpenFolder, key: &str, value: &[u8]) -> io::Result<()> {
 
 /// A name that any file system takes, whatever the length, letter case and slashes of `key`.
 pub(crate) fn file_name(key: &str) -> String {
-    Sha256::digest(key)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    format!("{:.32x}", Sha256::digest(key))
 }
 
-/// Polls, since a blocking `flock` takes no deadline.
+/// Takes a file lock by polling, since a blocking `flock` takes no deadline.
 pub(super) fn acquire(
     try_lock: impl Fn() -> Result<(), TryLockError>,
     deadline: Instant,

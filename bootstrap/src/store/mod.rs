@@ -5,16 +5,16 @@ mod file;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod memory;
-mod patience;
 mod prefix;
 mod private;
 #[cfg(feature = "redis")]
 mod redis;
-mod scratch;
 mod server;
 mod tcp;
+mod temp_folder;
 #[cfg(test)]
 mod tests;
+mod timeouts;
 mod url;
 mod wire;
 
@@ -29,11 +29,11 @@ use async_trait::async_trait;
 pub use file::FileStore;
 pub(crate) use file::file_name;
 pub use memory::MemoryStore;
-use patience::Patience;
 pub use prefix::PrefixStore;
-pub(crate) use scratch::Scratch;
 pub use tcp::TcpStore;
+pub(crate) use temp_folder::TempFolder;
 use tenon_transport_core::{Error, ErrorKind, Result};
+use timeouts::Timeouts;
 #[cfg(feature = "redis")]
 pub(crate) use url::RedisUrl;
 pub(crate) use url::StoreUrl;
@@ -51,12 +51,21 @@ use crate::{clock, interrupt};
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Creates or replaces a value.
+    ///
+    /// # Errors
+    /// If the store cannot be reached, or the key or the value is over its limit.
     async fn set(&self, key: &str, value: &[u8]) -> Result<()>;
 
     /// The value, or `None` if there is none yet: this does not wait for one.
+    ///
+    /// # Errors
+    /// If the store cannot be reached. A missing key is not an error.
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
 
     /// Adds to a counter that starts at zero, and returns the sum.
+    ///
+    /// # Errors
+    /// If the store cannot be reached, the value is not a counter, or the sum overflows.
     async fn add(&self, key: &str, delta: i64) -> Result<i64>;
 
     /// Whether only this host can reach the store, so that its ranks may listen on loopback.
@@ -70,7 +79,8 @@ pub trait Store: Send + Sync {
     }
 }
 
-/// Runs an operation of a store on this thread.
+/// Runs an operation of a store on this thread. Unlike a general `block_on`, it gives up at
+/// `deadline` on the [`clock`], and when the thread is interrupted.
 pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>, deadline: Instant) -> Result<T> {
     struct Unpark(Thread);
 
@@ -105,7 +115,7 @@ fn no_counter(key: &str, delta: i64) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-fn within(limit: usize, what: &str, length: usize) -> Result<()> {
+fn check_size(limit: usize, what: &str, length: usize) -> Result<()> {
     if length > limit {
         let message = format!("a store {what} of {length} bytes is over the limit of {limit}");
         return Err(Error::new(ErrorKind::InvalidArgument, message));

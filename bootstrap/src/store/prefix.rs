@@ -1,4 +1,4 @@
-//! A part of another store.
+//! A namespace within another store.
 
 use std::fmt;
 use std::sync::Arc;

@@ -33,7 +33,7 @@ impl PrivateFolder {
         make(path)?;
         let folder = OpenFolder::at(path)?;
         if folder.owner != rustix::process::geteuid().as_raw() && !folder.owns_new_files() {
-            return Err(foreign(folder.owner));
+            return Err(owned_by_another_user(folder.owner));
         }
         // Kubernetes, for one, opens every folder of a volume to the pod's group when it mounts it.
         let is_private = || Ok::<_, io::Error>(folder.file.metadata()?.mode() & 0o077 == 0);
@@ -53,7 +53,11 @@ impl PrivateFolder {
     /// Opening the folder also makes NFS look again for files that it believed missing.
     pub(super) fn open(&self) -> io::Result<OpenFolder> {
         let folder = OpenFolder::at(&self.path)?;
-        if folder.owner == self.owner { Ok(folder) } else { Err(foreign(folder.owner)) }
+        if folder.owner == self.owner {
+            Ok(folder)
+        } else {
+            Err(owned_by_another_user(folder.owner))
+        }
     }
 }
 
@@ -107,7 +111,7 @@ impl OpenFolder {
 
     /// Whether a file that this process makes gets the same owner as the folder has.
     fn owns_new_files(&self) -> bool {
-        let Ok(nonce) = crate::auth::nonce() else { return false };
+        let Ok(nonce) = tenon_transport_core::net::nonce() else { return false };
         let name = format!("probe-{:x}", u128::from_le_bytes(nonce));
         let made = self.open(&name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
         let found = made.and_then(|file| file.metadata());
@@ -128,7 +132,7 @@ fn make(path: &Path) -> io::Result<()> {
     }
 }
 
-fn foreign(owner: u32) -> io::Error {
+fn owned_by_another_user(owner: u32) -> io::Error {
     denied(format!("it belongs to another user, whose id is {owner}"))
 }
 

@@ -11,7 +11,7 @@ use redis::{Client, Cmd, Connection, FromRedisValue, RedisError, RedisResult, cm
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::wire::MAX_VALUE;
-use super::{Patience, RedisUrl, Store, within};
+use super::{RedisUrl, Store, Timeouts, check_size};
 use crate::clock;
 
 /// A store in a Redis server, as with `store=redis://host:port`. Needs the feature `redis`.
@@ -31,7 +31,7 @@ use crate::clock;
 pub struct RedisStore {
     url: RedisUrl,
     client: Client,
-    patience: Patience,
+    timeouts: Timeouts,
     connection: Mutex<Option<Connection>>,
 }
 
@@ -47,22 +47,22 @@ impl RedisStore {
     /// Sets the longest that an operation waits for the server: 10 seconds unless set.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { patience: self.patience.each(timeout), ..self }
+        Self { timeouts: self.timeouts.each(timeout), ..self }
     }
 
     pub(crate) fn at(url: RedisUrl) -> Result<Self> {
         let client = Client::open(url.with_password.as_str()).map_err(malformed)?;
-        Ok(Self { url, client, patience: Patience::DEFAULT, connection: Mutex::default() })
+        Ok(Self { url, client, timeouts: Timeouts::DEFAULT, connection: Mutex::default() })
     }
 
     /// No operation will wait beyond `deadline`.
     pub(crate) fn until(self, deadline: Instant) -> Self {
-        Self { patience: self.patience.until(deadline), ..self }
+        Self { timeouts: self.timeouts.until(deadline), ..self }
     }
 
     fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         let mut slot = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        let deadline = self.patience.deadline();
+        let deadline = self.timeouts.deadline();
         // A socket refuses a timeout of zero.
         let left =
             || deadline.saturating_duration_since(clock::now()).max(Duration::from_millis(1));
@@ -84,13 +84,13 @@ impl RedisStore {
 #[async_trait]
 impl Store for RedisStore {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        within(MAX_VALUE, "value", value.len())?;
+        check_size(MAX_VALUE, "value", value.len())?;
         self.ask(cmd("SET").arg(key).arg(value))
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         // Something else may have left a value that is too long to fetch.
-        within(MAX_VALUE, "value", self.ask(cmd("STRLEN").arg(key))?)?;
+        check_size(MAX_VALUE, "value", self.ask(cmd("STRLEN").arg(key))?)?;
         self.ask(cmd("GET").arg(key))
     }
 
@@ -117,7 +117,7 @@ fn explain(error: &RedisError) -> Error {
     if error.kind() == redis::ErrorKind::AuthenticationFailed
         || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
     {
-        // Not in the server's words, which may repeat what it was sent.
+        // The server's own message is not shown, since it may repeat the password.
         let message = "the server refuses this login; set `store=redis://user:password@host:port`";
         Error::new(ErrorKind::Config, message)
     } else if error.is_timeout() {

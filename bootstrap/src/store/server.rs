@@ -3,7 +3,7 @@
 //! A client that breaks the protocol or a limit is dropped, and no other is affected. One that
 //! does not read its replies is not read from, so it holds at most one request and one reply.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{io, mem};
@@ -13,7 +13,7 @@ use mio::{Events, Interest, Poll, Token};
 use tenon_transport_core::net::ForkSafe;
 
 use super::sum;
-use super::wire::{self, MAGIC, MAX_VALUE, NOT_READY, READY, Request, Stop, Writer, invalid};
+use super::wire::{self, MAGIC, MAX_VALUE, NOT_READY, ParseError, READY, Request, Writer, invalid};
 use crate::net::{Connection, PollThread};
 use crate::{clock, net};
 
@@ -26,15 +26,15 @@ const ENTRY_COST: usize = 64;
 const MAX_REPLY: usize = 4 * MAX_VALUE;
 
 /// How many connections may have yet to send the magic number, and for how long.
-const MAX_STRANGERS: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_UNVALIDATED: usize = 256;
+const VALIDATE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Serves until it is dropped, and then has closed its port.
 pub(super) struct Server {
     _thread: PollThread,
-    /// Never empty. They tell the port if 0 was asked for.
+    /// The addresses that were bound, with the real port if 0 was asked for. Never empty.
     pub addresses: Vec<SocketAddr>,
 }
 
@@ -52,13 +52,16 @@ impl Server {
                 listeners,
                 accept_at: None,
                 clients: HashMap::new(),
-                strangers: BTreeMap::new(),
-                waiters: BTreeSet::new(),
+                unvalidated: VecDeque::new(),
+                waiters: HashSet::new(),
                 table: Table::default(),
             };
             service.run().unwrap_or_else(|error| tracing::error!("the store stopped: {error}"));
         };
-        Ok(Self { _thread: PollThread::spawn("tenon-store", poll, STOP, serve)?, addresses })
+        Ok(Self {
+            _thread: PollThread::spawn("tenon-store", poll, STOP, Box::new(serve))?,
+            addresses,
+        })
     }
 }
 
@@ -87,7 +90,7 @@ fn listen(candidates: &[SocketAddr]) -> io::Result<Vec<ForkSafe<TcpListener>>> {
 
 struct Client {
     connection: Connection,
-    /// The keys of the wait that it is in.
+    /// The keys that the client is waiting for, if it has sent a `Wait`.
     awaited: Option<Vec<Vec<u8>>>,
 }
 
@@ -96,9 +99,10 @@ struct Service {
     listeners: Vec<ForkSafe<TcpListener>>,
     accept_at: Option<Instant>,
     clients: HashMap<Token, Client>,
-    /// Clients that have not validated, oldest first, with their deadlines.
-    strangers: BTreeMap<Token, Instant>,
-    waiters: BTreeSet<Token>,
+    /// Clients that have not sent the magic number, oldest first, with their deadlines.
+    unvalidated: VecDeque<(Token, Instant)>,
+    /// The tokens of the clients that are in a wait.
+    waiters: HashSet<usize>,
     table: Table,
 }
 
@@ -106,21 +110,22 @@ impl Service {
     fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
         loop {
-            let due = self.strangers.values().next().copied().into_iter().chain(self.accept_at);
+            let due =
+                self.unvalidated.front().map(|&(_, due)| due).into_iter().chain(self.accept_at);
             net::wait(&mut self.poll, &mut events, due.min())?;
             for event in &events {
                 match event.token() {
                     STOP => return Ok(()),
                     LISTENER => self.accept(),
-                    token => self.attend(token),
+                    token => self.serve_or_disconnect(token),
                 }
             }
             let now = clock::now();
             if self.accept_at.take_if(|at| *at <= now).is_some() {
                 self.accept();
             }
-            while let Some((&token, _)) = self.strangers.first_key_value().filter(|s| *s.1 <= now) {
-                self.dismiss(token);
+            while let Some(&(token, _)) = self.unvalidated.front().filter(|&&(_, due)| due <= now) {
+                self.disconnect(token);
             }
             if mem::take(&mut self.table.grew) {
                 self.release_waiters();
@@ -144,20 +149,20 @@ impl Service {
             };
             let token = connection.token();
             self.clients.insert(token, Client { connection, awaited: None });
-            self.strangers.insert(token, clock::now() + PATIENCE);
-            self.attend(token);
-            if self.strangers.len() > MAX_STRANGERS
-                && let Some((oldest, _)) = self.strangers.pop_first()
+            self.unvalidated.push_back((token, clock::now() + VALIDATE_TIMEOUT));
+            self.serve_or_disconnect(token);
+            if self.unvalidated.len() > MAX_UNVALIDATED
+                && let Some((oldest, _)) = self.unvalidated.pop_front()
             {
-                self.dismiss(oldest);
+                self.disconnect(oldest);
             }
         }
     }
 
-    fn attend(&mut self, token: Token) {
+    fn serve_or_disconnect(&mut self, token: Token) {
         if let Err(error) = self.serve(token) {
             tracing::trace!("the store drops a client: {error}");
-            self.dismiss(token);
+            self.disconnect(token);
         }
     }
 
@@ -165,11 +170,11 @@ impl Service {
         let Some(Client { connection, awaited }) = self.clients.get_mut(&token) else {
             return Ok(());
         };
-        if self.strangers.contains_key(&token) {
+        if let Some(index) = self.unvalidated.iter().position(|&(other, _)| other == token) {
             if connection.receive_with(|bytes| wire::parse(bytes, read_magic))?.is_none() {
                 return Ok(());
             }
-            self.strangers.remove(&token);
+            self.unvalidated.remove(index);
         }
         while connection.flush()
             && let Some(request) = connection.receive_with(|b| wire::parse(b, Request::read))?
@@ -179,14 +184,14 @@ impl Service {
             }
         }
         if awaited.is_some() {
-            self.waiters.insert(token);
+            self.waiters.insert(token.0);
         }
         Ok(())
     }
 
     fn release_waiters(&mut self) {
-        self.waiters.retain(|token| {
-            let Some(client) = self.clients.get_mut(token) else { return false };
+        self.waiters.retain(|&token| {
+            let Some(client) = self.clients.get_mut(&Token(token)) else { return false };
             if client.awaited.take_if(|keys| self.table.has_all(keys)).is_some() {
                 client.connection.send(Writer::default().raw([READY]).finish());
             }
@@ -194,17 +199,18 @@ impl Service {
         });
     }
 
-    fn dismiss(&mut self, token: Token) {
+    fn disconnect(&mut self, token: Token) {
         self.clients.remove(&token);
-        self.strangers.remove(&token);
-        self.waiters.remove(&token);
+        self.unvalidated.retain(|&(other, _)| other != token);
+        self.waiters.remove(&token.0);
     }
 }
 
-/// Judges by five bytes, so that a stranger cannot make the server buffer more.
-fn read_magic(input: &mut wire::Reader) -> Result<(), Stop> {
+/// Reads the `Validate` request. It looks at five bytes at most, so that a stray client cannot make
+/// the server buffer more.
+fn read_magic(input: &mut wire::Reader) -> Result<(), ParseError> {
     let valid = input.array()? == [0] && input.array()? == MAGIC.to_le_bytes();
-    valid.then_some(()).ok_or(Stop::Invalid("no magic number"))
+    valid.then_some(()).ok_or(ParseError::Invalid("no magic number"))
 }
 
 #[derive(Default)]
@@ -216,7 +222,8 @@ struct Table {
 }
 
 impl Table {
-    /// The reply, if one is due now. The protocol has no way to report an error but to hang up.
+    /// Applies a request, and returns the reply if one is due now. The protocol has no way to
+    /// report an error but to disconnect.
     fn apply(
         &mut self,
         request: Request,

@@ -12,8 +12,8 @@ use mio::Poll;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::server::Server;
-use super::wire::{self, MAGIC, MAX_KEY, MAX_VALUE, READY, Reader, Request, Stop};
-use super::{Patience, Store, StoreAddress, within};
+use super::wire::{self, MAGIC, MAX_KEY, MAX_VALUE, ParseError, READY, Reader, Request};
+use super::{Store, StoreAddress, Timeouts, check_size};
 use crate::clock;
 use crate::net::Connection;
 
@@ -35,7 +35,7 @@ use crate::net::Connection;
 /// ```
 pub struct TcpStore {
     address: StoreAddress,
-    patience: Patience,
+    timeouts: Timeouts,
     session: Mutex<Option<Session>>,
     server: Option<Server>,
 }
@@ -64,7 +64,7 @@ impl TcpStore {
     /// Sets the longest that one operation takes: 10 seconds unless set.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { patience: self.patience.each(timeout), ..self }
+        Self { timeouts: self.timeouts.each(timeout), ..self }
     }
 
     /// The store's address, as `tcp://host:port`.
@@ -73,7 +73,7 @@ impl TcpStore {
     }
 
     pub(crate) fn at(address: StoreAddress) -> Self {
-        Self { address, patience: Patience::DEFAULT, session: Mutex::default(), server: None }
+        Self { address, timeouts: Timeouts::DEFAULT, session: Mutex::default(), server: None }
     }
 
     pub(crate) fn bind(candidates: &[SocketAddr]) -> io::Result<Self> {
@@ -89,18 +89,18 @@ impl TcpStore {
 
     /// No operation will outlast `deadline`.
     pub(crate) fn until(self, deadline: Instant) -> Self {
-        Self { patience: self.patience.until(deadline), ..self }
+        Self { timeouts: self.timeouts.until(deadline), ..self }
     }
 
-    fn converse<T>(&self, talk: impl FnOnce(&mut Session) -> io::Result<T>) -> Result<T> {
+    fn with_session<T>(&self, operation: impl FnOnce(&mut Session) -> io::Result<T>) -> Result<T> {
         let mut slot = self.session.lock().unwrap_or_else(PoisonError::into_inner);
-        let deadline = self.patience.deadline();
+        let deadline = self.timeouts.deadline();
         let attempt = || {
             let mut session = match slot.take() {
                 Some(session) => Session { deadline, ..session },
                 None => Session::open(&self.address, deadline)?,
             };
-            let answer = talk(&mut session)?;
+            let answer = operation(&mut session)?;
             *slot = Some(session);
             io::Result::Ok(answer)
         };
@@ -115,18 +115,18 @@ impl TcpStore {
 #[async_trait]
 impl Store for TcpStore {
     async fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        within(MAX_VALUE, "value", value.len())?;
+        check_size(MAX_VALUE, "value", value.len())?;
         let request = Request::Set { key: wire_key(key)?, value: value.to_vec() };
-        self.converse(|session| {
+        self.with_session(|session| {
             session.connection.send(request.encode());
-            // A set has no reply of its own to show that it has landed.
+            // A set has no reply, so a ping after it shows that the server has applied it.
             session.ping()
         })
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let key = wire_key(key)?;
-        self.converse(|session| {
+        self.with_session(|session| {
             // Asking for a missing key would end the connection.
             if session.ask(Request::Check(vec![key.clone()]), |reply| reply.array())? != [READY] {
                 return Ok(None);
@@ -137,7 +137,9 @@ impl Store for TcpStore {
 
     async fn add(&self, key: &str, delta: i64) -> Result<i64> {
         let request = Request::Add { key: wire_key(key)?, delta };
-        self.converse(|session| session.ask(request, |reply| reply.array().map(i64::from_le_bytes)))
+        self.with_session(|session| {
+            session.ask(request, |reply| reply.array().map(i64::from_le_bytes))
+        })
     }
 
     fn is_local(&self) -> bool {
@@ -158,7 +160,7 @@ impl fmt::Debug for TcpStore {
 
 /// PyTorch's client puts a slash before every key.
 fn wire_key(key: &str) -> Result<Vec<u8>> {
-    within(MAX_KEY - 1, "key", key.len())?;
+    check_size(MAX_KEY - 1, "key", key.len())?;
     Ok([b"/", key.as_bytes()].concat())
 }
 
@@ -176,7 +178,7 @@ impl Session {
         for (tried, &candidate) in candidates.iter().enumerate() {
             let now = clock::now();
             let share = deadline.saturating_duration_since(now) / (candidates.len() - tried) as u32;
-            match Self::greet(candidate, now + share) {
+            match Self::connect(candidate, now + share) {
                 Ok(session) => return Ok(Self { deadline, ..session }),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
@@ -184,7 +186,7 @@ impl Session {
         Err(first_error.unwrap_or_else(|| io::Error::other("the host has no address")))
     }
 
-    fn greet(address: SocketAddr, deadline: Instant) -> io::Result<Self> {
+    fn connect(address: SocketAddr, deadline: Instant) -> io::Result<Self> {
         let poll = Poll::new()?;
         let connection = Connection::dial(address, poll.registry())?;
         let mut session = Self { connection, poll, deadline };
@@ -208,7 +210,7 @@ impl Session {
     fn ask<T>(
         &mut self,
         request: Request,
-        read: impl Fn(&mut Reader) -> Result<T, Stop>,
+        read: impl Fn(&mut Reader) -> Result<T, ParseError>,
     ) -> io::Result<T> {
         self.connection.send(request.encode());
         self.connection.block_on(&mut self.poll, self.deadline, |connection| {

@@ -6,12 +6,12 @@ use proptest::prelude::*;
 
 use super::wire::{self, MAGIC, MAX_VALUE, Request};
 use super::*;
-use crate::rendezvous::tests::{free_address, pester};
+use crate::rendezvous::tests::{free_address, stray_connections};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 fn run<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    block_on(future, Instant::now() + PATIENCE)
+    block_on(future, Instant::now() + TIMEOUT)
 }
 
 fn serve() -> (TcpStore, SocketAddr) {
@@ -25,7 +25,7 @@ struct Raw(TcpStream);
 impl Raw {
     fn new(address: SocketAddr) -> Self {
         let mut raw = Self(TcpStream::connect(address).unwrap());
-        raw.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        raw.0.set_read_timeout(Some(TIMEOUT)).unwrap();
         raw.expect(Request::Validate(MAGIC), &[]);
         raw
     }
@@ -41,6 +41,11 @@ impl Raw {
 
 fn blob(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_le_bytes(), bytes].concat()
+}
+
+#[test]
+fn file_names_keep_their_bytes() {
+    assert_eq!(file_name("abc"), "ba7816bf8f01cfea414140de5dae2223");
 }
 
 #[test]
@@ -95,7 +100,7 @@ fn strays_and_clients_that_never_read_do_not_hold_up_the_server() {
     run(server.set("big", &vec![0; MAX_VALUE])).unwrap();
     let mut deaf = Raw::new(address);
     (0..100).for_each(|_| deaf.expect(Request::Get(b"/big".into()), &[]));
-    let _strays = pester(address);
+    let _strays = stray_connections(address);
     assert_eq!(run(TcpStore::client(&server.url()).unwrap().add("n", 1)).unwrap(), 1);
 }
 

@@ -59,7 +59,7 @@ impl Request {
     }
 
     /// Copies nothing large until the whole request is there, since a partial one is read again.
-    pub(super) fn read(input: &mut Reader) -> Result<Self, Stop> {
+    pub(super) fn read(input: &mut Reader) -> Result<Self, ParseError> {
         Ok(match input.array()? {
             [0] => Self::Validate(u32::from_le_bytes(input.array()?)),
             [1] => Self::Set { key: input.key()?, value: input.value()?.into() },
@@ -75,7 +75,7 @@ impl Request {
             [10] => Self::MultiGet(input.keys()?),
             [12] => Self::CancelWait,
             [13] => Self::Ping(input.array()?),
-            _ => return Err(Stop::Invalid("an unknown opcode")),
+            _ => return Err(ParseError::Invalid("an unknown opcode")),
         })
     }
 }
@@ -103,7 +103,7 @@ impl Writer {
 }
 
 /// Why a [`Reader`] went no further.
-pub(super) enum Stop {
+pub(super) enum ParseError {
     Incomplete,
     Invalid(&'static str),
 }
@@ -111,21 +111,21 @@ pub(super) enum Stop {
 pub(super) struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N], Stop> {
-        let (array, rest) = self.0.split_first_chunk().ok_or(Stop::Incomplete)?;
+    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N], ParseError> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(ParseError::Incomplete)?;
         self.0 = rest;
         Ok(*array)
     }
 
-    pub(super) fn value(&mut self) -> Result<&'a [u8], Stop> {
+    pub(super) fn value(&mut self) -> Result<&'a [u8], ParseError> {
         self.blob(MAX_VALUE)
     }
 
-    fn key(&mut self) -> Result<Bytes, Stop> {
+    fn key(&mut self) -> Result<Bytes, ParseError> {
         self.blob(MAX_KEY).map(Bytes::from)
     }
 
-    fn keys(&mut self) -> Result<Vec<Bytes>, Stop> {
+    fn keys(&mut self) -> Result<Vec<Bytes>, ParseError> {
         let count = self.length(MAX_LIST / 8)?;
         let (mut keys, mut room) = (Vec::new(), MAX_LIST - 8 * count);
         for _ in 0..count {
@@ -136,27 +136,29 @@ impl<'a> Reader<'a> {
         Ok(keys.into_iter().map(Bytes::from).collect())
     }
 
-    fn blob(&mut self, limit: usize) -> Result<&'a [u8], Stop> {
+    fn blob(&mut self, limit: usize) -> Result<&'a [u8], ParseError> {
         let length = self.length(limit)?;
-        self.0.split_off(..length).ok_or(Stop::Incomplete)
+        self.0.split_off(..length).ok_or(ParseError::Incomplete)
     }
 
-    fn length(&mut self, limit: usize) -> Result<usize, Stop> {
+    fn length(&mut self, limit: usize) -> Result<usize, ParseError> {
         let length = usize::try_from(u64::from_le_bytes(self.array()?)).ok();
-        length.filter(|&length| length <= limit).ok_or(Stop::Invalid("a length over the limit"))
+        length
+            .filter(|&length| length <= limit)
+            .ok_or(ParseError::Invalid("a length over the limit"))
     }
 }
 
 /// What `read` finds at the start of `bytes` and how long that is, once all of it is there.
 pub(super) fn parse<T>(
     bytes: &[u8],
-    read: impl Fn(&mut Reader) -> Result<T, Stop>,
+    read: impl Fn(&mut Reader) -> Result<T, ParseError>,
 ) -> io::Result<Option<(T, usize)>> {
     let mut input = Reader(bytes);
     match read(&mut input) {
         Ok(found) => Ok(Some((found, bytes.len() - input.0.len()))),
-        Err(Stop::Incomplete) => Ok(None),
-        Err(Stop::Invalid(why)) => Err(invalid(why)),
+        Err(ParseError::Incomplete) => Ok(None),
+        Err(ParseError::Invalid(why)) => Err(invalid(why)),
     }
 }
 

@@ -69,7 +69,8 @@ impl Network {
         self.with_puts()
     }
 
-    /// Opens devices on this network. Pass it to [`Registry::with`](tenon_transport_core::Registry::with).
+    /// Opens devices on this network. Pass it to
+    /// [`Registry::with`](tenon_transport_core::Registry::with).
     pub fn opener(&self) -> impl Fn(&Settings) -> Result<SimulatedDevice> + use<> {
         let network = self.clone();
         move |settings| network.device(settings.rank())

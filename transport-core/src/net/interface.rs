@@ -117,7 +117,8 @@ impl Interface {
     /// becomes writable when the attempt has succeeded or failed.
     ///
     /// # Errors
-    /// If the peer has no address of a family that this interface has, or the attempt fails at once.
+    /// If the peer has no address of a family that this interface has, or the attempt fails at
+    /// once.
     pub fn dial(&self, remote: &[SocketAddr]) -> Result<Socket> {
         let address = self.pick(remote)?;
         super::connect(address)

@@ -25,20 +25,20 @@ pub(crate) struct Launch {
     /// The same for all of its ranks, such as `Slurm step 7.0`.
     pub name: String,
     /// Whether the rank was taken from the launcher, in which case every peer's was too. If not,
-    /// the program or a script chose the same rank, and its peers may know of no launch.
+    /// the program or a script set it to the same number, and its peers may know of no launch.
     pub gave_rank: bool,
 }
 
-/// Fills in the rank and the size, if `values` lacks them, and returns who gave them.
-/// `has_store` says whether the program passed a store of its own.
-pub(super) fn place(
+/// Fills in the rank and the size, if `values` lacks them. Returns the innermost launcher, and the
+/// launch that started the whole world if there is one. `has_store` says whether the program passed
+/// a store of its own.
+pub(super) fn fill_rank_and_size(
     values: &mut Values,
     has_store: bool,
     env: &Environment,
     problems: &mut Vec<Error>,
 ) -> Result<(Launcher, Option<Launch>)> {
-    let (mut gave_rank, is_placed) =
-        (values.rank.is_none(), values.rank.and(values.size).is_some());
+    let (mut gave_rank, has_both) = (values.rank.is_none(), values.rank.and(values.size).is_some());
     let launcher = match nesting::innermost(env) {
         Ok(Some(launcher)) => launcher,
         Ok(None) if values.size.is_none() && env.get("PMIX_RANK").is_some_and(|r| r != "0") => {
@@ -47,10 +47,10 @@ pub(super) fn place(
                  TENON_SIZE=1 for processes that each work alone",
             ));
         }
-        // Its variables are still read, so that setting only some is reported.
+        // RANK and WORLD_SIZE are still read, so that setting only one of them is reported.
         Ok(None) => Launcher::Plain,
         Err(Disagreement { error, likelier }) => {
-            problems.extend((!is_placed).then_some(error));
+            problems.extend((!has_both).then_some(error));
             gave_rank = false;
             likelier
         }
@@ -147,7 +147,7 @@ impl Launcher {
         }
     }
 
-    /// What all ranks of this launch, on every host, can call it.
+    /// A name for this launch that is the same for all of its ranks, on every host.
     fn name(self, env: &Environment) -> Option<String> {
         const MAX_ID: usize = 128;
         let parts: Option<Vec<_>> = self.name_variables().iter().map(|v| env.get(v)).collect();
@@ -203,7 +203,7 @@ impl Launcher {
         Ok(())
     }
 
-    /// Where several ranks that were given no store meet.
+    /// The store for a job of several ranks whose config names none.
     pub(super) fn store(
         self,
         values: &mut Values,
@@ -228,7 +228,7 @@ impl Launcher {
                 return Err(invalid("MASTER_PORT is set; set MASTER_ADDR to rank 0's host"));
             }
             (Self::OpenMpi | Self::Mpich, None, None) if whole_job() => {
-                return mpi::folder(self, env).map(|folder| Some(StoreChoice::Scratch(folder)));
+                return mpi::folder(self, env).map(|folder| Some(StoreChoice::TempFolder(folder)));
             }
             (_, None, None) => return Ok(None),
         };

@@ -1,4 +1,4 @@
-//! Where the ranks of an mpirun meet, given that it names no address.
+//! The default store under mpirun, which gives its ranks no address to connect to.
 //!
 //! On one host they share a folder, whose name is the same for all ranks of a job and differs
 //! between any two jobs that are running.
@@ -23,7 +23,7 @@ pub(super) fn folder(launcher: Launcher, env: &Environment) -> Result<PathBuf> {
     };
     let no_store = |why| {
         invalid(format!(
-            "{why}, so they need a store to meet at; pass mpirun \
+            "{why}, so they need a store to find each other; pass mpirun \
              `{export}TENON_STORE=tcp://host:port`, or MASTER_ADDR and MASTER_PORT, with a free \
              port on rank 0's host"
         ))
@@ -48,7 +48,7 @@ fn pmix_job(env: &Environment) -> Option<String> {
 /// MPICH puts no name of the job in the environment, but starts all of a host's ranks from one
 /// proxy. That need not be the parent: a rank may be wrapped in a script.
 fn hydra_proxy(env: &Environment) -> Option<&Process> {
-    env.lineage().iter().find(|process| process.name == "hydra_pmi_proxy")
+    env.ancestry().iter().find(|process| process.name == "hydra_pmi_proxy")
 }
 
 /// The address of mpirun, which the proxy on every host is given, and the job's number there.

@@ -9,7 +9,7 @@ use tenon_transport_core::Error;
 
 use super::{Environment, Launcher, invalid, printable};
 
-/// Two launchers give different places, and either could be the inner one.
+/// Two launchers give different ranks or sizes, and either could be the inner one.
 pub(in crate::config) struct Disagreement {
     pub error: Error,
     /// The one whose variables are the less likely to be left over. Through it, ranks can still
@@ -25,14 +25,15 @@ pub(super) fn innermost(env: &Environment) -> Result<Option<Launcher>, Disagreem
     present.try_fold(first, choose).map(Some)
 }
 
-/// `first` comes before `second` in [`Launcher::USUALLY_INNERMOST_FIRST`].
+/// The inner of two launchers, or `None` if that cannot be told. `first` comes before `second` in
+/// [`Launcher::USUALLY_INNERMOST_FIRST`].
 fn inner(first: Launcher, second: Launcher, env: &Environment) -> Option<Launcher> {
     let (size, other_size) = (first.size(env), second.size(env));
     // A launch of one process is only a shell or a wrapper, whether it is inside or outside.
     if other_size == Some(1) {
         return Some(first);
     }
-    let shown = inner_by_lineage(first, second, env);
+    let shown = inner_by_ancestry(first, second, env);
     if shown == Some(second) {
         return shown;
     }
@@ -48,10 +49,11 @@ fn inner(first: Launcher, second: Launcher, env: &Environment) -> Option<Launche
     believed.then_some(first)
 }
 
-/// The nearest ancestor that has the variables of only one launcher is inside that one, and
-/// outside the other.
-fn inner_by_lineage(first: Launcher, second: Launcher, env: &Environment) -> Option<Launcher> {
-    for (depth, process) in env.lineage().iter().enumerate() {
+/// The inner of two launchers, as the process's ancestors show it. The nearest ancestor that has
+/// the variables of only one launcher runs inside that one and outside the other, so the other is
+/// the inner.
+fn inner_by_ancestry(first: Launcher, second: Launcher, env: &Environment) -> Option<Launcher> {
+    for (depth, process) in env.ancestry().iter().enumerate() {
         let inherits = |launcher: Launcher| {
             let (rank, size) = launcher.variables();
             let mut names =

@@ -1,4 +1,4 @@
-//! Where the ranks of an srun meet: on the step's first host, at a port that each can work out.
+//! The default store under srun: on the step's first host, at a port that every rank can compute.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -8,7 +8,7 @@ use tenon_transport_core::{Error, Result};
 use super::{Environment, invalid, number, printable};
 use crate::store::StoreAddress;
 
-/// Below the ports that Linux hands out by chance, and below torchrun's 29400 and 29500.
+/// Below Linux's ephemeral ports, and below torchrun's 29400 and 29500.
 const PORTS: RangeInclusive<u16> = 20_000..=28_999;
 /// A prime, so that consecutive jobs differ in port until they have run this many steps.
 const STEPS_APART: u64 = 101;

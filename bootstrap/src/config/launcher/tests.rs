@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use tenon_transport_core::{ErrorKind, Result};
 
 use crate::config::environment::{Environment, Process};
@@ -37,11 +36,11 @@ fn size_within(outermost: &str, layers: &[&str]) -> Result<usize> {
         ..Process::default()
     };
     let env = environment(&[layers, &[MASTER]].concat());
-    let lineage = (0..=layers.len()).rev().map(process).collect();
-    Ok(resolve_in(&env.with_lineage(lineage))?.size())
+    let ancestry = (0..=layers.len()).rev().map(process).collect();
+    Ok(resolve_in(&env.with_ancestry(ancestry))?.size())
 }
 
-fn place(variables: &[&str]) -> (usize, usize) {
+fn rank_and_size(variables: &[&str]) -> (usize, usize) {
     resolve(variables).map(|settings| (settings.rank(), settings.size())).unwrap()
 }
 
@@ -63,7 +62,7 @@ fn launchers_nest_in_the_usual_order_and_master_addr_holds_under_each() {
         (&["RANK=1 WORLD_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"], (1, 2)),
     ] {
         let variables = [launchers, &[MASTER]].concat();
-        assert_eq!(place(&variables), due, "{launchers:?}");
+        assert_eq!(rank_and_size(&variables), due, "{launchers:?}");
         if due.1 > 1 {
             assert_eq!(store(&variables), "the store at tcp://127.0.0.1:5000");
         }
@@ -85,7 +84,7 @@ fn launchers_that_disagree_are_both_shown_until_the_user_settles_it() {
         for part in [first, shown, "unset", "TENON_RANK and TENON_SIZE"] {
             assert!(error.to_string().contains(part), "{error}");
         }
-        assert_eq!(place(&[first, second, MASTER, "TENON_RANK=6 TENON_SIZE=7"]), (6, 7));
+        assert_eq!(rank_and_size(&[first, second, MASTER, "TENON_RANK=6 TENON_SIZE=7"]), (6, 7));
     }
 }
 
@@ -120,16 +119,16 @@ fn torchruns_without_a_run_id_are_told_apart_by_their_ports() {
 
 #[test]
 fn a_size_without_a_rank_does_not_hide_the_launcher() {
-    assert_eq!(place(&["WORLD_SIZE=9", SRUN]), (4, 5));
+    assert_eq!(rank_and_size(&["WORLD_SIZE=9", SRUN]), (4, 5));
 }
 
 #[test]
 fn a_batch_script_is_a_world_of_one() {
-    assert_eq!(place(&["SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=10"]), (0, 1));
+    assert_eq!(rank_and_size(&["SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=10"]), (0, 1));
 }
 
 #[test]
-fn srun_meets_on_its_first_host_at_a_port_of_the_steps_own() {
+fn srun_has_its_store_on_its_first_host_at_a_port_of_the_steps_own() {
     for (extra, address) in [
         ("", "127.0.0.1:21012"),
         ("PMI_RANK=4 PMI_SIZE=5", "127.0.0.1:21012"),
@@ -182,11 +181,7 @@ fn redis_needs_its_feature_and_its_password_is_never_shown() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(tenon_test_support::seeded(256))]
 
     #[test]
     fn any_node_list_gives_a_host_or_a_config_error(list in r"[né0-9,\[\]-]{0,12}") {

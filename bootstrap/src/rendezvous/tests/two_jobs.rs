@@ -13,12 +13,12 @@ const LAUNCHERS: [&str; 6] = [
 ];
 const SRUN: &str = "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID={job} SLURM_STEP_ID=0";
 
-/// Meets with the job's number as the card, and returns every rank's card.
+/// Joins with the job's number as the rank info, and returns every rank's.
 fn launch(variables: &str, job: u8, rank: usize, config: &Config) -> Result<Vec<u8>> {
     let text = variables.replace("{rank}", &rank.to_string()).replace("{job}", &job.to_string());
     let env = text.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
-    let (meeting, ()) = meet_in(&env, config, |_| Ok(((), vec![job])))?;
-    Ok(meeting.cards().concat())
+    let (rendezvous, ()) = start_in(&env, config, |_| Ok(((), vec![job])))?;
+    Ok(rendezvous.infos().concat())
 }
 
 /// Starts each `(job, rank)` a little after the one before.
@@ -47,8 +47,8 @@ fn the_jobs_of_every_launcher_both_complete_on_any_store() {
         for config in [hosted(), file, given.clone(), given.job("shared")] {
             for order in orders {
                 in_order(&order, |job, rank| {
-                    let cards = launch(launcher, job, rank, &config);
-                    assert_eq!(cards.unwrap(), [job; 2], "{launcher} {config:?}");
+                    let infos = launch(launcher, job, rank, &config);
+                    assert_eq!(infos.unwrap(), [job; 2], "{launcher} {config:?}");
                 });
             }
         }
@@ -71,8 +71,8 @@ fn ranks_that_never_get_their_port_are_told_that_another_job_holds_it() {
     let hasty = config.clone().timeout(Duration::from_millis(500));
     thread::scope(|scope| {
         let holder = scope.spawn(|| launch(SRUN, 7, 0, &config));
-        let visitor = board_of(&config.clone().rank(1).size(2));
-        eventually(|| visitor.is_another_jobs().ok().flatten());
+        let client = keys_of(&config.clone().rank(1).size(2));
+        eventually(|| client.belongs_to_another_job().ok().flatten());
         for error in together(vec![0, 1], |rank| launch(SRUN, 8, rank, &hasty).unwrap_err()) {
             assert!(error.to_string().contains("another job holds the store"), "{error}");
         }

@@ -1,17 +1,19 @@
 //! The keys that rendezvous keeps in the store.
 //!
-//! | JobKey | Written by | Holds |
+//! | Key | Written by | Holds |
 //! |---|---|---|
-//! | `clock` | every other rank | a counter that only grows |
-//! | `leader` | rank 0 | a [`Record`] |
-//! | `outsider` | a rank that cannot verify the record | its rank and wire version |
+//! | `clock` | every other rank | the ticket counter, which only grows |
+//! | `leader` | rank 0 | a [`LeaderRecord`] |
+//! | `outsider` | a rank that cannot verify the record | an [`AuthFailure`] |
 //!
 //! Each job has its own set of them, under a prefix made of its `job` name and of the launch that
 //! gave it its ranks. A store that rank 0 serves also has the key [`OWNER`], which holds that
 //! rank's prefix, so that other jobs that want the port know to wait for it.
 //!
-//! Nothing is ever cleaned up, and nothing needs to be. A record whose clock has reached a rank's
-//! ticket was written after that rank started, so the rank never connects to a stale address.
+//! A follower first takes a *ticket*, by adding one to the counter. Rank 0 rewrites its record
+//! whenever the counter changes, and includes the counter's value. A record whose counter has
+//! reached a follower's ticket was written after that follower started, so no rank connects to an
+//! address left by an earlier run, and nothing needs to be cleaned up.
 
 use std::io;
 use std::net::SocketAddr;
@@ -21,55 +23,57 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::messages::{self, refusal};
+use super::messages::{self, rejection};
 use super::{GRACE, pause};
 use crate::auth::{JobKey, Nonce};
 use crate::config::{JobSettings, StoreChoice};
 use crate::store::{
-    FileStore, PrefixStore, Scratch, Store, StoreAddress, TcpStore, block_on, file_name,
+    FileStore, PrefixStore, Store, StoreAddress, TcpStore, TempFolder, block_on, file_name,
 };
 use crate::{WIRE_VERSION, clock};
 
 const OWNER: &str = "tenon/owner";
 
-/// Where rank 0 is. This layout and [`Outsider`]'s must outlive every wire version, since they
-/// are how ranks find out that their versions differ.
+/// Rank 0's addresses. The layouts of this and of [`AuthFailure`] must stay the same in every wire
+/// version, since they are how ranks find out that their versions differ.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct LeaderRecord {
     pub version: u8,
     pub job: Nonce,
-    pub clock: i64,
+    pub counter: i64,
     pub addresses: Vec<SocketAddr>,
     proof: [u8; 32],
 }
 
-impl Record {
-    pub(super) fn new(key: &JobKey, job: Nonce, clock: i64, addresses: Vec<SocketAddr>) -> Self {
-        let record = Self { version: WIRE_VERSION, job, clock, addresses, proof: [0; 32] };
+impl LeaderRecord {
+    pub(super) fn new(key: &JobKey, job: Nonce, counter: i64, addresses: Vec<SocketAddr>) -> Self {
+        let record = Self { version: WIRE_VERSION, job, counter, addresses, proof: [0; 32] };
         Self { proof: key.prove(&[b"leader", &record.signed()]), ..record }
     }
 
     /// The job's key, if the record was made with `secret` and our wire version.
-    pub(super) fn unlock(&self, secret: &[u8]) -> Option<JobKey> {
+    pub(super) fn verify(&self, secret: &[u8]) -> Option<JobKey> {
         let key = JobKey::derive(secret, &self.job);
         let genuine = key.verify(&[b"leader", &self.signed()], &self.proof);
         (genuine && self.version == WIRE_VERSION).then_some(key)
     }
 
     fn signed(&self) -> Vec<u8> {
-        encode(&(self.version, self.job, self.clock, &self.addresses))
+        encode(&(self.version, self.job, self.counter, &self.addresses))
     }
 }
 
-/// Unproven by its nature, so it carries no text.
+/// Left in the store by a rank that cannot verify the [`LeaderRecord`], because its secret or its
+/// wire version differs. It cannot be authenticated, so it carries no text for rank 0 to print.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Outsider {
+pub(super) struct AuthFailure {
     pub job: Nonce,
     pub rank: usize,
     pub version: u8,
 }
 
-pub(super) struct Board {
+/// Typed access to one job's keys in the store.
+pub(super) struct RendezvousKeys {
     store: PrefixStore,
     /// The same store without this job's prefix.
     whole: Arc<dyn Store>,
@@ -77,26 +81,26 @@ pub(super) struct Board {
     /// Where this process serves the store, if it does.
     served_at: Vec<SocketAddr>,
     deadline: Instant,
-    /// Keeps a temporary store's folder in being.
-    _scratch: Option<Scratch>,
+    /// Keeps a temporary store's folder from being removed.
+    _temp_folder: Option<TempFolder>,
 }
 
-impl Board {
-    /// No operation will outlast `deadline`.
-    pub(super) fn visit(
+impl RendezvousKeys {
+    /// Opens the store as a client. No operation will outlast `deadline`.
+    pub(super) fn open(
         settings: &JobSettings,
         choice: &StoreChoice,
         deadline: Instant,
     ) -> Result<Self> {
-        let mut scratch = None;
+        let mut temp_folder = None;
         let store: Arc<dyn Store> = match choice {
             StoreChoice::Given(store) => store.clone(),
             StoreChoice::Hosted(address) | StoreChoice::Launcher(address) => {
                 Arc::new(TcpStore::at(address.clone()).until(deadline))
             }
             StoreChoice::File(folder) => Arc::new(FileStore::open(folder)?.until(deadline)),
-            StoreChoice::Scratch(folder) => {
-                scratch = Some(Scratch::enter(folder, deadline)?);
+            StoreChoice::TempFolder(folder) => {
+                temp_folder = Some(TempFolder::enter(folder, deadline)?);
                 Arc::new(FileStore::open(folder)?.until(deadline))
             }
             #[cfg(feature = "redis")]
@@ -104,12 +108,12 @@ impl Board {
                 Arc::new(crate::store::RedisStore::at(url.clone())?.until(deadline))
             }
         };
-        Ok(Self { _scratch: scratch, ..Self::on(store, settings, deadline) })
+        Ok(Self { _temp_folder: temp_folder, ..Self::on(store, settings, deadline) })
     }
 
-    /// Serves the store for as long as the board lives. If another job is meeting at the port, this
-    /// waits for it until `give_up`. An error that blames rank 0 means that the port is taken,
-    /// perhaps by a rank 0 of this job.
+    /// Serves the store until the result is dropped. If another job is using the port, this waits
+    /// for it until `give_up`. An error that blames rank 0 means that the port is taken, perhaps by
+    /// another rank 0 of this job.
     pub(super) fn host(
         settings: &JobSettings,
         at: &StoreAddress,
@@ -130,7 +134,7 @@ impl Board {
             at.resolve().map_err(elsewhere)?
         };
         let started = clock::now();
-        // The port's owner may be just starting or stopping, so it gets a moment to name itself.
+        // The port's owner may be just starting or stopping, so it gets a moment to write `OWNER`.
         let mut named_by = started + GRACE;
         let store = loop {
             match TcpStore::bind(&candidates) {
@@ -146,11 +150,14 @@ impl Board {
                 }
             }
             let client = Arc::new(TcpStore::at(at.clone()).until(named_by));
-            let owner = Self::on(client, settings, named_by).is_another_jobs().ok().flatten();
+            let owner =
+                Self::on(client, settings, named_by).belongs_to_another_job().ok().flatten();
             let now = clock::now();
             match owner {
                 Some(true) if now >= give_up => {
-                    return Err(messages::held(format_args!("it is still meeting at {at}")));
+                    return Err(messages::store_held(format_args!(
+                        "it is still connecting at {at}"
+                    )));
                 }
                 Some(true) => named_by = now + GRACE,
                 None if now < named_by => {}
@@ -159,10 +166,10 @@ impl Board {
             pause(started, named_by)?;
         };
         let served_at = store.served_at().to_vec();
-        let board =
+        let keys =
             Self { served_at, ..Self::on(Arc::new(store.until(deadline)), settings, deadline) };
-        block_on(board.whole.set(OWNER, board.prefix.as_bytes()), deadline)?;
-        Ok(board)
+        block_on(keys.whole.set(OWNER, keys.prefix.as_bytes()), deadline)?;
+        Ok(keys)
     }
 
     fn on(whole: Arc<dyn Store>, settings: &JobSettings, deadline: Instant) -> Self {
@@ -172,15 +179,16 @@ impl Board {
         let parts = [Some("tenon"), settings.job(), launch.as_deref()];
         let prefix = parts.into_iter().flatten().collect::<Vec<_>>().join("/");
         let store = PrefixStore::new(&prefix, whole.clone());
-        Self { store, whole, prefix, served_at: Vec::new(), deadline, _scratch: None }
+        Self { store, whole, prefix, served_at: Vec::new(), deadline, _temp_folder: None }
     }
 
     pub(super) fn served_at(&self) -> &[SocketAddr] {
         &self.served_at
     }
 
-    /// Whether the rank 0 that serves the store is of another job; `None` if it has not said.
-    pub(super) fn is_another_jobs(&self) -> Result<Option<bool>> {
+    /// Whether the rank 0 that serves the store belongs to another job; `None` if it has not yet
+    /// written [`OWNER`].
+    pub(super) fn belongs_to_another_job(&self) -> Result<Option<bool>> {
         let owner = block_on(self.whole.get(OWNER), self.deadline)?;
         Ok(owner.map(|owner| owner != self.prefix.as_bytes()))
     }
@@ -189,25 +197,25 @@ impl Board {
         block_on(self.store.add("clock", 1), self.deadline)
     }
 
-    pub(super) fn clock(&self) -> Result<i64> {
+    pub(super) fn counter(&self) -> Result<i64> {
         block_on(self.store.add("clock", 0), self.deadline)
     }
 
-    pub(super) fn leader(&self) -> Result<Option<Record>> {
+    pub(super) fn leader(&self) -> Result<Option<LeaderRecord>> {
         self.read("leader")
     }
 
-    pub(super) fn set_leader(&self, record: &Record) -> Result<()> {
+    pub(super) fn set_leader(&self, record: &LeaderRecord) -> Result<()> {
         self.write("leader", record)
     }
 
-    pub(super) fn outsider(&self) -> Result<Option<Outsider>> {
+    pub(super) fn auth_failure(&self) -> Result<Option<AuthFailure>> {
         self.read("outsider")
     }
 
-    /// Moves the clock too, which is what makes rank 0 look.
-    pub(super) fn set_outsider(&self, outsider: &Outsider) -> Result<()> {
-        self.write("outsider", outsider)?;
+    /// Also advances the counter, since rank 0 reads the other keys only when that changes.
+    pub(super) fn set_auth_failure(&self, auth_failure: &AuthFailure) -> Result<()> {
+        self.write("outsider", auth_failure)?;
         self.take_ticket().map(drop)
     }
 
@@ -229,7 +237,7 @@ fn port_in_use(at: &StoreAddress) -> Error {
          holds the store, or another program the port; give every process its own rank, or choose \
          another port in `store` (MASTER_PORT)"
     );
-    refusal(0, message)
+    rejection(0, message)
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {

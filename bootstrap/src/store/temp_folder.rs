@@ -17,16 +17,16 @@ use crate::clock;
 
 /// One process's hold on the folder.
 #[derive(Debug)]
-pub(crate) struct Scratch {
+pub(crate) struct TempFolder {
     path: PathBuf,
     folder: File,
 }
 
-impl Scratch {
+impl TempFolder {
     pub(crate) fn enter(path: &Path, deadline: Instant) -> Result<Self> {
         loop {
             match Self::try_enter(path, deadline) {
-                // The last user removed the folder just as this one came.
+                // The last user removed the folder just as this process opened it.
                 Err(error) if vanished(&error, path) && clock::now() < deadline => {}
                 outcome => return outcome.map_err(|error| unusable(path, &error)),
             }
@@ -44,9 +44,10 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TempFolder {
     fn drop(&mut self) {
-        // Letting go comes first, or two that leave together could each defer to the other.
+        // Release the shared lock first, or two processes that leave together could each see the
+        // other's, and neither would remove the folder.
         let last = self.folder.unlock().is_ok() && self.folder.try_lock().is_ok();
         if last && is_at(&self.folder, &self.path) {
             let _ = fs::remove_dir_all(&self.path);
@@ -72,8 +73,8 @@ mod tests {
 
     use super::*;
 
-    fn enter(path: &Path) -> Result<Scratch> {
-        Scratch::enter(path, Instant::now() + Duration::from_secs(10))
+    fn enter(path: &Path) -> Result<TempFolder> {
+        TempFolder::enter(path, Instant::now() + Duration::from_secs(10))
     }
 
     #[test]

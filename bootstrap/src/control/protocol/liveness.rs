@@ -1,30 +1,31 @@
-//! Idle connections whose only job is to prove a death.
+//! Liveness connections: idle connections whose only job is to prove a death.
 //!
 //! The kernel ends a dead process's connection with a FIN, unless input was left unread, in which
-//! case it sends a reset. A firewall sends resets too, so only a FIN is proof. A lifeline carries
-//! nothing while both ends are members of the job, so at a death it always ends with a FIN.
+//! case it sends a reset. A firewall sends resets too, so only a FIN is proof. A link may have
+//! unread heartbeats, but a liveness connection carries nothing while both ranks are members of the
+//! job, so at a death it always ends with a FIN.
 //!
-//! A proxy may end an idle connection with a FIN too. So a lifeline's end counts only if the link
-//! beside it ends at about the same time, and otherwise the lifeline is replaced.
+//! A proxy may end an idle connection with a FIN too. So that FIN counts only if the link to the
+//! same peer ends at about the same time. Otherwise the liveness connection is replaced.
 
 use std::time::Instant;
 
-use super::peer::{Dial, Link};
+use super::peer::{ConnectionId, Dial};
 
-/// The lifelines to one peer.
+/// The liveness connections to one peer.
 #[derive(Default)]
-pub(super) struct Lifelines {
+pub(super) struct Liveness {
     /// Two, if each end keeps one to the other.
-    pub open: Vec<Link>,
+    pub open: Vec<ConnectionId>,
     /// When one last ended with a FIN.
     pub ended: Option<Instant>,
     /// `None` unless this rank is responsible for keeping one open.
     dial: Option<Dial>,
 }
 
-impl Lifelines {
-    /// Makes this rank responsible for one. Returns whether it must now dial.
-    pub(super) fn keep(&mut self) -> bool {
+impl Liveness {
+    /// Makes this rank responsible for keeping one open. Returns whether it must now dial.
+    pub(super) fn maintain(&mut self) -> bool {
         let is_new = self.dial.is_none();
         self.dial.get_or_insert(Dial::Pending);
         is_new
@@ -35,7 +36,7 @@ impl Lifelines {
         self.dial.is_none_or(|dial| dial == Dial::Idle)
     }
 
-    pub(super) fn opened(&mut self, link: Link, dialled: bool) {
+    pub(super) fn opened(&mut self, link: ConnectionId, dialled: bool) {
         self.open.push(link);
         if dialled {
             self.dial = Some(Dial::Idle);
@@ -46,8 +47,9 @@ impl Lifelines {
         self.dial = Some(Dial::RetryAt(retry_at));
     }
 
-    /// Forgets `link`, to be replaced at `retry_at`. Returns whether it was a lifeline.
-    pub(super) fn lose(&mut self, link: Link, retry_at: Instant) -> bool {
+    /// Forgets `link`, and plans to dial its replacement at `retry_at` if one is needed. Returns
+    /// `false` if `link` is not a liveness connection.
+    pub(super) fn forget(&mut self, link: ConnectionId, retry_at: Instant) -> bool {
         let Some(index) = self.open.iter().position(|&other| other == link) else { return false };
         self.open.swap_remove(index);
         if self.open.is_empty() && self.dial == Some(Dial::Idle) {

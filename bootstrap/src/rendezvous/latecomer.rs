@@ -1,16 +1,17 @@
-//! Tells a latecomer that a running job already has a rank of its number.
+//! Tells a *latecomer*, a process that starts after its job has formed, that the running job
+//! already has a rank of its number. It would otherwise wait for its whole timeout.
 //!
 //! Only jobs that no launcher names need this. The store cannot say whether a job still runs, and
 //! rank 0 stops serving a TCP store once the job has formed, so that PyTorch can have the port
 //! next. Instead, rank 0 answers UDP datagrams at the same port number for as long as its world
 //! lasts; with any other store, at the address in its record.
 //!
-//! The answer only says where the rank of that number listens. The latecomer then asks that rank
-//! to prove itself, since it may have ended and been started again while rank 0 still runs. Nothing
-//! here reaches the running job's protocol, and any failure reads as "the number is free".
+//! The answer only says where the rank of that number listens. The latecomer then asks that rank to
+//! authenticate, since the rank may have ended, and the latecomer be its replacement. Nothing here
+//! affects the running job's protocol, and any failure is taken to mean that the number is free.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -20,16 +21,16 @@ use socket2::{Domain, Socket, Type};
 use tenon_transport_core::Result;
 use tenon_transport_core::net::ForkSafe;
 
-use super::board::encode;
+use super::keys::encode;
 use super::{GRACE, messages};
-use crate::auth::{self, Handshake, Identity, JobKey, Nonce, Party, Purpose};
+use crate::auth::{self, Endpoint, Handshake, Identity, JobKey, Nonce, Purpose};
 use crate::config::{JobSettings, StoreChoice};
 use crate::members::Members;
 use crate::net::{Connection, PollThread};
 use crate::{clock, net};
 
 /// Every query is padded to this length and no answer is longer, so that a query with a forged
-/// sender gains its author nothing.
+/// sender cannot be used to amplify traffic.
 const DATAGRAM: usize = 128;
 /// A host where nothing listens usually says so at once. This is the wait behind a firewall.
 const ANSWER_WAIT: Duration = Duration::from_millis(200);
@@ -60,8 +61,8 @@ pub(super) fn this_process() -> u64 {
     first.err().unwrap_or(drawn) ^ u64::from(std::process::id())
 }
 
-/// Fails if another process holds this rank's number in a job that met in this store and still
-/// runs. `recorded` gives rank 0's addresses from the record in the store.
+/// Fails if another process has this rank's number in a job that used this store and still runs.
+/// `recorded` gives rank 0's addresses from the record in the store.
 pub(super) fn check(
     settings: &JobSettings,
     recorded: impl FnOnce() -> Vec<SocketAddr>,
@@ -69,22 +70,20 @@ pub(super) fn check(
     let Some(store) = settings.store().filter(|_| settings.launch().is_none()) else {
         return Ok(());
     };
-    let places = match store {
+    let addresses = match store {
         StoreChoice::Hosted(address) => address.resolve().unwrap_or_default(),
         _ => recorded(),
     };
-    match places.into_iter().find_map(|place| ask(settings, place).ok()) {
-        Some(holder) => Err(messages::taken(settings.rank(), holder, store)),
+    match addresses.into_iter().find_map(|address| ask(settings, address).ok()) {
+        Some(holder) => Err(messages::rank_in_use(settings.rank(), holder, store)),
         None => Ok(()),
     }
 }
 
-/// The address of the live holder of this rank's number.
-fn ask(settings: &JobSettings, place: SocketAddr) -> io::Result<SocketAddr> {
-    let any =
-        if place.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
-    socket.connect(place)?;
+/// Asks the rank 0 at `address`, and returns the address of the live process that has this rank's
+/// number.
+fn ask(settings: &JobSettings, address: SocketAddr) -> io::Result<SocketAddr> {
+    let socket = net::udp_socket_to(address)?;
     socket.set_read_timeout(Some(ANSWER_WAIT.min(settings.timeout())))?;
     let rank = settings.rank();
     let mut datagram = encode(&Query { rank, process: this_process() });
@@ -93,23 +92,24 @@ fn ask(settings: &JobSettings, place: SocketAddr) -> io::Result<SocketAddr> {
     let length = socket.recv(&mut datagram)?;
     let Answer { run, addresses, proof } =
         postcard::from_bytes(&datagram[..length]).map_err(io::Error::other)?;
-    let (key, holder) = (JobKey::derive(settings.secret(), &run), Party { rank, addresses });
+    let (key, holder) = (JobKey::derive(settings.secret(), &run), Endpoint { rank, addresses });
     if !key.verify(&[b"holder", &encode(&(settings.job(), &holder))], &proof) {
         return Err(io::ErrorKind::InvalidData.into());
     }
 
     let address = settings.ip_interface().pick(&holder.addresses).map_err(io::Error::other)?;
-    let me = Identity { key, purpose: Purpose::Control, party: Party { rank, addresses: vec![] } };
+    let me =
+        Identity { key, purpose: Purpose::Control, endpoint: Endpoint { rank, addresses: vec![] } };
     let mut poll = Poll::new()?;
     let mut connection = Connection::dial(address, poll.registry())?;
-    let mut handshake = Handshake::call(&me, holder, &mut connection)?;
+    let mut handshake = Handshake::client(&me, holder, &mut connection)?;
     let deadline = clock::now() + GRACE.min(settings.timeout());
     connection.block_on(&mut poll, deadline, |connection| handshake.probe(&me, connection))?;
     Ok(address)
 }
 
 /// What rank 0 knows of its job.
-pub(super) struct Occupants {
+pub(super) struct RunningJob {
     pub job: Option<String>,
     pub run: Nonce,
     pub key: JobKey,
@@ -118,21 +118,21 @@ pub(super) struct Occupants {
     pub processes: Vec<u64>,
 }
 
-impl Occupants {
+impl RunningJob {
     fn answer(&self, datagram: &[u8]) -> Option<Vec<u8>> {
         let Query { rank, process } = postcard::from_bytes(datagram).ok()?;
         if rank >= self.members.len() || self.processes.contains(&process) {
             // An empty answer spares the caller its wait.
             return Some(Vec::new());
         }
-        let holder = self.members.party(rank);
+        let holder = self.members.endpoint(rank);
         let proof = self.key.prove(&[b"holder", &encode(&(&self.job, &holder))]);
         let answer = encode(&Answer { run: self.run, addresses: holder.addresses, proof });
         (answer.len() <= datagram.len()).then_some(answer)
     }
 
     fn serve(&self, mut poll: Poll, sockets: &[ForkSafe<mio::net::UdpSocket>]) -> io::Result<()> {
-        /// So many datagrams are read between two looks at the order to stop.
+        /// The most datagrams that are read from each socket between two checks for `STOP`.
         const BATCH: usize = 64;
         let (mut events, mut datagram) = (Events::with_capacity(4), [0; DATAGRAM]);
         let mut resume_at = None;
@@ -160,27 +160,27 @@ pub(super) struct Responder {
 }
 
 impl Responder {
-    /// Answers at those of `places` that can be bound.
-    pub(super) fn start(places: &[SocketAddr], occupants: Occupants) -> io::Result<Self> {
+    /// Answers at those of `addresses` that can be bound.
+    pub(super) fn start(addresses: &[SocketAddr], job: RunningJob) -> io::Result<Self> {
         let poll = Poll::new()?;
         let mut sockets: Vec<_> =
-            places.iter().filter_map(|&place| ForkSafe::open(|| bind(place)).ok()).collect();
+            addresses.iter().filter_map(|&address| ForkSafe::open(|| bind(address)).ok()).collect();
         if sockets.is_empty() {
-            return Err(io::Error::other(format!("no UDP port is free at {places:?}")));
+            return Err(io::Error::other(format!("no UDP port is free at {addresses:?}")));
         }
         for socket in &mut sockets {
             poll.registry().register(&mut **socket, QUERY, Interest::READABLE)?;
         }
-        let serve = move |poll| drop(occupants.serve(poll, &sockets));
-        Ok(Self { _thread: PollThread::spawn("tenon-occupancy", poll, STOP, serve)? })
+        let serve = move |poll| drop(job.serve(poll, &sockets));
+        Ok(Self { _thread: PollThread::spawn("tenon-latecomer", poll, STOP, Box::new(serve))? })
     }
 }
 
-fn bind(place: SocketAddr) -> io::Result<mio::net::UdpSocket> {
-    let socket = Socket::new(Domain::for_address(place), Type::DGRAM, None)?;
+fn bind(address: SocketAddr) -> io::Result<mio::net::UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     // An earlier world of this process may still answer there. The later socket gets the queries.
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
-    socket.bind(&place.into())?;
+    socket.bind(&address.into())?;
     Ok(mio::net::UdpSocket::from_std(socket.into()))
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 
-use super::notes::{MAX_NOTE, Note, Role};
-use super::peer::{Link, first_calls};
-use super::protocol::{Action, DialFailure, Protocol};
-use super::tests::summary;
+use super::peer::{ConnectionId, initial_dials};
+use super::{Action, DialFailure, Protocol};
+use crate::control::packet::{MAX_PACKET, Packet, Role};
+use crate::control::tests::summary;
 use crate::members::{Member, Members};
 use crate::net::Frame;
 
@@ -23,11 +23,11 @@ enum Process {
     Gone,
 }
 
-enum Packet {
-    Call,
-    Welcome,
-    Note(Note),
-    End,
+enum Segment {
+    Connect,
+    Accept,
+    Packet(Packet),
+    Fin,
     Reset,
 }
 
@@ -37,11 +37,11 @@ struct Network {
     /// Ranks on different sides do not hear each other.
     sides: Vec<bool>,
     /// What is in flight, by link, sender and receiver. A closed end has no entry as a receiver.
-    wires: BTreeMap<(Link, usize, usize), VecDeque<Packet>>,
+    wires: BTreeMap<(ConnectionId, usize, usize), VecDeque<Segment>>,
     links: Vec<[usize; 2]>,
     roles: Vec<Role>,
     /// The ends that have dialled and await their welcome.
-    calling: BTreeSet<(Link, usize)>,
+    connecting: BTreeSet<(ConnectionId, usize)>,
     now: Instant,
     seed: u64,
 }
@@ -58,7 +58,7 @@ impl Network {
             wires: BTreeMap::new(),
             links: Vec::new(),
             roles: Vec::new(),
-            calling: BTreeSet::new(),
+            connecting: BTreeSet::new(),
             now,
             seed,
         };
@@ -90,39 +90,39 @@ impl Network {
         }
     }
 
-    fn news(&self, rank: usize) -> Vec<String> {
+    fn events(&self, rank: usize) -> Vec<String> {
         self.ranks[rank].events.iter().map(summary).collect()
     }
 
-    fn other_end(&self, link: Link, rank: usize) -> usize {
+    fn other_end(&self, link: ConnectionId, rank: usize) -> usize {
         self.links[link].iter().sum::<usize>() - rank
     }
 
-    fn put(&mut self, link: Link, from: usize, packet: Packet) {
+    fn put(&mut self, link: ConnectionId, from: usize, packet: Segment) {
         let to = self.other_end(link, from);
         self.wires.entry((link, from, to)).and_modify(|wire| wire.push_back(packet));
     }
 
-    fn close(&mut self, link: Link, rank: usize) {
+    fn close(&mut self, link: ConnectionId, rank: usize) {
         if let Some(unread) = self.wires.remove(&(link, self.other_end(link, rank), rank)) {
             let is_killed = self.processes[rank] == Process::Gone;
             self.put(
                 link,
                 rank,
-                if is_killed && !unread.is_empty() { Packet::Reset } else { Packet::End },
+                if is_killed && !unread.is_empty() { Segment::Reset } else { Segment::Fin },
             );
         }
     }
 
     /// Has a firewall reset the end of `link` at `rank`. The other end hears nothing more.
-    fn reset(&mut self, link: Link, rank: usize) {
+    fn reset(&mut self, link: ConnectionId, rank: usize) {
         self.wires.remove(&(link, self.other_end(link, rank), rank));
         self.ranks[rank].link_reset(self.links[link].iter().sum::<usize>() - rank, link, self.now);
     }
 
     /// The connection with that role between ranks 0 and 1.
-    fn first(&self, role: Role) -> Link {
-        let joins = |link: &Link| self.links[*link].iter().sum::<usize>() == 1;
+    fn first(&self, role: Role) -> ConnectionId {
+        let joins = |link: &ConnectionId| self.links[*link].iter().sum::<usize>() == 1;
         (0..self.links.len()).filter(joins).find(|&link| self.roles[link] == role).unwrap()
     }
 
@@ -133,13 +133,13 @@ impl Network {
                     self.ranks[rank].dial_failed(to, role, DialFailure::Refused, self.now);
                 }
                 Action::Dial(to, role) => {
-                    self.wires.insert((self.links.len(), rank, to), [Packet::Call].into());
+                    self.wires.insert((self.links.len(), rank, to), [Segment::Connect].into());
                     self.wires.insert((self.links.len(), to, rank), [].into());
-                    self.calling.insert((self.links.len(), rank));
+                    self.connecting.insert((self.links.len(), rank));
                     self.links.push([rank, to]);
                     self.roles.push(role);
                 }
-                Action::Send(link, note) => self.put(link, rank, Packet::Note(note)),
+                Action::Send(link, packet) => self.put(link, rank, Segment::Packet(packet)),
                 Action::Close(link) => self.close(link, rank),
             }
         }
@@ -160,20 +160,20 @@ impl Network {
         let (&(link, from, to), wire) = open.swap_remove(choice);
         let (rank, role, now) = (&mut self.ranks[to], self.roles[link], self.now);
         match wire.pop_front().unwrap() {
-            Packet::Call => {
+            Segment::Connect => {
                 rank.link_up(from, (link, role), false, now);
-                self.put(link, to, Packet::Welcome);
+                self.put(link, to, Segment::Accept);
             }
-            Packet::Welcome => {
-                self.calling.remove(&(link, to));
+            Segment::Accept => {
+                self.connecting.remove(&(link, to));
                 rank.link_up(from, (link, role), true, now);
             }
-            Packet::Note(note) => rank.received(from, link, note, now),
-            Packet::End | Packet::Reset if self.calling.remove(&(link, to)) => {
+            Segment::Packet(packet) => rank.received(from, link, packet, now),
+            Segment::Fin | Segment::Reset if self.connecting.remove(&(link, to)) => {
                 rank.dial_failed(from, role, DialFailure::Interrupted("reset".into()), now);
             }
-            Packet::End => rank.link_closed(from, link, now),
-            Packet::Reset => rank.link_reset(from, link, now),
+            Segment::Fin => rank.link_closed(from, link, now),
+            Segment::Reset => rank.link_reset(from, link, now),
         }
         self.perform(to);
         true
@@ -181,9 +181,9 @@ impl Network {
 }
 
 #[test]
-fn the_first_calls_make_each_link_to_a_power_of_two_exactly_once() {
+fn the_initial_dials_make_each_link_to_a_power_of_two_exactly_once() {
     for size in 1..70 {
-        let calls = |rank| first_calls(rank, size).map(move |to| (to.min(rank), to.max(rank)));
+        let calls = |rank| initial_dials(rank, size).map(move |to| (to.min(rank), to.max(rank)));
         let mut made: Vec<_> = (0..size).flat_map(calls).collect();
         made.sort_unstable();
         let pairs = (0..size).flat_map(|low| (low + 1..size).map(move |high| (low, high)));
@@ -200,13 +200,13 @@ fn everyone_hears_of_a_silence_within_the_limit_but_not_of_a_short_pause() {
     network.run(LIMIT / 2);
     network.processes[5] = Process::Running;
     network.run(2 * LIMIT);
-    assert!((0..12).all(|rank| network.news(rank).is_empty()));
+    assert!((0..12).all(|rank| network.events(rank).is_empty()));
 
     network.processes[5] = Process::Stopped;
     network.run(LIMIT);
     network.kill(5);
     network.run(LIMIT);
-    assert!((0..12).filter(|&rank| rank != 5).all(|rank| network.news(rank) == ["5 given up"]));
+    assert!((0..12).filter(|&rank| rank != 5).all(|rank| network.events(rank) == ["5 given up"]));
 }
 
 #[test]
@@ -218,11 +218,11 @@ fn ranks_that_were_all_stopped_together_accuse_nobody() {
     network.run(LIMIT / 4);
     network.processes.fill(Process::Running);
     network.run(2 * LIMIT);
-    assert!((0..4).all(|rank| network.news(rank).is_empty()));
+    assert!((0..4).all(|rank| network.events(rank).is_empty()));
 }
 
 #[test]
-fn when_a_cut_heals_the_smaller_side_is_fenced_and_the_larger_ignores_it() {
+fn when_a_partition_heals_the_smaller_side_is_fenced_and_the_larger_ignores_it() {
     let mut network = Network::new(5, 0);
     network.sides[3..].fill(true);
     network.run(2 * LIMIT);
@@ -230,11 +230,11 @@ fn when_a_cut_heals_the_smaller_side_is_fenced_and_the_larger_ignores_it() {
     network.sides.fill(false);
     network.run(2 * LIMIT);
     for rank in 0..3 {
-        let mut news = network.news(rank);
-        news.sort();
-        assert_eq!(news, ["3 given up", "4 given up"]);
+        let mut events = network.events(rank);
+        events.sort();
+        assert_eq!(events, ["3 given up", "4 given up"]);
     }
-    assert!((3..5).all(|rank| network.news(rank).last().unwrap() == "fenced"));
+    assert!((3..5).all(|rank| network.events(rank).last().unwrap() == "fenced"));
 }
 
 #[test]
@@ -244,7 +244,7 @@ fn a_broken_link_is_no_proof_of_death() {
     network.ranks[0].link_broken(1, link, "timed out", network.now);
     network.run(2 * LIMIT);
     assert_eq!(
-        [0, 1, 2].map(|rank| network.news(rank)),
+        [0, 1, 2].map(|rank| network.events(rank)),
         [["1 given up"], ["fenced"], ["1 given up"]]
     );
 }
@@ -257,18 +257,18 @@ fn resets_are_no_proof_of_death() {
     }
     network.sides[1] = true;
     network.run(2 * LIMIT);
-    assert_eq!([network.news(0), network.news(1)], [["1 given up"], ["0 given up"]]);
+    assert_eq!([network.events(0), network.events(1)], [["1 given up"], ["0 given up"]]);
 }
 
 #[test]
-fn a_proxy_that_closes_an_idle_lifeline_disturbs_nobody_and_proves_nothing_later() {
+fn a_proxy_that_closes_an_idle_liveness_connection_disturbs_nobody_and_proves_nothing_later() {
     let mut network = Network::new(2, 0);
-    (0..2).for_each(|rank| network.put(network.first(Role::Lifeline), rank, Packet::End));
+    (0..2).for_each(|rank| network.put(network.first(Role::Liveness), rank, Segment::Fin));
     network.run(2 * LIMIT);
-    assert!((0..2).all(|rank| network.news(rank).is_empty()));
+    assert!((0..2).all(|rank| network.events(rank).is_empty()));
     network.reset(network.first(Role::Link), 0);
     network.run(LIMIT);
-    assert_eq!(network.news(0), ["1 given up"]);
+    assert_eq!(network.events(0), ["1 given up"]);
 }
 
 #[test]
@@ -277,7 +277,7 @@ fn a_link_that_is_reset_at_both_ends_costs_one_rank() {
     (0..2).for_each(|rank| network.reset(network.first(Role::Link), rank));
     network.run(2 * LIMIT);
     assert_eq!(
-        [0, 1, 2].map(|rank| network.news(rank)),
+        [0, 1, 2].map(|rank| network.events(rank)),
         [["1 given up"], ["fenced"], ["1 given up"]]
     );
 }
@@ -289,19 +289,19 @@ fn a_rank_that_was_given_up_does_not_take_the_others_exit_for_its_own_survival()
     network.run(LIMIT * 3 / 5);
     network.kill(0);
     network.run(LIMIT);
-    assert_eq!(network.news(1), ["fenced"]);
+    assert_eq!(network.events(1), ["fenced"]);
 }
 
 #[test]
-fn a_death_with_input_unread_is_proven_at_once_even_by_a_lifeline_that_was_replaced() {
+fn a_death_with_input_unread_is_proven_at_once_even_by_a_liveness_connection_that_was_replaced() {
     let mut network = Network::new(2, 0);
-    (0..2).for_each(|rank| network.reset(network.first(Role::Lifeline), rank));
+    (0..2).for_each(|rank| network.reset(network.first(Role::Liveness), rank));
     network.run(LIMIT);
     network.processes[1] = Process::Stopped;
     network.run(LIMIT / 2);
     network.kill(1);
     while network.deliver_one() {}
-    assert_eq!(network.news(0), ["1 died"]);
+    assert_eq!(network.events(0), ["1 died"]);
 }
 
 proptest! {
@@ -323,15 +323,15 @@ proptest! {
         }
         network.run(10 * STEP);
         for &rank in &alive {
-            let news = network.news(rank);
-            let count = |line: String| news.iter().filter(|heard| **heard == line).count();
+            let events = network.events(rank);
+            let count = |line: String| events.iter().filter(|heard| **heard == line).count();
             for &other in &alive {
                 prop_assert_eq!(count(format!("{other}: hi")), usize::from(other != rank));
                 prop_assert_eq!(count(format!("{other} died")) + count(format!("{other} left")), 0);
             }
             for &other in &dead {
                 let died = format!("{other} died");
-                let known = alive.iter().any(|&anyone| network.news(anyone).contains(&died));
+                let known = alive.iter().any(|&anyone| network.events(anyone).contains(&died));
                 prop_assert_eq!(count(died), usize::from(known));
             }
         }
@@ -346,9 +346,9 @@ proptest! {
             network.ranks.iter_mut().step_by(2).filter(|r| !r.events.is_empty()).for_each(Protocol::leave);
         }
         for rank in 1..size {
-            let news = network.news(rank);
-            prop_assert_eq!(&news[0], "0: abort");
-            prop_assert!(news[1..].iter().all(|line| line.ends_with("left")), "{news:?}");
+            let events = network.events(rank);
+            prop_assert_eq!(&events[0], "0: abort");
+            prop_assert!(events[1..].iter().all(|line| line.ends_with("left")), "{events:?}");
         }
     }
 
@@ -365,12 +365,12 @@ proptest! {
         }
         network.kill(0);
         network.run(10 * STEP);
-        let mut news = network.news(3);
+        let mut events = network.events(3);
         if crash {
             // Another rank's report of the death may overtake the last message.
-            news[1..].sort_by_key(|line| line.ends_with("died"));
+            events[1..].sort_by_key(|line| line.ends_with("died"));
         }
-        prop_assert_eq!(news, ["0: a", "0: b", if crash { "0 died" } else { "0 left" }]);
+        prop_assert_eq!(events, ["0: a", "0: b", if crash { "0 died" } else { "0 left" }]);
     }
 
     #[test]
@@ -381,10 +381,10 @@ proptest! {
         let link = network.first(Role::Link);
         for body in bodies {
             let frame = [&(body.len() as u64).to_le_bytes(), &body[..]].concat();
-            prop_assert!(matches!(Frame::parse::<Note>(&frame[..frame.len() - 1], MAX_NOTE), Ok(None)));
-            if let Ok(Some((note, length))) = Frame::parse(&frame, MAX_NOTE) {
+            prop_assert!(matches!(Frame::parse::<Packet>(&frame[..frame.len() - 1], MAX_PACKET), Ok(None)));
+            if let Ok(Some((packet, length))) = Frame::parse(&frame, MAX_PACKET) {
                 prop_assert_eq!(length, frame.len());
-                network.ranks[0].received(1, link, note, network.now);
+                network.ranks[0].received(1, link, packet, network.now);
             }
         }
         for event in &network.ranks[0].events {

@@ -1,0 +1,129 @@
+//! A rank's listeners, and the connections that they have accepted but not yet authenticated.
+//!
+//! A connection that fails the handshake, takes too long, or is the oldest when too many are
+//! pending is dropped silently. A real rank dials again.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use mio::net::TcpListener;
+use mio::{Interest, Registry, Token};
+use tenon_transport_core::Result;
+use tenon_transport_core::net::{ForkSafe, Interface};
+
+use super::{Endpoint, Handshake, Identity};
+use crate::net::Connection;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many connections may wait, beyond one for each rank.
+const SPARE_PENDING: usize = 64;
+
+/// A rank's listeners, which serve rendezvous first and control afterwards.
+#[derive(Default)]
+pub(crate) struct Listeners {
+    sockets: Vec<ForkSafe<TcpListener>>,
+    attachment: Option<Box<dyn Send + Sync>>,
+}
+
+impl Listeners {
+    pub(crate) fn open(interface: &Interface) -> Result<Self> {
+        let adopt = |listener| ForkSafe::open(|| Ok(TcpListener::from_std(listener)));
+        let sockets = interface.listen()?.into_iter().map(adopt).collect::<io::Result<_>>()?;
+        Ok(Self { sockets, attachment: None })
+    }
+
+    /// Keeps `attachment` alive until the listeners close, which is when the rank leaves its world.
+    pub(crate) fn attach(&mut self, attachment: impl Send + Sync + 'static) {
+        self.attachment = Some(Box::new(attachment));
+    }
+
+    pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
+        self.sockets.iter().filter_map(|listener| listener.local_addr().ok()).collect()
+    }
+}
+
+struct Pending {
+    connection: Connection,
+    handshake: Handshake,
+    deadline: Instant,
+}
+
+/// Accepts connections, and runs the server's side of the handshake on each.
+pub(crate) struct PendingConnections {
+    me: Identity,
+    listeners: Listeners,
+    /// Oldest first, since tokens only grow.
+    connections: BTreeMap<Token, Pending>,
+    capacity: usize,
+}
+
+impl PendingConnections {
+    /// The token of the listeners: when it is ready, call [`accept`](Self::accept).
+    pub(crate) const LISTENER: Token = Token(0);
+
+    pub(crate) fn open(
+        me: Identity,
+        mut listeners: Listeners,
+        ranks: usize,
+        registry: &Registry,
+    ) -> io::Result<Self> {
+        for listener in &mut listeners.sockets {
+            registry.register(&mut **listener, Self::LISTENER, Interest::READABLE)?;
+        }
+        Ok(Self { me, listeners, connections: BTreeMap::new(), capacity: ranks + SPARE_PENDING })
+    }
+
+    /// Drops the pending connections, and gives the listeners back for use with another poller.
+    pub(crate) fn close(mut self, registry: &Registry) -> io::Result<Listeners> {
+        self.listeners
+            .sockets
+            .iter_mut()
+            .try_for_each(|listener| registry.deregister(&mut **listener))?;
+        Ok(self.listeners)
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.me
+    }
+
+    /// Accepts every waiting connection. After an error, some may be left in the backlog with no
+    /// new event to say so, and the caller must try again by itself.
+    pub(crate) fn accept(&mut self, registry: &Registry, now: Instant) -> io::Result<()> {
+        for listener in &self.listeners.sockets {
+            while let Some(connection) = Connection::accept(listener, registry)? {
+                let (handshake, deadline) = (Handshake::server(), now + HANDSHAKE_TIMEOUT);
+                self.connections
+                    .insert(connection.token(), Pending { connection, handshake, deadline });
+                if self.connections.len() > self.capacity {
+                    self.connections.pop_first();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Advances the handshake of the connection `token`, if it is pending, and returns it once it
+    /// has authenticated. More bytes may have arrived behind the handshake, so read it at once.
+    pub(crate) fn advance(&mut self, token: Token) -> Option<(Endpoint, Connection)> {
+        let pending = self.connections.get_mut(&token)?;
+        let outcome = pending.handshake.advance(&self.me, &mut pending.connection).transpose()?;
+        let Pending { connection, .. } = self.connections.remove(&token)?;
+        let endpoint = outcome.inspect_err(|error| {
+            tracing::debug!("dropped a connection that failed its handshake: {error}")
+        });
+        Some((endpoint.ok()?, connection))
+    }
+
+    /// Drops the connections whose deadline has passed, and returns the next deadline.
+    pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
+        loop {
+            let oldest = self.connections.first_entry()?;
+            if oldest.get().deadline > now {
+                return Some(oldest.get().deadline);
+            }
+            oldest.remove();
+        }
+    }
+}
