@@ -1,6 +1,6 @@
 //! From a config to a known set of ranks. Programs use it through the `tenon` crate.
 //!
-//! [`join`] does all of it, in these steps:
+//! [`join()`] does all of it, in these steps:
 //!
 //! 1. `config` applies the environment and the launcher to a [`Config`].
 //! 2. `transports` opens the devices that it names.
