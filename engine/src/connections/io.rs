@@ -114,6 +114,10 @@ pub(crate) fn write(
     link: &mut Link,
     tasks: &mut impl UpperLayer,
 ) -> Result<bool> {
+    // Posting a receive marks its link as writable, so there is often nothing to write.
+    if !link.has_output() {
+        return Ok(false);
+    }
     link.prepare(tasks);
     let mut sent = 0;
     if let Some((transmit, offered)) = link.transmit(tasks, &mut [IoSlice::new(&[]); MAX_SLICES])? {

@@ -277,10 +277,12 @@ impl Connections {
         }
     }
 
+    #[inline]
     pub(crate) fn has_readable(&self) -> bool {
         !self.readable.is_empty()
     }
 
+    #[inline]
     pub(crate) fn has_writable(&self) -> bool {
         !self.writable.is_empty()
     }

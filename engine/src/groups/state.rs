@@ -71,11 +71,16 @@ impl GroupState {
             .map(move |step| self.members[(self.rank + step) % size])
     }
 
+    /// Translates a rank of this group into the world's numbering.
+    #[inline]
     pub(crate) fn world_rank(&self, rank: usize) -> Result<usize> {
-        self.members.get(rank).copied().ok_or_else(|| {
-            let message = format!("rank {rank} is outside this group of {}", self.members.len());
-            Error::new(ErrorKind::InvalidArgument, message)
-        })
+        self.members.get(rank).copied().ok_or_else(|| self.no_such_rank(rank))
+    }
+
+    #[cold]
+    fn no_such_rank(&self, rank: usize) -> Error {
+        let message = format!("rank {rank} is outside this group of {}", self.members.len());
+        Error::new(ErrorKind::InvalidArgument, message)
     }
 
     /// A number for a window or an RMA channel that all members are making now. It is the same on

@@ -84,10 +84,12 @@ pub struct SharedScratch<'a> {
     activity: &'a mut Activity,
 }
 
+#[inline]
 fn slot(round: u64) -> usize {
     FIRST_SLOT + (round % SLOTS as u64) as usize * STRIDE
 }
 
+#[inline]
 fn signal(round: u64, phase: u8) -> u64 {
     1 + round * PHASES + u64::from(phase) % PHASES
 }
