@@ -12,11 +12,11 @@ pub(crate) struct Activity {
     /// It waits for something other than a transfer, so it must be advanced again on the next pass.
     pub(crate) polls: bool,
     /// What it waits for cannot wake a sleeping thread, so threads may only sleep briefly.
-    pub(crate) naps: bool,
-    /// The world's rank that it polls for.
+    pub(crate) cannot_wake: bool,
+    /// The world rank that it polls for.
     pub(crate) awaits: Option<usize>,
-    /// What that rank has published belongs to another call than this rank's.
-    pub(crate) disputed: bool,
+    /// That rank's history of calls differs from this rank's, in a call that is not yet identified.
+    pub(crate) history_differs: bool,
     /// It saw a peer's signal that it was waiting for.
     pub(crate) received: bool,
     /// It raised a signal of its own before it had seen any.

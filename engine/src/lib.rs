@@ -4,15 +4,21 @@
 //! A caller describes its work as a [`Task`], and hands it to a [`Communicator`]. All state lies
 //! behind one lock, and whichever thread waits for a task drives every task.
 //!
+//! A *pair* is a transport's byte stream to one peer, and a *link* is the protocol's state on it.
+//! The *control plane* is a separate network for heartbeats and news of failures. A *world rank*
+//! numbers a process in the whole job, and a *group rank* within one communicator.
+//!
 //! Each module uses only those listed above it:
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `panics`, `stopwatch` | The message of a panic that is unwinding; timing that skips suspensions |
 //! | `wire` | The frames and control messages that engines exchange |
 //! | `memory` | Allocations, registrations and mappings |
 //! | `protocol` | The state machine between two ranks: eager sends, RTS and CTS, credit. No I/O |
 //! | `connections` | The devices, and a pair to each peer; moves the protocol's bytes |
 //! | `groups` | The table of communicators: members, calls so far, and health |
+//! | `activity` | What a task did in one step, which decides when it is advanced again |
 //! | `rma` | Each group's shared scratch, windows and RMA channels |
 //! | `task` | What a task implements, and what it can do |
 //! | `scheduler` | Advances tasks, posts their transfers, and gives them their outcomes |

@@ -1,4 +1,5 @@
-//! Lets a rank that is unwinding say why. A destructor cannot see the panic, so a hook notes it.
+//! Lets a rank that is unwinding from a panic tell its peers why. A destructor cannot see the
+//! panic's message, so a panic hook records it.
 
 use std::cell::RefCell;
 use std::sync::Once;
@@ -32,12 +33,14 @@ pub(crate) fn log(event: impl FnOnce()) {
     let _ = panic::catch_unwind(panic::AssertUnwindSafe(event));
 }
 
+/// The message in a panic's payload.
 pub(crate) fn text(payload: &(dyn std::any::Any + Send)) -> &str {
     let owned = payload.downcast_ref::<String>().map(String::as_str);
     owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
-/// If this thread is unwinding, words that follow a rank's name to say so.
+/// If this thread is unwinding, a phrase such as "panicked at main.rs:3:5: oops", to follow the
+/// rank's name in an error.
 pub(crate) fn current() -> Option<String> {
     let latest = || LATEST.try_with(|latest| latest.borrow().clone()).ok().flatten();
     thread::panicking().then(|| format!("panicked{}", latest().unwrap_or_default()))

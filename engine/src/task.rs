@@ -1,8 +1,9 @@
 //! The contract between the engine and a piece of work such as one collective call.
 //!
 //! The engine holds no pointer into a task's memory. It asks for the bytes each time that it moves
-//! some, so taking a task out of the engine is all that it takes to detach them. Only registered
-//! memory is left with a device, and no thread leaves the engine until `reclaim` has that back.
+//! some, so taking a task out of the engine is all that it takes to detach them. The exception is
+//! registered memory, which a network card may be reading or writing. No thread leaves the engine
+//! until the peers have confirmed that such access has stopped (see `progress::revocations`).
 
 use std::any::Any;
 
@@ -24,16 +25,22 @@ use crate::wire::{Call, Stamp};
 /// [`target`](Self::target) must keep giving the same bytes, nothing else may write to either, and
 /// nothing else may read a target. The same goes for [`device_bytes`](Self::device_bytes).
 pub unsafe trait Task: Any + Send {
-    /// Starts what can start, and returns whether nothing is left to start. The task is complete
-    /// once that holds and its transfers are. Called at first, and after any transfer completes.
+    /// Posts the transfers that can start now, and returns whether none is left to post. The task
+    /// is complete once that holds and its transfers have completed. The engine calls this when the
+    /// task starts, and after any of its transfers completes.
+    ///
+    /// # Errors
+    /// Whatever the task finds wrong. The error fails the task's group on every member.
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool>;
 
-    /// Whether it makes no transfers, and takes no longer than one round on the board.
+    /// Whether the task posts no transfers and needs at most one round in the shared scratch. The
+    /// engine tries to complete such a task without entering it in its tables.
     fn is_brief(&self) -> bool {
         false
     }
 
-    /// Whether it receives a point-to-point message, which must not be lost if it is dropped.
+    /// Whether the task receives a point-to-point message. If the task is dropped, the engine then
+    /// passes that message on to the next matching receive.
     fn receives_message(&self) -> bool {
         false
     }
@@ -63,17 +70,19 @@ pub unsafe trait Task: Any + Send {
         None
     }
 
-    /// What it waits for on this rank itself, if anything, for the words of a timeout.
+    /// What the task waits for on this rank itself, if anything, as a phrase for a timeout's
+    /// message.
     fn local_cause(&self) -> Option<&'static str> {
         None
     }
 
-    /// Takes the piece of a message that starts at `offset`, which is a multiple of eight.
+    /// Consumes the piece of a received message that starts at `offset`, as a reduction does. The
+    /// offset is a multiple of eight.
     fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
         let _ = (transfer, offset, piece);
     }
 
-    /// Notes that a transfer of `len` bytes, with the world's rank `peer`, is complete.
+    /// Called when a transfer of `len` bytes, with the world rank `peer`, has completed.
     fn completed(&mut self, transfer: usize, peer: usize, len: usize) {
         let _ = (transfer, peer, len);
     }
@@ -82,17 +91,18 @@ pub unsafe trait Task: Any + Send {
 /// A transfer that a task has asked for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Post {
+    /// Whether it is a send, and not a receive.
     pub(crate) sends: bool,
-    /// Whether a send must wait for a grant, however small it is.
+    /// Whether the bytes are an accelerator's. Such a send waits for a CTS, however small it is.
     pub(crate) is_on_device: bool,
-    /// The world's rank; `None` receives from any.
+    /// A world rank; `None` receives from any.
     pub(crate) peer: Option<usize>,
     pub(crate) transfer: usize,
     pub(crate) tag: u64,
     pub(crate) len: usize,
 }
 
-/// What a task can do while it advances. Ranks are its group's.
+/// What a task can do while it advances. Its methods take group ranks.
 pub struct Io<'a> {
     pub(crate) group: &'a GroupState,
     pub(crate) rma: &'a mut GroupRma,
@@ -104,6 +114,9 @@ pub struct Io<'a> {
 
 impl Io<'_> {
     /// Sends the `len` bytes of [`Task::source`]. Only the low 63 bits of `tag` count.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the group has no rank `to`.
     #[inline]
     pub fn send(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
         let peer = Some(self.group.world_rank(to)?);
@@ -111,7 +124,11 @@ impl Io<'_> {
         Ok(())
     }
 
-    /// Like [`send`](Self::send) for the bytes of [`Task::device_bytes`], which go by grant and put alone.
+    /// Like [`send`](Self::send) for the bytes of [`Task::device_bytes`]. They are never sent
+    /// eagerly or copied: the card writes them to the receiver's memory once its CTS has come.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the group has no rank `to`.
     pub fn put(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
         let peer = Some(self.group.world_rank(to)?);
         self.posts.push(Post { sends: true, is_on_device: true, peer, transfer, tag, len });
@@ -120,6 +137,9 @@ impl Io<'_> {
 
     /// Receives from one rank, or from any. A message of a collective must have exactly `len`
     /// bytes, and any other at most that.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the group has no rank `from`.
     #[inline]
     pub fn recv(
         &mut self,
@@ -139,27 +159,28 @@ impl Io<'_> {
         self.activity.polls = true;
     }
 
-    /// Asks to be advanced again soon: the task waits for something that wakes nobody.
+    /// Asks to be advanced again soon, because the task waits for something that cannot wake a
+    /// sleeping thread, such as an RDMA write.
     pub fn poll_later(&mut self) {
         self.activity.polls = true;
-        self.activity.naps = true;
+        self.activity.cannot_wake = true;
     }
 
-    /// The error for the member `rank` having done one thing, and this rank another.
+    /// A `Mismatch` error which says that the member `rank` did `theirs`, but this rank did `mine`.
     #[cold]
     pub fn mismatch(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
-        let contrast = |peer| self.group.mismatch(peer, theirs, mine, remedy);
-        self.group.world_rank(rank).map_or_else(|error| error, contrast)
+        let mismatch = |peer| self.group.mismatch(peer, theirs, mine, remedy);
+        self.group.world_rank(rank).map_or_else(|error| error, mismatch)
     }
 
-    /// The address of the `len` bytes that `rank` publishes on the board in `round`, once the task
-    /// has entered it.
+    /// The address of the `len` bytes that `rank` publishes in the shared scratch in `round`. It is
+    /// `None` before [`SharedScratch::enter`] has succeeded, or if a slot cannot hold `len` bytes.
     #[inline]
     pub fn slot(&self, rank: usize, round: u64, len: usize) -> Option<*mut u8> {
         self.rma.scratch.slot(rank, round, len)
     }
 
-    /// The group's board, for a group whose ranks all share memory.
+    /// The group's shared scratch, which works only if all its ranks share memory.
     #[inline]
     pub fn shared_scratch(&mut self) -> SharedScratch<'_> {
         SharedScratch::new(

@@ -12,15 +12,18 @@ use crate::failure;
 use crate::progress::{Driver, Engine, Wakeup};
 use crate::wire::GroupId;
 
+/// One rank's engine and its progress thread. Dropping it leaves the job.
 pub(super) struct Endpoint {
     pub(super) driver: Arc<Driver>,
     pub(super) settings: JobSettings,
     pub(super) topology: Arc<Topology>,
     pub(super) names: Members,
-    background: Option<JoinHandle<()>>,
+    /// `None` once the rank has left.
+    progress_thread: Option<JoinHandle<()>>,
 }
 
 impl Endpoint {
+    /// Joins the job, and starts the engine.
     pub(super) fn connect(
         config: &Config,
         registry: &Registry,
@@ -45,18 +48,19 @@ impl Endpoint {
             wakeup.clone(),
             crowded,
         ));
-        let served = driver.clone();
-        let background =
-            thread::Builder::new().name("tenon-progress".into()).spawn(move || served.serve())?;
-        wakeup.set_progress_thread(background.thread().clone());
-        Ok(Self { driver, settings, topology, names, background: Some(background) })
+        let shared = driver.clone();
+        let progress_thread = thread::Builder::new()
+            .name("tenon-progress".into())
+            .spawn(move || shared.run_progress_thread())?;
+        wakeup.set_progress_thread(progress_thread.thread().clone());
+        Ok(Self { driver, settings, topology, names, progress_thread: Some(progress_thread) })
     }
 
     /// Leaves the job, and stops the threads. Errors are returned only if a group was `closed`, and
     /// are otherwise printed.
     pub(super) fn stop(&mut self, closed: Option<GroupId>) -> Result<()> {
-        let Some(thread) = self.background.take() else { return Ok(()) };
-        // A forked child has no threads to stop, and must not speak for its parent.
+        let Some(thread) = self.progress_thread.take() else { return Ok(()) };
+        // A forked child has no threads to stop, and must not send goodbyes in its parent's name.
         let Ok(state) = self.driver.enter() else {
             std::mem::forget(thread);
             return Ok(());
@@ -65,7 +69,7 @@ impl Endpoint {
         state.engine.scheduler.connections.shut_down();
         state.stopped = true;
         self.driver.exit(state);
-        // The last handle may be dropped by a waker, on the background thread itself.
+        // The last handle may be dropped by a waker, on the progress thread itself.
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
         }

@@ -48,7 +48,8 @@ impl Endpoint {
         (state, report)
     }
 
-    /// Waits for the requests that were dropped to run on, and for the puts of open windows.
+    /// Waits for the requests that were dropped while still running, and for the puts of open
+    /// windows. Cancels what is left at the timeout.
     fn finish_operations<'a>(&'a self, state: Guard<'a>, stopwatch: &Cell<Stopwatch>) -> Guard<'a> {
         let mut state = self.wait(state, stopwatch, &|Engine { scheduler, .. }| {
             unfinished(&scheduler.tasks).is_none() && are_puts_flushed(&scheduler.tasks)

@@ -27,8 +27,11 @@ use crate::task::{Finished, Work};
 use crate::wire::GroupId;
 use crate::{failure, panics};
 
-/// One group's share of an engine. The rank leaves the job when its last channel and its last
-/// pending task are gone.
+/// A handle on one group, like an MPI communicator. The rank leaves the job when its last
+/// communicator and its last [`Pending`] task are gone.
+///
+/// Methods that take the engine's lock return `InvalidArgument` in a forked child, which must not
+/// use its parent's engine, and inside a user's reduction, which already runs under that lock.
 pub struct Communicator {
     endpoint: Arc<Endpoint>,
     /// The index of its group among the open ones.
@@ -44,6 +47,11 @@ pub struct Communicator {
 impl Communicator {
     /// Joins the job, and returns the group of all its ranks. An error from `check` reaches the
     /// other ranks like any other failure to set up.
+    ///
+    /// # Errors
+    /// `Config`, `UnknownTransport`, `NotBuiltIn` or `Unavailable` if the settings cannot be used,
+    /// `Rendezvous` if the ranks disagree or the store fails, and `Timeout` if some never arrive.
+    /// An error from `check`, or an interrupt, is returned as it is.
     pub fn connect(
         config: &Config,
         registry: &Registry,
@@ -80,8 +88,8 @@ impl Communicator {
         Ok(Self { endpoint, group, id, members, rank, describe, is_closing: false })
     }
 
-    /// Does something to the engine that needs no waiting. Fails in a forked child, and inside a
-    /// user's reduction.
+    /// Runs `act` under the engine's lock, for anything that does not have to wait. Fails in a
+    /// forked child, and inside a user's reduction.
     pub(crate) fn with_engine<T>(&self, act: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         self.endpoint.driver.with(act)
     }
@@ -90,8 +98,12 @@ impl Communicator {
         self.with_engine(|engine| act(&mut engine.scheduler.tasks.groups.open[self.group]))
     }
 
-    /// Makes a group of the given ranks of this one. Its members must all pass the same `ranks`
-    /// and `name`, and never use that name on this channel again.
+    /// Makes a group of the given ranks of this one, with no communication. Its members must all
+    /// pass the same `ranks` and `name`, and never use that name on this communicator again.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `ranks` leaves this rank out or such a group is open already, and also
+    /// in a forked child or inside a user's reduction.
     pub fn derive(&self, ranks: &[usize], name: impl IntoIterator<Item = u64>) -> Result<Self> {
         let members = ranks.iter().filter_map(|&rank| self.members.get(rank).copied());
         self.derive_from_world(members.collect(), name)
@@ -118,6 +130,9 @@ impl Communicator {
     }
 
     /// Another handle on the same group.
+    ///
+    /// # Errors
+    /// `InvalidArgument` in a forked child, and inside a user's reduction.
     pub fn share(&self) -> Result<Self> {
         self.with_group(|group| group.holders += 1)?;
         Ok(Self { endpoint: self.endpoint.clone(), members: self.members.clone(), ..*self })
@@ -129,7 +144,7 @@ impl Communicator {
         self.rank
     }
 
-    /// The world's rank of each member.
+    /// The world rank of each member.
     #[inline]
     pub fn members(&self) -> &Arc<[usize]> {
         &self.members
@@ -146,6 +161,10 @@ impl Communicator {
     }
 
     /// Allocates `len` zeroed elements, and registers them with the devices that can put.
+    ///
+    /// # Errors
+    /// `Transport` if the memory cannot be allocated or registered. `InvalidArgument` if `T` is
+    /// aligned to more than a page, and also in a forked child or inside a user's reduction.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
         let everyone = 0..self.settings().size();
         Allocation::new(len, |memory| {
@@ -154,6 +173,9 @@ impl Communicator {
     }
 
     /// For each member, whether it and this rank can put into each other's registered memory.
+    ///
+    /// # Errors
+    /// `InvalidArgument` in a forked child, and inside a user's reduction.
     pub fn put_peers(&self) -> Result<Vec<bool>> {
         let members = self.members.iter();
         self.with_engine(|engine| {
@@ -161,7 +183,12 @@ impl Communicator {
         })
     }
 
-    /// Registers `memory` with the devices that can put to a member, for as long as the result lives.
+    /// Registers `memory` with the devices that can put to a member, for as long as the result
+    /// lives.
+    ///
+    /// # Errors
+    /// The device's error if it cannot register the memory. `InvalidArgument` in a forked child,
+    /// and inside a user's reduction.
     pub fn register(&self, memory: &Memory) -> Result<Vec<Registration>> {
         self.with_engine(|engine| {
             engine.scheduler.connections.register(memory, self.members.iter().copied())
@@ -209,16 +236,19 @@ impl Communicator {
         Pending::start(self.endpoint.clone(), self.group, work)
     }
 
-    /// Fails the group on all its members because this rank's call was wrong, and returns `error`
-    /// as that call's result.
+    /// Fails the group on all its members because this rank's `call` had a bad argument. Returns
+    /// `error`, with the call and this rank named in it, as that call's result.
     #[cold]
     pub fn reject(&self, call: &str, error: Error) -> Error {
-        let error = self.own_fault(call, error);
+        let error = self.blame_self(call, error);
         self.fail(error.clone());
         error
     }
 
     /// Has [`refuse`](Self::refuse) keep the group usable where it can, on this rank.
+    ///
+    /// # Errors
+    /// `InvalidArgument` in a forked child, and inside a user's reduction.
     pub fn tolerate_refusals(&self) -> Result<()> {
         self.with_group(|group| group.tolerates_refusals = true)
     }
@@ -230,7 +260,7 @@ impl Communicator {
     /// calls fails the group with `error`, so this rank's next call is never taken for it.
     #[cold]
     pub fn refuse(&self, call: &str, is_collective: bool, error: Error) -> Error {
-        let error = self.own_fault(call, error);
+        let error = self.blame_self(call, error);
         let _ = self.with_engine(|engine| {
             let state = &mut engine.scheduler.tasks.groups.open[self.group];
             if !state.tolerates_refusals {
@@ -242,7 +272,8 @@ impl Communicator {
         error
     }
 
-    fn own_fault(&self, call: &str, error: Error) -> Error {
+    /// Names `call` and this rank in `error`, and blames this rank.
+    fn blame_self(&self, call: &str, error: Error) -> Error {
         let me = self.members[self.rank];
         error.during(format!("{call} on {}", self.endpoint.names.name(me))).blaming([me])
     }
@@ -254,16 +285,28 @@ impl Communicator {
     }
 
     /// How many collectives this rank has made or refused on the group.
+    ///
+    /// # Errors
+    /// `InvalidArgument` in a forked child, and inside a user's reduction.
     pub fn calls(&self) -> Result<u64> {
         self.with_group(|group| group.log.calls())
     }
 
-    /// Fails if the group has.
+    /// Checks that the group has not failed.
+    ///
+    /// # Errors
+    /// The first cause of the group's failure. `InvalidArgument` in a forked child, and inside a
+    /// user's reduction.
     pub fn check(&self) -> Result<()> {
         self.with_group(|group| group.health.check())?
     }
 
-    /// Ends the group's collective calls, drops this handle, and returns what a drop would print.
+    /// Ends this rank's collective calls on the group, has its neighbours compare them with theirs,
+    /// and drops this handle. If it is the last handle, the rank leaves the job.
+    ///
+    /// # Errors
+    /// What a drop would only print: a `Mismatch` in the last calls, the failure of a dropped
+    /// request, or a `Timeout` or broken connection that may have lost this rank's last messages.
     pub fn close(mut self) -> Result<()> {
         self.is_closing = true;
         let (endpoint, id) = (self.endpoint.clone(), self.id);
@@ -289,7 +332,7 @@ impl Communicator {
         self.endpoint.driver.is_inherited()
     }
 
-    /// The error for the member `rank` having done one thing, and this rank another.
+    /// A `Mismatch` error which says that the member `rank` did `theirs`, but this rank did `mine`.
     #[cold]
     pub fn mismatch(&self, rank: usize, theirs: &str, mine: &str, remedy: &str) -> Error {
         let error =
@@ -302,7 +345,7 @@ impl Communicator {
         let _ = self.with_engine(|engine| engine.abort(&format!("aborted: {reason}")));
     }
 
-    /// A way to end this rank's part in the job, which does not keep it there.
+    /// A weak handle with which to make this rank leave the job.
     pub fn membership(&self) -> Membership {
         Membership(Arc::downgrade(&self.endpoint))
     }

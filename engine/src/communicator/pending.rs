@@ -12,9 +12,10 @@ use crate::failure;
 use crate::progress::Engine;
 use crate::task::{Finished, Work};
 
-/// A started task. Dropping the handle cancels the task and takes it out of the engine.
+/// A started task, like an MPI request. Dropping the handle cancels the task and takes it out of
+/// the engine.
 ///
-/// Methods return `Ok(Some(_))` once, when the task ends. An `Err` is about the wait, not the
+/// The methods return its [`Finished`] once, when it ends. An `Err` is about the wait, and not the
 /// task, which goes on.
 pub struct Pending {
     endpoint: Arc<Endpoint>,
@@ -22,9 +23,11 @@ pub struct Pending {
 }
 
 enum State {
+    /// It is in the engine, with this id.
     Running(usize),
     /// It could not even start.
     Refused(Finished),
+    /// The handle no longer refers to a task.
     Collected,
 }
 
@@ -47,8 +50,13 @@ impl Pending {
     }
 
     /// Drives the engine until the task ends or `limit` has passed.
+    ///
+    /// # Errors
+    /// `Timeout` after `limit`, or the interrupt's error; the task goes on in both cases.
+    /// `InvalidArgument` if it has been collected already, and also in a forked child or inside a
+    /// user's reduction.
     pub fn wait(&mut self, limit: Duration) -> Result<Finished> {
-        let State::Running(id) = self.state else { return self.leftover() };
+        let State::Running(id) = self.state else { return self.take_unstarted() };
         let mut state = self.endpoint.driver.enter()?;
         state.engine.scheduler.timers[id].start_now(limit);
         state = self.endpoint.driver.wait(state, |engine| engine.scheduler.is_ready(id));
@@ -60,8 +68,11 @@ impl Pending {
 
     /// Drives the engine a little. With a `waker`, has it woken when the task ends, or when the
     /// given time has passed since the first such call.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
     pub fn poll(&mut self, waker: Option<(&Waker, Duration)>) -> Result<Option<Finished>> {
-        let State::Running(id) = self.state else { return self.leftover().map(Some) };
+        let State::Running(id) = self.state else { return self.take_unstarted().map(Some) };
         // Cloning and dropping a waker run the user's code, so both happen outside the lock.
         let mut waker = waker.map(|(waker, limit)| (waker.clone(), limit));
         let (result, _replaced) = self.endpoint.driver.with(|engine| {
@@ -83,7 +94,7 @@ impl Pending {
         result
     }
 
-    /// Says in which call a wait failed with `error`.
+    /// Puts the name of the task's call in front of `error`, which a wait for it has returned.
     pub fn attribute(&self, error: Error) -> Error {
         let State::Running(id) = self.state else { return error };
         self.endpoint
@@ -104,8 +115,12 @@ impl Pending {
 
     /// Ends the task now. A receive that nothing has matched is withdrawn, and any other task
     /// fails its group; either way with `error`, unless the task had ended already.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the task has been collected already, and also in a forked child or
+    /// inside a user's reduction.
     pub fn cancel(&mut self, error: Error) -> Result<Finished> {
-        let State::Running(id) = self.state else { return self.leftover() };
+        let State::Running(id) = self.state else { return self.take_unstarted() };
         self.endpoint.driver.with(|engine| {
             failure::groups::cancel(&mut engine.scheduler, id, error);
             self.state = State::Collected;
@@ -144,7 +159,8 @@ impl Pending {
         });
     }
 
-    fn leftover(&mut self) -> Result<Finished> {
+    /// The result of a handle whose task is not in the engine.
+    fn take_unstarted(&mut self) -> Result<Finished> {
         match std::mem::replace(&mut self.state, State::Collected) {
             State::Refused(finished) => Ok(finished),
             _ => Err(collected()),

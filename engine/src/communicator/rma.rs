@@ -1,8 +1,8 @@
-//! A group's [`RmaChannel`]: making it together, and parting without a fault.
+//! Connects a group's [`RmaChannel`], and closes it without failing the peers.
 //!
-//! A rank may drop its end while a peer still writes to it, as with a last acknowledgement. A card
-//! reports that as a failure, but only after seconds of retries. The dropper's notice comes first,
-//! and has the peer abandon those writes.
+//! A rank may drop its end while a peer still writes to it, as with a last acknowledgement. The
+//! peer's card reports that as a failure, but only after seconds of retries. So the rank that drops
+//! its end sends a control message, which arrives first and has the peer abandon those writes.
 
 use std::sync::Arc;
 
@@ -14,60 +14,76 @@ use super::Communicator;
 use crate::rma::blame;
 use crate::wire::ControlMessage;
 
-/// An address crosses as its length and then its bytes.
+/// The bytes that each address takes in the all-to-all: its length, the address, and padding.
 const ADDRESS: usize = 256;
 
-/// A connected conduit. Flush it before dropping it, since writes under way are lost.
+/// This rank's end of a connected RMA channel. Flush it before dropping it, since writes under way
+/// are lost.
 pub struct RmaEndpoint {
     rma_channel: Arc<dyn RmaChannel>,
     communicator: Communicator,
+    /// Names the channel within its group.
     number: u64,
+    /// For each member, whether the channel reaches it.
     peers: Vec<bool>,
 }
 
 impl Communicator {
-    /// How many lanes the group's support have, on which all members agree. With none, no two
-    /// members have a transport for it. `for_kernels` is false where threads would feed them.
+    /// How many queues the group's RMA channels have, on which all members agree. It is zero if no
+    /// two members have a transport with such channels. `for_kernels` says whether GPU kernels
+    /// would post the writes, and not host threads.
     pub fn rma_queues(&self, for_kernels: bool) -> usize {
         self.rma_support(for_kernels).map_or(0, |support| support.queues)
     }
 
-    /// For each member, whether this rank reaches it by a conduit.
+    /// For each member, whether this rank reaches it by an RMA channel.
     pub fn rma_peers(&self, for_kernels: bool) -> Vec<bool> {
-        let (route, me) =
-            (self.rma_support(for_kernels).map(|c| c.route), self.members()[self.rank()]);
+        let (route, me) = (
+            self.rma_support(for_kernels).map(|support| support.route),
+            self.members()[self.rank()],
+        );
         let joined =
             |peer| peer != me && route.is_some() && self.topology().route(me, peer) == route;
         self.members().iter().copied().map(joined).collect()
     }
 
-    /// The most memory that this rank's end of a conduit would hold besides its block: the
+    /// The most memory that this rank's end of an RMA channel would hold besides its block: the
     /// accelerator's if it is `for_kernels`, and otherwise the host's.
+    ///
+    /// # Errors
+    /// `InvalidArgument` in a forked child, and inside a user's reduction.
     pub fn rma_bytes(&self, for_kernels: bool) -> Result<usize> {
         let peers = self.rma_peers(for_kernels);
         let support = self.rma_support(for_kernels).filter(|_| peers.contains(&true));
         let Some(RmaSupport { route, queues, .. }) = support else { return Ok(0) };
         let rma_provider =
             self.with_engine(|engine| engine.scheduler.connections.rma_provider(route))?;
-        Ok(rma_provider.map_or(0, |device| device.footprint(&peers, queues, for_kernels)))
+        Ok(rma_provider.map_or(0, |provider| provider.footprint(&peers, queues, for_kernels)))
     }
 
     fn rma_support(&self, for_kernels: bool) -> Option<RmaSupport> {
-        self.topology().rma_support(self.members()).filter(|c| for_kernels || c.serves_threads)
+        self.topology()
+            .rma_support(self.members())
+            .filter(|support| for_kernels || support.serves_threads)
     }
 }
 
 impl RmaEndpoint {
-    /// Joins `block` to those of the [`rma_peers`](Communicator::rma_peers), if there are any.
+    /// Opens an RMA channel between `block` and the blocks of the
+    /// [`rma_peers`](Communicator::rma_peers). Returns `None` if there are no such peers.
     ///
-    /// All members call it, `swap` is an all-to-all among them, and they must meet once more before
-    /// anyone writes. An error of this rank's own fails the group in the name of `call`.
+    /// All members call it, `all_to_all` is that collective among them, and they must pass a
+    /// barrier before anyone writes.
+    ///
+    /// # Errors
+    /// The error of `all_to_all`, or the device's if it cannot register `block` or connect. The
+    /// device's error also fails the group, in the name of `call`.
     pub fn open(
         communicator: &Communicator,
         call: &str,
         block: &Memory,
         accelerator: Option<Arc<dyn Accelerator>>,
-        swap: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+        all_to_all: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Option<Self>> {
         let for_kernels = accelerator.is_some();
         let Some(RmaSupport { route, queues, .. }) = communicator.rma_support(for_kernels) else {
@@ -83,19 +99,22 @@ impl RmaEndpoint {
             )
         })?;
         let rma_channel =
-            rma_provider.map(|device| device.open(block, &peers, queues, accelerator));
+            rma_provider.map(|provider| provider.open(block, &peers, queues, accelerator));
         let rma_channel = rma_channel.transpose().map_err(reject)?;
 
         let mut mine = vec![0; peers.len() * ADDRESS];
         for (peer, slot) in mine.chunks_mut(ADDRESS).enumerate().filter(|&(peer, _)| peers[peer]) {
             let address = rma_channel.as_ref().map(|end| end.address(peer)).unwrap_or_default();
             slot[0] = address.len().try_into().map_err(|_| {
-                reject(Error::new(ErrorKind::Transport, "a conduit's address is over 255 bytes"))
+                reject(Error::new(
+                    ErrorKind::Transport,
+                    "an RMA channel's address is over 255 bytes",
+                ))
             })?;
             slot[1..=address.len()].copy_from_slice(&address);
         }
         let mut theirs = vec![0; mine.len()];
-        swap(&mine, &mut theirs)?;
+        all_to_all(&mine, &mut theirs)?;
         let Some(mut rma_channel) = rma_channel else { return Ok(None) };
         let addresses = theirs.chunks(ADDRESS).map(|slot| &slot[1..][..slot[0].into()]);
         rma_channel.connect(&addresses.collect::<Vec<_>>()).map_err(reject)?;
@@ -113,7 +132,7 @@ impl RmaEndpoint {
         Ok(Some(this))
     }
 
-    /// The conduit. Its peers are the group's ranks.
+    /// The channel. It numbers its peers by group rank.
     pub fn rma_channel(&self) -> &Arc<dyn RmaChannel> {
         &self.rma_channel
     }
@@ -123,7 +142,10 @@ impl RmaEndpoint {
         self.peers[rank]
     }
 
-    /// Fails the group if a write has failed, and then returns that error.
+    /// Checks that no write on the channel has failed.
+    ///
+    /// # Errors
+    /// If one has, this fails the group, and returns the first cause of the group's failure.
     pub fn check(&self) -> Result<()> {
         self.rma_channel.check().map_err(|error| {
             let error = blame(error, self.communicator.members());
@@ -136,13 +158,13 @@ impl RmaEndpoint {
 impl Drop for RmaEndpoint {
     fn drop(&mut self) {
         let Self { communicator, number, peers, .. } = self;
-        let parted = communicator.with_engine(|engine| {
+        let closed = communicator.with_engine(|engine| {
             engine.scheduler.tasks.rma.groups[communicator.group].channels.remove(*number);
-            let notice = ControlMessage::RmaClosed { group: communicator.id, number: *number };
+            let message = ControlMessage::RmaClosed { group: communicator.id, number: *number };
             let peers = communicator.members().iter().zip(&*peers).filter(|&(_, &reached)| reached);
-            peers.for_each(|(&peer, _)| engine.scheduler.connections.send_control(peer, &notice));
+            peers.for_each(|(&peer, _)| engine.scheduler.connections.send_control(peer, &message));
         });
-        if parted.is_err() && communicator.is_inherited() {
+        if closed.is_err() && communicator.is_inherited() {
             // Its threads and its queues are the parent's.
             std::mem::forget(self.rma_channel.clone());
         }

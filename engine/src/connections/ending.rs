@@ -11,8 +11,9 @@ use crate::panics;
 use crate::protocol::{Put, UpperLayer};
 use crate::wire::{ControlMessage, Header, Kind};
 
-/// Enough turns of reading for all the messages that credit allows, however small they are.
-const MOST_TURNS: usize = 1 << 15;
+/// Bounds the loops that read all that has arrived. It is enough for all the messages that credit
+/// allows, however small they are.
+const MAX_READS: usize = 1 << 15;
 
 impl Connections {
     /// Reads what has arrived from every peer, or until `is_enough`.
@@ -23,29 +24,29 @@ impl Connections {
     ) {
         // The next pass meets an error again.
         let _ = self.poll();
-        (0..MOST_TURNS).find(|_| !self.read(tasks) || is_enough(tasks));
+        (0..MAX_READS).find(|_| !self.read(tasks) || is_enough(tasks));
     }
 
-    /// Reads what has arrived from `peer`. Returns whether its stream goes on.
+    /// Reads all that has arrived from `peer`. Returns whether more may follow.
     fn read_rest(&mut self, peer: usize, tasks: &mut impl UpperLayer) -> bool {
         let connection = self.slots[peer].as_mut().filter(|c| c.published.is_none());
         let Some(connection) = connection else { return false };
         let Some(pair) = &mut connection.pair else { return false };
-        for _ in 0..MOST_TURNS {
+        for _ in 0..MAX_READS {
             match connection.receiver.read(&mut **pair, &mut connection.link, tasks) {
                 Ok(_) if connection.link.ended => {
                     connection.link.release_all(tasks);
                     return false;
                 }
-                Ok(turn) if turn.drained => break,
+                Ok(outcome) if outcome.drained => break,
                 Ok(_) => {}
                 Err(_) => return false,
             }
         }
-        connection.link.is_greeted()
+        connection.link.is_authenticated()
     }
 
-    /// Stops talking to `peer`. The first reason given stands.
+    /// Marks `peer` as gone, and drops its pair at once. The first error given stands.
     pub(crate) fn lose(&mut self, peer: usize, error: Error) {
         self.mark_gone(peer, error);
         self.close(peer);
@@ -70,7 +71,7 @@ impl Connections {
         {
             connection.draining = true;
             self.mark_readable(peer);
-            self.review(peer);
+            self.refresh(peer);
         } else {
             self.close(peer);
         }
@@ -80,16 +81,19 @@ impl Connections {
         self.route(peer).is_some_and(|route| route.sends_after_exit)
     }
 
+    /// Whether `peer` is gone, but what it had sent is still being read.
     #[inline]
     pub(crate) fn is_draining(&self, peer: usize) -> bool {
         self.slots[peer].as_ref().is_some_and(|connection| connection.draining)
     }
 
-    /// Whether more may arrive from `peer`, and its stream will then end. `is_said_to_leave` stands
-    /// in for its own word.
+    /// Whether more may arrive from `peer`, and its stream will then end. `is_said_to_leave` means
+    /// that another rank has reported its leaving, which its own message may not have done yet.
     pub(crate) fn is_ending(&self, peer: usize, is_said_to_leave: bool) -> bool {
         let open = self.slots[peer].as_ref().filter(|c| c.pair.is_some() && peer != self.me);
-        open.is_some_and(|connection| connection.draining || connection.leaving || is_said_to_leave)
+        open.is_some_and(|connection| {
+            connection.draining || connection.peer_is_leaving || is_said_to_leave
+        })
     }
 
     fn mark_gone(&mut self, peer: usize, error: Error) {
@@ -97,6 +101,7 @@ impl Connections {
         self.broken.retain(|breakage| breakage.peer != peer);
     }
 
+    /// Asks the pair whether its sending direction has failed, which no read would show.
     pub(super) fn check_sending(&mut self, peer: usize) {
         if let Some(Some(connection)) = self.slots.get_mut(peer)
             && let Some(pair) = &mut connection.pair
@@ -119,6 +124,7 @@ impl Connections {
         }
     }
 
+    /// Like [`mark_broken`](Self::mark_broken), and drops the pair at once.
     #[cold]
     pub(super) fn break_connection(&mut self, peer: usize, error: Error) {
         self.mark_broken(peer, error);
@@ -151,15 +157,17 @@ impl Connections {
         self.breakage(peer, Error::new(ErrorKind::Transport, message))
     }
 
-    /// Both ends report this error, and a path between two ranks is no more one's than the other's.
+    /// Names the connection in `cause`. A transport's failure blames both ends, since both report
+    /// this error and neither is more at fault. Any other kind blames the peer.
     fn breakage(&self, peer: usize, cause: Error) -> Error {
-        let error = cause.during(format!("{} failed", self.over(peer)));
+        let error = cause.during(format!("{} failed", self.describe_connection(peer)));
         match error.kind() {
             ErrorKind::Transport => error.blaming([peer.min(self.me), peer.max(self.me)]),
             _ => error.blaming([peer]),
         }
     }
 
+    /// Drops the pair to `peer`, and keeps the link.
     pub(crate) fn close(&mut self, peer: usize) {
         if let Some(connection) = &mut self.slots[peer] {
             connection.pair = None;
@@ -168,22 +176,22 @@ impl Connections {
                 self.exhausted.push(peer);
             }
         }
-        self.review(peer);
+        self.refresh(peer);
     }
 
     /// Reads on until the last frame of `peer`, which is leaving.
     pub(crate) fn await_goodbye(&mut self, peer: usize) {
         match &mut self.slots[peer] {
-            Some(connection) => connection.leaving = true,
+            Some(connection) => connection.peer_is_leaving = true,
             None => self.departed.push(peer),
         }
-        self.review(peer);
+        self.refresh(peer);
     }
 
     /// Tells the peers that have not heard so that this rank will start no more sends or receives.
     pub(crate) fn announce_closing(&mut self) {
         for peer in self.peers.clone() {
-            if !self.leaving
+            if !self.has_said_goodbye
                 && let Ok(connection) = self.connection(peer)
                 && !std::mem::replace(&mut connection.told_closing, true)
             {
@@ -194,7 +202,7 @@ impl Connections {
 
     /// Sends the last frame to every peer, and returns them.
     pub(crate) fn send_goodbyes(&mut self) -> Vec<usize> {
-        self.leaving = true;
+        self.has_said_goodbye = true;
         let mut peers = self.peers.clone();
         peers.retain(|&peer| peer != self.me && self.require(peer).is_ok());
         for &peer in &peers {

@@ -8,11 +8,12 @@ use super::reader::Reader;
 use crate::protocol::{Expects, Link, MAX_SLICES, MAX_WAITING, SharedKey, Transmit, UpperLayer};
 use crate::wire::{GroupId, HEADER, Header, violation};
 
-/// The most reads in one turn, so that one busy peer cannot starve the others.
-const READS_PER_TURN: usize = 16;
+/// The most reads from one pair in a row, so that one busy peer cannot starve the others.
+const READS_IN_A_ROW: usize = 16;
 
-/// How a turn of reading ended.
-pub(crate) struct Turn {
+/// What one call of [`Receiver::read`] achieved.
+pub(crate) struct ReadOutcome {
+    /// Whether any bytes arrived.
     pub(crate) progressed: bool,
     /// The pair had nothing more, so its device will report when it has.
     pub(crate) drained: bool,
@@ -30,17 +31,18 @@ impl Receiver {
         Ok(Self { reader: Reader::new()?, imported: Vec::new() })
     }
 
-    /// Reads until a receive completes, so that its task can post the next before that arrives.
+    /// Reads frames into `link`. It stops early when a receive completes, so that its task can post
+    /// the next receive before that message is read, which saves buffering it.
     pub(crate) fn read(
         &mut self,
         pair: &mut dyn Pair,
         link: &mut Link,
         tasks: &mut impl UpperLayer,
-    ) -> Result<Turn> {
+    ) -> Result<ReadOutcome> {
         let transfers = tasks.open_transfers();
-        for reads in 0..READS_PER_TURN {
+        for reads in 0..READS_IN_A_ROW {
             if !self.read_once(pair, link, tasks)? {
-                return Ok(Turn { progressed: reads > 0, drained: true });
+                return Ok(ReadOutcome { progressed: reads > 0, drained: true });
             }
             if let Some(key) = link.end_frame(tasks)? {
                 self.import(pair, key, tasks)?;
@@ -49,10 +51,10 @@ impl Receiver {
                 break;
             }
         }
-        Ok(Turn { progressed: true, drained: false })
+        Ok(ReadOutcome { progressed: true, drained: false })
     }
 
-    /// Returns whether anything had arrived.
+    /// Reads one header or one piece of a payload. Returns whether anything had arrived.
     #[inline]
     fn read_once(
         &mut self,
@@ -63,7 +65,7 @@ impl Receiver {
         let count = match link.expects(tasks) {
             Expects::Header => {
                 let mut header = None;
-                self.reader.show(pair, HEADER, 0, |bytes| {
+                self.reader.peek_with(pair, HEADER, 0, |bytes| {
                     header = Some(bytemuck::pod_read_unaligned::<Header>(&bytes[..HEADER]));
                     HEADER
                 })?;
@@ -72,7 +74,7 @@ impl Receiver {
             }
             Expects::Into(buffer) => self.reader.read(pair, buffer)?,
             Expects::Pieces { least, left } => {
-                self.reader.show(pair, least, left, |bytes| link.absorb(bytes, tasks))?
+                self.reader.peek_with(pair, least, left, |bytes| link.absorb(bytes, tasks))?
             }
             Expects::Placed => link.on_landed(putter(pair)?.landed()?),
         };
@@ -80,6 +82,7 @@ impl Receiver {
         Ok(count > 0)
     }
 
+    /// Maps the shared buffer whose key the peer has sent.
     #[cold]
     fn import(
         &mut self,

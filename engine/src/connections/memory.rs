@@ -1,4 +1,4 @@
-//! Memory that peers can reach: making it, letting them at it, and taking it back.
+//! Memory that peers can reach: allocating it, sharing or registering it, and revoking its keys.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +12,9 @@ use crate::protocol::Revocation;
 use crate::wire::{ControlMessage, GroupId, Header, Kind};
 
 impl Connections {
-    /// Lets `peer` map `buffer` as the group's buffer `number`, unless that must wait.
-    pub(crate) fn offer(
+    /// Sends `peer` the key with which to map `buffer`, as the group's buffer `number`. Returns
+    /// `false` if the pair is not ready for that, and the caller must try again.
+    pub(crate) fn share_buffer(
         &mut self,
         peer: usize,
         group: GroupId,
@@ -39,8 +40,8 @@ impl Connections {
         }
     }
 
-    /// The group's buffer `number` of `peer`, once `peer` has offered it.
-    pub(crate) fn take_offered(
+    /// The group's buffer `number` of `peer`, once `peer` has shared it and it has been mapped.
+    pub(crate) fn take_shared(
         &mut self,
         peer: usize,
         group: GroupId,
@@ -53,6 +54,7 @@ impl Connections {
         self.topology.shares_memory(self.me, peer)
     }
 
+    /// Adds `bytes` that were loaded from or stored to the memory of `peer` to its traffic.
     #[inline]
     pub(crate) fn count_mapped(&mut self, peer: usize, bytes: usize) {
         if let Some(link) = self.get_mut(peer) {
@@ -73,6 +75,7 @@ impl Connections {
         peer != self.me && self.route(peer).is_some_and(|route| route.regions.is_some())
     }
 
+    /// What makes RMA channels on the device of `route`, if it has them.
     pub(crate) fn rma_provider(&self, route: usize) -> Option<Arc<dyn RmaProvider>> {
         self.routes.get(route)?.as_ref()?.device.rma_provider()
     }
@@ -89,7 +92,7 @@ impl Connections {
         let routes = self.routes.iter_mut().zip(wanted).filter(|&(_, wanted)| wanted);
         let registrations = routes.filter_map(|(route, _)| {
             let route = route.as_mut()?;
-            // SAFETY: this is the engine.
+            // SAFETY: the caller must be the engine, or forward to it, and this is the engine.
             let (regions, registrar) =
                 (route.regions.as_ref()?, unsafe { route.device.registrar() }?);
             Some(registrar.register(memory).map(|buffer| regions.insert(buffer)))
@@ -97,25 +100,27 @@ impl Connections {
         registrations.collect()
     }
 
-    /// Takes back the leave that `peer` had to put, unless the pair is gone anyway.
+    /// Asks `peer` to stop using remote keys of this rank, unless the pair is gone anyway.
     pub(crate) fn revoke_keys(&mut self, peer: usize, group: GroupId, revocation: Revocation) {
         if let Ok(connection) = self.connection(peer)
             && connection.pair.is_some()
         {
             connection.link.revoke_keys(group, revocation);
             self.send_control(peer, &ControlMessage::Revoke);
-            self.review(peer);
+            self.refresh(peer);
         }
     }
 
+    /// Keeps reading from `peer` until the `Revoke` frame that it has announced arrives.
     pub(crate) fn expect_revocation(&mut self, peer: usize) {
         if let Some(link) = self.get_mut(peer) {
             link.expect_revocation();
-            self.review(peer);
+            self.refresh(peer);
         }
     }
 
-    /// Drops the pair of a peer that has not answered a recall `within` its time.
+    /// Drops the pair of a peer that has not answered a revocation `within` its time, which stops
+    /// the device's access. Returns `true`, since that is progress.
     pub(crate) fn drop_unrevoked(&mut self, peer: usize, within: Duration) -> bool {
         let message = format!(
             "a call failed, and the peer did not confirm within {within:?} that it had stopped \

@@ -1,10 +1,10 @@
-//! Finds a data connection that drops everything, while the control channel still works.
+//! Finds a data connection that drops everything, while the control plane still works.
 //!
 //! Silence alone shows nothing, since a peer may compute for hours. So a rank that waits for a peer
-//! and gets no bytes asks it, over the control channel, to send a frame. The peer's engine does so
+//! and gets no bytes asks it, over the control plane, to send a frame. The peer's engine does so
 //! from the background, and says that it has. When that has happened several times and still no
 //! byte has come, the path is at fault. Only rounds that the peer has answered are counted, so
-//! neither a suspended job nor a busy peer can be mistaken for one.
+//! neither a suspended job nor a busy peer can be mistaken for a broken path.
 //!
 //! It may be the other direction that drops everything. So the request says how much this rank has
 //! sent, and a peer that has received less waits for the rest, and so tests that direction.
@@ -17,7 +17,8 @@ use super::Connections;
 use crate::wire::{ControlMessage, Header, Kind};
 
 const ROUNDS_PER_HEARTBEAT: u32 = 4;
-/// With the round that notices the silence and the one that acts, this stays under two heartbeats.
+/// How many answered pings with no byte received make a path count as broken. With the round that
+/// notices the silence and the one that acts, this stays under two heartbeats.
 const SILENT_ROUNDS: u32 = 5;
 
 /// The state of one connection's test.
@@ -105,6 +106,7 @@ impl Connections {
         }
     }
 
+    /// Records that `peer` has queued the frame that this rank asked for.
     pub(crate) fn note_pong(&mut self, peer: usize, device: String) {
         if let Some(connection) = &mut self.slots[peer] {
             connection.probe.answer = Some(device);

@@ -6,23 +6,24 @@ use crate::memory::heap;
 
 /// Read this far past a header, so that a small message costs one call.
 const READ_AHEAD: usize = 8 << 10;
-/// The most staged at once: small enough to be still in cache when it is reduced.
-const STAGE: usize = 256 << 10;
+/// The size of the staging buffer: small enough that its bytes are still in cache when reduced.
+const STAGING_BYTES: usize = 256 << 10;
 
+/// A staging buffer, of which `start..end` has been received and not yet consumed.
 pub(super) struct Reader {
-    stage: Vec<u8>,
+    staging: Vec<u8>,
     start: usize,
     end: usize,
 }
 
 impl Reader {
     pub(super) fn new() -> Result<Self> {
-        Ok(Self { stage: heap::zeroed(STAGE)?, start: 0, end: 0 })
+        Ok(Self { staging: heap::zeroed(STAGING_BYTES)?, start: 0, end: 0 })
     }
 
     /// Shows `take` the next bytes, once there are at least `least`, and consumes as many as it
     /// returns. `wanted` is how many are worth reading ahead. Returns 0 if too few have arrived.
-    pub(super) fn show(
+    pub(super) fn peek_with(
         &mut self,
         pair: &mut dyn Pair,
         least: usize,
@@ -30,32 +31,32 @@ impl Reader {
         take: impl FnOnce(&[u8]) -> usize,
     ) -> Result<usize> {
         if self.end - self.start < least {
-            let mut goal = (wanted + READ_AHEAD).min(STAGE);
+            let mut goal = (wanted + READ_AHEAD).min(STAGING_BYTES);
             if let Some(lender) = pair.lender() {
                 if self.start == self.end {
                     match lender.peek()? {
                         [] => return Ok(0),
-                        lent if lent.len() >= least => {
-                            let taken = take(lent);
+                        peeked if peeked.len() >= least => {
+                            let taken = take(peeked);
                             lender.consume(taken);
                             return Ok(taken);
                         }
                         _ => {}
                     }
                 }
-                // Stage only what straddles two loans.
+                // Copy only the bytes that straddle two of the pair's own buffers.
                 goal = least;
             }
-            self.stage.copy_within(self.start..self.end, 0);
+            self.staging.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
             while self.end < least {
-                match receive(pair, &mut self.stage[self.end..goal])? {
+                match receive(pair, &mut self.staging[self.end..goal])? {
                     0 => return Ok(0),
                     count => self.end += count,
                 }
             }
         }
-        let taken = take(&self.stage[self.start..self.end]);
+        let taken = take(&self.staging[self.start..self.end]);
         self.start += taken;
         Ok(taken)
     }
@@ -66,7 +67,7 @@ impl Reader {
         if staged == 0 {
             return receive(pair, into);
         }
-        into[..staged].copy_from_slice(&self.stage[self.start..][..staged]);
+        into[..staged].copy_from_slice(&self.staging[self.start..][..staged]);
         self.start += staged;
         Ok(staged)
     }

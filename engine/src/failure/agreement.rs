@@ -1,13 +1,14 @@
-//! How the survivors of a group agree on who they are. There is no I/O here.
+//! How the survivors of a group agree on who they are, as `MPI_Comm_shrink` does. There is no I/O
+//! here.
 //!
-//! Each rank sends its view (whom it counts as gone, and whether that is proven) to everyone in
-//! it, and again whenever the view shrinks. It decides once all in its view have sent that same
-//! view. A rank that has decided answers any later proposal with the decision, which a rank that
-//! still counts it as a survivor adopts.
+//! A rank's *view* is the set of members that it counts as gone. It proposes its view to all the
+//! other members, with which of them are proven dead, and again whenever the view grows. It decides
+//! once all those members have proposed that same view. A rank that has decided answers any later
+//! proposal with the decision, which a rank that still counts it as a survivor adopts.
 //!
-//! A rank never trusts one that it has excluded, and views only shrink. So two ranks decide
-//! differently only if one has excluded the other, and since a decision needs more survivors than
-//! silent ranks, two sides of a cut cannot both decide.
+//! A rank never trusts one that it has excluded, and never takes it back. So two ranks decide
+//! differently only if one has excluded the other. A decision needs more survivors than silent
+//! ranks, so the two sides of a network partition cannot both decide.
 //!
 //! A proposal also lists the peers that its sender had lost its data connection to when it joined.
 //! That list never changes, so all who decide on one view find the same broken connection, if any.
@@ -16,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::wire::{RankSet, Vote};
 
+/// How an agreement has ended on this rank.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Verdict {
     /// The members that carry on, in their order.
@@ -26,26 +28,31 @@ pub(crate) enum Verdict {
     ExcludedBy(usize),
 }
 
-/// One rank's part in shrinking one group. Ranks are the world's.
+/// One rank's part in shrinking one group. All ranks here are world ranks.
 #[derive(Default)]
 pub(crate) struct Agreement {
     /// The latest vote of each rank. Votes may come before this rank takes part.
     votes: BTreeMap<usize, Vote>,
+    /// Empty until this rank joins.
     members: Vec<usize>,
     me: usize,
+    /// This rank's view: the members that it has excluded.
     gone: BTreeSet<usize>,
+    /// Those of them that are proven to have stopped. The others are only silent.
     dead: BTreeSet<usize>,
     /// The peers that this rank had no data connection to when it joined.
     unreachable: RankSet,
+    /// The view that this rank last sent.
     proposed: Option<RankSet>,
     verdict: Option<Verdict>,
     /// Part of the decision: two survivors whose data connection is broken.
     pub(crate) cut: Option<[usize; 2]>,
-    /// Votes to send.
+    /// Votes for the caller to send, each with its recipient.
     pub(crate) outbox: Vec<(usize, Vote)>,
 }
 
 impl Agreement {
+    /// Begins to take part, unless this rank has already.
     pub(crate) fn join(&mut self, me: usize, members: &[usize], unreachable: RankSet) {
         if self.members.is_empty() {
             (self.me, self.members, self.unreachable) = (me, members.to_vec(), unreachable);
@@ -56,7 +63,8 @@ impl Agreement {
         self.verdict.as_ref()
     }
 
-    pub(crate) fn hear(&mut self, from: usize, vote: Vote) {
+    /// Records a vote. Call [`reconsider`](Self::reconsider) afterwards.
+    pub(crate) fn on_vote(&mut self, from: usize, vote: Vote) {
         if matches!((&self.verdict, &vote), (Some(Verdict::Survivors(_)), Vote::Proposal { .. })) {
             self.outbox.push((from, Vote::Decision { gone: self.view(), cut: self.cut }));
         }
@@ -69,8 +77,9 @@ impl Agreement {
         self.others().filter(move |&rank| !self.agrees(rank, &view))
     }
 
-    /// Moves on. `failed` says whether a rank is known to have failed, and if so whether it is
-    /// proven dead. `left` says the same of its having left.
+    /// Updates the view from the votes and the ranks' status, proposes it if it has changed, and
+    /// decides if it can. `failed` says whether a rank is known to have failed, and if so whether
+    /// it is proven dead. `left` says the same of its having left.
     pub(crate) fn reconsider(
         &mut self,
         failed: impl Fn(usize) -> Option<bool>,
@@ -137,6 +146,7 @@ impl Agreement {
         }
     }
 
+    /// The first two survivors whose data connection is broken, in an order that all ranks share.
     fn first_cut(&self) -> Option<[usize; 2]> {
         let survivors = || self.members.iter().copied().filter(|rank| !self.gone.contains(rank));
         survivors().find_map(|rank| {
@@ -149,6 +159,7 @@ impl Agreement {
         })
     }
 
+    /// Makes the current view final, and tells the survivors that have not proposed it.
     fn decide(&mut self) {
         let decision = Vote::Decision { gone: self.view(), cut: self.cut };
         let behind: Vec<_> = self.awaited().map(|rank| (rank, decision.clone())).collect();
@@ -166,6 +177,7 @@ impl Agreement {
         RankSet::of(self.gone.iter().copied())
     }
 
+    /// The survivors, without this rank.
     fn others(&self) -> impl Iterator<Item = usize> {
         self.members.iter().copied().filter(|rank| *rank != self.me && !self.gone.contains(rank))
     }
@@ -207,7 +219,7 @@ mod tests {
             } else if dead[other] && draw(2) == 0 {
                 known[me * size + other] = Some(true);
             } else if let Some(vote) = wires[other * size + me].pop_front() {
-                ranks[me].hear(other, vote);
+                ranks[me].on_vote(other, vote);
             } else if me == other {
                 ranks[me].join(me, &members, RankSet::default());
             }
@@ -263,7 +275,7 @@ mod tests {
             for me in alive().chain(alive()) {
                 ranks[me].reconsider(|rank| (rank == dead).then_some(true), |_| None);
                 for (to, vote) in std::mem::take(&mut ranks[me].outbox) {
-                    ranks[to].hear(me, vote);
+                    ranks[to].on_vote(me, vote);
                 }
             }
             assert!(alive().all(|me| ranks[me].verdict().is_some() && ranks[me].cut == due));

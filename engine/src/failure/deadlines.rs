@@ -22,12 +22,12 @@ const SHORTEST_QUERIED: Duration = Duration::from_millis(200);
 /// The most ranks that one message names.
 const MAX_NAMED: usize = 8;
 
-/// For each open group, what its members last answered and when, by the world's rank.
+/// For each open group, what its members last answered to a status query and when, by world rank.
 #[derive(Default)]
 pub(crate) struct Deadlines(HashMap<GroupId, HashMap<usize, (Position, Instant)>>);
 
 impl Deadlines {
-    /// Expires the wait for a task if that is due. Returns how long it is until the next look.
+    /// Times out the wait for a task if that is due. Returns how long it is until the next check.
     pub(crate) fn check(&self, scheduler: &mut Scheduler, id: usize, now: Instant) -> Duration {
         let (entry, timers) = (&scheduler.tasks.entries[id], &mut scheduler.timers[id]);
         let Some(limit) = timers.limit.filter(|_| timers.expired.is_none()) else {
@@ -52,7 +52,7 @@ impl Deadlines {
             let timers = &mut scheduler.timers[id];
             timers.expired = Some(error);
             scheduler.deferred.wakers.extend(timers.waker.take());
-            scheduler.news = true;
+            scheduler.has_news = true;
         }
         interval.min(left)
     }
@@ -75,6 +75,7 @@ impl Deadlines {
         self.0.remove(&group);
     }
 
+    /// The error for a wait that has lasted `limit`.
     fn timeout(&self, scheduler: &Scheduler, id: usize, limit: Duration) -> Error {
         let Scheduler { tasks, timers, connections, .. } = scheduler;
         let (entry, state) = (&tasks.entries[id], tasks.group_of(id));

@@ -14,6 +14,7 @@ use crate::groups::{Closed, Describe, SAME_CALLS, mismatch_between};
 use crate::scheduler::{RankStatus, Scheduler};
 use crate::wire::{CallSummary, ControlMessage, GroupId, RankSet};
 
+/// The comparisons that are under way.
 #[derive(Default)]
 pub(crate) struct FinalCheck {
     /// The summaries of neighbours that have closed a group before this rank.
@@ -33,11 +34,11 @@ impl FinalCheck {
         if is_given_up {
             state.health.mark_reported();
         }
-        let (id, is_sound) = (state.id, !state.health.has_failed() && !is_given_up);
+        let (id, is_healthy) = (state.id, !state.health.has_failed() && !is_given_up);
         let last = state.log.last().unwrap_or_default();
         let summary = CallSummary { calls: state.log.calls(), last };
-        tasks.groups.closed.insert(id, Closed { summary, is_sound, describe: state.describe });
-        if is_sound && summary.calls > 0 {
+        tasks.groups.closed.insert(id, Closed { summary, is_healthy, describe: state.describe });
+        if is_healthy && summary.calls > 0 {
             for peer in state.neighbours() {
                 connections.send_control(peer, &ControlMessage::Closed { group: id, summary });
                 self.unanswered.extend((!ranks.is_gone(peer)).then_some(peer));
@@ -85,7 +86,7 @@ impl FinalCheck {
         let open = table.index(id).map(|group| &table.open[group]);
         let closed = table.closed.get(&id).copied();
         if open.is_some_and(|state| state.health.has_failed())
-            || closed.is_some_and(|closed| !closed.is_sound)
+            || closed.is_some_and(|closed| !closed.is_healthy)
         {
             return;
         }

@@ -25,14 +25,14 @@ pub(super) fn announce(scheduler: &mut Scheduler, id: GroupId, members: RankSet,
     on_failed(scheduler, id, &members, error);
 }
 
-/// Acts on word that a group has failed, whether this rank has it open, has closed it, or has yet to
+/// Acts on a report that a group has failed, whether this rank has it open, has closed it, or has yet to
 /// make it.
 pub(crate) fn on_failed(scheduler: &mut Scheduler, id: GroupId, members: &RankSet, error: Error) {
     let groups = &mut scheduler.tasks.groups;
     if let Some(group) = groups.index(id) {
         fail_locally(scheduler, group, error);
     } else if let Some(closed) = groups.closed.get_mut(&id) {
-        if std::mem::take(&mut closed.is_sound) && error.kind() == ErrorKind::Mismatch {
+        if std::mem::take(&mut closed.is_healthy) && error.kind() == ErrorKind::Mismatch {
             scheduler.unreported.failures.push((id, error));
         }
     } else if members.contains(scheduler.connections.me) {
@@ -50,7 +50,7 @@ pub(crate) fn announce_absence(scheduler: &mut Scheduler, family: GroupId, error
     }
 }
 
-/// Acts on word that `rank` will make no group of `family`.
+/// Acts on a report that `rank` will make no group of `family`.
 pub(crate) fn on_absent(scheduler: &mut Scheduler, rank: usize, family: GroupId, error: Error) {
     fail_where(scheduler, &error, &|open| open.family == family && open.members.contains(&rank));
     scheduler.tasks.groups.absent.entry(family).or_default().insert(rank, error);

@@ -18,6 +18,7 @@ use crate::wire::{ControlMessage, GroupId, RankSet, Vote};
 #[derive(Default)]
 pub(crate) struct Agreements(HashMap<GroupId, Shrinking>);
 
+/// One agreement, and the state of the `shrink` call that waits for it.
 #[derive(Default)]
 struct Shrinking {
     agreement: Agreement,
@@ -72,7 +73,7 @@ impl Agreements {
     }
 
     pub(crate) fn on_vote(&mut self, peer: usize, group: GroupId, vote: Vote) {
-        self.0.entry(group).or_default().agreement.hear(peer, vote);
+        self.0.entry(group).or_default().agreement.on_vote(peer, vote);
     }
 
     /// Moves every agreement on, after a vote or news of a rank, and sends the votes that follow.

@@ -15,8 +15,9 @@ use crate::wire::{ControlMessage, GroupId, RankSet, Stamp};
 
 /// A collective counts as stalled after this long. It then asks again at doubling intervals.
 const FIRST_CHECK: Duration = Duration::from_millis(50);
-/// How long to try to learn which call differed, once it is certain that one did.
-const DISPUTE_LIMIT: Duration = Duration::from_millis(500);
+/// How long to try to learn which call differed, once the histories show that one did. After that
+/// the group fails with a less precise message.
+const SEARCH_LIMIT: Duration = Duration::from_millis(500);
 
 /// Sends a task's calls to its peers if that is due, and returns how long it is until it next is.
 pub(crate) fn check(scheduler: &mut Scheduler, id: usize, now: Instant) -> Duration {
@@ -33,8 +34,8 @@ pub(crate) fn check(scheduler: &mut Scheduler, id: usize, now: Instant) -> Durat
     let (group, state) = (entry.group, scheduler.tasks.group_of(id));
     let calls = state.log.up_to(entry.stamp.seq);
     let message = ControlMessage::Stalled { group: state.id, calls };
-    let disputed_by = entry.awaits.filter(|_| entry.disputed && interval > DISPUTE_LIMIT);
-    let unexplained = disputed_by
+    let differing_peer = entry.awaits.filter(|_| entry.history_differs && interval > SEARCH_LIMIT);
+    let unexplained = differing_peer
         .map(|peer| state.mismatch(peer, "made one call earlier", "made another", SAME_CALLS));
     for peer in Vec::from_iter(scheduler.awaited(id)) {
         scheduler.connections.send_control(peer, &message);
@@ -58,7 +59,7 @@ pub(crate) fn on_stalled(scheduler: &mut Scheduler, peer: usize, id: GroupId, ca
     {
         // The peer waits in a call that this rank will never make. The peer's call reports that,
         // and this rank need not, since its own results are right.
-        closed.is_sound = false;
+        closed.is_healthy = false;
         let (me, made) = (connections.me, closed.summary.calls);
         let error = if connections.closing {
             connections.left_error(me)

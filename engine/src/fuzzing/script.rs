@@ -7,6 +7,7 @@ use tenon_transport_core::{Lend, Pair, Result};
 
 use crate::wire::mix;
 
+/// The pair. Its seed also chooses whether it lets a reader peek at its buffer.
 pub(super) struct Script {
     pub(super) incoming: VecDeque<u8>,
     pub(super) outgoing: Vec<u8>,

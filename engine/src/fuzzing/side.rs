@@ -15,9 +15,10 @@ use crate::wire::{GRAIN, GroupId, HEADER, Header, Kind, POINT_TO_POINT, Stamp};
 pub(super) const PROOF: [u8; 32] = [7; 32];
 pub(super) const EAGER_LIMIT: usize = 100;
 const FRAME_SIZE: usize = 128;
-/// What the documentation says that a receiver keeps of one peer's eager messages.
-pub(super) const STASH_LIMIT: usize = 1 << 20;
+/// The most bytes of one peer's unexpected eager messages that a receiver is documented to keep.
+pub(super) const UNEXPECTED_LIMIT: usize = 1 << 20;
 
+/// A message whose bytes follow from its tag and length.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Message {
     pub(super) tag: u64,
@@ -45,7 +46,7 @@ struct Transfers {
     buffers: Vec<Vec<u8>>,
     complete: Vec<bool>,
     /// Whether the buffers pass for an accelerator's.
-    are_placed: bool,
+    are_on_device: bool,
 }
 
 // SAFETY: each transfer has a buffer of its own, and no device is involved.
@@ -63,7 +64,7 @@ unsafe impl Task for Transfers {
     }
 
     fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
-        self.are_placed.then(|| &raw const self.buffers[transfer][..])
+        self.are_on_device.then(|| &raw const self.buffers[transfer][..])
     }
 
     fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
@@ -77,6 +78,7 @@ unsafe impl Task for Transfers {
     }
 }
 
+/// One end of a connection, as rank 0 of two.
 pub(super) struct Side {
     link: Link,
     receiver: Receiver,
@@ -96,7 +98,7 @@ impl Side {
         tasks.rma.reset(world);
         let task = tasks.entries.insert(Entry::new(work, world, Stamp::default(), false));
         let mut link = Link::new(1, Limits::new(EAGER_LIMIT, FRAME_SIZE), None).expect("memory");
-        link.greet(PROOF, PROOF);
+        link.send_hello(PROOF, PROOF);
         Self {
             link,
             receiver: Receiver::new().expect("memory"),
@@ -107,36 +109,36 @@ impl Side {
     }
 
     /// A side whose peer has proved that it belongs to the job.
-    pub(super) fn greeted(seed: u64) -> Self {
+    pub(super) fn authenticated(seed: u64) -> Self {
         let mut side = Self::new(seed);
-        side.hear(&frame(Header::new(Kind::Hello), &PROOF)).expect("the greeting is valid");
+        side.feed(&frame(Header::new(Kind::Hello), &PROOF)).expect("the hello is valid");
         side
     }
 
     pub(super) fn send(&mut self, message: Message) {
-        let owner = self.enrol(message.bytes());
+        let owner = self.add_transfer(message.bytes());
         self.link.send(message.header(Kind::Eager), owner, false).expect("few sends are waiting");
     }
 
     pub(super) fn receive(&mut self, message: Message) {
         let (header, len) = (message.header(Kind::Eager), message.len);
         let (owner, envelope, serial) =
-            (self.enrol(vec![0; len]), header.envelope(), self.tasks.next_serial());
+            (self.add_transfer(vec![0; len]), header.envelope(), self.tasks.next_serial());
         let receive = Receive::new(owner, envelope, serial, len);
         self.link.receive(receive, header, &mut self.tasks);
     }
 
     /// Serves the link until it has read `stream`, or its last frame, and has nothing to write.
-    pub(super) fn hear(&mut self, stream: &[u8]) -> Result<()> {
+    pub(super) fn feed(&mut self, stream: &[u8]) -> Result<()> {
         self.pair.incoming.extend(stream);
         let mut outcome = Ok(true);
         while let Ok(true) = outcome {
             outcome = self.serve();
         }
-        let (eager, awaiting_cts): (Vec<&Header>, _) =
+        let (eager, rts): (Vec<&Header>, _) =
             self.link.unmatched().partition(|header| matches!(header.kind(), Ok(Kind::Eager)));
         let kept: usize = eager.iter().map(|header| HEADER + header.payload as usize).sum();
-        assert!(kept <= STASH_LIMIT && awaiting_cts.len() <= MAX_WAITING, "it keeps too much");
+        assert!(kept <= UNEXPECTED_LIMIT && rts.len() <= MAX_WAITING, "it keeps too much");
         assert!(outcome.is_err() || self.link.ended || self.pair.incoming.is_empty(), "it stalls");
         outcome.map(drop)
     }
@@ -150,8 +152,8 @@ impl Side {
 
     /// Has its transfers lie in an accelerator's memory.
     #[cfg(test)]
-    pub(super) fn place(&mut self) {
-        self.transfers().are_placed = true;
+    pub(super) fn move_to_device(&mut self) {
+        self.transfers().are_on_device = true;
     }
 
     /// The errors with which its group is to fail.
@@ -166,7 +168,8 @@ impl Side {
         Ok(io::write(&mut self.pair, &mut self.link, &mut self.tasks)? || read)
     }
 
-    fn enrol(&mut self, buffer: Vec<u8>) -> Owner {
+    /// Adds a transfer of `buffer` to the side's task.
+    fn add_transfer(&mut self, buffer: Vec<u8>) -> Owner {
         self.tasks.transfers += 1;
         self.tasks.entries[self.task].transfers += 1;
         let Transfers { buffers, complete, .. } = self.transfers();
@@ -181,6 +184,7 @@ impl Side {
     }
 }
 
+/// The bytes of a frame on the wire.
 pub(super) fn frame(mut header: Header, payload: &[u8]) -> Vec<u8> {
     header.payload = payload.len() as u32;
     [bytemuck::bytes_of(&header), payload].concat()

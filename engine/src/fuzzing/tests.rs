@@ -1,3 +1,5 @@
+//! Property tests of the protocol, and its answers to a peer that breaks it.
+
 use std::mem::take;
 
 use proptest::collection::vec;
@@ -5,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use tenon_transport_core::Error;
 
-use super::side::{EAGER_LIMIT, PROOF, STASH_LIMIT, frame};
+use super::side::{EAGER_LIMIT, PROOF, UNEXPECTED_LIMIT, frame};
 use super::*;
 use crate::protocol::MAX_WAITING;
 use crate::wire::{GroupId, HEADER, Header, Kind, MAX_PAYLOAD, RankSet, Stamp};
@@ -16,12 +18,12 @@ const LARGE: Message = Message { tag: 0, collective: true, len: 300 };
 const QUICKLY: u64 = 6;
 
 /// Lets two sides talk until both are quiet, and returns what the sender said.
-fn converse(sender: &mut Side, receiver: &mut Side) -> Vec<u8> {
+fn exchange(sender: &mut Side, receiver: &mut Side) -> Vec<u8> {
     let mut record = Vec::new();
     loop {
-        sender.hear(&take(&mut receiver.pair.outgoing)).unwrap();
+        sender.feed(&take(&mut receiver.pair.outgoing)).unwrap();
         record.extend(&sender.pair.outgoing);
-        receiver.hear(&take(&mut sender.pair.outgoing)).unwrap();
+        receiver.feed(&take(&mut sender.pair.outgoing)).unwrap();
         if receiver.pair.outgoing.is_empty() {
             return record;
         }
@@ -30,7 +32,7 @@ fn converse(sender: &mut Side, receiver: &mut Side) -> Vec<u8> {
 
 #[track_caller]
 fn refused(mut side: Side, stream: &[u8], complaint: &str) {
-    let error = side.hear(stream).unwrap_err();
+    let error = side.feed(stream).unwrap_err();
     assert!(
         error.kind() == ErrorKind::Protocol && error.to_string().contains(complaint),
         "{error}"
@@ -38,12 +40,12 @@ fn refused(mut side: Side, stream: &[u8], complaint: &str) {
 }
 
 #[test]
-fn a_stream_must_open_with_one_valid_greeting() {
+fn a_stream_must_open_with_one_valid_hello() {
     let hello = |proof: &[u8]| frame(Header::new(Kind::Hello), proof);
     refused(Side::new(0), &frame(Header::new(Kind::Nop), &[]), "Nop out of turn");
     refused(Side::new(0), &hello(&[0; 32]), "no valid proof");
     refused(Side::new(0), &hello(&PROOF[..31]), "no valid proof");
-    refused(Side::greeted(0), &hello(&PROOF), "Hello out of turn");
+    refused(Side::authenticated(0), &hello(&PROOF), "Hello out of turn");
 }
 
 #[test]
@@ -51,7 +53,7 @@ fn an_oversized_frame_is_refused_before_its_payload() {
     for kind in [Kind::Eager, Kind::Data, Kind::Put, Kind::Share, Kind::Rts] {
         let mut header = Message { len: MAX_PAYLOAD + 1, ..SMALL }.header(kind);
         header.payload = header.len as u32;
-        refused(Side::greeted(0), bytemuck::bytes_of(&header), "with 1048577 bytes");
+        refused(Side::authenticated(0), bytemuck::bytes_of(&header), "with 1048577 bytes");
     }
 }
 
@@ -59,12 +61,12 @@ fn an_oversized_frame_is_refused_before_its_payload() {
 fn what_awaits_a_match_is_kept_up_to_its_limit_and_no_further() {
     let eager = frame(SMALL.header(Kind::Eager), &SMALL.bytes());
     for (frame, limit, complaint) in [
-        (eager, STASH_LIMIT / (HEADER + SMALL.len), "without credit"),
+        (eager, UNEXPECTED_LIMIT / (HEADER + SMALL.len), "without credit"),
         (frame(LARGE.header(Kind::Rts), &[]), MAX_WAITING, "unmatched requests to send"),
         (frame(LARGE.header(Kind::Cts), &[]), MAX_WAITING, "CTS frames for messages not sent"),
     ] {
-        let mut side = Side::greeted(QUICKLY);
-        side.hear(&frame.repeat(limit)).unwrap();
+        let mut side = Side::authenticated(QUICKLY);
+        side.feed(&frame.repeat(limit)).unwrap();
         refused(side, &frame, complaint);
     }
 }
@@ -73,13 +75,13 @@ fn what_awaits_a_match_is_kept_up_to_its_limit_and_no_further() {
 fn credit_that_was_never_paid_cannot_be_given_back() {
     let mut header = Header::new(Kind::Nop);
     header.credit = 1;
-    refused(Side::greeted(0), &frame(header, &[]), "more credit");
+    refused(Side::authenticated(0), &frame(header, &[]), "more credit");
 }
 
 #[test]
 fn a_piece_must_fit_its_message_and_split_no_element() {
     for lens in [&[0][..], &[13], &[296, 8]] {
-        let mut side = Side::greeted(0);
+        let mut side = Side::authenticated(0);
         side.receive(LARGE);
         let data = Message { tag: 1, ..LARGE }.header(Kind::Data);
         let stream: Vec<_> = lens.iter().flat_map(|&len| frame(data, &vec![0; len])).collect();
@@ -92,11 +94,11 @@ fn a_receive_into_an_accelerator_is_completed_by_nothing_but_a_whole_put() {
     let eager = frame(SMALL.header(Kind::Eager), &SMALL.bytes());
     let short = frame(Message { len: 8, ..SMALL }.header(Kind::Rts), &[]);
     for (early, late) in [(&eager, &vec![]), (&vec![], &eager), (&vec![], &short)] {
-        let mut side = Side::greeted(0);
-        side.place();
-        side.hear(early).unwrap();
+        let mut side = Side::authenticated(0);
+        side.move_to_device();
+        side.feed(early).unwrap();
         side.receive(SMALL);
-        side.hear(late).unwrap();
+        side.feed(late).unwrap();
         assert!(side.completed().is_empty());
         assert!(side.faults().concat().contains("bytes that it should have put"));
     }
@@ -141,19 +143,19 @@ fn any_frame() -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-fn any_notice() -> impl Strategy<Value = Vec<u8>> {
+fn any_control_message() -> impl Strategy<Value = Vec<u8>> {
     let parts = (vec(any::<u8>(), 0..40), "\\PC{0,20}", vec(0..300usize, 0..4), 0..5usize);
     parts.prop_map(|(address, text, ranks, which)| {
         let (group, members) = (GroupId::WORLD, RankSet::of(ranks.clone()));
         let error = Error::new(ErrorKind::Aborted, text).blaming(ranks.clone());
-        let notices = [
+        let messages = [
             ControlMessage::Address { address, nonce: [9; 16] },
             ControlMessage::Stalled { group, calls: vec![Stamp::default(); ranks.len()] },
             ControlMessage::GroupFailed { group, members, error: error.clone() },
             ControlMessage::Abort { error },
             ControlMessage::Leaving,
         ];
-        notices[which].encode()
+        messages[which].encode()
     })
 }
 
@@ -180,12 +182,12 @@ proptest! {
                 receiver.receive(message);
             }
             if talk {
-                converse(&mut sender, &mut receiver);
+                exchange(&mut sender, &mut receiver);
             }
         }
         sends.for_each(|&message| sender.send(message));
         receives.for_each(|&message| receiver.receive(message));
-        converse(&mut sender, &mut receiver);
+        exchange(&mut sender, &mut receiver);
         let sent: Vec<_> = messages.iter().map(|message| message.bytes()).collect();
         prop_assert_eq!(&sender.completed(), &sent);
         prop_assert_eq!(&receiver.completed(), &sent);
@@ -203,7 +205,7 @@ proptest! {
             receiver.receive(message);
             victim.receive(message);
         }
-        if let Err(error) = victim.hear(&damage(converse(&mut sender, &mut receiver), changes)) {
+        if let Err(error) = victim.feed(&damage(exchange(&mut sender, &mut receiver), changes)) {
             prop_assert_eq!(error.kind(), ErrorKind::Protocol);
         }
     }
@@ -218,14 +220,14 @@ proptest! {
     }
 
     #[test]
-    fn a_notice_is_read_back_only_when_it_is_whole(bytes in any_notice()) {
+    fn a_control_message_is_read_back_only_when_it_is_whole(bytes in any_control_message()) {
         prop_assert!((0..bytes.len()).all(|cut| ControlMessage::decode(&bytes[..cut]).is_none()));
         prop_assert_eq!(ControlMessage::decode(&bytes).unwrap().encode(), bytes);
     }
 
     #[test]
-    fn a_damaged_notice_is_refused_or_can_be_passed_on(
-        bytes in any_notice(),
+    fn a_damaged_control_message_is_refused_or_can_be_passed_on(
+        bytes in any_control_message(),
         changes in vec(any::<(Index, u8)>(), 1..8),
     ) {
         notice(&damage(bytes, changes));

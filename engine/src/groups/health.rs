@@ -6,6 +6,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::protocol::Receivable;
 
+/// The failure of one group, if it has failed.
 pub(crate) struct Health {
     /// The first cause. Once it is set, every call on the group fails with it, except a receive
     /// whose message is still `receivable`.
@@ -14,6 +15,7 @@ pub(crate) struct Health {
     is_reported: Cell<bool>,
     /// Whether the failure ended a request that its user had dropped, expecting it to finish.
     pub(crate) has_lost_request: bool,
+    /// Which of the group's messages can still be received.
     pub(crate) receivable: Receivable,
 }
 

@@ -22,11 +22,12 @@ use crate::wire::{CallSummary, GroupId};
 #[derive(Clone, Copy)]
 pub(crate) struct Closed {
     pub(crate) summary: CallSummary,
-    /// Whether the group is not known to have failed, so that a mismatch would be news.
-    pub(crate) is_sound: bool,
+    /// Whether the group is not known to have failed, so that a mismatch is still worth reporting.
+    pub(crate) is_healthy: bool,
     pub(crate) describe: Describe,
 }
 
+/// Every group that this rank has made or heard of.
 #[derive(Default)]
 pub(crate) struct Groups {
     pub(crate) open: Slab<GroupState>,
@@ -56,7 +57,7 @@ impl Groups {
         let state = self.open.remove(index);
         self.by_id.remove(&state.id);
         if let Some(closed) = self.closed.get_mut(&state.id) {
-            closed.is_sound &= !state.health.has_failed();
+            closed.is_healthy &= !state.health.has_failed();
         }
         state
     }

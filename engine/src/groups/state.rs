@@ -14,17 +14,19 @@ pub type Describe = fn(&Call) -> String;
 /// The remedy for most mismatches.
 pub(crate) const SAME_CALLS: &str = "all ranks must make the same calls in the same order";
 
+/// The engine's state for one communicator.
 pub(crate) struct GroupState {
     pub(crate) id: GroupId,
     /// A name that all the groups made by one call share, as the groups of one `split` do.
     pub(crate) family: GroupId,
-    /// The world's rank of each member.
+    /// The world rank of each member.
     pub(crate) members: Arc<[usize]>,
     /// This rank's place in `members`.
     pub(crate) rank: usize,
     pub(crate) health: Health,
     /// How many handles and tasks keep the group open.
     pub(crate) holders: usize,
+    /// This rank's collective calls on the group.
     pub(crate) log: CallLog,
     /// Whether a bad argument leaves the group usable when every member refuses the same call.
     pub(crate) tolerates_refusals: bool,
@@ -62,7 +64,7 @@ impl GroupState {
         self.members[self.rank]
     }
 
-    /// The world's ranks of the members before and after this one, in a ring.
+    /// The world ranks of the members before and after this one, in a ring.
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
         let size = self.members.len();
         [1, size - 1]

@@ -2,7 +2,7 @@
 
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-/// The pages cost nothing until they are touched.
+/// `len` zero bytes, whose pages cost nothing until they are touched.
 pub(crate) fn zeroed(len: usize) -> Result<Vec<u8>> {
     bytemuck::allocation::try_zeroed_vec(len).map_err(|()| out_of_memory(len))
 }

@@ -34,6 +34,7 @@ impl Mapping {
         self.0.as_ptr().wrapping_add(offset)
     }
 
+    /// Like [`bytes`](Self::bytes), as a raw slice.
     pub(crate) fn slice(&self, range: Range<usize>) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.bytes(range.start, range.len()), range.len())
     }

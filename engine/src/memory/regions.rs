@@ -1,14 +1,16 @@
 //! The library's memory that is registered with one device, found by address.
 //!
-//! This is no cache. An entry keeps its memory allocated, so its addresses cannot come to mean
-//! other memory, and it goes when the allocation or window that made it does.
+//! Unlike an MPI registration cache, this needs no hooks on `free`. An entry keeps its memory
+//! allocated, so its addresses cannot come to mean other memory, and it is removed when the
+//! allocation or window that made it is dropped.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tenon_transport_core::Buffer;
 
-/// It has a lock of its own, since an allocation may be dropped anywhere.
+/// The registered buffers, by start address. It has a lock of its own, since an allocation may be
+/// dropped on any thread, with or without the engine's lock.
 #[derive(Clone, Default)]
 pub(crate) struct Regions(Arc<Mutex<BTreeMap<usize, Arc<dyn Buffer>>>>);
 
@@ -18,10 +20,11 @@ pub(crate) struct Part {
     pub(crate) offset: usize,
 }
 
-/// Keeps a buffer among the regions.
+/// Keeps memory registered with one device until it is dropped.
 pub struct Registration {
     regions: Regions,
     start: usize,
+    /// The process's count of forks when the memory was registered.
     forks: u64,
 }
 

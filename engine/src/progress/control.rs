@@ -31,7 +31,7 @@ pub(super) fn handle_events(engine: &mut Engine) -> bool {
     }
     engine.agreements.reconsider(&engine.scheduler);
     engine.scheduler.flush();
-    engine.scheduler.news |= engine.departure.waiting > 0;
+    engine.scheduler.has_news |= engine.departure.waiting > 0;
     any
 }
 
@@ -79,8 +79,8 @@ fn accept_connection(scheduler: &mut Scheduler, peer: usize, address: &[u8], non
     let Scheduler { connections, ranks: status, .. } = scheduler;
     if connections.require(peer).is_ok()
         && status.fatal.is_none()
-        && (!connections.leaving || connections.get(peer).is_some())
-        && let Err(error) = connections.join(peer, address, nonce)
+        && (!connections.has_said_goodbye || connections.get(peer).is_some())
+        && let Err(error) = connections.connect(peer, address, nonce)
     {
         // The peer would otherwise wait for an answer until its timeout.
         ranks::abort(scheduler, &format!("could not accept a connection: {error}"));

@@ -1,6 +1,6 @@
-//! The engine's share in a rank's leaving the job: this rank's, or a peer's.
+//! What the progress loop does for a rank that is leaving the job: this one, or a peer.
 //!
-//! `communicator::leave` has the steps that this rank's own thread takes.
+//! `communicator::leave` has the steps that the leaving thread itself takes.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::scheduler::{Entry, Scheduler};
 use crate::stopwatch::Stopwatch;
 use crate::wire::ControlMessage;
 
+/// What this rank must wait for before it leaves.
 #[derive(Default)]
 pub(crate) struct Departure {
     /// The ranks that may still receive what this one sent on groups that it has closed.
@@ -29,12 +30,13 @@ impl Departure {
         }
     }
 
-    /// Serves the waiting threads, if there are any, and returns when that is next due.
+    /// Wakes the waiting threads, if there are any, so that they check their timeouts. Returns how
+    /// long it is until that is next due.
     pub(super) fn tick(&self, scheduler: &mut Scheduler) -> Option<Duration> {
         if self.waiting == 0 {
             return None;
         }
-        scheduler.news = true;
+        scheduler.has_news = true;
         // This rank may be waiting for a peer that waits in turn for a send or a receive which this
         // rank will never start. Telling the peer so breaks that deadlock.
         let may_post = |entry: &Entry| entry.delays_leaving() && !entry.collective && !entry.posted;

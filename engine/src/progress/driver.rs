@@ -1,14 +1,15 @@
-//! Who drives the engine, and how they wait.
+//! Which thread drives the engine, and how threads wait.
 //!
-//! The first thread that waits leads: it drives every task, and is the one that sleeps on the
-//! devices. Other waiting threads follow, on a condition variable. The background thread drives
-//! only while there is work and no leader. Whoever changes the engine while another thread is
-//! asleep on the devices rings the bell, since what that thread armed may be out of date.
+//! The first thread that waits becomes the leader: it drives every task, and is the one that sleeps
+//! on the devices. Other waiting threads are followers, and block on a condition variable. The
+//! progress thread drives only while there is work and no leader. Whoever changes the engine while
+//! another thread is asleep on the devices wakes that thread, since the events that it armed may be
+//! out of date.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
-use std::thread::{self};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use tenon_bootstrap::interrupt;
@@ -25,22 +26,24 @@ struct Backoff {
     yields: Duration,
 }
 
-const ROOMY: Backoff = Backoff { spins: 256, yields: Duration::from_millis(2) };
-const CROWDED: Backoff = Backoff { spins: 0, ..ROOMY };
-/// The background thread competes with the caller's computing, and a sleeper gets its CPU back
-/// sooner than a thread that yielded.
-const BACKGROUND: Backoff = Backoff { spins: 16, yields: Duration::ZERO };
+/// For a host with a CPU for every rank.
+const DEDICATED: Backoff = Backoff { spins: 256, yields: Duration::from_millis(2) };
+/// For a host with more ranks than CPUs, where spinning would only delay the awaited peer.
+const OVERSUBSCRIBED: Backoff = Backoff { spins: 0, ..DEDICATED };
+/// For the progress thread. It competes with the caller's computing, and a thread that sleeps gets
+/// its CPU back sooner than one that yields.
+const PROGRESS_THREAD: Backoff = Backoff { spins: 16, yields: Duration::ZERO };
 
-/// While a task waits for something that cannot wake it, a thread sleeps for this share of the time
-/// that it has waited, within these bounds.
-const NAP_SHARE: u32 = 32;
-const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
+/// While a task waits for something that cannot wake a thread, the thread sleeps for the time that
+/// it has waited so far, divided by this and clamped to the bounds below.
+const SHORT_SLEEP_DIVISOR: u32 = 32;
+const SHORT_SLEEP_BOUNDS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(2)];
 
-/// A thread that never gets to sleep looks for an interrupt once in so many passes.
-const LOOK_EVERY: u32 = 128;
+/// A thread that never gets to sleep checks for a user's interrupt once in so many passes.
+const INTERRUPT_CHECK_EVERY: u32 = 128;
 
 /// For how many passes, and then since when, a thread has found nothing to do.
-type Lull = (u32, Option<Instant>);
+type Idleness = (u32, Option<Instant>);
 
 thread_local! {
     static IN_USER_CODE: Cell<bool> = const { Cell::new(false) };
@@ -58,20 +61,26 @@ pub fn run_user_code<T>(code: impl FnOnce() -> T) -> T {
     code()
 }
 
+/// What the engine's lock protects.
 pub(crate) struct State {
     pub(crate) engine: Engine,
-    /// `None` while a thread is asleep on it.
+    /// The descriptors to sleep on. It is `None` while a thread is asleep on them.
     sleep: Option<Sleep>,
-    is_interrupted: bool,
-    led: bool,
+    /// Whether the thread that is asleep has been woken already.
+    is_sleeper_woken: bool,
+    /// Whether a caller's thread is driving the engine.
+    has_leader: bool,
+    /// How many threads are blocked on [`Driver::changed`].
     followers: usize,
     /// How many of them have been woken, and count as contenders until they have the lock.
-    called: usize,
+    woken: usize,
+    /// Tells the progress thread to exit.
     pub(crate) stopped: bool,
 }
 
 impl State {
-    /// Does what must be done before a caller has its buffers back, or the lock is left to others.
+    /// Drops released groups, and waits until no device can touch the buffers of a call that has
+    /// ended. It must run before a caller gets its buffers back.
     #[inline]
     fn tidy_up(&mut self) {
         self.engine.drop_released();
@@ -83,13 +92,16 @@ impl State {
 
 pub(crate) type Guard<'a> = MutexGuard<'a, State>;
 
+/// The engine behind its lock, and the means for threads to take turns at driving it.
 pub(crate) struct Driver {
     state: Mutex<State>,
-    turn: Condvar,
+    /// Followers wait here for a task to end, or for the leader to return.
+    changed: Condvar,
     /// Threads that are blocked on the lock. A leader that sees one lets it in.
     contenders: AtomicUsize,
     wakeup: Arc<Wakeup>,
     backoff: Backoff,
+    /// The process's count of forks when the engine was made.
     forks: u64,
 }
 
@@ -99,22 +111,23 @@ impl Driver {
         let state = State {
             engine,
             sleep,
-            is_interrupted: false,
-            led: false,
+            is_sleeper_woken: false,
+            has_leader: false,
             followers: 0,
-            called: 0,
+            woken: 0,
             stopped: false,
         };
         Self {
             state: Mutex::new(state),
-            turn: Condvar::new(),
+            changed: Condvar::new(),
             contenders: AtomicUsize::new(0),
             wakeup,
-            backoff: if crowded { CROWDED } else { ROOMY },
+            backoff: if crowded { OVERSUBSCRIBED } else { DEDICATED },
             forks: tenon_transport_core::net::forks(),
         }
     }
 
+    /// Whether this process is a forked child of the one that made the engine.
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
         self.forks != tenon_transport_core::net::forks()
@@ -133,7 +146,7 @@ impl Driver {
         Err(Error::new(ErrorKind::InvalidArgument, refusal))
     }
 
-    /// Does something to the engine that needs no waiting.
+    /// Runs `act` under the lock, for anything that does not have to wait.
     pub(crate) fn with<T>(&self, act: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut state = self.enter()?;
         let result = act(&mut state.engine);
@@ -155,14 +168,15 @@ impl Driver {
         }
     }
 
-    /// Releases the lock, making sure that what is left has a driver.
+    /// Releases the lock. If work remains and no thread leads, it wakes a follower or the progress
+    /// thread to take over.
     #[inline]
     pub(crate) fn exit(&self, mut state: Guard<'_>) {
         state.tidy_up();
-        self.alert(&mut state);
-        if !state.led && state.followers > 0 {
-            self.call_followers(&mut state);
-        } else if !state.led && (state.engine.has_work() || state.stopped) {
+        self.notify_waiters(&mut state);
+        if !state.has_leader && state.followers > 0 {
+            self.wake_followers(&mut state);
+        } else if !state.has_leader && (state.engine.has_work() || state.stopped) {
             self.wakeup.unpark_progress_thread();
         }
         Self::unlock(state);
@@ -178,46 +192,46 @@ impl Driver {
         }
     }
 
-    /// Tells the other waiting threads of changes.
+    /// Wakes the thread that is asleep on the devices, and the followers if a task has ended.
     #[inline]
-    fn alert(&self, state: &mut State) {
-        if state.sleep.is_none() && !std::mem::replace(&mut state.is_interrupted, true) {
-            self.wakeup.interrupt_sleep();
+    fn notify_waiters(&self, state: &mut State) {
+        if state.sleep.is_none() && !std::mem::replace(&mut state.is_sleeper_woken, true) {
+            self.wakeup.end_sleep();
         }
-        if std::mem::take(&mut state.engine.scheduler.news) && state.followers > 0 {
-            self.call_followers(state);
+        if std::mem::take(&mut state.engine.scheduler.has_news) && state.followers > 0 {
+            self.wake_followers(state);
         }
     }
 
     #[cold]
-    fn call_followers(&self, state: &mut State) {
-        self.contenders.fetch_add(state.followers - state.called, Ordering::Relaxed);
-        state.called = state.followers;
-        self.turn.notify_all();
+    fn wake_followers(&self, state: &mut State) {
+        self.contenders.fetch_add(state.followers - state.woken, Ordering::Relaxed);
+        state.woken = state.followers;
+        self.changed.notify_all();
     }
 
-    /// Drives or follows until `done`, or until this thread is interrupted. Whatever it waits for
-    /// must have a deadline in the engine.
+    /// Leads or follows until `done`, or until the user interrupts this thread. There is no timeout
+    /// here, so whatever `done` waits for must have a deadline in the engine.
     #[inline]
     pub(crate) fn wait<'a>(
         &'a self,
         mut state: Guard<'a>,
         done: impl Fn(&Engine) -> bool,
     ) -> Guard<'a> {
-        if state.led {
-            self.alert(&mut state);
+        if state.has_leader {
+            self.notify_waiters(&mut state);
         }
-        let mut lull = Lull::default();
+        let mut idleness = Idleness::default();
         while !done(&state.engine) {
-            if state.led {
+            if state.has_leader {
                 state = self.follow(state);
             } else {
-                state.led = true;
-                state = self.drive(state, self.backoff, &mut lull, |state| done(&state.engine));
-                state.led = false;
+                state.has_leader = true;
+                state = self.drive(state, self.backoff, &mut idleness, |state| done(&state.engine));
+                state.has_leader = false;
                 if !state.engine.scheduler.deferred.is_empty() {
                     self.exit(state);
-                    (state, lull) = (self.lock(), Lull::default());
+                    (state, idleness) = (self.lock(), Idleness::default());
                 }
             }
             // The check may take long or call Tenon, so another thread drives meanwhile.
@@ -233,25 +247,26 @@ impl Driver {
         state
     }
 
+    /// Blocks until the leader has news or returns, or it is time to check for an interrupt.
     fn follow<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
         state.followers += 1;
         state = match interrupt::left() {
-            None => self.turn.wait(state).unwrap_or_else(PoisonError::into_inner),
+            None => self.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
             Some(left) => {
-                self.turn.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0
+                self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0
             }
         };
         state.followers -= 1;
-        if state.called > 0 {
-            state.called -= 1;
+        if state.woken > 0 {
+            state.woken -= 1;
             self.contenders.fetch_sub(1, Ordering::Relaxed);
         }
         state
     }
 
-    /// The body of the background thread.
-    pub(crate) fn serve(&self) {
-        let idle = |state: &State| state.led || state.stopped || !state.engine.has_work();
+    /// The body of the progress thread.
+    pub(crate) fn run_progress_thread(&self) {
+        let idle = |state: &State| state.has_leader || state.stopped || !state.engine.has_work();
         loop {
             let mut state = self.lock();
             if state.stopped {
@@ -261,21 +276,22 @@ impl Driver {
                 drop(state);
                 thread::park();
             } else {
-                state = self.drive(state, BACKGROUND, &mut Lull::default(), idle);
+                state = self.drive(state, PROGRESS_THREAD, &mut Idleness::default(), idle);
                 state.tidy_up();
-                self.alert(&mut state);
+                self.notify_waiters(&mut state);
                 Self::unlock(state);
             }
         }
     }
 
-    /// Makes passes until `done`, or until the user's code must be run: an interrupt's check too.
+    /// Makes passes until `done`, or until the user's code must run outside the lock: a waker, a
+    /// destructor or the check for an interrupt.
     #[inline]
     fn drive<'a>(
         &'a self,
         mut state: Guard<'a>,
         backoff: Backoff,
-        (idle, since): &mut Lull,
+        (idle, since): &mut Idleness,
         done: impl Fn(&State) -> bool,
     ) -> Guard<'a> {
         let done = |state: &State| done(state) || !state.engine.scheduler.deferred.is_empty();
@@ -290,19 +306,19 @@ impl Driver {
             } else if since.get_or_insert_with(Instant::now).elapsed() < backoff.yields {
                 thread::yield_now();
             } else {
-                passes = LOOK_EVERY;
-                let stirred;
-                (state, stirred) =
+                passes = INTERRUPT_CHECK_EVERY;
+                let found_work;
+                (state, found_work) =
                     self.sleep(state, since.map_or(Duration::ZERO, |at| at.elapsed()), &done);
-                if stirred {
+                if found_work {
                     (*idle, *since) = (0, None);
                 }
             }
-            self.alert(&mut state);
+            self.notify_waiters(&mut state);
             if self.contenders.load(Ordering::Relaxed) > 0 && !done(&state) {
-                state = self.make_way(state);
+                state = self.yield_lock(state);
             }
-            if passes == LOOK_EVERY {
+            if passes == INTERRUPT_CHECK_EVERY {
                 passes = 0;
                 if interrupt::is_due() {
                     break;
@@ -312,8 +328,10 @@ impl Driver {
         state
     }
 
+    /// Releases the lock until the threads that are blocked on it have had it, or for a short
+    /// while.
     #[cold]
-    fn make_way<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+    fn yield_lock<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
         drop(state);
         for _ in 0..1000 {
             thread::yield_now();
@@ -324,7 +342,8 @@ impl Driver {
         self.lock()
     }
 
-    /// Arms, checks again, and sleeps. Also returns whether the check found something to do.
+    /// Asks peers and devices for a wakeup, makes one more pass so that no event is missed, and
+    /// sleeps. Also returns whether there was work to do instead.
     #[cold]
     fn sleep<'a>(
         &'a self,
@@ -333,24 +352,27 @@ impl Driver {
         done: &dyn Fn(&State) -> bool,
     ) -> (Guard<'a>, bool) {
         let mut limit = Duration::ZERO;
-        let swept = state.engine.guarded(|engine| {
+        let timers_acted = state.engine.guarded(|engine| {
             limit = watchdog::run_timers(engine, Instant::now());
             engine.scheduler.request_wakeup();
             false
         });
-        state.engine.scheduler.naps = false;
-        if swept || state.engine.pass() || state.engine.scheduler.news || done(&state) {
+        state.engine.scheduler.cannot_wake = false;
+        if timers_acted || state.engine.pass() || state.engine.scheduler.has_news || done(&state) {
             return (state, true);
         }
-        if state.engine.scheduler.naps {
+        if state.engine.scheduler.cannot_wake {
             drop(state);
-            thread::sleep((waited / NAP_SHARE).clamp(NAPS[0], NAPS[1]));
+            thread::sleep(
+                (waited / SHORT_SLEEP_DIVISOR).clamp(SHORT_SLEEP_BOUNDS[0], SHORT_SLEEP_BOUNDS[1]),
+            );
             return (self.lock(), false);
         }
         let Some(mut sleep) = state.sleep.take() else {
-            // The background thread has been woken, and is on its way out.
-            self.alert(&mut state);
-            return (self.make_way(state), false);
+            // The progress thread is still asleep on the devices. It will see this leader and step
+            // back.
+            self.notify_waiters(&mut state);
+            return (self.yield_lock(state), false);
         };
         sleep.clear();
         self.wakeup.arm(&mut sleep);
@@ -364,7 +386,7 @@ impl Driver {
             state = self.lock();
             self.wakeup.clear();
         }
-        (state.sleep, state.is_interrupted) = (Some(sleep), false);
+        (state.sleep, state.is_sleeper_woken) = (Some(sleep), false);
         (state, failed)
     }
 }

@@ -20,6 +20,7 @@ const POLL_EVERY: u32 = 32;
 const CONTROL_EVERY: u32 = 64;
 const TIMERS_EVERY: u32 = 1024;
 
+/// The state of one rank's engine: the scheduler, and the parts that deal with failure and leaving.
 pub(crate) struct Engine {
     pub(crate) scheduler: Scheduler,
     pub(crate) final_check: FinalCheck,
@@ -107,7 +108,8 @@ impl Engine {
         self.wakeup.take_events() && control::handle_events(self)
     }
 
-    /// Handles whatever the control thread has queued by now, for a caller that needs the latest news.
+    /// Handles the control events that have been queued by now, for a caller that must know of
+    /// every failure so far.
     pub(crate) fn catch_up(&mut self) {
         self.guarded(control::handle_events);
     }
@@ -133,7 +135,8 @@ impl Engine {
         failure::ranks::abort(&mut self.scheduler, what);
     }
 
-    /// Acts on what the layers below have queued. Returns whether there was anything.
+    /// Acts on what the layers below have queued: failures, departed peers and released groups.
+    /// Returns whether there was anything.
     #[inline]
     fn settle(&mut self) -> bool {
         let Scheduler { tasks, connections, released, .. } = &self.scheduler;
@@ -171,7 +174,7 @@ impl Engine {
         self.drop_released();
     }
 
-    /// Numbers a new call.
+    /// Gives a new call its stamp. A collective also takes the next place in its group's history.
     #[inline]
     pub(crate) fn stamp(&mut self, group: usize, work: &Work) -> Stamp {
         if self.wakeup.has_events() {
@@ -204,7 +207,7 @@ impl Engine {
     pub(crate) fn requeue(&mut self, id: usize) {
         if self.scheduler.requeue(id) {
             self.guarded(|engine| {
-                engine.scheduler.offer_requeued();
+                engine.scheduler.match_requeued();
                 true
             });
         }

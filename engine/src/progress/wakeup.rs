@@ -11,6 +11,7 @@ use std::thread::Thread;
 
 use tenon_transport_core::{Result, Sleep};
 
+/// Wakes a thread that sleeps on the devices, and the parked progress thread.
 pub(crate) struct Wakeup {
     /// Whether the control thread has queued events since the engine last took them.
     has_events: AtomicBool,
@@ -44,18 +45,18 @@ impl Wakeup {
         self.has_events.swap(false, Ordering::Acquire)
     }
 
-    /// Lets [`interrupt_sleep`](Self::interrupt_sleep) end `sleep`.
+    /// Lets [`end_sleep`](Self::end_sleep) end `sleep`.
     pub(super) fn arm(&self, sleep: &mut Sleep) {
         sleep.until_readable(&self.reader);
     }
 
     /// Wakes the thread that is asleep on the devices, or the next one to go to sleep.
-    pub(super) fn interrupt_sleep(&self) {
+    pub(super) fn end_sleep(&self) {
         // If the socket is full, the sleeper has a byte to wake it already.
         let _ = (&self.writer).write(&[0]);
     }
 
-    /// Undoes every `interrupt_sleep` so far.
+    /// Undoes every `end_sleep` so far.
     pub(super) fn clear(&self) {
         while matches!((&self.reader).read(&mut [0; 64]), Ok(64)) {}
     }
@@ -73,7 +74,7 @@ impl Wake for Wakeup {
 
     fn wake_by_ref(self: &Arc<Self>) {
         if !self.has_events.swap(true, Ordering::Release) {
-            self.interrupt_sleep();
+            self.end_sleep();
             self.unpark_progress_thread();
         }
     }

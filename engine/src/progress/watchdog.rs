@@ -43,7 +43,7 @@ fn check_broken_pairs(scheduler: &mut Scheduler, now: Instant) -> Duration {
             .send_control(broken.peer, &ControlMessage::Broken { error: broken.error.clone() });
         // While this rank leaves, a peer closes the pair once it has read the last frame. If it has
         // not read that frame, it will say so.
-        if connections.leaving {
+        if connections.has_said_goodbye {
             connections.close(broken.peer);
         } else {
             ranks::on_cut(scheduler, broken.peer, broken.error);

@@ -14,19 +14,28 @@ use crate::wire::{GRAIN, GroupId, HEADER, Header, Kind, violation};
 pub(super) struct Body {
     header: Header,
     kind: Kind,
+    /// How many bytes of the payload are still to come.
     left: usize,
     sink: Sink,
 }
 
+/// Where a frame's payload goes.
 enum Sink {
+    /// To the receive that it has matched.
     Task(Receive),
-    Unexpected { offset: usize },
+    /// To this offset of the buffer for unexpected messages.
+    Unexpected {
+        offset: usize,
+    },
+    /// To this offset of a window's memory.
     Window(Mapping, usize),
+    /// To the link itself: it is a proof or a remote key.
     Metadata(Vec<u8>),
     Discard,
 }
 
 impl Body {
+    /// The receive that the payload goes to, if any.
     pub(super) fn receive(&self) -> Option<&Receive> {
         match &self.sink {
             Sink::Task(receive) => Some(receive),
@@ -34,6 +43,7 @@ impl Body {
         }
     }
 
+    /// Discards the rest of the payload if it is for `task`.
     pub(super) fn detach(&mut self, task: usize) {
         if self.receive().is_some_and(|receive| receive.owner.task == task) {
             self.sink = Sink::Discard;
@@ -96,8 +106,8 @@ impl Link {
         Ok(())
     }
 
-    /// Uses up the first of `bytes`, which may run past the frame, and returns how many. A reduction
-    /// is given only whole elements.
+    /// Consumes payload from the start of `bytes`, which may run past the frame, and returns how
+    /// much. A reduction is given only whole elements.
     pub(crate) fn absorb(&self, bytes: &[u8], tasks: &mut impl UpperLayer) -> usize {
         let Some(Body { left, sink, .. }) = &self.body else { return 0 };
         let Sink::Task(receive) = sink else { return bytes.len().min(*left) };
@@ -106,8 +116,8 @@ impl Link {
         count
     }
 
-    /// Takes the count of all the bytes that the peer's puts have landed so far, and returns how
-    /// many more of this frame's that makes.
+    /// `landed` is the total of bytes that the peer's puts have ever written to this rank's memory.
+    /// Returns how many more bytes of the current frame have thereby arrived.
     pub(crate) fn on_landed(&mut self, landed: u64) -> usize {
         let left = self.body.as_ref().map_or(0, |body| body.left);
         let count = landed.saturating_sub(self.access.landed).min(left as u64);
@@ -133,7 +143,7 @@ impl Link {
         header: &Header,
         tasks: &mut impl UpperLayer,
     ) -> Result<Sink> {
-        if self.challenge.is_some() != (kind == Kind::Hello) {
+        if self.expected_proof.is_some() != (kind == Kind::Hello) {
             return Err(violation(format!("{kind:?} out of turn")));
         }
         self.credit += usize::from(header.credit);
@@ -165,6 +175,7 @@ impl Link {
         Ok(Sink::Discard)
     }
 
+    /// Charges an eager message to the peer's credit, and matches it or finds room for it.
     fn begin_eager(&mut self, header: &Header, tasks: &mut impl UpperLayer) -> Result<Sink> {
         let len = header.payload as usize;
         self.spent += cost(len);
@@ -174,10 +185,11 @@ impl Link {
         let Some(receive) = self.take_posted(header, tasks) else {
             return Ok(Sink::Unexpected { offset: self.unexpected.reserve(len) });
         };
-        self.outbound.refund(cost(len));
+        self.outbound.return_credit(cost(len));
         Ok(tasks.accept(self.peer, receive, header).map_or(Sink::Discard, Sink::Task))
     }
 
+    /// Finds the receive that a `Data` or `Placed` frame names, and checks that the piece fits it.
     fn begin_data(
         &mut self,
         kind: Kind,
@@ -187,14 +199,14 @@ impl Link {
         let named = |receive: &Receive| receive.is_cleared && receive.serial == header.tag;
         let receive = take(&mut self.filling, named)
             .or_else(|| tasks.accept(self.peer, take(&mut self.posted, named)?, header));
-        // Data that nothing awaits belongs to a receive that was refused or struck out.
+        // Data that nothing awaits belongs to a receive that was refused or detached.
         let Some(receive) = receive else { return Ok(Sink::Discard) };
         let (payload, left) = (header.payload as usize, receive.len - receive.filled);
         if payload != left && (payload > left || payload == 0 || payload % GRAIN != 0) {
             return Err(violation(format!("{payload} bytes of a message that lacked {left}")));
         }
         if kind == Kind::Placed && !receive.has_remote_key {
-            return Err(violation("word of a put for which it had no remote key"));
+            return Err(violation("a put for which it had no remote key"));
         }
         if kind == Kind::Data
             && receive.has_remote_key
@@ -205,6 +217,7 @@ impl Link {
         Ok(Sink::Task(receive))
     }
 
+    /// Starts the send that a CTS answers, or keeps the CTS until that send is posted.
     fn on_cts(
         &mut self,
         header: &Header,
@@ -236,7 +249,7 @@ impl Link {
             // A receive may have been posted while the payload was coming in.
             Sink::Unexpected { offset } => self.arrive(&body.header, Some(offset), tasks),
             Sink::Metadata(proof) if body.kind == Kind::Hello => {
-                if !self.challenge.take().is_some_and(|due| due[..].ct_eq(&proof).into()) {
+                if !self.expected_proof.take().is_some_and(|due| due[..].ct_eq(&proof).into()) {
                     return Err(violation("no valid proof that it belongs to this job"));
                 }
             }
@@ -274,7 +287,8 @@ impl Link {
         }
     }
 
-    /// Matches an announcement or a stashed payload, or keeps it for a later receive.
+    /// Matches an RTS, or an eager message whose payload is buffered at `offset`. If no receive is
+    /// posted for it, it becomes an unexpected message.
     fn arrive(&mut self, header: &Header, offset: Option<usize>, tasks: &mut impl UpperLayer) {
         let arrival = Arrival { header: *header, serial: tasks.next_serial(), offset };
         if let Some(receive) = self.take_posted(header, tasks) {
@@ -282,10 +296,11 @@ impl Link {
         } else if tasks.check_unmatched(self.peer, header) {
             self.unexpected.push(arrival);
         } else if offset.is_some() {
-            self.outbound.refund(cost(header.payload as usize));
+            self.outbound.return_credit(cost(header.payload as usize));
         }
     }
 
+    /// Gives `receive` a message that has arrived: copies an eager payload, or answers an RTS.
     pub(super) fn claim(
         &mut self,
         receive: Receive,
@@ -293,7 +308,7 @@ impl Link {
         tasks: &mut impl UpperLayer,
     ) {
         if arrival.offset.is_some() {
-            self.outbound.refund(cost(arrival.header.payload as usize));
+            self.outbound.return_credit(cost(arrival.header.payload as usize));
         }
         let Some(mut receive) = tasks.accept(self.peer, receive, &arrival.header) else { return };
         if let Some(offset) = arrival.offset {

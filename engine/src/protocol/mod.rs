@@ -38,10 +38,11 @@ use crate::wire::{Envelope, GRAIN, GroupId, HEADER, Header, Kind, MAX_PAYLOAD};
 const CREDIT_UNIT: usize = HEADER;
 /// The bytes of eager messages, headers included, that may await a receive.
 const CREDIT_BYTES: usize = 1 << 20;
-/// The most announcements, early grants or offers that a peer may have waiting here, of each.
+/// The most unmatched RTS frames that a peer may have waiting here. The same limit holds for its
+/// early CTS frames, its windows' keys and its shared buffers.
 pub(crate) const MAX_WAITING: usize = 1 << 16;
 /// Queues start with room for this many, so that steady use allocates nothing.
-const ROOM: usize = 64;
+const INITIAL_CAPACITY: usize = 64;
 
 /// The credit that an eager message of `len` bytes takes.
 fn cost(len: usize) -> usize {
@@ -53,15 +54,18 @@ fn cost(len: usize) -> usize {
 pub(crate) struct Limits {
     /// `None` when no message may go eagerly.
     eager: Option<usize>,
+    /// The most payload in one frame of a large message or a put.
     frame: usize,
 }
 
 impl Limits {
+    /// Takes the largest eager message, or zero for none, and the frame size, both in bytes.
     pub(crate) fn new(eager: usize, frame: usize) -> Self {
         let frame = frame.clamp(GRAIN, MAX_PAYLOAD) / GRAIN * GRAIN;
         Self { eager: (eager > 0).then_some(eager.min(CREDIT_BYTES / 2)), frame }
     }
 
+    /// Whether a message of `len` bytes goes eagerly when there is credit for it.
     fn is_small(&self, len: usize) -> bool {
         self.eager.is_some_and(|limit| len <= limit)
     }
@@ -79,23 +83,25 @@ pub(crate) struct Counters {
 
 /// This rank's state of the protocol with one peer.
 pub(crate) struct Link {
+    /// The peer's world rank.
     peer: usize,
     limits: Limits,
-    /// The proof that the peer's first frame must bring; `None` once it has.
-    challenge: Option<[u8; 32]>,
-    /// Whether the peer's last frame has arrived.
+    /// The proof that the peer's `Hello` must carry; `None` once it has.
+    expected_proof: Option<[u8; 32]>,
+    /// Whether the peer's `Goodbye`, which is its last frame, has arrived.
     pub(crate) ended: bool,
     /// Whether the peer has said that it will start no more sends or receives.
     pub(crate) is_closing: bool,
 
     outbound: Outbound,
-    /// Credit left to spend.
+    /// The credit that this rank has left for eager sends, in units of [`CREDIT_UNIT`].
     credit: usize,
-    /// Announced sends, oldest first.
+    /// Sends whose RTS has been queued and not answered, oldest first.
     awaiting_cts: VecDeque<(Header, Owner)>,
-    /// Grants that came before their sends.
+    /// CTS frames that arrived before their sends were posted.
     early_cts: VecDeque<(Envelope, Cts)>,
 
+    /// The frame that is being read; `None` between frames.
     body: Option<Body>,
     /// Credit that the peer has spent and not been given back.
     spent: usize,
@@ -115,51 +121,54 @@ impl Link {
         Ok(Self {
             peer,
             limits,
-            challenge: None,
+            expected_proof: None,
             ended: false,
             is_closing: false,
             outbound: Outbound::new(),
             credit: CREDIT_BYTES / CREDIT_UNIT,
-            awaiting_cts: VecDeque::with_capacity(ROOM),
-            early_cts: VecDeque::with_capacity(ROOM),
+            awaiting_cts: VecDeque::with_capacity(INITIAL_CAPACITY),
+            early_cts: VecDeque::with_capacity(INITIAL_CAPACITY),
             body: None,
             spent: 0,
-            posted: VecDeque::with_capacity(ROOM),
-            filling: VecDeque::with_capacity(ROOM),
+            posted: VecDeque::with_capacity(INITIAL_CAPACITY),
+            filling: VecDeque::with_capacity(INITIAL_CAPACITY),
             unexpected: Unexpected::new()?,
             access: RemoteAccess::new(regions),
             counters: Counters::default(),
         })
     }
 
-    /// Opens the conversation with `proof`, and demands `expected` of the peer.
-    pub(crate) fn greet(&mut self, proof: [u8; 32], expected: [u8; 32]) {
-        self.challenge = Some(expected);
+    /// Queues the `Hello` with this rank's `proof`, and sets the proof `expected` in the peer's.
+    pub(crate) fn send_hello(&mut self, proof: [u8; 32], expected: [u8; 32]) {
+        self.expected_proof = Some(expected);
         self.outbound.push_first(Header::new(Kind::Hello), proof.to_vec());
     }
 
-    /// Whether the peer's first frame has come, once this side has greeted it.
-    pub(crate) fn is_greeted(&self) -> bool {
-        self.challenge.is_none()
+    /// Whether the peer's `Hello` has arrived and was valid. It means nothing before
+    /// [`send_hello`](Self::send_hello).
+    pub(crate) fn is_authenticated(&self) -> bool {
+        self.expected_proof.is_none()
     }
 
-    /// Queues a frame for the peer's engine itself.
+    /// Queues a frame that belongs to the protocol itself, and to no task.
     pub(crate) fn send_frame(&mut self, header: Header, payload: Vec<u8>) {
         self.outbound.push_owned(header, payload);
     }
 
+    /// The queue of windows' puts and signals for this peer.
     pub(crate) fn puts(&mut self) -> &mut Puts {
         &mut self.outbound.puts
     }
 
-    /// Starts sending the message that `header` describes. A `placed` one is never copied.
-    pub(crate) fn send(&mut self, header: Header, owner: Owner, placed: bool) -> Result<()> {
+    /// Starts sending the message that `header` describes. One that `is_on_device` never goes
+    /// eagerly, since the engine cannot copy from an accelerator.
+    pub(crate) fn send(&mut self, header: Header, owner: Owner, is_on_device: bool) -> Result<()> {
         let len = header.len as usize;
         self.counters.messages_sent += 1;
-        if self.limits.is_small(len) && cost(len) <= self.credit && !placed {
+        if self.limits.is_small(len) && cost(len) <= self.credit && !is_on_device {
             self.credit -= cost(len);
             self.outbound.push_message(header.as_kind(Kind::Eager), owner);
-        } else if let Some((_, cts)) = take(&mut self.early_cts, |g| g.0 == header.envelope()) {
+        } else if let Some((_, cts)) = take(&mut self.early_cts, |cts| cts.0 == header.envelope()) {
             self.outbound.push_cleared(ClearedSend::new(header, owner, cts));
         } else if self.awaiting_cts.len() < MAX_WAITING {
             self.awaiting_cts.push_back((header, owner));
@@ -174,7 +183,8 @@ impl Link {
         Ok(())
     }
 
-    /// Matches `receive` with a message that came early, or else posts it.
+    /// Matches `receive` with an unexpected message, or else posts it. `header` describes the
+    /// message that it expects.
     pub(crate) fn receive(
         &mut self,
         mut receive: Receive,
@@ -191,6 +201,8 @@ impl Link {
         self.posted.push_back(receive);
     }
 
+    /// Queues the CTS for `receive`, unless it has had one or its group has failed. If the
+    /// receive's buffer is registered, the CTS carries its remote key.
     fn send_cts(&mut self, receive: &mut Receive, mut header: Header, tasks: &mut impl UpperLayer) {
         if tasks.has_failed(receive.owner.task) || std::mem::replace(&mut receive.is_cleared, true)
         {
@@ -207,17 +219,18 @@ impl Link {
         self.send_frame(header.as_kind(Kind::Cts), target.unwrap_or_default());
     }
 
-    /// When the oldest message that would match `envelope` arrived, as a ticket.
+    /// The serial number of the oldest unexpected message that matches `envelope`.
     pub(crate) fn oldest(&self, envelope: Envelope) -> Option<u64> {
         self.unexpected.oldest(envelope)
     }
 
-    /// The messages that await a receive.
+    /// The headers of the unexpected messages.
     pub(crate) fn unmatched(&self) -> impl Iterator<Item = &Header> {
         self.unexpected.headers()
     }
 
-    /// Queues the next frames of large messages and puts. Call it before each [`transmit`](Self::transmit).
+    /// Queues the next frames of large messages and puts. Call it before each
+    /// [`transmit`](Self::transmit).
     pub(crate) fn prepare(&mut self, tasks: &impl UpperLayer) {
         self.spent -= self.outbound.prepare(self.limits, &self.access, tasks);
     }
@@ -243,8 +256,8 @@ impl Link {
         self.outbound.has_in_flight()
     }
 
-    /// Notes that the device is done with the first `released` of those bytes. Returns whether that
-    /// completed any frame.
+    /// Notes that the device has finished with the first `released` of all the zero-copy bytes that
+    /// it was ever given. Returns whether that completed any frame.
     pub(crate) fn on_released(&mut self, released: u64, tasks: &mut impl UpperLayer) -> bool {
         self.outbound.release(released, self.peer, tasks)
     }
@@ -255,10 +268,12 @@ impl Link {
         self.on_released(u64::MAX, tasks);
     }
 
+    /// Whether anything is still to be written, or to be released by the device.
     pub(crate) fn has_output(&self) -> bool {
         !self.outbound.is_empty()
     }
 
+    /// Whether a receive is waiting for the peer, or a frame is half read.
     pub(crate) fn is_receiving(&self) -> bool {
         !self.posted.is_empty() || !self.filling.is_empty() || self.body.is_some()
     }
@@ -268,8 +283,8 @@ impl Link {
         self.is_receiving() || !self.awaiting_cts.is_empty()
     }
 
-    /// The tasks whose send or receive would need a new one of a peer that [is
-    /// closing](Self::is_closing).
+    /// If the peer [is closing](Self::is_closing), the tasks with a point-to-point send or receive
+    /// that it has not matched, and so never will.
     pub(crate) fn unmatchable(&self) -> impl Iterator<Item = usize> {
         let receives = self.posted.iter().map(|receive| (receive.envelope, receive.owner));
         let sends = self.awaiting_cts.iter().map(|(header, owner)| (header.envelope(), *owner));
@@ -277,6 +292,7 @@ impl Link {
         messages.filter(|_| self.is_closing).map(|(_, owner)| owner.task)
     }
 
+    /// How many receives of `task` are still open on this link.
     pub(crate) fn receives_of(&self, task: usize) -> usize {
         self.receives().filter(|receive| receive.owner.task == task).count()
     }
@@ -301,8 +317,8 @@ impl Link {
         self.posted.iter().chain(&self.filling).chain(self.body.as_ref().and_then(Body::receive))
     }
 
-    /// Forgets the transfers of `task`, leaving both streams whole for other groups. Returns
-    /// whether the device may still touch its memory.
+    /// Forgets the transfers of `task`, and keeps the byte streams in both directions usable for
+    /// other groups. Returns whether a device may still touch the task's memory.
     pub(crate) fn detach(&mut self, task: usize, tasks: &impl UpperLayer) -> bool {
         let has_remote_key = self.has_remote_key(task);
         self.withdraw_receives(task);
@@ -319,7 +335,7 @@ impl Link {
         self.early_cts.retain(|(envelope, _)| envelope.group != group);
         self.access.windows.retain(|&(other, _), _| other != group);
         let credit = self.unexpected.forget(group, receivable);
-        self.outbound.refund(credit);
+        self.outbound.return_credit(credit);
     }
 }
 

@@ -1,8 +1,8 @@
 //! The frames on their way to one peer.
 //!
-//! Queued frames leave in order. Granted messages take turns to add one frame to the queue, and
-//! only when it holds none of theirs, and puts add a frame's worth likewise. So a small message
-//! never waits behind more than that.
+//! Queued frames leave in order. Large messages that have had their CTS share the queue round
+//! robin, and it holds at most one frame of theirs at a time. Puts likewise add only one frame's
+//! worth of bytes at a time. So a small message never waits behind more than that.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -12,17 +12,18 @@ use std::ptr::slice_from_raw_parts;
 use tenon_transport_core::{Buffer, Error, Result};
 
 use super::zero_copy::{Completion, Cts, InFlight, RemoteAccess, RemoteRegion, ZeroCopy};
-use super::{CREDIT_BYTES, CREDIT_UNIT, Limits, Owner, Put, Puts, ROOM, UpperLayer};
+use super::{CREDIT_BYTES, CREDIT_UNIT, INITIAL_CAPACITY, Limits, Owner, Put, Puts, UpperLayer};
 use crate::memory::heap;
 use crate::wire::{GroupId, HEADER, Header, Kind};
 
 /// The most frames gathered into one write.
 const BATCH: usize = 8;
-/// Each has a header and a payload.
+/// The most slices in one write, since each frame has a header and a payload.
 pub(crate) const MAX_SLICES: usize = 2 * BATCH;
+/// A piece of a put that is shorter than this is copied, even if its memory is registered.
 const SHORTEST_ZERO_COPY: usize = 2048;
-/// Credit goes back with any frame; this much is worth a frame of its own.
-const REFUND_ALONE: usize = CREDIT_BYTES / CREDIT_UNIT / 4;
+/// Credit goes back in the header of any frame. Once this much is owed, a `Nop` is sent for it.
+const CREDIT_WORTH_A_FRAME: usize = CREDIT_BYTES / CREDIT_UNIT / 4;
 
 /// One write, of which the pair may take any part from the start.
 pub(crate) enum Transmit<'a> {
@@ -34,20 +35,25 @@ pub(crate) enum Transmit<'a> {
     Put { source: &'a dyn Buffer, range: Range<usize>, remote_key: &'a [u8], offset: usize },
 }
 
+/// A frame in the queue.
 struct Frame {
     header: Header,
     payload: Payload,
-    turn: Turn,
+    quota: Quota,
 }
 
-/// Which of the queue's sources a frame counts against.
+/// Which limit on the queue a frame counts against.
 #[derive(Clone, Copy, PartialEq)]
-enum Turn {
-    Free,
+enum Quota {
+    /// None: it is an eager message or one of the protocol's own frames.
+    Unlimited,
+    /// It is the one piece of a large message.
     Message,
+    /// It belongs to the current batch of puts and signals.
     Put,
 }
 
+/// Where the bytes of a queued frame are.
 enum Payload {
     Owned(Vec<u8>),
     /// The bytes of a task's message from `offset` on.
@@ -74,6 +80,7 @@ impl Frame {
         }
     }
 
+    /// What completes once this frame has been sent.
     fn completion(&self) -> Completion {
         match self.payload {
             Payload::Borrowed { owner, offset } => Completion::piece(owner, offset, &self.header),
@@ -83,13 +90,14 @@ impl Frame {
         }
     }
 
-    /// The same frame, with a payload that is not copied.
+    /// The same frame, sent from registered memory if `zero_copy` is given. With a remote key it
+    /// becomes a `Placed` frame.
     fn zero_copy(mut self, zero_copy: Option<ZeroCopy>) -> Self {
         let Some(zero_copy) = zero_copy else { return self };
         let completion = self.completion();
         if zero_copy.target.is_some() {
             self.header = self.header.as_kind(Kind::Placed);
-            if self.turn == Turn::Put {
+            if self.quota == Quota::Put {
                 self.header.tag = 0;
             }
         }
@@ -97,11 +105,13 @@ impl Frame {
     }
 }
 
-/// A granted message.
+/// A large message whose CTS has arrived.
 pub(super) struct ClearedSend {
     header: Header,
     owner: Owner,
+    /// How many of its bytes have been cut into frames.
     offset: usize,
+    /// The receiver's buffer, if the CTS carried a remote key.
     target: Option<RemoteRegion>,
 }
 
@@ -112,8 +122,8 @@ impl ClearedSend {
         Self { header: header.as_kind(Kind::Data), owner, offset: 0, target }
     }
 
-    /// Cuts off the next frame. An accelerator's memory has none without leave to put, which a
-    /// receiver withholds or recalls only when the group is failing.
+    /// Cuts off the next frame. Returns `None` for an accelerator's memory if there is no remote
+    /// key to put it with. A receiver withholds or revokes that key only when the group is failing.
     fn next(
         &mut self,
         frame_size: usize,
@@ -125,7 +135,7 @@ impl ClearedSend {
         header.payload = len as u32;
         self.offset += len;
         let frame =
-            Frame { header, payload: Payload::Borrowed { owner, offset }, turn: Turn::Message };
+            Frame { header, payload: Payload::Borrowed { owner, offset }, quota: Quota::Message };
         let Some(regions) = access.regions.as_ref().filter(|_| len > 0) else { return Some(frame) };
         let target = self.target.as_ref().and_then(|target| target.part(offset, len));
         let zero_copy = match tasks.device_bytes(owner) {
@@ -139,52 +149,58 @@ impl ClearedSend {
     }
 }
 
+/// The sending half of a link.
 pub(super) struct Outbound {
     queue: VecDeque<Frame>,
     /// How much of the first frame has been written.
     written: usize,
+    /// The large messages that have bytes left to queue, in the order in which they take turns.
     cleared: VecDeque<ClearedSend>,
-    /// Whether the queue holds a stream's frame.
+    /// Whether the queue holds a frame of one of them.
     has_cleared_frame: bool,
     pub(super) puts: Puts,
     /// How many frames of puts the queue holds.
-    putting: usize,
+    put_frames: usize,
     in_flight: InFlight,
     /// Credit that is due to the peer.
     owed: usize,
-    /// Why a queued frame has lost its payload, after which the stream cannot go on.
-    torn: Option<Error>,
+    /// Set if there was no memory to copy the payload of a detached task's frame. The byte stream
+    /// cannot go on without that payload.
+    lost_payload: Option<Error>,
 }
 
 impl Outbound {
     pub(super) fn new() -> Self {
-        let (queue, cleared) = (VecDeque::with_capacity(ROOM), VecDeque::with_capacity(ROOM));
+        let (queue, cleared) =
+            (VecDeque::with_capacity(INITIAL_CAPACITY), VecDeque::with_capacity(INITIAL_CAPACITY));
         Self {
             queue,
             written: 0,
             cleared,
             has_cleared_frame: false,
             puts: Puts::default(),
-            putting: 0,
+            put_frames: 0,
             in_flight: InFlight::default(),
             owed: 0,
-            torn: None,
+            lost_payload: None,
         }
     }
 
+    /// Whether nothing is left to write, and the device has released all that was written.
     pub(super) fn is_empty(&self) -> bool {
         self.queue.is_empty()
             && self.cleared.is_empty()
             && self.puts.is_empty()
             && self.in_flight.is_empty()
-            && self.owed < REFUND_ALONE
+            && self.owed < CREDIT_WORTH_A_FRAME
     }
 
     pub(super) fn has_in_flight(&self) -> bool {
         !self.in_flight.is_empty()
     }
 
-    pub(super) fn refund(&mut self, credit: usize) {
+    /// Adds to the credit that goes back to the peer with the next frame.
+    pub(super) fn return_credit(&mut self, credit: usize) {
         self.owed += credit;
     }
 
@@ -194,23 +210,30 @@ impl Outbound {
         self.queue.rotate_right(1);
     }
 
+    /// Queues a frame that owns its payload.
     pub(super) fn push_owned(&mut self, mut header: Header, payload: Vec<u8>) {
         header.payload = payload.len() as u32;
         header.credit = 0;
-        self.queue.push_back(Frame { header, payload: Payload::Owned(payload), turn: Turn::Free });
+        self.queue.push_back(Frame {
+            header,
+            payload: Payload::Owned(payload),
+            quota: Quota::Unlimited,
+        });
     }
 
+    /// Queues an eager message.
     pub(super) fn push_message(&mut self, mut header: Header, owner: Owner) {
         header.payload = header.len as u32;
         let payload = Payload::Borrowed { owner, offset: 0 };
-        self.queue.push_back(Frame { header, payload, turn: Turn::Free });
+        self.queue.push_back(Frame { header, payload, quota: Quota::Unlimited });
     }
 
     pub(super) fn push_cleared(&mut self, send: ClearedSend) {
         self.cleared.push_back(send);
     }
 
-    /// Tops the queue up before a write. Returns the credit that it thereby gave back.
+    /// Refills the queue before a write, and writes the credit that is owed into the first frame
+    /// that has not begun to leave. Returns that credit.
     pub(super) fn prepare(
         &mut self,
         limits: Limits,
@@ -227,40 +250,42 @@ impl Outbound {
                 self.cleared.push_back(send);
             }
         }
-        if self.putting == 0 && !self.puts.is_empty() {
+        if self.put_frames == 0 && !self.puts.is_empty() {
             self.admit_puts(limits, access);
         }
         let begun = usize::from(self.written > 0);
-        if self.owed >= REFUND_ALONE && self.queue.len() == begun {
+        if self.owed >= CREDIT_WORTH_A_FRAME && self.queue.len() == begun {
             self.push_owned(Header::new(Kind::Nop), Vec::new());
         }
         self.queue.get_mut(begun).map_or(0, |frame| {
-            // An honest peer is never owed more than its window, which fits the field.
+            // A peer that keeps to the protocol is never owed more than `CREDIT_BYTES`, which in
+            // units fits the field.
             frame.header.credit = frame.header.credit.saturating_add(self.owed as u16);
             std::mem::take(&mut self.owed)
         })
     }
 
+    /// Queues the next batch of puts and signals.
     fn admit_puts(&mut self, limits: Limits, access: &RemoteAccess) {
         let mut bytes = 0;
         while bytes < limits.frame
-            && self.putting < BATCH
+            && self.put_frames < BATCH
             && let Some(piece) = self.puts.next(limits.frame)
         {
             let (mut header, len) = (piece.0.header, piece.0.range.len());
             header.payload = len as u32;
             bytes += len;
-            self.putting += 1;
+            self.put_frames += 1;
             // A short piece is quicker to copy, since it then shares one write with its header.
             let zero_copy = (len >= SHORTEST_ZERO_COPY.min(limits.frame))
                 .then(|| access.for_put(&header, piece.0.bytes()));
-            let frame = Frame { header, payload: Payload::Put(Box::new(piece)), turn: Turn::Put };
+            let frame = Frame { header, payload: Payload::Put(Box::new(piece)), quota: Quota::Put };
             self.queue.push_back(frame.zero_copy(zero_copy.flatten()));
         }
     }
 
-    /// The payload of the first frame and how much of it is written, if that is what comes next
-    /// and it is not to be copied.
+    /// The payload of the first frame and the range of it that is unsent, if it is zero-copy and
+    /// its header has been written.
     fn next_zero_copy(&self) -> Option<(&ZeroCopy, Range<usize>)> {
         let Frame { payload: Payload::ZeroCopy(payload), header, .. } = self.queue.front()? else {
             return None;
@@ -275,7 +300,7 @@ impl Outbound {
         tasks: &'a impl UpperLayer,
         slices: &'b mut [IoSlice<'a>; MAX_SLICES],
     ) -> Result<Option<(Transmit<'b>, usize)>> {
-        if let Some(error) = &self.torn {
+        if let Some(error) = &self.lost_payload {
             return Err(error.clone());
         }
         if let Some((payload, unsent)) = self.next_zero_copy() {
@@ -309,8 +334,8 @@ impl Outbound {
             let len = HEADER + frame.header.payload as usize;
             let Some(rest) = self.written.checked_sub(len) else { break };
             self.written = rest;
-            self.has_cleared_frame &= frame.turn != Turn::Message;
-            self.putting -= usize::from(frame.turn == Turn::Put);
+            self.has_cleared_frame &= frame.quota != Quota::Message;
+            self.put_frames -= usize::from(frame.quota == Quota::Put);
             match (&frame.payload, frame.completion()) {
                 (Payload::ZeroCopy(zero_copy), completion) => {
                     self.in_flight.push(completion, Some(zero_copy.0.source.buffer.clone()));
@@ -325,8 +350,8 @@ impl Outbound {
         }
     }
 
-    /// Ends the frames whose payloads are among the first `released` bytes lent. Returns whether
-    /// there were any.
+    /// Completes the frames whose payloads lie within the first `released` zero-copy bytes. Returns
+    /// whether there were any.
     pub(super) fn release(
         &mut self,
         released: u64,
@@ -350,19 +375,22 @@ impl Outbound {
         }
     }
 
+    /// The transfers that have bytes still to send, some more than once.
     pub(super) fn owners(&self) -> impl Iterator<Item = Owner> {
-        let frames = self.queue.iter().map(Frame::completion).chain(self.in_flight.completion());
+        let frames = self.queue.iter().map(Frame::completion).chain(self.in_flight.completions());
         frames.filter_map(Completion::owner).chain(self.cleared.iter().map(|send| send.owner))
     }
 
+    /// Stops using the remote keys of a group's messages. Their remaining bytes go through the
+    /// stream.
     pub(super) fn forget_targets(&mut self, group: GroupId) {
         let cleared = self.cleared.iter_mut().filter(|send| send.header.group == group);
         cleared.for_each(|send| send.target = None);
     }
 
-    /// Detaches `task`. Its queued frames still leave: one may be half written, and the others have
-    /// spent credit that only the peer can give back. They leave from copies, unless they are
-    /// direct. Returns whether any is, or has been lent.
+    /// Detaches `task`. Its queued frames still leave, since one may be half written and the others
+    /// have spent credit that only the peer can give back. Their payloads are copied, except the
+    /// zero-copy ones. Returns whether there are such payloads, which the device may still read.
     pub(super) fn detach(&mut self, task: usize, tasks: &impl UpperLayer) -> bool {
         let owned =
             |completion: Completion| completion.owner().is_some_and(|owner| owner.task == task);
@@ -375,7 +403,7 @@ impl Outbound {
                 }
                 _ => {
                     let copy = heap::copy_of(frame.payload(tasks));
-                    let copy = copy.map_err(|error| self.torn = Some(error));
+                    let copy = copy.map_err(|error| self.lost_payload = Some(error));
                     frame.payload = Payload::Owned(copy.unwrap_or_default());
                 }
             }

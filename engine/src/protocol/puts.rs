@@ -1,5 +1,6 @@
-//! The one-sided operations on their way to a peer that cannot be reached by load and store.
-//! They leave strictly in order, which is what makes a signal vouch for the puts before it.
+//! The puts and signals of windows on their way to a peer that shares no memory with this rank.
+//!
+//! They leave strictly in order, so a signal that has arrived shows that the puts before it have.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::wire::{HEADER, Header};
 /// The most memory that queued operations may hold before their sender has to wait.
 const BACKLOG: usize = 4 << 20;
 
-/// Where the bytes of a put lie. It owns them, so they outlive the window if they must.
+/// Where the bytes of a put lie. It keeps them alive, since a put may outlive its window.
 #[derive(Clone)]
 pub(crate) enum PutSource {
     Nothing,
@@ -28,6 +29,7 @@ pub(crate) struct Put {
 }
 
 impl Put {
+    /// An operation with no payload.
     pub(crate) fn bare(header: Header) -> Self {
         Self { header, source: PutSource::Nothing, range: 0..0 }
     }
@@ -42,11 +44,13 @@ impl Put {
         }
     }
 
+    /// The memory that it counts against [`BACKLOG`].
     fn held(&self) -> usize {
         HEADER + if let PutSource::Copy(bytes) = &self.source { bytes.len() } else { 0 }
     }
 }
 
+/// The queue of operations for one peer.
 #[derive(Default)]
 pub(crate) struct Puts {
     waiting: VecDeque<Put>,
@@ -57,6 +61,7 @@ pub(crate) struct Puts {
 }
 
 impl Puts {
+    /// Whether a sender may queue more without waiting.
     pub(crate) fn has_room(&self) -> bool {
         self.held < BACKLOG
     }

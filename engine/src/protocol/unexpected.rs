@@ -1,40 +1,49 @@
-//! The messages from one peer that came before their receives.
+//! The unexpected messages of one peer: those that arrived before a matching receive was posted.
 //!
-//! Payloads lie end to end in one arena, in order of arrival. Credit keeps the live ones under half
-//! of it, so sliding them to the front always makes room, and is rare.
+//! Eager payloads lie end to end in one arena, in order of arrival. Credit keeps the live ones
+//! under half of it, so sliding them to the front always makes room, and is rarely needed.
 
 use std::collections::VecDeque;
 
 use tenon_transport_core::Result;
 
-use super::{CREDIT_BYTES, ROOM, Receivable, cost, take};
+use super::{CREDIT_BYTES, INITIAL_CAPACITY, Receivable, cost, take};
 use crate::memory::heap;
 use crate::wire::{Envelope, GroupId, Header};
 
+/// An eager message or an RTS that has arrived.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Arrival {
     pub(super) header: Header,
     /// Orders arrivals from different peers.
     pub(super) serial: u64,
-    /// Where the payload of an eager message lies; `None` for an announcement.
+    /// Where in the arena the payload of an eager message lies; `None` for an RTS.
     pub(super) offset: Option<usize>,
 }
 
+/// The queue of unexpected messages, oldest first.
 pub(super) struct Unexpected {
     arrivals: VecDeque<Arrival>,
     arena: Vec<u8>,
+    /// Where the last payload in the arena ends.
     used: usize,
-    /// How many of the arrivals are announcements.
+    /// How many of the arrivals are RTS frames.
     pub(super) rts_count: usize,
 }
 
 impl Unexpected {
     pub(super) fn new() -> Result<Self> {
         let arena = heap::zeroed(2 * CREDIT_BYTES)?;
-        Ok(Self { arrivals: VecDeque::with_capacity(ROOM), arena, used: 0, rts_count: 0 })
+        Ok(Self {
+            arrivals: VecDeque::with_capacity(INITIAL_CAPACITY),
+            arena,
+            used: 0,
+            rts_count: 0,
+        })
     }
 
-    /// Finds room for a payload that has been paid for. It stays put until the next call.
+    /// Returns the offset of room for a payload that the peer had credit for. Any offset stays
+    /// valid only until the next call, which may compact the arena.
     pub(super) fn reserve(&mut self, len: usize) -> usize {
         if self.arrivals.is_empty() || self.used + len > self.arena.len() {
             self.used = 0;

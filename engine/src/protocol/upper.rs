@@ -53,6 +53,7 @@ pub(crate) enum Receivable {
 }
 
 impl Receivable {
+    /// Whether a collective's message, or else a point-to-point one, can be received.
     pub(crate) fn includes(self, collective: bool) -> bool {
         self >= if collective { Self::All } else { Self::PointToPoint }
     }

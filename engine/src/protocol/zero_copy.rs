@@ -1,13 +1,14 @@
 //! Payloads that leave from registered memory, and land in it, with no copy.
 //!
-//! A grant, or a window's offer, may carry a [`RemoteRegion`]: leave to put into the receiver's memory.
-//! The sender then sends a `Placed` header and puts its payload, and the receiver reads no further
-//! until that many more bytes have landed. With no target, a payload in registered memory still
-//! enters the stream straight from there.
+//! A CTS or a `WindowKey` frame may carry a [`RemoteRegion`], which is the remote key to some of
+//! the receiver's memory. The sender then sends a `Placed` header and writes the payload by RDMA,
+//! and the receiver reads no further until that many more bytes have landed. With no remote key, a
+//! payload in registered memory is still sent straight from there into the stream.
 //!
-//! Leave is taken back by a *recall*. Revoking the key instead would make a put in flight break
-//! the pair, which other groups, and the survivors of a failure, still need. The answer to a recall
-//! follows all that its sender has put, and shows that it has received all that came before.
+//! A rank *revokes* a key by sending a `Revoke` frame, which asks the peer to stop using it.
+//! Invalidating the key in the card instead would make a write in flight break the pair, which
+//! other groups and the survivors of a failure still need. The peer's `Revoked` follows all that it
+//! has written, and shows that it has received all that was sent before the `Revoke`.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,7 +21,7 @@ use super::{Link, MAX_WAITING, Owner, Transmit};
 use crate::memory::{Part, Regions, Registration};
 use crate::wire::{GroupId, Header, Kind, Stamp, violation};
 
-/// A run of the peer's registered memory.
+/// A range of the peer's registered memory, with its remote key.
 #[derive(Clone)]
 pub(super) struct RemoteRegion {
     key: Arc<[u8]>,
@@ -36,6 +37,7 @@ impl RemoteRegion {
         Some([bytemuck::bytes_of(&words), &buffer.remote_key()].concat())
     }
 
+    /// Reads what the peer's [`encode`](Self::encode) made.
     pub(super) fn decode(metadata: &[u8]) -> Result<Self> {
         let decoded = metadata.split_first_chunk::<16>().and_then(|(words, key)| {
             let [offset, len] = bytemuck::cast::<_, [u64; 2]>(*words).map(usize::try_from);
@@ -52,15 +54,17 @@ impl RemoteRegion {
     }
 }
 
-/// A receiver's leave to send one message.
+/// A clear to send (CTS) for one message.
 pub(super) struct Cts {
+    /// Names the receive. The message's data frames carry it as their tag.
     pub(super) serial: u64,
-    /// With the call that the receiver made.
+    /// The receive's buffer if it is registered, with the call that the receiver made.
     pub(super) target: Option<Box<(RemoteRegion, Stamp)>>,
 }
 
 impl Cts {
-    /// Where `message` may be put. One that the receiver will refuse must not touch its memory.
+    /// Where `message` may be put. A message whose call or length differs from the receive's will
+    /// be refused, and so must not touch the receiver's memory.
     pub(super) fn target_for(self, message: &Header) -> Option<RemoteRegion> {
         let (target, stamp) = *self.target?;
         (stamp == message.stamp && target.len as u64 == message.len).then_some(target)
@@ -70,6 +74,7 @@ impl Cts {
 /// The payload of one frame, in registered memory.
 pub(super) struct ZeroCopy {
     pub(super) source: Part,
+    /// Where it is put; `None` if it goes through the stream.
     pub(super) target: Option<RemoteRegion>,
 }
 
@@ -87,12 +92,13 @@ impl ZeroCopy {
     }
 }
 
-/// What has ended once a frame's payload is no longer needed.
+/// What completes once a frame's payload is no longer needed.
 #[derive(Clone, Copy)]
 pub(super) enum Completion {
     Nothing,
     /// A piece of a task's message, with the message's length if it is the last.
     Piece(Owner, Option<usize>),
+    /// A window's put or signal, of which this frame is the last.
     Put,
 }
 
@@ -121,9 +127,10 @@ pub(super) struct InFlight {
 }
 
 struct InFlightFrame {
-    /// The count of released bytes at which it ends.
+    /// The frame completes once the device has released this many bytes in all.
     until: u64,
     completion: Completion,
+    /// Keeps the payload registered until then.
     _source: Option<Arc<dyn Buffer>>,
 }
 
@@ -132,17 +139,18 @@ impl InFlight {
         self.open.is_empty()
     }
 
-    /// Notes a frame that ends after all that has been lent so far.
+    /// Adds a frame that completes once all the bytes submitted so far have been released.
     pub(super) fn push(&mut self, completion: Completion, source: Option<Arc<dyn Buffer>>) {
         self.open.push_back(InFlightFrame { until: self.submitted, completion, _source: source });
     }
 
+    /// Removes the oldest frame if the device has `released` its payload.
     pub(super) fn pop(&mut self, released: u64) -> Option<Completion> {
         self.open.front().filter(|frame| frame.until <= released)?;
         self.open.pop_front().map(|frame| frame.completion)
     }
 
-    pub(super) fn completion(&self) -> impl Iterator<Item = Completion> {
+    pub(super) fn completions(&self) -> impl Iterator<Item = Completion> {
         self.open.iter().map(|frame| frame.completion)
     }
 
@@ -151,7 +159,7 @@ impl InFlight {
     }
 }
 
-/// What a recall takes back.
+/// Which remote keys a `Revoke` frame takes back.
 pub(crate) enum Revocation {
     /// The memory of a group's calls, which their callers are waiting to have back.
     Calls,
@@ -159,16 +167,17 @@ pub(crate) enum Revocation {
     Window(u64, #[allow(dead_code, reason = "it is only held")] Arc<[Registration]>),
 }
 
-/// What each side of a link may put into.
+/// The remote keys that the two ends of a link hold, and the revocations between them.
 #[derive(Default)]
 pub(super) struct RemoteAccess {
-    /// `None` if the pair cannot put.
+    /// This rank's registered memory; `None` if the pair cannot put.
     pub(super) regions: Option<Regions>,
-    /// The peer's windows, by group and number; `None` once recalled.
+    /// The peer's windows, by group and number; `None` once the peer has revoked the key.
     pub(super) windows: FxHashMap<(GroupId, u64), Option<RemoteRegion>>,
-    /// This side's unanswered recalls, oldest first.
+    /// This rank's revocations that the peer has not answered, oldest first.
     revocations: VecDeque<Revocation>,
-    /// How many recalls the peer has announced, less those that have arrived.
+    /// How many revocations the peer has announced on the control plane, less those that have
+    /// arrived here. It is negative while a frame is ahead of its announcement.
     revocations_due: isize,
     /// How many of the bytes that the peer has put belong to frames that have been read.
     pub(super) landed: u64,
@@ -191,7 +200,8 @@ impl RemoteAccess {
 }
 
 impl Link {
-    /// Lets the peer put into `data`, the window that `header` names, if that is registered.
+    /// Sends the peer the remote key of `data`, the window that `header` names, if it is
+    /// registered.
     pub(crate) fn send_window_key(&mut self, header: Header, data: *const [u8]) {
         if let Some(metadata) =
             self.access.regions.as_ref().and_then(|r| RemoteRegion::encode(r, data))
@@ -210,11 +220,12 @@ impl Link {
         Ok(())
     }
 
-    /// Whether the peer has exposed that window.
+    /// Whether the peer's remote key for that window has arrived.
     pub(crate) fn knows_window(&self, group: GroupId, number: u64) -> bool {
         self.access.windows.contains_key(&(group, number))
     }
 
+    /// Asks the peer to stop using some of this rank's remote keys.
     pub(crate) fn revoke_keys(&mut self, group: GroupId, revocation: Revocation) {
         let mut header = Header::new(Kind::Revoke);
         header.group = group;
@@ -226,12 +237,13 @@ impl Link {
         self.send_frame(header, Vec::new());
     }
 
-    /// Notes that a recall is on its way, so that the link is read even if nobody waits.
+    /// Notes that a `Revoke` is on its way, so that the link is read even if no task waits.
     pub(crate) fn expect_revocation(&mut self) {
         self.access.revocations_due += 1;
     }
 
-    /// Stops putting where the peer says. What is left goes through the stream.
+    /// Stops using the keys that the peer names, and answers. What is left to send goes through the
+    /// stream.
     pub(super) fn on_revoke(&mut self, header: &Header) {
         self.access.revocations_due -= 1;
         if header.tag == 0 {
@@ -245,12 +257,13 @@ impl Link {
         self.send_frame(Header::new(Kind::Revoked), Vec::new());
     }
 
+    /// Ends the oldest revocation, since the peer answers them in order.
     pub(super) fn on_revoked(&mut self) -> Result<()> {
         let answered = self.access.revocations.pop_front();
         answered.map(drop).ok_or_else(|| violation("an answer to no revocation"))
     }
 
-    /// Whether either side awaits the other over a recall.
+    /// Whether a revocation by either side is still unanswered.
     pub(crate) fn is_revoking(&self) -> bool {
         self.access.revocations_due > 0 || !self.access.revocations.is_empty()
     }
@@ -260,7 +273,7 @@ impl Link {
         self.access.revocations.iter().any(|revocation| matches!(revocation, Revocation::Calls))
     }
 
-    /// Ends the recalls, since the pair has been dropped.
+    /// Ends all revocations, since dropping the pair has stopped the device.
     pub(crate) fn disconnected(&mut self) {
         self.access.revocations.clear();
         self.access.revocations_due = 0;

@@ -9,7 +9,8 @@ use tenon_transport_core::rma::RmaChannel;
 
 use crate::groups::GroupState;
 
-/// By number. Each also has an owner outside the engine, so none is dropped under the engine's lock.
+/// The channels by number. Each also has an owner outside the engine, so none is dropped under the
+/// engine's lock.
 #[derive(Default)]
 pub(crate) struct RmaChannels(FxHashMap<u64, Arc<dyn RmaChannel>>);
 
@@ -22,7 +23,7 @@ impl RmaChannels {
         self.0.remove(&number);
     }
 
-    /// Gives up the writes to the world's rank `peer`, on the channel `number` or else on all.
+    /// Gives up the writes to the world rank `peer`, on the channel `number` or else on all.
     pub(crate) fn abandon(&self, group: &GroupState, peer: usize, number: Option<u64>) {
         let Some(rank) = group.members.iter().position(|&member| member == peer) else { return };
         let wanted = self.0.iter().filter(|&(&own, _)| number.is_none_or(|n| n == own));
@@ -43,7 +44,7 @@ impl RmaChannels {
     }
 }
 
-/// Turns an RMA channel's error, which blames a rank of the group, into one for the world.
+/// Turns an RMA channel's error, which blames group ranks, into one that blames world ranks.
 pub(crate) fn blame(error: Error, members: &[usize]) -> Error {
     let ranks: Vec<_> = error.ranks().iter().filter_map(|&r| members.get(r).copied()).collect();
     let message = match ranks.first() {

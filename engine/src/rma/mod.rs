@@ -39,6 +39,7 @@ impl GroupRma {
 pub(crate) struct RmaTable {
     /// Indexed like the open groups.
     pub(crate) groups: Vec<GroupRma>,
+    /// How many open windows [are emulated](WindowState::is_emulated).
     emulated_windows: usize,
 }
 
@@ -54,6 +55,7 @@ impl RmaTable {
         self.groups[group].windows.insert(number, window);
     }
 
+    /// Removes a window, and revokes the remote keys to it.
     pub(crate) fn close_window(
         &mut self,
         group: usize,

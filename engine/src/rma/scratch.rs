@@ -1,9 +1,11 @@
-//! Scratch memory that every member of a group can read: collectives with no frames at all.
+//! The shared scratch: memory that every member of a group can read, for collectives that send no
+//! frames at all.
 //!
-//! Work on a board goes in numbered rounds, the same on every member. In round `r` a member writes
-//! only its own slot `r % SLOTS`, and signals; the others read it after seeing the signal. A member
-//! retires rounds in order, and takes a slot again only when all have retired its last round.
-//! A signal carries the call's stamp, so nothing is read from a rank that made another call.
+//! Work goes in numbered rounds, the same on every member. In round `r` a member writes only its
+//! own slot `r % SLOTS`, and signals; the others read the slot after seeing the signal. A member
+//! *retires* a round once it has finished reading it, and does so in order. It reuses a slot only
+//! when all members have retired that slot's last round. A signal carries the call's stamp, so
+//! nothing is read from a rank that made another call.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -22,49 +24,59 @@ pub const SLOT_BYTES: usize = 64 << 10;
 /// How many rounds a member can be ahead of another.
 pub const SLOTS: usize = 16;
 
-/// How often a member may signal in one round.
+/// How many times a member may signal in one round.
 pub const PHASES: u64 = 4;
-/// A rank that runs ahead polls the others' counts, which makes every store to them a miss.
+/// A rank publishes its count of retired rounds only once in so many. A rank that runs ahead polls
+/// the others' counts, which makes every store to them a cache miss.
 const RETIRE_EVERY: u64 = 4;
+/// The offset of that count in each member's buffer. The slots follow it.
 const RETIRED: usize = PREAMBLE;
 const FIRST_SLOT: usize = RETIRED + CACHE_LINE_PAIR;
 const STRIDE: usize = CACHE_LINE_PAIR + SLOT_BYTES;
 const SCRATCH_BYTES: usize = FIRST_SLOT + SLOTS * STRIDE;
-/// A slot begins with the signal and the stamp. A few bytes fit on the same cache line.
+/// A slot begins with the signal and the stamp. Data that fits on the same cache line starts here.
 const INLINE: usize = 8 + size_of::<Stamp>();
+/// Longer data starts here, on the next cache line.
 const BODY: usize = 64;
 
+/// This rank's progress through the rounds of one group.
 #[derive(Default)]
 pub(crate) struct ScratchState {
     /// Made when the group first needs it.
     pub(crate) buffers: Option<SharedBuffers>,
+    /// How many rounds have been given to tasks.
     claimed: u64,
+    /// How many rounds this rank has finished reading.
     retired: u64,
     /// The last round in which this rank signalled.
     signalled: u64,
     /// Rounds below this are known to have a free slot.
     free: u64,
-    /// Whether there have been stores since sleepers were last looked for.
+    /// Whether this rank has stored anything since it last checked for peers that are asleep.
     stored: bool,
 }
 
 impl ScratchState {
+    /// The address of the `len` bytes that `rank` publishes in `round`.
     #[inline]
     pub(crate) fn slot(&self, rank: usize, round: u64, len: usize) -> Option<*mut u8> {
         let start = slot(round) + if INLINE + len <= BODY { INLINE } else { BODY };
-        self.host(rank, round).filter(|_| len <= SLOT_BYTES).map(|host| host.bytes(start, len))
+        self.slot_buffer(rank, round)
+            .filter(|_| len <= SLOT_BYTES)
+            .map(|buffer| buffer.bytes(start, len))
     }
 
-    /// The memory that holds the slot of `rank`. Neighbours trade slots on every other lap, so
-    /// that a rank writes the cache lines that it last read, and already owns. Between distant
-    /// cores that halves the time.
+    /// The buffer that holds the slot of `rank` in `round`. Neighbours trade slots on every other
+    /// lap of the ring, so that a rank writes the cache lines that it last read, and already owns.
+    /// Between distant cores that halves the time.
     #[inline]
-    fn host(&self, rank: usize, round: u64) -> Option<&Mapping> {
+    fn slot_buffer(&self, rank: usize, round: u64) -> Option<&Mapping> {
         let (buffers, neighbour) =
             (self.buffers.as_ref()?, rank ^ (round / SLOTS as u64 % 2) as usize);
         buffers.mapping(rank).map(|own| buffers.mapping(neighbour).unwrap_or(own))
     }
 
+    /// Wakes the members that are asleep, if this rank has stored anything that they may wait for.
     #[inline]
     pub(crate) fn wake_sleepers(&mut self, members: &[usize], connections: &mut Connections) {
         if std::mem::take(&mut self.stored)
@@ -75,7 +87,8 @@ impl ScratchState {
     }
 }
 
-/// A task's view of its group's board. A method that returns `false` has the task asked again.
+/// A task's view of its group's shared scratch. When a method returns `false`, the task should
+/// return, and the engine advances it again later. Methods take group ranks.
 pub struct SharedScratch<'a> {
     group: &'a GroupState,
     state: &'a mut ScratchState,
@@ -84,11 +97,13 @@ pub struct SharedScratch<'a> {
     activity: &'a mut Activity,
 }
 
+/// The offset of the slot for `round` in a member's buffer.
 #[inline]
 fn slot(round: u64) -> usize {
     FIRST_SLOT + (round % SLOTS as u64) as usize * STRIDE
 }
 
+/// The value of a slot's signal in `phase` of `round`. It only grows, and zero means no signal.
 #[inline]
 fn signal(round: u64, phase: u8) -> u64 {
     1 + round * PHASES + u64::from(phase) % PHASES
@@ -113,7 +128,11 @@ impl<'a> SharedScratch<'a> {
         self.state.claimed - rounds
     }
 
-    /// Whether the board is mapped, and earlier calls have retired the rounds before `first`.
+    /// Whether the scratch is mapped, and earlier calls have retired the rounds before `first`.
+    ///
+    /// # Errors
+    /// If the memory cannot be allocated or mapped, or a member is gone before it has shared its
+    /// own.
     #[inline]
     pub fn enter(&mut self, first: u64) -> Result<bool> {
         if self.state.retired < first {
@@ -121,16 +140,17 @@ impl<'a> SharedScratch<'a> {
             return Ok(false);
         }
         match &mut self.state.buffers {
-            Some(buffers) => buffers.settle(self.connections, self.activity),
+            Some(buffers) => buffers.poll_exchange(self.connections, self.activity),
             None => self.set_up(),
         }
     }
 
+    /// Allocates this rank's buffer on first use, and starts to exchange it with the other members.
     #[cold]
     fn set_up(&mut self) -> Result<bool> {
         self.group.health.failure().cloned().map_or(Ok(()), Err)?;
         let buffers = SharedBuffers::new(self.group, self.connections, 0, SCRATCH_BYTES)?;
-        self.state.buffers.insert(buffers).settle(self.connections, self.activity)
+        self.state.buffers.insert(buffers).poll_exchange(self.connections, self.activity)
     }
 
     #[inline]
@@ -141,10 +161,14 @@ impl<'a> SharedScratch<'a> {
     /// The signal and the stamp of a slot.
     #[inline]
     fn header(&self, rank: usize, round: u64) -> Result<&[AtomicU64; 5]> {
-        Ok(self.state.host(rank, round).ok_or_else(unmapped)?.words(slot(round)))
+        Ok(self.state.slot_buffer(rank, round).ok_or_else(unmapped)?.words(slot(round)))
     }
 
     /// Whether this rank may write its slot for `round`.
+    ///
+    /// # Errors
+    /// `Unavailable` if a member's scratch is not mapped, or the failure of the member that still
+    /// holds the slot.
     #[inline]
     pub fn acquire(&mut self, round: u64) -> Result<bool> {
         if round < self.state.free {
@@ -162,6 +186,9 @@ impl<'a> SharedScratch<'a> {
     }
 
     /// Publishes what this rank has written to its slot. Phases of a round ascend from zero.
+    ///
+    /// # Errors
+    /// `Unavailable` before [`enter`](Self::enter) has succeeded.
     #[inline]
     pub fn signal(&mut self, round: u64, phase: u8) -> Result<()> {
         let [flag, stamp @ ..] = self.header(self.group.rank, round)?;
@@ -178,6 +205,10 @@ impl<'a> SharedScratch<'a> {
     }
 
     /// Whether `rank` has signalled `phase` of `round`, in the same call as this rank's.
+    ///
+    /// # Errors
+    /// `Mismatch` if `rank` made another call, its failure if it is gone, and `Unavailable` if its
+    /// scratch is not mapped.
     #[inline]
     pub fn arrived(&mut self, rank: usize, round: u64, phase: u8) -> Result<bool> {
         let [flag, stamp @ ..] = self.header(rank, round)?;
@@ -194,7 +225,7 @@ impl<'a> SharedScratch<'a> {
             }
             // If it is an earlier call that differed, the watchdog finds out which.
             self.group.compare(peer, &theirs)?;
-            (self.activity.awaits, self.activity.disputed) = (Some(peer), true);
+            (self.activity.awaits, self.activity.history_differs) = (Some(peer), true);
             return Ok(false);
         }
         self.activity.wait_for(peer, self.connections)
@@ -209,6 +240,9 @@ impl<'a> SharedScratch<'a> {
     }
 
     /// Ends this rank's reading of the oldest round that it has not retired.
+    ///
+    /// # Errors
+    /// `Unavailable` before [`enter`](Self::enter) has succeeded.
     #[inline]
     pub fn retire(&mut self) -> Result<()> {
         self.state.retired += 1;

@@ -14,28 +14,32 @@ use crate::groups::GroupState;
 use crate::memory::{CACHE_LINE_PAIR, Mapping};
 use crate::wire::{GroupId, Header, Kind};
 
-/// Where the user of a mesh may start to lay out its own data.
+/// The bytes at the start of each buffer that are kept for that flag. Other data follows them.
 pub(crate) const PREAMBLE: usize = CACHE_LINE_PAIR;
 
+/// This rank's buffer, and its mappings of the other members'.
 pub(crate) struct SharedBuffers {
     group: GroupId,
+    /// Names these buffers within the group: zero for the shared scratch, or a window's number.
     number: u64,
     len: usize,
     rank: usize,
-    /// `None` if nobody is left to map it.
+    /// The shareable form of this rank's buffer; `None` once no member is left to map it.
     buffer: Option<Box<dyn Buffer>>,
     own: Mapping,
     /// By rank in the group, this rank included.
     mappings: Vec<Option<Mapping>>,
-    /// The members, as (group's rank, world's rank), that have not been offered the buffer.
-    unoffered: Vec<(usize, usize)>,
-    /// Those whose own offer has not come.
+    /// The members, as (group rank, world rank), that have not been sent this buffer's key.
+    unshared: Vec<(usize, usize)>,
+    /// The members whose own keys have not arrived.
     unmapped: Vec<(usize, usize)>,
-    settled: bool,
+    /// Whether both of those lists are empty.
+    is_exchanged: bool,
 }
 
 impl SharedBuffers {
-    /// Allocates `len` bytes, and begins to swap them. All members give the same `number` and `len`.
+    /// Allocates `len` bytes. All members give the same `number` and `len`, and then call
+    /// [`poll_exchange`](Self::poll_exchange) until it succeeds.
     pub(crate) fn new(
         state: &GroupState,
         connections: &mut Connections,
@@ -51,7 +55,7 @@ impl SharedBuffers {
         let memory = buffer
             .as_ref()
             .map_or_else(|| Memory::zeroed(len), |buffer| Ok(buffer.memory().clone()))?;
-        let (own, unoffered) = (Mapping::new(memory, len)?, unmapped.clone());
+        let (own, unshared) = (Mapping::new(memory, len)?, unmapped.clone());
         let mut mappings = vec![None; members.len()];
         mappings[rank] = Some(own.clone());
         Ok(Self {
@@ -62,9 +66,9 @@ impl SharedBuffers {
             buffer,
             own,
             mappings,
-            unoffered,
+            unshared,
             unmapped,
-            settled: false,
+            is_exchanged: false,
         })
     }
 
@@ -72,49 +76,57 @@ impl SharedBuffers {
         &self.own
     }
 
-    /// Carries the swap on, and returns whether it is complete.
+    /// Goes on exchanging keys and mapping the members' buffers. Returns whether that is complete.
     #[inline]
-    pub(crate) fn settle(
+    pub(crate) fn poll_exchange(
         &mut self,
         connections: &mut Connections,
         activity: &mut Activity,
     ) -> Result<bool> {
-        if self.settled { Ok(true) } else { self.swap(connections, activity) }
+        if self.is_exchanged { Ok(true) } else { self.exchange(connections, activity) }
     }
 
     #[cold]
-    fn swap(&mut self, connections: &mut Connections, activity: &mut Activity) -> Result<bool> {
+    fn exchange(&mut self, connections: &mut Connections, activity: &mut Activity) -> Result<bool> {
         connections.poll_soon = true;
-        for index in (0..self.unoffered.len()).rev() {
+        for index in (0..self.unshared.len()).rev() {
             if let Some(buffer) = &self.buffer
-                && connections.offer(self.unoffered[index].1, self.group, self.number, &**buffer)?
+                && connections.share_buffer(
+                    self.unshared[index].1,
+                    self.group,
+                    self.number,
+                    &**buffer,
+                )?
             {
-                self.unoffered.swap_remove(index);
+                self.unshared.swap_remove(index);
             }
         }
         for index in (0..self.unmapped.len()).rev() {
             let (rank, peer) = self.unmapped[index];
-            if let Some(memory) = connections.take_offered(peer, self.group, self.number) {
+            if let Some(memory) = connections.take_shared(peer, self.group, self.number) {
                 self.mappings[rank] = Some(Mapping::new(memory, self.len)?);
                 self.unmapped.swap_remove(index);
             }
         }
-        if let Some(&(_, peer)) = self.unmapped.first().or(self.unoffered.first()) {
+        if let Some(&(_, peer)) = self.unmapped.first().or(self.unshared.first()) {
             return activity.wait_for(peer, connections);
         }
-        // Every sharer has its mapping, so the descriptor behind the key is no longer needed.
+        // Every member has been sent the buffer, so the descriptor behind its key is no longer
+        // needed.
         self.buffer.take().map(|mut buffer| buffer.revoke()).transpose()?;
-        self.settled = true;
+        self.is_exchanged = true;
         activity.worked = true;
         Ok(true)
     }
 
+    /// The buffer of the member `rank`, if it is mapped here.
     #[inline]
     pub(crate) fn mapping(&self, rank: usize) -> Option<&Mapping> {
         self.mappings.get(rank)?.as_ref()
     }
 
-    /// Asks to be woken. The caller must look once more at what it waits for before it sleeps.
+    /// Asks to be woken by the next store. The caller must check once more what it waits for before
+    /// it sleeps.
     pub(crate) fn request_wakeup(&self) {
         self.own.word(0).store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);

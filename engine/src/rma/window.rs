@@ -1,9 +1,10 @@
 //! The engine's side of a window: its layout, and carrying out puts and signals.
 //!
-//! After the mesh's preamble come the signals, a few cache lines for each writer, and then the
-//! data. A peer that shares memory is written to directly, and one that a conduit reaches is left to
-//! `remote`. Any other is sent frames, which its engine applies, though where the transport can
-//! put, the data itself goes straight to its place.
+//! A window's memory holds the wakeup flag of `shared_buffers`, then the signals, with a few cache
+//! lines for each writer, and then the data. A peer that shares memory is written to directly. One
+//! that an RMA channel reaches is served by `window::channel`, outside the engine. For any other
+//! the window is *emulated*: the peer is sent frames, which its engine applies, though where the
+//! transport can put, the data itself goes straight to its place.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -44,26 +45,28 @@ impl Bytes<'_> {
 /// Where things lie in a window's memory, alike on all members.
 #[derive(Clone)]
 pub(crate) struct Layout {
+    /// How many signals each writer has.
     signals: usize,
-    /// The bytes of one set of signals. A writer has a set for each lane.
+    /// The bytes of one set of signals. A writer has a set for each queue.
     stride: usize,
+    /// How many queues the window's RMA channel has, or one if there is none.
     pub(crate) queues: usize,
     pub(crate) data: Range<usize>,
-    /// Room for slices on their way into a conduit.
-    pub(crate) stage: Range<usize>,
+    /// The staging buffer, to which a slice is copied so that an RMA channel can send it.
+    pub(crate) staging: Range<usize>,
 }
 
 impl Layout {
-    /// With no `queues`, the group has no conduits.
+    /// `len` is in bytes. `queues` is zero if the group has no RMA channels.
     pub(crate) fn new(ranks: usize, queues: usize, len: usize, signals: usize) -> Result<Self> {
-        let (stage, queues) = (if queues > 0 { len.min(4 * PIECE) } else { 0 }, queues.max(1));
+        let (staging, queues) = (if queues > 0 { len.min(4 * PIECE) } else { 0 }, queues.max(1));
         let layout = || {
             let stride = signals.checked_mul(8)?.checked_next_multiple_of(CACHE_LINE_PAIR)?;
             let table = stride.checked_mul(ranks * queues)?;
             let start = table.checked_add(PREAMBLE)?.checked_next_multiple_of(PAGE)?;
             let end = start.checked_add(len)?;
-            let stage = end..end.checked_add(stage)?;
-            Some(Self { signals, stride, queues, data: start..end, stage })
+            let staging = end..end.checked_add(staging)?;
+            Some(Self { signals, stride, queues, data: start..end, staging })
         };
         layout().ok_or_else(|| {
             let message = "`len` and `signals` come to more than memory holds";
@@ -71,26 +74,30 @@ impl Layout {
         })
     }
 
+    /// The offset of the counter that `writer` raises through `queue`.
     pub(crate) fn signal(&self, writer: usize, queue: usize, signal: usize) -> usize {
         PREAMBLE + (writer * self.queues + queue) * self.stride + signal * 8
     }
 }
 
+/// The engine's state for one window.
 pub(crate) struct WindowState {
     pub(crate) buffers: SharedBuffers,
     /// The header of this window's frames.
     header: Header,
     layout: Layout,
-    /// For each member, whether a conduit joins it to this rank.
+    /// For each member, whether an RMA channel joins it to this rank.
     pub(crate) by_rma: Vec<bool>,
     /// Whether some member sends frames, which this engine must be running to apply.
     pub(crate) is_emulated: bool,
     registrations: Arc<[Registration]>,
-    /// The world's ranks that have leave to put into the data, and give the same in return.
-    putters: Vec<usize>,
+    /// The world ranks that have the remote key to this rank's data, and send their own in return.
+    put_peers: Vec<usize>,
 }
 
 impl WindowState {
+    /// Allocates and registers the window's memory, and sends its remote key to the peers that can
+    /// put.
     pub(crate) fn new(
         group: &GroupState,
         connections: &mut Connections,
@@ -100,42 +107,42 @@ impl WindowState {
     ) -> Result<Self> {
         let mut header = Header::new(Kind::Put);
         (header.group, header.tag) = (group.id, number);
-        let buffers = SharedBuffers::new(group, connections, number, layout.stage.end)?;
+        let buffers = SharedBuffers::new(group, connections, number, layout.staging.end)?;
         let others = group.members.iter().zip(&by_rma).filter(|&(_, &joined)| !joined);
         let mut others: Vec<_> = others.map(|(&peer, _)| peer).collect();
         others.retain(|&peer| peer != group.me() && !connections.shares_memory(peer));
-        let (is_emulated, mut putters) = (!others.is_empty(), others);
-        putters.retain(|&peer| !layout.data.is_empty() && connections.puts_to(peer));
+        let (is_emulated, mut put_peers) = (!others.is_empty(), others);
+        put_peers.retain(|&peer| !layout.data.is_empty() && connections.puts_to(peer));
         let registrations =
-            connections.register(buffers.own().memory(), putters.iter().copied())?.into();
-        for &peer in &putters {
+            connections.register(buffers.own().memory(), put_peers.iter().copied())?.into();
+        for &peer in &put_peers {
             connections
                 .open(peer)?
                 .send_window_key(header, buffers.own().slice(layout.data.clone()));
         }
-        Ok(Self { buffers, header, layout, by_rma, is_emulated, registrations, putters })
+        Ok(Self { buffers, header, layout, by_rma, is_emulated, registrations, put_peers })
     }
 
-    /// Carries on swapping mappings and keys, and returns whether that is complete.
-    pub(crate) fn settle(
+    /// Goes on exchanging mappings and remote keys. Returns whether that is complete.
+    pub(crate) fn poll_exchange(
         &mut self,
         connections: &mut Connections,
         activity: &mut Activity,
     ) -> Result<bool> {
-        if !self.buffers.settle(connections, activity)? {
+        if !self.buffers.poll_exchange(connections, activity)? {
             return Ok(false);
         }
         connections.poll_soon = true;
         let Header { group, tag: number, .. } = self.header;
         let knows =
             |peer| connections.get(peer).is_some_and(|link| link.knows_window(group, number));
-        let awaited = self.putters.iter().find(|&&peer| !knows(peer));
+        let awaited = self.put_peers.iter().find(|&&peer| !knows(peer));
         awaited.map_or(Ok(true), |&peer| activity.wait_for(peer, connections))
     }
 
-    /// Takes back the peers' leave to put. The memory lasts until they have all answered.
+    /// Revokes the peers' remote keys. The memory stays registered until they have all answered.
     pub(crate) fn close(self, connections: &mut Connections) {
-        for peer in self.putters {
+        for peer in self.put_peers {
             let revocation = Revocation::Window(self.header.tag, self.registrations.clone());
             connections.revoke_keys(peer, self.header.group, revocation);
         }
@@ -151,17 +158,21 @@ impl WindowState {
         (self.buffers.own().memory().clone(), self.layout.data.start)
     }
 
+    /// The address of the data of the member `rank`, if it is mapped here.
     pub(crate) fn data_of(&self, rank: usize) -> Option<*mut u8> {
         Some(self.buffers.mapping(rank)?.bytes(self.layout.data.start, self.layout.data.len()))
     }
 
+    /// The value of a signal from `writer`. An RMA channel's queues are not ordered with each
+    /// other, so a signal counts only once it has arrived through all of them.
     pub(crate) fn read_signal(&self, writer: usize, signal: usize) -> u64 {
         let queues = if self.by_rma[writer] { self.layout.queues } else { 1 };
         let word = |queue| self.buffers.own().word(self.layout.signal(writer, queue, signal));
         (0..queues).map(|queue| word(queue).load(Acquire)).min().unwrap_or(0)
     }
 
-    /// Puts bytes into the data of `to`, within bounds that the caller has checked.
+    /// Puts bytes into the data of the member `to`, whose world rank is `peer`. The caller has
+    /// checked the bounds.
     pub(crate) fn put(
         &self,
         to: usize,
@@ -196,6 +207,7 @@ impl WindowState {
         Ok(())
     }
 
+    /// Raises a signal on the member `to`, behind the puts that this rank has made to it.
     pub(crate) fn signal(
         &self,
         group: &GroupState,
@@ -217,7 +229,7 @@ impl WindowState {
     }
 
     /// Where the payload of a peer's put goes.
-    pub(crate) fn landing(&self, header: &Header) -> Result<(Mapping, usize)> {
+    pub(crate) fn put_target(&self, header: &Header) -> Result<(Mapping, usize)> {
         if header.len.saturating_add(header.payload.into()) > self.layout.data.len() as u64 {
             return Err(violation("a put that ends outside its window"));
         }
@@ -225,7 +237,12 @@ impl WindowState {
     }
 
     /// Applies a signal from `peer`.
-    pub(crate) fn signalled(&self, group: &GroupState, peer: usize, header: &Header) -> Result<()> {
+    pub(crate) fn apply_signal(
+        &self,
+        group: &GroupState,
+        peer: usize,
+        header: &Header,
+    ) -> Result<()> {
         let (writer, value) = (header.stamp.call.root as usize, header.stamp.call.count);
         if group.members.get(writer) != Some(&peer) || header.len >= self.layout.signals as u64 {
             return Err(violation("a signal that is not its own"));

@@ -1,10 +1,10 @@
-//! Delivers what had been sent before a group lost a rank.
+//! Delivers the messages that had been sent before a group lost a rank.
 //!
 //! A sender whose call has returned may die or exit at once, and its message must still arrive. So
-//! a task on such a group is tried, and succeeds if all that it must receive is here, or is on its
-//! way from a rank that is dead or leaving. It fails as soon as it would have to wait for anything
-//! else, or would send before it has received. What it would pass on afterwards is skipped, since
-//! the ranks further along have heard of the failure too.
+//! a task on such a group is still advanced. It succeeds if all that it must receive has arrived,
+//! or is on its way from a rank that is dead or leaving. It fails as soon as it would have to wait
+//! for anything else, or would send before it has received. A collective's sends after that, which
+//! only forward data, are skipped, since the ranks downstream have heard of the failure too.
 
 use tenon_transport_core::Error;
 
@@ -52,7 +52,8 @@ impl Scheduler {
         self.tasks.entries[id].queued || self.give_up(id)
     }
 
-    /// Returns whether the task can still succeed.
+    /// Posts a receive, or completes a forwarding send without sending it. Returns whether the task
+    /// can still succeed.
     fn post_after_failure(&mut self, id: usize, post: Post) -> bool {
         let entry = &mut self.tasks.entries[id];
         match post.peer {
@@ -74,11 +75,12 @@ impl Scheduler {
         }
     }
 
-    /// Whether all that the task waits for may yet come, on connections that are about to end.
+    /// Whether all that the task waits for may still arrive, on connections that are about to end.
+    /// `polled` is the peer whose signal it waits for, if any.
     fn awaits_only_last_messages(&self, id: usize, polled: Option<usize>) -> bool {
         let entry = &self.tasks.entries[id];
         let group = self.tasks.group_of(id);
-        // Another rank's word that a peer has left can overtake the peer's own.
+        // A third rank's report that a peer has left can arrive before the peer's own message.
         let blamed = group.health.failure().map_or(&[][..], Error::ranks);
         let is_ending = |peer: usize| self.connections.is_ending(peer, blamed.contains(&peer));
         let (mut possible, mut is_any_ending) = (0, false);
@@ -91,7 +93,8 @@ impl Scheduler {
         is_any_ending && possible == entry.transfers && polled.map_or(possible > 0, is_ending)
     }
 
-    /// Ends a task with its group's failure. Later collectives fail too, whatever has arrived.
+    /// Ends a task with its group's failure. If it is a collective, later collectives fail too,
+    /// whatever has arrived. Returns `true`, since that is progress.
     fn give_up(&mut self, id: usize) -> bool {
         let (group, collective) = (self.tasks.entries[id].group, self.tasks.entries[id].collective);
         if collective {
@@ -104,7 +107,8 @@ impl Scheduler {
         true
     }
 
-    /// Has the tasks of failed groups tried again, now that a connection has ended.
+    /// Schedules the tasks of failed groups again, because a connection that they may be waiting on
+    /// has ended.
     pub(crate) fn retry_after_failure(&mut self) {
         for id in 0..self.tasks.entries.capacity() {
             if let Some(entry) = self.tasks.entries.get(id).filter(|e| e.outcome.is_none())

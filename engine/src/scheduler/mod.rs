@@ -29,12 +29,13 @@ use crate::connections::Connections;
 use crate::task::{Finished, Io, Post, Task, Work};
 use crate::wire::Stamp;
 
-/// How often a brief task is advanced before it is queued like any other.
+/// How many times a brief task is advanced before it is queued like any other.
 const INLINE_TRIES: u32 = 24;
 
 /// What must happen outside the engine's lock, because it runs the user's code.
 #[derive(Default)]
 pub(crate) struct Deferred {
+    /// The wakers of requests that have ended or timed out.
     pub(crate) wakers: Vec<Waker>,
     /// Finished tasks that nobody will collect, with their buffers, to be dropped.
     orphans: Vec<(Box<dyn Task>, Box<dyn Send>)>,
@@ -58,6 +59,7 @@ impl Deferred {
     }
 }
 
+/// The tasks, and everything that advancing one of them touches.
 pub(crate) struct Scheduler {
     pub(crate) tasks: Tasks,
     /// Indexed like the tasks, and kept apart so that an entry stays cheap to move.
@@ -69,9 +71,9 @@ pub(crate) struct Scheduler {
     /// Open groups that nothing holds any longer, and that are due to be dropped.
     pub(crate) released: Vec<usize>,
     /// Whether a task has ended or expired since the other waiting threads were last told.
-    pub(crate) news: bool,
-    /// Whether a task has set [`Activity::naps`] since this was cleared.
-    pub(crate) naps: bool,
+    pub(crate) has_news: bool,
+    /// Whether a task has set [`Activity::cannot_wake`] since the driver last cleared this.
+    pub(crate) cannot_wake: bool,
     /// What the task that is being advanced has asked for.
     posts: Vec<Post>,
 }
@@ -86,14 +88,14 @@ impl Scheduler {
             unreported: Unreported::default(),
             deferred: Deferred::default(),
             released: Vec::new(),
-            news: false,
-            naps: false,
+            has_news: false,
+            cannot_wake: false,
             posts: Vec::with_capacity(64),
         }
     }
 
-    /// Gives a [brief](Task::is_brief) task a moment to complete without an entry in the table,
-    /// which is a good part of its cost. Returns whether it did.
+    /// Advances a [brief](Task::is_brief) task a few times without entering it in the table, since
+    /// the entry would be a good part of its cost. Returns whether the task completed.
     #[inline]
     pub(crate) fn try_inline(&mut self, group: usize, task: &mut dyn Task, stamp: &Stamp) -> bool {
         let Self { tasks, connections, posts, .. } = self;
@@ -115,8 +117,8 @@ impl Scheduler {
         done
     }
 
-    /// Takes a task in, and returns its id. `limit` is given for a call that blocks. The caller must
-    /// see to it that the task is taken out again, whatever happens.
+    /// Enters a task in the table, and returns its id. `limit` is given for a call that blocks. The
+    /// caller must make sure that the task is removed again, even on a panic.
     #[inline]
     pub(crate) fn admit(
         &mut self,
@@ -194,11 +196,11 @@ impl Scheduler {
         };
         let result = entry.task.advance(&mut io);
         let Io { group, rma, connections, activity, .. } = io;
-        self.naps |= activity.naps;
+        self.cannot_wake |= activity.cannot_wake;
         entry.posted = matches!(result, Ok(true));
         entry.received |= activity.received;
-        if !entry.disputed {
-            (entry.awaits, entry.disputed) = (activity.awaits, activity.disputed);
+        if !entry.history_differs {
+            (entry.awaits, entry.history_differs) = (activity.awaits, activity.history_differs);
         }
         // Looking for sleeping peers takes a fence, so it waits until the task has nothing better
         // to do.
@@ -226,7 +228,7 @@ impl Scheduler {
             self.tasks.runnable.retain(|&other| other != id);
         }
         entry.outcome = Some(outcome);
-        self.news = true;
+        self.has_news = true;
         if let Some(waker) = self.timers[id].waker.take() {
             self.deferred.wakers.push(waker);
         }
@@ -242,7 +244,7 @@ impl Scheduler {
         self.tasks.entries[id].outcome.is_some() || self.timers[id].expired.is_some()
     }
 
-    /// Takes a task that has its outcome out of the engine.
+    /// Removes a task that has ended, for a caller who will see its outcome.
     #[inline]
     pub(crate) fn collect(&mut self, id: usize) -> Finished {
         let outcome = self.tasks.entries[id].outcome.take();
@@ -274,7 +276,8 @@ impl Scheduler {
         error.during(format!("{call} on rank {}", self.connections.me))
     }
 
-    /// A wait that returned before it was over was interrupted, which counts as its expiry.
+    /// Call it after a wait for the task. If the wait returned early, the user interrupted it, as
+    /// with Ctrl-C, and this records that like a timeout.
     #[inline]
     pub(crate) fn note_interrupt(&mut self, id: usize) {
         if !self.is_ready(id) {
@@ -284,7 +287,7 @@ impl Scheduler {
         }
     }
 
-    /// Gives up one hold on a group.
+    /// Drops one reference to a group. After the last, the group is queued in `released`.
     #[inline]
     pub(crate) fn release(&mut self, group: usize) {
         let state = &mut self.tasks.groups.open[group];
@@ -294,7 +297,7 @@ impl Scheduler {
         }
     }
 
-    /// Asks the peers whose stores a task may be polling for to wake this rank, before it sleeps.
+    /// Before this rank sleeps, asks the peers whose stores its tasks poll for to wake it.
     pub(crate) fn request_wakeup(&mut self) {
         self.connections.poll_soon = true;
         for &id in &self.tasks.runnable {

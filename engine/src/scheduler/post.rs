@@ -90,7 +90,7 @@ impl Scheduler {
         }
     }
 
-    /// The world's ranks that a task is waiting for.
+    /// The world ranks that a task is waiting for.
     pub(crate) fn awaited(&self, id: usize) -> impl Iterator<Item = usize> {
         self.connections.peers.iter().copied().filter(move |&peer| {
             self.tasks.entries[id].awaits == Some(peer)
@@ -111,11 +111,11 @@ impl Scheduler {
         }
         if !self.tasks.requeued.is_empty() {
             self.tasks.requeued.detach(id);
-            self.offer_requeued();
+            self.match_requeued();
         }
     }
 
-    /// Lowers what can still be received on a failed group, and drops the rest.
+    /// Restricts which messages can still be received on a failed group, and drops the others.
     pub(crate) fn keep_at_most(&mut self, group: usize, receivable: Receivable) {
         let state = &mut self.tasks.groups.open[group];
         state.health.receivable = state.health.receivable.min(receivable);

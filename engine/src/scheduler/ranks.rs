@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tenon_transport_core::Error;
 
+/// Why another rank has failed.
 struct Failure {
     error: Error,
     /// Whether the rank is certain to take no further part. One that fell silent may be running.
     is_dead: bool,
 }
 
-/// Ranks are the world's.
+/// Which ranks have failed, left or become unreachable. All are world ranks.
 #[derive(Default)]
 pub(crate) struct RankStatus {
     /// Ranks that died, fell silent or aborted. No group that holds one can work.
     failed: BTreeMap<usize, Failure>,
-    /// Ranks that have left, and whether a goodbye proves it.
+    /// Ranks that have left, and whether that is proven by their own goodbye. A refused connection
+    /// only suggests it.
     left: BTreeMap<usize, bool>,
     /// Ranks whose data connection with this one has broken.
     pub(crate) cut: BTreeSet<usize>,
@@ -29,6 +31,7 @@ impl RankStatus {
         self.failed.entry(rank).or_insert(Failure { error, is_dead }).error.clone()
     }
 
+    /// Records that `rank` has left. Once that is proven, it stays so.
     pub(crate) fn mark_left(&mut self, rank: usize, is_proven: bool) {
         *self.left.entry(rank).or_default() |= is_proven;
     }

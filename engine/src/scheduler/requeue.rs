@@ -1,11 +1,12 @@
 //! Puts the message of a dropped receive back, so that the next receive gets it.
 //!
 //! The message moves to memory of the engine's own, where the rest of it arrives if it is not yet
-//! whole. It is older than any message that is still unmatched, so receives look here first. One
-//! that finds it incomplete waits for it without being committed, and can be dropped in turn.
+//! whole. It is older than any unexpected message, so new receives look here first. A receive that
+//! finds it incomplete waits for it without being committed, and can be dropped in turn.
 //!
 //! A failed group may still deliver what has arrived. So a message whose receive fails is put back
-//! too, or else leaves a marker, lest the next receive take a later message for it.
+//! too. If it is incomplete, a marker takes its place, so that the next receive fails and does not
+//! silently skip to a later message.
 
 use std::any::Any;
 
@@ -28,6 +29,7 @@ pub(crate) struct Match {
     pub(crate) order: u64,
 }
 
+/// A message that has been put back.
 struct Message {
     peer: usize,
     header: Header,
@@ -37,6 +39,7 @@ struct Message {
     receive: Option<Receive>,
 }
 
+/// The bytes of such a message.
 enum Payload {
     /// This task, which is [`Diverted`], is still receiving it.
     Arriving(usize),
@@ -71,29 +74,34 @@ impl Requeued {
         }
     }
 
+    /// Takes the receives of `task` off the messages that they wait for.
     fn withdraw(&mut self, task: usize) {
         for message in &mut self.0 {
             message.receive.take_if(|receive| receive.owner.task == task);
         }
     }
 
+    /// Drops the messages of a group on which nothing can be received any longer.
     pub(crate) fn forget(&mut self, group: GroupId) {
         self.0.retain(|message| message.header.group != group);
     }
 }
 
-/// A task whose receive no longer fills its caller's buffer, which the caller may be using again.
+/// Wraps a task whose request was dropped, so that the rest of its message goes to `bytes`. The
+/// caller may be using the original buffer again.
 struct Diverted {
     task: Box<dyn Task>,
     transfer: usize,
     bytes: Vec<u8>,
-    /// Whether the peer puts into the caller's buffer, which must then serve until the end. Only
-    /// memory that the request owns is ever registered, so nobody else can be using it.
+    /// Whether the peer has the original buffer's remote key. The message must then finish arriving
+    /// there, and is copied afterwards. That is safe because only memory that the request owns is
+    /// ever registered.
     has_remote_key: bool,
 }
 
-// SAFETY: only the engine writes to a target that is not exposed, and it asks for the target anew
-// each time. `bytes` begins as a copy of it. Every other transfer is the wrapped task's own.
+// SAFETY: unless the peer has a remote key, only the engine writes to a target, and it asks for the
+// target anew each time. `bytes` begins as a copy of it. With a remote key the target does not
+// change. Every other transfer is the wrapped task's own.
 unsafe impl Task for Diverted {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         self.task.advance(io)
@@ -142,7 +150,8 @@ impl Tasks {
         true
     }
 
-    /// Takes over the message that `task` has just received, if it was put back on its way.
+    /// Called when `task` has received a whole message. If that message had been put back while it
+    /// was arriving, this takes over its bytes.
     #[cold]
     pub(crate) fn complete_requeued(&mut self, task: usize) {
         let is_its = |m: &&mut Message| matches!(m.payload, Payload::Arriving(by) if by == task);
@@ -155,6 +164,7 @@ impl Tasks {
         }
     }
 
+    /// Completes every receive that waits for a requeued message which is whole.
     fn deliver_requeued(&mut self) {
         let is_due =
             |m: &mut Message| m.receive.is_some() && matches!(m.payload, Payload::Whole(_));
@@ -174,7 +184,7 @@ impl Tasks {
 
 impl Scheduler {
     /// Gives up the receive of a task that nobody will collect. Any send of its own goes on.
-    /// Returns whether it had a receive, in which case [`offer_requeued`](Self::offer_requeued) is due.
+    /// Returns whether it had a receive, in which case [`match_requeued`](Self::match_requeued) is due.
     pub(crate) fn requeue(&mut self, id: usize) -> bool {
         let entry = &mut self.tasks.entries[id];
         if !entry.task.receives_message() {
@@ -202,7 +212,8 @@ impl Scheduler {
         true
     }
 
-    /// Keeps the place of any message that a task of a failed group has matched, before it fails.
+    /// Before a task of a failed group is ended, puts back the message that it has matched, or a
+    /// [`Payload::Lost`] marker, so that no later receive skips that message.
     pub(crate) fn hold_place(&mut self, id: usize) {
         let entry = &mut self.tasks.entries[id];
         if self.tasks.groups.open[entry.group].health.receivable != Receivable::Nothing
@@ -214,6 +225,7 @@ impl Scheduler {
         }
     }
 
+    /// Requeues a matched message, and diverts the task if more of the message is to come.
     fn put_back(&mut self, id: usize, matched: Match) -> Result<()> {
         let Match { peer, transfer, len, .. } = matched;
         let entry = &mut self.tasks.entries[id];
@@ -233,6 +245,7 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Inserts a message among the requeued ones, in the order of their first matches.
     fn enqueue(&mut self, id: usize, matched: Match, payload: Payload) {
         let (entry, Match { peer, tag, len, order, .. }) = (&self.tasks.entries[id], matched);
         let mut header = Header::new(Kind::Eager);
@@ -256,7 +269,7 @@ impl Scheduler {
     }
 
     /// Matches the messages that were put back with receives that were already posted.
-    pub(crate) fn offer_requeued(&mut self) {
+    pub(crate) fn match_requeued(&mut self) {
         for index in 0..self.tasks.requeued.0.len() {
             if let Message { peer, header, receive: None, .. } = self.tasks.requeued.0[index]
                 && let Some(link) = self.connections.get_mut(peer)

@@ -16,11 +16,13 @@ use crate::rma::{RmaTable, WindowState};
 use crate::task::{Task, Work};
 use crate::wire::{GroupId, Header, Kind, Stamp, violation};
 
-/// One task, and the engine's notes on it.
+/// One task, and the engine's state for it.
 pub(crate) struct Entry {
     pub(crate) task: Box<dyn Task>,
     /// The index of its group among the open ones.
     pub(crate) group: usize,
+    /// Its call, and that call's place in the group's history. Every message of the task carries
+    /// it.
     pub(crate) stamp: Stamp,
     pub(crate) collective: bool,
     /// Whether its caller may count on it to finish with nobody waiting. That is not so of a
@@ -38,10 +40,12 @@ pub(crate) struct Entry {
     pub(crate) committed: bool,
     /// Whether it is in [`Tasks::runnable`].
     pub(super) queued: bool,
-    /// A rank that it waits for other than through a transfer.
+    /// A world rank that it waits for other than through a transfer.
     pub(crate) awaits: Option<usize>,
-    /// Whether that rank is known to have made other calls, though not yet which.
-    pub(crate) disputed: bool,
+    /// Whether that rank's history of calls differs from this rank's. `failure::stalls` finds out
+    /// in which call.
+    pub(crate) history_differs: bool,
+    /// `None` while it is running.
     pub(crate) outcome: Option<Result<()>>,
     /// Its buffers, if its request was dropped and nobody will collect it.
     pub(crate) orphaned_buffers: Option<Box<dyn Send>>,
@@ -63,7 +67,7 @@ impl Entry {
             committed: work.collective,
             queued: false,
             awaits: None,
-            disputed: false,
+            history_differs: false,
             outcome: None,
             orphaned_buffers: None,
         }
@@ -75,6 +79,8 @@ impl Entry {
     }
 }
 
+/// The tasks and their groups. It is separate from the connections, so that a link can borrow it as
+/// its [`UpperLayer`].
 #[derive(Default)]
 pub(crate) struct Tasks {
     /// A task's key here is its id.
@@ -86,7 +92,8 @@ pub(crate) struct Tasks {
     /// Unmatched receives from any rank, oldest first.
     pub(crate) wildcards: VecDeque<Receive>,
     pub(super) requeued: Requeued,
-    /// Groups that must be failed, found while a link was being served.
+    /// The indices of groups that must be failed, with the causes. They are found while a link is
+    /// borrowed, and acted on at the end of the step.
     pub(crate) faults: Vec<(usize, Error)>,
     /// Likewise, tasks that must be cancelled because they need a rank which is gone.
     pub(crate) stranded: Vec<(usize, Error)>,
@@ -98,6 +105,7 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
+    /// Has the task advanced on the next pass.
     pub(crate) fn schedule(&mut self, id: usize) {
         if !std::mem::replace(&mut self.entries[id].queued, true) {
             self.runnable.push_back(id);
@@ -130,7 +138,7 @@ impl Tasks {
         let (theirs, mine) = (&header.stamp, &entry.stamp);
         let error = if theirs.history != mine.history {
             // An earlier call differed. The task stalls, and the watchdog finds out which.
-            (entry.awaits, entry.disputed) = (Some(peer), true);
+            (entry.awaits, entry.history_differs) = (Some(peer), true);
             return;
         } else if theirs.call != mine.call && entry.collective {
             group.calls_differ(peer, theirs, mine)
@@ -249,10 +257,11 @@ impl UpperLayer for Tasks {
     }
 
     fn window_target(&self, header: &Header) -> Result<Option<(Mapping, usize)>> {
-        self.window(header).map(|(_, window)| window.landing(header)).transpose()
+        self.window(header).map(|(_, window)| window.put_target(header)).transpose()
     }
 
     fn raise_signal(&self, peer: usize, header: &Header) -> Result<()> {
-        self.window(header).map_or(Ok(()), |(group, window)| window.signalled(group, peer, header))
+        self.window(header)
+            .map_or(Ok(()), |(group, window)| window.apply_signal(group, peer, header))
     }
 }

@@ -1,4 +1,4 @@
-//! The timers of one task. The watchdog reads them, and sets them off.
+//! The timers of one task. `progress::watchdog` checks them.
 
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -7,6 +7,7 @@ use tenon_transport_core::Error;
 
 use crate::stopwatch::Stopwatch;
 
+/// The deadline of the current wait for a task, and when to check the task for a stall.
 #[derive(Default)]
 pub(crate) struct Timers {
     /// How long the current wait may last, if anyone waits.
@@ -30,7 +31,8 @@ impl Timers {
         self.restart(limit);
     }
 
-    /// Begins a new wait, or with `None` ends one. Its time counts from the watchdog's next look.
+    /// Begins a new wait, or with `None` ends one. Its time counts from the watchdog's next run,
+    /// which spares a quick call from reading the clock.
     #[inline]
     pub(crate) fn restart(&mut self, limit: Option<Duration>) {
         (self.limit, self.queried, self.expired) = (limit, None, None);

@@ -10,13 +10,15 @@ use tenon_transport_core::{Error, Result};
 use super::Scheduler;
 use crate::wire::GroupId;
 
+/// The errors that are waiting for a `close` or a drop to report them.
 #[derive(Default)]
 pub(crate) struct Unreported {
     /// Failures of groups that this rank has closed.
     pub(crate) failures: Vec<(GroupId, Error)>,
-    /// The first thing that leaving the job has had to give up.
+    /// The first operation or message that was lost while this rank left the job.
     pub(crate) loss: Option<Error>,
-    /// The ranks that a caller has seen named in an error, whose broken connections are no news.
+    /// The ranks that a caller has seen named in an error. Leaving does not report their broken
+    /// connections again.
     pub(crate) blamed: BTreeSet<usize>,
 }
 
@@ -31,7 +33,8 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    /// Printing may block, so the engine's lock must not be held.
+    /// Prints the errors that have no caller, and returns the other. Printing may block, so the
+    /// engine's lock must not be held.
     pub(crate) fn deliver(self) -> Result<()> {
         for error in self.others {
             // Unlike `eprintln!`, this cannot panic in a destructor.
@@ -43,11 +46,12 @@ impl Report {
 
 impl Scheduler {
     /// Takes the unreported errors. If the caller has `closed` a group, its result is that group's
-    /// failure, or else what leaving gave up.
+    /// failure, or else what was lost while leaving.
     pub(crate) fn take_report(&mut self, closed: Option<GroupId>) -> Report {
         let Unreported { failures, loss, .. } = &mut self.unreported;
         let open = self.tasks.groups.open.iter().map(|(_, state)| state);
-        let over = open.filter(|state| self.connections.leaving || Some(state.id) == closed);
+        let over =
+            open.filter(|state| self.connections.has_said_goodbye || Some(state.id) == closed);
         failures.extend(over.filter_map(|state| Some((state.id, state.health.take_unreported()?))));
         let own = failures.extract_if(.., |(group, _)| Some(*group) == closed).last();
         let result = own.map(|(_, error)| error).or_else(|| loss.take_if(|_| closed.is_some()));
@@ -55,7 +59,8 @@ impl Scheduler {
         Report { result, others }
     }
 
-    /// Notes that a task has failed, if nobody may be left to hear that from the task itself.
+    /// Records a task's failure if no caller may be left to see it: its request was dropped, or
+    /// this rank is leaving.
     #[cold]
     pub(super) fn note_loss(&mut self, id: usize, error: &Error) {
         let entry = &self.tasks.entries[id];

@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use tenon_transport_core::{Memory, Result};
 
 use super::Window;
-use super::remote::Remote;
-use super::until::Goal;
+use super::channel::ChannelWriter;
+use super::wait::Condition;
 use crate::communicator::{Communicator, RmaEndpoint};
 use crate::rma::{Layout, WindowState};
 use crate::scheduler::Scheduler;
@@ -100,19 +100,28 @@ impl<T: Pod> WindowExt for Window<T> {
             timeout,
             sent: FxHashMap::default(),
             unflushed: FxHashMap::default(),
-            remote: None,
+            writer: None,
             element: PhantomData,
         };
         let rma = RmaEndpoint::open(&window.communicator, "window", &block, None, &mut all_to_all)?;
-        window.remote =
-            rma.map(|rma| Remote { rma, block, layout, call, timeout, turn: 0, staged: 0 });
+        window.writer = rma.map(|rma| ChannelWriter {
+            rma,
+            block,
+            layout,
+            call,
+            timeout,
+            stripes: 0,
+            staged: 0,
+        });
         all_to_all(&[], &mut [])?;
-        window.until(Goal::Mapped).map_err(|error| window.communicator.reject("window", error))?;
+        window
+            .wait_until(Condition::Mapped)
+            .map_err(|error| window.communicator.reject("window", error))?;
         Ok(window)
     }
 
     fn footprint(communicator: &Communicator, len: usize, signals: usize) -> Result<usize> {
-        Ok(layout::<T>(communicator, len, signals)?.stage.end)
+        Ok(layout::<T>(communicator, len, signals)?.staging.end)
     }
 
     fn mapping(&self, rank: usize) -> Result<Option<*mut u8>> {

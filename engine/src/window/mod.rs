@@ -1,8 +1,13 @@
 //! One-sided communication: memory that every rank of a group can put into.
+//!
+//! This file has [`Window`] and the methods that users call. `checks` validates their arguments,
+//! and `submit` passes them to the engine or to an RMA `channel`. `ext` makes windows.
 
+mod channel;
+mod checks;
 mod ext;
-mod remote;
-mod until;
+mod submit;
+mod wait;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -10,17 +15,15 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use rustc_hash::FxHashMap;
-use tenon_transport_core::{Error, ErrorKind, Result};
+use tenon_transport_core::Result;
 
+use self::channel::ChannelWriter;
 pub use self::ext::WindowExt;
-use self::remote::Remote;
-use self::until::{Goal, Until};
+use self::submit::check_and_count;
+use self::wait::Condition;
 use crate::communicator::Communicator;
-use crate::connections::Connections;
-use crate::groups::GroupState;
-use crate::rma::{Bytes, PIECE, WindowState};
+use crate::rma::{Bytes, PIECE};
 use crate::scheduler::Scheduler;
-use crate::task::Work;
 use crate::wire::Call;
 
 /// What a put sends. A slice and a range both convert into one.
@@ -54,18 +57,25 @@ impl<T> From<Range<usize>> for Payload<'_, T> {
 /// with each other or with reads, the elements are unspecified.
 ///
 /// An argument out of bounds fails the group. A wait that times out does not.
+///
+/// Every method that can fail returns `InvalidArgument` in a forked child of the process that made
+/// the window, and inside a user's reduction.
 pub struct Window<T> {
     communicator: Communicator,
+    /// Names the window within its group.
     number: u64,
+    /// Describes the window in errors.
     call: Call,
     len: usize,
     signals: usize,
     timeout: Duration,
     /// The last value written to each (rank, signal).
     sent: FxHashMap<(usize, usize), u64>,
-    /// For each rank with operations that may not have left, the count at which they all have.
+    /// For each rank with operations that may not have been sent yet, the count of written
+    /// operations on its link at which they all have.
     unflushed: FxHashMap<usize, u64>,
-    remote: Option<Remote>,
+    /// `None` if no member is reached by an RMA channel.
+    writer: Option<ChannelWriter>,
     element: PhantomData<fn(T) -> T>,
 }
 
@@ -82,6 +92,14 @@ impl<T: Pod> Window<T> {
 
     /// Puts `payload` into the window of the rank `to`, from element `offset` on. That rank need
     /// not be in any call.
+    ///
+    /// # Errors
+    /// - `InvalidArgument` if the group has no rank `to`, or the elements do not lie within the
+    ///   window. This fails the group.
+    /// - `Timeout` if so much is queued for `to` that the put had to wait, and no room came in
+    ///   time.
+    /// - `RankFailed` if `to` has left or died, and `Transport` if the connection to it has broken.
+    /// - The group's first error, if it has failed.
     pub fn put<'a>(
         &mut self,
         to: usize,
@@ -110,20 +128,13 @@ impl<T: Pod> Window<T> {
         }
     }
 
-    fn put_bytes(&mut self, to: usize, offset: usize, bytes: Bytes<'_>) -> Result<()> {
-        let peer = self.communicator.members()[to];
-        match self.remote.as_mut().filter(|remote| remote.rma.reaches(to)) {
-            Some(remote) => {
-                admit(&self.communicator, peer, bytes.len())?;
-                remote.put(&self.communicator, to, offset, bytes)
-            }
-            None => self.post(to, |window, _, connections| {
-                window.put(to, peer, offset, bytes, connections)
-            }),
-        }
-    }
-
     /// Raises this rank's signal number `signal` on the rank `to`, to `value`.
+    ///
+    /// # Errors
+    /// - `InvalidArgument` if there is no such rank or signal, or `value` is less than this rank
+    ///   last sent. This fails the group.
+    /// - `Timeout`, `RankFailed`, `Transport` or the group's first error, as for
+    ///   [`put`](Self::put).
     pub fn signal(&mut self, to: usize, signal: usize, value: u64) -> Result<()> {
         let peer = self.check_rank("signal", "to", to)?;
         self.check_signal("signal", signal)?;
@@ -133,9 +144,9 @@ impl<T: Pod> Window<T> {
                 format!("`value` is {value}, but the signal is at {last} and may only grow");
             return Err(self.reject("signal", message));
         }
-        if let Some(remote) = self.remote.as_ref().filter(|remote| remote.rma.reaches(to)) {
-            admit(&self.communicator, peer, size_of::<u64>())?;
-            return remote.signal(&self.communicator, to, signal, value);
+        if let Some(writer) = self.writer.as_ref().filter(|writer| writer.rma.reaches(to)) {
+            check_and_count(&self.communicator, peer, size_of::<u64>())?;
+            return writer.signal(&self.communicator, to, signal, value);
         }
         self.post(to, |window, group, connections| {
             window.signal(group, to, signal, value, connections)
@@ -143,6 +154,9 @@ impl<T: Pod> Window<T> {
     }
 
     /// A [`put`](Self::put) and then a [`signal`](Self::signal).
+    ///
+    /// # Errors
+    /// Those of either call. If the put fails, the signal is not raised.
     pub fn put_signal<'a>(
         &mut self,
         to: usize,
@@ -157,27 +171,42 @@ impl<T: Pod> Window<T> {
 
     /// Waits until the signal number `signal` from the rank `from` is at least `value`, and
     /// returns what it is. With a `value` of zero it only looks.
+    ///
+    /// # Errors
+    /// - `InvalidArgument` if there is no such rank or signal. This fails the group.
+    /// - `Timeout` if the signal does not reach `value` in time. The window stays usable.
+    /// - `RankFailed` if `from` has left or died without raising it, or else the group's first
+    ///   error if the group has failed. A signal that has already arrived is returned all the same.
     pub fn wait(&mut self, from: usize, signal: usize, value: u64) -> Result<u64> {
         self.check_rank("wait", "from", from)?;
         self.check_signal("wait", signal)?;
         let look = || self.with(|window, _, _| Ok(window.read_signal(from, signal)));
         match look()? {
             seen if seen >= value => Ok(seen),
-            _ => self.until(Goal::Signalled { from, signal, value }).and_then(|()| look()),
+            _ => {
+                self.wait_until(Condition::Signalled { from, signal, value }).and_then(|()| look())
+            }
         }
     }
 
     /// Waits until every range that was put may be changed again. It does not mean that the puts
     /// have arrived: only a signal says that.
+    ///
+    /// # Errors
+    /// `Timeout` if the puts are not sent in time, `Transport` if the network card could not
+    /// complete one, or the group's first error if it has failed while puts were outstanding.
     pub fn flush(&mut self) -> Result<()> {
         for (&to, &count) in &self.unflushed {
-            self.until(Goal::Written { to, count })?;
+            self.wait_until(Condition::Written { to, count })?;
         }
         self.unflushed.clear();
-        self.remote.as_mut().map_or(Ok(()), |remote| remote.flush(&self.communicator))
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.flush(&self.communicator))
     }
 
     /// Copies this rank's elements from `offset` on into `into`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the elements do not lie within the window. This fails the group.
     pub fn read(&self, offset: usize, into: &mut [T]) -> Result<()> {
         let span = self.check_span("read", "offset", offset, into.len())?;
         let target = into.as_mut_ptr().cast::<u8>();
@@ -189,6 +218,10 @@ impl<T: Pod> Window<T> {
     }
 
     /// Copies `elements` into this rank's window, from `offset` on.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the elements do not lie within the window, which fails the group, or
+    /// the group's first error if it has failed already.
     pub fn write(&mut self, offset: usize, elements: &[T]) -> Result<()> {
         self.check_span("write", "offset", offset, elements.len())?;
         self.put(self.communicator.rank(), offset, elements)
@@ -199,6 +232,10 @@ impl<T: Pod> Window<T> {
     /// # Safety
     /// While the view is in use no rank may put into `range`, and every put that reads from it
     /// must have been flushed.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `range` does not lie within the window, or `T` is aligned to more than
+    /// a page. This fails the group.
     pub unsafe fn view(&mut self, range: Range<usize>) -> Result<&mut [T]> {
         let span = self.check_span("view", "range", range.start, range.len())?;
         let start = self.with(|window, _, _| Ok(window.own(span)))?.cast::<T>();
@@ -211,111 +248,12 @@ impl<T: Pod> Window<T> {
         // `T`, and the caller rules out other access.
         Ok(unsafe { std::slice::from_raw_parts_mut(start, range.len()) })
     }
-
-    /// Does something under the engine's lock, and sends what it queued.
-    fn with<R>(
-        &self,
-        act: impl FnOnce(&WindowState, &GroupState, &mut Connections) -> Result<R>,
-    ) -> Result<R> {
-        self.communicator.with_engine(|engine| {
-            let (Scheduler { tasks, connections, .. }, group) =
-                (&mut engine.scheduler, self.communicator.group);
-            let window = &tasks.rma.groups[group].windows[&self.number];
-            let result = act(window, &tasks.groups.open[group], connections);
-            if connections.has_writable() {
-                engine.guarded(|engine| engine.scheduler.flush());
-            }
-            result
-        })?
-    }
-
-    /// Does something to the rank `to`, and waits if too much is then queued for it.
-    fn post(
-        &mut self,
-        to: usize,
-        act: impl FnOnce(&WindowState, &GroupState, &mut Connections) -> Result<()>,
-    ) -> Result<()> {
-        let queue = self.with(|window, group, connections| {
-            group.health.check()?;
-            connections.require(group.members[to])?;
-            act(window, group, connections)?;
-            let link = connections
-                .get_mut(group.members[to])
-                .filter(|_| window.buffers.mapping(to).is_none());
-            Ok(link.map(|link| (link.puts().queued, link.puts().has_room())))
-        })?;
-        let Some((queued, has_room)) = queue else { return Ok(()) };
-        self.unflushed.insert(to, queued);
-        if has_room { Ok(()) } else { self.until(Goal::Room { to }) }
-    }
-
-    fn until(&self, goal: Goal) -> Result<()> {
-        let task = Box::new(Until { window: self.number, goal });
-        self.communicator
-            .run(Work { call: self.call, collective: false, task }, self.timeout)
-            .result
-    }
-
-    fn reject(&self, method: &str, message: String) -> Error {
-        self.communicator.reject(method, Error::new(ErrorKind::InvalidArgument, message))
-    }
-
-    /// Returns the world's rank.
-    fn check_rank(&self, method: &str, argument: &str, rank: usize) -> Result<usize> {
-        let members = self.communicator.members();
-        members.get(rank).copied().ok_or_else(|| {
-            self.reject(
-                method,
-                format!("`{argument}` is rank {rank}, but the group has {} ranks", members.len()),
-            )
-        })
-    }
-
-    fn check_signal(&self, method: &str, signal: usize) -> Result<()> {
-        if signal < self.signals {
-            return Ok(());
-        }
-        Err(self.reject(
-            method,
-            format!("`signal` is {signal}, but the window has {} signals", self.signals),
-        ))
-    }
-
-    /// Returns the bytes of `count` elements from `start` on.
-    fn check_span(
-        &self,
-        method: &str,
-        argument: &str,
-        start: usize,
-        count: usize,
-    ) -> Result<Range<usize>> {
-        if start <= self.len && count <= self.len - start {
-            return Ok(start * size_of::<T>()..(start + count) * size_of::<T>());
-        }
-        let len = self.len;
-        Err(self.reject(
-            method,
-            format!(
-                "`{argument}` asks for {count} elements from {start} on, but the window has {len}"
-            ),
-        ))
-    }
-}
-
-/// Counts `bytes` that are about to go to the world's rank `peer` by a conduit, if they may.
-fn admit(communicator: &Communicator, peer: usize, bytes: usize) -> Result<()> {
-    communicator.with_engine(|engine| {
-        let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
-        tasks.groups.open[communicator.group].health.check()?;
-        connections.require(peer)?;
-        connections.open(peer).map(|link| link.counters.bytes_sent += bytes as u64)
-    })?
 }
 
 impl<T> Drop for Window<T> {
     fn drop(&mut self) {
-        if let Some(mut remote) = self.remote.take()
-            && let Err(error) = remote.flush(&self.communicator)
+        if let Some(mut writer) = self.writer.take()
+            && let Err(error) = writer.flush(&self.communicator)
         {
             // Its last puts are lost, and a peer may be waiting for them.
             self.communicator.fail(error);

@@ -67,10 +67,12 @@ impl CallLog {
         Self { latest: [Stamp::default(); REMEMBERED], calls: 0, history: 0 }
     }
 
+    /// How many calls have been recorded.
     pub(crate) fn calls(&self) -> u64 {
         self.calls
     }
 
+    /// Appends a call to the history, and returns its stamp.
     #[inline]
     pub(crate) fn record(&mut self, call: Call) -> Stamp {
         let stamp = Stamp { call, seq: self.calls as u32, history: self.history };

@@ -1,19 +1,21 @@
-//! What one rank's engine tells another's over the control channel.
+//! What one rank's engine tells another's over the control plane.
 
 use serde::{Deserialize, Serialize};
 use tenon_transport_core::Error;
 
 use super::{Call, GroupId, RankSet, Stamp};
 
+/// One message. A variant's position is its number on the wire, so their order is fixed.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {
-    /// The sender's side of a pair, and the challenge that the other side's first frame answers.
+    /// The address of the sender's end of a new pair, and the nonce that the receiver's `Hello`
+    /// frame must answer.
     Address { address: Vec<u8>, nonce: [u8; 16] },
     /// The sender waits for the receiver in the last of `calls`. Do they agree on them?
     Stalled { group: GroupId, calls: Vec<Stamp> },
     /// The sender is about to time out, and asks how far the receiver has come.
     StatusQuery { group: GroupId },
-    /// The answer to a roll call.
+    /// The answer to `StatusQuery`.
     Status { group: GroupId, position: Position },
     /// To all: the group has failed.
     GroupFailed { group: GroupId, members: RankSet, error: Error },
@@ -28,16 +30,17 @@ pub(crate) enum ControlMessage {
     Leaving,
     /// The answer to `Leaving`, if the last frame came. Otherwise the answer is `Broken`.
     LeaveAck,
-    /// The sender has put a recall on the data connection, which must be read even if nobody waits.
+    /// The sender has queued a `Revoke` frame on the data connection, which the receiver must read
+    /// even if none of its tasks waits.
     Revoke,
-    /// The sender has dropped its end of this conduit.
+    /// The sender has dropped its end of the group's RMA channel with this number.
     RmaClosed { group: GroupId, number: u64 },
     /// The sender will make no more calls on the group.
     Closed { group: GroupId, summary: CallSummary },
     /// The answer to `Closed`. It follows the `GroupFailed`, if the calls differ.
     Compared,
-    /// The sender gets nothing on the data connection, and asks for a frame.
-    /// The receiver is due `promised` bytes in all.
+    /// The sender receives nothing on the data connection, and asks for a frame as a test. It has
+    /// itself sent `promised` bytes in all.
     Ping { promised: u64 },
     /// The sender has queued that frame, on the device described.
     Pong { device: String },
@@ -49,7 +52,7 @@ pub(crate) enum ControlMessage {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Position {
     NotMade,
-    /// `waiting` if it is still in one of those calls.
+    /// It has made `calls` collective calls, and is `waiting` if it is still in one of them.
     Open {
         calls: u64,
         last: Option<Call>,
@@ -69,7 +72,10 @@ pub(crate) struct CallSummary {
 /// One message of the agreement on who has survived. `gone` is the sender's view of who has not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Vote {
+    /// `dead` are those of `gone` that are proven dead. `cut` are the peers that the sender has no
+    /// data connection to.
     Proposal { gone: RankSet, dead: RankSet, cut: RankSet },
+    /// `cut` names two survivors whose data connection is broken, if there are any.
     Decision { gone: RankSet, cut: Option<[usize; 2]> },
 }
 

@@ -9,14 +9,16 @@ use super::{GroupId, Stamp};
 #[cfg(target_endian = "big")]
 compile_error!("headers and elements cross the wire as they lie in memory, little-endian");
 
+/// The size of a header in bytes.
 pub(crate) const HEADER: usize = size_of::<Header>();
 /// The most that follows one header.
 pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
-/// The most that follows a header which is addressed to the engine itself.
+/// The most payload in a frame that carries a proof or a remote key.
 const MAX_METADATA: usize = 512;
 /// Messages are cut only at multiples of this, so no piece splits a built-in element.
 pub(crate) const GRAIN: usize = 8;
 
+/// The type of a frame, which also says what the fields of its [`Header`] mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Kind {
@@ -24,28 +26,31 @@ pub(crate) enum Kind {
     Hello = 1,
     /// A whole message, paid for with credit.
     Eager,
-    /// A message of `len` bytes is ready to be sent.
+    /// Request to send: a message of `len` bytes is ready.
     Rts,
-    /// The message may come; its data frames must bear `len` as their tag. A payload says where
-    /// it may be put.
+    /// Clear to send: the message's data frames may come, and must carry this `len` as their tag. A
+    /// payload is the remote key of the receive's buffer.
     Cts,
-    /// The next piece of a granted message of `len` bytes.
+    /// The next piece of a message of `len` bytes that has had its CTS.
     Data,
-    /// Nothing but the header's credit. It also wakes a sleeper.
+    /// Nothing but the header's credit. It also wakes a peer that is asleep.
     Nop,
-    /// The payload is the remote key of the group's buffer numbered `tag`.
+    /// The payload is the key with which to map the group's shared buffer numbered `tag`.
     Share,
     /// The payload goes to offset `len` of the group's window numbered `tag`.
     Put,
-    /// In that window, signal `len` of the writer in the call's `root` rises to its `count`.
+    /// Raises signal number `len` of the window `tag`. The stamp's `root` holds the writer's group
+    /// rank, and its `count` the new value.
     Signal,
     /// The last frame.
     Goodbye,
-    /// Like `Data`, or with no tag like `Put`, but the payload is put and does not follow.
+    /// Like `Data`, or with a tag of zero like `Put`, but the payload is written by RDMA and does
+    /// not follow in the stream.
     Placed,
-    /// The payload says where puts to the group's window numbered `tag` may be placed.
+    /// The payload is the remote key of the group's window numbered `tag`.
     WindowKey,
-    /// Place nothing more in that window, or with no tag in the group's calls.
+    /// Stop using the remote key of that window, or with a tag of zero the keys of the group's
+    /// calls.
     Revoke,
     /// The answer to a `Revoke`.
     Revoked,
@@ -70,6 +75,7 @@ impl Envelope {
 /// Set in the tag of every message that is not part of a collective.
 pub(crate) const POINT_TO_POINT: u64 = 1 << 63;
 
+/// The start of every frame. [`Kind`] says what `tag` and `len` mean in each.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Header {
@@ -77,6 +83,7 @@ pub(crate) struct Header {
     kind: u8,
     /// Credit that the sender of this frame gives back.
     pub(crate) credit: u16,
+    /// How many bytes follow the header.
     pub(crate) payload: u32,
     pub(crate) group: GroupId,
     pub(crate) tag: u64,

@@ -1,4 +1,4 @@
-//! The bytes that one engine sends another.
+//! Pins the bytes that one engine sends another, so that they cannot change by accident.
 
 use bytemuck::bytes_of;
 use tenon_test_support::golden::{CHANGED, assert_bytes, assert_variants, error};
@@ -58,7 +58,7 @@ fn hashes_keep_their_values() {
 }
 
 #[test]
-fn notices_keep_their_bytes() {
+fn control_messages_keep_their_bytes() {
     let (group, ranks) = (GroupId::WORLD, || RankSet::of([0, 9]));
     let decision = || Vote::Decision { gone: ranks(), cut: None };
     let address = format!("00 02aabb {}", "07".repeat(16));

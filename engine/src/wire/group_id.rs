@@ -13,6 +13,7 @@ pub(crate) struct GroupId(u64);
 impl GroupId {
     pub(crate) const WORLD: Self = Self(1);
 
+    /// The name of a child group, as a hash of this one and `words`.
     pub(crate) fn derive(self, words: impl IntoIterator<Item = u64>) -> Self {
         Self(words.into_iter().fold(self.0, mix))
     }

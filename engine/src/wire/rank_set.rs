@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Some of the world's ranks, as one bit each.
+/// Some world ranks, as one bit each.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RankSet(Vec<u8>);
 
@@ -16,6 +16,7 @@ impl RankSet {
         Self(bits)
     }
 
+    /// Whether this is a subset of `other`.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
         self.0.iter().enumerate().all(|(index, byte)| byte & !other.0.get(index).unwrap_or(&0) == 0)
     }

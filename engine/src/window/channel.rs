@@ -1,7 +1,9 @@
-//! The puts and signals of a window that leave by a conduit, and so need no engine on their target.
+//! The puts and signals of a window that leave by an RMA channel, and so need no engine on their
+//! target.
 //!
-//! Puts take the lanes in turn, and a signal follows them down every lane. A slice is first copied
-//! to the stage, behind the window's data, which is reused whenever all writes have ended.
+//! Puts are striped over the channel's queues. The queues are not ordered with each other, so a
+//! signal is written through every one. A slice is first copied to the staging buffer, which lies
+//! behind the window's data in registered memory, and is reused once all writes have completed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,22 +17,24 @@ use crate::rma::{Bytes, Layout, blame};
 use crate::task::{Io, Task, Work};
 use crate::wire::Call;
 
-/// With several lanes, a large put changes lane after this many bytes.
+/// With several queues, a large put moves to the next queue after this many bytes.
 const STRIPE: usize = 256 << 10;
 
-pub(super) struct Remote {
+/// A window's RMA channel, and the state of writing to it.
+pub(super) struct ChannelWriter {
     pub(super) rma: RmaEndpoint,
+    /// The whole memory of the window on this rank.
     pub(super) block: Memory,
     pub(super) layout: Layout,
     pub(super) call: Call,
     pub(super) timeout: Duration,
-    /// The puts so far.
-    pub(super) turn: usize,
-    /// The bytes of the stage that are in use.
+    /// How many stripes have been posted, which picks the next queue.
+    pub(super) stripes: usize,
+    /// How many bytes of the staging buffer are in use.
     pub(super) staged: usize,
 }
 
-/// Offsets are the block's.
+/// One operation on the proxy FIFO. Offsets count from the start of the block.
 #[derive(Clone)]
 enum Request {
     Put { to: usize, queue: usize, offset: usize, source: Range<usize> },
@@ -38,7 +42,7 @@ enum Request {
     Flush,
 }
 
-impl Remote {
+impl ChannelWriter {
     /// Puts bytes into the data of `to`, within bounds that the caller has checked.
     pub(super) fn put(
         &mut self,
@@ -54,14 +58,15 @@ impl Remote {
         };
         let stripe = if self.layout.queues > 1 { STRIPE } else { source.len().max(1) };
         for at in (0..source.len()).step_by(stripe) {
-            self.turn += 1;
-            let (queue, offset) = (self.turn % self.layout.queues, data + offset + at);
+            self.stripes += 1;
+            let (queue, offset) = (self.stripes % self.layout.queues, data + offset + at);
             let source = source.start + at..source.end.min(source.start + at + stripe);
             self.submit(communicator, Request::Put { to, queue, offset, source })?;
         }
         Ok(())
     }
 
+    /// Raises a signal on the member `to`, behind the puts on every queue.
     pub(super) fn signal(
         &self,
         communicator: &Communicator,
@@ -75,27 +80,31 @@ impl Remote {
         })
     }
 
+    /// Waits until every write has completed, which frees the staging buffer.
     pub(super) fn flush(&mut self, communicator: &Communicator) -> Result<()> {
         self.submit(communicator, Request::Flush).map(|()| self.staged = 0)
     }
 
+    /// Copies `bytes` to the staging buffer, and returns where they lie in the block.
     fn stage(&mut self, communicator: &Communicator, bytes: &[u8]) -> Result<Range<usize>> {
-        if self.staged + bytes.len() > self.layout.stage.len() {
+        if self.staged + bytes.len() > self.layout.staging.len() {
             self.flush(communicator)?;
         }
-        let start = self.layout.stage.start + self.staged;
-        assert!(start + bytes.len() <= self.layout.stage.end.min(self.block.len()));
-        // SAFETY: the bytes are in the stage, to which nothing refers, and no write is reading them.
+        let start = self.layout.staging.start + self.staged;
+        assert!(start + bytes.len() <= self.layout.staging.end.min(self.block.len()));
+        // SAFETY: the range is in the staging buffer, to which no reference exists, and no write is
+        // reading it.
         unsafe { self.block.as_ptr().add(start).copy_from(bytes.as_ptr(), bytes.len()) };
         self.staged += bytes.len();
         Ok(start..start + bytes.len())
     }
 
-    /// Only a request that must wait enters the engine, for its deadlines and failures.
+    /// Posts a request. Only one that must wait becomes a task, so that it gets the engine's
+    /// deadline and sees the group's failure.
     fn submit(&self, communicator: &Communicator, request: Request) -> Result<()> {
         let rma_channel = self.rma.rma_channel();
         if !communicator.is_inherited()
-            && rma_channel.proxy_fifo().is_some_and(|fifo| request.offer(fifo))
+            && rma_channel.proxy_fifo().is_some_and(|fifo| request.try_post(fifo))
         {
             return self.rma.check();
         }
@@ -105,7 +114,9 @@ impl Remote {
 }
 
 impl Request {
-    fn offer(&self, fifo: &dyn ProxyFifo) -> bool {
+    /// Posts the request if the FIFO has room, or for a flush checks that it is empty. Returns
+    /// whether that succeeded.
+    fn try_post(&self, fifo: &dyn ProxyFifo) -> bool {
         match self.clone() {
             Self::Put { to, queue, offset, source } => fifo.try_put(to, queue, offset, source),
             Self::Write { to, queue, offset, value } => fifo.try_write(to, queue, offset, value),
@@ -114,6 +125,7 @@ impl Request {
     }
 }
 
+/// A task that retries a request until it succeeds.
 struct PostToFifo {
     rma_channel: Arc<dyn RmaChannel>,
     request: Request,
@@ -122,8 +134,8 @@ struct PostToFifo {
 // SAFETY: it makes no transfers.
 unsafe impl Task for PostToFifo {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        let done = self.rma_channel.proxy_fifo().is_some_and(|fifo| self.request.offer(fifo));
-        // Afterwards, since a write that failed has ended too.
+        let done = self.rma_channel.proxy_fifo().is_some_and(|fifo| self.request.try_post(fifo));
+        // Check after the attempt, since a write that failed also counts as flushed.
         self.rma_channel.check().map_err(|error| blame(error, &io.group.members))?;
         if !done {
             io.poll_later();
