@@ -39,7 +39,7 @@ const OPTIONS: &str = "detect_leaks=0:allocator_may_return_null=1:detect_stack_u
 /// Runs the suites under AddressSanitizer.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Which tests to run, as for `cargo test`: `--lib`, `--test overlap`, or a part of a name
+    /// Which tests to run, as for `cargo test`: `--lib`, `--test api`, or a part of a name
     #[arg(allow_hyphen_values = true, default_value = "--tests")]
     selection: Vec<OsString>,
 }

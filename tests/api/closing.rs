@@ -1,15 +1,14 @@
 //! Closing a group compares the calls that no later call is left to check.
 
-mod common;
-
 use std::process::{Command, Stdio};
 use std::sync::Barrier;
 use std::time::Duration;
 use std::{env, fs};
 
-use common::processes::{Job, as_rank};
-use common::{WIRES, assert_error, on_every_wire, world_of};
 use tenon::{ErrorKind, Group, Op, Operation, Result};
+
+use crate::common::processes::{Job, as_rank};
+use crate::common::{WIRES, assert_error, on_every_wire, world_of};
 
 /// Runs `calls` on every rank, or on one after another, and returns what the calls or closing gave.
 fn outcomes(
@@ -17,7 +16,7 @@ fn outcomes(
     in_turn: bool,
     calls: fn(&mut Group) -> Result<()>,
 ) -> Vec<Vec<Result<()>>> {
-    let on = |wire: common::Wire| {
+    let on = |wire: crate::common::Wire| {
         let turn = Barrier::new(size);
         world_of(
             size,

@@ -1,15 +1,14 @@
 //! A transport's own keys work as Tenon's do.
 
-mod common;
-
 use std::env;
 use std::process::Command;
 
-use common::processes::{Job, as_unconnected_rank, report};
-use common::{assert_error, with};
 use tenon::testkit::threads;
 use tenon::transport::{Key, keys, parse};
 use tenon::{Config, Error, ErrorKind, Result};
+
+use crate::common::processes::{Job, as_unconnected_rank, report};
+use crate::common::{assert_error, with};
 
 keys! {
     static FLOCK: Key<u8> =

@@ -1,10 +1,9 @@
 //! What reductions promise about floating point.
 
-mod common;
-
-use common::{WIRES, Wire, on_every_wire, world_of};
 use fastrand::Rng;
 use tenon::{Algorithm, Element, Float, Group, Op, Operation, Reduction, bf16, f16};
+
+use crate::common::{WIRES, Wire, on_every_wire, world_of};
 
 /// Numbers whose sum depends on the order in which they are added.
 fn awkward(rank: usize, count: usize) -> Vec<f32> {
@@ -336,6 +335,10 @@ fn a_users_function_that_panics_is_an_error_on_every_rank() {
         },
     );
     for error in errors {
-        common::assert_error(&error, tenon::ErrorKind::Aborted, &["rank 1", "no taste for this"]);
+        crate::common::assert_error(
+            &error,
+            tenon::ErrorKind::Aborted,
+            &["rank 1", "no taste for this"],
+        );
     }
 }

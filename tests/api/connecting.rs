@@ -1,10 +1,9 @@
 //! Choosing transports, and the errors for a config that cannot work.
 
-mod common;
-
-use common::{assert_error, with, world_of};
 use tenon::testkit::threads;
 use tenon::{Config, ErrorKind, Group, Op, Registry};
+
+use crate::common::{assert_error, with, world_of};
 
 fn failure(config: &str) -> tenon::Error {
     config.parse().and_then(tenon::connect).unwrap_err()

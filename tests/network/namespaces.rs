@@ -1,16 +1,15 @@
 //! Ranks on separate hosts, made of network namespaces: how they find each other with no
 //! `interface` setting, and what they do when the link between them is cut.
 
-mod common;
-
 use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use common::network::Family::{Both, V4, V6};
-use common::network::{Host, Network};
-use common::processes::{Job, as_rank, as_unconnected_rank, await_release, report};
 use tenon::{Error, Group, Op, Result};
+
+use crate::common::network::Family::{Both, V4, V6};
+use crate::common::network::{Host, Network};
+use crate::common::processes::{Job, as_rank, as_unconnected_rank, await_release, report};
 
 const STORE_PORT: u16 = 5000;
 const BY_NAME: &str = "store=tcp://node-0:5000";

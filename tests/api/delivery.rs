@@ -1,14 +1,13 @@
 //! No message is lost: not when its sender dies or leaves, and not when its receive is dropped.
 
-mod common;
-
 use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use common::processes::{Job, as_rank, await_release, report};
-use common::{WIRES, assert_blames, assert_error, on_every_wire, world_of};
 use tenon::{ErrorKind, Group, Op, Operation, Source};
+
+use crate::common::processes::{Job, as_rank, await_release, report};
+use crate::common::{WIRES, assert_blames, assert_error, on_every_wire, world_of};
 
 /// From nothing, through the eager limits, to many frames.
 const SIZES: [usize; 6] = [0, 1, 3_000, 200_000, 700_000, 5 << 20];

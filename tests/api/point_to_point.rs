@@ -1,11 +1,10 @@
 //! Sends and receives.
 
-mod common;
-
 use std::time::Duration;
 
-use common::{assert_error, on_every_wire};
 use tenon::{ErrorKind, Operation, Source};
+
+use crate::common::{assert_error, on_every_wire};
 
 #[test]
 fn a_receive_from_any_rank_says_who_sent_and_how_much() {

@@ -1,7 +1,5 @@
 //! What a job withstands from outside it, checked on the job's own listeners on loopback.
 
-mod common;
-
 use std::io::{ErrorKind as IoKind, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
@@ -9,11 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use common::processes::{Job, as_unconnected_rank, await_release, report};
-use common::{assert_error, with};
 use tenon::store::{MemoryStore, Store};
 use tenon::testkit::threads;
 use tenon::{Config, ErrorKind, Group, Op, Result};
+
+use crate::common::processes::{Job, as_unconnected_rank, await_release, report};
+use crate::common::{assert_error, with};
 
 const SECRET: &str = "correct-horse";
 const WRONG_SECRET: &str = "battery-staple";

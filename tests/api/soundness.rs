@@ -3,8 +3,6 @@
 //!
 //! `overlap.rs` does the same to collectives. `cargo xtask memcheck` gives these their full force.
 
-mod common;
-
 use std::io::IoSlice;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
@@ -13,13 +11,14 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 use std::{mem, thread};
 
-use common::experts::{Buffers, Case, Input, MODES};
-use common::{Wire, assert_error, on_every_wire, world_of};
 use tenon::ep::Mode;
 use tenon::testkit::{self, Network, SimulatedDevice, pattern};
 use tenon::transport::{Device, DeviceInfo, Pair, PairId, Sleep};
 use tenon::{Config, ErrorKind, Group, Op, Operation, Registry, Result};
 use tenon_bootstrap::interrupt::interruptible;
+
+use crate::common::experts::{Buffers, Case, Input, MODES};
+use crate::common::{Wire, assert_error, on_every_wire, world_of};
 
 /// More bytes than are sent without asking first.
 const LARGE: usize = 2 << 20;
@@ -137,7 +136,7 @@ fn a_dispatch_that_times_out_fails_its_exchange_and_frees_its_buffers() {
 }
 
 #[test]
-fn an_exchange_that_was_unwound_writes_over_no_unread_letter() {
+fn an_exchange_that_was_unwound_writes_over_no_unread_chunk() {
     let [sent, retried] = [(); 2].map(|()| Barrier::new(2));
     let rank = |mut world: Group| {
         let (me, case, mut buffers) = (world.rank(), Case::default(), Buffers::<f32>::new());
@@ -147,7 +146,7 @@ fn an_exchange_that_was_unwound_writes_over_no_unread_letter() {
         sent.wait();
         if me == 0 {
             first.receive(&mut buffers.plain).unwrap();
-            // The third letter's slot is that of the first, which rank 1 has not read.
+            // The third chunk's slot is that of the first, which rank 1 has not read.
             let mut dispatch =
                 || case.with_seed(1).dispatch(&mut exchange, me, &mut Buffers::new());
             let second = || interruptible(&|| panic!("a bad handler"), &mut dispatch);

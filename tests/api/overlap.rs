@@ -1,8 +1,6 @@
 //! Operations in flight, scoped and owned: they move on by themselves, end in any order, and
 //! survive whatever the caller does with their requests.
 
-mod common;
-
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,9 +11,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use common::{WIRES, assert_error, on_every_wire, world_of};
 use fastrand::Rng;
 use tenon::{Algorithm, Error, ErrorKind, Group, Op, Operation};
+
+use crate::common::{WIRES, assert_error, on_every_wire, world_of};
 
 const RANKS: usize = 3;
 /// More elements than any buffer on the way holds, so that no rank ends without the others' help.
@@ -104,9 +103,9 @@ fn many_operations_in_flight_may_be_waited_for_in_any_order() {
 
         let mut layers: Vec<_> = (0..20).map(|call| share(call, me, len(call))).collect();
         let (next, previous) = ((me + 1) % RANKS, (me + RANKS - 1) % RANKS);
-        let (letter, mut mailbox) = (share(0, me, LARGE), vec![0; LARGE]);
+        let (outgoing, mut incoming) = (share(0, me, LARGE), vec![0; LARGE]);
         let outcome = world.scope(|scope| {
-            scope.start(Operation::send_recv(&letter, next, &mut mailbox, previous));
+            scope.start(Operation::send_recv(&outgoing, next, &mut incoming, previous));
             let start = |layer| scope.start(Operation::all_reduce(layer, Op::Sum));
             let mut scoped: Vec<_> = layers.iter_mut().map(start).enumerate().collect();
             rng.shuffle(&mut scoped);
@@ -119,7 +118,7 @@ fn many_operations_in_flight_may_be_waited_for_in_any_order() {
             Ok(())
         });
         outcome.unwrap();
-        assert!(mailbox == share(0, previous, LARGE));
+        assert!(incoming == share(0, previous, LARGE));
         for (call, layer) in layers.iter().enumerate() {
             assert_summed(call, len(call), layer);
         }

@@ -1,10 +1,9 @@
 //! Survivors carry on in a smaller group.
 
-mod common;
-
-use common::processes::{Job, as_rank, await_release, report};
-use common::{WIRES, assert_error, on_every_wire};
 use tenon::{ErrorKind, Group, Op};
+
+use crate::common::processes::{Job, as_rank, await_release, report};
+use crate::common::{WIRES, assert_error, on_every_wire};
 
 /// Shrinks until the group works, and returns its members as all of them see it.
 fn recover(mut group: Group) -> Vec<usize> {

@@ -1,12 +1,15 @@
-//! Live ranks on a network that is slow, stalls, resets connections or silently drops them. No
-//! message is lost, the job never splits in two, and errors blame the connection.
+//! Ranks on separate hosts, made of network namespaces. `namespaces` tests how they find each other.
+//! The other modules test live ranks on a network that is slow, stalls, resets connections or
+//! silently drops them: no message is lost, the job never splits in two, and errors blame the
+//! connection.
 //!
-//! Each rank has a host of its own. The cases of a test mostly wait, so they run side by side.
+//! The cases of a test mostly wait, so they run side by side.
 
 mod broken_connections;
 #[path = "../common/mod.rs"]
 mod common;
 mod last_messages;
+mod namespaces;
 
 use std::fmt::Debug;
 use std::thread;

@@ -1,16 +1,15 @@
 //! Waits that their own thread breaks off, as Python does for Ctrl-C.
 
-mod common;
-
 use std::cell::Cell;
 use std::sync::{Arc, Barrier};
 use std::thread;
 
-use common::{assert_blames, assert_error, on_every_wire};
 use tenon::store::MemoryStore;
 use tenon::{Config, ErrorKind, Op, Operation};
 use tenon_bootstrap::interrupt::interruptible;
 use tenon_collectives::ext::GroupExt;
+
+use crate::common::{assert_blames, assert_error, on_every_wire};
 
 /// Runs `body`, which must go on waiting through two checks and end at the third.
 fn interrupted<T>(body: impl FnOnce() -> T) -> T {

@@ -1,13 +1,12 @@
 //! What the survivors hear when a real process is killed, stopped, or gives up.
 
-mod common;
-
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
-use common::processes::{Job, as_rank, as_unconnected_rank, await_release, report};
-use common::{WIRES, assert_blames, assert_error};
 use tenon::{Error, ErrorKind, Group, Op, Source};
+
+use crate::common::processes::{Job, as_rank, as_unconnected_rank, await_release, report};
+use crate::common::{WIRES, assert_blames, assert_error};
 
 const SIZE: usize = 4;
 

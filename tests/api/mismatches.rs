@@ -1,10 +1,9 @@
 //! Ranks that make different calls all get an error that shows both, and no data crosses.
 
-mod common;
-
-use common::processes::{Job, as_rank};
-use common::{WIRES, assert_error, world_of};
 use tenon::{ErrorKind, Group, Op, Operation, Result};
+
+use crate::common::processes::{Job, as_rank};
+use crate::common::{WIRES, assert_error, world_of};
 
 /// Makes the usual call, or the odd one out. The buffer starts as all ones.
 type Call = fn(&mut Group, &mut [u32], bool) -> Result<()>;
@@ -111,7 +110,7 @@ fn no_rank_consumes_data_from_another_call() {
 
 #[test]
 fn an_uneven_all_to_all_checks_each_message() {
-    common::on_every_wire(2, |mut world| {
+    crate::common::on_every_wire(2, |mut world| {
         let (sends, expects) = [([1, 400_000], [1, 1]), ([1, 1], [3, 1])][world.rank()];
         let (input, output) = (vec![0u8; sends.iter().sum()], vec![0u8; expects.iter().sum()]);
         let operation =
@@ -126,7 +125,7 @@ fn an_uneven_all_to_all_checks_each_message() {
 
 #[test]
 fn a_call_on_a_group_that_a_peer_has_dropped_does_not_wait_for_the_timeout() {
-    common::on_every_wire(2, |mut world| {
+    crate::common::on_every_wire(2, |mut world| {
         let copy = world.duplicate().unwrap();
         if let Some(mut copy) = Some(copy).filter(|_| world.rank() == 0) {
             assert_error(

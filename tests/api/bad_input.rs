@@ -1,9 +1,8 @@
 //! A bad argument is an error that names it and both values, on the caller and on its peers.
 
-mod common;
-
-use common::{WIRES, assert_error, world_of};
 use tenon::{ErrorKind, Group, Op, Operation, Result};
+
+use crate::common::{WIRES, assert_error, world_of};
 
 type Call = fn(&mut Group) -> Result<()>;
 
@@ -94,7 +93,7 @@ fn odd_element_types_move_like_any_other() {
     #[repr(transparent)]
     struct Fp8(u8);
 
-    common::on_every_wire(3, |mut world| {
+    crate::common::on_every_wire(3, |mut world| {
         let me = world.rank() as u8;
         let (mut narrow, mut wide) = ([Fp8(9); 3], vec![[[9u8; 1024]; 96]; 3]);
         world.all_gather(&[Fp8(me)], &mut narrow).unwrap();

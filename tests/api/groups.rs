@@ -1,14 +1,13 @@
 //! Groups made from groups, windows on them, and what crosses between nodes.
 
-mod common;
-
 use std::thread;
 use std::time::Duration;
 
-use common::processes::{Job, as_rank};
-use common::{WIRES, assert_error, on_every_wire, world_of};
 use tenon::{ErrorKind, Group, Op};
 use tenon_collectives::ext::GroupExt;
+
+use crate::common::processes::{Job, as_rank};
+use crate::common::{WIRES, assert_error, on_every_wire, world_of};
 
 fn world_ranks(group: &mut Group, world: &Group) -> Vec<usize> {
     let mut ranks = vec![0; group.size()];

@@ -1,12 +1,11 @@
 //! Every collective, by every algorithm, gives what a plain sequential program gives.
 
-mod common;
-
-use common::processes::{Job, as_rank, status};
-use common::reference::{Memory, TINY, check_each_kind, check_everything};
-use common::{WIRES, assert_error, on_every_wire, with, world_of};
 use tenon::testkit::{Injected, Network};
 use tenon::{Algorithm, Config, ErrorKind, Group, Op, testkit};
+
+use crate::common::processes::{Job, as_rank, status};
+use crate::common::reference::{Memory, TINY, check_each_kind, check_everything};
+use crate::common::{WIRES, assert_error, on_every_wire, with, world_of};
 
 const PROFILES: [&str; 3] = ["", TINY, "eager_limit=0 segment_size=1K"];
 
