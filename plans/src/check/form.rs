@@ -104,7 +104,7 @@ impl Seat<'_> {
     fn merge(&self, operands: &[Range], into: &Range) -> Result<(), Breach> {
         self.reduces()?;
         require!(!self.call.ordered, Order, "this algorithm may reduce only by folding");
-        require!(self.call.partials != Partials::Native, Rounding, "the plan_spec does not widen");
+        require!(self.call.partials != Partials::Native, Rounding, "its spec does not widen");
         let fits = (1..=MAX_MERGE_OPERANDS).contains(&operands.len());
         require!(fits, Bounds, "a merge takes 1 to {MAX_MERGE_OPERANDS} operands");
         self.result(into)?;
