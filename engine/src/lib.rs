@@ -5,14 +5,14 @@
 //! behind one lock, and whichever thread waits for a task drives every task.
 //!
 //! A *pair* is a transport's byte stream to one peer, and a *link* is the protocol's state on it.
-//! The *control plane* is a separate network for heartbeats and news of failures. A *world rank*
-//! numbers a process in the whole job, and a *group rank* within one communicator.
+//! The *control plane* is a separate set of connections for heartbeats and news of failures. A
+//! *world rank* numbers a process in the whole job, and a *group rank* within one communicator.
 //!
 //! Each module uses only those listed above it:
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `panics`, `stopwatch` | The message of a panic that is unwinding; timing that skips suspensions |
+//! | `panics`, `stopwatch` | A panic's message; timing that skips suspensions |
 //! | `wire` | The frames and control messages that engines exchange |
 //! | `memory` | Allocations, registrations and mappings |
 //! | `protocol` | The state machine between two ranks: eager sends, RTS and CTS, credit. No I/O |

@@ -62,9 +62,9 @@ pub unsafe trait Task: Any + Send {
         None
     }
 
-    /// The bytes of a transfer that lie in an accelerator's registered memory. The engine only looks
-    /// their address up, and never asks for them as a source or a target. A receive that gives some
-    /// must be met by [`Io::put`].
+    /// The bytes of a transfer that lie in an accelerator's registered memory. The engine only
+    /// looks their address up, and never asks for them as a source or a target. A receive that
+    /// gives some must be met by [`Io::put`].
     fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
         let _ = transfer;
         None

@@ -77,7 +77,8 @@ impl Endpoint {
         let Engine { scheduler, departure, .. } = &mut state.engine;
         let Scheduler { connections, ranks, unreported, .. } = scheduler;
         let mut readers = connections.send_goodbyes();
-        // A connection that broke may have lost messages, unless the user knows of the break already.
+        // A connection that broke may have lost messages, unless the user knows of the break
+        // already.
         readers.extend(ranks.cut.difference(&unreported.blamed).filter(|&&it| !ranks.is_gone(it)));
         readers.retain(|peer| departure.recipients.contains(peer));
         state = self.wait(state, stopwatch, &|engine| {

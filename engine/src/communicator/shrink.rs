@@ -35,8 +35,8 @@ impl Communicator {
     ///
     /// # Errors
     /// `Fenced` if the others have gone on without this rank or it has no majority, `Transport` if
-    /// two survivors cannot reach each other, `Timeout` if a survivor has not called within `limit`,
-    /// and `InvalidArgument` if this group has been shrunk before.
+    /// two survivors cannot reach each other, `Timeout` if a survivor has not called within
+    /// `limit`, and `InvalidArgument` if this group has been shrunk before.
     pub fn shrink(&self, call: Call, limit: Duration) -> Result<Self> {
         // No task runs on a failed group, so the wait needs a group that holds this rank alone.
         let alone = self.derive(&[self.rank()], [ALONE])?;

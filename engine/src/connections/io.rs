@@ -16,7 +16,7 @@ pub(crate) struct ReadOutcome {
     /// Whether any bytes arrived.
     pub(crate) progressed: bool,
     /// The pair had nothing more, so its device will report when it has.
-    pub(crate) drained: bool,
+    pub(super) drained: bool,
 }
 
 /// The receiving side of one pair.

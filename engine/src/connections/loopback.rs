@@ -9,7 +9,7 @@ use crate::memory::heap;
 
 /// A queue of bytes.
 #[derive(Default)]
-pub(crate) struct Loopback(VecDeque<u8>);
+pub(super) struct Loopback(VecDeque<u8>);
 
 /// Sends wait while this much is unread.
 const BACKLOG: usize = 1 << 20;

@@ -1,8 +1,8 @@
 //! Polls the devices, and reads and writes the pairs that are ready.
 //!
-//! Only the peers in the `readable` and `writable` lists are visited, so a pass costs nothing for an
-//! idle connection. A peer stays on a list until its pair has no more bytes or no more room, after
-//! which its device reports the next change.
+//! Only the peers in the `readable` and `writable` lists are visited, so a pass costs nothing for
+//! an idle connection. A peer stays on a list until its pair has no more bytes or no more room,
+//! after which its device reports the next change.
 
 use tenon_transport_core::{PairId, Result, Sleep};
 
@@ -60,7 +60,8 @@ impl Connections {
                 }
                 _ => None,
             };
-            // While one receive is all that is awaited, trying it again is the quickest way to poll.
+            // While one receive is all that is awaited, trying it again is the quickest way to
+            // poll.
             let awaited = tasks.open_transfers() == 1 && connection.link.is_receiving();
             if !matches!(&outcome, Some(Ok(outcome)) if !outcome.drained || awaited) {
                 connection.readable = false;

@@ -34,8 +34,9 @@ pub(super) struct Probe {
 }
 
 impl Connections {
-    /// Runs a round if one is due, and returns how long it is until the next. `polled` are the peers
-    /// whose signals tasks wait for, and `awaits_any` is whether a receive from any rank is posted.
+    /// Runs a round if one is due, and returns how long it is until the next. `polled` are the
+    /// peers whose signals tasks wait for, and `awaits_any` is whether a receive from any rank is
+    /// posted.
     pub(crate) fn probe_paths(
         &mut self,
         polled: impl Iterator<Item = usize>,

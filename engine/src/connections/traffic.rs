@@ -14,7 +14,7 @@ pub struct Traffic {
     pub bytes_sent: u64,
     /// Bytes read from the connection, headers included.
     pub bytes_received: u64,
-    /// Messages sent. Direct plans send none, and count in `bytes_mapped` instead.
+    /// Messages sent. Collectives that work in shared memory send none; see `bytes_mapped`.
     pub messages_sent: u64,
     /// Messages received.
     pub messages_received: u64,

@@ -19,7 +19,7 @@ use crate::wire::{RankSet, Vote};
 
 /// How an agreement has ended on this rank.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(super) enum Verdict {
     /// The members that carry on, in their order.
     Survivors(Vec<usize>),
     /// This rank's side has no majority over the given silent ranks, and never will.
@@ -30,7 +30,7 @@ pub(crate) enum Verdict {
 
 /// One rank's part in shrinking one group. All ranks here are world ranks.
 #[derive(Default)]
-pub(crate) struct Agreement {
+pub(super) struct Agreement {
     /// The latest vote of each rank. Votes may come before this rank takes part.
     votes: BTreeMap<usize, Vote>,
     /// Empty until this rank joins.
@@ -46,25 +46,25 @@ pub(crate) struct Agreement {
     proposed: Option<RankSet>,
     verdict: Option<Verdict>,
     /// Part of the decision: two survivors whose data connection is broken.
-    pub(crate) cut: Option<[usize; 2]>,
+    pub(super) cut: Option<[usize; 2]>,
     /// Votes for the caller to send, each with its recipient.
-    pub(crate) outbox: Vec<(usize, Vote)>,
+    pub(super) outbox: Vec<(usize, Vote)>,
 }
 
 impl Agreement {
     /// Begins to take part, unless this rank has already.
-    pub(crate) fn join(&mut self, me: usize, members: &[usize], unreachable: RankSet) {
+    pub(super) fn join(&mut self, me: usize, members: &[usize], unreachable: RankSet) {
         if self.members.is_empty() {
             (self.me, self.members, self.unreachable) = (me, members.to_vec(), unreachable);
         }
     }
 
-    pub(crate) fn verdict(&self) -> Option<&Verdict> {
+    pub(super) fn verdict(&self) -> Option<&Verdict> {
         self.verdict.as_ref()
     }
 
     /// Records a vote. Call [`reconsider`](Self::reconsider) afterwards.
-    pub(crate) fn on_vote(&mut self, from: usize, vote: Vote) {
+    pub(super) fn on_vote(&mut self, from: usize, vote: Vote) {
         if matches!((&self.verdict, &vote), (Some(Verdict::Survivors(_)), Vote::Proposal { .. })) {
             self.outbox.push((from, Vote::Decision { gone: self.view(), cut: self.cut }));
         }
@@ -72,7 +72,7 @@ impl Agreement {
     }
 
     /// The survivors that have not sent this rank's view.
-    pub(crate) fn awaited(&self) -> impl Iterator<Item = usize> {
+    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
         let view = self.view();
         self.others().filter(move |&rank| !self.agrees(rank, &view))
     }
@@ -80,7 +80,7 @@ impl Agreement {
     /// Updates the view from the votes and the ranks' status, proposes it if it has changed, and
     /// decides if it can. `failed` says whether a rank is known to have failed, and if so whether
     /// it is proven dead. `left` says the same of its having left.
-    pub(crate) fn reconsider(
+    pub(super) fn reconsider(
         &mut self,
         failed: impl Fn(usize) -> Option<bool>,
         left: impl Fn(usize) -> Option<bool>,

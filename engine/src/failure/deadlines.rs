@@ -102,8 +102,8 @@ impl Deadlines {
         Error::new(ErrorKind::Timeout, message).blaming(culprits.iter().map(|&(peer, _)| peer))
     }
 
-    /// The members that, by their answers since `queried`, have not reached the call `ordinal`, each
-    /// with a phrase that says where it is instead.
+    /// The members that, by their answers since `queried`, have not reached the call `ordinal`,
+    /// each with a phrase that says where it is instead.
     fn absentees(
         &self,
         state: &GroupState,

@@ -25,8 +25,8 @@ pub(super) fn announce(scheduler: &mut Scheduler, id: GroupId, members: RankSet,
     on_failed(scheduler, id, &members, error);
 }
 
-/// Acts on a report that a group has failed, whether this rank has it open, has closed it, or has yet to
-/// make it.
+/// Acts on a report that a group has failed, whether this rank has it open, has closed it, or has
+/// yet to make it.
 pub(crate) fn on_failed(scheduler: &mut Scheduler, id: GroupId, members: &RankSet, error: Error) {
     let groups = &mut scheduler.tasks.groups;
     if let Some(group) = groups.index(id) {

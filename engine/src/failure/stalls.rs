@@ -1,8 +1,9 @@
 //! Finds ranks that wait for each other because they made different calls.
 //!
-//! A message carries its call, so a receiver sees a mismatch at once. But different calls may choose
-//! plans that never exchange a message. So a rank whose collective stalls sends its latest calls,
-//! over the control plane, to the peers that it waits for, and they compare those with their own.
+//! A message carries its call, so a receiver sees a mismatch at once. But different calls may
+//! choose plans that never exchange a message. So a rank whose collective stalls sends its latest
+//! calls, over the control plane, to the peers that it waits for, and they compare those with their
+//! own.
 
 use std::time::{Duration, Instant};
 

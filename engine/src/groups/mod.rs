@@ -1,7 +1,7 @@
 //! The table of communicators: the groups that are open, and what is remembered of the others.
 //!
-//! A group has two names. Its [`GroupId`] is the same on all members and crosses the wire. Its index
-//! in [`Groups::open`] is this rank's own, and is reused once the group has been dropped.
+//! A group has two names. Its [`GroupId`] is the same on all members and crosses the wire. Its
+//! index in [`Groups::open`] is this rank's own, and is reused once the group has been dropped.
 
 mod health;
 mod state;
@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use tenon_transport_core::Error;
 
-pub(crate) use self::health::{Health, receivable_after};
+use self::health::Health;
+pub(crate) use self::health::receivable_after;
 pub use self::state::Describe;
 pub(crate) use self::state::{GroupState, SAME_CALLS, mismatch_between};
 use crate::protocol::Receivable;
@@ -41,8 +42,8 @@ pub(crate) struct Groups {
 }
 
 impl Groups {
-    /// Opens a group, and returns its index. It starts out failed if that has been reported already,
-    /// if a `cause` is given, or if a member will never make it.
+    /// Opens a group, and returns its index. It starts out failed if that has been reported
+    /// already, if a `cause` is given, or if a member will never make it.
     pub(crate) fn insert(&mut self, mut state: GroupState, cause: Option<&Error>) -> usize {
         let absent = self.absent.get(&state.family);
         let absence = absent.and_then(|ranks| state.members.iter().find_map(|r| ranks.get(r)));

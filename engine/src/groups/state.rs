@@ -1,4 +1,5 @@
-//! One open group: who is in it and what this rank has called, and the errors for calls that differ.
+//! One open group: who is in it and what this rank has called, and the errors for calls that
+//! differ.
 
 use std::sync::Arc;
 

@@ -17,8 +17,8 @@ use crate::wire::ControlMessage;
 pub(crate) struct Departure {
     /// The ranks that may still receive what this one sent on groups that it has closed.
     pub(crate) recipients: BTreeSet<usize>,
-    /// How many threads wait to close a group or to leave. They have no task whose timers could wake
-    /// them, so every run of the timers does.
+    /// How many threads wait to close a group or to leave. They have no task whose timers could
+    /// wake them, so every run of the timers does.
     pub(crate) waiting: usize,
 }
 

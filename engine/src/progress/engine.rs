@@ -14,8 +14,8 @@ use crate::scheduler::{Report, Scheduler};
 use crate::task::{Task, Work};
 use crate::wire::{GroupId, Stamp};
 
-/// However busy the engine is, it polls the devices, handles control events and runs the timers once
-/// in so many passes.
+/// However busy the engine is, it polls the devices, handles control events and runs the timers
+/// once in so many passes.
 const POLL_EVERY: u32 = 32;
 const CONTROL_EVERY: u32 = 64;
 const TIMERS_EVERY: u32 = 1024;
@@ -203,7 +203,8 @@ impl Engine {
         self.guarded(|Self { scheduler, .. }| scheduler.advance(id) | scheduler.advance_runnable());
     }
 
-    /// Gives up the receive of a task that nobody will collect, so that its message goes to the next.
+    /// Gives up the receive of a task that nobody will collect, so that its message goes to the
+    /// next.
     pub(crate) fn requeue(&mut self, id: usize) {
         if self.scheduler.requeue(id) {
             self.guarded(|engine| {
@@ -241,7 +242,7 @@ impl Engine {
 
     /// Drops the groups that no handle and no task holds any longer.
     #[inline]
-    pub(crate) fn drop_released(&mut self) {
+    pub(super) fn drop_released(&mut self) {
         while let Some(group) = self.scheduler.released.pop() {
             self.drop_group(group);
         }

@@ -1,8 +1,8 @@
 //! Runs everything that depends on the time.
 //!
 //! The engine reads the clock only to run the timers, which it does before it sleeps and once in
-//! many passes. A task's time starts at the first run that sees it, so a call that completes at once
-//! reads no clock.
+//! many passes. A task's time starts at the first run that sees it, so a call that completes at
+//! once reads no clock.
 
 use std::time::{Duration, Instant};
 
@@ -32,7 +32,8 @@ pub(super) fn run_timers(engine: &mut Engine, now: Instant) -> Duration {
     next
 }
 
-/// Gives up on the pairs that broke a while ago with no other cause in sight, and tells their peers.
+/// Gives up on the pairs that broke a while ago with no other cause in sight, and tells their
+/// peers.
 fn check_broken_pairs(scheduler: &mut Scheduler, now: Instant) -> Duration {
     let mut next =
         if scheduler.connections.broken.is_empty() { LONGEST_INTERVAL } else { GRACE / 4 };

@@ -83,7 +83,8 @@ impl Unexpected {
         Some(arrival)
     }
 
-    /// Drops a group's arrivals that are not in `receivable`, and returns the credit that they held.
+    /// Drops a group's arrivals that are not in `receivable`, and returns the credit that they
+    /// held.
     pub(super) fn forget(&mut self, group: GroupId, receivable: Receivable) -> usize {
         let mut credit = 0;
         self.arrivals.retain(|arrival| {

@@ -21,11 +21,11 @@ pub(crate) struct Receive {
     pub(crate) owner: Owner,
     pub(crate) envelope: Envelope,
     /// Grows with each receive, so it both orders receives and names one in a CTS.
-    pub(crate) serial: u64,
+    pub(super) serial: u64,
     /// The room for the message, and once matched its length.
     pub(crate) len: usize,
     /// How many of those bytes have arrived.
-    pub(crate) filled: usize,
+    pub(super) filled: usize,
     /// Whether a CTS has been sent for it.
     pub(super) is_cleared: bool,
     /// Whether that CTS gave the sender a remote key to the receive's memory.
@@ -102,8 +102,8 @@ pub(crate) trait UpperLayer {
     /// Whether the group has failed or been dropped.
     fn is_over(&self, group: GroupId) -> bool;
 
-    /// The memory and the offset at which the payload of a `Put` frame goes, or `None` if its window
-    /// has been dropped. Fails if the put is out of bounds.
+    /// The memory and the offset at which the payload of a `Put` frame goes, or `None` if its
+    /// window has been dropped. Fails if the put is out of bounds.
     fn window_target(&self, header: &Header) -> Result<Option<(Mapping, usize)>>;
 
     /// Applies a `Signal` frame, unless its window has been dropped.

@@ -11,8 +11,9 @@ mod window;
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::channels::{RmaChannels, blame};
-pub(crate) use self::scratch::ScratchState;
+use self::channels::RmaChannels;
+pub(crate) use self::channels::blame;
+use self::scratch::ScratchState;
 pub use self::scratch::{PHASES, SLOT_BYTES, SLOTS, SharedScratch};
 pub(crate) use self::window::{Bytes, Layout, PIECE, WindowState};
 use crate::connections::Connections;

@@ -43,7 +43,7 @@ const BODY: usize = 64;
 #[derive(Default)]
 pub(crate) struct ScratchState {
     /// Made when the group first needs it.
-    pub(crate) buffers: Option<SharedBuffers>,
+    pub(super) buffers: Option<SharedBuffers>,
     /// How many rounds have been given to tasks.
     claimed: u64,
     /// How many rounds this rank has finished reading.

@@ -15,7 +15,7 @@ use crate::memory::{CACHE_LINE_PAIR, Mapping};
 use crate::wire::{GroupId, Header, Kind};
 
 /// The bytes at the start of each buffer that are kept for that flag. Other data follows them.
-pub(crate) const PREAMBLE: usize = CACHE_LINE_PAIR;
+pub(super) const PREAMBLE: usize = CACHE_LINE_PAIR;
 
 /// This rank's buffer, and its mappings of the other members'.
 pub(crate) struct SharedBuffers {
@@ -40,7 +40,7 @@ pub(crate) struct SharedBuffers {
 impl SharedBuffers {
     /// Allocates `len` bytes. All members give the same `number` and `len`, and then call
     /// [`poll_exchange`](Self::poll_exchange) until it succeeds.
-    pub(crate) fn new(
+    pub(super) fn new(
         state: &GroupState,
         connections: &mut Connections,
         number: u64,
@@ -78,7 +78,7 @@ impl SharedBuffers {
 
     /// Goes on exchanging keys and mapping the members' buffers. Returns whether that is complete.
     #[inline]
-    pub(crate) fn poll_exchange(
+    pub(super) fn poll_exchange(
         &mut self,
         connections: &mut Connections,
         activity: &mut Activity,
@@ -127,13 +127,13 @@ impl SharedBuffers {
 
     /// Asks to be woken by the next store. The caller must check once more what it waits for before
     /// it sleeps.
-    pub(crate) fn request_wakeup(&self) {
+    pub(super) fn request_wakeup(&self) {
         self.own.word(0).store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
     /// Wakes those of `ranks` that may have slept through this rank's stores.
-    pub(crate) fn wake_sleepers(
+    pub(super) fn wake_sleepers(
         &self,
         ranks: Range<usize>,
         members: &[usize],

@@ -89,7 +89,7 @@ pub(crate) struct WindowState {
     /// For each member, whether an RMA channel joins it to this rank.
     pub(crate) by_rma: Vec<bool>,
     /// Whether some member sends frames, which this engine must be running to apply.
-    pub(crate) is_emulated: bool,
+    pub(super) is_emulated: bool,
     registrations: Arc<[Registration]>,
     /// The world ranks that have the remote key to this rank's data, and send their own in return.
     put_peers: Vec<usize>,
@@ -141,7 +141,7 @@ impl WindowState {
     }
 
     /// Revokes the peers' remote keys. The memory stays registered until they have all answered.
-    pub(crate) fn close(self, connections: &mut Connections) {
+    pub(super) fn close(self, connections: &mut Connections) {
         for peer in self.put_peers {
             let revocation = Revocation::Window(self.header.tag, self.registrations.clone());
             connections.revoke_keys(peer, self.header.group, revocation);

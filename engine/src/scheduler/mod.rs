@@ -2,7 +2,8 @@
 //!
 //! A task is advanced when it starts, whenever one of its transfers completes, and on every pass
 //! while it polls. The scheduler never decides that a group has failed. What it finds wrong goes on
-//! the queues of [`Tasks`], and `failure` acts on those once the connections are no longer borrowed.
+//! the queues of [`Tasks`], and `failure` acts on those once the connections are no longer
+//! borrowed.
 
 mod last_messages;
 mod post;

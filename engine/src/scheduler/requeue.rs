@@ -20,13 +20,13 @@ use crate::wire::{GroupId, Header, Kind};
 
 /// The point-to-point message that a task's receive has matched.
 #[derive(Clone, Copy)]
-pub(crate) struct Match {
-    pub(crate) peer: usize,
-    pub(crate) transfer: usize,
-    pub(crate) tag: u64,
-    pub(crate) len: usize,
+pub(super) struct Match {
+    pub(super) peer: usize,
+    pub(super) transfer: usize,
+    pub(super) tag: u64,
+    pub(super) len: usize,
     /// Grows with each message's first match, and so keeps the order in which they were sent.
-    pub(crate) order: u64,
+    pub(super) order: u64,
 }
 
 /// A message that has been put back.
@@ -50,22 +50,22 @@ enum Payload {
 
 /// The messages that have been put back, oldest first.
 #[derive(Default)]
-pub(crate) struct Requeued(Vec<Message>);
+pub(super) struct Requeued(Vec<Message>);
 
 impl Requeued {
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// How many of the messages from `peer` the task waits for.
-    pub(crate) fn awaited_by(&self, task: usize, peer: usize) -> usize {
+    pub(super) fn awaited_by(&self, task: usize, peer: usize) -> usize {
         let receives = self.0.iter().filter(|m| m.peer == peer).filter_map(|m| m.receive);
         receives.filter(|receive| receive.owner.task == task).count()
     }
 
     /// Forgets what `task` waits for, and gives up what it was still receiving.
-    pub(crate) fn detach(&mut self, task: usize) {
+    pub(super) fn detach(&mut self, task: usize) {
         self.withdraw(task);
         for Message { payload, .. } in &mut self.0 {
             if matches!(*payload, Payload::Arriving(by) if by == task) {
@@ -82,7 +82,7 @@ impl Requeued {
     }
 
     /// Drops the messages of a group on which nothing can be received any longer.
-    pub(crate) fn forget(&mut self, group: GroupId) {
+    pub(super) fn forget(&mut self, group: GroupId) {
         self.0.retain(|message| message.header.group != group);
     }
 }
@@ -138,7 +138,7 @@ unsafe impl Task for Vacant {
 impl Tasks {
     /// Gives `receive` the oldest fitting message that was put back. Returns whether there was one.
     #[cold]
-    pub(crate) fn receive_requeued(&mut self, receive: Receive, from: Option<usize>) -> bool {
+    pub(super) fn receive_requeued(&mut self, receive: Receive, from: Option<usize>) -> bool {
         let fits = |message: &&mut Message| {
             message.receive.is_none()
                 && message.header.envelope() == receive.envelope
@@ -153,7 +153,7 @@ impl Tasks {
     /// Called when `task` has received a whole message. If that message had been put back while it
     /// was arriving, this takes over its bytes.
     #[cold]
-    pub(crate) fn complete_requeued(&mut self, task: usize) {
+    pub(super) fn complete_requeued(&mut self, task: usize) {
         let is_its = |m: &&mut Message| matches!(m.payload, Payload::Arriving(by) if by == task);
         let receiver: &mut dyn Any = &mut *self.entries[task].task;
         if let Some(message) = self.requeued.0.iter_mut().find(is_its)
@@ -184,7 +184,8 @@ impl Tasks {
 
 impl Scheduler {
     /// Gives up the receive of a task that nobody will collect. Any send of its own goes on.
-    /// Returns whether it had a receive, in which case [`match_requeued`](Self::match_requeued) is due.
+    /// Returns whether it had a receive, in which case [`match_requeued`](Self::match_requeued) is
+    /// due.
     pub(crate) fn requeue(&mut self, id: usize) -> bool {
         let entry = &mut self.tasks.entries[id];
         if !entry.task.receives_message() {
@@ -214,7 +215,7 @@ impl Scheduler {
 
     /// Before a task of a failed group is ended, puts back the message that it has matched, or a
     /// [`Payload::Lost`] marker, so that no later receive skips that message.
-    pub(crate) fn hold_place(&mut self, id: usize) {
+    pub(super) fn hold_place(&mut self, id: usize) {
         let entry = &mut self.tasks.entries[id];
         if self.tasks.groups.open[entry.group].health.receivable != Receivable::Nothing
             && !entry.task.is_on_accelerator()

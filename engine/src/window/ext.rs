@@ -18,8 +18,8 @@ use crate::wire::Call;
 /// Making a [`Window`], and reaching its memory directly. The facade does not re-export this trait.
 pub trait WindowExt: Sized {
     /// Makes a window of `len` elements and `signals` signals on each member. All members pass the
-    /// same arguments. `all_to_all` must be that collective on the group, or with no bytes a barrier.
-    /// `call` describes the window in errors.
+    /// same arguments. `all_to_all` must be that collective on the group, or with no bytes a
+    /// barrier. `call` describes the window in errors.
     ///
     /// # Errors
     /// If the memory cannot be allocated, mapped or registered, or the group fails meanwhile. An
@@ -45,8 +45,9 @@ pub trait WindowExt: Sized {
     /// In a forked child, and inside a user's reduction.
     fn mapping(&self, rank: usize) -> Result<Option<*mut u8>>;
 
-    /// The memory that holds this rank's elements, and the byte at which they start. It stays mapped
-    /// after the window has gone, so a binding can lend it to arrays that outlive the window.
+    /// The memory that holds this rank's elements, and the byte at which they start. It stays
+    /// mapped after the window has gone, so a binding can lend it to arrays that outlive the
+    /// window.
     ///
     /// # Errors
     /// In a forked child, and inside a user's reduction.

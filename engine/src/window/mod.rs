@@ -49,7 +49,8 @@ impl<T> From<Range<usize>> for Payload<'_, T> {
     }
 }
 
-/// Elements on every rank of a group that the others can put into, and signals to say so.
+/// Elements on every rank of a group that the others can put into, and signals that tell a rank
+/// when puts have arrived.
 ///
 /// A signal is a 64-bit counter that starts at zero and only grows. Each rank has a set of them for
 /// every writer. A rank that sees a signal's value also sees all that its writer put into this
@@ -85,7 +86,7 @@ impl<T: Pod> Window<T> {
         self.len
     }
 
-    /// Whether it has signals only.
+    /// Whether the window has no elements, and so holds signals only.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -170,7 +171,7 @@ impl<T: Pod> Window<T> {
     }
 
     /// Waits until the signal number `signal` from the rank `from` is at least `value`, and
-    /// returns what it is. With a `value` of zero it only looks.
+    /// returns what it is. With a `value` of zero it reads the signal without waiting.
     ///
     /// # Errors
     /// - `InvalidArgument` if there is no such rank or signal. This fails the group.
@@ -227,7 +228,7 @@ impl<T: Pod> Window<T> {
         self.put(self.communicator.rank(), offset, elements)
     }
 
-    /// This rank's elements, where they lie.
+    /// Borrows this rank's elements in `range`, with no copy.
     ///
     /// # Safety
     /// While the view is in use no rank may put into `range`, and every put that reads from it

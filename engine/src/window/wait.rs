@@ -37,8 +37,8 @@ unsafe impl Task for WindowWait {
             Condition::Room { to } => {
                 (to, io.connections.get_mut(members[to]).is_none_or(|link| link.puts().has_room()))
             }
-            // What was queued for a rank that has left will never be read. Waiting for it would fail
-            // the group for those who are still at work.
+            // What was queued for a rank that has left will never be read. Waiting for it would
+            // fail the group for those who are still at work.
             Condition::Written { to, .. } if io.connections.require(members[to]).is_err() => {
                 (to, true)
             }

@@ -105,7 +105,7 @@ impl CallLog {
     }
 }
 
-/// Stirs `word` into `hash`, the same way on every rank. Not for use against an adversary.
+/// Mixes `word` into `hash`, the same way on every rank. Not for use against an adversary.
 #[inline]
 pub fn mix(hash: u64, word: u64) -> u64 {
     let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;

@@ -62,8 +62,8 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
     pub(crate) group: GroupId,
-    pub(crate) seq: u32,
-    pub(crate) tag: u64,
+    pub(super) seq: u32,
+    pub(super) tag: u64,
 }
 
 impl Envelope {
