@@ -32,9 +32,6 @@ pub use tenon_collectives::{
 };
 pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16};
 pub use tenon_engine::{Allocation, Payload, Traffic, Window};
-#[cfg(feature = "gpu")]
-#[doc(inline)]
-pub use tenon_gpu_kernels as gpu;
 pub use tenon_plans::Algorithm;
 #[cfg(feature = "testkit")]
 pub use tenon_testkit as testkit;
@@ -79,6 +76,8 @@ pub mod store {
 
 pub mod ep;
 pub mod gemm;
+#[cfg(feature = "gpu")]
+pub mod gpu;
 pub mod transport;
 
 /// Joins the job that `config` and the environment describe, and returns the group of all its

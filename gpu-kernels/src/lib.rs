@@ -1,51 +1,31 @@
-//! Tenon on NVIDIA GPUs, from sm_80 on. Programs use it as `tenon::gpu`.
+//! Tenon on NVIDIA GPUs. Programs use it as `tenon::gpu`, which re-exports the items at the root of
+//! this crate and [`gemm`].
 //!
-//! The driver, NVRTC and cuBLAS are loaded when first needed, so this builds and starts without
-//! them. It has run on one H100 and in emulation, and never on several GPUs.
+//! | Folder | Job |
+//! |---|---|
+//! | [`runtime`] | Safe wrappers of the CUDA driver and NVRTC. The other folders are built on it |
+//! | `channel` | Windows of device memory that kernels put into and wait on |
+//! | `ep` | Expert-parallel dispatch and combine, as kernels on a channel |
+//! | [`gemm`] | Grouped matrix multiplication |
+//! | `collective` | The CUDA back end of the host-driven executor of collectives |
 //!
-//! ```no_run
-//! # use tenon_gpu_kernels::Gpu;
-//! let stream = Gpu::open(0)?.stream()?;
-//! let numbers = stream.upload(&[1.0f32, 2.0])?;
-//! assert_eq!(stream.download(&numbers)?, [1.0, 2.0]);
-//! # Ok::<(), tenon_transport_core::Error>(())
-//! ```
-//!
-//! Device memory is plain data. The safe API keeps every access in bounds, and memory allocated
-//! until the work queued on it is done. Work on two streams that races gives unspecified values.
+//! The kernels' sources are in `kernels/`. They are embedded as text and compiled at run time.
+
+#![warn(clippy::missing_errors_doc)]
 
 #[macro_use]
-mod driver;
-#[macro_use]
-mod kernel;
+pub mod runtime;
 
-mod buffer;
 mod channel;
 mod collective;
-#[doc(hidden)]
-pub mod compiler;
 mod ep;
-mod event;
 pub mod gemm;
-mod gpu;
-mod ipc;
-mod libraries;
-mod pinned;
-mod stream;
 
-pub use buffer::{GpuBuffer, GpuSlice};
 pub use channel::Channel;
-#[doc(hidden)]
-pub use event::Event;
-pub use gpu::Gpu;
-#[doc(hidden)]
-pub use kernel::SOURCES;
-pub use kernel::{Kernel, KernelSource, Launch};
-#[doc(hidden)]
-pub use libraries::Library;
-#[doc(hidden)]
-pub use pinned::Pinned;
-pub use stream::Stream;
+pub use runtime::buffer::{GpuBuffer, GpuSlice};
+pub use runtime::gpu::Gpu;
+pub use runtime::kernel::{Kernel, KernelSource, Launch};
+pub use runtime::stream::Stream;
 #[doc(inline)]
 pub use tenon_collectives::device::{Resident, ResidentMut};
 use tenon_transport_core::{Error, ErrorKind};

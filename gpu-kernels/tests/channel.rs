@@ -106,6 +106,16 @@ fn near_ranks_are_mapped_and_far_ones_are_reached_by_their_transport() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn without_peer_stores_only_a_ranks_own_window_is_mapped_and_puts_still_arrive() {
+    let Some((mut world, _)) = as_rank() else {
+        return Job::start(2, "", |_| "gpu_peer_stores=false".into()).expect_success(0..2);
+    };
+    let (gpu, channel) = flood(&mut world, 1, [480, 2, 48]);
+    assert_eq!(run(&gpu, &channel, "list_the_mapped", 0, 0), 1 << world.rank());
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn a_new_window_is_zeros_and_a_kernel_must_suit_its_channel() {
     let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
     let (gpu, channel) = open(&mut world.duplicate().unwrap(), 4096);

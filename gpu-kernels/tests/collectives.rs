@@ -15,13 +15,19 @@ use tenon::{
     Algorithm, Config, DevicePath, Element, ErrorKind, Group, Op, Operation, Reduction, Registry,
     Result, bf16, f16,
 };
-use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Launch, Pinned, Stream};
+use tenon_gpu_kernels::runtime::Pinned;
+use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Launch, Stream};
 use tenon_testkit::{self as testkit, Network};
 
 const SOURCE: KernelSource = KernelSource::new("collectives.cu", include_str!("collectives.cu"));
 
 fn stream() -> Stream {
     Gpu::open(0).unwrap().stream().unwrap()
+}
+
+/// Whether the driver is the stand-in, whose device memory is memory of this process.
+fn is_emulated() -> bool {
+    Gpu::open(0).unwrap().name().contains("stand-in")
 }
 
 /// Starts ranks on nodes of `together` ranks each.
@@ -127,7 +133,7 @@ fn cards_put_device_memory_if_both_can_register_it_and_else_it_is_staged() {
     };
     by(Network::new(1).with_puts(), DevicePath::Staged, "");
     // A simulated card cannot reach a real GPU.
-    if stream().gpu().is_stand_in() {
+    if is_emulated() {
         // Every one of these messages is small enough to go eagerly, were it in the host's memory.
         for settings in ["", "frame_size=40 segment_size=256"] {
             // SAFETY: the stand-in's device memory is a mapping of the host's.
@@ -395,7 +401,7 @@ fn bad_input_is_named_and_leaves_the_gpu_usable() {
     };
     // Filling a real GPU would fail the other tests. The stand-in's memory is this process's.
     // It comes first, while no dropped group has left a block to spare.
-    if stream.gpu().is_stand_in() {
+    if is_emulated() {
         refuse(&["allocating 16777216 bytes", "out of memory"], &|group| {
             let (buffer, usual) = (on_gpu(3), getrlimit(Resource::As));
             let current = Some((status("VmSize:") as u64 + 4096) << 10);

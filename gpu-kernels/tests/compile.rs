@@ -1,16 +1,36 @@
 //! Every kernel compiles for every supported architecture. This takes NVRTC, and no GPU.
 
-use tenon_gpu_kernels::compiler::{cached_in, compile};
-use tenon_gpu_kernels::{KernelSource, SOURCES};
+use tenon_gpu_kernels::KernelSource;
+use tenon_gpu_kernels::runtime::compiler::{cached_in, compile, with_headers};
 
 const NO_SPILLS: [&str; 2] =
     ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"];
 const USES_THE_CHANNEL: KernelSource = KernelSource::new("channel.cu", include_str!("channel.cu"));
 
+macro_rules! sources {
+    ($($file:literal)*) => { [$(($file, include_str!(concat!("../kernels/", $file)))),*] };
+}
+
+/// The names and texts of Tenon's kernels. They are embedded, since this program also runs on hosts
+/// that do not have the sources.
+const SOURCES: [(&str, &str); 7] = sources! {
+    "ep_gather.cu" "ep_letters.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "outlet.cu" "reduce.cu"
+};
+
+#[test]
+fn the_list_of_sources_has_every_kernel_file() {
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+    for file in folder.map(|file| file.unwrap().file_name().into_string().unwrap()) {
+        assert!(!file.ends_with(".cu") || SOURCES.iter().any(|(name, _)| *name == file), "{file}");
+    }
+}
+
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
 fn every_kernel_compiles_with_no_spills() {
-    for source in SOURCES.iter().chain([&&USES_THE_CHANNEL]) {
+    for source in
+        SOURCES.map(|(name, text)| KernelSource::new(name, text)).iter().chain([&USES_THE_CHANNEL])
+    {
         for architecture in [80, 90, 100] {
             let cubin =
                 compile(source, architecture, &NO_SPILLS).unwrap_or_else(|error| panic!("{error}"));
@@ -39,7 +59,7 @@ fn every_kernel_that_sends_compiles_for_every_conduit_with_no_spills() {
         KernelSource::new("outlet.cu", include_str!("../kernels/outlet.cu")),
     ];
     for (conduit, headers) in CONDUITS {
-        for source in senders.map(|source| source.with_headers(headers)) {
+        for source in senders.map(|source| with_headers(source, headers)) {
             for architecture in [80, 90, 100] {
                 compile(&source, architecture, &NO_SPILLS)
                     .unwrap_or_else(|error| panic!("with {conduit}: {error}"));

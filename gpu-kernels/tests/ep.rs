@@ -16,13 +16,19 @@ use tenon_gpu_kernels::{Gpu, GpuBuffer, GpuSlice, Stream};
 
 /// Runs `rank` in a process on each of `nodes`.
 fn on_nodes(nodes: &[usize], rank: impl FnOnce(&mut Group, &Gpu)) {
-    match as_rank() {
-        Some((mut world, _)) => {
-            rank(&mut world, &Gpu::open(0).unwrap());
-            world.barrier().unwrap();
-        }
-        None => Job::start(nodes.len(), "", |rank| format!("node=node-{}", nodes[rank]))
-            .expect_success(0..nodes.len()),
+    in_jobs(nodes, &[true], |world, gpu, _| rank(world, gpu));
+}
+
+/// The same, in one job for each of the values of the setting `gpu_peer_stores`, which `rank` is
+/// also given.
+fn in_jobs(nodes: &[usize], peer_stores: &[bool], rank: impl FnOnce(&mut Group, &Gpu, bool)) {
+    if let Some((mut world, stores)) = as_rank() {
+        rank(&mut world, &Gpu::open(0).unwrap(), stores.parse().unwrap());
+        return world.barrier().unwrap();
+    }
+    for stores in peer_stores {
+        let settings = |rank| format!("node=node-{} gpu_peer_stores={stores}", nodes[rank]);
+        Job::start(nodes.len(), &stores.to_string(), settings).expect_success(0..nodes.len());
     }
 }
 
@@ -153,15 +159,16 @@ fn compare<T: Float>(world: &mut Group, gpu: &Gpu, case: &Case) {
 
 /// Random shapes, in each type, stored straight into peers' windows and then put there.
 fn compare_random_shapes(nodes: &[usize], cases: usize) {
-    on_nodes(nodes, |world, gpu| {
+    in_jobs(nodes, &[true, false], |world, gpu, stores| {
         let mut rng = Rng::with_seed(nodes.iter().sum::<usize>() as u64 + 10 * nodes.len() as u64);
         for index in 0..cases {
             let mut case = Case { fp8: index / 2 % 2 == 1, ..Case::draw(&mut rng, nodes.len()) };
             // Ranks take turns on the GPU in every round, so there must be few.
             case.tokens.iter_mut().for_each(|tokens| *tokens /= 2);
             case.chunk = case.chunk.map(|chunk| chunk + 2);
-            let gpu = if index % 2 == 0 { gpu.clone() } else { gpu.hiding_mappings() };
-            [compare::<bf16>, compare::<f32>, compare::<f16>][index % 3](world, &gpu, &case);
+            if stores == (index % 2 == 0) {
+                [compare::<bf16>, compare::<f32>, compare::<f16>][index % 3](world, gpu, &case);
+            }
         }
     });
 }
@@ -193,11 +200,13 @@ fn two_nodes_of_two_get_the_hosts_bytes() {
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn rings_that_carry_several_sources_wrap_around() {
-    on_nodes(&[0, 0, 0, 1, 1], |world, gpu| {
+    in_jobs(&[0, 0, 0, 1, 1], &[true, false], |world, gpu, stores| {
         let tokens = vec![21, 0, 9, 20, 3];
         let case = Case { hidden: 12, top_k: 6, tokens, chunk: Some(2), ..Case::default() };
-        compare::<f32>(world, gpu, &case);
-        compare::<bf16>(world, &gpu.hiding_mappings(), &Case { fp8: true, ..case });
+        match stores {
+            true => compare::<f32>(world, gpu, &case),
+            false => compare::<bf16>(world, gpu, &Case { fp8: true, ..case }),
+        }
     });
 }
 

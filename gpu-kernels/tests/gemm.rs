@@ -9,7 +9,8 @@ use std::{env, fs, thread};
 use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{Float, bf16, f16, gemm as cpu};
 use tenon_gpu_kernels::gemm::{Gemm, Layout, Weights};
-use tenon_gpu_kernels::{Gpu, GpuBuffer, Library, Stream};
+use tenon_gpu_kernels::runtime::{Event, Library};
+use tenon_gpu_kernels::{Gpu, GpuBuffer, Stream};
 use tenon_transport_core::{ErrorKind, Result};
 
 /// What `y` holds at first. No sum of integers equals it.
@@ -157,7 +158,7 @@ fn pipelines_of_every_depth_run_on_from_one_tile_into_the_next() {
     let counts: Vec<_> = (0..blocks + 2).map(|group| [1, 40, 7][group % 3]).collect();
     for kib in [99, 163, 227] {
         let mut case = Case::<bf16>::new(counts.len() * 40, [counts.len(), 16, 264]);
-        case.gemm = case.gemm.with_shared_memory(kib << 10);
+        case.gemm = case.gemm.max_shared_memory(kib << 10);
         case.by_kernel(Rows::Masked(40, &counts)).unwrap();
         case.assert_holds(Rows::Masked(40, &counts));
     }
@@ -242,7 +243,8 @@ fn every_check_finds_the_first_wrong_group_even_in_a_later_launch_or_with_no_row
     for check in checks {
         case.multiply(Layout::contiguous(&offsets)).unwrap();
         // An event waits and checks nothing, as another library would.
-        case.stream.record().and_then(|event| event.synchronize()).unwrap();
+        let event = Event::new(case.stream.gpu()).unwrap();
+        event.record(&case.stream).and_then(|()| event.synchronize()).unwrap();
         assert_refused(check(&mut case), "`offsets[300]` is 1, but `x` and `y` have 0 rows");
         check(&mut case).unwrap();
     }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Library, Stream};
+use tenon_gpu_kernels::runtime::Library;
+use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Stream};
 use tenon_transport_core::{ErrorKind, Result};
 
 fn stream() -> Stream {

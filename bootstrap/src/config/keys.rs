@@ -42,6 +42,7 @@ pub(super) struct Values {
     pub eager_limit: Option<usize>,
     pub frame_size: Option<usize>,
     pub segment_size: Option<usize>,
+    pub gpu_peer_stores: Option<bool>,
     /// The text of the transports' keys, which they parse themselves.
     pub declared: BTreeMap<&'static str, String>,
 }
@@ -91,6 +92,7 @@ const OWN: &[KeyParser] = own_keys! {
     eager_limit: |text| parse::size(text, 0..=MIB),
     frame_size: |text| parse::size(text, 8..=MIB),
     segment_size: |text| parse::size(text, 8..=1024 * MIB),
+    gpu_peer_stores: parse::boolean,
 };
 
 fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {

@@ -167,6 +167,13 @@ impl Config {
         self.with("segment_size", bytes)
     }
 
+    /// Whether a GPU's kernels may store straight into the windows of peers on the same host, as
+    /// they do by default. If not, they write to their own window and put from there, as they must
+    /// across a network.
+    pub fn gpu_peer_stores(self, allowed: bool) -> Self {
+        self.with("gpu_peer_stores", allowed)
+    }
+
     /// Sets a key that a transport has declared with `keys!`, to the text that `value` displays.
     pub fn with_key<T>(self, key: &Key<T>, value: impl fmt::Display) -> Self {
         self.with(key.name(), value)

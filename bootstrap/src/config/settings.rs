@@ -198,6 +198,11 @@ impl JobSettings {
         self.values.deterministic.unwrap_or(false)
     }
 
+    /// Whether this rank's GPU kernels may store straight into the windows of peers on its host.
+    pub fn gpu_peer_stores(&self) -> bool {
+        self.values.gpu_peer_stores.unwrap_or(true)
+    }
+
     /// Whether 16-bit floats are summed in `f32`.
     pub fn accumulate_f32(&self) -> bool {
         self.values.accumulate != Some("native")

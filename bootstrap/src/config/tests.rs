@@ -99,6 +99,7 @@ fn every_key_has_a_builder_method_that_means_the_same_as_its_text() {
         .eager_limit(0)
         .frame_size(1 << 20)
         .segment_size(1 << 30)
+        .gpu_peer_stores(false)
         .gid_index(3)
         .traffic_class(106)
         .service_level(15)
@@ -107,6 +108,7 @@ fn every_key_has_a_builder_method_that_means_the_same_as_its_text() {
     let text = "transport=tcp interface=127.0.0.1 rank=1 size=2 store=tcp://[::1]:5000 \
                 timeout=1.5s heartbeat=250ms node=a secret=s ports=5000-5100 job=j algorithm=auto \
                 deterministic=on accumulate=F32 eager_limit=0 frame_size=1M segment_size=1GiB \
+                gpu_peer_stores=off \
                 gid_index=3 traffic_class=106 service_level=15 ibgda_mode=direct ibgda_queues=4";
     assert_eq!(built.values.len(), keys::all().count());
     let built = built.resolve(&Environment::default()).unwrap();

@@ -1,7 +1,8 @@
 //! NVIDIA's libraries, and the GPUs that its driver shows.
 
 use serde_json::json;
-use tenon::gpu::{Gpu, Library};
+use tenon::gpu::Gpu;
+use tenon_gpu_kernels::runtime::Library;
 
 use super::report::{Finding, Section};
 

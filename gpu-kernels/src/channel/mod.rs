@@ -21,10 +21,10 @@ use tenon_transport_core::{Error, Result};
 
 use self::accelerator::Feeder;
 use self::lease::{Claim, Lease};
-pub(crate) use self::remote::OUTLET;
 use self::remote::Remote;
 use self::watch::Watch;
-use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Stream, invalid, ipc};
+use crate::runtime::{compiler, ipc};
+use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Stream, invalid};
 
 /// Signals of different writers, and the window, start this many bytes apart at least.
 const LINE: usize = 256;
@@ -265,12 +265,13 @@ impl Channel {
                 .ok_or_else(|| invalid("kernels cannot feed its conduit"))
         });
         let side = side.transpose()?;
+        let allows_stores = group.communicator().settings().gpu_peer_stores();
         let peers = blocks.mapped.iter().enumerate().map(|(peer, block)| {
             match block.as_ref().or((peer == rank).then_some(own)) {
                 Some(block) => Peer {
                     window: block.address() + layout.window as u64,
                     signals: block.address() + (rank * layout.stride) as u64,
-                    mapped: (peer == rank || !gpu.hides_mappings()).into(),
+                    mapped: (peer == rank || allows_stores).into(),
                     remote: 0,
                 },
                 None => Peer { remote: 1, ..Peer::zeroed() },
@@ -305,7 +306,7 @@ impl Channel {
     /// for the channel's transport and network card. One that lacks that fails the channel.
     pub fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let headers = self.side.map(|side| side.headers).unwrap_or_default();
-        self.window.gpu().kernel(&source.with_headers(headers), name)
+        self.window.gpu().kernel(&compiler::with_headers(*source, headers), name)
     }
 
     /// The device's address of the `tenon::Channel`, for a kernel's parameters.

@@ -9,7 +9,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::Channel;
 use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
 
-pub(crate) static OUTLET: KernelSource = source!("outlet.cu");
+static OUTLET: KernelSource = source!("outlet.cu");
 
 /// The bytes of one test write.
 pub(super) const SLOT: usize = 128;

@@ -18,7 +18,8 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::CALL;
 use super::periodic::Periodic;
 use super::remote::patience;
-use crate::{Gpu, Pinned, invalid};
+use crate::runtime::Pinned;
+use crate::{Gpu, invalid};
 
 const PERIOD: Duration = Duration::from_millis(10);
 

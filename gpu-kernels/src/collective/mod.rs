@@ -18,10 +18,11 @@ use tenon_cpu_kernels::DType;
 use tenon_transport_core::{Memory, Result};
 
 use self::queue::Lane;
-use crate::gpu::Home;
-use crate::{Event, GpuBuffer, GpuSlice, KernelSource, Pinned, Stream, ipc};
+use crate::runtime::gpu::Home;
+use crate::runtime::{Event, Pinned, ipc};
+use crate::{GpuBuffer, GpuSlice, KernelSource, Stream};
 
-pub(crate) static SOURCE: KernelSource = source!("reduce.cu");
+static SOURCE: KernelSource = source!("reduce.cu");
 
 const HANDLE_BYTES: usize = size_of::<ipc::Handle>();
 const _: () = assert!(HANDLE_BYTES <= HANDLE);
@@ -83,7 +84,9 @@ unsafe impl Compute for Cuda {
     }
 
     fn mark(&self) -> Result<Box<dyn Mark>> {
-        Ok(Box::new(self.0.record()?))
+        let event = Event::new(self.0.gpu())?;
+        event.record(&self.0)?;
+        Ok(Box::new(event))
     }
 
     fn queues(&self, count: usize) -> Result<Vec<Box<dyn Queue>>> {

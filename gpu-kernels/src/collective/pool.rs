@@ -5,7 +5,8 @@ use std::sync::{Mutex, PoisonError};
 
 use tenon_transport_core::Result;
 
-use crate::{Gpu, GpuBuffer, ipc};
+use crate::runtime::ipc;
+use crate::{Gpu, GpuBuffer};
 
 static SPARE: Mutex<Vec<GpuBuffer<u8>>> = Mutex::new(Vec::new());
 

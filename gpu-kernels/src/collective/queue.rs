@@ -5,8 +5,9 @@ use tenon_cpu_kernels::Form;
 use tenon_plans::MAX_MERGE_OPERANDS;
 use tenon_transport_core::Result;
 
-use crate::gpu::Home;
-use crate::{Event, Kernel, Launch, Stream, invalid};
+use crate::runtime::Event;
+use crate::runtime::gpu::Home;
+use crate::{Kernel, Launch, Stream, invalid};
 
 /// These and the structs below mirror `reduce.cu`.
 const THREADS: u32 = 256;
@@ -98,7 +99,7 @@ unsafe impl Queue for Lane {
         let _home = Home::note();
         // SAFETY: the caller's promise. Addresses are unified, so they tell the driver the direction.
         unsafe { call!(cuMemcpyAsync(into, from, len, self.stream.bind()?)) }?;
-        self.stream.record_into(&self.end)
+        self.end.record(&self.stream)
     }
 
     unsafe fn fold(&mut self, fold: &Fold<'_>) -> Result<()> {
@@ -122,7 +123,7 @@ unsafe impl Queue for Lane {
         let _home = Home::note();
         // SAFETY: the kernel touches `len` bytes of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
-        self.stream.record_into(&self.end)
+        self.end.record(&self.stream)
     }
 
     unsafe fn merge(&mut self, merge: &Merge<'_>) -> Result<()> {
@@ -147,7 +148,7 @@ unsafe impl Queue for Lane {
         let _home = Home::note();
         // SAFETY: the kernel touches `count` elements of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
-        self.stream.record_into(&self.end)
+        self.end.record(&self.stream)
     }
 
     fn is_idle(&mut self) -> Result<bool> {

@@ -7,10 +7,10 @@ use tenon_transport_core::Result;
 use super::step::Step;
 use crate::{Channel, Kernel, KernelSource, Launch, Stream, invalid};
 
-pub(crate) static LETTERS: KernelSource = source!("ep_letters.cu");
-pub(crate) static ROUTE: KernelSource = source!("ep_route.cu");
-pub(crate) static SCATTER: KernelSource = source!("ep_scatter.cu");
-pub(crate) static GATHER: KernelSource = source!("ep_gather.cu");
+static LETTERS: KernelSource = source!("ep_letters.cu");
+static ROUTE: KernelSource = source!("ep_route.cu");
+static SCATTER: KernelSource = source!("ep_scatter.cu");
+static GATHER: KernelSource = source!("ep_gather.cu");
 
 const WARP: u32 = 32;
 /// The warps of a block that moves data, and the most such blocks for each multiprocessor.

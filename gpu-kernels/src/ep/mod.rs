@@ -14,7 +14,6 @@ use tenon_ep::Space;
 use tenon_ep::backend::Storage;
 use tenon_transport_core::Result;
 
-pub(crate) use self::kernels::{GATHER, LETTERS, ROUTE, SCATTER};
 use crate::{GpuBuffer, GpuSlice, Stream};
 
 /// An exchange on a stream takes and gives memory of its GPU, and queues its work there.

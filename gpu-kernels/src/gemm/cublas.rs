@@ -17,8 +17,10 @@ use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{DType, Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::{Operands, SOURCE, Weights};
-use crate::{GpuBuffer, Kernel, Launch, Library, Stream};
+use super::kernel::SOURCE;
+use super::{Operands, Weights};
+use crate::runtime::Library;
+use crate::{GpuBuffer, Kernel, Launch, Stream};
 
 /// The most products in a grouped call: their addresses must fit in a kernel's parameters.
 const BATCH: usize = 128;

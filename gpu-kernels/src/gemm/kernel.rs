@@ -4,10 +4,10 @@ use tenon_cpu_kernels::{DType, Float};
 use tenon_transport_core::Result;
 
 use super::layout::OnDevice;
-use super::{Operands, Weights, invalid};
+use super::{Operands, Weights, fault, invalid};
 use crate::{GpuSlice, Kernel, KernelSource, Launch, Stream};
 
-pub(crate) static SOURCE: KernelSource = source!("gemm.cu");
+pub(super) static SOURCE: KernelSource = source!("gemm.cu");
 
 /// The kernel moves this many bytes at a time, so every row must start at a multiple.
 pub(super) const ALIGNMENT: usize = 16;
@@ -49,7 +49,7 @@ pub(super) struct TensorCores {
 
 impl TensorCores {
     pub(super) fn load(stream: &Stream) -> Result<Self> {
-        let (gpu, fault) = (stream.gpu(), stream.layout_fault()?.address());
+        let (gpu, fault) = (stream.gpu(), stream.fault_record(fault::explain)?.address());
         let (bf16, f16) = (gpu.kernel(&SOURCE, "gemm_bf16")?, gpu.kernel(&SOURCE, "gemm_f16")?);
         Ok(Self { bf16, f16, stages: stages(gpu.shared_memory()? as usize), fault })
     }

@@ -38,8 +38,6 @@ use tenon_cpu_kernels::{Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use self::cublas::Cublas;
-pub(crate) use self::fault::LayoutFault;
-pub(crate) use self::kernel::SOURCE;
 use self::kernel::TensorCores;
 pub use self::layout::Layout;
 use self::layout::Sizes;
@@ -103,9 +101,13 @@ impl Gemm {
         Ok(Self { stream: stream.clone(), tensor_cores, cublas: None })
     }
 
-    /// Runs as on a GPU that gives a block no more than `bytes` of shared memory.
-    #[doc(hidden)]
-    pub fn with_shared_memory(mut self, bytes: usize) -> Self {
+    /// Limits the shared memory that Tenon's kernel takes on each multiprocessor, which leaves the
+    /// rest to the kernels of other streams. By default it takes up to 195 KiB.
+    ///
+    /// The kernel takes 3 KiB, and 48 KiB for each of two to four pipeline stages. So a limit below
+    /// 99 KiB counts as 99 KiB, and a lower limit may be slower. Results do not depend on it.
+    #[must_use]
+    pub fn max_shared_memory(mut self, bytes: usize) -> Self {
         self.tensor_cores.limit_shared_memory(bytes);
         self
     }

@@ -9,7 +9,6 @@ mod workload;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use tenon::gpu::Gpu;
 use tenon::{Config, DType, Group, Op, bf16, f16};
 use tenon_bootstrap::parse_size;
 
@@ -80,12 +79,12 @@ fn bench<T: Number>(mut world: Group, benchmark: Benchmark, args: &Args) -> Resu
     );
     let sizes = if benchmark == Benchmark::Barrier { &[0] } else { &args.sizes[..] };
     let gpu = args.job.device.open(&world)?;
-    let stream = gpu.as_ref().map(Gpu::stream).transpose()?;
+    let stream = gpu.as_ref().map(|gpu| &gpu.stream);
     let report =
         Report::new(&world, benchmark, args, gpu.as_ref(), sizes.len() * measure::BATCHES)?;
     let mut wrong = 0;
     for &size in sizes {
-        let mut workload = Workload::<T>::new(benchmark, args.op, size, &world, stream.as_ref())?;
+        let mut workload = Workload::<T>::new(benchmark, args.op, size, &world, stream)?;
         let measured = measure::measure(&mut world, &mut workload, args.iters, || report.tick())?;
         wrong += measured.wrong;
         report.row(&measured)?;

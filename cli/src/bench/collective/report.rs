@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 
 use indicatif::ProgressBar;
-use tenon::gpu::Gpu;
 use tenon::{DType, Group};
 
 use super::Args;
 use super::measure::Measured;
 use super::workload::Benchmark;
+use crate::bench::device::BenchGpu;
 use crate::bench::wire::Wire;
 use crate::bench::{job, progress};
 
@@ -18,7 +18,9 @@ pub(super) struct Report {
     ranks: usize,
     /// The transports between rank 0 and the ranks that it is timed with.
     wire: Wire,
-    gpu: Option<Gpu>,
+    is_on_gpu: bool,
+    /// False on a GPU that has no timer, where the host's times would mean nothing either.
+    is_timed: bool,
     format: Format,
     progress: ProgressBar,
 }
@@ -35,11 +37,12 @@ impl Report {
         world: &Group,
         benchmark: Benchmark,
         args: &Args,
-        gpu: Option<&Gpu>,
+        gpu: Option<&BenchGpu>,
         batches: usize,
     ) -> io::Result<Self> {
         let &Args { dtype, op, job: job::Args { json, .. }, .. } = args;
         let ranks = world.size();
+        let is_timed = gpu.is_none_or(|gpu| gpu.timer.is_some());
         let first = if benchmark.is_point_to_point() || ranks == 1 { ranks - 1 } else { 1 };
         let wire = Wire::to(world, first..ranks);
 
@@ -58,7 +61,7 @@ impl Report {
                 io::stdout(),
                 "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {wire}{place}"
             )?;
-            if gpu.is_some_and(Gpu::is_stand_in) {
+            if !is_timed {
                 writeln!(io::stdout(), "# the driver is a stand-in, so there are no times")?;
             }
             let path = if gpu.is_some() { "  path" } else { "" };
@@ -76,7 +79,16 @@ impl Report {
                 "#{size:>11} {count:>11}  {algorithm:<18} {time:>12} {speed:>13} {bus:>13} {wrong:>6}{path}"
             )?;
         }
-        Ok(Self { benchmark, dtype, ranks, wire, gpu: gpu.cloned(), format, progress })
+        Ok(Self {
+            benchmark,
+            dtype,
+            ranks,
+            wire,
+            is_on_gpu: gpu.is_some(),
+            is_timed,
+            format,
+            progress,
+        })
     }
 
     pub(super) fn tick(&self) {
@@ -87,8 +99,7 @@ impl Report {
         let &Measured { bytes, time_us, algorithm, ref paths, wrong } = measured;
         let (count, algorithm) =
             (bytes / self.dtype.size(), algorithm.map_or("send", |a| a.name()));
-        let is_stand_in = self.gpu.as_ref().is_some_and(Gpu::is_stand_in);
-        let time_us = Some(time_us).filter(|_| !is_stand_in);
+        let time_us = self.is_timed.then_some(time_us);
         let speed = time_us.map(|time_us| bytes as f64 / time_us / 1e3);
         let bus = speed.map(|speed| speed * self.benchmark.bus_factor(self.ranks));
         let path = paths.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
@@ -113,8 +124,8 @@ impl Report {
                 "busbw_gb_s": bus,
                 "transport": self.wire.transport,
                 "ibgda_mode": self.wire.ibgda_mode.map(|mode| mode.to_string()),
-                "device": if self.gpu.is_some() { "cuda" } else { "cpu" },
-                "stand_in": is_stand_in,
+                "device": if self.is_on_gpu { "cuda" } else { "cpu" },
+                "stand_in": !self.is_timed,
                 "path": path,
                 "algorithm": algorithm,
                 "wrong": wrong,

@@ -25,7 +25,7 @@ pub(super) struct Measured {
     pub(super) wrong: u64,
 }
 
-/// Microseconds, by rank and then by round. On a stand-in for a GPU they are NaN.
+/// Microseconds, by rank and then by round. They are NaN if there was no clock.
 pub(super) struct Times(pub(super) Vec<Vec<f64>>);
 
 /// The bytes that all ranks together moved over one transport in one round.
@@ -56,6 +56,7 @@ impl Times {
 pub(super) fn measure<T: Float, S: Memory>(
     world: &mut Group,
     workload: &mut Workload<T, S>,
+    mut clock: Option<impl Clock>,
     iters: usize,
 ) -> Result<Measured> {
     let rounds = WARM_UPS + iters;
@@ -63,7 +64,6 @@ pub(super) fn measure<T: Float, S: Memory>(
         0 => progress::bar(rounds, "rounds"),
         _ => ProgressBar::hidden(),
     };
-    let mut clock = workload.memory.clock()?;
     let mut wrong = [workload.check()? as u64];
     world.all_reduce(&mut wrong, Op::Sum)?;
 
@@ -94,12 +94,15 @@ pub(super) fn measure<T: Float, S: Memory>(
 /// Starts `phase` on all ranks together, and adds its time on this one to `times`.
 fn time<R>(
     world: &mut Group,
-    clock: &mut impl Clock,
+    clock: &mut Option<impl Clock>,
     times: &mut Vec<f64>,
     phase: impl FnOnce() -> tenon::Result<R>,
 ) -> tenon::Result<R> {
     world.barrier()?;
-    let (outcome, micros) = clock.time(phase)?;
+    let (outcome, micros) = match clock {
+        Some(clock) => clock.time(phase)?,
+        None => (phase()?, f64::NAN),
+    };
     times.push(micros);
     Ok(outcome)
 }

@@ -8,13 +8,13 @@ use std::time::Instant;
 use bytemuck::Pod;
 use tenon::Result;
 use tenon::ep::{Host, Space};
-use tenon::gpu::{Event, GpuBuffer, GpuSlice, Stream};
+use tenon::gpu::{GpuBuffer, GpuSlice, Stream};
+use tenon_gpu_kernels::runtime::Event;
+
+use crate::bench::device::Timer;
 
 pub(super) trait Memory: Space + Clone {
     type Buffer<E: Pod>: DerefMut<Target = Self::Slice<E>>;
-    type Clock: Clock;
-
-    fn clock(&self) -> Result<Self::Clock>;
 
     fn own<E: Pod>(&self, elements: Vec<E>) -> Result<Self::Buffer<E>>;
 
@@ -27,17 +27,12 @@ pub(super) trait Memory: Space + Clone {
 }
 
 pub(super) trait Clock {
-    /// Runs `phase`, and returns its microseconds too, or NaN if they would mean nothing.
+    /// Runs `phase`, and returns its microseconds too.
     fn time<R>(&mut self, phase: impl FnOnce() -> Result<R>) -> Result<(R, f64)>;
 }
 
 impl Memory for Host {
     type Buffer<E: Pod> = Vec<E>;
-    type Clock = Self;
-
-    fn clock(&self) -> Result<Self> {
-        Ok(Self)
-    }
 
     fn own<E: Pod>(&self, elements: Vec<E>) -> Result<Vec<E>> {
         Ok(elements)
@@ -69,13 +64,6 @@ impl Clock for Host {
 
 impl Memory for Stream {
     type Buffer<E: Pod> = GpuBuffer<E>;
-    type Clock = Events;
-
-    fn clock(&self) -> Result<Events> {
-        let ballast = || self.zeros(if self.gpu().is_stand_in() { 0 } else { BALLAST });
-        let (start, end) = (Event::timing(self.gpu())?, Event::timing(self.gpu())?);
-        Ok(Events { stream: self.clone(), start, end, ballast: [ballast()?, ballast()?] })
-    }
 
     fn own<E: Pod>(&self, elements: Vec<E>) -> Result<GpuBuffer<E>> {
         self.upload(&elements)
@@ -100,7 +88,7 @@ impl Memory for Stream {
 const BALLAST: usize = 256 << 20;
 
 /// Times work on a GPU.
-pub(super) struct Events {
+pub(super) struct GpuClock {
     stream: Stream,
     start: Event,
     end: Event,
@@ -109,14 +97,20 @@ pub(super) struct Events {
     ballast: [GpuBuffer<u8>; 2],
 }
 
-impl Clock for Events {
+impl GpuClock {
+    pub(super) fn new(stream: &Stream, timer: &Timer) -> Result<Self> {
+        let ballast = [stream.zeros(BALLAST)?, stream.zeros(BALLAST)?];
+        Ok(Self { stream: stream.clone(), start: timer.event()?, end: timer.event()?, ballast })
+    }
+}
+
+impl Clock for GpuClock {
     fn time<R>(&mut self, phase: impl FnOnce() -> Result<R>) -> Result<(R, f64)> {
         let Self { stream, start, end, ballast: [to, from] } = self;
         stream.copy(to, from)?;
-        stream.record_into(start)?;
+        start.record(stream)?;
         let outcome = phase()?;
-        stream.record_into(end)?;
-        let micros = end.since(start)?.as_secs_f64() * 1e6;
-        Ok((outcome, if stream.gpu().is_stand_in() { f64::NAN } else { micros }))
+        end.record(stream)?;
+        Ok((outcome, end.since(start)?.as_secs_f64() * 1e6))
     }
 }

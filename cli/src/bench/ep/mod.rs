@@ -12,12 +12,12 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use tenon::ep::{Host, Mode};
-use tenon::gpu::Gpu;
 use tenon::{Config, DType, Float, Group, IbgdaMode, bf16, f16};
 
-use self::memory::Memory;
+use self::memory::{Clock, GpuClock, Memory};
 use self::report::Report;
 use self::workload::Workload;
+use super::device::BenchGpu;
 use super::job;
 use super::wire::Wire;
 
@@ -96,8 +96,12 @@ fn bench<T: Float>(mut world: Group, args: &Args) -> Result<()> {
         None if Wire::to(&world, 0..world.size()).ibgda_mode == Some(IbgdaMode::Direct) => {
             bail!("only kernels post directly; pass --device cuda, or --ibgda-mode proxy")
         }
-        None => bench_in::<T, _>(&mut world, args, Host, None),
-        Some(gpu) => bench_in::<T, _>(&mut world, args, gpu.stream()?, Some(&gpu)),
+        None => bench_in::<T, _>(&mut world, args, Host, Some(Host), None),
+        Some(gpu) => {
+            let clock =
+                gpu.timer.as_ref().map(|timer| GpuClock::new(&gpu.stream, timer)).transpose()?;
+            bench_in::<T, _>(&mut world, args, gpu.stream.clone(), clock, Some(&gpu))
+        }
     }
 }
 
@@ -105,10 +109,11 @@ fn bench_in<T: Float, S: Memory>(
     world: &mut Group,
     args: &Args,
     memory: S,
-    gpu: Option<&Gpu>,
+    clock: Option<impl Clock>,
+    gpu: Option<&BenchGpu>,
 ) -> Result<()> {
     let mut workload = Workload::<T, S>::new(world, args, memory)?;
-    let measured = measure::measure(world, &mut workload, args.iters)?;
+    let measured = measure::measure(world, &mut workload, clock, args.iters)?;
     if world.rank() == 0 {
         Report::new(world, args, workload.mode(), gpu, &measured).print()?;
         ensure!(measured.wrong == 0, "{} elements were wrong", measured.wrong);

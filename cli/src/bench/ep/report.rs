@@ -8,17 +8,17 @@ use std::io::{self, Write};
 use serde_json::{Map, Value, json};
 use tenon::Group;
 use tenon::ep::Mode;
-use tenon::gpu::Gpu;
 
 use super::measure::{Crossed, Measured, Times};
 use super::{Args, Shape};
+use crate::bench::device::BenchGpu;
 use crate::bench::wire::Wire;
 
 pub(super) struct Report<'a> {
     args: &'a Args,
     measured: &'a Measured,
     mode: Mode,
-    gpu: Option<&'a Gpu>,
+    gpu: Option<&'a BenchGpu>,
     ranks: usize,
     /// The transports between rank 0 and the others.
     wire: Wire,
@@ -40,7 +40,7 @@ impl<'a> Report<'a> {
         world: &Group,
         args: &'a Args,
         mode: Mode,
-        gpu: Option<&'a Gpu>,
+        gpu: Option<&'a BenchGpu>,
         measured: &'a Measured,
     ) -> Self {
         let ranks = world.size();
@@ -77,7 +77,7 @@ impl<'a> Report<'a> {
             "# {tokens} tokens a rank, hidden {hidden}, top-{top_k} of {experts} experts"
         )?;
         match gpu {
-            Some(gpu) if gpu.is_stand_in() => {
+            Some(gpu) if gpu.timer.is_none() => {
                 writeln!(out, "# the driver is a stand-in, so nothing is timed")?;
                 return writeln!(out, "\nwrong\n{:>5}", measured.wrong);
             }
@@ -136,7 +136,7 @@ impl<'a> Report<'a> {
         if let Some(gpu) = self.gpu {
             all["device"] = "cuda".into();
             all["gpu"] = gpu.name().into();
-            all["stand_in"] = gpu.is_stand_in().into();
+            all["stand_in"] = gpu.timer.is_none().into();
         }
         all
     }

@@ -19,7 +19,7 @@ use super::{Args, Shape};
 pub(super) type Copier<'a> = Box<dyn FnMut() -> tenon::Result<()> + 'a>;
 
 pub(super) struct Workload<T: Float, S: Memory> {
-    pub(super) memory: S,
+    memory: S,
     exchange: Exchange<T, S>,
     batch: Batch<T>,
     rank: usize,

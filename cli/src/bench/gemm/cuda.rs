@@ -3,12 +3,13 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, bail, ensure};
+use tenon::gpu::Stream;
 use tenon::gpu::gemm::{Gemm, Layout, Weights};
-use tenon::gpu::{Event, Gpu, Stream};
 use tenon::{DType, Float};
 
 use super::Args;
 use super::workload::{self, Shape, Sums, Workload};
+use crate::bench::device::{BenchGpu, Timer};
 
 /// The timed calls of a measurement.
 const CALLS: usize = 21;
@@ -27,15 +28,15 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
         None => "tenon",
     };
     let shape @ Shape { groups, n, k } = args.shape()?;
-    let gpu = Gpu::open(0)?;
-    let stream = gpu.stream()?;
-    let mut gemm = Gemm::new(&stream)?;
+    let gpu = BenchGpu::open(0)?;
+    let stream = &gpu.stream;
+    let mut gemm = Gemm::new(stream)?;
 
     let w = workload::random::<T>("the weights", [groups, n, k])?;
     // Calls take small weights from several copies in turn, and the copy for the ceiling has pushed
     // them all out of the cache beforehand.
     let copies = BEYOND_CACHE.div_ceil(size_of_val(&*w)).min(WARM_UP + CALLS);
-    let copies = (0..if gpu.is_stand_in() { 1 } else { copies }).map(|_| stream.upload(&w));
+    let copies = (0..gpu.timer.as_ref().map_or(1, |_| copies)).map(|_| stream.upload(&w));
     let copies = copies.collect::<Result<Vec<_>, _>>()?;
 
     let report = Report { args, gpu: &gpu, shape, kernel };
@@ -53,11 +54,12 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
             let weights = Weights::new(&copies[call % copies.len()], groups, n, k)?;
             gemm.grouped(&x, weights, layout, &mut y)
         };
-        let speed = if gpu.is_stand_in() {
-            multiply(0)?;
-            None
-        } else {
-            Some(Speed { copy_gb_s: copy_gb_s(&stream)?, seconds: time(&stream, multiply)? })
+        let speed = match &gpu.timer {
+            Some(timer) => Some(Speed {
+                copy_gb_s: copy_gb_s(stream, timer)?,
+                seconds: time(stream, timer, multiply)?,
+            }),
+            None => multiply(0).map(|()| None)?,
         };
         workload.y = stream.download(&y)?;
         let wrong = workload.count_wrong(&w, Sums::Truncated);
@@ -74,19 +76,23 @@ struct Speed {
 }
 
 /// The bandwidth of memory, counting the bytes that a copy reads and those that it writes.
-fn copy_gb_s(stream: &Stream) -> Result<f64> {
+fn copy_gb_s(stream: &Stream, timer: &Timer) -> Result<f64> {
     const BYTES: usize = 2 * BEYOND_CACHE;
     let (from, mut to) = (stream.zeros::<u8>(BYTES)?, stream.zeros(BYTES)?);
-    Ok(2.0 * BYTES as f64 / time(stream, |_| stream.copy(&mut to, &from))? / 1e9)
+    Ok(2.0 * BYTES as f64 / time(stream, timer, |_| stream.copy(&mut to, &from))? / 1e9)
 }
 
 /// The median of the seconds that the GPU spends on each call, when they are queued back to back.
-fn time(stream: &Stream, mut call: impl FnMut(usize) -> tenon::Result<()>) -> Result<f64> {
-    let ends = (0..WARM_UP + CALLS).map(|_| Event::timing(stream.gpu()));
+fn time(
+    stream: &Stream,
+    timer: &Timer,
+    mut call: impl FnMut(usize) -> tenon::Result<()>,
+) -> Result<f64> {
+    let ends = (0..WARM_UP + CALLS).map(|_| timer.event());
     let ends = ends.collect::<Result<Vec<_>, _>>()?;
     for (index, end) in ends.iter().enumerate() {
         call(index)?;
-        stream.record_into(end)?;
+        end.record(stream)?;
     }
     stream.synchronize()?;
     let times = ends[WARM_UP - 1..].windows(2).map(|pair| pair[1].since(&pair[0]));
@@ -97,7 +103,7 @@ fn time(stream: &Stream, mut call: impl FnMut(usize) -> tenon::Result<()>) -> Re
 
 struct Report<'a> {
     args: &'a Args,
-    gpu: &'a Gpu,
+    gpu: &'a BenchGpu,
     shape: Shape,
     kernel: &'a str,
 }
@@ -109,7 +115,7 @@ impl Report<'_> {
             return Ok(());
         }
         let (dtype, name) = (args.dtype, gpu.name());
-        let note = if gpu.is_stand_in() { "; the driver is a stand-in, so no times" } else { "" };
+        let note = if gpu.timer.is_none() { "; the driver is a stand-in, so no times" } else { "" };
         let [m, time, speed, read, share, ceiling, wrong] =
             ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "of a copy (GB/s)", "wrong"];
         writeln!(
@@ -132,7 +138,7 @@ impl Report<'_> {
                 "benchmark": "grouped-gemm",
                 "device": "cuda",
                 "gpu": gpu.name(),
-                "stand_in": gpu.is_stand_in(),
+                "stand_in": gpu.timer.is_none(),
                 "groups": groups,
                 "m": m,
                 "n": n,

@@ -31,9 +31,7 @@ struct Mark {
 
 struct Event {
   Context* context;
-  bool timed;
   Mark mark;
-  std::shared_ptr<uint64_t> time;
 };
 
 static auto& streams = *new Handles<Stream>;
@@ -175,7 +173,9 @@ int cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* argument) {
 int cuEventCreate(Event** event, unsigned flags) {
   constexpr unsigned DISABLE_TIMING = 2;
   return in_context([&](Context& context) {
-    *event = events.add(std::make_shared<Event>(Event{&context, !(flags & DISABLE_TIMING)}));
+    // An emulator's times say nothing about a GPU's, so it offers none that could be reported.
+    require(flags & DISABLE_TIMING, NOT_SUPPORTED);
+    *event = events.add(std::make_shared<Event>(Event{&context}));
   });
 }
 
@@ -186,9 +186,7 @@ int cuEventDestroy_v2(Event* event) {
 int cuEventRecord(Event* event, Stream* stream) {
   return in_context([&](Context& context) {
     require(events.at(event)->context == &context, INVALID_HANDLE);
-    auto time = std::make_shared<uint64_t>();
-    enqueue(stream, [time] { *time = now_ns(); });
-    event->time = time;
+    enqueue(stream, [] {});
     event->mark = end_of(stream_of(stream));
   });
 }
@@ -207,20 +205,6 @@ int cuEventSynchronize(Event* handle) {
     event.mark.await();
     report(*event.context);
   });
-}
-
-int cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* end) {
-  return in_context([&](Context&) {
-    for (Event* event : {start, end}) {
-      require(events.at(event)->timed && event->time, INVALID_HANDLE);
-      require(event->mark.passed(), NOT_READY);
-    }
-    *milliseconds = int64_t(*end->time - *start->time) / 1e6;
-  });
-}
-
-int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-  return cuEventElapsedTime_v2(milliseconds, start, end);
 }
 
 }  // extern "C"

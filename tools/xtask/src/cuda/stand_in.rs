@@ -20,7 +20,7 @@ const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unk
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
 
 /// The headers that may stand as `rma.cuh`, from the default on.
-const CONDUITS: [&str; 5] = ["conduit", "proxy", "mlx5", "bnxt_re", "ionic"];
+const CONDUITS: [&str; 5] = ["rma", "proxy", "mlx5", "bnxt_re", "ionic"];
 /// Tells the driver which of them a library was built with.
 const KIND: &str = r#"
 extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_rma = tenon::rma::KIND;

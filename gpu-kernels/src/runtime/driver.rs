@@ -7,7 +7,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         status!($function($($argument),*))
-            .and_then(|status| $crate::driver::check(stringify!($function), status))
+            .and_then(|status| $crate::runtime::driver::check(stringify!($function), status))
     };
 }
 
@@ -16,7 +16,7 @@ macro_rules! status {
     ($function:ident($($argument:expr),* $(,)?)) => {{
         static PRESENT: std::sync::OnceLock<tenon_transport_core::Result<()>> =
             std::sync::OnceLock::new();
-        match PRESENT.get_or_init(|| $crate::Library::Driver.require(stringify!($function))) {
+        match PRESENT.get_or_init(|| $crate::runtime::Library::Driver.require(stringify!($function))) {
             Ok(()) => Ok(cudarc::driver::sys::$function($($argument),*)),
             Err(error) => Err(error.clone()),
         }

@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINA
 use cudarc::driver::sys::{CUcontext, CUdevice};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use crate::kernel::Modules;
+use crate::runtime::kernel::Modules;
 use crate::{GpuSlice, invalid};
 
 /// The oldest architecture that has `cp.async` and tensor cores for bf16.
@@ -23,7 +23,6 @@ const OLDEST: (u32, u32) = (8, 0);
 #[derive(Clone)]
 pub struct Gpu {
     opened: Arc<Opened>,
-    hides_mappings: bool,
 }
 
 struct Opened {
@@ -63,7 +62,7 @@ impl Gpu {
         let open = open.get_or_insert_default();
         let opened = open.get(&ordinal).cloned().map_or_else(|| Opened::new(ordinal), Ok)?;
         open.insert(ordinal, opened.clone());
-        Ok(Self { opened, hides_mappings: false })
+        Ok(Self { opened })
     }
 
     /// Its number.
@@ -86,14 +85,18 @@ impl Gpu {
         self.opened.multiprocessors
     }
 
-    /// The most shared memory that a block may have.
-    #[doc(hidden)]
+    /// The most bytes of shared memory that a block of threads may have.
+    ///
+    /// # Errors
+    /// If the driver fails.
     pub fn shared_memory(&self) -> Result<u32> {
         self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
     }
 
-    /// The bytes of its memory that are free, and all of them.
-    #[doc(hidden)]
+    /// The free bytes and the total bytes of the GPU's memory, in that order.
+    ///
+    /// # Errors
+    /// If the driver fails, as it does after a kernel has crashed.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         self.bind()?;
@@ -101,35 +104,14 @@ impl Gpu {
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
     }
 
-    /// Whether the driver says that it is the tests' emulation, on which times mean nothing.
-    #[doc(hidden)]
-    pub fn is_stand_in(&self) -> bool {
-        self.name().contains("stand-in")
-    }
-
-    /// For tests: a handle whose channels behave as if no peer's window could be mapped.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn hiding_mappings(&self) -> Self {
-        Self { hides_mappings: true, ..self.clone() }
-    }
-
-    /// Whether it came from [`hiding_mappings`](Self::hiding_mappings).
-    #[doc(hidden)]
-    pub fn hides_mappings(&self) -> bool {
-        self.hides_mappings
-    }
-
-    /// Makes its context current on this thread.
-    #[doc(hidden)]
-    pub fn bind(&self) -> Result<()> {
+    /// Makes the GPU's context current on this thread.
+    pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.opened.context)) }
     }
 
     /// Fails unless the argument `name` lies on this GPU, at a multiple of `alignment` bytes.
-    #[doc(hidden)]
-    pub fn check<T>(&self, name: &str, slice: &GpuSlice<T>, alignment: usize) -> Result<()> {
+    pub(crate) fn check<T>(&self, name: &str, slice: &GpuSlice<T>, alignment: usize) -> Result<()> {
         if slice.is_empty() {
             return Ok(());
         }

@@ -16,8 +16,9 @@ use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 
-use crate::kernel::HEADERS;
-use crate::{KernelSource, Library, invalid};
+use crate::runtime::Library;
+use crate::runtime::kernel::HEADERS;
+use crate::{KernelSource, invalid};
 
 /// Without fused multiply-adds, sums have the same bits as on the CPU.
 const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--generate-line-info"];
@@ -31,15 +32,27 @@ const SYMBOLS: [&str; 7] = [
     "nvrtcDestroyProgram",
 ];
 
+/// The same source, to be compiled with a transport's `headers`, which are pairs of a name and a
+/// text. Each joins Tenon's own headers, or replaces the one that has its name.
+pub const fn with_headers(
+    source: KernelSource,
+    headers: &'static [(&'static str, &'static str)],
+) -> KernelSource {
+    KernelSource { headers, ..source }
+}
+
 /// The cubin of `source` for an architecture such as 90, from the user's cache if it is there.
-pub fn cached(source: &KernelSource, architecture: u32) -> Result<Vec<u8>> {
+pub(super) fn cached(source: &KernelSource, architecture: u32) -> Result<Vec<u8>> {
     match etcetera::choose_base_strategy() {
         Ok(folders) => cached_in(&folders.cache_dir().join("tenon/kernels"), source, architecture),
         Err(_) => compile(source, architecture, &[]),
     }
 }
 
-/// Like [`cached`], in a given folder.
+/// The cubin of `source` for `architecture`, from the cache in `folder` if it is there.
+///
+/// # Errors
+/// Those of [`compile`].
 pub fn cached_in(folder: &Path, source: &KernelSource, architecture: u32) -> Result<Vec<u8>> {
     let inputs =
         format!("{:?}", (Library::Nvrtc.version()?, architecture, OPTIONS, source, HEADERS));
@@ -64,7 +77,11 @@ pub fn cached_in(folder: &Path, source: &KernelSource, architecture: u32) -> Res
     Ok(cubin)
 }
 
-/// Compiles `source` to a cubin, with `extra` options.
+/// Compiles `source` to a cubin, for an architecture such as 90, with `extra` options for NVRTC.
+///
+/// # Errors
+/// `Unavailable` if NVRTC is missing, and `InvalidArgument`, with the compiler's log, if the source
+/// does not compile.
 pub fn compile(source: &KernelSource, architecture: u32, extra: &[&str]) -> Result<Vec<u8>> {
     SYMBOLS.iter().try_for_each(|symbol| Library::Nvrtc.require(symbol))?;
     let target = format!("--gpu-architecture=sm_{architecture}");

@@ -9,7 +9,8 @@ use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHA
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use tenon_transport_core::Result;
 
-use crate::{Gpu, Stream, compiler, invalid};
+use crate::runtime::compiler;
+use crate::{Gpu, Stream, invalid};
 
 /// The [`KernelSource`] of a file in `kernels/`.
 macro_rules! source {
@@ -20,17 +21,6 @@ macro_rules! source {
         )
     };
 }
-
-/// Every file of Tenon's own kernels.
-pub static SOURCES: &[&KernelSource] = &[
-    &crate::channel::OUTLET,
-    &crate::collective::SOURCE,
-    &crate::ep::LETTERS,
-    &crate::ep::ROUTE,
-    &crate::ep::SCATTER,
-    &crate::ep::GATHER,
-    &crate::gemm::SOURCE,
-];
 
 /// What a source may include.
 pub(crate) static HEADERS: &[KernelSource] = &[
@@ -55,13 +45,6 @@ impl KernelSource {
     /// `name` stands for it in the compiler's messages.
     pub const fn new(name: &'static str, text: &'static str) -> Self {
         Self { name, text, headers: &[] }
-    }
-
-    /// The same text, to be compiled with a conduit's headers.
-    #[doc(hidden)]
-    #[must_use]
-    pub const fn with_headers(self, headers: &'static [(&'static str, &'static str)]) -> Self {
-        Self { headers, ..self }
     }
 }
 

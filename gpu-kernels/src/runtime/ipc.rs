@@ -10,8 +10,9 @@ use cudarc::driver::sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
 use cudarc::driver::sys::{CUipcMemHandle, CUresult};
 use tenon_transport_core::{Result, net};
 
-use crate::buffer::Owner;
-use crate::{Gpu, GpuBuffer, driver, invalid};
+use crate::runtime::buffer::Owner;
+use crate::runtime::driver;
+use crate::{Gpu, GpuBuffer, invalid};
 
 /// Tells this process from all others, in any container.
 static PROCESS: LazyLock<Result<[u8; 16]>> = LazyLock::new(net::nonce);

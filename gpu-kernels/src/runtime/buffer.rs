@@ -161,8 +161,7 @@ impl<T: Pod> GpuBuffer<T> {
 
     /// The same memory, for an RDMA card to register. It comes with a dma-buf if the driver can
     /// export one, which takes a whole number of pages.
-    #[doc(hidden)]
-    pub fn for_card(&self) -> Memory {
+    pub(crate) fn for_card(&self) -> Memory {
         let mut descriptor: c_int = -1;
         // SAFETY: for this kind of handle the driver writes one descriptor, which is then ours.
         let dma_buf = self.gpu().bind().and_then(|()| unsafe {

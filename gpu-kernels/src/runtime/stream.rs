@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 use tenon_transport_core::Result;
 
-use crate::gemm::LayoutFault;
+use super::fault::{Explain, FaultRecord};
 use crate::{Gpu, GpuBuffer, GpuSlice, invalid};
 
 /// A CUDA stream, whose work runs in order. Clones are handles on the same one.
@@ -24,7 +24,7 @@ struct Raw {
     gpu: Gpu,
     stream: CUstream,
     owned: bool,
-    layout_fault: OnceLock<LayoutFault>,
+    fault: OnceLock<FaultRecord>,
 }
 
 // SAFETY: the driver lets any thread use a stream.
@@ -34,7 +34,7 @@ unsafe impl Sync for Raw {}
 
 impl Drop for Raw {
     fn drop(&mut self) {
-        if let Some(fault) = self.layout_fault.get() {
+        if let Some(fault) = self.fault.get() {
             self.gpu.quiesce();
             if let Err(error) = fault.take() {
                 // Unlike `eprintln!`, this cannot panic in a destructor.
@@ -61,7 +61,7 @@ impl Gpu {
 
 impl Stream {
     fn new(gpu: &Gpu, stream: CUstream, owned: bool) -> Self {
-        Self(Arc::new(Raw { gpu: gpu.clone(), stream, owned, layout_fault: OnceLock::new() }))
+        Self(Arc::new(Raw { gpu: gpu.clone(), stream, owned, fault: OnceLock::new() }))
     }
 
     /// Takes another library's `CUstream` or `cudaStream_t`. Null is the default stream.
@@ -99,16 +99,17 @@ impl Stream {
 
     /// Fails if one of its kernels has found a fault since the last check. It does not wait.
     pub(crate) fn check(&self) -> Result<()> {
-        self.0.layout_fault.get().map_or(Ok(()), LayoutFault::take)
+        self.0.fault.get().map_or(Ok(()), FaultRecord::take)
     }
 
-    /// Where its grouped GEMMs record a wrong layout. The first call allocates that.
-    pub(crate) fn layout_fault(&self) -> Result<&LayoutFault> {
-        if let Some(fault) = self.0.layout_fault.get() {
+    /// Where the stream's kernels record a bad argument. The first call allocates the record, and
+    /// its `explain` describes every fault from then on.
+    pub(crate) fn fault_record(&self, explain: Explain) -> Result<&FaultRecord> {
+        if let Some(fault) = self.0.fault.get() {
             return Ok(fault);
         }
-        let fault = LayoutFault::new(self.gpu())?;
-        Ok(self.0.layout_fault.get_or_init(|| fault))
+        let fault = FaultRecord::new(self.gpu(), explain)?;
+        Ok(self.0.fault.get_or_init(|| fault))
     }
 
     /// Allocates `len` elements, and queues setting them to zero.

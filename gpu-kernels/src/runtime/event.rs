@@ -1,0 +1,102 @@
+//! CUDA events, which mark a point in a stream so that the host can poll it, wait for it or time it.
+
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+use cudarc::driver::sys::{CUevent, CUresult};
+use tenon_transport_core::Result;
+
+use super::driver;
+use crate::{Gpu, Stream};
+
+/// A CUDA event. It is done once the work that was queued before its last recording has finished.
+#[derive(Debug)]
+pub struct Event {
+    gpu: Gpu,
+    event: CUevent,
+}
+
+// SAFETY: the driver lets any thread use an event.
+unsafe impl Send for Event {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Event {}
+
+impl Event {
+    /// Creates an event that takes no timestamps. It counts as done until it is first recorded.
+    ///
+    /// # Errors
+    /// If the driver fails.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let mut event = null_mut();
+        gpu.bind()?;
+        // SAFETY: the driver writes one event.
+        unsafe { call!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as _)) }?;
+        Ok(Self { gpu: gpu.clone(), event })
+    }
+
+    /// Creates an event that takes timestamps, or returns `None` if the driver answers that it does
+    /// not support them on this device.
+    ///
+    /// # Errors
+    /// If the driver fails in any other way.
+    pub fn timed(gpu: &Gpu) -> Result<Option<Self>> {
+        let mut event = null_mut();
+        gpu.bind()?;
+        // SAFETY: the driver writes one event.
+        match unsafe { status!(cuEventCreate(&mut event, CU_EVENT_DEFAULT as _)) }? {
+            CUresult::CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
+            status => driver::check("cuEventCreate", status)?,
+        }
+        Ok(Some(Self { gpu: gpu.clone(), event }))
+    }
+
+    /// Places the event after the work that has been queued on `stream` so far.
+    ///
+    /// # Errors
+    /// If `stream` is on another GPU, or the driver fails.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the event and the stream are live.
+        unsafe { call!(cuEventRecord(self.event, stream.bind()?)) }
+    }
+
+    /// Whether the event is done. It does not wait.
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        self.gpu.bind()?;
+        // SAFETY: the event is live.
+        match unsafe { status!(cuEventQuery(self.event)) }? {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => driver::check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    /// Waits until the event is done.
+    ///
+    /// # Errors
+    /// If a kernel on its GPU has crashed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu.bind()?;
+        // SAFETY: the event is live.
+        unsafe { call!(cuEventSynchronize(self.event)) }
+    }
+
+    /// Waits until the event is done, and returns the GPU's time since `earlier`.
+    ///
+    /// # Errors
+    /// Unless both events are [`timed`](Self::timed) and have been recorded, and also as for
+    /// [`synchronize`](Self::synchronize).
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let mut millis = 0.0;
+        self.synchronize()?;
+        // SAFETY: the events are live, and the driver writes one number.
+        unsafe { call!(cuEventElapsedTime_v2(&mut millis, earlier.event, self.event)) }?;
+        Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has the event. The driver keeps it while work refers to it.
+        let _ = self.gpu.bind().and_then(|()| unsafe { call!(cuEventDestroy_v2(self.event)) });
+    }
+}
