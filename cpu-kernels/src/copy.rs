@@ -4,8 +4,8 @@
 //! some distances between source and destination, and with shared memory the caller controls
 //! neither.
 
-/// About as much output as one rank's share of the caches can keep until its call ends. The start of
-/// a larger one is evicted before anyone reads it, so that is written with [`copy_past_cache`].
+/// About as much output as one rank's share of the caches can keep until its call ends. The start
+/// of a larger one is evicted before anyone reads it, so that is written with [`copy_past_cache`].
 pub const CACHEABLE_BYTES: usize = 8 << 20;
 
 /// Copies as much of `from` as fits to the start of `into`.
@@ -13,7 +13,7 @@ pub const CACHEABLE_BYTES: usize = 8 << 20;
 pub fn copy(into: &mut [u8], from: &[u8]) {
     let len = into.len().min(from.len());
     let (into, from) = (&mut into[..len], &from[..len]);
-    // Beyond the caches, `memcpy` has the better way of storing.
+    // For copies larger than the caches, `memcpy` is faster.
     #[cfg(target_arch = "x86_64")]
     if (2 << 10..=1 << 20).contains(&len) && is_x86_feature_detected!("avx") {
         // SAFETY: the CPU has AVX.
@@ -45,7 +45,7 @@ mod avx {
     /// A long copy advances in this many places at once. The processor prefetches each on its own,
     /// and so keeps reading while one of them waits at the edge of a page.
     const RUNS: usize = 4;
-    /// Shorter runs, in lines, end before the processor has noticed them.
+    /// The shortest run, in cache lines. A shorter one ends before the prefetcher has detected it.
     const SHORTEST_RUN: usize = 64;
 
     /// A cache line. Streaming to a part of one is slow.
@@ -68,7 +68,8 @@ mod avx {
     pub(super) fn copy(into: &mut [u8], from: &[u8]) {
         let copy = |into: &mut Line, from: &[u8; 64]| {
             for (into, half) in zip(&mut into.0, bytemuck::cast::<_, Line>(*from).0) {
-                // SAFETY: it is a reference. Being volatile keeps the loop from becoming `memcpy`.
+                // SAFETY: `into` is a valid reference.
+                // Being volatile keeps the loop from becoming `memcpy`.
                 unsafe { std::ptr::write_volatile(into, half) };
             }
         };
@@ -82,13 +83,15 @@ mod avx {
         zip(into, from).skip(RUNS * run).for_each(|(into, from)| copy(into, from));
     }
 
-    /// It goes in one run, since the processor has few buffers in which to gather such stores.
+    /// Copies with non-temporal stores, in one run, since the processor has few write-combining
+    /// buffers.
     #[target_feature(enable = "avx")]
     pub(super) fn stream(into: &mut [u8], from: &[u8]) {
         let (into, from) = copy_edges(into, from);
         for (into, from) in zip(into, from) {
             for (into, half) in zip(&mut into.0, bytemuck::cast::<_, Line>(*from).0) {
-                // SAFETY: it is a reference, and nothing touches it again before the fence.
+                // SAFETY: `into` is a valid reference, and nothing touches it again before the
+                // fence.
                 unsafe { _mm256_stream_si256(into, half) };
             }
         }

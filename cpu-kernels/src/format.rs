@@ -8,10 +8,10 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-/// The number of elements in a block.
+/// The number of elements in a *block*, which loops convert and compute with at once.
 pub(crate) const BLOCK: usize = 16;
 
-/// A way to store values.
+/// How an element type is stored, and its conversions to and from the type that it is computed in.
 pub(crate) trait Format {
     /// An element in memory.
     type Stored: Pod;
@@ -92,12 +92,12 @@ macro_rules! native_integers {
 
 native_integers!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128);
 
-/// An integer computed with in a type that has room for the sum of 2³² of them.
-pub(crate) struct Roomy<T>(PhantomData<T>);
+/// An integer that is computed in a wider type, which can hold the sum of 2³² of them.
+pub(crate) struct WideInteger<T>(PhantomData<T>);
 
-macro_rules! roomy_integers {
+macro_rules! wide_integers {
     ($($type:ty => $wide:ty),*) => {$(
-        impl Format for Roomy<$type> {
+        impl Format for WideInteger<$type> {
             type Stored = $type;
             type Value = $wide;
 
@@ -114,8 +114,8 @@ macro_rules! roomy_integers {
     )*};
 }
 
-roomy_integers!(i8 => i64, i16 => i64, i32 => i64, i64 => i128);
-roomy_integers!(u8 => u64, u16 => u64, u32 => u64, u64 => u128);
+wide_integers!(i8 => i64, i16 => i64, i32 => i64, i64 => i128);
+wide_integers!(u8 => u64, u16 => u64, u32 => u64, u64 => u128);
 
 /// Drops the low `dropped` bits, rounding to nearest, ties to even. A carry out of a float's
 /// mantissa lands in its exponent, which is where it belongs.
@@ -144,7 +144,7 @@ impl Format for Bf16 {
     }
 }
 
-/// `f16`, computed with as `f32` and converted with no help from the processor.
+/// `f16`, computed with as `f32` and converted in software.
 pub(crate) struct F16;
 
 impl F16 {

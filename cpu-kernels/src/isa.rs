@@ -5,8 +5,8 @@
 
 /// Compiles a module's loops for each instruction set.
 ///
-/// `$compile!(f16: Format, features: [..])` is the `$table` of one of them. This defines `portable`,
-/// `avx2` and `avx512`, which return theirs if this processor can run it, and `best`.
+/// `$compile!(f16: Format, features: [..])` is the `$table` of one of them. This defines
+/// `portable`, `avx2` and `avx512`, which return theirs if this processor can run it, and `best`.
 macro_rules! instruction_sets {
     ($compile:ident -> $table:ty) => {
         $crate::isa::instruction_sets!(

@@ -1,4 +1,7 @@
 //! The calls of an exchange, and the checks of their arguments.
+//!
+//! Every call has two steps: `begin` checks the arguments, and `execute` has the back end move the
+//! data. An error in either is sent to the peers and kept, so that all later calls return it too.
 
 use std::any::TypeId;
 use std::fmt;
@@ -16,39 +19,54 @@ use crate::error::invalid;
 use crate::layout::Layout;
 use crate::peers::Peers;
 use crate::settings::ExchangePlan;
-use crate::space::{Backend, Routing, Spares};
+use crate::space::{Backend, HandlePool, Routing};
 use crate::{Handle, Host, Mode, Rows, Settings, Space};
 
-/// Dispatch and combine for tokens of type `T`. One serves all the layers that have its shape.
+/// Dispatch and combine for tokens of type `T`. One exchange serves all the layers of one shape.
 ///
 /// All ranks must make the same calls in the same order. If they do not, or if one passes a bad
 /// argument or dies, the exchange fails on all of them with the first cause. The group that it was
 /// made from lives on, unless a rank has died: then [shrink](Group::shrink) that, and make a new
 /// exchange with a new [`Placement`](crate::Placement).
 ///
+/// Besides its own errors, every call fails with `Mismatch` if a peer makes another call, with
+/// `RankFailed` if a peer dies, with `Timeout` if a peer is too late, and with the first cause if
+/// the exchange has already failed.
+///
 /// On a GPU's stream, a call returns once its work has been queued. A fault that the GPU finds
 /// fails a later call, or [`synchronize`](Self::synchronize).
 pub struct Exchange<T, S: Space = Host> {
     pub(crate) backend: S::Backend,
     pub(crate) peers: Peers,
-    spares: Spares<S>,
+    handles: HandlePool<S>,
+    /// The number of dispatches so far, by which handles are numbered.
     dispatches: u64,
+    /// The first error, which every later call returns.
     failure: Option<Error>,
-    /// Whether a call has been sent and not received.
-    pub(crate) half_done: bool,
+    /// Whether the first half of a call has been made, and its second half has not.
+    pub(crate) awaits_receive: bool,
     element: PhantomData<fn(T) -> T>,
 }
 
 impl<T: Float> Exchange<T> {
     /// Makes an exchange among the members of `group`, who must all call it with the same settings.
-    /// It takes the group's timeout, and its calls never meet the group's.
+    /// It takes the group's timeout, and its calls never match the group's.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if a setting is out of range, the placement does not fit the group, or
+    /// there is no memory for the window. `Mismatch` if the ranks' settings differ. Also if `group`
+    /// fails.
     pub fn new(group: &mut Group, settings: Settings) -> Result<Self> {
         Self::on(group, settings, &Host)
     }
 
-    /// Brings home one number for each row of `handle`, as it is. `output` is laid out as the
-    /// weights of the dispatch were, and gets zero for an id of -1. This takes the gradient of
-    /// [`Rows::weights`] back to the router.
+    /// Returns one number for each row of `handle`, unchanged, to the rank that the row came from.
+    /// `output` is laid out as the weights of the dispatch were, and gets zero for an id of -1.
+    /// This takes the gradient of [`Rows::weights`] back to the router.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `handle` is from another exchange, or a slice has the wrong length.
+    /// Also if [the exchange fails](Exchange).
     pub fn combine_scalars(
         &mut self,
         handle: &Handle,
@@ -56,7 +74,7 @@ impl<T: Float> Exchange<T> {
         output: &mut [f32],
     ) -> Result<()> {
         let routing = self.begin("combine_scalars", |this| {
-            let routing = this.spares.check(handle)?;
+            let routing = this.handles.check(handle)?;
             let picks = routing.tokens * this.peers.plan.layout.top_k;
             for (name, len, count, of) in [
                 ("scalars", scalars.len(), routing.rows, "rows"),
@@ -71,8 +89,8 @@ impl<T: Float> Exchange<T> {
             this.peers.call = Call { count: routing.number, op: 2, ..CallKind::Combine.call() };
             Ok(routing)
         })?;
-        self.carry_out("combine_scalars", |backend, peers| {
-            peers.meet()?;
+        self.execute("combine_scalars", |backend, peers| {
+            peers.compare_calls()?;
             backend.combine_scalars(peers, routing, scalars, output)
         })
     }
@@ -80,10 +98,13 @@ impl<T: Float> Exchange<T> {
 
 impl<T: Float, S: Space> Exchange<T, S> {
     /// Like [`new`](Exchange::new), for tokens in the memory of `space`, such as a GPU's stream.
+    ///
+    /// # Errors
+    /// As for [`new`](Exchange::new), and if `space` cannot reach every peer.
     pub fn on(group: &mut Group, settings: Settings, space: &S) -> Result<Self> {
         let exchange = Self::open(group.duplicate()?, &settings, space);
-        // Or a fast rank's bad first call would fail a slow rank's `new`. The exchange's own group
-        // will not do for this, as that call fails it.
+        // Without a barrier, a fast rank's bad first call could fail a slow rank's `new`. The
+        // barrier is on the caller's group, because that bad call would fail the exchange's own.
         let all_opened = group.barrier();
         exchange.and_then(|exchange| all_opened.map(|()| exchange))
     }
@@ -92,22 +113,22 @@ impl<T: Float, S: Space> Exchange<T, S> {
         let plan = settings.plan(size_of::<T>(), S::Backend::BUDGET, &group);
         let plan = plan.map_err(|error| group.communicator().reject("Exchange::new", error))?;
         settings.agree(T::DTYPE, TypeId::of::<S>() == TypeId::of::<Host>(), &mut group)?;
-        let spares = Spares::new(group.communicator().share()?);
+        let handles = HandlePool::new(group.communicator().share()?);
         let mut peers = Peers { group, plan, call: Call::default() };
         let backend = S::Backend::open::<T>(space, &mut peers)
             .inspect_err(|error| peers.group.communicator().fail(error.clone()))?;
         Ok(Self {
             backend,
             peers,
-            spares,
+            handles,
             dispatches: 0,
             failure: None,
-            half_done: false,
+            awaits_receive: false,
             element: PhantomData,
         })
     }
 
-    /// How its tokens travel.
+    /// The mode that the exchange runs in.
     pub fn mode(&self) -> Mode {
         self.peers.plan.mode
     }
@@ -126,13 +147,18 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// Sets the load to zero.
     pub fn reset_load(&mut self) {
         // A failure is kept for the next call.
-        let _ = self.carry_out("reset_load", |backend, _| backend.reset_load());
+        let _ = self.execute("reset_load", |backend, _| backend.reset_load());
     }
 
     /// Sends each of `tokens` to its experts, and fills `rows` with the tokens for this rank's.
     ///
     /// `ids` and `weights` have top-k entries for each token. An id of -1 means no expert, and an
     /// expert that a token names twice gets two rows.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the lengths do not fit together, there are more than `max_tokens`
+    /// tokens, an id is out of range, or there is no memory for the rows. Also if [the exchange
+    /// fails](Exchange).
     pub fn dispatch<R: Encoding<T>, I: Element + Into<i64>>(
         &mut self,
         tokens: &S::Slice<T>,
@@ -141,36 +167,45 @@ impl<T: Float, S: Space> Exchange<T, S> {
         rows: &mut Rows<R, S>,
     ) -> Result<Handle<S>> {
         let mut handle = self.begin("dispatch", |this| this.route::<R, I>(tokens, ids, weights))?;
-        self.carry_out("dispatch", |backend, peers| {
+        self.execute("dispatch", |backend, peers| {
             backend.dispatch::<T, R>(peers, &mut handle.routing, tokens, rows)
         })?;
         Ok(handle)
     }
 
-    /// Dispatches other `tokens` the way that `handle` went. With [`Rows::weights`] applied, this
+    /// Dispatches other `tokens` with the routing in `handle`. With [`Rows::weights`] applied, this
     /// is the backward pass of combine. It adds nothing to the load.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `handle` is from another exchange, `tokens` has the wrong length, or
+    /// there is no memory for the rows. Also if [the exchange fails](Exchange).
     pub fn dispatch_again<R: Encoding<T>>(
         &mut self,
         handle: &Handle<S>,
         tokens: &S::Slice<T>,
         rows: &mut Rows<R, S>,
     ) -> Result<()> {
-        let mut retraced = self.begin("dispatch_again", |this| {
-            let routing = this.spares.check(handle)?;
+        let mut replayed = self.begin("dispatch_again", |this| {
+            let routing = this.handles.check(handle)?;
             this.check_len("tokens", tokens, routing.tokens, "tokens")?;
-            let mut retraced = this.spares.take(routing.tokens);
-            this.backend.reuse_routing(&this.peers, &mut retraced.routing, routing)?;
+            let mut replayed = this.handles.take(routing.tokens);
+            this.backend.reuse_routing(&this.peers, &mut replayed.routing, routing)?;
             this.peers.call =
                 Call { count: routing.number, op: R::FP8.into(), ..CallKind::Dispatch.call() };
-            Ok(retraced)
+            Ok(replayed)
         })?;
-        self.carry_out("dispatch_again", |backend, peers| {
-            backend.dispatch::<T, R>(peers, &mut retraced.routing, tokens, rows)
+        self.execute("dispatch_again", |backend, peers| {
+            backend.dispatch::<T, R>(peers, &mut replayed.routing, tokens, rows)
         })
     }
 
-    /// Brings `results` home. They are laid out as the rows of `handle` were, and each token's row
-    /// of `output` becomes the weighted sum of its results, or zeros if it had no expert.
+    /// Returns the experts' `results` to the ranks that their tokens came from. They are laid out
+    /// as the rows of `handle` were. Each token's row of `output` becomes the weighted sum of its
+    /// results, or zeros if it had no expert.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `handle` is from another exchange, or a slice has the wrong length.
+    /// Also if [the exchange fails](Exchange).
     pub fn combine(
         &mut self,
         handle: &Handle<S>,
@@ -180,7 +215,11 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.combine_as("combine", handle, results, output, true)
     }
 
-    /// Like [`combine`](Self::combine), with every weight one. This is the backward pass of dispatch.
+    /// Like [`combine`](Self::combine), with every weight one. This is the backward pass of
+    /// dispatch.
+    ///
+    /// # Errors
+    /// As for [`combine`](Self::combine).
     pub fn combine_unweighted(
         &mut self,
         handle: &Handle<S>,
@@ -192,13 +231,16 @@ impl<T: Float, S: Space> Exchange<T, S> {
 
     /// Waits for the calls that have been queued, and fails if one of them did. On the host, where
     /// none is queued, it only repeats an earlier failure.
+    ///
+    /// # Errors
+    /// The first cause, if the exchange has failed.
     pub fn synchronize(&mut self) -> Result<()> {
         let waited = self.backend.synchronize();
         self.check_earlier()?;
-        self.carry_out("synchronize", |_, _| waited)
+        self.execute("synchronize", |_, _| waited)
     }
 
-    /// Fails if an earlier call has, even after it returned.
+    /// Fails if an earlier call has failed, which on a GPU can happen after the call has returned.
     fn check_earlier(&mut self) -> Result<()> {
         if self.failure.is_none() {
             self.failure = self.backend.check().err();
@@ -206,14 +248,14 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Checks a call's arguments. If they are wrong, the peers are told.
+    /// Checks a call's arguments with `check`. A bad argument fails the exchange on all ranks.
     pub(crate) fn begin<V>(
         &mut self,
         call: &str,
         check: impl FnOnce(&mut Self) -> Result<V>,
     ) -> Result<V> {
         self.check_earlier()?;
-        let checked = match self.half_done {
+        let checked = match self.awaits_receive {
             true => {
                 Err(invalid("the call before was sent and never received; call `receive` on it"))
             }
@@ -225,17 +267,16 @@ impl<T: Float, S: Space> Exchange<T, S> {
     }
 
     /// Does a part of a call that involves the peers. If it fails, so does the exchange.
-    pub(crate) fn carry_out(
+    pub(crate) fn execute(
         &mut self,
         call: &str,
         work: impl FnOnce(&mut S::Backend, &mut Peers) -> Result<()>,
     ) -> Result<()> {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut self.backend, &mut self.peers)));
         let outcome = outcome.unwrap_or_else(|panic| {
-            // Another call would take its slots for free, while peers may still be reading them.
-            let communicator = self.peers.group.communicator();
-            let error = communicator.reject(call, Error::new(ErrorKind::Aborted, "it panicked"));
-            self.failure = Some(communicator.check().err().unwrap_or(error));
+            // The rings are in an unknown state: another call could overwrite slots that peers are
+            // still reading.
+            self.failure = Some(fail_after_panic(&self.peers, call));
             resume_unwind(panic)
         });
         outcome.map_err(|error| {
@@ -244,6 +285,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         })
     }
 
+    /// Checks that `values` is `count` whole rows, in memory that the back end can use.
     pub(crate) fn check_len(
         &self,
         argument: &str,
@@ -251,13 +293,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
         count: usize,
         of: &str,
     ) -> Result<()> {
-        let (len, hidden) = (S::len::<T>(values), self.peers.plan.layout.hidden);
-        match len == count * hidden {
-            true => self.backend.check_argument::<T>(argument, values),
-            false => Err(invalid(format!(
-                "`{argument}` has {len} values, but the handle has {count} {of} of {hidden}"
-            ))),
-        }
+        check_rows(&self.peers.plan, argument, S::len::<T>(values), count, of)?;
+        self.backend.check_argument::<T>(argument, values)
     }
 
     /// Checks the arguments of a dispatch, and chooses each pick's replica.
@@ -267,30 +304,12 @@ impl<T: Float, S: Space> Exchange<T, S> {
         ids: &S::Slice<I>,
         weights: &S::Slice<f32>,
     ) -> Result<Handle<S>> {
-        let ExchangePlan { layout: Layout { hidden, top_k, .. }, max_tokens: most, .. } =
-            self.peers.plan;
-        let len = S::len::<T>(tokens);
-        let count = len / hidden;
-        if len != count * hidden {
-            return Err(invalid(format!(
-                "`tokens` has {len} values, which is no multiple of `hidden`, {hidden}"
-            )));
-        }
-        if count > most {
-            return Err(invalid(format!(
-                "{count} tokens are too many, as `max_tokens` is {most}; raise it or split the call"
-            )));
-        }
-        let lens = [("ids", S::len::<I>(ids)), ("weights", S::len::<f32>(weights))];
-        if let Some((name, len)) = lens.into_iter().find(|&(_, len)| len != count * top_k) {
-            return Err(invalid(format!(
-                "`{name}` has {len} entries, but there are {count} tokens with top-{top_k}"
-            )));
-        }
+        let lens = [S::len::<T>(tokens), S::len::<I>(ids), S::len::<f32>(weights)];
+        let count = count_tokens(&self.peers.plan, lens)?;
         self.backend.check_argument::<T>("tokens", tokens)?;
         self.backend.check_argument::<I>("ids", ids)?;
         self.backend.check_argument::<f32>("weights", weights)?;
-        let mut handle = self.spares.take(count);
+        let mut handle = self.handles.take(count);
         self.backend.route::<I>(&self.peers, &mut handle.routing, ids, weights)?;
         self.dispatches += 1;
         handle.routing.number = self.dispatches;
@@ -305,7 +324,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         results: &S::Slice<T>,
         weighted: bool,
     ) -> Result<&'a Routing<S>> {
-        let routing = self.spares.check(handle)?;
+        let routing = self.handles.check(handle)?;
         self.check_len("results", results, routing.rows, "rows")?;
         self.peers.call =
             Call { count: routing.number, op: (!weighted).into(), ..CallKind::Combine.call() };
@@ -324,11 +343,61 @@ impl<T: Float, S: Space> Exchange<T, S> {
             let routing = this.check_results(handle, results, weighted)?;
             this.check_len("output", output, routing.tokens, "tokens").map(|()| routing)
         })?;
-        self.carry_out(call, |backend, peers| {
-            peers.meet()?;
+        self.execute(call, |backend, peers| {
+            peers.compare_calls()?;
             backend.combine::<T>(peers, routing, results, output, weighted)
         })
     }
+}
+
+// These functions are not methods, so that they are compiled once and not for every element type.
+
+/// Checks the lengths of a dispatch's tokens, ids and weights, and returns the number of tokens.
+fn count_tokens(plan: &ExchangePlan, [len, ids, weights]: [usize; 3]) -> Result<usize> {
+    let ExchangePlan { layout: Layout { hidden, top_k, .. }, max_tokens: most, .. } = *plan;
+    let count = len / hidden;
+    if len != count * hidden {
+        return Err(invalid(format!(
+            "`tokens` has {len} values, which is no multiple of `hidden`, {hidden}"
+        )));
+    }
+    if count > most {
+        return Err(invalid(format!(
+            "{count} tokens are too many, as `max_tokens` is {most}; raise it or split the call"
+        )));
+    }
+    let lens = [("ids", ids), ("weights", weights)];
+    if let Some((name, len)) = lens.into_iter().find(|&(_, len)| len != count * top_k) {
+        return Err(invalid(format!(
+            "`{name}` has {len} entries, but there are {count} tokens with top-{top_k}"
+        )));
+    }
+    Ok(count)
+}
+
+/// Checks that the `len` values of `argument` are `count` rows, which the message calls `of`.
+fn check_rows(
+    plan: &ExchangePlan,
+    argument: &str,
+    len: usize,
+    count: usize,
+    of: &str,
+) -> Result<()> {
+    let hidden = plan.layout.hidden;
+    if len == count * hidden {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "`{argument}` has {len} values, but the handle has {count} {of} of {hidden}"
+    )))
+}
+
+/// Tells the peers that `call` panicked, and returns the error that later calls should return.
+#[cold]
+fn fail_after_panic(peers: &Peers, call: &str) -> Error {
+    let communicator = peers.group.communicator();
+    let error = communicator.reject(call, Error::new(ErrorKind::Aborted, "it panicked"));
+    communicator.check().err().unwrap_or(error)
 }
 
 impl<T, S: Space> fmt::Debug for Exchange<T, S> {

@@ -1,8 +1,8 @@
 //! What the bindings of other languages need of an exchange, beyond what a Rust user can call.
 //!
-//! A binding finds some bad arguments before Rust sees them, and must still tell the other ranks. Its
-//! objects also cannot borrow an exchange between the two halves of a call. The `tenon` crate does
-//! not re-export this module, and it may change in any release.
+//! A binding finds some bad arguments before Rust sees them, and must still tell the other ranks.
+//! Its objects also cannot borrow an exchange between the two halves of a call. The `tenon` crate
+//! does not re-export this module, and it may change in any release.
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
@@ -21,13 +21,14 @@ pub trait ExchangeExt<T> {
     /// Returns the error to raise.
     fn reject(&mut self, call: &str, error: Error) -> Error;
 
-    /// Takes up the dispatch that was [suspended](suspend), with the same `R`.
+    /// Resumes the dispatch that was [suspended](suspend), with the same `R`.
     ///
     /// # Errors
-    /// If no first half is in flight, or the exchange has failed, as a call between the halves makes it.
+    /// If no first half is in flight, or the exchange has failed, as a call between the halves
+    /// makes it.
     fn resume_dispatch<R>(&mut self, handle: Handle) -> Result<Dispatching<'_, T, R>>;
 
-    /// Takes up the combine of `handle` whose [`Combining`] was dropped.
+    /// Resumes the combine of `handle` whose [`Combining`] was dropped.
     ///
     /// # Errors
     /// As for [`resume_dispatch`](Self::resume_dispatch).
@@ -36,8 +37,8 @@ pub trait ExchangeExt<T> {
 
 impl<T: Float> ExchangeExt<T> for Exchange<T> {
     fn reject(&mut self, call: &str, error: Error) -> Error {
-        // The call may be a second half, which must not be blamed for following its first.
-        self.half_done = false;
+        // `call` may be a second half, so report `error` and not that a `receive` is missing.
+        self.awaits_receive = false;
         let Err(error) = self.begin::<Infallible>(call, |_| Err(error));
         error
     }
@@ -56,21 +57,22 @@ impl<T: Float> ExchangeExt<T> for Exchange<T> {
 impl<T: Float> Exchange<T> {
     /// Fails unless a first half is in flight. A call between the halves has failed the exchange.
     fn resume(&mut self, call: &str) -> Result<()> {
-        let was_sent = std::mem::take(&mut self.half_done);
+        let was_sent = std::mem::take(&mut self.awaits_receive);
         self.begin(call, |this| {
-            this.half_done = was_sent;
+            this.awaits_receive = was_sent;
             if was_sent { Ok(()) } else { Err(invalid("nothing has been sent to `receive`")) }
         })
     }
 }
 
-/// Ends a dispatch's borrow of its exchange, until [`ExchangeExt::resume_dispatch`] is given the result.
+/// Ends a dispatch's borrow of its exchange, until [`ExchangeExt::resume_dispatch`] is given the
+/// result.
 pub fn suspend<T, R>(sent: Dispatching<'_, T, R>) -> Handle {
     sent.handle
 }
 
 /// Takes the place of [`Exchange::new`] on a rank whose settings a binding has found to be bad. The
-/// others get `error` too, and `group` lives on.
+/// others get `error` too, and `group` stays usable.
 pub fn refuse(group: &mut Group, error: Error) -> Error {
     let error = match group.duplicate() {
         Ok(own) => own.communicator().reject("Exchange::new", error),

@@ -1,7 +1,7 @@
 //! Upper bounds on the memory of an exchange.
 //!
-//! Everything that grows from call to call is given the same limit that is counted here, and never
-//! keeps room to spare beyond it.
+//! Every array that grows from call to call is capped at the size that is counted here, so its
+//! spare capacity never breaks the bound.
 
 use tenon_collectives::Group;
 use tenon_cpu_kernels::Float;
@@ -11,12 +11,12 @@ use crate::settings::ExchangePlan;
 use crate::space::Backend;
 use crate::{Host, Settings, Space};
 
-/// The most memory that an exchange needs on this rank, whatever its calls bring.
+/// The most memory that an exchange needs on this rank, whatever its calls send.
 ///
-/// It holds no more than `window_bytes + scratch_bytes`, plus `handle_bytes` for each handle that is
-/// alive at one time, plus `rows_bytes` for each [`Rows`](crate::Rows). The figures are bytes that
-/// are asked of the allocator and the system, or on a GPU, of the GPU's driver. Connections between
-/// ranks belong to the world, which all its groups and exchanges share.
+/// It holds no more than `window_bytes + scratch_bytes`, plus `handle_bytes` for each handle that
+/// is alive at one time, plus `rows_bytes` for each [`Rows`](crate::Rows). The figures are bytes
+/// that are asked of the allocator and the system, or on a GPU, of the GPU's driver. Connections
+/// between ranks belong to the world, which all its groups and exchanges share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
@@ -26,7 +26,7 @@ pub struct Footprint {
     /// `ibgda`, this rank's own tokens in FP8 or between two halves, and the routing of
     /// [`dispatch_again`](crate::Exchange::dispatch_again).
     pub scratch_bytes: usize,
-    /// The routing in one [`Handle`](crate::Handle). A dropped one leaves that for the next.
+    /// The routing in one [`Handle`](crate::Handle). A dropped handle's memory is reused.
     pub handle_bytes: usize,
     /// One [`Rows`](crate::Rows), in FP8 or not, when `max_rows` come.
     pub rows_bytes: usize,
@@ -34,8 +34,8 @@ pub struct Footprint {
     /// is in their own footprints.
     pub mapped_bytes: usize,
     /// The most rows that one dispatch can bring, padding included: all that every rank could
-    /// send. [`Rows`](crate::Rows) grows only to about what does come, except in low-latency mode on
-    /// a GPU.
+    /// send. [`Rows`](crate::Rows) grows only to about what does come, except in low-latency mode
+    /// on a GPU.
     pub max_rows: usize,
 }
 
@@ -49,6 +49,9 @@ impl Settings {
     }
 
     /// The [`footprint`](Self::footprint) of an exchange in the memory of the space `S`.
+    ///
+    /// # Errors
+    /// As for [`footprint`](Self::footprint).
     pub fn footprint_in<T: Float, S: Space>(&self, group: &Group) -> Result<Footprint> {
         let plan = self.plan(size_of::<T>(), S::Backend::BUDGET, group)?;
         let usage = S::Backend::footprint(&plan, group)?;
@@ -63,7 +66,7 @@ impl Settings {
     }
 }
 
-/// The arrays of `Rows::resize`, at their longest.
+/// The bytes in the arrays of a `Rows`, at the largest size that `RowsExt::resize` gives them.
 fn rows_bytes(ExchangePlan { layout, max_rows, local, .. }: &ExchangePlan) -> usize {
     let [plain, fp8] = [layout.plain, layout.fp8].map(|form| form.values + form.scales());
     max_rows * (plain.max(fp8) + size_of::<f32>()) + (2 * local.len() + 1) * size_of::<u32>()

@@ -1,7 +1,7 @@
-//! Low-latency calls in two halves, so that a rank can compute while its letters travel.
+//! Low-latency calls in two halves, so that a rank can compute while its data is in flight.
 //!
-//! A first half never waits for a peer. It keeps what the second will need of this rank's own
-//! tokens or results, so the caller has its memory back at once.
+//! A first half never waits for a peer. It copies what the second half will need of this rank's
+//! own tokens or results, so the caller may reuse its buffers at once.
 
 use std::marker::PhantomData;
 
@@ -44,6 +44,9 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// let handle = sent.receive(&mut rows)?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// As for [`dispatch`](Self::dispatch), and `InvalidArgument` in throughput mode.
     pub fn send_dispatch<R: Encoding<T>, I: Element + Into<i64>>(
         &mut self,
         tokens: &S::Slice<T>,
@@ -51,34 +54,37 @@ impl<T: Float, S: Space> Exchange<T, S> {
         weights: &S::Slice<f32>,
     ) -> Result<Dispatching<'_, T, R, S>> {
         let mut handle = self.begin("send_dispatch", |this| {
-            this.require_halves()?;
+            this.require_low_latency()?;
             this.route::<R, I>(tokens, ids, weights)
         })?;
-        self.carry_out("send_dispatch", |backend, peers| {
+        self.execute("send_dispatch", |backend, peers| {
             backend.send_dispatch::<T, R>(peers, &mut handle.routing, tokens)
         })?;
-        self.half_done = true;
+        self.awaits_receive = true;
         Ok(Dispatching { exchange: self, handle, encoding: PhantomData })
     }
 
     /// The first half of [`combine`](Self::combine), in low-latency mode.
+    ///
+    /// # Errors
+    /// As for [`combine`](Self::combine), and `InvalidArgument` in throughput mode.
     pub fn send_combine<'a>(
         &'a mut self,
         handle: &'a Handle<S>,
         results: &S::Slice<T>,
     ) -> Result<Combining<'a, T, S>> {
         let routing = self.begin("send_combine", |this| {
-            this.require_halves()?;
+            this.require_low_latency()?;
             this.check_results(handle, results, true)
         })?;
-        self.carry_out("send_combine", |backend, peers| {
+        self.execute("send_combine", |backend, peers| {
             backend.send_combine::<T>(peers, routing, results)
         })?;
-        self.half_done = true;
+        self.awaits_receive = true;
         Ok(Combining { exchange: self, handle })
     }
 
-    fn require_halves(&self) -> Result<()> {
+    fn require_low_latency(&self) -> Result<()> {
         match self.mode() {
             Mode::LowLatency => Ok(()),
             mode => Err(invalid(format!(
@@ -90,10 +96,14 @@ impl<T: Float, S: Space> Exchange<T, S> {
 
 impl<T: Float, R: Encoding<T>, S: Space> Dispatching<'_, T, R, S> {
     /// Waits for the other ranks' tokens, and fills `rows`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if there is no memory for the rows. Also if
+    /// [the exchange fails](Exchange).
     pub fn receive(self, rows: &mut Rows<R, S>) -> Result<Handle<S>> {
         let Self { exchange, mut handle, .. } = self;
-        exchange.half_done = false;
-        exchange.carry_out("dispatch", |backend, peers| {
+        exchange.awaits_receive = false;
+        exchange.execute("dispatch", |backend, peers| {
             backend.receive_dispatch::<T, R>(peers, &mut handle.routing, rows)
         })?;
         Ok(handle)
@@ -102,12 +112,15 @@ impl<T: Float, R: Encoding<T>, S: Space> Dispatching<'_, T, R, S> {
 
 impl<T: Float, S: Space> Combining<'_, T, S> {
     /// Waits for the other ranks' results, and writes each token's sum to `output`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `output` has the wrong length. Also if [the exchange fails](Exchange).
     pub fn receive(self, output: &mut S::Slice<T>) -> Result<()> {
         let (exchange, routing) = (self.exchange, &self.handle.routing);
-        exchange.half_done = false;
+        exchange.awaits_receive = false;
         exchange
             .begin("combine", |this| this.check_len("output", output, routing.tokens, "tokens"))?;
-        exchange.carry_out("combine", |backend, peers| {
+        exchange.execute("combine", |backend, peers| {
             backend.receive_combine::<T>(peers, routing, output)
         })
     }

@@ -1,16 +1,19 @@
 //! Where everything lies in an exchange's window, and what its signals mean. Host code and kernels
 //! both follow it.
 //!
-//! Two ranks that talk have a *ring* of equal slots in each other's windows. Their `n`th *chunk*
-//! goes into slot `n % slots`, and its writer then raises [`WRITTEN`] to `n + 1`. A chunk is a
-//! [`ChunkHeader`] and then records, each of which starts on a cache line:
+//! Two ranks that communicate have a *ring* of equal slots in each other's windows. Their `n`th
+//! *chunk* goes into slot `n % slots`, and its writer then raises [`WRITTEN`] to `n + 1`. A chunk
+//! is a [`ChunkHeader`] and then records, each of which starts on a cache line:
 //!
 //! | Call | A record for each token | Holds |
 //! |---|---|---|
-//! | Dispatch | that the reader, or a rank behind it, has an expert for | Its [`Pick`]s, then its values, and for FP8 their scales |
-//! | Combine | that the reader sent, in the same order | The one row, if the writer and those behind it had only one; else their weighted sum in `f32` |
+//! | Dispatch | that the reader, or a rank below it, has an expert for | Its [`Pick`]s, then its values, and for FP8 their scales |
+//! | Combine | that the reader sent, in the same order | The one row, if the writer and those below it had only one; else their weighted sum in `f32` |
 //!
-//! A combine of scalars has an `f32` for each pick that the writer and those behind it hold, end to
+//! A *pick* is one of a token's top-k experts. "Below" refers to the tree along which a source's
+//! tokens are forwarded, which [`Paths`](crate::backend::Paths) defines.
+//!
+//! A combine of scalars has an `f32` for each pick that the writer and those below it hold, end to
 //! end. Its header counts top-k of them, or fewer at the end, as a record.
 //!
 //! In throughput mode the reader raises [`READ`] to `n + 1` to free the slot. In low-latency mode
@@ -36,15 +39,15 @@ pub const LINE: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct ChunkHeader {
-    /// What its writer called, which its reader must have called too.
+    /// The call that the writer is in. The reader must be in the same one.
     pub call: Call,
-    /// The rank whose tokens it is about.
+    /// The rank whose tokens the chunk carries, or carries results for.
     pub source: u32,
-    /// Which round of them.
+    /// The round of that rank's tokens.
     pub round: u32,
     /// The number of records.
     pub count: u32,
-    /// Zero.
+    /// Padding to a cache line, which is zero.
     pub spare: [u32; 7],
 }
 
@@ -54,11 +57,11 @@ const _: () = assert!(size_of::<ChunkHeader>() == LINE);
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pick {
-    /// The rank that holds it.
+    /// The rank that holds the expert.
     pub rank: u16,
-    /// Its place among that rank's experts, or [`Pick::NO_EXPERT`].
+    /// The expert's index among that rank's experts, or [`Pick::NO_EXPERT`].
     pub place: u16,
-    /// Its share of the token's output.
+    /// The expert's weight in the token's output.
     pub weight: f32,
 }
 
@@ -66,7 +69,7 @@ impl Pick {
     /// The `place` of an id of -1.
     pub const NO_EXPERT: u16 = u16::MAX;
 
-    /// The rank that holds it, if it is an expert at all.
+    /// The rank that holds the expert, or `None` for an id of -1.
     #[inline]
     pub fn holder(self) -> Option<usize> {
         (self.place != Self::NO_EXPERT).then_some(self.rank.into())
@@ -77,16 +80,17 @@ impl Pick {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct TokenFormat {
-    /// Its values.
+    /// The size of its values.
     pub values: usize,
     /// Where its scales start, if it has any.
     pub scales_at: usize,
-    /// All of it.
+    /// Its whole size.
     pub len: usize,
 }
 
 impl TokenFormat {
     /// The bytes of its scales.
+    #[inline]
     pub fn scales(&self) -> usize {
         self.len - self.scales_at
     }
@@ -104,7 +108,7 @@ pub struct Layout {
     pub chunk: usize,
     /// Where a token starts in its record.
     pub token_at: usize,
-    /// A token as it is.
+    /// A token in its own element type.
     pub plain: TokenFormat,
     /// A token in FP8.
     pub fp8: TokenFormat,
@@ -130,17 +134,17 @@ impl Layout {
         if fp8 { self.fp8 } else { self.plain }
     }
 
-    /// A record of dispatch.
+    /// The size of a record of dispatch.
     pub fn record(&self, form: TokenFormat) -> usize {
         self.token_at + form.len.next_multiple_of(LINE)
     }
 
-    /// A record of combine that holds values of `element` bytes.
+    /// The size of a record of combine that holds values of `element` bytes.
     pub fn result(&self, element: usize) -> usize {
         (self.hidden * element).next_multiple_of(LINE)
     }
 
-    /// A slot, which holds the longest chunk.
+    /// The size of a slot, which holds the longest chunk.
     pub fn slot(&self) -> usize {
         let record = self.record(self.plain).max(self.record(self.fp8));
         size_of::<ChunkHeader>() + self.chunk * record.max(self.result(size_of::<f32>()))
@@ -151,7 +155,7 @@ impl Layout {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Ring {
-    /// The length of each. Zero if the two never talk.
+    /// The length of each ring. Zero if the two never communicate.
     pub slots: usize,
     /// Where the peer's chunks start in this rank's window.
     pub recv_start: usize,

@@ -1,8 +1,8 @@
-//! Expert parallelism: dispatch takes tokens to the ranks that hold their experts, and combine brings
-//! the results back. Programs use it as `tenon::ep`, whose documentation has an example.
+//! Expert parallelism: dispatch takes tokens to the ranks that hold their experts, and combine
+//! brings the results back. Programs use it as `tenon::ep`, whose documentation has an example.
 //!
-//! An [`Exchange`] checks each call's arguments, and has the back end of its [`Space`] move the data.
-//! The back end for the CPU's memory is in this crate.
+//! An [`Exchange`] checks each call's arguments, and has the back end of its [`Space`] move the
+//! data. The back end for the CPU's memory is in this crate.
 //!
 //! The `tenon` crate re-exports the types at this crate's root. The modules are for Tenon's other
 //! crates: [`backend`] and [`layout`] for one that adds a space, and [`ext`] for language bindings.

@@ -7,11 +7,14 @@ use tenon_transport_core::{Error, Result};
 use crate::error::invalid;
 
 /// `len` zeros. Pages that are never touched cost nothing.
+///
+/// # Errors
+/// `InvalidArgument`, naming the size, if the memory cannot be allocated.
 pub fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| exhausted::<T>(len))
 }
 
-/// The `items` in a list with no room to spare.
+/// Collects `items` into a list whose capacity is exactly its length.
 pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
     let mut list = Vec::new();
     reserve(&mut list, items.len(), 0)?;
@@ -19,8 +22,11 @@ pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<
     Ok(list)
 }
 
-/// Makes room for `more` elements in `list`. Its capacity doubles, but passes `most` only by as much
-/// as it must.
+/// Makes room for `more` elements in `list`. Its capacity doubles, but passes `most` only by as
+/// much as it must.
+///
+/// # Errors
+/// As for [`zeros`].
 #[inline]
 pub fn reserve<T>(list: &mut Vec<T>, more: usize, most: usize) -> Result<()> {
     let needed = list.len().saturating_add(more);

@@ -11,11 +11,11 @@ use crate::error::invalid;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
-    /// For training and prefill. Ranks exchange counts, and then stream through small rings. A token
-    /// crosses to another node once, and is forwarded there.
+    /// For training and prefill. Ranks exchange counts, and then stream through small rings. A
+    /// token crosses to another node once, and is forwarded there.
     Throughput,
-    /// For decoding. Every rank has room for all the tokens of every other, so a call is one message
-    /// each way, and can be made in halves.
+    /// For decoding. Every rank has room for all the tokens of every other, so a call is one
+    /// message each way, and can be made in halves.
     LowLatency,
 }
 

@@ -1,8 +1,8 @@
-//! The way from a token's rank to its experts' ranks.
+//! The routes from a token's own rank, its *source*, to the ranks that hold its experts.
 //!
-//! Each source has a tree. With forwarding, its children are the other ranks of its node and one
-//! rank of every other node, whose children are the rest of that node. Without, all other ranks
-//! are its children. Dispatch goes down the tree, and combine comes up.
+//! Each source is the root of a tree. In throughput mode, its children are the other ranks of its
+//! node and one rank of every other node, which forwards to the rest of that node. In low-latency
+//! mode, all other ranks are its children. Dispatch goes down the tree, and combine comes up.
 
 use tenon_plans::Cluster;
 
@@ -15,14 +15,16 @@ const DEPTH: usize = 3;
 /// The trees, as one rank sees them.
 #[derive(Clone, Debug)]
 pub struct Paths {
-    /// That rank.
+    /// This rank.
     pub me: usize,
-    /// The sets of ranks that share a way in. Without forwarding, each rank is one.
+    /// The ranks of each node. In low-latency mode nothing is forwarded, so each rank counts as a
+    /// node.
     nodes: Vec<Vec<usize>>,
-    /// Each rank's node, and its place there.
-    homes: Vec<(usize, usize)>,
+    /// Each rank's node, and its index within the node.
+    positions: Vec<(usize, usize)>,
     /// How many sources each rank forwards for.
-    served: Vec<usize>,
+    forwarded: Vec<usize>,
+    /// The number of rounds that a ring holds.
     depth: usize,
 }
 
@@ -32,26 +34,27 @@ impl Paths {
             Mode::Throughput => (cluster.nodes().to_vec(), DEPTH),
             Mode::LowLatency => ((0..cluster.size()).map(|rank| vec![rank]).collect(), 2),
         };
-        let (mut homes, mut served) = (vec![(0, 0); cluster.size()], vec![0; cluster.size()]);
+        let (mut positions, mut forwarded) =
+            (vec![(0, 0); cluster.size()], vec![0; cluster.size()]);
         for (node, ranks) in nodes.iter().enumerate() {
             for (place, &rank) in ranks.iter().enumerate() {
-                homes[rank] = (node, place);
+                positions[rank] = (node, place);
                 let others = nodes.iter().filter(|other| other.len() > 1 && *other != ranks);
-                others.for_each(|other| served[other[place % other.len()]] += 1);
+                others.for_each(|other| forwarded[other[place % other.len()]] += 1);
             }
         }
-        Self { me, nodes, homes, served, depth }
+        Self { me, nodes, positions, forwarded, depth }
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.homes.len()
+        self.positions.len()
     }
 
     /// The first rank that the tokens of `source` reach on their way to `holder`.
     #[inline]
     fn via(&self, source: usize, holder: usize) -> usize {
-        let ((from, place), (to, _)) = (self.homes[source], self.homes[holder]);
+        let ((from, place), (to, _)) = (self.positions[source], self.positions[holder]);
         if from == to { holder } else { self.nodes[to][place % self.nodes[to].len()] }
     }
 
@@ -70,32 +73,33 @@ impl Paths {
 
     /// The ranks to which this one passes the tokens of `source`.
     pub fn children(&self, source: usize) -> impl Iterator<Item = usize> {
-        let neighbours = self.nodes[self.homes[self.me].0].iter().copied();
+        let neighbours = self.nodes[self.positions[self.me].0].iter().copied();
         let everyone = self.others().take(if source == self.me { usize::MAX } else { 0 });
         let candidates = everyone.chain(neighbours.filter(move |_| source != self.me));
         candidates.filter(move |&rank| self.branch(source, rank) == Some(rank))
     }
 
-    /// The sources that send to this rank themselves, or else those that do not.
+    /// The sources that send to this rank directly or, if not `direct`, through a forwarding rank.
     pub fn sources(&self, direct: bool) -> impl Iterator<Item = usize> {
         self.others().filter(move |&source| (self.parent(source) == source) == direct)
     }
 
-    /// The other ranks, in an order that a node shares, since its rings carry several sources'
-    /// chunks. Nodes start at different ranks, so that they do not all write to one at once.
+    /// The other ranks, in the same order on all ranks of a node, since its rings carry several
+    /// sources' chunks. Nodes start at different ranks, so that they do not all write to one at
+    /// once.
     fn others(&self) -> impl Iterator<Item = usize> {
-        let first = self.nodes[self.homes[self.me].0][0];
+        let first = self.nodes[self.positions[self.me].0][0];
         (first..self.size()).chain(0..first).filter(|&rank| rank != self.me)
     }
 
     /// The slots of the ring in either direction between two ranks.
     fn slots(&self, a: usize, b: usize) -> usize {
-        let letters_a_round = match self.homes[a].0 == self.homes[b].0 {
+        let chunks_per_round = match self.positions[a].0 == self.positions[b].0 {
             true if a == b => 0,
-            true => 1 + self.served[a].max(self.served[b]),
+            true => 1 + self.forwarded[a].max(self.forwarded[b]),
             false => usize::from(self.via(a, b) == b || self.via(b, a) == a),
         };
-        letters_a_round * self.depth
+        chunks_per_round * self.depth
     }
 
     /// Where the ring from `writer` starts in the window of `reader`.
@@ -115,14 +119,14 @@ impl Paths {
     }
 }
 
-/// For each turn, the round that is at each of three stages, if one is.
+/// The schedule of throughput mode: for each step, the round at each of three stages, if any.
 ///
-/// In each turn a rank starts one round, passes on the one before, and finishes the one before
-/// that. All that it reads in a turn was written in the turn before, in the same order, so rings
-/// that hold two turns cannot deadlock.
+/// In each step a rank starts one round, forwards the one before, and finishes the one before
+/// that. All that it reads in a step was written in the step before, in the same order, so rings
+/// that hold two steps cannot deadlock.
 pub fn pipeline(rounds: usize) -> impl Iterator<Item = [Option<usize>; 3]> {
-    let at = move |turn: usize, stage| turn.checked_sub(stage).filter(|&round| round < rounds);
-    (0..rounds + 2).map(move |turn| [0, 1, 2].map(|stage| at(turn, stage)))
+    let at = move |step: usize, stage| step.checked_sub(stage).filter(|&round| round < rounds);
+    (0..rounds + 2).map(move |step| [0, 1, 2].map(|stage| at(step, stage)))
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! What the ranks of an exchange do alike in every space: swap counts, and put faults into words.
+//! The steps that the back ends of all spaces share: exchanging row counts between the ranks, and
+//! making the errors that blame a peer.
 
 use tenon_collectives::ext::{GroupExt, OperationExt, describe};
 use tenon_collectives::{Group, Operation};
@@ -13,18 +14,18 @@ use crate::settings::ExchangePlan;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Peers {
-    /// The exchange's own.
+    /// The exchange's own group, a duplicate of the one that it was made from.
     pub group: Group,
-    /// What its settings come to.
+    /// The sizes and routes that follow from the settings.
     pub plan: ExchangePlan,
-    /// The call under way.
+    /// The call in progress, which every peer must be making too.
     pub call: Call,
 }
 
 impl Peers {
-    /// Starts a combine. In throughput mode, a rank that is in a dispatch instead would be swapping
-    /// counts, not reading chunks, so the ranks compare their calls first.
-    pub(crate) fn meet(&mut self) -> Result<()> {
+    /// Starts a combine. In throughput mode, a rank that is in a dispatch instead would be
+    /// exchanging counts, not reading chunks, so the ranks compare their calls first.
+    pub(crate) fn compare_calls(&mut self) -> Result<()> {
         if self.plan.mode == Mode::Throughput {
             self.group.run(Operation::barrier().described_as(self.call))?;
         }
@@ -33,8 +34,12 @@ impl Peers {
 
     /// Tells each rank how many rows to expect, and returns how many rounds there will be.
     ///
-    /// `counts` has a block of [`ExchangePlan::width`] for each rank: a number of tokens, which is filled
-    /// in here, and then the rows for each expert there. It ends with the blocks for this rank.
+    /// `counts` has a block of [`ExchangePlan::width`] for each rank: a number of tokens, which is
+    /// filled in here, and then the rows for each expert there. On return, it holds each rank's
+    /// block for this one.
+    ///
+    /// # Errors
+    /// If the group fails, a peer is in another call, or a peer's counts are impossible.
     pub fn exchange_counts(&mut self, tokens: usize, counts: &mut [u32]) -> Result<usize> {
         let ExchangePlan { layout, max_tokens, width, .. } = self.plan;
         counts.iter_mut().step_by(width).for_each(|count| *count = tokens as u32);
@@ -60,15 +65,20 @@ pub fn unknown_expert(token: usize, id: i64, experts: usize) -> Error {
     ))
 }
 
-/// Something that no sound peer sends.
+/// A way in which a peer broke the protocol. A peer that runs the same build never does.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "`PeerErrors::violation` has the words")]
 pub enum Violation {
+    /// Its counts exceed what the settings allow.
     Counts,
+    /// A chunk's header has the wrong source or round, or too many records.
     OutOfOrder,
+    /// A pick names a rank outside the group.
     UnknownRank,
+    /// It sent more rows for an expert than it had counted.
     Uncounted,
+    /// It sent fewer rows than it had counted.
     Missing,
+    /// Its results do not match the tokens that were dispatched to it.
     Results,
 }
 
@@ -77,21 +87,21 @@ pub enum Violation {
 pub struct PeerErrors<'a>(pub &'a Communicator);
 
 impl PeerErrors<'_> {
-    /// It made another call.
+    /// The peer `rank` made another call than this rank.
     #[cold]
     pub fn mismatch(self, rank: usize, theirs: &Call, mine: &Call) -> Error {
         let remedy = "all ranks must make the same calls, with handles of the same dispatch";
         self.0.mismatch(rank, &called(theirs), &called(mine), remedy)
     }
 
-    /// It dropped its exchange instead of making the call.
+    /// The peer `rank` dropped its exchange instead of making the call.
     #[cold]
     pub fn dropped(self, rank: usize, mine: &Call) -> Error {
         let remedy = "all ranks must make the same calls";
         self.0.mismatch(rank, "dropped the exchange", &called(mine), remedy)
     }
 
-    /// It broke the protocol.
+    /// The peer `rank` broke the protocol.
     #[cold]
     pub fn violation(self, rank: usize, violation: Violation) -> Error {
         let what = match violation {

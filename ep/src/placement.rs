@@ -133,8 +133,8 @@ impl Placement {
         if let Some(expert) = starts[..experts].iter().position(|&replicas| replicas == 0) {
             return Err(invalid(format!("`placement` gives expert {expert} to no rank")));
         }
-        // Each count becomes the end of its expert's replicas. Filling those in from the last to the
-        // first then moves it down to their start.
+        // Each count becomes the end of its expert's replicas. Filling those in from the last to
+        // the first then moves it down to their start.
         let mut total = 0;
         for start in &mut starts {
             total += *start;

@@ -1,4 +1,5 @@
-//! What an exchange is made for, and the plan that it comes to on a group.
+//! The settings of an exchange, the check that all ranks agree on them, and the [`ExchangePlan`] of
+//! sizes and routes that follows from them on a group.
 
 use std::borrow::Cow;
 
@@ -15,7 +16,8 @@ use crate::paths::Paths;
 use crate::placement::Replicas;
 use crate::{Mode, Placement};
 
-/// The most of any one count. It keeps every product of two or three of them within 64 bits.
+/// The upper limit of each count in the settings. It keeps every product of two or three of them
+/// within 64 bits.
 const LARGEST: usize = 1 << 24;
 
 /// The shape of an MoE layer, and how to run it. All ranks must give an exchange the same.
@@ -33,7 +35,7 @@ pub struct Settings {
     placement: Option<Placement>,
 }
 
-/// What a space can afford for the rings of an exchange.
+/// A back end's limits on its rings, from which the default `chunk` is chosen.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     /// By default a chunk of throughput mode has about this many bytes of tokens ...
@@ -44,13 +46,13 @@ pub struct Budget {
     pub maps_neighbours: bool,
 }
 
-/// What settings come to on one group.
+/// The sizes and routes that follow from [`Settings`] on one group.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct ExchangePlan {
     /// The sizes in the window.
     pub layout: Layout,
-    /// Who talks to whom.
+    /// Which ranks send to which.
     pub paths: Paths,
     /// How tokens travel.
     pub mode: Mode,
@@ -68,7 +70,8 @@ pub struct ExchangePlan {
     pub local: Vec<u32>,
     /// Where each expert is.
     pub replicas: Replicas,
-    /// One more than the most experts on a rank.
+    /// The length of a rank's block of counts: its tokens, and the rows for each of the most
+    /// experts that any rank holds.
     pub width: usize,
 }
 
@@ -101,7 +104,7 @@ impl Settings {
         }
     }
 
-    /// By default, [the usual one](Mode::for_tokens) for `max_tokens`.
+    /// Sets the mode. By default it is [the usual one](Mode::for_tokens) for `max_tokens`.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }
@@ -122,7 +125,7 @@ impl Settings {
         Self { power_of_two_scales: round, ..self }
     }
 
-    /// By default, an [even](Placement::even) one.
+    /// Sets which ranks hold which experts. By default they are spread [evenly](Placement::even).
     pub fn placement(self, placement: Placement) -> Self {
         Self { placement: Some(placement), ..self }
     }
@@ -143,6 +146,7 @@ impl Settings {
         ]
     }
 
+    /// Checks the settings, and makes the plan for tokens whose values have `element` bytes.
     pub(crate) fn plan(
         &self,
         element: usize,

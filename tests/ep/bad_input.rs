@@ -126,8 +126,8 @@ fn ranks_with_different_settings_are_told_which() {
 fn impossible_settings_are_refused_even_if_only_one_rank_has_them() {
     on_nodes(&[0, 0], |mut world| {
         let usual = || Settings::new(8, 3, 2, 4);
-        let placed = |homes: &[&[u32]]| {
-            usual().placement(Placement::new(homes.iter().map(|home| home.to_vec()).collect()))
+        let placed = |lists: &[&[u32]]| {
+            usual().placement(Placement::new(lists.iter().map(|list| list.to_vec()).collect()))
         };
         for settings in [
             Settings::new(0, 3, 2, 4),

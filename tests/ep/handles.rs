@@ -42,7 +42,7 @@ fn a_handle_serves_the_backward_pass() {
 }
 
 #[test]
-fn a_scalar_for_each_row_comes_home_to_its_pick() {
+fn a_scalar_for_each_row_returns_to_its_pick() {
     for nodes in [&[0, 0, 0][..], &[0, 0, 1, 1, 1], &[0]] {
         on_nodes(nodes, |mut world| {
             let mut rng = Rng::with_seed(7);
@@ -52,10 +52,10 @@ fn a_scalar_for_each_row_comes_home_to_its_pick() {
                     (case.exchange(&mut world, mode), Rows::<f32>::new());
                 let Input { tokens, ids, weights } = case.input::<f32>(world.rank());
                 let handle = exchange.dispatch(&tokens, &ids, &weights, &mut rows).unwrap();
-                let mut home = vec![f32::NAN; weights.len()];
-                exchange.combine_scalars(&handle, rows.weights(), &mut home).unwrap();
+                let mut returned = vec![f32::NAN; weights.len()];
+                exchange.combine_scalars(&handle, rows.weights(), &mut returned).unwrap();
                 let sent = ids.iter().zip(weights).map(|(&id, w)| if id < 0 { 0.0 } else { w });
-                assert_eq!(home, sent.collect::<Vec<_>>(), "{case:?}");
+                assert_eq!(returned, sent.collect::<Vec<_>>(), "{case:?}");
             }
         });
     }

@@ -102,9 +102,9 @@ fn experts_need_not_divide_among_the_ranks_nor_reach_them_all() {
     for experts in [1, 3, 7] {
         check(4, &Case { experts, ..Case::default() });
         let placement = Placement::even(experts, 4);
-        let homes: Vec<_> = (0..4).map(|rank| placement.experts_of(rank)).collect();
-        assert_eq!(homes.concat(), Vec::from_iter(0..experts as u32));
-        assert!(homes.iter().all(|home| home.len() <= experts.div_ceil(4)), "{homes:?}");
+        let lists: Vec<_> = (0..4).map(|rank| placement.experts_of(rank)).collect();
+        assert_eq!(lists.concat(), Vec::from_iter(0..experts as u32));
+        assert!(lists.iter().all(|list| list.len() <= experts.div_ceil(4)), "{lists:?}");
     }
 }
 

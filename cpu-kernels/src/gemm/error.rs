@@ -1,4 +1,4 @@
-//! What is said of arguments that do not fit together.
+//! The error of a GEMM, and the check of a slice's length.
 
 use std::fmt;
 
@@ -32,7 +32,7 @@ impl From<Error> for tenon_transport_core::Error {
 /// Checks that the slice `argument` has as many elements as the product of the named sizes.
 ///
 /// # Errors
-/// If it has not. The message gives both lengths.
+/// If the length differs. The message gives both lengths.
 pub fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> Result<(), Error> {
     let needed = shape.iter().fold(1u128, |all, &(_, size)| all.saturating_mul(size as u128));
     if needed == length as u128 {

@@ -140,7 +140,8 @@ impl Kernel {
     ///
     /// The strip's pointers are valid for its sizes, and its columns fit in its sums.
     pub(super) unsafe fn multiply(&self, strip: &Strip) {
-        // SAFETY: the processor has this kernel's instructions, and the caller vouches for the rest.
+        // SAFETY: the processor has this kernel's instructions, and the caller vouches for the
+        // rest.
         unsafe { self.multiply[strip.rows / self.vector_rows - 1](strip) }
     }
 }

@@ -51,7 +51,8 @@ pub trait LayoutExt {
     /// Checks that this describes `groups` groups, and returns the number of rows, used or not.
     ///
     /// # Errors
-    /// If it has another number of groups, its offsets decrease, or a count exceeds its group's room.
+    /// If it has another number of groups, its offsets decrease, or a count exceeds its group's
+    /// room.
     fn check(&self, groups: usize) -> Result<usize, Error>;
 
     /// The rows that `group` uses. The layout must have passed [`check`](Self::check).

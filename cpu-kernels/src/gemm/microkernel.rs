@@ -95,7 +95,8 @@ pub(super) unsafe fn multiply<S: Simd, const HEIGHT: usize, const COLUMNS: usize
         // of each row. Packed rows of `X` end in a whole line.
         unsafe {
             for line in 0..lines {
-                // Or the compiler keeps two running pointers for each row, and spills them.
+                // Computed afresh, or the compiler keeps two running pointers for each row, and
+                // spills them.
                 let ahead = ahead + line * pace;
                 for w in w {
                     prefetch(w.wrapping_add(ahead));
@@ -175,7 +176,8 @@ unsafe fn step<S: Simd, const HEIGHT: usize, const COLUMNS: usize>(
     // SAFETY: the caller's promise.
     unsafe {
         for part in 0..S::PARTS {
-            // Or the compiler keeps one part's loads for the next, and spills sums to make room.
+            // Without the fences, the compiler keeps one part's loads for the next, and spills sums
+            // to make room.
             compiler_fence(Ordering::SeqCst);
             let mut weights = [S::Vector::zeroed(); COLUMNS];
             for (vector, w) in weights.iter_mut().zip(w) {

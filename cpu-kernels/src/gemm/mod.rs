@@ -90,7 +90,7 @@ impl<'a> Problem<'a> {
         check_length("x", x.len(), &[("m", m), ("k", weights.k())])?;
         check_length("y", y.len(), &[("m", m), ("n", weights.n())])?;
         let product = Product::new(m, x, weights.matrix(0), y);
-        scratch::reserve_spare(schedule::scratch_lines(&product))?;
+        scratch::reserve_fallback(schedule::scratch_lines(&product))?;
         Ok(Self(product))
     }
 }
@@ -113,7 +113,7 @@ impl<'a> Problem<'a> {
 pub fn batch<'a>(problems: impl IntoIterator<Item = Problem<'a>>) {
     let compute = |products: &[Product<'_>]| {
         if schedule::run(products).is_err() {
-            scratch::with_spare(|spare| schedule::run_in(products, spare));
+            scratch::with_fallback(|fallback| schedule::run_in(products, fallback));
         }
     };
     let mut products = Vec::new();

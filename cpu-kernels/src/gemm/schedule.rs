@@ -38,7 +38,7 @@ struct Band<'a> {
 
 /// Computes every product, or none if no thread has the memory for it.
 pub(super) fn run(products: &[Product<'_>]) -> Result<(), Error> {
-    let total = filled(products).map(|each| cost(each, each.m)).fold(0, usize::saturating_add);
+    let total = non_empty(products).map(|each| cost(each, each.m)).fold(0, usize::saturating_add);
     // Even asking for the size of rayon's global pool starts it.
     let threads = match total / COST_PER_THREAD {
         0 | 1 => 1,
@@ -46,13 +46,14 @@ pub(super) fn run(products: &[Product<'_>]) -> Result<(), Error> {
     };
     let grain = (total / (threads * RECTANGLES_PER_THREAD)).max(COST_PER_THREAD / 8);
     let (lines, next) = (products.iter().map(scratch_lines).max(), AtomicUsize::new(0));
-    let help = || {
+    let work_here = || {
         scratch::with_own(lines.unwrap_or(0), |scratch| work(cut(products, grain), &next, scratch))
     };
-    // A thread that has its memory works until nothing is left, so one is enough.
+    // Any thread that gets its scratch memory works until nothing is left, so one success is
+    // enough.
     let is_done =
-        threads > 1 && (0..threads).into_par_iter().filter(|_| help().is_ok()).count() > 0;
-    if is_done { Ok(()) } else { help() }
+        threads > 1 && (0..threads).into_par_iter().filter(|_| work_here().is_ok()).count() > 0;
+    if is_done { Ok(()) } else { work_here() }
 }
 
 /// Computes every product on this thread, in `scratch`, which has room for each.
@@ -72,7 +73,7 @@ fn pool_size() -> usize {
 }
 
 /// The products whose `Y` has any element.
-fn filled<'a>(products: &'a [Product<'a>]) -> impl Iterator<Item = &'a Product<'a>> {
+fn non_empty<'a>(products: &'a [Product<'a>]) -> impl Iterator<Item = &'a Product<'a>> {
     products.iter().filter(|product| product.m > 0 && product.format().n > 0)
 }
 
@@ -100,9 +101,9 @@ fn cost(product: &Product<'_>, rows: usize) -> usize {
     lines.saturating_mul(rows + FETCH)
 }
 
-/// Cuts products into rectangles of about the cost `grain`. Every thread finds the same.
+/// Cuts products into rectangles of about the cost `grain`. Every thread gets the same list.
 fn cut<'a>(products: &'a [Product<'a>], grain: usize) -> impl Iterator<Item = Band<'a>> {
-    let bands = filled(products).flat_map(|product| {
+    let bands = non_empty(products).flat_map(|product| {
         let (m, height) = (product.m, height(product));
         (0..m).step_by(height).map(move |start| (product, start..m.min(start + height)))
     });
@@ -126,7 +127,7 @@ fn work<'a>(bands: impl Iterator<Item = Band<'a>>, next: &AtomicUsize, scratch: 
         while rectangles.contains(&claimed) {
             let start = (claimed - rectangles.start) * width;
             let columns = start..product.format().n.min(start + width);
-            // SAFETY: no other thread drew this number, the rows are packed, and `width` is a
+            // SAFETY: no other thread claimed this rectangle, the rows are packed, and `width` is a
             // whole number of panels.
             unsafe { product.compute(rows.clone(), columns, scratch) };
             claimed = claim();

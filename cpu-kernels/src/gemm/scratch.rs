@@ -1,8 +1,9 @@
 //! The memory that a thread multiplies in, and what happens when there is none.
 //!
 //! A thread reserves all that it could need before it claims any work, so it either does nothing or
-//! finishes what it claims. [`batch`](super::batch) has no way to return an error. So making a
-//! problem, which has, reserves a *spare* for the process, to be used if no thread has memory.
+//! finishes what it claims. [`batch`](super::batch) cannot return an error, but `Problem::new`
+//! can. So that reserves one *fallback* scratch for the process, to be used if no thread has
+//! memory.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,10 +20,10 @@ thread_local! {
     static OWN: RefCell<Scratch> = const { RefCell::new(Scratch::new()) };
 }
 
-/// Its pages are untouched, and so cost only address space, until it is first used.
-static SPARE: Mutex<Scratch> = Mutex::new(Scratch::new());
-/// The lines that the spare has room for, which can be read without its lock.
-static SPARE_LINES: AtomicUsize = AtomicUsize::new(0);
+/// The fallback's pages are untouched, and so cost only address space, until it is first used.
+static FALLBACK: Mutex<Scratch> = Mutex::new(Scratch::new());
+/// The lines that the fallback has room for, which can be read without its lock.
+static FALLBACK_LINES: AtomicUsize = AtomicUsize::new(0);
 
 /// Packed rows of `X`, and their sums for one block of `W`.
 pub(super) struct Scratch {
@@ -56,20 +57,20 @@ impl Scratch {
 /// Calls `work` with this thread's scratch, if that can be given room for `lines`.
 pub(super) fn with_own(lines: usize, work: impl Fn(&mut Scratch)) -> Result<(), Error> {
     let work = |scratch: &mut Scratch| scratch.reserve(lines).map(|()| work(scratch));
-    // A thread that is ending has lost its own.
+    // On a thread that is exiting, the thread-local may already have been destroyed.
     OWN.try_with(|own| work(&mut own.borrow_mut())).unwrap_or_else(|_| work(&mut Scratch::new()))
 }
 
-/// Gives the spare room for `lines`, for as long as the process lives.
-pub(super) fn reserve_spare(lines: usize) -> Result<(), Error> {
-    if SPARE_LINES.load(Ordering::Acquire) < lines.max(1) {
-        with_spare(|spare| spare.reserve(lines))?;
-        SPARE_LINES.fetch_max(lines.max(1), Ordering::Release);
+/// Gives the fallback room for `lines`, for as long as the process lives.
+pub(super) fn reserve_fallback(lines: usize) -> Result<(), Error> {
+    if FALLBACK_LINES.load(Ordering::Acquire) < lines.max(1) {
+        with_fallback(|fallback| fallback.reserve(lines))?;
+        FALLBACK_LINES.fetch_max(lines.max(1), Ordering::Release);
     }
     Ok(())
 }
 
-/// Calls `work` with the spare, once no other thread is using it.
-pub(super) fn with_spare<R>(work: impl FnOnce(&mut Scratch) -> R) -> R {
-    work(&mut SPARE.lock().unwrap_or_else(PoisonError::into_inner))
+/// Calls `work` with the fallback, once no other thread is using it.
+pub(super) fn with_fallback<R>(work: impl FnOnce(&mut Scratch) -> R) -> R {
+    work(&mut FALLBACK.lock().unwrap_or_else(PoisonError::into_inner))
 }

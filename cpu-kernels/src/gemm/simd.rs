@@ -1,4 +1,4 @@
-//! The little that the kernels ask of an instruction set, and its portable form.
+//! The few operations that the GEMM needs of an instruction set, and their portable implementation.
 //!
 //! Vectors run along `k`, the direction in which both `X` and `W` lie in memory, so nothing is
 //! ever transposed. The unit of work is a [`Line`] of either, whatever its element type.
@@ -57,7 +57,8 @@ pub(super) trait Simd {
     unsafe fn totals(sums: [Self::Vector; 4]) -> Self::Totals;
 }
 
-/// The odd `bf16` of a pair is an `f32` once the even one is masked off. The even one takes a shift.
+/// The odd `bf16` of a pair is an `f32` once the even one is masked off. The even one takes a
+/// shift.
 pub(super) const ODD: i32 = -1 << 16;
 
 /// The vectors that every processor of the target has: SSE2, NEON, or none.

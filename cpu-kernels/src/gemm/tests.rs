@@ -1,3 +1,5 @@
+//! Every kernel against sums in `f64`, on shapes that reach each edge of its blocking.
+
 use bytemuck::cast_slice;
 use fastrand::Rng;
 

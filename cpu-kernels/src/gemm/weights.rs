@@ -1,4 +1,4 @@
-//! The matrices `W_g`, as they lie or packed.
+//! The matrices `W_g`, in the caller's row-major layout or packed.
 //!
 //! The kernels read a *panel* of a few rows at once, a [`Line`] of each in turn. Packing stores
 //! the lines in that order, and pads the last line of a row and the last panel with zeros.
@@ -98,8 +98,8 @@ impl<'a, T: Float> Weights<'a, T> {
 
 /// Overrides the choice of [`Kernel`], so that tests and the benchmark can run each of them.
 pub trait WeightsExt: Sized {
-    /// These weights, to be multiplied by `kernel` instead of the best one. `None` if they are packed
-    /// already, or the kernel is for another element type.
+    /// These weights, to be multiplied by `kernel` instead of the best one. `None` if they are
+    /// packed already, or the kernel is for another element type.
     fn with_kernel(self, kernel: &'static Kernel) -> Option<Self>;
 }
 

@@ -120,8 +120,8 @@ unsafe fn quarter_totals([a, b, c, d]: [__m512; 4]) -> __m512 {
 /// Needs AVX-512F and AVX-512 BF16, whose `vdpbf16ps` multiplies pairs without widening them. It
 /// takes subnormal operands and sums for zero.
 ///
-/// Four rows share a vector, and `W` is loaded 16 bytes at a time. If `k` is a multiple of 8, no such
-/// load from `malloc`'s memory crosses a cache line. There are also fewer lanes to add up.
+/// Four rows share a vector, and `W` is loaded 16 bytes at a time. If `k` is a multiple of 8, no
+/// such load from `malloc`'s memory crosses a cache line. There are also fewer lanes to add up.
 pub(super) struct Avx512Bf16;
 
 impl Simd for Avx512Bf16 {

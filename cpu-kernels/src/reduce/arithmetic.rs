@@ -112,7 +112,7 @@ operations! {
     Midpoint<V> for V: |a, b| a.plus(b).over(TWO);
     /// Makes a loop convert from one format to another.
     Replace<V> for V: |_, b| b;
-    // Bits do not care which integer they belong to.
+    // Bitwise operations work on bytes, so all integer types share these loops.
     And for u8: |a, b| a & b;
     Or for u8: |a, b| a | b;
     Xor for u8: |a, b| a ^ b;

@@ -35,8 +35,8 @@ impl Form {
 pub(super) type Operand<'a> = (Option<&'a [u8]>, Form);
 
 impl Reducer {
-    /// Whether it is [widened](Self::widened) and that makes a difference, as it does to sums,
-    /// products and averages of `f16` and `bf16`. Only then can it [`merge`](Self::merge).
+    /// Whether this reducer is [widened](Self::widened) and that changes its results, as for
+    /// sums, products and averages of `f16` and `bf16`. Only then can it [`merge`](Self::merge).
     #[inline]
     pub fn merges(&self) -> bool {
         self.fold.merge.is_some()

@@ -1,9 +1,9 @@
 //! Element-wise reductions of byte slices.
 //!
 //! [`arithmetic`] defines the operations and [`loops`] applies them. [`isa`] compiles the loops for
-//! each instruction set, [`table`] assigns them to types and operations, and [`Reducer`] calls them.
-//! [`merge`] reduces 16-bit floats in stages, on a [`vector`] at a time, and
-//! [`packing`] keeps their partial results small.
+//! each instruction set, [`table`] assigns them to types and operations, and [`Reducer`] calls
+//! them. [`merge`] reduces 16-bit floats in stages, on a [`vector`] at a time, and [`packing`]
+//! keeps their partial results small.
 
 mod arithmetic;
 mod isa;
@@ -46,7 +46,10 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// Looks up the kernels, which takes a few nanoseconds. Bitwise operations on floats fail.
+    /// Looks up the kernels, which takes a few nanoseconds.
+    ///
+    /// # Errors
+    /// If `op` is bitwise and `dtype` is a float.
     #[inline]
     pub fn new(dtype: DType, op: Op) -> Result<Self, Unsupported> {
         Self::from_table(isa::best(), dtype, op)

@@ -1,7 +1,8 @@
 //! Which kernels serve each element type and operation, worked out at compile time.
 //!
 //! The function pointers here are private, and are reached only through a table that
-//! [`isa`](super::isa) has found this processor able to run, so the methods that call them are safe.
+//! [`isa`](super::isa) has found this processor able to run, so the methods that call them are
+//! safe.
 
 use std::num::NonZeroUsize;
 
@@ -11,7 +12,7 @@ use super::arithmetic::{
 use super::isa::Isa;
 use super::merge::{Form, Operand};
 use super::packing::{Mean, Packing};
-use crate::format::{Bf16, F16, Format, Roomy};
+use crate::format::{Bf16, F16, Format, WideInteger};
 use crate::{DType, Op};
 
 /// All the kernels of one instruction set.
@@ -87,7 +88,8 @@ const fn integer<I: Isa, T, Unsigned>(op: Op) -> Kernels
 where
     T: Format<Value: Number>,
     Unsigned: Format<Value: Number>,
-    Roomy<T>: Format<Value: Wide>,
+    WideInteger<T>: Format<Value: Wide>,
+    WideInteger<Unsigned>: Format<Value: Wide>,
 {
     match op {
         Op::Sum => Kernels::of::<I, Unsigned, Sum>(),
@@ -95,8 +97,12 @@ where
         Op::Min => Kernels::of::<I, T, Min>(),
         Op::Max => Kernels::of::<I, T, Max>(),
         Op::Average => Kernels {
-            divide: Some(Divide(I::divide::<Roomy<T>>)),
-            fold: Fold::wide_average::<I, Roomy<T>>(),
+            divide: Some(Divide(I::divide::<WideInteger<T>>)),
+            fold: Fold {
+                // Truncation ignores signs too.
+                narrow: Fold::wide::<I, WideInteger<Unsigned>, Sum>().narrow,
+                ..Fold::wide_average::<I, WideInteger<T>>()
+            },
             ..Kernels::of::<I, Unsigned, Sum>()
         },
         Op::BitAnd => Kernels::of::<I, u8, And>(),
@@ -167,6 +173,7 @@ impl Fold {
     }
 }
 
+/// The kernel of [`Reducer::merge`](super::Reducer::merge).
 #[derive(Clone, Copy)]
 pub(super) struct Merge(unsafe fn(&mut [u8], Form, &[Operand<'_>], u32));
 
@@ -208,6 +215,7 @@ impl Step {
     }
 }
 
+/// Divides sums by the number of ranks, in place.
 #[derive(Clone, Copy)]
 pub(super) struct Divide(unsafe fn(&mut [u8], NonZeroUsize));
 
@@ -219,6 +227,7 @@ impl Divide {
     }
 }
 
+/// Converts partial results to the element type.
 #[derive(Clone, Copy)]
 pub(super) struct Convert(unsafe fn(&mut [u8], &[u8]));
 

@@ -106,11 +106,14 @@ macro_rules! integer_references {
 
 integer_references!(i8, i16, i32, i64, u8, u16, u32, u64);
 
-/// Operands of one length: random bits, mixed with the values where arithmetic goes wrong.
-fn operands<T: Reference>() -> impl Strategy<Value = Vec<Vec<T>>> {
-    let random = any::<[u8; 8]>().prop_map(|b| bytemuck::pod_read_unaligned(&b[..size_of::<T>()]));
-    let element = prop_oneof![random, select(T::special())];
-    let length = prop_oneof![0..20usize, 0..300usize, TILE / size_of::<T>()..TILE + 300];
+/// An element of any type, in the first of these bytes.
+type Word = [u8; 8];
+
+/// Operands of one length: random bits, mixed with the `special` values where arithmetic goes
+/// wrong.
+fn operands(size: usize, special: Vec<Word>) -> impl Strategy<Value = Vec<Vec<Word>>> {
+    let element = prop_oneof![any::<Word>(), select(special)];
+    let length = prop_oneof![0..20usize, 0..300usize, TILE / size..TILE + 300];
     // Short patterns of unrelated periods make long operands that are cheap to generate.
     (vec(vec(element, 1..100), 1..STREAMS + 3), length).prop_map(|(patterns, length)| {
         patterns.into_iter().map(|p| p.into_iter().cycle().take(length).collect()).collect()
@@ -168,16 +171,32 @@ fn check_calls<T: Reference>(reducer: Reducer, operands: &[Vec<T>], shift: usize
 }
 
 fn check_type<T: Reference>(table: &'static Table) {
+    let size = size_of::<T>();
+    let word = |value: &T| std::array::from_fn(|i| *bytemuck::bytes_of(value).get(i).unwrap_or(&0));
+    let special = T::special().iter().map(word).collect();
+    for_each_case(T::DTYPE, special, &|operands, shift, ranks| {
+        let element = |word: &Word| bytemuck::pod_read_unaligned::<T>(&word[..size]);
+        let operands: Vec<_> =
+            operands.iter().map(|words| words.iter().map(element).collect()).collect();
+        let reducers = Op::ALL.iter().flat_map(|&op| Reducer::from_table(table, T::DTYPE, op));
+        reducers.for_each(|reducer| check_calls(reducer, &operands, shift, ranks));
+    });
+}
+
+/// Checks some operands, with a shift from aligned addresses and a number of ranks.
+type Check<'a> = &'a dyn Fn(&[Vec<Word>], usize, usize);
+
+/// This is not generic, because proptest is slow to compile for each element type.
+fn for_each_case(dtype: DType, special: Vec<Word>, check: Check<'_>) {
     let config = Config {
         cases: 48,
-        rng_seed: RngSeed::Fixed(T::DTYPE as u64),
+        rng_seed: RngSeed::Fixed(dtype as u64),
         failure_persistence: None,
         ..Config::default()
     };
-    let cases = (operands::<T>(), 0..8usize, 1..1000usize);
+    let cases = (operands(dtype.size(), special), 0..8usize, 1..1000usize);
     let outcome = TestRunner::new(config).run(&cases, |(operands, shift, ranks)| {
-        let reducers = Op::ALL.iter().flat_map(|&op| Reducer::from_table(table, T::DTYPE, op));
-        reducers.for_each(|reducer| check_calls(reducer, &operands, shift, ranks));
+        check(&operands, shift, ranks);
         Ok(())
     });
     outcome.unwrap();

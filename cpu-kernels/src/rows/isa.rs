@@ -15,15 +15,15 @@ use crate::{DType, E4m3, Float, bf16, f16};
 /// All the kernels of one instruction set.
 pub(super) struct Table(Kernels<f32>, Kernels<f16>, Kernels<bf16>);
 
-/// Those that take rows of `T`.
+/// The kernels that take rows of `T`.
 struct Kernels<T> {
     quantise: unsafe fn(&[T], &mut [E4m3], &mut [f32], bool),
     dequantise: unsafe fn(&[E4m3], &[f32], &mut [T]),
-    /// Into `f32`, `f16` and `bf16`.
-    sums: [Sum<T>; 3],
+    weighted_sum: Sum<T, T>,
+    partial_sum: Sum<T, f32>,
 }
 
-type Sum<T> = unsafe fn(&[Term<'_, T>], &mut [u8]);
+type Sum<T, O> = unsafe fn(&[Term<'_, T>], &mut [O]);
 
 impl Table {
     pub(super) fn quantise<T: Float>(
@@ -42,9 +42,14 @@ impl Table {
         unsafe { (self.kernels().dequantise)(values, scales, row) }
     }
 
-    pub(super) fn weighted_sum<T: Float, O: Float>(&self, terms: &[Term<'_, T>], out: &mut [O]) {
+    pub(super) fn weighted_sum<T: Float>(&self, terms: &[Term<'_, T>], out: &mut [T]) {
         // SAFETY: a table is handed out only if the processor can run it.
-        unsafe { self.kernels().sums[place::<O>()](terms, cast_slice_mut(out)) }
+        unsafe { (self.kernels().weighted_sum)(terms, out) }
+    }
+
+    pub(super) fn partial_sum<T: Float>(&self, terms: &[Term<'_, T>], out: &mut [f32]) {
+        // SAFETY: a table is handed out only if the processor can run it.
+        unsafe { (self.kernels().partial_sum)(terms, out) }
     }
 
     fn kernels<T: Float>(&self) -> &Kernels<T> {
@@ -53,6 +58,7 @@ impl Table {
     }
 }
 
+/// The position of the kernels for `T` in a [`Table`].
 fn place<T: Float>() -> usize {
     match T::DTYPE {
         DType::F32 => 0,
@@ -84,9 +90,9 @@ macro_rules! compile {
         }
 
         $(#[target_feature(enable = $feature)])*
-        unsafe fn sum<T: Pod, F: Format<Value = f32>, Out: Format<Value = f32>>(
+        unsafe fn sum<T: Pod, F: Format<Value = f32>, O: Pod, Out: Format<Value = f32>>(
             terms: &[Term<'_, T>],
-            out: &mut [u8],
+            out: &mut [O],
         ) {
             loops::weighted_sum::<T, F, Out>(terms, cast_slice_mut(out));
         }
@@ -95,7 +101,8 @@ macro_rules! compile {
             Kernels {
                 quantise: quantise::<T, F>,
                 dequantise: dequantise::<T, F>,
-                sums: [sum::<T, F, f32>, sum::<T, F, $f16>, sum::<T, F, Bf16>],
+                weighted_sum: sum::<T, F, T, F>,
+                partial_sum: sum::<T, F, f32, f32>,
             }
         }
 

@@ -40,8 +40,8 @@ impl EncodingKind for E4m3 {
 /// the rest, so that a number is about its value times its scale.
 ///
 /// A scale is its block's largest magnitude (at least 10⁻⁴) over 448, rounded up to a power of two
-/// if `power_of_two` is set. A block that holds a NaN or an infinity gets such a scale, and so comes
-/// back as NaNs.
+/// if `power_of_two` is set. A block that holds a NaN or an infinity gets such a scale, and so
+/// comes back as NaNs.
 pub fn quantise<T: Float>(row: &[T], values: &mut [E4m3], scales: &mut [f32], power_of_two: bool) {
     isa::best().quantise(row, values, scales, power_of_two);
 }
@@ -70,6 +70,11 @@ impl<T> Term<'_, T> {
 }
 
 /// Adds `terms` in order, in `f32`, and rounds the sum once into `out`. No terms give zeros.
-pub fn weighted_sum<T: Float, O: Float>(terms: &[Term<'_, T>], out: &mut [O]) {
+pub fn weighted_sum<T: Float>(terms: &[Term<'_, T>], out: &mut [T]) {
     isa::best().weighted_sum(terms, out);
+}
+
+/// Like [`weighted_sum`], but leaves the sum in `f32`, to be a [`Term::Partial`] of a later sum.
+pub fn partial_sum<T: Float>(terms: &[Term<'_, T>], out: &mut [f32]) {
+    isa::best().partial_sum(terms, out);
 }

@@ -52,7 +52,7 @@ fn check_scaling<T: Float>(table: &Table) {
     }
 }
 
-fn check_sums<T: Float, O: Float>(table: &Table) {
+fn check_sums<T: Float, O: Float>(table: &Table, add: fn(&Table, &[Term<'_, T>], &mut [O])) {
     for (len, count) in LENGTHS.into_iter().flat_map(|len| [0, 1, 3, 40].map(|count| (len, count)))
     {
         let rows: Vec<_> =
@@ -71,16 +71,15 @@ fn check_sums<T: Float, O: Float>(table: &Table) {
             O::from_f32(numbers.reduce(|total, number| total + number).unwrap_or(0.0))
         };
         let mut out = row::<O>(len, 99);
-        table.weighted_sum(&terms, &mut out);
+        add(table, &terms, &mut out);
         assert_eq!(bits(&out), bits(&(0..len).map(sum).collect::<Vec<_>>()), "{count} × {len}");
     }
 }
 
 fn check<T: Float>(table: &Table) {
     check_scaling::<T>(table);
-    check_sums::<T, f32>(table);
-    check_sums::<T, f16>(table);
-    check_sums::<T, bf16>(table);
+    check_sums::<T, T>(table, Table::weighted_sum);
+    check_sums::<T, f32>(table, Table::partial_sum);
 }
 
 fn check_table(table: &Table) {

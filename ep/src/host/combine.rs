@@ -1,140 +1,224 @@
-//! Results coming up their sources' trees.
+//! Combine on the host: results travel up each source's [tree](crate::paths), and are summed on
+//! the way.
 //!
 //! For each token, a rank adds up its own rows in the order of the picks, and then what its
 //! children sent in the order of the children. So a sum does not depend on timing. Only the token's
-//! home rounds it: on the way it is `f32`, unless it is a lone row, which travels as it is.
+//! source rounds the sum: on the way it is `f32`, unless it is a single row, which is sent
+//! unchanged.
+//!
+//! The entry points take bytes and a [`DType`], so that the code for each element type is compiled
+//! in this crate and not in every caller.
 
-use bytemuck::Pod;
-use tenon_cpu_kernels::Float;
-use tenon_cpu_kernels::rows::{Term, weighted_sum};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use tenon_cpu_kernels::rows::{Term, partial_sum, weighted_sum};
+use tenon_cpu_kernels::{DType, Float, bf16, f16};
 use tenon_transport_core::Result;
 
-use super::mailbox::{Letter, Mailbox};
-use super::visits::Stop;
+use super::footprint::scratch_len;
+use super::rings::{Chunk, Rings};
+use super::routes::Route;
 use crate::memory::reserve;
+use crate::paths::pipeline;
 use crate::peers::Violation;
-use crate::space::Routing;
+use crate::settings::ExchangePlan;
+use crate::space::{Host, Routing, Storage};
+
+/// Evaluates `$body` with `$type` as the [`Float`] that `$dtype` names.
+macro_rules! with_float {
+    ($dtype:expr, $type:ident => $body:expr) => {
+        with_float!($dtype, $type => $body; F32 f32, F16 f16, Bf16 bf16)
+    };
+    ($dtype:expr, $type:ident => $body:expr; $($variant:ident $float:ty),*) => {
+        match $dtype {
+            $(DType::$variant => {
+                type $type = $float;
+                $body
+            })*
+            other => unreachable!("{other} is not a `Float`"),
+        }
+    };
+}
+
+/// A whole combine. `results` and `output` hold elements of `dtype`.
+pub(super) fn whole(
+    dtype: DType,
+    rings: &Rings,
+    routing: &Routing,
+    results: &[u8],
+    output: &mut [u8],
+    weighted: bool,
+) -> Result<()> {
+    with_float!(dtype, T => {
+        let own = Own::<T>::Rows(cast_slice(results));
+        Combine { rings, routing, own, weighted }.run(cast_slice_mut(output))
+    })
+}
+
+/// The first half of a low-latency combine. It leaves this rank's terms for its own tokens in
+/// `sums`.
+pub(super) fn send_half(
+    dtype: DType,
+    rings: &Rings,
+    routing: &Routing,
+    results: &[u8],
+    plan: &ExchangePlan,
+    sums: &mut Vec<f32>,
+) -> Result<()> {
+    with_float!(dtype, T => {
+        let own = Own::<T>::Rows(cast_slice(results));
+        Combine { rings, routing, own, weighted: true }.send_half(plan, sums)
+    })
+}
+
+/// The second half, given the `sums` that [`send_half`] left.
+pub(super) fn receive_half(
+    dtype: DType,
+    rings: &Rings,
+    routing: &Routing,
+    sums: &[f32],
+    output: &mut [u8],
+) -> Result<()> {
+    with_float!(dtype, T => {
+        let own = Own::<T>::Sums(sums);
+        Combine { rings, routing, own, weighted: true }.receive(0, cast_slice_mut(output))
+    })
+}
 
 /// Where the terms for this rank's own experts come from.
 #[derive(Clone, Copy)]
-pub(super) enum Own<'a, T> {
+enum Own<'a, T> {
     /// The experts' results.
     Rows(&'a [T]),
-    /// Their sum for each of this rank's tokens, made when the results were at hand.
+    /// Their sum for each of this rank's tokens, which the first half of the call made.
     Sums(&'a [f32]),
 }
 
+/// One combine in progress.
 #[derive(Clone, Copy)]
-pub(super) struct Combine<'a, T> {
-    pub(super) mail: &'a Mailbox,
-    pub(super) routing: &'a Routing,
-    pub(super) own: Own<'a, T>,
-    pub(super) weighted: bool,
+struct Combine<'a, T> {
+    rings: &'a Rings,
+    routing: &'a Routing,
+    own: Own<'a, T>,
+    weighted: bool,
 }
 
 impl<'a, T: Float> Combine<'a, T> {
+    /// Runs every round: first the sources whose tokens were forwarded here, then the direct ones.
+    fn run(self, output: &mut [T]) -> Result<()> {
+        for [first, second, third] in pipeline(self.routing.rounds) {
+            for (round, direct) in [(first, false), (second, true)] {
+                let Some(round) = round else { continue };
+                self.rings.paths.sources(direct).try_for_each(|source| self.send(source, round))?;
+            }
+            third.map_or(Ok(()), |round| self.receive(round, output))?;
+        }
+        Ok(())
+    }
+
+    /// Sends every source its results, and adds up this rank's terms for its own tokens in `sums`.
+    fn send_half(self, plan: &ExchangePlan, sums: &mut Vec<f32>) -> Result<()> {
+        let (paths, hidden) = (&self.rings.paths, self.rings.layout.hidden);
+        paths.sources(true).try_for_each(|source| self.send(source, 0))?;
+        Host.grow(sums, self.routing.tokens * hidden, scratch_len(plan))?;
+        self.each_token(paths.me, 0, &mut [], |token, terms| {
+            partial_sum(terms, &mut sums[token * hidden..][..hidden]);
+        })
+    }
+
     /// Sends the parent the sums for a round of the tokens of `source`.
-    pub(super) fn send(self, source: usize, round: usize) -> Result<()> {
-        let Mailbox { layout, paths, .. } = self.mail;
-        let mut letters = self.letters(source, round)?;
-        self.mail.send(paths.parent(source), (source, round), |body| {
+    fn send(self, source: usize, round: usize) -> Result<()> {
+        let Rings { layout, paths, .. } = self.rings;
+        let mut chunks = self.chunks(source, round)?;
+        self.rings.send(paths.parent(source), (source, round), |body| {
             let (mut count, mut len) = (0, 0);
-            self.each_token(source, round, &mut letters, |_, terms| {
+            self.each_token(source, round, &mut chunks, |_, terms| {
                 let element = if let [Term::Weighted(row, _)] = terms {
-                    tenon_cpu_kernels::copy(&mut body[len..], bytemuck::cast_slice(row));
+                    tenon_cpu_kernels::copy(&mut body[len..], cast_slice(row));
                     size_of::<T>()
                 } else {
                     let sum = &mut body[len..][..layout.hidden * size_of::<f32>()];
-                    weighted_sum::<T, f32>(terms, bytemuck::cast_slice_mut(sum));
+                    partial_sum(terms, cast_slice_mut(sum));
                     size_of::<f32>()
                 };
                 (count, len) = (count + 1, len + layout.result(element));
             })?;
             Ok((count, len))
         })?;
-        letters.into_iter().for_each(|letter| self.mail.close(letter));
+        chunks.into_iter().for_each(|chunk| self.rings.release(chunk));
         Ok(())
     }
 
     /// Writes the output for a round of this rank's own tokens.
-    pub(super) fn receive(self, round: usize, output: &mut [T]) -> Result<()> {
-        let mut letters = self.letters(self.mail.paths.me, round)?;
-        self.sum_own(round, &mut letters, output)?;
-        letters.into_iter().for_each(|letter| self.mail.close(letter));
+    fn receive(self, round: usize, output: &mut [T]) -> Result<()> {
+        let mut chunks = self.chunks(self.rings.paths.me, round)?;
+        let hidden = self.rings.layout.hidden;
+        self.each_token(self.rings.paths.me, round, &mut chunks, |token, terms| {
+            weighted_sum(terms, &mut output[token * hidden..][..hidden]);
+        })?;
+        chunks.into_iter().for_each(|chunk| self.rings.release(chunk));
         Ok(())
     }
 
-    /// Adds up this rank's own terms, and those in `letters`, for a round of its own tokens.
-    pub(super) fn sum_own<O: Float>(
-        self,
-        round: usize,
-        letters: &mut [Letter<'a>],
-        sums: &mut [O],
-    ) -> Result<()> {
-        let hidden = self.mail.layout.hidden;
-        self.each_token(self.mail.paths.me, round, letters, |token, terms| {
-            weighted_sum(terms, &mut sums[token * hidden..][..hidden]);
-        })
+    /// Waits for each child's chunk for a round of the tokens of `source`.
+    fn chunks(self, source: usize, round: usize) -> Result<Vec<Chunk<'a>>> {
+        let children = self.rings.paths.children(source);
+        children.map(|child| self.rings.receive(child, (source, round))).collect()
     }
 
-    fn letters(self, source: usize, round: usize) -> Result<Vec<Letter<'a>>> {
-        let children = self.mail.paths.children(source);
-        children.map(|child| self.mail.receive(child, (source, round))).collect()
-    }
-
-    /// Shows `take` the number and the terms of each token, using up `letters`.
+    /// Calls `take` with the index and the terms of each token in a round, consuming the records of
+    /// the children's `chunks`.
     fn each_token(
         self,
         source: usize,
         round: usize,
-        letters: &mut [Letter<'a>],
+        chunks: &mut [Chunk<'a>],
         mut take: impl FnMut(usize, &[Term<'a, T>]),
     ) -> Result<()> {
-        let (Mailbox { layout, paths, .. }, visits) = (self.mail, &self.routing.metadata[source]);
-        let (hidden, range) = (layout.hidden, visits.round(round));
-        let weight = |stop: &Stop| if self.weighted { stop.pick.weight } else { 1.0 };
+        let (Rings { layout, paths, .. }, table) = (self.rings, &self.routing.metadata[source]);
+        let (hidden, range) = (layout.hidden, table.round(round));
+        let weight = |route: &Route| if self.weighted { route.pick.weight } else { 1.0 };
         let mut terms = Vec::new();
         reserve(&mut terms, layout.top_k, 0)?;
-        for (token, stops) in
-            (range.start / layout.top_k..).zip(visits.stops[range].chunks_exact(layout.top_k))
+        for (token, routes) in
+            (range.start / layout.top_k..).zip(table.routes[range].chunks_exact(layout.top_k))
         {
-            let mut here = stops.iter().filter(|stop| stop.pick.holder() == Some(paths.me));
+            let mut here = routes.iter().filter(|route| route.pick.holder() == Some(paths.me));
             terms.clear();
             match self.own {
-                Own::Rows(rows) => terms.extend(here.map(|stop| {
-                    Term::Weighted(&rows[stop.row as usize * hidden..][..hidden], weight(stop))
+                Own::Rows(rows) => terms.extend(here.map(|route| {
+                    Term::Weighted(&rows[route.row as usize * hidden..][..hidden], weight(route))
                 })),
                 Own::Sums(sums) => terms
                     .extend(here.next().map(|_| Term::Partial(&sums[token * hidden..][..hidden]))),
             }
-            for letter in &mut *letters {
-                let child = Some(letter.from);
-                let mut behind = stops.iter().filter(|stop| {
-                    stop.pick.holder().and_then(|to| paths.branch(source, to)) == child
+            for chunk in &mut *chunks {
+                let child = Some(chunk.from);
+                let mut below = routes.iter().filter(|route| {
+                    route.pick.holder().and_then(|to| paths.branch(source, to)) == child
                 });
-                match (behind.next(), behind.next()) {
+                match (below.next(), below.next()) {
                     (None, _) => {}
                     (Some(only), None) => {
-                        terms.push(Term::Weighted(self.next(letter)?, weight(only)))
+                        terms.push(Term::Weighted(self.next(chunk)?, weight(only)))
                     }
-                    (Some(_), Some(_)) => terms.push(Term::Partial(self.next(letter)?)),
+                    (Some(_), Some(_)) => terms.push(Term::Partial(self.next(chunk)?)),
                 }
             }
             take(token, &terms);
         }
-        match letters.iter().find(|letter| letter.count > 0) {
-            Some(letter) => Err(self.mail.violation(letter.from, Violation::Results)),
+        match chunks.iter().find(|chunk| chunk.count > 0) {
+            Some(chunk) => Err(self.rings.violation(chunk.from, Violation::Results)),
             None => Ok(()),
         }
     }
 
-    /// Takes a record off the front of `letter`.
-    fn next<E: Pod>(self, letter: &mut Letter<'a>) -> Result<&'a [E]> {
-        let left = letter.count.checked_sub(1);
-        letter.count = left.ok_or_else(|| self.mail.violation(letter.from, Violation::Results))?;
-        // A slot has room for as many of the longest records as a letter may count.
+    /// Takes a record off the front of `chunk`.
+    fn next<E: Pod>(self, chunk: &mut Chunk<'a>) -> Result<&'a [E]> {
+        let left = chunk.count.checked_sub(1);
+        chunk.count = left.ok_or_else(|| self.rings.violation(chunk.from, Violation::Results))?;
+        // A slot has room for as many of the longest records as a chunk may count.
         let record;
-        (record, letter.body) = letter.body.split_at(self.mail.layout.result(size_of::<E>()));
-        Ok(&bytemuck::cast_slice(record)[..self.mail.layout.hidden])
+        (record, chunk.body) = chunk.body.split_at(self.rings.layout.result(size_of::<E>()));
+        Ok(&cast_slice(record)[..self.rings.layout.hidden])
     }
 }

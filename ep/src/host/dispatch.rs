@@ -1,21 +1,77 @@
-//! Tokens going down their sources' trees.
+//! Dispatch on the host: each source's tokens travel down its [tree](crate::paths), and become rows
+//! on the ranks that hold their experts.
 //!
 //! The number of rows from each source for each expert is known before any is delivered, and each
-//! source's tokens come in order. So a row's place does not depend on timing.
+//! source's tokens arrive in order. So a row's position does not depend on timing.
+//!
+//! Everything here works on bytes, and so is compiled once for all element types.
 
 use std::ops::Range;
 
-use bytemuck::Pod;
+use tenon_cpu_kernels::rows::{Encoding, quantise};
+use tenon_cpu_kernels::{E4m3, Float};
 use tenon_transport_core::Result;
 
-use super::mailbox::{Letter, Mailbox};
-use super::visits::Stop;
-use crate::Rows;
+use super::footprint::scratch_len;
+use super::rings::{Chunk, Rings};
+use super::routes::Route;
 use crate::layout::{Pick, TokenFormat};
 use crate::memory::collect;
 use crate::peers::Violation;
 use crate::settings::ExchangePlan;
-use crate::space::Routing;
+use crate::space::{Host, HostRows, Routing, RowsMut, Storage};
+
+/// Some of this rank's tokens as the caller passed them, with their element type erased.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'a> {
+    pub(super) bytes: &'a [u8],
+    /// Converts one token, if the tokens are to travel in FP8.
+    quantise: Option<Quantise>,
+}
+
+/// [`quantise`], for a token that is given as bytes.
+type Quantise = fn(&[u8], &mut [E4m3], &mut [f32], bool);
+
+impl<'a> Input<'a> {
+    pub(super) fn new<T: Float, R: Encoding<T>>(tokens: &'a [T]) -> Self {
+        let convert: Quantise = |token, values, scales, power_of_two| {
+            quantise::<T>(bytemuck::cast_slice(token), values, scales, power_of_two);
+        };
+        Self { bytes: bytemuck::cast_slice(tokens), quantise: R::FP8.then_some(convert) }
+    }
+
+    pub(super) fn is_fp8(self) -> bool {
+        self.quantise.is_some()
+    }
+
+    /// The tokens of `round`. There are none if this rank has fewer rounds than another.
+    pub(super) fn round(self, plan: &ExchangePlan, round: usize) -> Self {
+        let mut rounds = self.bytes.chunks(plan.layout.chunk * plan.layout.plain.len);
+        Self { bytes: rounds.nth(round).unwrap_or_default(), ..self }
+    }
+
+    /// The tokens in the form in which they travel. FP8 is written to `scratch`.
+    pub(super) fn encode(
+        self,
+        plan: &ExchangePlan,
+        scratch: &'a mut Vec<f32>,
+    ) -> Result<Tokens<'a>> {
+        let (layout, form) = (&plan.layout, plan.layout.form(self.is_fp8()));
+        let Some(quantise) = self.quantise else {
+            return Ok(Tokens { bytes: self.bytes, form });
+        };
+        let tokens = self.bytes.chunks_exact(layout.plain.len);
+        let words = tokens.len() * form.len / size_of::<f32>();
+        Host.grow(scratch, words, scratch_len(plan))?;
+        let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut scratch[..words]);
+        for (token, encoded) in tokens.zip(bytes.chunks_exact_mut(form.len)) {
+            let (values, scales) = encoded.split_at_mut(form.scales_at);
+            let values = bytemuck::cast_slice_mut(&mut values[..layout.hidden]);
+            quantise(token, values, bytemuck::cast_slice_mut(scales), plan.power_of_two_scales);
+        }
+        Ok(Tokens { bytes, form })
+    }
+}
 
 /// Some of this rank's tokens, in the form in which they travel.
 #[derive(Clone, Copy)]
@@ -32,39 +88,41 @@ impl<'a> Tokens<'a> {
 
 /// Sends a round of this rank's own tokens to its children.
 pub(super) fn send(
-    mail: &Mailbox,
+    rings: &Rings,
     routing: &Routing,
     round: usize,
     tokens: Tokens<'_>,
 ) -> Result<()> {
-    let own = &routing.metadata[mail.paths.me];
-    pass_on(mail, (mail.paths.me, round), &own.stops[own.round(round)], tokens.form, || {
+    let own = &routing.metadata[rings.paths.me];
+    forward(rings, (rings.paths.me, round), &own.routes[own.round(round)], tokens.form, || {
         tokens.each()
     })
 }
 
-/// Sends each child the tokens that it, or a rank behind it, has an expert for.
-fn pass_on<'a, I: Iterator<Item = &'a [u8]>>(
-    mail: &Mailbox,
+/// Sends each child the tokens that it, or a rank below it in the tree, has an expert for.
+fn forward<'a, I: Iterator<Item = &'a [u8]>>(
+    rings: &Rings,
     (source, round): (usize, usize),
-    stops: &[Stop],
+    routes: &[Route],
     form: TokenFormat,
     tokens: impl Fn() -> I,
 ) -> Result<()> {
-    let Mailbox { layout, paths, .. } = mail;
+    let Rings { layout, paths, .. } = rings;
     paths.children(source).try_for_each(|child| {
-        let leads_there =
-            |stop: &Stop| stop.pick.holder().and_then(|to| paths.branch(source, to)) == Some(child);
-        let wanted = stops
+        let leads_there = |route: &Route| {
+            route.pick.holder().and_then(|to| paths.branch(source, to)) == Some(child)
+        };
+        let wanted = routes
             .chunks_exact(layout.top_k)
             .zip(tokens())
-            .filter(|(stops, _)| stops.iter().any(leads_there));
-        mail.send(child, (source, round), |body| {
+            .filter(|(routes, _)| routes.iter().any(leads_there));
+        rings.send(child, (source, round), |body| {
             let mut count = 0;
-            for ((stops, token), record) in wanted.zip(body.chunks_exact_mut(layout.record(form))) {
+            for ((routes, token), record) in wanted.zip(body.chunks_exact_mut(layout.record(form)))
+            {
                 let (picks, rest) = record.split_at_mut(layout.token_at);
                 let picks = bytemuck::cast_slice_mut::<_, Pick>(picks);
-                picks.iter_mut().zip(stops).for_each(|(pick, stop)| *pick = stop.pick);
+                picks.iter_mut().zip(routes).for_each(|(pick, route)| *pick = route.pick);
                 rest[..token.len()].copy_from_slice(token);
                 count += 1;
             }
@@ -75,30 +133,33 @@ fn pass_on<'a, I: Iterator<Item = &'a [u8]>>(
 
 /// The picks and the token of each record.
 fn records<'a>(
-    mail: &Mailbox,
-    letter: &Letter<'a>,
+    rings: &Rings,
+    chunk: &Chunk<'a>,
     form: TokenFormat,
 ) -> impl Iterator<Item = (&'a [Pick], &'a [u8])> + use<'a> {
-    let layout = mail.layout;
-    letter.body.chunks_exact(layout.record(form)).take(letter.count).map(move |record| {
+    let layout = rings.layout;
+    chunk.body.chunks_exact(layout.record(form)).take(chunk.count).map(move |record| {
         let (picks, token) = record.split_at(layout.token_at);
         (&bytemuck::cast_slice(picks)[..layout.top_k], &token[..form.len])
     })
 }
 
 /// The rows that each source has yet to deliver to each local expert.
-pub(super) struct Places {
+///
+/// While rows are being counted, each range is `0..count`. `arrange` then moves it to the rows that
+/// it will fill, and each delivered token takes the first row of its range.
+pub(super) struct RowCursors {
     experts: usize,
     /// By source, then by expert.
     open: Vec<Range<u32>>,
 }
 
-impl Places {
+impl RowCursors {
     pub(super) fn new(sources: usize, experts: usize) -> Result<Self> {
         Ok(Self { experts, open: collect(std::iter::repeat_n(0..0, sources * experts))? })
     }
 
-    /// Starts to count.
+    /// Sets every count to zero.
     pub(super) fn reset(&mut self) {
         self.open.fill(0..0);
     }
@@ -107,11 +168,13 @@ impl Places {
         &mut self.open[source * self.experts..][..self.experts]
     }
 
+    /// Takes the `counts` that `source` has announced, one for each local expert.
     pub(super) fn expect(&mut self, source: usize, counts: &[u32]) {
         self.of(source).iter_mut().zip(counts).for_each(|(rows, &count)| rows.end = count);
     }
 
-    /// Counts the `picks` that are for the rank `me`. Any that is for no expert there fails later.
+    /// Counts the `picks` that are for the rank `me`. A pick of an expert that `me` does not have
+    /// is skipped here, and fails when it is delivered.
     pub(super) fn count(&mut self, source: usize, me: usize, picks: impl Iterator<Item = Pick>) {
         let rows = self.of(source);
         for pick in picks.filter(|pick| pick.holder() == Some(me)) {
@@ -119,112 +182,113 @@ impl Places {
         }
     }
 
-    pub(super) fn count_letter(&mut self, mail: &Mailbox, letter: &Letter<'_>, form: TokenFormat) {
-        let picks = records(mail, letter, form).flat_map(|(picks, _)| picks.iter().copied());
-        self.count(letter.from, mail.paths.me, picks);
+    pub(super) fn count_chunk(&mut self, rings: &Rings, chunk: &Chunk<'_>, form: TokenFormat) {
+        let picks = records(rings, chunk, form).flat_map(|(picks, _)| picks.iter().copied());
+        self.count(chunk.from, rings.paths.me, picks);
     }
 
     /// Lays out `rows` for what has been counted.
-    fn arrange<R: Pod>(
+    fn arrange<'a>(
         &mut self,
-        rows: &mut Rows<R>,
+        rows: &'a mut dyn HostRows,
         plan: &ExchangePlan,
         form: TokenFormat,
-    ) -> Result<()> {
+    ) -> Result<RowsMut<'a>> {
         let of_expert = |expert| self.open.iter().skip(expert).step_by(self.experts);
-        rows.arrange(
-            (0..self.experts).map(|e| of_expert(e).map(|rows| rows.end).sum()),
-            plan,
-            form,
-        )?;
-        for (expert, &start) in rows.offsets()[..self.experts].iter().enumerate() {
-            self.open.iter_mut().skip(expert).step_by(self.experts).fold(start, |start, rows| {
-                *rows = start..start + rows.end;
-                rows.end
-            });
+        let counts = (0..self.experts).map(|e| of_expert(e).map(|rows| rows.end).sum());
+        let rows = RowsMut::arrange(rows, counts, plan, form)?;
+        for expert in 0..self.experts {
+            let mut start = rows.offset(expert);
+            for range in self.open.iter_mut().skip(expert).step_by(self.experts) {
+                *range = start..start + range.end;
+                start = range.end;
+            }
         }
-        Ok(())
+        Ok(rows)
     }
 }
 
 /// Turns the tokens that reach this rank into rows.
-pub(super) struct Delivery<'a, R: Pod> {
-    mail: &'a Mailbox,
+pub(super) struct Delivery<'a> {
+    rings: &'a Rings,
     plan: &'a ExchangePlan,
     pub(super) routing: &'a mut Routing,
-    places: &'a mut Places,
-    rows: &'a mut Rows<R>,
+    cursors: &'a mut RowCursors,
+    rows: RowsMut<'a>,
     form: TokenFormat,
 }
 
-impl<'a, R: Pod> Delivery<'a, R> {
-    /// Begins, once `places` has all its counts.
+impl<'a> Delivery<'a> {
+    /// Lays out `rows`. Every source must have been counted in `cursors`.
     pub(super) fn new(
-        mail: &'a Mailbox,
+        rings: &'a Rings,
         routing: &'a mut Routing,
-        places: &'a mut Places,
-        rows: &'a mut Rows<R>,
+        cursors: &'a mut RowCursors,
+        rows: &'a mut dyn HostRows,
         (plan, form): (&'a ExchangePlan, TokenFormat),
     ) -> Result<Self> {
-        places.arrange(rows, plan, form)?;
+        let rows = cursors.arrange(rows, plan, form)?;
         routing.rows = rows.len();
-        Ok(Self { mail, plan, routing, places, rows, form })
+        Ok(Self { rings, plan, routing, cursors, rows, form })
     }
 
     /// Delivers a round of this rank's own tokens.
-    pub(super) fn keep(&mut self, round: usize, tokens: Tokens<'_>) -> Result<()> {
-        let me = self.mail.paths.me;
+    pub(super) fn deliver_own(&mut self, round: usize, tokens: Tokens<'_>) -> Result<()> {
+        let me = self.rings.paths.me;
         self.deliver(me, self.routing.metadata[me].round(round), tokens.each())
     }
 
-    /// Passes on the tokens of a letter, delivers them, and closes it.
-    pub(super) fn take(
+    /// Forwards a chunk's tokens to this rank's children, delivers them, and releases its slot.
+    pub(super) fn deliver_chunk(
         &mut self,
-        letter: Letter<'_>,
+        chunk: Chunk<'_>,
         (source, round): (usize, usize),
     ) -> Result<()> {
-        let (mail, form, visits) = (self.mail, self.form, &mut self.routing.metadata[source]);
-        let picks = records(mail, &letter, form).flat_map(|(picks, _)| picks);
-        visits.reserve(self.plan, letter.count * mail.layout.top_k, 1)?;
-        visits.stops.extend(picks.map(|&pick| Stop { pick, row: 0 }));
-        visits.ends.push(visits.stops.len());
-        let stops = &visits.stops[visits.round(round)];
-        if stops.iter().any(|stop| stop.pick.holder() >= Some(mail.paths.size())) {
-            return Err(mail.violation(letter.from, Violation::UnknownRank));
+        let (rings, form, table) = (self.rings, self.form, &mut self.routing.metadata[source]);
+        let picks = records(rings, &chunk, form).flat_map(|(picks, _)| picks);
+        table.reserve(self.plan, chunk.count * rings.layout.top_k, 1)?;
+        table.routes.extend(picks.map(|&pick| Route { pick, row: 0 }));
+        table.ends.push(table.routes.len());
+        let routes = &table.routes[table.round(round)];
+        if routes.iter().any(|route| route.pick.holder() >= Some(rings.paths.size())) {
+            return Err(rings.violation(chunk.from, Violation::UnknownRank));
         }
-        let tokens = || records(mail, &letter, form).map(|(_, token)| token);
-        pass_on(mail, (source, round), stops, form, tokens)?;
-        let stops = visits.round(round);
-        self.deliver(source, stops, tokens())?;
-        mail.close(letter);
+        let tokens = || records(rings, &chunk, form).map(|(_, token)| token);
+        forward(rings, (source, round), routes, form, tokens)?;
+        let routes = table.round(round);
+        self.deliver(source, routes, tokens())?;
+        rings.release(chunk);
         Ok(())
     }
 
     fn deliver<'t>(
         &mut self,
         source: usize,
-        stops: Range<usize>,
+        routes: Range<usize>,
         tokens: impl Iterator<Item = &'t [u8]>,
     ) -> Result<()> {
-        let (mail, open) = (self.mail, self.places.of(source));
-        let stops = self.routing.metadata[source].stops[stops].chunks_exact_mut(mail.layout.top_k);
-        for (stops, token) in stops.zip(tokens) {
-            let mut stays = false;
-            for stop in stops.iter_mut().filter(|stop| stop.pick.holder() == Some(mail.paths.me)) {
-                let row = open.get_mut(usize::from(stop.pick.place)).and_then(Range::next);
-                stop.row = row.ok_or_else(|| mail.violation(source, Violation::Uncounted))?;
-                self.rows.set(stop.row as usize, token, self.form, stop.pick.weight);
-                stays = true;
+        let (rings, open) = (self.rings, self.cursors.of(source));
+        let routes =
+            self.routing.metadata[source].routes[routes].chunks_exact_mut(rings.layout.top_k);
+        for (routes, token) in routes.zip(tokens) {
+            let mut is_local = false;
+            for route in
+                routes.iter_mut().filter(|route| route.pick.holder() == Some(rings.paths.me))
+            {
+                let row = open.get_mut(usize::from(route.pick.place)).and_then(Range::next);
+                route.row = row.ok_or_else(|| rings.violation(source, Violation::Uncounted))?;
+                self.rows.set(route.row as usize, token, route.pick.weight);
+                is_local = true;
             }
-            self.routing.received += usize::from(stays);
+            self.routing.received += usize::from(is_local);
         }
         Ok(())
     }
 
-    /// Fails unless every row has come.
+    /// Fails unless every row that was counted has been delivered.
     pub(super) fn finish(self) -> Result<()> {
-        match self.places.open.iter().position(|rows| !rows.is_empty()) {
-            Some(at) => Err(self.mail.violation(at / self.places.experts, Violation::Missing)),
+        match self.cursors.open.iter().position(|rows| !rows.is_empty()) {
+            Some(at) => Err(self.rings.violation(at / self.cursors.experts, Violation::Missing)),
             None => Ok(()),
         }
     }

@@ -1,4 +1,5 @@
-//! What an exchange holds in the CPU's memory.
+//! An upper bound on the memory that the host's back end holds. Whatever it allocates must be
+//! counted here.
 
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
@@ -6,7 +7,7 @@ use tenon_cpu_kernels::rows::Term;
 use tenon_engine::{SLOT_BYTES, SLOTS, Window, WindowExt};
 use tenon_transport_core::Result;
 
-use super::visits::{Stop, Visits};
+use super::routes::{Route, RouteTable};
 use crate::Mode;
 use crate::layout::{Pick, SIGNALS};
 use crate::settings::ExchangePlan;
@@ -14,14 +15,14 @@ use crate::space::Usage;
 
 /// Mappings are whole pages, and no common system has larger ones.
 const PAGE: usize = 64 << 10;
-/// The shared scratch memory of a group whose ranks all share memory. The extra slot stands for the
-/// headers of the others.
+/// The shared scratch memory of a group whose ranks all share memory. The extra slot allows for the
+/// headers of the slots.
 const SHARED_SCRATCH: usize = (SLOTS + 1) * SLOT_BYTES;
 /// An allowance for the many small records of an exchange and its group, such as the plans of its
 /// collectives, its trees and its queued puts: so much in all, and so much more for each rank.
 const RECORDS: usize = 64 << 10;
 const RECORDS_PER_RANK: usize = 8 << 10;
-/// For a handle's tie to its exchange, and its place in the list of routings to use again.
+/// An allowance for a handle's reference to its exchange's pool, and its entry there once dropped.
 const RECORDS_PER_HANDLE: usize = 512;
 
 /// The most `f32`s of this rank's own tokens or sums that a call keeps.
@@ -43,8 +44,8 @@ pub(super) fn usage(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
     let mapped = members.iter().filter(is_mapped).count();
     let shared = if mapped > 0 && group.cluster().shares_memory() { SHARED_SCRATCH } else { 0 };
 
-    let source = plan.max_picks() * size_of::<Stop>() + plan.max_rounds() * size_of::<usize>();
-    let handle_bytes = ranks * (source + size_of::<Visits>()) + RECORDS_PER_HANDLE;
+    let source = plan.max_picks() * size_of::<Route>() + plan.max_rounds() * size_of::<usize>();
+    let handle_bytes = ranks * (source + size_of::<RouteTable>()) + RECORDS_PER_HANDLE;
 
     let parts = [
         shared,
@@ -53,7 +54,7 @@ pub(super) fn usage(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
         // The placement as lists and by expert, this rank's part of it, and the load.
         experts * (2 * size_of::<u32>() + size_of::<u64>()),
         replicas.picks.len() * size_of::<Pick>() + plan.local.len() * size_of::<u32>(),
-        // The counts, the copy that swapping them may take, and each source's range of rows.
+        // The counts, the copy that exchanging them may take, and each source's range of rows.
         ranks * width * 4 * size_of::<u32>(),
         scratch_len(plan) * size_of::<f32>(),
         // While a source's list in a handle grows, its old memory is held too.

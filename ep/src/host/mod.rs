@@ -4,10 +4,10 @@
 mod combine;
 mod dispatch;
 mod footprint;
-mod mailbox;
+mod rings;
+mod routes;
 mod scalars;
 mod schedule;
-mod visits;
 
 use bytemuck::Pod;
 use tenon_transport_core::Result;
@@ -21,7 +21,7 @@ impl Space for Host {
 
 impl Storage<Host> for Host {
     type Array<T: Pod> = Vec<T>;
-    type Metadata = visits::AllVisits;
+    type Metadata = routes::RouteTables;
     type Backend = schedule::HostBackend;
 
     fn len<T: Pod>(slice: &[T]) -> usize {

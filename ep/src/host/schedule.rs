@@ -1,37 +1,37 @@
-//! The order of the steps of a call whose arguments have been checked.
+//! The host's back end: the order of the steps in a call whose arguments have been checked.
 //!
-//! Throughput mode is a [`pipeline`] of rounds. Low-latency mode is a single round.
+//! Throughput mode is a [`pipeline`] of rounds. Low-latency mode is a single round. The generic
+//! methods only erase their types, so that the work is compiled here and not in every caller.
 
 use std::fmt;
 
 use bytemuck::Pod;
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
-use tenon_cpu_kernels::rows::{Encoding, quantise};
+use tenon_cpu_kernels::rows::Encoding;
 use tenon_cpu_kernels::{Element, Float};
 use tenon_transport_core::Result;
 
-use super::combine::{Combine, Own};
-use super::dispatch::{self, Delivery, Places, Tokens};
+use super::dispatch::{self, Delivery, Input, RowCursors, Tokens};
 use super::footprint::{self, scratch_len};
-use super::mailbox::Mailbox;
-use super::scalars::bring_home;
-use super::visits::{Stop, Visits};
+use super::rings::Rings;
+use super::routes::{Route, RouteTable};
+use super::{combine, scalars};
 use crate::layout::Pick;
 use crate::memory::{reserve, zeros};
 use crate::paths::pipeline;
 use crate::peers::{Peers, unknown_expert};
 use crate::settings::{Budget, ExchangePlan};
-use crate::space::{Backend, Routing, Storage, Usage};
+use crate::space::{Backend, HostRows, Routing, Storage, Usage};
 use crate::{Host, Mode, Rows};
 
-/// Carries out each call before it returns.
+/// The back end for [`Host`]. Each call is complete when it returns.
 pub struct HostBackend {
-    mail: Mailbox,
-    places: Places,
-    /// A round of this rank's tokens or sums, when the caller's own memory will not do.
+    rings: Rings,
+    cursors: RowCursors,
+    /// A round of this rank's tokens in FP8, or its tokens or sums between the halves of a call.
     scratch: Vec<f32>,
-    /// What [`Peers::exchange_counts`] swaps.
+    /// The buffer for [`Peers::exchange_counts`].
     counts: Vec<u32>,
     load: Vec<u64>,
 }
@@ -48,10 +48,10 @@ impl Backend<Host> for HostBackend {
         let Peers { group, plan, .. } = peers;
         let (ranks, reject) =
             (group.size(), |error| group.communicator().reject("Exchange::new", error));
-        let places = Places::new(ranks, plan.local.len()).map_err(reject)?;
+        let cursors = RowCursors::new(ranks, plan.local.len()).map_err(reject)?;
         let counts = zeros(ranks * plan.width).map_err(reject)?;
         let load = zeros(plan.replicas.experts()).map_err(reject)?;
-        Ok(Self { mail: Mailbox::open(group, plan)?, places, scratch: Vec::new(), counts, load })
+        Ok(Self { rings: Rings::open(group, plan)?, cursors, scratch: Vec::new(), counts, load })
     }
 
     fn check_argument<E: Pod>(&self, _: &str, _: &[E]) -> Result<()> {
@@ -83,7 +83,7 @@ impl Backend<Host> for HostBackend {
         weights: &[f32],
     ) -> Result<()> {
         let ExchangePlan { layout, paths, replicas, .. } = &peers.plan;
-        let stops = start(&peers.plan, routing)?;
+        let routes = start(&peers.plan, routing)?;
         for (index, (id, &weight)) in ids.iter().map(|&id| id.into()).zip(weights).enumerate() {
             let token = index / layout.top_k;
             let pick = match usize::try_from(id).ok().and_then(|id| replicas.of(id)) {
@@ -91,7 +91,7 @@ impl Backend<Host> for HostBackend {
                 None if id == -1 => Pick { rank: 0, place: Pick::NO_EXPERT, weight: 0.0 },
                 None => return Err(unknown_expert(token, id, replicas.experts())),
             };
-            stops.push(Stop { pick, row: 0 });
+            routes.push(Route { pick, row: 0 });
         }
         Ok(())
     }
@@ -102,7 +102,7 @@ impl Backend<Host> for HostBackend {
         routing: &mut Routing,
         earlier: &Routing,
     ) -> Result<()> {
-        start(&peers.plan, routing)?.extend(&earlier.metadata[peers.plan.paths.me].stops);
+        start(&peers.plan, routing)?.extend(&earlier.metadata[peers.plan.paths.me].routes);
         Ok(())
     }
 
@@ -113,18 +113,8 @@ impl Backend<Host> for HostBackend {
         tokens: &[T],
         rows: &mut Rows<R>,
     ) -> Result<()> {
-        self.mail.call = peers.call;
-        let mut scratch = std::mem::take(&mut self.scratch);
-        match peers.plan.mode {
-            Mode::Throughput => self.stream_tokens(peers, routing, tokens, rows, &mut scratch)?,
-            Mode::LowLatency => {
-                let tokens = encode::<T, R>(&peers.plan, tokens, &mut scratch)?;
-                dispatch::send(&self.mail, routing, 0, tokens)?;
-                self.take_tokens(&peers.plan, routing, tokens, rows)?;
-            }
-        }
-        self.scratch = scratch;
-        self.note_load(&peers.plan, routing, rows);
+        self.dispatch_bytes(peers, routing, Input::new::<T, R>(tokens), rows)?;
+        self.add_load(&peers.plan, routing, rows.counts());
         Ok(())
     }
 
@@ -134,18 +124,7 @@ impl Backend<Host> for HostBackend {
         routing: &mut Routing,
         tokens: &[T],
     ) -> Result<()> {
-        self.mail.call = peers.call;
-        let encoded = encode::<T, R>(&peers.plan, tokens, &mut self.scratch)?;
-        dispatch::send(&self.mail, routing, 0, encoded)?;
-        if !R::FP8 {
-            let len = size_of_val(tokens).div_ceil(size_of::<f32>());
-            Host.grow(&mut self.scratch, len, scratch_len(&peers.plan))?;
-            tenon_cpu_kernels::copy(
-                bytemuck::cast_slice_mut(&mut self.scratch),
-                bytemuck::cast_slice(tokens),
-            );
-        }
-        Ok(())
+        self.send_dispatch_bytes(peers, routing, Input::new::<T, R>(tokens))
     }
 
     fn receive_dispatch<T: Float, R: Encoding<T>>(
@@ -154,11 +133,8 @@ impl Backend<Host> for HostBackend {
         routing: &mut Routing,
         rows: &mut Rows<R>,
     ) -> Result<()> {
-        let (scratch, form) = (std::mem::take(&mut self.scratch), peers.plan.layout.form(R::FP8));
-        let bytes = &bytemuck::cast_slice(&scratch)[..routing.tokens * form.len];
-        self.take_tokens(&peers.plan, routing, Tokens { bytes, form }, rows)?;
-        self.scratch = scratch;
-        self.note_load(&peers.plan, routing, rows);
+        self.receive_dispatch_bytes(peers, routing, R::FP8, rows)?;
+        self.add_load(&peers.plan, routing, rows.counts());
         Ok(())
     }
 
@@ -170,19 +146,9 @@ impl Backend<Host> for HostBackend {
         output: &mut [T],
         weighted: bool,
     ) -> Result<()> {
-        self.mail.call = peers.call;
-        let combine = Combine { mail: &self.mail, routing, own: Own::Rows(results), weighted };
-        for [first, second, third] in pipeline(routing.rounds) {
-            for (round, direct) in [(first, false), (second, true)] {
-                let Some(round) = round else { continue };
-                self.mail
-                    .paths
-                    .sources(direct)
-                    .try_for_each(|source| combine.send(source, round))?;
-            }
-            third.map_or(Ok(()), |round| combine.receive(round, output))?;
-        }
-        Ok(())
+        self.rings.call = peers.call;
+        let (results, output) = (bytemuck::cast_slice(results), bytemuck::cast_slice_mut(output));
+        combine::whole(T::DTYPE, &self.rings, routing, results, output, weighted)
     }
 
     fn send_combine<T: Float>(
@@ -191,13 +157,9 @@ impl Backend<Host> for HostBackend {
         routing: &Routing,
         results: &[T],
     ) -> Result<()> {
-        self.mail.call = peers.call;
-        let combine =
-            Combine { mail: &self.mail, routing, own: Own::Rows(results), weighted: true };
-        self.mail.paths.sources(true).try_for_each(|source| combine.send(source, 0))?;
-        let len = routing.tokens * peers.plan.layout.hidden;
-        Host.grow(&mut self.scratch, len, scratch_len(&peers.plan))?;
-        combine.sum_own(0, &mut [], &mut self.scratch)
+        self.rings.call = peers.call;
+        let results = bytemuck::cast_slice(results);
+        combine::send_half(T::DTYPE, &self.rings, routing, results, &peers.plan, &mut self.scratch)
     }
 
     fn receive_combine<T: Float>(
@@ -206,8 +168,13 @@ impl Backend<Host> for HostBackend {
         routing: &Routing,
         output: &mut [T],
     ) -> Result<()> {
-        let own = Own::Sums(&self.scratch);
-        Combine { mail: &self.mail, routing, own, weighted: true }.receive(0, output)
+        combine::receive_half(
+            T::DTYPE,
+            &self.rings,
+            routing,
+            &self.scratch,
+            bytemuck::cast_slice_mut(output),
+        )
     }
 }
 
@@ -220,59 +187,112 @@ impl HostBackend {
         scalars: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
-        self.mail.call = peers.call;
-        bring_home(&self.mail, routing, scalars, output)
+        self.rings.call = peers.call;
+        scalars::combine(&self.rings, routing, scalars, output)
     }
 
-    /// The second half of a low-latency dispatch, whose letters bring their own counts.
-    fn take_tokens<R: Pod>(
+    fn dispatch_bytes(
+        &mut self,
+        peers: &mut Peers,
+        routing: &mut Routing,
+        input: Input<'_>,
+        rows: &mut dyn HostRows,
+    ) -> Result<()> {
+        self.rings.call = peers.call;
+        let mut scratch = std::mem::take(&mut self.scratch);
+        match peers.plan.mode {
+            Mode::Throughput => self.stream_tokens(peers, routing, input, rows, &mut scratch)?,
+            Mode::LowLatency => {
+                let tokens = input.encode(&peers.plan, &mut scratch)?;
+                dispatch::send(&self.rings, routing, 0, tokens)?;
+                self.receive_tokens(&peers.plan, routing, tokens, rows)?;
+            }
+        }
+        self.scratch = scratch;
+        Ok(())
+    }
+
+    /// Sends this rank's tokens, and leaves them in `scratch`, encoded, for the second half.
+    fn send_dispatch_bytes(
+        &mut self,
+        peers: &Peers,
+        routing: &Routing,
+        input: Input<'_>,
+    ) -> Result<()> {
+        self.rings.call = peers.call;
+        let encoded = input.encode(&peers.plan, &mut self.scratch)?;
+        dispatch::send(&self.rings, routing, 0, encoded)?;
+        if !input.is_fp8() {
+            let len = input.bytes.len().div_ceil(size_of::<f32>());
+            Host.grow(&mut self.scratch, len, scratch_len(&peers.plan))?;
+            tenon_cpu_kernels::copy(bytemuck::cast_slice_mut(&mut self.scratch), input.bytes);
+        }
+        Ok(())
+    }
+
+    fn receive_dispatch_bytes(
+        &mut self,
+        peers: &Peers,
+        routing: &mut Routing,
+        fp8: bool,
+        rows: &mut dyn HostRows,
+    ) -> Result<()> {
+        let (scratch, form) = (std::mem::take(&mut self.scratch), peers.plan.layout.form(fp8));
+        let bytes = &bytemuck::cast_slice(&scratch)[..routing.tokens * form.len];
+        self.receive_tokens(&peers.plan, routing, Tokens { bytes, form }, rows)?;
+        self.scratch = scratch;
+        Ok(())
+    }
+
+    /// Receives a low-latency dispatch. No counts were exchanged, so the chunks are counted first.
+    fn receive_tokens(
         &mut self,
         plan: &ExchangePlan,
         routing: &mut Routing,
         own: Tokens<'_>,
-        rows: &mut Rows<R>,
+        rows: &mut dyn HostRows,
     ) -> Result<()> {
-        let (mail, me) = (&self.mail, plan.paths.me);
-        self.places.reset();
-        self.places.count(me, me, routing.metadata[me].stops.iter().map(|stop| stop.pick));
-        let letters = mail.paths.sources(true).map(|source| mail.receive(source, (source, 0)));
-        let letters = letters.collect::<Result<Vec<_>>>()?;
-        letters.iter().for_each(|letter| self.places.count_letter(mail, letter, own.form));
+        let (rings, me) = (&self.rings, plan.paths.me);
+        self.cursors.reset();
+        self.cursors.count(me, me, routing.metadata[me].routes.iter().map(|route| route.pick));
+        let chunks = rings.paths.sources(true).map(|source| rings.receive(source, (source, 0)));
+        let chunks = chunks.collect::<Result<Vec<_>>>()?;
+        chunks.iter().for_each(|chunk| self.cursors.count_chunk(rings, chunk, own.form));
 
         let shape = (plan, own.form);
-        let mut delivery = Delivery::new(mail, routing, &mut self.places, rows, shape)?;
-        delivery.keep(0, own)?;
-        for letter in letters {
-            let source = letter.from;
-            delivery.take(letter, (source, 0))?;
+        let mut delivery = Delivery::new(rings, routing, &mut self.cursors, rows, shape)?;
+        delivery.deliver_own(0, own)?;
+        for chunk in chunks {
+            let source = chunk.from;
+            delivery.deliver_chunk(chunk, (source, 0))?;
         }
         delivery.finish()
     }
 
-    fn stream_tokens<T: Float, R: Encoding<T>>(
+    /// A dispatch in throughput mode.
+    fn stream_tokens(
         &mut self,
         peers: &mut Peers,
         routing: &mut Routing,
-        tokens: &[T],
-        rows: &mut Rows<R>,
+        input: Input<'_>,
+        rows: &mut dyn HostRows,
         scratch: &mut Vec<f32>,
     ) -> Result<()> {
         self.exchange_counts(peers, routing)?;
-        let (mail, plan, rounds) = (&self.mail, &peers.plan, routing.rounds);
-        let shape = (plan, plan.layout.form(R::FP8));
-        let mut delivery = Delivery::new(mail, routing, &mut self.places, rows, shape)?;
-        let mut chunks = tokens.chunks(mail.layout.chunk * mail.layout.hidden);
+        let (rings, plan, rounds) = (&self.rings, &peers.plan, routing.rounds);
+        let shape = (plan, plan.layout.form(input.is_fp8()));
+        let mut delivery = Delivery::new(rings, routing, &mut self.cursors, rows, shape)?;
         for [first, second, third] in pipeline(rounds) {
             if let Some(round) = first {
-                let tokens = encode::<T, R>(plan, chunks.next().unwrap_or_default(), scratch)?;
-                dispatch::send(mail, delivery.routing, round, tokens)?;
-                delivery.keep(round, tokens)?;
+                let tokens = input.round(plan, round).encode(plan, scratch)?;
+                dispatch::send(rings, delivery.routing, round, tokens)?;
+                delivery.deliver_own(round, tokens)?;
             }
             for (round, direct) in [(second, true), (third, false)] {
                 let Some(round) = round else { continue };
-                for source in mail.paths.sources(direct) {
-                    let letter = mail.receive(mail.paths.parent(source), (source, round))?;
-                    delivery.take(letter, (source, round))?;
+                for source in rings.paths.sources(direct) {
+                    let chunk = rings.receive(rings.paths.parent(source), (source, round))?;
+                    delivery.deliver_chunk(chunk, (source, round))?;
                 }
             }
         }
@@ -283,22 +303,23 @@ impl HostBackend {
     fn exchange_counts(&mut self, peers: &mut Peers, routing: &mut Routing) -> Result<()> {
         let (me, width) = (peers.group.rank(), peers.plan.width);
         self.counts.fill(0);
-        for Stop { pick, .. } in &routing.metadata[me].stops {
+        for Route { pick, .. } in &routing.metadata[me].routes {
             if let Some(holder) = pick.holder() {
                 self.counts[holder * width + 1 + usize::from(pick.place)] += 1;
             }
         }
         routing.rounds = peers.exchange_counts(routing.tokens, &mut self.counts)?;
-        self.places.reset();
+        self.cursors.reset();
         for (source, block) in self.counts.chunks_exact(width).enumerate() {
-            self.places.expect(source, &block[1..]);
+            self.cursors.expect(source, &block[1..]);
         }
         Ok(())
     }
 
-    fn note_load<R: Pod>(&mut self, plan: &ExchangePlan, routing: &Routing, rows: &Rows<R>) {
+    /// Adds each local expert's `counts` to the load, unless the routing has been counted before.
+    fn add_load(&mut self, plan: &ExchangePlan, routing: &Routing, counts: &[u32]) {
         if routing.is_new() {
-            for (&expert, &count) in plan.local.iter().zip(rows.counts()) {
+            for (&expert, &count) in plan.local.iter().zip(counts) {
                 self.load[expert as usize] += u64::from(count);
             }
         }
@@ -311,42 +332,20 @@ impl fmt::Debug for HostBackend {
     }
 }
 
-/// Empties `routing`, cuts this rank's own tokens into rounds, and returns the list for their stops,
-/// with room for them all.
-fn start<'a>(plan: &ExchangePlan, routing: &'a mut Routing) -> Result<&'a mut Vec<Stop>> {
+/// Empties `routing`, cuts this rank's own tokens into rounds, and returns the list for their
+/// routes, with room for them all.
+fn start<'a>(plan: &ExchangePlan, routing: &'a mut Routing) -> Result<&'a mut Vec<Route>> {
     let ExchangePlan { layout, paths, .. } = plan;
     let missing = paths.size() - routing.metadata.len();
     reserve(&mut routing.metadata, missing, paths.size())?;
-    routing.metadata.resize_with(paths.size(), Visits::default);
-    for Visits { stops, ends } in &mut routing.metadata {
-        stops.clear();
+    routing.metadata.resize_with(paths.size(), RouteTable::default);
+    for RouteTable { routes, ends } in &mut routing.metadata {
+        routes.clear();
         ends.clear();
     }
     let own = &mut routing.metadata[paths.me];
     let firsts = (0..routing.tokens).step_by(layout.chunk);
     own.reserve(plan, routing.tokens * layout.top_k, firsts.len())?;
     own.ends.extend(firsts.skip(1).map(|token| token * layout.top_k));
-    Ok(&mut own.stops)
-}
-
-/// Puts `tokens` into the form in which they travel, in `scratch` if that is another.
-fn encode<'a, T: Float, R: Encoding<T>>(
-    plan: &ExchangePlan,
-    tokens: &'a [T],
-    scratch: &'a mut Vec<f32>,
-) -> Result<Tokens<'a>> {
-    let (form, hidden) = (plan.layout.form(R::FP8), plan.layout.hidden);
-    if !R::FP8 {
-        return Ok(Tokens { bytes: bytemuck::cast_slice(tokens), form });
-    }
-    let words = tokens.len() / hidden * form.len / size_of::<f32>();
-    Host.grow(scratch, words, scratch_len(plan))?;
-    let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut scratch[..words]);
-    for (token, encoded) in tokens.chunks_exact(hidden).zip(bytes.chunks_exact_mut(form.len)) {
-        let (values, scales) = encoded.split_at_mut(form.scales_at);
-        let (values, scales) =
-            (bytemuck::cast_slice_mut(&mut values[..hidden]), bytemuck::cast_slice_mut(scales));
-        quantise(token, values, scales, plan.power_of_two_scales);
-    }
-    Ok(Tokens { bytes, form })
+    Ok(&mut own.routes)
 }

@@ -18,31 +18,53 @@ use crate::space::Routing;
 
 /// Moves tokens and results in the space `S`. Only low-latency mode has the halves.
 pub trait Backend<S: Space>: Sized {
-    /// What it can afford for its rings.
+    /// The back end's default limits on the size of its rings.
     const BUDGET: Budget;
 
-    /// The most of its space's memory that it would hold on `group`.
+    /// The most memory of the space that a back end with this `plan` would hold on `group`.
+    ///
+    /// # Errors
+    /// If the window would be too large, or the group has failed.
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage>;
 
-    /// Every rank makes one, for tokens of type `T`.
+    /// Makes the back end for tokens of type `T`. Every rank calls this together.
+    ///
+    /// # Errors
+    /// If there is no memory, a peer cannot be reached, or the group fails.
     fn open<T: Float>(space: &S, peers: &mut Peers) -> Result<Self>;
 
-    /// Fails if the argument `name` is out of its reach.
+    /// Checks that the back end can access `slice`, which is the argument `name`.
+    ///
+    /// # Errors
+    /// `InvalidArgument`, naming the argument.
     fn check_argument<E: Pod>(&self, name: &str, slice: &S::Slice<E>) -> Result<()>;
 
-    /// Fails if work that was queued earlier has. It never waits.
+    /// Checks, without waiting, whether work that was queued earlier has failed.
+    ///
+    /// # Errors
+    /// The first error of the queued work.
     fn check(&self) -> Result<()>;
 
     /// Waits for the work that has been queued.
+    ///
+    /// # Errors
+    /// If the wait itself fails.
     fn synchronize(&self) -> Result<()>;
 
     /// By expert id, the rows that dispatches have brought.
     fn load(&self) -> &S::Slice<u64>;
 
     /// Sets the load to zero.
+    ///
+    /// # Errors
+    /// If the work cannot be queued.
     fn reset_load(&mut self) -> Result<()>;
 
-    /// Starts a dispatch, in a `routing` that may have served another.
+    /// Starts a dispatch by choosing each pick's replica. `routing` may hold an earlier call's
+    /// data.
+    ///
+    /// # Errors
+    /// If an id is out of range, or there is no memory for the routing.
     fn route<I: Element + Into<i64>>(
         &mut self,
         peers: &Peers,
@@ -52,6 +74,9 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// Starts a dispatch with the picks of an `earlier` one.
+    ///
+    /// # Errors
+    /// If there is no memory for the routing.
     fn reuse_routing(
         &mut self,
         peers: &Peers,
@@ -60,6 +85,10 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// Carries out the dispatch that has just been started.
+    ///
+    /// # Errors
+    /// If a peer fails, times out, makes another call or breaks the protocol, or if there is no
+    /// memory.
     fn dispatch<T: Float, R: Encoding<T>>(
         &mut self,
         peers: &mut Peers,
@@ -69,6 +98,9 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// The first half of `dispatch`.
+    ///
+    /// # Errors
+    /// As for [`dispatch`](Self::dispatch).
     fn send_dispatch<T: Float, R: Encoding<T>>(
         &mut self,
         peers: &Peers,
@@ -77,6 +109,9 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// The second half of `dispatch`.
+    ///
+    /// # Errors
+    /// As for [`dispatch`](Self::dispatch).
     fn receive_dispatch<T: Float, R: Encoding<T>>(
         &mut self,
         peers: &Peers,
@@ -85,6 +120,10 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// Carries out a combine.
+    ///
+    /// # Errors
+    /// If a peer fails, times out, makes another call or breaks the protocol, or if there is no
+    /// memory.
     fn combine<T: Float>(
         &mut self,
         peers: &Peers,
@@ -95,6 +134,9 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// The first half of a weighted `combine`.
+    ///
+    /// # Errors
+    /// As for [`combine`](Self::combine).
     fn send_combine<T: Float>(
         &mut self,
         peers: &Peers,
@@ -103,6 +145,9 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 
     /// The second half of a weighted `combine`.
+    ///
+    /// # Errors
+    /// As for [`combine`](Self::combine).
     fn receive_combine<T: Float>(
         &mut self,
         peers: &Peers,
@@ -111,13 +156,15 @@ pub trait Backend<S: Space>: Sized {
     ) -> Result<()>;
 }
 
-/// The part of a [`Footprint`](crate::Footprint) that depends on the space. The fields mean the same.
+/// The part of a [`Footprint`](crate::Footprint) that depends on the space.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "`Footprint` has the words")]
 pub struct Usage {
+    /// The window, signals included.
     pub window_bytes: usize,
-    /// Without the routing of `dispatch_again`.
+    /// All else that the back end holds, without the routing of `dispatch_again`.
     pub scratch_bytes: usize,
+    /// The routing in one handle.
     pub handle_bytes: usize,
+    /// The peers' memory that this rank maps.
     pub mapped_bytes: usize,
 }

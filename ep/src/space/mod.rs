@@ -1,5 +1,5 @@
-//! Kinds of memory, and all that depends on the kind: the back end that moves tokens, the rows that it
-//! delivers, and the routing that it leaves in a handle.
+//! Kinds of memory, and all that depends on the kind: the back end that moves tokens, the rows that
+//! it delivers, and the routing that it leaves in a handle.
 
 mod backend;
 mod routing;
@@ -9,14 +9,15 @@ use bytemuck::Pod;
 use tenon_transport_core::Result;
 
 pub use self::backend::{Backend, Usage};
-pub(crate) use self::routing::Spares;
+pub(crate) use self::routing::HandlePool;
 pub use self::routing::{Handle, Routing};
+pub(crate) use self::rows::{HostRows, RowsMut};
 pub use self::rows::{Rows, RowsExt};
 
-/// A kind of memory: the [`Host`]'s, or that of a GPU's stream. Tokens, and the ids and offsets that
-/// describe them, lie in the same kind. Only Tenon implements it.
+/// A kind of memory: the [`Host`]'s, or that of a GPU's stream. Tokens, and the ids and offsets
+/// that describe them, lie in the same kind. Only Tenon implements it.
 pub trait Space: Storage<Self> + Sized + 'static {
-    /// Elements in it, as calls borrow them.
+    /// A slice of elements in this memory, as the calls of an exchange borrow it.
     type Slice<T: Pod>: ?Sized;
 }
 
@@ -25,11 +26,12 @@ pub trait Space: Storage<Self> + Sized + 'static {
 pub struct Host;
 
 /// The side of a [`Space`] that users do not see: how the library keeps its own arrays there, and
-/// which back end serves it. Since the `tenon` crate does not re-export this trait, it also seals `Space`.
+/// which back end serves it. Since the `tenon` crate does not re-export this trait, it also seals
+/// `Space`.
 ///
 /// `S` is always the implementing type. It is a parameter so that a supertrait can name `S::Slice`.
 pub trait Storage<S: Space> {
-    /// Elements that the library owns. The default holds none.
+    /// A growable array that the library owns. The default is empty.
     type Array<T: Pod>: Default;
 
     /// What a handle keeps about the tokens that came to this rank, so that combine can send their

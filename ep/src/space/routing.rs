@@ -1,4 +1,7 @@
-//! What a dispatch leaves behind so that combine can retrace it.
+//! The handle that a dispatch returns, with the routing that combine follows in reverse.
+//!
+//! A dropped handle returns its memory to its exchange's pool, so that a warm call need not
+//! allocate it again.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -9,58 +12,60 @@ use tenon_transport_core::Result;
 use crate::error::invalid;
 use crate::{Host, Space};
 
-/// The way that the tokens of one dispatch went.
+/// Where the tokens of one dispatch went.
 #[non_exhaustive]
 pub struct Routing<S: Space = Host> {
-    /// The number of the dispatch that chose it, which is the same on all ranks.
+    /// The number of the dispatch, from 1 and the same on all ranks. It is 0 for `dispatch_again`.
     pub(crate) number: u64,
-    /// The tokens of this rank.
+    /// The number of tokens that this rank dispatched.
     pub tokens: usize,
-    /// The rounds of the rank with the most tokens.
+    /// The number of rounds, which the rank with the most tokens sets.
     pub rounds: usize,
-    /// The rows that this rank got.
+    /// The number of rows that this rank received, padding included.
     pub rows: usize,
+    /// The number of tokens that those rows are copies of.
     pub(crate) received: usize,
-    /// The rest, as its space keeps it.
+    /// Where each pick's row lies, in the form that the space's back end keeps.
     pub metadata: S::Metadata,
 }
 
 impl<S: Space> Routing<S> {
-    /// Whether its picks are its own, and so add to the load, rather than an earlier dispatch's.
+    /// Whether this is a new dispatch, which adds to the load, rather than `dispatch_again`.
     pub fn is_new(&self) -> bool {
         self.number > 0
     }
 }
 
-/// Routings to use again. It is also what ties a handle to its exchange.
-pub(crate) struct Spares<S: Space>(Arc<Home<S>>);
+/// The memory of an exchange's dropped handles. Its address also tells which exchange made a
+/// handle.
+pub(crate) struct HandlePool<S: Space>(Arc<Pool<S>>);
 
-struct Home<S: Space> {
+struct Pool<S: Space> {
     metadata: Mutex<Vec<S::Metadata>>,
     communicator: Communicator,
 }
 
-impl<S: Space> Spares<S> {
+impl<S: Space> HandlePool<S> {
     pub(crate) fn new(communicator: Communicator) -> Self {
-        Self(Arc::new(Home { metadata: Mutex::default(), communicator }))
+        Self(Arc::new(Pool { metadata: Mutex::default(), communicator }))
     }
 
     /// A handle for `tokens`, whose metadata may be left over from another.
     pub(crate) fn take(&self, tokens: usize) -> Handle<S> {
-        let spare = self.0.metadata.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let metadata = spare.unwrap_or_default();
+        let unused = self.0.metadata.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let metadata = unused.unwrap_or_default();
         let routing = Routing { number: 0, tokens, rounds: 1, rows: 0, received: 0, metadata };
-        Handle { routing, home: Arc::downgrade(&self.0) }
+        Handle { routing, pool: Arc::downgrade(&self.0) }
     }
 
-    /// The routing of `handle`, if that was made here.
+    /// The routing of `handle`, if this exchange made it.
     pub(crate) fn check<'a>(&self, handle: &'a Handle<S>) -> Result<&'a Routing<S>> {
-        match handle.home.upgrade() {
-            Some(home) if Arc::ptr_eq(&home, &self.0) => Ok(&handle.routing),
-            Some(home) => {
+        match handle.pool.upgrade() {
+            Some(pool) if Arc::ptr_eq(&pool, &self.0) => Ok(&handle.routing),
+            Some(pool) => {
                 let error = invalid("`handle` is foreign: pass it to the exchange that made it");
-                // That is where the other ranks may be waiting.
-                home.communicator.reject("another exchange's call", error.clone());
+                // The other ranks may be waiting in a call on the handle's own exchange.
+                pool.communicator.reject("another exchange's call", error.clone());
                 Err(error)
             }
             None => Err(invalid("`handle` is stale: its exchange has been dropped; dispatch anew")),
@@ -72,7 +77,7 @@ impl<S: Space> Spares<S> {
 /// those of the backward pass.
 pub struct Handle<S: Space = Host> {
     pub(crate) routing: Routing<S>,
-    home: Weak<Home<S>>,
+    pool: Weak<Pool<S>>,
 }
 
 impl<S: Space> Handle<S> {
@@ -81,7 +86,7 @@ impl<S: Space> Handle<S> {
         self.routing.tokens
     }
 
-    /// The [`len`](crate::Rows::len) of the rows that it got.
+    /// The [`len`](crate::Rows::len) of the rows that this rank received.
     pub fn rows(&self) -> usize {
         self.routing.rows
     }
@@ -96,9 +101,9 @@ impl Handle {
 
 impl<S: Space> Drop for Handle<S> {
     fn drop(&mut self) {
-        if let Some(home) = self.home.upgrade() {
+        if let Some(pool) = self.pool.upgrade() {
             let metadata = std::mem::take(&mut self.routing.metadata);
-            home.metadata.lock().unwrap_or_else(PoisonError::into_inner).push(metadata);
+            pool.metadata.lock().unwrap_or_else(PoisonError::into_inner).push(metadata);
         }
     }
 }

@@ -26,9 +26,9 @@ pub struct Rows<R: Pod, S: Space = Host> {
     offsets: S::Array<u32>,
     counts: S::Array<u32>,
     len: usize,
-    /// The local experts, once there has been a dispatch.
+    /// The number of local experts, once there has been a dispatch.
     experts: Option<usize>,
-    /// The values and the scales in a row.
+    /// The number of values, and of scales, in a row.
     widths: (usize, usize),
 }
 
@@ -70,7 +70,7 @@ impl<R: Pod, S: Space> Rows<R, S> {
         S::front(&self.weights, self.len)
     }
 
-    /// The row at which each local expert's start, and then the row at which the last one's end.
+    /// The first row of each local expert, followed by the total number of rows.
     pub fn offsets(&self) -> &S::Slice<u32> {
         S::front(&self.offsets, self.experts.map_or(0, |experts| experts + 1))
     }
@@ -83,7 +83,8 @@ impl<R: Pod, S: Space> Rows<R, S> {
 
 /// How a back end sizes the [`Rows`] that it is about to fill.
 pub trait RowsExt<S: Space> {
-    /// Makes room for `len` rows of `form`, among this rank's experts. Their contents are unspecified.
+    /// Makes room for `len` rows of `form`, among this rank's experts. Their contents are
+    /// unspecified.
     ///
     /// # Errors
     /// If the memory cannot be allocated. The rows are then empty.
@@ -117,46 +118,98 @@ impl<R: Pod, S: Space> RowsExt<S> for Rows<R, S> {
     }
 }
 
-impl<R: Pod> Rows<R> {
-    /// Makes room for `counts` rows of each expert, and zeroes the padding.
-    pub(crate) fn arrange(
+/// [`Rows`] on the host with their element type erased, so that dispatch is compiled only once.
+pub(crate) trait HostRows {
+    /// Like [`RowsExt::resize`], and returns the arrays to fill.
+    fn resize_bytes(
         &mut self,
+        plan: &ExchangePlan,
+        len: usize,
+        form: TokenFormat,
+    ) -> Result<RowsMut<'_>>;
+}
+
+impl<R: Pod> HostRows for Rows<R> {
+    fn resize_bytes(
+        &mut self,
+        plan: &ExchangePlan,
+        len: usize,
+        form: TokenFormat,
+    ) -> Result<RowsMut<'_>> {
+        self.resize(&Host, plan, len, form)?;
+        Ok(RowsMut {
+            values: bytemuck::cast_slice_mut(&mut self.values[..len * self.widths.0]),
+            scales: bytemuck::cast_slice_mut(&mut self.scales[..len * self.widths.1]),
+            weights: &mut self.weights[..len],
+            offsets: &mut self.offsets,
+            counts: &mut self.counts,
+            form,
+        })
+    }
+}
+
+/// The arrays of a [`Rows`] on the host while a dispatch fills them.
+pub(crate) struct RowsMut<'a> {
+    values: &'a mut [u8],
+    scales: &'a mut [u8],
+    weights: &'a mut [f32],
+    offsets: &'a mut [u32],
+    counts: &'a mut [u32],
+    form: TokenFormat,
+}
+
+impl<'a> RowsMut<'a> {
+    /// Makes room in `rows` for `counts` rows of each expert, and zeroes the padding.
+    pub(crate) fn arrange(
+        rows: &'a mut dyn HostRows,
         counts: impl Iterator<Item = u32> + Clone,
         plan: &ExchangePlan,
         form: TokenFormat,
-    ) -> Result<()> {
+    ) -> Result<Self> {
         let padded = |count: u32| (count as usize).next_multiple_of(plan.alignment);
-        self.resize(&Host, plan, counts.clone().map(padded).sum(), form)?;
-        // Python can write to the offsets that it was lent.
-        self.offsets[0] = 0;
+        let rows = rows.resize_bytes(plan, counts.clone().map(padded).sum(), form)?;
+        // A Python program can write to the offsets of an earlier dispatch, so even this is reset.
+        rows.offsets[0] = 0;
         let mut start = 0;
         for (expert, count) in counts.enumerate() {
             let padding = start + count as usize..start + padded(count);
             start = padding.end;
-            (self.counts[expert], self.offsets[expert + 1]) = (count, start as u32);
-            bytemuck::fill_zeroes(&mut self.values[scaled(&padding, self.widths.0)]);
-            self.scales[scaled(&padding, self.widths.1)].fill(0.0);
-            self.weights[padding].fill(0.0);
+            (rows.counts[expert], rows.offsets[expert + 1]) = (count, start as u32);
+            rows.values[scaled(&padding, form.values)].fill(0);
+            rows.scales[scaled(&padding, form.scales())].fill(0);
+            rows.weights[padding].fill(0.0);
         }
-        Ok(())
+        Ok(rows)
     }
 
-    /// Makes `token`, which has `form`, the row numbered `row`.
+    /// The number of rows, padding included.
+    pub(crate) fn len(&self) -> usize {
+        self.weights.len()
+    }
+
+    /// The first row of a local `expert`.
+    pub(crate) fn offset(&self, expert: usize) -> u32 {
+        self.offsets[expert]
+    }
+
+    /// Copies an encoded `token` into the row numbered `row`.
     #[inline]
-    pub(crate) fn set(&mut self, row: usize, token: &[u8], form: TokenFormat, weight: f32) {
-        let row = row..row + 1;
-        let values = bytemuck::cast_slice_mut(&mut self.values[scaled(&row, self.widths.0)]);
-        // Either way of copying spares the read of lines that are not in this core's cache.
-        match self.len * form.values > CACHEABLE_BYTES {
+    pub(crate) fn set(&mut self, row: usize, token: &[u8], weight: f32) {
+        let (row, form) = (row..row + 1, self.form);
+        let exceeds_cache = self.values.len() > CACHEABLE_BYTES;
+        let values = &mut self.values[scaled(&row, form.values)];
+        // Both copies avoid reading the destination's cache lines before overwriting them.
+        match exceeds_cache {
             true => copy_past_cache(values, token),
             false => values.copy_from_slice(&token[..form.values]),
         }
-        bytemuck::cast_slice_mut(&mut self.scales[scaled(&row, self.widths.1)])
-            .copy_from_slice(&token[form.scales_at..form.len]);
+        self.scales[scaled(&row, form.scales())].copy_from_slice(&token[form.scales_at..form.len]);
         self.weights[row.start] = weight;
     }
 }
 
+/// Where `rows` lie in an array that has `width` elements for each row.
+#[inline]
 fn scaled(rows: &Range<usize>, width: usize) -> Range<usize> {
     rows.start * width..rows.end * width
 }

@@ -1,11 +1,12 @@
-//! Letters between ranks, through the rings of one window.
+//! Sends and receives chunks through the rings of one window, as [`layout`](crate::layout) defines
+//! them.
 //!
-//! A letter is written where it will be read if the reader's window is mapped here. Otherwise it is
-//! written in the second half of this rank's window, which mirrors the first, and put from there.
+//! If the receiver's window is mapped here, a chunk is written straight into its slot. Otherwise it
+//! is staged in the second half of this rank's window, which mirrors the first, and put from there.
 //!
-//! A slot belongs to its writer until the signal that follows the letter, and then to its reader
-//! until that has finished with it (see [`layout`](crate::layout)). By then the put has arrived,
-//! so its source is free too. That ownership is what the `unsafe` blocks rely on.
+//! A slot belongs to the sender until it signals the chunk, and then to the receiver until that
+//! releases it. By then the put has arrived, so the staging slot is free too. The `unsafe` blocks
+//! rely on that ownership.
 
 use std::cell::{Cell, RefCell};
 
@@ -21,43 +22,48 @@ use crate::paths::Paths;
 use crate::peers::{PeerErrors, Violation};
 use crate::settings::ExchangePlan;
 
-pub(super) struct Mailbox {
+/// This rank's ends of the rings to and from all its peers.
+pub(super) struct Rings {
     pub(super) layout: Layout,
     pub(super) paths: Paths,
-    /// The call under way.
+    /// The call in progress, which every chunk's header must match.
     pub(super) call: Call,
     window: RefCell<Window<u8>>,
     communicator: Communicator,
+    /// This rank's window.
     own: Span,
     peers: Vec<Peer>,
+    /// Whether a receiver signals each slot that it releases, which only throughput mode needs.
     acknowledges: bool,
 }
 
 struct Peer {
     ring: Ring,
-    /// Its window, if that is mapped here.
+    /// The peer's window, if that is mapped here.
     mapped: Option<Span>,
-    written: Cell<u64>,
-    opened: Cell<u64>,
+    /// The number of chunks sent to the peer, and received from it.
+    sent: Cell<u64>,
+    received: Cell<u64>,
 }
 
-/// A letter that has arrived. It must be closed before the next from its writer is opened, and
+/// A chunk that has arrived. It must be released before its sender's next chunk is received, and
 /// before the call ends.
-pub(super) struct Letter<'a> {
+pub(super) struct Chunk<'a> {
     pub(super) from: usize,
+    /// The number of records that have not been consumed.
     pub(super) count: usize,
     /// Its records, and whatever follows them in the slot.
     pub(super) body: &'a [u8],
 }
 
-impl Mailbox {
+impl Rings {
     pub(super) fn open(group: &mut Group, plan: &ExchangePlan) -> Result<Self> {
         let (&ExchangePlan { layout, mode, window_bytes, .. }, paths) = (plan, plan.paths.clone());
         let window = group.window::<u8>(window_bytes, SIGNALS)?;
         let peers = (0..paths.size()).map(|peer| {
-            let (written, opened) = Default::default();
+            let (sent, received) = Default::default();
             let mapped = window.mapping(peer)?.map(|start| Span::new(start, window_bytes));
-            Ok(Peer { ring: paths.ring(peer), mapped, written, opened })
+            Ok(Peer { ring: paths.ring(peer), mapped, sent, received })
         });
         let peers: Vec<_> = peers.collect::<Result<_>>()?;
         let (own, communicator) =
@@ -75,7 +81,7 @@ impl Mailbox {
         })
     }
 
-    /// Sends `to` the letter for a `round` of the tokens of `source`. `write` fills in the records,
+    /// Sends `to` the chunk for a `round` of the tokens of `source`. `write` fills in the records,
     /// and returns their number and their bytes.
     pub(super) fn send(
         &self,
@@ -83,9 +89,10 @@ impl Mailbox {
         (source, round): (usize, usize),
         write: impl FnOnce(&mut [u8]) -> Result<(usize, usize)>,
     ) -> Result<()> {
-        let Peer { ring, mapped, written, .. } = &self.peers[to];
-        let number = written.get();
-        // Even a wait for nothing fails in a forked child, which must not touch the slot.
+        let Peer { ring, mapped, sent, .. } = &self.peers[to];
+        let number = sent.get();
+        // Wait even if no acknowledgement is due: the wait fails in a forked child, which must not
+        // touch the slot.
         let due =
             if self.acknowledges { (number + 1).saturating_sub(ring.slots as u64) } else { 0 };
         self.wait(to, READ, due)?;
@@ -107,21 +114,22 @@ impl Mailbox {
             Some(_) => window.count_stored(to, len)?,
             None => window.put(to, target, staged..staged + len)?,
         }
-        written.set(number + 1);
+        sent.set(number + 1);
         window.signal(to, WRITTEN, number + 1)
     }
 
-    /// Waits for the next letter of `from`, which must be for that `round` of that `source`.
+    /// Waits for the next chunk of `from`, which must be for that `round` of that `source`.
     pub(super) fn receive(
         &self,
         from: usize,
         (source, round): (usize, usize),
-    ) -> Result<Letter<'_>> {
-        let Peer { ring, opened, .. } = &self.peers[from];
-        let number = opened.replace(opened.get() + 1);
+    ) -> Result<Chunk<'_>> {
+        let Peer { ring, received, .. } = &self.peers[from];
+        let number = received.replace(received.get() + 1);
         self.wait(from, WRITTEN, number + 1)?;
         let (index, size) = ((number % ring.slots as u64) as usize, self.layout.slot());
-        // SAFETY: the window keeps the slot alive, and it is this rank's until the letter is closed.
+        // SAFETY: the window keeps the slot alive, and it is this rank's until the chunk is
+        // released.
         let slot = unsafe { self.own.part((ring.recv_start + index) * size, size).read() };
         let (head, body) = slot.split_at(size_of::<ChunkHeader>());
         let header: ChunkHeader = bytemuck::pod_read_unaligned(head);
@@ -134,17 +142,20 @@ impl Mailbox {
         {
             return Err(self.violation(from, Violation::OutOfOrder));
         }
-        Ok(Letter { from, count, body })
+        Ok(Chunk { from, count, body })
     }
 
-    pub(super) fn close(&self, letter: Letter<'_>) {
+    /// Gives a chunk's slot back to its sender.
+    pub(super) fn release(&self, chunk: Chunk<'_>) {
         if self.acknowledges {
-            // Its writer may have finished and left. Any other failure shows at the next wait.
-            let read = self.peers[letter.from].opened.get();
-            let _ = self.window.borrow_mut().signal(letter.from, READ, read);
+            // The sender may have finished and left. Any other failure shows at the next wait.
+            let read = self.peers[chunk.from].received.get();
+            let _ = self.window.borrow_mut().signal(chunk.from, READ, read);
         }
     }
 
+    /// Waits until `signal` from `peer` reaches `count`. Fails if the peer drops its exchange
+    /// first.
     fn wait(&self, peer: usize, signal: usize, count: u64) -> Result<()> {
         if self.window.borrow_mut().wait(peer, signal, count)? & !CLOSED >= count {
             return Ok(());
@@ -166,9 +177,9 @@ impl Mailbox {
     }
 }
 
-/// Tells the peers that nothing more will come, and sees off the letters of the last call, which
-/// may have returned before they left.
-impl Drop for Mailbox {
+/// Tells the peers that nothing more will come, and flushes the chunks of the last call, which
+/// may have returned before they were sent.
+impl Drop for Rings {
     fn drop(&mut self) {
         // A panic reaches the peers by itself, with its reason.
         if std::thread::panicking() {
@@ -176,9 +187,9 @@ impl Drop for Mailbox {
         }
         let window = self.window.get_mut();
         for (rank, peer) in self.peers.iter().enumerate().filter(|(_, peer)| peer.ring.slots > 0) {
-            // A peer that has left needs no telling.
-            let _ = window.signal(rank, WRITTEN, peer.written.get() | CLOSED);
-            let _ = window.signal(rank, READ, peer.opened.get() | CLOSED);
+            // Errors are ignored, since the peer may already have left.
+            let _ = window.signal(rank, WRITTEN, peer.sent.get() | CLOSED);
+            let _ = window.signal(rank, READ, peer.received.get() | CLOSED);
         }
         let _ = window.flush();
     }
