@@ -1,4 +1,7 @@
-//! Arguments other than buffers.
+//! Converts arguments other than buffers, without raising.
+//!
+//! A bad argument on one rank must also fail the call on its peers, so the error is kept until the
+//! method can report it to them.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -11,7 +14,8 @@ use tenon_transport_core::parse::{self, LONGEST};
 
 use crate::error::invalid;
 
-/// An argument, or what is wrong with it. PyO3 would raise at once, and so leave the peers waiting.
+/// An argument, or what is wrong with it. PyO3's own conversions would raise before the method
+/// runs.
 pub(crate) struct Arg<T>(Result<T, String>);
 
 impl<T> Arg<T> {
@@ -19,6 +23,7 @@ impl<T> Arg<T> {
         Self(Ok(value))
     }
 
+    /// The value, or an error that calls the argument `name`.
     #[inline]
     pub(crate) fn named(self, name: &str) -> Result<T> {
         self.0.map_err(|problem| invalid(format!("`{name}`: {problem}")))
@@ -34,6 +39,7 @@ impl<T: Parse> FromPyObject<'_, '_> for Arg<T> {
     }
 }
 
+/// A type that an [`Arg`] can hold. An error says what was expected.
 pub(crate) trait Parse: Sized {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String>;
 }

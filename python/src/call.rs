@@ -1,4 +1,7 @@
-//! A call on Python's buffers, and the [`Operation`] that it comes to.
+//! Turns a collective, send or receive on Python's buffers into an [`Operation`], and submits it.
+//!
+//! Rust's slices must not alias, so an input that overlaps the output becomes a call in place where
+//! it is the right block, and is copied otherwise.
 
 use std::ops::Range;
 
@@ -10,8 +13,9 @@ use crate::argument::Arg;
 use crate::buffer::Buffer;
 use crate::request::Request;
 
+/// Which call it is, with its operation, root or peer.
 #[derive(Clone, Copy)]
-pub(crate) enum What {
+pub(crate) enum Kind {
     AllReduce(Op),
     Reduce(Op, usize),
     Broadcast(usize),
@@ -35,7 +39,7 @@ pub(crate) fn is_collective(name: &str) -> bool {
 pub(crate) type Counts = Arg<Option<Vec<usize>>>;
 
 pub(crate) struct Call {
-    what: What,
+    kind: Kind,
     /// `None` for a call in place.
     pub(crate) input: Option<Buffer>,
     pub(crate) buffer: Buffer,
@@ -44,33 +48,33 @@ pub(crate) struct Call {
     tag: Option<u32>,
 }
 
-pub(crate) enum Answer {
+pub(crate) enum Submitted {
     Complete(Option<Received>),
     Started(Request),
 }
 
 impl Call {
     #[inline]
-    pub(crate) fn new(what: What, buffer: Buffer) -> Self {
-        Self { what, input: None, buffer, counts: None, input_counts: None, tag: None }
+    pub(crate) fn new(kind: Kind, buffer: Buffer) -> Self {
+        Self { kind, input: None, buffer, counts: None, input_counts: None, tag: None }
     }
 
     pub(crate) fn barrier() -> Self {
-        Self::new(What::Barrier, Buffer::empty(Scalar::Real(DType::U8)))
+        Self::new(Kind::Barrier, Buffer::empty(Scalar::Real(DType::U8)))
     }
 
     /// A call that only reads `buffer`, unless it `writes` on this rank.
-    pub(crate) fn rooted(what: What, buffer: &Bound<'_, PyAny>, writes: bool) -> Result<Self> {
+    pub(crate) fn rooted(kind: Kind, buffer: &Bound<'_, PyAny>, writes: bool) -> Result<Self> {
         if writes {
-            return Ok(Self::new(what, Buffer::output("buffer", buffer)?));
+            return Ok(Self::new(kind, Buffer::output("buffer", buffer)?));
         }
         let input = Buffer::input("buffer", buffer)?;
-        Ok(match what {
+        Ok(match kind {
             // The root of a broadcast fills an output with its input, so it has to work in place.
-            What::Broadcast(_) if input.is_writable() => Self::new(what, input),
-            What::Broadcast(_) => Self::new(what, input.copy()?),
+            Kind::Broadcast(_) if input.is_writable() => Self::new(kind, input),
+            Kind::Broadcast(_) => Self::new(kind, input.copy()?),
             _ => {
-                let call = Self::new(what, Buffer::empty(input.scalar()));
+                let call = Self::new(kind, Buffer::empty(input.scalar()));
                 Self { input: Some(input), ..call }
             }
         })
@@ -78,18 +82,18 @@ impl Call {
 
     /// A call with two buffers, on the rank `rank` of `size`.
     pub(crate) fn between(
-        what: What,
+        kind: Kind,
         (input, output): (&Bound<'_, PyAny>, &Bound<'_, PyAny>),
         (counts, input_counts): (Counts, Counts),
         (rank, size): (usize, usize),
     ) -> Result<Self> {
-        let (input, output) = match what {
-            What::Gather(root) if root != rank => {
+        let (input, output) = match kind {
+            Kind::Gather(root) if root != rank => {
                 let input = Buffer::input("input", input)?;
                 let output = Buffer::empty(input.scalar());
                 (input, output)
             }
-            What::Scatter(root) if root != rank => {
+            Kind::Scatter(root) if root != rank => {
                 let output = Buffer::output("output", output)?;
                 (Buffer::empty(output.scalar()), output)
             }
@@ -97,7 +101,7 @@ impl Call {
         };
         output.expect(input.scalar()).map_err(|error| error.during("the types differ"))?;
         let (counts, input_counts) = (counts.named("counts")?, input_counts.named("input_counts")?);
-        let mut call = Self { counts, input_counts, ..Self::new(what, output) };
+        let mut call = Self { counts, input_counts, ..Self::new(kind, output) };
         if !input.overlaps(&call.buffer) {
             call.input = Some(input);
             return Ok(call);
@@ -107,14 +111,14 @@ impl Call {
             block.is_some() && part.place_in(whole) == block
         };
         let is_even = call.counts.is_none() && call.input_counts.is_none();
-        match what {
-            What::AllGather | What::Gather(_) if is_block(&input, &call.buffer) => {}
-            What::ReduceScatter(_) | What::Scatter(_)
+        match kind {
+            Kind::AllGather | Kind::Gather(_) if is_block(&input, &call.buffer) => {}
+            Kind::ReduceScatter(_) | Kind::Scatter(_)
                 if input.is_writable() && is_block(&call.buffer, &input) =>
             {
                 call.buffer = input;
             }
-            What::AllToAll
+            Kind::AllToAll
                 if is_even && input.place_in(&call.buffer) == Some(0..call.buffer.count()) => {}
             _ => call.input = Some(input.copy()?),
         }
@@ -134,55 +138,55 @@ impl Call {
         Some(start..start.checked_add(*counts.get(rank)?)?)
     }
 
-    /// Carries it out, or only `starts` it.
+    /// Runs the call to completion or, if `is_async`, only starts it.
     #[inline]
     pub(crate) fn submit(
         self,
         group: &mut tenon::Group,
         name: &str,
-        starts: bool,
-    ) -> Result<Answer> {
-        let Self { what, input, buffer, counts, input_counts, tag } = self;
+        is_async: bool,
+    ) -> Result<Submitted> {
+        let Self { kind, input, buffer, counts, input_counts, tag } = self;
         let scalar = buffer.scalar();
-        let rest = Rest { group, name, starts, scalar, counts, input_counts, tag };
-        let operation = match what {
-            What::AllReduce(op) => Operation::all_reduce(buffer, op),
-            What::Reduce(op, root) => Operation::reduce(buffer, op, root),
-            What::Broadcast(root) => Operation::broadcast(buffer, root),
-            What::AllGather => Operation::all_gather(buffer),
-            What::ReduceScatter(op) => Operation::reduce_scatter(buffer, op),
-            What::Gather(root) => Operation::gather(buffer, root),
-            What::Scatter(root) => Operation::scatter(buffer, root),
-            What::AllToAll => Operation::all_to_all(buffer),
-            What::Recv(source) => Operation::recv(buffer, source),
-            What::Barrier => return rest.submit(Operation::barrier()),
-            What::Send(to) => return rest.submit(Operation::send(buffer, to)),
-            What::SendRecv(to, source) => {
+        let submission = Submission { group, name, is_async, scalar, counts, input_counts, tag };
+        let operation = match kind {
+            Kind::AllReduce(op) => Operation::all_reduce(buffer, op),
+            Kind::Reduce(op, root) => Operation::reduce(buffer, op, root),
+            Kind::Broadcast(root) => Operation::broadcast(buffer, root),
+            Kind::AllGather => Operation::all_gather(buffer),
+            Kind::ReduceScatter(op) => Operation::reduce_scatter(buffer, op),
+            Kind::Gather(root) => Operation::gather(buffer, root),
+            Kind::Scatter(root) => Operation::scatter(buffer, root),
+            Kind::AllToAll => Operation::all_to_all(buffer),
+            Kind::Recv(source) => Operation::recv(buffer, source),
+            Kind::Barrier => return submission.submit(Operation::barrier()),
+            Kind::Send(to) => return submission.submit(Operation::send(buffer, to)),
+            Kind::SendRecv(to, source) => {
                 let input = input.unwrap_or_else(|| Buffer::empty(scalar));
-                return rest.submit(Operation::send_recv(input, to, buffer, source));
+                return submission.submit(Operation::send_recv(input, to, buffer, source));
             }
         };
         match input {
-            Some(input) => rest.submit(operation.input(input)),
-            None => rest.submit(operation),
+            Some(input) => submission.submit(operation.input(input)),
+            None => submission.submit(operation),
         }
     }
 }
 
 /// The part of submitting that is the same whatever buffers an operation has.
-struct Rest<'a> {
+struct Submission<'a> {
     group: &'a mut tenon::Group,
     name: &'a str,
-    starts: bool,
+    is_async: bool,
     scalar: Scalar,
     counts: Option<Vec<usize>>,
     input_counts: Option<Vec<usize>>,
     tag: Option<u32>,
 }
 
-impl Rest<'_> {
+impl Submission<'_> {
     #[inline]
-    fn submit<B: Send + 'static>(self, operation: Operation<u8, B>) -> Result<Answer> {
+    fn submit<B: Send + 'static>(self, operation: Operation<u8, B>) -> Result<Submitted> {
         let Self { group, name, .. } = self;
         let typed = operation.of(self.scalar);
         let refuse = |error| group.communicator().refuse(name, is_collective(name), error);
@@ -196,14 +200,14 @@ impl Rest<'_> {
         if let Some(tag) = self.tag {
             operation = operation.tag(tag);
         }
-        if !self.starts {
-            return group.run(operation).map(Answer::Complete);
+        if !self.is_async {
+            return group.run(operation).map(Submitted::Complete);
         }
         let mut request = group.start(operation);
-        // One that never reached the engine had a bad argument, which raises at once.
+        // A request that never reached the engine had a bad argument, which must raise at once.
         if !request.is_in_flight() {
             request.test()?;
         }
-        Ok(Answer::Started(Request::new(request, group.timeout())))
+        Ok(Submitted::Started(Request::new(request, group.timeout())))
     }
 }

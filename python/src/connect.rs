@@ -10,10 +10,10 @@ use tenon_collectives::ext::GroupExt;
 
 use crate::argument::Parse;
 use crate::error::raise;
-use crate::exit;
 use crate::group::Group;
+use crate::mutex::lock;
 use crate::store::ObjectStore;
-use crate::wait::{self, lock};
+use crate::{exit, wait};
 
 /// Joins the job, and returns the group of all its ranks.
 ///

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use tenon::{Error, ErrorKind};
 
-use crate::exit;
+use crate::shutdown;
 
 /// The exception that is named after the error's kind.
 #[cold]
@@ -16,7 +16,7 @@ pub(crate) fn raise(py: Python<'_>, error: Error) -> PyErr {
         exception.setattr("ranks", PyTuple::new(py, error.ranks())?)?;
         Ok(PyErr::from_value(exception))
     };
-    exit::dismissal().unwrap_or_else(|| exception().unwrap_or_else(|failure| failure))
+    shutdown::silent_exit().unwrap_or_else(|| exception().unwrap_or_else(|failure| failure))
 }
 
 #[cold]
@@ -27,4 +27,10 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 /// The name of an object's type, for a message.
 pub(crate) fn type_name(object: &Bound<'_, PyAny>) -> String {
     object.get_type().name().map_or_else(|_| "object".into(), |name| name.to_string())
+}
+
+/// An exception as the last line of a traceback has it.
+pub(crate) fn describe(exception: &Bound<'_, PyAny>) -> String {
+    let (name, text) = (type_name(exception), exception.to_string());
+    if text.is_empty() { name } else { format!("{name}: {text}") }
 }

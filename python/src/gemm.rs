@@ -12,7 +12,7 @@ use tenon::{DType, Error, Float, Result, bf16, f16};
 use crate::argument::Arg;
 use crate::buffer::Buffer;
 use crate::error::{invalid, raise};
-use crate::wait::lock;
+use crate::mutex::lock;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PackedWeights>()?;
@@ -133,7 +133,8 @@ fn pool(_: Python<'_>) -> Result<Option<&'static ThreadPool>> {
         let built = ThreadPoolBuilder::new().build().map_err(|error| {
             invalid(format!("cannot start threads: {error}; lower RAYON_NUM_THREADS"))
         })?;
-        // Dropping the parent's would signal threads that are not here.
+        // The pool is leaked, since a child that dropped it would signal threads that it does not
+        // have.
         (*asker, *pool) = (me, Some(&*Box::leak(Box::new(built))));
     }
     Ok(*pool)

@@ -3,18 +3,24 @@
 //! Two rules keep it from deadlock. No thread blocks while it holds the GIL (`wait`). And the
 //! engine's threads never take the GIL: a Python object that they drop is released later, by a
 //! thread that has it.
+//!
+//! `group`, `request`, `window`, `ep` and `gemm` are the classes and functions that Python sees,
+//! and `connect` and `exit` join and leave a job. Below them, `argument` and `buffer` convert
+//! arguments, `error` converts errors, and `wait`, `mutex` and `shutdown` deal with threads and the
+//! GIL.
 
 mod argument;
 mod buffer;
 mod call;
-mod callbacks;
 mod connect;
 mod ep;
 mod error;
 mod exit;
 mod gemm;
 mod group;
+mod mutex;
 mod request;
+mod shutdown;
 mod store;
 mod wait;
 mod window;

@@ -8,13 +8,13 @@ use pyo3::types::PyBytes;
 use tenon::store::{Store, async_trait};
 use tenon::{Error, ErrorKind, Result};
 
-use crate::error::type_name;
-use crate::exit;
-use crate::wait::lock;
+use crate::error::{describe, type_name};
+use crate::mutex::lock;
+use crate::shutdown;
 
 pub(crate) struct ObjectStore {
     object: Py<PyAny>,
-    /// A `KeyboardInterrupt` or the like that struck inside a method, for `connect` to raise.
+    /// A `KeyboardInterrupt` or the like that was raised inside a method, for `connect` to raise.
     pub(crate) interrupt: Mutex<Option<PyErr>>,
 }
 
@@ -32,11 +32,12 @@ impl ObjectStore {
         Ok(Self { object: object.clone().unbind(), interrupt: Mutex::default() })
     }
 
-    /// Only an error of the kind `Config` is not tried again.
+    /// Calls the store with the GIL. The rendezvous retries every error but one of the kind
+    /// `Config`, so that is the kind for exceptions which a retry cannot help.
     fn ask<T>(&self, act: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
-        let answer = exit::attach(|py| {
+        let answer = shutdown::attach(|py| {
             act(self.object.bind(py)).map_err(|error| {
-                let message = format!("the store raised {}", exit::describe(error.value(py)));
+                let message = format!("the store raised {}", describe(error.value(py)));
                 if !error.is_instance_of::<PyException>(py) {
                     let _earlier = lock(&self.interrupt).replace(error);
                 } else if !error.is_instance_of::<PyTypeError>(py) {
@@ -58,7 +59,7 @@ impl Store for ObjectStore {
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        // Its `get` would wait for a missing key.
+        // PyTorch's `get` would wait for a missing key.
         self.ask(|store| match store.call_method1("check", ([key],))?.is_truthy()? {
             true => store.call_method1("get", (key,))?.extract().map(Some),
             false => Ok(None),

@@ -19,10 +19,9 @@ use tenon_engine::{Communicator, WindowExt};
 
 use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;
-use crate::error::{invalid, raise};
-use crate::exit;
-use crate::group::Group;
-use crate::wait::{self, Turn, lock};
+use crate::error::{describe, invalid, raise};
+use crate::mutex::{InterruptibleMutex, lock};
+use crate::wait;
 
 /// Elements on every rank of a group that the others can put into, and signals to say so.
 ///
@@ -34,8 +33,8 @@ use crate::wait::{self, Turn, lock};
 /// interrupted does not. Threads that call one window take turns.
 #[pyclass(frozen, weakref, module = "tenon")]
 pub(crate) struct Window {
-    open: Turn<Option<Open>>,
-    /// For `view`, which must not wait for its turn. It is locked only with the GIL.
+    open: InterruptibleMutex<Option<Open>>,
+    /// For `view`, which must not wait for the lock on `open`. It is locked only with the GIL.
     memory: Mutex<Option<Memory>>,
     is_closed: AtomicBool,
     shape: Shape,
@@ -44,13 +43,33 @@ pub(crate) struct Window {
     is_torch: bool,
 }
 
-/// What `close` lets go of.
-struct Open {
-    window: tenon::Window<u8>,
-    channel: Communicator,
+/// The checked arguments of `Group.window`.
+pub(crate) struct WindowArguments {
+    len: usize,
+    signals: usize,
+    scalar: Scalar,
+    is_torch: bool,
 }
 
-/// This rank's elements.
+impl WindowArguments {
+    pub(crate) fn parse(
+        len: Arg<usize>,
+        signals: Arg<usize>,
+        dtype: &Bound<'_, PyAny>,
+    ) -> Result<Self> {
+        let (len, signals) = (len.named("len")?, signals.named("signals")?);
+        let (scalar, is_torch) = element_type(dtype)?;
+        Ok(Self { len, signals, scalar, is_torch })
+    }
+}
+
+/// The state that `close` drops.
+struct Open {
+    window: tenon::Window<u8>,
+    communicator: Communicator,
+}
+
+/// The address, number and type of this rank's elements.
 #[derive(Clone, Copy)]
 struct Shape {
     address: usize,
@@ -129,7 +148,7 @@ impl Window {
         self.call(py, |open| {
             let (source, signal, value) = open.check("wait", || {
                 // Rust checks this too, but its message would call the argument `from`.
-                let (source, size) = (source.named("source")?, open.channel.members().len());
+                let (source, size) = (source.named("source")?, open.communicator.members().len());
                 if source >= size {
                     let problem = format!("`source` is rank {source}");
                     return Err(invalid(format!("{problem}, but the group has {size} ranks")));
@@ -153,7 +172,7 @@ impl Window {
             let (source, mut into) = open.check("read", || self.shape.place(offset, into))?;
             match self.shape.locate(&into) {
                 // A Rust slice must not alias the bytes that the window reads.
-                Some(target) => open.window.put(open.channel.rank(), target.start, source),
+                Some(target) => open.window.put(open.communicator.rank(), target.start, source),
                 None => open.window.read(source.start, into.as_mut()),
             }
         })
@@ -164,7 +183,7 @@ impl Window {
         let (py, elements) = (elements.py(), Buffer::input("elements", elements));
         self.call(py, |open| {
             let (target, elements) = open.check("write", || self.shape.place(offset, elements))?;
-            open.put_buffer(self.shape, open.channel.rank(), target.start, &elements)
+            open.put_buffer(self.shape, open.communicator.rank(), target.start, &elements)
         })
     }
 
@@ -197,7 +216,7 @@ impl Window {
         let exception = details.get_item(1).ok().filter(|exception| {
             !exception.is_none() && !exception.is_instance_of::<PySystemExit>()
         });
-        self.release(details.py(), exception.as_ref().map(exit::describe))
+        self.release(details.py(), exception.as_ref().map(describe))
     }
 
     fn __len__(&self) -> usize {
@@ -211,43 +230,38 @@ impl Window {
 }
 
 impl Window {
-    /// Carries out `Group.window`.
-    pub(crate) fn new(
-        group: &Group,
-        len: Arg<usize>,
-        signals: Arg<usize>,
-        dtype: &Bound<'_, PyAny>,
-    ) -> PyResult<Self> {
-        let parse = || Ok((len.named("len")?, signals.named("signals")?, element_type(dtype)?));
-        let (len, signals, (scalar, is_torch)) = group.checked(dtype.py(), "window", parse())?;
-        group.with(dtype.py(), |group| {
-            let window = group.window_of(scalar, len, signals)?;
-            let (memory, start) = window.memory()?;
-            let address = memory.as_ptr().expose_provenance() + start;
-            Ok(Self {
-                open: Turn::new(Some(Open { window, channel: group.communicator().share()? })),
-                memory: Mutex::new(Some(memory)),
-                is_closed: AtomicBool::new(false),
-                shape: Shape { address, len, scalar },
-                signals,
-                is_torch,
-            })
+    /// Makes a window together with the other members of `group`. Call it without the GIL.
+    pub(crate) fn new(group: &mut tenon::Group, arguments: WindowArguments) -> Result<Self> {
+        let WindowArguments { len, signals, scalar, is_torch } = arguments;
+        let window = group.window_of(scalar, len, signals)?;
+        let (memory, start) = window.memory()?;
+        let address = memory.as_ptr().expose_provenance() + start;
+        Ok(Self {
+            open: InterruptibleMutex::new(Some(Open {
+                window,
+                communicator: group.communicator().share()?,
+            })),
+            memory: Mutex::new(Some(memory)),
+            is_closed: AtomicBool::new(false),
+            shape: Shape { address, len, scalar },
+            signals,
+            is_torch,
         })
     }
 
-    /// Waits for this thread's turn, and runs `act` without the GIL.
+    /// Locks the window, and runs `act` without the GIL.
     fn call<T: Send>(
         &self,
         py: Python<'_>,
         act: impl FnOnce(&mut Open) -> Result<T> + Send,
     ) -> PyResult<T> {
         let is_closed = || self.is_closed.load(Relaxed);
-        let (result, raised) = wait::unless(py, is_closed, || {
-            let mut held = self.open.take()?;
+        let (result, raised) = wait::blocking_unless(py, is_closed, || {
+            let mut held = self.open.lock()?;
             act(held.as_mut().filter(|_| !is_closed()).ok_or_else(closed)?)
         });
         if is_closed() {
-            // A signal handler that closed the window could not take it from its own thread.
+            // A signal handler that closed the window could not lock it, since this thread held it.
             self.release(py, None)?;
         }
         match raised {
@@ -261,11 +275,11 @@ impl Window {
         self.is_closed.store(true, Relaxed);
         let memory = lock(&self.memory).take();
         wait::blocking(py, move || {
-            let open = self.open.take().ok().and_then(|mut held| held.take());
-            if let (Some(Open { channel, .. }), Some(what)) = (&open, raised) {
-                let me = channel.members()[channel.rank()];
+            let open = self.open.lock().ok().and_then(|mut held| held.take());
+            if let (Some(Open { communicator, .. }), Some(what)) = (&open, raised) {
+                let me = communicator.members()[communicator.rank()];
                 let message = format!("rank {me} raised {what:.2000}");
-                channel.fail(Error::new(ErrorKind::Aborted, message).blaming([me]));
+                communicator.fail(Error::new(ErrorKind::Aborted, message).blaming([me]));
             }
             drop((open, memory));
             Ok(())
@@ -282,7 +296,7 @@ impl Drop for Window {
 impl Open {
     /// Fails the group if `parse` finds a bad argument to `method`, so that no peer waits.
     fn check<T>(&self, method: &str, parse: impl FnOnce() -> Result<T>) -> Result<T> {
-        parse().map_err(|error| self.channel.reject(method, error))
+        parse().map_err(|error| self.communicator.reject(method, error))
     }
 
     fn put(
@@ -310,7 +324,7 @@ impl Open {
 
     /// `start` is in bytes.
     fn put_buffer(&mut self, shape: Shape, to: usize, start: usize, buffer: &Buffer) -> Result<()> {
-        match shape.locate(buffer).filter(|_| to == self.channel.rank()) {
+        match shape.locate(buffer).filter(|_| to == self.communicator.rank()) {
             // The source may overlap the target. A range is moved at once, but a slice in pieces.
             Some(source) => self.window.put(to, start, source),
             None => self.window.put(to, start, buffer),

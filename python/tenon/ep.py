@@ -1,4 +1,4 @@
-"""Expert parallelism: takes tokens to the ranks that hold their experts, and the results home.
+"""Expert parallelism: sends tokens to the ranks that hold their experts, and the results back.
 
     exchange = Exchange(world, hidden=64, experts=8, top_k=2, max_tokens=128, dtype="float32")
     rows, handle = exchange.dispatch(tokens, ids, weights)
@@ -48,7 +48,7 @@ class Rows(Generic[_Array]):
     values: _Array
     """(rows, hidden). In FP8, PyTorch's `float8_e4m3fn`, or its bytes in NumPy's `uint8`."""
     offsets: _Array
-    """The row at which each local expert's start, and then the row at which the last one's end."""
+    """The first row of each local expert, followed by the total number of rows."""
     counts: _Array
     """The rows of each local expert, without its padding."""
     weights: _Array
@@ -62,7 +62,7 @@ class Exchange:
 
     All members of `group` must make it with the same settings, and then make the same calls in the
     same order. If they do not, or if one passes a bad argument or dies, the exchange fails on all
-    of them. Its calls never meet the group's.
+    of them. Its calls never match the group's.
     """
 
     def __init__(
@@ -127,20 +127,20 @@ class Exchange:
         """
         with self._checking("dispatch"):
             self._check_picks(tokens, ids, weights)
-        lease, handle = self._native.dispatch(tokens, ids, weights, fp8)
-        rows = self._rows(tokens, lease, handle, fp8)
+        memory, handle = self._native.dispatch(tokens, ids, weights, fp8)
+        rows = self._rows(tokens, memory, handle, fp8)
         # The weights act in combine, whose results are made from these values.
         return _without_gradient(rows, (tokens, weights), (weights,)), handle
 
     def dispatch_again(self, handle: Handle, tokens: _Array, *, fp8: bool = False) -> Rows[_Array]:
-        """Dispatches other `tokens` the way that `handle` went. It adds nothing to the load."""
+        """Dispatches other `tokens` with the routing in `handle`. It adds nothing to the load."""
         with self._checking("dispatch_again"):
             check_shape("tokens", tokens, tokens=_checked(handle).tokens, hidden=self._hidden)
-        lease = self._native.dispatch_again(handle, tokens, fp8)
-        return _without_gradient(self._rows(tokens, lease, handle, fp8), (tokens,), ())
+        memory = self._native.dispatch_again(handle, tokens, fp8)
+        return _without_gradient(self._rows(tokens, memory, handle, fp8), (tokens,), ())
 
     def combine(self, handle: Handle, results: _Array, *, out: _Array | None = None) -> _Array:
-        """Brings `results` home, which are laid out as the rows of `handle` were.
+        """Returns `results`, laid out as the rows of `handle` were, to their tokens' ranks.
 
         Each token gets the weighted sum of its results, or zeros if it had no expert.
         """
@@ -153,7 +153,7 @@ class Exchange:
         return self._combine("combine_unweighted", handle, results, out)
 
     def combine_scalars(self, handle: Handle, scalars: _Array) -> _Array:
-        """Brings home one float32 for each row, as it is, laid out as the weights were."""
+        """Returns one float32 for each row to its token's rank, laid out as the weights were."""
         with self._checking("combine_scalars"):
             check_shape("scalars", scalars, rows=_checked(handle).rows)
             out = _arrays.new(scalars, (handle.tokens, self._top_k), "float32")
@@ -170,17 +170,17 @@ class Exchange:
         """
         with self._checking("send_dispatch"):
             self._check_picks(tokens, ids, weights)
-            stand_ins = _stand_in(tokens), _stand_in(weights)
+            placeholders = _placeholder(tokens), _placeholder(weights)
         fp8 = self._native.send_dispatch(tokens, ids, weights, fp8)
-        return Dispatching(self, *stand_ins, fp8)
+        return Dispatching(self, *placeholders, fp8)
 
     def send_combine(self, handle: Handle, results: _Array) -> Combining[_Array]:
         """The first half of `combine`, with the same rules as `send_dispatch`."""
         with self._checking("send_combine"):
             check_shape("results", results, rows=_checked(handle).rows, hidden=self._hidden)
-            stand_in = _stand_in(results)
+            placeholder = _placeholder(results)
         self._native.send_combine(handle, results)
-        return Combining(self, handle, stand_in)
+        return Combining(self, handle, placeholder)
 
     def _combine(self, call: str, handle: Handle, results: _Array, out: _Array | None) -> _Array:
         with self._checking(call):
@@ -209,13 +209,15 @@ class Exchange:
         except Exception as error:
             self._native.reject(call, str(error))
 
-    def _rows(self, like: _Array, lease: _tenon.Lease, handle: Handle, fp8: bool) -> Rows[_Array]:
-        values, offsets, counts, weights, scales = lease.spans
+    def _rows(
+        self, like: _Array, memory: _tenon.RowsMemory, handle: Handle, fp8: bool
+    ) -> Rows[_Array]:
+        values, offsets, counts, weights, scales = memory.spans
         rows, experts = handle.rows, counts[1] // 4
         e4m3 = "float8_e4m3fn" if _arrays.is_tensor(like) else "uint8"
 
         def over(span: tuple[int, int], dtype: str | None, *shape: int) -> _Array:
-            return _arrays.over(like, lease, span, shape, dtype)
+            return _arrays.over(like, memory, span, shape, dtype)
 
         return Rows(
             values=over(values, e4m3 if fp8 else None, rows, self._hidden),
@@ -252,8 +254,8 @@ class Dispatching(_Half, Generic[_Array]):
     def receive(self) -> tuple[Rows[_Array], Handle]:
         """Waits for the other ranks' tokens, and returns what `Exchange.dispatch` does."""
         self._claim("dispatch")
-        lease, handle = self._exchange._native.receive_dispatch()
-        rows = self._exchange._rows(self._tokens, lease, handle, self._fp8)
+        memory, handle = self._exchange._native.receive_dispatch()
+        rows = self._exchange._rows(self._tokens, memory, handle, self._fp8)
         return _without_gradient(rows, (self._tokens, self._weights), (self._weights,)), handle
 
 
@@ -321,7 +323,7 @@ def footprint(
     return Footprint(*_tenon.footprint(group, settings))
 
 
-def _stand_in(array: _Array) -> _Array:
+def _placeholder(array: _Array) -> _Array:
     """An empty array of the same kind and type, which requires a gradient if `array` does.
 
     A second half needs to know no more than that, and so does not keep the first's arrays alive.

@@ -15,7 +15,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-PATIENCE = 120
+TIMEOUT = 120
 
 
 class Rank(subprocess.Popen):
@@ -31,7 +31,7 @@ class Rank(subprocess.Popen):
 
     def finish(self):
         """Waits for it to exit, and returns its status and its standard error."""
-        return self.wait(PATIENCE), self.stem.with_suffix(".errors").read_text()
+        return self.wait(TIMEOUT), self.stem.with_suffix(".errors").read_text()
 
     def result(self):
         """What the function returned. The process must exit cleanly."""

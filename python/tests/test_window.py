@@ -120,9 +120,9 @@ def a_closed_window_refuses_calls_and_ignores_puts(group):
 
 @cases.add
 def a_wait_that_times_out_leaves_the_window_usable(group):
-    group.timeout, patience = 2, group.timeout
+    group.timeout, usual = 2, group.timeout
     (right, left), window = neighbours(group), group.window(0, 1, "uint8")
-    group.timeout = patience
+    group.timeout = usual
     with pytest.raises(tenon.TimeoutError) as caught:
         window.wait(left, 0, 1)
     assert caught.value.ranks == (left,)

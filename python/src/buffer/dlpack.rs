@@ -51,7 +51,7 @@ pub(super) struct Extent {
 pub(super) struct Describer(Describe);
 
 impl Describer {
-    /// That of the arrays of `class`, if it offers one.
+    /// The function for the arrays of `class`, if that offers one.
     pub(super) fn of(class: &Bound<'_, PyAny>) -> Option<Self> {
         let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?;
         // SAFETY: the GIL is held, and any object but a capsule of this name gives null.

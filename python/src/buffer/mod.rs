@@ -27,12 +27,12 @@ pub(crate) struct Buffer {
     owner: Option<Owner>,
 }
 
-/// What keeps a buffer's memory in being.
+/// What keeps a buffer's memory alive.
 pub(crate) enum Owner {
-    /// The object, and its storage or export, which the object may let go of.
+    /// The object, and its storage or export, since the object itself may replace its storage.
     Python {
         _object: Py<PyAny>,
-        _keeper: Py<PyAny>,
+        _storage: Py<PyAny>,
     },
     Copy {
         _words: Vec<u64>,
@@ -44,13 +44,13 @@ unsafe impl Send for Buffer {}
 // SAFETY: a shared buffer only reads.
 unsafe impl Sync for Buffer {}
 
-/// What an object says of its memory.
-struct Found<'py> {
+/// How an object describes its memory.
+struct Described<'py> {
     start: *mut u8,
     len: usize,
     scalar: Scalar,
     writable: bool,
-    keeper: Bound<'py, PyAny>,
+    storage: Bound<'py, PyAny>,
 }
 
 impl Buffer {
@@ -61,14 +61,14 @@ impl Buffer {
             let kind = type_name(object);
             Err(format!("is a {kind}; pass a NumPy array, a PyTorch tensor or another buffer"))
         });
-        let Found { start, len, scalar, writable, keeper } =
+        let Described { start, len, scalar, writable, storage } =
             found.map_err(|problem| invalid(format!("`{name}` {problem}")))?;
-        let start = if len == 0 { nowhere() } else { start };
+        let start = if len == 0 { dangling() } else { start };
         if !start.addr().is_multiple_of(scalar.alignment()) {
             return Err(invalid(format!("`{name}` is not aligned for {scalar}; pass a copy")));
         }
         let owner =
-            Some(Owner::Python { _object: object.clone().unbind(), _keeper: keeper.unbind() });
+            Some(Owner::Python { _object: object.clone().unbind(), _storage: storage.unbind() });
         Ok(Self { name, start, len, scalar, writable, owner })
     }
 
@@ -84,7 +84,7 @@ impl Buffer {
     }
 
     pub(crate) fn empty(scalar: Scalar) -> Self {
-        Self { name: "buffer", start: nowhere(), len: 0, scalar, writable: true, owner: None }
+        Self { name: "buffer", start: dangling(), len: 0, scalar, writable: true, owner: None }
     }
 
     pub(crate) fn scalar(&self) -> Scalar {
@@ -129,7 +129,7 @@ impl Buffer {
     ///
     /// # Safety
     /// The buffer must not be used once the result has been dropped.
-    pub(crate) unsafe fn disown(&mut self) -> Option<Owner> {
+    pub(crate) unsafe fn take_owner(&mut self) -> Option<Owner> {
         self.owner.take()
     }
 
@@ -166,14 +166,14 @@ impl Buffer {
     }
 }
 
-/// An address for no elements of any type.
-fn nowhere() -> *mut u8 {
+/// An address for an empty buffer, aligned for every element type.
+fn dangling() -> *mut u8 {
     NonNull::<u64>::dangling().as_ptr().cast()
 }
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the owner keeps these bytes in being, and no output of the call overlaps them.
+        // SAFETY: the owner keeps these bytes alive, and no output of the call overlaps them.
         unsafe { slice::from_raw_parts(self.start, self.len) }
     }
 }
@@ -181,7 +181,7 @@ impl AsRef<[u8]> for Buffer {
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
         assert!(self.writable, "an input was used as an output");
-        // SAFETY: the owner keeps these bytes in being, and no other buffer of the call overlaps.
+        // SAFETY: the owner keeps these bytes alive, and no other buffer of the call overlaps.
         unsafe { slice::from_raw_parts_mut(self.start, self.len) }
     }
 }

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use tenon::DType;
 use tenon_collectives::ext::Scalar;
 
-use super::Found;
+use super::Described;
 
 const FORMAT: c_int = 0x4;
 const STRIDES: c_int = 0x18;
@@ -66,14 +66,14 @@ impl Drop for Export {
     }
 }
 
-/// The memory of `object`, or words that say why it will not do; `None` if it has no buffer.
+/// The memory of `object`, or the reason why it cannot be used; `None` if it has no buffer.
 #[inline]
-pub(super) fn find<'py>(object: &Bound<'py, PyAny>) -> Option<Result<Found<'py>, String>> {
+pub(super) fn find<'py>(object: &Bound<'py, PyAny>) -> Option<Result<Described<'py>, String>> {
     // SAFETY: the object is alive, and the GIL is held.
     (unsafe { PyObject_CheckBuffer(object.as_ptr()) } != 0).then(|| export(object))
 }
 
-fn export<'py>(object: &Bound<'py, PyAny>) -> Result<Found<'py>, String> {
+fn export<'py>(object: &Bound<'py, PyAny>) -> Result<Described<'py>, String> {
     // NumPy has no format for the types of extensions, such as bfloat16, but does export them.
     let (export, has_format) = match Export::of(object, STRIDES | FORMAT) {
         Ok(export) => (export, true),
@@ -97,7 +97,7 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> Result<Found<'py>, String> {
         return Err("is not contiguous in C order; pass a copy that is".into());
     }
     let (start, len, writable) = (view.buf.cast(), view.len as usize, view.readonly == 0);
-    Ok(Found { start, len, scalar, writable, keeper: export.into_any() })
+    Ok(Described { start, len, scalar, writable, storage: export.into_any() })
 }
 
 const SWAPPED: &str = "is byte-swapped; convert it to this machine's byte order";

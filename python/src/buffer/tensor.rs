@@ -1,4 +1,5 @@
-//! PyTorch's tensors, read through DLPack and their Python methods, so that no version of it is linked.
+//! PyTorch's tensors, read through DLPack and their Python methods, so that no version of it is
+//! linked.
 
 use std::ptr;
 
@@ -8,7 +9,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 use tenon_collectives::ext::Scalar;
 
-use super::Found;
+use super::Described;
 use super::dlpack::{Describer, Extent};
 use crate::error::type_name;
 
@@ -38,9 +39,10 @@ impl Torch {
         })
     }
 
-    /// The outer error is one that PyTorch raised.
+    /// A tensor's memory, or the reason why it cannot be used. The outer error is one that PyTorch
+    /// raised.
     #[inline]
-    fn read<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Result<Found<'py>, String>> {
+    fn read<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Result<Described<'py>, String>> {
         let (py, class) = (tensor.py(), tensor.get_type());
         let is_plain = class.is(&self.tensor) || class.is(&self.parameter);
         let describer = self.describer.as_ref().filter(|_| is_plain);
@@ -65,7 +67,7 @@ impl Torch {
             return Ok(Err("has no storage for its elements; it may have been freed".into()));
         }
         let start = ptr::with_exposed_provenance_mut(start);
-        Ok(Ok(Found { start, len, scalar, writable: true, keeper: storage }))
+        Ok(Ok(Described { start, len, scalar, writable: true, storage }))
     }
 
     /// Finds the extent of any tensor, or what is wrong with it, with a call for each property.
@@ -100,9 +102,9 @@ impl Torch {
     }
 }
 
-/// The memory of `object`, or words that say why it will not do; `None` if it is no tensor.
+/// The memory of `object`, or the reason why it cannot be used; `None` if it is no tensor.
 #[inline]
-pub(super) fn find<'py>(object: &Bound<'py, PyAny>) -> Option<Result<Found<'py>, String>> {
+pub(super) fn find<'py>(object: &Bound<'py, PyAny>) -> Option<Result<Described<'py>, String>> {
     let torch = Torch::get(object.py())?;
     object.is_instance(torch.tensor.bind(object.py())).ok()?.then(|| {
         torch.read(object).unwrap_or_else(|error| {

@@ -1,9 +1,9 @@
 //! The native half of `tenon.ep`, which checks shapes and makes arrays in Python.
 
-mod lease;
+mod pool;
 mod typed;
 
-use lease::Lease;
+use pool::RowsMemory;
 use pyo3::prelude::*;
 use tenon::Result;
 use tenon::ep::{Footprint, Placement, Settings};
@@ -13,12 +13,13 @@ use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;
 use crate::error::{invalid, raise};
 use crate::group::Group;
-use crate::wait::{self, Turn};
+use crate::mutex::InterruptibleMutex;
+use crate::wait;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Exchange>()?;
     module.add_class::<Handle>()?;
-    module.add_class::<Lease>()?;
+    module.add_class::<RowsMemory>()?;
     module.add_function(wrap_pyfunction!(footprint, module)?)?;
     module.add_function(wrap_pyfunction!(balanced_placement, module)?)
 }
@@ -55,7 +56,7 @@ impl Handle {
 #[pyclass(frozen, module = "tenon._tenon")]
 struct Exchange {
     /// Only the destructor takes it.
-    exchange: Option<Turn<Box<dyn AnyExchange>>>,
+    exchange: Option<InterruptibleMutex<Box<dyn AnyExchange>>>,
     #[pyo3(get)]
     mode: String,
     #[pyo3(get)]
@@ -71,7 +72,7 @@ impl Exchange {
             Ok((token, settings)) => (token.open)(group, settings).map(|exchange| Self {
                 mode: exchange.mode(),
                 local_experts: exchange.local_experts(),
-                exchange: Some(Turn::new(exchange)),
+                exchange: Some(InterruptibleMutex::new(exchange)),
             }),
             Err(error) => Err(tenon_ep::ext::refuse(group, error)),
         })
@@ -98,14 +99,14 @@ impl Exchange {
         ids: &Bound<'_, PyAny>,
         weights: &Bound<'_, PyAny>,
         fp8: Arg<bool>,
-    ) -> PyResult<(Lease, Handle)> {
+    ) -> PyResult<(RowsMemory, Handle)> {
         let named = [("tokens", tokens), ("ids", ids), ("weights", weights)];
         let inputs = named.map(|(name, object)| Buffer::input(name, object));
         self.call(tokens.py(), "dispatch", |exchange| {
             let [tokens, ids, weights] = inputs;
-            let (lease, handle) =
+            let (memory, handle) =
                 exchange.dispatch(&[tokens?, ids?, weights?], fp8.named("fp8")?)?;
-            Ok((lease, Handle(handle)))
+            Ok((memory, Handle(handle)))
         })
     }
 
@@ -114,7 +115,7 @@ impl Exchange {
         handle: &Handle,
         tokens: &Bound<'_, PyAny>,
         fp8: Arg<bool>,
-    ) -> PyResult<Lease> {
+    ) -> PyResult<RowsMemory> {
         let (py, tokens) = (tokens.py(), Buffer::input("tokens", tokens));
         self.call(py, "dispatch_again", |exchange| {
             exchange.dispatch_again(&handle.0, &tokens?, fp8.named("fp8")?)
@@ -159,9 +160,9 @@ impl Exchange {
         })
     }
 
-    fn receive_dispatch(&self, py: Python<'_>) -> PyResult<(Lease, Handle)> {
-        let (lease, handle) = self.call(py, "dispatch", |exchange| exchange.receive_dispatch())?;
-        Ok((lease, Handle(handle)))
+    fn receive_dispatch(&self, py: Python<'_>) -> PyResult<(RowsMemory, Handle)> {
+        let (memory, handle) = self.call(py, "dispatch", |exchange| exchange.receive_dispatch())?;
+        Ok((memory, Handle(handle)))
     }
 
     fn send_combine(&self, handle: &Handle, results: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -176,7 +177,7 @@ impl Exchange {
 }
 
 impl Exchange {
-    /// Runs `act` in this thread's turn. Whatever goes wrong fails the exchange on all ranks.
+    /// Locks the exchange, and runs `act`. Whatever goes wrong fails the exchange on all ranks.
     fn call<V: Send>(
         &self,
         py: Python<'_>,
@@ -184,7 +185,7 @@ impl Exchange {
         act: impl FnOnce(&mut dyn AnyExchange) -> Result<V> + Send,
     ) -> PyResult<V> {
         wait::blocking(py, || {
-            let mut exchange = self.exchange.as_ref().expect("it is not being dropped").take()?;
+            let mut exchange = self.exchange.as_ref().expect("it is not being dropped").lock()?;
             act(&mut **exchange).map_err(|error| exchange.reject(name, error))
         })
     }

@@ -4,7 +4,7 @@ use tenon::ep::{Encoding, Exchange, Footprint, Handle, Rows, Settings};
 use tenon::{DType, E4m3, Error, Float, Group, Result};
 use tenon_ep::ext::{ExchangeExt, suspend};
 
-use super::lease::{Lease, Spares};
+use super::pool::{RowsMemory, RowsPool};
 use crate::buffer::Buffer;
 use crate::error::invalid;
 
@@ -15,12 +15,13 @@ pub(super) trait AnyExchange: Send {
     fn load(&self) -> Vec<u64>;
     fn reset_load(&mut self);
     fn reject(&mut self, call: &str, error: Error) -> Error;
-    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<(Lease, Handle)>;
-    fn dispatch_again(&mut self, handle: &Handle, tokens: &Buffer, fp8: bool) -> Result<Lease>;
+    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<(RowsMemory, Handle)>;
+    fn dispatch_again(&mut self, handle: &Handle, tokens: &Buffer, fp8: bool)
+    -> Result<RowsMemory>;
     fn combine(&mut self, how: Combine, _: &Handle, input: &Buffer, out: &mut Buffer)
     -> Result<()>;
     fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()>;
-    fn receive_dispatch(&mut self) -> Result<(Lease, Handle)>;
+    fn receive_dispatch(&mut self) -> Result<(RowsMemory, Handle)>;
     fn send_combine(&mut self, handle: &Handle, results: &Buffer) -> Result<()>;
     fn receive_combine(&mut self, handle: &Handle, out: &mut Buffer) -> Result<()>;
 }
@@ -58,15 +59,15 @@ impl TokenType {
 
 struct Typed<T: Float> {
     exchange: Exchange<T>,
-    plain: Spares<T>,
-    fp8: Spares<E4m3>,
+    plain: RowsPool<T>,
+    fp8: RowsPool<E4m3>,
     /// The dispatch that has been sent and not received, and whether it is in FP8.
     sent: Option<(Handle, bool)>,
 }
 
 fn open<T: Float>(group: &mut Group, settings: Settings) -> Result<Box<dyn AnyExchange>> {
     let exchange = Exchange::<T>::new(group, settings)?;
-    Ok(Box::new(Typed { exchange, plain: Spares::new(), fp8: Spares::new(), sent: None }))
+    Ok(Box::new(Typed { exchange, plain: RowsPool::new(), fp8: RowsPool::new(), sent: None }))
 }
 
 impl<T: Float> AnyExchange for Typed<T> {
@@ -90,20 +91,25 @@ impl<T: Float> AnyExchange for Typed<T> {
         self.exchange.reject(call, error)
     }
 
-    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<(Lease, Handle)> {
+    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<(RowsMemory, Handle)> {
         match fp8 {
-            true => self.fp8.lend(|rows| dispatch(&mut self.exchange, inputs, rows)),
-            false => self.plain.lend(|rows| dispatch(&mut self.exchange, inputs, rows)),
+            true => self.fp8.fill(|rows| dispatch(&mut self.exchange, inputs, rows)),
+            false => self.plain.fill(|rows| dispatch(&mut self.exchange, inputs, rows)),
         }
     }
 
-    fn dispatch_again(&mut self, handle: &Handle, tokens: &Buffer, fp8: bool) -> Result<Lease> {
+    fn dispatch_again(
+        &mut self,
+        handle: &Handle,
+        tokens: &Buffer,
+        fp8: bool,
+    ) -> Result<RowsMemory> {
         let (exchange, tokens) = (&mut self.exchange, tokens.slice()?);
-        let (lease, ()) = match fp8 {
-            true => self.fp8.lend(|rows| exchange.dispatch_again(handle, tokens, rows)),
-            false => self.plain.lend(|rows| exchange.dispatch_again(handle, tokens, rows)),
+        let (memory, ()) = match fp8 {
+            true => self.fp8.fill(|rows| exchange.dispatch_again(handle, tokens, rows)),
+            false => self.plain.fill(|rows| exchange.dispatch_again(handle, tokens, rows)),
         }?;
-        Ok(lease)
+        Ok(memory)
     }
 
     fn combine(
@@ -132,11 +138,11 @@ impl<T: Float> AnyExchange for Typed<T> {
         Ok(())
     }
 
-    fn receive_dispatch(&mut self) -> Result<(Lease, Handle)> {
+    fn receive_dispatch(&mut self) -> Result<(RowsMemory, Handle)> {
         let (handle, fp8) = self.sent.take().ok_or_else(|| invalid("no dispatch has been sent"))?;
         match fp8 {
-            true => self.fp8.lend(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
-            false => self.plain.lend(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
+            true => self.fp8.fill(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
+            false => self.plain.fill(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
         }
     }
 

@@ -1,4 +1,4 @@
-//! What Python sees of a group.
+//! The methods of the class `Group`. Their doc comments are Python's docstrings.
 
 #![allow(clippy::too_many_arguments)]
 
@@ -13,10 +13,10 @@ use tenon_engine::Communicator;
 use super::Group;
 use crate::argument::Arg;
 use crate::buffer::Buffer;
-use crate::call::{Call, Counts, What};
-use crate::error::{invalid, raise};
-use crate::wait::lock;
-use crate::window::Window;
+use crate::call::{Call, Counts, Kind};
+use crate::error::{describe, invalid, raise};
+use crate::mutex::lock;
+use crate::window::{Window, WindowArguments};
 
 const BLOCKING: Arg<bool> = Arg::of(false);
 const EVEN: Counts = Arg::of(None);
@@ -61,12 +61,14 @@ impl Group {
     fn transport(&self, py: Python<'_>, peer: Arg<usize>) -> PyResult<Option<String>> {
         let peer = peer.named("peer").map_err(|error| raise(py, error))?;
         let (me, peer) = (self.members[self.rank], self.members.get(peer));
-        self.aside(py, |channel| channel.topology().transport(me, *peer?).map(String::from))
+        self.with_communicator(py, |communicator| {
+            communicator.topology().transport(me, *peer?).map(String::from)
+        })
     }
 
     /// The members known so far to have died, fallen silent or aborted, as the world's ranks.
     fn failed_ranks(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
-        self.aside(py, |channel| channel.failed_ranks())
+        self.with_communicator(py, |communicator| communicator.failed_ranks())
     }
 
     /// Replaces `buffer`, on every rank, with the reduction of all ranks' buffers.
@@ -80,7 +82,7 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "all_reduce", async_op, || {
-            Ok(Call::new(What::AllReduce(op.named("op")?), Buffer::output("buffer", buffer)?))
+            Ok(Call::new(Kind::AllReduce(op.named("op")?), Buffer::output("buffer", buffer)?))
         })
     }
 
@@ -97,7 +99,7 @@ impl Group {
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "reduce", async_op, || {
             let root = root.named("root")?;
-            Call::rooted(What::Reduce(op.named("op")?, root), buffer, root == self.rank)
+            Call::rooted(Kind::Reduce(op.named("op")?, root), buffer, root == self.rank)
         })
     }
 
@@ -113,7 +115,7 @@ impl Group {
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "broadcast", async_op, || {
             let root = root.named("root")?;
-            Call::rooted(What::Broadcast(root), buffer, root != self.rank)
+            Call::rooted(Kind::Broadcast(root), buffer, root != self.rank)
         })
     }
 
@@ -136,7 +138,7 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "all_gather", async_op, || {
-            Call::between(What::AllGather, (input, output), (counts, EVEN), self.seat())
+            Call::between(Kind::AllGather, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
@@ -155,12 +157,13 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "reduce_scatter", async_op, || {
-            let what = What::ReduceScatter(op.named("op")?);
-            Call::between(what, (input, output), (counts, EVEN), self.seat())
+            let kind = Kind::ReduceScatter(op.named("op")?);
+            Call::between(kind, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
-    /// Fills the root's `output` with every rank's `input`. The others' is ignored, and may be `None`.
+    /// Fills the root's `output` with every rank's `input`. The others' is ignored, and may be
+    /// `None`.
     #[pyo3(signature = (input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING))]
     #[pyo3(text_signature = "($self, input, output, root=0, *, counts=None, async_op=False)")]
     fn gather(
@@ -173,8 +176,8 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "gather", async_op, || {
-            let what = What::Gather(root.named("root")?);
-            Call::between(what, (input, output), (counts, EVEN), self.seat())
+            let kind = Kind::Gather(root.named("root")?);
+            Call::between(kind, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
@@ -191,8 +194,8 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "scatter", async_op, || {
-            let what = What::Scatter(root.named("root")?);
-            Call::between(what, (input, output), (counts, EVEN), self.seat())
+            let kind = Kind::Scatter(root.named("root")?);
+            Call::between(kind, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
@@ -212,7 +215,12 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "all_to_all", async_op, || {
-            Call::between(What::AllToAll, (input, output), (counts, input_counts), self.seat())
+            Call::between(
+                Kind::AllToAll,
+                (input, output),
+                (counts, input_counts),
+                self.rank_and_size(),
+            )
         })
     }
 
@@ -228,7 +236,7 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "send", async_op, || {
-            Call::new(What::Send(to.named("to")?), Buffer::input("buffer", buffer)?).tag(tag)
+            Call::new(Kind::Send(to.named("to")?), Buffer::input("buffer", buffer)?).tag(tag)
         })
     }
 
@@ -247,8 +255,8 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "recv", async_op, || {
-            let what = What::Recv(source.named("source")?);
-            Call::new(what, Buffer::output("buffer", buffer)?).tag(tag)
+            let kind = Kind::Recv(source.named("source")?);
+            Call::new(kind, Buffer::output("buffer", buffer)?).tag(tag)
         })
     }
 
@@ -268,8 +276,8 @@ impl Group {
         async_op: Arg<bool>,
     ) -> PyResult<Py<PyAny>> {
         self.call(py, "send_recv", async_op, || {
-            let what = What::SendRecv(to.named("to")?, source.named("source")?);
-            Call::between(what, (input, output), (EVEN, EVEN), self.seat())?.tag(tag)
+            let kind = Kind::SendRecv(to.named("to")?, source.named("source")?);
+            Call::between(kind, (input, output), (EVEN, EVEN), self.rank_and_size())?.tag(tag)
         })
     }
 
@@ -317,24 +325,27 @@ impl Group {
         signals: Arg<usize>,
         dtype: &Bound<'_, PyAny>,
     ) -> PyResult<Window> {
-        Window::new(self, len, signals, dtype)
+        let py = dtype.py();
+        let arguments = self.checked(py, "window", WindowArguments::parse(len, signals, dtype))?;
+        self.with(py, |group| Window::new(group, arguments))
     }
 
     /// Takes this rank out of the job, even while another thread waits in a call. Every group that
     /// holds it fails, on every rank, with `reason`.
     fn abort(&self, py: Python<'_>, reason: &Bound<'_, PyAny>) -> PyResult<()> {
         let reason = reason.to_string();
-        self.aside(py, |channel| channel.abort(&reason))
+        self.with_communicator(py, |communicator| communicator.abort(&reason))
     }
 
     /// For `tenon.torch`: a bad argument no longer fails the group, unless a peer makes that call.
     fn _tolerate_refusals(&self, py: Python<'_>) -> PyResult<()> {
-        self.aside(py, Communicator::tolerate_refusals)?.map_err(|error| raise(py, error))
+        self.with_communicator(py, Communicator::tolerate_refusals)?
+            .map_err(|error| raise(py, error))
     }
 
     /// For `tenon.torch`: how many collectives this rank has made or refused.
     fn _calls(&self, py: Python<'_>) -> PyResult<u64> {
-        self.aside(py, Communicator::calls)?.map_err(|error| raise(py, error))
+        self.with_communicator(py, Communicator::calls)?.map_err(|error| raise(py, error))
     }
 
     /// For `tenon.torch`: gives collectives another timeout than sends and receives, until `None`.
@@ -357,7 +368,9 @@ impl Group {
     fn _fail(&self, py: Python<'_>, message: String, ranks: Vec<usize>, timed_out: bool) {
         let kind = if timed_out { ErrorKind::Timeout } else { ErrorKind::Aborted };
         // A group that is closed has no peers to tell.
-        let _ = self.aside(py, |channel| channel.fail(Error::new(kind, message).blaming(ranks)));
+        let _ = self.with_communicator(py, |communicator| {
+            communicator.fail(Error::new(kind, message).blaming(ranks))
+        });
     }
 
     /// For `tenon.torch`: makes a blocking allreduce if `buffer` can be used where it lies, and
@@ -371,7 +384,7 @@ impl Group {
         let (Ok(op), Ok(buffer)) = (op.named("op"), Buffer::output("buffer", buffer)) else {
             return Ok(false);
         };
-        self.call(py, "all_reduce", BLOCKING, || Ok(Call::new(What::AllReduce(op), buffer)))?;
+        self.call(py, "all_reduce", BLOCKING, || Ok(Call::new(Kind::AllReduce(op), buffer)))?;
         Ok(true)
     }
 
@@ -388,8 +401,8 @@ impl Group {
         this
     }
 
-    /// Closes the group. An exception fails it first, so that the peers learn the cause. On the group
-    /// that `connect` returned, it fails all of this rank's groups.
+    /// Closes the group. An exception fails it first, so that the peers learn the cause. On the
+    /// group that `connect` returned, it fails all of this rank's groups.
     #[pyo3(signature = (*details))]
     fn __exit__(&self, details: &Bound<'_, PyTuple>) -> PyResult<()> {
         if let Ok(exception) = details.get_item(1)
@@ -397,8 +410,9 @@ impl Group {
             && !exception.is_instance_of::<PySystemExit>()
         {
             if self.is_world {
-                let reason = format!("it raised {}", crate::exit::describe(&exception));
-                let _ = self.aside(details.py(), |channel| channel.abort(&reason));
+                let reason = format!("it raised {}", describe(&exception));
+                let _ = self
+                    .with_communicator(details.py(), |communicator| communicator.abort(&reason));
             } else {
                 self.fail(&exception);
             }

@@ -1,4 +1,4 @@
-//! The class `Group`: its state and its ways to make a call here, and its methods in `methods`.
+//! The class `Group`: its state and locking. The methods that Python sees are in `methods`.
 
 mod methods;
 
@@ -13,10 +13,10 @@ use tenon_collectives::ext::GroupExt;
 use tenon_engine::Communicator;
 
 use crate::argument::Arg;
-use crate::call::{Answer, Call, is_collective};
-use crate::error::{invalid, raise};
-use crate::wait::{self, Turn, lock};
-use crate::{exit, request};
+use crate::call::{Call, Submitted, is_collective};
+use crate::error::{describe, invalid, raise};
+use crate::mutex::{InterruptibleMutex, lock};
+use crate::{request, wait};
 
 /// Ranks that communicate: the whole world, or a part of it.
 ///
@@ -28,13 +28,15 @@ use crate::{exit, request};
 /// With `async_op=True` a call returns a `Request` at once. Counts are in elements.
 #[pyclass(frozen, weakref, module = "tenon")]
 pub(crate) struct Group {
-    group: Turn<Option<tenon::Group>>,
-    /// For what must not wait for its turn. Like `timeout`, it is locked only with the GIL.
-    channel: Mutex<Option<Arc<Communicator>>>,
+    group: InterruptibleMutex<Option<tenon::Group>>,
+    /// For calls such as `abort`, which must not wait for the lock on `group`. Like `timeout`, it
+    /// is locked only with the GIL.
+    communicator: Mutex<Option<Arc<Communicator>>>,
     /// Idle handles for sends and receives, each of which borrows one. Locked only with the GIL.
     message_handles: Mutex<Vec<tenon::Group>>,
     timeout: Mutex<Duration>,
-    /// Takes the place of `timeout` in collectives, while `tenon.torch` starts one that has its own.
+    /// Takes the place of `timeout` in collectives, while `tenon.torch` starts one that has its
+    /// own.
     collective_timeout: Mutex<Option<Duration>>,
     is_closed: AtomicBool,
     /// Whether `connect` returned it, so that it stands for this rank's place in the job.
@@ -46,7 +48,7 @@ pub(crate) struct Group {
 impl Group {
     pub(crate) fn new(group: tenon::Group) -> Result<Self> {
         Ok(Self {
-            channel: Mutex::new(Some(Arc::new(group.communicator().share()?))),
+            communicator: Mutex::new(Some(Arc::new(group.communicator().share()?))),
             message_handles: Mutex::default(),
             timeout: Mutex::new(group.timeout()),
             collective_timeout: Mutex::default(),
@@ -54,7 +56,7 @@ impl Group {
             is_world: false,
             rank: group.rank(),
             members: group.communicator().members().clone(),
-            group: Turn::new(Some(group)),
+            group: InterruptibleMutex::new(Some(group)),
         })
     }
 
@@ -64,7 +66,7 @@ impl Group {
         Ok(this)
     }
 
-    /// Waits for this thread's turn, and runs `act` without the GIL.
+    /// Locks the group, and runs `act` without the GIL.
     #[inline]
     pub(crate) fn with<T: Send>(
         &self,
@@ -73,7 +75,7 @@ impl Group {
     ) -> PyResult<T> {
         let own_timeout = *lock(&self.collective_timeout);
         self.blocking(py, |timeout| {
-            let mut held = self.group.take()?;
+            let mut held = self.group.lock()?;
             let group = held.as_mut().filter(|_| !self.is_closed()).ok_or_else(closed)?;
             group.set_timeout(own_timeout.unwrap_or(timeout));
             act(group)
@@ -89,9 +91,9 @@ impl Group {
         let idle = lock(&self.message_handles).pop();
         let mut group = match idle {
             Some(group) => group,
-            None => {
-                self.aside(py, tenon::Group::for_messages)?.map_err(|error| raise(py, error))?
-            }
+            None => self
+                .with_communicator(py, tenon::Group::for_messages)?
+                .map_err(|error| raise(py, error))?,
         };
         let result = self.blocking(py, |timeout| {
             group.set_timeout(timeout);
@@ -114,14 +116,14 @@ impl Group {
         body: impl FnOnce(Duration) -> Result<T> + Send,
     ) -> PyResult<T> {
         let (timeout, is_closed) = (*lock(&self.timeout), || self.is_closed());
-        let (result, raised) = wait::unless(py, is_closed, || body(timeout));
+        let (result, raised) = wait::blocking_unless(py, is_closed, || body(timeout));
         if let Some(exception) = &raised
             && result.is_err()
         {
             self.fail(exception.value(py));
         }
         if is_closed() {
-            // A signal handler that closed the group could not take it from its own thread.
+            // A signal handler that closed the group could not lock it, since this thread held it.
             self.release(py)?;
         }
         match raised {
@@ -133,24 +135,28 @@ impl Group {
     /// Fails the group if the arguments of the call `name` are wrong, so that no peer waits.
     #[inline]
     pub(crate) fn checked<T>(&self, py: Python<'_>, name: &str, parsed: Result<T>) -> PyResult<T> {
-        parsed.or_else(|error| Err(raise(py, self.aside(py, |own| own.reject(name, error))?)))
+        parsed.or_else(|error| {
+            Err(raise(py, self.with_communicator(py, |own| own.reject(name, error))?))
+        })
     }
 
-    /// Runs `act` without the GIL, even while another thread has its turn.
-    fn aside<T: Send>(
+    /// Runs `act` without the GIL, even while another thread has locked the group.
+    fn with_communicator<T: Send>(
         &self,
         py: Python<'_>,
         act: impl FnOnce(&Communicator) -> T + Send,
     ) -> PyResult<T> {
-        let channel = lock(&self.channel).clone().ok_or_else(|| raise(py, closed()))?;
-        Ok(py.detach(move || act(&channel)))
+        let communicator = lock(&self.communicator).clone().ok_or_else(|| raise(py, closed()))?;
+        Ok(py.detach(move || act(&communicator)))
     }
 
     /// Fails the group, since `exception` keeps this rank from making the calls that it should.
     fn fail(&self, exception: &Bound<'_, PyAny>) {
-        let (me, what) = (self.members[self.rank], exit::describe(exception));
+        let (me, what) = (self.members[self.rank], describe(exception));
         let error = Error::new(ErrorKind::Aborted, format!("rank {me} raised {what:.2000}"));
-        let _ = self.aside(exception.py(), |channel| channel.fail(error.blaming([me])));
+        let _ = self.with_communicator(exception.py(), |communicator| {
+            communicator.fail(error.blaming([me]))
+        });
     }
 
     fn release(&self, py: Python<'_>) -> PyResult<()> {
@@ -158,13 +164,13 @@ impl Group {
         let others = self.take_other_handles();
         wait::blocking(py, move || {
             drop(others);
-            let group = self.group.take().ok().and_then(|mut held| held.take());
+            let group = self.group.lock().ok().and_then(|mut held| held.take());
             group.map_or(Ok(()), tenon::Group::close)
         })
     }
 
     fn take_other_handles(&self) -> (Option<Arc<Communicator>>, Vec<tenon::Group>) {
-        (lock(&self.channel).take(), std::mem::take(&mut lock(&self.message_handles)))
+        (lock(&self.communicator).take(), std::mem::take(&mut lock(&self.message_handles)))
     }
 
     #[inline]
@@ -175,7 +181,8 @@ impl Group {
     /// The exception for a bad argument of the call `name`, once the peers are sure to hear of it.
     #[cold]
     fn refuse(&self, py: Python<'_>, name: &str, error: Error) -> PyErr {
-        let refused = self.aside(py, |own| own.refuse(name, is_collective(name), error));
+        let refused =
+            self.with_communicator(py, |own| own.refuse(name, is_collective(name), error));
         refused.map_or_else(|closed| closed, |error| raise(py, error))
     }
 
@@ -187,24 +194,24 @@ impl Group {
         async_op: Arg<bool>,
         parse: impl FnOnce() -> Result<Call>,
     ) -> PyResult<Py<PyAny>> {
-        let parsed = async_op.named("async_op").and_then(|starts| Ok((starts, parse()?)));
-        let (starts, mut call) = parsed.map_err(|error| self.refuse(py, name, error))?;
+        let parsed = async_op.named("async_op").and_then(|is_async| Ok((is_async, parse()?)));
+        let (is_async, mut call) = parsed.map_err(|error| self.refuse(py, name, error))?;
         // SAFETY: a blocking call is done with its buffers when it returns.
-        let _owners = (!starts).then(|| unsafe {
-            (call.buffer.disown(), call.input.as_mut().map(|input| input.disown()))
+        let _owners = (!is_async).then(|| unsafe {
+            (call.buffer.take_owner(), call.input.as_mut().map(|input| input.take_owner()))
         });
-        let submit = |group: &mut tenon::Group| call.submit(group, name, starts);
-        let answer = match is_collective(name) {
+        let submit = |group: &mut tenon::Group| call.submit(group, name, is_async);
+        let submitted = match is_collective(name) {
             true => self.with(py, submit)?,
             false => self.with_message_handle(py, submit)?,
         };
-        match answer {
-            Answer::Complete(received) => request::received(py, received),
-            Answer::Started(request) => Py::new(py, request).map(Py::into_any),
+        match submitted {
+            Submitted::Complete(received) => request::received(py, received),
+            Submitted::Started(request) => Py::new(py, request).map(Py::into_any),
         }
     }
 
-    fn seat(&self) -> (usize, usize) {
+    fn rank_and_size(&self) -> (usize, usize) {
         (self.rank, self.members.len())
     }
 }

@@ -1,6 +1,6 @@
 """A barrier that names every rank which is missing, however short its timeout.
 
-Each rank tells every other that it has arrived, so none has to ask around once its time is up.
+Each rank tells every other that it has arrived, so each knows who is missing when it times out.
 """
 
 import time

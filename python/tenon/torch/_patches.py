@@ -1,4 +1,4 @@
-"""Mends the calls that some versions of PyTorch do not pass on to a back end written in Python.
+"""Patches the calls that some versions of PyTorch do not pass on to a back end written in Python.
 
 This runs when a program makes its first Tenon group. For any other back end's groups and works,
 each patch calls what it replaced.
@@ -28,7 +28,7 @@ def apply() -> None:
     names = ["is_success", "exception"]
     if torch_version() < (2, 16):
         names += ["is_completed", "result", "source_rank", "_source_rank"]
-        _mend_split_group()
+        _patch_split_group()
     for name in names:
         _forward(name)
 
@@ -69,7 +69,7 @@ def _name_the_back_end_in_ddp_logs() -> None:
     DistributedDataParallel._get_ddp_logging_data = logging_data  # type: ignore[method-assign]
 
 
-def _mend_split_group() -> None:
+def _patch_split_group() -> None:
     """A rank outside a split gets `None`, which a back end cannot return without a crash. And 2.15
     gives the back end a copy of the options that lacks their Python half."""
     original = dist.ProcessGroup.split_group

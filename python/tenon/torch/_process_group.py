@@ -45,7 +45,7 @@ def _is_only_traced(args: Sequence[object]) -> bool:
             _too_old("counting a collective in CommDebugMode", functional)
         if any(isinstance(mode, FakeTensorMode) for mode in modes):
             return True
-    # One tensor speaks for all. Tenon refuses a meta tensor among real ones.
+    # Only one tensor is checked. Tenon refuses a meta tensor among real ones.
     for first in args:
         while isinstance(first, list) and first:
             first = first[0]

@@ -37,13 +37,13 @@ def check_scalable(tensor: Tensor) -> Tensor:
 
 
 class Staging:
-    """The buffers of one call, and the copies that are owed once it is complete."""
+    """The buffers of one call, and the copies back to make once it is complete."""
 
     # What every input is multiplied by, in a copy.
     factor: float | None = None
 
     def __init__(self) -> None:
-        self._owed: list[tuple[Tensor, Tensor]] = []
+        self._copies_back: list[tuple[Tensor, Tensor]] = []
 
     def input(self, tensor: Tensor) -> Tensor:
         if self.factor is not None and _is_dense_on_cpu(tensor):
@@ -51,11 +51,11 @@ class Staging:
         return _copy(_like(tensor), tensor) if _needs_copy(tensor) else tensor
 
     def output(self, tensor: Tensor) -> Tensor:
-        return self._owe(tensor, _like(tensor)) if _needs_copy(tensor) else tensor
+        return self._defer_copy(tensor, _like(tensor)) if _needs_copy(tensor) else tensor
 
     def in_place(self, tensor: Tensor) -> Tensor:
         staged = self.input(tensor)
-        return tensor if staged is tensor else self._owe(tensor, staged)
+        return tensor if staged is tensor else self._defer_copy(tensor, staged)
 
     def inputs(self, blocks: Sequence[Tensor]) -> Tensor:
         """One buffer that holds the blocks end to end."""
@@ -68,21 +68,21 @@ class Staging:
         """One buffer that takes the blocks end to end."""
         whole, parts = _join(blocks)
         for block, part in parts:
-            self._owe(block, part)
+            self._defer_copy(block, part)
         return whole
 
     def copy_back(self) -> None:
-        for tensor, staged in self._owed:
+        for tensor, staged in self._copies_back:
             _copy(tensor, staged)
-        self._owed = []
+        self._copies_back = []
 
-    def _owe(self, tensor: Tensor, staged: Tensor) -> Tensor:
+    def _defer_copy(self, tensor: Tensor, staged: Tensor) -> Tensor:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         if tensor.numel() and any(length > 1 and step == 0 for length, step in steps):
             raise ValueError(
                 "an output is expanded, so its elements share memory; pass its clone()"
             )
-        self._owed.append((tensor, staged))
+        self._copies_back.append((tensor, staged))
         return staged
 
 

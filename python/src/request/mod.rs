@@ -1,5 +1,7 @@
 //! A call in flight, which any number of threads and callbacks may wait for.
 
+mod callbacks;
+
 use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -9,10 +11,11 @@ use pyo3::sync::PyOnceLock;
 use tenon::{Error, ErrorKind, Received, Result};
 use tenon_collectives::ext::RequestExt;
 
+pub(crate) use self::callbacks::stop_callbacks;
 use crate::argument::Arg;
 use crate::error::{invalid, raise, type_name};
-use crate::wait::{self, Turn, lock};
-use crate::{callbacks, exit};
+use crate::mutex::{InterruptibleMutex, lock};
+use crate::{shutdown, wait};
 
 type Outcome = Result<Option<Received>>;
 
@@ -24,13 +27,14 @@ enum Step<'a> {
     Withdraw,
 }
 
-/// A request of any buffers.
-trait Flight: Send {
-    /// The outcome, once there is one. An `Err` around it is only about the wait.
+/// A [`tenon::Request`] with the type of its buffers erased.
+trait AnyRequest: Send {
+    /// Returns the call's outcome once it is over. The outer error means only that this step
+    /// failed, as a wait does when it times out.
     fn advance(&mut self, step: Step<'_>) -> Result<Option<Outcome>>;
 }
 
-impl<B: Send> Flight for tenon::Request<B> {
+impl<B: Send> AnyRequest for tenon::Request<B> {
     fn advance(&mut self, step: Step<'_>) -> Result<Option<Outcome>> {
         let result = match step {
             Step::Wait(limit) => self.wait_timeout(limit).map(drop),
@@ -53,7 +57,7 @@ impl<B: Send> Flight for tenon::Request<B> {
 /// Anything else runs on.
 #[pyclass(frozen, weakref, module = "tenon")]
 pub(crate) struct Request {
-    flight: Turn<Option<Box<dyn Flight>>>,
+    inner: InterruptibleMutex<Option<Box<dyn AnyRequest>>>,
     outcome: OnceLock<Outcome>,
     timeout: Duration,
     /// Locked only with the GIL.
@@ -62,17 +66,18 @@ pub(crate) struct Request {
 
 impl Request {
     pub(crate) fn new<B: Send>(request: tenon::Request<B>, timeout: Duration) -> Self {
-        let flight = Turn::new(Some(Box::new(request) as _));
-        Self { flight, outcome: OnceLock::new(), timeout, callbacks: Mutex::default() }
+        let inner = InterruptibleMutex::new(Some(Box::new(request) as _));
+        Self { inner, outcome: OnceLock::new(), timeout, callbacks: Mutex::default() }
     }
 
     /// Runs the callbacks if the call is over, and otherwise has their thread woken when it is.
-    pub(crate) fn attend(this: &Bound<'_, Self>) {
+    fn poll_callbacks(this: &Bound<'_, Self>) {
         let (py, request) = (this.py(), this.get());
         let Some(waker) = request.waker() else { return };
-        // At exit every call is over, and this thread will not come back for one that is held.
+        // At exit every call is over, but another thread may hold the request's lock. Wait for it,
+        // since there will be no later poll.
         let step =
-            if exit::has_begun() { Step::Wait(request.timeout) } else { Step::Watch(&waker) };
+            if shutdown::has_begun() { Step::Wait(request.timeout) } else { Step::Watch(&waker) };
         let _ = py.detach(|| request.advance(step));
         if request.outcome.get().is_some() {
             let due = lock(&request.callbacks).take();
@@ -84,19 +89,19 @@ impl Request {
         lock(&self.callbacks).as_ref().map(|(waker, _)| waker.clone())
     }
 
-    /// Only a wait waits for its turn.
+    /// Takes one step. If another thread holds the request, only [`Step::Wait`] waits for it.
     fn advance(&self, mut step: Step<'_>) -> Result<()> {
-        let mut held = self.flight.take_within(Duration::ZERO)?;
+        let mut held = self.inner.lock_within(Duration::ZERO)?;
         if let (None, Step::Wait(limit)) = (&held, &mut step) {
             let start = Instant::now();
             let message = format!("timed out after {limit:?}, while another thread waited too");
-            let turn = self.flight.take_within(*limit)?;
-            held = Some(turn.ok_or_else(|| Error::new(ErrorKind::Timeout, message))?);
+            let guard = self.inner.lock_within(*limit)?;
+            held = Some(guard.ok_or_else(|| Error::new(ErrorKind::Timeout, message))?);
             *limit = limit.saturating_sub(start.elapsed());
         }
         if let Some(slot) = held.as_deref_mut()
-            && let Some(flight) = slot
-            && let Some(outcome) = flight.advance(step)?
+            && let Some(request) = slot
+            && let Some(outcome) = request.advance(step)?
         {
             self.outcome.get_or_init(|| outcome);
             *slot = None;
@@ -104,11 +109,11 @@ impl Request {
         Ok(())
     }
 
-    /// What the call got, if it is over.
+    /// Takes one step without the GIL, and returns the call's result if it is over.
     fn drive(&self, py: Python<'_>, step: Step<'_>) -> PyResult<Option<Option<Received>>> {
         if self.outcome.get().is_none() {
             let advanced = wait::blocking(py, || self.advance(step));
-            // The callbacks' thread may have come while it was this one's turn.
+            // The callback thread may have given up a poll while this thread held the lock.
             self.waker().into_iter().for_each(Waker::wake);
             advanced?;
         }
@@ -145,8 +150,8 @@ impl Request {
                 invalid(format!("`fn`: a {} is not callable", type_name(&r#fn))),
             ));
         }
-        request.flight.check_process().map_err(|error| raise(py, error))?;
-        if exit::has_begun() {
+        request.inner.check_process().map_err(|error| raise(py, error))?;
+        if shutdown::has_begun() {
             call(&r#fn.unbind(), this);
             return Ok(());
         }
@@ -174,7 +179,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.flight.get_mut().and_then(Option::take).into_iter().for_each(wait::dispose);
+        self.inner.get_mut().and_then(Option::take).into_iter().for_each(wait::dispose);
     }
 }
 
