@@ -9,12 +9,13 @@ use super::Collective::{self, *};
 use super::{Cluster, Partials};
 use crate::SHARED_SLOT_BYTES;
 
-/// The most ranks that use shared scratch together. Each reads all the others, so the cost grows as the square.
+/// The most ranks that a direct algorithm serves. Each rank reads every other rank's slot in shared
+/// scratch, so the total cost grows as the square of their number.
 const MAX_SHARED_RANKS: usize = 32;
 /// Below this many bytes, the number of hops matters more than the bytes on each.
 const SMALL: usize = 64 << 10;
 
-/// A way to carry out a collective.
+/// An algorithm for collectives. Each implements only some of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
@@ -41,7 +42,7 @@ pub enum Algorithm {
 
 use Algorithm::*;
 
-/// What a call needs of its algorithm.
+/// The properties of a call that decide which algorithms can run it, and which is best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Workload {
     /// The collective.
@@ -72,7 +73,7 @@ impl Algorithm {
         HierarchicalTree,
     ];
 
-    /// The name that the `algorithm` setting knows it by.
+    /// Its name in the `algorithm` setting, such as `recursive-doubling`.
     pub fn name(self) -> &'static str {
         match self {
             Direct => "direct",
@@ -87,8 +88,8 @@ impl Algorithm {
         }
     }
 
-    /// The choice for a reduction of 16-bit floats in `f32`. A plan that forwards partial results
-    /// sends them in twice the bytes, so it gives way sooner to one that sends only inputs.
+    /// Chooses the algorithm for a reduction of 16-bit floats in `f32`. Forwarding a partial result
+    /// then takes twice the bytes, so algorithms that send only inputs win at smaller sizes.
     fn choose_widened(workload: &Workload, cluster: &Cluster) -> (Self, &'static str) {
         let fits = |algorithm: Self| algorithm.fits(workload, cluster);
         let (bytes, size) = (workload.bytes, cluster.size());
@@ -116,7 +117,8 @@ impl Algorithm {
     }
 }
 
-/// Chooses among the algorithms. A group does this for its user, so these are not inherent methods.
+/// The choice among algorithms. These are not inherent methods because users see [`Algorithm`], and
+/// a group makes the choice for them.
 pub trait AlgorithmExt: Sized {
     /// Whether this algorithm can carry out the call on `cluster`.
     fn fits(self, workload: &Workload, cluster: &Cluster) -> bool;
@@ -174,7 +176,7 @@ impl AlgorithmExt for Algorithm {
         if workload.ordered {
             return (Pairwise, "the reduction must see all operands in the order of the ranks");
         }
-        // Between two ranks only inputs and results travel.
+        // Two ranks exchange no partial results, so widening does not affect their choice.
         if workload.partials != Partials::Native && size > 2 {
             return Self::choose_widened(workload, cluster);
         }
@@ -184,7 +186,7 @@ impl AlgorithmExt for Algorithm {
         if fits(Hierarchical) {
             return (Hierarchical, "each byte should cross between nodes as seldom as it can");
         }
-        // With more ranks than these, the messages that take the place of hops cost too much.
+        // These algorithms save hops by sending more messages, which pays only on very few ranks.
         let few_and_crowded = cluster.is_crowded() && (3..=4).contains(&size);
         match workload.collective {
             AllReduce if few_and_crowded && (SMALL / 4..=SMALL).contains(&bytes) => {

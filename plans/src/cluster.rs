@@ -12,7 +12,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Ranks that lie on the given nodes, one entry for each rank.
+    /// A cluster of one rank for each entry, which gives the number of that rank's node.
     pub fn new(node_of_each_rank: impl IntoIterator<Item = usize>) -> Self {
         let (mut nodes, mut indices, mut size) = (Vec::<Vec<_>>::new(), FxHashMap::default(), 0);
         for node in node_of_each_rank {
@@ -52,11 +52,12 @@ impl Cluster {
         self.shares_memory
     }
 
+    /// Whether some machine is oversubscribed: it has more ranks than CPUs.
     pub(crate) fn is_crowded(&self) -> bool {
         self.crowded
     }
 
-    /// Whether there are several nodes, and one of them has several ranks.
+    /// Whether a hierarchy can help: there are several nodes, and one of them has several ranks.
     pub(crate) fn is_layered(&self) -> bool {
         (2..self.size).contains(&self.nodes.len())
     }

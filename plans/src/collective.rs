@@ -64,7 +64,7 @@ impl Collective {
         matches!(self, AllReduce | Reduce | ReduceScatter)
     }
 
-    /// Whether one rank plays a part of its own.
+    /// Whether it takes a root rank.
     #[inline]
     pub fn has_root(self) -> bool {
         matches!(self, Reduce | Broadcast | Gather | Scatter)
@@ -77,7 +77,8 @@ impl Collective {
         matches!(self, AllGather | ReduceScatter | Gather | Scatter | AllToAll)
     }
 
-    /// Whether `rank` starts with `block`.
+    /// Whether `block` is part of the input of `rank`.
+    #[inline]
     pub(crate) fn supplies(self, rank: usize, root: usize, block: usize) -> bool {
         match self {
             AllGather | Gather => block == rank,
@@ -86,8 +87,9 @@ impl Collective {
         }
     }
 
-    /// Whether `rank` must end with `block`.
-    pub(crate) fn yields(self, rank: usize, root: usize, block: usize) -> bool {
+    /// Whether `block` is part of the result on `rank`.
+    #[inline]
+    pub(crate) fn is_in_result(self, rank: usize, root: usize, block: usize) -> bool {
         match self {
             ReduceScatter | Scatter => block == rank,
             Reduce | Gather => rank == root,

@@ -1,4 +1,4 @@
-//! Steps as people read them.
+//! Formats steps for `tenon plan` and for the checker's messages.
 
 use std::fmt;
 

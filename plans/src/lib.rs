@@ -1,8 +1,17 @@
-//! Tenon's collectives as data. A [`Plan`] is one rank's steps, over blocks whose sizes are not yet known.
+//! Tenon's collective algorithms as data. A [`Plan`] lists the steps that one rank takes, much as a
+//! schedule does in MSCCL.
 //!
-//! A plan does not depend on the count. The executor cuts a call into segments and runs the plan
-//! on each, several at a time. Steps start in order. Sends and receives complete later, by the next
-//! [`Step::Join`]; all others complete before the next step starts.
+//! - A *segment* is the part of a call's data that one run of the plan handles. The executor cuts a
+//!   call into segments, and pipelines several at a time.
+//! - A *block* is the part of a segment that a step names. Plans count in blocks and never in
+//!   bytes, so one plan serves every count and element type.
+//! - A *cell* is room for one block, in the caller's buffers or in scratch memory.
+//! - *Shared scratch* is memory that the ranks of one node all map. Each rank writes its own
+//!   *slot*.
+//! - A plan *widens* if it keeps the partial results of a 16-bit reduction in `f32`.
+//!
+//! Steps start in order. Sends and receives complete by the next [`Step::Join`], which is like
+//! `MPI_Waitall`. All other steps complete before the next one starts.
 //!
 //! Since plans are data, [`check()`] can verify them and a [`Model`] can time them with no I/O.
 //!
@@ -26,7 +35,7 @@ mod segments;
 pub use tenon_cpu_kernels::Form;
 
 pub use self::algorithm::{Algorithm, AlgorithmExt, Workload};
-pub use self::check::{Flaw, Rule, check};
+pub use self::check::{Rule, Violation, check};
 pub use self::cluster::Cluster;
 pub use self::collective::Collective;
 pub use self::limits::{

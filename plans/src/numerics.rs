@@ -1,18 +1,20 @@
-//! What a reduction asks of its plan, so that it rounds no more than is promised.
+//! Decides how a reduction keeps its partial results, and whether the order of operands is fixed.
 
 use tenon_cpu_kernels::{DType, Op, Reducer, Unsupported};
 
-/// Up to this many bytes, twice as many between nodes cost too little to be worth a rounding.
-const UNPACKED: usize = 4 << 10;
+/// Up to this size, partial results cross between nodes as `f32`. Rounding them to 16 bits would
+/// save too little time to be worth the lost precision.
+const MAX_UNPACKED_BYTES: usize = 4 << 10;
 
-/// What a plan does with the results between a reduction's inputs and its end.
+/// How a plan stores and sends the partial results of a reduction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Partials {
     /// Keeps them in the element type.
     Native,
     /// Keeps and sends them as `f32`, so that a 16-bit result is rounded once.
     Wide,
-    /// Likewise, except that a hierarchical plan rounds a node's to 16 bits to send it to another.
+    /// Like `Wide`, except that a hierarchical plan rounds each node's partial result to 16 bits
+    /// before it crosses the network.
     Packed,
 }
 
@@ -49,7 +51,7 @@ impl Numerics {
         let steps = ranks.saturating_sub(1) + usize::from(op == Op::Average);
         let partials = match reducer.merges() && steps > 1 {
             false => Partials::Native,
-            true if reducer.packs() && bytes > UNPACKED => Partials::Packed,
+            true if reducer.packs() && bytes > MAX_UNPACKED_BYTES => Partials::Packed,
             true => Partials::Wide,
         };
         Ok(Self { reducer, ordered: reducer.needs_fold() || (rounds && deterministic), partials })

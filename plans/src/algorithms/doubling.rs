@@ -1,8 +1,10 @@
-//! Exchanges between partners whose indices differ in one bit.
+//! Recursive doubling and halving-doubling: exchanges between partners whose indices differ in one
+//! bit.
 //!
-//! That needs a power of two, the core. Each member beyond it hands its data to a member of the
-//! core first, and gets the result back last. Partners compute the same reduction, and every
-//! built-in reduction is exactly commutative, so they end with the same bits.
+//! That needs a power of two of members, called the *core*. As in MPICH, each *extra* member first
+//! sends its data to a member of the core, and gets the result from it at the end. Partners compute
+//! the same reduction, and every built-in reduction is exactly commutative, so they end with the
+//! same bits.
 
 use super::{Builder, Team, one};
 use crate::plan::Blocks;
@@ -17,21 +19,21 @@ fn distances(team: &Team) -> impl DoubleEndedIterator<Item = usize> + use<> {
     (0..team.len().ilog2()).map(|bit| 1 << bit)
 }
 
-/// The `len` blocks, aligned to their number, among which is block `index`.
-fn around(index: usize, len: usize) -> Blocks {
+/// The run of `len` blocks that starts at a multiple of `len` and contains block `index`.
+fn aligned_run(index: usize, len: usize) -> Blocks {
     index / len * len..(index / len + 1) * len
 }
 
 /// The form in which the core's member at `index` sends in its exchange number `hop`.
 fn form(plan: &Builder, team: &Team, index: usize, hop: usize) -> Form {
-    let has_guest = index + core(team.len()) < team.len();
-    if hop > 0 || has_guest { plan.form(true) } else { team.first_form(plan, index) }
+    let has_extra = index + core(team.len()) < team.len();
+    if hop > 0 || has_extra { plan.form(true) } else { team.first_form(plan, index) }
 }
 
 pub(super) fn plan(mut plan: Builder) -> Builder {
     let team = Team::everyone(&plan);
     if plan.plan_spec.collective == Collective::AllGather {
-        plan.keep(one(team.me));
+        plan.copy_to_destination(one(team.me));
         all_gather(&mut plan, &team);
     } else {
         all_reduce(&mut plan, &team);
@@ -45,7 +47,8 @@ pub(super) fn all_reduce(plan: &mut Builder, team: &Team) {
         if plan.widens() {
             for (hop, distance) in distances(team).enumerate() {
                 let partner = team.me ^ distance;
-                // This rank goes on with what it sends, rounded or not, just as its partner does.
+                // Partners must reduce the same two values to get the same bits. So if this rank
+                // rounds what it sends, it also continues with the rounded value.
                 plan.convert(0..1, form(plan, team, team.me, hop));
                 plan.send(team.ranks[partner], 0..1);
                 plan.recv_reduce(team.ranks[partner], 0..1, form(plan, team, partner, hop));
@@ -53,14 +56,14 @@ pub(super) fn all_reduce(plan: &mut Builder, team: &Team) {
             }
             return plan.finish(0..1);
         }
-        let theirs = plan.spare(0);
+        let theirs = plan.alloc_cell(0);
         for distance in distances(team) {
             let partner = team.ranks[team.me ^ distance];
             plan.recv_into(partner, theirs);
             plan.send(partner, 0..1);
             plan.join();
             if plan.plan_spec.collective.reduces() {
-                let (with, into) = (plan.place(0..1), plan.home(0..1));
+                let (with, into) = (plan.location(0..1), plan.destination(0..1));
                 plan.push(Step::Reduce { from: theirs, with, into });
             }
         }
@@ -73,10 +76,10 @@ pub(super) fn halving(mut plan: Builder) -> Builder {
     let team = Team::everyone(&plan);
     in_core(&mut plan, &team, 0..core(team.len()), |plan| {
         for (hop, distance) in distances(&team).rev().enumerate() {
-            let (partner, kept) = (team.me ^ distance, around(team.me, distance));
-            plan.make_room([kept.clone()]);
+            let (partner, kept) = (team.me ^ distance, aligned_run(team.me, distance));
+            plan.prepare_to_reduce([kept.clone()]);
             plan.recv_reduce(team.ranks[partner], kept, form(plan, &team, partner, hop));
-            plan.send(team.ranks[partner], around(partner, distance));
+            plan.send(team.ranks[partner], aligned_run(partner, distance));
             plan.join();
         }
         plan.finish(one(team.me));
@@ -88,27 +91,28 @@ pub(super) fn halving(mut plan: Builder) -> Builder {
 fn all_gather(plan: &mut Builder, team: &Team) {
     for distance in distances(team) {
         let partner = team.me ^ distance;
-        plan.recv(team.ranks[partner], around(partner, distance));
-        plan.send(team.ranks[partner], around(team.me, distance));
+        plan.recv(team.ranks[partner], aligned_run(partner, distance));
+        plan.send(team.ranks[partner], aligned_run(team.me, distance));
         plan.join();
     }
 }
 
-/// Runs `all_reduce` on the core, on behalf of the whole team.
+/// Runs `all_reduce` on the core, and has the extra members send their data before it and receive
+/// the result after it.
 fn in_core(plan: &mut Builder, team: &Team, blocks: Blocks, all_reduce: impl FnOnce(&mut Builder)) {
     let core = core(team.len());
     if team.me >= core {
-        let host = team.ranks[team.me - core];
+        let core_member = team.ranks[team.me - core];
         plan.convert(blocks.clone(), team.first_form(plan, team.me));
-        plan.send(host, blocks.clone());
+        plan.send(core_member, blocks.clone());
         plan.join();
-        plan.recv(host, blocks);
-    } else if let Some(&guest) = team.ranks.get(team.me + core) {
-        plan.make_room([blocks.clone()]);
-        plan.recv_reduce(guest, blocks.clone(), team.first_form(plan, team.me + core));
+        plan.recv(core_member, blocks);
+    } else if let Some(&extra) = team.ranks.get(team.me + core) {
+        plan.prepare_to_reduce([blocks.clone()]);
+        plan.recv_reduce(extra, blocks.clone(), team.first_form(plan, team.me + core));
         plan.join();
         all_reduce(plan);
-        plan.send(guest, blocks);
+        plan.send(extra, blocks);
     } else {
         all_reduce(plan);
     }

@@ -1,6 +1,8 @@
-//! The functions that make plans, one family to a file. They do no I/O and know no sizes.
+//! The functions that make plans, one family of algorithms to a file. They do no I/O and know no
+//! sizes.
 //!
-//! Each family offers its phases over any team of ranks, so hierarchy is composition.
+//! Each family offers its phases, such as a reduce-scatter, over any [`Team`] of ranks. A
+//! hierarchical algorithm composes those phases over the teams within and between nodes.
 
 mod builder;
 mod direct;
@@ -14,7 +16,7 @@ use self::builder::Builder;
 use crate::plan::Blocks;
 use crate::{Algorithm, Cluster, Collective, Form, Partials, Plan, PlanSpec};
 
-/// Some ranks in some order, seen from one of them.
+/// An ordered subset of the group's ranks that includes this rank, like a team in UCC or OpenSHMEM.
 struct Team {
     ranks: Vec<usize>,
     /// This rank's index in `ranks`.
@@ -35,8 +37,8 @@ impl Team {
         Self { ranks: (0..plan.size).collect(), me: plan.rank, weights: Vec::new() }
     }
 
-    /// The same team with `first`, if it is a member, turned to the front.
-    fn led_by(mut self, first: usize) -> Self {
+    /// Rotates the team so that the rank `first` has index 0. Does nothing if it is not a member.
+    fn rooted_at(mut self, first: usize) -> Self {
         let turn = self.ranks.iter().position(|&rank| rank == first).unwrap_or(0);
         self.ranks.rotate_left(turn);
         if !self.weights.is_empty() {
@@ -46,12 +48,12 @@ impl Team {
         self
     }
 
-    /// The same team, each of whose members has reduced the inputs of one of `nodes`.
-    fn standing_for<'a>(self, nodes: impl IntoIterator<Item = &'a Vec<usize>>) -> Self {
+    /// Records that each member has already reduced the inputs of the corresponding one of `nodes`.
+    fn representing<'a>(self, nodes: impl IntoIterator<Item = &'a Vec<usize>>) -> Self {
         Self { weights: nodes.into_iter().map(Vec::len).collect(), ..self }
     }
 
-    /// The form in which the member at `index` sends what it started with.
+    /// The form in which the member at `index` sends the value that it had when this phase began.
     fn first_form(&self, plan: &Builder, index: usize) -> Form {
         plan.packed(self.weights.get(index).copied().unwrap_or(1))
     }
@@ -65,14 +67,16 @@ impl Team {
         (self.me + distance) % self.len()
     }
 
+    /// The index `distance` places before this rank's, around the team.
     fn before(&self, distance: usize) -> usize {
         self.after(self.len() - distance % self.len())
     }
 }
 
-/// The blocks that belong to the member of a team with a given index.
-type Share<'a> = &'a dyn Fn(usize) -> Vec<usize>;
+/// Maps a member's index in a team to the blocks that it owns in a reduce-scatter or all-gather.
+type BlocksOf<'a> = &'a dyn Fn(usize) -> Vec<usize>;
 
+/// The usual [`BlocksOf`], in which member `i` owns block `i`.
 fn own_block(index: usize) -> Vec<usize> {
     vec![index]
 }
@@ -108,14 +112,14 @@ fn plan(plan_spec: PlanSpec, cluster: &Cluster, rank: usize) -> Plan {
             hierarchical::rails(start(hierarchical::blocks(cluster)), cluster)
         }
         Algorithm::Hierarchical if plan_spec.partials != Partials::Native => {
-            hierarchical::funnel(start(cluster.nodes().len() - 1), cluster)
+            hierarchical::widened_reduce(start(cluster.nodes().len() - 1), cluster)
         }
         Algorithm::Hierarchical | Algorithm::HierarchicalTree => {
             hierarchical::leaders(start(1), cluster)
         }
     };
     if plan_spec.collective == Collective::Broadcast {
-        plan.keep(0..1);
+        plan.copy_to_destination(0..1);
     }
     // Ranks that share CPUs gain nothing from a deep pipeline, and the operands that wait in its
     // scratch memory would push each other out of the caches.

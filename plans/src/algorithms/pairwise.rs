@@ -3,7 +3,7 @@
 //! As an algorithm of its own, it gathers all operands of a block on one rank and folds them in the
 //! order of the ranks. The result therefore depends on neither the layout nor the message's size.
 
-use super::{Builder, Share, Team, one, own_block};
+use super::{BlocksOf, Builder, Team, one, own_block};
 use crate::Collective;
 
 pub(super) fn plan(mut plan: Builder) -> Builder {
@@ -11,7 +11,7 @@ pub(super) fn plan(mut plan: Builder) -> Builder {
     match plan.plan_spec.collective {
         Collective::AllGather => {
             all_gather(&mut plan, &team, &own_block);
-            plan.keep(one(team.me));
+            plan.copy_to_destination(one(team.me));
         }
         Collective::Gather => gather(&mut plan, &team),
         Collective::Scatter | Collective::Broadcast => scatter(&mut plan, &team),
@@ -29,36 +29,37 @@ pub(super) fn plan(mut plan: Builder) -> Builder {
     plan
 }
 
-/// Gives every member the others' shares, by the next join.
-pub(super) fn all_gather(plan: &mut Builder, team: &Team, share: Share<'_>) {
-    let mine = share(team.me);
+/// Gives every member the other members' blocks. The caller must join.
+pub(super) fn all_gather(plan: &mut Builder, team: &Team, blocks_of: BlocksOf<'_>) {
+    let mine = blocks_of(team.me);
     for distance in 1..team.len() {
         let (from, to) = (team.before(distance), team.after(distance));
-        share(from).into_iter().for_each(|block| plan.recv(team.ranks[from], one(block)));
+        blocks_of(from).into_iter().for_each(|block| plan.recv(team.ranks[from], one(block)));
         mine.iter().for_each(|&block| plan.send(team.ranks[to], one(block)));
     }
 }
 
-/// Leaves each member with the team's reduction of its share, taking one member at a time, or as
-/// many as a merge does.
-pub(super) fn reduce_scatter(plan: &mut Builder, team: &Team, share: Share<'_>) {
-    let mine = share(team.me);
+/// Leaves each member with the team's reduction of its own blocks. It receives from one member at a
+/// time or, if the plan widens, from as many as one merge takes.
+pub(super) fn reduce_scatter(plan: &mut Builder, team: &Team, blocks_of: BlocksOf<'_>) {
+    let mine = blocks_of(team.me);
     for distance in 1..team.len() {
         let (from, to) = (team.before(distance), team.after(distance));
-        plan.make_room(mine.iter().copied().map(one));
+        plan.prepare_to_reduce(mine.iter().copied().map(one));
         for &block in &mine {
             plan.recv_reduce(team.ranks[from], one(block), team.first_form(plan, from));
         }
-        for block in share(to) {
+        for block in blocks_of(to) {
             plan.convert(one(block), team.first_form(plan, team.me));
-            plan.give(team.ranks[to], one(block));
+            plan.send_and_free(team.ranks[to], one(block));
         }
     }
     plan.join();
 }
 
+/// A reduce-scatter in the order of the ranks: receives every rank's operand, and then folds them.
 fn fold_scatter(plan: &mut Builder, team: &Team) {
-    let operands: Vec<_> = (1..team.len()).map(|_| plan.spare(team.me)).collect();
+    let operands: Vec<_> = (1..team.len()).map(|_| plan.alloc_cell(team.me)).collect();
     for (distance, &operand) in (1..).zip(&operands) {
         plan.recv_into(team.before(distance), operand);
         plan.send(team.after(distance), one(team.after(distance)));
@@ -72,7 +73,7 @@ fn gather(plan: &mut Builder, team: &Team) {
         (1..team.len())
             .map(|distance| team.after(distance))
             .for_each(|rank| plan.recv(rank, one(rank)));
-        plan.keep(one(team.me));
+        plan.copy_to_destination(one(team.me));
     } else {
         plan.send(plan.plan_spec.root, one(team.me));
     }
@@ -83,7 +84,7 @@ fn scatter(plan: &mut Builder, team: &Team) {
         (1..team.len())
             .map(|distance| team.after(distance))
             .for_each(|rank| plan.send(rank, one(rank)));
-        plan.keep(one(team.me));
+        plan.copy_to_destination(one(team.me));
     } else {
         plan.recv(plan.plan_spec.root, one(team.me));
     }
@@ -92,21 +93,21 @@ fn scatter(plan: &mut Builder, team: &Team) {
 fn all_to_all(plan: &mut Builder, team: &Team) {
     let others = || (1..team.len()).map(|distance| team.after(distance));
     others().for_each(|rank| plan.send(rank, one(rank)));
-    let mut parked = Vec::new();
+    let mut staged = Vec::new();
     for rank in others() {
         if plan.plan_spec.in_place {
-            // The block's place is taken until its send has completed.
-            let spare = plan.spare(rank);
-            plan.recv_into(rank, spare);
-            parked.push(spare);
+            // In place, the block cannot be overwritten until its send has completed.
+            let cell = plan.alloc_cell(rank);
+            plan.recv_into(rank, cell);
+            staged.push(cell);
         } else {
             plan.recv(rank, one(rank));
         }
     }
-    plan.keep(one(team.me));
+    plan.copy_to_destination(one(team.me));
     plan.join();
-    for spare in parked {
-        let home = plan.home(one(spare.block));
-        plan.copy(spare, home);
+    for cell in staged {
+        let destination = plan.destination(one(cell.block));
+        plan.copy(cell, destination);
     }
 }

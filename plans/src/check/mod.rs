@@ -1,23 +1,23 @@
 //! Verifies that the plans of all ranks, taken together, carry out their collective.
 //!
-//! There are three passes, and each relies on those before it: [`form`] looks at each step alone,
-//! [`messages`] pairs sends with receives, and [`walk`] runs the plans on symbols.
+//! There are three passes, and each relies on those before it: [`steps`] looks at each step alone,
+//! [`messages`] pairs sends with receives, and [`execute`] runs the plans on symbolic values.
 //!
-//! One run stands for every timing. A message has one possible match, and a step that could race
-//! with another is a flaw whichever comes first, so all timings compute the same values. Starting a
-//! step never disables another, so if one timing finishes, all do.
+//! One execution stands for every timing. A message has only one possible match, and two steps that
+//! could race are reported whichever comes first, so all timings compute the same values. Starting
+//! a step never disables another, so if one timing finishes, all do.
 
-mod flaw;
-mod form;
+mod execute;
 mod memory;
 mod messages;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod value;
-mod walk;
+mod violation;
 
-use self::flaw::{Breach, require};
-pub use self::flaw::{Flaw, Rule};
+use self::violation::{BrokenRule, require};
+pub use self::violation::{Rule, Violation};
 use super::{Area, Cluster, Collective, Form, Partials, Plan, PlanSpec, Range, Workload};
 use crate::{AlgorithmExt, MAX_PIPELINE_DEPTH};
 
@@ -26,11 +26,11 @@ use crate::{AlgorithmExt, MAX_PIPELINE_DEPTH};
 /// Plans count in blocks, so the verdict holds for every size and element type.
 ///
 /// # Errors
-/// The first flaw found.
-pub fn check(cluster: &Cluster, parts: &[(PlanSpec, Plan)]) -> Result<(), Flaw> {
+/// The first violation of a [`Rule`] that is found.
+pub fn check(cluster: &Cluster, parts: &[(PlanSpec, Plan)]) -> Result<(), Violation> {
     let call = Call::new(cluster, parts)?;
-    form::check(&call)?;
-    walk::check(&call, &messages::pair(&call)?)
+    steps::check(&call)?;
+    execute::check(&call, &messages::pair(&call)?)
 }
 
 /// All ranks' plans, and what they agree on.
@@ -48,7 +48,8 @@ struct Call<'a> {
     packings: u8,
 }
 
-/// Ranges have the same number of bytes, whatever the counts, only if these are equal.
+/// A symbolic size. Two ranges have the same number of bytes for every count only if theirs are
+/// equal.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Size {
     block: usize,
@@ -59,9 +60,9 @@ struct Size {
 }
 
 impl<'a> Call<'a> {
-    fn new(cluster: &Cluster, parts: &'a [(PlanSpec, Plan)]) -> Result<Self, Flaw> {
+    fn new(cluster: &Cluster, parts: &'a [(PlanSpec, Plan)]) -> Result<Self, Violation> {
         for rank in 0..cluster.size().max(1) {
-            agrees(cluster, parts, rank).map_err(|breach| breach.by(rank))?;
+            agrees(cluster, parts, rank).map_err(|broken| broken.on_rank(rank))?;
         }
         let (PlanSpec { collective, algorithm, root, partials, .. }, Plan { blocks, .. }) =
             parts[0];
@@ -79,29 +80,36 @@ impl<'a> Call<'a> {
         Ok(Self { parts, collective, root, blocks, ordered, uneven, partials, packings })
     }
 
+    #[inline]
     fn ranks(&self) -> usize {
         self.parts.len()
     }
 
+    #[inline]
     fn plan(&self, rank: usize) -> &'a Plan {
         &self.parts[rank].1
     }
 
     /// The buffer in which `rank` finds the blocks that it supplies.
+    #[inline]
     fn source(&self, rank: usize) -> Area {
         if self.parts[rank].0.in_place { Area::Output } else { Area::Input }
     }
 
     /// Whether a cell holds some of the caller's data before the first step.
+    #[inline]
     fn is_supplied(&self, rank: usize, area: Area, block: usize) -> bool {
         area == self.source(rank) && self.collective.supplies(rank, self.root, block)
     }
 
-    fn is_due(&self, rank: usize, block: usize) -> bool {
-        self.collective.yields(rank, self.root, block)
+    /// Whether `block` is part of the result on `rank`.
+    #[inline]
+    fn is_in_result(&self, rank: usize, block: usize) -> bool {
+        self.collective.is_in_result(rank, self.root, block)
     }
 
     /// The size of `range` in a step of `rank`.
+    #[inline]
     fn size(&self, rank: usize, range: &Range) -> Size {
         let &Range { area, block, len, form, .. } = range;
         match self.collective {
@@ -114,12 +122,13 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn flaw(&self, breach: Breach, rank: usize, step: usize) -> Flaw {
-        breach.by(rank).at(step, &self.plan(rank).steps[step])
+    fn violation(&self, broken: BrokenRule, rank: usize, step: usize) -> Violation {
+        broken.on_rank(rank).at(step, &self.plan(rank).steps[step])
     }
 }
 
-fn agrees(cluster: &Cluster, parts: &[(PlanSpec, Plan)], rank: usize) -> Result<(), Breach> {
+/// Checks the plan of `rank` against [`Rule::Agreement`].
+fn agrees(cluster: &Cluster, parts: &[(PlanSpec, Plan)], rank: usize) -> Result<(), BrokenRule> {
     let (plans, ranks) = (parts.len(), cluster.size());
     require!(plans == ranks && ranks > 0, Agreement, "there are {plans} plans for {ranks} ranks");
     let shared = |(plan_spec, plan): &(PlanSpec, Plan)| {

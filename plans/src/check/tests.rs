@@ -1,3 +1,6 @@
+//! Checks every algorithm on many clusters, and checks that a plan that breaks each rule is
+//! rejected.
+
 use super::*;
 use crate::Algorithm::*;
 use crate::Collective::*;
@@ -53,8 +56,10 @@ fn check_all(
                 for (index, &placement) in placements.iter().enumerate() {
                     let plan_spec =
                         PlanSpec { collective, algorithm, root, in_place: false, partials };
-                    if let Err(flaw) = check(cluster, &parts(plan_spec, cluster, placement)) {
-                        panic!("{flaw}\nin placement {index} of {plan_spec:?}\non {cluster:?}");
+                    if let Err(violation) = check(cluster, &parts(plan_spec, cluster, placement)) {
+                        panic!(
+                            "{violation}\nin placement {index} of {plan_spec:?}\non {cluster:?}"
+                        );
                     }
                     checked += 1;
                 }
@@ -103,7 +108,7 @@ fn every_plan_is_right_on_1024_ranks() {
     assert!(check_all(&[Hierarchical, HierarchicalTree], &uneven, &[517], &[MIXED]) > 0);
 }
 
-/// The right plans of four ranks that work out of place, to be broken.
+/// The correct plans of four ranks, which a test edits so that they break one rule.
 struct Mutant(Parts);
 
 impl Mutant {
@@ -155,8 +160,12 @@ impl Mutant {
 
     #[track_caller]
     fn breaks(self, rule: Rule, words: &str) {
-        let flaw = check(&one_node(4), &self.0).unwrap_err();
-        assert!(flaw.rule == rule && flaw.to_string().contains(words), "{:?}: {flaw}", flaw.rule);
+        let violation = check(&one_node(4), &self.0).unwrap_err();
+        assert!(
+            violation.rule == rule && violation.to_string().contains(words),
+            "{:?}: {violation}",
+            violation.rule
+        );
     }
 }
 
@@ -172,7 +181,7 @@ fn scratch(cell: usize, block: usize) -> Range {
     Range { area: Area::Scratch, cell, ..input(block) }
 }
 
-fn board(rank: usize) -> Range {
+fn shared(rank: usize) -> Range {
     Range { area: Area::Shared(rank), ..input(0) }
 }
 
@@ -193,7 +202,7 @@ fn doubling() -> Mutant {
     Mutant::of(AllReduce, RecursiveDoubling)
 }
 
-/// A copy to the board, a signal, three waits and a fold.
+/// A copy to shared scratch, a signal, three waits and a fold.
 fn direct() -> Mutant {
     Mutant::of(AllReduce, Direct)
 }
@@ -204,11 +213,11 @@ fn gather() -> Mutant {
 }
 
 #[test]
-fn a_flaw_names_its_rank_and_step() {
-    let flaw = check(&one_node(4), &gather().remove(2, 0).0).unwrap_err();
-    assert_eq!((flaw.rank, flaw.step), (0, Some(1)));
+fn a_violation_names_its_rank_and_step() {
+    let violation = check(&one_node(4), &gather().remove(2, 0).0).unwrap_err();
+    assert_eq!((violation.rank, violation.step), (0, Some(1)));
     assert_eq!(
-        flaw.to_string(),
+        violation.to_string(),
         "rank 0, step 1: receive output[2] from rank 2: rank 2 never sends it message 0"
     );
 }
@@ -230,13 +239,13 @@ fn a_step_out_of_bounds_is_rejected() {
     sending(output(1)).breaks(Rule::Bounds, "there is no output[1]");
     sending(Range { cell: 0, ..input(1) }).breaks(Rule::Bounds, "there is no input[0]");
     sending(Range { len: usize::MAX, ..input(1) }).breaks(Rule::Bounds, "from block 1, of 4");
-    sending(board(1)).breaks(Rule::Bounds, "can reach board1[0]");
+    sending(shared(1)).breaks(Rule::Bounds, "can reach board1[0]");
     gather().set(1, 0, send(4, 0, input(1))).breaks(Rule::Bounds, "4 is not a peer");
     gather().set(1, 0, send(0, 1 << 24, input(1))).breaks(Rule::Bounds, "does not fit a tag");
     gather().append(1, Step::Signal { phase: 0 }).breaks(Rule::Bounds, "has no shared scratch");
     doubling().plan(3, |plan| plan.scratch = 0).breaks(Rule::Bounds, "there is no scratch[0]");
     direct().set(0, 1, Step::Signal { phase: 4 }).breaks(Rule::Bounds, "only 4 phases");
-    let beyond = Range { cell: 1, ..board(0) };
+    let beyond = Range { cell: 1, ..shared(0) };
     direct().set(0, 0, copy(input(0), beyond)).breaks(Rule::Bounds, "there is no board0[1]");
     let in_place = Mutant::placed(Gather, Pairwise, IN_PLACE);
     in_place.set(1, 0, send(0, 0, input(1))).breaks(Rule::Bounds, "there is no input[1]");
@@ -253,7 +262,7 @@ fn a_run_of_blocks_that_may_lie_apart_is_rejected() {
 #[test]
 fn a_write_to_what_is_only_for_reading_is_rejected() {
     doubling().append(1, copy(output(0), input(0))).breaks(Rule::ReadOnly, "input[0] is not");
-    direct().set(1, 0, copy(input(0), board(2))).breaks(Rule::ReadOnly, "board2[0] is not");
+    direct().set(1, 0, copy(input(0), shared(2))).breaks(Rule::ReadOnly, "board2[0] is not");
     let reduce = Mutant::placed(Reduce, Tree, IN_PLACE);
     reduce.append(1, Step::Finish(output(0))).breaks(Rule::ReadOnly, "output[0] is not");
 }
@@ -272,8 +281,8 @@ fn blocks_that_may_differ_in_size_are_rejected() {
     gather().set(0, 3, copy(input(0), output(1))).breaks(Rule::Size, "hold different blocks");
     let all_to_all = Mutant::of(AllToAll, Pairwise);
     all_to_all.append(0, copy(input(1), output(1))).breaks(Rule::Size, "hold different blocks");
-    let parked = gather().plan(0, |plan| plan.scratch = 1).append(0, copy(input(0), scratch(0, 0)));
-    parked.append(0, copy(scratch(0, 1), output(1))).breaks(Rule::Size, "not written as block 1");
+    let staged = gather().plan(0, |plan| plan.scratch = 1).append(0, copy(input(0), scratch(0, 0)));
+    staged.append(0, copy(scratch(0, 1), output(1))).breaks(Rule::Size, "not written as block 1");
 }
 
 #[test]
@@ -296,10 +305,10 @@ fn conflicting_uses_of_a_cell_are_rejected() {
 }
 
 #[test]
-fn a_race_on_the_board_is_rejected() {
+fn a_race_in_shared_scratch_is_rejected() {
     direct().remove(3, 2).breaks(Rule::Publication, "no signal that publishes board0[0]");
     direct().swap(0, 0, 1).breaks(Rule::Publication, "no signal that publishes board0[0]");
-    direct().append(1, copy(output(0), board(1))).breaks(Rule::Publication, "may be reading");
+    direct().append(1, copy(output(0), shared(1))).breaks(Rule::Publication, "may be reading");
     direct().set(0, 1, Step::Signal { phase: 1 }).breaks(Rule::Publication, "phase 0 comes next");
 }
 

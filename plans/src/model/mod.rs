@@ -1,16 +1,16 @@
 //! Estimates how long a collective takes from its plans and a few figures about the machine.
 //!
 //! One segment is simulated, with every block at the mean size. Each further segment adds the time
-//! that one takes of whichever is scarcest: a rank's CPU, a node's link, or the executor's lanes.
+//! that one takes of whichever is scarcest: a rank's CPU, a node's link, or the pipeline's depth.
 
-mod script;
+mod schedule;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use self::script::Script;
+use self::schedule::Schedule;
 use super::{Cluster, Plan, PlanSpec, Workload};
 use crate::AlgorithmExt;
 
@@ -57,7 +57,7 @@ impl Model {
         let first = Plan::new(plan_spec, cluster, 0);
         let segments = first.segments(workload, plan_spec.algorithm) as f64;
         let block_bytes = workload.bytes as f64 / segments / first.blocks as f64;
-        let segment = timeline::run(self, &Script::new(plan_spec, cluster), block_bytes);
+        let segment = timeline::run(self, &Schedule::new(plan_spec, cluster), block_bytes);
         Ok(segment.span + (segments - 1.0) * segment.interval)
     }
 

@@ -1,3 +1,5 @@
+//! Compares the model's estimates with closed forms.
+
 use super::*;
 use crate::Algorithm::*;
 use crate::Collective::*;
@@ -27,8 +29,8 @@ fn hop(link: Link, bytes: usize) -> f64 {
 }
 
 #[track_caller]
-fn assert_near(time: f64, due: f64, tolerance: f64) {
-    assert!((time - due).abs() <= tolerance * due, "{time} µs instead of {due}");
+fn assert_near(time: f64, expected: f64, tolerance: f64) {
+    assert!((time - expected).abs() <= tolerance * expected, "{time} µs instead of {expected}");
 }
 
 #[test]
@@ -51,21 +53,21 @@ fn recursive_doubling_takes_a_hop_and_a_reduction_for_each_bit() {
 #[test]
 fn the_ranks_of_a_node_share_its_link() {
     let cluster = Cluster::new((0..8).map(|rank| rank / 4));
-    let due = 2.0 * hop(LOCAL, 8192) + hop(NETWORK, 4 * 8192) + 3.0 * at(8.0, 8192);
-    assert_near(time(AllReduce, RecursiveDoubling, 8192, &cluster), due, 1e-6);
+    let expected = 2.0 * hop(LOCAL, 8192) + hop(NETWORK, 4 * 8192) + 3.0 * at(8.0, 8192);
+    assert_near(time(AllReduce, RecursiveDoubling, 8192, &cluster), expected, 1e-6);
 }
 
 #[test]
 fn a_gather_is_bound_by_the_link_of_its_root() {
-    let due = NETWORK.latency_us + 15.0 * (at(2.0, 65_536) + NETWORK.overhead_us);
-    assert_near(time(Gather, Pairwise, 16 * 65_536, &Cluster::new(0..16)), due, 1e-6);
+    let expected = NETWORK.latency_us + 15.0 * (at(2.0, 65_536) + NETWORK.overhead_us);
+    assert_near(time(Gather, Pairwise, 16 * 65_536, &Cluster::new(0..16)), expected, 1e-6);
 }
 
 #[test]
 fn a_direct_allreduce_is_a_copy_a_signal_and_a_fold() {
     let cluster = Cluster::new([0; 4]).sharing_memory(true);
-    let due = at(16.0, 4096) + LOCAL.overhead_us + LOCAL.latency_us + 3.0 * at(8.0, 4096);
-    assert_near(time(AllReduce, Direct, 4096, &cluster), due, 1e-6);
+    let expected = at(16.0, 4096) + LOCAL.overhead_us + LOCAL.latency_us + 3.0 * at(8.0, 4096);
+    assert_near(time(AllReduce, Direct, 4096, &cluster), expected, 1e-6);
 }
 
 #[test]
@@ -78,12 +80,12 @@ fn a_full_pipeline_runs_at_the_rate_of_the_link() {
 }
 
 #[test]
-fn a_long_latency_is_hidden_only_as_far_as_the_lanes_go() {
+fn a_long_latency_is_hidden_only_up_to_the_pipeline_depth() {
     let model = Model { network: Link { latency_us: 1e6, ..NETWORK }, ..MODEL };
     let ((workload, plan_spec), cluster) = (call(AllReduce, Ring, 1 << 30), Cluster::new(0..2));
     let segments = Plan::new(plan_spec, &cluster, 0).segments(&workload, Ring) as f64;
-    let due = 2e6 * segments / crate::MAX_PIPELINE_DEPTH as f64;
-    assert_near(model.time_us(&workload, plan_spec, &cluster).unwrap(), due, 0.01);
+    let expected = 2e6 * segments / crate::MAX_PIPELINE_DEPTH as f64;
+    assert_near(model.time_us(&workload, plan_spec, &cluster).unwrap(), expected, 0.01);
 }
 
 #[test]

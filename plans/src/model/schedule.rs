@@ -1,20 +1,22 @@
-//! All ranks' plans, cut down to what takes time.
+//! A compact form of all ranks' plans, which keeps only what takes time.
 //!
-//! A ring of 4,096 ranks has 10⁸ steps, too many to keep. But peers are named here by their
-//! distance, which makes most ranks' rounds equal, and equal rounds are stored once.
+//! A ring of 4,096 ranks has 10⁸ steps, too many to keep. So steps are grouped into rounds, and a
+//! round names each peer by its distance from the rank. That makes most ranks' rounds equal, and
+//! equal rounds are stored once.
 
 use rustc_hash::FxHashMap;
 
 use crate::{Cluster, Plan, PlanSpec, Step};
 
-/// Messages and the blocks in them.
+/// A number of messages, and the total number of blocks in them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Load {
     pub(super) messages: usize,
     pub(super) blocks: usize,
 }
 
-/// Evenly spaced distances around the ranks.
+/// The peers of consecutive messages, as an arithmetic sequence of distances modulo the group's
+/// size.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Stride {
     first: usize,
@@ -77,8 +79,8 @@ pub(super) struct Round {
     pub(super) reduced: usize,
     pub(super) sent: Traffic,
     pub(super) received: Traffic,
-    /// What is reduced as it arrives.
-    pub(super) absorbed: usize,
+    /// The blocks that are reduced as they arrive.
+    pub(super) reduced_on_arrival: usize,
     pub(super) signal: Option<u8>,
     /// A rank, and the phase that is awaited of it.
     pub(super) wait: Option<(usize, u8)>,
@@ -87,7 +89,8 @@ pub(super) struct Round {
 impl Round {
     /// Empties it, but keeps its allocations.
     fn clear(&mut self) {
-        (self.copied, self.reduced, self.absorbed, self.signal, self.wait) = Default::default();
+        (self.copied, self.reduced, self.reduced_on_arrival, self.signal, self.wait) =
+            Default::default();
         self.sent.clear();
         self.received.clear();
     }
@@ -100,23 +103,26 @@ pub(super) struct Repeat {
     pub(super) times: u32,
 }
 
+/// The rounds of all ranks.
 #[derive(Default)]
-pub(super) struct Script {
+pub(super) struct Schedule {
+    /// Each distinct round, once.
     pub(super) rounds: Vec<Round>,
+    /// For each rank, its rounds in order, as indices into `rounds`.
     pub(super) ranks: Vec<Vec<Repeat>>,
     /// The node of each rank.
     pub(super) nodes: Vec<usize>,
     indices: FxHashMap<Round, u32>,
 }
 
-impl Script {
+impl Schedule {
     pub(super) fn new(plan_spec: PlanSpec, cluster: &Cluster) -> Self {
-        let mut script = Self { nodes: vec![0; cluster.size()], ..Self::default() };
+        let mut schedule = Self { nodes: vec![0; cluster.size()], ..Self::default() };
         for (node, ranks) in cluster.nodes().iter().enumerate() {
-            ranks.iter().for_each(|&rank| script.nodes[rank] = node);
+            ranks.iter().for_each(|&rank| schedule.nodes[rank] = node);
         }
-        (0..cluster.size()).for_each(|rank| script.add(&Plan::new(plan_spec, cluster, rank)));
-        script
+        (0..cluster.size()).for_each(|rank| schedule.add(&Plan::new(plan_spec, cluster, rank)));
+        schedule
     }
 
     fn add(&mut self, plan: &Plan) {
@@ -131,7 +137,7 @@ impl Script {
                 }
                 Step::RecvReduce { peer, into, .. } => {
                     round.received.add(rank, peer, into.len, &self.nodes);
-                    round.absorbed += into.len;
+                    round.reduced_on_arrival += into.len;
                 }
                 Step::Copy { into, .. } => round.copied += into.len,
                 Step::Reduce { into, .. } => round.reduced += into.len,
@@ -154,6 +160,7 @@ impl Script {
         self.ranks.push(repeats);
     }
 
+    /// Appends `round` to a rank's `repeats`, and empties it for the next steps.
     fn close(&mut self, round: &mut Round, repeats: &mut Vec<Repeat>) {
         match repeats.last_mut() {
             Some(last) if self.rounds[last.round as usize] == *round => last.times += 1,

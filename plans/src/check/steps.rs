@@ -1,28 +1,30 @@
-//! The rules that a step keeps or breaks by itself. After this pass, every index is in bounds.
+//! The checker's first pass: the rules that can be checked on one step alone. After it, every index
+//! in every plan is known to be in bounds.
 
-use super::{Breach, Call, Flaw, require};
+use super::{BrokenRule, Call, Violation, require};
 use crate::segments::is_never_cut;
 use crate::{
     Area, Collective, Form, MAX_MERGE_OPERANDS, PHASES, Partials, Range, SEGMENT_SHIFT, Step,
 };
 
-pub(super) fn check(call: &Call<'_>) -> Result<(), Flaw> {
+pub(super) fn check(call: &Call<'_>) -> Result<(), Violation> {
     for rank in 0..call.ranks() {
-        let seat = Seat { call, rank };
+        let checker = StepChecker { call, rank };
         for (index, step) in call.plan(rank).steps.iter().enumerate() {
-            seat.step(step).map_err(|breach| call.flaw(breach, rank, index))?;
+            checker.step(step).map_err(|broken| call.violation(broken, rank, index))?;
         }
     }
     Ok(())
 }
 
-struct Seat<'a> {
+/// Checks the steps of one rank.
+struct StepChecker<'a> {
     call: &'a Call<'a>,
     rank: usize,
 }
 
-impl Seat<'_> {
-    fn step(&self, step: &Step) -> Result<(), Breach> {
+impl StepChecker<'_> {
+    fn step(&self, step: &Step) -> Result<(), BrokenRule> {
         match step {
             Step::Send { peer, nth, from } => {
                 self.message(*peer, *nth)?;
@@ -63,17 +65,17 @@ impl Seat<'_> {
         }
     }
 
-    fn peer(&self, peer: usize) -> Result<(), Breach> {
+    fn peer(&self, peer: usize) -> Result<(), BrokenRule> {
         require!(peer < self.call.ranks() && peer != self.rank, Bounds, "{peer} is not a peer");
         Ok(())
     }
 
-    fn message(&self, peer: usize, nth: usize) -> Result<(), Breach> {
+    fn message(&self, peer: usize, nth: usize) -> Result<(), BrokenRule> {
         require!(nth >> SEGMENT_SHIFT == 0, Bounds, "message number {nth} does not fit a tag");
         self.peer(peer)
     }
 
-    fn phase(&self, phase: u8) -> Result<(), Breach> {
+    fn phase(&self, phase: u8) -> Result<(), BrokenRule> {
         require!(
             self.call.plan(self.rank).shared_cells > 0,
             Bounds,
@@ -83,16 +85,17 @@ impl Seat<'_> {
         Ok(())
     }
 
-    /// A barrier has no bytes, so it may borrow the plan of an allreduce.
-    fn reduces(&self) -> Result<(), Breach> {
+    /// Checks that the collective may reduce. A barrier may, since it runs an allreduce of no
+    /// bytes.
+    fn reduces(&self) -> Result<(), BrokenRule> {
         let collective = self.call.collective;
         let reduces = collective.reduces() || collective == Collective::Barrier;
         require!(reduces, Contribution, "{collective} has no reduction");
         Ok(())
     }
 
-    /// Part of a reduction made two operands at a time. It may work in place.
-    fn pairwise(&self, with: &Range, into: &Range) -> Result<(), Breach> {
+    /// Checks a step that reduces two operands at a time. `with` may be the same range as `into`.
+    fn pairwise(&self, with: &Range, into: &Range) -> Result<(), BrokenRule> {
         self.reduces()?;
         require!(!self.call.ordered, Order, "this algorithm may reduce only by folding");
         require!(self.call.partials == Partials::Native, Rounding, "it rounds a partial result");
@@ -101,7 +104,7 @@ impl Seat<'_> {
         if with == into { Ok(()) } else { self.operand(with, into) }
     }
 
-    fn merge(&self, operands: &[Range], into: &Range) -> Result<(), Breach> {
+    fn merge(&self, operands: &[Range], into: &Range) -> Result<(), BrokenRule> {
         self.reduces()?;
         require!(!self.call.ordered, Order, "this algorithm may reduce only by folding");
         require!(self.call.partials != Partials::Native, Rounding, "its spec does not widen");
@@ -119,7 +122,8 @@ impl Seat<'_> {
         Ok(())
     }
 
-    fn apart(&self, from: &Range, into: &Range) -> Result<(), Breach> {
+    /// Checks that two ranges do not overlap.
+    fn apart(&self, from: &Range, into: &Range) -> Result<(), BrokenRule> {
         let apart = from.area != into.area
             || from.cell + from.cells() <= into.cell
             || into.cell + into.cells() <= from.cell;
@@ -127,8 +131,8 @@ impl Seat<'_> {
         Ok(())
     }
 
-    /// A range that is read while `into`, which exists, is written.
-    fn operand(&self, from: &Range, into: &Range) -> Result<(), Breach> {
+    /// Checks a range that is read while `into` is written. `into` has been checked already.
+    fn operand(&self, from: &Range, into: &Range) -> Result<(), BrokenRule> {
         self.exists(from)?;
         self.apart(from, into)?;
         let size = |range| self.call.size(self.rank, range);
@@ -136,20 +140,22 @@ impl Seat<'_> {
         Ok(())
     }
 
-    fn result(&self, into: &Range) -> Result<(), Breach> {
+    /// Checks a range that a receive or a reduction writes.
+    fn result(&self, into: &Range) -> Result<(), BrokenRule> {
         self.private(into).and_then(|()| self.writable(into))
     }
 
-    fn private(&self, range: &Range) -> Result<(), Breach> {
+    /// Checks that `range` exists, and is not in shared scratch.
+    fn private(&self, range: &Range) -> Result<(), BrokenRule> {
         let shared = matches!(range.area, Area::Shared(_));
         require!(!shared, Bounds, "only a copy, or an operand of a fold, can reach {range}");
         self.exists(range)
     }
 
-    fn writable(&self, range: &Range) -> Result<(), Breach> {
+    fn writable(&self, range: &Range) -> Result<(), BrokenRule> {
         let writable = match range.area {
             Area::Input => false,
-            Area::Output => range.blocks().all(|block| self.call.is_due(self.rank, block)),
+            Area::Output => range.blocks().all(|block| self.call.is_in_result(self.rank, block)),
             Area::Scratch => true,
             Area::Shared(owner) => owner == self.rank,
         };
@@ -157,7 +163,9 @@ impl Seat<'_> {
         Ok(())
     }
 
-    fn exists(&self, range: &Range) -> Result<(), Breach> {
+    /// Checks that `range` lies within its area, is contiguous, and has a form that the area can
+    /// hold.
+    fn exists(&self, range: &Range) -> Result<(), BrokenRule> {
         let (call, rank, &Range { area, cell, block, len, form }) = (self.call, self.rank, range);
         let ((plan_spec, plan), blocks) = (&call.parts[rank], call.blocks);
         let within = block < blocks && (1..=blocks - block).contains(&len);
@@ -169,7 +177,8 @@ impl Seat<'_> {
         };
         require!(len == 1 || adjacent, Bounds, "the blocks of {range} need not lie end to end");
         let held = |block| {
-            call.is_supplied(rank, area, block) || area == Area::Output && call.is_due(rank, block)
+            call.is_supplied(rank, area, block)
+                || area == Area::Output && call.is_in_result(rank, block)
         };
         let exists = match area {
             Area::Input | Area::Output => cell == block && range.blocks().all(held),

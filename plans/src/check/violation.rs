@@ -1,4 +1,4 @@
-//! What can be wrong with a plan.
+//! The rules that plans must keep, and the error for one that is broken.
 
 use std::fmt;
 
@@ -8,11 +8,12 @@ use crate::Step;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {
-    /// There is a plan for each rank, and they agree on the plan spec, the blocks and the board.
+    /// There is a plan for each rank, and they agree on the plan spec, the number of blocks,
+    /// the pipeline depth and the cells of shared scratch.
     Agreement,
     /// A step names only peers, cells and phases that exist, in areas that it can reach.
     Bounds,
-    /// The input, a peer's slot and output blocks that are not due are never written.
+    /// The input, a peer's slot and output blocks outside the result are never written.
     ReadOnly,
     /// Each send has one receive, and each receive one send.
     Matching,
@@ -26,12 +27,12 @@ pub enum Rule {
     Publication,
     /// Only cells that hold something are read, and a result has each contribution exactly once.
     Contribution,
-    /// Each reduction is completed exactly once, when it has all its contributions.
+    /// Each reduction is finished exactly once, when it has all its contributions.
     Completion,
     /// Folds follow the order of the ranks, and an algorithm that promises it reduces only by them.
     Order,
-    /// A plan that widens reduces only in `f32`, and packs a partial result only between nodes: at
-    /// most once on its way, or twice in a reduce.
+    /// A plan that widens reduces only in `f32`. It rounds a partial result to 16 bits only between
+    /// nodes, and each contribution at most once, or twice in a reduce.
     Rounding,
     /// No rank leaves a barrier before it has heard from all.
     Barrier,
@@ -40,7 +41,7 @@ pub enum Rule {
 /// A broken rule, and where it is broken.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Flaw {
+pub struct Violation {
     /// The rule.
     pub rule: Rule,
     /// The rank whose plan shows it.
@@ -50,13 +51,13 @@ pub struct Flaw {
     detail: String,
 }
 
-impl Flaw {
+impl Violation {
     pub(super) fn at(self, index: usize, step: &Step) -> Self {
         Self { step: Some(index), detail: format!("{step}: {}", self.detail), ..self }
     }
 }
 
-impl fmt::Display for Flaw {
+impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.step {
             Some(step) => write!(f, "rank {}, step {step}: {}", self.rank, self.detail),
@@ -65,23 +66,23 @@ impl fmt::Display for Flaw {
     }
 }
 
-impl std::error::Error for Flaw {}
+impl std::error::Error for Violation {}
 
-/// A flaw that has no place yet.
-pub(super) struct Breach(pub(super) Rule, pub(super) String);
+/// A broken rule and its description, to which the caller has yet to add the rank and the step.
+pub(super) struct BrokenRule(pub(super) Rule, pub(super) String);
 
-impl Breach {
-    pub(super) fn by(self, rank: usize) -> Flaw {
-        Flaw { rule: self.0, rank, step: None, detail: self.1 }
+impl BrokenRule {
+    pub(super) fn on_rank(self, rank: usize) -> Violation {
+        Violation { rule: self.0, rank, step: None, detail: self.1 }
     }
 }
 
-/// Returns a breach of the named rule unless the condition holds.
+/// Returns a [`BrokenRule`] from the enclosing function unless the condition holds.
 macro_rules! require {
     ($condition:expr, $rule:ident, $($detail:tt)+) => {
         if !$condition {
             let rule = $crate::Rule::$rule;
-            return Err($crate::check::Breach(rule, format!($($detail)+)));
+            return Err($crate::check::BrokenRule(rule, format!($($detail)+)));
         }
     };
 }
