@@ -1,4 +1,7 @@
-//! Packs a call into the descriptor that ranks compare, and puts one back into words.
+//! The codes in a call's descriptor, and its text in error messages.
+//!
+//! Ranks compare the descriptors ([`Call`]) of their collectives to detect a mismatch. The codes
+//! cross the wire, so they must not change.
 
 use std::any::TypeId;
 use std::fmt::Write;
@@ -31,9 +34,11 @@ pub enum CallKind {
     Window,
     /// [`Group::shrink`](crate::Group::shrink).
     Shrink,
-    /// Its `count` numbers the dispatch whose handle it follows, if any, and `op` is 1 for FP8.
+    /// An expert-parallel dispatch. `count` is the number of the earlier dispatch whose handle it
+    /// reuses, or zero. `op` is 1 for FP8.
     Dispatch,
-    /// Its `count` numbers the dispatch of its handle, and `op` is 1 if unweighted, 2 for scalars.
+    /// An expert-parallel combine. `count` is the number of the dispatch that made its handle. `op`
+    /// is 1 if it is unweighted, and 2 for scalars.
     Combine,
 }
 
@@ -59,12 +64,13 @@ pub(crate) fn dtype_of<T: 'static>() -> u8 {
     among!(f32 f64 f16 bf16 i8 i16 i32 i64 u8 u16 u32 u64)
 }
 
-/// The code of a preference for an algorithm.
+/// The code of the algorithm that the user asked for, or zero for none.
 pub(crate) fn preference(algorithm: Option<Algorithm>) -> u8 {
     algorithm.map_or(0, |algorithm| algorithm as u8 + 1)
 }
 
-/// Words for a call, such as `all_reduce(1024 × f32, sum)`. It may have come from a peer.
+/// Formats a call, such as `all_reduce(1024 × f32, sum)`. It may be a peer's, so any code is
+/// accepted.
 pub fn describe(call: &Call) -> String {
     if *call == Call::REFUSED {
         return "a collective with arguments that it does not support".into();
@@ -138,10 +144,10 @@ mod tests {
     use super::*;
 
     #[track_caller]
-    fn assert_codes<N: Display>(codes: impl IntoIterator<Item = (u8, N)>, due: &str) {
+    fn assert_codes<N: Display>(codes: impl IntoIterator<Item = (u8, N)>, expected: &str) {
         let codes = Vec::from_iter(codes.into_iter().map(|(code, name)| format!("{code}={name}")));
         let advice = "what crosses the wire has changed: raise WIRE_VERSION, then renew this test";
-        assert_eq!(codes.join(" "), due, "{advice}");
+        assert_eq!(codes.join(" "), expected, "{advice}");
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::buffers::{Input, Output};
 use crate::descriptor;
 use crate::device::Streams;
 use crate::executor::Span;
-use crate::reduction::{Reduction, Rule};
+use crate::reduction::{ReduceOp, Reduction};
 use crate::scalar::Scalar;
 
 /// One call on buffers `B` of elements `T`, for [`Group::run`](crate::Group::run),
@@ -32,6 +32,11 @@ use crate::scalar::Scalar;
 /// group.run(Operation::all_gather(&mut all).input(&mine).counts(&counts))?;
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+/// Building an operation never fails. Its arguments are checked when a group runs it: a wrong
+/// length, a rank outside the group, counts that do not add up, or an `Op` that the type lacks is
+/// an `InvalidArgument` error, which [fails the group](crate::Group#errors).
 #[must_use = "an operation does nothing until a group runs it"]
 pub struct Operation<T, B> {
     pub(crate) spec: Spec,
@@ -67,21 +72,23 @@ impl From<usize> for Source {
 
 /// Everything about an operation but its buffers.
 pub(crate) struct Spec {
-    pub(crate) what: What,
+    pub(crate) action: Action,
     pub(crate) element_size: usize,
     pub(crate) dtype: u8,
-    pub(crate) rule: Option<Rule>,
+    pub(crate) reduce_op: Option<ReduceOp>,
     pub(crate) tag: Option<u32>,
     pub(crate) counts: Option<Vec<usize>>,
     pub(crate) input_counts: Option<Vec<usize>>,
-    /// What ranks compare instead, if the library makes it for its own ends.
+    /// The descriptor that ranks compare instead of the operation's own, if it is a step of another
+    /// call.
     pub(crate) described_as: Option<Call>,
     /// `None` if all its buffers are the host's.
     pub(crate) streams: Option<Box<Streams>>,
 }
 
+/// Which call an operation makes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum What {
+pub(crate) enum Action {
     Collective { collective: Collective, root: usize },
     Message { to: Option<usize>, from: Option<Source> },
 }
@@ -95,13 +102,13 @@ pub(crate) struct View {
 
 impl<T: Pod, B> Operation<T, B> {
     #[inline]
-    fn new(what: What, buffers: B, view: fn(&mut B) -> View) -> Self {
+    fn new(action: Action, buffers: B, view: fn(&mut B) -> View) -> Self {
         let (element_size, dtype) = (size_of::<T>(), descriptor::dtype_of::<T>());
         let spec = Spec {
-            what,
+            action,
             element_size,
             dtype,
-            rule: None,
+            reduce_op: None,
             tag: None,
             counts: None,
             input_counts: None,
@@ -135,7 +142,8 @@ impl<T: Pod, B> Operation<T, B> {
 /// The methods of an [`Operation`] that are for Tenon's other crates.
 pub trait OperationExt: Sized {
     /// Has the ranks compare `call`, and name it in errors, in place of this operation's own
-    /// descriptor. This is for a collective that is only one step of another call, such as a dispatch.
+    /// descriptor. This is for a collective that is only one step of another call, such as a
+    /// dispatch.
     #[must_use]
     fn described_as(self, call: Call) -> Self;
 
@@ -156,8 +164,8 @@ impl<T, B> OperationExt for Operation<T, B> {
     #[inline]
     fn of(mut self, scalar: Scalar) -> Result<Self> {
         (self.spec.element_size, self.spec.dtype) = (scalar.size(), scalar.code());
-        if let Some(Rule::BuiltIn(_, op)) = self.spec.rule {
-            self.spec.rule = Some(scalar.rule(op)?);
+        if let Some(ReduceOp::BuiltIn(_, op)) = self.spec.reduce_op {
+            self.spec.reduce_op = Some(scalar.reduce_op(op)?);
         }
         Ok(self)
     }
@@ -167,7 +175,7 @@ impl Operation<u8, ()> {
     /// Completes on no rank until all have started it.
     #[inline]
     pub fn barrier() -> Self {
-        Self::new(What::Collective { collective: Collective::Barrier, root: 0 }, (), |()| {
+        Self::new(Action::Collective { collective: Collective::Barrier, root: 0 }, (), |()| {
             View::default()
         })
     }
@@ -178,7 +186,7 @@ impl<T: Pod, B: Input<T>> Operation<T, B> {
     #[inline]
     pub fn send(buffer: B, to: usize) -> Self {
         let view = |buffer: &mut B| View { input: Some(B::span(buffer)), ..View::default() };
-        let mut send = Self::new(What::Message { to: Some(to), from: None }, buffer, view);
+        let mut send = Self::new(Action::Message { to: Some(to), from: None }, buffer, view);
         if let Some(stream) = B::stream(&send.buffers) {
             send.spec.streams.get_or_insert_default().input = Some(stream);
         }
@@ -191,7 +199,7 @@ impl<T: Pod, I: Input<T>, O: Output<T>> Operation<T, Split<I, O>> {
     #[inline]
     pub fn send_recv(input: I, to: usize, output: O, from: impl Into<Source>) -> Self {
         let mut both = Operation::recv(output, from).input(input);
-        if let What::Message { to: destination, .. } = &mut both.spec.what {
+        if let Action::Message { to: destination, .. } = &mut both.spec.action {
             *destination = Some(to);
         }
         both
@@ -200,9 +208,9 @@ impl<T: Pod, I: Input<T>, O: Output<T>> Operation<T, Split<I, O>> {
 
 impl<T: Pod, B: Output<T>> Operation<T, B> {
     #[inline]
-    fn writing(what: What, buffer: B) -> Self {
+    fn writing(action: Action, buffer: B) -> Self {
         let view = |buffer: &mut B| View { input: None, output: B::span(buffer) };
-        let mut operation = Self::new(what, buffer, view);
+        let mut operation = Self::new(action, buffer, view);
         if let Some(stream) = B::stream(&operation.buffers) {
             operation.spec.streams.get_or_insert_default().output = Some(stream);
         }
@@ -211,19 +219,19 @@ impl<T: Pod, B: Output<T>> Operation<T, B> {
 
     #[inline]
     fn collective(collective: Collective, buffer: B, root: usize) -> Self {
-        Self::writing(What::Collective { collective, root }, buffer)
+        Self::writing(Action::Collective { collective, root }, buffer)
     }
 
     #[inline]
     fn reducing(mut self, op: impl Into<Reduction<T>>) -> Self {
-        self.spec.rule = Some(op.into().rule);
+        self.spec.reduce_op = Some(op.into().reduce_op);
         self
     }
 
     /// Receives a message of at most as many elements as `buffer` holds.
     #[inline]
     pub fn recv(buffer: B, from: impl Into<Source>) -> Self {
-        Self::writing(What::Message { to: None, from: Some(from.into()) }, buffer)
+        Self::writing(Action::Message { to: None, from: Some(from.into()) }, buffer)
     }
 
     /// Leaves the reduction of all ranks' data in every rank's `buffer`, with the same bits.
@@ -300,6 +308,6 @@ impl<T: Pod, B: Output<T>> Operation<T, B> {
 
 impl<T, B> fmt::Debug for Operation<T, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Operation").field(&self.spec.what).finish()
+        f.debug_tuple("Operation").field(&self.spec.action).finish()
     }
 }

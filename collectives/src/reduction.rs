@@ -10,7 +10,7 @@ use tenon_engine::run_user_code;
 
 /// Gives operand number `n`, or `None` where that is the destination itself.
 pub(crate) type Operands<'a> = &'a dyn Fn(usize) -> Option<&'a [u8]>;
-/// Folds so many operands into a destination.
+/// Reduces the given number of operands, in order, into a destination.
 type Function = Arc<dyn for<'a> Fn(&mut [u8], usize, Operands<'a>) + Send + Sync>;
 
 /// A user's function sees this many bytes of each operand at a time, which stay in cache.
@@ -20,17 +20,18 @@ const TILE: usize = 8 << 10;
 ///
 /// An [`Op`] accumulates `f16` and `bf16` in `f32`, unless the setting `accumulate` is `native`.
 pub struct Reduction<T> {
-    pub(crate) rule: Rule,
+    pub(crate) reduce_op: ReduceOp,
     element: PhantomData<fn(T) -> T>,
 }
 
+/// A [`Reduction`] without its element type.
 #[derive(Clone)]
-pub(crate) enum Rule {
+pub(crate) enum ReduceOp {
     BuiltIn(DType, Op),
     Custom(Function),
 }
 
-/// A rule that has been checked and made ready to run.
+/// A reduction that has been checked against its element type, and is ready to run.
 #[derive(Clone, Default)]
 pub(crate) enum Kernel {
     #[default]
@@ -55,7 +56,7 @@ impl<T: Pod> Reduction<T> {
         let fold: Function = Arc::new(move |into, count, operands| {
             run_user_code(|| fold(&function, into, count, operands));
         });
-        Self { rule: Rule::Custom(fold), element: PhantomData }
+        Self { reduce_op: ReduceOp::Custom(fold), element: PhantomData }
     }
 }
 
@@ -86,27 +87,28 @@ fn fold<T: Pod>(
 
 impl<T: Element> From<Op> for Reduction<T> {
     fn from(op: Op) -> Self {
-        Self { rule: Rule::BuiltIn(T::DTYPE, op), element: PhantomData }
+        Self { reduce_op: ReduceOp::BuiltIn(T::DTYPE, op), element: PhantomData }
     }
 }
 
 impl<T> Clone for Reduction<T> {
     fn clone(&self) -> Self {
-        Self { rule: self.rule.clone(), element: PhantomData }
+        Self { reduce_op: self.reduce_op.clone(), element: PhantomData }
     }
 }
 
 impl<T> fmt::Debug for Reduction<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.rule {
-            Rule::BuiltIn(_, op) => write!(f, "Reduction({op})"),
-            Rule::Custom(_) => f.write_str("Reduction(custom)"),
+        match &self.reduce_op {
+            ReduceOp::BuiltIn(_, op) => write!(f, "Reduction({op})"),
+            ReduceOp::Custom(_) => f.write_str("Reduction(custom)"),
         }
     }
 }
 
 impl Kernel {
-    /// The kernel for plans that reduce a few operands at a time, which only built-in ones do.
+    /// The built-in kernels, if this is not a user's function. Only they can reduce a few operands
+    /// at a time, in any order.
     #[inline]
     pub(crate) fn pairwise(&self) -> Option<&Reducer> {
         match self {

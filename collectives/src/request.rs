@@ -1,4 +1,7 @@
 //! An operation in flight on buffers that it owns.
+//!
+//! [`Request`] is generic over its buffers, but only holds them. The logic is in [`Tracker`], which
+//! is compiled once.
 
 use std::any::Any;
 use std::fmt;
@@ -18,8 +21,8 @@ use crate::executor::{Pinned, Received, Transfer};
 /// A wait that times out leaves the request pending and the group usable; await `&mut request` to
 /// be able to try again. Dropping the request is safe at any moment, as `select!` needs: a receive
 /// is withdrawn, and a message that it had matched goes to the next receive. Anything else runs on,
-/// and leaving the job waits for it unless it has timed out before. A matched receive into a GPU's memory cannot give its message
-/// back, so dropping that fails the group.
+/// and leaving the job waits for it unless it has timed out before. A matched receive into a GPU's
+/// memory cannot give its message back, so dropping that fails the group.
 ///
 /// ```
 /// # use tenon::Op;
@@ -32,8 +35,13 @@ use crate::executor::{Pinned, Received, Transfer};
 /// ```
 #[must_use = "a request holds the result, and any error"]
 pub struct Request<B: Send + 'static> {
-    state: State,
+    tracker: Tracker,
     buffers: Option<Pinned<B>>,
+}
+
+/// A request without its buffers. Its waits return whether the operation has completed.
+struct Tracker {
+    state: State,
     timeout: Duration,
     received: Option<Received>,
 }
@@ -44,54 +52,55 @@ enum State {
     Over(Result<()>),
 }
 
-impl<B: Send + 'static> Request<B> {
-    pub(crate) fn new(buffers: Pinned<B>, pending: Result<Pending>, timeout: Duration) -> Self {
+impl Tracker {
+    fn new(pending: Result<Pending>, timeout: Duration) -> Self {
         let state = pending.map_or_else(|error| State::Over(Err(error)), State::InFlight);
-        Self { state, buffers: Some(buffers), timeout, received: None }
+        Self { state, timeout, received: None }
     }
 
-    /// Waits for at most the group's timeout, and returns the buffers.
-    pub fn wait(&mut self) -> Result<B> {
-        self.wait_timeout(self.timeout)
-    }
-
-    /// Waits for at most `limit`, and returns the buffers.
-    pub fn wait_timeout(&mut self, limit: Duration) -> Result<B> {
+    fn wait(&mut self, limit: Duration) -> Result<bool> {
         let is_whole_timeout = limit >= self.timeout;
-        let wait = |pending: &mut Pending| {
-            pending.wait(limit).inspect_err(|error| {
+        self.drive(|pending| {
+            pending.wait(limit).map(Some).inspect_err(|error| {
                 if is_whole_timeout && error.kind() == ErrorKind::Timeout {
                     pending.note_timeout();
                 }
             })
-        };
-        self.drive(|pending| wait(pending).map(Some))?.ok_or_else(spent)
+        })
     }
 
-    /// Moves the operation on without waiting, and returns the buffers if it is complete.
-    pub fn test(&mut self) -> Result<Option<B>> {
+    fn test(&mut self) -> Result<bool> {
         self.drive(|pending| pending.poll(None))
     }
 
-    /// What a completed receive got.
-    pub fn received(&self) -> Option<Received> {
-        self.received
+    /// Polls as a future does: a timeout leaves the operation in flight.
+    fn poll(&mut self, waker: &Waker) -> Result<bool> {
+        let waker = Some((waker, self.timeout));
+        self.drive(|pending| pending.poll(waker).inspect_err(|_| pending.note_timeout()))
     }
 
-    /// Takes the buffers back from an operation that has failed, or withdraws a receive that
-    /// nothing has matched. Returns `None` while they are in use.
-    pub fn reclaim(&mut self) -> Option<B> {
+    /// Like [`poll`](Self::poll), but a timeout cancels the operation.
+    fn watch(&mut self, waker: &Waker) -> Result<bool> {
+        let waker = Some((waker, self.timeout));
+        self.drive(|pending| pending.poll(waker).or_else(|error| pending.cancel(error).map(Some)))
+    }
+
+    /// Withdraws a receive that nothing has matched. Returns whether the buffers are free.
+    fn release(&mut self) -> bool {
         if let State::InFlight(pending) = &mut self.state {
-            pending.withdraw().then_some(())?;
+            if !pending.withdraw() {
+                return false;
+            }
             self.state = State::Over(Ok(()));
         }
-        self.buffers.take().map(Pinned::into_inner)
+        true
     }
 
+    /// Calls `step` if the operation is in flight, and records the outcome if that ends it.
     fn drive(
         &mut self,
         step: impl FnOnce(&mut Pending) -> Result<Option<Finished>>,
-    ) -> Result<Option<B>> {
+    ) -> Result<bool> {
         if let State::InFlight(pending) = &mut self.state
             && let Some(Finished { task, result }) =
                 step(pending).map_err(|error| pending.attribute(error))?
@@ -100,9 +109,64 @@ impl<B: Send + 'static> Request<B> {
             self.state = State::Over(result);
         }
         match &self.state {
-            State::InFlight(_) => Ok(None),
-            State::Over(Err(error)) => Err(error.clone()),
-            State::Over(Ok(())) => self.reclaim().map(Some).ok_or_else(spent),
+            State::InFlight(_) => Ok(false),
+            State::Over(result) => result.clone().map(|()| true),
+        }
+    }
+}
+
+impl<B: Send + 'static> Request<B> {
+    pub(crate) fn new(buffers: Pinned<B>, pending: Result<Pending>, timeout: Duration) -> Self {
+        Self { tracker: Tracker::new(pending, timeout), buffers: Some(buffers) }
+    }
+
+    /// Waits for at most the group's timeout, and returns the buffers.
+    ///
+    /// # Errors
+    /// - `Timeout` if the operation is still in flight. It goes on, and can be waited for again.
+    /// - The [operation's own error](crate::Group#errors), after which
+    ///   [`reclaim`](Self::reclaim) returns the buffers.
+    /// - `InvalidArgument` if the buffers have been returned already.
+    pub fn wait(&mut self) -> Result<B> {
+        self.wait_timeout(self.tracker.timeout)
+    }
+
+    /// Waits for at most `limit`, and returns the buffers.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait).
+    pub fn wait_timeout(&mut self, limit: Duration) -> Result<B> {
+        let is_complete = self.tracker.wait(limit);
+        self.buffers_if(is_complete)?.ok_or_else(already_returned)
+    }
+
+    /// Makes progress without waiting, and returns the buffers if the operation is complete.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait), except that it never times out.
+    pub fn test(&mut self) -> Result<Option<B>> {
+        let is_complete = self.tracker.test();
+        self.buffers_if(is_complete)
+    }
+
+    /// What a completed receive got.
+    pub fn received(&self) -> Option<Received> {
+        self.tracker.received
+    }
+
+    /// Takes the buffers back from an operation that has failed, or withdraws a receive that
+    /// nothing has matched. Returns `None` while they are in use.
+    pub fn reclaim(&mut self) -> Option<B> {
+        if self.tracker.release() { self.buffers.take().map(Pinned::into_inner) } else { None }
+    }
+
+    fn buffers_if(&mut self, is_complete: Result<bool>) -> Result<Option<B>> {
+        if !is_complete? {
+            return Ok(None);
+        }
+        match self.reclaim() {
+            None => Err(already_returned()),
+            buffers => Ok(buffers),
         }
     }
 }
@@ -122,12 +186,12 @@ pub trait RequestExt<B> {
 
 impl<B: Send + 'static> RequestExt<B> for Request<B> {
     fn watch(&mut self, waker: &Waker) -> Result<Option<B>> {
-        let waker = Some((waker, self.timeout));
-        self.drive(|pending| pending.poll(waker).or_else(|error| pending.cancel(error).map(Some)))
+        let is_complete = self.tracker.watch(waker);
+        self.buffers_if(is_complete)
     }
 
     fn is_in_flight(&self) -> bool {
-        matches!(self.state, State::InFlight(_))
+        matches!(self.tracker.state, State::InFlight(_))
     }
 }
 
@@ -140,7 +204,7 @@ pub(crate) fn received_by(task: &dyn Task) -> Option<Received> {
     }
 }
 
-pub(crate) fn spent() -> Error {
+pub(crate) fn already_returned() -> Error {
     Error::new(ErrorKind::InvalidArgument, "this request has already given its buffers back")
 }
 
@@ -148,10 +212,8 @@ impl<B: Send + 'static> Future for Request<B> {
     type Output = Result<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        let waker = Some((context.waker(), self.timeout));
-        let poll =
-            |pending: &mut Pending| pending.poll(waker).inspect_err(|_| pending.note_timeout());
-        self.drive(poll).transpose().map_or(Poll::Pending, Poll::Ready)
+        let is_complete = self.tracker.poll(context.waker());
+        self.buffers_if(is_complete).transpose().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -160,7 +222,7 @@ impl<B: Send + 'static> Unpin for Request<B> {}
 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
-        if let State::InFlight(pending) = &mut self.state {
+        if let State::InFlight(pending) = &mut self.tracker.state {
             pending.abandon(Box::new(self.buffers.take()));
         }
     }

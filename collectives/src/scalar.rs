@@ -6,9 +6,9 @@ use tenon_cpu_kernels::{DType, Op};
 use tenon_transport_core::Result;
 
 use crate::error::invalid;
-use crate::reduction::Rule;
+use crate::reduction::ReduceOp;
 
-/// Types that can only be moved, with their sizes. Their places cross the wire.
+/// Types that can be moved but not reduced, with their sizes. Their indices cross the wire.
 const OPAQUE: [(&str, usize); 9] = [
     ("float8_e4m3fn", 1),
     ("float8_e4m3fnuz", 1),
@@ -24,17 +24,17 @@ const OPAQUE: [(&str, usize); 9] = [
 /// The type of the elements in a buffer of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scalar {
-    /// One of Rust's.
+    /// An integer or floating-point type that Rust programs can also reduce.
     Real(DType),
-    /// A pair of one of Rust's.
+    /// A complex number, whose two parts have this type.
     Complex(DType),
     /// A byte that is 0 or 1.
     Bool,
-    /// One that can only be moved.
+    /// A type that can be moved but not reduced, such as FP8.
     Opaque(Opaque),
 }
 
-/// Which of the types that can only be moved.
+/// Identifies a type that can be moved but not reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opaque(u8);
 
@@ -79,7 +79,7 @@ impl Scalar {
         }
     }
 
-    /// What the address of an element is a multiple of.
+    /// The alignment of an element in bytes.
     #[inline]
     pub fn alignment(self) -> usize {
         match self {
@@ -88,7 +88,8 @@ impl Scalar {
         }
     }
 
-    /// Its code in a call's descriptor. Rust's types keep theirs, so the languages can share a job.
+    /// Its code in a call's descriptor. A real type has the same code as in a Rust program, so
+    /// ranks in different languages can share a job.
     #[inline]
     pub(crate) fn code(self) -> u8 {
         match self {
@@ -101,7 +102,7 @@ impl Scalar {
 
     /// How `op` combines elements of this type.
     #[inline]
-    pub(crate) fn rule(self, op: Op) -> Result<Rule> {
+    pub(crate) fn reduce_op(self, op: Op) -> Result<ReduceOp> {
         let (dtype, op) = match (self, op) {
             (Self::Real(dtype), _) | (Self::Complex(dtype), Op::Sum | Op::Average) => (dtype, op),
             // A sum of bytes would wrap, and leave values that are no bool.
@@ -116,7 +117,7 @@ impl Scalar {
                 return Err(invalid(format!("`op`: there is no {op} of {self}; {remedy}")));
             }
         };
-        Ok(Rule::BuiltIn(dtype, op))
+        Ok(ReduceOp::BuiltIn(dtype, op))
     }
 }
 

@@ -1,4 +1,8 @@
 //! What the executor needs of an accelerator. Addresses are the accelerator's.
+//!
+//! Every method that returns a `Result` fails with the error of the accelerator's driver.
+
+#![allow(clippy::missing_errors_doc, reason = "they all fail alike, as the module's comment says")]
 
 use std::any::Any;
 use std::fmt::Debug;

@@ -7,8 +7,8 @@ use tenon_engine::{Io, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::flows::{Receiving, Sending};
-use super::mail::{Body, Mail, Ticket};
-use super::port::{Direction, Port, Reach, Slot};
+use super::staging::{Direction, Reach, Slot, StagingBuffers};
+use super::transfers::{Body, Ticket, Transfers};
 use super::{Compute, DevicePath, Fold, Mark, Merge, Routine, Run};
 use crate::executor::{Received, Span};
 
@@ -27,9 +27,9 @@ pub(crate) struct Arithmetic {
 }
 
 /// What the parts of a call work with. It notes why they wait, so that the engine can be told.
-pub(super) struct Shop {
-    pub(super) port: Arc<Port>,
-    pub(super) mail: Mail,
+pub(super) struct TaskState {
+    pub(super) staging: Arc<StagingBuffers>,
+    pub(super) transfers: Transfers,
     pub(super) element_size: usize,
     pub(super) is_collective: bool,
     pub(super) arithmetic: Option<Arithmetic>,
@@ -41,7 +41,7 @@ pub(super) struct Shop {
     pub(super) polls: bool,
 }
 
-impl Shop {
+impl TaskState {
     /// Whether the caller's memory may be touched yet.
     pub(super) fn may_begin(&mut self) -> Result<bool> {
         while let Some(mark) = self.marks.last() {
@@ -60,26 +60,26 @@ impl Shop {
         from: Option<usize>,
         tag: u64,
     ) -> Result<Ticket> {
-        self.mail.recv(io, from, tag, Body::blank())
+        self.transfers.recv(io, from, tag, Body::blank())
     }
 
-    /// The path for a message from `peer`, once nothing here could hold its parcels up.
+    /// The path for a message from `peer`, once nothing here could hold its chunks up.
     pub(super) fn choose(&mut self, peer: usize, theirs: &Reach) -> Result<Option<DevicePath>> {
-        let path = self.port.choose(peer, theirs)?;
+        let path = self.staging.choose(peer, theirs)?;
         self.polls |= path.is_none();
         let path = if self.may_begin()? { path } else { None };
-        Ok(path.inspect(|&path| self.port.note_path(peer, path)))
+        Ok(path.inspect(|&path| self.staging.note_path(peer, path)))
     }
 
     pub(super) fn take(&mut self, direction: Direction) -> Option<Slot> {
-        let slot = self.port.take(direction);
+        let slot = self.staging.take(direction);
         (self.worked, self.polls) = (self.worked || slot.is_some(), true);
         slot
     }
 
     pub(super) fn give_back(&mut self, slot: Slot) {
         self.worked = true;
-        self.port.give_back(slot);
+        self.staging.give_back(slot);
     }
 
     pub(super) fn is_idle(&mut self, slot: &mut Slot) -> Result<bool> {
@@ -98,7 +98,7 @@ impl Shop {
         last: bool,
     ) -> Result<()> {
         let Some(Arithmetic { ref routine, op, widened }) = self.arithmetic else { return Ok(()) };
-        let divisor = (last && op == Op::Average).then_some(self.port.members.len());
+        let divisor = (last && op == Op::Average).then_some(self.staging.members.len());
         let (into, len) = (into.address(), into.len());
         // SAFETY: the caller's promise.
         unsafe {
@@ -123,16 +123,16 @@ impl Shop {
     ) -> Result<()> {
         let Some(Arithmetic { ref routine, op, .. }) = self.arithmetic else { return Ok(()) };
         let count = into.len() / (self.element_size * form.width());
-        let (into, ranks) = ((into.address(), form), self.port.members.len());
+        let (into, ranks) = ((into.address(), form), self.staging.members.len());
         // SAFETY: the caller's promise.
         unsafe { slot.queue.merge(&Merge { routine, op, ranks, operands, into, count }) }
     }
 }
 
-/// Dropping it waits for its work on the accelerator, so `job` comes before the memory of `shop`.
+/// Dropping it waits for its work on the accelerator, so `job` comes before the memory of `state`.
 pub(crate) struct DeviceTask {
     job: Job,
-    shop: Shop,
+    state: TaskState,
     received: Option<Received>,
     /// The engine may advance a task again before it acts on an error, which leaves flows half done.
     failure: Option<Error>,
@@ -146,34 +146,47 @@ enum Job {
 
 impl DeviceTask {
     pub(crate) fn collective(
-        port: Arc<Port>,
+        staging: Arc<StagingBuffers>,
         marks: Vec<Box<dyn Mark>>,
         element_size: usize,
         run: Run,
         arithmetic: Option<Arithmetic>,
     ) -> Self {
-        let mut task = Self::new(port, marks, element_size, Job::Plan(Box::new(run)));
-        task.shop.arithmetic = arithmetic;
+        let mut task = Self::new(staging, marks, element_size, Job::Plan(Box::new(run)));
+        task.state.arithmetic = arithmetic;
         task
     }
 
     pub(crate) fn message(
-        port: Arc<Port>,
+        staging: Arc<StagingBuffers>,
         marks: Vec<Box<dyn Mark>>,
         element_size: usize,
         tag: u32,
         send: Option<(usize, Span)>,
         receive: Option<(Option<usize>, Span)>,
     ) -> Self {
-        Self::new(port, marks, element_size, Job::Unposted { tag, send, receive })
+        Self::new(staging, marks, element_size, Job::Unposted { tag, send, receive })
     }
 
-    fn new(port: Arc<Port>, marks: Vec<Box<dyn Mark>>, element_size: usize, job: Job) -> Self {
-        let (mail, arithmetic, worked, polls) = Default::default();
+    fn new(
+        staging: Arc<StagingBuffers>,
+        marks: Vec<Box<dyn Mark>>,
+        element_size: usize,
+        job: Job,
+    ) -> Self {
+        let (transfers, arithmetic, worked, polls) = Default::default();
         let is_collective = matches!(job, Job::Plan(_));
-        let shop =
-            Shop { port, mail, element_size, is_collective, arithmetic, marks, worked, polls };
-        Self { job, shop, received: None, failure: None }
+        let state = TaskState {
+            staging,
+            transfers,
+            element_size,
+            is_collective,
+            arithmetic,
+            marks,
+            worked,
+            polls,
+        };
+        Self { job, state, received: None, failure: None }
     }
 
     pub(crate) fn received(&self) -> Option<Received> {
@@ -181,31 +194,31 @@ impl DeviceTask {
     }
 
     fn work(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        let shop = &mut self.shop;
+        let state = &mut self.state;
         match &mut self.job {
-            Job::Plan(run) => run.advance(shop, io),
+            Job::Plan(run) => run.advance(state, io),
             // They are posted before the stream has caught up, so that they match in the order of
             // the calls.
             &mut Job::Unposted { tag, send, receive } => {
                 let tag = tag.into();
-                let send = send.map(|(to, span)| Sending::start(shop, io, to, tag, span));
-                let receive =
-                    receive.map(|(from, span)| Receiving::start(shop, io, (from, tag), None, span));
+                let send = send.map(|(to, span)| Sending::start(state, io, to, tag, span));
+                let receive = receive
+                    .map(|(from, span)| Receiving::start(state, io, (from, tag), None, span));
                 self.job = Job::Posted(send.transpose()?, receive.transpose()?);
                 self.work(io)
             }
             Job::Posted(send, receive) => {
                 if let Some(flow) = send
-                    && flow.advance(shop, io)?
+                    && flow.advance(state, io)?
                 {
                     *send = None;
                 }
                 if let Some(flow) = receive
-                    && flow.advance(shop, io)?
+                    && flow.advance(state, io)?
                 {
                     let (from, len) = flow.outcome();
                     self.received =
-                        Some(Received { source: from, count: len / shop.element_size.max(1) });
+                        Some(Received { source: from, count: len / state.element_size.max(1) });
                     *receive = None;
                 }
                 Ok(send.is_none() && receive.is_none())
@@ -214,15 +227,15 @@ impl DeviceTask {
     }
 }
 
-// SAFETY: notes are boxed, and a parcel's slot is its own, with no work queued, during its transfer.
+// SAFETY: notes are boxed, and a chunk's slot is its own, with no work queued, during its transfer.
 unsafe impl Task for DeviceTask {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        (self.shop.worked, self.shop.polls) = (false, false);
+        (self.state.worked, self.state.polls) = (false, false);
         self.failure.clone().map_or(Ok(()), Err)?;
         let done = self.work(io).inspect_err(|error| self.failure = Some(error.clone()))?;
-        if self.shop.worked && !done {
+        if self.state.worked && !done {
             io.yield_now();
-        } else if self.shop.polls && !done {
+        } else if self.state.polls && !done {
             io.poll_later();
         }
         Ok(done)
@@ -237,25 +250,25 @@ unsafe impl Task for DeviceTask {
     }
 
     fn source(&self, transfer: usize) -> &[u8] {
-        self.shop.mail.source(transfer)
+        self.state.transfers.source(transfer)
     }
 
     fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
-        self.shop.mail.target(transfer)
+        self.state.transfers.target(transfer)
     }
 
     fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
-        self.shop.mail.device_bytes(transfer)
+        self.state.transfers.device_bytes(transfer)
     }
 
     fn local_cause(&self) -> Option<&'static str> {
-        let is_behind = self.shop.marks.iter().any(|mark| matches!(mark.is_reached(), Ok(false)));
+        let is_behind = self.state.marks.iter().any(|mark| matches!(mark.is_reached(), Ok(false)));
         is_behind.then_some("its own GPU has not run what was queued on the stream before the call")
     }
 
     fn completed(&mut self, transfer: usize, peer: usize, len: usize) {
-        if !self.shop.mail.completed(transfer, peer, len) {
-            let message = format!("rank {peer} sent a short parcel; run one build of Tenon");
+        if !self.state.transfers.completed(transfer, peer, len) {
+            let message = format!("rank {peer} sent a short chunk; run one build of Tenon");
             self.failure.get_or_insert(Error::new(ErrorKind::Protocol, message).blaming([peer]));
         }
     }

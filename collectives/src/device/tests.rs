@@ -8,7 +8,9 @@ use tenon_engine::{Call, Work};
 use tenon_testkit::{self as testkit, Network};
 use tenon_transport_core::{Error, ErrorKind, Memory, Registry, Result};
 
-use super::{Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Merge, Port, Queue, Routine};
+use super::{
+    Compute, DeviceTask, Exported, Fold, HANDLE, Mark, Merge, Queue, Routine, StagingBuffers,
+};
 use crate::executor::Span;
 use crate::group::{Group, GroupExt};
 
@@ -79,15 +81,16 @@ unsafe impl Queue for Idle {
     }
 }
 
-/// How rank 1's receive of one parcel of 64 bytes ends, if rank 0 cuts parcels of `parcel` bytes.
-fn receive_parcels_of(parcel: usize) -> Result<()> {
+/// How rank 1's receive of one chunk of 64 bytes ends, if rank 0 cuts chunks of `chunk` bytes.
+fn receive_chunks_of(chunk: usize) -> Result<()> {
     let registry = Registry::new().with("simulated", Network::new(1).opener());
     let mut outcomes = testkit::threads(2, &Config::new().transport("simulated"), |me, config| {
         let mut world = Group::connect(config, &registry).unwrap();
-        let (mut port, span) = (Port::open(Arc::new(Idle), world.communicator())?, Span::at(0, 64));
-        port.parcel = [parcel, 64][me];
+        let (mut staging, span) =
+            (StagingBuffers::open(Arc::new(Idle), world.communicator())?, Span::at(0, 64));
+        staging.chunk = [chunk, 64][me];
         let (send, receive) = [(Some((1, span)), None), (None, Some((Some(0), span)))][me];
-        let task = Box::new(DeviceTask::message(port.into(), Vec::new(), 1, 0, send, receive));
+        let task = Box::new(DeviceTask::message(staging.into(), Vec::new(), 1, 0, send, receive));
         let work = Work { call: Call::default(), collective: false, task };
         let outcome = world.communicator().run(work, world.timeout()).result;
         // Keeps the sender until the receiver has had its say.
@@ -98,9 +101,9 @@ fn receive_parcels_of(parcel: usize) -> Result<()> {
 }
 
 #[test]
-fn a_short_staged_parcel_fails_its_receive() {
-    receive_parcels_of(64).unwrap();
-    let error = receive_parcels_of(48).unwrap_err();
+fn a_short_staged_chunk_fails_its_receive() {
+    receive_chunks_of(64).unwrap();
+    let error = receive_chunks_of(48).unwrap_err();
     assert_eq!((error.kind(), error.ranks()), (ErrorKind::Protocol, &[0][..]), "{error}");
-    assert!(error.to_string().contains("a short parcel"), "{error}");
+    assert!(error.to_string().contains("a short chunk"), "{error}");
 }

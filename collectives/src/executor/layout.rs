@@ -1,8 +1,9 @@
-//! Cuts a call into segments, and finds the bytes of each block in each.
+//! Finds the bytes that a plan's range names, in a given segment of a call.
 //!
-//! Where all elements are treated alike, a segment is a run of the buffer, divided evenly into the
-//! plan's blocks. Where there is a block for each rank, a segment is the same run of every block.
-//! Every rank computes the same segments. All figures are in bytes.
+//! [`Segmentation`] decides how the call is cut. In a *striped* call, such as an allreduce, a
+//! segment is a contiguous part of the buffer, divided evenly into the plan's blocks. Otherwise
+//! each rank has a block, and a segment takes the same range of bytes from every block. All figures
+//! are in bytes.
 
 use tenon_plans::{Algorithm, Area, Plan, Range, Segmentation, Workload};
 
@@ -14,10 +15,12 @@ pub(crate) struct Side {
     pub(crate) span: Span,
     /// Where each block starts, and where the last ends. Empty if all blocks have one size.
     pub(crate) offsets: Vec<usize>,
-    /// The offset that the buffer starts at: not zero if it holds only this rank's block.
+    /// Where the buffer would start within a buffer of all blocks. It is zero unless the buffer
+    /// holds only this rank's block.
     pub(crate) origin: usize,
 }
 
+/// A call's buffers, and how they are cut into segments.
 #[derive(Default)]
 pub(crate) struct Layout {
     input: Side,
@@ -26,7 +29,8 @@ pub(crate) struct Layout {
     len: usize,
     /// How many blocks a run of the buffer is divided into; zero where each rank has a block.
     stripes: usize,
-    piece: usize,
+    /// The most bytes in one block of one segment.
+    block_bytes: usize,
     /// Stripes start at multiples of this.
     unit: usize,
     pub(crate) segments: usize,
@@ -37,7 +41,7 @@ pub(crate) struct Layout {
 pub(crate) struct Segment {
     start: usize,
     len: usize,
-    /// The size of its largest block, and of a cell in scratch or on the board.
+    /// The size of its largest block, and so of a cell in private or shared scratch.
     pub(crate) cell: usize,
 }
 
@@ -65,20 +69,21 @@ impl Layout {
         workload: &Workload,
         algorithm: Algorithm,
         plan: &Plan,
-        piece: Option<usize>,
+        block_bytes: Option<usize>,
     ) {
-        let Segmentation { stripes, unit, piece, segments } =
-            Segmentation::new(workload, algorithm, plan, self.len, piece);
-        (self.stripes, self.unit, self.piece, self.segments) = (stripes, unit, piece, segments);
+        let Segmentation { stripes, unit, block_bytes, segments } =
+            Segmentation::new(workload, algorithm, plan, self.len, block_bytes);
+        (self.stripes, self.unit, self.block_bytes, self.segments) =
+            (stripes, unit, block_bytes, segments);
     }
 
     #[inline]
     pub(crate) fn segment(&self, index: usize) -> Segment {
-        let most = self.piece * self.stripes.max(1);
+        let most = self.block_bytes * self.stripes.max(1);
         let (start, len) = (index * most, most.min(self.len - index * most));
         let cell = match self.stripes {
             0 | 1 => len,
-            stripes => len.div_ceil(stripes).next_multiple_of(self.unit).min(self.piece),
+            stripes => len.div_ceil(stripes).next_multiple_of(self.unit).min(self.block_bytes),
         };
         Segment { start, len, cell }
     }
@@ -99,7 +104,8 @@ impl Layout {
         }
     }
 
-    /// The bytes of `range`. `cells` gives an area that is not the caller's.
+    /// The bytes of `range`. For a range in private or shared scratch, `cells` gives that whole
+    /// area.
     #[inline(always)]
     pub(crate) fn locate(
         &self,

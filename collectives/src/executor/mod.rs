@@ -4,8 +4,8 @@
 //! those buffers alive and untouched until it has come out again.
 
 mod layout;
-mod publisher;
 mod run;
+mod slot_writer;
 mod span;
 mod transfer;
 

@@ -1,12 +1,14 @@
-//! Runs a plan on every segment of a call.
+//! The host's executor: runs a plan on every segment of a call.
 //!
-//! A few segments are in flight at once, each in a lane with its own scratch, so that one can be
-//! on the wire while another is reduced. Segments start and retire in order.
+//! A few segments are active at once, each with its own scratch, so that one can be on the wire
+//! while another is reduced. Segments start and retire in order.
 //!
-//! Memory is sound to touch for three reasons, to which the `unsafe` blocks refer as "the rules":
-//! the caller's buffers outlive the task's time in the engine; lanes cover disjoint bytes; and no
-//! plan writes its input or a peer's slot, lets a written range overlap another in use, or reads a
-//! slot before its signal. [`check`](tenon_plans::check()) verifies the last of these.
+//! The `unsafe` blocks rely on *the executor's invariants*:
+//!
+//! - The caller's buffers stay valid for as long as the task is in the engine.
+//! - Active segments cover disjoint bytes.
+//! - No plan writes its input or a peer's slot, writes a range that overlaps another in use, or
+//!   reads a peer's slot before its signal. [`check`](tenon_plans::check()) verifies this.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -21,19 +23,21 @@ use tenon_plans::{
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::layout::Segment;
-use super::publisher::Publisher;
+use super::slot_writer::SlotWriter;
 use super::{Layout, Span};
 use crate::reduction::Kernel;
 
-/// The most segments that one advance retires before other tasks get a turn.
-const TURN: usize = 16;
+/// The most segments that one call of `advance` retires before it yields to other tasks.
+const SEGMENTS_PER_ADVANCE: usize = 16;
 
+/// A segment that has started and not yet retired.
 #[derive(Default)]
-struct Lane {
+struct ActiveSegment {
     index: usize,
     segment: Segment,
     /// The next step to start.
     next: Cell<usize>,
+    /// How many of its sends and receives are incomplete.
     in_flight: Cell<usize>,
 }
 
@@ -41,42 +45,45 @@ struct Lane {
 #[repr(align(64))]
 struct CacheLine(#[allow(dead_code, reason = "used through spans")] [u8; 64]);
 
+/// The engine's task for one collective call. A group reuses it from call to call.
 pub(crate) struct Run {
     pub(crate) plan_spec: PlanSpec,
     pub(crate) plan: Arc<Plan>,
     pub(crate) layout: Layout,
     pub(crate) kernel: Kernel,
     ranks: usize,
-    lanes: [Lane; MAX_PIPELINE_DEPTH],
+    active_segments: [ActiveSegment; MAX_PIPELINE_DEPTH],
     started: usize,
     retired: usize,
-    /// The board's round for segment zero, once it has been claimed.
+    /// Each segment takes one round of shared scratch. This is the first, once they are claimed.
     first_round: Option<u64>,
-    /// Kept from call to call, so that a warm one allocates nothing.
+    /// The memory of `scratch`. It is kept from call to call, so that a warm call allocates
+    /// nothing.
     storage: Vec<CacheLine>,
     scratch: Span,
-    lane_bytes: usize,
-    publisher: Publisher,
+    /// The bytes of `scratch` that each active segment has.
+    scratch_stride: usize,
+    slot_writer: SlotWriter,
 }
 
 impl Run {
     pub(crate) fn new(plan_spec: PlanSpec, plan: Arc<Plan>, ranks: usize) -> Self {
-        let (layout, kernel, lanes, storage, scratch) = Default::default();
-        let (started, retired, first_round, lane_bytes) = (0, 0, None, 0);
+        let (layout, kernel, active_segments, storage, scratch) = Default::default();
+        let (started, retired, first_round, scratch_stride) = (0, 0, None, 0);
         Self {
             plan_spec,
             plan,
             layout,
             kernel,
             ranks,
-            lanes,
+            active_segments,
             started,
             retired,
             first_round,
             storage,
             scratch,
-            lane_bytes,
-            publisher: Publisher::default(),
+            scratch_stride,
+            slot_writer: SlotWriter::default(),
         }
     }
 
@@ -91,7 +98,7 @@ impl Run {
             if self.storage.len() < needed {
                 self.grow(needed)?;
             }
-            self.lane_bytes = lines * size_of::<CacheLine>();
+            self.scratch_stride = lines * size_of::<CacheLine>();
             self.scratch =
                 Span::new(self.storage.as_mut_ptr().cast(), needed * size_of::<CacheLine>());
         }
@@ -112,68 +119,73 @@ impl Run {
         Ok(())
     }
 
-    /// The bytes of a range that is not on the board.
+    /// The bytes of a range that is not in shared scratch.
     #[inline(always)]
-    fn local(&self, lane: &Lane, range: &Range) -> Span {
-        self.layout.locate(&lane.segment, range, |_| self.lane_scratch(lane))
+    fn local(&self, active: &ActiveSegment, range: &Range) -> Span {
+        self.layout.locate(&active.segment, range, |_| self.scratch_of(active))
     }
 
     #[inline]
-    fn lane_scratch(&self, lane: &Lane) -> Span {
-        self.scratch
-            .part((lane.index & (self.plan.pipeline_depth - 1)) * self.lane_bytes, self.lane_bytes)
+    fn scratch_of(&self, active: &ActiveSegment) -> Span {
+        self.scratch.part(
+            (active.index & (self.plan.pipeline_depth - 1)) * self.scratch_stride,
+            self.scratch_stride,
+        )
     }
 
     #[inline]
-    fn round(&self, lane: &Lane) -> u64 {
-        self.first_round.unwrap_or(0) + lane.index as u64
+    fn round(&self, active: &ActiveSegment) -> u64 {
+        self.first_round.unwrap_or(0) + active.index as u64
     }
 
+    /// The bytes of a range in any area, shared scratch included.
     #[inline(always)]
-    fn anywhere(&self, lane: &Lane, range: &Range, io: &Io<'_>) -> Span {
-        self.layout.locate(&lane.segment, range, |area| match area {
+    fn anywhere(&self, active: &ActiveSegment, range: &Range, io: &Io<'_>) -> Span {
+        self.layout.locate(&active.segment, range, |area| match area {
             Area::Shared(rank) => {
-                let len = self.plan.shared_cells * lane.segment.cell;
-                io.slot(rank, self.round(lane), len)
+                let len = self.plan.shared_cells * active.segment.cell;
+                io.slot(rank, self.round(active), len)
                     .map_or(Span::default(), |start| Span::new(start, len))
             }
-            _ => self.lane_scratch(lane),
+            _ => self.scratch_of(active),
         })
     }
 
-    /// Starts the steps of one lane until one must wait.
+    /// Starts the steps of one segment until one must wait.
     #[inline]
-    fn step(&self, lane: &Lane, io: &mut Io<'_>) -> Result<()> {
-        while let Some(step) = self.plan.steps.get(lane.next.get()) {
-            let transfer = lane.next.get() * MAX_PIPELINE_DEPTH + lane.index % MAX_PIPELINE_DEPTH;
-            let tag = |nth: usize| (lane.index as u64) << SEGMENT_SHIFT | nth as u64;
+    fn step(&self, active: &ActiveSegment, io: &mut Io<'_>) -> Result<()> {
+        while let Some(step) = self.plan.steps.get(active.next.get()) {
+            let transfer =
+                active.next.get() * MAX_PIPELINE_DEPTH + active.index % MAX_PIPELINE_DEPTH;
+            let tag = |nth: usize| (active.index as u64) << SEGMENT_SHIFT | nth as u64;
             match *step {
                 Step::Send { peer, nth, ref from } => {
-                    io.send(transfer, peer, tag(nth), self.local(lane, from).len())?;
-                    lane.in_flight.update(|count| count + 1);
+                    io.send(transfer, peer, tag(nth), self.local(active, from).len())?;
+                    active.in_flight.update(|count| count + 1);
                 }
                 Step::Recv { peer, nth, ref into }
                 | Step::RecvReduce { peer, nth, ref into, .. } => {
-                    io.recv(transfer, Some(peer), tag(nth), self.local(lane, into).len())?;
-                    lane.in_flight.update(|count| count + 1);
+                    io.recv(transfer, Some(peer), tag(nth), self.local(active, into).len())?;
+                    active.in_flight.update(|count| count + 1);
                 }
-                Step::Join if lane.in_flight.get() > 0 => break,
+                Step::Join if active.in_flight.get() > 0 => break,
                 Step::Join => {}
-                Step::Signal { phase } => io.shared_scratch().signal(self.round(lane), phase)?,
+                Step::Signal { phase } => io.shared_scratch().signal(self.round(active), phase)?,
                 Step::Wait { peer, phase } => {
-                    if !io.shared_scratch().arrived(peer, self.round(lane), phase)? {
+                    if !io.shared_scratch().arrived(peer, self.round(active), phase)? {
                         break;
                     }
                 }
-                _ => self.compute(lane, step, io),
+                _ => self.compute(active, step, io),
             }
-            lane.next.update(|next| next + 1);
+            active.next.update(|next| next + 1);
         }
         Ok(())
     }
 
+    /// Runs a step that only copies or reduces.
     #[inline]
-    fn compute(&self, lane: &Lane, step: &Step, io: &mut Io<'_>) {
+    fn compute(&self, active: &ActiveSegment, step: &Step, io: &mut Io<'_>) {
         let count = |io: &mut Io<'_>, range: &Range, len| {
             if let Area::Shared(rank) = range.area {
                 io.shared_scratch().count(rank, len);
@@ -182,58 +194,61 @@ impl Run {
         match step {
             Step::Copy { from, into } => {
                 let (source, target) =
-                    (self.anywhere(lane, from, io), self.anywhere(lane, into, io));
-                // SAFETY: the rules.
+                    (self.anywhere(active, from, io), self.anywhere(active, into, io));
+                // SAFETY: the executor's invariants.
                 let (target, source) = unsafe { (target.write(), source.read()) };
                 match into.area {
-                    Area::Shared(_) => self.publisher.publish(target, source),
+                    Area::Shared(_) => self.slot_writer.copy_to_slot(target, source),
                     Area::Output if self.output_is_cold() => copy_past_cache(target, source),
                     _ => copy(target, source),
                 }
                 count(io, from, source.len());
             }
             Step::Reduce { from, with, into } => {
-                // SAFETY: the rules.
-                self.reduce(lane, with, into, 0, unsafe { self.local(lane, from).read() });
+                // SAFETY: the executor's invariants.
+                self.reduce(active, with, into, 0, unsafe { self.local(active, from).read() });
             }
             Step::Finish(range) => {
                 if let Some(reducer) = self.kernel.pairwise() {
-                    // SAFETY: the rules.
-                    reducer.finish(unsafe { self.local(lane, range).write() }, self.ranks);
+                    // SAFETY: the executor's invariants.
+                    reducer.finish(unsafe { self.local(active, range).write() }, self.ranks);
                 }
             }
             Step::Fold { operands, into } => {
                 let operand = |index: usize| {
                     let range = &operands[index];
-                    // SAFETY: the rules; the operand that is also the target is not borrowed.
-                    (range != into).then(|| unsafe { self.anywhere(lane, range, io).read() })
+                    // SAFETY: the executor's invariants; an operand that is the target is not
+                    // borrowed.
+                    (range != into).then(|| unsafe { self.anywhere(active, range, io).read() })
                 };
-                let target = self.local(lane, into);
-                // SAFETY: the rules.
+                let target = self.local(active, into);
+                // SAFETY: the executor's invariants.
                 self.kernel.fold(unsafe { target.write() }, operands.len(), operand);
                 operands.iter().for_each(|range| count(io, range, target.len()));
             }
-            Step::Merge { operands, into } => self.merge(lane, operands, into),
+            Step::Merge { operands, into } => self.merge(active, operands, into),
             _ => {}
         }
     }
 
     // Not inlined, which keeps it out of the way of the plans that do not widen.
     #[inline(never)]
-    fn merge(&self, lane: &Lane, operands: &[Range], into: &Range) {
+    fn merge(&self, active: &ActiveSegment, operands: &[Range], into: &Range) {
         let Some(reducer) = self.kernel.pairwise() else { return };
         let mut found = [(None, into.form); MAX_MERGE_OPERANDS];
         for (found, range) in found.iter_mut().zip(operands) {
-            // SAFETY: the rules; the operand that is also the target is not borrowed.
-            let bytes = (!range.coincides(into)).then(|| unsafe { self.local(lane, range).read() });
+            // SAFETY: the executor's invariants; an operand that is the target is not borrowed.
+            let bytes =
+                (!range.coincides(into)).then(|| unsafe { self.local(active, range).read() });
             *found = (bytes, range.form);
         }
-        // SAFETY: the rules.
-        let target = unsafe { self.local(lane, into).write() };
+        // SAFETY: the executor's invariants.
+        let target = unsafe { self.local(active, into).write() };
         reducer.merge((target, into.form), &found[..operands.len()], self.ranks);
     }
 
-    /// Whether the output is too large for the caches, and not brought into them by being read.
+    /// Whether to write the output with non-temporal stores: it is too large for the caches, and
+    /// the plan does not read it first.
     #[inline]
     fn output_is_cold(&self) -> bool {
         let PlanSpec { collective, in_place, .. } = self.plan_spec;
@@ -241,25 +256,33 @@ impl Run {
             && !(in_place && (collective.reduces() || collective == Collective::AllToAll))
     }
 
-    /// Reduces `piece` with the bytes of `with` at `offset`, into the same bytes of `into`.
+    /// Reduces `chunk` with the bytes of `with` at `offset`, into the same bytes of `into`.
     #[inline]
-    fn reduce(&self, lane: &Lane, with: &Range, into: &Range, offset: usize, piece: &[u8]) {
+    fn reduce(
+        &self,
+        active: &ActiveSegment,
+        with: &Range,
+        into: &Range,
+        offset: usize,
+        chunk: &[u8],
+    ) {
         let Some(reducer) = self.kernel.pairwise() else { return };
-        let part = |range| self.local(lane, range).part(offset, piece.len());
-        // SAFETY: the rules; `with` is borrowed only where it is not `into`.
+        let part = |range| self.local(active, range).part(offset, chunk.len());
+        // SAFETY: the executor's invariants; `with` is borrowed only where it is not `into`.
         unsafe {
             if with == into {
-                reducer.accumulate(part(into).write(), piece);
+                reducer.accumulate(part(into).write(), chunk);
             } else {
-                reducer.combine(part(into).write(), part(with).read(), piece);
+                reducer.combine(part(into).write(), part(with).read(), chunk);
             }
         }
     }
 
+    /// The segment and the step that [`step`](Self::step) encoded in the number of a transfer.
     #[inline]
-    fn transfer(&self, transfer: usize) -> (&Lane, &Step) {
+    fn transfer(&self, transfer: usize) -> (&ActiveSegment, &Step) {
         (
-            &self.lanes[transfer % MAX_PIPELINE_DEPTH],
+            &self.active_segments[transfer % MAX_PIPELINE_DEPTH],
             &self.plan.steps[transfer / MAX_PIPELINE_DEPTH],
         )
     }
@@ -271,25 +294,28 @@ impl Run {
         if index == self.layout.segments || index == self.retired + self.plan.pipeline_depth {
             return Ok(false);
         }
-        self.lanes[index % MAX_PIPELINE_DEPTH] =
-            Lane { index, segment: self.layout.segment(index), ..Lane::default() };
-        let lane = &self.lanes[index % MAX_PIPELINE_DEPTH];
-        if self.plan.shared_cells > 0 && !io.shared_scratch().acquire(self.round(lane))? {
+        self.active_segments[index % MAX_PIPELINE_DEPTH] = ActiveSegment {
+            index,
+            segment: self.layout.segment(index),
+            ..ActiveSegment::default()
+        };
+        let active = &self.active_segments[index % MAX_PIPELINE_DEPTH];
+        if self.plan.shared_cells > 0 && !io.shared_scratch().acquire(self.round(active))? {
             return Ok(false);
         }
-        self.step(lane, io)?;
+        self.step(active, io)?;
         self.started += 1;
         Ok(true)
     }
 
-    /// Carries on the segments in flight, and returns whether that retired one.
+    /// Continues the active segments, and returns whether one retired.
     #[inline]
     fn resume_segments(&mut self, io: &mut Io<'_>) -> Result<bool> {
         let oldest = self.retired;
         for index in oldest..self.started {
-            let lane = &self.lanes[index % MAX_PIPELINE_DEPTH];
-            self.step(lane, io)?;
-            if index == self.retired && lane.next.get() == self.plan.steps.len() {
+            let active = &self.active_segments[index % MAX_PIPELINE_DEPTH];
+            self.step(active, io)?;
+            if index == self.retired && active.next.get() == self.plan.steps.len() {
                 self.retired += 1;
                 if self.plan.shared_cells > 0 {
                     io.shared_scratch().retire()?;
@@ -300,7 +326,7 @@ impl Run {
     }
 }
 
-// SAFETY: a step's range is fixed while it is in flight, and the rules keep other steps off it.
+// SAFETY: a step's range is fixed while it is in flight, and the invariants keep other steps off it.
 unsafe impl Task for Run {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if self.plan.shared_cells > 0 && self.started == 0 {
@@ -310,7 +336,7 @@ unsafe impl Task for Run {
                 return Ok(false);
             }
         }
-        let turn_ends = self.retired + TURN;
+        let turn_ends = self.retired + SEGMENTS_PER_ADVANCE;
         while self.start_segment(io)? | self.resume_segments(io)? {
             if self.retired == self.layout.segments {
                 return Ok(true);
@@ -331,27 +357,27 @@ unsafe impl Task for Run {
 
     fn source(&self, transfer: usize) -> &[u8] {
         match self.transfer(transfer) {
-            // SAFETY: the rules.
-            (lane, Step::Send { from, .. }) => unsafe { self.local(lane, from).read() },
+            // SAFETY: the executor's invariants.
+            (active, Step::Send { from, .. }) => unsafe { self.local(active, from).read() },
             _ => &[],
         }
     }
 
     fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
         match self.transfer(transfer) {
-            // SAFETY: the rules.
-            (lane, Step::Recv { into, .. }) => Some(unsafe { self.local(lane, into).write() }),
+            // SAFETY: the executor's invariants.
+            (active, Step::Recv { into, .. }) => Some(unsafe { self.local(active, into).write() }),
             _ => None,
         }
     }
 
-    fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
-        if let (lane, Step::RecvReduce { with, into, .. }) = self.transfer(transfer) {
-            self.reduce(lane, with, into, offset, piece);
+    fn absorb(&mut self, transfer: usize, offset: usize, chunk: &[u8]) {
+        if let (active, Step::RecvReduce { with, into, .. }) = self.transfer(transfer) {
+            self.reduce(active, with, into, offset, chunk);
         }
     }
 
     fn completed(&mut self, transfer: usize, _: usize, _: usize) {
-        self.lanes[transfer % MAX_PIPELINE_DEPTH].in_flight.update(|count| count - 1);
+        self.active_segments[transfer % MAX_PIPELINE_DEPTH].in_flight.update(|count| count - 1);
     }
 }

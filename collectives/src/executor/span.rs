@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
-/// Some bytes, with no lifetime.
+/// The address and length of some bytes, with no lifetime. Whoever holds one must keep them valid.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     start: *mut u8,

@@ -20,6 +20,7 @@ pub struct Received {
     pub count: usize,
 }
 
+/// The engine's task for a point-to-point call. `receive` has no rank if any source will do.
 pub(crate) struct Transfer {
     members: Arc<[usize]>,
     pub(crate) send: Option<(usize, Span)>,
@@ -83,8 +84,11 @@ unsafe impl Task for Transfer {
 }
 
 impl Received {
+    /// Unwraps the outcome of a completed receive, which is missing only if the sender is no
+    /// member.
     pub(crate) fn required(received: Option<Self>) -> Result<Self> {
-        let stranger = || Error::new(ErrorKind::Protocol, "a rank outside the group sent to it");
-        received.ok_or_else(stranger)
+        let not_a_member =
+            || Error::new(ErrorKind::Protocol, "a rank outside the group sent to it");
+        received.ok_or_else(not_a_member)
     }
 }

@@ -19,6 +19,9 @@ impl Group {
     /// let row = world.split(world.rank() / 8, world.rank())?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// As for [any call on a group](Group#errors).
     pub fn split(&mut self, colour: usize, key: usize) -> Result<Self> {
         let mut all = vec![[colour as u64, key as u64]; self.size()];
         self.agree_on_child(Operation::all_gather(&mut all).described_as(CallKind::Split.call()))?;
@@ -30,6 +33,10 @@ impl Group {
 
     /// Makes a group of `ranks`, in that order. Every member of this group must call it with the
     /// same list, and those not in the list get `None`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `ranks` repeats a rank or has one outside the group, and `Mismatch` if
+    /// members pass different lists. Otherwise as for [any call on a group](Group#errors).
     pub fn subgroup(&mut self, ranks: &[usize]) -> Result<Option<Self>> {
         let listed =
             self.is_among(ranks).map_err(|error| self.communicator.reject("subgroup", error))?;
@@ -55,11 +62,15 @@ impl Group {
     /// }
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `ranks` repeats a rank, has one outside the group or lacks this one, or
+    /// if these ranks have used `name` before. That [fails this group](Group#errors).
     pub fn named_subgroup(&mut self, ranks: &[usize], name: &str) -> Result<Self> {
         let words = ranks.iter().map(|&rank| rank as u64).chain(name.bytes().map(u64::from));
         let hash = words.fold(ranks.len() as u64, mix);
         let error = match self.is_among(ranks) {
-            // Other children have names of one word.
+            // A name of two numbers cannot equal an unnamed child's, which is one number.
             Ok(true) if self.named.insert(hash) => {
                 let communicator = self.communicator.derive(ranks, [0, hash])?;
                 return Ok(Self::new(communicator, self.timeout, self.preferred));
@@ -75,6 +86,9 @@ impl Group {
 
     /// Makes a group of the same ranks, whose calls never meet this one's: for another thread, or
     /// for a library. Every member must call it.
+    ///
+    /// # Errors
+    /// As for [any call on a group](Group#errors).
     pub fn duplicate(&mut self) -> Result<Self> {
         self.agree_on_child(Operation::barrier().described_as(CallKind::Duplicate.call()))?;
         self.child(&(0..self.size()).collect::<Vec<_>>())
@@ -98,6 +112,12 @@ impl Group {
     /// world.all_reduce(&mut resume_from, Op::Min)?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// - `Fenced` if this rank has no majority, or the others have gone on without it.
+    /// - `Transport` if two survivors cannot reach each other.
+    /// - `Timeout` if a survivor does not call it in time.
+    /// - `InvalidArgument` if this group has been shrunk before.
     pub fn shrink(&mut self) -> Result<Self> {
         let communicator = self.communicator.shrink(CallKind::Shrink.call(), self.timeout)?;
         Ok(Self::new(communicator, self.timeout, self.preferred))
@@ -115,8 +135,8 @@ impl Group {
         Ok(listed[self.rank()])
     }
 
-    /// Runs the collective that comes before the next child. It can fail here and yet succeed on
-    /// other members, who must then hear that their child lacks this rank.
+    /// Runs the collective that precedes making a child group. It can fail here and yet succeed on
+    /// other members, so on an error their child is failed too: this rank will never join it.
     fn agree_on_child<T, B>(&mut self, operation: Operation<T, B>) -> Result<()> {
         let agreed = self.run(operation).map(drop);
         agreed.inspect_err(|error| self.communicator.fail_derive([self.children + 1], error))

@@ -8,11 +8,11 @@ use tenon_transport_core::Result;
 
 use crate::Group;
 use crate::descriptor::ON_DEVICE;
-use crate::device::{Arithmetic, Compute, DevicePath, DeviceTask, Port, Run, Streams};
+use crate::device::{Arithmetic, Compute, DevicePath, DeviceTask, Run, StagingBuffers, Streams};
 use crate::error::invalid;
 use crate::executor::Layout;
 use crate::operation::{Spec, View};
-use crate::reduction::Rule;
+use crate::reduction::ReduceOp;
 
 /// A call whose shape has been checked.
 pub(super) enum Job {
@@ -23,7 +23,7 @@ pub(super) enum Job {
 impl Group {
     /// How GPU memory last travelled between this rank and `peer` in this group, if it has.
     pub fn device_path(&self, peer: usize) -> Option<DevicePath> {
-        self.port.as_ref()?.path(peer)
+        self.staging.as_ref()?.path(peer)
     }
 
     #[inline(never)]
@@ -40,7 +40,7 @@ impl Group {
             ("input", view.input.unwrap_or_default(), &streams.input),
             (output, view.output, &streams.output),
         ];
-        let alignment = if spec.rule.is_some() { spec.element_size } else { 1 };
+        let alignment = if spec.reduce_op.is_some() { spec.element_size } else { 1 };
         let mut marks = Vec::new();
         for (name, span, stream) in arguments {
             match stream {
@@ -58,28 +58,34 @@ impl Group {
                 }
             }
         }
-        let port = self.port.clone().ok_or_else(|| invalid("no buffer has a stream"))?;
+        let staging = self.staging.clone().ok_or_else(|| invalid("no buffer has a stream"))?;
         let (size, collective) = (spec.element_size, matches!(job, Job::Plan(..)));
         let task = match job {
             Job::Plan(plan, layout) => {
-                let arithmetic =
-                    spec.rule.as_ref().map(|rule| self.arithmetic(rule, &port)).transpose()?;
-                let run = Run::new(&port, plan, layout)?;
-                DeviceTask::collective(port, marks, size, run, arithmetic)
+                let arithmetic = spec
+                    .reduce_op
+                    .as_ref()
+                    .map(|reduce_op| self.arithmetic(reduce_op, &staging))
+                    .transpose()?;
+                let run = Run::new(&staging, plan, layout)?;
+                DeviceTask::collective(staging, marks, size, run, arithmetic)
             }
             Job::Message { to, from } => {
                 let (send, receive) = (to.zip(view.input), from.map(|from| (from, view.output)));
-                DeviceTask::message(port, marks, size, spec.tag.unwrap_or(0), send, receive)
+                DeviceTask::message(staging, marks, size, spec.tag.unwrap_or(0), send, receive)
             }
         };
         let call = Call { algorithm: call.algorithm | ON_DEVICE, ..call };
         Ok(Work { call, collective, task: Box::new(task) })
     }
 
-    /// A group keeps to the GPU of its first call, since peers map and remember its port.
+    /// A group keeps to the GPU of its first call, since peers map and remember its staging buffers.
     fn bind(&mut self, name: &str, stream: &Arc<dyn Compute>) -> Result<()> {
-        match self.port.as_ref().map(|port| port.compute.ordinal()) {
-            None => self.port = Some(Arc::new(Port::open(stream.clone(), &self.communicator)?)),
+        match self.staging.as_ref().map(|staging| staging.compute.ordinal()) {
+            None => {
+                self.staging =
+                    Some(Arc::new(StagingBuffers::open(stream.clone(), &self.communicator)?))
+            }
             Some(bound) if bound == stream.ordinal() => {}
             Some(bound) => {
                 return Err(invalid(format!(
@@ -92,13 +98,13 @@ impl Group {
         Ok(())
     }
 
-    fn arithmetic(&self, rule: &Rule, port: &Port) -> Result<Arithmetic> {
-        let &Rule::BuiltIn(dtype, op) = rule else {
+    fn arithmetic(&self, reduce_op: &ReduceOp, staging: &StagingBuffers) -> Result<Arithmetic> {
+        let &ReduceOp::BuiltIn(dtype, op) = reduce_op else {
             return Err(invalid(
                 "`op` is a user's function, which a GPU cannot run; use an `Op`, or the host's memory",
             ));
         };
         let widened = self.communicator.settings().accumulate_f32();
-        Ok(Arithmetic { routine: port.routine(dtype)?, op, widened })
+        Ok(Arithmetic { routine: staging.routine(dtype)?, op, widened })
     }
 }

@@ -1,4 +1,4 @@
-//! Memory that the library owns.
+//! Memory that the library allocates: registered buffers, and windows for one-sided puts.
 
 use bytemuck::Pod;
 use tenon_engine::{Allocation, Call, Window, WindowExt};
@@ -11,6 +11,10 @@ use crate::{Group, Operation};
 impl Group {
     /// Allocates `len` zeroed elements on this rank alone. Any call takes them as a buffer.
     /// They are registered once with the world's RDMA cards, which then move them with no copy.
+    ///
+    /// # Errors
+    /// `Transport` if the memory cannot be allocated or registered, and `InvalidArgument` if `T` is
+    /// aligned to more than a page.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
         self.communicator.alloc(len).map_err(|error| error.during("alloc"))
     }
@@ -29,6 +33,11 @@ impl Group {
     /// window.read(0, &mut arrived)?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// `Mismatch` if members pass different arguments. It also fails, and fails the group, if a
+    /// member cannot allocate, map or register the memory. Otherwise as for [any call on a
+    /// group](Group#errors).
     pub fn window<T: Pod>(&mut self, len: usize, signals: usize) -> Result<Window<T>> {
         self.open_window(describe(dtype_of::<T>(), size_of::<T>(), len, signals), len, signals)
     }
@@ -40,11 +49,16 @@ impl Group {
         signals: usize,
     ) -> Result<Window<T>> {
         let (communicator, timeout) = (self.communicator.share()?, self.timeout);
-        let swap = |mine: &[u8], theirs: &mut [u8]| match mine {
+        let exchange = |mine: &[u8], theirs: &mut [u8]| self.exchange(call, mine, theirs);
+        Window::open(communicator, call, (len, signals), timeout, exchange)
+    }
+
+    /// The collective with which a window is set up: an all-to-all, or with no bytes a barrier.
+    fn exchange(&mut self, call: Call, mine: &[u8], theirs: &mut [u8]) -> Result<()> {
+        match mine {
             [] => self.run(Operation::barrier().described_as(call)).map(drop),
             _ => self.run(Operation::all_to_all(theirs).input(mine).described_as(call)).map(drop),
-        };
-        Window::open(communicator, call, (len, signals), timeout, swap)
+        }
     }
 }
 

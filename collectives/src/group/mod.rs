@@ -1,4 +1,5 @@
-//! A group of ranks, and the three ways to make a call on it.
+//! A group of ranks, and the three ways to make a call on it: [`Group::run`] blocks,
+//! [`Group::start`] owns its buffers, and [`Group::scope`] borrows them.
 
 mod calls;
 mod derive;
@@ -23,20 +24,41 @@ use tenon_transport_core::{Registry, Result};
 pub use self::ext::GroupExt;
 use self::prepare::Signature;
 pub use self::scope::{Scope, ScopedRequest};
-use crate::device::{DeviceTask, Port};
+use crate::device::{DeviceTask, StagingBuffers};
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
 use crate::{Request, descriptor};
 
-/// Ranks that communicate: the whole world, or a part of it.
+/// Ranks that communicate, like a communicator in MPI or NCCL: the whole world, or a part of it.
 ///
-/// All members must make the same collective calls in the same order. If they do not, or if one
-/// fails or passes a bad argument, the group fails: every call on it, on every member, returns the
-/// first cause. The output of a call that failed is unspecified. What a rank had sent before it died
-/// can still be received.
+/// All members must make the same collective calls in the same order.
 ///
 /// A group is used from one thread at a time, and different groups may run at once. A rank leaves
-/// the job when its last group is [closed](Self::close) or dropped. One that exits without that counts as dead.
+/// the job when its last group is [closed](Self::close) or dropped. One that exits without that
+/// counts as dead.
+///
+/// # Errors
+/// Any call that communicates can return these [kinds of error](tenon_transport_core::ErrorKind):
+///
+/// | Kind | Cause |
+/// |---|---|
+/// | `InvalidArgument` | A member passed a bad argument |
+/// | `Mismatch` | Members made different calls, or passed different types or counts |
+/// | `Timeout` | The call did not complete within the group's [timeout](Self::timeout) |
+/// | `RankFailed` | A member died, fell silent, or left while it was needed |
+/// | `Aborted` | A member called [`abort`](Self::abort), or panicked |
+/// | `Fenced` | The other ranks gave this one up, and went on without it |
+/// | `Transport`, `Protocol` | A connection or device failed, or a peer broke the protocol |
+///
+/// Such an error *fails the group*: from then on every call on it, on every member, returns the
+/// first cause. The output of a call that failed is unspecified. What a rank had sent before it
+/// died can still be received, and [`shrink`](Self::shrink) makes a working group of the survivors.
+///
+/// Two timeouts leave the group usable: that of a receive which nothing has matched, and that of a
+/// wait for a [`Request`].
+///
+/// A call from a forked child, or from inside a [custom reduction](crate::Reduction::custom),
+/// returns `InvalidArgument`.
 pub struct Group {
     communicator: Communicator,
     cluster: Cluster,
@@ -49,18 +71,25 @@ pub struct Group {
     spare_transfer: Option<Box<Transfer>>,
     /// The call that `spare_run`, if there is one, was last set up for.
     repeatable: Option<(Signature, Call)>,
-    /// How many groups have been made from this one.
+    /// How many unnamed groups have been made from this one. It gives each the same name on all
+    /// ranks.
     children: u64,
     /// A hash of the name and the ranks of each named subgroup.
     named: FxHashSet<u64>,
     /// Made by the first call on a GPU's memory.
-    port: Option<Arc<Port>>,
+    staging: Option<Arc<StagingBuffers>>,
 }
 
 impl Group {
     /// Joins the job that `config` describes, and returns the group of all its ranks.
     ///
     /// This is `tenon::connect` with transports of one's own choosing.
+    ///
+    /// # Errors
+    /// - `Config`, `UnknownTransport`, `NotBuiltIn` or `Unavailable` if the settings cannot be
+    ///   used.
+    /// - `Rendezvous` if the ranks disagree, or the store fails.
+    /// - `Timeout` if some ranks never arrive.
     pub fn connect(config: Config, registry: &Registry) -> Result<Self> {
         let mut preferred = None;
         let communicator =
@@ -87,7 +116,7 @@ impl Group {
             repeatable,
             children,
             named: FxHashSet::default(),
-            port: None,
+            staging: None,
         }
     }
 
@@ -139,8 +168,8 @@ impl Group {
         self.timeout = timeout;
     }
 
-    /// Has later collectives use `algorithm` wherever it fits, or with `None` choose for
-    /// themselves. All members must do the same.
+    /// Makes later collectives use `algorithm` wherever it fits. `None` restores the automatic
+    /// choice. All members must do the same.
     pub fn set_algorithm(&mut self, algorithm: Option<Algorithm>) {
         self.preferred = algorithm;
     }
@@ -171,16 +200,21 @@ impl Group {
     /// world.close()
     /// # }
     /// ```
+    ///
+    /// # Errors
+    /// `Mismatch` if the members' last calls differ, the error of a dropped request that failed, or
+    /// `Timeout` or a broken connection's error if this rank's last messages may have been lost.
     pub fn close(self) -> Result<()> {
-        // What the group keeps for its calls may hold the communicator too, so that goes first.
+        // The group's other fields may hold handles on the communicator, so they are dropped first.
         let communicator = { self }.communicator;
         communicator.close()
     }
 
-    /// Carries out `operation`, and returns when it is complete; with what it got, if it receives.
+    /// Carries out `operation`, and returns when it is complete. A receive returns what it got.
     ///
-    /// If the timeout passes first, a receive that nothing has matched is withdrawn, and any other
-    /// call fails the group.
+    /// # Errors
+    /// As for [any call on a group](Group#errors). If the timeout passes, a receive that nothing
+    /// has matched is withdrawn, and any other call fails the group.
     #[inline]
     pub fn run<T, B>(&mut self, mut operation: Operation<T, B>) -> Result<Option<Received>> {
         let view = (operation.view)(&mut operation.buffers);
@@ -188,7 +222,8 @@ impl Group {
         self.run_view(&operation.spec, view)
     }
 
-    /// The engine lets go of the buffers before this returns or unwinds.
+    /// The part of [`run`](Self::run) that is not generic. The engine has stopped using the buffers
+    /// by the time that this returns or unwinds.
     fn run_view(&mut self, spec: &Spec, view: View) -> Result<Option<Received>> {
         let work = self.prepare(spec, view)?;
         let Finished { task, result } = self.communicator.run(work, self.timeout);
@@ -205,7 +240,7 @@ impl Group {
     }
 
     /// Starts `operation` on buffers that it owns. It goes on while the caller computes, and the
-    /// request gives the buffers back.
+    /// request gives the buffers back. Any error, even a bad argument, comes from the request.
     pub fn start<T, B: Send + 'static>(&mut self, operation: Operation<T, B>) -> Request<B> {
         let (buffers, view) = Pinned::new(operation.buffers, operation.view);
         let pending = self.launch(&operation.spec, view);
@@ -229,6 +264,10 @@ impl Group {
     /// })
     /// # }
     /// ```
+    ///
+    /// # Errors
+    /// The error of `body`. Otherwise, the first [error of an operation](Group#errors) that its
+    /// [`ScopedRequest`] has not returned already.
     pub fn scope<'env, R>(
         &'env mut self,
         body: impl FnOnce(&Scope<'env>) -> Result<R>,
@@ -238,7 +277,8 @@ impl Group {
         scope.finish().map(|()| value)
     }
 
-    /// Puts an operation in the engine. The caller must keep its buffers until it has come out.
+    /// Starts an operation in the engine. The caller must keep its buffers valid until it has
+    /// ended.
     pub(crate) fn launch(&mut self, spec: &Spec, view: View) -> Result<Pending> {
         self.prepare(spec, view).map(|work| self.communicator.start(work))
     }

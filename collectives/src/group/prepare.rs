@@ -11,12 +11,12 @@ use tenon_transport_core::Result;
 
 use super::device::Job;
 use super::shape;
-use super::shape::{Seat, check_rank};
+use super::shape::{Ranks, check_rank};
 use crate::descriptor::{self, CallKind};
 use crate::error::invalid;
 use crate::executor::{Run, Span, Transfer};
-use crate::operation::{Source, Spec, View, What};
-use crate::reduction::{Kernel, Rule};
+use crate::operation::{Action, Source, Spec, View};
+use crate::reduction::{Kernel, ReduceOp};
 use crate::{Group, device};
 
 /// The most plans that a group keeps. Only a large group that uses many roots has more.
@@ -37,18 +37,19 @@ pub(super) struct Signature {
 }
 
 impl Group {
-    /// A bad argument fails the group, since the other ranks would wait for this one in vain.
+    /// Checks an operation, and makes the task that carries it out. A bad argument fails the group,
+    /// since the other ranks would otherwise wait for this one until their timeout.
     #[inline]
     pub(super) fn prepare(&mut self, spec: &Spec, view: View) -> Result<Work> {
-        let (name, work) = match spec.what {
-            What::Collective { collective, root } => {
+        let (name, work) = match spec.action {
+            Action::Collective { collective, root } => {
                 (collective.name(), self.collective(collective, root, spec, view))
             }
-            What::Message { to, from } => {
+            Action::Message { to, from } => {
                 (if to.is_some() { "send" } else { "recv" }, self.message(to, from, spec, view))
             }
         };
-        let is_collective = matches!(spec.what, What::Collective { .. });
+        let is_collective = matches!(spec.action, Action::Collective { .. });
         work.map_err(|error| self.communicator.refuse(name, is_collective, error))
     }
 
@@ -75,6 +76,7 @@ impl Group {
         Ok(work)
     }
 
+    /// The signature of a call, or `None` if it has options that a signature does not record.
     #[inline]
     fn signature(
         &self,
@@ -96,16 +98,17 @@ impl Group {
         else {
             return None;
         };
-        let op = match spec.rule {
+        let op = match spec.reduce_op {
             None => None,
-            Some(Rule::BuiltIn(_, op)) => Some(op),
-            Some(Rule::Custom(_)) => return None,
+            Some(ReduceOp::BuiltIn(_, op)) => Some(op),
+            Some(ReduceOp::Custom(_)) => return None,
         };
         let (input, output, preferred) =
             (view.input.map(Span::len), view.output.len(), self.preferred);
         Some(Signature { root, element_size, input, output, collective, dtype, op, preferred })
     }
 
+    /// The slow path, for a call that differs from the last: checks it, and chooses its algorithm.
     #[inline(never)]
     fn plan_anew(
         &mut self,
@@ -114,19 +117,19 @@ impl Group {
         spec: &Spec,
         view: View,
     ) -> Result<Work> {
-        let seat = Seat { rank: self.rank(), size: self.size(), root };
-        check_rank("root", root, seat.size)?;
+        let ranks = Ranks { rank: self.rank(), size: self.size(), root };
+        check_rank("root", root, ranks.size)?;
         if spec.tag.is_some() {
             return Err(invalid("a collective takes no `tag`; use a duplicate of the group"));
         }
-        let shape = shape::of(collective, spec, view, seat)?;
-        let (kernel, op, ordered, partials) = self.kernel(spec.rule.as_ref(), shape.bytes)?;
+        let shape = shape::of(collective, spec, view, ranks)?;
+        let (kernel, op, ordered, partials) = self.kernel(spec.reduce_op.as_ref(), shape.bytes)?;
         let (bytes, element_size, uneven) =
             (shape.bytes, spec.element_size, shape.counts_hash != 0);
         let workload = Workload { collective, bytes, element_size, uneven, ordered, partials };
         let (algorithm, reason) = match spec.streams {
             None => Algorithm::choose(&workload, &self.cluster, self.preferred),
-            // A GPU cannot reach the board.
+            // A GPU cannot reach shared scratch.
             Some(_) => Algorithm::choose(
                 &workload,
                 &self.cluster.clone().sharing_memory(false),
@@ -148,8 +151,13 @@ impl Group {
             PlanSpec { collective, algorithm, root, in_place: view.input.is_none(), partials };
         if let Some(streams) = &spec.streams {
             let (plan, mut layout) = (self.plan(plan_spec, bytes, reason), shape.layout);
-            let piece = self.communicator.settings().segment_size();
-            layout.cut(&workload, algorithm, &plan, piece.or(Some(device::piece(&plan))));
+            let block_bytes = self.communicator.settings().segment_size();
+            layout.cut(
+                &workload,
+                algorithm,
+                &plan,
+                block_bytes.or(Some(device::block_bytes(&plan))),
+            );
             return self.on_device(call, spec, view, streams, Job::Plan(plan, layout));
         }
         let mut run = match self.spare_run.take() {
@@ -169,6 +177,7 @@ impl Group {
         Ok(Work { call, collective: true, task: run })
     }
 
+    /// A task with the plan for `plan_spec`. It reuses `spare`, and so its scratch memory.
     fn replan(
         &mut self,
         spare: Option<Box<Run>>,
@@ -184,6 +193,7 @@ impl Group {
         run
     }
 
+    /// The cached plan for `plan_spec`. `bytes` and `reason` are logged when it is first made.
     fn plan(&mut self, plan_spec: PlanSpec, bytes: usize, reason: &str) -> Arc<Plan> {
         if self.plans.len() == CACHED_PLANS {
             self.plans.clear();
@@ -199,16 +209,20 @@ impl Group {
         plan.clone()
     }
 
-    /// The kernel for a rule, its code, whether it must see all operands in order, and how it keeps
-    /// partial results.
+    /// The kernel for a reduction, its code in the descriptor, whether it must see all operands in
+    /// order, and how it keeps partial results.
     #[inline]
-    fn kernel(&self, rule: Option<&Rule>, bytes: usize) -> Result<(Kernel, u8, bool, Partials)> {
-        match rule {
+    fn kernel(
+        &self,
+        reduce_op: Option<&ReduceOp>,
+        bytes: usize,
+    ) -> Result<(Kernel, u8, bool, Partials)> {
+        match reduce_op {
             None => Ok((Kernel::None, 0, false, Partials::Native)),
-            Some(Rule::Custom(function)) => {
+            Some(ReduceOp::Custom(function)) => {
                 Ok((Kernel::Custom(function.clone()), descriptor::OTHER, true, Partials::Native))
             }
-            Some(&Rule::BuiltIn(dtype, op)) => {
+            Some(&ReduceOp::BuiltIn(dtype, op)) => {
                 let settings = self.communicator.settings();
                 let (widens, deterministic) = (settings.accumulate_f32(), settings.deterministic());
                 let Numerics { reducer, ordered, partials } =
@@ -253,6 +267,7 @@ impl Group {
     }
 }
 
+/// A descriptor with only the element type filled in.
 fn typed(spec: &Spec) -> Call {
     Call { element_size: spec.element_size as u32, dtype: spec.dtype, ..Call::default() }
 }

@@ -1,7 +1,9 @@
 //! Operations in flight on borrowed buffers.
 //!
-//! The scope, which the user cannot leak, holds every operation until it has left the engine.
-//! A request holds only the buffers: leaking it leaks them, and dropping it hands them to the scope.
+//! The engine must stop using a buffer before its borrow ends, even if the user calls
+//! `mem::forget`. So the scope, which the user cannot leak, holds every operation until it has left
+//! the engine. A request holds only the buffers: leaking it leaks them, and dropping it hands them
+//! to the scope.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -11,26 +13,30 @@ use tenon_engine::{Finished, Pending};
 use tenon_transport_core::Result;
 
 use crate::executor::{Pinned, Received};
-use crate::request::{received_by, spent};
+use crate::operation::{Spec, View};
+use crate::request::{already_returned, received_by};
 use crate::{Group, Operation};
 
 /// Starts operations on buffers that live for `'env`. See [`Group::scope`].
 pub struct Scope<'env> {
     group: RefCell<&'env mut Group>,
     timeout: Duration,
-    /// Dropping one takes it out of the engine, so they must come before `kept`.
-    flights: RefCell<Vec<Flight>>,
-    kept: RefCell<Vec<Box<dyn Kept + 'env>>>,
+    /// Dropping an operation takes it out of the engine. This field comes before
+    /// `orphaned_buffers`, so that it happens before those are freed.
+    operations: RefCell<Vec<State>>,
+    /// The buffers of requests that were dropped, which the engine may still be using.
+    orphaned_buffers: RefCell<Vec<Box<dyn Erased + 'env>>>,
 }
 
-enum Flight {
+enum State {
     InFlight(Pending),
-    /// The outcome, until somebody has been told of it.
+    /// The outcome. It becomes `Ok(None)` once it has been reported.
     Over(Result<Option<Received>>),
 }
 
-trait Kept {}
-impl<T> Kept for T {}
+/// Any value, kept only to be dropped. Unlike `Any`, it need not be `'static`.
+trait Erased {}
+impl<T> Erased for T {}
 
 /// An operation of a [`Scope`], which gives its buffers back as a [`Request`](crate::Request) does.
 ///
@@ -40,7 +46,7 @@ pub struct ScopedRequest<'scope, 'env, B: 'env> {
     scope: &'scope Scope<'env>,
     index: usize,
     buffers: Option<Pinned<B>>,
-    /// Once it has been taken from the scope.
+    /// The operation's outcome, once it has been taken from the scope.
     outcome: Option<Result<Option<Received>>>,
 }
 
@@ -49,54 +55,68 @@ impl<'env> Scope<'env> {
         Self {
             timeout: group.timeout(),
             group: group.into(),
-            flights: RefCell::default(),
-            kept: RefCell::default(),
+            operations: RefCell::default(),
+            orphaned_buffers: RefCell::default(),
         }
     }
 
-    /// Starts `operation`, which goes on while the caller computes.
+    /// Starts `operation`, which goes on while the caller computes. Any error comes from the
+    /// request, or from the end of the scope.
     pub fn start<T, B: 'env>(&self, operation: Operation<T, B>) -> ScopedRequest<'_, 'env, B> {
         let Operation { spec, buffers, view, .. } = operation;
         let (buffers, view) = Pinned::new(buffers, view);
-        let pending = self.group.borrow_mut().launch(&spec, view);
-        let mut flights = self.flights.borrow_mut();
-        flights.push(pending.map_or_else(|error| Flight::Over(Err(error)), Flight::InFlight));
-        ScopedRequest {
-            scope: self,
-            index: flights.len() - 1,
-            buffers: Some(buffers),
-            outcome: None,
+        let index = self.launch(&spec, view);
+        ScopedRequest { scope: self, index, buffers: Some(buffers), outcome: None }
+    }
+
+    /// The part of [`start`](Self::start) that is not generic. Returns the operation's index.
+    fn launch(&self, spec: &Spec, view: View) -> usize {
+        let pending = self.group.borrow_mut().launch(spec, view);
+        let mut operations = self.operations.borrow_mut();
+        operations.push(pending.map_or_else(|error| State::Over(Err(error)), State::InFlight));
+        operations.len() - 1
+    }
+
+    /// Withdraws a receive that nothing has matched. Returns whether its buffers are free.
+    fn release(&self, index: usize) -> bool {
+        let state = &mut self.operations.borrow_mut()[index];
+        if let State::InFlight(pending) = state {
+            if !pending.withdraw() {
+                return false;
+            }
+            *state = State::Over(Ok(None));
         }
+        true
     }
 
     /// Waits for every operation, and returns the first error that nobody has seen.
     pub(crate) fn finish(&self) -> Result<()> {
-        let count = self.flights.borrow().len();
-        let outcomes = (0..count).map(|index| self.land(index).map(drop));
+        let count = self.operations.borrow().len();
+        let outcomes = (0..count).map(|index| self.wait_for(index).map(drop));
         outcomes.fold(Ok(()), Result::and)
     }
 
-    /// Moves an operation on, and says whether it is out of the engine.
+    /// Makes progress without waiting, and returns whether the operation has ended.
     fn poll(&self, index: usize) -> Result<bool> {
-        let flight = &mut self.flights.borrow_mut()[index];
-        if let Flight::InFlight(pending) = flight
+        let state = &mut self.operations.borrow_mut()[index];
+        if let State::InFlight(pending) = state
             && let Some(finished) = pending.poll(None).map_err(|error| pending.attribute(error))?
         {
-            *flight = Flight::Over(outcome(finished));
+            *state = State::Over(outcome(finished));
         }
-        Ok(matches!(flight, Flight::Over(_)))
+        Ok(matches!(state, State::Over(_)))
     }
 
     /// Waits until an operation is out of the engine, and takes its outcome.
-    fn land(&self, index: usize) -> Result<Option<Received>> {
-        let flight = &mut self.flights.borrow_mut()[index];
-        let outcome = match flight {
-            Flight::InFlight(pending) => {
+    fn wait_for(&self, index: usize) -> Result<Option<Received>> {
+        let state = &mut self.operations.borrow_mut()[index];
+        let outcome = match state {
+            State::InFlight(pending) => {
                 outcome(pending.wait(self.timeout).or_else(|expired| pending.cancel(expired))?)
             }
-            Flight::Over(outcome) => outcome.clone(),
+            State::Over(outcome) => outcome.clone(),
         };
-        *flight = Flight::Over(Ok(None));
+        *state = State::Over(Ok(None));
         outcome
     }
 }
@@ -108,14 +128,19 @@ fn outcome(finished: Finished) -> Result<Option<Received>> {
 impl<B> ScopedRequest<'_, '_, B> {
     /// Waits for at most the group's timeout, and returns the buffers.
     ///
-    /// If the timeout passes first, a receive that nothing has matched is withdrawn, and any other
-    /// operation fails the group.
+    /// # Errors
+    /// The [operation's error](Group#errors), or `InvalidArgument` if the buffers have been
+    /// returned already. If the timeout passes, a receive that nothing has matched is withdrawn,
+    /// and any other operation fails the group.
     pub fn wait(&mut self) -> Result<B> {
-        self.outcome.get_or_insert_with(|| self.scope.land(self.index)).clone()?;
-        self.reclaim().ok_or_else(spent)
+        self.outcome.get_or_insert_with(|| self.scope.wait_for(self.index)).clone()?;
+        self.reclaim().ok_or_else(already_returned)
     }
 
-    /// Moves the operation on without waiting, and returns the buffers if it is complete.
+    /// Makes progress without waiting, and returns the buffers if the operation is complete.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait), except that it never times out.
     pub fn test(&mut self) -> Result<Option<B>> {
         if self.scope.poll(self.index)? { self.wait().map(Some) } else { Ok(None) }
     }
@@ -128,11 +153,7 @@ impl<B> ScopedRequest<'_, '_, B> {
     /// Takes the buffers back from an operation that has failed, or withdraws a receive that
     /// nothing has matched. Returns `None` while they are in use.
     pub fn reclaim(&mut self) -> Option<B> {
-        let flight = &mut self.scope.flights.borrow_mut()[self.index];
-        if let Flight::InFlight(pending) = flight {
-            pending.withdraw().then_some(())?;
-            *flight = Flight::Over(Ok(None));
-        }
+        self.scope.release(self.index).then_some(())?;
         self.buffers.take().map(Pinned::into_inner)
     }
 }
@@ -140,7 +161,7 @@ impl<B> ScopedRequest<'_, '_, B> {
 impl<B> Drop for ScopedRequest<'_, '_, B> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
-            self.scope.kept.borrow_mut().push(Box::new(buffers));
+            self.scope.orphaned_buffers.borrow_mut().push(Box::new(buffers));
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::error::invalid;
 use crate::executor::{Layout, Side, Span};
 use crate::operation::{Spec, View};
 
-/// What is known of a call once its buffers are found to be right.
+/// The sizes and layout of a call whose buffers have been checked.
 pub(super) struct Shape {
     pub(super) layout: Layout,
     /// The number of elements: in each block if they are even, and otherwise in all.
@@ -28,9 +28,9 @@ enum Holds {
     All,
 }
 
-/// One rank's part in a call.
+/// This rank, the group's size, and the call's root.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct Ranks {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) root: usize,
@@ -68,9 +68,10 @@ struct Argument {
     holds: Holds,
 }
 
+/// Checks the lengths of a collective's buffers, and works out its shape.
 #[inline]
-pub(super) fn of(collective: Collective, spec: &Spec, view: View, seat: Seat) -> Result<Shape> {
-    let (reads, writes) = holds(collective, seat.rank == seat.root);
+pub(super) fn of(collective: Collective, spec: &Spec, view: View, ranks: Ranks) -> Result<Shape> {
+    let (reads, writes) = holds(collective, ranks.rank == ranks.root);
     let argument = |name, span, holds| Argument { name, span, holds };
     let (input, output) = match view.input {
         Some(input) => (argument("input", input, reads), argument("output", view.output, writes)),
@@ -87,11 +88,11 @@ pub(super) fn of(collective: Collective, spec: &Spec, view: View, seat: Seat) ->
         return Err(invalid("only all_to_all takes `input_counts`; use `counts`"));
     }
     if spec.counts.is_some() || spec.input_counts.is_some() {
-        return uneven(collective, spec, input, output, seat);
+        return uneven(collective, spec, input, output, ranks);
     }
 
     // The buffer that holds less sets the count.
-    let blocks = if collective.has_block_per_rank() { seat.size } else { 1 };
+    let blocks = if collective.has_block_per_rank() { ranks.size } else { 1 };
     let leads = output.holds == Holds::Nothing
         || (input.holds != Holds::Nothing && input.holds <= output.holds);
     let (first, second) = if leads { (input, output) } else { (output, input) };
@@ -114,24 +115,25 @@ pub(super) fn of(collective: Collective, spec: &Spec, view: View, seat: Seat) ->
             "`{}` has {has} elements, but with {basis} in `{}` and {} ranks it needs {}",
             second.name,
             first.name,
-            seat.size,
+            ranks.size,
             needed / element
         )));
     }
     let side = |argument: Argument| {
-        let origin = if argument.holds == Holds::Own { seat.rank * len } else { 0 };
+        let origin = if argument.holds == Holds::Own { ranks.rank * len } else { 0 };
         Side { span: argument.span, offsets: Vec::new(), origin }
     };
     let layout = Layout::new(side(input), side(output), len);
     Ok(Shape { layout, count, counts_hash: 0, bytes: len.saturating_mul(blocks) })
 }
 
+/// Like [`of`], for a call with `counts`.
 fn uneven(
     collective: Collective,
     spec: &Spec,
     input: Argument,
     output: Argument,
-    seat: Seat,
+    ranks: Ranks,
 ) -> Result<Shape> {
     if !collective.has_block_per_rank() {
         return Err(invalid(format!(
@@ -145,17 +147,17 @@ fn uneven(
         spec.input_counts.as_deref().map_or(("counts", counts), |own| ("input_counts", own));
     let is_in_place = input.holds == Holds::Nothing;
     let (input, output) = (
-        side(input, input_counts, element, seat)?,
-        side(output, ("counts", counts), element, seat)?,
+        side(input, input_counts, element, ranks)?,
+        side(output, ("counts", counts), element, ranks)?,
     );
     let len = counts.iter().chain(input_counts.1).max().map_or(0, |most| most * element);
-    let bytes = output.offsets[seat.size];
+    let bytes = output.offsets[ranks.size];
     let layout = Layout::new(input, output, len);
     if collective != AllToAll {
         let hash = counts.iter().fold(0, |hash, &count| mix(hash, count as u64));
         return Ok(Shape { layout, count: bytes / element, counts_hash: hash as u32 | 1, bytes });
     }
-    let (sends, receives) = (input_counts.1[seat.rank], counts[seat.rank]);
+    let (sends, receives) = (input_counts.1[ranks.rank], counts[ranks.rank]);
     if is_in_place {
         Err(invalid("an all_to_all with `counts` cannot work in place; pass an `input`"))
     } else if sends != receives {
@@ -168,17 +170,18 @@ fn uneven(
     }
 }
 
+/// Checks the length of one buffer against `counts`, and computes the offsets of its blocks.
 fn side(
     argument: Argument,
     (name, counts): (&str, &[usize]),
     element: usize,
-    seat: Seat,
+    ranks: Ranks,
 ) -> Result<Side> {
-    if counts.len() != seat.size {
+    if counts.len() != ranks.size {
         return Err(invalid(format!(
             "`{name}` has {} entries, but the group has {} ranks",
             counts.len(),
-            seat.size
+            ranks.size
         )));
     }
     let mut offsets = vec![0usize];
@@ -192,8 +195,8 @@ fn side(
     }
     let (origin, needed, basis) = match argument.holds {
         Holds::Nothing => (0, argument.span.len(), ""),
-        Holds::Own => (offsets[seat.rank], counts[seat.rank] * element, "gives this rank"),
-        Holds::All => (0, offsets[seat.size], "adds up to"),
+        Holds::Own => (offsets[ranks.rank], counts[ranks.rank] * element, "gives this rank"),
+        Holds::All => (0, offsets[ranks.size], "adds up to"),
     };
     if argument.span.len() != needed {
         let (has, needed) = (argument.span.len() / element, needed / element);

@@ -1,9 +1,9 @@
 //! One group's buffers on one accelerator, and what it knows of the way to each peer.
 //!
-//! A port has slots for parcels going out and for parcels coming in. Each slot is a stretch of the
-//! accelerator's memory, one of pinned memory, and a queue. All calls share them, and cannot
-//! deadlock over them: an inbound slot is taken only for work that waits for nothing else, and an
-//! outbound one only for a receiver that waits for nothing but an inbound slot.
+//! The staging buffers have slots for chunks going out and for chunks coming in. Each slot is a
+//! stretch of the accelerator's memory, one of pinned memory, and a queue. All calls share them,
+//! and cannot deadlock over them: an inbound slot is taken only for work that waits for nothing
+//! else, and an outbound one only for a receiver that waits for nothing but an inbound slot.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -21,7 +21,7 @@ use crate::executor::Span;
 const SLOTS: usize = 8;
 const SLOT_BYTES: usize = 1 << 20;
 const BYTES: usize = 2 * SLOTS * SLOT_BYTES;
-/// Parcels are cut at multiples of this, which keeps elements whole and accesses wide.
+/// Chunks are cut at multiples of this, which keeps elements whole and accesses wide.
 const GRAIN: usize = 16;
 
 /// How a GPU's memory travels between two ranks.
@@ -57,7 +57,7 @@ pub(super) enum Direction {
     In,
 }
 
-/// The right to one stretch of a port's memory. One that is not given back belongs to a call that
+/// The right to one stretch of the staging buffers. One that is not given back belongs to a call that
 /// failed, and so to a group that makes no more.
 pub(super) struct Slot {
     pub(super) index: usize,
@@ -71,14 +71,14 @@ pub(super) struct Reach {
     pub(super) registered: bool,
 }
 
-pub(crate) struct Port {
+pub(crate) struct StagingBuffers {
     state: Mutex<State>,
     _registrations: Vec<Registration>,
     pub(crate) compute: Arc<dyn Compute>,
     pub(super) members: Arc<[usize]>,
     pub(super) reach: Reach,
     /// The most bytes of a message that go through a slot at once. The same on all ranks.
-    pub(super) parcel: usize,
+    pub(super) chunk: usize,
     rank: usize,
     memory: Memory,
     pinned: (Memory, u64),
@@ -90,7 +90,7 @@ pub(crate) struct Port {
 #[derive(Default)]
 struct State {
     free: [Vec<Slot>; 2],
-    /// Peers' ports, once the threads that map them are done.
+    /// Peers' staging buffers, once the threads that map them are done.
     mapped: FxHashMap<usize, Arc<OnceLock<Option<Memory>>>>,
     paths: FxHashMap<usize, DevicePath>,
     routines: FxHashMap<DType, Routine>,
@@ -100,25 +100,25 @@ struct State {
     turns: VecDeque<u32>,
 }
 
-impl Port {
-    pub(crate) fn open(compute: Arc<dyn Compute>, channel: &Communicator) -> Result<Self> {
+impl StagingBuffers {
+    pub(crate) fn open(compute: Arc<dyn Compute>, communicator: &Communicator) -> Result<Self> {
         let (members, rank, puts) =
-            (channel.members().clone(), channel.rank(), channel.put_peers()?);
-        let node = |member| channel.topology().node(member);
+            (communicator.members().clone(), communicator.rank(), communicator.put_peers()?);
+        let node = |member| communicator.topology().node(member);
         let near = members.iter().map(|&member| node(member) == node(members[rank])).collect();
         let has_card = puts.contains(&true);
         let (exported, pinned) = (compute.export(BYTES, has_card)?, compute.pin(BYTES)?);
 
         let instead = |what: &str, error| tracing::info!("{what}, so it may be staged: {error}");
-        let direct =
-            has_card.then(|| compute.flush().and_then(|()| channel.register(&exported.memory)));
+        let direct = has_card
+            .then(|| compute.flush().and_then(|()| communicator.register(&exported.memory)));
         let direct = direct.and_then(|direct| {
             direct.map_err(|error| instead("no card can reach GPU memory", error)).ok()
         });
         let handle = exported.handle.map_err(|error| instead("GPU memory cannot be shared", error));
         let reach = Reach { handle: handle.ok(), registered: direct.is_some() };
         // Unless pinned memory is registered too, staging merely costs another copy.
-        let mut registrations = channel.register(&pinned.0).unwrap_or_default();
+        let mut registrations = communicator.register(&pinned.0).unwrap_or_default();
         registrations.extend(direct.into_iter().flatten());
 
         let slots = |first: usize| -> Result<Vec<Slot>> {
@@ -126,11 +126,11 @@ impl Port {
             Ok(queues.map(|(index, queue)| Slot { index, queue }).collect())
         };
         let state = State { free: [slots(0)?, slots(SLOTS)?], ..State::default() };
-        let segment = channel.settings().segment_size().unwrap_or(SLOT_BYTES);
+        let segment = communicator.settings().segment_size().unwrap_or(SLOT_BYTES);
         Ok(Self {
             state: Mutex::new(state),
             _registrations: registrations,
-            parcel: segment.next_multiple_of(GRAIN).min(SLOT_BYTES),
+            chunk: segment.next_multiple_of(GRAIN).min(SLOT_BYTES),
             memory: exported.memory,
             compute,
             members,
@@ -185,11 +185,11 @@ impl Port {
 
     /// The address of an outbound slot of `peer`, if it has such a slot and is mapped.
     pub(super) fn mapped(&self, peer: usize, index: usize) -> Option<u64> {
-        let port = match peer == self.rank {
+        let staging = match peer == self.rank {
             true => whole(&self.memory),
             false => whole(self.state().mapped.get(&peer)?.get()?.as_ref()?),
         };
-        (index < SLOTS).then(|| port.address() + (index * SLOT_BYTES) as u64)
+        (index < SLOTS).then(|| staging.address() + (index * SLOT_BYTES) as u64)
     }
 
     /// The best path from `peer`, or `None` while its memory is being mapped.
@@ -210,7 +210,7 @@ impl Port {
         self.reach.registered && self.puts[peer]
     }
 
-    /// Whether the port of `peer` could be mapped, once that is known.
+    /// Whether the staging buffers of `peer` could be mapped, once that is known.
     fn map(&self, peer: usize, handle: [u8; HANDLE]) -> Result<Option<bool>> {
         let mut state = self.state();
         if let Some(mapped) = state.mapped.get(&peer) {
@@ -258,7 +258,7 @@ impl Port {
 }
 
 /// A place in the line for scratch memory.
-pub(super) struct Turn(Arc<Port>, u32);
+pub(super) struct Turn(Arc<StagingBuffers>, u32);
 
 impl Turn {
     pub(super) fn has_come(&self) -> bool {

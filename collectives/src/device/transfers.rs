@@ -1,4 +1,4 @@
-//! The engine's transfers of one task: notes between the two ends of a message, and its parcels.
+//! The engine's transfers of one task: notes between the two ends of a message, and its chunks.
 
 use std::ptr::slice_from_raw_parts;
 
@@ -46,11 +46,11 @@ impl Body {
     }
 }
 
-/// Names a transfer until [`Mail::collect`] has given its end.
+/// Names a transfer until [`Transfers::collect`] has given its end.
 #[derive(Clone, Copy)]
 pub(super) struct Ticket(usize);
 
-struct Letter {
+struct Entry {
     body: Body,
     /// Whether anyone holds its ticket.
     awaited: bool,
@@ -59,9 +59,9 @@ struct Letter {
 }
 
 #[derive(Default)]
-pub(super) struct Mail(Slab<Letter>);
+pub(super) struct Transfers(Slab<Entry>);
 
-impl Mail {
+impl Transfers {
     pub(super) fn send(
         &mut self,
         io: &mut Io<'_>,
@@ -96,7 +96,7 @@ impl Mail {
     }
 
     fn file(&mut self, body: Body) -> Ticket {
-        Ticket(self.0.insert(Letter { body, awaited: true, delivered: None }))
+        Ticket(self.0.insert(Entry { body, awaited: true, delivered: None }))
     }
 
     /// If the transfer is complete, the world's rank at its other end and its note, if it has one.
