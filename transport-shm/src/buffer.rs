@@ -1,4 +1,5 @@
-//! Memory that another process can map, given its descriptor.
+//! Buffers in anonymous shared memory (`memfd`), which another process can map once it has the
+//! descriptor. Their size is sealed, so a peer cannot make a mapping fault.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;

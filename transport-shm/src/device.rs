@@ -1,4 +1,5 @@
-//! Finds the pairs that can move by looking at their rings, with no system call.
+//! The shared-memory device. It finds the pairs that can send or receive by looking at their rings,
+//! with no system call. It polls their sockets only after a sleep, or while a pair is connecting.
 
 use std::sync::Arc;
 
@@ -15,14 +16,18 @@ use crate::socket;
 pub struct ShmDevice {
     name: Arc<str>,
     listener: Listener,
-    /// A pair's entry goes when the pair has dropped the other reference.
+    /// The status of each pair. An entry is removed once the pair has dropped its own reference.
     pairs: Vec<(PairId, Arc<Status>)>,
-    /// Whether the sockets may have something, which they otherwise are not asked.
+    /// Whether the engine may have slept since the last poll, so that a socket may have a wake-up
+    /// to read.
     slept: bool,
 }
 
 impl ShmDevice {
-    /// Opens the device, or says why this host does not allow it.
+    /// Opens the device.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`] if this host does not allow `memfd` or abstract Unix sockets.
     pub fn open(_: &Settings) -> Result<Self> {
         let name: Arc<str> = format!("tenon-{:032x}", u128::from_le_bytes(nonce()?)).into();
         let listener = ShmBuffer::new(1).and_then(|_| Ok(socket::listen(name.as_bytes())?));
@@ -56,7 +61,7 @@ impl Device for ShmDevice {
             let known = active.len();
             self.listener.poll(active)?;
             for (id, status) in &self.pairs {
-                status.wake(active[known..].contains(id));
+                status.finish_sleep(active[known..].contains(id));
             }
         }
         active.extend(self.pairs.iter().filter(|(_, status)| status.can_move()).map(|&(id, _)| id));
@@ -66,7 +71,7 @@ impl Device for ShmDevice {
     fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
         self.slept = true;
         sleep.until_readable(&self.listener);
-        if !self.pairs.iter().all(|(_, status)| status.doze()) {
+        if !self.pairs.iter().all(|(_, status)| status.prepare_sleep()) {
             sleep.cancel();
         }
         Ok(())

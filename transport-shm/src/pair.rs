@@ -1,4 +1,7 @@
-//! Two rings and a socket. The side that dials makes the rings, and sends them first of all.
+//! A shared-memory pair: a ring for each direction, and a Unix socket.
+//!
+//! The side that dials the socket allocates both rings, and their descriptor is its first message.
+//! Later messages carry the descriptors of shared buffers, or wake a side that sleeps.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -11,18 +14,19 @@ use tenon_transport_core::net::Connection;
 use tenon_transport_core::{Buffer, Error, ErrorKind, Lend, Memory, Pair, Result, Share};
 
 use crate::buffer::{self, Key, ShmBuffer};
-use crate::ring::{Consumer, Mapped, Producer, Watcher};
+use crate::ring::{Consumer, Producer, SharedRing, Watcher};
 use crate::socket::{self, Message};
 
 /// The most buffers that the peer may have sent and the engine not yet asked for.
 const MAX_UNCLAIMED: usize = 4096;
 
-/// What the device needs to know of a pair. The engine never calls the two at once.
+/// The state that a pair shares with its device. The engine never calls the two at once, so relaxed
+/// atomics are enough.
 #[derive(Default)]
 pub(crate) struct Status {
-    watcher: OnceLock<Watcher<Mapped>>,
+    watcher: OnceLock<Watcher<SharedRing>>,
     /// The socket has something to read.
-    knocked: AtomicBool,
+    socket_readable: AtomicBool,
 }
 
 impl Status {
@@ -30,37 +34,40 @@ impl Status {
         self.watcher.get().is_none()
     }
 
-    /// A pair that is still connecting may have to try again to send its rings.
+    /// Whether the device should report the pair. One that is still connecting always is, since it
+    /// may have to try again to send its rings.
     pub(crate) fn can_move(&self) -> bool {
         self.watcher.get().is_none_or(Watcher::can_move)
     }
 
-    /// Asks the peer to knock, and returns whether it is safe to sleep.
-    pub(crate) fn doze(&self) -> bool {
-        self.watcher.get().is_none_or(Watcher::doze)
+    /// Asks the peer to wake this side through the socket, and returns whether it is safe to sleep.
+    pub(crate) fn prepare_sleep(&self) -> bool {
+        self.watcher.get().is_none_or(Watcher::prepare_sleep)
     }
 
-    pub(crate) fn wake(&self, knocked: bool) {
-        self.knocked.fetch_or(knocked, Relaxed);
-        self.watcher.get().into_iter().for_each(Watcher::wake);
+    /// Withdraws the request to be woken, and notes whether the socket has something to read.
+    pub(crate) fn finish_sleep(&self, socket_readable: bool) {
+        self.socket_readable.fetch_or(socket_readable, Relaxed);
+        self.watcher.get().into_iter().for_each(Watcher::finish_sleep);
     }
 }
 
 pub(crate) struct ShmPair {
-    line: Connection,
+    connection: Connection,
     device: Arc<str>,
     status: Arc<Status>,
-    rings: Option<(Producer<Mapped>, Consumer<Mapped>)>,
+    rings: Option<(Producer<SharedRing>, Consumer<SharedRing>)>,
     /// The rings' memory, until it has been sent.
     unsent: Option<ShmBuffer>,
+    /// The buffers that the peer has exported, and that the engine has not yet imported.
     unclaimed: HashMap<Key, Memory>,
     closed: bool,
 }
 
 impl ShmPair {
-    pub(crate) fn new(line: Connection, device: Arc<str>, status: Arc<Status>) -> Self {
+    pub(crate) fn new(connection: Connection, device: Arc<str>, status: Arc<Status>) -> Self {
         Self {
-            line,
+            connection,
             device,
             status,
             rings: None,
@@ -73,26 +80,27 @@ impl ShmPair {
     fn attach(&mut self, memory: &Memory, dialled: bool) -> Result<()> {
         // SAFETY: the memory was made for these rings alone, and each side attaches once, with the
         // opposite value of `dialled`.
-        let (producer, consumer, watcher) = unsafe { Mapped::attach(memory, dialled) }?;
+        let (producer, consumer, watcher) = unsafe { SharedRing::attach(memory, dialled) }?;
         self.rings = Some((producer, consumer));
         let _ = self.status.watcher.set(watcher);
         Ok(())
     }
 
-    /// Does whatever the socket needs before the rings are used.
+    /// Reads the socket if the rings have yet to arrive, or if the device has found it readable.
     #[inline]
-    fn attend(&mut self) -> Result<()> {
-        if self.rings.is_none() || self.status.knocked.load(Relaxed) {
-            self.drain()
+    fn service_socket(&mut self) -> Result<()> {
+        if self.rings.is_none() || self.status.socket_readable.load(Relaxed) {
+            self.drain_socket()
         } else {
             Ok(())
         }
     }
 
+    /// Sends the rings if this side still has to, and then handles every message that is waiting.
     #[cold]
-    fn drain(&mut self) -> Result<()> {
-        self.status.knocked.store(false, Relaxed);
-        while let Some(socket) = self.line.socket()?.filter(|_| !self.closed) {
+    fn drain_socket(&mut self) -> Result<()> {
+        self.status.socket_readable.store(false, Relaxed);
+        while let Some(socket) = self.connection.socket()?.filter(|_| !self.closed) {
             if let Some(rings) = &self.unsent
                 && let Some(descriptor) = rings.descriptor()
             {
@@ -123,8 +131,8 @@ impl ShmPair {
     }
 }
 
-fn knock(line: &mut Connection) {
-    if let Ok(Some(socket)) = line.socket() {
+fn wake_peer(connection: &mut Connection) {
+    if let Ok(Some(socket)) = connection.socket() {
         socket::wake(socket);
     }
 }
@@ -135,21 +143,24 @@ fn closed() -> Error {
 
 impl Pair for ShmPair {
     fn address(&self) -> Vec<u8> {
-        self.line.address(self.device.as_bytes())
+        self.connection.address(self.device.as_bytes())
     }
 
     fn connect(&mut self, remote: &[u8]) -> Result<()> {
-        if self.line.connect(remote, |name| Ok(socket::dial(name)?))? {
-            self.unsent = Some(ShmBuffer::new(Mapped::BYTES)?);
+        if self.connection.connect(remote, |name| Ok(socket::dial(name)?))? {
+            self.unsent = Some(ShmBuffer::new(SharedRing::BYTES)?);
         }
-        self.drain()
+        self.drain_socket()
     }
 
     fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize> {
-        self.attend()?;
+        self.service_socket()?;
         match &mut self.rings {
-            Some((producer, _)) if !self.closed => producer.write(bytes, || knock(&mut self.line)),
-            // Reading reports the end, once it has taken all that came before.
+            Some((producer, _)) if !self.closed => {
+                producer.write(bytes, || wake_peer(&mut self.connection))
+            }
+            // Not yet connected, or closed. A closed pair fails in `peek`, once all that the peer
+            // sent has been read.
             _ => Ok(0),
         }
     }
@@ -173,14 +184,14 @@ impl Pair for ShmPair {
 
 impl Lend for ShmPair {
     fn peek(&mut self) -> Result<&[u8]> {
-        self.attend()?;
+        self.service_socket()?;
         let lent = self.rings.as_mut().map_or(Ok(&[][..]), |(_, consumer)| consumer.peek())?;
         if lent.is_empty() && self.closed { Err(closed()) } else { Ok(lent) }
     }
 
     fn consume(&mut self, count: usize) {
         if let Some((_, consumer)) = &mut self.rings {
-            consumer.consume(count, || knock(&mut self.line));
+            consumer.consume(count, || wake_peer(&mut self.connection));
         }
     }
 }
@@ -193,15 +204,15 @@ unsafe impl Share for ShmPair {
         let Some((key, descriptor)) = buffer.and_then(|b| Some((&b.key, b.descriptor()?))) else {
             return Err(Error::new(ErrorKind::Transport, "shm cannot share that buffer"));
         };
-        self.attend()?;
-        match self.line.socket()? {
+        self.service_socket()?;
+        match self.connection.socket()? {
             Some(socket) if self.rings.is_some() => socket::share(socket, key, descriptor),
             _ => Ok(false),
         }
     }
 
     fn import(&mut self, remote_key: &[u8]) -> Result<Memory> {
-        self.drain()?;
+        self.drain_socket()?;
         let memory = self.unclaimed.remove(remote_key);
         memory.ok_or_else(|| {
             Error::new(ErrorKind::Protocol, "the peer named a buffer that it never sent")

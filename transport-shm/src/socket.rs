@@ -47,7 +47,8 @@ pub(crate) fn wake(socket: &Socket) {
     let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
 }
 
-/// Sends a descriptor, unless too many are on their way already.
+/// Sends a buffer's key and descriptor. Returns `false` if too many are in flight, so try again
+/// later.
 pub(crate) fn share(socket: &Socket, key: &Key, descriptor: BorrowedFd<'_>) -> Result<bool> {
     let descriptors = [descriptor];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -78,33 +78,34 @@ impl Storage for Tiny {
     }
 }
 
-/// One side of a pair. The bells stand for its socket, which also remembers an early knock.
+/// One side of a pair. The notifiers stand for its socket, which also keeps a wake-up that comes
+/// before the sleep.
 struct Side {
     producer: Producer<Tiny>,
     consumer: Consumer<Tiny>,
     watcher: Watcher<Tiny>,
-    bell: Rc<Notify>,
+    notifier: Rc<Notify>,
     peer: Rc<Notify>,
 }
 
 impl Side {
     fn pair() -> [Self; 2] {
         let rings: [Tiny; 2] = Default::default();
-        let bells = [(); 2].map(|()| Rc::new(Notify::new()));
+        let notifiers = [(); 2].map(|()| Rc::new(Notify::new()));
         [0, 1].map(|me| {
             // SAFETY: the rings are new, and the two sides take opposite ends of them.
             let (producer, consumer, watcher) =
                 unsafe { ring::ends(rings[me].clone(), rings[1 - me].clone()) };
-            let (bell, peer) = (bells[me].clone(), bells[1 - me].clone());
-            Self { producer, consumer, watcher, bell, peer }
+            let (notifier, peer) = (notifiers[me].clone(), notifiers[1 - me].clone());
+            Self { producer, consumer, watcher, notifier, peer }
         })
     }
 
     fn sleep(&self) {
-        if self.watcher.doze() {
-            self.bell.wait();
+        if self.watcher.prepare_sleep() {
+            self.notifier.wait();
         }
-        self.watcher.wake();
+        self.watcher.finish_sleep();
     }
 
     fn send(&mut self, mut bytes: &[u8]) {

@@ -1,32 +1,27 @@
-//! The listeners of one IP interface.
+//! The TCP device: the listeners of one IP interface, which all of its pairs share.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use socket2::Socket;
 use tenon_transport_core::net::{Interface, Listener};
 use tenon_transport_core::{Device, DeviceInfo, Pair, PairId, Result, Settings, Sleep};
 
+use crate::local::{LocalEnd, tune};
 use crate::pair::TcpPair;
 
 /// TCP on one IP interface.
 #[derive(Debug)]
 pub struct TcpDevice {
     listener: Listener,
-    home: Arc<Home>,
-}
-
-/// Where a device listens.
-#[derive(Debug)]
-pub(crate) struct Home {
-    interface: Interface,
-    pub(crate) is_loopback: bool,
-    /// The listeners' addresses, separated by spaces.
-    pub(crate) location: String,
+    local: Arc<LocalEnd>,
 }
 
 impl TcpDevice {
     /// Opens a rail on each IP interface that `settings` names, or else on the one that it chose.
+    ///
+    /// # Errors
+    /// If an interface cannot be listened on, as when every port that `ports` allows is taken.
     pub fn open(settings: &Settings) -> Result<Vec<Self>> {
         let open = |interface: &Interface| {
             Self::listen(interface.clone(), interface.addresses().iter().all(IpAddr::is_loopback))
@@ -39,44 +34,24 @@ impl TcpDevice {
         for listener in interface.listen()? {
             addresses.push(listener.local_addr()?.to_string());
             let listener = Socket::from(listener);
-            // Accepted sockets inherit it.
+            // Accepted sockets inherit these options.
             listener.set_tcp_nodelay(true)?;
             tune(&listener, is_loopback);
             listeners.push(listener);
         }
-        let home = Arc::new(Home { interface, is_loopback, location: addresses.join(" ") });
-        Ok(Self { listener: Listener::new(listeners, true)?, home })
-    }
-}
-
-impl Home {
-    /// Starts a non-blocking connect to one of a peer's listeners.
-    pub(crate) fn dial(&self, addresses: &[SocketAddr]) -> Result<Socket> {
-        self.interface.dial(addresses).inspect(|socket| tune(socket, self.is_loopback))
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn tune(_: &Socket, _: bool) {}
-
-#[cfg(target_os = "linux")]
-fn tune(socket: &Socket, is_loopback: bool) {
-    tenon_transport_core::net::widen_receive_window(socket);
-    // Loopback has no network to protect, and pacing such as BBR's only delays it. So there,
-    // sockets use the one congestion control that Linux always allows.
-    if is_loopback {
-        let _ = socket.set_tcp_congestion(b"reno");
+        let local = Arc::new(LocalEnd { interface, is_loopback, location: addresses.join(" ") });
+        Ok(Self { listener: Listener::new(listeners, true)?, local })
     }
 }
 
 impl Device for TcpDevice {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new(format!("tcp on {} ({})", self.home.interface.name(), self.home.location))
+        DeviceInfo::new(format!("tcp on {} ({})", self.local.interface.name(), self.local.location))
             .sends_after_exit()
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(TcpPair::new(self.listener.line(id)?, self.home.clone())))
+        Ok(Box::new(TcpPair::new(self.listener.line(id)?, self.local.clone())))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
@@ -92,8 +67,8 @@ impl Device for TcpDevice {
 /// The conformance suite on pairs of two connections, which loopback does not otherwise get.
 #[cfg(test)]
 mod as_between_hosts {
+    use tenon::Registry;
     use tenon::testkit::Subject;
-    use tenon_transport_core::Registry;
 
     use super::*;
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tenon_transport_core::net::Connection;
 use tenon_transport_core::{Error, ErrorKind, Pair, Result};
 
-use crate::device::Home;
+use crate::local::LocalEnd;
 
 pub(crate) struct TcpPair {
     incoming: Connection,
@@ -22,35 +22,35 @@ pub(crate) struct TcpPair {
     outgoing: Option<Connection>,
     /// Whether the last read got any bytes.
     is_flowing: bool,
-    home: Arc<Home>,
+    local: Arc<LocalEnd>,
 }
 
 impl TcpPair {
-    pub(crate) fn new(incoming: Connection, home: Arc<Home>) -> Self {
-        Self { incoming, outgoing: None, is_flowing: false, home }
+    pub(crate) fn new(incoming: Connection, local: Arc<LocalEnd>) -> Self {
+        Self { incoming, outgoing: None, is_flowing: false, local }
     }
 }
 
 impl Pair for TcpPair {
     fn address(&self) -> Vec<u8> {
-        let Home { is_loopback, location, .. } = &*self.home;
+        let LocalEnd { is_loopback, location, .. } = &*self.local;
         self.incoming.address(&[&[u8::from(*is_loopback)], location.as_bytes()].concat())
     }
 
     fn connect(&mut self, remote: &[u8]) -> Result<()> {
         let (is_loopback, addresses) = parse(Connection::location(remote)?)
             .ok_or_else(|| Error::new(ErrorKind::Protocol, "the peer's address is unreadable"))?;
-        if is_loopback || self.home.is_loopback {
-            self.incoming.connect(remote, |_| self.home.dial(&addresses))?;
+        if is_loopback || self.local.is_loopback {
+            self.incoming.connect(remote, |_| self.local.dial(&addresses))?;
         } else {
-            self.outgoing = Some(self.incoming.outgoing(remote, self.home.dial(&addresses)?)?);
+            self.outgoing = Some(self.incoming.outgoing(remote, self.local.dial(&addresses)?)?);
         }
         Ok(())
     }
 
     fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize> {
-        let line = self.outgoing.as_mut().unwrap_or(&mut self.incoming);
-        let Some(socket) = line.socket()? else { return Ok(0) };
+        let connection = self.outgoing.as_mut().unwrap_or(&mut self.incoming);
+        let Some(socket) = connection.socket()? else { return Ok(0) };
         moved(socket.send_vectored_with_flags(bytes, libc::MSG_NOSIGNAL))
     }
 
@@ -62,8 +62,9 @@ impl Pair for TcpPair {
             }
             result => moved(result)?,
         };
-        // Linux acknowledges every message on a connection that sends no replies, unless told to
-        // wait, and forgets that after a pause. So it is told whenever the input has run dry.
+        // On a connection that sends no replies, Linux acknowledges every message unless quick
+        // acknowledgements are turned off, and it turns them on again after a pause. So turn them
+        // off each time that the input runs dry.
         let was_flowing = mem::replace(&mut self.is_flowing, count > 0);
         if was_flowing && count == 0 && self.outgoing.is_some() {
             #[cfg(target_os = "linux")]
@@ -77,12 +78,14 @@ impl Pair for TcpPair {
     }
 }
 
+/// Reads the location that `address` wrote: whether the peer is on loopback, and where it listens.
 fn parse(location: &[u8]) -> Option<(bool, Vec<SocketAddr>)> {
     let (&is_loopback, addresses) = location.split_first()?;
     let addresses = str::from_utf8(addresses).ok()?.split(' ').map(|text| text.parse().ok());
     Some((is_loopback != 0, addresses.collect::<Option<_>>()?))
 }
 
+/// The bytes that a non-blocking call moved, which are none if it would have blocked.
 fn moved(result: io::Result<usize>) -> Result<usize> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),

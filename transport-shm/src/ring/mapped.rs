@@ -6,20 +6,21 @@ use super::{Consumer, Cursors, Producer, Storage, Watcher, ends};
 
 /// The cursors have a page to themselves, and the bytes follow.
 const PAGE: usize = 4096;
-const ONE_RING: usize = PAGE + Mapped::CAPACITY;
+const ONE_RING: usize = PAGE + SharedRing::CAPACITY;
 const _: () = assert!(size_of::<Cursors>() <= PAGE);
 
 #[derive(Clone)]
-pub(crate) struct Mapped {
+pub(crate) struct SharedRing {
     memory: Memory,
     offset: usize,
 }
 
-impl Mapped {
+impl SharedRing {
     /// The size of a pair's memory: a ring for each direction.
     pub(crate) const BYTES: usize = 2 * ONE_RING;
 
-    /// Makes one side's ends.
+    /// Makes one side's producer, consumer and watcher. The side that is `first` sends on the first
+    /// ring.
     ///
     /// # Safety
     /// `memory` must be a fresh mapping that is used for nothing else, and be attached at most
@@ -42,7 +43,7 @@ impl Mapped {
     }
 }
 
-impl Storage for Mapped {
+impl Storage for SharedRing {
     const CAPACITY: usize = 512 << 10;
     const STRIDE: usize = 32 << 10;
 

@@ -1,12 +1,12 @@
 //! A ring of bytes with one producer and one consumer, and their protocol for sleeping.
 //!
 //! The bytes from `head` up to `tail` belong to the consumer, and the rest to the producer. Each
-//! side keeps its own cursor privately and checks the other's, so no value that a peer stores can
-//! lead outside the ring.
+//! side keeps a private copy of its own cursor and validates the other's, so no value that a peer
+//! stores can make it access memory outside the ring.
 //!
-//! A side about to sleep raises its flag and then looks at the other's cursor. A side that moves
-//! its cursor then looks at the other's flag. With a full fence in between on both, one of them
-//! sees the other's store, so no wake-up is lost.
+//! A side that is about to sleep sets its `asleep` flag and then reads the other's cursor. A side
+//! that moves its cursor then reads the other's flag. Both have a full fence in between, so at
+//! least one sees the other's store, and no wake-up is lost.
 //!
 //! `tests/models.rs` compiles this file with loom's atomics, and checks both protocols.
 
@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crossbeam_utils::CachePadded;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-pub(crate) use self::mapped::Mapped;
+pub(crate) use self::mapped::SharedRing;
 use crate::atomic::{AtomicU64, fence};
 
 /// A ring's shared state. All zeroes is an empty ring.
@@ -30,12 +30,13 @@ pub(crate) struct Cursors {
     consumer_asleep: CachePadded<AtomicU64>,
     producer_asleep: CachePadded<AtomicU64>,
     /// For the consumer's watcher: the last `tail` at which the consumer found nothing.
-    starved_at: CachePadded<AtomicU64>,
-    /// For the producer's watcher: one more than a `head` at which the producer found no room.
+    empty_at: CachePadded<AtomicU64>,
+    /// For the producer's watcher: one more than the `head` at which the producer found no room, or
+    /// zero if it is not blocked.
     blocked_at: CachePadded<AtomicU64>,
 }
 
-/// Where a ring lives.
+/// The memory of a ring: a shared mapping, or loom's cells in the models.
 pub(crate) trait Storage: Clone {
     /// A power of two.
     const CAPACITY: usize;
@@ -76,7 +77,8 @@ fn publish(cursor: &AtomicU64, value: u64, asleep: &AtomicU64, wake: &mut impl F
     }
 }
 
-/// The bytes between two cursors, one of which the peer wrote.
+/// The number of bytes between two cursors. Fails if that exceeds the capacity, which only a faulty
+/// peer can cause.
 #[inline]
 fn distance<S: Storage>(head: u64, tail: u64) -> Result<usize> {
     let used = usize::try_from(tail.wrapping_sub(head)).ok().filter(|&used| used <= S::CAPACITY);
@@ -148,7 +150,7 @@ impl<S: Storage> Consumer<S> {
             let cursors = self.ring.cursors();
             let tail = cursors.tail.load(Acquire);
             if distance::<S>(self.head, tail)? == 0 {
-                cursors.starved_at.store(tail, Relaxed);
+                cursors.empty_at.store(tail, Relaxed);
             }
             self.tail = tail;
         }
@@ -159,8 +161,9 @@ impl<S: Storage> Consumer<S> {
         Ok(unsafe { self.ring.read(offset, len) })
     }
 
-    /// Hands bytes back to the producer, a stride at a time. That cannot strand it: when it finds
-    /// the ring full, more than a stride is waiting to be consumed.
+    /// Frees `count` bytes. The producer is told only once a whole stride is free. That cannot
+    /// block it for ever: if it finds the ring full, more than a stride is still waiting to be
+    /// consumed.
     pub(crate) fn consume(&mut self, count: usize, mut wake: impl FnMut()) {
         self.head = self.tail.min(self.head.saturating_add(count as u64));
         if self.head - self.published >= S::STRIDE as u64 {
@@ -178,17 +181,18 @@ pub(crate) struct Watcher<S> {
 }
 
 impl<S: Storage> Watcher<S> {
-    /// Whether bytes have come since the consumer found none, or room since the producer did.
+    /// Whether bytes have arrived since the consumer last found none, or room has been freed since
+    /// the producer last found none.
     #[inline]
     pub(crate) fn can_move(&self) -> bool {
         let (outgoing, incoming) = (self.outgoing.cursors(), self.incoming.cursors());
         let blocked_at = outgoing.blocked_at.load(Relaxed).checked_sub(1);
-        incoming.tail.load(Relaxed) != incoming.starved_at.load(Relaxed)
+        incoming.tail.load(Relaxed) != incoming.empty_at.load(Relaxed)
             || blocked_at.is_some_and(|head| outgoing.head.load(Relaxed) != head)
     }
 
     /// Asks the other side to wake this one, and returns whether it is safe to sleep.
-    pub(crate) fn doze(&self) -> bool {
+    pub(crate) fn prepare_sleep(&self) -> bool {
         let (outgoing, incoming) = (self.outgoing.cursors(), self.incoming.cursors());
         incoming.consumer_asleep.store(1, Relaxed);
         outgoing.producer_asleep.store(outgoing.blocked_at.load(Relaxed), Relaxed);
@@ -197,7 +201,7 @@ impl<S: Storage> Watcher<S> {
     }
 
     /// Withdraws the request to be woken.
-    pub(crate) fn wake(&self) {
+    pub(crate) fn finish_sleep(&self) {
         self.incoming.cursors().consumer_asleep.store(0, Relaxed);
         self.outgoing.cursors().producer_asleep.store(0, Relaxed);
     }
