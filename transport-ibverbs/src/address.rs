@@ -1,5 +1,5 @@
-//! What one side tells the other: how to connect to it, and how to reach one of its buffers.
-//! Whatever comes from a peer is checked here, before the card sees it.
+//! The wire forms of a pair's address and of a buffer's remote key. Whatever comes from a peer is
+//! checked here, before the card is given it.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,16 +25,18 @@ pub(crate) fn decode_remote_key(bytes: &[u8], offset: usize, len: usize) -> Resu
     Ok(buffer)
 }
 
-/// One side of a connection.
+/// What a peer needs to connect to one side of a connection.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Address {
     pub port: PortAddress,
-    /// The number of its queue pair, and of its first packet.
+    /// The number of the reliable queue pair.
     pub qpn: u32,
+    /// The sequence number of its first packet.
     pub psn: u32,
+    /// The ring that the peer writes the stream into.
     pub ring: RemoteBuffer,
-    /// The queue pair and key of its [`Door`](crate::door::Door).
-    pub door: (u32, u32),
+    /// The number and Q_Key of the datagram queue pair that takes the peer's hello.
+    pub handshake: (u32, u32),
 }
 
 impl Address {
@@ -47,13 +49,13 @@ impl Address {
     }
 
     fn is_valid(&self) -> bool {
-        [self.qpn, self.psn, self.door.0].iter().all(|&number| number < NUMBER_LIMIT)
+        [self.qpn, self.psn, self.handshake.0].iter().all(|&number| number < NUMBER_LIMIT)
             && self.port.is_valid()
             && self.ring.len == RING as u64
             && self.ring.is_valid()
     }
 
-    /// The way from this side to `remote`.
+    /// The path from this side to `remote`.
     pub(crate) fn path_to(&self, remote: &Self, route: Route) -> Result<Path> {
         self.port.path_to(&remote.port, remote.qpn, remote.psn, route)
     }
@@ -77,7 +79,7 @@ mod tests {
         let gid = gid.parse::<Ipv6Addr>().unwrap().octets();
         let ring = RemoteBuffer { address: 4096, len: RING as u64, key: 9 };
         let port = PortAddress { lid: 3, gid, ethernet, global: ethernet, mtu };
-        Address { port, qpn: 1, psn: 2, ring, door: (4, 5) }
+        Address { port, qpn: 1, psn: 2, ring, handshake: (4, 5) }
     }
 
     #[test]
@@ -89,7 +91,7 @@ mod tests {
         Address::decode(&[&bytes[..], &[0]].concat()).unwrap_err();
         for bad in [
             Address { port: PortAddress { mtu: 0, ..good.port }, ..good },
-            Address { door: (NUMBER_LIMIT, 0), ..good },
+            Address { handshake: (NUMBER_LIMIT, 0), ..good },
             Address { ring: RemoteBuffer { len: 1, ..good.ring }, ..good },
             Address { ring: RemoteBuffer { address: u64::MAX, ..good.ring }, ..good },
         ] {

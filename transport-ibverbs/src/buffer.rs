@@ -1,4 +1,4 @@
-//! Memory that was registered to be put from and into.
+//! Buffers that are registered with the card, so that puts can leave from them and land in them.
 
 use std::any::Any;
 use std::ops::Range;
@@ -11,7 +11,8 @@ use crate::address::encode_remote_key;
 
 pub(crate) struct IbverbsBuffer {
     memory: Memory,
-    /// `None` once revoked, and for no bytes, which not every card will register.
+    /// `None` once revoked. An empty buffer has none either, since not every card registers zero
+    /// bytes.
     region: Option<MemoryRegion>,
 }
 

@@ -1,4 +1,5 @@
-//! What a device has done, for tests that assert on costs rather than on times.
+//! Running totals of a device's work. They show what a call costs in requests, copies and
+//! registrations, on any card and without timing it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,15 +10,15 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct Counters {
     /// Work requests posted to the send queues of connections.
     pub requests: Counter,
-    /// Those that asked for a completion.
+    /// The requests that asked for a completion.
     pub signalled: Counter,
-    /// Those that carried their bytes inline.
+    /// The requests that carried their bytes inline.
     pub inlined: Counter,
-    /// The calls that posted them.
+    /// The calls that posted requests, each of which rings the card's doorbell once.
     pub doorbells: Counter,
-    /// Bytes that the CPU copied to send them.
+    /// Bytes that the CPU copied into a ring, to send them.
     pub copied_in: Counter,
-    /// Bytes that the CPU copied out of a ring. Those that were lent do not count.
+    /// Bytes that the CPU copied out of a ring. Those that a reduction read in place do not count.
     pub copied_out: Counter,
     /// Memory regions registered.
     pub registrations: Counter,
@@ -33,7 +34,8 @@ impl Counter {
         self.0.load(Relaxed)
     }
 
-    /// Writers hold the device's lock, so this needs no atomic addition.
+    /// Adds to the total. Callers hold the lock of the device's connections, so a load and a store
+    /// are enough.
     #[inline]
     pub(crate) fn add(&self, count: usize) {
         self.0.store(self.get() + count as u64, Relaxed);

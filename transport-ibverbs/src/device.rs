@@ -1,4 +1,4 @@
-//! One port of one card.
+//! The ibverbs device: one port of one card, which makes pairs and registers buffers.
 
 use std::sync::Arc;
 
@@ -9,19 +9,25 @@ use tenon_verbs::discovery::{Criteria, Host};
 use tenon_verbs::{Library, Nic, Route};
 
 use crate::buffer::IbverbsBuffer;
-use crate::hub::Shared;
 use crate::pair::IbverbsPair;
+use crate::table::SharedTable;
 use crate::{Counters, keys};
 
 /// One port of an InfiniBand or RoCE card.
 pub struct IbverbsDevice {
-    hub: Shared,
+    table: SharedTable,
     nic: Arc<Nic>,
     counters: Arc<Counters>,
 }
 
 impl IbverbsDevice {
-    /// Opens a device for each rail that `settings` ask for, or says why this host cannot.
+    /// Opens a device for each rail that `settings` ask for.
+    ///
+    /// # Errors
+    /// [`Config`](tenon_transport_core::ErrorKind::Config) if the settings name a card, port or GID
+    /// that does not exist. [`Unavailable`](tenon_transport_core::ErrorKind::Unavailable) if this
+    /// host cannot use RDMA, as when it lacks libibverbs, a card or enough locked memory.
+    /// [`Transport`](tenon_transport_core::ErrorKind::Transport) if a card refuses a call.
     pub fn open(settings: &Settings) -> Result<Vec<Self>> {
         let (library, host) = (Library::load()?, Host::here());
         let criteria = Criteria::new(settings, settings.get(&keys::GID_INDEX));
@@ -36,9 +42,9 @@ impl IbverbsDevice {
             };
             let nic = Arc::new(Nic::new(&context, route)?);
             let counters = Arc::default();
-            let mut device = Self { hub: Shared::new(&nic, &counters)?, nic, counters };
-            // Pairs are made on first use. What would stop that, such as a low limit on locked
-            // memory, should show now, while another transport can still be chosen.
+            let mut device = Self { table: SharedTable::new(&nic, &counters)?, nic, counters };
+            // The engine makes pairs on first use. Make and drop one now, so that a problem such as
+            // a low limit on locked memory shows while another transport can still be chosen.
             device.pair(PairId(0))?;
             Ok(device)
         });
@@ -61,22 +67,23 @@ impl IbverbsDevice {
 
 impl Device for IbverbsDevice {
     fn info(&self) -> DeviceInfo {
-        // Above the eager limit, the round trip of RTS and CTS costs less than the copies it may save.
+        // Above the eager limit, the round trip of RTS and CTS costs less than the copies it may
+        // save.
         DeviceInfo::new(format!("ibverbs {}", self.nic.name()))
             .eager_limit(32 << 10)
             .frame_size(256 << 10)
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(IbverbsPair::new(&self.hub, &self.nic, &self.counters, id)?))
+        Ok(Box::new(IbverbsPair::new(&self.table, &self.nic, &self.counters, id)?))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {
-        self.hub.lock().map(|mut hub| hub.poll(active))
+        self.table.lock().map(|mut table| table.poll(active))
     }
 
     fn arm(&mut self, sleep: &mut Sleep) -> Result<()> {
-        self.hub.lock()?.arm(sleep)
+        self.table.lock()?.arm(sleep)
     }
 
     unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
@@ -88,7 +95,7 @@ impl Device for IbverbsDevice {
 // ever names it, so only a write that bears its remote key can change it.
 unsafe impl Register for IbverbsDevice {
     fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>> {
-        let _hub = self.hub.lock()?;
+        let _table = self.table.lock()?;
         let buffer = IbverbsBuffer::new(self.nic.domain(), memory)?;
         self.counters.registrations.add(1);
         Ok(Box::new(buffer))

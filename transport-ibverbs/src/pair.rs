@@ -1,4 +1,4 @@
-//! The engine's handle on a connection.
+//! The pair that the engine holds: a handle on one connection in its device's table.
 //!
 //! A call that could move nothing drains the completion queues first, since the engine may wait on
 //! one pair without polling the device.
@@ -14,46 +14,46 @@ use crate::address::decode_remote_key;
 use crate::buffer;
 use crate::connection::{Connection, Token};
 use crate::counters::Counters;
-use crate::flow::{Cargo, Flow};
-use crate::hub::{Hub, Shared};
+use crate::flow::{Flow, WriteKind};
+use crate::table::{ConnectionTable, SharedTable};
 
 pub(crate) struct IbverbsPair {
-    hub: Shared,
+    table: SharedTable,
     token: Token,
     nic: Arc<Nic>,
     counters: Arc<Counters>,
-    /// Starts with the connection's inbox.
-    inbox: Memory,
-    /// The counts of [`Put`], as last returned.
+    /// The connection's registered block, which starts with its receive ring.
+    rings: Memory,
+    /// What [`Put::released`] and [`Put::landed`] last returned.
     released: u64,
     landed: u64,
 }
 
 impl IbverbsPair {
     pub(crate) fn new(
-        shared: &Shared,
+        shared: &SharedTable,
         nic: &Arc<Nic>,
         counters: &Arc<Counters>,
         id: PairId,
     ) -> Result<Self> {
-        let mut hub = shared.lock()?;
-        let token = hub.add(id)?;
-        let inbox = hub.connection(token).memory().clone();
+        let mut table = shared.lock()?;
+        let token = table.add(id)?;
+        let rings = table.connection(token).memory().clone();
         let (nic, counters) = (nic.clone(), counters.clone());
-        Ok(Self { hub: shared.clone(), token, nic, counters, inbox, released: 0, landed: 0 })
+        Ok(Self { table: shared.clone(), token, nic, counters, rings, released: 0, landed: 0 })
     }
 
     /// The next unread bytes. A failure shows only once all that came before it has been read.
     #[inline]
-    fn unread(&self, hub: &mut Hub) -> Result<&[u8]> {
-        let connection = hub.refresh(self.token, |it| !it.flow().readable().is_empty());
+    fn unread(&self, table: &mut ConnectionTable) -> Result<&[u8]> {
+        let connection = table.refresh(self.token, |it| !it.flow().readable().is_empty());
         let range = connection.flow().readable();
         if range.is_empty() {
             connection.check()?;
         }
-        // SAFETY: the range lies in the inbox, and completions have shown that it is written. The
-        // peer may write there again only once it is consumed, which ends the borrow.
-        Ok(unsafe { std::slice::from_raw_parts(self.inbox.as_ptr().add(range.start), range.len()) })
+        // SAFETY: the range lies in the receive ring, and completions have shown that it is
+        // written. The peer may write there again only once it is consumed, which ends the borrow.
+        Ok(unsafe { std::slice::from_raw_parts(self.rings.as_ptr().add(range.start), range.len()) })
     }
 
     fn send_from(
@@ -66,35 +66,36 @@ impl IbverbsPair {
             return Ok(0);
         }
         let source = buffer::region(source, &range, self.nic.domain())?;
-        let cargo = if place.is_some() { Cargo::Put } else { Cargo::Borrowed };
-        self.hub
+        let kind = if place.is_some() { WriteKind::Put } else { WriteKind::Borrowed };
+        self.table
             .lock()?
-            .refresh(self.token, |it| it.has_room(cargo))
+            .refresh(self.token, |it| it.has_room(kind))
             .send_from(source, range, place)
     }
 }
 
 impl Pair for IbverbsPair {
     fn address(&self) -> Vec<u8> {
-        let address = self.hub.lock().map(|mut hub| hub.connection(self.token).address().encode());
+        let address =
+            self.table.lock().map(|mut table| table.connection(self.token).address().encode());
         address.unwrap_or_default()
     }
 
     fn connect(&mut self, remote: &[u8]) -> Result<()> {
-        self.hub.lock()?.connect(self.token, remote)
+        self.table.lock()?.connect(self.token, remote)
     }
 
     fn try_send(&mut self, bytes: &[IoSlice<'_>]) -> Result<usize> {
-        self.hub.lock()?.refresh(self.token, |it| it.has_room(Cargo::Copied)).send(bytes)
+        self.table.lock()?.refresh(self.token, |it| it.has_room(WriteKind::Copied)).send(bytes)
     }
 
     fn try_recv(&mut self, into: &mut [u8]) -> Result<usize> {
-        let mut hub = self.hub.lock()?;
-        let unread = self.unread(&mut hub)?;
+        let mut table = self.table.lock()?;
+        let unread = self.unread(&mut table)?;
         let count = unread.len().min(into.len());
         into[..count].copy_from_slice(&unread[..count]);
         self.counters.copied_out.add(count);
-        hub.connection(self.token).consume(count);
+        table.connection(self.token).consume(count);
         Ok(count)
     }
 
@@ -109,12 +110,12 @@ impl Pair for IbverbsPair {
 
 impl Lend for IbverbsPair {
     fn peek(&mut self) -> Result<&[u8]> {
-        self.unread(&mut *self.hub.lock()?)
+        self.unread(&mut *self.table.lock()?)
     }
 
     fn consume(&mut self, count: usize) {
-        if let Ok(mut hub) = self.hub.lock() {
-            hub.connection(self.token).consume(count);
+        if let Ok(mut table) = self.table.lock() {
+            table.connection(self.token).consume(count);
         }
     }
 }
@@ -139,16 +140,25 @@ unsafe impl Put for IbverbsPair {
     }
 
     fn released(&mut self) -> Result<u64> {
-        tally(self.hub.lock()?.refresh(self.token, |_| false), Flow::released, &mut self.released)
+        read_count(
+            self.table.lock()?.refresh(self.token, |_| false),
+            Flow::released,
+            &mut self.released,
+        )
     }
 
     fn landed(&mut self) -> Result<u64> {
-        tally(self.hub.lock()?.refresh(self.token, |_| false), Flow::landed, &mut self.landed)
+        read_count(
+            self.table.lock()?.refresh(self.token, |_| false),
+            Flow::landed,
+            &mut self.landed,
+        )
     }
 }
 
-/// Reads a count. As in the stream, a failure shows only once all that came before it has.
-fn tally(connection: &Connection, count: fn(&Flow) -> u64, last: &mut u64) -> Result<u64> {
+/// Reads one of the flow's counts, whose previous value is in `last`. A failure is reported only
+/// once the count has stopped growing, so that the caller first learns of all that succeeded.
+fn read_count(connection: &Connection, count: fn(&Flow) -> u64, last: &mut u64) -> Result<u64> {
     let count = count(connection.flow());
     if std::mem::replace(last, count) == count {
         connection.check()?;
@@ -158,8 +168,8 @@ fn tally(connection: &Connection, count: fn(&Flow) -> u64, last: &mut u64) -> Re
 
 impl Drop for IbverbsPair {
     fn drop(&mut self) {
-        if let Ok(mut hub) = self.hub.lock() {
-            hub.remove(self.token);
+        if let Ok(mut table) = self.table.lock() {
+            table.remove(self.token);
         }
     }
 }

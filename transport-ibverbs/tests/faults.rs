@@ -31,7 +31,7 @@ fn a_peer_may_connect_long_after_a_write_would_have_run_out_of_retries() {
         assert_eq!(early.pair.try_send(&[IoSlice::new(b"early")]).unwrap(), 0);
         early.sleep(STALL);
     }
-    assert!(start.elapsed() < STALL, "nothing woke it to knock again");
+    assert!(start.elapsed() < STALL, "nothing woke it to repeat its hello");
 
     // The late side can send at once, with no help from the early one.
     late.pair.connect(&early.pair.address()).unwrap();
@@ -168,7 +168,8 @@ fn a_forked_child_that_drops_everything_does_the_parent_no_harm() {
         // SAFETY: as above.
         unsafe { libc::_exit((!refused).into()) };
     }
-    // A store after the fork is what would part the parent from its pinned page.
+    // Store to the buffers: copy-on-write would now move the parent off the pages that the card has
+    // pinned.
     for (buffer, byte) in [(&source, 2), (&target, 3)] {
         // SAFETY: the buffer has that many bytes, and no put is under way.
         unsafe { buffer.memory().as_ptr().write_bytes(byte, 8192) };

@@ -69,8 +69,8 @@ impl PortAddress {
         (IBV_MTU_256..=IBV_MTU_4096).contains(&self.mtu)
     }
 
-    /// The path from this port, by `route`, to the queue pair `qpn` on the port `other`. `psn` is the
-    /// sequence number of the first packet which that queue pair sends.
+    /// The path from this port, by `route`, to the queue pair `qpn` on the port `other`. `psn` is
+    /// the sequence number of the first packet which that queue pair sends.
     ///
     /// # Errors
     /// [`ErrorKind::Unavailable`] if the ports are on different kinds of network, or on different

@@ -10,7 +10,8 @@ use crate::sys::{
     IBV_WC_LOC_PROT_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR, ibv_wc,
 };
 
-/// One port of an opened card, with a protection domain for the queue pairs and regions that use it.
+/// One port of an opened card, with a protection domain for the queue pairs and regions that use
+/// it.
 #[derive(Debug)]
 pub struct Nic {
     name: String,
@@ -72,7 +73,8 @@ impl Nic {
         Ok(PortAddress { lid, gid: self.context().gid(port, gid_index)?, ethernet, global, mtu })
     }
 
-    /// The error with which `event` fails this port's connections. `None` if it concerns another port.
+    /// The error with which `event` fails this port's connections. `None` if it concerns another
+    /// port.
     pub fn event_error(&self, event: Event) -> Option<Error> {
         match event {
             Event::PortDown(port) => (port == self.route.port).then(|| self.port_down()),
@@ -84,7 +86,7 @@ impl Nic {
         self.error("the port is down", "check its cable and its switch, and run `tenon doctor`")
     }
 
-    /// Why a request failed, and what to do about it.
+    /// The error for a failed `completion`, with its cause and what to do about it.
     #[cold]
     pub fn completion_error(&self, completion: &ibv_wc) -> Error {
         // The port's own event may come later than the failures that it causes.

@@ -101,7 +101,8 @@ pub struct ibv_context {
     pub abi_compat: *mut c_void,
 }
 
-/// Newer calls with no symbol. The struct grows at its start, and this is only its end.
+/// The table of extended calls, which the library does not export as symbols. The C struct grows at
+/// its start, and only its end is declared here.
 #[repr(C)]
 pub struct verbs_context {
     pub alloc_parent_domain: Option<Make<ibv_parent_domain_init_attr, ibv_pd>>,

@@ -1,4 +1,4 @@
-//! What the survey makes of made-up hosts.
+//! What discovery finds and chooses on made-up hosts.
 
 #![cfg(target_os = "linux")]
 

@@ -1,6 +1,7 @@
 //! libibverbs, the locked-memory limit, the RDMA cards, and the rails that a rank would use.
 //!
-//! On a real host libibverbs has the last word: it is loaded, and asked to open each card.
+//! On a real host libibverbs is also loaded and asked to open each card, and its answer counts for
+//! more than what the files show.
 
 use std::path::Path;
 use std::sync::Arc;

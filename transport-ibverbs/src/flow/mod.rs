@@ -1,12 +1,13 @@
-//! The bookkeeping of one connection, with no I/O: who may write what, and when to say so.
+//! Credit-based flow control for one connection, with no I/O.
 //!
-//! Every message is an RDMA write with an immediate. It takes a slot of this side's send queue and
-//! a receive of the other side's, and the stream's bytes take room in the other side's ring too.
-//! Each immediate gives back all the receives and room that its sender owes. A side with nothing to
-//! send gives them back in an empty write, once they come to a quarter of the whole.
+//! Every message is an RDMA write with an immediate. It uses a slot of this side's send queue and
+//! one of the peer's posted receives. Bytes of the stream also use room in the peer's ring. The
+//! immediate of each write returns, as credits, all the receives and ring bytes that its sender has
+//! freed. A side with nothing to send returns them in an empty write, once they come to a quarter
+//! of the total.
 //!
-//! That write needs a receive itself, so the last one is kept for a write that gives receives back.
-//! Whoever spends it thus enables the other side to answer, and the two cannot both run dry.
+//! That empty write uses a receive itself, so a side spends its last credit only on a write that
+//! returns receives. The peer can then always answer, and the two cannot both run out.
 
 #[cfg(test)]
 mod tests;
@@ -24,30 +25,32 @@ pub(crate) const RECEIVES: u32 = 256;
 pub(crate) const SENDS: u32 = 256;
 /// Spent receives are posted again this many at a time.
 pub(crate) const REFILL: u32 = 16;
-/// Slots are freed by asking for a completion once in this many requests.
+/// One request in this many is signalled. Its completion frees the slots of all those before it.
 const SIGNAL_EVERY: u32 = 32;
-/// The most bytes of puts under way, which is what the stream may have to wait behind.
+/// The most bytes of puts in flight. It bounds how long a write to the stream can be queued behind
+/// them.
 const PUT_WINDOW: u64 = 4 << 20;
 
-// The immediate: a flag for a put, then the receives given back, then the bytes of ring.
+// From its top bit down, the immediate holds a flag that marks a put, the receives returned, and
+// the ring bytes returned.
 const PUT: u32 = 1 << 31;
 const BYTE_BITS: u32 = 21;
 const _: () = assert!(RING < 1 << BYTE_BITS && RECEIVES < PUT >> BYTE_BITS);
 
 /// Where a write's bytes come from and go to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cargo {
-    /// From the connection's own copy into the ring.
+pub(crate) enum WriteKind {
+    /// From this side's send ring into the peer's receive ring.
     Copied,
-    /// From a caller's buffer into the ring.
+    /// From a caller's registered buffer into the peer's receive ring.
     Borrowed,
-    /// From a caller's buffer into one of the other side's.
+    /// From a caller's registered buffer into one of the peer's.
     Put,
 }
 
-/// A write that has been paid for, and must now be posted.
+/// A write whose slot, credit and room have been reserved, and which must now be posted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct Reservation {
     /// Where in the ring it goes, unless it is a put.
     pub offset: usize,
     pub len: usize,
@@ -56,27 +59,39 @@ pub(crate) struct Ticket {
 }
 
 /// What the completion of a signalled request frees.
-struct Mark {
+struct Signalled {
     slots: u32,
     released: u64,
 }
 
 pub(crate) struct Flow {
-    // Sending.
+    /// The free slots of the send queue.
     slots: u32,
+    /// The requests since the last signalled one.
     unsignalled: u32,
-    marks: VecDeque<Mark>,
+    /// The signalled requests that have not completed, oldest first.
+    in_flight: VecDeque<Signalled>,
+    /// The peer's posted receives that this side may still use.
     credits: u32,
+    /// The free bytes of the peer's ring.
     room: usize,
+    /// Where in the peer's ring the next write goes.
     tail: usize,
+    /// The total bytes posted from callers' buffers.
     borrowed: u64,
+    /// How many of those bytes have completed.
     released: u64,
-    // Receiving.
+
+    /// Where in this side's ring the unread bytes start.
     head: usize,
     unread: usize,
+    /// The total bytes that the peer has put.
     landed: u64,
+    /// The receives that the peer has used, and that have not been posted again.
     spent_receives: u32,
+    /// The receives that have been posted again, and not yet returned to the peer as credits.
     owed_receives: u32,
+    /// The bytes that have been read, and not yet returned to the peer as room.
     owed_bytes: usize,
 }
 
@@ -85,7 +100,7 @@ impl Flow {
         Self {
             slots: SENDS,
             unsignalled: 0,
-            marks: VecDeque::with_capacity(SENDS as usize),
+            in_flight: VecDeque::with_capacity(SENDS as usize),
             credits: RECEIVES,
             room: RING,
             tail: 0,
@@ -100,38 +115,38 @@ impl Flow {
         }
     }
 
-    /// The most bytes that the next write may carry.
+    /// The most bytes that the next write of this kind may carry.
     #[inline]
-    pub(crate) fn allowance(&self, cargo: Cargo) -> usize {
-        match cargo {
+    pub(crate) fn allowance(&self, kind: WriteKind) -> usize {
+        match kind {
             _ if self.slots == 0 || self.credits < 2 => 0,
-            Cargo::Put => PUT_WINDOW.saturating_sub(self.borrowed - self.released) as usize,
-            Cargo::Copied | Cargo::Borrowed => self.room.min(RING - self.tail),
+            WriteKind::Put => PUT_WINDOW.saturating_sub(self.borrowed - self.released) as usize,
+            WriteKind::Copied | WriteKind::Borrowed => self.room.min(RING - self.tail),
         }
     }
 
-    /// Pays for a write of as much of `wanted` as is allowed, if any is.
+    /// Reserves a write of up to `wanted` bytes. `None` if not one byte can be written now.
     #[inline]
-    pub(crate) fn write(&mut self, cargo: Cargo, wanted: usize) -> Option<Ticket> {
-        let len = wanted.min(self.allowance(cargo));
-        (len > 0).then(|| self.spend(cargo, len))
+    pub(crate) fn write(&mut self, kind: WriteKind, wanted: usize) -> Option<Reservation> {
+        let len = wanted.min(self.allowance(kind));
+        (len > 0).then(|| self.reserve(kind, len))
     }
 
-    /// Pays for an empty write, if enough is owed to call for one and it may be sent.
+    /// Reserves an empty write that returns credits, if enough are owed and it can be sent now.
     #[inline]
-    pub(crate) fn update(&mut self) -> Option<Ticket> {
+    pub(crate) fn update(&mut self) -> Option<Reservation> {
         let due = (self.owed_receives >= RECEIVES / 4 && self.credits >= 1)
             || (self.owed_bytes >= RING / 4 && self.credits >= 2);
-        (due && self.slots > 0).then(|| self.spend(Cargo::Copied, 0))
+        (due && self.slots > 0).then(|| self.reserve(WriteKind::Copied, 0))
     }
 
-    /// Pays for the empty write that opens a connection.
-    pub(crate) fn greet(&mut self) -> Ticket {
-        self.spend(Cargo::Copied, 0)
+    /// Reserves the empty write that ends the handshake.
+    pub(crate) fn reserve_first(&mut self) -> Reservation {
+        self.reserve(WriteKind::Copied, 0)
     }
 
     #[inline]
-    fn spend(&mut self, cargo: Cargo, len: usize) -> Ticket {
+    fn reserve(&mut self, kind: WriteKind, len: usize) -> Reservation {
         debug_assert!(self.slots > 0, "the send queue would overflow");
         debug_assert!(self.credits > 0, "the peer would have no receive");
         self.slots -= 1;
@@ -141,31 +156,33 @@ impl Flow {
         let offset = self.tail;
         let mut immediate = self.owed_receives << BYTE_BITS | self.owed_bytes as u32;
         (self.owed_receives, self.owed_bytes) = (0, 0);
-        if cargo == Cargo::Put {
+        if kind == WriteKind::Put {
             immediate |= PUT;
         } else {
             (self.tail, self.room) = ((self.tail + len) % RING, self.room - len);
         }
-        // A caller waits to have its buffer back, and no later request is sure to come.
-        let borrows = cargo != Cargo::Copied;
+        // A write from a caller's buffer is always signalled: the caller waits to have the buffer
+        // back, and there may be no later request whose completion would cover this one.
+        let borrows = kind != WriteKind::Copied;
         self.borrowed += if borrows { len as u64 } else { 0 };
         let signalled = borrows || self.unsignalled == SIGNAL_EVERY;
         if signalled {
             let slots = std::mem::take(&mut self.unsignalled);
-            self.marks.push_back(Mark { slots, released: self.borrowed });
+            self.in_flight.push_back(Signalled { slots, released: self.borrowed });
         }
-        Ticket { offset, len, immediate, signalled }
+        Reservation { offset, len, immediate, signalled }
     }
 
-    /// The oldest signalled request has completed, and with it all those before.
+    /// Notes that the oldest signalled request has completed, and with it all those before it.
     pub(crate) fn completed(&mut self) {
-        debug_assert!(!self.marks.is_empty(), "a completion that nobody asked for");
-        if let Some(Mark { slots, released }) = self.marks.pop_front() {
+        debug_assert!(!self.in_flight.is_empty(), "a completion that nobody asked for");
+        if let Some(Signalled { slots, released }) = self.in_flight.pop_front() {
             (self.slots, self.released) = (self.slots + slots, released);
         }
     }
 
-    /// A write of `len` bytes has arrived.
+    /// Notes that a write of `len` bytes has arrived. Fails if the peer has broken the rules of
+    /// flow control.
     #[inline]
     pub(crate) fn arrived(&mut self, immediate: u32, len: usize) -> Result<()> {
         let receives = (immediate & !PUT) >> BYTE_BITS;
@@ -189,7 +206,8 @@ impl Flow {
         Err(Error::new(ErrorKind::Protocol, format!("the peer {fault}")))
     }
 
-    /// Whether [`REFILL`] receives must be posted now, before any other write.
+    /// Whether the caller must post [`REFILL`] receives now. It must do so before its next write,
+    /// which returns their credits to the peer.
     #[inline]
     pub(crate) fn refill(&mut self) -> bool {
         let due = self.spent_receives >= REFILL;

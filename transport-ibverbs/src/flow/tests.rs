@@ -1,4 +1,5 @@
-//! Two flows on a made-up wire, which keeps its own count of what a card would run out of.
+//! Two flows joined by a simulated link. The simulation keeps its own count of slots, receives and
+//! ring bytes, and fails where a card would run out.
 
 use fastrand::Rng;
 
@@ -8,9 +9,10 @@ struct Side {
     flow: Flow,
     /// What it has yet to send: to the stream, and by puts.
     unsent: [usize; 2],
-    /// Its writes that have not arrived, and then those whose end it has not learned of.
-    wire: VecDeque<Ticket>,
-    acknowledged: VecDeque<Ticket>,
+    /// Its writes that have not arrived.
+    wire: VecDeque<Reservation>,
+    /// Its writes that have arrived, and whose completion it has not yet seen.
+    acknowledged: VecDeque<Reservation>,
     posted_receives: u32,
     /// Totals of the stream's bytes, which modulo the ring are offsets.
     written: usize,
@@ -25,8 +27,8 @@ impl Side {
         Self { flow, unsent, wire, acknowledged, posted_receives, written: 0, read: 0, borrowed: 0 }
     }
 
-    fn post(&mut self, ticket: Ticket) {
-        self.wire.push_back(ticket);
+    fn post(&mut self, reservation: Reservation) {
+        self.wire.push_back(reservation);
         assert!(self.wire.len() + self.acknowledged.len() <= SENDS as usize, "no slot");
     }
 
@@ -38,29 +40,32 @@ impl Side {
     fn step(&mut self, other: &mut Self, step: usize, size: usize) -> bool {
         match step {
             0..3 => {
-                let cargo = [Cargo::Copied, Cargo::Borrowed, Cargo::Put][step];
+                let kind = [WriteKind::Copied, WriteKind::Borrowed, WriteKind::Put][step];
                 let unsent = &mut self.unsent[step / 2];
-                let Some(ticket) = self.flow.write(cargo, size.min(*unsent)) else { return false };
-                *unsent -= ticket.len;
-                self.borrowed += if cargo == Cargo::Copied { 0 } else { ticket.len as u64 };
-                if cargo != Cargo::Put {
-                    assert_eq!(ticket.offset, self.written % RING);
-                    assert!(ticket.offset + ticket.len <= RING);
-                    self.written += ticket.len;
+                let Some(reservation) = self.flow.write(kind, size.min(*unsent)) else {
+                    return false;
+                };
+                *unsent -= reservation.len;
+                self.borrowed += if kind == WriteKind::Copied { 0 } else { reservation.len as u64 };
+                if kind != WriteKind::Put {
+                    assert_eq!(reservation.offset, self.written % RING);
+                    assert!(reservation.offset + reservation.len <= RING);
+                    self.written += reservation.len;
                     assert!(self.written - other.read <= RING, "unread bytes are overwritten");
                 }
-                self.post(ticket);
+                self.post(reservation);
                 return true;
             }
             3 => {
-                let Some(ticket) = other.wire.pop_front() else { return false };
-                other.acknowledged.push_back(ticket);
+                let Some(reservation) = other.wire.pop_front() else { return false };
+                other.acknowledged.push_back(reservation);
                 self.posted_receives = self.posted_receives.checked_sub(1).expect("no receive");
-                self.flow.arrived(ticket.immediate, ticket.len).unwrap();
+                self.flow.arrived(reservation.immediate, reservation.len).unwrap();
                 self.posted_receives += if self.flow.refill() { REFILL } else { 0 };
             }
             4 => {
-                let signalled = self.acknowledged.iter().position(|ticket| ticket.signalled);
+                let signalled =
+                    self.acknowledged.iter().position(|reservation| reservation.signalled);
                 let Some(last) = signalled else { return false };
                 self.acknowledged.drain(..=last);
                 self.flow.completed();
@@ -113,9 +118,9 @@ fn under_any_schedule_all_arrives_nothing_overflows_and_the_wire_falls_silent() 
 #[test]
 fn a_buffer_is_released_only_by_its_completion() {
     let mut flow = Flow::new();
-    assert!(!flow.write(Cargo::Copied, 5).unwrap().signalled);
-    assert!(flow.write(Cargo::Put, 10).unwrap().signalled);
-    assert!(flow.write(Cargo::Borrowed, 20).unwrap().signalled);
+    assert!(!flow.write(WriteKind::Copied, 5).unwrap().signalled);
+    assert!(flow.write(WriteKind::Put, 10).unwrap().signalled);
+    assert!(flow.write(WriteKind::Borrowed, 20).unwrap().signalled);
     for released in [0, 10] {
         assert_eq!(flow.released(), released);
         flow.completed();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Port, Tree};
+use super::{FileTree, Port};
 
 pub(super) const CARDS: &str = "/sys/class/infiniband";
 const DEVICE_FILES: &str = "/sys/class/infiniband_verbs";
@@ -18,9 +18,9 @@ pub enum Vendor {
     Broadcom,
     /// AMD, and Pensando before it.
     Amd,
-    /// Nobody: the kernel does the card's work, as in Soft-RoCE.
+    /// A card that the kernel emulates, as in Soft-RoCE.
     Software,
-    /// Anyone else.
+    /// Any other vendor.
     Other,
 }
 
@@ -48,7 +48,7 @@ impl fmt::Display for Vendor {
     }
 }
 
-/// One RDMA device.
+/// One RDMA card.
 #[derive(Clone, Debug)]
 pub struct Card {
     /// What the kernel and libibverbs call it.
@@ -61,18 +61,19 @@ pub struct Card {
     pub driver: Option<String>,
     /// The NUMA node that it is attached to.
     pub numa_node: Option<u32>,
-    /// The file in `/dev/infiniband` by which it is driven, whether or not that exists.
+    /// The file in `/dev/infiniband` through which programs use the card. It may be missing, as in
+    /// a container.
     pub device_file: Option<String>,
     /// Its ports, in order.
     pub ports: Vec<Port>,
 }
 
 impl Card {
-    pub(super) fn all(tree: &Tree) -> Vec<Self> {
+    pub(super) fn all(tree: &FileTree) -> Vec<Self> {
         tree.names(CARDS).into_iter().map(|name| Self::read(tree, name)).collect()
     }
 
-    fn read(tree: &Tree, name: String) -> Self {
+    fn read(tree: &FileTree, name: String) -> Self {
         let card = tree.under(CARDS).under(&name);
         // Older kernels give a software card the PCI device of the interface that it runs over.
         let parent = card.text("parent");

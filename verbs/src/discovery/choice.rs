@@ -11,7 +11,7 @@ use tenon_transport_core::{Error, ErrorKind, Result, Settings};
 
 use super::{Card, Gid, Host, LinkLayer, Port, unavailable};
 
-/// Where one rail sends from.
+/// The card, port and GID that one rail sends from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Choice {
     /// The card's name.
@@ -27,7 +27,7 @@ pub struct Choice {
 pub struct Criteria {
     /// The entries of the `interface` key.
     pub entries: Vec<String>,
-    /// The interface that has each of the addresses among them.
+    /// For each IP address of this host that an entry may give, the Linux interface that has it.
     pub owners: BTreeMap<IpAddr, String>,
     /// The `gid_index` key.
     pub gid_index: Option<u8>,
@@ -58,7 +58,9 @@ struct Rail<'a> {
 }
 
 impl Rail<'_> {
-    /// Rails of one grade are taken to be on one fabric, and the highest to be the job's.
+    /// Ranks a port by whether it has a routable address, then its speed, then its link layer.
+    /// Ports of one grade are assumed to be on one fabric, and the fabric with the highest to be
+    /// the job's.
     fn grade(&self) -> (bool, u64, LinkLayer) {
         let layer = self.port.link_layer;
         let configured = layer == LinkLayer::InfiniBand || !self.gid.is_link_local();
@@ -67,7 +69,8 @@ impl Rail<'_> {
 }
 
 impl Host {
-    /// The rails that `criteria` lead to, in order, of which there is at least one. They are logged.
+    /// The rails that `criteria` lead to, in order, of which there is at least one. They are
+    /// logged.
     ///
     /// # Errors
     /// [`ErrorKind::Config`] if the settings name what does not exist, and
@@ -95,7 +98,7 @@ impl Host {
     }
 
     fn rails(&self, criteria: &Criteria) -> Result<(Vec<Rail<'_>>, String)> {
-        let (mut named, mut beneath) = (Vec::new(), Vec::new());
+        let (mut named, mut indirect) = (Vec::new(), Vec::new());
         for entry in &criteria.entries {
             let (name, number) = entry.split_once(':').unzip();
             let name = name.unwrap_or(entry);
@@ -104,10 +107,10 @@ impl Host {
                 Ok(card) => named.push(self.on_card(card, number, criteria.gid_index)?),
                 Err(_) if address.is_some() => {
                     let owner = address.and_then(|address| criteria.owners.get(&address));
-                    beneath.extend(self.beneath(owner, address, criteria.gid_index));
+                    indirect.extend(self.port_under(owner, address, criteria.gid_index));
                 }
-                Err(error) => match self.beneath(Some(entry), None, criteria.gid_index) {
-                    Some(rail) => beneath.push(rail),
+                Err(error) => match self.port_under(Some(entry), None, criteria.gid_index) {
+                    Some(rail) => indirect.push(rail),
                     None if self.is_interface(entry, criteria) => {}
                     None => return Err(error),
                 },
@@ -116,9 +119,9 @@ impl Host {
         if !named.is_empty() {
             return Ok((named, "the `interface` setting names it".into()));
         }
-        if !beneath.is_empty() {
+        if !indirect.is_empty() {
             let reason = "the `interface` setting names an interface on it";
-            return Ok((beneath.into_iter().collect::<Result<_>>()?, reason.into()));
+            return Ok((indirect.into_iter().collect::<Result<_>>()?, reason.into()));
         }
         let (rail, mut reason) = self.nearest(criteria)?;
         if !criteria.entries.is_empty() {
@@ -141,7 +144,7 @@ impl Host {
         Ok(Rail { card, port, gid: gid? })
     }
 
-    /// The port of that number, or else the card's best.
+    /// The rail on the port `number` of `card`, or on its best port if no number is given.
     fn on_card<'a>(
         &self,
         card: &'a Card,
@@ -161,7 +164,7 @@ impl Host {
     }
 
     /// The port that carries an interface or an address, if any does.
-    fn beneath(
+    fn port_under(
         &self,
         interface: Option<&String>,
         address: Option<IpAddr>,
@@ -180,7 +183,8 @@ impl Host {
         Some(self.rail(card, port, port.gid(gid_index)))
     }
 
-    /// This rank's share of the best ports, preferring those beside its CPUs.
+    /// Picks one of the best ports by local rank, preferring those on the NUMA nodes of this rank's
+    /// CPUs. Also returns the reason.
     fn nearest(&self, criteria: &Criteria) -> Result<(Rail<'_>, String)> {
         let rail = |(card, port)| self.rail(card, port, Port::gid(port, criteria.gid_index));
         let all = best(self.ports().map(rail))?;
@@ -220,7 +224,8 @@ fn best<'a>(candidates: impl Iterator<Item = Result<Rail<'a>>>) -> Result<Vec<Ra
         rails.retain(|rail| rail.grade() == top);
         return Ok(rails);
     }
-    // A wrong setting must not be passed over as a host that lacks RDMA would be.
+    // Report a wrong setting as such. As `Unavailable`, it would make a list of transports skip
+    // RDMA in silence.
     if let Some(error) = errors.iter().find(|error| error.kind() == ErrorKind::Config) {
         return Err(error.clone());
     }

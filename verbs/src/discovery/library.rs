@@ -8,7 +8,7 @@ use std::env::consts::ARCH;
 
 use tenon_transport_core::Result;
 
-use super::{Card, Tree, unavailable};
+use super::{Card, FileTree, unavailable};
 
 const SONAME: &str = "libibverbs.so.1";
 const INSTALL: &str = "install rdma-core (Debian: libibverbs1 and ibverbs-providers; Fedora: \
@@ -25,11 +25,11 @@ pub struct Libibverbs {
     config: String,
     /// Where it looks for providers, in order.
     folders: Vec<String>,
-    tree: Tree,
+    tree: FileTree,
 }
 
 impl Libibverbs {
-    pub(super) fn find(tree: &Tree) -> Result<Self> {
+    pub(super) fn find(tree: &FileTree) -> Result<Self> {
         let search = loader_path(tree);
         let maps = tree.text("/proc/self/maps").unwrap_or_default();
         let mapped = maps.lines().filter_map(|line| Some(line[line.find('/')?..].to_owned()));
@@ -71,7 +71,7 @@ impl Libibverbs {
             return Ok(file);
         }
         let wanted = format!("lib{name}{}", self.suffix());
-        let problem = match (self.file(name), self.stray(name)) {
+        let problem = match (self.file(name), self.find_misplaced(name)) {
             (Some(file), _) => format!(
                 "libibverbs is not told to load {file}; write `driver {name}` in \
                  {config}/{name}.driver, or set RDMAV_DRIVERS={name}"
@@ -117,8 +117,9 @@ impl Libibverbs {
         files.into_iter().find(|file| self.tree.has(file))
     }
 
-    /// A provider of that name for any ABI, in any of the places where one gets installed.
-    fn stray(&self, name: &str) -> Option<String> {
+    /// Searches the usual folders for a provider of this name, built for any ABI, to explain why
+    /// libibverbs does not load it.
+    fn find_misplaced(&self, name: &str) -> Option<String> {
         let conda = self.tree.variable("CONDA_PREFIX").into_iter().map(|prefix| prefix + "/lib");
         let entries = self.entries();
         let named = entries.iter().filter_map(|entry| Some(entry.rsplit_once('/')?.0.to_owned()));
@@ -136,7 +137,7 @@ fn provider_name(entry: &str) -> &str {
 }
 
 /// The folders in which the dynamic loader looks, in order.
-fn loader_path(tree: &Tree) -> Vec<String> {
+fn loader_path(tree: &FileTree) -> Vec<String> {
     let mut folders = tree.variable("LD_LIBRARY_PATH");
     let config = tree.under("/etc/ld.so.conf.d");
     for text in config.names("").iter().filter_map(|file| config.text(file)) {

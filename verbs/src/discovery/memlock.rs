@@ -4,11 +4,11 @@ use std::fmt;
 
 use tenon_transport_core::{Error, Result};
 
-use super::{Tree, unavailable};
+use super::{FileTree, unavailable};
 
 const CAP_IPC_LOCK: u64 = 1 << 14;
 /// The usual defaults are 64 KiB and 8 MiB, and a job's tensors soon pass this too.
-const COMFORTABLE: u64 = 1 << 30;
+const RECOMMENDED: u64 = 1 << 30;
 const REMEDY: &str = "raise it with `ulimit -l unlimited`, `docker run --ulimit memlock=-1`, \
                       `LimitMEMLOCK=infinity` in a systemd unit, or /etc/security/limits.conf";
 
@@ -22,7 +22,7 @@ pub struct LockedMemory {
 }
 
 impl LockedMemory {
-    pub(super) fn read(tree: &Tree) -> Self {
+    pub(super) fn read(tree: &FileTree) -> Self {
         let limit = tree.field("/proc/self/limits", "Max locked memory");
         let held = tree.field("/proc/self/status", "CapEff:");
         let held = held.and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);
@@ -37,7 +37,7 @@ impl LockedMemory {
     /// # Errors
     /// If it is below 1 GiB.
     pub fn check(&self) -> Result<()> {
-        if self.exempt || self.limit.is_none_or(|limit| limit >= COMFORTABLE) {
+        if self.exempt || self.limit.is_none_or(|limit| limit >= RECOMMENDED) {
             return Ok(());
         }
         Err(unavailable(format!("RDMA can register only {self} of memory; {REMEDY}")))
@@ -68,7 +68,7 @@ impl fmt::Display for LockedMemory {
 /// The error for a registration that failed with `ENOMEM`, or `EPERM` under a limit of zero. It
 /// gives the size, this process's limit and the remedy.
 pub(crate) fn locked_memory_error(bytes: usize) -> Error {
-    LockedMemory::read(&Tree::new("/".into())).registration_error(bytes)
+    LockedMemory::read(&FileTree::new("/".into())).registration_error(bytes)
 }
 
 fn size(bytes: u64) -> String {

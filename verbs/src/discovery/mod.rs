@@ -1,4 +1,5 @@
-//! What a host has for RDMA, and what stands in the way of using it.
+//! Finds a host's RDMA cards, chooses among their ports, and explains what prevents their use.
+//! Start with [`Host`].
 //!
 //! Everything here is learnt from files, and nothing from libibverbs. So it can explain a library
 //! that is missing or broken, and be tested on a made-up tree. No decision rests on a card's name,
@@ -22,12 +23,12 @@ pub use memlock::LockedMemory;
 pub(crate) use memlock::locked_memory_error;
 pub use port::{Gid, LinkLayer, Port};
 use tenon_transport_core::{Error, ErrorKind, Result};
-use tree::Tree;
+use tree::FileTree;
 
-/// One host's RDMA cards, as they were when it was made.
+/// One host's RDMA cards, as they were when this value was made.
 #[derive(Debug)]
 pub struct Host {
-    tree: Tree,
+    tree: FileTree,
     cards: Vec<Card>,
 }
 
@@ -39,7 +40,7 @@ impl Host {
 
     /// The host whose `/sys`, `/dev`, `/proc`, `/etc` and libraries are under `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        let tree = Tree::new(root.into());
+        let tree = FileTree::new(root.into());
         Self { cards: Card::all(&tree), tree }
     }
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::card::CARDS;
-use super::{Tree, unavailable};
+use super::{FileTree, unavailable};
 
 /// What the kernel leaves free in an Ethernet frame for RoCE's headers and checksum.
 const ROCE_HEADERS: u32 = 96;
@@ -14,7 +14,7 @@ const ROCE_HEADERS: u32 = 96;
 /// How a port's packets travel. Two ports can talk only if theirs is the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkLayer {
-    /// One that verbs alone cannot connect over, such as iWARP or EFA.
+    /// A link layer that needs more than verbs to connect, such as iWARP or EFA.
     Other,
     /// Ethernet, by RoCE.
     Ethernet,
@@ -35,7 +35,7 @@ impl fmt::Display for LinkLayer {
 /// An entry of a GID table that is in use.
 #[derive(Clone, Debug)]
 pub struct Gid {
-    /// Its place in the table, which has holes.
+    /// Its index in the table, where used entries need not be adjacent.
     pub index: u8,
     /// The GID, as the IP address that it stands for on RoCE.
     pub address: IpAddr,
@@ -46,7 +46,7 @@ pub struct Gid {
 }
 
 impl Gid {
-    fn read(port: &Tree, index: u8) -> Option<Self> {
+    fn read(port: &FileTree, index: u8) -> Option<Self> {
         let gid: Ipv6Addr = port.text(&format!("gids/{index}"))?.parse().ok()?;
         // An unused entry is zero, but for the subnet's prefix on InfiniBand.
         let unused = gid.is_unspecified() || gid == Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
@@ -58,7 +58,7 @@ impl Gid {
         })
     }
 
-    /// Whether it means nothing beyond its own link.
+    /// Whether the address is link-local, and so cannot be routed.
     pub fn is_link_local(&self) -> bool {
         match self.address {
             IpAddr::V4(address) => address.is_link_local(),
@@ -102,7 +102,7 @@ pub struct Port {
 
 impl Port {
     pub(super) fn read(
-        tree: &Tree,
+        tree: &FileTree,
         name: &str,
         number: u8,
         iwarp: bool,
@@ -136,7 +136,7 @@ impl Port {
     /// The GID to send from: the one at `index` if that is given, and otherwise the best.
     ///
     /// # Errors
-    /// If the port cannot carry traffic, or `index` is a hole.
+    /// If the port cannot carry traffic, or the entry at `index` is unused.
     pub fn gid(&self, index: Option<u8>) -> Result<&Gid> {
         self.gid_among(index, |_| true)
     }
@@ -150,7 +150,11 @@ impl Port {
         self.check()?;
         let infiniband = self.link_layer == LinkLayer::InfiniBand;
         if let Some(index) = index.or(infiniband.then_some(0)) {
-            return self.gids.iter().find(|gid| gid.index == index).ok_or_else(|| self.hole(index));
+            return self
+                .gids
+                .iter()
+                .find(|gid| gid.index == index)
+                .ok_or_else(|| self.unused_entry_error(index));
         }
         let candidates = self.gids.iter().filter(|gid| gid.roce_v2 && wanted(gid));
         let best = candidates.min_by_key(|gid| (gid.is_link_local(), gid.address.is_ipv6()));
@@ -179,7 +183,7 @@ impl Port {
         ))
     }
 
-    fn hole(&self, index: u8) -> Error {
+    fn unused_entry_error(&self, index: u8) -> Error {
         if self.gids.is_empty() {
             return self.no_gid();
         }

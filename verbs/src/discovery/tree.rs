@@ -1,4 +1,5 @@
-//! Reads a host's files by their absolute paths, wherever its root is.
+//! Reads a host's files by their absolute paths, under a root folder. Tests and
+//! `tenon doctor --root` give another root than `/`.
 //!
 //! What cannot be read counts as absent: sysfs answers with an error for every unused GID entry.
 
@@ -6,9 +7,9 @@ use std::fs;
 use std::path::PathBuf;
 
 #[derive(Clone, Debug)]
-pub(super) struct Tree(PathBuf);
+pub(super) struct FileTree(PathBuf);
 
-impl Tree {
+impl FileTree {
     pub(super) fn new(root: PathBuf) -> Self {
         Self(root)
     }
@@ -63,7 +64,7 @@ impl Tree {
         names
     }
 
-    /// The entries of a list in one of the variables that the process started with.
+    /// The entries of a colon-separated environment variable, as it was when the process started.
     pub(super) fn variable(&self, name: &str) -> Vec<String> {
         let all = self.text("/proc/self/environ").unwrap_or_default();
         let value = all.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));

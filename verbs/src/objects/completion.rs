@@ -1,4 +1,4 @@
-//! Completion queues, and the channel on which they wake a sleeper.
+//! Completion queues, and the completion channel through which they wake a sleeping thread.
 
 use std::ffi::c_int;
 use std::io;
@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use tenon_transport_core::Result;
 
-use super::{Context, Handle, check, never_block};
+use super::{Context, Handle, check, set_nonblocking};
 use crate::sys::*;
 
-/// What an entry of a completion queue takes on most cards.
+/// The size of a completion on most cards. It is used only to estimate a size in an error message.
 const ENTRY_BYTES: usize = 64;
 
 /// A descriptor that becomes readable when an armed queue gains an entry.
@@ -22,21 +22,24 @@ pub struct CompletionChannel {
 }
 
 impl CompletionChannel {
-    /// Makes a channel, which any number of the device's queues may share.
+    /// Makes a completion channel, which any number of the card's completion queues may share.
+    ///
+    /// # Errors
+    /// If the card or the process has no room for another descriptor.
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
         let symbols = context.symbols();
         // SAFETY: the context is live, the channel is new, and its descriptor lasts as long.
         let create = || unsafe {
             let raw = (symbols.ibv_create_comp_channel)(context.as_ptr());
             let handle = Handle::new(raw, symbols.ibv_destroy_comp_channel)?;
-            never_block(BorrowedFd::borrow_raw((*raw).fd))?;
+            set_nonblocking(BorrowedFd::borrow_raw((*raw).fd))?;
             Ok(handle)
         };
         let handle = create().map_err(|error| context.error("make a completion channel", error))?;
         Ok(Arc::new(Self { handle, context: context.clone() }))
     }
 
-    /// Discards the wake-ups so far.
+    /// Reads and acknowledges every pending event, so that the descriptor is no longer readable.
     pub fn clear(&self) {
         let (symbols, mut queue, mut tag) = (self.context.symbols(), null_mut(), null_mut());
         // SAFETY: the channel is live, and so is the queue: destroying it waits until its events
@@ -56,7 +59,8 @@ impl AsRawFd for CompletionChannel {
     }
 }
 
-/// Where requests report their end. Overflowing it breaks all its queue pairs.
+/// The queue in which the card reports finished requests. If it overflows, every queue pair that
+/// uses it fails.
 #[derive(Debug)]
 pub struct CompletionQueue {
     handle: Handle<ibv_cq>,
@@ -71,6 +75,9 @@ impl CompletionQueue {
     }
 
     /// Makes a queue with room for at least `entries`.
+    ///
+    /// # Errors
+    /// If the card cannot make so large a queue, or the limit on locked memory is reached.
     pub fn new(channel: &Arc<CompletionChannel>, entries: usize) -> Result<Arc<Self>> {
         let (context, symbols) = (&channel.context, channel.context.symbols());
         let count = entries.try_into().unwrap_or(c_int::MAX);
@@ -91,12 +98,16 @@ impl CompletionQueue {
     }
 
     /// The C object, for a vendor's own calls.
+    #[inline]
     pub fn as_ptr(&self) -> *mut ibv_cq {
         self.handle.as_ptr()
     }
 
-    /// Takes as many entries as there are and as fit in `room`. Of an entry whose status is an
-    /// error, only `wr_id`, `status`, `vendor_err` and `qp_num` mean anything.
+    /// Moves waiting completions into `room`, as many as fit, and returns them. In a completion
+    /// whose status is an error, only `wr_id`, `status`, `vendor_err` and `qp_num` are valid.
+    ///
+    /// # Errors
+    /// If the queue itself has failed. A failed request is a completion, and not an error.
     #[inline]
     pub fn poll<'a>(&self, room: &'a mut [ibv_wc]) -> Result<&'a [ibv_wc]> {
         let most = room.len().try_into().unwrap_or(c_int::MAX);
@@ -107,7 +118,11 @@ impl CompletionQueue {
         })
     }
 
-    /// Has the next entry wake the channel. Those already there do not, so poll afterwards.
+    /// Asks for the next completion to make the completion channel readable. Completions that are
+    /// already waiting do not, so poll after this call.
+    ///
+    /// # Errors
+    /// If the provider refuses.
     pub fn arm(&self) -> Result<()> {
         // SAFETY: the queue is live.
         check(unsafe { (self.notify)(self.as_ptr(), 0) })

@@ -1,4 +1,4 @@
-//! An opened device, and its protection domains.
+//! An opened card, and its protection domains.
 
 use std::ffi::c_uint;
 use std::fmt::Display;
@@ -13,11 +13,11 @@ use bytemuck::Zeroable;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::library::Symbols;
-use super::{Handle, Library, check, never_block};
+use super::{Handle, Library, check, set_nonblocking};
 use crate::discovery::locked_memory_error;
 use crate::sys::*;
 
-/// An opened device. Its descriptor is readable when it has an [`Event`].
+/// An opened card. Its descriptor is readable when the card has an [`Event`] to report.
 #[derive(Debug)]
 pub struct Context {
     handle: Handle<ibv_context>,
@@ -25,12 +25,12 @@ pub struct Context {
     name: String,
 }
 
-/// What a port is like at one moment.
+/// A port's attributes, as the card reported them at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct PortAttributes {
     /// Whether it can carry traffic.
     pub active: bool,
-    /// RoCE rather than InfiniBand.
+    /// Whether the port is on RoCE rather than InfiniBand.
     pub ethernet: bool,
     /// Whether packets must be addressed by GID: on RoCE, and on InfiniBand's virtual functions.
     pub global: bool,
@@ -42,12 +42,12 @@ pub struct PortAttributes {
     pub max_message: usize,
 }
 
-/// A failure that the completions of a queue pair may never show.
+/// An asynchronous failure of a card or port. An idle queue pair gets no completion that shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The port of this number has gone down.
     PortDown(u8),
-    /// The device, or one of its completion queues, is beyond use.
+    /// The card, or one of its completion queues, can no longer be used.
     Fatal,
 }
 
@@ -65,11 +65,11 @@ impl Context {
             unsafe { Handle::new((symbols.ibv_open_device)(device), symbols.ibv_close_device) }?;
         let context = Self { handle, library, name: name.into() };
         // SAFETY: the descriptor is open for as long as the context.
-        never_block(unsafe { BorrowedFd::borrow_raw(context.as_raw_fd()) })?;
+        set_nonblocking(unsafe { BorrowedFd::borrow_raw(context.as_raw_fd()) })?;
         Ok(Arc::new(context))
     }
 
-    /// The device's name.
+    /// The card's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -84,7 +84,10 @@ impl Context {
         self.handle.as_ptr()
     }
 
-    /// The device's identity and limits.
+    /// The card's identity and limits.
+    ///
+    /// # Errors
+    /// If the card does not answer.
     pub fn attributes(&self) -> Result<ibv_device_attr> {
         let mut attributes = ibv_device_attr::zeroed();
         // SAFETY: the context is live, and the struct has the header's size.
@@ -93,9 +96,13 @@ impl Context {
         Ok(attributes)
     }
 
-    /// Asks after a port. They are numbered from 1.
+    /// Queries a port. Ports are numbered from 1.
+    ///
+    /// # Errors
+    /// If the card has no such port, or does not answer.
     pub fn port(&self, number: u8) -> Result<PortAttributes> {
-        // The exported call fills in only the fields of its day, and expects the rest to be zero.
+        // The exported symbol fills in only the fields that existed when it was introduced, and
+        // expects the rest to be zero.
         let mut room = [ibv_port_attr::zeroed(); 4];
         // SAFETY: the context is live, and there is room for the struct however it has grown.
         check(unsafe { (self.symbols().ibv_query_port)(self.as_ptr(), number, room.as_mut_ptr()) })
@@ -113,6 +120,9 @@ impl Context {
     }
 
     /// An entry of a port's GID table.
+    ///
+    /// # Errors
+    /// If the card has no such port or entry.
     pub fn gid(&self, port: u8, index: u8) -> Result<[u8; 16]> {
         let mut gid = ibv_gid::zeroed();
         // SAFETY: the context is live, and the library checks the port and the index.
@@ -123,8 +133,9 @@ impl Context {
         Ok(gid.raw)
     }
 
-    /// The index of the first partition that a port is a full member of, or else 0. Two limited
-    /// members cannot talk, and on a partitioned fabric entry 0 is usually such a one.
+    /// The P_Key index of the first InfiniBand partition that the port is a full member of, or else
+    /// 0. Two limited members cannot talk to each other, and on a partitioned fabric entry 0 is
+    /// usually a limited membership.
     pub(super) fn partition(&self, port: u8) -> u16 {
         const FULL_MEMBER: u16 = 0x8000;
         let mut keys = (0..u16::MAX).map_while(|index| {
@@ -136,7 +147,8 @@ impl Context {
         keys.find(|&(_, key)| key > FULL_MEMBER).map_or(0, |(index, _)| index)
     }
 
-    /// The next event that matters, if one has come. It costs a system call.
+    /// Takes the next [`Event`], if one is waiting, and skips events of other kinds. It costs a
+    /// system call.
     pub fn next_event(&self) -> Option<Event> {
         let mut event = ibv_async_event::zeroed();
         // SAFETY: the context is live. Each event is acknowledged once, and at once, since
@@ -160,32 +172,35 @@ impl Context {
         &self.library.symbols
     }
 
-    /// One of the provider's calls of the data path.
+    /// The function that `pick` selects from the provider's table of data-path calls.
     pub(super) fn operation<F>(&self, pick: impl Fn(&ibv_context_ops) -> Option<F>) -> Result<F> {
         // SAFETY: the context is live, and its table is not written once it is open.
         pick(unsafe { &(*self.as_ptr()).ops })
             .ok_or_else(|| self.error("move data", io::ErrorKind::Unsupported.into()))
     }
 
-    /// The provider's newer calls, if it is as new as all that `sys` declares.
+    /// The provider's table of extended calls, provided that it has every field that `sys`
+    /// declares.
     pub(super) fn extension(&self) -> Option<NonNull<verbs_context>> {
         let context = self.as_ptr();
         let whole = context.wrapping_byte_sub(offset_of!(verbs_context, context));
         let whole = whole.cast::<verbs_context>();
-        // SAFETY: the context is live, and one with this mark has the size of the whole before it.
+        // SAFETY: the context is live. If `abi_compat` is all ones, the context is the last field
+        // of a `verbs_context`, whose `sz` lies just before it.
         let fits = unsafe {
             (*context).abi_compat.addr() == usize::MAX && (*whole).sz >= size_of::<verbs_context>()
         };
         NonNull::new(whole).filter(|_| fits)
     }
 
-    /// The error of a call that failed to do `action`.
+    /// The error for a C call that failed to do `action`, with the card's name.
     #[cold]
     pub fn error(&self, action: impl Display, error: io::Error) -> Error {
         Error::new(ErrorKind::Transport, format!("{} cannot {action}: {error}", self.name))
     }
 
-    /// The error of a call that pins about `bytes`.
+    /// Like [`error`](Self::error), for a call that pins about `bytes` of memory. If memory ran
+    /// out, the message gives the limit on locked memory and how to raise it.
     #[cold]
     pub fn pinning_error(&self, action: &str, bytes: usize, error: io::Error) -> Error {
         match error.kind() {
@@ -202,17 +217,21 @@ impl AsRawFd for Context {
     }
 }
 
-/// The queue pairs and regions that may be used together.
+/// A protection domain: a queue pair can use only the memory regions of its own domain.
 #[derive(Debug)]
 pub struct ProtectionDomain {
     handle: Handle<ibv_pd>,
     context: Arc<Context>,
-    /// One of its queue pairs could not be destroyed, and so may still be moving bytes.
-    pub(super) haunted: AtomicBool,
+    /// Set once a queue pair of this domain could not be destroyed. That queue pair may still be
+    /// moving bytes, so the domain's regions leak their memory from then on.
+    pub(super) has_stuck_queue_pair: AtomicBool,
 }
 
 impl ProtectionDomain {
     /// Makes an empty domain.
+    ///
+    /// # Errors
+    /// If the card cannot make another.
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
         let symbols = context.symbols();
         // SAFETY: the context is live, and the domain is new.
@@ -220,10 +239,14 @@ impl ProtectionDomain {
             Handle::new((symbols.ibv_alloc_pd)(context.as_ptr()), symbols.ibv_dealloc_pd)
         }
         .map_err(|error| context.error("make a protection domain", error))?;
-        Ok(Arc::new(Self { handle, context: context.clone(), haunted: AtomicBool::new(false) }))
+        Ok(Arc::new(Self {
+            handle,
+            context: context.clone(),
+            has_stuck_queue_pair: AtomicBool::new(false),
+        }))
     }
 
-    /// Its device.
+    /// The card that the domain belongs to.
     pub fn context(&self) -> &Arc<Context> {
         &self.context
     }

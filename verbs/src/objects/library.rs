@@ -81,12 +81,17 @@ symbols! {
 #[derive(Debug)]
 pub struct Library {
     pub(super) symbols: Symbols,
-    /// Registered pages are left out of forked children.
-    pub(super) hides_pages: bool,
+    /// Whether libibverbs marks registered pages `MADV_DONTFORK`, so that a forked child lacks
+    /// them.
+    pub(super) uses_dontfork: bool,
 }
 
 impl Library {
-    /// Loads the library, once and for good: its providers cannot be unloaded safely.
+    /// Loads the library on the first call. It is never unloaded, since its providers do not allow
+    /// that.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`] if the library is missing, or lacks a call that is needed.
     pub fn load() -> Result<&'static Self> {
         static LOADED: OnceLock<Result<Library>> = OnceLock::new();
         LOADED.get_or_init(|| Self::from_file(FILE)).as_ref().map_err(Error::clone)
@@ -105,10 +110,14 @@ impl Library {
             );
             Error::new(ErrorKind::Unavailable, message)
         })?;
-        Ok(Self { hides_pages: protect_from_forks(&symbols), symbols })
+        Ok(Self { uses_dontfork: protect_from_forks(&symbols), symbols })
     }
 
-    /// Opens a device. `None` if the library lists none of that name.
+    /// Opens the card `name`. `None` if the library lists no such card, which
+    /// [`Host::why_unlisted`](crate::discovery::Host::why_unlisted) can explain.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`] if the card is listed and cannot be opened.
     pub fn open(&'static self, name: &str) -> Result<Option<Arc<Context>>> {
         let opened = self.with_devices(|devices| {
             let device = devices.iter().find(|&&device| self.name(device) == name);
@@ -151,12 +160,13 @@ impl Library {
     }
 }
 
-/// Makes sure that pinned pages stay the parent's in a fork, and returns whether that takes hiding
-/// them from the child.
+/// Makes sure that the parent keeps its pinned pages after a fork, and returns whether they have to
+/// be left out of the child for that.
 ///
-/// Since Linux 5.12 the child is given copies. Before, the parent's next store would move it to a
-/// new page and leave the card with the old one. The library's cure is `MADV_DONTFORK`, which makes
-/// a child fault on those pages, so it is used only where it is needed.
+/// Since Linux 5.12 the child is given copies at once. On older kernels, copy-on-write moves the
+/// parent to a new page at its next store, and leaves the card with the old one. libibverbs
+/// prevents that with `MADV_DONTFORK`, which makes a child fault on those pages, so it is used only
+/// where it is needed.
 fn protect_from_forks(symbols: &Symbols) -> bool {
     // SAFETY: neither call takes an argument or has a precondition.
     unsafe {

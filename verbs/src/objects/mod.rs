@@ -1,8 +1,8 @@
-//! Owning wrappers of libibverbs' objects.
+//! Owning wrappers of libibverbs' objects, all built on [`Handle`].
 //!
-//! Each keeps alive what it was made from, so they may be dropped in any order. One that is dropped
-//! in a forked child destroys nothing, since the object is the parent's. Memory goes back only once
-//! the card provably cannot reach it, and is otherwise leaked.
+//! Each wrapper keeps alive the objects that it was made from, so wrappers may be dropped in any
+//! order. One that is dropped in a forked child destroys nothing, since the object belongs to the
+//! parent. Registered memory is freed only once the card provably cannot reach it.
 
 mod completion;
 mod context;
@@ -26,11 +26,13 @@ pub use queue_pair::{Capacity, Modify, Operation, QueuePair, ReceiveRequest, Sen
 pub use region::{MemoryRegion, Segment};
 use tenon_transport_core::net::forks;
 
-/// An object of the library, destroyed on drop by the process that made it.
+/// Owns one C object of libibverbs or of a vendor's library. Dropping the handle destroys the
+/// object, except in a forked child.
 pub struct Handle<T> {
     raw: NonNull<T>,
-    /// Taken by the first attempt.
+    /// The object's destructor. `None` once it has been called, whether or not it succeeded.
     destroy: Option<unsafe extern "C" fn(*mut T) -> c_int>,
+    /// The process's count of forks when the object was made. A child has another.
     forks: u64,
 }
 
@@ -40,10 +42,13 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes what a call has just returned, and its `errno` if that is null.
+    /// Takes ownership of the object that a C call has just returned.
     ///
     /// # Safety
     /// `raw` must be null, or a new object that `destroy` destroys.
+    ///
+    /// # Errors
+    /// The call's `errno`, if `raw` is null.
     pub unsafe fn new(
         raw: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -58,6 +63,7 @@ impl<T> Handle<T> {
         self.raw.as_ptr()
     }
 
+    /// Whether this process is a forked child of the one that made the object.
     fn is_inherited(&self) -> bool {
         self.forks != forks()
     }
@@ -86,8 +92,11 @@ impl<T> Drop for Handle<T> {
     }
 }
 
-/// Reads the result of a call that returns an error number. Some providers negate it, and some
-/// return -1 and set `errno`.
+/// Converts the status of a verbs call, which is zero or an error number. Some providers negate the
+/// number, and some return -1 and set `errno`.
+///
+/// # Errors
+/// The error that a nonzero `code` stands for.
 #[inline]
 pub fn check(code: c_int) -> io::Result<()> {
     match code {
@@ -97,8 +106,8 @@ pub fn check(code: c_int) -> io::Result<()> {
     }
 }
 
-/// Events are read until none is left, which must not block.
-fn never_block(descriptor: BorrowedFd<'_>) -> io::Result<()> {
+/// Makes an event descriptor non-blocking, so that its events can be read until none is left.
+fn set_nonblocking(descriptor: BorrowedFd<'_>) -> io::Result<()> {
     use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
     Ok(fcntl_setfl(descriptor, fcntl_getfl(descriptor)? | OFlags::NONBLOCK)?)
 }

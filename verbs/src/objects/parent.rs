@@ -1,4 +1,5 @@
-//! Queues whose rings are on pages of ours, so that an accelerator can be given them and no others.
+//! Queues whose rings lie on pages that this process allocates, so that a GPU can map those pages
+//! and nothing else of the provider's.
 
 use std::ffi::c_void;
 use std::io;
@@ -12,25 +13,31 @@ use tenon_transport_core::{Memory, Result};
 use super::{Capacity, Handle, ProtectionDomain, QueuePair};
 use crate::sys::*;
 
-/// What an entry of a ring takes on most cards.
+/// The size of a ring's entry on most cards. It is used only to estimate a size in an error
+/// message.
 const ENTRY_BYTES: usize = 64;
 
 type Pages = Mutex<Vec<Memory>>;
 
-/// A protection domain under another name, whose provider asks us for the memory of its queues.
+/// A verbs parent domain: a protection domain with a custom allocator. The provider takes the
+/// memory of its queues from [`ring_pages`].
 #[derive(Debug)]
 pub struct ParentDomain {
     handle: Handle<ibv_pd>,
     _thread_domain: Option<Handle<ibv_td>>,
     create_cq: Make<ibv_cq_init_attr_ex, ibv_cq>,
-    /// All that the provider has been given. Boxed, since it has the address.
+    /// Every allocation that the provider has been given. Boxed, since the provider keeps a pointer
+    /// to the list.
     pages: Box<Pages>,
     domain: Arc<ProtectionDomain>,
 }
 
 impl ParentDomain {
-    /// With `own_doorbell`, its queue pairs share no register with those that the CPU posts to,
-    /// where the provider can keep them apart.
+    /// Makes a parent domain over `domain`. With `own_doorbell`, its queue pairs share no doorbell
+    /// register with those that the CPU posts to, if the provider can keep them apart.
+    ///
+    /// # Errors
+    /// If the provider has no parent domains, or cannot make another.
     pub fn new(domain: &Arc<ProtectionDomain>, own_doorbell: bool) -> Result<Arc<Self>> {
         let context = domain.context();
         let calls = context.extension().and_then(|calls| {
@@ -41,9 +48,9 @@ impl ParentDomain {
                 Some(((*calls).alloc_parent_domain?, (*calls).create_cq_ex?, threads))
             }
         });
-        let refusal = |error| context.error("make a parent domain", error);
+        let failure = |error| context.error("make a parent domain", error);
         let (create, create_cq, threads) =
-            calls.ok_or_else(|| refusal(io::ErrorKind::Unsupported.into()))?;
+            calls.ok_or_else(|| failure(io::ErrorKind::Unsupported.into()))?;
         // SAFETY: the context is live, and the thread domain is new.
         let thread_domain = threads.filter(|_| own_doorbell).map(|(create, destroy)| unsafe {
             Handle::new(create(context.as_ptr(), &mut ibv_td_init_attr { comp_mask: 0 }), destroy)
@@ -51,20 +58,21 @@ impl ParentDomain {
         let thread_domain =
             thread_domain.transpose().map_err(|e| context.error("set a doorbell aside", e))?;
         let pages = Box::<Pages>::default();
-        let mut wanted = ibv_parent_domain_init_attr {
+        let mut attributes = ibv_parent_domain_init_attr {
             pd: domain.as_ptr(),
             td: thread_domain.as_ref().map_or(null_mut(), Handle::as_ptr),
             comp_mask: IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
                 | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
             alloc: allocate,
-            free: keep,
+            free: free_with_domain,
             pd_context: (&raw const *pages).cast_mut().cast(),
         };
-        // SAFETY: the parent domain is new, and is destroyed before all that `wanted` points to.
+        // SAFETY: the parent domain is new, and is destroyed before all that `attributes` points
+        // to.
         let handle = unsafe {
-            Handle::new(create(context.as_ptr(), &mut wanted), context.symbols().ibv_dealloc_pd)
+            Handle::new(create(context.as_ptr(), &mut attributes), context.symbols().ibv_dealloc_pd)
         };
-        let (handle, domain) = (handle.map_err(refusal)?, domain.clone());
+        let (handle, domain) = (handle.map_err(failure)?, domain.clone());
         Ok(Arc::new(Self { handle, _thread_domain: thread_domain, create_cq, pages, domain }))
     }
 
@@ -73,8 +81,12 @@ impl ParentDomain {
         self.handle.as_ptr()
     }
 
-    /// Makes a reliable queue pair, and a completion queue of at least `entries` that lasts as long.
-    /// Nothing can be posted to it, for its rings are the caller's to drive.
+    /// Makes a reliable queue pair, and a completion queue of at least `entries` that lives as long
+    /// as the queue pair. [`QueuePair::post`] fails on it, since the caller writes its rings
+    /// directly.
+    ///
+    /// # Errors
+    /// If the card cannot make queues of these sizes, or the limit on locked memory is reached.
     pub fn queues(
         self: &Arc<Self>,
         port: u8,
@@ -82,34 +94,34 @@ impl ParentDomain {
         entries: u32,
     ) -> Result<(QueuePair, *mut ibv_cq)> {
         let (context, symbols) = (self.domain.context(), self.domain.context().symbols());
-        let refusal = |action, entries: u32, error| {
+        let failure = |action, entries: u32, error| {
             context.pinning_error(action, entries as usize * ENTRY_BYTES, error)
         };
-        let mut wanted = ibv_cq_init_attr_ex::zeroed();
-        (wanted.cqe, wanted.comp_mask) = (entries, IBV_CQ_INIT_ATTR_MASK_PD);
-        wanted.parent_domain = self.as_ptr();
+        let mut attributes = ibv_cq_init_attr_ex::zeroed();
+        (attributes.cqe, attributes.comp_mask) = (entries, IBV_CQ_INIT_ATTR_MASK_PD);
+        attributes.parent_domain = self.as_ptr();
         // SAFETY: the context and the domain are live, and the queue is new.
         let completions = unsafe {
-            Handle::new((self.create_cq)(context.as_ptr(), &mut wanted), symbols.ibv_destroy_cq)
+            Handle::new((self.create_cq)(context.as_ptr(), &mut attributes), symbols.ibv_destroy_cq)
         };
         let completions =
-            completions.map_err(|error| refusal("make a completion queue", entries, error))?;
+            completions.map_err(|error| failure("make a completion queue", entries, error))?;
 
-        let (mut wanted, raw) = (ibv_qp_init_attr::zeroed(), completions.as_ptr());
-        (wanted.send_cq, wanted.recv_cq, wanted.qp_type) = (raw, raw, IBV_QPT_RC);
-        wanted.cap = capacity.raw();
+        let (mut attributes, raw) = (ibv_qp_init_attr::zeroed(), completions.as_ptr());
+        (attributes.send_cq, attributes.recv_cq, attributes.qp_type) = (raw, raw, IBV_QPT_RC);
+        attributes.cap = capacity.raw();
         // SAFETY: the queue pair is new, and holds on to its completion queue and then this domain.
         let pair = unsafe {
-            let handle = (symbols.ibv_create_qp)(self.as_ptr(), &mut wanted);
+            let handle = (symbols.ibv_create_qp)(self.as_ptr(), &mut attributes);
             let handle = Handle::new(handle, symbols.ibv_destroy_qp)
-                .map_err(|error| refusal("make a queue pair", capacity.sends, error))?;
+                .map_err(|error| failure("make a queue pair", capacity.sends, error))?;
             let parts = Arc::new((completions, self.clone()));
             QueuePair::adopt(&self.domain, handle, symbols.ibv_modify_qp, parts, port)
         };
         Ok((pair?, raw))
     }
 
-    /// The pages that hold all of the `len` bytes at `start`, if they are ours.
+    /// The allocation that holds the `len` bytes at `start`, if this domain's allocator made it.
     pub fn pages_of(&self, start: *mut c_void, len: usize) -> Option<Memory> {
         let holds = |pages: &&Memory| {
             let offset = start.addr().checked_sub(pages.as_ptr().addr());
@@ -119,7 +131,11 @@ impl ParentDomain {
     }
 }
 
-/// Whole pages of zeros for a ring. A forked child does not get them, so they stay the card's.
+/// Allocates whole pages of zeros for a ring. A forked child does not inherit them, so
+/// copy-on-write cannot part this process from the pages that the card uses.
+///
+/// # Errors
+/// If there is not enough memory.
 pub fn ring_pages(len: usize) -> Result<Memory> {
     let whole = len.max(1).checked_next_multiple_of(rustix::param::page_size());
     let pages = Memory::zeroed(whole.unwrap_or(usize::MAX))?;
@@ -128,6 +144,7 @@ pub fn ring_pages(len: usize) -> Result<Memory> {
     Ok(pages)
 }
 
+/// The allocator's `alloc`. It returns null to refuse.
 unsafe extern "C" fn allocate(
     _: *mut ibv_pd,
     pages: *mut c_void,
@@ -146,8 +163,9 @@ unsafe extern "C" fn allocate(
     start.cast()
 }
 
-/// The pages go with the domain, since an accelerator may still have them mapped.
-unsafe extern "C" fn keep(_: *mut ibv_pd, _: *mut c_void, _: *mut c_void, _kind: u64) {}
+/// The allocator's `free`, which does nothing. A GPU may still have the pages mapped, so they are
+/// freed with the domain.
+unsafe extern "C" fn free_with_domain(_: *mut ibv_pd, _: *mut c_void, _: *mut c_void, _kind: u64) {}
 
 #[cfg(test)]
 mod tests {

@@ -10,7 +10,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::{Context, Handle, ProtectionDomain};
 use crate::sys::*;
 
-/// What the other side must know of a queue pair.
+/// The remote end of a connection: a queue pair and its port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     /// Its number, of 24 bits.
@@ -23,7 +23,8 @@ pub struct Endpoint {
     pub gid: [u8; 16],
 }
 
-/// How packets leave this host.
+/// The local end of a connection: the port and GID that packets are sent from, and their quality of
+/// service.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Route {
     /// The port, from 1.
@@ -36,7 +37,7 @@ pub struct Route {
     pub service_level: u8,
 }
 
-/// The way to one other queue pair.
+/// The path from a local port to one remote queue pair.
 #[derive(Clone, Copy, Debug)]
 pub struct Path {
     /// This end.
@@ -65,7 +66,8 @@ impl Path {
         attributes
     }
 
-    /// Its kind is `Timeout` if the neighbour did not answer in time, which another try may cure.
+    /// The error for a failure to resolve this path. Its kind is `Timeout` if the peer's port did
+    /// not answer in time, in which case another attempt may succeed.
     pub(super) fn error(&self, context: &Context, error: io::Error) -> Error {
         let (gid, lid) = (std::net::Ipv6Addr::from(self.remote.gid), self.remote.lid);
         let remedy = "check that the two ports share a network, or set `interface` and `gid_index`";
@@ -81,7 +83,7 @@ impl Path {
     }
 }
 
-/// Where datagrams go.
+/// A resolved path, which is the destination of a datagram.
 #[derive(Debug)]
 pub struct AddressHandle {
     pub(super) handle: Handle<ibv_ah>,
@@ -90,6 +92,10 @@ pub struct AddressHandle {
 
 impl AddressHandle {
     /// Resolves the port at the end of `path`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Timeout`] if the port did not answer in time, for which see
+    /// [`ConnectAttempts`]. Otherwise [`ErrorKind::Transport`].
     pub fn new(domain: &Arc<ProtectionDomain>, path: &Path) -> Result<Self> {
         let symbols = domain.context().symbols();
         // SAFETY: the domain is live, and the handle is new.

@@ -16,21 +16,22 @@ use crate::sys::*;
 
 /// A packet is sent again after 4.096 µs × 2¹⁷, about half a second.
 const ACK_TIMEOUT: u8 = 17;
-/// The most that is finite everywhere: 7 can mean for ever.
+/// The highest retry count that is finite on every card: 7 can mean for ever.
 const RETRIES: u8 = 6;
-/// 0.64 ms, for which a sender holds back when no receive is posted.
+/// The code for 0.64 ms, which a sender waits when the receiver has no receive posted (RNR).
 const RNR_TIMER: u8 = 12;
-/// What an entry of a work queue takes, roughly.
+/// The rough size of a work queue's entry. It is used only to estimate a size in an error message.
 const ENTRY_BYTES: usize = 256;
 
 /// How much a queue pair holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
-    /// Requests posted and not yet known, by a completion, to have ended.
+    /// The most send requests that have been posted and that no completion has yet covered.
     pub sends: u32,
-    /// Receives posted.
+    /// The most receive requests that are posted at once.
     pub receives: u32,
-    /// The bytes that a request may carry in itself. A card that has less room gives less.
+    /// The most bytes of an inline request. A card may allow fewer: see
+    /// [`QueuePair::inline_limit`].
     pub inline: u32,
 }
 
@@ -66,7 +67,7 @@ pub struct SendRequest<'a> {
     pub id: u64,
     /// What to do.
     pub operation: Operation<'a>,
-    /// The bytes to do it with.
+    /// The local bytes to send or write.
     pub source: Segment,
     /// Whether success makes a completion. Failure always does.
     pub signalled: bool,
@@ -95,7 +96,7 @@ pub struct QueuePair {
     post_recv: Post<ibv_recv_wr>,
     inline: usize,
     domain: Arc<ProtectionDomain>,
-    /// Its completion queue, and whatever else the card uses on its behalf.
+    /// The completion queue, and any other object that must outlive the queue pair.
     parts: Arc<dyn Any + Send + Sync>,
 }
 
@@ -104,6 +105,10 @@ impl QueuePair {
     pub const CHAIN: usize = 16;
 
     /// Makes a reliable queue pair, which takes receives at once and requests once connected.
+    ///
+    /// # Errors
+    /// If `domain` and `completions` belong to different cards, the card cannot make queues of this
+    /// capacity, or the limit on locked memory is reached.
     pub fn reliable(
         domain: &Arc<ProtectionDomain>,
         completions: &Arc<CompletionQueue>,
@@ -113,12 +118,16 @@ impl QueuePair {
         Self::new(domain, completions, IBV_QPT_RC, capacity)?.prepare(port)
     }
 
-    /// Takes over a reliable queue pair whose rings the caller drives, and prepares it as
-    /// [`reliable`](Self::reliable) does. `parts` is dropped only once it has been destroyed.
+    /// Takes over a reliable queue pair that a vendor's library made, and whose rings the caller
+    /// writes directly. It is prepared as in [`reliable`](Self::reliable). `parts` is dropped only
+    /// after the queue pair has been destroyed.
     ///
     /// # Safety
-    /// It must be new, of `domain`, and one that `modify` takes. `parts` must keep alive all else
-    /// that it uses.
+    /// The queue pair must be new, belong to `domain`, and be one that `modify` accepts. `parts`
+    /// must keep alive everything else that it uses.
+    ///
+    /// # Errors
+    /// If the queue pair cannot be moved to the INIT state on `port`.
     pub unsafe fn adopt(
         domain: &Arc<ProtectionDomain>,
         handle: Handle<ibv_qp>,
@@ -134,10 +143,11 @@ impl QueuePair {
             .prepare(port)
     }
 
+    /// Moves a new reliable queue pair to the INIT state.
     fn prepare(self, port: u8) -> Result<Self> {
         let context = self.domain.context();
         let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-        self.enter(IBV_QPS_INIT, mask, |to| {
+        self.transition(IBV_QPS_INIT, mask, |to| {
             (to.port_num, to.qp_access_flags) = (port, IBV_ACCESS_REMOTE_WRITE);
             to.pkey_index = context.partition(port);
         })
@@ -145,7 +155,11 @@ impl QueuePair {
         Ok(self)
     }
 
-    /// Makes a queue pair for datagrams, which is ready at once and takes those that bear `qkey`.
+    /// Makes a queue pair for datagrams, which is ready at once and accepts those that are sent
+    /// with `qkey`.
+    ///
+    /// # Errors
+    /// As for [`reliable`](Self::reliable).
     pub fn datagram(
         domain: &Arc<ProtectionDomain>,
         completions: &Arc<CompletionQueue>,
@@ -156,11 +170,11 @@ impl QueuePair {
         let this = Self::new(domain, completions, IBV_QPT_UD, capacity)?;
         let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY;
         let partition = domain.context().partition(port);
-        this.enter(IBV_QPS_INIT, mask, |to| {
+        this.transition(IBV_QPS_INIT, mask, |to| {
             (to.port_num, to.qkey, to.pkey_index) = (port, qkey, partition)
         })
-        .and_then(|()| this.enter(IBV_QPS_RTR, 0, |_| ()))
-        .and_then(|()| this.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN, |_| ()))
+        .and_then(|()| this.transition(IBV_QPS_RTR, 0, |_| ()))
+        .and_then(|()| this.transition(IBV_QPS_RTS, IBV_QP_SQ_PSN, |_| ()))
         .map_err(|error| domain.context().error("prepare a datagram queue pair", error))?;
         Ok(this)
     }
@@ -178,13 +192,13 @@ impl QueuePair {
         }
         // No call tells how much a card can inline, so ask for less until it agrees.
         let handle = loop {
-            let mut wanted = ibv_qp_init_attr::zeroed();
-            (wanted.send_cq, wanted.recv_cq) = (completions.as_ptr(), completions.as_ptr());
-            wanted.qp_type = kind;
-            wanted.cap = Capacity { sends, receives, inline }.raw();
+            let mut attributes = ibv_qp_init_attr::zeroed();
+            (attributes.send_cq, attributes.recv_cq) = (completions.as_ptr(), completions.as_ptr());
+            attributes.qp_type = kind;
+            attributes.cap = Capacity { sends, receives, inline }.raw();
             // SAFETY: the domain and the queue are live, and the queue pair is new.
             let handle = unsafe {
-                let raw = (symbols.ibv_create_qp)(domain.as_ptr(), &mut wanted);
+                let raw = (symbols.ibv_create_qp)(domain.as_ptr(), &mut attributes);
                 Handle::new(raw, symbols.ibv_destroy_qp)
             };
             match handle {
@@ -208,6 +222,7 @@ impl QueuePair {
     }
 
     /// The C object, for a vendor's own calls.
+    #[inline]
     pub fn as_ptr(&self) -> *mut ibv_qp {
         self.handle.as_ptr()
     }
@@ -224,8 +239,13 @@ impl QueuePair {
         self.inline
     }
 
-    /// Connects a reliable queue pair whose own first packet is `psn`. A request fails within
-    /// seconds unless the other side has connected too.
+    /// Connects a reliable queue pair. `psn` is the sequence number of the first packet that it
+    /// sends. A request that is posted before the other side has connected too fails within
+    /// seconds.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Timeout`] if the peer's port did not answer in time, for which see
+    /// [`ConnectAttempts`](super::ConnectAttempts). Otherwise [`ErrorKind::Transport`].
     pub fn connect(&self, path: &Path, psn: u32) -> Result<()> {
         let receiving = IBV_QP_AV
             | IBV_QP_PATH_MTU
@@ -238,13 +258,13 @@ impl QueuePair {
             | IBV_QP_RETRY_CNT
             | IBV_QP_RNR_RETRY
             | IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(IBV_QPS_RTR, receiving, |to| {
+        self.transition(IBV_QPS_RTR, receiving, |to| {
             (to.ah_attr, to.path_mtu) = (path.attributes(), path.mtu);
             (to.dest_qp_num, to.rq_psn) = (path.remote.qpn, path.remote.psn);
             (to.max_dest_rd_atomic, to.min_rnr_timer) = (1, RNR_TIMER);
         })
         .and_then(|()| {
-            self.enter(IBV_QPS_RTS, sending, |to| {
+            self.transition(IBV_QPS_RTS, sending, |to| {
                 (to.sq_psn, to.max_rd_atomic) = (psn, 1);
                 (to.timeout, to.retry_cnt, to.rnr_retry) = (ACK_TIMEOUT, RETRIES, RETRIES);
             })
@@ -252,7 +272,13 @@ impl QueuePair {
         .map_err(|error| path.error(self.domain.context(), error))
     }
 
-    fn enter(&self, state: c_uint, mask: c_int, set: impl Fn(&mut ibv_qp_attr)) -> io::Result<()> {
+    /// Moves the queue pair to `state`, with the attributes that `set` fills in and `mask` selects.
+    fn transition(
+        &self,
+        state: c_uint,
+        mask: c_int,
+        set: impl Fn(&mut ibv_qp_attr),
+    ) -> io::Result<()> {
         let mut attributes = ibv_qp_attr { qp_state: state, ..Zeroable::zeroed() };
         set(&mut attributes);
         // SAFETY: the queue pair is live, and the attributes hold no pointer.
@@ -264,7 +290,10 @@ impl QueuePair {
     ///
     /// # Safety
     /// The source of an inline request must be host memory that can be read now. Any other source
-    /// may be read until the request ends, and an address handle must last as long.
+    /// may be read until the request completes, and an address handle must last as long.
+    ///
+    /// # Errors
+    /// If the provider refuses a request. Those before it may have been posted.
     #[inline]
     pub unsafe fn post(&self, requests: &[SendRequest<'_>]) -> Result<()> {
         let fill = |request: &SendRequest<'_>, sg_list, next| {
@@ -296,6 +325,9 @@ impl QueuePair {
     ///
     /// # Safety
     /// No Rust reference may cover a target until its receive has completed.
+    ///
+    /// # Errors
+    /// If the provider refuses one, as when the receive queue is full.
     pub unsafe fn receive(&self, receives: &[ReceiveRequest]) -> Result<()> {
         let fill = |receive: &ReceiveRequest, sg_list, next| {
             let num_sge = (receive.target.len > 0).into();
@@ -305,7 +337,8 @@ impl QueuePair {
         unsafe { self.chain(self.post_recv, receives, |receive| receive.target, fill) }
     }
 
-    /// Links the entries that `fill` makes of `items`, given their segment and their successor.
+    /// Posts `items` as linked lists of work requests. `fill` makes each request from the item, its
+    /// scatter-gather entry and the next request.
     ///
     /// # Safety
     /// The card must be free to do what the entries say.
@@ -340,14 +373,15 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         if self.handle.is_inherited() {
-            // Its rings are not mapped here, and something else may be.
+            // In a forked child the rings are not mapped, and something else may lie at their
+            // addresses. So `parts` must not unmap them.
             return std::mem::forget(self.parts.clone());
         }
         // This stops the work even if the queue pair then cannot be destroyed.
-        let _ = self.enter(IBV_QPS_ERR, 0, |_| ());
+        let _ = self.transition(IBV_QPS_ERR, 0, |_| ());
         // SAFETY: this is the last use.
         if !unsafe { self.handle.destroy() } {
-            self.domain.haunted.store(true, Relaxed);
+            self.domain.has_stuck_queue_pair.store(true, Relaxed);
             std::mem::forget(self.parts.clone());
         }
     }

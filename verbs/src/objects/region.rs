@@ -1,4 +1,7 @@
-//! Registered memory.
+//! Memory regions: memory that is registered with a card.
+//!
+//! A region keeps its memory alive. If it cannot be deregistered, the card may still reach the
+//! memory, which is then leaked.
 
 use std::ffi::c_int;
 use std::io;
@@ -14,8 +17,8 @@ use crate::sys::*;
 
 const ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 
-/// Memory that the card may read and write, and that peers with its key may write. Both address it
-/// as this process does.
+/// Memory that the card may read and write, and that peers with its remote key may write. Requests
+/// on both sides name its bytes by their addresses in this process.
 #[derive(Debug)]
 pub struct MemoryRegion {
     handle: Handle<ibv_mr>,
@@ -39,12 +42,20 @@ pub struct Segment {
 impl MemoryRegion {
     /// Registers `memory` with relaxed ordering where the card has it. Writes may then land out of
     /// order, and only a completion shows that one is in place.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`] if the limit on locked memory is reached, or the card cannot
+    /// reach a GPU's memory. [`ErrorKind::InvalidArgument`] if host memory does not start a page,
+    /// on a kernel that needs it to. Otherwise [`ErrorKind::Transport`].
     pub fn new(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
         Self::register(domain, memory, IBV_ACCESS_RELAXED_ORDERING)
     }
 
     /// Registers `memory` so that the bus keeps the card's stores to it in order. The network may
     /// still reorder writes, so post a flag only once the writes before it have completed.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
     pub fn strictly_ordered(domain: &Arc<ProtectionDomain>, memory: &Memory) -> Result<Self> {
         Self::register(domain, memory, 0)
     }
@@ -54,7 +65,7 @@ impl MemoryRegion {
         let (pd, start, len) = (domain.as_ptr(), memory.as_ptr().cast(), memory.len());
         let (address, access) = (memory.as_ptr() as u64, ACCESS | optional);
         let starts_a_page = memory.as_ptr().addr().is_multiple_of(rustix::param::page_size());
-        if context.library().hides_pages && memory.is_host() && !starts_a_page {
+        if context.library().uses_dontfork && memory.is_host() && !starts_a_page {
             let message = "on this kernel a forked child loses registered pages, and all else that \
                            is on them; register whole pages, or use Linux 5.12 and rdma-core 35";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
@@ -73,7 +84,7 @@ impl MemoryRegion {
                 (None, _, None) => own((symbols.ibv_reg_mr)(pd, start, len, ACCESS as c_int)),
             }
         };
-        let handle = handle.map_err(|error| refusal(domain, memory, error))?;
+        let handle = handle.map_err(|error| registration_error(domain, memory, error))?;
         // SAFETY: the region is live.
         let &ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { &*handle.as_ptr() };
         let memory = memory.clone();
@@ -87,6 +98,7 @@ impl MemoryRegion {
     }
 
     /// The domain whose queue pairs may use it.
+    #[inline]
     pub fn domain(&self) -> &Arc<ProtectionDomain> {
         &self.domain
     }
@@ -103,6 +115,7 @@ impl MemoryRegion {
     }
 
     /// The key that a peer's writes need.
+    #[inline]
     pub fn remote_key(&self) -> u32 {
         self.remote_key
     }
@@ -118,7 +131,10 @@ impl MemoryRegion {
         Segment { address: self.address() + range.start as u64, len, key: self.local_key }
     }
 
-    /// Drops the region, and says whether the card has let go of the memory.
+    /// Deregisters the region, as dropping it does, and reports whether that worked.
+    ///
+    /// # Errors
+    /// If the card may still reach the memory, which is then never freed.
     pub fn deregister(mut self) -> Result<()> {
         // SAFETY: only the drop follows, which sees that this has been done.
         if unsafe { self.release() } {
@@ -132,7 +148,8 @@ impl MemoryRegion {
     /// The handle must not be used again.
     unsafe fn release(&mut self) -> bool {
         // SAFETY: the caller vouches for that.
-        let released = unsafe { self.handle.destroy() } && !self.domain.haunted.load(Relaxed);
+        let released =
+            unsafe { self.handle.destroy() } && !self.domain.has_stuck_queue_pair.load(Relaxed);
         if !released {
             std::mem::forget(self.memory.clone());
         }
@@ -149,7 +166,7 @@ impl Drop for MemoryRegion {
     }
 }
 
-fn refusal(domain: &ProtectionDomain, memory: &Memory, error: io::Error) -> Error {
+fn registration_error(domain: &ProtectionDomain, memory: &Memory, error: io::Error) -> Error {
     let (context, len) = (domain.context(), memory.len());
     let (kind, remedy) = match memory.dma_buf() {
         _ if memory.is_host() => {
