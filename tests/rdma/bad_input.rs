@@ -9,7 +9,7 @@ use crate::common::processes::{Job, as_rank, as_unconnected_rank};
 use crate::common::{assert_error, with};
 use crate::fabric::{self, Fabric, queue_pairs, shell};
 
-/// Connects, reduces, and says what joined this rank to the other.
+/// Connects, reduces, and returns the transport that joined this rank to the other.
 fn join(config: Config) -> Result<String> {
     let mut world = tenon::connect(config)?;
     let mut ones = [1u32; 1000];
@@ -33,7 +33,8 @@ fn with_and_without_tcp(wrapper: &str) {
     }
 }
 
-/// In such a rank: the error if TCP is not listed, and otherwise a check that it is used.
+/// In a rank of that job: returns the error if TCP is not listed, and otherwise checks that TCP is
+/// used.
 #[track_caller]
 fn refusal(config: Config, list: &str) -> Option<Error> {
     if list == "ibverbs" {

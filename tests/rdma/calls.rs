@@ -141,7 +141,7 @@ fn check_windows(world: &mut Group) {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn a_signal_vouches_for_the_puts_before_it() {
+fn a_signal_follows_the_puts_before_it() {
     let Some((mut world, _)) = as_rank() else { return on_2_3_and_4_ranks("") };
     check_windows(&mut world);
 }

@@ -11,7 +11,7 @@ use crate::fabric::{self, alternating, packets_sent, two_rails};
 
 const LARGE: usize = 2 << 20;
 const LARGE_BYTES: u64 = 4 * LARGE as u64;
-/// Room for 64-byte headers and for grants. One frame of payload would be far more.
+/// Room for 64-byte headers and for CTS messages. One frame of payload would be far more.
 const OVERHEAD: u64 = 8 << 10;
 
 /// A rank that has kept the counters of its rails.

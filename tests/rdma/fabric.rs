@@ -59,7 +59,7 @@ fn assert_in_guest() {
     assert!(ours, "this test runs only in the guest of `cargo xtask rdma`");
 }
 
-/// The sole use of the network.
+/// A lock on the guest's network. Dropping it undoes the test's changes.
 pub(crate) struct Fabric {
     undo: Vec<String>,
     _turn: MutexGuard<'static, ()>,
@@ -87,7 +87,7 @@ impl Fabric {
         self.undo.push(format!("tc qdisc delete dev sw{device} root"));
     }
 
-    /// How many packets for a device have been lost so.
+    /// How many packets for a device the switch has dropped.
     pub(crate) fn lost(&self, device: usize) -> u64 {
         let statistics = shell(&format!("tc -statistics qdisc show dev sw{device}"));
         let (_, rest) = statistics.split_once("dropped ").unwrap();

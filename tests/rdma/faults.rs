@@ -12,7 +12,7 @@ use crate::fabric::{self, Fabric, alternating, queue_pairs};
 
 const LARGE: usize = 1 << 20;
 
-/// Starts ranks that call [`work`], and returns once they are in the thick of it.
+/// Starts ranks that call [`work`], and returns once they are all reducing.
 fn start(size: usize, settings: &str) -> Job {
     let job = Job::start(size, "", |rank| format!("{} {settings}", alternating(rank)));
     (0..size).for_each(|rank| assert_eq!(job.line(rank), "working"));
@@ -33,7 +33,8 @@ fn check_sum(world: &mut Group, buffer: &mut [u32], each: u32) {
     assert!(buffer.iter().all(|&sum| sum == each * world.size() as u32));
 }
 
-/// Blames rank 1, sees that its memory is its own again, and carries on without that rank.
+/// Checks that the failure blames rank 1 and that nothing writes to the buffer afterwards, and then
+/// carries on without that rank.
 fn survive(mut world: Group) {
     let size = world.size();
     // This connects every pair.
@@ -101,7 +102,7 @@ fn survivors_name_a_stopped_rank_which_cannot_write_to_them_once_it_resumes() {
 fn a_port_that_goes_down_is_an_error_that_names_rank_and_device() {
     let Some((mut world, _)) = as_rank() else {
         let mut fabric = Fabric::take();
-        // The control channel is on loopback, so it cannot be what notices.
+        // The control connection is on loopback, so it cannot be what notices.
         let mut job = start(2, "");
         fabric.unplug(1);
         return job.expect_success(0..2);
@@ -139,12 +140,12 @@ fn a_fork_does_no_harm() {
         };
     check_all(&mut world, &mut allocated, &mut window, 1);
 
-    let (mut leash, held) = io::pipe().unwrap();
+    let (mut pipe, held) = io::pipe().unwrap();
     // SAFETY: glibc keeps its allocator usable in the child, which needs nothing else.
     let child = unsafe { libc::fork() };
     if child == 0 {
         drop(held);
-        let _ = leash.read(&mut [0]);
+        let _ = pipe.read(&mut [0]);
         if child_does == "drop" {
             drop((window, allocated, world));
         }

@@ -49,7 +49,7 @@ fn the_footprint_covers_the_proxy_and_its_queues() {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn a_rank_that_is_killed_amid_puts_is_named_and_the_lanes_to_it_are_freed() {
+fn a_rank_that_is_killed_amid_puts_is_named_and_the_queues_to_it_are_freed() {
     let Some((mut world, _)) = as_rank() else {
         let _fabric = Fabric::take();
         let mut job = Job::start(2, "", two_queues);
@@ -60,8 +60,8 @@ fn a_rank_that_is_killed_amid_puts_is_named_and_the_lanes_to_it_are_freed() {
     world.barrier().unwrap();
     let (peer, before) = (1 - world.rank(), queue_pairs());
     let mut window = world.window::<u32>(2048, 1).unwrap();
-    let lanes = &queue_pairs() - &before;
-    assert_eq!(lanes.len(), 2);
+    let queues = &queue_pairs() - &before;
+    assert_eq!(queues.len(), 2);
     let mut round = |number| {
         window.put_signal(peer, 1024, 0..1024, 0, number)?;
         window.wait(peer, 0, number)?;
@@ -72,7 +72,7 @@ fn a_rank_that_is_killed_amid_puts_is_named_and_the_lanes_to_it_are_freed() {
     let error = (2..100_000).find_map(|number| round(number).err()).expect("a fault");
     assert_blames(&error, ErrorKind::RankFailed, 1);
     drop(window);
-    assert!(queue_pairs().is_disjoint(&lanes));
+    assert!(queue_pairs().is_disjoint(&queues));
 }
 
 #[test]

@@ -1,9 +1,9 @@
-// rma.cuh for ibgda_mode="proxy": kernels describe their writes in a ring in the host's memory,
-// and a thread there posts them. src/proxy/ring.rs has the layout and the protocol.
+// rma.cuh for ibgda_mode="proxy": kernels describe their writes in the proxy FIFO, which is in the
+// host's memory, and a host thread posts them. src/proxy/fifo.rs has the layout and the protocol.
 //
-// Tickets are drawn in the GPU's own memory, since not every bus carries atomics to the host. A put
-// reads nothing of the host's unless the ring looks full, so that is when it learns of a failure.
-// A thread that gives up leaves its slot empty, and no later write is posted.
+// The ticket counter is in the GPU's memory, since not every bus carries atomics to the host. A put
+// reads the host's memory only when the FIFO looks full, so only then can it learn of a failure. A
+// thread that gives up leaves its slot empty, and no later write is posted.
 
 #pragma once
 
@@ -18,14 +18,14 @@ struct Slot {
 struct State {
   u64 kind;
   Slot* slots;
-  // The host's count of the writes that have ended, with FAILED.
+  // In the host's memory: the count of writes that have completed, with the bit FAILED.
   const u64* progress;
   // The logarithm of the number of slots.
   u64 order;
   mutable u64 tickets;
-  // Keeps the threads that watch `seen` off the line of those that draw tickets.
+  // Padding, which puts `seen` and `tickets` on different cache lines.
   u64 gap[11];
-  // A copy of `progress`.
+  // The last value read from `progress`, kept in the GPU's memory.
   mutable u64 seen;
 };
 
@@ -36,13 +36,14 @@ namespace proxy {
 constexpr u64 FAILED = 1ull << 63;
 constexpr u64 WORD = 1ull << 31;
 
-template <class Patient>
-TENON_INLINE bool push(const State& state, int peer, int lane, Slot write, Patient& patient) {
+template <class KeepWaiting>
+TENON_INLINE bool push(const State& state, int peer, int queue, Slot write,
+                       KeepWaiting& keep_waiting) {
   const u64 ticket = atomic_add(&state.tickets, u64(1)), slots = u64(1) << state.order;
   for (;;) {
     u64 seen = load_acquire(&state.seen);
-    // Only the first thread without room asks the host. So thousands that wait do not crowd the
-    // bus, and the copy has one writer at a time.
+    // Only the first thread that lacks a free slot reads the host's count. So thousands of waiting
+    // threads do not crowd the bus, and `seen` has one writer at a time.
     if (ticket == seen + slots) {
       const u64 progress = load_acquire(state.progress);
       if (progress != seen) store_release(&state.seen, progress);
@@ -50,39 +51,39 @@ TENON_INLINE bool push(const State& state, int peer, int lane, Slot write, Patie
     }
     if (seen & FAILED) return false;
     if (ticket < seen + slots) break;
-    if (!patient()) return false;
+    if (!keep_waiting()) return false;
   }
   Slot& slot = state.slots[ticket & (slots - 1)];
   slot.offset = write.offset;
   slot.source = write.source;
   slot.bytes = write.bytes;
   const u64 stamp = (ticket >> state.order) + 1;
-  store_release(&slot.head, stamp << 32 | write.head | u64(lane) << 24 | u64(peer));
+  store_release(&slot.head, stamp << 32 | write.head | u64(queue) << 24 | u64(peer));
   return true;
 }
 
 }  // namespace proxy
 
-template <class Patient>
-TENON_INLINE bool put(const State& state, int peer, int lane, u64 offset, u64 source, u64 bytes,
-                      Patient& patient) {
-  return proxy::push(state, peer, lane, Slot{0, offset, source, bytes}, patient);
+template <class KeepWaiting>
+TENON_INLINE bool put(const State& state, int peer, int queue, u64 offset, u64 source, u64 bytes,
+                      KeepWaiting& keep_waiting) {
+  return proxy::push(state, peer, queue, Slot{0, offset, source, bytes}, keep_waiting);
 }
 
-template <class Patient>
-TENON_INLINE bool write(const State& state, int peer, int lane, u64 offset, u64 value,
-                        Patient& patient) {
-  return proxy::push(state, peer, lane, Slot{proxy::WORD, offset, value, 8}, patient);
+template <class KeepWaiting>
+TENON_INLINE bool write(const State& state, int peer, int queue, u64 offset, u64 value,
+                        KeepWaiting& keep_waiting) {
+  return proxy::push(state, peer, queue, Slot{proxy::WORD, offset, value, 8}, keep_waiting);
 }
 
-template <class Patient>
-TENON_INLINE bool flush(const State& state, Patient& patient) {
+template <class KeepWaiting>
+TENON_INLINE bool flush(const State& state, KeepWaiting& keep_waiting) {
   const u64 tickets = load_acquire(&state.tickets);
   for (;;) {
     const u64 progress = load_acquire(state.progress);
     if (progress & proxy::FAILED) return false;
     if (progress >= tickets) return true;
-    if (!patient()) return false;
+    if (!keep_waiting()) return false;
   }
 }
 

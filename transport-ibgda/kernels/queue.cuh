@@ -1,17 +1,20 @@
-// A conduit whose kernels drive the card's own queues: all of it that does not depend on the card.
+// The part of direct mode's `rma.cuh` that is the same for every card. Kernels write requests into
+// the card's send rings, ring its doorbell, and read its completions.
 //
-// Each lane is a send ring and a completion ring. Requests are numbered from 0 in 64 bits, and the
-// card's short indices and phase bits are derived from that. A thread takes a number, waits for its
-// slot to be free, fills it, and publishes it once all earlier ones are. Whoever has a successor
-// leaves the doorbell to it, and only a request that rings asks for a completion.
+// Each queue is a queue pair's send ring and a completion ring. Requests are numbered from 0 in 64
+// bits, and the card's short indices and phase bits are derived from that number. A thread takes a
+// number, waits for its slot to be free, fills it, and publishes it once all earlier requests are
+// published. If another thread has already taken the next number, the doorbell is left to that
+// thread. Only a request that rings the doorbell asks for a completion.
 //
 // A card may place the writes of one queue pair in any order, as it does under adaptive routing. So
-// a word is posted only once all earlier requests have ended, and a put only once those to the same
-// bytes have. Both wait before they take a number, since a predecessor may be counting on whoever
-// has the next number to ring.
+// a word is posted only once all earlier requests have completed, and a put only once those to the
+// same bytes have. Both wait before they take a number, since the thread with the previous number
+// may be relying on them to ring the doorbell.
 //
-// A thread waits only for the card and for threads with lower numbers, which are running. One that
-// gives up leaves a gap, and the lane then sends nothing more.
+// A thread waits only for the card and for threads with lower numbers, which are already running,
+// so there is no deadlock. A thread that gives up leaves a gap in the numbers, and the queue then
+// sends nothing more.
 
 #pragma once
 
@@ -20,9 +23,11 @@
 namespace tenon::rma {
 
 // What the host and the kernels tell each other about a peer. It is in the host's memory.
-struct Notes {
+struct PeerStatus {
+  // Set by the host once the peer has dropped its end. Writes to it then count as done.
   u64 abandoned;
-  // Zero, or an error completion: its lane plus one in the high half, and its status in the low.
+  // Zero, or the first error completion that a kernel read: the index of its queue plus one in the
+  // high half, and the card's status in the low half.
   u64 failure;
 };
 
@@ -31,55 +36,65 @@ struct alignas(16) Span {
   u64 start, end;
 };
 
-// The ring sizes are powers of two. src/direct/state.rs has the same layout.
-struct Lane {
+// One queue to one peer. The ring sizes are powers of two. src/direct/state.rs has the same layout.
+struct Queue {
   char* requests;
   const char* completions;
   u64* doorbell;
   // Where the card is told how many completions have been read.
-  u64* receipt;
-  // The bits that name the queue in each of those two.
-  u64 doorbell_tag, receipt_tag;
+  u64* cq_doorbell;
+  // The bits that identify the queue in a store to `doorbell`, and in one to `cq_doorbell`.
+  u64 doorbell_tag, cq_doorbell_tag;
   // The doorbell record on mlx5, and the table of packet numbers on bnxt_re.
   u64* extra;
   u32 depth, completion_depth, completion_bytes;
-  // The most requests under way: fewer than either ring holds, and at least `BATCH`.
-  u32 room;
+  // The most requests in flight: fewer than either ring holds, and at least `BATCH`.
+  u32 max_in_flight;
 
-  Notes* notes;
-  // The host's copy of `completions_read`. It looks there for failures that no kernel polls for.
-  u64* bookmark;
+  PeerStatus* peer_status;
+  // A copy of `completions_read` in the host's memory. From that entry on, the host looks in the
+  // completion ring for failures that no kernel has polled for.
+  u64* read_count;
   // The spans of the last `SPANS` requests, in the GPU's memory.
   Span* spans;
+  // The address of the peer's block.
   u64 target;
+  // The block's remote key, the queue's first packet sequence number, and the path's MTU.
   u32 target_key, first_packet, packet_bytes;
-  // The most that one request moves.
-  u32 piece_bytes;
+  // The most bytes that one request moves. A longer put is split.
+  u32 max_request_bytes;
 
-  // Requests numbered, plus their packets times 2^COUNT_BITS, modulo 2^64.
+  // The count of requests that have taken a number, plus the count of their packets times
+  // 2^COUNT_BITS, modulo 2^64.
   u64 reserved;
-  u64 published, ended, completions_read;
-  // Held by the one thread that reads completions, which never waits meanwhile.
+  // The counts of requests that are ready for the card, of those that have completed, and of the
+  // completions that have been read.
+  u64 published, completed, completions_read;
+  // A lock, held by the one thread that reads completions. That thread never waits while it holds
+  // it.
   u64 polling;
   // Set for good by an error completion, or once the peer is seen to be abandoned.
   u64 stopped;
 };
 
-// The lanes follow it, peer by peer. Those of a peer that is not reached are all zeros.
+// The queues follow this struct in memory, peer by peer. Those of a rank that is not a peer are all
+// zeros.
 struct State {
   u64 kind;
   u64 source;
-  u32 source_key, peers, lanes, unused;
+  u32 source_key, peers, queues, unused;
 };
 
-// `bytes` from the address `source`, or if `is_word`, the eight bytes of `source` itself.
+// An RDMA write of `bytes` from the address `source`. If `is_word`, it writes the value `source`
+// itself, inline.
 struct Request {
   u64 target, source;
   u32 target_key, source_key, bytes;
   bool is_word;
 };
 
-// A request's number, and its first packet and the one after its last, in their low 24 bits.
+// A request's number, the sequence number of its first packet, and that of the next request's first
+// packet. Only the low 24 bits of a sequence number count.
 struct Ticket {
   u64 number;
   u32 packet, next_packet;
@@ -87,7 +102,8 @@ struct Ticket {
 
 struct Completion {
   enum Kind { ABSENT, PROGRESS, FAILURE, OTHER } kind;
-  // How many requests have ended, modulo the ring's depth; or the card's own status for a failure.
+  // For PROGRESS, how many requests have completed, modulo the ring's depth. For FAILURE, the
+  // card's own status.
   u32 value;
 };
 
@@ -96,19 +112,19 @@ struct Completion {
 namespace card {
 
 // Fills the ticket's slot.
-TENON_INLINE void encode(const Lane&, Ticket, const Request&, bool signalled);
-// Tells the card that `count` requests are ready. A fence has come before.
-TENON_INLINE void ring(const Lane&, u64 count);
-// Looks at the completion of this number.
-TENON_INLINE Completion read(const Lane&, u64 number);
-// Hands the first `count` completions back. A fence has come before.
-TENON_INLINE void acknowledge(const Lane&, u64 count);
+TENON_INLINE void encode(const Queue&, Ticket, const Request&, bool signalled);
+// Rings the doorbell, to say that the first `count` requests are ready. The caller has fenced.
+TENON_INLINE void ring(const Queue&, u64 count);
+// Decodes the completion of this number, which may not have been written yet.
+TENON_INLINE Completion read(const Queue&, u64 number);
+// Tells the card that the first `count` completions have been read. The caller has fenced.
+TENON_INLINE void acknowledge(const Queue&, u64 count);
 
 }  // namespace card
 
-// ---- What they define it with
+// ---- Helpers for those headers
 
-namespace queue {
+namespace direct {
 
 TENON_INLINE u32 big_endian(u32 v) {
   return v << 24 | (v & 0xff00) << 8 | (v >> 8 & 0xff00) | v >> 24;
@@ -121,170 +137,187 @@ TENON_INLINE u32 high(u64 value) { return u32(value >> 32); }
 TENON_INLINE u32 index_of(u64 number, u32 depth) { return low(number) & (depth - 1); }
 TENON_INLINE bool is_odd_lap(u64 number, u32 depth) { return (number & depth) != 0; }
 
-TENON_INLINE const u64* completion_at(const Lane& lane, u64 number) {
-  u64 offset = u64(index_of(number, lane.completion_depth)) * lane.completion_bytes;
-  return reinterpret_cast<const u64*>(lane.completions + offset);
+TENON_INLINE const u64* completion_at(const Queue& queue, u64 number) {
+  u64 offset = u64(index_of(number, queue.completion_depth)) * queue.completion_bytes;
+  return reinterpret_cast<const u64*>(queue.completions + offset);
 }
 
 // ---- The queue
 
-// However many threads overlap, every so many requests ring.
+// However many threads overlap, one request in this many rings the doorbell.
 constexpr u32 BATCH = 32;
-// The spans that a lane remembers: a power of two, and no less than its `room`.
+// The number of spans that a queue remembers: a power of two, and at least its `max_in_flight`.
 constexpr u32 SPANS = 1024;
 // Packet numbers take the other 24 bits of `reserved`.
 constexpr int COUNT_BITS = 40;
 
-TENON_INLINE Lane& lane_at(const State& state, u32 index) {
-  return reinterpret_cast<Lane*>(const_cast<State*>(&state) + 1)[index];
+TENON_INLINE Queue& queue_at(const State& state, u32 index) {
+  return reinterpret_cast<Queue*>(const_cast<State*>(&state) + 1)[index];
 }
 
-// The whole count in a value of `reserved`, given one that is near it, on either side.
+// Recovers the 64-bit count of requests from the low `COUNT_BITS` of `reserved`, given a count that
+// is `near` it, above or below.
 TENON_INLINE u64 count_in(u64 reserved, u64 near) {
   return near + (i64((reserved - near) << (64 - COUNT_BITS)) >> (64 - COUNT_BITS));
 }
 
-// One addition takes the slot and the packet numbers, so that both are in the same order.
-TENON_INLINE Ticket reserve(Lane& lane, u32 bytes) {
-  u32 packets = (bytes - 1) / lane.packet_bytes + 1;
-  u64 before = atomic_add(&lane.reserved, u64(packets) << COUNT_BITS | 1);
-  u64 number = count_in(before, load_acquire(&lane.ended));
-  // The subtraction also takes out what the count has carried into the packets.
-  u32 packet = lane.first_packet + u32((before - number) >> COUNT_BITS);
+// Takes the next request number and its packet sequence numbers. One atomic addition takes both, so
+// that they are in the same order.
+TENON_INLINE Ticket reserve(Queue& queue, u32 bytes) {
+  u32 packets = (bytes - 1) / queue.packet_bytes + 1;
+  u64 before = atomic_add(&queue.reserved, u64(packets) << COUNT_BITS | 1);
+  u64 number = count_in(before, load_acquire(&queue.completed));
+  // Subtracting the count also removes what it has carried into the bits of the packets.
+  u32 packet = queue.first_packet + u32((before - number) >> COUNT_BITS);
   return {number, packet, packet + packets};
 }
 
-// Reads the completions that have come, unless another thread is at it.
-TENON_INLINE void poll(const State& state, Lane& lane) {
-  if (load_acquire(&lane.polling) || atomic_compare_swap(&lane.polling, 0, 1)) return;
+// Reads the completions that have arrived, unless another thread is already reading them.
+TENON_INLINE void poll(const State& state, Queue& queue) {
+  if (load_acquire(&queue.polling) || atomic_compare_swap(&queue.polling, 0, 1)) return;
   fence();
-  u64 first = load_acquire(&lane.completions_read), next = first, ended = load_acquire(&lane.ended);
-  bool stopped = load_acquire(&lane.stopped);
+  u64 first = load_acquire(&queue.completions_read), next = first;
+  u64 completed = load_acquire(&queue.completed);
+  bool stopped = load_acquire(&queue.stopped);
   for (; !stopped; next++) {
-    Completion completion = card::read(lane, next);
+    Completion completion = card::read(queue, next);
     if (completion.kind == Completion::ABSENT) break;
     if (completion.kind == Completion::PROGRESS) {
-      ended += index_of(completion.value - ended, lane.depth);
+      completed += index_of(completion.value - completed, queue.depth);
     } else if (completion.kind == Completion::FAILURE) {
-      u64 which = u64(&lane - &lane_at(state, 0)) % state.lanes;
-      if (!load_acquire(&lane.notes->failure)) {
-        store_release(&lane.notes->failure, (which + 1) << 32 | completion.value);
+      u64 which = u64(&queue - &queue_at(state, 0)) % state.queues;
+      if (!load_acquire(&queue.peer_status->failure)) {
+        store_release(&queue.peer_status->failure, (which + 1) << 32 | completion.value);
       }
       stopped = true;
     }
   }
   if (next != first) {
-    // Before any slot is freed, so that the completion ring cannot overflow.
+    // Acknowledge the completions before any send slot is freed, so that the completion ring cannot
+    // overflow.
     fence();
-    card::acknowledge(lane, next);
-    store_release(&lane.completions_read, next);
-    store_release(lane.bookmark, next);
-    store_release(&lane.ended, ended);
+    card::acknowledge(queue, next);
+    store_release(&queue.completions_read, next);
+    store_release(queue.read_count, next);
+    store_release(&queue.completed, completed);
   } else {
-    // This load crosses the bus, so it is left until there is nothing better to do.
-    stopped = stopped || load_acquire(&lane.notes->abandoned);
+    // This load reads the host's memory over the bus, so it is made only when no completion has
+    // arrived.
+    stopped = stopped || load_acquire(&queue.peer_status->abandoned);
   }
-  if (stopped) store_release(&lane.stopped, 1);
-  store_release(&lane.polling, 0);
+  if (stopped) store_release(&queue.stopped, 1);
+  store_release(&queue.polling, 0);
 }
 
-// Waits until `count` requests have ended. False if it gave up or the lane has stopped.
-template <class Patient>
-TENON_INLINE bool await_ended(const State& state, Lane& lane, u64 count, Patient& patient) {
-  for (bool polled = false; load_acquire(&lane.ended) < count; polled = true) {
-    if (load_acquire(&lane.stopped) || (polled && !patient())) return false;
-    poll(state, lane);
+// Waits until `count` requests have completed. False if it gave up or the queue has stopped.
+template <class KeepWaiting>
+TENON_INLINE bool await_completed(const State& state, Queue& queue, u64 count,
+                                  KeepWaiting& keep_waiting) {
+  for (bool polled = false; load_acquire(&queue.completed) < count; polled = true) {
+    if (load_acquire(&queue.stopped) || (polled && !keep_waiting())) return false;
+    poll(state, queue);
   }
   return true;
 }
 
-// Waits until all the requests that have taken a number have ended.
-template <class Patient>
-TENON_INLINE bool await_all(const State& state, Lane& lane, Patient& patient) {
-  u64 count = count_in(load_acquire(&lane.reserved), load_acquire(&lane.ended));
-  return await_ended(state, lane, count, patient);
+// Waits until all the requests that have taken a number have completed.
+template <class KeepWaiting>
+TENON_INLINE bool await_all(const State& state, Queue& queue, KeepWaiting& keep_waiting) {
+  u64 count = count_in(load_acquire(&queue.reserved), load_acquire(&queue.completed));
+  return await_completed(state, queue, count, keep_waiting);
 }
 
-// Waits until the published requests that write any part of `span` have ended.
-template <class Patient>
-TENON_INLINE bool await_overlapping(const State& state, Lane& lane, Span span, Patient& patient) {
-  const u64 published = load_acquire(&lane.published);
-  // Nothing else reads completions until the ring is full, and the search would be that long.
-  if (published > load_acquire(&lane.ended) + BATCH) poll(state, lane);
+// Waits until the published requests that write any part of `span` have completed.
+template <class KeepWaiting>
+TENON_INLINE bool await_overlapping(const State& state, Queue& queue, Span span,
+                                    KeepWaiting& keep_waiting) {
+  const u64 published = load_acquire(&queue.published);
+  // Nothing else reads completions until the ring is full, so poll here to keep the search below
+  // short.
+  if (published > load_acquire(&queue.completed) + BATCH) poll(state, queue);
   u64 count = 0;
-  // If a later request takes an entry meanwhile, the one that it replaces has ended.
-  for (u64 number = load_acquire(&lane.ended); number < published; number++) {
-    const Bytes16 entry = load16(&lane.spans[index_of(number, SPANS)]);
+  // A later request may overwrite an entry meanwhile, but only one whose request has completed.
+  for (u64 number = load_acquire(&queue.completed); number < published; number++) {
+    const Bytes16 entry = load16(&queue.spans[index_of(number, SPANS)]);
     const u64 start = u64(entry.words[1]) << 32 | entry.words[0];
     const u64 end = u64(entry.words[3]) << 32 | entry.words[2];
     if (start < span.end && span.start < end) count = number + 1;
   }
-  return await_ended(state, lane, count, patient);
+  return await_completed(state, queue, count, keep_waiting);
 }
 
-// Hands one request to the card. False if it gave up or the lane has stopped.
-template <class Patient>
-TENON_INLINE bool post(const State& state, Lane& lane, const Request& request, Patient& patient) {
-  if (load_acquire(&lane.stopped)) return false;
-  Ticket ticket = reserve(lane, request.bytes);
+// Hands one request to the card. False if it gave up or the queue has stopped.
+template <class KeepWaiting>
+TENON_INLINE bool post(const State& state, Queue& queue, const Request& request,
+                       KeepWaiting& keep_waiting) {
+  if (load_acquire(&queue.stopped)) return false;
+  Ticket ticket = reserve(queue, request.bytes);
   u64 count = ticket.number + 1;
-  if (count > lane.room && !await_ended(state, lane, count - lane.room, patient)) return false;
+  if (count > queue.max_in_flight &&
+      !await_completed(state, queue, count - queue.max_in_flight, keep_waiting)) {
+    return false;
+  }
 
-  bool rings = count % BATCH == 0 || count_in(load_acquire(&lane.reserved), count) == count;
-  card::encode(lane, ticket, request, rings);
+  bool rings = count % BATCH == 0 || count_in(load_acquire(&queue.reserved), count) == count;
+  card::encode(queue, ticket, request, rings);
   const u64 start = request.target, end = start + request.bytes;
-  store16(&lane.spans[index_of(ticket.number, SPANS)],
+  store16(&queue.spans[index_of(ticket.number, SPANS)],
           {{low(start), high(start), low(end), high(end)}});
-  while (load_acquire(&lane.published) != ticket.number) {
-    if (load_acquire(&lane.stopped) || !patient()) return false;
+  while (load_acquire(&queue.published) != ticket.number) {
+    if (load_acquire(&queue.stopped) || !keep_waiting()) return false;
   }
   if (rings) {
     // The card must see these requests and their sources, whichever threads stored them.
     fence();
-    card::ring(lane, count);
+    card::ring(queue, count);
   }
-  // After the doorbell, or the next one could overtake it and the card's index would go back.
-  store_release(&lane.published, count);
+  // Publish after the doorbell. Otherwise the next thread's doorbell could overtake this one, and
+  // the card's index would go backwards.
+  store_release(&queue.published, count);
   return true;
 }
 
-// Whether what was not done on this lane counts as done.
-TENON_INLINE bool is_excused(const Lane& lane) { return load_acquire(&lane.notes->abandoned); }
+// Whether the peer has dropped its end, so that writes which could not be made count as done.
+TENON_INLINE bool is_abandoned(const Queue& queue) {
+  return load_acquire(&queue.peer_status->abandoned);
+}
 
-}  // namespace queue
+}  // namespace direct
 
-// ---- The conduit
+// ---- What `rma.cuh` must define
 
-template <class Patient>
-TENON_INLINE bool put(const State& state, int peer, int lane, u64 offset, u64 source, u64 bytes,
-                      Patient& patient) {
-  Lane& to = queue::lane_at(state, peer * state.lanes + lane);
+template <class KeepWaiting>
+TENON_INLINE bool put(const State& state, int peer, int queue, u64 offset, u64 source, u64 bytes,
+                      KeepWaiting& keep_waiting) {
+  Queue& to = direct::queue_at(state, peer * state.queues + queue);
   const Span span{to.target + offset, to.target + offset + bytes};
-  if (!queue::await_overlapping(state, to, span, patient)) return queue::is_excused(to);
-  for (u64 at = 0; at < bytes; at += to.piece_bytes) {
-    u32 piece = bytes - at < to.piece_bytes ? u32(bytes - at) : to.piece_bytes;
+  if (!direct::await_overlapping(state, to, span, keep_waiting)) return direct::is_abandoned(to);
+  for (u64 at = 0; at < bytes; at += to.max_request_bytes) {
+    u32 piece = bytes - at < to.max_request_bytes ? u32(bytes - at) : to.max_request_bytes;
     Request request{to.target + offset + at, state.source + source + at, to.target_key,
                     state.source_key, piece, false};
-    if (!queue::post(state, to, request, patient)) return queue::is_excused(to);
+    if (!direct::post(state, to, request, keep_waiting)) return direct::is_abandoned(to);
   }
   return true;
 }
 
-template <class Patient>
-TENON_INLINE bool write(const State& state, int peer, int lane, u64 offset, u64 value,
-                        Patient& patient) {
-  Lane& to = queue::lane_at(state, peer * state.lanes + lane);
+template <class KeepWaiting>
+TENON_INLINE bool write(const State& state, int peer, int queue, u64 offset, u64 value,
+                        KeepWaiting& keep_waiting) {
+  Queue& to = direct::queue_at(state, peer * state.queues + queue);
   Request request{to.target + offset, value, to.target_key, 0, 8, true};
-  if (!queue::await_all(state, to, patient)) return queue::is_excused(to);
-  return queue::post(state, to, request, patient) || queue::is_excused(to);
+  if (!direct::await_all(state, to, keep_waiting)) return direct::is_abandoned(to);
+  return direct::post(state, to, request, keep_waiting) || direct::is_abandoned(to);
 }
 
-template <class Patient>
-TENON_INLINE bool flush(const State& state, Patient& patient) {
-  for (u32 index = 0; index < state.peers * state.lanes; index++) {
-    Lane& lane = queue::lane_at(state, index);
-    if (!lane.depth) continue;
-    if (!queue::await_all(state, lane, patient) && !queue::is_excused(lane)) return false;
+template <class KeepWaiting>
+TENON_INLINE bool flush(const State& state, KeepWaiting& keep_waiting) {
+  for (u32 index = 0; index < state.peers * state.queues; index++) {
+    Queue& queue = direct::queue_at(state, index);
+    if (!queue.depth) continue;
+    if (!direct::await_all(state, queue, keep_waiting) && !direct::is_abandoned(queue)) {
+      return false;
+    }
   }
   return true;
 }

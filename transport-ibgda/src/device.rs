@@ -1,4 +1,5 @@
-//! A port of the ibverbs transport that can also make conduits.
+//! The ibgda device. It wraps an ibverbs device, passes its pairs and buffers on unchanged, and
+//! adds an [`RmaProvider`].
 
 use std::sync::Arc;
 
@@ -10,18 +11,23 @@ use tenon_transport_ibverbs::IbverbsDevice;
 
 use crate::direct;
 use crate::keys::{self, Mode};
-use crate::proxy::Proxies;
+use crate::proxy::ProxyProvider;
 
 /// One port of an InfiniBand or RoCE card, to which kernels can hand their puts.
 pub struct IbgdaDevice {
     verbs: IbverbsDevice,
     mode: Mode,
-    /// Only the first rail has one.
+    /// `None` on every rail but the first, which carries all RMA channels.
     rma_provider: Option<Arc<dyn RmaProvider>>,
 }
 
 impl IbgdaDevice {
-    /// Opens a device for each rail that `settings` ask for, or says why this host cannot.
+    /// Opens a device for each rail that `settings` ask for.
+    ///
+    /// # Errors
+    /// Those of [`IbverbsDevice::open`]. In direct mode, also those of
+    /// [`direct_provider`](crate::direct_provider). If several transports are listed, the latter
+    /// have the kind [`ErrorKind::Config`], so that none is chosen in place of this one.
     pub fn open(settings: &Settings) -> Result<Vec<Self>> {
         let rails = IbverbsDevice::open(settings)?.into_iter().enumerate().map(|(rail, verbs)| {
             let rma_provider = (rail == 0).then(|| rma_provider(&verbs, settings)).transpose()?;
@@ -32,14 +38,15 @@ impl IbgdaDevice {
 }
 
 fn rma_provider(verbs: &IbverbsDevice, settings: &Settings) -> Result<Arc<dyn RmaProvider>> {
-    let (nic, lanes) = (verbs.nic().clone(), settings.get(&keys::QUEUES));
+    let (nic, queues) = (verbs.nic().clone(), settings.get(&keys::QUEUES));
     match settings.get(&keys::MODE) {
-        Mode::Direct => direct::open(&nic, lanes).map_err(|error| {
-            // A list would pass over a transport that is unavailable, and with it the mode.
+        Mode::Direct => direct::open(&nic, queues).map_err(|error| {
+            // A list of transports skips one that is unavailable, which would ignore the mode that
+            // the user asked for.
             let listed = settings.transports().len() > 1;
             if listed { Error::new(ErrorKind::Config, error.to_string()) } else { error }
         }),
-        Mode::Proxy => Ok(Arc::new(Proxies { nic, lanes })),
+        Mode::Proxy => Ok(Arc::new(ProxyProvider { nic, queues })),
     }
 }
 

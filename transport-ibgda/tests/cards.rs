@@ -1,5 +1,6 @@
 //! The transport on a model of a card, which is made to reorder, stall, fail and lack things. The
-//! mode is direct unless a test says otherwise. `tools/stand-ins/cards/README.md` describes the variables.
+//! mode is direct unless a test says otherwise. `tools/stand-ins/cards/README.md` describes the
+//! variables.
 
 #![cfg(target_os = "linux")]
 
@@ -34,23 +35,23 @@ const PROXY: &str = "ibgda_mode=\"proxy\"";
 struct Report(String);
 
 impl Report {
-    /// For each lane, its requests and the most that were under way at once.
-    fn lanes(&self) -> impl Iterator<Item = [u64; 2]> {
-        let lanes = self.0.lines().filter_map(|line| line.strip_prefix("lane ")?.split_once(' '));
-        lanes.map(|(requests, deepest)| [requests, deepest].map(|count| count.parse().unwrap()))
+    /// For each queue, its requests and the most that were in flight at once.
+    fn queues(&self) -> impl Iterator<Item = [u64; 2]> {
+        let queues = self.0.lines().filter_map(|line| line.strip_prefix("queue ")?.split_once(' '));
+        queues.map(|(requests, deepest)| [requests, deepest].map(|count| count.parse().unwrap()))
     }
 
     #[track_caller]
-    fn assert_lanes(&self, count: usize, are: impl Fn(u64, u64) -> bool) {
-        let found = self.lanes().filter(|&[requests, deepest]| are(requests, deepest)).count();
+    fn assert_queues(&self, count: usize, are: impl Fn(u64, u64) -> bool) {
+        let found = self.queues().filter(|&[requests, deepest]| are(requests, deepest)).count();
         assert_eq!(found, count, "{}", self.0);
     }
 }
 
-/// Runs `rank` in processes with `lanes` between each two, of which the first `steered` get the
-/// `controls`. A rank's own process gets no report.
+/// Runs `rank` in `ranks` processes, with `queues` between each two. The first `steered` processes
+/// get the variables in `controls`. Returns the cards' report in the parent, and `None` in a rank.
 fn on_cards(
-    [ranks, lanes, steered]: [usize; 3],
+    [ranks, queues, steered]: [usize; 3],
     controls: &[(&str, &str)],
     rank: impl FnOnce(Config),
 ) -> Option<Report> {
@@ -59,7 +60,7 @@ fn on_cards(
         return None;
     }
     let file = tempfile::NamedTempFile::new().unwrap();
-    let settings = |_| format!("transport=ibgda ibgda_mode=direct ibgda_queues={lanes}");
+    let settings = |_| format!("transport=ibgda ibgda_mode=direct ibgda_queues={queues}");
     let program = |rank| {
         let mut program = Command::new(env::current_exe().unwrap());
         program.env("STAND_IN_CARD_REPORT", file.path()).env("STAND_IN_BRISK", "1");
@@ -70,7 +71,8 @@ fn on_cards(
     Some(Report(fs::read_to_string(file).unwrap()))
 }
 
-/// Makes a rank of `work`, which has a group of its own to fail.
+/// A rank that runs `work` on a duplicate of the world, so that the world survives if `work` fails
+/// its group.
 fn in_group(work: impl FnOnce(&mut Group)) -> impl FnOnce(Config) {
     |config| {
         let mut world = tenon::connect(config).unwrap();
@@ -85,17 +87,22 @@ fn card() -> String {
 
 /// Has the four warps of each of `blocks` send `bytes` to every other rank, a `piece` at a time.
 fn flood(group: &mut Group, blocks: u32, [bytes, rounds, piece]: [u64; 3]) -> Result<()> {
-    let (ranks, outbox) = (group.size() as u64, u64::from(blocks) * 4 * bytes);
+    let (ranks, sent_bytes) = (group.size() as u64, u64::from(blocks) * 4 * bytes);
     let gpu = Gpu::open(0)?;
-    let channel = Channel::new(group, &gpu, ((1 + ranks) * outbox) as usize, 2 * blocks as usize)?;
+    let channel =
+        Channel::new(group, &gpu, ((1 + ranks) * sent_bytes) as usize, 2 * blocks as usize)?;
     let (kernel, stream) = (channel.kernel(&SOURCE, "flood_the_others")?, gpu.stream()?);
     let right = stream.zeros::<u64>(1)?;
-    let errand = [channel.descriptor(), bytes, rounds, right.address(), piece];
+    let arguments = [channel.descriptor(), bytes, rounds, right.address(), piece];
     // SAFETY: the kernel takes these five words, and the window has room for what it writes.
-    unsafe { kernel.launch(&stream, Launch::new(blocks, 128), &errand) }?;
+    unsafe { kernel.launch(&stream, Launch::new(blocks, 128), &arguments) }?;
     let right = stream.download(&right)?[0];
     channel.check()?;
-    assert_eq!(right, rounds * (ranks - 1) * outbox / 8, "words that were right at their signal");
+    assert_eq!(
+        right,
+        rounds * (ranks - 1) * sent_bytes / 8,
+        "words that were right at their signal"
+    );
     Ok(())
 }
 
@@ -148,10 +155,10 @@ fn assert_kernels_keep_order(group: &mut Group) {
     let (channel, stream) = (Channel::new(group, &gpu, 0, 1).unwrap(), gpu.stream().unwrap());
     let count = stream.zeros::<u64>(1).unwrap();
     for name in ["count_up", "read_the_count"] {
-        let errand = [channel.descriptor(), 0, 3, count.address(), 0];
+        let arguments = [channel.descriptor(), 0, 3, count.address(), 0];
         let kernel = channel.kernel(&SOURCE, name).unwrap();
         // SAFETY: the kernel takes these five words, and writes at most the count.
-        unsafe { kernel.launch(&stream, Launch::new(1, 32), &errand) }.unwrap();
+        unsafe { kernel.launch(&stream, Launch::new(1, 32), &arguments) }.unwrap();
         stream.synchronize().unwrap();
         group.barrier().unwrap();
     }
@@ -228,7 +235,7 @@ fn ibverbs_needs_no_order_among_writes() {
 fn many_warps_share_one_queue_past_the_wrap() {
     let work = in_group(|group| flood(group, 8, [16 * 700, 3, 16]).unwrap());
     let Some(report) = on_cards([2, 1, 0], &[], work) else { return };
-    report.assert_lanes(2, |requests, _| requests > WRAP);
+    report.assert_queues(2, |requests, _| requests > WRAP);
 }
 
 #[test]
@@ -236,7 +243,7 @@ fn many_warps_share_one_queue_past_the_wrap() {
 fn puts_wait_for_room_in_a_full_ring() {
     let work = in_group(|group| flood(group, 2, [1024 * 400, 1, 1024]).unwrap());
     let Some(report) = on_cards([2, 1, 2], &[("STAND_IN_CARD_STALL", "200")], work) else { return };
-    report.assert_lanes(2, |requests, deepest| requests > 3 * 1024 && deepest >= FULL);
+    report.assert_queues(2, |requests, deepest| requests > 3 * 1024 && deepest >= FULL);
 }
 
 #[test]
@@ -244,7 +251,7 @@ fn puts_wait_for_room_in_a_full_ring() {
 fn dispatch_and_combine_pass_the_wrap() {
     let work = in_group(|group| MODES.iter().for_each(|&mode| exchange(group, mode, 17).unwrap()));
     let Some(report) = on_cards([2, 1, 2], &[("STAND_IN_CARD_PIECE", "32")], work) else { return };
-    report.assert_lanes(4, |requests, _| requests > WRAP);
+    report.assert_queues(4, |requests, _| requests > WRAP);
 }
 
 #[test]
@@ -253,7 +260,7 @@ fn dispatch_and_combine_wait_for_room_in_a_full_ring() {
     let work = in_group(|group| MODES.iter().for_each(|&mode| exchange(group, mode, 1).unwrap()));
     let controls = [("STAND_IN_CARD_PIECE", "48"), ("STAND_IN_CARD_STALL", "200")];
     let Some(report) = on_cards([2, 1, 2], &controls, work) else { return };
-    report.assert_lanes(4, |requests, deepest| requests > 2 * 1024 && deepest >= FULL);
+    report.assert_queues(4, |requests, deepest| requests > 2 * 1024 && deepest >= FULL);
 }
 
 #[test]
@@ -269,7 +276,8 @@ fn an_error_completion_among_puts_names_the_peer_on_every_rank() {
 #[test]
 #[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
 fn an_error_completion_in_dispatch_or_combine_names_the_peer_on_every_rank() {
-    // Rank 0 sends tokens to rank 1 and results to rank 2, and that lane fails first which has more.
+    // Rank 0 sends tokens to rank 1 and results to rank 2. Whichever queue has more requests fails
+    // first.
     let work = in_group(|group| {
         for mode in MODES {
             let error = exchange(&mut group.duplicate().unwrap(), mode, 100).unwrap_err();
@@ -332,15 +340,15 @@ fn a_gpu_that_may_reorder_a_cards_writes_gets_no_channel() {
 
 #[test]
 #[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
-fn a_conduit_has_no_more_lanes_than_the_settings_give_and_at_least_one() {
+fn an_rma_channel_has_no_more_queues_than_the_settings_give_and_at_least_one() {
     for mode in ["direct", "proxy"] {
         let config = format!("transport=ibgda ibgda_mode={mode} ibgda_queues=2").parse::<Config>();
         let devices = IbgdaDevice::open(&config.unwrap().settings().unwrap()).unwrap();
         let (rma_provider, block) =
             (devices[0].rma_provider().unwrap(), Memory::zeroed(4096).unwrap());
-        for lanes in [0, 3, usize::MAX] {
-            let error = rma_provider.open(&block, &[false, true], lanes, None).err().unwrap();
-            assert_error(&error, ErrorKind::InvalidArgument, &["1 to 2 lanes"]);
+        for queues in [0, 3, usize::MAX] {
+            let error = rma_provider.open(&block, &[false, true], queues, None).err().unwrap();
+            assert_error(&error, ErrorKind::InvalidArgument, &["1 to 2 queues"]);
         }
     }
 }

@@ -18,7 +18,7 @@ mod one_queue {
     );
 }
 
-// Only windows have lanes.
+// Only windows use RMA channels, so only their tests depend on `ibgda_queues`.
 conformance!(
     @windows [#[ignore = "needs an RDMA device; run `cargo xtask rdma`"]]
     three_queues_on_the_first_of_two_rails,

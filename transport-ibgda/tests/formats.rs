@@ -60,32 +60,32 @@ macro_rules! same_layout {
 fn the_host_and_the_kernels_agree_on_the_state() {
     let source = [
         "#include <cstddef>\n#include \"ionic.cuh\"\nusing namespace tenon::rma;\n".into(),
-        same_layout!(state::State { kind, source, source_key, peers, lanes }),
-        same_layout!(state::Notes { abandoned, failure }),
+        same_layout!(state::State { kind, source, source_key, peers, queues }),
+        same_layout!(state::PeerStatus { abandoned, failure }),
         same_layout!(state::Span { start, end }),
-        same_layout!(state::Lane {
+        same_layout!(state::Queue {
             requests,
             completions,
             doorbell,
-            receipt,
+            cq_doorbell,
             doorbell_tag,
-            receipt_tag,
+            cq_doorbell_tag,
             extra,
             depth,
             completion_depth,
             completion_bytes,
-            room,
-            notes,
-            bookmark,
+            max_in_flight,
+            peer_status,
+            read_count,
             spans,
             target,
             target_key,
             first_packet,
             packet_bytes,
-            piece_bytes
+            max_request_bytes
         }),
-        format!("static_assert(queue::SPANS == {});\n", state::SPANS),
-        format!("static_assert(queue::BATCH == {});\nint main() {{}}", state::BATCH),
+        format!("static_assert(direct::SPANS == {});\n", state::SPANS),
+        format!("static_assert(direct::BATCH == {});\nint main() {{}}", state::BATCH),
     ];
     run("state", &source.concat());
 }

@@ -133,12 +133,12 @@ struct BnxtRe : Provider {
     EXPECT((value & 0x0ff00000fe000000) == u64(1) << 58,
            "the doorbell %#lx lacks its valid bit, or has stray ones", value);
     if (kind == COMPLETION_DOORBELL) {
-      Completions& ring = rung_ring(context, number);
+      Completions& ring = doorbell_cq(context, number);
       EXPECT(index < ring.entries, "a doorbell names completion %u of %u", index, ring.entries);
       return ring.release(epoch * ring.entries + index, 2 * ring.entries);
     }
     EXPECT(kind == SEND_DOORBELL, "a doorbell is of the kind %u", kind);
-    Qp& qp = rung(context, number);
+    Qp& qp = doorbell_qp(context, number);
     EXPECT(index < qp.slots, "a doorbell names slot %u of %u", index, qp.slots);
     u64 period = 2 * qp.slots;
     u64 end = qp.fetched + (epoch * qp.slots + index + period - qp.fetched % period) % period;
@@ -152,7 +152,7 @@ struct BnxtRe : Provider {
 
   // One completion may stand for several requests that each asked for one.
   void complete(Qp& qp, const Work& work, ibv_wc_status status, bool more) override {
-    if (qp.told_of_flush) return;
+    if (qp.flush_reported) return;
     if (status == IBV_WC_SUCCESS && (!work.signalled || (more && chance(2)))) return;
     qp.freed = work.id;
     write_completion(qp, SEND_COMPLETION, status_code(status));
@@ -160,7 +160,7 @@ struct BnxtRe : Provider {
 
   // This is the queue pair's last completion, and it leaves the flushing to software.
   void stopped(Qp& qp) override {
-    qp.told_of_flush = true;
+    qp.flush_reported = true;
     write_completion(qp, TERMINAL_COMPLETION, 0);
   }
 };

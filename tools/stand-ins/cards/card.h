@@ -2,7 +2,8 @@
 //
 // Each process has a card of its own, with one thread and one lock. The common part keeps the
 // objects and moves the bytes. A vendor's part reads requests from rings and writes completions to
-// them. Whatever a real card might answer with a hang or with wrong data is a violation here.
+// them. Any misuse that could make a real card hang or move wrong data is a *violation* here, which
+// ends the process.
 
 #pragma once
 
@@ -80,12 +81,12 @@ struct Domain : ibv_pd {
   bool rings_on_card = true;
 };
 
-// Memory for a ring or a record: from the domain's allocator if that gives any, and otherwise zeros.
-// Made and dropped outside the lock, since an allocator may wait for a kernel.
+// Memory for a ring or a record: from the domain's allocator if that gives any, and otherwise
+// zeros. Made and dropped outside the lock, since an allocator may wait for a kernel.
 struct Buffer {
   char* start = nullptr;
   size_t bytes;
-  Domain* lender = nullptr;
+  Domain* allocator = nullptr;
   u64 kind;
 
   Buffer(Domain*, size_t bytes, size_t alignment, u64 kind);
@@ -100,9 +101,9 @@ struct Completions {
   u32 number = 0, entries = 0;
   u64 written = 0, released = 0;
 
-  // The place of the next entry, of which the ring may hold `room`.
+  // Where to write the next entry. It is a violation if `room` entries are unread already.
   char* next(size_t bytes, u32 room);
-  // Takes the reader's position, which is told modulo `period`.
+  // Records how far the reader has got, which it reports modulo `period`.
   void release(u64 position, u64 period);
 };
 
@@ -130,7 +131,8 @@ struct Work {
   u64 to_card = 0;
   u32 to_queue = 0;
 
-  // What it was read from, which is the card's until the request ends.
+  // The bytes of the ring that it was decoded from, and their values then. They must not change
+  // until the request ends.
   std::list<std::pair<const char*, std::string>> seen;
   // Set by `post`: its place among the queue's requests, and its first packet.
   u64 count = 0;
@@ -186,7 +188,7 @@ struct Qp : ibv_qp {
   u32 table_entries = 0;
   u64 tag = 0;
   u8 engine = 0;
-  bool told_of_flush = false;
+  bool flush_reported = false;
 
   Domain& domain() const { return *static_cast<Domain*>(pd); }
   Cq& completions() const { return *static_cast<Cq*>(send_cq); }
@@ -196,8 +198,8 @@ struct Qp : ibv_qp {
 // What each vendor's library exports as `stand_in_provider`.
 struct Provider {
   // These give a new object its rings, outside the lock, and return false if they cannot.
-  virtual bool furnish(Cq&) { return true; }
-  virtual bool furnish(Qp&) { return true; }
+  virtual bool allocate_rings(Cq&) { return true; }
+  virtual bool allocate_rings(Qp&) { return true; }
   virtual void ring(Context&, char* doorbell, u64 value) = 0;
   // A request has ended. If `more`, so has a later one that asks for a completion.
   virtual void complete(Qp&, const Work&, ibv_wc_status, bool more) = 0;
@@ -212,7 +214,7 @@ struct Region : ibv_mr {
 
 struct Card {
   std::mutex lock;
-  // What its GID ends with, and what its socket is called after.
+  // A random number that ends the card's GID, and names its Unix socket.
   u64 address;
   Provider* provider;
   std::vector<Context*> contexts;
@@ -225,18 +227,18 @@ struct Card {
 
 Card& the_card();
 
-// These take the lock.
+// These functions take the card's lock.
 Cq* make_cq(ibv_context*, int entries, void* tag, ibv_comp_channel*, Domain*);
 Qp* make_qp(ibv_pd*, const ibv_qp_init_attr&);
 int modify(Qp&, const ibv_qp_attr&, int mask);
 int destroy(Cq*);
 int destroy(Qp*);
 
-// These are called under it.
+// These functions are called with the card's lock held.
 void post(Qp&, Work);
 // The queue pair that a doorbell names, which must be ready for requests.
-Qp& rung(Context&, u32 number);
+Qp& doorbell_qp(Context&, u32 number);
 // The completion ring that a doorbell names.
-Completions& rung_ring(Context&, u32 number);
+Completions& doorbell_cq(Context&, u32 number);
 
 }  // namespace card

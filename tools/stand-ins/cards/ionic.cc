@@ -1,5 +1,5 @@
-// AMD AINIC, and the stand-in for AMD's libionic. The formats are those of rdma-core's provider, for
-// version 2 of the firmware's interface. The calls have the forms in which MoRI makes them.
+// AMD AINIC, and the stand-in for AMD's libionic. The formats are those of rdma-core's provider,
+// for version 2 of the firmware's interface. The calls have the forms in which MoRI makes them.
 
 #include "card.h"
 
@@ -79,13 +79,13 @@ void write_completion(Qp& qp, u32 kind, u32 status, u64 index) {
 }
 
 // One completion stands for all that is flushed, and ends no request.
-void tell_of_flush(Qp& qp) {
-  if (!qp.told_of_flush) write_completion(qp, BY_INDEX, 4, 0);
-  qp.told_of_flush = true;
+void report_flush(Qp& qp) {
+  if (!qp.flush_reported) write_completion(qp, BY_INDEX, 4, 0);
+  qp.flush_reported = true;
 }
 
 struct Ionic : Provider {
-  bool furnish(Cq& cq) override {
+  bool allocate_rings(Cq& cq) override {
     if (cq.cqe + SPARE_COMPLETIONS > 0xffff) return false;
     for (int engine : {0, 1}) {
       if (cq.domain && !(cq.domain->engines >> engine & 1)) continue;
@@ -97,7 +97,7 @@ struct Ionic : Provider {
     return true;
   }
 
-  bool furnish(Qp& qp) override {
+  bool allocate_rings(Qp& qp) override {
     auto may_use = [&](int engine) {
       return qp.domain().engines >> engine & 1 && qp.completions().rings[engine].start;
     };
@@ -116,11 +116,11 @@ struct Ionic : Provider {
     EXPECT(value == (u64(number) << 24 | index), "the doorbell %#lx has stray bits", value);
     char* doorbells = context.doorbells + DOORBELLS;
     if (doorbell == doorbells + 8 * COMPLETION_KIND) {
-      Completions& ring = rung_ring(context, number);
+      Completions& ring = doorbell_cq(context, number);
       return ring.release(index, ring.entries);
     }
     EXPECT(doorbell == doorbells + 8 * SEND_KIND, "%p is not the send doorbell", doorbell);
-    Qp& qp = rung(context, number);
+    Qp& qp = doorbell_qp(context, number);
     EXPECT(!qp.domain().rings_on_card,
            "the send ring of %#x may be in the card's memory, which only verbs copies to", number);
     EXPECT(index < qp.slots, "a doorbell names entry %u of %u", index, qp.slots);
@@ -133,7 +133,7 @@ struct Ionic : Provider {
 
   // The provider keeps room for a completion of every request, and needs only the last.
   void complete(Qp& qp, const Work& work, ibv_wc_status status, bool more) override {
-    if (status == IBV_WC_WR_FLUSH_ERR) return tell_of_flush(qp);
+    if (status == IBV_WC_WR_FLUSH_ERR) return report_flush(qp);
     bool owed = status != IBV_WC_SUCCESS || (work.signalled && !more);
     if (!owed && chance(2)) return;
     qp.freed = qp.ended;
@@ -142,7 +142,7 @@ struct Ionic : Provider {
     write_completion(qp, BY_COUNT, code, 0);
   }
 
-  void stopped(Qp& qp) override { tell_of_flush(qp); }
+  void stopped(Qp& qp) override { report_flush(qp); }
 };
 
 }  // namespace

@@ -75,7 +75,7 @@ u8 syndrome(ibv_wc_status status) {
 }
 
 struct Mlx5 : Provider {
-  bool furnish(Cq& cq) override {
+  bool allocate_rings(Cq& cq) override {
     Completions& ring = cq.rings[0];
     ring.entries = power_of_two(cq.cqe + 1), cq.cqe = ring.entries - 1;
     size_t bytes = (ring.entries * sizeof(mlx5_cqe64) + PAGE - 1) / PAGE * PAGE;
@@ -88,7 +88,7 @@ struct Mlx5 : Provider {
   }
 
   // The provider clears neither a ring nor a record that an allocator gave it.
-  bool furnish(Qp& qp) override {
+  bool allocate_rings(Qp& qp) override {
     static u32 turn;
     u32 shared = __atomic_fetch_add(&turn, 1, __ATOMIC_RELAXED) % (2 * Context::DOORBELL_PAGES);
     qp.doorbell = Context::of(qp.context).doorbells + shared / 2 * PAGE + FIRST_REGISTER +
@@ -104,7 +104,7 @@ struct Mlx5 : Provider {
   // The doorbell is a request's first bytes, and the record says how far the ring is filled.
   void ring(Context& context, char* doorbell, u64 value) override {
     u64 words = be64toh(value);
-    Qp& qp = rung(context, u32(words) >> 8);
+    Qp& qp = doorbell_qp(context, u32(words) >> 8);
     EXPECT(doorbell == qp.doorbell || doorbell == qp.doorbell + HALF,
            "queue pair %#x was rung at %p, and its register is %p", qp.qp_num, doorbell, qp.doorbell);
     u32 filled = record_word(qp.record, MLX5_SND_DBR);

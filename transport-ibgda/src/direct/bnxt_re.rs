@@ -8,7 +8,7 @@ use tenon_transport_core::{Memory, Result};
 use tenon_verbs::sys::*;
 use tenon_verbs::{Context, Handle, Nic, QueuePair, ring_pages};
 
-use super::{DEPTH, Entry, Format, Place, Provider, Queue, vendor};
+use super::{DEPTH, Entry, Format, Location, Provider, VendorQueue, vendor};
 
 vendor::library! {
     BnxtRe in ["libbnxt_re.so", "libbnxt_re-rdmav59.so", "libbnxt_re-rdmav34.so"],
@@ -141,7 +141,7 @@ fn read(end: [u8; 16], odd_lap: bool) -> Entry {
     let [phase, kind, status] = [end[8] & 1, end[8] >> 1 & 15, end[9]];
     match (kind, status) {
         _ if (phase == 1) == odd_lap => Entry::Absent,
-        (0, 0) => Entry::Fine,
+        (0, 0) => Entry::Success,
         (0, _) => Entry::Failure(status.into()),
         // The queue pair has stopped, so its requests count as flushed.
         _ => Entry::Failure(0x0b),
@@ -159,7 +159,7 @@ impl Provider for BnxtRe {
         &FORMAT
     }
 
-    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>> {
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<VendorQueue>> {
         let (context, mut doorbell) = (nic.context().as_ptr(), Doorbell::zeroed());
         // SAFETY: the context is live.
         let code = unsafe { (self.bnxt_re_dv_get_default_db_region)(context, &mut doorbell) };
@@ -171,7 +171,7 @@ impl Provider for BnxtRe {
 impl BnxtRe {
     fn ring(&self, context: &Context, bytes: u32) -> Result<Ring> {
         let pages = ring_pages(bytes as usize)?;
-        let mut wanted = MemoryAttributes {
+        let mut attributes = MemoryAttributes {
             addr: pages.as_ptr(),
             size: pages.len(),
             access_flags: IBV_ACCESS_LOCAL_WRITE,
@@ -179,7 +179,7 @@ impl BnxtRe {
         };
         // SAFETY: the context is live, and the registration is new and ends before the pages go.
         let handle = unsafe {
-            let raw = (self.bnxt_re_dv_umem_reg)(context.as_ptr(), &mut wanted);
+            let raw = (self.bnxt_re_dv_umem_reg)(context.as_ptr(), &mut attributes);
             Handle::new(raw, self.bnxt_re_dv_umem_dereg)
         };
         let handle =
@@ -190,29 +190,30 @@ impl BnxtRe {
     /// Makes a completion queue on `ring`, and returns its number too.
     fn completions(&self, context: &Context, ring: &Ring) -> Result<(Handle<ibv_cq>, u32)> {
         let umem_handle = ring.handle.as_ptr();
-        let mut wanted = CompletionAttributes { umem_handle, ncqe: DEPTH, ..Zeroable::zeroed() };
+        let mut attributes =
+            CompletionAttributes { umem_handle, ncqe: DEPTH, ..Zeroable::zeroed() };
         // SAFETY: the context and the ring are live, and the queue is new.
         let queue = unsafe {
-            let raw = (self.bnxt_re_dv_create_cq)(context.as_ptr(), &mut wanted);
+            let raw = (self.bnxt_re_dv_create_cq)(context.as_ptr(), &mut attributes);
             Handle::new(raw, self.bnxt_re_dv_destroy_cq)
         };
         let queue = queue.map_err(|error| context.error("make a completion queue", error))?;
         let mut facts = Completions::zeroed();
         let mut objects =
             Objects { cq_in: queue.as_ptr(), cq_out: &mut facts, ..Zeroable::zeroed() };
-        // SAFETY: the queue is live, and there is room for what is said of it.
+        // SAFETY: the queue is live, and there is room for the answer.
         let code = unsafe { (self.bnxt_re_dv_init_obj)(&mut objects, BNXT_RE_DV_OBJ_CQ) };
         vendor::check("bnxt_re_dv_init_obj", code)?;
         Ok((queue, facts.cqn))
     }
 
-    fn queue(&self, nic: &Nic, doorbell: *mut u64) -> Result<Queue> {
+    fn queue(&self, nic: &Nic, doorbell: *mut u64) -> Result<VendorQueue> {
         let context = nic.context();
         let sends = self.ring(context, SEND_BYTES)?;
         let receives = self.ring(context, RECEIVES * REQUEST_BYTES)?;
         let entries = self.ring(context, DEPTH * COMPLETION_BYTES)?;
         let (completions, number) = self.completions(context, &entries)?;
-        let mut wanted = PairAttributes {
+        let mut attributes = PairAttributes {
             qp_type: IBV_QPT_RC,
             cap: ibv_qp_cap {
                 max_send_wr: DEPTH,
@@ -237,21 +238,21 @@ impl BnxtRe {
         };
         let (requests, entry_pages) = (sends.pages.clone(), entries.pages.clone());
         let parts = Arc::new((completions, [sends, receives, entries], context.clone()));
-        // SAFETY: the queue pair is new, and `parts` has all that `wanted` points to.
+        // SAFETY: the queue pair is new, and `parts` has all that `attributes` points to.
         let pair = unsafe {
-            let raw = (self.bnxt_re_dv_create_qp)(nic.domain().as_ptr(), &mut wanted);
+            let raw = (self.bnxt_re_dv_create_qp)(nic.domain().as_ptr(), &mut attributes);
             let handle = Handle::new(raw, self.bnxt_re_dv_destroy_qp)
                 .map_err(|error| context.error("make a queue pair", error))?;
             QueuePair::adopt(nic.domain(), handle, modify, parts, nic.route().port)
         }?;
-        Ok(Queue {
-            requests: Place::Host(requests.clone(), 0),
-            completions: Place::Host(entry_pages, 0),
+        Ok(VendorQueue {
+            requests: Location::Host(requests.clone(), 0),
+            completions: Location::Host(entry_pages, 0),
             doorbell: vendor::register(doorbell)?,
-            receipt: vendor::register(doorbell)?,
-            extra: Some(Place::Host(requests, TABLE as usize)),
+            cq_doorbell: vendor::register(doorbell)?,
+            extra: Some(Location::Host(requests, TABLE as usize)),
             doorbell_tag: pair.number().into(),
-            receipt_tag: number.into(),
+            cq_doorbell_tag: number.into(),
             depth: DEPTH,
             completion_depth: DEPTH,
             completion_bytes: COMPLETION_BYTES,
@@ -262,7 +263,7 @@ impl BnxtRe {
     }
 }
 
-/// The library's call in the shape of `ibv_modify_qp`.
+/// Adapts `bnxt_re_dv_modify_qp` to the signature of `ibv_modify_qp`.
 unsafe extern "C" fn modify(pair: *mut ibv_qp, to: *mut ibv_qp_attr, mask: c_int) -> c_int {
     match LOADED.get() {
         // SAFETY: the caller passes a live queue pair of this library's, and its attributes.
@@ -279,7 +280,7 @@ mod tests {
     fn the_host_reads_a_completions_lap_and_status() {
         let end = |kind, status| [0, 0, 0, 0, 0, 0, 0, 0, kind, status, 0, 0, 0, 0, 0, 0];
         assert_eq!(read(end(0x00, 0), false), Entry::Absent);
-        assert_eq!(read(end(0x00, 0), true), Entry::Fine);
+        assert_eq!(read(end(0x00, 0), true), Entry::Success);
         assert_eq!(read(end(0x01, 7), false), Entry::Failure(7));
         assert_eq!(read(end(0x1d, 0), false), Entry::Failure(0x0b));
     }

@@ -8,7 +8,7 @@ use tenon_transport_core::Result;
 use tenon_verbs::sys::*;
 use tenon_verbs::{Capacity, Nic, ParentDomain};
 
-use super::{DEPTH, Entry, Format, Provider, Queue, vendor};
+use super::{DEPTH, Entry, Format, Provider, VendorQueue, vendor};
 
 vendor::library! {
     Ionic in ["libionic.so.1", "libionic.so"], from "AMD's own libionic, not rdma-core's";
@@ -80,7 +80,7 @@ fn read(end: [u8; 16], odd_lap: bool) -> Entry {
     let [.., a, b, c, d, _, _, _, flags] = end;
     match flags & 2 {
         _ if (flags & 1 == 1) == odd_lap => Entry::Absent,
-        0 => Entry::Fine,
+        0 => Entry::Success,
         _ => Entry::Failure(u32::from_be_bytes([a, b, c, d])),
     }
 }
@@ -90,15 +90,15 @@ impl Provider for Ionic {
         &FORMAT
     }
 
-    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>> {
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<VendorQueue>> {
         let mut doorbells = Doorbells::zeroed();
         // SAFETY: the context is live.
         let code = unsafe { (self.ionic_dv_get_ctx)(&mut doorbells, nic.context().as_ptr()) };
         vendor::check("ionic_dv_get_ctx", code)?;
         if doorbells.db_ptr.is_null() {
-            return Err(vendor::refusal("it has no doorbell"));
+            return Err(vendor::unsupported("it has no doorbell"));
         }
-        // The card has two pipelines, which lanes take in turn.
+        // The card has two DMA pipelines, which the queues use in turn.
         let parents = (0..count.min(2)).map(|pipeline| self.parent(nic, pipeline));
         let parents = parents.collect::<Result<Vec<_>>>()?;
         let parents = parents.iter().cycle().take(count);
@@ -107,7 +107,8 @@ impl Provider for Ionic {
 }
 
 impl Ionic {
-    /// A domain whose queues use one pipeline, and are not in the card's own memory.
+    /// Makes a parent domain whose queues use one pipeline, and lie in host memory rather than the
+    /// card's.
     fn parent(&self, nic: &Nic, pipeline: usize) -> Result<Arc<ParentDomain>> {
         let parent = ParentDomain::new(nic.domain(), false)?;
         let (raw, check) = (parent.as_ptr(), vendor::check);
@@ -121,12 +122,17 @@ impl Ionic {
         Ok(parent)
     }
 
-    fn queue(&self, parent: &Arc<ParentDomain>, port: u8, doorbells: &Doorbells) -> Result<Queue> {
+    fn queue(
+        &self,
+        parent: &Arc<ParentDomain>,
+        port: u8,
+        doorbells: &Doorbells,
+    ) -> Result<VendorQueue> {
         // The library adds one entry to a ring, and rounds up to a power of two.
         let capacity = Capacity { sends: DEPTH - 1, receives: 1, inline: 8 };
         let (pair, completions) = parent.queues(port, capacity, DEPTH)?;
         let (mut rings, mut cq) = (Rings::zeroed(), Ring::zeroed());
-        // SAFETY: both queues are live, and there is room for what is said of them.
+        // SAFETY: both queues are live, and there is room for the answers.
         unsafe {
             let pipeline = (self.ionic_dv_qp_get_udma_idx)(pair.as_ptr());
             vendor::check(
@@ -136,23 +142,23 @@ impl Ionic {
             vendor::check("ionic_dv_get_qp", (self.ionic_dv_get_qp)(&mut rings, pair.as_ptr()))?;
         }
         let depth = |ring: &Ring| u32::from(ring.mask) + 1;
-        let place = |ring: &Ring, bytes: u32| match u32::from(ring.stride_log2) {
+        let location = |ring: &Ring, bytes: u32| match u32::from(ring.stride_log2) {
             log if log == bytes.ilog2() => {
                 vendor::ring(parent, ring.ptr, (depth(ring) * bytes) as usize)
             }
-            log => {
-                Err(vendor::refusal(format!("a ring's entries have 2^{log} bytes, not {bytes}")))
-            }
+            log => Err(vendor::unsupported(format!(
+                "a ring's entries have 2^{log} bytes, not {bytes}"
+            ))),
         };
         let register = |kind: u8| vendor::register(doorbells.db_ptr.wrapping_add(kind.into()));
-        Ok(Queue {
-            requests: place(&rings.sq, REQUEST_BYTES)?,
-            completions: place(&cq, COMPLETION_BYTES)?,
+        Ok(VendorQueue {
+            requests: location(&rings.sq, REQUEST_BYTES)?,
+            completions: location(&cq, COMPLETION_BYTES)?,
             doorbell: register(doorbells.sq_qtype)?,
-            receipt: register(doorbells.cq_qtype)?,
+            cq_doorbell: register(doorbells.cq_qtype)?,
             extra: None,
             doorbell_tag: rings.sq.db_val,
-            receipt_tag: cq.db_val,
+            cq_doorbell_tag: cq.db_val,
             depth: depth(&rings.sq),
             completion_depth: depth(&cq),
             completion_bytes: COMPLETION_BYTES,
@@ -171,7 +177,7 @@ mod tests {
     fn the_host_reads_a_completions_lap_and_status() {
         let end = |flags| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 9, 0x0a, 0xbc, 0xde, flags];
         assert_eq!(read(end(0x00), false), Entry::Absent);
-        assert_eq!(read(end(0x40), true), Entry::Fine);
+        assert_eq!(read(end(0x40), true), Entry::Success);
         assert_eq!(read(end(0x43), false), Entry::Failure(9));
     }
 }

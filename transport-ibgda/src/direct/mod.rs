@@ -1,12 +1,13 @@
 //! Direct mode: kernels build the card's own requests, ring its doorbell and read its completions.
 //!
-//! A [`Provider`] makes queues through its vendor's library and says where their rings are. The
-//! rest is the same for all cards. Rings are in the host's memory, which a GPU does not cache.
+//! A [`Provider`] makes queues through its vendor's library and says where their rings are.
+//! Everything else is the same for all cards. Rings are in the host's memory, which a GPU does not
+//! cache.
 
 mod bnxt_re;
-mod conduit;
 mod ionic;
 mod mlx5;
+mod rma_channel;
 mod state;
 mod vendor;
 mod watch;
@@ -19,63 +20,67 @@ use tenon_transport_core::rma::{Accelerator, RmaChannel, RmaProvider};
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 use tenon_verbs::{Context, Nic, QueuePair};
 
-use self::conduit::DirectConduit;
+use self::rma_channel::DirectRmaChannel;
 use self::watch::Entry;
-use crate::lanes;
+use crate::setup;
 
 /// The entries that each ring is meant to have. A provider may give another power of two.
 const DEPTH: u32 = 1024;
 
-/// One vendor's way to make queues that kernels can drive.
+/// Makes queues that kernels can drive, through one vendor's library.
 trait Provider: Sync {
     fn format(&self) -> &'static Format;
 
-    /// Makes the queues of one conduit.
-    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<Queue>>;
+    /// Makes `count` queues, for one RMA channel.
+    fn queues(&'static self, nic: &Nic, count: usize) -> Result<Vec<VendorQueue>>;
 }
 
-/// What goes with a vendor's device code.
+/// One vendor's device code, and what the host needs to read that vendor's completions.
 struct Format {
     name: &'static str,
-    /// Its `KIND`.
+    /// The `KIND` that its header defines.
     kind: u64,
     headers: &'static [(&'static str, &'static str)],
     /// The card's own statuses, each with the `ibv_wc_status` that it stands for.
     statuses: &'static [(u32, c_uint)],
-    /// Reads the last 16 bytes of a completion, given whether its lap is the second, fourth...
+    /// Decodes the last 16 bytes of a completion. The flag says whether the ring is on an odd lap,
+    /// counting from 0, which gives the phase bit to expect.
     read: fn([u8; 16], bool) -> Entry,
 }
 
-/// A queue pair that is ready to connect, and what a kernel needs to drive it. The names are those
-/// of `Lane` in queue.cuh. Registers stay mapped in this process for as long as `registers` lives.
-struct Queue {
+/// A queue pair that is ready to connect, and what a kernel needs to drive it. queue.cuh explains
+/// the fields, under the same names in its `Queue`.
+struct VendorQueue {
     pair: QueuePair,
-    requests: Place,
-    completions: Place,
-    doorbell: Place,
-    receipt: Place,
-    extra: Option<Place>,
+    requests: Location,
+    completions: Location,
+    doorbell: Location,
+    cq_doorbell: Location,
+    extra: Option<Location>,
     doorbell_tag: u64,
-    receipt_tag: u64,
+    cq_doorbell_tag: u64,
     depth: u32,
     completion_depth: u32,
     completion_bytes: u32,
     /// The entries of the send ring that must stay empty.
     spare: u32,
+    /// Keeps the doorbell registers mapped in this process.
     registers: Arc<dyn Send + Sync>,
 }
 
-/// Something that a kernel must reach.
-enum Place {
-    /// At an offset in whole pages of the host's.
+/// Where a ring, a doorbell record or a register lies, for the GPU to map.
+enum Location {
+    /// At an offset in whole pages of host memory.
     Host(Memory, usize),
+    /// In a register of the card.
     Register(NonNull<u8>),
 }
 
-/// Loads what the card of `nic` needs for direct mode.
-pub(crate) fn open(nic: &Arc<Nic>, lanes: usize) -> Result<Arc<dyn RmaProvider>> {
+/// Loads the vendor's library for the card of `nic`, and returns direct mode's provider of RMA
+/// channels.
+pub(crate) fn open(nic: &Arc<Nic>, queues: usize) -> Result<Arc<dyn RmaProvider>> {
     let provider = choose(nic.context())?;
-    Ok(Arc::new(Direct { provider, nic: nic.clone(), lanes }))
+    Ok(Arc::new(DirectProvider { provider, nic: nic.clone(), queues }))
 }
 
 /// The name of the provider that direct mode would use for this card, such as `mlx5`.
@@ -112,40 +117,41 @@ fn unavailable(context: &Context, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-struct Direct {
+struct DirectProvider {
     provider: &'static dyn Provider,
     nic: Arc<Nic>,
-    lanes: usize,
+    queues: usize,
 }
 
-// SAFETY: a `DirectConduit` registers its block, and destroys its queue pairs before it lets go.
-unsafe impl RmaProvider for Direct {
+// SAFETY: a `DirectRmaChannel` registers its block, and destroys its queue pairs before it
+// deregisters it.
+unsafe impl RmaProvider for DirectProvider {
     fn queues(&self) -> usize {
-        self.lanes
+        self.queues
     }
 
     fn serves_threads(&self) -> bool {
         false
     }
 
-    fn footprint(&self, peers: &[bool], lanes: usize, _: bool) -> usize {
-        DirectConduit::footprint(peers, lanes)
+    fn footprint(&self, peers: &[bool], queues: usize, _: bool) -> usize {
+        DirectRmaChannel::footprint(peers, queues)
     }
 
     fn open(
         &self,
         block: &Memory,
         peers: &[bool],
-        lanes: usize,
+        queues: usize,
         accelerator: Option<Arc<dyn Accelerator>>,
     ) -> Result<Box<dyn RmaChannel>> {
-        lanes::check(lanes, self.lanes)?;
+        setup::check_queues(queues, self.queues)?;
         let accelerator = accelerator.ok_or_else(|| {
-            let message =
-                "only kernels can feed a conduit in direct mode; set ibgda_mode=\"proxy\"";
+            let message = "only kernels can write through an RMA channel in direct mode; set \
+                           ibgda_mode=\"proxy\"";
             Error::new(ErrorKind::InvalidArgument, message)
         })?;
         let Self { provider, nic, .. } = self;
-        Ok(Box::new(DirectConduit::new(*provider, nic, block, peers, lanes, accelerator)?))
+        Ok(Box::new(DirectRmaChannel::new(*provider, nic, block, peers, queues, accelerator)?))
     }
 }

@@ -7,10 +7,10 @@ use libloading::Library;
 use tenon_transport_core::{Error, ErrorKind, Result};
 use tenon_verbs::ParentDomain;
 
-use super::Place;
+use super::Location;
 
-/// Declares a struct of a library's calls, and `load`, which finds them once and for good in the
-/// first of the files that has them all.
+/// Declares a struct of a vendor library's functions, and `load`, which on its first call finds
+/// them in the first of the files that has them all.
 macro_rules! library {
     (
         $provider:ident in $files:expr, from $source:literal;
@@ -80,28 +80,32 @@ pub(super) unsafe fn symbol<F: Copy>(
     unsafe { library.get(name.as_bytes()) }.map(|found| *found).map_err(|_| name)
 }
 
-/// Reads the result of the call `name`.
+/// Converts the status that the vendor's function `name` returned.
 pub(super) fn check(name: &str, code: c_int) -> Result<()> {
-    tenon_verbs::check(code).map_err(|error| refusal(format!("{name} failed: {error}")))
+    tenon_verbs::check(code).map_err(|error| unsupported(format!("{name} failed: {error}")))
 }
 
-pub(super) fn refusal(cause: impl Into<String>) -> Error {
+/// The error for a card, library or GPU that cannot do what direct mode needs.
+pub(super) fn unsupported(cause: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unavailable, cause)
 }
 
-/// The `len` bytes at `start`, which the provider should have taken from `parent`.
-pub(super) fn ring(parent: &ParentDomain, start: *mut c_void, len: usize) -> Result<Place> {
-    // Kernels store 16 bytes at a time, or 8 to a record.
+/// The location of the ring of `len` bytes at `start`. Fails unless the vendor's library took it
+/// from the allocator of `parent`.
+pub(super) fn ring(parent: &ParentDomain, start: *mut c_void, len: usize) -> Result<Location> {
+    // Kernels store 16 bytes at a time to a ring, and 8 to a doorbell record.
     let aligned = start.addr().is_multiple_of(len.clamp(8, 16));
     let pages = parent.pages_of(start, len).filter(|_| aligned);
-    let pages = pages.ok_or_else(|| refusal("its library did not put a ring where it was told"))?;
+    let pages =
+        pages.ok_or_else(|| unsupported("its library did not put a ring where it was told"))?;
     let offset = start.addr() - pages.as_ptr().addr();
-    Ok(Place::Host(pages, offset))
+    Ok(Location::Host(pages, offset))
 }
 
-pub(super) fn register(address: *mut u64) -> Result<Place> {
+/// The location of the doorbell register at `address`.
+pub(super) fn register(address: *mut u64) -> Result<Location> {
     let address = NonNull::new(address).filter(|address| address.is_aligned());
-    address.map(|at| Place::Register(at.cast())).ok_or_else(|| refusal("it has no doorbell"))
+    address.map(|at| Location::Register(at.cast())).ok_or_else(|| unsupported("it has no doorbell"))
 }
 
 #[cfg(test)]

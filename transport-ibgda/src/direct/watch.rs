@@ -1,24 +1,26 @@
-//! The host's look at a completion ring, which takes nothing from it.
+//! Lets the host find an error in a completion ring, without consuming any entry.
 //!
-//! Kernels poll only to flush or to make room. One that waits for an answer to a write that has
-//! failed would wait until its deadline, and nobody would learn the cause.
+//! Kernels poll for completions only when they have to wait for their own writes. A kernel that
+//! waits for the peer's answer to a failed write would wait until its deadline, and nobody would
+//! learn the cause.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use tenon_transport_core::Memory;
 
-use super::{Format, Place, Queue};
+use super::{Format, Location, VendorQueue};
 
+/// What an entry of a completion ring holds.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Entry {
     Absent,
-    Fine,
-    /// With the card's own status.
+    Success,
+    /// An error completion, with the card's own status.
     Failure(u32),
 }
 
-/// Whole pages of the host's, and an offset in them.
+/// Host memory that a card or a GPU writes, from an offset on.
 struct Words(Memory, usize);
 
 impl Words {
@@ -30,40 +32,41 @@ impl Words {
     }
 }
 
-pub(super) struct Watch {
+pub(super) struct ErrorWatch {
     ring: Words,
     depth: u64,
     entry_bytes: usize,
     /// How many completions kernels have read.
-    bookmark: Words,
-    /// How many are known not to be failures.
-    fine: AtomicU64,
+    read_count: Words,
+    /// How many completions the host has already seen to be successes.
+    successes: AtomicU64,
 }
 
-impl Watch {
-    pub(super) fn new(queue: &Queue, bookmarks: &Memory, offset: usize) -> Option<Self> {
-        let Place::Host(pages, start) = &queue.completions else { return None };
+impl ErrorWatch {
+    pub(super) fn new(queue: &VendorQueue, read_counts: &Memory, offset: usize) -> Option<Self> {
+        let Location::Host(pages, start) = &queue.completions else { return None };
         Some(Self {
             ring: Words(pages.clone(), *start),
             depth: queue.completion_depth.into(),
             entry_bytes: queue.completion_bytes as usize,
-            bookmark: Words(bookmarks.clone(), offset),
-            fine: AtomicU64::new(0),
+            read_count: Words(read_counts.clone(), offset),
+            successes: AtomicU64::new(0),
         })
     }
 
-    /// The status of the first failure that no kernel has read. If the card laps this thread, it
-    /// sees an absent entry or a later one, and nothing overwrites a failure.
-    pub(super) fn look(&self, format: &Format) -> Option<u32> {
-        let first = self.fine.load(Relaxed).max(self.bookmark.load(0));
+    /// The status of the first failure that no kernel has read. The card may lap this thread, which
+    /// then sees an absent or a later entry. That loses nothing, since a failure is never
+    /// overwritten.
+    pub(super) fn first_failure(&self, format: &Format) -> Option<u32> {
+        let first = self.successes.load(Relaxed).max(self.read_count.load(0));
         for number in first..first.saturating_add(self.depth) {
             let end = (number % self.depth + 1) as usize * self.entry_bytes;
-            // The last word says whether the rest is there.
+            // Load the last word first: its phase bit says whether the rest has been written.
             let last = self.ring.load(end - 8);
             let bytes = bytemuck::cast([self.ring.load(end - 16), last]);
             match (format.read)(bytes, number & self.depth != 0) {
                 Entry::Absent => break,
-                Entry::Fine => _ = self.fine.fetch_max(number + 1, Relaxed),
+                Entry::Success => _ = self.successes.fetch_max(number + 1, Relaxed),
                 Entry::Failure(status) => return Some(status),
             }
         }

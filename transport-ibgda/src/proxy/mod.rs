@@ -1,8 +1,8 @@
-//! `ibgda_mode="proxy"`: kernels or threads describe their writes in a [`ring`], and a thread of
-//! the conduit's own posts them on ordinary queue pairs. It needs nothing of a card but verbs.
+//! `ibgda_mode="proxy"`: kernels or threads describe their writes in a [`fifo`], and the RMA
+//! channel's own proxy thread posts them on ordinary queue pairs. It works on any verbs card.
 
-mod poster;
-mod ring;
+mod fifo;
+mod sender;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, atomic};
 use std::thread::{self, JoinHandle};
 
-use poster::Poster;
-use ring::{Source, Write};
+use fifo::{Source, Write};
+use sender::Sender;
 use tenon_transport_core::net::forks;
 use tenon_transport_core::rma::{
     Accelerator, DeviceSide, Mapped, ProxyFifo, RmaChannel, RmaProvider,
@@ -23,39 +23,40 @@ use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 use tenon_verbs::Nic;
 use worker::Shared;
 
-use crate::lanes;
+use crate::setup;
 
-/// The most writes that have been described and have not ended: a power of two.
+/// The slots of the proxy FIFO, and so the most writes that have been pushed and have not
+/// completed. A power of two.
 const SLOTS: usize = 2048;
 const HEADERS: &[(&str, &str)] = &[("rma.cuh", include_str!("../../kernels/proxy.cuh"))];
-/// The stack of a proxy's thread.
+/// The stack size of a proxy thread.
 const STACK: usize = 512 << 10;
-/// The words of the header's `State`.
+/// The size of `State` in proxy.cuh, in 64-bit words.
 const STATE_WORDS: usize = 17;
-/// The header's `KIND`.
+/// The `KIND` of proxy.cuh.
 const KIND: u64 = 1;
 
-/// Makes conduits that have a proxy.
-pub(crate) struct Proxies {
+/// Makes RMA channels that have a proxy thread.
+pub(crate) struct ProxyProvider {
     pub(crate) nic: Arc<Nic>,
-    pub(crate) lanes: usize,
+    pub(crate) queues: usize,
 }
 
-// SAFETY: the block's region holds on to it until the card has let go. Only a write that bears the
-// region's key can change it, and only peers are told that key.
-unsafe impl RmaProvider for Proxies {
+// SAFETY: the block's memory region keeps the block alive until it has been deregistered. Only a
+// write with the region's remote key can change the block, and only peers are told that key.
+unsafe impl RmaProvider for ProxyProvider {
     fn queues(&self) -> usize {
-        self.lanes
+        self.queues
     }
 
     fn serves_threads(&self) -> bool {
         true
     }
 
-    fn footprint(&self, peers: &[bool], lanes: usize, for_kernels: bool) -> usize {
+    fn footprint(&self, peers: &[bool], queues: usize, for_kernels: bool) -> usize {
         match for_kernels {
-            true => 8 * STATE_WORDS + lanes::UPLOAD_PADDING,
-            false => ring_bytes() + STACK + Poster::footprint(peers, lanes),
+            true => 8 * STATE_WORDS + setup::UPLOAD_PADDING,
+            false => fifo_bytes() + STACK + Sender::footprint(peers, queues),
         }
     }
 
@@ -63,20 +64,20 @@ unsafe impl RmaProvider for Proxies {
         &self,
         block: &Memory,
         peers: &[bool],
-        lanes: usize,
+        queues: usize,
         accelerator: Option<Arc<dyn Accelerator>>,
     ) -> Result<Box<dyn RmaChannel>> {
-        lanes::check(lanes, self.lanes)?;
-        let poster = Poster::new(&self.nic, block, peers, lanes)?;
-        Ok(Box::new(Proxy::new(poster, accelerator.as_deref())?))
+        setup::check_queues(queues, self.queues)?;
+        let sender = Sender::new(&self.nic, block, peers, queues)?;
+        Ok(Box::new(Proxy::new(sender, accelerator.as_deref())?))
     }
 }
 
-fn ring_bytes() -> usize {
-    (8 * ring::words(SLOTS)).next_multiple_of(rustix::param::page_size())
+fn fifo_bytes() -> usize {
+    (8 * fifo::words(SLOTS)).next_multiple_of(rustix::param::page_size())
 }
 
-/// The ring's memory: whole pages of the host's, so that kernels can be given them.
+/// The FIFO's memory: whole pages of host memory, so that a GPU can map them.
 struct Words(Memory);
 
 impl Deref for Words {
@@ -89,41 +90,45 @@ impl Deref for Words {
     }
 }
 
-/// What kernels need to feed a ring.
-struct Kernels {
-    /// The header's `State`.
+/// What kernels need to push to the FIFO.
+struct KernelSide {
+    /// The `State` of proxy.cuh, in the GPU's memory.
     state: Memory,
-    _ring: Mapped,
+    _fifo: Mapped,
 }
 
-impl Kernels {
-    fn new(accelerator: &dyn Accelerator, ring: &Memory) -> Result<Self> {
-        let ring = accelerator.map(ring)?;
-        let slots = ring.address() + 8 * ring::FIRST_SLOT as u64;
+impl KernelSide {
+    fn new(accelerator: &dyn Accelerator, fifo: &Memory) -> Result<Self> {
+        let fifo = accelerator.map(fifo)?;
+        let slots = fifo.address() + 8 * fifo::FIRST_SLOT as u64;
         let mut state = [0; STATE_WORDS];
-        state[..4].copy_from_slice(&[KIND, slots, ring.address(), SLOTS.ilog2().into()]);
-        Ok(Self { state: accelerator.upload(bytemuck::cast_slice(&state))?, _ring: ring })
+        state[..4].copy_from_slice(&[KIND, slots, fifo.address(), SLOTS.ilog2().into()]);
+        Ok(Self { state: accelerator.upload(bytemuck::cast_slice(&state))?, _fifo: fifo })
     }
 }
 
+/// Proxy mode's RMA channel.
 struct Proxy {
-    /// Until it connects. The thread then has it, and gives it back as it stops.
-    poster: Option<Poster>,
-    thread: Option<JoinHandle<Poster>>,
-    kernels: Option<Kernels>,
+    /// Held here until the RMA channel connects. The proxy thread then owns it, and returns it when
+    /// it stops.
+    sender: Option<Sender>,
+    thread: Option<JoinHandle<Sender>>,
+    kernels: Option<KernelSide>,
     shared: Arc<Shared>,
     addresses: Vec<Vec<u8>>,
     forks: u64,
 }
 
 impl Proxy {
-    fn new(poster: Poster, accelerator: Option<&dyn Accelerator>) -> Result<Self> {
-        let (ring, addresses) = (Memory::zeroed(ring_bytes())?, poster.addresses());
+    fn new(sender: Sender, accelerator: Option<&dyn Accelerator>) -> Result<Self> {
+        let (fifo, addresses) = (Memory::zeroed(fifo_bytes())?, sender.addresses());
         Ok(Self {
-            poster: Some(poster),
+            sender: Some(sender),
             thread: None,
-            kernels: accelerator.map(|accelerator| Kernels::new(accelerator, &ring)).transpose()?,
-            shared: Arc::new(Shared::new(Words(ring), addresses.len())),
+            kernels: accelerator
+                .map(|accelerator| KernelSide::new(accelerator, &fifo))
+                .transpose()?,
+            shared: Arc::new(Shared::new(Words(fifo), addresses.len())),
             addresses,
             forks: forks(),
         })
@@ -134,20 +139,20 @@ impl Proxy {
     }
 
     #[inline]
-    fn try_push(&self, peer: usize, lane: usize, offset: usize, source: Source) -> bool {
-        let write = Write { peer, lane, offset: offset as u64, source };
-        self.shared.ring.try_push(write, || self.wake())
+    fn try_push(&self, peer: usize, queue: usize, offset: usize, source: Source) -> bool {
+        let write = Write { peer, queue, offset: offset as u64, source };
+        self.shared.fifo.try_push(write, || self.wake())
     }
 
     /// Stops the thread, if there is one.
-    fn stop(&mut self) -> Option<Poster> {
+    fn stop(&mut self) -> Option<Sender> {
         self.shared.stop.store(true, Release);
         self.wake();
         self.thread.take()?.join().ok()
     }
 }
 
-// SAFETY: the poster checks each write against both blocks. The drop ends the thread, and destroys
+// SAFETY: the sender checks each write against both blocks. The drop ends the thread, and destroys
 // the queue pairs and then the regions.
 unsafe impl RmaChannel for Proxy {
     fn address(&self, peer: usize) -> Vec<u8> {
@@ -156,15 +161,15 @@ unsafe impl RmaChannel for Proxy {
 
     fn connect(&mut self, addresses: &[&[u8]]) -> Result<()> {
         self.check()?;
-        let mut poster = self.poster.take().ok_or_else(|| {
-            Error::new(ErrorKind::InvalidArgument, "a conduit connects only once")
+        let mut sender = self.sender.take().ok_or_else(|| {
+            Error::new(ErrorKind::InvalidArgument, "an RMA channel connects only once")
         })?;
-        poster.connect(addresses)?;
+        sender.connect(addresses)?;
         let (shared, for_kernels) = (self.shared.clone(), self.kernels.is_some());
         let builder = thread::Builder::new().name("tenon-proxy".into()).stack_size(STACK);
         let thread = builder.spawn(move || {
-            shared.serve(&mut poster, for_kernels);
-            poster
+            shared.serve(&mut sender, for_kernels);
+            sender
         });
         self.thread = Some(thread.map_err(|e| Error::from(e).during("starting the ibgda proxy"))?);
         Ok(())
@@ -177,7 +182,7 @@ unsafe impl RmaChannel for Proxy {
 
     fn check(&self) -> Result<()> {
         if self.forks != forks() {
-            let message = "a forked child cannot use its parent's conduit; connect again";
+            let message = "a forked child cannot use its parent's RMA channel; connect again";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         self.shared.check()
@@ -193,27 +198,32 @@ unsafe impl RmaChannel for Proxy {
 }
 
 impl ProxyFifo for Proxy {
-    fn try_put(&self, peer: usize, lane: usize, offset: usize, source: Range<usize>) -> bool {
+    fn try_put(&self, peer: usize, queue: usize, offset: usize, source: Range<usize>) -> bool {
         let (start, len) = (source.start as u64, source.len() as u64);
-        self.try_push(peer, lane, offset, Source::Block { start, len })
+        self.try_push(peer, queue, offset, Source::Block { start, len })
     }
 
-    fn try_write(&self, peer: usize, lane: usize, offset: usize, value: u64) -> bool {
-        self.try_push(peer, lane, offset, Source::Word(value))
+    fn try_write(&self, peer: usize, queue: usize, offset: usize, value: u64) -> bool {
+        self.try_push(peer, queue, offset, Source::Word(value))
     }
 
     fn is_flushed(&self) -> bool {
-        self.shared.ring.is_flushed()
+        self.shared.fifo.is_flushed()
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
         if self.forks != forks() {
-            // The thread, the queues and the accelerator are the parent's.
-            std::mem::forget((self.poster.take(), self.thread.take(), self.kernels.take()));
-        } else if let Some(poster) = self.stop() {
-            tracing::debug!("an ibgda proxy ended {} writes: {:?}", poster.ended(), poster.costs);
+            // In a forked child, free nothing: the thread, the queue pairs and the GPU belong to
+            // the parent.
+            std::mem::forget((self.sender.take(), self.thread.take(), self.kernels.take()));
+        } else if let Some(sender) = self.stop() {
+            tracing::debug!(
+                "an ibgda proxy completed {} writes: {:?}",
+                sender.completed(),
+                sender.stats
+            );
         }
     }
 }

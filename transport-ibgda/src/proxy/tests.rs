@@ -36,31 +36,31 @@ unsafe impl Accelerator for Host {
     }
 }
 
-struct End {
+struct Side {
     proxy: Proxy,
     block: Words,
 }
 
-/// Ends that are all peers of each other, on the two cards in turn.
-fn unconnected<const N: usize>(lanes: usize, accelerator: Option<&dyn Accelerator>) -> [End; N] {
+/// The `N` sides of one RMA channel, on the two cards in turn.
+fn unconnected<const N: usize>(queues: usize, accelerator: Option<&dyn Accelerator>) -> [Side; N] {
     array::from_fn(|rank| {
         let config = format!("transport=ibgda interface=mlx5_{}", rank % 2).parse::<Config>();
         let devices = IbverbsDevice::open(&config.unwrap().settings().unwrap()).unwrap();
         let block = Words(Memory::zeroed(BYTES).unwrap());
         (0..HALF).for_each(|index| block[index].store(word(index), Relaxed));
         let peers: [bool; N] = array::from_fn(|peer| peer != rank);
-        let poster = Poster::new(devices[0].nic(), &block.0, &peers, lanes);
-        End { proxy: Proxy::new(poster.unwrap(), accelerator).unwrap(), block }
+        let sender = Sender::new(devices[0].nic(), &block.0, &peers, queues);
+        Side { proxy: Proxy::new(sender.unwrap(), accelerator).unwrap(), block }
     })
 }
 
-fn connect<const N: usize>(mut ends: [End; N]) -> [End; N] {
-    // The first starts last, since it may have writes in its ring.
+fn connect<const N: usize>(mut sides: [Side; N]) -> [Side; N] {
+    // Rank 0 connects last, since it may already have writes in its FIFO.
     for rank in (0..N).rev() {
-        let addresses = ends.each_ref().map(|end| end.proxy.address(rank));
-        ends[rank].proxy.connect(&addresses.each_ref().map(Vec::as_slice)).unwrap();
+        let addresses = sides.each_ref().map(|end| end.proxy.address(rank));
+        sides[rank].proxy.connect(&addresses.each_ref().map(Vec::as_slice)).unwrap();
     }
-    ends
+    sides
 }
 
 /// What the first half of each block holds.
@@ -77,10 +77,10 @@ fn until(mut done: impl FnMut() -> bool) {
     }
 }
 
-impl End {
+impl Side {
     /// Puts these words of the first half at their place in the peer's second half.
-    fn try_copy(&self, peer: usize, lane: usize, Range { start, end }: Range<usize>) -> bool {
-        self.proxy.try_put(peer, lane, 8 * (HALF + start), 8 * start..8 * end)
+    fn try_copy(&self, peer: usize, queue: usize, Range { start, end }: Range<usize>) -> bool {
+        self.proxy.try_put(peer, queue, 8 * (HALF + start), 8 * start..8 * end)
     }
 
     fn has_copy(&self, mut words: Range<usize>) -> bool {
@@ -101,57 +101,57 @@ impl End {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn a_full_ring_refuses_more_and_is_posted_in_chains() {
-    let ends = unconnected(1, None);
+fn a_full_fifo_refuses_more_and_is_posted_in_chains() {
+    let sides = unconnected(1, None);
     for index in 0..SLOTS {
         assert!(match index % 256 {
-            0 => ends[0].proxy.try_write(1, 0, 8 * (HALF + index), word(index)),
-            _ => ends[0].try_copy(1, 0, index..index + 1),
+            0 => sides[0].proxy.try_write(1, 0, 8 * (HALF + index), word(index)),
+            _ => sides[0].try_copy(1, 0, index..index + 1),
         });
     }
-    assert!(!ends[0].try_copy(1, 0, 0..1) && !ends[0].proxy.is_flushed());
-    let [mut from, to] = connect(ends);
+    assert!(!sides[0].try_copy(1, 0, 0..1) && !sides[0].proxy.is_flushed());
+    let [mut from, to] = connect(sides);
     from.flush();
     assert!(to.has_copy(0..SLOTS));
-    let costs = from.proxy.stop().unwrap().costs;
-    assert_eq!((costs.requests, costs.inlined), (SLOTS, SLOTS / 256));
-    assert!(costs.signalled <= SLOTS / 32, "{costs:?}");
+    let stats = from.proxy.stop().unwrap().stats;
+    assert_eq!((stats.requests, stats.inlined), (SLOTS, SLOTS / 256));
+    assert!(stats.signalled <= SLOTS / 32, "{stats:?}");
 }
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
 fn a_put_above_the_largest_message_is_split_and_a_flag_lands_after_all_of_it() {
-    let mut ends = unconnected(1, None);
-    ends[0].proxy.poster.as_mut().unwrap().max_message = 13;
-    let [mut from, to] = connect(ends);
-    // More pieces than there is room for on a lane.
+    let mut sides = unconnected(1, None);
+    sides[0].proxy.sender.as_mut().unwrap().max_message = 13;
+    let [mut from, to] = connect(sides);
+    // More pieces than there is room for on a queue.
     assert!(from.try_copy(1, 0, 0..1000) && from.proxy.try_write(1, 0, 0, 7));
     until(|| to.block[0].load(Acquire) == 7);
     assert!(to.has_copy(0..1000) && to.block[HALF + 1000].load(Relaxed) == 0);
     from.flush();
-    assert_eq!(from.proxy.stop().unwrap().costs.requests, 8000usize.div_ceil(13) + 1);
+    assert_eq!(from.proxy.stop().unwrap().stats.requests, 8000usize.div_ceil(13) + 1);
 }
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn threads_share_a_ring_for_several_laps_and_each_lane_keeps_its_order() {
+fn threads_share_a_fifo_for_several_laps_and_each_queue_keeps_its_order() {
     const THREADS: usize = 4;
     const EACH: usize = HALF / THREADS;
-    let ends: [End; 3] = connect(unconnected(2, None));
+    let sides: [Side; 3] = connect(unconnected(2, None));
     thread::scope(|scope| {
         for thread in 0..THREADS {
-            let (from, peer, lane, first) = (&ends[0], 1 + thread % 2, thread / 2, thread * EACH);
-            ends[peer].block[thread].store(0, Relaxed);
-            let to = &ends[peer];
+            let (from, peer, queue, first) = (&sides[0], 1 + thread % 2, thread / 2, thread * EACH);
+            sides[peer].block[thread].store(0, Relaxed);
+            let to = &sides[peer];
             scope.spawn(move || {
                 for count in 1..=EACH {
-                    until(|| from.try_copy(peer, lane, first + count - 1..first + count));
+                    until(|| from.try_copy(peer, queue, first + count - 1..first + count));
                     // The flag is its top byte, which cannot arrive torn.
                     until(|| {
-                        from.proxy.try_write(peer, lane, 8 * thread, (count as u64 / 8) << 56)
+                        from.proxy.try_write(peer, queue, 8 * thread, (count as u64 / 8) << 56)
                     });
-                    let vouched = 8 * (to.block[thread].load(Acquire) >> 56) as usize;
-                    assert!(to.has_copy(first + vouched.saturating_sub(8)..first + vouched));
+                    let signalled = 8 * (to.block[thread].load(Acquire) >> 56) as usize;
+                    assert!(to.has_copy(first + signalled.saturating_sub(8)..first + signalled));
                 }
                 from.flush();
                 assert!(to.has_copy(first..first + EACH));
@@ -162,10 +162,10 @@ fn threads_share_a_ring_for_several_laps_and_each_lane_keeps_its_order() {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn writes_to_a_peer_that_has_left_hold_up_no_other_and_end_when_it_is_abandoned() {
+fn writes_to_a_peer_that_has_left_hold_up_no_other_and_complete_when_it_is_abandoned() {
     let [from, gone, to] = connect(unconnected(1, None));
     drop(gone.proxy);
-    // More than its lane has room for.
+    // More than its queue has room for.
     (0..300).for_each(|index| assert!(from.try_copy(1, 0, index..index + 1)));
     assert!(from.try_copy(2, 0, 0..8));
     until(|| to.has_copy(0..8));
@@ -198,22 +198,22 @@ fn a_peer_that_vanishes_is_blamed_until_it_is_known_to_have_left() {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn a_write_that_names_what_is_not_there_fails_the_conduit_and_moves_nothing() {
-    let feeds: [fn(&Proxy) -> bool; 10] = [
-        |feed| feed.try_put(0, 0, 8 * HALF, 0..8),
-        |feed| feed.try_put(2, 0, 8 * HALF, 0..8),
-        |feed| feed.try_put(1 << 24 | 1, 0, 8 * HALF, 0..8),
-        |feed| feed.try_put(1, 1, 8 * HALF, 0..8),
-        |feed| feed.try_put(1, 1 << 7, 8 * HALF, 0..8),
-        |feed| feed.try_put(1, 0, BYTES - 7, 0..8),
-        |feed| feed.try_put(1, 0, usize::MAX, 0..8),
-        |feed| feed.try_put(1, 0, 0, 8..BYTES + 1),
-        |feed| feed.try_write(1, 0, BYTES, 1),
-        |feed| feed.try_write(1, 0, 8 * HALF + 4, 1),
+fn a_write_that_names_what_is_not_there_fails_the_rma_channel_and_moves_nothing() {
+    let pushes: [fn(&Proxy) -> bool; 10] = [
+        |proxy| proxy.try_put(0, 0, 8 * HALF, 0..8),
+        |proxy| proxy.try_put(2, 0, 8 * HALF, 0..8),
+        |proxy| proxy.try_put(1 << 24 | 1, 0, 8 * HALF, 0..8),
+        |proxy| proxy.try_put(1, 1, 8 * HALF, 0..8),
+        |proxy| proxy.try_put(1, 1 << 7, 8 * HALF, 0..8),
+        |proxy| proxy.try_put(1, 0, BYTES - 7, 0..8),
+        |proxy| proxy.try_put(1, 0, usize::MAX, 0..8),
+        |proxy| proxy.try_put(1, 0, 0, 8..BYTES + 1),
+        |proxy| proxy.try_write(1, 0, BYTES, 1),
+        |proxy| proxy.try_write(1, 0, 8 * HALF + 4, 1),
     ];
-    for feed in feeds {
+    for push in pushes {
         let [from, to] = connect(unconnected(1, None));
-        assert!(feed(&from.proxy));
+        assert!(push(&from.proxy));
         let error = from.failure();
         assert_eq!((error.kind(), error.ranks()), (ErrorKind::InvalidArgument, &[][..]));
         assert!(!from.try_copy(1, 0, 0..1));
@@ -223,16 +223,16 @@ fn a_write_that_names_what_is_not_there_fails_the_conduit_and_moves_nothing() {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn a_napping_proxy_finds_a_kernels_write_and_tells_it_of_a_stray_store() {
+fn a_sleeping_proxy_finds_a_kernels_write_and_tells_it_of_a_stray_store() {
     let [from, to] = connect(unconnected(1, Some(&Host)));
     assert!(from.proxy.proxy_fifo().is_none());
     let state = from.proxy.device_side().unwrap().state as *const &AtomicU64;
-    // SAFETY: the second and third words of the state point into the ring, which outlives these.
+    // SAFETY: the second and third words of the state point into the FIFO, which outlives these.
     let (first_head, progress) = unsafe { (*state.add(1), *state.add(2)) };
 
     thread::sleep(Duration::from_millis(50));
-    let write = Write { peer: 1, lane: 0, offset: 0, source: Source::Word(7) };
-    assert!(from.proxy.shared.ring.try_push(write, || ()));
+    let write = Write { peer: 1, queue: 0, offset: 0, source: Source::Word(7) };
+    assert!(from.proxy.shared.fifo.try_push(write, || ()));
     until(|| progress.load(Acquire) == 1);
     assert_eq!((first_head.load(Relaxed) >> 32, to.block[0].load(Acquire)), (1, 7));
 
@@ -254,7 +254,7 @@ fn proxy_threads() -> Vec<String> {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn an_idle_proxy_never_runs_until_it_is_fed_and_ends_with_its_conduit() {
+fn an_idle_proxy_never_runs_until_a_write_is_pushed_and_ends_with_its_rma_channel() {
     let [from, to] = connect(unconnected(1, None));
     for round in 0..2 {
         assert!(from.try_copy(1, 0, round..round + 1));
@@ -273,7 +273,7 @@ fn an_idle_proxy_never_runs_until_it_is_fed_and_ends_with_its_conduit() {
 
 #[test]
 #[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
-fn a_malformed_address_or_one_with_other_lanes_is_refused() {
+fn a_malformed_address_or_one_with_other_queues_is_refused() {
     let [_, other] = unconnected(2, None);
     for address in [vec![], vec![0xff; 40], other.proxy.address(0)] {
         let [mut end, _] = unconnected(1, None);

@@ -1,4 +1,5 @@
-//! The proxy's thread: it drains the ring into the [`Poster`], and rests when nothing moves.
+//! The proxy thread: it moves writes from the FIFO to the [`Sender`], and sleeps when there is
+//! nothing to do.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -8,26 +9,26 @@ use std::time::{Duration, Instant};
 
 use tenon_transport_core::{Error, Result};
 
-use super::poster::Poster;
-use super::ring::{Ring, Scribbled};
+use super::fifo::{BadStamp, Fifo};
+use super::sender::Sender;
 use super::{SLOTS, Words};
 
 /// The most writes that are taken before any is posted, so that the card starts early.
 const BATCH: u64 = 64;
-/// How long the proxy stays awake after its last work, if threads feed it.
+/// How long the proxy spins after its last work, if its producers are threads.
 const SPIN: Duration = Duration::from_micros(50);
-/// The same if kernels do. They cannot wake it, so a nap delays their next write.
+/// The same if its producers are kernels. They cannot wake it, so a sleep delays their next write.
 const SPIN_FOR_KERNELS: Duration = Duration::from_millis(1);
-/// A nap lasts this fraction of the time for which nothing has moved, up to [`LONGEST_NAP`].
-const NAP_DIVISOR: u32 = 16;
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// A timed sleep lasts the idle time so far divided by this, up to [`LONGEST_SLEEP`].
+const SLEEP_DIVISOR: u32 = 16;
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-/// What the thread shares with its conduit. Unpark it after raising a flag.
+/// What the proxy thread shares with its RMA channel. Unpark the thread after setting a flag.
 pub(super) struct Shared {
-    pub(super) ring: Ring<Words, SLOTS>,
+    pub(super) fifo: Fifo<Words, SLOTS>,
     abandoned: Vec<AtomicBool>,
-    /// One more peer may have been abandoned.
-    news: AtomicBool,
+    /// Set when a flag in `abandoned` may have changed.
+    newly_abandoned: AtomicBool,
     pub(super) stop: AtomicBool,
     failures: Mutex<Vec<Error>>,
 }
@@ -35,9 +36,9 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new(words: Words, ranks: usize) -> Self {
         Self {
-            ring: Ring::new(words),
+            fifo: Fifo::new(words),
             abandoned: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
-            news: AtomicBool::new(false),
+            newly_abandoned: AtomicBool::new(false),
             stop: AtomicBool::new(false),
             failures: Mutex::default(),
         }
@@ -45,7 +46,7 @@ impl Shared {
 
     pub(super) fn abandon(&self, peer: usize) {
         self.abandoned.get(peer).inspect(|flag| flag.store(true, Release));
-        self.news.store(true, Release);
+        self.newly_abandoned.store(true, Release);
     }
 
     fn is_abandoned(&self, peer: usize) -> bool {
@@ -54,7 +55,7 @@ impl Shared {
 
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
-        if !self.ring.has_failed() {
+        if !self.fifo.has_failed() {
             return Ok(());
         }
         let failures = self.failures.lock().unwrap_or_else(PoisonError::into_inner);
@@ -62,68 +63,74 @@ impl Shared {
         failures.iter().find(counts).cloned().map_or(Ok(()), Err)
     }
 
-    /// Serves the ring until it is told to stop, or meets a failure that is no one peer's.
-    pub(super) fn serve(&self, poster: &mut Poster, for_kernels: bool) {
+    /// Serves the FIFO until it is told to stop, or meets a failure that does not concern just one
+    /// peer.
+    pub(super) fn serve(&self, sender: &mut Sender, for_kernels: bool) {
         let spin = if for_kernels { SPIN_FOR_KERNELS } else { SPIN };
         let mut idle_since = None;
         while !self.stop.load(Acquire) {
-            match self.step(poster) {
+            match self.step(sender) {
                 Ok(true) => idle_since = None,
                 Ok(false) => match idle_since.get_or_insert_with(Instant::now).elapsed() {
-                    // The feeder may be waiting for this very core.
+                    // Yield rather than spin, since the producer may be waiting for this core.
                     idle if idle < spin => thread::yield_now(),
-                    idle => self.ring.doze(poster.taken(), || {
-                        if for_kernels || poster.ended() < poster.taken() {
-                            thread::park_timeout((idle / NAP_DIVISOR).min(LONGEST_NAP));
+                    idle => self.fifo.sleep_if_empty(sender.taken(), || {
+                        if for_kernels || sender.completed() < sender.taken() {
+                            thread::park_timeout((idle / SLEEP_DIVISOR).min(LONGEST_SLEEP));
                         } else {
                             thread::park();
                         }
                     }),
                 },
                 Err(error) => {
-                    poster.failures.push(error);
+                    sender.failures.push(error);
                     break;
                 }
             }
         }
-        // No kernel may go on waiting for a proxy that has stopped.
-        self.report(poster);
-        self.ring.publish(poster.ended(), true);
+        // Mark the FIFO as failed, so that no kernel goes on waiting for a proxy that has stopped.
+        self.report(sender);
+        self.fifo.publish(sender.completed(), true);
     }
 
-    /// One round, which returns whether anything moved.
-    fn step(&self, poster: &mut Poster) -> Result<bool> {
-        let (taken, ended, failures) = (poster.taken(), poster.ended(), poster.failures.len());
-        let (requests, news) =
-            (poster.costs.requests, self.news.load(Acquire) && self.news.swap(false, Acquire));
-        if news {
+    /// Takes new writes, posts them and handles completions, once. Returns whether anything
+    /// changed.
+    fn step(&self, sender: &mut Sender) -> Result<bool> {
+        let (taken, completed, failures) =
+            (sender.taken(), sender.completed(), sender.failures.len());
+        let (requests, newly_abandoned) = (
+            sender.stats.requests,
+            self.newly_abandoned.load(Acquire) && self.newly_abandoned.swap(false, Acquire),
+        );
+        if newly_abandoned {
             let peers = (0..self.abandoned.len()).filter(|&peer| self.is_abandoned(peer));
-            peers.for_each(|peer| poster.abandon(peer));
+            peers.for_each(|peer| sender.abandon(peer));
         }
-        poster.reap()?;
+        sender.poll_completions()?;
         for ticket in taken..taken + BATCH {
-            match self.ring.take(ticket) {
+            match self.fifo.take(ticket) {
                 Ok(None) => break,
-                Ok(Some(write)) if ticket < ended + SLOTS as u64 => poster.accept(write)?,
-                Ok(Some(_)) | Err(Scribbled) => {
-                    return Err(poster.refusal("its slot in the ring was filled out of turn"));
+                Ok(Some(write)) if ticket < completed + SLOTS as u64 => sender.accept(write)?,
+                Ok(Some(_)) | Err(BadStamp) => {
+                    return Err(sender.invalid_write("its slot in the FIFO was filled out of turn"));
                 }
             }
         }
-        poster.post();
-        let reported = news || poster.failures.len() != failures;
+        sender.post();
+        let reported = newly_abandoned || sender.failures.len() != failures;
         if reported {
-            self.report(poster);
+            self.report(sender);
         }
-        let published = reported || poster.ended() != ended;
+        let published = reported || sender.completed() != completed;
         if published {
-            self.ring.publish(poster.ended(), !poster.failures.is_empty());
+            self.fifo.publish(sender.completed(), !sender.failures.is_empty());
         }
-        Ok(published || poster.taken() != taken || poster.costs.requests != requests)
+        Ok(published || sender.taken() != taken || sender.stats.requests != requests)
     }
 
+    /// Copies the sender's failures to where `check` reads them.
     #[cold]
-    fn report(&self, poster: &Poster) {
-        self.failures.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&poster.failures);
+    fn report(&self, sender: &Sender) {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&sender.failures);
     }
 }

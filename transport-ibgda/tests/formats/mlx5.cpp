@@ -3,7 +3,7 @@
 #include <infiniband/mlx5dv.h>
 
 #include "mlx5.cuh"
-#include "bench.h"
+#include "fixture.h"
 
 struct Expected {
   mlx5_wqe_ctrl_seg control;
@@ -29,7 +29,7 @@ Expected expected(u64 number, bool is_word, bool signalled) {
 }
 
 void requests(u64 number, bool is_word) {
-  Bench b(64, number);
+  Fixture b(64, number);
   expect(is_word ? b.write() : b.put());
   Expected e = expected(number, is_word, true);
   char* slot = b.requests + number % DEPTH * MLX5_SEND_WQE_BB;
@@ -38,14 +38,14 @@ void requests(u64 number, bool is_word) {
   u32* record = reinterpret_cast<u32*>(b.extra);
   expect(record[MLX5_SND_DBR] == htobe32((number + 1) & 0xffff) && record[MLX5_RCV_DBR] == 0);
 
-  card::encode(b.lane, {number}, {TARGET + 0x2728, is_word ? WORD : SOURCE + 0x1718, TARGET_KEY,
+  card::encode(b.queue, {number}, {TARGET + 0x2728, is_word ? WORD : SOURCE + 0x1718, TARGET_KEY,
                                   SOURCE_KEY, is_word ? 8u : 0x1234u, is_word}, false);
   e = expected(number, is_word, false);
   expect(memcmp(slot, &e, sizeof e) == 0);
 }
 
 void completions(u32 bytes, u64 read) {
-  Bench b(bytes, 0xffff, read);
+  Fixture b(bytes, 0xffff, read);
   auto entry = [&](u64 number) {
     return reinterpret_cast<mlx5_cqe64*>(b.completions + (number % DEPTH + 1) * bytes) - 1;
   };
@@ -54,18 +54,18 @@ void completions(u32 bytes, u64 read) {
     mlx5dv_set_cqe_owner(entry(number), (number / DEPTH + !owned) % 2);
   };
   for (u64 number = read; number < read + DEPTH; number++) set(number, MLX5_CQE_INVALID, true);
-  expect(b.put() && !b.flush() && !b.notes.failure);
+  expect(b.put() && !b.flush() && !b.peer_status.failure);
   entry(read)->wqe_counter = htobe16(0xffff);
   set(read, MLX5_CQE_REQ, false);
   expect(!b.flush());
   set(read, MLX5_CQE_REQ, true);
-  expect(b.flush() && b.lane.ended == 0x10000);
-  expect(b.receipt == htobe32((read + 1) & 0xffffff));
+  expect(b.flush() && b.queue.completed == 0x10000);
+  expect(b.cq_doorbell == htobe32((read + 1) & 0xffffff));
 
   reinterpret_cast<mlx5_err_cqe*>(entry(read + 1))->syndrome = MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR;
   set(read + 1, MLX5_CQE_REQ_ERR, true);
   expect(b.put() && !b.flush());
-  expect(b.notes.failure == (1ull << 32 | MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR));
+  expect(b.peer_status.failure == (1ull << 32 | MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR));
 }
 
 int main() {

@@ -1,4 +1,5 @@
-// How a test steers the card, and hears from it. README.md lists the variables.
+// The environment variables by which a test controls the card, and the file in which the card
+// reports to the test. README.md lists them.
 
 #include <cstdarg>
 #include <cstdio>

@@ -1,4 +1,4 @@
-// The device, its domains and its regions.
+// The stand-in's verbs for the card itself, its protection domains and its memory regions.
 
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -35,7 +35,7 @@ Buffer::Buffer(Domain* domain, size_t bytes, size_t alignment, u64 kind) : bytes
     if (given != IBV_ALLOCATOR_USE_DEFAULT) {
       EXPECT(u64(given) % alignment == 0, "an allocator's %p is not aligned to %zu", given,
              alignment);
-      start = static_cast<char*>(given), lender = domain;
+      start = static_cast<char*>(given), allocator = domain;
       return;
     }
   }
@@ -44,13 +44,15 @@ Buffer::Buffer(Domain* domain, size_t bytes, size_t alignment, u64 kind) : bytes
 }
 
 Buffer::~Buffer() {
-  if (start && lender) lender->parent.free(lender, lender->parent.pd_context, start, kind);
-  if (start && !lender) munmap(start, bytes);
+  if (start && allocator) {
+    allocator->parent.free(allocator, allocator->parent.pd_context, start, kind);
+  }
+  if (start && !allocator) munmap(start, bytes);
 }
 
 bool Buffer::is_on_gpu() const {
   constexpr int MEMORY_TYPE = 2, DEVICE = 2;
-  void* driver = lender ? dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) : nullptr;
+  void* driver = allocator ? dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) : nullptr;
   void* ask = driver ? dlsym(driver, "cuPointerGetAttributes") : nullptr;
   int which = MEMORY_TYPE, type = 0;
   void* answer = &type;
@@ -226,7 +228,7 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* start, size_t bytes, int access) {
 int ibv_dereg_mr(ibv_mr* region) {
   Card& card = the_card();
   Lock lock(card.lock);
-  for (auto [number, qp] : card.queues) settle(*qp);
+  for (auto [number, qp] : card.queues) place_late_writes(*qp);
   card.local_keys[region->lkey] = card.remote_keys[region->rkey] = nullptr;
   static_cast<Domain*>(region->pd)->users--;
   delete static_cast<Region*>(region);

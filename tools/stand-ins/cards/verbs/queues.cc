@@ -33,7 +33,7 @@ u64 Work::bytes() const {
   return bytes;
 }
 
-Qp& rung(Context& context, u32 number) {
+Qp& doorbell_qp(Context& context, u32 number) {
   auto found = the_card().queues.find(number);
   EXPECT(found != the_card().queues.end() && found->second->direct &&
              found->second->context == &context.context,
@@ -44,7 +44,7 @@ Qp& rung(Context& context, u32 number) {
   return qp;
 }
 
-Completions& rung_ring(Context& context, u32 number) {
+Completions& doorbell_cq(Context& context, u32 number) {
   auto found = the_card().completion_queues.find(number & ~1);
   EXPECT(found != the_card().completion_queues.end() && found->second->rings[number & 1].start &&
              found->second->context == &context.context,
@@ -68,7 +68,7 @@ Cq* make_cq(ibv_context* context, int entries, void* tag, ibv_comp_channel* chan
   auto cq = std::make_unique<Cq>();
   cq->context = context, cq->cqe = entries, cq->cq_context = tag, cq->channel = channel;
   cq->domain = domain;
-  if (!card.provider->furnish(*cq)) return cq.reset(), refuse(ENOMEM);
+  if (!card.provider->allocate_rings(*cq)) return cq.reset(), refuse(ENOMEM);
   Lock lock(card.lock);
   cq->handle = (card.next_number + 1) & ~1, card.next_number += 3;
   cq->rings[0].number = cq->handle, cq->rings[1].number = cq->handle + 1;
@@ -105,7 +105,7 @@ Qp* make_qp(ibv_pd* pd, const ibv_qp_init_attr& wanted) {
   qp->context = pd->context, qp->pd = pd, qp->qp_context = wanted.qp_context;
   qp->send_cq = wanted.send_cq, qp->recv_cq = wanted.recv_cq, qp->qp_type = wanted.qp_type;
   qp->cap = cap, qp->signals_all = wanted.sq_sig_all;
-  if (!card.provider->furnish(*qp)) return qp.reset(), refuse(ENOMEM);
+  if (!card.provider->allocate_rings(*qp)) return qp.reset(), refuse(ENOMEM);
   Lock lock(card.lock);
   qp->qp_num = card.next_number++;
   count_uses(*qp, 1);
@@ -116,8 +116,8 @@ Qp* make_qp(ibv_pd* pd, const ibv_qp_init_attr& wanted) {
 int destroy(Qp* qp) {
   std::unique_ptr<Qp> outside_the_lock(qp);
   Lock lock(the_card().lock);
-  settle(*qp);
-  if (is_lane(*qp)) report("lane %lu %zu", qp->posted, qp->deepest);
+  place_late_writes(*qp);
+  if (is_rma_queue(*qp)) report("queue %lu %zu", qp->posted, qp->deepest);
   count_uses(*qp, -1);
   the_card().queues.erase(qp->qp_num);
   return 0;

@@ -18,12 +18,13 @@ void wake();
 void fail(Qp&, ibv_wc_status status);
 // Places a queue pair's late writes now, and sends the completions and the acknowledgement that
 // waited for them.
-void settle(Qp&);
+void place_late_writes(Qp&);
 // Adds an entry to a queue that is polled through verbs.
 void deliver(ibv_cq*, const ibv_wc&);
 
-// Whether the controls apply. Only a conduit's reliable queue pairs have no use for receives.
-inline bool is_lane(const Qp& qp) {
+// Whether a queue pair belongs to an RMA channel, and so obeys the test's controls. Only those
+// reliable queue pairs have no room for receives.
+inline bool is_rma_queue(const Qp& qp) {
   return qp.direct || (qp.qp_type == IBV_QPT_RC && qp.cap.max_recv_wr <= 1);
 }
 

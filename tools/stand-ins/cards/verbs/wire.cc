@@ -44,11 +44,11 @@ struct Stream {
 };
 
 static auto& outgoing = *new std::map<u64, Stream>;
-static int alarm_bell;
+static int wake_event;
 static bool asleep;
 
 void wake() {
-  if (std::exchange(asleep, false)) eventfd_write(alarm_bell, 1);
+  if (std::exchange(asleep, false)) eventfd_write(wake_event, 1);
 }
 
 static int open_socket(u64 card, int (*join)(int, const sockaddr*, socklen_t)) {
@@ -59,7 +59,7 @@ static int open_socket(u64 card, int (*join)(int, const sockaddr*, socklen_t)) {
   return close(opened), -1;
 }
 
-// The bytes that wait to go to a card, after `packet` has joined them.
+// Queues `packet` for a card, and returns the queued bytes so that the caller can append a payload.
 static std::string& send_to(u64 card, Packet packet) {
   Stream& stream = outgoing[card];
   if (stream.socket < 0) stream.socket = open_socket(card, connect);
@@ -67,8 +67,9 @@ static std::string& send_to(u64 card, Packet packet) {
   return stream.bytes.append(reinterpret_cast<char*>(&packet), sizeof packet);
 }
 
-// The memory that a key opens, or null. A kernel has no excuse but that the region has gone.
-static char* open_region(const Qp& qp, bool remote, u32 key, u64 address, u64 bytes, bool strict) {
+// The memory that a key gives access to, or null. With `strict`, which is for a kernel's requests,
+// any failure is a violation unless the region has been deregistered.
+static char* translate(const Qp& qp, bool remote, u32 key, u64 address, u64 bytes, bool strict) {
   auto& keys = remote ? the_card().remote_keys : the_card().local_keys;
   const char* side = remote ? "remote" : "local";
   auto found = keys.find(key);
@@ -83,7 +84,7 @@ static char* open_region(const Qp& qp, bool remote, u32 key, u64 address, u64 by
   EXPECT(!strict || inside, "%lu bytes at %#lx are outside the %s region of %zu at %#lx", bytes,
          address, side, region->length, region->iova);
   EXPECT(!strict || !remote || !(region->access & IBV_ACCESS_RELAXED_ORDERING),
-         "a kernel wrote to a region with relaxed ordering, where a signal vouches for nothing");
+         "a kernel wrote to a region with relaxed ordering, where a signal may pass its data");
   return allowed && inside ? static_cast<char*>(region->addr) + offset : nullptr;
 }
 
@@ -108,7 +109,7 @@ static void end_first(Qp& qp, ibv_wc_status status, bool more = false) {
 }
 
 void fail(Qp& qp, ibv_wc_status status) {
-  settle(qp);
+  place_late_writes(qp);
   qp.state = IBV_QPS_ERR;
   while (!qp.sends.empty()) end_first(qp, std::exchange(status, IBV_WC_WR_FLUSH_ERR));
   for (auto& receive : std::exchange(qp.receives, {})) {
@@ -127,8 +128,8 @@ void post(Qp& qp, Work work) {
   qp.sends.push_back(std::move(work));
   qp.deepest = std::max(qp.deepest, qp.sends.size());
   if (qp.state == IBV_QPS_ERR) return fail(qp, IBV_WC_WR_FLUSH_ERR);
-  if (is_lane(qp) && stall > 0ms) qp.held = Clock::now() + stall;
-  // The thread already means to come back for any that wait.
+  if (is_rma_queue(qp) && stall > 0ms) qp.held = Clock::now() + stall;
+  // If earlier requests are waiting to be sent, the card's thread is already due to run.
   if (qp.sends.size() == qp.sent + 1) wake();
 }
 
@@ -153,7 +154,7 @@ static void retry(Qp& qp, bool not_ready) {
   fail(qp, not_ready ? IBV_WC_RNR_RETRY_EXC_ERR : IBV_WC_RETRY_EXC_ERR);
 }
 
-static void hear_answer(Qp& qp, const Packet& answer) {
+static void handle_answer(Qp& qp, const Packet& answer) {
   if (answer.attempt != qp.attempt || qp.state != IBV_QPS_RTS) return;
   qp.acknowledged = answer.count + (answer.kind == Packet::DONE);
   if (answer.kind == Packet::REFUSED) return end_acknowledged(qp), fail(qp, IBV_WC_REM_ACCESS_ERR);
@@ -162,16 +163,16 @@ static void hear_answer(Qp& qp, const Packet& answer) {
 
 // Sends the next request. One that must fail waits until those before it have ended.
 static bool send_next(Qp& qp) {
-  static const u64 doomed = atoll(control("_FAIL").c_str());
+  static const u64 failing_request = atoll(control("_FAIL").c_str());
   static const std::string spoil = control("_SPOIL");
   const Work& work = qp.sends[qp.sent];
-  if (is_lane(qp) && work.count + 1 == doomed) {
+  if (is_rma_queue(qp) && work.count + 1 == failing_request) {
     if (qp.sent == 0) report("failed"), fail(qp, IBV_WC_REM_ACCESS_ERR);
     return false;
   }
   std::string data = work.data;
   for (auto& piece : work.pieces) {
-    char* start = open_region(qp, false, piece.lkey, piece.addr, piece.length, qp.direct);
+    char* start = translate(qp, false, piece.lkey, piece.addr, piece.length, qp.direct);
     if (!start && qp.sent == 0) fail(qp, IBV_WC_LOC_PROT_ERR);
     if (!start) return false;
     data.append(start, piece.length);
@@ -182,9 +183,9 @@ static bool send_next(Qp& qp) {
   packet.from = qp.qp_num, packet.to = datagram ? work.to_queue : qp.path.dest_qp_num;
   packet.attempt = qp.attempt, packet.psn = work.psn, packet.key = work.key;
   packet.immediate = work.immediate, packet.direct = qp.direct;
-  if (is_lane(qp) && spoil == "corrupt" && data.size() > 8) data[data.size() / 2] ^= 0x10;
+  if (is_rma_queue(qp) && spoil == "corrupt" && data.size() > 8) data[data.size() / 2] ^= 0x10;
   // The peer counts its packets and acknowledges it, but stores nothing.
-  if (is_lane(qp) && spoil == "drop") packet.opcode = IBV_WR_LOCAL_INV;
+  if (is_rma_queue(qp) && spoil == "drop") packet.opcode = IBV_WR_LOCAL_INV;
   send_to(datagram ? work.to_card : qp.peer, packet) += data;
   qp.sent++;
   if (datagram) end_first(qp, IBV_WC_SUCCESS);
@@ -195,12 +196,12 @@ static bool send_next(Qp& qp) {
 static Clock::time_point do_what_is_due(Card& card) {
   auto now = Clock::now(), next = now + 1h;
   for (auto [number, qp] : card.queues) {
-    if (qp->late_until <= now) settle(*qp);
+    if (qp->late_until <= now) place_late_writes(*qp);
     if (!qp->late.empty()) next = std::min(next, qp->late_until);
     if (qp->held <= now) end_acknowledged(*qp);
     if (qp->ended < qp->acknowledged) next = std::min(next, qp->held);
     if (qp->sent == qp->sends.size()) continue;
-    if (qp->resume <= now && is_lane(*qp) && chance(3)) qp->resume = now + 300us;
+    if (qp->resume <= now && is_rma_queue(*qp) && chance(3)) qp->resume = now + 300us;
     if (qp->resume > now) {
       next = std::min(next, qp->resume);
       continue;
@@ -221,7 +222,7 @@ static void land(char* to, const char* from, size_t bytes) {
   memcpy(to, from, bytes);
 }
 
-void settle(Qp& qp) {
+void place_late_writes(Qp& qp) {
   if (qp.late.empty()) return;
   for (; !qp.late.empty(); qp.late.pop_back()) {
     land(qp.late.back().to, qp.late.back().data.data(), qp.late.back().data.size());
@@ -234,9 +235,9 @@ void settle(Qp& qp) {
 // How long the bytes of a write that has just arrived take to reach memory, while later ones pass.
 static Clock::duration lateness(const Qp& qp) {
   static const auto chosen = 1ms * atoi(control("_LATE").c_str());
-  // A channel's set-up sends this many requests down each lane.
+  // A channel's set-up sends this many requests down each queue.
   constexpr u64 TEST_WRITE = 2;
-  if (chosen == 0ms || !is_lane(qp)) return chance(4) ? 200us : 0us;
+  if (chosen == 0ms || !is_rma_queue(qp)) return chance(4) ? 200us : 0us;
   return qp.late.empty() && qp.accepted >= TEST_WRITE ? chosen : 0ms;
 }
 
@@ -254,9 +255,9 @@ static Packet::Kind accept_request(Qp* qp, const Packet& packet, const char* dat
   if (packet.bytes + header > 0 && packet.opcode != IBV_WR_LOCAL_INV) {
     char* to = nullptr;
     if (!sends) {
-      to = open_region(*qp, true, packet.key, packet.address, packet.bytes, packet.direct);
+      to = translate(*qp, true, packet.key, packet.address, packet.bytes, packet.direct);
     } else if (ibv_sge room = qp->receives.front().second; packet.bytes + header <= room.length) {
-      to = open_region(*qp, false, room.lkey, room.addr, room.length, false);
+      to = translate(*qp, false, room.lkey, room.addr, room.length, false);
     }
     if (!to) return fail(*qp, IBV_WC_WR_FLUSH_ERR), Packet::REFUSED;
     if (auto delay = sends ? 0ns : lateness(*qp); delay > 0ns) {
@@ -281,7 +282,7 @@ static Packet::Kind accept_request(Qp* qp, const Packet& packet, const char* dat
 }
 
 // Handles the packets that have arrived whole. A run of successes gets one answer.
-static void hear_all(Card& card, std::string& bytes) {
+static void handle_packets(Card& card, std::string& bytes) {
   std::map<u32, Packet> successes;
   size_t at = 0;
   while (bytes.size() - at >= sizeof(Packet)) {
@@ -292,7 +293,7 @@ static void hear_all(Card& card, std::string& bytes) {
     auto found = card.queues.find(packet.to);
     Qp* qp = found == card.queues.end() ? nullptr : found->second;
     if (packet.kind >= Packet::DONE) {
-      if (qp) hear_answer(*qp, packet);
+      if (qp) handle_answer(*qp, packet);
       continue;
     }
     Packet answer = packet;
@@ -306,8 +307,9 @@ static void hear_all(Card& card, std::string& bytes) {
     } else if (answer.kind == Packet::DONE) {
       successes[answer.to] = answer;
     } else {
-      // It vouches for the requests before it. The sender heeds only the first of an attempt.
-      if (qp) settle(*qp);
+      // A refusal also acknowledges the requests before it. The sender heeds only the first refusal
+      // of each attempt.
+      if (qp) place_late_writes(*qp);
       send_to(packet.from_card, answer);
     }
   }
@@ -341,7 +343,7 @@ static void lose(Card& card, u64 peer) {
   std::unique_lock lock(card.lock);
   for (;;) {
     auto next = do_what_is_due(card);
-    std::vector<pollfd> watched = {{alarm_bell, POLLIN, 0}, {listener, POLLIN, 0}};
+    std::vector<pollfd> watched = {{wake_event, POLLIN, 0}, {listener, POLLIN, 0}};
     for (auto& [socket, bytes] : incoming) watched.push_back({socket, POLLIN, 0});
     size_t first_outgoing = watched.size();
     std::vector<u64> peers, lost;
@@ -359,28 +361,28 @@ static void lose(Card& card, u64 peer) {
     asleep = true, lock.unlock();
     ppoll(watched.data(), watched.size(), &limit, nullptr);
     eventfd_t count;
-    if (watched[0].revents) eventfd_read(alarm_bell, &count);
+    if (watched[0].revents) eventfd_read(wake_event, &count);
     lock.lock(), asleep = false;
 
     int joined = watched[1].revents ? accept4(listener, 0, 0, SOCK_CLOEXEC | SOCK_NONBLOCK) : -1;
     if (joined >= 0) incoming[joined];
-    bool heard = joined >= 0;
+    bool received = joined >= 0;
     for (size_t i = 2; i < first_outgoing; i++) {
       if (!watched[i].revents) continue;
       int socket = watched[i].fd;
       ssize_t got = recv(socket, room.data(), room.size(), 0);
-      if (got > 0) hear_all(card, incoming[socket].append(room.data(), got)), heard = true;
+      if (got > 0) handle_packets(card, incoming[socket].append(room.data(), got)), received = true;
       if (got == 0 || (got < 0 && errno != EAGAIN)) close(socket), incoming.erase(socket);
     }
     // A card's last answers are read before it counts as gone.
-    for (size_t i = first_outgoing; i < watched.size() && !heard; i++) {
+    for (size_t i = first_outgoing; i < watched.size() && !received; i++) {
       if (watched[i].revents & (POLLHUP | POLLERR)) lose(card, peers[i - first_outgoing]);
     }
   }
 }
 
 void start_wire(Card& card) {
-  alarm_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  wake_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   int listener = open_socket(card.address, bind);
   EXPECT(listen(listener, 1024) == 0, "cannot listen for other cards: %m");
   // Signals are for the program's own threads.

@@ -1,4 +1,5 @@
-//! `cargo xtask ibgda`.
+//! `cargo xtask ibgda`: runs the tests of direct mode on a model of each vendor's card, and then
+//! checks that the models catch planted bugs.
 
 mod models;
 mod planted;
@@ -56,11 +57,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         let mut tests = suite.on_card(card, 1, &steered)?;
         tests.args(["--ignored", filter]);
         suite.run(&format!("{card}: stalls and failures"), tests)?;
-        for lanes in [1, 3] {
+        for queues in [1, 3] {
             for (name, program) in ["channel", "ep"].iter().zip(&usual) {
-                let mut tests = suite.on_card(card, lanes, program)?;
+                let mut tests = suite.on_card(card, queues, program)?;
                 tests.args(["--ignored", filter]).args(LOCAL.map(|name| format!("--skip={name}")));
-                suite.run(&format!("{card}: {name}, ibgda_queues={lanes}"), tests)?;
+                suite.run(&format!("{card}: {name}, ibgda_queues={queues}"), tests)?;
             }
         }
     }
@@ -97,9 +98,9 @@ impl Suite {
         command
     }
 
-    fn on_card(&self, card: Card, lanes: usize, program: &Path) -> Result<Command> {
+    fn on_card(&self, card: Card, queues: usize, program: &Path) -> Result<Command> {
         let mut command = self.limited(program);
-        command.envs(self.models.environment(card)?).env("TENON_IBGDA_QUEUES", lanes.to_string());
+        command.envs(self.models.environment(card)?).env("TENON_IBGDA_QUEUES", queues.to_string());
         command.envs([("TENON_TRANSPORT", "ibgda"), ("TENON_IBGDA_MODE", "direct")]);
         Ok(command)
     }

@@ -112,7 +112,8 @@ fn build(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Compiles `files` as one unit and hands over the object, unless they are as they were.
+/// Compiles `files` as one unit and passes the object to `link`. Does nothing if their preprocessed
+/// text has not changed.
 fn compile(files: &[PathBuf], stem: &Path, link: impl Fn(&Path) -> Result<()>) -> Result<()> {
     let mut preprocess = compiler();
     for file in files {
@@ -129,7 +130,8 @@ fn compile(files: &[PathBuf], stem: &Path, link: impl Fn(&Path) -> Result<()>) -
     Ok(fs::rename(next, built)?)
 }
 
-/// Makes the library `name`, and its name without a version, lest a real one be found by that.
+/// Links the library `name`. It also gets its name without a version, so that a real library is not
+/// found under that.
 fn link(object: &Path, folder: &Path, name: &str, more: &[OsString]) -> Result<()> {
     let (library, next) = (folder.join(name), folder.join("next"));
     let flags = format!("-Wl,--no-undefined,-z,nodelete,-soname,{name}");
@@ -138,7 +140,7 @@ fn link(object: &Path, folder: &Path, name: &str, more: &[OsString]) -> Result<(
     symlink(name, &library.with_extension(""))
 }
 
-/// Writes what the kernel would say of the card.
+/// Writes the files that sysfs and /dev would have for the card.
 fn make_tree(card: Card, root: &Path) -> Result<()> {
     let Facts { name, driver, pci_id: [vendor, device], .. } = card.facts();
     let name = format!("{name}_0");

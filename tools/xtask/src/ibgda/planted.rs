@@ -9,9 +9,9 @@ use super::{Card, Suite};
 use crate::cuda::stand_in::{self, Source};
 use crate::process;
 
-/// It goes three times round each ring, with puts of whole packets.
+/// A test that goes three times round each ring, with puts of whole packets.
 const FULL_RING: &str = "puts_wait_for_room_in_a_full_ring";
-/// In it, writes pass the one before them.
+/// A test in which the card lets writes overtake the one before them.
 const LATE_WRITES: &str = "kernels_keep_their_order_among_late_writes_in_direct_mode";
 const WRONG_WORDS: &str = "words that were right at their signal";
 
@@ -39,7 +39,7 @@ const BUGS: &[Bug] = &[
         name: "overrun-ring",
         card: Card::Mlx5,
         file: "queue.cuh",
-        change: ["count > lane.room &&", "count > lane.room && false &&"],
+        change: ["count > queue.max_in_flight &&", "count > queue.max_in_flight && false &&"],
         test: FULL_RING,
         symptom: "is overrun",
     },
@@ -47,7 +47,7 @@ const BUGS: &[Bug] = &[
         name: "wrong-packet-numbers",
         card: Card::BnxtRe,
         file: "queue.cuh",
-        change: ["(bytes - 1) / lane.packet_bytes", "bytes / lane.packet_bytes"],
+        change: ["(bytes - 1) / queue.packet_bytes", "bytes / queue.packet_bytes"],
         test: FULL_RING,
         symptom: "the packet numbers",
     },
@@ -72,7 +72,7 @@ const BUGS: &[Bug] = &[
         name: "signal-passes-put",
         card: Card::Mlx5,
         file: "queue.cuh",
-        change: ["!queue::await_all(state, to", "false && !queue::await_all(state, to"],
+        change: ["!direct::await_all(state, to", "false && !direct::await_all(state, to"],
         test: LATE_WRITES,
         symptom: WRONG_WORDS,
     },
@@ -80,7 +80,7 @@ const BUGS: &[Bug] = &[
         name: "put-passes-put",
         card: Card::Ionic,
         file: "queue.cuh",
-        change: ["!queue::await_overlapping(", "false && !queue::await_overlapping("],
+        change: ["!direct::await_overlapping(", "false && !direct::await_overlapping("],
         test: LATE_WRITES,
         symptom: WRONG_WORDS,
     },
@@ -112,7 +112,8 @@ impl Bug {
         line.with_context(|| format!("the failure lacks {:?}:\n{said}", self.symptom))
     }
 
-    /// The sources with the bug, and without the other conduits, which need not be built.
+    /// The sources with the bug planted. The headers of the proxy and of other cards are left out,
+    /// to save building them.
     fn plant(&self) -> Result<Vec<Source>> {
         let mut sources = stand_in::sources()?;
         let others = Card::ALL.into_iter().filter(|&card| card != self.card);

@@ -1,4 +1,5 @@
-//! `cargo xtask rdma`.
+//! `cargo xtask rdma`: runs each step of the RDMA tests in an emulated guest, and lists those that
+//! failed.
 
 mod guest;
 mod steps;

@@ -90,7 +90,7 @@ fn conformance_on_new_rdma_core(guest: &Guest, filter: &str) -> Result<()> {
     }
     let libraries = environment.join("lib");
     let programs = binaries::tests("transport-ibverbs", "--test conformance")?;
-    // The dynamic linker is the witness of which libraries ran.
+    // The dynamic linker's log shows which libraries really ran.
     let script = format!(
         r#"libraries=$1
         shift

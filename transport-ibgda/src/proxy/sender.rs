@@ -1,11 +1,12 @@
-//! Turns writes into requests on queue pairs, and counts them as they end.
+//! Turns the writes from the proxy FIFO into requests on queue pairs, and counts them as they
+//! complete.
 //!
-//! A write waits in its lane's backlog, so a lane that is slow holds up no other until the ring is
-//! full. Each round posts a lane's backlog as one chain, of which only the last request asks for a
-//! completion. Writes to a peer that has failed never end, unless it is abandoned.
+//! A write waits in its queue's backlog, so a slow queue holds up no other until the FIFO is full.
+//! Each round posts a queue's backlog as one chain, of which only the last request asks for a
+//! completion. Writes to a peer that has failed never complete, unless that peer is abandoned.
 //!
 //! A card may place the writes of one queue pair in any order, as it does under adaptive routing.
-//! So a word stays in the backlog until all that was posted on its lane has completed, and a put
+//! So a word stays in the backlog until all that was posted on its queue has completed, and a put
 //! until all that was posted to the same bytes has. The writes behind them wait too.
 
 use std::collections::VecDeque;
@@ -21,10 +22,10 @@ use tenon_verbs::{
 };
 
 use super::SLOTS;
-use super::ring::{Source, Write};
-use crate::lanes::{self, Address};
+use super::fifo::{Source, Write};
+use crate::setup::{self, Address};
 
-/// The most requests under way on one lane. On all lanes together it is [`SLOTS`].
+/// The most requests in flight on one queue. On all queues together it is [`SLOTS`].
 const SENDS: usize = 256;
 const WORD: usize = size_of::<u64>();
 
@@ -37,116 +38,120 @@ struct Pending {
     offset: u64,
 }
 
-/// A request that is under way.
+/// A request that has been posted, and has not completed.
 struct Posted {
-    /// The ticket of the write that ends with it, if one does.
+    /// The ticket of the write, if this is the write's last request.
     ticket: Option<u64>,
     /// The bytes of the peer's block that it writes.
     target: Range<u64>,
 }
 
-struct Lane {
-    queue: QueuePair,
+struct Queue {
+    pair: QueuePair,
     backlog: VecDeque<Pending>,
     posted: VecDeque<Posted>,
-    /// The number of the first of those.
+    /// The sequence number of the first request in `posted`. A request's id holds its number.
     first: u32,
 }
 
 struct Peer {
-    /// None are left once it has been abandoned.
-    lanes: Vec<Lane>,
+    /// Empty once the peer has been abandoned.
+    queues: Vec<Queue>,
     /// This end, as the peer is told of it.
     address: Address,
     block: RemoteBuffer,
     failed: bool,
 }
 
-/// Which writes have ended. They end in order only within a lane.
+/// Tracks which writes have completed. They complete in order only within one queue.
 #[derive(Default)]
-struct Tally {
-    /// All tickets below it have.
-    ended: u64,
-    /// Whether each of the later ones has.
+struct Progress {
+    /// Every write with a lower ticket has completed.
+    completed: u64,
+    /// For each later ticket in turn, whether its write has completed.
     later: VecDeque<bool>,
 }
 
-impl Tally {
-    fn end(&mut self, ticket: u64) {
-        self.later[(ticket - self.ended) as usize] = true;
+impl Progress {
+    fn complete(&mut self, ticket: u64) {
+        self.later[(ticket - self.completed) as usize] = true;
         while self.later.front() == Some(&true) {
             self.later.pop_front();
-            self.ended += 1;
+            self.completed += 1;
         }
     }
 }
 
 /// What has been posted, for the log.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Costs {
+pub(super) struct Stats {
     pub(super) requests: usize,
     pub(super) signalled: usize,
     pub(super) inlined: usize,
 }
 
-pub(super) struct Poster {
+/// The queue pairs of one RMA channel, and the writes that wait for them or are in flight on them.
+pub(super) struct Sender {
     // The queue pairs come first, so that they stop before the memory goes.
     peers: Vec<Option<Peer>>,
     completions: Arc<CompletionQueue>,
     block: MemoryRegion,
-    /// A word for each slot of the ring, where its value lies while it is sent.
+    /// A registered word for each slot of the FIFO, from which that slot's value is sent.
     words: MemoryRegion,
     nic: Arc<Nic>,
-    lanes: usize,
+    queues: usize,
     pub(super) max_message: usize,
-    /// The peers and lanes that have a backlog.
+    /// The peers and queues that have a backlog.
     waiting: VecDeque<(usize, usize)>,
-    under_way: usize,
-    tally: Tally,
+    in_flight: usize,
+    progress: Progress,
     chain: Vec<SendRequest<'static>>,
-    /// Each blames its peer, if it has one.
+    /// The failures so far. Each blames the peer that it concerns, if there is one.
     pub(super) failures: Vec<Error>,
-    pub(super) costs: Costs,
+    pub(super) stats: Stats,
 }
 
-impl Poster {
-    /// The most memory that one holds, with the queues that the card's provider makes for it.
-    pub(super) fn footprint(peers: &[bool], lanes: usize) -> usize {
-        // Allowances for an entry of a provider's queue. The largest known are mlx5's: 256 bytes for
-        // a request, and 128 for a completion in a ring of twice the entries that were asked for.
+impl Sender {
+    /// The most host memory that a sender holds, including the rings that the card's provider makes
+    /// for it.
+    pub(super) fn footprint(peers: &[bool], queues: usize) -> usize {
+        // Allowances for an entry of a provider's queue. The largest known are mlx5's: 256 bytes
+        // for a request, and 128 for a completion in a ring of twice the entries that were asked
+        // for.
         const REQUEST: usize = 512;
         const COMPLETION: usize = 256;
         // For doorbells, records, addresses, and rounding each queue up to pages.
         let pages = 8 * rustix::param::page_size();
-        // A list that doubles holds its old memory too for a moment, hence the factors of two.
-        let lane = SENDS * (REQUEST + 2 * size_of::<Posted>()) + 2 * SLOTS * size_of::<Pending>();
+        // A vector that grows briefly holds its old allocation too, hence the factors of two.
+        let queue = SENDS * (REQUEST + 2 * size_of::<Posted>()) + 2 * SLOTS * size_of::<Pending>();
         let shared = SLOTS * (2 * COMPLETION + WORD + 2) + 2 * SENDS * size_of::<SendRequest<'_>>();
         let table = 2 * peers.len() * size_of::<Option<Peer>>();
-        lanes::count(peers, lanes) * (lane + pages) + shared + table + pages
+        setup::total_queues(peers, queues) * (queue + pages) + shared + table + pages
     }
 
     pub(super) fn new(
         nic: &Arc<Nic>,
         block: &Memory,
         peers: &[bool],
-        lanes: usize,
+        queues: usize,
     ) -> Result<Self> {
         let domain = nic.domain();
         let block = MemoryRegion::strictly_ordered(domain, block)?;
         let words = MemoryRegion::new(domain, &Memory::zeroed(SLOTS * WORD)?)?;
-        // A failure completes every request, and those of an abandoned peer may linger.
+        // Twice the requests in flight: a failure gives every request a completion, and those of an
+        // abandoned peer may still be in the completion queue.
         let channel = CompletionChannel::new(domain.context())?;
         let completions = CompletionQueue::new(&channel, 2 * SLOTS)?;
-        let lane = |_| {
+        let queue = |_| {
             let capacity = Capacity { sends: SENDS as u32, receives: 1, inline: WORD as u32 };
-            let queue = QueuePair::reliable(domain, &completions, nic.route().port, capacity)?;
-            Ok(Lane { queue, backlog: VecDeque::new(), posted: VecDeque::new(), first: 0 })
+            let pair = QueuePair::reliable(domain, &completions, nic.route().port, capacity)?;
+            Ok(Queue { pair, backlog: VecDeque::new(), posted: VecDeque::new(), first: 0 })
         };
         let peer = || {
-            let lanes = (0..lanes).map(lane).collect::<Result<Vec<_>>>()?;
-            let numbers = lanes.iter().map(|lane| lane.queue.number()).collect();
+            let queues = (0..queues).map(queue).collect::<Result<Vec<_>>>()?;
+            let numbers = queues.iter().map(|queue| queue.pair.number()).collect();
             let address = Address::new(nic, &block, numbers)?;
-            Ok(Peer { lanes, address, block: RemoteBuffer::default(), failed: false })
+            Ok(Peer { queues, address, block: RemoteBuffer::default(), failed: false })
         };
         let peers = peers.iter().map(|reached| reached.then(peer).transpose());
         Ok(Self {
@@ -156,13 +161,13 @@ impl Poster {
             block,
             words,
             nic: nic.clone(),
-            lanes,
+            queues,
             waiting: VecDeque::new(),
-            under_way: 0,
-            tally: Tally::default(),
+            in_flight: 0,
+            progress: Progress::default(),
             chain: Vec::new(),
             failures: Vec::new(),
-            costs: Costs::default(),
+            stats: Stats::default(),
         })
     }
 
@@ -174,90 +179,94 @@ impl Poster {
 
     pub(super) fn connect(&mut self, addresses: &[&[u8]]) -> Result<()> {
         for (rank, peer) in self.peers.iter_mut().enumerate() {
-            let Some(Peer { lanes, address, block, .. }) = peer else { continue };
+            let Some(Peer { queues, address, block, .. }) = peer else { continue };
             let other = addresses.get(rank).copied().unwrap_or_default();
             let paths;
-            (*block, paths) =
-                address.meet(other, self.nic.route()).map_err(|e| e.during(self.nic.name()))?;
-            for (lane, path) in lanes.iter().zip(&paths) {
-                lanes::connect(&lane.queue, path, address.psn)?;
+            (*block, paths) = address
+                .decode_peer(other, self.nic.route())
+                .map_err(|e| e.during(self.nic.name()))?;
+            for (queue, path) in queues.iter().zip(&paths) {
+                setup::connect(&queue.pair, path, address.psn)?;
             }
         }
         Ok(())
     }
 
-    /// The ticket of the next write.
+    /// The number of writes accepted, which is the ticket of the next.
     pub(super) fn taken(&self) -> u64 {
-        self.tally.ended + self.tally.later.len() as u64
+        self.progress.completed + self.progress.later.len() as u64
     }
 
-    /// The ticket of the first write that has not ended.
-    pub(super) fn ended(&self) -> u64 {
-        self.tally.ended
+    /// The ticket of the first write that has not completed.
+    pub(super) fn completed(&self) -> u64 {
+        self.progress.completed
     }
 
-    /// Takes the next write, unless it names what is not there.
+    /// Adds the next write to its queue's backlog. Fails if its peer, queue or bytes are out of
+    /// range.
     pub(super) fn accept(&mut self, write: Write) -> Result<()> {
-        let (Write { peer: rank, lane, offset, source }, ticket) = (write, self.taken());
+        let (Write { peer: rank, queue, offset, source }, ticket) = (write, self.taken());
         let size = self.block.memory().len() as u64;
         let fits = |start: u64, len| start.checked_add(len).is_some_and(|end| end <= size);
-        let (sound, start, len) = match source {
+        let (valid, start, len) = match source {
             Source::Block { start, len } => (fits(start, len), start, len),
             Source::Word(_) => (offset % 8 == 0, ticket % SLOTS as u64 * 8, 8),
         };
         let peer = self.peers.get_mut(rank).and_then(Option::as_mut);
-        let Some(peer) = peer.filter(|_| sound && fits(offset, len) && lane < self.lanes) else {
-            let lanes = self.lanes;
-            return Err(self.refusal(&format!(
-                "{write:?} does not fit a conduit of {size} bytes and {lanes} lanes, or its peers"
+        let Some(peer) = peer.filter(|_| valid && fits(offset, len) && queue < self.queues) else {
+            let queues = self.queues;
+            return Err(self.invalid_write(&format!(
+                "{write:?} does not fit an RMA channel of {size} bytes and {queues} queues, or \
+                 its peers"
             )));
         };
-        self.tally.later.push_back(false);
-        let Some(Lane { backlog, .. }) = peer.lanes.get_mut(lane).filter(|_| len > 0) else {
-            self.tally.end(ticket);
+        self.progress.later.push_back(false);
+        let Some(Queue { backlog, .. }) = peer.queues.get_mut(queue).filter(|_| len > 0) else {
+            self.progress.complete(ticket);
             return Ok(());
         };
         let (start, len) = (start as usize, len as usize);
         if let Source::Word(value) = source {
             // SAFETY: the word lies in the region, to which nothing refers. The write that used it
-            // last has ended, since the caller takes no more than `SLOTS` beyond those that have.
+            // last has completed, since the caller takes no more than `SLOTS` beyond those that
+            // have.
             unsafe { self.words.memory().as_ptr().add(start).cast::<u64>().write(value) };
         }
         if backlog.is_empty() {
-            self.waiting.push_back((rank, lane));
+            self.waiting.push_back((rank, queue));
         }
         let is_word = matches!(source, Source::Word(_));
         backlog.push_back(Pending { ticket, is_word, start, len, offset });
         Ok(())
     }
 
-    /// The error for a descriptor that makes no sense.
+    /// The error for an invalid slot of the FIFO.
     #[cold]
-    pub(super) fn refusal(&self, cause: &str) -> Error {
+    pub(super) fn invalid_write(&self, cause: &str) -> Error {
         let (name, remedy) = (self.nic.name(), "look for a wrong argument or a stray store");
         let message = format!("{name}: the ibgda proxy refused a write: {cause}; {remedy}");
         Error::new(ErrorKind::InvalidArgument, message)
     }
 
-    /// Posts as much of each backlog as there is room for and as may be under way together.
+    /// Posts as much of each backlog as the send queue's room and the rules of order allow.
     pub(super) fn post(&mut self) {
         for _ in 0..self.waiting.len() {
-            let Some((rank, lane)) = self.waiting.pop_front() else { break };
-            if let Err(error) = self.post_lane(rank, lane) {
+            let Some((rank, queue)) = self.waiting.pop_front() else { break };
+            if let Err(error) = self.post_queue(rank, queue) {
                 self.fail(rank, error);
             }
         }
     }
 
-    fn post_lane(&mut self, rank: usize, index: usize) -> Result<()> {
+    fn post_queue(&mut self, rank: usize, index: usize) -> Result<()> {
         let Some(peer) = self.peers[rank].as_mut().filter(|peer| !peer.failed) else {
             return Ok(());
         };
-        let Some(lane) = peer.lanes.get_mut(index) else { return Ok(()) };
-        let room = (SENDS - lane.posted.len()).min(SLOTS - self.under_way);
+        let Some(queue) = peer.queues.get_mut(index) else { return Ok(()) };
+        let room = (SENDS - queue.posted.len()).min(SLOTS - self.in_flight);
         self.chain.clear();
         while self.chain.len() < room
-            && let Some(write) = lane.backlog.front_mut()
+            && let Some(write) = queue.backlog.front_mut()
         {
             let len = write.len.min(self.max_message);
             let target = write.offset..write.offset + len as u64;
@@ -265,43 +274,44 @@ impl Poster {
                 write.is_word
                     || (earlier.target.start < target.end && target.start < earlier.target.end)
             };
-            if lane.posted.iter().any(must_follow) {
+            if queue.posted.iter().any(must_follow) {
                 break;
             }
             let region = if write.is_word { &self.words } else { &self.block };
             let (address, key) = (peer.block.address + write.offset, peer.block.key);
-            let number = lane.first.wrapping_add(lane.posted.len() as u32);
+            let number = queue.first.wrapping_add(queue.posted.len() as u32);
             self.chain.push(SendRequest {
-                id: ((rank * self.lanes + index) as u64) << 32 | u64::from(number),
+                id: ((rank * self.queues + index) as u64) << 32 | u64::from(number),
                 operation: Operation::Write { address, key, immediate: None },
                 source: region.segment(write.start..write.start + len),
                 signalled: false,
-                inline: write.is_word && lane.queue.inline_limit() >= WORD,
+                inline: write.is_word && queue.pair.inline_limit() >= WORD,
             });
             (write.start, write.len) = (write.start + len, write.len - len);
             write.offset += len as u64;
-            lane.posted
+            queue
+                .posted
                 .push_back(Posted { ticket: (write.len == 0).then_some(write.ticket), target });
             if write.len == 0 {
-                lane.backlog.pop_front();
+                queue.backlog.pop_front();
             }
         }
-        if !lane.backlog.is_empty() {
+        if !queue.backlog.is_empty() {
             self.waiting.push_back((rank, index));
         }
         let Some(last) = self.chain.last_mut() else { return Ok(()) };
         last.signalled = true;
-        self.under_way += self.chain.len();
-        self.costs.requests += self.chain.len();
-        self.costs.signalled += 1;
-        self.costs.inlined += self.chain.iter().filter(|request| request.inline).count();
+        self.in_flight += self.chain.len();
+        self.stats.requests += self.chain.len();
+        self.stats.signalled += 1;
+        self.stats.inlined += self.chain.iter().filter(|request| request.inline).count();
         // SAFETY: only words are sent inline, and they are the host's. The card reads any other
         // source through its region, which outlives the queue pair.
-        unsafe { lane.queue.post(&self.chain) }
+        unsafe { queue.pair.post(&self.chain) }
     }
 
-    /// Takes all the completions that there are.
-    pub(super) fn reap(&mut self) -> Result<()> {
+    /// Handles every completion that is waiting.
+    pub(super) fn poll_completions(&mut self) -> Result<()> {
         let mut room = [ibv_wc::zeroed(); 32];
         while let completions @ [_, ..] = self.completions.poll(&mut room)? {
             completions.iter().for_each(|completion| self.complete(completion));
@@ -311,17 +321,17 @@ impl Poster {
 
     fn complete(&mut self, completion: &ibv_wc) {
         let (place, number) = ((completion.wr_id >> 32) as usize, completion.wr_id as u32);
-        let (rank, index) = (place / self.lanes, place % self.lanes);
+        let (rank, index) = (place / self.queues, place % self.queues);
         let peer = self.peers.get_mut(rank).and_then(Option::as_mut).filter(|peer| !peer.failed);
-        let Some(lane) = peer.and_then(|peer| peer.lanes.get_mut(index)) else { return };
+        let Some(queue) = peer.and_then(|peer| peer.queues.get_mut(index)) else { return };
         if completion.status != IBV_WC_SUCCESS {
             return self.fail(rank, self.nic.completion_error(completion));
         }
-        let count = (number.wrapping_sub(lane.first) as usize + 1).min(lane.posted.len());
-        let tickets = lane.posted.drain(..count).filter_map(|request| request.ticket);
-        tickets.for_each(|ticket| self.tally.end(ticket));
-        lane.first = lane.first.wrapping_add(count as u32);
-        self.under_way -= count;
+        let count = (number.wrapping_sub(queue.first) as usize + 1).min(queue.posted.len());
+        let tickets = queue.posted.drain(..count).filter_map(|request| request.ticket);
+        tickets.for_each(|ticket| self.progress.complete(ticket));
+        queue.first = queue.first.wrapping_add(count as u32);
+        self.in_flight -= count;
     }
 
     #[cold]
@@ -330,16 +340,17 @@ impl Poster {
         self.failures.push(error.blaming([rank]));
     }
 
-    /// Destroys the lanes to a peer, and counts its writes as ended.
+    /// Destroys the queues to a peer, and counts its writes as completed.
     pub(super) fn abandon(&mut self, rank: usize) {
-        let lanes = self.peers[rank].iter_mut().flat_map(|peer| peer.lanes.drain(..));
-        for Lane { queue, backlog, posted, .. } in lanes {
-            // The card must stop reading before a flush says that it has.
-            drop(queue);
-            self.under_way -= posted.len();
+        let queues = self.peers[rank].iter_mut().flat_map(|peer| peer.queues.drain(..));
+        for Queue { pair, backlog, posted, .. } in queues {
+            // Destroy the queue pair first: once these writes count as completed, their sources may
+            // change.
+            drop(pair);
+            self.in_flight -= posted.len();
             let tickets = posted.iter().filter_map(|request| request.ticket);
             let tickets = tickets.chain(backlog.iter().map(|write| write.ticket));
-            tickets.for_each(|ticket| self.tally.end(ticket));
+            tickets.for_each(|ticket| self.progress.complete(ticket));
         }
         self.failures.retain(|error| error.ranks() != [rank]);
     }

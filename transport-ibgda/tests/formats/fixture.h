@@ -1,4 +1,4 @@
-// One lane in plain memory, for a program that has included a card's header.
+// A test fixture: one queue in plain memory. Include a card's header before this one.
 
 #pragma once
 
@@ -42,37 +42,39 @@ inline bool holds(const void* at, const std::string& text) {
   return memcmp(at, bytes.data(), bytes.size()) == 0;
 }
 
-inline bool impatient() { return false; }
+inline bool give_up() { return false; }
 
-constexpr u32 DEPTH = 64, ROOM = 48, QUEUE = 0xabcde, SOURCE_KEY = 0x51525354, TARGET_KEY = 0x61626364;
+constexpr u32 DEPTH = 64, MAX_IN_FLIGHT = 48, QUEUE = 0xabcde;
+constexpr u32 SOURCE_KEY = 0x51525354, TARGET_KEY = 0x61626364;
 constexpr u64 SOURCE = 0x1112131415160000, TARGET = 0x2122232425260000, WORD = 0x0807060504030201;
 
-struct Bench {
+struct Fixture {
   State state{KIND, SOURCE, SOURCE_KEY, 1, 1, 0};
-  Lane lane{};
-  Notes notes{};
-  u64 doorbell = 0, receipt = 0, bookmark = 0, extra[2 * DEPTH] = {};
-  Span spans[queue::SPANS] = {};
+  Queue queue{};
+  PeerStatus peer_status{};
+  u64 doorbell = 0, cq_doorbell = 0, read_count = 0, extra[2 * DEPTH] = {};
+  Span spans[direct::SPANS] = {};
   // Where `put_next` writes.
   u64 next = 0x10000;
   alignas(128) char requests[DEPTH * 64] = {}, completions[DEPTH * 128] = {};
 
   // As if `count` requests of one packet each had come and gone, and `read` completions.
-  Bench(u32 completion_bytes, u64 count = 0, u64 read = 0) {
-    lane = {requests, completions, &doorbell, &receipt, QUEUE, 0, extra, DEPTH, DEPTH,
-            completion_bytes, ROOM, &notes, &bookmark, spans, TARGET, TARGET_KEY, 0, 1024, 1 << 20};
-    lane.reserved = count + (count << queue::COUNT_BITS);
-    lane.published = lane.ended = count;
-    lane.completions_read = read;
+  Fixture(u32 completion_bytes, u64 count = 0, u64 read = 0) {
+    queue = {requests, completions, &doorbell, &cq_doorbell, QUEUE, 0, extra, DEPTH, DEPTH,
+             completion_bytes, MAX_IN_FLIGHT, &peer_status, &read_count, spans, TARGET, TARGET_KEY,
+             0, 1024, 1 << 20};
+    queue.reserved = count + (count << direct::COUNT_BITS);
+    queue.published = queue.completed = count;
+    queue.completions_read = read;
   }
 
-  bool put(u64 bytes = 0x1234) { return rma::put(state, 0, 0, 0x2728, 0x1718, bytes, impatient); }
+  bool put(u64 bytes = 0x1234) { return rma::put(state, 0, 0, 0x2728, 0x1718, bytes, give_up); }
   // A put that overlaps no other.
-  bool put_next(u64 bytes = 8) { return rma::put(state, 0, 0, next += bytes, 0, bytes, impatient); }
-  bool write() { return rma::write(state, 0, 0, 0x2728, WORD, impatient); }
-  bool flush() { return rma::flush(state, impatient); }
+  bool put_next(u64 bytes = 8) { return rma::put(state, 0, 0, next += bytes, 0, bytes, give_up); }
+  bool write() { return rma::write(state, 0, 0, 0x2728, WORD, give_up); }
+  bool flush() { return rma::flush(state, give_up); }
 
   void complete(u32 index, const std::string& text) {
-    bytes_of(text).copy(completions + index * lane.completion_bytes, lane.completion_bytes);
+    bytes_of(text).copy(completions + index * queue.completion_bytes, queue.completion_bytes);
   }
 };
