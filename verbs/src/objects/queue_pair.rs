@@ -227,7 +227,7 @@ impl QueuePair {
         self.handle.as_ptr()
     }
 
-    /// Its number, for an [`Endpoint`].
+    /// The queue pair number (QPN), which the other side needs to connect.
     pub fn number(&self) -> u32 {
         // SAFETY: the queue pair is live.
         unsafe { (*self.as_ptr()).qp_num }
