@@ -4,17 +4,19 @@
 // only grows, and whoever sees its value also sees all that its writer put before. Ranks are the
 // group's. An argument out of bounds fails the channel, and no wait outlasts that or the deadline.
 //
-// A peer's window is either mapped, or behind a conduit. That orders writes only within a lane, so a
-// signal is written on every lane, to a word for each, and its value is the least of those words.
+// A peer's window is either mapped into this GPU, or *remote*: reached over a network, through the
+// RMA channel of `rma.cuh`. An RMA channel orders writes only within one of its queues. So a signal
+// to a remote peer is written on every queue, to one word for each, and its value is the least of
+// those words.
 
 #pragma once
 
 #include "rma.cuh"
 #include "ptx.cuh"
 
-// Says in a cubin which version of `rma.cuh` went into it.
+// Records in the cubin which version of `rma.cuh` it was compiled with.
 extern "C" {
-__device__ tenon::u64 tenon_conduit_kind = tenon::rma::KIND;
+__device__ tenon::u64 tenon_rma_kind = tenon::rma::KIND;
 }
 
 namespace tenon {
@@ -33,7 +35,7 @@ struct Peer {
   u64* signals;
   // Whether kernels may store to its window.
   u64 mapped;
-  // Whether the conduit leads to it, and then both addresses are null.
+  // Whether it is reached through the RMA channel, in which case both addresses are null.
   u64 remote;
 };
 
@@ -44,24 +46,34 @@ struct Channel {
   u64 bytes;
   u64 timeout_ns;
   const Peer* peers;
-  // The start of this rank's block: the signals to it, by writer, `stride` words apart.
-  u64* inbox;
+  // This rank's block of memory, which holds its signals and then its window. Each writer's signals
+  // start `stride` words after those of the writer before.
+  u64* block;
   u64 stride;
-  // The words of a signal, of which a mapped writer uses the first.
-  u64 lanes;
+  // The RMA channel's queues to each peer, or 1 with no RMA channel. A signal has one word for each
+  // queue, and a mapped writer uses only the first.
+  u64 queues;
   // Null if no peer is remote.
-  const rma::State* outlet;
+  const rma::State* rma_state;
   // Not zero once the channel has failed.
   u64* broken;
   Status* status;
 };
 
 // The codes of a fault that are the channel's own. Those from 256 up are for its users.
-enum Fault : u64 { TIMED_OUT = 1, BAD_PUT, BAD_SIGNAL, STALLED, UNSENT, FOREIGN, GARBLED };
+enum Fault : u64 {
+  TIMED_OUT = 1,
+  BAD_PUT,
+  BAD_SIGNAL,
+  STALLED,
+  WRITE_FAILED,
+  WRONG_TRANSPORT,
+  CORRUPTED,
+};
 
 TENON_INLINE bool failed(const Channel& channel) { return load_acquire(channel.broken) != 0; }
 
-// Fails the channel on every rank. The host hears of the first call.
+// Fails the channel on every rank. Only the first call's code and details reach the host.
 TENON_INLINE void fail(const Channel& channel, u64 code, u64 a, u64 b, u64 c) {
   if (atomic_compare_swap(channel.broken, 0, 1) == 0) {
     u64* fault = channel.status->fault;
@@ -79,26 +91,28 @@ TENON_INLINE bool is_rank(const Channel& channel, int rank) {
 // This rank's window.
 TENON_INLINE char* window(const Channel& channel) { return channel.peers[channel.rank].window; }
 
-// The window of `rank` if stores reach it from here, and otherwise null. They count as puts.
+// The window of `rank` if this GPU may store to it, and otherwise null. A signal covers such stores
+// as it covers puts.
 TENON_INLINE char* mapped(const Channel& channel, int rank) {
   return is_rank(channel, rank) && channel.peers[rank].mapped ? channel.peers[rank].window : nullptr;
 }
 
-// Stands in every loop that waits. A call pauses, and returns false once the channel has failed,
-// which it does with this fault at the deadline.
-struct Patience {
+// The back-off and deadline of a polling loop, which calls it once for each poll. A call pauses,
+// and returns false once the channel has failed. At the deadline, it fails the channel itself, with
+// the fault `code` and the details `a`, `b` and `c`.
+struct SpinWait {
   const Channel& channel;
   u64 code, a, b, c;
-  u64 start = 0, host_start = 0, looks = 0;
+  u64 start = 0, host_start = 0, polls = 0;
 
   TENON_INLINE bool operator()() {
-    // The host's flag is a trip over PCIe away, so it is read once in this many looks.
+    // Reading the host's abort flag crosses PCIe, so it is done only once in this many polls.
     constexpr u32 PERIOD = 64;
     if (failed(channel)) return false;
-    if (looks++ == 0) start = now_ns();
-    if (looks % PERIOD == 0) {
+    if (polls++ == 0) start = now_ns();
+    if (polls % PERIOD == 0) {
       if (load_acquire(&channel.status->aborted)) store_release(channel.broken, 1);
-      if (looks == PERIOD) host_start = load_acquire(&channel.status->host_ns);
+      if (polls == PERIOD) host_start = load_acquire(&channel.status->host_ns);
       if (i64(now_ns() - start) > i64(channel.timeout_ns) &&
           load_acquire(&channel.status->host_ns) - host_start > channel.timeout_ns) {
         fail(channel, code, a, b, c);
@@ -109,29 +123,31 @@ struct Patience {
   }
 };
 
-// Calls `send` with the conduit and a `Patience`, unless the channel has failed. `to` is the rank to
-// blame, or -1.
+// Calls `send` with the RMA channel's state and a `SpinWait`, unless the channel has failed. If
+// `send` fails, the fault blames rank `to`, or no rank for -1.
 template <class Send>
-TENON_INLINE bool through_conduit(const Channel& channel, int to, Send send) {
-  if (channel.outlet->kind != rma::KIND) fail(channel, FOREIGN, 0, 0, 0);
+TENON_INLINE bool post_rma(const Channel& channel, int to, Send send) {
+  if (channel.rma_state->kind != rma::KIND) fail(channel, WRONG_TRANSPORT, 0, 0, 0);
   if (failed(channel)) return false;
-  Patience patient{channel, STALLED, u64(to), 0, 0};
-  if (send(*channel.outlet, patient)) return true;
-  fail(channel, UNSENT, to, 0, 0);
+  SpinWait keep_waiting{channel, STALLED, u64(to), 0, 0};
+  if (send(*channel.rma_state, keep_waiting)) return true;
+  fail(channel, WRITE_FAILED, to, 0, 0);
   return false;
 }
 
-// The lanes take turns at stripes of the peer's window. That spreads a large put over them, and
-// keeps two puts to the same bytes in order. Each thread of the warp sends other stripes.
+// A put to a remote peer. Stripes of the peer's window are assigned to the queues round-robin. That
+// spreads a large put over all queues, and keeps two puts to the same bytes on one queue, and so in
+// order. Each thread of the warp sends different stripes.
 TENON_INLINE void put_stripes(const Channel& channel, int to, u64 offset, u64 source, u64 bytes) {
   constexpr u64 STRIPE = 64 << 10;
-  const u64 base = window(channel) - reinterpret_cast<char*>(channel.inbox), end = offset + bytes;
+  const u64 base = window(channel) - reinterpret_cast<char*>(channel.block), end = offset + bytes;
   for (u64 stripe = offset / STRIPE + threadIdx.x % WARP; stripe * STRIPE < end; stripe += WARP) {
     const u64 first = stripe * STRIPE > offset ? stripe * STRIPE : offset;
     const u64 last = (stripe + 1) * STRIPE < end ? (stripe + 1) * STRIPE : end;
-    through_conduit(channel, to, [&](const rma::State& state, Patience& patient) {
-      return first == last || rma::put(state, to, u32(stripe) % u32(channel.lanes), base + first,
-                                           base + source + (first - offset), last - first, patient);
+    post_rma(channel, to, [&](const rma::State& state, SpinWait& keep_waiting) {
+      return first == last ||
+             rma::put(state, to, u32(stripe) % u32(channel.queues), base + first,
+                      base + source + (first - offset), last - first, keep_waiting);
     });
   }
 }
@@ -166,19 +182,20 @@ TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u6
   __syncwarp();
 }
 
-// Raises this rank's signal `number` on `to`. One thread calls it. It vouches for that thread's
-// puts and stores, and for those that a barrier or an acquire has ordered before it. So once the
-// channel has failed, when those may be missing, it does nothing.
+// Raises this rank's signal `number` on `to`. One thread calls it. A reader that sees the value
+// also sees that thread's earlier puts and stores, and those that a barrier or an acquire has
+// ordered before the call. Once the channel has failed, those may be missing, so then it does
+// nothing.
 TENON_INLINE void signal(const Channel& channel, int to, int number, u64 value) {
   if (!is_rank(channel, to) || u64(number) >= channel.signals) {
     return fail(channel, BAD_SIGNAL, to, number, 0);
   }
-  const u64 word = number * channel.lanes;
+  const u64 word = number * channel.queues;
   if (channel.peers[to].remote) {
-    through_conduit(channel, to, [&](const rma::State& state, Patience& patient) {
-      for (int lane = 0; lane < int(channel.lanes); lane++) {
-        const u64 offset = (channel.rank * channel.stride + word + lane) * sizeof(u64);
-        if (!rma::write(state, to, lane, offset, value, patient)) return false;
+    post_rma(channel, to, [&](const rma::State& state, SpinWait& keep_waiting) {
+      for (int queue = 0; queue < int(channel.queues); queue++) {
+        const u64 offset = (channel.rank * channel.stride + word + queue) * sizeof(u64);
+        if (!rma::write(state, to, queue, offset, value, keep_waiting)) return false;
       }
       return true;
     });
@@ -202,18 +219,18 @@ TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
     fail(channel, BAD_SIGNAL, from, number, 0);
     return false;
   }
-  const u64* words = &channel.inbox[from * channel.stride + number * channel.lanes];
-  const int lanes = channel.peers[from].remote ? channel.lanes : 1;
-  Patience patient{channel, TIMED_OUT, u64(from), u64(number), value};
+  const u64* words = &channel.block[from * channel.stride + number * channel.queues];
+  const int queues = channel.peers[from].remote ? channel.queues : 1;
+  SpinWait keep_waiting{channel, TIMED_OUT, u64(from), u64(number), value};
   do {
     u64 least = load_acquire(words);
-    for (int lane = 1; lane < lanes; lane++) {
-      const u64 word = load_acquire(words + lane);
+    for (int queue = 1; queue < queues; queue++) {
+      const u64 word = load_acquire(words + queue);
       least = word < least ? word : least;
     }
     if (seen) *seen = least;
     if (least >= value) return true;
-  } while (patient());
+  } while (keep_waiting());
   return false;
 }
 
@@ -221,9 +238,9 @@ TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
 // the channel has failed.
 TENON_INLINE bool flush(const Channel& channel) {
   // Over mapped memory, a put has read its source by the time that it returns.
-  if (!channel.outlet) return !failed(channel);
-  return through_conduit(channel, -1, [](const rma::State& state, Patience& patient) {
-    return rma::flush(state, patient);
+  if (!channel.rma_state) return !failed(channel);
+  return post_rma(channel, -1, [](const rma::State& state, SpinWait& keep_waiting) {
+    return rma::flush(state, keep_waiting);
   });
 }
 

@@ -1,9 +1,17 @@
 // What the kernels of dispatch and combine share. `src/ep/step.rs` has the same structs, and
-// `ep/src/layout.rs` defines the letters.
+// `ep/src/layout.rs` defines the chunks, records and rings in which tokens travel.
 //
-// A *step* takes one round of the tokens of some sources through this rank, as a few kernels in
-// stream order. Only `ep_collect` waits, and only for other ranks. Whatever a peer or the caller
-// wrote is checked by it or by `ep_survey`, so the kernels that move data trust their tables.
+// A token's own rank is its *source*, and each of its top-k experts is a *pick*. Each source is the
+// root of a tree of ranks: dispatch goes down the tree, and combine comes up. A source sends its
+// tokens in *rounds* of at most one chunk to each child.
+//
+// A *step* takes one round of some sources through this rank, as a few kernels in stream order:
+//
+//     dispatch: ep_wait, ep_route, ep_scatter, ep_send
+//     combine:  ep_wait, ep_gather, ep_send
+//
+// Only `ep_wait` waits, and only for other ranks. It and `ep_route` check whatever a peer or the
+// caller wrote, so the kernels that move data can trust their tables.
 
 #pragma once
 
@@ -11,28 +19,32 @@
 
 namespace tenon {
 
+// The signals and the flag that `ep/src/layout.rs` defines.
 constexpr int WRITTEN = 0, READ = 1;
 constexpr u64 CLOSED = 1ull << 62;
 constexpr u64 LINE = 64;
 constexpr u32 SCALE_BLOCK = 128;
 
 // The `place` of an id of -1.
-constexpr u16 NOWHERE = 0xffff;
-// In the place of a link: the expert is on this rank, or is not this rank's to reach.
+constexpr u16 NO_EXPERT = 0xffff;
+// Values of `Route::link` that name no link: the expert is on this rank, or the token reaches it by
+// a path that does not go through this rank.
 constexpr u32 HERE = 0, NONE = ~0u;
 
-// Each but the first names the rank at fault.
+// The codes that these kernels pass to `fail`, which `src/ep/faults.rs` turns into errors. For each
+// but the first, the first detail is the rank at fault.
 enum ExchangeFault : u64 {
   UNKNOWN_EXPERT = 256,
   OTHER_CALL,
   DROPPED,
-  OUT_OF_TURN,
-  UNKNOWN_HOLDER,
+  OUT_OF_ORDER,
+  UNKNOWN_RANK,
   UNCOUNTED,
   MISSING,
   OTHER_RESULTS,
 };
 
+// `ChunkHeader` of `ep/src/layout.rs`.
 struct Header {
   u64 call[3];
   u32 source, round, count, spare[7];
@@ -43,46 +55,51 @@ struct alignas(8) Pick {
   float weight;
 };
 
-// An edge of a source's tree that ends on this rank. Sources are numbered by their *position*:
-// this rank, those that send to it themselves, and the rest. Link `p` leads to the parent for
-// position `p`, and the links to children follow, in the order in which their results are added.
+// An edge of a source's tree that has this rank at one end. Sources are numbered by their
+// *position*: first this rank, then those that send to it directly, and then those whose tokens are
+// forwarded to it. Link `p` leads to the parent for position `p`. The links to children follow, in
+// the order in which their results are added.
 struct Link {
   u32 source, peer;
-  // How many of a step's letters go through the same ring before this link's, and after it.
+  // How many of a step's chunks go through the same ring before this link's chunk, and after it.
   u32 before, after;
 };
 
-// The rings between this rank and a peer, and the letters that have gone through them.
+// The two rings between this rank and a peer: their length and their first slots, and the number of
+// chunks that this rank has written to one and read from the other.
 struct Rings {
-  u64 slots, inbox, outbox, written, opened;
+  u64 slots, recv_start, send_start, written, consumed;
 };
 
-// A pick of a token that came to this rank.
-struct Stop {
+// Where one pick of a token goes from this rank.
+struct Route {
   Pick pick;
   u32 link;
-  // Its row among the source's for its expert, or its token's record in the link's letter. Of a
-  // token's stops on one link to a child, all but the first have NONE.
+  // For an expert on this rank, the pick's row among those that the source has for the expert. For
+  // a link to a child, the token's record in that link's chunk; a token travels there only once, so
+  // its later routes on the same link have NONE.
   u32 number;
-  // The place of its term among the token's.
-  u32 turn;
+  // The index of its term in the token's sum.
+  u32 order;
 };
 
-// What a stop adds to its token's sum.
+// What one route adds to its token's sum in combine: nothing, a row of this rank's results, or a
+// record from a child, which is a single unweighted row or a weighted sum in f32.
 struct alignas(16) Term {
   enum Kind : u32 { NOTHING, ROW, LONE_ROW, SUM } kind;
   u32 link;
-  // A row of the results, or a line of the link's letter.
+  // A row of the results, or the cache line at which the record starts in the link's chunk.
   u32 at;
   float weight;
 };
 
-// Where a token's result goes in the letter to the parent.
+// The cache line at which a token's result starts in the chunk to the parent, and whether the
+// result is a single row instead of a sum.
 struct Reply {
   u32 line, is_lone;
 };
 
-// The records of a link's letters in one round, and how many of combine's are sums.
+// The number of records in a link's chunk of one round, and how many of them are sums in combine.
 struct Tally {
   u32 records, sums;
 };
@@ -105,60 +122,69 @@ struct Fixed {
   // By position and then by rank, the link that leads there.
   const u32* branches;
   Rings* rings;
-  // By link, the letter that has come.
+  // By link, the slot that holds this step's incoming chunk.
   const char** arrived;
-  // Each has a block of `width` for each source's rank: a spare, and a number for each expert.
-  // They are the rows that it has announced, those that have come, and where they start.
-  u32 *announced, *found, *starts;
-  // The blocks of a survey that have ended.
-  u32* surveyed;
-  // Whether a wait has failed, after which no slot is this rank's to write.
+  // Each has `width` entries for each source's rank: one that kernels skip, and then one for each
+  // local expert. They are the rows that the source has said it will send, those that have arrived,
+  // and the index of the first of them.
+  u32 *expected, *received, *starts;
+  // How many blocks of the running `ep_route` have finished.
+  u32* finished_blocks;
+  // Whether a wait has failed. A peer may then still be reading its slots, so none may be written.
   u32* halted;
+  // The size of a slot, the start of the window's staging half, the start of a token in its record,
+  // and the sizes of combine's two kinds of record.
   u64 slot, mirror, token_at, lone_record, sum_record;
   u32 rank, ranks, experts, local_experts, width, alignment;
   u32 hidden, top_k, chunk, most_rounds, link_count;
   u32 is_pipelined, power_of_two_scales, spare;
 };
 
-// A handle's memory. Tallies are by round and link, and the rest by position, round and token.
-struct Visits {
+// The routing tables of one dispatch, which its handle keeps for combine. Tallies are indexed by
+// round and link, and the rest by position, round and token.
+struct RouteTables {
   Term* terms;
-  Stop* stops;
+  Route* routes;
   Reply* replies;
   Tally* tallies;
 };
 
 // Where this rank's own picks come from: an `earlier` handle if there is one.
 struct Picks {
-  const Stop* earlier;
+  const Route* earlier;
   const void* ids;
   const float* weights;
   u64 id_bytes;
 };
 
+// The output of a dispatch: the device's addresses of the parts of the caller's `Rows`.
 struct Rows {
   char* values;
   float *scales, *weights;
   u32 *offsets, *counts;
 };
 
+// Flags that say what a step does.
 enum Task : u32 {
   COMBINES = 1,
-  // A survey ends by laying out the rows.
+  // `ep_route` ends by laying out the rows, as `ep_arrange` would.
   ARRANGES = 2,
+  // The rows are added to the experts' load counters.
   ADDS_LOAD = 4,
-  // Tokens go into letters, into rows, or both.
-  PASSES_ON = 8,
+  // `ep_scatter` writes tokens into outgoing chunks, into this rank's rows, or both.
+  SENDS = 8,
   DELIVERS = 16,
+  // Combine multiplies each row by its pick's weight.
   WEIGHS = 32,
   // Between the halves of a combine, `kept` has the sums of this rank's own rows.
   KEEPS_SUMS = 64,
   TAKES_SUMS = 128,
 };
 
+// The parameters of every kernel.
 struct Step {
   Fixed fixed;
-  Visits visits;
+  RouteTables routing;
   Picks picks;
   Rows rows;
   // The caller's tokens or results, and its output.
@@ -168,6 +194,7 @@ struct Step {
   u64 call[3];
   // A token's values as they travel, where its scales start, and its record.
   u64 values, scales_at, record;
+  // The step's sources, and the links whose chunks it reads and writes.
   Range positions, incoming, outgoing;
   u32 round, rounds, tokens;
   // The most tokens that one of the sources has in this round.
@@ -180,32 +207,33 @@ TENON_INLINE u32 lanes_below() { return (1u << lane()) - 1; }
 TENON_INLINE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 
 TENON_INLINE Tally& tally(const Step& s, u32 link) {
-  return s.visits.tallies[u64(s.round) * s.fixed.link_count + link];
+  return s.routing.tallies[u64(s.round) * s.fixed.link_count + link];
 }
 
-// Where a source's tokens of this round start in the handle.
-TENON_INLINE u64 first_visit(const Step& s, u32 position) {
+// The index in the routing tables of a source's first token of this round.
+TENON_INLINE u64 first_token(const Step& s, u32 position) {
   return (u64(position) * s.fixed.most_rounds + s.round) * s.fixed.chunk;
 }
 
-// The lines that so many records of combine take up.
+// The cache lines that so many records of combine take up.
 TENON_INLINE u32 lines(const Fixed& f, Tally t) {
   return ((t.records - t.sums) * f.lone_record + t.sums * f.sum_record) / LINE;
 }
 
-// The slot of a letter that this step sends.
-struct Outbox {
-  // Where to write it: in the reader's window, or in the mirror in this rank's.
+// The slot of a chunk that this step sends.
+struct SendSlot {
+  // Where to write the chunk: straight into the reader's window if that is mapped. Otherwise it is
+  // staged in the second half of this rank's window, at `source`, and later put to `target`.
   char* slot;
   bool is_staged;
   u64 target, source;
 };
 
-TENON_INLINE Outbox outbox(const Fixed& f, Link link) {
+TENON_INLINE SendSlot send_slot(const Fixed& f, Link link) {
   const Rings& rings = f.rings[link.peer];
   const u64 index = (rings.written + link.before) % rings.slots;
-  const u64 target = (rings.outbox + index) * f.slot;
-  const u64 source = f.mirror + (rings.inbox + index) * f.slot;
+  const u64 target = (rings.send_start + index) * f.slot;
+  const u64 source = f.mirror + (rings.recv_start + index) * f.slot;
   char* theirs = mapped(*f.channel, link.peer);
   return {theirs ? theirs + target : window(*f.channel) + source, !theirs, target, source};
 }

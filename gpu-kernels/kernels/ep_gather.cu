@@ -1,5 +1,5 @@
-// Combine's data. A lane adds up one piece of each of a token's terms, in the host's order and with
-// its roundings, and so gets its bits.
+// Moves the data of a combine. Each lane adds up 16 bytes of each of a token's terms, in the host's
+// order and with its roundings, so the results have the same bits as the host's.
 
 #include "ep_rows.cuh"
 
@@ -17,12 +17,12 @@ struct Addend {
   float weight;
 };
 
-TENON_INLINE Addend addend(const Step& s, Term term, u32 turn, const float* kept, u32 len) {
-  if (turn >= s.fixed.top_k) return {};
+TENON_INLINE Addend addend(const Step& s, Term term, u32 order, const float* kept, u32 len) {
+  if (order >= s.fixed.top_k) return {};
   const float weight = s.tasks & WEIGHS ? term.weight : 1.0f;
   if (term.kind == Term::ROW) {
     if (!(s.tasks & TAKES_SUMS)) return {s.input + u64(term.at) * len, false, weight};
-    return {turn == 0 ? reinterpret_cast<const char*>(kept) : nullptr, true, weight};
+    return {order == 0 ? reinterpret_cast<const char*>(kept) : nullptr, true, weight};
   }
   if (term.kind == Term::NOTHING || s.tasks & KEEPS_SUMS) return {};
   const char* body = s.fixed.arrived[term.link] + sizeof(Header);
@@ -35,33 +35,33 @@ TENON_INLINE void gather(const Step& s, u32 position, u32 token, u32 part) {
   constexpr u32 VALUES = PIECE / sizeof(T), WIDE = sizeof(float) / sizeof(T);
   const Fixed& f = s.fixed;
   const u32 at = (part * WARP + lane()) * PIECE, len = f.hidden * sizeof(T);
-  const u64 visit = first_visit(s, position) + token, own = u64(s.round) * f.chunk + token;
-  const Term* terms = s.visits.terms + visit * f.top_k;
+  const u64 entry = first_token(s, position) + token, own = u64(s.round) * f.chunk + token;
+  const Term* terms = s.routing.terms + entry * f.top_k;
   float* kept = s.kept + own * f.hidden;
 
   char* wide = s.tasks & KEEPS_SUMS ? reinterpret_cast<char*>(kept) : nullptr;
   if (position > 0) {
-    const Reply reply = s.visits.replies[visit];
-    wide = outbox(f, f.links[position]).slot + sizeof(Header) + reply.line * LINE;
+    const Reply reply = s.routing.replies[entry];
+    wide = send_slot(f, f.links[position]).slot + sizeof(Header) + reply.line * LINE;
     if (reply.is_lone) {
       const char* row = addend(s, terms[0], 0, kept, len).row;
       return store_piece(wide, at, len, load_piece(row, at, len));
     }
   }
 
-  // Only the negative zero leaves everything that is added to it as it was.
+  // Sums start from -0, the only value that changes no addend: +0 would turn a -0 into +0.
   const float zero = terms[0].kind == Term::NOTHING ? 0.0f : -0.0f;
   float totals[VALUES];
 #pragma unroll
   for (u32 v = 0; v < VALUES; v++) totals[v] = zero;
-  for (u32 turn = 0; turn < f.top_k; turn += IN_FLIGHT) {
+  for (u32 order = 0; order < f.top_k; order += IN_FLIGHT) {
     Term next[IN_FLIGHT];
     Addend addends[IN_FLIGHT];
     Bytes16 pieces[IN_FLIGHT][WIDE] = {};
 #pragma unroll
-    for (u32 i = 0; i < IN_FLIGHT; i++) next[i] = terms[least(turn + i, f.top_k - 1)];
+    for (u32 i = 0; i < IN_FLIGHT; i++) next[i] = terms[least(order + i, f.top_k - 1)];
 #pragma unroll
-    for (u32 i = 0; i < IN_FLIGHT; i++) addends[i] = addend(s, next[i], turn + i, kept, len);
+    for (u32 i = 0; i < IN_FLIGHT; i++) addends[i] = addend(s, next[i], order + i, kept, len);
 #pragma unroll
     for (u32 i = 0; i < IN_FLIGHT; i++) {
       const Addend a = addends[i];

@@ -1,14 +1,15 @@
-// Routing: where each pick's row lies, and each token's record in each letter, in both directions.
+// Routing: finds each pick's row, and each token's record in each chunk, for dispatch and for
+// combine.
 //
-// Every number counts the earlier picks of its kind, by ballots and prefix sums, so none depends on
-// timing. Atomics only make totals.
+// The index of a row or record is the count of earlier picks of its kind, found by ballots and
+// prefix sums, so no index depends on timing. Atomics are used only for totals.
 
 #include "ep.cuh"
 
 using namespace tenon;
 
 constexpr int THREADS = 1024;
-// The experts whose rows are numbered in one pass over the stops.
+// The most experts whose rows are numbered in one pass over the routes.
 constexpr u32 KEYS = 256;
 
 // A block's shared memory. Only the warps that it has need their row of `counts`.
@@ -20,7 +21,7 @@ struct Shared {
 
 TENON_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-// Gives all threads the first one's `value`. It is a barrier.
+// Gives all threads of the block the `value` of thread 0. It includes a barrier.
 TENON_INLINE u32 broadcast(u32 value) {
   if (threadIdx.x == 0) shared().word = value;
   __syncthreads();
@@ -51,26 +52,29 @@ TENON_INLINE Pick own_pick(const Step& s, u32 index) {
     while (first < index && u64(id_at(s.picks, first)) + 1 <= f.experts) first++;
     if (first == index) fail(*f.channel, UNKNOWN_EXPERT, index / f.top_k, id, 0);
   }
-  return {0, NOWHERE, 0.0f};
+  return {0, NO_EXPERT, 0.0f};
 }
 
-// Adds up this rank's rows for each expert of each rank, in `announced`.
+// Adds up this rank's rows for each expert of each rank, in `expected`.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_count(Step s) {
   const Fixed& f = s.fixed;
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= s.tokens * f.top_k) return;
   const Pick pick = own_pick(s, index);
-  if (pick.place != NOWHERE) atomic_add(&f.announced[u64(pick.rank) * f.width + 1 + pick.place], 1);
+  if (pick.place != NO_EXPERT) {
+    atomic_add(&f.expected[u64(pick.rank) * f.width + 1 + pick.place], 1);
+  }
 }
 
 // One source's tokens of one round.
-struct Survey {
+struct SourceRound {
   u32 position, source, tokens;
-  Stop* stops;
+  Route* routes;
   Term* terms;
 };
 
-TENON_INLINE void note_stops(const Step& s, const Survey& v) {
+// Reads and checks every pick of the round, and looks up the link that leads to its expert.
+TENON_INLINE void find_routes(const Step& s, const SourceRound& v) {
   const Fixed& f = s.fixed;
   for (u32 i = threadIdx.x; i < v.tokens * f.top_k; i += blockDim.x) {
     Pick pick;
@@ -81,45 +85,46 @@ TENON_INLINE void note_stops(const Step& s, const Survey& v) {
       pick = reinterpret_cast<const Pick*>(record)[i % f.top_k];
     }
     u32 link = NONE;
-    if (pick.place != NOWHERE) {
+    if (pick.place != NO_EXPERT) {
       if (pick.rank >= f.ranks) {
-        fail(*f.channel, UNKNOWN_HOLDER, f.links[v.position].peer, 0, 0);
+        fail(*f.channel, UNKNOWN_RANK, f.links[v.position].peer, 0, 0);
       } else if (pick.rank == f.rank && pick.place >= f.local_experts) {
         fail(*f.channel, UNCOUNTED, v.source, 0, 0);
       } else {
         link = f.branches[u64(v.position) * f.ranks + pick.rank];
       }
     }
-    v.stops[i] = {pick, link, NONE, 0};
+    v.routes[i] = {pick, link, NONE, 0};
   }
 }
 
-// Sorts each token's terms as the host adds them: its rows here by pick, and then by child.
-TENON_INLINE void order_terms(const Fixed& f, const Survey& v) {
+// Sorts each token's terms into the order in which the host adds them: first this rank's rows, by
+// pick, and then the children's records.
+TENON_INLINE void order_terms(const Fixed& f, const SourceRound& v) {
   for (u32 i = threadIdx.x; i < v.tokens * f.top_k; i += blockDim.x) {
-    const u32 first = i - i % f.top_k, link = v.stops[i].link;
-    u32 turn = 0;
+    const u32 first = i - i % f.top_k, link = v.routes[i].link;
+    u32 order = 0;
     for (u32 other = first; other < first + f.top_k; other++) {
-      turn += v.stops[other].link < link || (v.stops[other].link == link && other < i);
+      order += v.routes[other].link < link || (v.routes[other].link == link && other < i);
     }
-    v.stops[i].turn = turn;
-    v.terms[first + turn] = {link == HERE ? Term::ROW : Term::NOTHING, link, 0,
-                             v.stops[i].pick.weight};
+    v.routes[i].order = order;
+    v.terms[first + order] = {link == HERE ? Term::ROW : Term::NOTHING, link, 0,
+                             v.routes[i].pick.weight};
   }
 }
 
-// Numbers the rows for `keys` experts from `first` on, going on from the round before.
-TENON_INLINE void number_rows(const Step& s, const Survey& v, u32 first, u32 keys) {
+// Numbers the rows of `keys` experts from `first` on, continuing the counts of the previous round.
+TENON_INLINE void number_rows(const Step& s, const SourceRound& v, u32 first, u32 keys) {
   const Fixed& f = s.fixed;
   const u64 block = u64(v.source) * f.width + 1 + first;
   u32 *totals = shared().totals, *of_warp = shared().counts[threadIdx.x / WARP];
   for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
-    totals[key] = s.round == 0 ? 0 : f.found[block + key];
+    totals[key] = s.round == 0 ? 0 : f.received[block + key];
   }
   for (u32 tile = 0; tile < v.tokens * f.top_k; tile += blockDim.x) {
     const u32 i = tile + threadIdx.x;
-    const bool is_here = i < v.tokens * f.top_k && v.stops[i].link == HERE;
-    const u32 own = is_here ? v.stops[i].pick.place - first : NONE;
+    const bool is_here = i < v.tokens * f.top_k && v.routes[i].link == HERE;
+    const u32 own = is_here ? v.routes[i].pick.place - first : NONE;
     u32 alike = ballot(own < keys);
     for (u32 bit = 1; bit < keys; bit <<= 1) alike &= ballot(own & bit) ^ (own & bit ? 0 : ~0u);
 
@@ -137,20 +142,20 @@ TENON_INLINE void number_rows(const Step& s, const Survey& v, u32 first, u32 key
       totals[key] = total;
     }
     __syncthreads();
-    if (own < keys) v.stops[i].number = of_warp[own] + popcount(alike & lanes_below());
+    if (own < keys) v.routes[i].number = of_warp[own] + popcount(alike & lanes_below());
     __syncwarp();
   }
   for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
-    f.found[block + key] = totals[key];
+    f.received[block + key] = totals[key];
     if (!f.is_pipelined) continue;
-    const u32 due = f.announced[block + key];
+    const u32 due = f.expected[block + key];
     if (totals[key] > due) fail(*f.channel, UNCOUNTED, v.source, 0, 0);
     if (totals[key] < due && s.round + 1 == s.rounds) fail(*f.channel, MISSING, v.source, 0, 0);
   }
 }
 
-// Numbers the records of one link's letters. A whole warp calls it.
-TENON_INLINE void number_records(const Step& s, const Survey& v, u32 link) {
+// Numbers the records of one link's chunks, in both directions. A whole warp calls it.
+TENON_INLINE void number_records(const Step& s, const SourceRound& v, u32 link) {
   const Fixed& f = s.fixed;
   const bool to_parent = link == v.position;
   Tally total = {};
@@ -158,7 +163,7 @@ TENON_INLINE void number_records(const Step& s, const Survey& v, u32 link) {
     const u32 token = tile + lane();
     u32 rows = 0, leader = 0;
     for (u32 i = token * f.top_k; token < v.tokens && i < (token + 1) * f.top_k; i++) {
-      const bool is_behind = to_parent ? v.stops[i].link != NONE : v.stops[i].link == link;
+      const bool is_behind = to_parent ? v.routes[i].link != NONE : v.routes[i].link == link;
       if (is_behind && rows++ == 0) leader = i;
     }
     const bool travels = to_parent ? token < v.tokens : rows > 0;
@@ -167,10 +172,10 @@ TENON_INLINE void number_records(const Step& s, const Survey& v, u32 link) {
                           total.sums + popcount(sums & lanes_below())};
     total = {total.records + popcount(records), total.sums + popcount(sums)};
     if (travels && to_parent) {
-      s.visits.replies[first_visit(s, v.position) + token] = {lines(f, before), rows == 1};
+      s.routing.replies[first_token(s, v.position) + token] = {lines(f, before), rows == 1};
     } else if (travels) {
-      v.stops[leader].number = before.records;
-      Term& term = v.terms[token * f.top_k + v.stops[leader].turn];
+      v.routes[leader].number = before.records;
+      Term& term = v.terms[token * f.top_k + v.routes[leader].order];
       term.kind = rows == 1 ? Term::LONE_ROW : Term::SUM;
       term.at = lines(f, before);
     }
@@ -181,7 +186,7 @@ TENON_INLINE void number_records(const Step& s, const Survey& v, u32 link) {
 // Lays out the rows by expert and then by source. A whole block calls it.
 TENON_INLINE void arrange(const Step& s) {
   const Fixed& f = s.fixed;
-  const u32* counts = f.is_pipelined ? f.announced : f.found;
+  const u32* counts = f.is_pipelined ? f.expected : f.received;
   u32 *of_warps = shared().totals, end = 0;
   for (u32 tile = 0; tile < f.local_experts; tile += blockDim.x) {
     const u32 expert = tile + threadIdx.x, sources = expert < f.local_experts ? f.ranks : 0;
@@ -217,15 +222,15 @@ TENON_INLINE void arrange(const Step& s) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_arrange(Step s) { arrange(s); }
 
-// Whether all other blocks have come here, in which case their writes are visible.
+// Whether every other block has already made this call, in which case their writes are visible.
 TENON_INLINE bool is_last_block(const Fixed& f) {
   if (gridDim.x == 1) return true;
   bool is_last = false;
   if (threadIdx.x == 0) {
     fence();
-    is_last = atomic_add(f.surveyed, 1) == gridDim.x - 1;
+    is_last = atomic_add(f.finished_blocks, 1) == gridDim.x - 1;
     fence();
-    if (is_last) *f.surveyed = 0;
+    if (is_last) *f.finished_blocks = 0;
   }
   return broadcast(is_last);
 }
@@ -237,8 +242,8 @@ TENON_INLINE u32 tokens_in_round(const Step& s, u32 position) {
   return least(reinterpret_cast<const Header*>(f.arrived[position])->count, f.chunk);
 }
 
-// A survey is a chain of loads that each need the one before, and the layers between two
-// dispatches leave none of them in the cache. This starts them all at once.
+// Routing is a chain of dependent loads, and the model's layers between two dispatches evict all of
+// their data from the cache. Prefetching lets those misses overlap.
 TENON_INLINE void prefetch_tables(const Step& s, u32 position) {
   constexpr u32 CACHE_LINE = 128;
   const auto all = [](const void* start, u64 bytes) {
@@ -261,15 +266,16 @@ TENON_INLINE void prefetch_tables(const Step& s, u32 position) {
   if (threadIdx.x == blockDim.x - 1) prefetch(f.channel->broken);
 }
 
-// Writes a round into the handle. Each source has a block.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_survey(Step s) {
+// Fills the routing tables for one round. Each source has a block of threads.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_route(Step s) {
   const Fixed& f = s.fixed;
   const u32 position = s.positions.start + blockIdx.x;
   prefetch_tables(s, position);
-  const u64 first = first_visit(s, position) * f.top_k;
-  const Survey v = {position, f.links[position].source, broadcast(tokens_in_round(s, position)),
-                    s.visits.stops + first, s.visits.terms + first};
-  note_stops(s, v);
+  const u64 first = first_token(s, position) * f.top_k;
+  const SourceRound v = {position, f.links[position].source,
+                         broadcast(tokens_in_round(s, position)), s.routing.routes + first,
+                         s.routing.terms + first};
+  find_routes(s, v);
   __syncthreads();
   order_terms(f, v);
   __syncthreads();

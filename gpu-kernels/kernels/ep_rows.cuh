@@ -1,4 +1,5 @@
-// A row's bytes, 16 to a lane, and how a grid shares out the rows of a step.
+// Helpers for the kernels that move rows: loads and stores of 16-byte *pieces*, one for each lane,
+// and the division of a step's tokens among the warps of a grid.
 
 #pragma once
 
@@ -61,7 +62,8 @@ TENON_INLINE Bytes16 piece_of(const float* values) {
 TENON_INLINE u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
 TENON_INLINE u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
 
-// Has each warp `work` on its share of the parts of the step's tokens.
+// Cuts each token of the step into `parts`, and calls `work` for this warp's share of all those
+// parts.
 template <class Work>
 TENON_INLINE void each_part(const Step& s, u32 parts, Work work) {
   const u32 items = (s.positions.end - s.positions.start) * s.depth * parts;

@@ -1,4 +1,5 @@
-// Dispatch's data. A warp reads a part of a token once, and writes it to all its rows and letters.
+// Moves the data of a dispatch. A warp reads a part of a token once, and writes it to every row and
+// outgoing chunk that needs it.
 
 #include "ep_rows.cuh"
 
@@ -47,30 +48,32 @@ TENON_INLINE T* shuffle_pointer(T* pointer, int from) {
   return reinterpret_cast<T*>(u64(shuffle(address >> 32, from)) << 32 | shuffle(address, from));
 }
 
-// Where a stop takes its token, if anywhere.
+// Where a route takes its token: to a row, to a record of a chunk, or nowhere if `values` is null.
 struct Target {
   char* values;
   float* scales;
   bool is_record;
 };
 
-// The warp with a token's first part also notes the row, for the experts and for combine.
-TENON_INLINE Target target_of(const Step& s, u32 position, u64 first_stop, u32 pick, bool notes) {
+// Finds the target of one pick. The warp that has the token's first part sets `records_row`, and so
+// also stores the row's weight for the experts, and its index for combine.
+TENON_INLINE Target target_of(const Step& s, u32 position, u64 first_route, u32 pick,
+                              bool records_row) {
   const Fixed& f = s.fixed;
   if (pick >= f.top_k) return {};
-  const Stop stop = s.visits.stops[first_stop + pick];
-  if (stop.link == HERE && s.tasks & DELIVERS) {
+  const Route route = s.routing.routes[first_route + pick];
+  if (route.link == HERE && s.tasks & DELIVERS) {
     const u64 block = u64(f.links[position].source) * f.width + 1;
-    const u64 row = f.starts[block + stop.pick.place] + stop.number;
-    if (notes) {
-      s.rows.weights[row] = stop.pick.weight;
-      s.visits.terms[first_stop + stop.turn].at = row;
+    const u64 row = f.starts[block + route.pick.place] + route.number;
+    if (records_row) {
+      s.rows.weights[row] = route.pick.weight;
+      s.routing.terms[first_route + route.order].at = row;
     }
     return {s.rows.values + row * s.values, s.rows.scales + row * s.scales, false};
   }
-  if (stop.link != HERE && stop.number != NONE && s.tasks & PASSES_ON) {
-    char* body = outbox(f, f.links[stop.link]).slot + sizeof(Header);
-    char* values = body + stop.number * s.record + f.token_at;
+  if (route.link != HERE && route.number != NONE && s.tasks & SENDS) {
+    char* body = send_slot(f, f.links[route.link]).slot + sizeof(Header);
+    char* values = body + route.number * s.record + f.token_at;
     return {values, reinterpret_cast<float*>(values + s.scales_at), true};
   }
   return {};
@@ -112,10 +115,10 @@ TENON_INLINE void scatter(const Step& s, u32 position, u32 token, u32 part) {
     }
   }
 
-  // Each lane finds one target, and then all write to each.
-  const u64 first_stop = (first_visit(s, position) + token) * f.top_k;
+  // Each lane looks up one pick's target, and then the whole warp writes to each target in turn.
+  const u64 first_route = (first_token(s, position) + token) * f.top_k;
   for (u32 tile = 0; tile < f.top_k; tile += WARP) {
-    const Target mine = target_of(s, position, first_stop, tile + lane(), part == 0);
+    const Target mine = target_of(s, position, first_route, tile + lane(), part == 0);
     const u32 records = part == 0 ? ballot(mine.is_record) : 0;
     for (u32 left = ballot(mine.values != nullptr); left != 0; left &= left - 1) {
       const int from = popcount(~left & (left - 1));
@@ -127,7 +130,7 @@ TENON_INLINE void scatter(const Step& s, u32 position, u32 token, u32 part) {
         if (has_scale(i)) to_scales[at(i) / SCALE_BLOCK] = scales[i];
       }
       for (u32 pick = lane(); records >> from & 1 && pick < f.top_k; pick += WARP) {
-        reinterpret_cast<Pick*>(to - f.token_at)[pick] = s.visits.stops[first_stop + pick].pick;
+        reinterpret_cast<Pick*>(to - f.token_at)[pick] = s.routing.routes[first_route + pick].pick;
       }
     }
   }
@@ -150,9 +153,10 @@ SCATTER(ep_scatter_fp8_bf16, true, bf16, 2)
 extern "C" __global__ void __launch_bounds__(THREADS) ep_pad(Step s) {
   const Fixed& f = s.fixed;
   const u32 most = f.alignment - 1, items = f.local_experts * most;
-  const u32* counts = f.is_pipelined ? f.announced : f.found;
+  const u32* counts = f.is_pipelined ? f.expected : f.received;
   for (u32 item = warp_in_grid(); item < items; item += warps_in_grid()) {
-    // The caller can write to the offsets from another stream, but not to these.
+    // The padding is found from the exchange's own tables, since the caller could overwrite the
+    // offsets in its `Rows` from another stream.
     const u64 last = u64(f.ranks - 1) * f.width + 1 + item / most;
     const u64 end = f.starts[last] + counts[last], row = end + item % most;
     if (row >= (end + most) / f.alignment * f.alignment) continue;

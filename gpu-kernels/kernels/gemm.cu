@@ -16,7 +16,7 @@
 namespace tenon {
 namespace gemm {
 
-// These five are known to src/gemm/kernel.rs too.
+// src/gemm/kernel.rs has the same five constants.
 constexpr u32 THREADS = 256;
 constexpr u32 MAX_GROUPS = THREADS;
 constexpr u32 TILE_ROWS = 128;
@@ -26,11 +26,11 @@ constexpr u32 DEPTH = 64;
 // A stage has a *line* for each row of X, and then for each row of W.
 constexpr u32 LINE_BYTES = DEPTH * 2;
 constexpr u32 STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * LINE_BYTES;
-// The instructions that one stage's depth takes.
+// The number of `mma` instructions that cover one stage's depth.
 constexpr u32 STEPS = DEPTH / 16;
 
 // The first wrong group that a launch has found. It is in the host's memory, where
-// src/gemm/fault.rs reads it and then sets `found` to zero.
+// src/runtime/fault.rs reads it and then sets `found` to zero.
 struct Fault {
   u64 found;
   u64 group, start, end, count, rows;
@@ -64,7 +64,8 @@ struct Tiles {
   u32 starts[MAX_GROUPS], counts[MAX_GROUPS];
   u32 ends[MAX_GROUPS];  // the tiles of each group and all before it
 
-  // By the whole block. Returns the number of tiles, which is zero if a group is wrong.
+  // Builds the list. The whole block calls it. Returns the number of tiles, which is zero if a
+  // group's offsets or count are wrong.
   TENON_INLINE u32 list(const Parameters& p) {
     // No real count is this large, since there are under 2^31 rows.
     constexpr u32 WRONG = ~0u;
@@ -255,8 +256,8 @@ TENON_INLINE void run(const Parameters& p) {
   Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory());
   const u32 total = tiles.list(p);
   if (total == 0) return;
-  // The fewest blocks that need no more rounds. Two rounds of 120 keep memory busy to the end,
-  // where a last round of a few blocks could not.
+  // Uses the fewest blocks that finish in the same number of rounds. Two rounds of 120 blocks keep
+  // memory busy to the end, where a last round of a few blocks could not.
   const u32 blocks = divide_up(total, divide_up(total, gridDim.x));
   if (blockIdx.x >= blocks) return;
 

@@ -1,5 +1,5 @@
-// Every instruction that plain C++ cannot say. Kernels use no other intrinsic and no other PTX, so
-// a second version of this one header lets the tests run them on a CPU.
+// Wrappers for every instruction that plain C++ cannot express. Kernels use no other intrinsic and
+// no other PTX, so a second version of this one header lets the tests run them on a CPU.
 
 #pragma once
 
@@ -141,7 +141,7 @@ TENON_INLINE u64 now_ns() {
   return time;
 }
 
-// Belongs in every loop that waits.
+// Backs off briefly. Every polling loop must call it.
 TENON_INLINE void pause() { asm volatile("nanosleep.u32 64;"); }
 
 // ---- Tensor cores, and the pipeline that feeds them

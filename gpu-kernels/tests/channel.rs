@@ -20,9 +20,9 @@ const ONE_WARP: Launch = Launch::new(1, 32);
 fn finish(gpu: &Gpu, channel: &Channel, kernel: &Kernel, launch: Launch, sizes: [u64; 3]) -> u64 {
     let (stream, [bytes, rounds, piece]) = (gpu.stream().unwrap(), sizes);
     let result = stream.zeros::<u64>(1).unwrap();
-    let errand = [channel.descriptor(), bytes, rounds, result.address(), piece];
+    let parameters = [channel.descriptor(), bytes, rounds, result.address(), piece];
     // SAFETY: the kernels take these five words, and the window has room for what they write.
-    unsafe { kernel.launch(&stream, launch, &errand) }.unwrap();
+    unsafe { kernel.launch(&stream, launch, &parameters) }.unwrap();
     stream.download(&result).unwrap()[0]
 }
 

@@ -112,7 +112,7 @@ fn every_collective_matches_the_reference_by_every_algorithm() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn calls_of_many_parcels_match_the_reference() {
+fn calls_of_many_chunks_match_the_reference() {
     let Some((mut world, _)) = as_rank() else { return start(3, 2, "").expect_success(0..3) };
     check_each_kind(Device(&stream()), &mut world, 7, 1 << 20);
 }
@@ -185,7 +185,7 @@ fn reductions_have_the_bits_of_the_hosts() {
         return;
     };
     let stream = stream();
-    // The host's own choice would use the board, and so reduce in another order.
+    // The host's own choice would use the shared scratch, and so reduce in another order.
     world.set_algorithm(Some(Algorithm::Ring));
     macro_rules! compare {
         ($($type:ty)*) => { $(compare_with_the_host::<$type>(&mut world, &stream, 3 * 48 + 5);)* };
@@ -205,7 +205,7 @@ fn sixteen_bit_partial_results_have_the_bits_of_the_hosts() {
     let stream = stream();
     // The messages are large enough for partial results to be packed.
     for algorithm in [Algorithm::Hierarchical, Algorithm::HalvingDoubling, Algorithm::Tree] {
-        // The host would use the board instead of an algorithm that does not fit.
+        // The host would use the shared scratch instead of an algorithm that does not fit.
         if algorithm != Algorithm::Hierarchical || world.size() > 2 {
             world.set_algorithm(Some(algorithm));
             compare_with_the_host::<f16>(&mut world, &stream, 2101);

@@ -14,7 +14,7 @@ macro_rules! sources {
 /// The names and texts of Tenon's kernels. They are embedded, since this program also runs on hosts
 /// that do not have the sources.
 const SOURCES: [(&str, &str); 7] = sources! {
-    "ep_gather.cu" "ep_letters.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "outlet.cu" "reduce.cu"
+    "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "reduce.cu"
 };
 
 #[test]
@@ -41,28 +41,28 @@ fn every_kernel_compiles_with_no_spills() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn every_kernel_that_sends_compiles_for_every_conduit_with_no_spills() {
+fn every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
     macro_rules! header {
         ($file:literal) => {
             include_str!(concat!("../../transport-ibgda/kernels/", $file))
         };
     }
     const QUEUE: (&str, &str) = ("queue.cuh", header!("queue.cuh"));
-    const CONDUITS: [(&str, &[(&str, &str)]); 4] = [
+    const RMA_HEADERS: [(&str, &[(&str, &str)]); 4] = [
         ("proxy", &[("rma.cuh", header!("proxy.cuh"))]),
         ("mlx5", &[("rma.cuh", header!("mlx5.cuh")), QUEUE]),
         ("bnxt_re", &[("rma.cuh", header!("bnxt_re.cuh")), QUEUE]),
         ("ionic", &[("rma.cuh", header!("ionic.cuh")), QUEUE]),
     ];
     let senders = [
-        KernelSource::new("ep_letters.cu", include_str!("../kernels/ep_letters.cu")),
-        KernelSource::new("outlet.cu", include_str!("../kernels/outlet.cu")),
+        KernelSource::new("ep_chunks.cu", include_str!("../kernels/ep_chunks.cu")),
+        KernelSource::new("channel_rma.cu", include_str!("../kernels/channel_rma.cu")),
     ];
-    for (conduit, headers) in CONDUITS {
+    for (name, headers) in RMA_HEADERS {
         for source in senders.map(|source| with_headers(source, headers)) {
             for architecture in [80, 90, 100] {
                 compile(&source, architecture, &NO_SPILLS)
-                    .unwrap_or_else(|error| panic!("with {conduit}: {error}"));
+                    .unwrap_or_else(|error| panic!("with {name}: {error}"));
             }
         }
     }

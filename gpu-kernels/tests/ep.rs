@@ -267,7 +267,7 @@ fn on_the_stand_in_the_footprint_bounds_the_device_memory_of_an_exchange() {
             let (rows, rest) = (with_rows - used(), used() - before);
             assert!(rows <= said.rows_bytes && (world.rank() > 0 || rows == said.rows_bytes));
             let most = said.window_bytes + said.scratch_bytes + 2 * said.handle_bytes;
-            // Only the padding of a conduit's memory is an estimate.
+            // Only the padding of an RMA channel's memory is an estimate.
             assert!(rest <= most && most - rest < 128 << 10, "{mode}: {rest} for {said:?}");
             exchange
         });

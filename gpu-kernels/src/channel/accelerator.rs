@@ -1,4 +1,5 @@
-//! What a conduit needs of a GPU: memory that a card can register, and the host's pages mapped.
+//! CUDA as the [`Accelerator`] of an RMA channel: device memory that a network card can register,
+//! and host memory and doorbell registers that kernels can reach.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -41,11 +42,11 @@ pub(super) fn pages(stream: &Stream, bytes: usize) -> Result<(GpuBuffer<u8>, Gpu
     Ok((whole, pages))
 }
 
-/// The GPU of this stream.
-pub(super) struct Feeder(pub(super) Stream);
+/// Allocates and maps memory on the GPU of its stream.
+pub(super) struct CudaAccelerator(pub(super) Stream);
 
 // SAFETY: each result owns what it describes, and the addresses are the driver's.
-unsafe impl Accelerator for Feeder {
+unsafe impl Accelerator for CudaAccelerator {
     fn upload(&self, bytes: &[u8]) -> Result<Memory> {
         let (_, pages) = pages(&self.0, bytes.len())?;
         let mut front = GpuBuffer::sharing(pages.address(), bytes.len(), pages.owner.clone());
@@ -56,7 +57,7 @@ unsafe impl Accelerator for Feeder {
         let range = (memory.as_ptr() as usize, memory.len());
         // SAFETY: the result keeps the memory until after it has been unregistered.
         let (registration, address) = unsafe { Registration::new(self.0.gpu(), range, 0) }
-            .map_err(|error| error.during("mapping a conduit's queues into the GPU"))?;
+            .map_err(|error| error.during("mapping an RMA channel's queues into the GPU"))?;
         Ok(Mapped::new(address, (registration, memory.clone())))
     }
 
@@ -77,11 +78,13 @@ unsafe impl Accelerator for Feeder {
     }
 }
 
-/// One share in the registration of a start and a length.
+/// One counted reference to a range of host memory, given as its start and length, that is
+/// registered with CUDA.
 struct Registration(Gpu, (usize, usize));
 
 impl Registration {
-    /// Also returns where the GPU sees the start.
+    /// Registers `range` unless it is registered already, and also returns the GPU's address of its
+    /// start.
     ///
     /// # Safety
     /// The range must stay mapped until the result is dropped.
@@ -113,7 +116,7 @@ impl Drop for Registration {
         let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
         match registered.remove(range) {
             Some(shares @ 2..) => drop(registered.insert(*range, shares - 1)),
-            // SAFETY: this was the last share, and the kernels of each have ended.
+            // SAFETY: this was the last reference, and each waited for its GPU when dropped.
             _ => drop(unsafe { call!(cuMemHostUnregister(range.0 as *mut c_void)) }),
         }
     }

@@ -1,4 +1,5 @@
-//! The kernels with which a channel tries its conduit at first, and flushes it at last.
+//! What a channel adds when it has peers across a network: a check that the GPU orders a network
+//! card's writes, a self-test of the RMA channel at set-up, and a flush when it is dropped.
 
 use std::time::Duration;
 
@@ -9,40 +10,44 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::Channel;
 use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
 
-static OUTLET: KernelSource = source!("outlet.cu");
+static SOURCE: KernelSource = source!("channel_rma.cu");
 
 /// The bytes of one test write.
 pub(super) const SLOT: usize = 128;
 
-/// The longest that a test write may take. A rank that has all of its own goes on to wait for the
-/// others, and must hear why they fail before its `timeout` passes.
-pub(super) fn patience(timeout: Duration) -> Duration {
+/// The longest that a test write may take. A rank that has received all its test writes goes on to
+/// a barrier. It must hear there why another rank failed before its own `timeout` passes, so this
+/// is at most half of that.
+pub(super) fn self_test_timeout(timeout: Duration) -> Duration {
     Duration::from_secs(10).min(timeout / 2)
 }
 
-pub(super) struct Remote {
+/// The kernels of `channel_rma.cu`, loaded for one channel.
+pub(super) struct RmaKernels {
     stream: Stream,
     descriptor: u64,
-    trial: Kernel,
+    self_test: Kernel,
     flush: Kernel,
 }
 
-impl Remote {
+impl RmaKernels {
     pub(super) fn load(channel: &Channel, stream: &Stream) -> Result<Self> {
         Ok(Self {
             stream: stream.clone(),
             descriptor: channel.descriptor(),
-            trial: channel.kernel(&OUTLET, "outlet_try")?,
-            flush: channel.kernel(&OUTLET, "outlet_flush")?,
+            self_test: channel.kernel(&SOURCE, "rma_self_test")?,
+            flush: channel.kernel(&SOURCE, "rma_flush")?,
         })
     }
 
-    /// Swaps test writes through the slots at `slots` of the blocks. A bad one is a fault.
-    pub(super) fn try_out(&self, slots: usize, timeout: Duration) -> Result<()> {
-        let trial = [self.descriptor, slots as u64 / 8, patience(timeout).as_nanos() as u64];
+    /// Exchanges test writes with every remote peer, through the slots at offset `slots` of the
+    /// blocks. A bad write is recorded as the channel's fault, and not returned.
+    pub(super) fn self_test(&self, slots: usize, timeout: Duration) -> Result<()> {
+        let self_test =
+            [self.descriptor, slots as u64 / 8, self_test_timeout(timeout).as_nanos() as u64];
         let launch = Launch::new(1, 256);
-        // SAFETY: these words are a `Trial`, and the channel that owns `self` has those slots.
-        unsafe { self.trial.launch(&self.stream, launch, &trial) }?;
+        // SAFETY: these words are a `SelfTest`, and the channel that owns `self` has those slots.
+        unsafe { self.self_test.launch(&self.stream, launch, &self_test) }?;
         self.stream.synchronize()
     }
 
@@ -55,8 +60,9 @@ impl Remote {
     }
 }
 
-/// CUDA promises that a running kernel sees a card's writes in order only where the driver says so.
-/// The remedies elsewhere are a call by the host or a read by the card, for each signal received.
+/// Fails unless the driver promises that a running kernel sees a network card's writes in order.
+/// Without that promise, each signal received would need a flush by the host or an RDMA read by the
+/// card, and Tenon does neither.
 pub(super) fn require_order(gpu: &Gpu) -> Result<()> {
     let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING).unwrap_or(0);
     if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as u32 {

@@ -17,8 +17,8 @@ use tenon_collectives::ext::on_stream;
 use tenon_cpu_kernels::DType;
 use tenon_transport_core::{Memory, Result};
 
-use self::queue::Lane;
-use crate::runtime::gpu::Home;
+use self::queue::CudaQueue;
+use crate::runtime::gpu::ContextGuard;
 use crate::runtime::{Event, Pinned, ipc};
 use crate::{GpuBuffer, GpuSlice, KernelSource, Stream};
 
@@ -33,10 +33,11 @@ impl Stream {
     /// reference to one or to a [`GpuSlice`].
     ///
     /// ```no_run
-    /// # use tenon_collectives::{Group, Operation};
-    /// # use tenon_cpu_kernels::Op;
-    /// # fn example(world: &mut Group) -> tenon_transport_core::Result<()> {
-    /// let stream = tenon_gpu_kernels::Gpu::open(0)?.stream()?;
+    /// use tenon::gpu::Gpu;
+    /// use tenon::{Op, Operation};
+    ///
+    /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
+    /// let stream = Gpu::open(0)?.stream()?;
     /// let mut gradients = stream.upload(&[0.5f32; 1024])?;
     /// world.run(Operation::all_reduce(stream.on(&mut gradients), Op::Sum))?;
     /// # Ok(()) }
@@ -92,7 +93,7 @@ unsafe impl Compute for Cuda {
     fn queues(&self, count: usize) -> Result<Vec<Box<dyn Queue>>> {
         // A GPU has only eight hardware queues, and streams that share one wait for each other.
         let stream = self.0.gpu().stream()?;
-        (0..count).map(|_| Ok(Box::new(Lane::new(stream.clone())?) as _)).collect()
+        (0..count).map(|_| Ok(Box::new(CudaQueue::new(stream.clone())?) as _)).collect()
     }
 
     fn allocate(&self, len: usize) -> Result<Memory> {
@@ -124,7 +125,7 @@ unsafe impl Compute for Cuda {
     fn flush(&self) -> Result<()> {
         let (gpu, scope) = (self.0.gpu(), CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
         let target = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
-        let _home = Home::note();
+        let _context = ContextGuard::save();
         gpu.bind()?;
         // SAFETY: it takes no pointer.
         unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) }.or_else(|error| {
@@ -144,7 +145,7 @@ unsafe impl Compute for Cuda {
 
 impl Mark for Event {
     fn is_reached(&self) -> Result<bool> {
-        let _home = Home::note();
+        let _context = ContextGuard::save();
         self.is_done()
     }
 }

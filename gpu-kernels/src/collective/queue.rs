@@ -6,7 +6,7 @@ use tenon_plans::MAX_MERGE_OPERANDS;
 use tenon_transport_core::Result;
 
 use crate::runtime::Event;
-use crate::runtime::gpu::Home;
+use crate::runtime::gpu::ContextGuard;
 use crate::{Kernel, Launch, Stream, invalid};
 
 /// These and the structs below mirror `reduce.cu`.
@@ -75,13 +75,13 @@ pub(super) struct Reducer {
 }
 
 /// One user's share of a stream.
-pub(super) struct Lane {
+pub(super) struct CudaQueue {
     stream: Stream,
     /// After its latest work.
     end: Event,
 }
 
-impl Lane {
+impl CudaQueue {
     pub(super) fn new(stream: Stream) -> Result<Self> {
         Ok(Self { end: Event::new(stream.gpu())?, stream })
     }
@@ -94,9 +94,9 @@ impl Lane {
 }
 
 // SAFETY: the event follows each piece of work, and dropping waits for the whole stream.
-unsafe impl Queue for Lane {
+unsafe impl Queue for CudaQueue {
     unsafe fn copy(&mut self, into: u64, from: u64, len: usize) -> Result<()> {
-        let _home = Home::note();
+        let _context = ContextGuard::save();
         // SAFETY: the caller's promise. Addresses are unified, so they tell the driver the direction.
         unsafe { call!(cuMemcpyAsync(into, from, len, self.stream.bind()?)) }?;
         self.end.record(&self.stream)
@@ -120,7 +120,7 @@ unsafe impl Queue for Lane {
             widened: widened.into(),
         };
         let launch = self.launch_for(packs.max(count - wide));
-        let _home = Home::note();
+        let _context = ContextGuard::save();
         // SAFETY: the kernel touches `len` bytes of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
         self.end.record(&self.stream)
@@ -145,19 +145,19 @@ unsafe impl Queue for Lane {
             ranks: ranks as u32,
         };
         let launch = self.launch_for(packs.max(count - 8 * packs));
-        let _home = Home::note();
+        let _context = ContextGuard::save();
         // SAFETY: the kernel touches `count` elements of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
         self.end.record(&self.stream)
     }
 
     fn is_idle(&mut self) -> Result<bool> {
-        let _home = Home::note();
+        let _context = ContextGuard::save();
         self.end.is_done()
     }
 }
 
-impl Drop for Lane {
+impl Drop for CudaQueue {
     fn drop(&mut self) {
         // After an error the context is dead, and nothing is running either.
         let _ = self.stream.synchronize();

@@ -1,5 +1,6 @@
-//! The order of the kernels of a call whose arguments have been checked. It is the host's
-//! schedule, with all the sources of a stage in one step.
+//! The GPU's back end of an exchange: it queues the kernels of each call, whose arguments have been
+//! checked already. It follows the host's schedule, but handles all the sources of a [`Stage`] in
+//! one step.
 
 use bytemuck::Pod;
 use tenon_collectives::Group;
@@ -15,7 +16,7 @@ use tenon_transport_core::Result;
 use super::faults;
 use super::kernels::Kernels;
 use super::step::{
-    self, ADDS_LOAD, ARRANGES, COMBINES, DELIVERS, KEEPS_SUMS, PASSES_ON, Picks, Range, Step,
+    self, ADDS_LOAD, ARRANGES, COMBINES, DELIVERS, KEEPS_SUMS, Picks, Range, SENDS, Step,
     TAKES_SUMS, WEIGHS,
 };
 use super::tables::{Stage, Tables, Trees};
@@ -27,15 +28,16 @@ pub struct GpuBackend {
     stream: Stream,
     kernels: Kernels,
     tables: Tables,
-    /// Of the dispatch that has just been started.
+    /// Where the picks of the current dispatch come from.
     picks: Picks,
-    /// Between two halves, this rank's tokens or the sums of its own rows.
+    /// What a call keeps between its send and receive halves: this rank's tokens in a dispatch, and
+    /// the sums of its own rows in a combine.
     kept: GpuBuffer<f32>,
     channel: Channel,
 }
 
 impl Backend<Stream> for GpuBackend {
-    // A round must outlast the launches of its kernels many times over.
+    // Chunks are large, so that moving one takes far longer than launching its kernels.
     const BUDGET: Budget =
         Budget { chunk_bytes: 8 << 20, window_bytes: 1 << 30, maps_neighbours: false };
 
@@ -53,7 +55,7 @@ impl Backend<Stream> for GpuBackend {
 
     fn open<T: Float>(stream: &Stream, peers: &mut Peers) -> Result<Self> {
         let Peers { group, plan, .. } = peers;
-        Kernels::admit(plan)?;
+        Kernels::check_size(plan)?;
         let mut channel = Channel::new(group, stream.gpu(), plan.window_bytes, SIGNALS)?;
         let kernels = Kernels::load(stream, &channel, plan, T::DTYPE)?;
         let (group, experts) = (group.communicator().share()?, plan.replicas.experts());
@@ -97,7 +99,7 @@ impl Backend<Stream> for GpuBackend {
         }
         let (ids, weights, id_bytes) = (ids.address(), weights.address(), size_of::<I>() as u64);
         self.picks = Picks { earlier: 0, ids, weights, id_bytes };
-        self.furnish(routing)
+        self.allocate_routes(routing)
     }
 
     fn reuse_routing(
@@ -106,9 +108,11 @@ impl Backend<Stream> for GpuBackend {
         routing: &mut Routing<Stream>,
         earlier: &Routing<Stream>,
     ) -> Result<()> {
-        self.picks =
-            Picks { earlier: self.tables.visits(&earlier.metadata).stops, ..Picks::default() };
-        self.furnish(routing)
+        self.picks = Picks {
+            earlier: self.tables.route_tables(&earlier.metadata).routes,
+            ..Picks::default()
+        };
+        self.allocate_routes(routing)
     }
 
     fn dispatch<T: Float, R: Encoding<T>>(
@@ -120,16 +124,16 @@ impl Backend<Stream> for GpuBackend {
     ) -> Result<()> {
         let call = self.dispatch_step(peers, routing, tokens.address(), R::FP8);
         if peers.plan.mode == Mode::Throughput {
-            return self.stream_tokens(peers, routing, call, rows);
+            return self.dispatch_in_rounds(peers, routing, call, rows);
         }
         let call = self.with_rows(&peers.plan, routing, call, rows, peers.plan.max_rows)?;
         if peers.group.size() == 1 {
-            // With no letters to wait for, the survey can lay out the rows at once.
+            // With no chunks to wait for, `ep_route` can lay out the rows at once.
             self.pass_down(call.and(ARRANGES | DELIVERS), self.tables.stages[0], 0)?;
             return self.kernels.pad(&call);
         }
-        self.pass_down(call.and(PASSES_ON), self.tables.stages[0], 0)?;
-        self.take_tokens(call)
+        self.pass_down(call.and(SENDS), self.tables.stages[0], 0)?;
+        self.receive_tokens(call)
     }
 
     fn send_dispatch<T: Float, R: Encoding<T>>(
@@ -139,8 +143,9 @@ impl Backend<Stream> for GpuBackend {
         tokens: &GpuSlice<T>,
     ) -> Result<()> {
         let call = self.dispatch_step(peers, routing, tokens.address(), R::FP8);
-        self.pass_down(call.and(PASSES_ON), self.tables.stages[0], 0)?;
-        // No type of token is wider than the sums that it has room for.
+        self.pass_down(call.and(SENDS), self.tables.stages[0], 0)?;
+        // The caller may reuse `tokens` at once, so copy them. `kept` has an `f32` for each value,
+        // and no token's type is wider.
         let mut kept =
             GpuBuffer::sharing(self.kept.address(), tokens.len(), self.kept.owner.clone());
         self.stream.copy(&mut kept, tokens)
@@ -153,7 +158,13 @@ impl Backend<Stream> for GpuBackend {
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
         let call = self.dispatch_step(peers, routing, self.kept.address(), R::FP8);
-        self.take_tokens(self.with_rows(&peers.plan, routing, call, rows, peers.plan.max_rows)?)
+        self.receive_tokens(self.with_rows(
+            &peers.plan,
+            routing,
+            call,
+            rows,
+            peers.plan.max_rows,
+        )?)
     }
 
     fn combine<T: Float>(
@@ -198,8 +209,8 @@ impl Backend<Stream> for GpuBackend {
 }
 
 impl GpuBackend {
-    /// Gives `routing` its memory, unless it has that from an earlier dispatch.
-    fn furnish(&self, routing: &mut Routing<Stream>) -> Result<()> {
+    /// Allocates the routing tables of a handle, unless it has them from an earlier dispatch.
+    fn allocate_routes(&self, routing: &mut Routing<Stream>) -> Result<()> {
         let bytes = self.tables.handle_bytes();
         self.stream.grow(&mut routing.metadata, bytes, bytes)
     }
@@ -208,7 +219,7 @@ impl GpuBackend {
     fn call(&self, peers: &Peers, routing: &Routing<Stream>) -> Step {
         Step {
             fixed: self.tables.fixed,
-            visits: self.tables.visits(&routing.metadata),
+            routing: self.tables.route_tables(&routing.metadata),
             kept: self.kept.address(),
             call: peers.call,
             rounds: routing.rounds as u32,
@@ -217,7 +228,7 @@ impl GpuBackend {
         }
     }
 
-    /// And all those of a dispatch of the tokens at `input`.
+    /// What all the steps of a dispatch of the tokens at `input` have in common.
     fn dispatch_step(
         &self,
         peers: &Peers,
@@ -259,39 +270,41 @@ impl GpuBackend {
         Ok(Step { rows, ..call })
     }
 
-    /// The second half of a low-latency dispatch, whose letters bring their own counts.
-    fn take_tokens(&self, call: Step) -> Result<()> {
+    /// The receive half of a low-latency dispatch. The rows are counted from the chunks themselves.
+    fn receive_tokens(&self, call: Step) -> Result<()> {
         let Stage { positions, parents, .. } = self.tables.stages[1];
         let others = Step { incoming: parents, ..at(call.and(ARRANGES), positions, 0) };
-        self.kernels.collect(&others)?;
+        self.kernels.wait(&others)?;
         match positions.len() {
             0 => self.kernels.arrange(&others)?,
-            _ => self.kernels.survey(&others)?,
+            _ => self.kernels.route(&others)?,
         }
         self.kernels.scatter(&at(call.and(DELIVERS), Range { start: 0, ..positions }, 0))?;
         self.kernels.pad(&call)
     }
 
-    fn stream_tokens<R: Pod>(
+    /// A dispatch in throughput mode. The ranks first exchange their row counts through the host,
+    /// so that each token can go straight to its final row, and then the rounds are pipelined.
+    fn dispatch_in_rounds<R: Pod>(
         &mut self,
         peers: &mut Peers,
         routing: &mut Routing<Stream>,
         call: Step,
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
-        self.stream.clear(&mut self.tables.announced)?;
+        self.stream.clear(&mut self.tables.expected)?;
         self.kernels.count(&call)?;
-        let mut counts = self.stream.download(&self.tables.announced)?;
+        let mut counts = self.stream.download(&self.tables.expected)?;
         self.channel.check()?;
         routing.rounds = peers.exchange_counts(routing.tokens, &mut counts)?;
-        self.stream.write(&mut self.tables.announced, &counts)?;
+        self.stream.write(&mut self.tables.expected, &counts)?;
 
         let plan = &peers.plan;
         let padded = (1..=plan.local.len()).map(|place| {
             let of_sources = counts[place..].iter().step_by(plan.width);
             of_sources.map(|&rows| rows as usize).sum::<usize>().next_multiple_of(plan.alignment)
         });
-        let call = Step { rounds: routing.rounds as u32, ..call.and(PASSES_ON | DELIVERS) };
+        let call = Step { rounds: routing.rounds as u32, ..call.and(SENDS | DELIVERS) };
         let call = self.with_rows(plan, routing, call, rows, padded.sum())?;
         self.kernels.arrange(&call)?;
         for turn in pipeline(routing.rounds) {
@@ -306,23 +319,24 @@ impl GpuBackend {
     fn pass_down(&self, call: Step, stage: Stage, round: usize) -> Result<()> {
         let Stage { positions, parents: incoming, children: outgoing } = stage;
         let step = Step { incoming, outgoing, ..at(call, positions, round) };
-        self.kernels.collect(&step)?;
-        self.kernels.survey(&step)?;
+        self.kernels.wait(&step)?;
+        self.kernels.route(&step)?;
         self.kernels.scatter(&step)?;
-        self.kernels.post(&step)
+        self.kernels.send(&step)
     }
 
     /// Takes a round of results from the children to the parents.
     fn pass_up(&self, call: Step, stage: Stage, round: usize) -> Result<()> {
         let Stage { positions, parents: outgoing, children: incoming } = stage;
         let step = Step { incoming, outgoing, ..at(call, positions, round) };
-        self.kernels.collect(&step)?;
+        self.kernels.wait(&step)?;
         self.kernels.gather(&step)?;
-        self.kernels.post(&step)
+        self.kernels.send(&step)
     }
 }
 
-/// Tells the peers that nothing more will come, unless they are to hear of a failure.
+/// Tells the peers that nothing more will come. After a failure or a panic it does not, so that
+/// they report the real cause.
 impl Drop for GpuBackend {
     fn drop(&mut self) {
         if !std::thread::panicking() && self.channel.check().is_ok() {
@@ -338,6 +352,7 @@ fn at(call: Step, positions: Range, round: usize) -> Step {
     Step { positions, round, depth: if positions.end == 1 { own } else { chunk }, ..call }
 }
 
+/// The length of [`GpuBackend::kept`].
 fn kept_len(plan: &ExchangePlan) -> usize {
     if plan.mode == Mode::LowLatency { plan.max_tokens * plan.layout.hidden } else { 0 }
 }

@@ -1,4 +1,5 @@
-//! The kernels of an exchange, and the sizes of their launches. All of those are known on the host.
+//! The kernels of an exchange, and the sizes of their launches. No size depends on data in device
+//! memory, so launching never waits for the GPU.
 
 use tenon_cpu_kernels::DType;
 use tenon_ep::backend::ExchangePlan;
@@ -7,7 +8,7 @@ use tenon_transport_core::Result;
 use super::step::Step;
 use crate::{Channel, Kernel, KernelSource, Launch, Stream, invalid};
 
-static LETTERS: KernelSource = source!("ep_letters.cu");
+static CHUNKS: KernelSource = source!("ep_chunks.cu");
 static ROUTE: KernelSource = source!("ep_route.cu");
 static SCATTER: KernelSource = source!("ep_scatter.cu");
 static GATHER: KernelSource = source!("ep_gather.cu");
@@ -20,17 +21,17 @@ const BLOCKS: u32 = 64;
 const PLAIN_PART: usize = 2048;
 const FP8_PART: usize = 1024;
 const RESULT_PART: usize = 512;
-/// A row of `Shared` in `ep_route.cu`.
+/// `KEYS` of `ep_route.cu`, which sets the size of its shared memory.
 const KEYS: u32 = 256;
 
 #[derive(Debug)]
 pub(super) struct Kernels {
     stream: Stream,
-    collect: Kernel,
-    post: Kernel,
+    wait: Kernel,
+    send: Kernel,
     close: Kernel,
     count: Kernel,
-    survey: Kernel,
+    route: Kernel,
     arrange: Kernel,
     pad: Kernel,
     scatter: Kernel,
@@ -41,10 +42,10 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    /// Fails if `plan` is too large for them.
-    pub(super) fn admit(plan: &ExchangePlan) -> Result<()> {
+    /// Fails if `plan` is too large for the kernels.
+    pub(super) fn check_size(plan: &ExchangePlan) -> Result<()> {
         let (layout, result) = (plan.layout, plan.layout.plain.values);
-        // Kernels count a step's parts, and the lines of a letter, in 32 bits.
+        // Kernels count a step's parts, and the cache lines of a chunk, in 32 bits.
         let parts = plan.paths.size() * layout.chunk * result.div_ceil(RESULT_PART);
         if parts.max(layout.slot() / 64).max(plan.max_rows) > i32::MAX as usize {
             return Err(invalid(
@@ -63,11 +64,11 @@ impl Kernels {
         let (gpu, result) = (stream.gpu(), plan.layout.plain.values);
         Ok(Self {
             stream: stream.clone(),
-            collect: channel.kernel(&LETTERS, "ep_collect")?,
-            post: channel.kernel(&LETTERS, "ep_post")?,
-            close: channel.kernel(&LETTERS, "ep_close")?,
+            wait: channel.kernel(&CHUNKS, "ep_wait")?,
+            send: channel.kernel(&CHUNKS, "ep_send")?,
+            close: channel.kernel(&CHUNKS, "ep_close")?,
             count: gpu.kernel(&ROUTE, "ep_count")?,
-            survey: gpu.kernel(&ROUTE, "ep_survey")?,
+            route: gpu.kernel(&ROUTE, "ep_route")?,
             arrange: gpu.kernel(&ROUTE, "ep_arrange")?,
             pad: gpu.kernel(&SCATTER, "ep_pad")?,
             scatter: gpu.kernel(&SCATTER, "ep_scatter")?,
@@ -77,17 +78,17 @@ impl Kernels {
         })
     }
 
-    /// Waits for the step's letters and, in throughput mode, for its slots.
-    pub(super) fn collect(&self, step: &Step) -> Result<()> {
+    /// Waits for the step's incoming chunks and, in throughput mode, for free slots.
+    pub(super) fn wait(&self, step: &Step) -> Result<()> {
         let links = step.incoming.len().max(step.outgoing.len() * step.fixed.is_pipelined);
-        self.in_one_block(&self.collect, links, step)
+        self.in_one_block(&self.wait, links, step)
     }
 
-    /// Sends the step's letters and, in throughput mode, frees those that it has read.
-    pub(super) fn post(&self, step: &Step) -> Result<()> {
+    /// Sends the step's chunks and, in throughput mode, frees the slots of those that it has read.
+    pub(super) fn send(&self, step: &Step) -> Result<()> {
         let threads =
             (step.outgoing.len() * WARP).max(step.incoming.len() * step.fixed.is_pipelined);
-        self.in_one_block(&self.post, threads, step)
+        self.in_one_block(&self.send, threads, step)
     }
 
     pub(super) fn close(&self, step: &Step) -> Result<()> {
@@ -99,13 +100,13 @@ impl Kernels {
         self.launch(&self.count, Launch::new(picks.div_ceil(threads), threads), step)
     }
 
-    pub(super) fn survey(&self, step: &Step) -> Result<()> {
+    pub(super) fn route(&self, step: &Step) -> Result<()> {
         let threads = (step.depth * step.fixed.top_k).max(step.fixed.local_experts);
-        self.launch(&self.survey, routing(step.positions.len(), threads), step)
+        self.launch(&self.route, route_launch(step.positions.len(), threads), step)
     }
 
     pub(super) fn arrange(&self, step: &Step) -> Result<()> {
-        self.launch(&self.arrange, routing(1, step.fixed.local_experts), step)
+        self.launch(&self.arrange, route_launch(1, step.fixed.local_experts), step)
     }
 
     pub(super) fn pad(&self, step: &Step) -> Result<()> {
@@ -145,7 +146,7 @@ impl Kernels {
 }
 
 /// A launch of `ep_route.cu`, with up to as many `threads` as can be used.
-fn routing(blocks: u32, threads: u32) -> Launch {
+fn route_launch(blocks: u32, threads: u32) -> Launch {
     let warps = threads.div_ceil(WARP).clamp(1, 32);
     Launch { blocks, threads: warps * WARP, shared_bytes: 4 * (1 + KEYS + warps * KEYS) }
 }

@@ -1,7 +1,8 @@
 //! Dispatch and combine for device memory: a [`Stream`] is a [`Space`].
 //!
-//! The calls and their checks are the host's, and so are the letters, rings and signals, which here
-//! lie in a [`Channel`](crate::Channel). `kernels/ep.cuh` describes the device's side.
+//! The calls and their checks are shared with the host's exchange, and so is the layout of chunks,
+//! rings and signals, which here lie in a [`Channel`](crate::Channel). `kernels/ep.cuh` describes
+//! the kernels and defines the terms that this folder uses.
 
 mod backend;
 mod faults;
@@ -21,7 +22,7 @@ use crate::{GpuBuffer, GpuSlice, Stream};
 /// ```no_run
 /// use tenon::bf16;
 /// use tenon::ep::{Exchange, Rows, Settings};
-/// # use tenon_gpu_kernels::Gpu;
+/// use tenon::gpu::Gpu;
 ///
 /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
 /// let stream = Gpu::open(0)?.stream()?;
@@ -58,7 +59,7 @@ impl Storage<Stream> for Stream {
         let had = array.as_ref().filter(|buffer| is_here(buffer)).map_or(0, |buffer| buffer.len());
         if had < len || array.as_ref().is_some_and(|buffer| !is_here(buffer)) {
             *array = None;
-            // Allocating waits for the GPU, so what has grown once gets room to spare.
+            // Allocating waits for the GPU, so an array that has had to grow once gets spare room.
             let roomy = most.min(len + len / 8).max(len);
             *array = Some(self.zeros(if had == 0 { len } else { roomy })?);
         }

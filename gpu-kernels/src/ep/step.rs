@@ -4,23 +4,23 @@
 use bytemuck::{Pod, Zeroable};
 use tenon_engine::Call;
 
-// `Task`
+// The flags of `Task`.
 pub(super) const COMBINES: u32 = 1;
 pub(super) const ARRANGES: u32 = 2;
 pub(super) const ADDS_LOAD: u32 = 4;
-pub(super) const PASSES_ON: u32 = 8;
+pub(super) const SENDS: u32 = 8;
 pub(super) const DELIVERS: u32 = 16;
 pub(super) const WEIGHS: u32 = 32;
 pub(super) const KEEPS_SUMS: u32 = 64;
 pub(super) const TAKES_SUMS: u32 = 128;
 
-// In the place of a link.
+// Values of `Route::link` that name no link.
 pub(super) const HERE: u32 = 0;
 pub(super) const NONE: u32 = u32::MAX;
 
-// The sizes of what only kernels read.
+// The sizes in bytes of the structs that only kernels read.
 pub(super) const TERM: usize = 16;
-pub(super) const STOP: usize = 24;
+pub(super) const ROUTE: usize = 24;
 pub(super) const REPLY: usize = 8;
 pub(super) const TALLY: usize = 8;
 
@@ -40,7 +40,7 @@ plain! {
     }
 
     struct Rings {
-        slots, inbox, outbox, written, opened: usize;
+        slots, recv_start, send_start, written, consumed: usize;
     }
 
     struct Range {
@@ -50,15 +50,15 @@ plain! {
     struct Fixed {
         channel, first_replicas, replicas, local_ids, load: u64;
         links, first_children, branches, rings, arrived: u64;
-        announced, found, starts, surveyed, halted: u64;
+        expected, received, starts, finished_blocks, halted: u64;
         slot, mirror, token_at, lone_record, sum_record: usize;
         rank, ranks, experts, local_experts, width, alignment: u32;
         hidden, top_k, chunk, most_rounds, link_count: u32;
         is_pipelined, power_of_two_scales, spare: u32;
     }
 
-    struct Visits {
-        terms, stops, replies, tallies: u64;
+    struct RouteTables {
+        terms, routes, replies, tallies: u64;
     }
 
     struct Picks {
@@ -71,7 +71,7 @@ plain! {
 
     struct Step {
         fixed: Fixed;
-        visits: Visits;
+        routing: RouteTables;
         picks: Picks;
         rows: Rows;
         input, output, kept: u64;

@@ -1,5 +1,5 @@
-//! A plan as kernels read it: the placement and the trees in tables, beside the counters that last
-//! from call to call.
+//! An exchange's plan in device memory: tables of the experts' placement and of the sources' trees,
+//! and the counters that last from call to call.
 
 use std::iter::once;
 
@@ -9,10 +9,11 @@ use tenon_ep::backend::{ExchangePlan, Paths, reserve, zeros};
 use tenon_ep::layout::Ring;
 use tenon_transport_core::Result;
 
-use super::step::{Fixed, HERE, Link, NONE, REPLY, Range, Rings, STOP, TALLY, TERM, Visits};
+use super::step::{Fixed, HERE, Link, NONE, REPLY, ROUTE, Range, Rings, RouteTables, TALLY, TERM};
 use crate::{Channel, GpuBuffer, Stream};
 
-/// Sources whose tokens are at the same point of their way when they are on this rank.
+/// The sources whose tokens take the same number of hops to reach this rank. One step handles them
+/// all.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stage {
     pub(super) positions: Range,
@@ -23,7 +24,8 @@ pub(super) struct Stage {
 
 /// The sources' trees, where they pass through this rank.
 pub(super) struct Trees {
-    /// This rank, the sources that send to it themselves, and the rest.
+    /// This rank itself, the sources that send to it directly, and those whose tokens are
+    /// forwarded.
     stages: [Stage; 3],
     links: Vec<Link>,
     first_children: Vec<u32>,
@@ -68,32 +70,33 @@ impl Trees {
             }
         });
         for range in stages.iter().flat_map(|stage| [stage.parents, stage.children]) {
-            queue(&mut links[range.start as usize..range.end as usize], paths.size());
+            assign_slots(&mut links[range.start as usize..range.end as usize], paths.size());
         }
         Ok(Self { stages, links, first_children, branches })
     }
 
-    /// Where the parts of a handle's memory end, in the order of [`Visits`].
+    /// Where the parts of a handle's memory end, in the order of [`RouteTables`].
     pub(super) fn handle_ends(&self, plan: &ExchangePlan) -> [usize; 4] {
         let rounds = plan.max_rounds();
         let tokens = plan.paths.size() * rounds * plan.layout.chunk;
-        let (stops, tallies) = (tokens * plan.layout.top_k, rounds * self.links.len());
+        let (routes, tallies) = (tokens * plan.layout.top_k, rounds * self.links.len());
         let mut end = 0;
-        [stops * TERM, stops * STOP, tokens * REPLY, tallies * TALLY].map(|bytes| {
+        [routes * TERM, routes * ROUTE, tokens * REPLY, tallies * TALLY].map(|bytes| {
             end += bytes;
             end
         })
     }
 }
 
-/// Gives the letters of one step their places in the rings.
-fn queue(links: &mut [Link], ranks: usize) {
-    let mut letters = vec![0; ranks];
+/// Orders the chunks that one step sends to each peer, or receives from it, within that peer's
+/// ring.
+fn assign_slots(links: &mut [Link], ranks: usize) {
+    let mut chunks = vec![0; ranks];
     for link in &mut *links {
-        link.before = letters[link.peer as usize];
-        letters[link.peer as usize] += 1;
+        link.before = chunks[link.peer as usize];
+        chunks[link.peer as usize] += 1;
     }
-    links.iter_mut().for_each(|link| link.after = letters[link.peer as usize] - 1 - link.before);
+    links.iter_mut().for_each(|link| link.after = chunks[link.peer as usize] - 1 - link.before);
 }
 
 /// The device memory that an exchange holds, apart from its window.
@@ -102,7 +105,7 @@ pub(super) struct Tables {
     pub(super) fixed: Fixed,
     pub(super) stages: [Stage; 3],
     pub(super) load: GpuBuffer<u64>,
-    pub(super) announced: GpuBuffer<u32>,
+    pub(super) expected: GpuBuffer<u32>,
     handle_ends: [usize; 4],
     _rest: GpuBuffer<u8>,
 }
@@ -111,9 +114,10 @@ impl Tables {
     /// The bytes of device memory that [`new`](Self::new) allocates.
     pub(super) fn footprint(plan: &ExchangePlan, trees: &Trees) -> Result<usize> {
         let load = plan.replicas.experts() * size_of::<u64>();
-        let announced = plan.paths.size() * plan.width * size_of::<u32>();
-        // An exchange in throughput mode keeps no tokens, and even that takes a byte.
-        Ok(image(plan, trees)?.0.len() + load + announced + 1)
+        let expected = plan.paths.size() * plan.width * size_of::<u32>();
+        // The extra byte is for the empty `kept` buffer of throughput mode, since no allocation is
+        // smaller.
+        Ok(image(plan, trees)?.0.len() + load + expected + 1)
     }
 
     pub(super) fn new(stream: &Stream, plan: &ExchangePlan, channel: &Channel) -> Result<Self> {
@@ -121,7 +125,7 @@ impl Tables {
             (plan, Trees::new(&plan.paths)?);
         let (image, starts) = image(plan, &trees)?;
         let load = stream.zeros(replicas.experts())?;
-        let announced = stream.zeros(paths.size() * plan.width)?;
+        let expected = stream.zeros(paths.size() * plan.width)?;
         let rest = stream.upload(&image)?;
         let mut addresses = starts.map(|start| rest.address() + start as u64).into_iter();
         let mut next = || addresses.next().unwrap_or_default();
@@ -136,10 +140,10 @@ impl Tables {
             branches: next(),
             rings: next(),
             arrived: next(),
-            announced: announced.address(),
-            found: next(),
+            expected: expected.address(),
+            received: next(),
             starts: next(),
-            surveyed: next(),
+            finished_blocks: next(),
             halted: next(),
             slot: layout.slot(),
             mirror: plan.window_bytes / 2,
@@ -162,18 +166,18 @@ impl Tables {
             spare: 0,
         };
         let (stages, handle_ends) = (trees.stages, trees.handle_ends(plan));
-        Ok(Self { fixed, stages, load, announced, handle_ends, _rest: rest })
+        Ok(Self { fixed, stages, load, expected, handle_ends, _rest: rest })
     }
 
     pub(super) fn handle_bytes(&self) -> usize {
         self.handle_ends[3]
     }
 
-    /// The parts of a handle's `memory`.
-    pub(super) fn visits(&self, memory: &Option<GpuBuffer<u8>>) -> Visits {
+    /// The addresses of the routing tables in a handle's `memory`.
+    pub(super) fn route_tables(&self, memory: &Option<GpuBuffer<u8>>) -> RouteTables {
         let terms = memory.as_ref().map_or(0, |memory| memory.address());
-        let [stops, replies, tallies, _] = self.handle_ends.map(|end| terms + end as u64);
-        Visits { terms, stops, replies, tallies }
+        let [routes, replies, tallies, _] = self.handle_ends.map(|end| terms + end as u64);
+        RouteTables { terms, routes, replies, tallies }
     }
 }
 
@@ -181,8 +185,8 @@ impl Tables {
 fn image(plan: &ExchangePlan, trees: &Trees) -> Result<(Vec<u8>, [usize; 12])> {
     let ExchangePlan { paths, replicas, .. } = plan;
     let rings = (0..paths.size()).map(|peer| {
-        let Ring { slots, recv_start: inbox, send_start: outbox } = paths.ring(peer);
-        Rings { slots, inbox, outbox, written: 0, opened: 0 }
+        let Ring { slots, recv_start, send_start } = paths.ring(peer);
+        Rings { slots, recv_start, send_start, written: 0, consumed: 0 }
     });
     let (mut image, counts) = (Vec::new(), zeros::<u32>(paths.size() * plan.width)?);
     let starts = [

@@ -94,7 +94,7 @@ impl Cublas {
         Ok(cublas)
     }
 
-    /// `layout` has passed its check, and has the operands' rows.
+    /// Queues the products. `layout` has been checked, and covers exactly the operands' rows.
     pub(super) fn multiply<T: Float>(
         &mut self,
         Operands { x, weights, y, .. }: Operands<'_, T>,
@@ -135,7 +135,8 @@ impl Cublas {
     /// # Safety
     /// As for [`alone`](Self::alone), and every address must be aligned.
     unsafe fn together(&mut self, batch: &[Product], Shape { n, k, dtype }: Shape) -> Result<()> {
-        // A launch takes its parameters at once, where a copy would need its source to be kept.
+        // A kernel writes the table, because a launch copies its parameters at once. An
+        // asynchronous copy would need its source kept alive.
         let mut table = Table { to: self.table.address(), addresses: [[0; BATCH]; 3] };
         let mut rows = [0; BATCH];
         for (i, product) in batch.iter().enumerate() {

@@ -81,7 +81,8 @@ impl TensorCores {
                  the matrices, or {REMEDY}"
             )));
         }
-        // Each group may end in a partial tile. So even with no rows, a block checks the layout.
+        // An upper bound on the tiles, since each group may end in a partial one. It is not zero
+        // even with no rows, so a block still checks the layout.
         let tiles = (groups.min(MAX_GROUPS) + rows / TILE_ROWS) * n.div_ceil(TILE_COLUMNS);
         let Ok(tiles) = i32::try_from(tiles) else {
             return Err(invalid(format!(
@@ -99,7 +100,7 @@ impl TensorCores {
         };
         for first_group in (0..groups).step_by(MAX_GROUPS) {
             let parameters = Parameters {
-                // With no depth nothing is read, but the copies still need aligned addresses.
+                // With `k` of zero nothing is read, but the copies still need aligned addresses.
                 x: if k == 0 { y.address() } else { x.address() },
                 w: if k == 0 { y.address() } else { elements.address() },
                 y: y.address(),

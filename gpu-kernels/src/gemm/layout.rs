@@ -1,4 +1,4 @@
-//! Which rows belong to which group, said on the host or in device memory.
+//! Which rows belong to which group. The offsets and counts may be on the host or in device memory.
 
 use tenon_cpu_kernels::gemm as cpu;
 use tenon_transport_core::Result;

@@ -1,7 +1,7 @@
 //! Grouped matrix multiplication on a GPU: `Y_g = X_g · W_gᵀ` for every group `g`, summed in `f32`.
 //!
 //! The matrices and layouts are those of [the CPU's](tenon_cpu_kernels::gemm). Where the groups'
-//! sizes are decides who multiplies:
+//! sizes are stored decides which code multiplies them:
 //!
 //! | Layout | Runs on | Types | Shapes |
 //! |---|---|---|---|
@@ -9,9 +9,9 @@
 //! | [The CPU's](tenon_cpu_kernels::gemm::Layout) | cuBLAS | `bf16`, `f16`, `f32` | Any |
 //!
 //! ```no_run
-//! # use tenon_cpu_kernels::bf16;
-//! # use tenon_gpu_kernels::{Gpu, gemm};
-//! use gemm::{Gemm, Layout, Weights};
+//! use tenon::bf16;
+//! use tenon::gpu::Gpu;
+//! use tenon::gpu::gemm::{Gemm, Layout, Weights};
 //!
 //! let stream = Gpu::open(0)?.stream()?;
 //! let mut gemm = Gemm::new(&stream)?;
@@ -23,7 +23,7 @@
 //! let mut y = stream.zeros(3 * 64)?;
 //! gemm.grouped(&x, Weights::new(&w, 2, 64, 128)?, Layout::contiguous(&offsets), &mut y)?;
 //! assert_eq!(stream.download(&y)?, [bf16::from_f32(128.0); 3 * 64]);
-//! # Ok::<(), tenon_transport_core::Error>(())
+//! # Ok::<(), tenon::Error>(())
 //! ```
 
 mod cublas;
@@ -161,12 +161,13 @@ impl Gemm {
         }
     }
 
-    /// Fails if the GPU has found a wrong [`Layout`] in an earlier call on this stream. It does not
-    /// wait, so use it after waiting by other means, such as another library's.
+    /// Checks whether the GPU has found a wrong [`Layout`] in an earlier call on this stream. It
+    /// does not wait, so use it after waiting by other means, such as another library's.
     /// [`Stream::synchronize`] and [`Stream::download`] make the same check.
     ///
-    /// A fault is reported once, and stands for all the calls that had run by then. The stream stays
-    /// usable.
+    /// # Errors
+    /// `InvalidArgument`, naming the first wrong offset or count. A fault is reported once, and
+    /// stands for all the calls that had run by then. The stream stays usable.
     pub fn check(&self) -> Result<()> {
         self.stream.check()
     }

@@ -1,4 +1,7 @@
-//! Elements in a GPU's memory, owned and borrowed.
+//! Device memory: [`GpuBuffer`] owns it, and [`GpuSlice`] borrows it.
+//!
+//! The host never dereferences either. An allocation is freed only after its last buffer has been
+//! dropped and its GPU has finished all queued work.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -16,7 +19,8 @@ use tenon_transport_core::{Memory, Result};
 use crate::{Gpu, invalid};
 
 /// Some elements in a GPU's memory. It is to a [`GpuBuffer`] what a slice is to a `Vec`.
-// A reference to it holds the device's address and the length, and refers to no bytes.
+// A reference to it carries the device's address and the length. Its elements have no size, so it
+// refers to no bytes of the host's memory.
 #[repr(transparent)]
 pub struct GpuSlice<T> {
     element: PhantomData<T>,
@@ -24,12 +28,12 @@ pub struct GpuSlice<T> {
 }
 
 impl<T> GpuSlice<T> {
-    /// `address` must not be zero.
+    /// A pointer to `len` elements at the device's `address`, which must not be zero.
     pub(crate) fn at(address: u64, len: usize) -> *mut Self {
         ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut::<()>(address as usize), len) as _
     }
 
-    /// No elements.
+    /// An empty slice.
     pub(crate) fn empty<'a>() -> &'a mut Self {
         // SAFETY: a reference to no bytes needs only not to be null.
         unsafe { &mut *Self::at(1, 0) }
@@ -40,22 +44,22 @@ impl<T> GpuSlice<T> {
         self.elements.len()
     }
 
-    /// Whether there are none.
+    /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.elements.is_empty()
     }
 
-    /// The device's address of the first.
+    /// The device's address of the first element.
     pub fn address(&self) -> u64 {
         self.elements.as_ptr().addr() as u64
     }
 
-    /// Their size in bytes.
+    /// The size of all the elements, in bytes.
     pub fn bytes(&self) -> usize {
         self.len() * size_of::<T>()
     }
 
-    /// A part of them, or `None` if `range` is out of bounds.
+    /// The elements in `range`, or `None` if that is out of bounds.
     pub fn get(&self, range: impl RangeBounds<usize>) -> Option<&Self> {
         // SAFETY: a reference to no bytes needs only not to be null.
         self.part(range).map(|part| unsafe { &*part })
@@ -79,7 +83,7 @@ impl<T> GpuSlice<T> {
 ///
 /// Dropping it waits for all the work that is queued on its GPU.
 pub struct GpuBuffer<T> {
-    /// Never zero.
+    /// Never zero, since a reference to the slice must not be null.
     address: u64,
     len: usize,
     pub(crate) owner: Arc<Owner>,
@@ -98,6 +102,7 @@ impl Drop for Owner {
     }
 }
 
+/// An address from `cuMemAlloc`, which is freed on drop.
 struct Allocated(u64);
 
 impl Drop for Allocated {
@@ -125,7 +130,7 @@ impl<T: Pod> GpuBuffer<T> {
         gpu.check("address", &buffer, align_of::<T>()).map(|()| buffer)
     }
 
-    /// Allocates elements with no particular value.
+    /// Allocates `len` elements, without initialising them.
     pub(crate) fn allocate(gpu: &Gpu, len: usize) -> Result<Self> {
         let size = size_of::<T>();
         let bytes = len.checked_mul(size);
@@ -140,6 +145,7 @@ impl<T: Pod> GpuBuffer<T> {
         Ok(Self::owning(gpu, address, len, Allocated(address)))
     }
 
+    /// Wraps memory that stays allocated until `owner` is dropped.
     pub(crate) fn owning(
         gpu: &Gpu,
         address: u64,
@@ -149,6 +155,7 @@ impl<T: Pod> GpuBuffer<T> {
         Self::sharing(address, len, Arc::new(Owner { gpu: gpu.clone(), _keeps: Box::new(owner) }))
     }
 
+    /// Wraps a part of an allocation that another buffer already owns.
     pub(crate) fn sharing(address: u64, len: usize, owner: Arc<Owner>) -> Self {
         // Other libraries give empty tensors the address zero.
         Self { address: address.max(1), len, owner, element: PhantomData }

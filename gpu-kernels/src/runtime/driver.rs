@@ -1,4 +1,5 @@
-//! Calls of the driver that give Tenon's errors.
+//! Macros that call the CUDA driver and turn its status into a Tenon error. They never panic, even
+//! if the driver is missing or too old to have the function.
 
 use cudarc::driver::sys::CUresult::{self, *};
 use tenon_transport_core::{Error, ErrorKind, Result};
@@ -45,7 +46,8 @@ fn failure(function: &str, status: CUresult) -> Error {
         }
         _ => (ErrorKind::Transport, "run `tenon doctor`"),
     };
-    // A newer driver's code may be none that cudarc knows, and must not be matched to a name.
+    // Ask the driver for the error's name, since a newer driver may return a code that cudarc does
+    // not know.
     let mut name = std::ptr::null();
     // SAFETY: the driver writes a pointer to a string that it keeps for good, or leaves it null.
     let name = unsafe {

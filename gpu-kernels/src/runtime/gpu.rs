@@ -65,12 +65,12 @@ impl Gpu {
         Ok(Self { opened })
     }
 
-    /// Its number.
+    /// The GPU's number among those that this process can see.
     pub fn ordinal(&self) -> usize {
         self.opened.ordinal
     }
 
-    /// What the driver calls it.
+    /// The GPU's model, as the driver names it.
     pub fn name(&self) -> &str {
         &self.opened.name
     }
@@ -151,20 +151,20 @@ impl Gpu {
         &self.opened.modules
     }
 
-    /// Waits for all the work that is queued on it, so that memory may be freed. After a failure
-    /// none is running either.
+    /// Waits for all the work that is queued on the GPU, so that memory may be freed. It ignores
+    /// errors, since a context that has failed runs nothing either.
     pub(crate) fn quiesce(&self) {
         // SAFETY: it takes no argument.
         let _ = self.bind().and_then(|()| unsafe { call!(cuCtxSynchronize()) });
     }
 }
 
-/// Gives a thread its context back when dropped. Any thread that waits in Tenon may do the work of
-/// another's call, and must not find itself on another GPU afterwards.
-pub(crate) struct Home(CUcontext);
+/// Restores the thread's current CUDA context when dropped. A thread that waits in Tenon may do the
+/// work of another thread's call, and must not find itself on another GPU afterwards.
+pub(crate) struct ContextGuard(CUcontext);
 
-impl Home {
-    pub(crate) fn note() -> Self {
+impl ContextGuard {
+    pub(crate) fn save() -> Self {
         let mut context = null_mut();
         // SAFETY: the driver writes one context.
         let _ = unsafe { call!(cuCtxGetCurrent(&mut context)) };
@@ -172,7 +172,7 @@ impl Home {
     }
 }
 
-impl Drop for Home {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         if !self.0.is_null() {
             // SAFETY: it was current on this thread a moment ago.

@@ -14,9 +14,10 @@ use crate::runtime::buffer::Owner;
 use crate::runtime::driver;
 use crate::{Gpu, GpuBuffer, invalid};
 
-/// Tells this process from all others, in any container.
+/// A random id that tells this process from all others, even across containers, where pids may
+/// repeat.
 static PROCESS: LazyLock<Result<[u8; 16]>> = LazyLock::new(net::nonce);
-/// The buffers that it has exported.
+/// The buffers that this process has exported, for the ranks that are its threads.
 static EXPORTED: Mutex<Vec<(Handle, Weak<Owner>)>> = Mutex::new(Vec::new());
 
 /// Names a buffer to another rank.
@@ -30,7 +31,7 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    /// One that names only this process, and no buffer.
+    /// A handle that names only this process, and no buffer.
     pub(crate) fn empty() -> Result<Self> {
         Ok(Self { process: PROCESS.clone()?, ..Self::zeroed() })
     }
@@ -77,6 +78,7 @@ pub(crate) fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     }
 }
 
+/// Imports the buffer of another thread of this process, by sharing its owner.
 fn share(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     let exported = EXPORTED.lock().unwrap_or_else(PoisonError::into_inner);
     let owner =
@@ -93,6 +95,7 @@ fn share(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     Ok(GpuBuffer::owning(gpu, handle.address, handle.bytes as usize, owner))
 }
 
+/// An address from `cuIpcOpenMemHandle`, which is unmapped on drop.
 struct Mapped(u64);
 
 impl Drop for Mapped {

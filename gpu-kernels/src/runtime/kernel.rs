@@ -1,4 +1,5 @@
-//! Kernels: their sources, and launching them.
+//! Kernels: their sources, loading them onto a GPU, and launching them. A source is loaded once for
+//! each GPU, and is never unloaded.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -22,7 +23,7 @@ macro_rules! source {
     };
 }
 
-/// What a source may include.
+/// The headers that any source may include.
 pub(crate) static HEADERS: &[KernelSource] = &[
     source!("channel.cuh"),
     source!("rma.cuh"),
@@ -42,7 +43,7 @@ pub struct KernelSource {
 }
 
 impl KernelSource {
-    /// `name` stands for it in the compiler's messages.
+    /// Wraps the `text` of a source, which the compiler's messages will call `name`.
     pub const fn new(name: &'static str, text: &'static str) -> Self {
         Self { name, text, headers: &[] }
     }
@@ -142,6 +143,11 @@ impl Kernel {
     /// # Safety
     /// The kernel must take one struct with the layout of `P`, and touch no memory but what that
     /// lets it, which must stay allocated until it has ended.
+    ///
+    /// # Errors
+    /// If `stream` is on another GPU, or the driver refuses the launch, as it does with too many
+    /// threads or too much shared memory. A crash of the kernel shows only when the stream is
+    /// synchronised.
     pub unsafe fn launch<P: Copy>(
         &self,
         stream: &Stream,

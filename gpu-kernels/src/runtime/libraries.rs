@@ -1,4 +1,5 @@
-//! NVIDIA's libraries. cudarc panics if one is missing or lacks a symbol, so ask here first.
+//! Finds out whether NVIDIA's libraries are installed. cudarc panics if one is missing or lacks a
+//! symbol, so every call through it is checked here first.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -6,7 +7,7 @@ use std::sync::OnceLock;
 use cudarc::{cublas, driver, nvrtc};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-/// One of them.
+/// A library that Tenon loads at run time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Library {
     /// `libcuda`.
@@ -18,7 +19,7 @@ pub enum Library {
 }
 
 impl Library {
-    /// Each of them.
+    /// All three libraries.
     pub const ALL: [Self; 3] = [Self::Driver, Self::Nvrtc, Self::Cublas];
 
     /// The stem of its file's name.
@@ -40,7 +41,10 @@ impl Library {
         }
     }
 
-    /// Fails unless the library is here and has `symbol`.
+    /// Checks that the library can be loaded and has `symbol`.
+    ///
+    /// # Errors
+    /// `Unavailable`, saying what to install.
     pub fn require(self, symbol: &str) -> Result<()> {
         static PRESENT: [OnceLock<bool>; 3] = [const { OnceLock::new() }; 3];
         // SAFETY: loading NVIDIA's libraries asks nothing of the program, and the symbol is only
@@ -64,6 +68,9 @@ impl Library {
     }
 
     /// Its major and minor version. The driver's is the newest CUDA that it runs.
+    ///
+    /// # Errors
+    /// `Unavailable` if the library cannot be loaded.
     pub fn version(self) -> Result<(u32, u32)> {
         let (mut major, mut minor): (c_int, c_int) = (0, 0);
         // SAFETY: each symbol is there, and writes one number. A failure leaves zero.

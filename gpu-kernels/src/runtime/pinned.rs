@@ -15,6 +15,7 @@ pub struct Pinned {
     address: u64,
 }
 
+/// An address from `cuMemHostAlloc`, which is freed on drop.
 struct Locked(Gpu, usize);
 
 impl Drop for Locked {
@@ -26,7 +27,10 @@ impl Drop for Locked {
 }
 
 impl Pinned {
-    /// Allocates `bytes`.
+    /// Allocates `bytes` of zeros that `gpu` can reach.
+    ///
+    /// # Errors
+    /// If the driver cannot pin so much memory.
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
         let (mut start, mut address) = (null_mut(), 0);
         let flags = CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE;
@@ -49,7 +53,7 @@ impl Pinned {
         &self.memory
     }
 
-    /// Where the GPU sees them.
+    /// The address at which the GPU sees the bytes.
     pub fn address(&self) -> u64 {
         self.address
     }

@@ -1,4 +1,5 @@
-//! A queue of work on one GPU.
+//! CUDA streams, and the allocations and copies that are queued on them. A copy to or from the host
+//! waits for the stream, so that it never outlives the borrow of the host's slice.
 
 use std::ffi::c_void;
 use std::io::Write;
@@ -50,6 +51,9 @@ impl Drop for Raw {
 
 impl Gpu {
     /// Makes a stream, which does not wait for the default one.
+    ///
+    /// # Errors
+    /// If the driver fails, as it does after a kernel has crashed.
     pub fn stream(&self) -> Result<Stream> {
         let mut stream = null_mut();
         self.bind()?;
@@ -82,15 +86,15 @@ impl Stream {
         &self.0.gpu
     }
 
-    /// Makes its context current, and returns it for a call of the driver.
+    /// Makes the GPU's context current, and returns the raw stream for a call of the driver.
     pub(crate) fn bind(&self) -> Result<CUstream> {
         self.gpu().bind().map(|()| self.0.stream)
     }
 
-    /// Waits for all its work.
+    /// Waits for all the work that has been queued on the stream.
     ///
     /// # Errors
-    /// If that work has failed, as a grouped GEMM does whose offsets are wrong.
+    /// If that work has failed: a kernel has crashed, or a grouped GEMM had wrong offsets.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { call!(cuStreamSynchronize(self.bind()?)) }?;
@@ -113,6 +117,9 @@ impl Stream {
     }
 
     /// Allocates `len` elements, and queues setting them to zero.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the GPU is out of memory.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<GpuBuffer<T>> {
         let mut buffer = GpuBuffer::allocate(self.gpu(), len)?;
         self.clear(&mut buffer).map(|()| buffer)
@@ -130,12 +137,20 @@ impl Stream {
     }
 
     /// Allocates a copy of `elements`, and waits for the stream.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the GPU is out of memory, and those of
+    /// [`synchronize`](Self::synchronize).
     pub fn upload<T: Pod>(&self, elements: &[T]) -> Result<GpuBuffer<T>> {
         let mut buffer = GpuBuffer::allocate(self.gpu(), elements.len())?;
         self.write(&mut buffer, elements).map(|()| buffer)
     }
 
     /// Copies `from` into `to`, which must be as long, and waits for the stream.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the lengths differ or `to` is on another GPU, and those of
+    /// [`synchronize`](Self::synchronize).
     pub fn write<T: Pod>(&self, to: &mut GpuSlice<T>, from: &[T]) -> Result<()> {
         if self.check_copy(to, from.len())? {
             let (source, stream) = (from.as_ptr().cast(), self.bind()?);
@@ -146,6 +161,10 @@ impl Stream {
     }
 
     /// Waits for the stream, and returns a copy of `from`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `from` is on another GPU or the host is out of memory, and those of
+    /// [`synchronize`](Self::synchronize).
     pub fn download<T: Pod>(&self, from: &GpuSlice<T>) -> Result<Vec<T>> {
         self.gpu().check("from", from, 1)?;
         let mut elements = bytemuck::try_zeroed_vec::<T>(from.len())
@@ -159,6 +178,9 @@ impl Stream {
     }
 
     /// Queues a copy of `from` into `to`, which must be as long.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the lengths differ, or either slice is on another GPU.
     pub fn copy<T: Pod>(&self, to: &mut GpuSlice<T>, from: &GpuSlice<T>) -> Result<()> {
         self.gpu().check("from", from, 1)?;
         if self.check_copy(to, from.len())? {
@@ -170,7 +192,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Returns whether there is anything to copy.
+    /// Checks the target of a copy of `len` elements, and returns whether there is anything to
+    /// copy.
     fn check_copy<T>(&self, to: &GpuSlice<T>, len: usize) -> Result<bool> {
         if to.len() != len {
             return Err(invalid(format!("`to` has {} elements, but `from` has {len}", to.len())));

@@ -22,7 +22,7 @@ struct Thread {
 // The kernel's thread that this CPU thread is running, if any.
 extern __thread Thread* current __attribute__((tls_model("initial-exec")));
 
-// Ends the launch and spoils its context.
+// Ends the launch, and gives its context a sticky error.
 [[noreturn]] void fault(Fault, const char* why);
 
 void barrier(int line);
@@ -34,7 +34,8 @@ void join_warp(WarpOperation operation, void* operand, int line);
 
 // Lets other threads run. A launch that does nothing else sleeps.
 void yield();
-// Follows the raising of a flag. Others get to see it before anything that this thread stores next.
+// Called after a flag is stored. It lets other threads see the flag before this thread's next
+// store.
 void publish();
 
 // The 16 bytes at `to` are poisoned at once, and get their value at the wait that covers them.

@@ -114,6 +114,8 @@ pub struct DeviceSide {
     /// The names and texts of the CUDA headers that kernels are compiled with. One of them replaces
     /// `rma.cuh`, whose default in `tenon::gpu` says what it must define.
     pub headers: &'static [(&'static str, &'static str)],
+    /// What the user should try if a kernel's test write fails. It ends the error's message.
+    pub remedy: &'static str,
 }
 
 /// The GPU whose kernels post to an [`RmaChannel`], as far as a transport needs it: to allocate and

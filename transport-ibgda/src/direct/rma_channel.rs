@@ -294,6 +294,7 @@ unsafe impl RmaChannel for DirectRmaChannel {
 
     fn device_side(&self) -> Option<DeviceSide> {
         let state = self.gpu.state.as_ref()?.as_ptr() as u64;
-        Some(DeviceSide { state, headers: self.format.headers })
+        let remedy = "try ibgda_mode=\"proxy\"";
+        Some(DeviceSide { state, headers: self.format.headers, remedy })
     }
 }

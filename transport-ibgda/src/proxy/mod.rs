@@ -193,7 +193,12 @@ unsafe impl RmaChannel for Proxy {
     }
 
     fn device_side(&self) -> Option<DeviceSide> {
-        Some(DeviceSide { state: self.kernels.as_ref()?.state.as_ptr() as u64, headers: HEADERS })
+        let remedy = "check the network, and that the card can reach the GPU's memory";
+        Some(DeviceSide {
+            state: self.kernels.as_ref()?.state.as_ptr() as u64,
+            headers: HEADERS,
+            remedy,
+        })
     }
 }
 

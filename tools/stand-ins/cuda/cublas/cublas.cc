@@ -1,8 +1,8 @@
 // A stand-in for cuBLAS's GEMMs, which holds its callers to what the manual asks of them.
 //
-// What cuBLAS can check is refused with its status. What would go wrong on the GPU, such as an
-// array on the wrong side or a matrix out of bounds, spoils the context. VERSION is the release to
-// imitate, as cublasGetVersion gives it.
+// What cuBLAS can check is refused with its status. What would go wrong on the GPU, such as a host
+// array where a device array belongs or a matrix out of bounds, becomes the context's sticky error.
+// VERSION is the release to imitate, as cublasGetVersion gives it.
 
 #include <algorithm>
 #include <cstdio>
@@ -25,13 +25,13 @@ struct Blas {
 
 auto& handles = *new Handles<Blas>;
 
-struct Breach {
+struct Violation {
   Status status;
   const char* why;
 };
 
-void demand(bool condition, const char* why, Status status = Status::INVALID) {
-  if (!condition) throw Breach{status, why};
+void ensure(bool condition, const char* why, Status status = Status::INVALID) {
+  if (!condition) throw Violation{status, why};
 }
 
 template <class Body>
@@ -39,12 +39,12 @@ Status with_handle(Blas* handle, Body body) {
   Status status = Status::SUCCESS;
   int error = in_context([&](Context& context) {
     try {
-      demand(handles.live.count(handle), "the handle is not open", Status::UNINITIALIZED);
-      demand(handle->context == &context, "the handle belongs to another device");
+      ensure(handles.live.count(handle), "the handle is not open", Status::UNINITIALIZED);
+      ensure(handle->context == &context, "the handle belongs to another device");
       body();
-    } catch (Breach breach) {
-      fprintf(stderr, "stand-in: cuBLAS: %s\n", breach.why);
-      status = breach.status;
+    } catch (Violation violation) {
+      fprintf(stderr, "stand-in: cuBLAS: %s\n", violation.why);
+      status = violation.status;
     }
   });
   return error ? Status::FAILED : status;
@@ -52,17 +52,17 @@ Status with_handle(Blas* handle, Body body) {
 
 template <class T>
 const T* on_host(const T* array) {
-  demand(array && device_of(array) < 0, "sizes and scalars must be on the host");
+  ensure(array && device_of(array) < 0, "sizes and scalars must be on the host");
   return array;
 }
 
-void demand_on_device(const Context& context, const void* start, size_t bytes, size_t alignment) {
-  demand(device_of(start) == context.device, "a matrix or pointer array is not on this device");
-  demand(uintptr_t(start) % alignment == 0, "a matrix or pointer array is misaligned");
+void ensure_on_device(const Context& context, const void* start, size_t bytes, size_t alignment) {
+  ensure(device_of(start) == context.device, "a matrix or pointer array is not on this device");
+  ensure(uintptr_t(start) % alignment == 0, "a matrix or pointer array is misaligned");
   try {
     space_of(start, bytes);
   } catch (Error) {
-    demand(false, "a matrix or pointer array runs past its allocation");
+    ensure(false, "a matrix or pointer array runs past its allocation");
   }
 }
 
@@ -77,18 +77,18 @@ struct Gemm {
   size_t element() const { return type == F32 ? 4 : 2; }
 
   void check_sizes() const {
-    demand(unsigned(transpose_a) <= 2 && unsigned(transpose_b) <= 2, "an unknown operation");
-    demand(m >= 0 && n >= 0 && k >= 0, "a negative size");
-    demand(lda >= std::max(1, transpose_a ? k : m), "lda is too small");
-    demand(ldb >= std::max(1, transpose_b ? n : k), "ldb is too small");
-    demand(ldc >= std::max(1, m), "ldc is too small");
+    ensure(unsigned(transpose_a) <= 2 && unsigned(transpose_b) <= 2, "an unknown operation");
+    ensure(m >= 0 && n >= 0 && k >= 0, "a negative size");
+    ensure(lda >= std::max(1, transpose_a ? k : m), "lda is too small");
+    ensure(ldb >= std::max(1, transpose_b ? n : k), "ldb is too small");
+    ensure(ldc >= std::max(1, m), "ldc is too small");
   }
 
   void check_matrices(const Context& context, size_t alignment) const {
     auto check = [&](const void* start, size_t rows, size_t columns, size_t ld, bool transposed) {
       if (transposed) std::swap(rows, columns);
       if (rows == 0 || columns == 0) return;
-      demand_on_device(context, start, ((columns - 1) * ld + rows) * element(), alignment);
+      ensure_on_device(context, start, ((columns - 1) * ld + rows) * element(), alignment);
     };
     if (m == 0 || n == 0) return;
     check(a, m, k, lda, transpose_a);
@@ -132,7 +132,7 @@ struct Gemm {
 };
 
 void check_types(int a, int b, int c, int compute) {
-  demand(a == b && a == c && (a == F32 || a == F16 || a == BF16) &&
+  ensure(a == b && a == c && (a == F32 || a == F16 || a == BF16) &&
              (compute == COMPUTE_32F || compute == COMPUTE_32F_PEDANTIC),
          "A, B and C must all be f16, bf16 or f32, and be summed in f32", Status::UNSUPPORTED);
 }
@@ -147,8 +147,8 @@ void enqueue_gemms(const Blas& handle, Find find) {
       std::vector<Gemm> gemms = find(*context);
       guard.unlock();
       for (auto& gemm : gemms) gemm.run();
-    } catch (Breach breach) {
-      context->spoil(ILLEGAL_ADDRESS, std::string("cuBLAS: ") + breach.why);
+    } catch (Violation violation) {
+      context->set_sticky_error(ILLEGAL_ADDRESS, std::string("cuBLAS: ") + violation.why);
     }
   });
 }
@@ -217,20 +217,20 @@ Status cublasGemmGroupedBatchedEx(Blas* handle, const int* transpose_a, const in
                                   int groups, const int* group_sizes, int compute) {
   return with_handle(handle, [&] {
     check_types(a_type, b_type, c_type, compute);
-    demand(groups >= 0, "a negative number of groups");
+    ensure(groups >= 0, "a negative number of groups");
     std::vector<Gemm> gemms;
     for (int g = 0; g < groups; g++) {
       auto of = [g](auto* array) { return on_host(array)[g]; };
       Gemm gemm{of(transpose_a), of(transpose_b), of(m),     of(n),    of(k), of(lda),
                 of(ldb),         of(ldc),         of(alpha), of(beta), a_type};
       gemm.check_sizes();
-      demand(of(group_sizes) >= 0, "a group of negative size");
+      ensure(of(group_sizes) >= 0, "a group of negative size");
       gemms.insert(gemms.end(), of(group_sizes), gemm);
     }
     if (gemms.empty()) return;
     enqueue_gemms(*handle, [=](const Context& context) {
       for (const void* const* array : {a, b, static_cast<const void* const*>(c)}) {
-        demand_on_device(context, array, gemms.size() * sizeof(void*), sizeof(void*));
+        ensure_on_device(context, array, gemms.size() * sizeof(void*), sizeof(void*));
       }
       auto found = gemms;
       for (size_t i = 0; i < found.size(); i++) {

@@ -1,4 +1,5 @@
-// Copies and fills. Each is as late as CUDA's "API synchronization behavior" lets it be.
+// Copies and fills. Each happens as late as CUDA's "API synchronization behavior" allows, which
+// exposes callers that forget to wait.
 
 #include <algorithm>
 #include <cstring>

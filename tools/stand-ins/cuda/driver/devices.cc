@@ -25,7 +25,7 @@ Context& context() {
   return *bound;
 }
 
-void Context::spoil(Fault fault, const std::string& why) {
+void Context::set_sticky_error(Fault fault, const std::string& why) {
   int none = 0;
   if (error.compare_exchange_strong(none, fault)) fprintf(stderr, "stand-in: %s\n", why.c_str());
 }

@@ -47,7 +47,7 @@ inline void require(bool condition, Error otherwise = INVALID_VALUE) {
   if (!condition) throw otherwise;
 }
 
-// An H100's limits, but for its size.
+// An H100's limits, but with far fewer multiprocessors and less memory.
 constexpr int DEVICES = 2, MULTIPROCESSORS = 4, CAPABILITY = 90;
 constexpr size_t MEMORY = size_t(4) << 30;
 constexpr unsigned BLOCK_THREADS = 1024, MULTIPROCESSOR_THREADS = 2048, MULTIPROCESSOR_BLOCKS = 4;
@@ -60,17 +60,17 @@ struct Context {
   int device;
   int references = 0;
   size_t allocated = 0;
-  // The first fault. It ends all work, and every later call returns it.
+  // The sticky error: the first fault. It ends all work, and every later call returns it.
   std::atomic<int> error{0};
   std::shared_ptr<Stream> null_stream;
 
-  void spoil(Fault, const std::string& why);
+  void set_sticky_error(Fault, const std::string& why);
 };
 
 extern std::mutex& lock;
 extern thread_local bool in_host_function;
 
-// This thread's context, which must be sound.
+// This thread's current context. Throws if there is none, or if it has a sticky error.
 Context& context();
 void require_initialized();
 
@@ -94,7 +94,7 @@ int in_context(Body body) {
   return locked([&] { body(context()); });
 }
 
-// The objects of one type that callers may name.
+// The live objects of one type, by the handles that callers have for them.
 template <class T>
 struct Handles {
   std::map<const void*, std::shared_ptr<T>> live;

@@ -31,7 +31,7 @@ switch_stack:
 
 namespace stand_in {
 
-// They have no guards: kernels do not recurse, and g++ is told to refuse large frames.
+// The stacks have no guard pages: kernels do not recurse, and g++ is told to refuse large frames.
 class Stacks {
  public:
   explicit Stacks(size_t count) : count_(count) {

@@ -25,8 +25,9 @@ namespace {
 
 constexpr unsigned LANES = 32;
 constexpr std::chrono::microseconds LONGEST_SLEEP(250);
-// For tests that post requests by the hundred thousand. Each raises flags, and a kernel that reads
-// their completions looks like one that only waits, so both must sleep more rarely.
+// STAND_IN_BRISK makes the scheduler sleep more rarely, for tests that post requests by the hundred
+// thousand. It would otherwise sleep after many of their flag stores, and whenever a kernel that
+// reads their completions looks idle.
 const bool is_brisk = getenv("STAND_IN_BRISK");
 
 struct Copy {
@@ -45,7 +46,7 @@ struct Fiber : Thread {
   unsigned groups;
 };
 
-// The room for one block.
+// The fibers and shared memory of one running block.
 struct Slot {
   explicit Slot(const Grid& grid) : fibers(grid.threads), shared(grid.shared_bytes, 128) {}
 
@@ -92,12 +93,13 @@ class Scheduler {
     }
   }
 
-  // Leaves for `execute`, from a fiber or from the scheduler. Neither has anything to destroy.
+  // Records the fault and jumps back to `execute`, from a fiber or from the scheduler. Neither has
+  // destructors to run.
   [[noreturn]] void fail(Fault fault, const char* why) {
     Thread* thread = std::exchange(current, nullptr);
     char place[64] = "";
     if (thread) snprintf(place, 64, ", block %u, thread %u", thread->block.x, thread->thread.x);
-    grid.context->spoil(fault, grid.name + place + ": " + why);
+    grid.context->set_sticky_error(fault, grid.name + place + ": " + why);
     longjmp(failure, 1);
   }
 
@@ -139,7 +141,7 @@ class Scheduler {
         return true;
       }
       if (!pass_barrier(slot)) return false;
-      // More barriers in a row than a loop that only waits would have.
+      // A polling loop would not pass this many barriers without yielding, so count it as progress.
       if (++slot.steps_since_yield > 8) progressed = true;
     }
     return true;
@@ -190,7 +192,7 @@ class Scheduler {
     current = nullptr;
   }
 
-  // Returns whether any thread was there.
+  // Releases the block's threads from their barrier. Returns false if all of them have finished.
   bool pass_barrier(Slot& slot) {
     Fiber* first = nullptr;
     for (Fiber& fiber : slot.fibers) {
@@ -206,7 +208,7 @@ class Scheduler {
     return first;
   }
 
-  // Those that have not started.
+  // The blocks that have not started.
   std::vector<unsigned> blocks;
   std::vector<std::unique_ptr<Slot>> slots;
 };
@@ -254,7 +256,7 @@ void yield() { suspend(Fiber::YIELDED); }
 
 void publish() {
   scheduler->progressed = true;
-  // Now and then, for long enough that a sleeping launch of another process looks too.
+  // Sometimes sleep for long enough that an idle launch in another process wakes and sees the flag.
   if (scheduler->random() % (is_brisk ? 4096 : 8) == 0) std::this_thread::sleep_for(2 * LONGEST_SLEEP);
   yield();
 }

@@ -26,7 +26,7 @@ unsigned occupancy(unsigned threads, size_t shared_bytes);
 // From now on, a signal that a kernel causes is a `fault`.
 void catch_faults();
 
-// Runs every block on the calling thread, unless the context is spoiled first.
+// Runs every block on the calling thread, unless the context gets a sticky error first.
 void execute(const Grid&);
 
 }  // namespace stand_in

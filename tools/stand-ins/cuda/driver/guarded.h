@@ -1,4 +1,4 @@
-// Memory that gives away the code which strays from it.
+// Allocations that reveal out-of-bounds accesses.
 
 #pragma once
 
@@ -11,8 +11,8 @@
 
 namespace stand_in {
 
-// It lies between pages that fault, and ends as close to them as its alignment allows. The margins
-// that are left stay poisoned.
+// An allocation between guard pages, which ends as close to them as its alignment allows. The
+// margins that are left stay poisoned, so that a store to them can be found afterwards.
 class Guarded {
  public:
   // Maps `file`, or private memory if that is -1.

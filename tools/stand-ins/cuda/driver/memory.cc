@@ -95,7 +95,7 @@ static char* map(Allocation::Kind kind, size_t bytes, std::unique_ptr<File> file
   return start;
 }
 
-// Frees memory even in a spoiled context, whose own end would free it on a GPU.
+// Frees memory even if the context has a sticky error, since a GPU would free it with the context.
 static int release(const void* start, Allocation::Kind kind, Error otherwise = INVALID_VALUE) {
   return locked([&] {
     auto find = [&]() -> Allocation& {

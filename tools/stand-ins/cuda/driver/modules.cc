@@ -1,8 +1,8 @@
 // Modules and launches.
 //
-// A cubin is read only for its architecture, the names of its kernels and its kind of conduit. What
-// runs is the library that g++ made of the same source: in the folder `STAND_IN_KERNELS` if it is
-// there, and else in `kernels`, beside the driver.
+// A cubin is read only for its architecture, the names of its kernels and its version of `rma.cuh`.
+// What runs is the library that g++ made of the same source: in the folder `STAND_IN_KERNELS` if it
+// is there, and else in `kernels`, beside the driver.
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -32,7 +32,7 @@ static auto& functions = *new Handles<Function>;
 
 struct Contents {
   std::vector<std::string> kernels;
-  uint64_t conduit = 0;
+  uint64_t rma_kind = 0;
 };
 
 static Contents contents_of(const char* cubin) {
@@ -52,9 +52,9 @@ static Contents contents_of(const char* cubin) {
       std::string name = cubin + sections[table->sh_link].sh_offset + symbol->st_name;
       if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_other & IS_KERNEL) {
         contents.kernels.push_back(name);
-      } else if (name == "tenon_conduit_kind" && sections[symbol->st_shndx].sh_type != SHT_NOBITS) {
+      } else if (name == "tenon_rma_kind" && sections[symbol->st_shndx].sh_type != SHT_NOBITS) {
         auto value = cubin + sections[symbol->st_shndx].sh_offset + symbol->st_value;
-        memcpy(&contents.conduit, value, sizeof contents.conduit);
+        memcpy(&contents.rma_kind, value, sizeof contents.rma_kind);
       }
     }
   }
@@ -89,14 +89,14 @@ static const Entry* entry_in(void* library, const std::string& kernel) {
   return static_cast<const Entry*>(dlsym(library, ("entry_" + kernel).c_str()));
 }
 
-static void* library_with(const std::vector<std::string>& kernels, uint64_t conduit) {
+static void* library_with(const std::vector<std::string>& kernels, uint64_t rma_kind) {
   static const char* other = getenv("STAND_IN_KERNELS");
   static auto& preferred = *new auto(open_libraries(other ? other : ""));
   static auto& usual = *new auto(open_libraries(usual_folder()));
   auto has_all = [&](void* library) {
-    // A source that never sends is built once, for all conduits.
+    // A source that never sends is built once, and suits every version of `rma.cuh`.
     auto kind = static_cast<const uint64_t*>(dlsym(library, "stand_in_rma"));
-    return (!kind || *kind == conduit) &&
+    return (!kind || *kind == rma_kind) &&
            std::all_of(kernels.begin(), kernels.end(),
                        [&](auto& kernel) { return entry_in(library, kernel); });
   };
@@ -119,8 +119,8 @@ extern "C" {
 // It waits for running kernels, as a GPU's driver may.
 int cuModuleLoadData(Module** handle, const char* cubin) {
   return in_context([&](Context& context) {
-    auto [kernels, conduit] = contents_of(cubin);
-    void* library = kernels.empty() ? nullptr : library_with(kernels, conduit);
+    auto [kernels, rma_kind] = contents_of(cubin);
+    void* library = kernels.empty() ? nullptr : library_with(kernels, rma_kind);
     drain(context);
     auto module = std::make_shared<Module>();
     for (auto& name : kernels) {
@@ -187,7 +187,8 @@ int cuLaunchKernel(Function* handle, unsigned blocks, unsigned blocks_y, unsigne
       execute(grid);
       std::lock_guard guard(lock);
       if (any_margin_written(*grid.context)) {
-        grid.context->spoil(ILLEGAL_ADDRESS, grid.name + ": a store just outside an allocation");
+        grid.context->set_sticky_error(ILLEGAL_ADDRESS,
+                                       grid.name + ": a store just outside an allocation");
       }
     });
   });

@@ -9,7 +9,7 @@ namespace stand_in {
 
 struct Stream {
   Context* context;
-  // Whether it takes turns with the null stream.
+  // Whether it synchronises implicitly with the null stream.
   bool blocking;
   bool destroyed = false;
   std::deque<std::function<void()>> queue;
@@ -88,7 +88,7 @@ static void push_wait(Stream& stream, Mark mark) {
 }
 
 // The null stream waits for its context's blocking streams, and they for it.
-static std::shared_ptr<Stream> in_turn(const void* handle) {
+static std::shared_ptr<Stream> with_implicit_sync(const void* handle) {
   auto stream = stream_of(handle), null = stream->context->null_stream;
   if (stream->blocking && null) push_wait(*stream, end_of(null));
   if (stream == null) {
@@ -100,7 +100,7 @@ static std::shared_ptr<Stream> in_turn(const void* handle) {
 }
 
 void enqueue(const void* handle, std::function<void()> work) {
-  auto stream = in_turn(handle);
+  auto stream = with_implicit_sync(handle);
   require(stream->context == &context(), INVALID_HANDLE);
   push(*stream, std::move(work));
 }
@@ -110,7 +110,7 @@ static void report(const Context& context) {
 }
 
 void synchronize(const void* handle) {
-  auto stream = in_turn(handle);
+  auto stream = with_implicit_sync(handle);
   end_of(stream).await();
   report(*stream->context);
 }
@@ -149,7 +149,9 @@ int cuStreamGetCtx(Stream* stream, Context** context) {
 }
 
 int cuStreamQuery(Stream* stream) {
-  return in_context([&](Context&) { require(end_of(in_turn(stream)).passed(), NOT_READY); });
+  return in_context([&](Context&) {
+    require(end_of(with_implicit_sync(stream)).passed(), NOT_READY);
+  });
 }
 
 int cuStreamSynchronize(Stream* stream) {
@@ -157,7 +159,9 @@ int cuStreamSynchronize(Stream* stream) {
 }
 
 int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
-  return in_context([&](Context&) { push_wait(*in_turn(stream), events.at(event)->mark); });
+  return in_context([&](Context&) {
+    push_wait(*with_implicit_sync(stream), events.at(event)->mark);
+  });
 }
 
 int cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* argument) {

@@ -9,7 +9,8 @@ use super::stand_in::{self, Source};
 use super::{StandIn, ignored_tests};
 use crate::{binaries, process};
 
-/// A test, and the program and `.cu` file that are called after `part`.
+/// A test called `name`, in the test program `part`, which runs the kernels of the file
+/// `{part}.cu`.
 struct Test {
     part: &'static str,
     name: &'static str,

@@ -20,7 +20,7 @@ const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unk
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
 
 /// The headers that may stand as `rma.cuh`, from the default on.
-const CONDUITS: [&str; 5] = ["rma", "proxy", "mlx5", "bnxt_re", "ionic"];
+const RMA_HEADERS: [&str; 5] = ["rma", "proxy", "mlx5", "bnxt_re", "ionic"];
 /// Tells the driver which of them a library was built with.
 const KIND: &str = r#"
 extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_rma = tenon::rma::KIND;
@@ -39,7 +39,7 @@ impl StandIn {
         install::pypi(&packages, NVRTC)?;
         let folder = workspace::target()?.join("stand-in");
         fs::create_dir_all(folder.join("cublas-12.4"))?;
-        let _turn = take_turn(&folder)?;
+        let _lock = lock_folder(&folder)?;
 
         let this = Self { folder, nvrtc: packages.join("nvidia/cu13/lib") };
         this.library("driver", "libcuda.so.1", "")?;
@@ -71,7 +71,7 @@ impl StandIn {
     /// Builds one `file` from other `sources`, and returns a folder for `STAND_IN_KERNELS`. The
     /// kernels of other files stay as they are.
     pub(crate) fn variant(&self, name: &str, sources: &[Source], file: &str) -> Result<PathBuf> {
-        let (_turn, folder) = (take_turn(&self.folder)?, self.folder.join("variants").join(name));
+        let (_lock, folder) = (lock_folder(&self.folder)?, self.folder.join("variants").join(name));
         self.kernels(&folder, sources, |source| source.name == file)?;
         Ok(folder)
     }
@@ -105,13 +105,13 @@ impl StandIn {
         wanted: impl Fn(&Source) -> bool,
     ) -> Result<()> {
         let mut stale = files(folder, &["so"])?;
-        for conduit in CONDUITS {
-            let header = format!("{conduit}.cuh");
+        for version in RMA_HEADERS {
+            let header = format!("{version}.cuh");
             let Some(header) = sources.iter().find(|source| source.name == header) else {
                 continue;
             };
             // Side by side, as NVRTC sees them.
-            let copies = folder.join("sources").join(conduit);
+            let copies = folder.join("sources").join(version);
             fs::create_dir_all(&copies)?;
             for source in sources {
                 let text = if source.name == "rma.cuh" { &header.text } else { &source.text };
@@ -120,7 +120,7 @@ impl StandIn {
             let is_due = |source: &&Source| {
                 source.name.ends_with(".cu")
                     && wanted(source)
-                    && (conduit == CONDUITS[0] || source.sends())
+                    && (version == RMA_HEADERS[0] || source.sends())
             };
             for source in sources.iter().filter(is_due) {
                 let mut preprocess = compiler(KERNEL_FLAGS);
@@ -132,7 +132,7 @@ impl StandIn {
                 if source.sends() {
                     text += KIND;
                 }
-                let library = folder.join(source.name.replace(".cu", &format!("-{conduit}.so")));
+                let library = folder.join(source.name.replace(".cu", &format!("-{version}.so")));
                 self.compile(&text, KERNEL_FLAGS, &library)?;
                 stale.retain(|path| *path != library);
             }
@@ -165,7 +165,7 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// Whether it calls one of the channel's functions that use the conduit.
+    /// Whether it calls one of the channel's functions that use `rma.cuh`.
     fn sends(&self) -> bool {
         let calls = self.text.split('(');
         let mut names =
@@ -212,7 +212,7 @@ pub(crate) fn change(
 }
 
 /// Keeps other builds out of `folder` until the file is dropped.
-fn take_turn(folder: &Path) -> Result<File> {
+fn lock_folder(folder: &Path) -> Result<File> {
     let file = File::create(folder.join("lock"))?;
     file.lock()?;
     Ok(file)

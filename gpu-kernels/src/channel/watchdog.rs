@@ -1,15 +1,15 @@
 //! Carries failures between a channel's kernels and its group.
 //!
-//! The caller's thread may be blocked in the driver, behind a kernel that waits for a dead rank.
-//! So a thread of the channel's own looks at both sides, and passes on what it finds. Another
-//! tells the kernels the time, and takes no lock, so that nothing can hold their deadlines up.
+//! The caller's thread may be blocked in the driver, behind a kernel that waits for a dead rank. So
+//! a watchdog thread polls both sides: a kernel's fault fails the group, and the group's failure
+//! raises the kernels' abort flag. A second thread publishes the host's running time to the
+//! kernels. It takes no lock, so that nothing can delay their deadlines.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use tenon_bootstrap::IbgdaMode;
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
 use tenon_engine::{Communicator, RmaEndpoint, Stopwatch};
@@ -17,24 +17,24 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::CALL;
 use super::periodic::Periodic;
-use super::remote::patience;
+use super::remote::self_test_timeout;
 use crate::runtime::Pinned;
 use crate::{Gpu, invalid};
 
 const PERIOD: Duration = Duration::from_millis(10);
 
-// `tenon::Fault` of the header.
+// `tenon::Fault` of `channel.cuh`.
 const TIMED_OUT: u64 = 1;
 const BAD_PUT: u64 = 2;
 const BAD_SIGNAL: u64 = 3;
 const STALLED: u64 = 4;
-const UNSENT: u64 = 5;
-const FOREIGN: u64 = 6;
-const GARBLED: u64 = 7;
+const WRITE_FAILED: u64 = 5;
+const WRONG_TRANSPORT: u64 = 6;
+const CORRUPTED: u64 = 7;
 
 type Explain = Box<dyn Fn([u64; 4]) -> Error + Send>;
 
-/// `tenon::Status` of the header.
+/// `tenon::Status` of `channel.cuh`.
 #[repr(C)]
 struct Status {
     aborted: AtomicU64,
@@ -42,27 +42,28 @@ struct Status {
     host_ns: AtomicU64,
 }
 
-pub(super) struct Watch {
-    /// They are joined first, so that neither is the last to hold `shared`.
+/// The two threads of one channel, and the status that they share with its kernels.
+pub(super) struct Watchdog {
+    /// Dropped first, which joins the threads, so that neither is the last to hold `shared`.
     _threads: [Periodic; 2],
     shared: Arc<Shared>,
 }
 
 struct Shared {
-    outlet: Option<RmaEndpoint>,
-    /// Until the test writes have arrived.
-    is_on_trial: AtomicBool,
+    endpoint: Option<RmaEndpoint>,
+    /// True until the self-test has passed. Meanwhile a fault is reported as a failed test write.
+    is_testing: AtomicBool,
     status: Pinned,
     group: Communicator,
     timeout: Duration,
     explain: Mutex<Option<Explain>>,
 }
 
-impl Watch {
-    pub(super) fn start(group: &Group, gpu: &Gpu, outlet: Option<RmaEndpoint>) -> Result<Self> {
+impl Watchdog {
+    pub(super) fn start(group: &Group, gpu: &Gpu, endpoint: Option<RmaEndpoint>) -> Result<Self> {
         let shared = Arc::new(Shared {
-            is_on_trial: outlet.is_some().into(),
-            outlet,
+            is_testing: endpoint.is_some().into(),
+            endpoint,
             status: Pinned::new(gpu, size_of::<Status>())?,
             group: group.communicator().share()?,
             timeout: group.timeout(),
@@ -70,14 +71,14 @@ impl Watch {
         });
         let (watched, timed, mut stopwatch) =
             (shared.clone(), shared.clone(), Stopwatch::default());
-        let watch = Periodic::start("tenon-gpu-watch", PERIOD, move || watched.check().is_ok())?;
-        let limit = patience(shared.timeout);
+        let watchdog = Periodic::start("tenon-gpu-watch", PERIOD, move || watched.check().is_ok())?;
+        let limit = self_test_timeout(shared.timeout);
         let clock = Periodic::start("tenon-gpu-clock", Stopwatch::interval(limit), move || {
             let elapsed = stopwatch.read(Instant::now(), limit);
             timed.status().host_ns.store(elapsed.as_nanos() as u64, Release);
             true
         })?;
-        Ok(Self { shared, _threads: [watch, clock] })
+        Ok(Self { shared, _threads: [watchdog, clock] })
     }
 
     /// Where the device sees the status.
@@ -89,9 +90,9 @@ impl Watch {
         self.shared.check()
     }
 
-    /// Fails if the test writes have.
-    pub(super) fn end_trial(&self) -> Result<()> {
-        self.check().map(|()| self.shared.is_on_trial.store(false, Release))
+    /// Ends the self-test, or returns its error.
+    pub(super) fn end_self_test(&self) -> Result<()> {
+        self.check().map(|()| self.shared.is_testing.store(false, Release))
     }
 
     pub(super) fn fault(&self) -> Option<[u64; 4]> {
@@ -105,7 +106,7 @@ impl Watch {
 
 impl Shared {
     fn status(&self) -> &Status {
-        // SAFETY: the bytes are aligned and initialised, and the host touches them only so.
+        // SAFETY: the bytes are aligned and initialised, and the host touches them only as atomics.
         unsafe { &*self.status.memory().as_ptr().cast() }
     }
 
@@ -115,11 +116,14 @@ impl Shared {
     }
 
     fn check(&self) -> Result<()> {
-        // The fault is read first, so that the conduit has its cause by the time that it is asked.
+        // Read the kernel's fault before asking the RMA endpoint. If a failed write caused the
+        // fault, the endpoint is then sure to have the card's own error, which says more.
         if let (fault, Ok(())) = (self.fault(), self.group.check()) {
-            match (&self.outlet, fault) {
-                (Some(outlet), _) if self.is_on_trial.load(Acquire) => self.judge(outlet, fault),
-                (Some(outlet), _) if outlet.check().is_err() => {}
+            match (&self.endpoint, fault) {
+                (Some(endpoint), _) if self.is_testing.load(Acquire) => {
+                    self.check_self_test(endpoint, fault)
+                }
+                (Some(endpoint), _) if endpoint.check().is_err() => {}
                 (_, Some(fault)) => self.report(fault),
                 (_, None) => {}
             }
@@ -128,35 +132,34 @@ impl Shared {
     }
 
     /// Fails the group if a test write has gone wrong.
-    fn judge(&self, outlet: &RmaEndpoint, fault: Option<[u64; 4]>) {
-        let limit = patience(self.timeout);
-        let (way, peer, what) = match (outlet.rma_channel().check(), fault) {
+    fn check_self_test(&self, endpoint: &RmaEndpoint, fault: Option<[u64; 4]>) {
+        let limit = self_test_timeout(self.timeout);
+        let (way, peer, what) = match (endpoint.rma_channel().check(), fault) {
             (Ok(()), None) => return,
             (Err(error), _) => ("to", error.ranks().first().copied(), format!("failed: {error}")),
-            (_, Some([code, peer, lane, _])) => {
+            (_, Some([code, peer, queue, _])) => {
                 let (way, what) = match code {
-                    TIMED_OUT => ("from", format!("did not arrive on lane {lane} in {limit:?}")),
-                    GARBLED => ("from", format!("arrived damaged on lane {lane}")),
+                    TIMED_OUT => ("from", format!("did not arrive on queue {queue} in {limit:?}")),
+                    CORRUPTED => ("from", format!("arrived damaged on queue {queue}")),
                     STALLED => ("to", format!("did not complete in {limit:?}")),
                     _ => ("to", "failed".into()),
                 };
                 (way, Some(peer as usize), what)
             }
         };
-        let remedy = match self.group.settings().ibgda_mode() {
-            IbgdaMode::Direct => "try ibgda_mode=\"proxy\"",
-            _ => "check the network, and that the card can reach the GPU's memory",
-        };
+        let side = endpoint.rma_channel().device_side();
+        let remedy = side.map_or("run `tenon doctor`", |side| side.remedy);
         let message = format!("the test write {way} {} {what}; {remedy}", self.name(peer));
         self.group.reject(CALL, Error::new(ErrorKind::Transport, message));
     }
 
-    /// What the world calls a rank of the group.
+    /// Names a rank of the group by its rank in the world, as errors do.
     fn name(&self, rank: Option<usize>) -> String {
         let member = rank.and_then(|rank| self.group.members().get(rank));
         member.map_or("a peer".into(), |member| format!("rank {member}"))
     }
 
+    /// Fails the group with the error that describes a kernel's fault.
     #[cold]
     fn report(&self, fault @ [code, a, b, c]: [u64; 4]) {
         let (members, rank) = (self.group.members(), a as i64);
@@ -187,14 +190,14 @@ impl Shared {
                 );
                 Error::new(ErrorKind::Timeout, message)
             }
-            (UNSENT, _) => {
+            (WRITE_FAILED, _) => {
                 let peer = self.name(Some(a as usize));
                 Error::new(
                     ErrorKind::Transport,
                     format!("a put to {peer} failed; run `tenon doctor`"),
                 )
             }
-            (FOREIGN, _) => invalid(
+            (WRONG_TRANSPORT, _) => invalid(
                 "it was not compiled for this channel's transport; load it with `Channel::kernel`",
             ),
             (_, Some(explain)) => explain(fault),
