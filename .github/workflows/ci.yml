@@ -18,6 +18,11 @@ jobs:
       options: --privileged --shm-size=2g
     steps:
       - uses: actions/checkout@v4
+        with:
+          # `cargo xtask released` reads the last release from git history.
+          fetch-depth: 0
+      # The checkout belongs to another user than the container's, so git would refuse to read it.
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: mamba-org/setup-micromamba@v2
       - run: apt-get update && apt-get install --yes python3-pip python3-venv
       - run: rustup component add clippy rustfmt

@@ -3,9 +3,10 @@
 //! Debug builds select the same packages and features as `cargo test --workspace`, so that they
 //! share its artifacts and cause no rebuild.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use crate::{install, process, workspace};
@@ -15,12 +16,19 @@ const CROSSCHECK: &str = "tools/crosscheck";
 /// What the build scripts of `rdma-sys` and `ibverbs` need. `.ci/run` reads the same file.
 const CROSSCHECK_PACKAGES: &str = include_str!("../../crosscheck/debian-packages.txt");
 
-/// A line of Cargo's output that tells of a program.
+/// A line of Cargo's output that tells of a program or a library.
 #[derive(Deserialize)]
 struct Artifact {
     manifest_path: PathBuf,
-    executable: PathBuf,
+    target: Target,
+    executable: Option<PathBuf>,
+    filenames: Vec<PathBuf>,
     profile: Profile,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    name: String,
 }
 
 #[derive(Deserialize)]
@@ -58,6 +66,26 @@ pub(crate) fn soak() -> Result<PathBuf> {
     select(built, "tools/soak", false).pop().context("no `soak` was built")
 }
 
+/// The options with which `rustc` or `rustdoc` links to the tests' builds of these `crates`, which
+/// the root package or its examples must use.
+pub(crate) fn library_options(crates: &[&str]) -> Result<Vec<String>> {
+    let built = build("build", "", "--workspace --example hello")?;
+    let files = || built.iter().flat_map(|it| it.filenames.iter().map(|file| (&it.target, file)));
+    let folders = BTreeSet::from_iter(files().filter_map(|(_, file)| file.parent()));
+    let mut options =
+        Vec::from_iter(folders.iter().map(|folder| format!("-Ldependency={}", folder.display())));
+    for name in crates {
+        let found = Vec::from_iter(files().filter(|(target, file)| {
+            target.name == *name && file.extension().is_some_and(|kind| kind == "rlib")
+        }));
+        let [(_, library)] = found[..] else {
+            bail!("the examples are built with {} libraries called `{name}`", found.len());
+        };
+        options.push(format!("--extern={name}={}", library.display()));
+    }
+    Ok(options)
+}
+
 /// The test programs of `tools/crosscheck`, which is a workspace of its own.
 pub(crate) fn crosscheck() -> Result<Vec<PathBuf>> {
     install::debian(&Vec::from_iter(CROSSCHECK_PACKAGES.lines()))?;
@@ -87,7 +115,7 @@ fn select(artifacts: Vec<Artifact>, folder: &str, test: bool) -> Vec<PathBuf> {
     let manifest = workspace::path(folder).join("Cargo.toml");
     let wanted = |built: &Artifact| built.manifest_path == manifest && built.profile.test == test;
     let mut programs: Vec<_> =
-        artifacts.into_iter().filter(wanted).map(|built| built.executable).collect();
+        artifacts.into_iter().filter(wanted).filter_map(|built| built.executable).collect();
     programs.sort();
     programs
 }

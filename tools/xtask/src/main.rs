@@ -18,6 +18,7 @@ mod memcheck;
 mod process;
 mod python;
 mod rdma;
+mod released;
 mod soak;
 mod with_peers;
 mod workspace;
@@ -38,6 +39,7 @@ enum Task {
     Ibgda(ibgda::Args),
     Python(python::Args),
     Wheel(python::wheel::Args),
+    Released(released::Args),
     InstallCheck(install_check::Args),
     GpuBundle(cuda::bundle::Args),
 }
@@ -54,6 +56,7 @@ fn main() -> anyhow::Result<()> {
         Task::Ibgda(args) => ibgda::run(&args),
         Task::Python(args) => python::run(&args),
         Task::Wheel(args) => python::wheel::run(&args),
+        Task::Released(args) => released::run(&args),
         Task::InstallCheck(args) => install_check::run(&args),
         Task::GpuBundle(args) => cuda::bundle::run(&args),
     }

@@ -82,8 +82,13 @@ impl Environment {
         process::output(self.command().args(["-c", script, package]))
     }
 
+    /// The folder of its programs.
+    pub(crate) fn programs(&self) -> PathBuf {
+        self.folder.join("bin")
+    }
+
     pub(crate) fn program(&self, name: &str) -> PathBuf {
-        self.folder.join("bin").join(name)
+        self.programs().join(name)
     }
 
     /// The environment's Python. It runs outside the checkout, so that `import tenon` finds the
@@ -96,7 +101,7 @@ impl Environment {
 
     /// Has `command` and its children use this environment's programs and packages.
     pub(crate) fn activate(&self, command: &mut Command) {
-        let mut path = self.folder.join("bin").into_os_string();
+        let mut path = self.programs().into_os_string();
         path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
         command.env("PATH", path).env_remove("PYTHONPATH");
         // uv installs no bytecode, so without a cache every process would compile PyTorch again.

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use self::environment::{Environment, Torch};
 use self::wheel::Wheel;
-use crate::{install, process, workspace};
+use crate::{install, process, released, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
 const TEST_PACKAGES: [&str; 5] = ["expecttest", "hypothesis", "mypy", "pytest", "pytest-timeout"];
@@ -39,6 +39,10 @@ pub(crate) struct Args {
     #[arg(long)]
     short: bool,
 
+    /// Run only the Python examples and documented programs of the last release
+    #[arg(long, conflicts_with_all = ["short", "pytest"])]
+    released: bool,
+
     /// Run only pytest, with these arguments, such as -k ddp. They must come last
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     pytest: Vec<String>,
@@ -47,6 +51,9 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let wheel = Wheel::build()?;
     let python = Environment::with_tenon(&wheel, &args.torch)?;
+    if args.released {
+        return released::run_python(&python.programs());
+    }
     python.install(TEST_PACKAGES)?;
     if !args.short {
         // Naming the installed PyTorch keeps a framework from replacing it.
@@ -61,6 +68,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         mypy(&python)?;
     }
     try_alone(wheel.path())?;
+    released::run_python(&python.programs())?;
     pytest(&python, args)?;
     process::run(python.command().arg(workspace::path("python/tests/pytorch_suite.py")))
 }
