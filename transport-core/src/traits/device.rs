@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::rma::RmaProvider;
 use super::{Allocate, Pair, Register};
@@ -140,9 +140,10 @@ impl DeviceInfo {
     }
 }
 
-/// The descriptors that a thread is about to sleep on.
+/// What will wake a thread that is about to sleep: descriptors, and perhaps a deadline.
 pub struct Sleep {
     descriptors: Vec<libc::pollfd>,
+    deadline: Option<Instant>,
     cancelled: bool,
 }
 
@@ -157,6 +158,12 @@ impl Sleep {
         self.watch(sink, libc::POLLOUT);
     }
 
+    /// Ends the sleep at `deadline`, to within about a millisecond, for a device that has a timer
+    /// running. Of several deadlines, the earliest counts.
+    pub fn until(&mut self, deadline: Instant) {
+        self.deadline = Some(self.deadline.map_or(deadline, |other| other.min(deadline)));
+    }
+
     /// Skips the sleep, because there is something to report already.
     pub fn cancel(&mut self) {
         self.cancelled = true;
@@ -166,9 +173,10 @@ impl Sleep {
         self.descriptors.push(libc::pollfd { fd: descriptor.as_raw_fd(), events, revents: 0 });
     }
 
-    /// Forgets the descriptors and any cancellation, before the devices are armed again.
+    /// Forgets the descriptors, the deadline and any cancellation, before the devices are armed again.
     pub fn clear(&mut self) {
         self.descriptors.clear();
+        self.deadline = None;
         self.cancelled = false;
     }
 
@@ -179,6 +187,8 @@ impl Sleep {
         if self.cancelled {
             return;
         }
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let limit = left.map_or(limit, |left| left.min(limit));
         let millis = limit.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
         let count = self.descriptors.len() as libc::nfds_t;
         // SAFETY: the pointer and count describe a live vector. `poll` only watches descriptors,
@@ -190,12 +200,32 @@ impl Sleep {
 impl Default for Sleep {
     fn default() -> Self {
         // Reserved now, so that a warm call that has to sleep does not allocate.
-        Self { descriptors: Vec::with_capacity(16), cancelled: false }
+        Self { descriptors: Vec::with_capacity(16), deadline: None, cancelled: false }
     }
 }
 
 impl std::fmt::Debug for Sleep {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Sleep").field("cancelled", &self.cancelled).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sleep_ends_at_its_earliest_deadline_until_it_is_cleared() {
+        let (short, long) = (Duration::from_millis(20), Duration::from_secs(60));
+        let (start, mut sleep) = (Instant::now(), Sleep::default());
+        sleep.until(start + short);
+        sleep.until(start + long);
+        sleep.wait(long);
+        assert!((short..long / 2).contains(&start.elapsed()));
+
+        sleep.clear();
+        let start = Instant::now();
+        sleep.wait(short);
+        assert!(start.elapsed() >= short);
     }
 }
