@@ -1,4 +1,4 @@
-//! `tenon run`: its arguments. The work is in [`launch`](crate::launch).
+//! The arguments of `tenon run`. [`launch`](crate::launch) starts and supervises the ranks.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -21,7 +21,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "K")]
     simulate_nodes: Option<Nodes>,
 
-    /// Let the other ranks carry on when one fails, and succeed if all that no signal killed do
+    /// Let the other ranks carry on when one fails, and do not count ranks that a signal killed as
+    /// failures, unless all were
     #[arg(long)]
     keep_going: bool,
 

@@ -22,7 +22,7 @@ fn keys(object: &Value) -> String {
 }
 
 #[test]
-fn both_modes_run_on_every_wire() {
+fn both_modes_run_on_every_transport() {
     for (job, transport) in [
         ("-n 2 --transport shm", "shm"),
         ("-n 3 --transport tcp", "tcp"),

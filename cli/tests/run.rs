@@ -1,6 +1,7 @@
 //! `tenon run`, with shell scripts as ranks. No script lives longer than a minute by itself.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -272,4 +273,11 @@ fn mistakes_are_explained_before_anything_runs() {
         assert!(status != Some(0) && stdout.is_empty(), "{flags}");
         assert!(stderr.contains(explanation), "{flags}: {stderr}");
     }
+}
+
+#[test]
+fn usage_and_errors_name_the_running_program() {
+    let stderr = |flags| run(tenon_run(flags).arg0("/opt/pigeon")).stderr;
+    assert!(stderr("").contains("Usage: pigeon run"));
+    assert!(stderr("-n 0 true").starts_with("pigeon: "));
 }

@@ -1,4 +1,5 @@
-//! Where a benchmark's data lies, and whether work on that device can be timed.
+//! Whether a benchmark's buffers are in the host's memory or a GPU's, and whether work on that
+//! device can be timed.
 
 use tenon::gpu::{Gpu, Stream};
 use tenon::{Error, ErrorKind, Group, Result};
@@ -19,8 +20,8 @@ impl Device {
             return Ok(None);
         }
         let node = world.node(world.rank());
-        let neighbours_before = (0..world.rank()).filter(|&rank| world.node(rank) == node).count();
-        BenchGpu::open(neighbours_before % Gpu::count()?.max(1)).map(Some)
+        let local_rank = (0..world.rank()).filter(|&rank| world.node(rank) == node).count();
+        BenchGpu::open(local_rank % Gpu::count()?.max(1)).map(Some)
     }
 }
 

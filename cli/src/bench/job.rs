@@ -1,13 +1,15 @@
-//! The ranks of a benchmark: the arguments that every kind shares, and starting or joining them.
+//! The ranks of a benchmark: the flags that the collectives and `ep` share, and starting or
+//! joining the job.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use tenon::{Config, Group};
+use anyhow::{Result, ensure};
+use tenon::{Group, Registry};
 
 use super::device::Device;
 use crate::launch::{Job, Layout, Nodes};
+use crate::settings::Overrides;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -36,6 +38,9 @@ pub(super) struct Args {
     #[arg(long)]
     timeout: Option<String>,
 
+    #[command(flatten)]
+    overrides: Overrides,
+
     /// Leave the ranks that -n starts to the scheduler, instead of pinning each to a CPU
     #[arg(long, requires = "ranks")]
     no_pin: bool,
@@ -54,41 +59,42 @@ pub(super) struct Args {
 }
 
 impl Args {
-    /// Runs `bench` on every rank, with these arguments added to `config`. With -n that is in
-    /// copies of this process, which get the same command line.
+    /// Runs `bench` as one rank of a job. With `-n`, starts copies of this program to be the ranks,
+    /// with the same command line and `--launched`, and waits for them.
     pub(super) fn run(
         &self,
-        config: Config,
-        bench: impl FnOnce(Group) -> Result<()>,
+        registry: &Registry,
+        algorithm: Option<&str>,
+        bench: &dyn Fn(Group) -> Result<()>,
     ) -> Result<ExitCode> {
-        let config = self.settings(config)?;
+        let config = self.overrides.config(&[
+            ("transport", self.transport.as_deref()),
+            ("interface", self.interface.as_deref()),
+            ("ibgda_mode", self.ibgda_mode.as_deref()),
+            ("timeout", self.timeout.as_deref()),
+            ("algorithm", algorithm),
+        ])?;
         if let Some(ranks) = self.ranks.filter(|_| !self.launched) {
-            // A world of one finds a misspelt setting once, rather than once for each rank.
-            tenon::connect(config.rank(0).size(1))?;
+            for key in ["rank", "size"] {
+                ensure!(
+                    !self.overrides.contains(key),
+                    "-n sets `{key}`; leave out --set {key} or -n"
+                );
+            }
+            // Connect a world of one first, so that a bad setting is reported once and not by
+            // every rank.
+            Group::connect(config.rank(0).size(1), registry)?;
             let mut arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
             let flags = arguments.iter().take_while(|&argument| argument != "--").count();
             arguments.insert(flags, "--launched".into());
             let layout = Layout::new(ranks, self.simulate_nodes.clone())?;
             return Job::of_this_program(layout, arguments)?.run();
         }
-        let world = tenon::connect(config)?;
+        let world = Group::connect(config, registry)?;
         if self.launched && !self.no_pin {
             pin(world.rank(), world.size());
         }
         bench(world).map(|()| ExitCode::SUCCESS)
-    }
-
-    fn settings(&self, config: Config) -> tenon::Result<Config> {
-        let Self { transport, interface, ibgda_mode, timeout, .. } = self;
-        [
-            ("transport", transport),
-            ("interface", interface),
-            ("ibgda_mode", ibgda_mode),
-            ("timeout", timeout),
-        ]
-        .into_iter()
-        .filter_map(|(key, value)| Some((key, value.as_ref()?)))
-        .try_fold(config, |config, (key, value)| config.set(key, value))
     }
 }
 
@@ -101,7 +107,7 @@ pub(super) fn pin(rank: usize, ranks: usize) {
             (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let mut own = rustix::thread::CpuSet::new();
         own.set(cpus[rank * cpus.len().min(ranks) / ranks]);
-        // Unpinned, the figures are only noisier.
+        // If pinning fails the benchmark still runs, with noisier times.
         let _ = rustix::thread::sched_setaffinity(None, &own);
     }
 }

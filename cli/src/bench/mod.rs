@@ -9,11 +9,12 @@ mod ep;
 mod gemm;
 mod job;
 mod progress;
-mod wire;
+mod transports;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tenon::Registry;
 
 /// Times a collective or a part of a mixture-of-experts layer, and checks its results
 ///
@@ -37,10 +38,10 @@ enum Kind {
     Ep(ep::Args),
 }
 
-pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    match args.kind {
-        Some(Kind::GroupedGemm(args)) => gemm::run(&args),
-        Some(Kind::Ep(args)) => ep::run(&args),
-        None => collective::run(&args.collective),
+pub(crate) fn run(args: &Args, registry: &Registry) -> Result<ExitCode> {
+    match &args.kind {
+        Some(Kind::GroupedGemm(args)) => gemm::run(args),
+        Some(Kind::Ep(args)) => ep::run(args, registry),
+        None => collective::run(&args.collective, registry),
     }
 }

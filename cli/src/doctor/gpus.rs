@@ -10,7 +10,7 @@ pub(super) fn section() -> Section {
     let mut findings = Vec::from(Library::ALL.map(library));
     match Gpu::count() {
         Ok(count) => findings.extend((0..count).map(gpu)),
-        // The driver's own line has said it.
+        // The driver is missing, which the finding for that library already reports.
         Err(_) if Library::Driver.version().is_err() => {}
         Err(error) => {
             let none = Finding::new("gpu", "GPUs", "none".into(), json!({"usable": false}));

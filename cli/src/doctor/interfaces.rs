@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use tenon_transport_core::Settings;
+use tenon::transport::Settings;
 
 use super::report::{Finding, Section};
 
+/// `settings` is `None` if they are invalid, and then no interface is marked as chosen.
 pub(super) fn section(settings: Option<&Settings>) -> Result<Section> {
     let mut all = BTreeMap::<_, (bool, Vec<_>)>::new();
     for entry in if_addrs::get_if_addrs().context("listing interfaces")? {

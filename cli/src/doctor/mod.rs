@@ -1,7 +1,8 @@
 //! `tenon doctor`: what this host offers, what would be chosen, and what stands in the way.
 //!
-//! Each section is a file with one function that returns its findings. None stops the others: a
-//! host is examined because something on it is broken.
+//! Each section of the output has a module, whose function `section` returns its findings. A fault
+//! is one more finding and does not stop the other sections, since people run the doctor when
+//! something is broken. The command fails only at the end, if a job could not start.
 
 mod gpus;
 #[cfg(target_os = "linux")]
@@ -17,8 +18,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use tenon::Config;
-use tenon_transport_core::Settings;
+use tenon::Registry;
+use tenon::transport::Settings;
+
+use crate::settings::Overrides;
 
 /// Shows this host's interfaces, RDMA cards, GPUs and transports, and why any cannot be used
 #[derive(clap::Args)]
@@ -31,6 +34,9 @@ pub(crate) struct Args {
     #[arg(long)]
     interface: Option<String>,
 
+    #[command(flatten)]
+    overrides: Overrides,
+
     /// Print one JSON object a line instead of text
     #[arg(long)]
     json: bool,
@@ -40,7 +46,7 @@ pub(crate) struct Args {
     root: Option<PathBuf>,
 }
 
-pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+pub(crate) fn run(args: &Args, registry: &Registry) -> Result<ExitCode> {
     let print = |sections: &[_]| report::print(&mut io::stdout().lock(), sections, args.json);
     #[cfg(target_os = "linux")]
     if let Some(root) = &args.root {
@@ -53,24 +59,25 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     #[cfg(target_os = "linux")]
     sections.push(rdma::section(known));
     sections.push(gpus::section());
-    sections.extend(known.map(transports::section));
+    sections.extend(known.map(|settings| transports::section(registry, settings)));
     print(&sections)?;
-    tenon_bootstrap::check_transports(&tenon::registry(), &settings?)
+    tenon_bootstrap::check_transports(registry, &settings?)
         .context("a job could not start on this host")?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// The settings of the launched rank that this is, or else of a job that spans hosts.
-fn settings(args: &Args) -> tenon::Result<Settings> {
-    let config = [("transport", &args.transport), ("interface", &args.interface)]
-        .into_iter()
-        .filter_map(|(key, value)| Some((key, value.as_ref()?)))
-        .try_fold(Config::new(), |config, (key, value)| config.set(key, value))?;
+/// This rank's settings if a launcher started this process. Otherwise, those of rank 0 in a job
+/// that spans hosts.
+fn settings(args: &Args) -> Result<Settings> {
+    let flags =
+        [("transport", args.transport.as_deref()), ("interface", args.interface.as_deref())];
+    let config = args.overrides.config(&flags)?;
     let settings = config.settings()?;
     if settings.size() > 1 {
         return Ok(settings);
     }
-    // A world of one always takes loopback, which tells nobody anything. No store is opened.
-    let pair = config.rank(0).size(2);
-    pair.settings().or_else(|_| pair.store("file:///shared").settings())
+    // A world of one always chooses loopback, which says nothing about the host, so pretend to be
+    // one of two ranks. Those need a store, but it is never opened.
+    let of_two = config.rank(0).size(2);
+    Ok(of_two.settings().or_else(|_| of_two.store("file:///shared").settings())?)
 }

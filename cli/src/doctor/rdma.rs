@@ -1,7 +1,7 @@
 //! libibverbs, the locked-memory limit, the RDMA cards, and the rails that a rank would use.
 //!
-//! On a real host libibverbs is also loaded and asked to open each card, and its answer counts for
-//! more than what the files show.
+//! Most of this is read from sysfs and other files. On a real host libibverbs is also loaded and
+//! asked to open each card, and where it disagrees with the files, its answer is reported.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -23,14 +23,15 @@ pub(super) fn section(settings: Option<&Settings>) -> Section {
     examine(&Host::here(), Some(Library::load()), criteria.as_ref())
 }
 
-/// The same for a host that exists only as files.
+/// The section for a made-up host whose files are under `root`. libibverbs is not loaded.
 pub(super) fn under(root: &Path, interface: Option<&str>) -> Section {
     let entries = interface.into_iter().flat_map(|list| list.split(',')).map(String::from);
     let criteria = Criteria { entries: entries.collect(), ..Criteria::default() };
     examine(&Host::at(root), None, Some(&criteria))
 }
 
-/// Without `criteria` the settings are wrong, and no rails are chosen.
+/// `loaded` is the outcome of loading libibverbs, or `None` on a made-up host. `criteria` is `None`
+/// if the settings are invalid, and then no rails are chosen.
 fn examine(
     host: &Host,
     loaded: Option<Result<&'static Library>>,

@@ -1,10 +1,11 @@
-//! What the doctor finds, and its two forms.
+//! The doctor's findings, and how they are printed as text or as JSON.
 
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use tenon::Error;
 
+/// The findings under one heading of the text.
 pub(super) struct Section {
     pub title: &'static str,
     pub findings: Vec<Finding>,
@@ -26,7 +27,7 @@ impl Finding {
         Self { label: label.into(), text, fields, problem: None }
     }
 
-    /// Adds the cause and the remedy of what is wrong with it, if anything is.
+    /// Records what is wrong with this thing, if anything. The error gives the cause and the remedy.
     pub(super) fn with_problem(mut self, problem: Option<&Error>) -> Self {
         self.problem = problem.map(Error::to_string);
         self.fields["problem"] = json!(self.problem);

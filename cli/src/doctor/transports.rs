@@ -1,12 +1,12 @@
-//! Opens each transport, as a rank would, and closes it again.
+//! Opens each transport in the registry, as a rank would, and closes it again.
 
 use serde_json::json;
-use tenon_transport_core::Settings;
+use tenon::Registry;
+use tenon::transport::Settings;
 
 use super::report::{Finding, Section};
 
-pub(super) fn section(settings: &Settings) -> Section {
-    let registry = tenon::registry();
+pub(super) fn section(registry: &Registry, settings: &Settings) -> Section {
     let finding = |name| {
         let opened = registry.open(name, settings).map(|device| device.info().description);
         let text = opened.as_ref().map_or("not usable".into(), |what| format!("usable: {what}"));

@@ -10,8 +10,9 @@ use socket2::{Domain, Socket, Type};
 
 use super::layout::{Layout, Place};
 
-/// Variables of an enclosing job, which a rank would believe over the ones set here.
-const CONTRADICTING: [&str; 5] = [
+/// Variables that an enclosing job may have set. They are removed, since a rank would prefer them
+/// to the ones set here.
+const OVERRIDING: [&str; 5] = [
     "TENON_RANK",
     "TENON_SIZE",
     "TENON_STORE",
@@ -37,7 +38,7 @@ impl Environment {
     }
 
     pub(super) fn apply(&self, command: &mut Command, place: Place) {
-        for name in CONTRADICTING {
+        for name in OVERRIDING {
             command.env_remove(name);
         }
         command
@@ -63,9 +64,9 @@ fn random_text<const BYTES: usize>() -> Result<OsString> {
 
 /// A free port that stays free for rank 0.
 ///
-/// Linux gives a bound port to nobody who asks for any free one, yet lets a socket with
-/// `SO_REUSEADDR` bind it by number while nothing listens on it. Elsewhere the port must be let go,
-/// and another process could take it first.
+/// The launcher binds the port and does not listen on it. Linux then never assigns it to a socket
+/// that asks for any free port, yet lets rank 0 bind it by number with `SO_REUSEADDR`. Other
+/// systems do not allow that, so there it is released, and another process could take it first.
 struct ReservedPort {
     number: u16,
     _holder: Option<Socket>,
@@ -93,8 +94,8 @@ mod tests {
         let port = ReservedPort::new().unwrap();
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port.number));
 
-        let stranger = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        assert_eq!(stranger.bind(&address.into()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        let other = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        assert_eq!(other.bind(&address.into()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
         TcpListener::bind(address).expect("the standard listener sets SO_REUSEADDR");
     }
 }

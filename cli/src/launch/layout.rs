@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 /// The value of `--simulate-nodes` or `--nodes`.
 #[derive(Clone, Debug)]
 pub(crate) enum Nodes {
-    /// So many nodes, as equal in size as they can be.
+    /// This many nodes, as equal in size as they can be.
     Count(NonZeroU16),
     /// The number of ranks on each node.
     Sizes(Vec<NonZeroU16>),
@@ -28,11 +28,13 @@ impl FromStr for Nodes {
 /// One or more ranks, in contiguous blocks that each stand for a node.
 #[derive(Debug)]
 pub(crate) struct Layout {
+    /// The number of ranks on each node.
     blocks: Vec<usize>,
+    /// Whether the user asked for nodes. If not, ranks keep the identity of the real host.
     simulated: bool,
 }
 
-/// Where one rank stands in a [`Layout`].
+/// One rank's position in a [`Layout`]: in the job, and on its node.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub(super) rank: usize,
@@ -74,8 +76,8 @@ impl Layout {
     /// Every rank's place, in order of rank.
     pub(super) fn places(&self) -> impl Iterator<Item = Place> {
         let nodes = self.blocks.iter().enumerate();
-        let seats = nodes.flat_map(|(node, &size)| (0..size).map(move |seat| (node, seat, size)));
-        seats.enumerate().map(|(rank, (node, local_rank, local_size))| Place {
+        let ranks = nodes.flat_map(|(node, &size)| (0..size).map(move |local| (node, local, size)));
+        ranks.enumerate().map(|(rank, (node, local_rank, local_size))| Place {
             rank,
             local_rank,
             local_size,

@@ -1,9 +1,10 @@
-//! Starting the ranks of a job on this host, and seeing them to their end.
+//! Starting the ranks of a job on this host, and supervising them until they have all exited.
 //!
 //! The calling thread starts the ranks and supervises them. Other threads only copy output and
-//! wait for signals, and tell it what happened through one channel of [`Event`]s.
+//! wait for signals, and tell it what happened through one queue of [`Event`](event::Event)s.
 
 mod environment;
+mod event;
 mod layout;
 mod output;
 mod process;
@@ -11,13 +12,10 @@ mod supervisor;
 
 use std::ffi::OsString;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::mpsc::{self, Sender};
-use std::{env, io, thread};
+use std::sync::mpsc;
+use std::{env, io};
 
 use anyhow::{Context, Result};
-use rustix::process::Signal;
-use signal_hook::consts::{SIGCHLD, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 use self::environment::Environment;
 pub(crate) use self::layout::{Layout, Nodes};
@@ -36,18 +34,8 @@ pub(crate) struct Job {
     pub(crate) plain_rank_0: bool,
 }
 
-/// What the supervisor wakes up for.
-enum Event {
-    /// Some rank may have ended.
-    ChildChanged,
-    /// The launcher was asked to stop.
-    Interrupted(Signal),
-    /// One stream of one rank has been copied to its end.
-    StreamClosed,
-}
-
 impl Job {
-    /// A job of copies of this executable, whose rank 0 speaks for it.
+    /// A job of copies of this executable, whose rank 0 prints the results with no prefix.
     pub(crate) fn of_this_program(layout: Layout, args: Vec<OsString>) -> Result<Self> {
         let program = env::current_exe().context("cannot find this program's own file")?.into();
         Ok(Self { program, args, layout, keep_going: false, plain_rank_0: true })
@@ -58,7 +46,7 @@ impl Job {
     /// This takes over SIGINT and SIGTERM for good, so it should be the last thing a command does.
     pub(crate) fn run(&self) -> Result<ExitCode> {
         let (sender, events) = mpsc::channel();
-        watch_signals(sender.clone()).context("cannot handle signals")?;
+        event::watch_signals(sender.clone()).context("cannot handle signals")?;
         let mut relays = Relays::new(sender).context("cannot create a pipe")?;
         let environment = Environment::new(&self.layout)?;
 
@@ -85,15 +73,4 @@ impl Job {
         };
         anyhow::anyhow!("cannot start {:?}: {error}{remedy}", self.program)
     }
-}
-
-fn watch_signals(events: Sender<Event>) -> io::Result<()> {
-    let mut signals = Signals::new([SIGCHLD, SIGINT, SIGTERM])?;
-    let event = |signal| match signal {
-        SIGINT => Event::Interrupted(Signal::INT),
-        SIGTERM => Event::Interrupted(Signal::TERM),
-        _ => Event::ChildChanged,
-    };
-    let watch = move || signals.forever().try_for_each(|signal| events.send(event(signal)));
-    thread::Builder::new().name("signals".into()).spawn(watch).map(drop)
 }

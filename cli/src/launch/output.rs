@@ -11,12 +11,12 @@ use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::Event;
+use super::event::Event;
 
 /// Longer lines are broken, so that a rank that never ends one cannot exhaust memory.
 const LONGEST_LINE: u64 = 1 << 20;
 
-/// The threads that copy output, one for each stream.
+/// The threads that copy output: two for each rank, for its standard output and error.
 pub(super) struct Relays {
     events: Sender<Event>,
     started: usize,
@@ -50,18 +50,18 @@ impl Relays {
         self.started
     }
 
-    /// Ends every stream after what has been written to it so far. A process that escaped its
-    /// rank's group could otherwise hold one open for ever.
+    /// Ends every stream after what has been written to it so far. A process that has left its
+    /// rank's process group could otherwise hold one open for ever.
     pub(super) fn cut_off(&mut self) {
         self.keep_open = None;
     }
 
     fn start(&mut self, prefix: String, to: impl Write + Send + 'static) -> io::Result<PipeWriter> {
         let (pipe, writer) = io::pipe()?;
-        let from = Stream { pipe, cut_off: Arc::clone(&self.cut_off), remaining: None };
+        let from = RankOutput { pipe, cut_off: Arc::clone(&self.cut_off), remaining: None };
         let events = self.events.clone();
         thread::Builder::new().name("output".into()).spawn(move || {
-            // Failure means that nobody is reading, and so there is nobody to tell.
+            // This fails only if the launcher's own output is closed, so it cannot be reported.
             let _ = copy_lines(BufReader::new(from), &prefix, to);
             let _ = events.send(Event::StreamClosed);
         })?;
@@ -83,14 +83,14 @@ fn copy_lines(mut from: impl BufRead, prefix: &str, mut to: impl Write) -> io::R
 }
 
 /// A pipe that ends when its writers close it, or when it is cut off.
-struct Stream {
+struct RankOutput {
     pipe: PipeReader,
     cut_off: Arc<PipeReader>,
     /// Once cut off, how many bytes are still to be read.
     remaining: Option<u64>,
 }
 
-impl Read for Stream {
+impl Read for RankOutput {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.remaining.is_none() {
             let mut fds = [&self.pipe, &self.cut_off].map(|fd| PollFd::new(fd, PollFlags::IN));

@@ -2,7 +2,7 @@
 //!
 //! Each rank leads a process group, so a signal reaches the program behind a wrapper script, and
 //! Ctrl-C reaches it once, through the launcher. A rank is not reaped until it is dropped: until
-//! then its id cannot be reused, so no signal can hit a stranger.
+//! then its id cannot be reused, so a signal cannot reach an unrelated process.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -24,13 +24,13 @@ impl Process {
         self.0.id()
     }
 
-    /// How the group's leader ended, if it has.
-    pub(super) fn ending(&self) -> io::Result<Option<Ending>> {
+    /// How the group's leader exited, if it has. The process is not reaped.
+    pub(super) fn peek_exit(&self) -> io::Result<Option<Exit>> {
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let status = waitid(WaitId::Pid(Pid::from_child(&self.0)), peek)?;
         Ok(status.and_then(|status| {
-            let killed = status.terminating_signal().map(Ending::Killed);
-            killed.or(status.exit_status().map(Ending::Exited))
+            let killed = status.terminating_signal().map(Exit::Killed);
+            killed.or(status.exit_status().map(Exit::Code))
         }))
     }
 
@@ -50,7 +50,8 @@ impl Drop for Process {
     }
 }
 
-/// Has the kernel kill the process even if the launcher is given no chance to.
+/// Asks the kernel to kill the process when the calling thread ends, so that no rank outlives a
+/// launcher that was itself killed.
 #[cfg(target_os = "linux")]
 fn die_with_this_thread(command: &mut Command) {
     use rustix::process::{getpid, getppid, set_parent_process_death_signal};
@@ -67,27 +68,29 @@ fn die_with_this_thread(command: &mut Command) {
 
 /// How a process ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
-    Exited(i32),
+pub(super) enum Exit {
+    /// It exited with this status.
+    Code(i32),
+    /// This signal killed it.
     Killed(i32),
 }
 
-impl Ending {
-    pub(super) const SUCCESS: Self = Self::Exited(0);
+impl Exit {
+    pub(super) const SUCCESS: Self = Self::Code(0);
 
     /// The status that a shell would show.
     pub(super) fn status(self) -> u8 {
         match self {
-            Self::Exited(status) => status as u8,
+            Self::Code(status) => status as u8,
             Self::Killed(signal) => 128 | signal as u8,
         }
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Exited(status) => write!(f, "exited with status {status}"),
+            Self::Code(status) => write!(f, "exited with status {status}"),
             Self::Killed(signal) => match signal_hook::low_level::signal_name(signal) {
                 Some(name) => write!(f, "was killed by {name}"),
                 None => write!(f, "was killed by signal {signal}"),

@@ -1,4 +1,6 @@
-//! The parameters of the model. The defaults are round figures, not those of any one machine.
+//! The flags that describe a machine to the cost model of `--simulate`.
+//!
+//! The defaults are round figures, not those of any one machine.
 
 use tenon_plans::{Link, Model};
 

@@ -3,9 +3,7 @@
 use std::fmt;
 
 use serde_json::{Value, json};
-use tenon_plans::{Algorithm, Cluster, Link, Model, Plan, PlanSpec, Workload};
-
-use super::spelling;
+use tenon_plans::{Algorithm, Cluster, Collective, Link, Model, Plan, PlanSpec, Workload};
 
 /// How many of rank 0's steps are listed.
 const SHOWN_STEPS: usize = 16;
@@ -14,11 +12,13 @@ pub(super) struct Report {
     pub(super) workload: Workload,
     pub(super) plan_spec: PlanSpec,
     pub(super) cluster: Cluster,
+    /// Why the algorithm was chosen.
     pub(super) reason: &'static str,
     /// The other algorithms that fit.
     pub(super) others: Vec<Algorithm>,
-    /// Rank 0's.
+    /// Rank 0's plan.
     pub(super) plan: Plan,
+    /// How many steps `--check` verified, over all ranks.
     pub(super) checked_steps: Option<usize>,
     pub(super) simulation: Option<Simulation>,
 }
@@ -27,6 +27,11 @@ pub(super) struct Simulation {
     pub(super) model: Model,
     /// Microseconds for each algorithm, from the fastest.
     pub(super) times: Vec<(Algorithm, f64)>,
+}
+
+/// A collective's name on the command line.
+pub(super) fn spelling(collective: Collective) -> String {
+    collective.name().replace('_', "-")
 }
 
 pub(super) fn list(algorithms: &[Algorithm]) -> String {

@@ -25,15 +25,15 @@ macro_rules! numbers {
 
 numbers!(f32 f64 i8 i16 i32 i64 u8 u16 u32 u64; f16 bf16);
 
-/// A number from 1 to 127, which every type holds.
+/// A pseudo-random number from 1 to 127, which every element type holds exactly.
 pub(super) fn noise(rank: usize, index: usize) -> u32 {
     let mixed =
         (index as u64 ^ (rank as u64) << 40).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     1 + (mixed >> 40) as u32 % 127
 }
 
-/// One rank's operand. Only a few ranks, different ones at each index, add to a sum or a product,
-/// which keeps it below 128 however many there are.
+/// One rank's operand. In a sum or a product, all but a few ranks give the identity, so the result
+/// is below 128 for any number of ranks. Which ranks those are changes with the index.
 pub(super) fn operand(op: Op, ranks: usize, rank: usize, index: usize) -> u32 {
     let (noise, turn) = (noise(rank, index), (rank + index) % ranks);
     match op {

@@ -1,46 +1,49 @@
-//! The method of measurement, which the peers' drivers share.
+//! Times one workload in batches of calls, and then checks its result.
+//!
+//! The benchmark programs of the libraries that Tenon is compared with use the same method, so a
+//! change here must be made there too.
 
 use std::time::Instant;
 
 use tenon::{Algorithm, DevicePath, Group, Op, Result};
 
-use super::data::Number;
-use super::workload::{Benchmark, Workload};
+use super::benchmark::Benchmark;
+use super::workload::Workload;
 
-/// The first only warms up.
+/// The batches of calls at each size. The first only warms up.
 pub(super) const BATCHES: usize = 8;
 
 pub(super) struct Measured {
     pub(super) bytes: usize,
+    /// The time of one call: the median over the batches of the slowest rank's mean.
     pub(super) time_us: f64,
     pub(super) algorithm: Option<Algorithm>,
     /// The ways in which GPU memory has travelled between this rank and its peers.
     pub(super) paths: Vec<DevicePath>,
-    /// Over all ranks.
+    /// The wrong elements on all ranks together.
     pub(super) wrong: u64,
 }
 
-pub(super) fn measure<T: Number>(
+pub(super) fn measure(
     world: &mut Group,
-    workload: &mut Workload<T>,
+    workload: &mut Workload,
     calls: Option<u32>,
     mut after_batch: impl FnMut(),
 ) -> Result<Measured> {
-    let bytes = workload.bytes();
+    let bytes = workload.bytes;
     let calls = calls.unwrap_or(match bytes.div_ceil(1024) {
         0..=64 => 300,
         65..=1024 => 40,
         _ => 4,
     });
+    // A call of `latency` is a round trip, of which half is reported.
     let legs = if workload.benchmark == Benchmark::Latency { 2.0 } else { 1.0 };
     let mut times = [0.0; BATCHES];
     for time in &mut times {
         workload.fill_for_timing()?;
         world.barrier()?;
         let start = Instant::now();
-        for _ in 0..calls {
-            workload.call(world)?;
-        }
+        workload.call(world, calls)?;
         *time = start.elapsed().as_secs_f64() * 1e6 / f64::from(calls) / legs;
         world.all_reduce(std::slice::from_mut(time), Op::Max)?;
         after_batch();

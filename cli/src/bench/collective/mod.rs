@@ -1,20 +1,22 @@
 //! Timing collectives and point-to-point calls over a range of sizes.
 
+mod benchmark;
+mod buffers;
 mod data;
+mod gpu;
 mod measure;
 mod report;
-mod resident;
 mod workload;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use tenon::{Config, DType, Group, Op, bf16, f16};
+use tenon::{DType, Group, Op, Registry};
 use tenon_bootstrap::parse_size;
 
-use self::data::Number;
+use self::benchmark::Benchmark;
 use self::report::Report;
-use self::workload::{Benchmark, Workload};
+use self::workload::Workload;
 use super::job;
 
 #[derive(clap::Args)]
@@ -48,31 +50,12 @@ pub(super) struct Args {
     iters: Option<u32>,
 }
 
-pub(super) fn run(args: &Args) -> Result<ExitCode> {
-    let bench = match args.dtype {
-        DType::F32 => bench::<f32>,
-        DType::F64 => bench::<f64>,
-        DType::F16 => bench::<f16>,
-        DType::Bf16 => bench::<bf16>,
-        DType::I8 => bench::<i8>,
-        DType::I16 => bench::<i16>,
-        DType::I32 => bench::<i32>,
-        DType::I64 => bench::<i64>,
-        DType::U8 => bench::<u8>,
-        DType::U16 => bench::<u16>,
-        DType::U32 => bench::<u32>,
-        DType::U64 => bench::<u64>,
-        other => anyhow::bail!("there is no benchmark for {other}"),
-    };
+pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode> {
     let benchmark = args.benchmark.context("name a benchmark, such as all-reduce")?;
-    let mut config = Config::new();
-    if let Some(algorithm) = &args.algorithm {
-        config = config.set("algorithm", algorithm)?;
-    }
-    args.job.run(config, |world| bench(world, benchmark, args))
+    args.job.run(registry, args.algorithm.as_deref(), &|world| bench(world, benchmark, args))
 }
 
-fn bench<T: Number>(mut world: Group, benchmark: Benchmark, args: &Args) -> Result<()> {
+fn bench(mut world: Group, benchmark: Benchmark, args: &Args) -> Result<()> {
     ensure!(
         world.size() > 1 || !benchmark.is_point_to_point(),
         "{benchmark} needs two ranks; pass -n 2"
@@ -84,7 +67,7 @@ fn bench<T: Number>(mut world: Group, benchmark: Benchmark, args: &Args) -> Resu
         Report::new(&world, benchmark, args, gpu.as_ref(), sizes.len() * measure::BATCHES)?;
     let mut wrong = 0;
     for &size in sizes {
-        let mut workload = Workload::<T>::new(benchmark, args.op, size, &world, stream)?;
+        let mut workload = Workload::new(benchmark, args.dtype, args.op, size, &world, stream)?;
         let measured = measure::measure(&mut world, &mut workload, args.iters, || report.tick())?;
         wrong += measured.wrong;
         report.row(&measured)?;

@@ -6,10 +6,10 @@ use indicatif::ProgressBar;
 use tenon::{DType, Group};
 
 use super::Args;
+use super::benchmark::Benchmark;
 use super::measure::Measured;
-use super::workload::Benchmark;
 use crate::bench::device::BenchGpu;
-use crate::bench::wire::Wire;
+use crate::bench::transports::Transports;
 use crate::bench::{job, progress};
 
 pub(super) struct Report {
@@ -17,7 +17,7 @@ pub(super) struct Report {
     dtype: DType,
     ranks: usize,
     /// The transports between rank 0 and the ranks that it is timed with.
-    wire: Wire,
+    transports: Transports,
     is_on_gpu: bool,
     /// False on a GPU that has no timer, where the host's times would mean nothing either.
     is_timed: bool,
@@ -44,7 +44,7 @@ impl Report {
         let ranks = world.size();
         let is_timed = gpu.is_none_or(|gpu| gpu.timer.is_some());
         let first = if benchmark.is_point_to_point() || ranks == 1 { ranks - 1 } else { 1 };
-        let wire = Wire::to(world, first..ranks);
+        let transports = Transports::to(world, first..ranks);
 
         let (format, progress) = match world.rank() {
             0 => {
@@ -59,7 +59,7 @@ impl Report {
                 gpu.map(|gpu| format!(", in the memory of {}", gpu.name())).unwrap_or_default();
             writeln!(
                 io::stdout(),
-                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {wire}{place}"
+                "# {benchmark} of {dtype}{op}: {ranks} rank{plural} over {transports}{place}"
             )?;
             if !is_timed {
                 writeln!(io::stdout(), "# the driver is a stand-in, so there are no times")?;
@@ -83,7 +83,7 @@ impl Report {
             benchmark,
             dtype,
             ranks,
-            wire,
+            transports,
             is_on_gpu: gpu.is_some(),
             is_timed,
             format,
@@ -122,8 +122,8 @@ impl Report {
                 "time_us": time_us,
                 "algbw_gb_s": speed,
                 "busbw_gb_s": bus,
-                "transport": self.wire.transport,
-                "ibgda_mode": self.wire.ibgda_mode.map(|mode| mode.to_string()),
+                "transport": self.transports.names,
+                "ibgda_mode": self.transports.ibgda_mode.map(|mode| mode.to_string()),
                 "device": if self.is_on_gpu { "cuda" } else { "cpu" },
                 "stand_in": !self.is_timed,
                 "path": path,

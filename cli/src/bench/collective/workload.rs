@@ -1,188 +1,77 @@
-//! The calls that can be timed: their buffers, and what they must leave in them.
+//! One benchmark at one size: how large its buffers are, what goes into them, and what must come
+//! out. Nothing here depends on the element type, which [`Buffers`] hides.
 //!
-//! Sizes and bus bandwidths are counted as nccl-tests counts them. Roots are rank 0.
+//! Sizes are counted as nccl-tests counts them, and the root is always rank 0.
 
-use std::fmt;
-
-use anyhow::Context;
-use clap::ValueEnum;
+use anyhow::Result;
 use tenon::gpu::Stream;
-use tenon::{Group, Op};
+use tenon::{DType, Group, Op};
 
-use super::data::{self, Number};
-use super::resident::Resident;
+use super::benchmark::Benchmark::{self, *};
+use super::buffers::{self, Buffers};
+use super::data;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Benchmark {
-    AllReduce,
-    Reduce,
-    Broadcast,
-    Barrier,
-    AllGather,
-    ReduceScatter,
-    Gather,
-    Scatter,
-    AllToAll,
-    /// Half of a round trip between the first rank and the last
-    Latency,
-    /// A stream of messages from the first rank to the last
-    Bandwidth,
-}
-
-use Benchmark::*;
-
-impl Benchmark {
-    pub(super) fn is_point_to_point(self) -> bool {
-        matches!(self, Latency | Bandwidth)
-    }
-
-    pub(super) fn reduces(self) -> bool {
-        matches!(self, AllReduce | Reduce | ReduceScatter)
-    }
-
-    /// The bytes that cross a rank's link for each byte of the size, with the best algorithm.
-    pub(super) fn bus_factor(self, ranks: usize) -> f64 {
-        let others = (ranks - 1) as f64 / ranks as f64;
-        match self {
-            AllReduce => 2.0 * others,
-            AllGather | ReduceScatter | Gather | Scatter | AllToAll => others,
-            Reduce | Broadcast | Barrier | Latency | Bandwidth => 1.0,
-        }
-    }
-}
-
-impl fmt::Display for Benchmark {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
-    }
-}
-
-/// One benchmark at one size, on one rank.
-pub(super) struct Workload<T> {
+/// One rank's part of a benchmark at one size.
+pub(super) struct Workload {
     pub(super) benchmark: Benchmark,
+    /// The size of the largest buffer.
+    pub(super) bytes: usize,
     op: Op,
     rank: usize,
     ranks: usize,
-    /// The elements in one block.
+    /// The elements in one block, which is what one rank contributes or receives.
     count: usize,
-    /// Empty for the calls that work in place.
-    input: Vec<T>,
-    output: Vec<T>,
-    /// Their copies on a GPU, if the calls are to use those.
-    resident: Option<Resident<T>>,
+    buffers: Box<dyn Buffers>,
 }
 
-impl<T: Number> Workload<T> {
-    /// Rounds `bytes` down to whole elements in each block, but to none only from zero.
+impl Workload {
+    /// Rounds `bytes` down to a whole number of elements in each block, which is at least one
+    /// unless `bytes` is zero. With a `stream`, the calls use the memory of its GPU.
     pub(super) fn new(
         benchmark: Benchmark,
+        dtype: DType,
         op: Op,
         bytes: usize,
         world: &Group,
         stream: Option<&Stream>,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self> {
         let (rank, ranks) = (world.rank(), world.size());
-        let (inputs, outputs) = match benchmark {
+        let (input_blocks, output_blocks) = match benchmark {
             AllGather | Gather => (1, ranks),
             ReduceScatter | Scatter => (ranks, 1),
             AllToAll => (ranks, ranks),
             _ => (0, 1),
         };
-        let count = (bytes / size_of::<T>() / inputs.max(outputs)).max(bytes.min(1));
-        let buffer = |blocks: usize| {
-            let mut buffer = Vec::new();
-            let reserved = buffer.try_reserve_exact(blocks * count);
-            reserved
-                .with_context(|| format!("no memory for {bytes} bytes; pass smaller --sizes"))?;
-            buffer.resize(blocks * count, T::zeroed());
-            anyhow::Ok(buffer)
-        };
-        Ok(Self {
-            benchmark,
-            op,
-            rank,
-            ranks,
-            count,
-            resident: stream
-                .map(|stream| Resident::new(stream, inputs * count, outputs * count))
-                .transpose()?,
-            input: buffer(inputs)?,
-            output: buffer(outputs)?,
-        })
+        let blocks = input_blocks.max(output_blocks);
+        let count = (bytes / dtype.size() / blocks).max(bytes.min(1));
+        let buffers = buffers::new(dtype, input_blocks * count, output_blocks * count, stream)?;
+        let bytes = blocks * count * dtype.size();
+        Ok(Self { benchmark, bytes, op, rank, ranks, count, buffers })
     }
 
-    /// The size of the largest buffer.
-    pub(super) fn bytes(&self) -> usize {
-        self.input.len().max(self.output.len()) * size_of::<T>()
-    }
-
-    fn source(&mut self) -> &mut [T] {
-        if self.input.is_empty() { &mut self.output } else { &mut self.input }
-    }
-
-    /// Fills in data that repeated sums do not blow up, the same as the peers' drivers use.
+    /// Fills in the same data as the benchmark programs of the libraries that Tenon is compared
+    /// with. Odd and even ranks have opposite signs, so that repeated sums do not overflow.
     pub(super) fn fill_for_timing(&mut self) -> tenon::Result<()> {
         let sign = if self.rank % 2 == 1 { -1.0 } else { 1.0 };
-        for (index, element) in self.source().iter_mut().enumerate() {
-            *element = T::from_f64(sign * (index % 97 + 1) as f64);
-        }
-        self.upload()
+        self.buffers.fill(&|index| sign * (index % 97 + 1) as f64)
     }
 
-    fn upload(&mut self) -> tenon::Result<()> {
-        self.resident.as_mut().map_or(Ok(()), |resident| resident.write(&self.input, &self.output))
-    }
-
-    #[inline]
-    pub(super) fn call(&mut self, world: &mut Group) -> tenon::Result<()> {
-        if let Some(resident) = &mut self.resident {
-            return resident.call(world, self.benchmark, self.op);
-        }
-        let (input, output, op, last) =
-            (&self.input[..], &mut self.output[..], self.op, self.ranks - 1);
-        match self.benchmark {
-            AllReduce => world.all_reduce(output, op),
-            Reduce => world.reduce(output, op, 0),
-            Broadcast => world.broadcast(output, 0),
-            Barrier => world.barrier(),
-            AllGather => world.all_gather(input, output),
-            ReduceScatter => world.reduce_scatter(input, output, op),
-            Gather => world.gather(input, output, 0),
-            Scatter => world.scatter(input, output, 0),
-            AllToAll => world.all_to_all(input, output),
-            Latency if self.rank == 0 => {
-                world.send(output, last, 0).and_then(|()| world.recv(output, last, 0).map(drop))
-            }
-            Latency if self.rank == last => {
-                world.recv(output, 0, 0).and_then(|_| world.send(output, 0, 0))
-            }
-            Bandwidth if self.rank == 0 => world.send(output, last, 0),
-            Bandwidth if self.rank == last => world.recv(output, 0, 0).map(drop),
-            Latency | Bandwidth => Ok(()),
-        }
+    /// Makes the call `times` times.
+    pub(super) fn call(&mut self, world: &mut Group, times: u32) -> tenon::Result<()> {
+        self.buffers.call(world, self.benchmark, self.op, times)
     }
 
     /// Makes one call on fresh data, and counts the wrong elements on this rank.
     pub(super) fn check(&mut self, world: &mut Group) -> tenon::Result<u64> {
         let Self { benchmark, op, rank, ranks, .. } = *self;
-        self.output.fill(T::zeroed());
-        for (index, element) in self.source().iter_mut().enumerate() {
-            let value = if benchmark.reduces() {
-                data::operand(op, ranks, rank, index)
-            } else {
-                data::noise(rank, index)
-            };
-            *element = T::from_f64(value.into());
-        }
-        self.upload()?;
-        self.call(world)?;
-        if let Some(resident) = &self.resident {
-            self.output = resident.read()?;
-        }
-        let wrong = |(index, &element): (usize, &T)| {
-            self.expected(index).is_some_and(|due| element != T::from_f64(due))
-        };
-        Ok(self.output.iter().enumerate().filter(|&pair| wrong(pair)).count() as u64)
+        self.buffers.clear_output();
+        self.buffers.fill(&|index| match benchmark.reduces() {
+            true => data::operand(op, ranks, rank, index).into(),
+            false => data::noise(rank, index).into(),
+        })?;
+        self.call(world, 1)?;
+        self.buffers.download()?;
+        Ok(self.buffers.count_wrong(&|index| self.expected(index)))
     }
 
     /// What the output must hold at `index`, if this rank gets a result.

@@ -1,7 +1,7 @@
-//! The tokens of a job, their routing, and what the experts answer.
+//! The values of all ranks' tokens, and of the experts' outputs.
 //!
-//! All of it is seeded, so any rank can tell what any other sent. Each token and each answer is a
-//! window onto one run of noise, which makes checking a row as cheap as reading it.
+//! Everything is seeded, so any rank can compute what any other sent. Each token and each expert's
+//! output is a slice of one array of random values, so checking a row is as cheap as reading it.
 
 use std::iter;
 
@@ -10,15 +10,7 @@ use fastrand::Rng;
 use tenon::Float;
 
 use super::Shape;
-
-/// One token's choice of one expert.
-#[derive(Clone, Copy)]
-pub(super) struct Pick {
-    /// Counted over all ranks, in their order.
-    pub(super) token: usize,
-    pub(super) expert: usize,
-    pub(super) weight: f32,
-}
+use super::routing::Pick;
 
 pub(super) struct Batch<T> {
     pub(super) shape: Shape,
@@ -29,7 +21,8 @@ impl<T: Float> Batch<T> {
     pub(super) fn new(shape: Shape, ranks: usize) -> Result<Self> {
         let mut noise = zeros(ranks * shape.tokens + shape.experts + shape.hidden)?;
         let mut random = Rng::with_seed(u64::MAX);
-        // Magnitudes vary along a token, so that FP8's scales cannot stand in for one another.
+        // Magnitudes vary along a token, so that the check notices an FP8 scale that is applied to
+        // the wrong block.
         for run in noise.chunks_mut(200) {
             let magnitude = 2f32.powi(random.i32(-3..=3));
             run.fill_with(|| T::from_f32((random.f32() - 0.5) * magnitude));
@@ -41,21 +34,9 @@ impl<T: Float> Batch<T> {
         &self.noise[token..][..self.shape.hidden]
     }
 
-    pub(super) fn answer(&self, pick: Pick) -> &[T] {
+    /// What the expert of `pick` is taken to compute for its token.
+    pub(super) fn expert_output(&self, pick: Pick) -> &[T] {
         self.token(pick.token + pick.expert + 1)
-    }
-
-    /// The `top_k` picks of each of a rank's tokens in turn.
-    pub(super) fn picks(&self, rank: usize) -> impl Iterator<Item = Pick> + use<T> {
-        let Shape { tokens, experts, top_k, .. } = self.shape;
-        let mut random = Rng::with_seed(rank as u64);
-        let mut deck: Vec<_> = (0..experts).collect();
-        let places = (rank * tokens..(rank + 1) * tokens)
-            .flat_map(move |token| iter::repeat(token).zip(0..top_k));
-        places.map(move |(token, place)| {
-            deck.swap(place, random.usize(place..experts));
-            Pick { token, expert: deck[place], weight: random.f32() }
-        })
     }
 }
 
@@ -70,24 +51,4 @@ pub(super) fn collect<T>(len: usize, items: impl Iterator<Item = T>) -> Result<V
 
 pub(super) fn zeros<T: Float>(len: usize) -> Result<Vec<T>> {
     collect(len, iter::repeat(T::zeroed()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_token_picks_distinct_experts_and_every_expert_about_as_often() {
-        let shape = Shape { tokens: 4000, hidden: 1, experts: 8, top_k: 3 };
-        let picks: Vec<_> = Batch::<f32>::new(shape, 2).unwrap().picks(1).collect();
-        for (index, of_token) in picks.chunks(3).enumerate() {
-            let [a, b, c] = [0, 1, 2].map(|place| of_token[place].expert);
-            assert!(a != b && b != c && a != c);
-            assert!(of_token.iter().all(|pick| pick.token == 4000 + index));
-        }
-        for expert in 0..8 {
-            let count = picks.iter().filter(|pick| pick.expert == expert).count();
-            assert!(count.abs_diff(1500) < 150, "{count}");
-        }
-    }
 }

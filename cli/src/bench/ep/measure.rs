@@ -1,14 +1,15 @@
-//! The rounds of a run, and what every rank saw in them.
+//! Runs the rounds of dispatch and combine, and gathers every rank's times and byte counts.
 
 use anyhow::Result;
 use indicatif::ProgressBar;
-use tenon::{Float, Group, Op};
+use tenon::{Float, Group, Op, Registry};
 
 use super::memory::{Clock, Memory};
 use super::workload::Workload;
+use super::{Args, routing};
 use crate::bench::progress;
 
-/// MoRI's three, and the first of its timed rounds, which it drops.
+/// Rounds whose times are dropped. MoRI's benchmark warms up for three, and drops a fourth.
 const WARM_UPS: usize = 4;
 
 pub(super) struct Measured {
@@ -19,9 +20,9 @@ pub(super) struct Measured {
     pub(super) node_visits: Vec<u64>,
     /// By rank: the tokens that reached its experts, once each.
     pub(super) received: Vec<u64>,
-    /// For each transport that carried any.
+    /// The bytes moved, for each transport that moved any.
     pub(super) crossed: Vec<Crossed>,
-    /// Over all ranks.
+    /// The wrong elements on all ranks together.
     pub(super) wrong: u64,
 }
 
@@ -57,9 +58,10 @@ pub(super) fn measure<T: Float, S: Memory>(
     world: &mut Group,
     workload: &mut Workload<T, S>,
     mut clock: Option<impl Clock>,
-    iters: usize,
+    args: &Args,
+    registry: &Registry,
 ) -> Result<Measured> {
-    let rounds = WARM_UPS + iters;
+    let rounds = WARM_UPS + args.iters;
     let progress = match world.rank() {
         0 => progress::bar(rounds, "rounds"),
         _ => ProgressBar::hidden(),
@@ -73,19 +75,27 @@ pub(super) fn measure<T: Float, S: Memory>(
         time(world, &mut clock, &mut combine, || workload.combine(&handle))?;
         progress.inc(1);
     }
-    let crossed = count_bytes(world, workload)?;
+    // One more round, with the transports' counters read around each phase.
+    let before = bytes_moved(world, registry)?;
+    let handle = workload.dispatch()?;
+    let between = bytes_moved(world, registry)?;
+    workload.combine(&handle)?;
+    workload.synchronize()?;
+    let crossed = Crossed::since(world, registry, &before, &between)?;
+    drop(handle);
+
     let mut copier = workload.copier()?;
     for _ in 0..rounds {
         time(world, &mut clock, &mut copy, &mut copier)?;
     }
 
-    let node_visits = workload.node_visits(world);
+    let node_visits = routing::node_visits(args.shape, world);
     Ok(Measured {
         dispatch: Times::gather(world, &dispatch[WARM_UPS..])?,
         combine: Times::gather(world, &combine[WARM_UPS..])?,
         copy: Times::gather(world, &copy[WARM_UPS..])?,
         node_visits: gather(world, node_visits)?,
-        received: gather(world, workload.tokens_received())?,
+        received: gather(world, routing::distinct_tokens(&workload.expected_rows()))?,
         crossed,
         wrong: wrong[0],
     })
@@ -112,40 +122,41 @@ fn gather(world: &mut Group, own: usize) -> tenon::Result<Vec<u64>> {
     world.all_gather(&[own as u64], &mut all).map(|()| all)
 }
 
-/// Runs one more round, and reads the transports' counters around each phase.
-fn count_bytes<T: Float, S: Memory>(
-    world: &mut Group,
-    workload: &mut Workload<T, S>,
-) -> Result<Vec<Crossed>> {
-    let registry = tenon::registry();
-    let transports: Vec<_> = registry.names().collect();
-    let totals = |world: &mut Group| {
-        // A call may return before all that it sent has left, but its peers' calls cannot.
-        world.barrier()?;
-        let traffic = world.traffic();
-        let total = |&name: &&str| {
-            let links = traffic.iter().filter(|link| link.transport == name);
-            links.map(|link| link.bytes_sent + link.bytes_mapped).sum()
-        };
-        let mut totals: Vec<u64> = transports.iter().map(total).collect();
-        world.all_reduce(&mut totals, Op::Sum).map(|()| totals)
+/// The bytes that all ranks together have moved so far, over each transport of `registry`.
+fn bytes_moved(world: &mut Group, registry: &Registry) -> tenon::Result<Vec<u64>> {
+    // A rank's call may return before all its bytes have been sent. They have been once every
+    // peer's call has returned too, which the barrier ensures.
+    world.barrier()?;
+    let traffic = world.traffic();
+    let total = |name| {
+        let links = traffic.iter().filter(|link| link.transport == name);
+        links.map(|link| link.bytes_sent + link.bytes_mapped).sum()
     };
-    let before = totals(world)?;
-    let handle = workload.dispatch()?;
-    let between = totals(world)?;
-    workload.combine(&handle)?;
-    workload.synchronize()?;
-    let after = totals(world)?;
-    // Reading the counters moves a few bytes itself, and the same number each time.
-    let again = totals(world)?;
+    let mut totals: Vec<u64> = registry.names().map(total).collect();
+    world.all_reduce(&mut totals, Op::Sum).map(|()| totals)
+}
 
-    let crossed = transports.iter().enumerate().map(|(index, &transport)| {
-        let grown = |from: &[u64], to: &[u64]| to[index] - from[index];
-        let net = |from, to| grown(from, to).saturating_sub(grown(&after, &again));
-        let (dispatch, combine) = (net(&before, &between), net(&between, &after));
-        Crossed { transport: transport.into(), dispatch, combine }
-    });
-    Ok(crossed.filter(|crossed| crossed.dispatch + crossed.combine > 0).collect())
+impl Crossed {
+    /// The bytes of the round that has just ended, given [`bytes_moved`] from `before` its dispatch
+    /// and from `between` its phases.
+    fn since(
+        world: &mut Group,
+        registry: &Registry,
+        before: &[u64],
+        between: &[u64],
+    ) -> tenon::Result<Vec<Self>> {
+        let after = bytes_moved(world, registry)?;
+        // Reading the counters moves a few bytes itself, the same number each time. One more
+        // reading shows how many to subtract.
+        let again = bytes_moved(world, registry)?;
+        let crossed = registry.names().enumerate().map(|(index, transport)| {
+            let grown = |from: &[u64], to: &[u64]| to[index] - from[index];
+            let net = |from, to| grown(from, to).saturating_sub(grown(&after, &again));
+            let (dispatch, combine) = (net(before, between), net(between, &after));
+            Self { transport: transport.into(), dispatch, combine }
+        });
+        Ok(crossed.filter(|crossed| crossed.dispatch + crossed.combine > 0).collect())
+    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! What the benchmark itself does with memory and clocks, on the host and on a GPU.
+//! What the benchmark needs of buffers and clocks, so that one workload runs both on the host and
+//! on a GPU.
 
 use std::borrow::Cow;
 use std::hint::black_box;
@@ -13,13 +14,17 @@ use tenon_gpu_kernels::runtime::Event;
 
 use crate::bench::device::Timer;
 
+/// The host's memory or a GPU's, with the ways to fill and inspect buffers in it.
 pub(super) trait Memory: Space + Clone {
     type Buffer<E: Pod>: DerefMut<Target = Self::Slice<E>>;
 
-    fn own<E: Pod>(&self, elements: Vec<E>) -> Result<Self::Buffer<E>>;
+    /// Moves `elements` into a buffer in this memory.
+    fn buffer<E: Pod>(&self, elements: Vec<E>) -> Result<Self::Buffer<E>>;
 
+    /// The elements of `from`, where the host can read them.
     fn read<'a, E: Pod>(&self, from: &'a Self::Slice<E>) -> Result<Cow<'a, [E]>>;
 
+    /// Lets the host change `slice`.
     fn edit<E: Pod>(&self, slice: &mut Self::Slice<E>, edit: impl FnOnce(&mut [E])) -> Result<()>;
 
     /// Fills `to` from the start of `from`, if that is long enough.
@@ -34,7 +39,7 @@ pub(super) trait Clock {
 impl Memory for Host {
     type Buffer<E: Pod> = Vec<E>;
 
-    fn own<E: Pod>(&self, elements: Vec<E>) -> Result<Vec<E>> {
+    fn buffer<E: Pod>(&self, elements: Vec<E>) -> Result<Vec<E>> {
         Ok(elements)
     }
 
@@ -65,7 +70,7 @@ impl Clock for Host {
 impl Memory for Stream {
     type Buffer<E: Pod> = GpuBuffer<E>;
 
-    fn own<E: Pod>(&self, elements: Vec<E>) -> Result<GpuBuffer<E>> {
+    fn buffer<E: Pod>(&self, elements: Vec<E>) -> Result<GpuBuffer<E>> {
         self.upload(&elements)
     }
 
@@ -85,28 +90,28 @@ impl Memory for Stream {
 }
 
 /// More bytes than any GPU's cache holds.
-const BALLAST: usize = 256 << 20;
+const FLUSH_BYTES: usize = 256 << 20;
 
 /// Times work on a GPU.
 pub(super) struct GpuClock {
     stream: Stream,
     start: Event,
     end: Event,
-    /// Copied before each phase. That leaves the cache cold, and the GPU busy while the host queues
-    /// the phase, as the layer before would.
-    ballast: [GpuBuffer<u8>; 2],
+    /// One is copied to the other before each phase. That flushes the cache, and keeps the GPU busy
+    /// while the host queues the phase, as a model's previous layer would.
+    flush: [GpuBuffer<u8>; 2],
 }
 
 impl GpuClock {
     pub(super) fn new(stream: &Stream, timer: &Timer) -> Result<Self> {
-        let ballast = [stream.zeros(BALLAST)?, stream.zeros(BALLAST)?];
-        Ok(Self { stream: stream.clone(), start: timer.event()?, end: timer.event()?, ballast })
+        let flush = [stream.zeros(FLUSH_BYTES)?, stream.zeros(FLUSH_BYTES)?];
+        Ok(Self { stream: stream.clone(), start: timer.event()?, end: timer.event()?, flush })
     }
 }
 
 impl Clock for GpuClock {
     fn time<R>(&mut self, phase: impl FnOnce() -> Result<R>) -> Result<(R, f64)> {
-        let Self { stream, start, end, ballast: [to, from] } = self;
+        let Self { stream, start, end, flush: [to, from] } = self;
         stream.copy(to, from)?;
         start.record(stream)?;
         let outcome = phase()?;

@@ -1,10 +1,12 @@
-//! `tenon bench ep`: timing dispatch and combine, by the method of MoRI's benchmark.
+//! `tenon bench ep`: timing dispatch and combine, by the method of the benchmark of MoRI, AMD's
+//! library for expert parallelism.
 
 mod batch;
 mod check;
 mod measure;
 mod memory;
 mod report;
+mod routing;
 mod workload;
 
 use std::process::ExitCode;
@@ -12,14 +14,14 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use tenon::ep::{Host, Mode};
-use tenon::{Config, DType, Float, Group, IbgdaMode, bf16, f16};
+use tenon::{DType, Float, Group, IbgdaMode, Registry, bf16, f16};
 
 use self::memory::{Clock, GpuClock, Memory};
 use self::report::Report;
 use self::workload::Workload;
 use super::device::BenchGpu;
 use super::job;
-use super::wire::Wire;
+use super::transports::Transports;
 
 /// Times the dispatch and combine of a mixture-of-experts layer, and checks their results
 ///
@@ -52,7 +54,7 @@ pub(super) struct Args {
     iters: usize,
 }
 
-/// The limits keep products of these numbers from overflowing.
+/// The size of the layer. The limits keep products of these numbers from overflowing.
 #[derive(Clone, Copy, clap::Args)]
 struct Shape {
     /// Tokens on each rank
@@ -76,7 +78,7 @@ fn up_to(most: u64) -> RangedU64ValueParser<usize> {
     (1..=most).into()
 }
 
-pub(super) fn run(args: &Args) -> Result<ExitCode> {
+pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode> {
     let Shape { experts, top_k, .. } = args.shape;
     ensure!(
         top_k <= experts,
@@ -88,19 +90,19 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         DType::Bf16 => bench::<bf16>,
         other => bail!("tokens cannot be {other}; pass --dtype f32, f16 or bf16"),
     };
-    args.job.run(Config::new(), |world| bench(world, args))
+    args.job.run(registry, None, &|world| bench(world, args, registry))
 }
 
-fn bench<T: Float>(mut world: Group, args: &Args) -> Result<()> {
+fn bench<T: Float>(mut world: Group, args: &Args, registry: &Registry) -> Result<()> {
     match args.job.device.open(&world)? {
-        None if Wire::to(&world, 0..world.size()).ibgda_mode == Some(IbgdaMode::Direct) => {
+        None if Transports::to(&world, 0..world.size()).ibgda_mode == Some(IbgdaMode::Direct) => {
             bail!("only kernels post directly; pass --device cuda, or --ibgda-mode proxy")
         }
-        None => bench_in::<T, _>(&mut world, args, Host, Some(Host), None),
+        None => bench_in::<T, _>(&mut world, args, registry, Host, Some(Host), None),
         Some(gpu) => {
             let clock =
                 gpu.timer.as_ref().map(|timer| GpuClock::new(&gpu.stream, timer)).transpose()?;
-            bench_in::<T, _>(&mut world, args, gpu.stream.clone(), clock, Some(&gpu))
+            bench_in::<T, _>(&mut world, args, registry, gpu.stream.clone(), clock, Some(&gpu))
         }
     }
 }
@@ -108,12 +110,13 @@ fn bench<T: Float>(mut world: Group, args: &Args) -> Result<()> {
 fn bench_in<T: Float, S: Memory>(
     world: &mut Group,
     args: &Args,
+    registry: &Registry,
     memory: S,
     clock: Option<impl Clock>,
     gpu: Option<&BenchGpu>,
 ) -> Result<()> {
     let mut workload = Workload::<T, S>::new(world, args, memory)?;
-    let measured = measure::measure(world, &mut workload, clock, args.iters)?;
+    let measured = measure::measure(world, &mut workload, clock, args, registry)?;
     if world.rank() == 0 {
         Report::new(world, args, workload.mode(), gpu, &measured).print()?;
         ensure!(measured.wrong == 0, "{} elements were wrong", measured.wrong);

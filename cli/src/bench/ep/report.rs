@@ -1,7 +1,7 @@
 //! What rank 0 prints: MoRI's two tables and what they leave out, or all of it as one JSON object.
 //!
 //! MoRI's bandwidths count tokens that stay on their own rank or node, so they are for comparing
-//! with its published figures. What really moved is given apart.
+//! with its published figures. The bytes that really moved are listed separately.
 
 use std::io::{self, Write};
 
@@ -12,7 +12,7 @@ use tenon::ep::Mode;
 use super::measure::{Crossed, Measured, Times};
 use super::{Args, Shape};
 use crate::bench::device::BenchGpu;
-use crate::bench::wire::Wire;
+use crate::bench::transports::Transports;
 
 pub(super) struct Report<'a> {
     args: &'a Args,
@@ -21,7 +21,7 @@ pub(super) struct Report<'a> {
     gpu: Option<&'a BenchGpu>,
     ranks: usize,
     /// The transports between rank 0 and the others.
-    wire: Wire,
+    transports: Transports,
 }
 
 /// A row of one of MoRI's tables. The bandwidths are in GB/s.
@@ -30,7 +30,7 @@ struct Row {
     name: &'static str,
     rdma: f64,
     xgmi: f64,
-    /// Not finite if rank 0 received nothing.
+    /// MoRI's low-latency bandwidth. Not finite if rank 0 received nothing.
     ll: f64,
     latency_us: f64,
 }
@@ -45,9 +45,12 @@ impl<'a> Report<'a> {
     ) -> Self {
         let ranks = world.size();
         let peers = usize::from(ranks > 1)..ranks;
-        let wire =
-            if gpu.is_some() { Wire::of_kernels(world, peers) } else { Wire::to(world, peers) };
-        Self { args, measured, mode, gpu, ranks, wire }
+        let transports = if gpu.is_some() {
+            Transports::of_kernels(world, peers)
+        } else {
+            Transports::to(world, peers)
+        };
+        Self { args, measured, mode, gpu, ranks, transports }
     }
 
     pub(super) fn print(&self) -> io::Result<()> {
@@ -67,11 +70,11 @@ impl<'a> Report<'a> {
     }
 
     fn text(&self, out: &mut impl Write) -> io::Result<()> {
-        let Self { args, measured, mode, gpu, ranks, wire } = self;
+        let Self { args, measured, mode, gpu, ranks, transports } = self;
         let (Shape { tokens, hidden, experts, top_k }, dtype) = (args.shape, args.dtype);
         let fp8 = if args.fp8 { " dispatched as FP8" } else { "" };
         let plural = if *ranks == 1 { "" } else { "s" };
-        writeln!(out, "# ep of {dtype}{fp8}, {mode}: {ranks} rank{plural} over {wire}")?;
+        writeln!(out, "# ep of {dtype}{fp8}, {mode}: {ranks} rank{plural} over {transports}")?;
         writeln!(
             out,
             "# {tokens} tokens a rank, hidden {hidden}, top-{top_k} of {experts} experts"
@@ -116,8 +119,8 @@ impl<'a> Report<'a> {
         let mut all = json!({
             "benchmark": "ep",
             "ranks": self.ranks,
-            "transport": self.wire.transport,
-            "ibgda_mode": self.wire.ibgda_mode.map(|mode| mode.to_string()),
+            "transport": self.transports.names,
+            "ibgda_mode": self.transports.ibgda_mode.map(|mode| mode.to_string()),
             "mode": self.mode.to_string(),
             "dtype": args.dtype.to_string(),
             "fp8": args.fp8,
@@ -142,8 +145,8 @@ impl<'a> Report<'a> {
     }
 }
 
-/// The best, the worst and the average of each column, over all ranks and rounds. `picks` are one
-/// rank's.
+/// The best, the worst and the average of each column, over all ranks and rounds. `picks` is one
+/// rank's tokens times `top_k`.
 fn table(
     times: &Times,
     node_visits: &[u64],

@@ -1,10 +1,10 @@
-//! The speeds of bare loops on as many threads as the current pool has.
+//! The machine's peak memory bandwidth and arithmetic rate, which bound a GEMM's speed. They are
+//! measured with bare loops, on as many threads as the current pool has.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
-use tenon::Float;
 use tenon_cpu_kernels::gemm::ext::Kernel;
 
 use super::CALLS;
@@ -19,11 +19,11 @@ pub(super) struct Ceilings {
 }
 
 impl Ceilings {
-    pub(super) fn measure<T: Float>(weights: &[T], kernel: &Kernel) -> Result<Self> {
+    /// `bytes` are the weights.
+    pub(super) fn measure(bytes: &[u8], kernel: &Kernel) -> Result<Self> {
         const ROUNDS: u32 = 1 << 22;
-        let bytes: &[u8] = bytemuck::cast_slice(weights);
         let threads = rayon::current_num_threads();
-        // Threads that are woken for so short a time may otherwise share a CPU.
+        // The threads are pinned, since the scheduler may leave two on one CPU in so short a run.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
         let pool = pool.start_handler(move |thread| pin(thread, threads)).build()?;
         let share = |thread| bytes.chunks(bytes.len().div_ceil(threads).max(1)).nth(thread);
@@ -37,7 +37,7 @@ impl Ceilings {
     }
 }
 
-/// The most billions a second, in a few tries, of whatever `work` counts.
+/// The best rate of a few runs of `work`, in billions a second of the unit that it returns.
 fn best_rate(work: impl Fn() -> u64) -> f64 {
     let rate = |_| {
         let start = Instant::now();

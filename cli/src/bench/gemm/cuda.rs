@@ -1,4 +1,5 @@
-//! The same benchmark on a GPU, timed by events, beside a device-to-device copy.
+//! The grouped GEMM benchmark on a GPU. Calls are timed by events, and compared with the bandwidth
+//! of a device-to-device copy.
 
 use std::io::{self, Write};
 
@@ -13,7 +14,7 @@ use crate::bench::device::{BenchGpu, Timer};
 
 /// The timed calls of a measurement.
 const CALLS: usize = 21;
-/// Calls before those, which also let the host get ahead of the GPU.
+/// Untimed calls before those, which also let the host get ahead of the GPU.
 const WARM_UP: usize = 5;
 /// At least twice the L2 cache of any GPU.
 const BEYOND_CACHE: usize = 256 << 20;
@@ -33,8 +34,8 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
     let mut gemm = Gemm::new(stream)?;
 
     let w = workload::random::<T>("the weights", [groups, n, k])?;
-    // Calls take small weights from several copies in turn, and the copy for the ceiling has pushed
-    // them all out of the cache beforehand.
+    // No call may find its weights in the cache. So weights that would fit there are uploaded
+    // several times, and calls use the copies in turn. `copy_gb_s` flushes the cache before the first.
     let copies = BEYOND_CACHE.div_ceil(size_of_val(&*w)).min(WARM_UP + CALLS);
     let copies = (0..gpu.timer.as_ref().map_or(1, |_| copies)).map(|_| stream.upload(&w));
     let copies = copies.collect::<Result<Vec<_>, _>>()?;

@@ -1,4 +1,4 @@
-//! Timing grouped GEMM, beside what the machine could do at best.
+//! `tenon bench grouped-gemm`: times grouped GEMM, and compares it with the machine's peak speeds.
 
 mod ceilings;
 mod cuda;
@@ -153,8 +153,9 @@ fn on_cpu<T: Float>(args: &Args) -> Result<usize> {
         }
         let timed = &mut times[1..];
         timed.sort_by(f64::total_cmp);
-        // Beside each time, because a shared machine's speed changes from second to second.
-        let ceilings = Ceilings::measure(&w, kernel)?;
+        // The ceilings are measured again for each row count, because a shared machine's speed
+        // changes from second to second.
+        let ceilings = Ceilings::measure(bytemuck::cast_slice(&w), kernel)?;
         let wrong = workload.count_wrong(&w, Sums::Rounded);
         report.row(m, timed[CALLS / 2], ceilings, wrong)?;
         all_wrong += wrong;

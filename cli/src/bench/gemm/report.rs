@@ -1,4 +1,5 @@
-//! A table or JSON, a row at a time, and progress on a terminal.
+//! What the grouped GEMM benchmark prints on a CPU: a table or JSON,
+//! a row at a time, and progress on a terminal.
 
 use std::io::{self, Write};
 

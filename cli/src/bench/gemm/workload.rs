@@ -1,6 +1,7 @@
-//! The operands, and the check of the result.
+//! The operands of a grouped GEMM, and the check of its result against sums in `f64`.
 
 use anyhow::{Context, Result};
+use fastrand::Rng;
 use rayon::prelude::*;
 use tenon::gemm::{self, Layout, Weights};
 use tenon::{DType, Float};
@@ -22,7 +23,7 @@ pub(super) struct Workload<T> {
     pub(super) y: Vec<T>,
 }
 
-/// How partial sums are cut to `f32`.
+/// How the kernel rounds partial sums to `f32`, which decides how much error the check allows.
 #[derive(Clone, Copy)]
 pub(super) enum Sums {
     Rounded,
@@ -45,19 +46,24 @@ impl<T: Float> Workload<T> {
         Ok(gemm::grouped(&self.x, weights, Layout::contiguous(&self.offsets), &mut self.y)?)
     }
 
-    /// Checks a diagonal of each group, wrapped round until it has met every row and column.
+    /// Counts the wrong elements in a sample of `y`. The sample is a diagonal of each group's result,
+    /// which wraps round until it has crossed every row and every column.
     pub(super) fn count_wrong(&self, w: &[T], sums: Sums) -> usize {
         let (Shape { groups, n, k }, m) = (self.shape, self.m);
-        let wrong_in = |group| {
+        sum_in_parallel(groups, &|group| {
             let is_wrong = |i: &usize| {
                 let (row, column) = (group * m + (i + group) % m, i % n);
                 let (x, w) = (&self.x[row * k..][..k], &w[(group * n + column) * k..][..k]);
                 !is_product(x, w, self.y[row * n + column], sums)
             };
             (0..m.max(n)).filter(is_wrong).count()
-        };
-        (0..groups).into_par_iter().map(wrong_in).sum()
+        })
     }
+}
+
+/// Takes a `dyn` function so that rayon's code is compiled once, and not for each element type.
+fn sum_in_parallel(terms: usize, term: &(dyn Fn(usize) -> usize + Sync)) -> usize {
+    (0..terms).into_par_iter().map(term).sum()
 }
 
 /// Whether `y` is `x · w`, as nearly as a sum in `f32` and one rounding to `T` allow.
@@ -79,12 +85,24 @@ fn is_product<T: Float>(x: &[T], w: &[T], y: T, sums: Sums) -> bool {
 /// Numbers between -1 and 1, the same in every run and different for every name.
 pub(super) fn random<T: Float>(name: &str, shape: [usize; 3]) -> Result<Vec<T>> {
     let mut values = filled(name, shape, T::from_f32(0.0))?;
-    let seed: u64 = name.bytes().map(u64::from).sum();
-    values.par_chunks_mut(1 << 20).enumerate().for_each(|(index, chunk)| {
-        let mut rng = fastrand::Rng::with_seed(seed << 32 | index as u64);
-        chunk.fill_with(|| T::from_f32(rng.f32() * 2.0 - 1.0));
+    let seed = name.bytes().map(u64::from).sum();
+    fill_in_parallel(bytemuck::cast_slice_mut(&mut values), size_of::<T>(), seed, |chunk, rng| {
+        bytemuck::cast_slice_mut(chunk).fill_with(|| T::from_f32(rng.f32() * 2.0 - 1.0));
     });
     Ok(values)
+}
+
+/// Calls `fill` on each chunk of 2²⁰ elements, with a generator seeded for that chunk. It takes
+/// bytes so that rayon's code is compiled once.
+fn fill_in_parallel(
+    bytes: &mut [u8],
+    element_size: usize,
+    seed: u64,
+    fill: fn(&mut [u8], &mut Rng),
+) {
+    bytes.par_chunks_mut(element_size << 20).enumerate().for_each(|(index, chunk)| {
+        fill(chunk, &mut Rng::with_seed(seed << 32 | index as u64));
+    });
 }
 
 fn filled<T: Float>(name: &str, [a, b, c]: [usize; 3], value: T) -> Result<Vec<T>> {

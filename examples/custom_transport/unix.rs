@@ -1,21 +1,25 @@
-//! A transport of one's own: Unix sockets in a temporary folder.
+//! A whole transport: Unix sockets in a temporary folder.
 //!
-//!     tenon run -n 2 -- target/release/examples/custom_transport
-//!     cargo test --example custom_transport    # the conformance suite
-//!
-//! Each side of a pair listens on a path, which is its address. The side with the lower path dials.
+//! Each side of a pair listens on a path, which is its address. The side with the lower path
+//! connects, and the other accepts.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::io::{self, IoSlice, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tempfile::TempDir;
-use tenon::transport::{Device, DeviceInfo, Pair, PairId, Settings, Sleep};
-use tenon::{Config, Error, ErrorKind, Group, Op, Registry, Result};
+use tenon::transport::{Device, DeviceInfo, Key, Pair, PairId, Settings, Sleep, keys};
+use tenon::{Error, ErrorKind, Result};
 
-struct UnixDevice {
+keys! {
+    /// Where each rank makes its folder of sockets, if not in the system's temporary folder.
+    static FOLDER: Key<Option<PathBuf>> = Key::new("unix_folder", None, |text| Ok(Some(text.into())));
+}
+
+pub(crate) struct UnixDevice {
     folder: TempDir,
     sockets: Sockets,
 }
@@ -44,14 +48,21 @@ impl Sockets {
 }
 
 impl UnixDevice {
-    fn open(_: &Settings) -> Result<Self> {
-        Ok(Self { folder: TempDir::new()?, sockets: Sockets::default() })
+    pub(crate) fn open(settings: &Settings) -> Result<Self> {
+        let parent = settings.get(&FOLDER).unwrap_or_else(std::env::temp_dir);
+        let folder = TempDir::new_in(parent).map_err(|error| {
+            Error::new(
+                ErrorKind::Config,
+                format!("{error}; set `unix_folder` to a writable folder"),
+            )
+        })?;
+        Ok(Self { folder, sockets: Sockets::default() })
     }
 }
 
 impl Device for UnixDevice {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new("Unix sockets")
+        DeviceInfo::new(format!("Unix sockets in {}", self.folder.path().display()))
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
@@ -90,7 +101,7 @@ impl Socket {
         Ok(self.stream.get_or_init(|| stream))
     }
 
-    /// Would block until one side has dialled.
+    /// The connected stream. It is a "would block" error until one side has connected.
     fn stream(&self) -> io::Result<&UnixStream> {
         self.stream.get().map_or_else(|| self.attach(self.listener.accept()?.0), Ok)
     }
@@ -141,19 +152,3 @@ impl Drop for UnixPair {
         self.sockets.lock().remove(&self.id);
     }
 }
-
-fn registry() -> Registry {
-    tenon::registry().with("unix", UnixDevice::open)
-}
-
-fn main() -> Result<()> {
-    let mut world = Group::connect(Config::new().transport("unix"), &registry())?;
-    let mut ones = vec![1u32; 1 << 20];
-    world.all_reduce(&mut ones, Op::Sum)?;
-    assert!(ones.iter().all(|&sum| sum as usize == world.size()));
-    println!("{} ranks added up {} numbers over Unix sockets", world.size(), ones.len());
-    Ok(())
-}
-
-#[cfg(test)]
-tenon::conformance!(tenon::testkit::Subject::new(registry(), "transport=unix"));

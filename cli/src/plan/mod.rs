@@ -1,4 +1,5 @@
-//! `tenon plan`: its arguments, and the questions that it asks of the plans. It starts no ranks.
+//! `tenon plan`: chooses an algorithm as a real call would, and builds, checks and models its
+//! plans. It starts no ranks.
 
 mod machine;
 mod report;
@@ -16,7 +17,7 @@ use tenon_plans::{
 };
 
 use self::machine::{Machine, Transport};
-use self::report::{Report, Simulation};
+use self::report::{Report, Simulation, spelling};
 use crate::launch::{Layout, Nodes};
 
 /// A check holds every rank's plan at once, which for a ring of this many is about 1 GB.
@@ -93,11 +94,6 @@ pub(crate) struct Args {
     machine: Machine,
 }
 
-/// A collective's name on the command line.
-fn spelling(collective: Collective) -> String {
-    collective.name().replace('_', "-")
-}
-
 fn collectives() -> impl TypedValueParser<Value = Collective> {
     let all = || Collective::ALL.iter().copied();
     PossibleValuesParser::new(all().map(|collective| &*spelling(collective).leak()))
@@ -167,8 +163,8 @@ fn cluster(args: &Args) -> Result<Cluster> {
     Ok(cluster.sharing_memory(shares_memory))
 }
 
-/// The library passes over an algorithm that does not fit, but here that would answer another
-/// question than the one asked.
+/// The algorithm that `--algorithm` names, if any. A real call falls back to another when that one
+/// does not fit. Here it is an error, since the user asked to see this algorithm.
 fn preferred(args: &Args, fitting: &[Algorithm]) -> Result<Option<Algorithm>> {
     if args.algorithm.eq_ignore_ascii_case("auto") {
         return Ok(None);
@@ -183,7 +179,7 @@ fn preferred(args: &Args, fitting: &[Algorithm]) -> Result<Option<Algorithm>> {
     Ok(Some(algorithm))
 }
 
-/// Returns the number of steps checked.
+/// Verifies the plans of all ranks together, and returns how many steps they have.
 fn check(plan_spec: PlanSpec, cluster: &Cluster) -> Result<usize> {
     let ranks = cluster.size();
     ensure!(

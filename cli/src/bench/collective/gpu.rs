@@ -3,16 +3,16 @@
 use tenon::gpu::{GpuBuffer, Stream};
 use tenon::{Group, Op, Operation, Result};
 
+use super::benchmark::Benchmark::{self, *};
 use super::data::Number;
-use super::workload::Benchmark::{self, *};
 
-pub(super) struct Resident<T> {
+pub(super) struct GpuBuffers<T> {
     stream: Stream,
     input: GpuBuffer<T>,
     output: GpuBuffer<T>,
 }
 
-impl<T: Number> Resident<T> {
+impl<T: Number> GpuBuffers<T> {
     pub(super) fn new(stream: &Stream, inputs: usize, outputs: usize) -> Result<Self> {
         Ok(Self {
             input: stream.zeros(inputs)?,
@@ -21,13 +21,13 @@ impl<T: Number> Resident<T> {
         })
     }
 
-    pub(super) fn write(&mut self, input: &[T], output: &[T]) -> Result<()> {
+    pub(super) fn upload(&mut self, input: &[T], output: &[T]) -> Result<()> {
         self.stream.write(&mut self.input, input)?;
         self.stream.write(&mut self.output, output)
     }
 
-    /// The output.
-    pub(super) fn read(&self) -> Result<Vec<T>> {
+    /// Copies the output to the host.
+    pub(super) fn download(&self) -> Result<Vec<T>> {
         self.stream.download(&self.output)
     }
 
@@ -53,9 +53,9 @@ impl<T: Number> Resident<T> {
             }
             Latency if rank == last => {
                 world.run(Operation::recv(stream.on(&mut *output), 0))?;
-                world.run(Operation::send(stream.on(output), 0))
+                world.run(Operation::send(stream.on(&*output), 0))
             }
-            Bandwidth if rank == 0 => world.run(Operation::send(stream.on(output), last)),
+            Bandwidth if rank == 0 => world.run(Operation::send(stream.on(&*output), last)),
             Bandwidth if rank == last => world.run(Operation::recv(stream.on(output), 0)),
             Latency | Bandwidth => Ok(None),
         };
