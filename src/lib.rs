@@ -17,10 +17,10 @@
 //!
 //! # Stability
 //!
-//! What this crate documents keeps working in later releases. That leaves out the
-//! paths of the crates beneath it. Traits grow only by methods with defaults. [`Pod`] is bytemuck
-//! 1's, `f16` and `bf16` are half 2's, and stores use async-trait 0.1. The ranks of a job must
-//! all run one release.
+//! What this crate documents keeps working in later releases. That leaves out the crates beneath
+//! it, and `transport::verbs`, which follows libibverbs. Traits grow only by methods with defaults.
+//! [`Pod`] is bytemuck 1's, `f16` and `bf16` are half 2's, and stores use async-trait 0.1. The ranks
+//! of a job must all run one release.
 
 #![forbid(unsafe_code)]
 
@@ -82,6 +82,9 @@ pub mod transport;
 
 /// Joins the job that `config` and the environment describe, and returns the group of all its
 /// ranks. With no rank or size in either, that is a world of one.
+///
+/// # Errors
+/// As for [`Group::connect`]: a setting is wrong, no transport can be used, or the ranks do not meet.
 pub fn connect(config: Config) -> Result<Group> {
     Group::connect(config, &registry())
 }

@@ -51,7 +51,7 @@ impl Device for ShmDevice {
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
         let status = Arc::<Status>::default();
         self.pairs.push((id, status.clone()));
-        Ok(Box::new(ShmPair::new(self.listener.line(id)?, self.name.clone(), status)))
+        Ok(Box::new(ShmPair::new(self.listener.connection(id)?, self.name.clone(), status)))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {

@@ -51,7 +51,7 @@ impl Device for TcpDevice {
     }
 
     fn pair(&mut self, id: PairId) -> Result<Box<dyn Pair>> {
-        Ok(Box::new(TcpPair::new(self.listener.line(id)?, self.local.clone())))
+        Ok(Box::new(TcpPair::new(self.listener.connection(id)?, self.local.clone())))
     }
 
     fn poll(&mut self, active: &mut Vec<PairId>) -> Result<()> {

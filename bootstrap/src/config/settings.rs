@@ -134,7 +134,8 @@ impl Config {
             interfaces.push(default_interface(store.as_ref())?);
         }
         let store_port = store.as_ref().and_then(StoreChoice::address).map(StoreAddress::port);
-        let confine = |one: Interface| one.with_ports(values.ports.clone()).sparing(store_port);
+        let confine =
+            |one: Interface| one.with_ports(values.ports.clone()).without_port(store_port);
         let timeout = values.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let default_transports = || DEFAULT_TRANSPORTS.map(String::from).into();
         let transport = Settings::from(Resolved {

@@ -48,7 +48,7 @@ impl Interface {
     /// Never listens on the port `reserved`, which is kept for a server that may not have bound it
     /// yet, such as the store.
     #[must_use]
-    pub fn sparing(self, reserved: Option<u16>) -> Self {
+    pub fn without_port(self, reserved: Option<u16>) -> Self {
         Self { reserved, ..self }
     }
 
@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn listeners_take_distinct_ports_within_the_range_and_spare_the_stores() {
-        let interface = loopback().with_ports(Some(21_000..=21_100)).sparing(Some(21_000));
+        let interface = loopback().with_ports(Some(21_000..=21_100)).without_port(Some(21_000));
         let listeners = [interface.listen().unwrap(), interface.listen().unwrap()];
         let [first, second] = listeners.each_ref().map(|all| all[0].local_addr().unwrap().port());
         assert!(first != second && [first, second].iter().all(|p| (21_001..=21_100).contains(p)));

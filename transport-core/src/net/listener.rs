@@ -55,7 +55,7 @@ struct Poller {
 ///
 /// | In | Call |
 /// |---|---|
-/// | [`Device::pair`](crate::Device::pair) | [`line`](Self::line), and keep the [`Connection`] in the pair |
+/// | [`Device::pair`](crate::Device::pair) | [`connection`](Self::connection), and keep the [`Connection`] in the pair |
 /// | [`Device::poll`](crate::Device::poll) | [`poll`](Self::poll) |
 /// | [`Device::arm`](crate::Device::arm) | [`Sleep::until_readable`](crate::Sleep::until_readable) on the listener |
 #[derive(Debug)]
@@ -94,7 +94,7 @@ impl Listener {
     ///
     /// # Errors
     /// If the system has no random bytes to give.
-    pub fn line(&mut self, id: PairId) -> Result<Connection> {
+    pub fn connection(&mut self, id: PairId) -> Result<Connection> {
         let (token, socket) = (nonce()?, Arc::default());
         self.expected.insert(token, (id, Arc::downgrade(&socket)));
         let (poller, interest) = (self.poller.clone(), self.interest);
@@ -311,7 +311,7 @@ mod tests {
         let peer = TcpListener::bind("127.0.0.1:0").unwrap();
         let socket = TcpStream::connect(peer.local_addr().unwrap()).unwrap();
         let mut listener = Listener::new(Vec::new(), true).unwrap();
-        let incoming = listener.line(PairId(1)).unwrap();
+        let incoming = listener.connection(PairId(1)).unwrap();
         let mut connection = incoming.outgoing(&Token::default(), socket.into()).unwrap();
         connection.check().unwrap();
 
