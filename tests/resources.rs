@@ -95,7 +95,9 @@ fn a_message_of_over_four_gibibytes_arrives_intact() {
     let Some((mut world, _)) = as_rank() else { return run(2, &[Wire::Shm, Wire::Tcp]) };
     // A period that divides no power of two, so that a wrapped offset shows.
     let period = tenon::testkit::pattern(0, 1_000_003);
-    let mut data = vec![0u8; LEN];
+    // Faulting the memory in would take most of the test's time in small pages.
+    let mut data = memmap2::MmapMut::map_anon(LEN).unwrap();
+    let _ = data.advise(memmap2::Advice::HugePage);
     if world.rank() == 0 {
         data.chunks_mut(period.len())
             .for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));

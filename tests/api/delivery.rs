@@ -308,11 +308,13 @@ fn dropped_messages_go_in_their_order_to_receives_that_are_already_posted() {
         for len in SIZES {
             if world.rank() == 0 {
                 (0..4).for_each(|number| world.send(&message(number, len), 2, 0).unwrap());
+                world.send(&[0u8], 2, 1).unwrap();
             }
             let start = |world: &mut Group| world.start(Operation::recv(vec![0u8; len], 0));
             let requests = (world.rank() == 2).then(|| [(); 5].map(|()| start(&mut world)));
-            world.barrier().unwrap();
             if let Some([first, second, third, fourth, mut unmatched]) = requests {
+                // This follows the four on their connection, so by now each has been matched.
+                world.recv(&mut [0u8], 0, 1).unwrap();
                 drop((first, fourth, second, third));
                 assert!(unmatched.wait().unwrap() == message(0, len));
                 (1..4).for_each(|number| expect(&mut world, 0, number, len));

@@ -9,13 +9,14 @@ use anyhow::{Result, ensure};
 use crate::{binaries, process, workspace};
 
 /// The crates whose unsafe code runs with no GPU and no RDMA card.
-const PACKAGES: [&str; 10] = [
+const PACKAGES: [&str; 11] = [
     "bootstrap",
     "ccl",
     "collectives",
     "cpu-kernels",
     "engine",
     "ep",
+    "plans",
     "testkit",
     "transport-core",
     "transport-shm",
