@@ -20,7 +20,7 @@ const RANKS: usize = 3;
 /// More elements than any buffer on the way holds, so that no rank ends without the others' help.
 const LARGE: usize = 1 << 20;
 const BRIEF: Duration = Duration::from_millis(30);
-const PATIENCE: Duration = Duration::from_secs(60);
+const LIMIT: Duration = Duration::from_secs(60);
 
 /// What `rank` brings to the call numbered `call`.
 fn share(call: usize, rank: usize, len: usize) -> Vec<u32> {
@@ -37,7 +37,7 @@ fn assert_summed(call: usize, len: usize, sums: &[u32]) {
 fn until(mut done: impl FnMut() -> bool, pass_time: impl Fn()) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain");
+        assert!(start.elapsed() < LIMIT, "waited in vain");
         pass_time();
     }
 }
@@ -71,18 +71,18 @@ fn with_a_gate(rank: impl Fn(Group, &Gate) + Sync) {
 
 /// An executor that polls only when it has been woken.
 fn block_on<F: Future>(future: F) -> F::Output {
-    struct Bell(Sender<()>);
-    impl Wake for Bell {
+    struct Wakeups(Sender<()>);
+    impl Wake for Wakeups {
         fn wake(self: Arc<Self>) {
             let _ = self.0.send(());
         }
     }
-    let (bell, rung) = channel();
-    let (waker, mut future) = (Waker::from(Arc::new(Bell(bell))), pin!(future));
+    let (wakeups, rung) = channel();
+    let (waker, mut future) = (Waker::from(Arc::new(Wakeups(wakeups))), pin!(future));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(output) => return output,
-            Poll::Pending => rung.recv_timeout(PATIENCE).expect("a wake-up"),
+            Poll::Pending => rung.recv_timeout(LIMIT).expect("a wake-up"),
         }
     }
 }
@@ -219,7 +219,7 @@ fn an_expired_wait_or_await_leaves_the_request_pending_and_the_group_usable() {
         let early = (me == 0).then(|| {
             world.set_timeout(BRIEF);
             let mut request = world.start_all_reduce(share(0, me, LARGE), Op::Sum);
-            world.set_timeout(PATIENCE);
+            world.set_timeout(LIMIT);
             for _ in 0..2 {
                 assert_error(&request.wait().unwrap_err(), ErrorKind::Timeout, &["all_reduce"]);
                 let error = block_on(&mut request).unwrap_err();
@@ -234,7 +234,7 @@ fn an_expired_wait_or_await_leaves_the_request_pending_and_the_group_usable() {
         assert_eq!((greeting[0] + 1) % RANKS, me);
 
         let start = || world.start_all_reduce(share(0, me, LARGE), Op::Sum);
-        assert_summed(0, LARGE, &early.unwrap_or_else(start).wait_timeout(PATIENCE).unwrap());
+        assert_summed(0, LARGE, &early.unwrap_or_else(start).wait_timeout(LIMIT).unwrap());
         world.barrier().unwrap();
     });
 }

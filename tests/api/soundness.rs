@@ -117,11 +117,11 @@ fn a_dispatch_that_times_out_fails_its_exchange_and_frees_its_buffers() {
     for (wire, mode) in [(Wire::Shm, Mode::LowLatency), (Wire::Tcp, Mode::Throughput)] {
         let expired = Barrier::new(2);
         let rank = |mut world: Group| {
-            let (me, case, patience) = (world.rank(), Case::default(), world.timeout());
+            let (me, case, timeout) = (world.rank(), Case::default(), world.timeout());
             // Making the exchange must fit in it too.
             world.set_timeout(Duration::from_secs(3));
             let mut exchange = case.exchange::<f32>(&mut world, mode);
-            world.set_timeout(patience);
+            world.set_timeout(timeout);
             let mut dispatch = || case.dispatch(&mut exchange, me, &mut Buffers::new());
             let early = (me == 0).then(&mut dispatch);
             expired.wait();
