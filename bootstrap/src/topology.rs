@@ -1,8 +1,9 @@
 //! Which transport joins each two ranks, and which ranks share a node.
 //!
-//! Each rank publishes its [`RankInfo`], probes which lower ranks its devices reach, and publishes
-//! that too. Every rank derives the topology from the same gathered facts, so choices made from it
-//! agree.
+//! This takes two all-gathers through rank 0. In the first, each rank publishes its [`RankInfo`].
+//! It then probes which lower-numbered ranks its devices reach, and publishes the result, its
+//! [`Domains`], in the second. Every rank derives the topology from the same gathered facts, so
+//! choices made from it agree.
 
 use std::collections::HashMap;
 
@@ -19,6 +20,7 @@ use crate::transports::Candidate;
 #[derive(Serialize, Deserialize)]
 struct RankInfo {
     cpus: Cpus,
+    /// The `node` setting. Ranks that differ in it never use a node-local transport between them.
     node: Option<String>,
     /// For each transport in the config: what its device offers, or why it could not be opened.
     transports: Vec<Result<TransportInfo, String>>,
@@ -26,9 +28,12 @@ struct RankInfo {
 
 #[derive(Serialize, Deserialize)]
 struct TransportInfo {
+    /// Only a node-local transport, such as `shm`, has one. Another rank passes it to its own
+    /// device's `reaches`, to find out whether the two can connect.
     locator: Option<Vec<u8>>,
     shares_memory: bool,
-    /// If it has RMA channels: their queues to each peer, and whether threads can post to them.
+    /// If the transport has RMA channels, for one-sided writes that bypass the engine: how many
+    /// queues one has to each peer, and whether CPU threads can post writes, besides GPU kernels.
     rma: Option<(u8, bool)>,
 }
 
@@ -37,14 +42,15 @@ struct TransportInfo {
 pub struct RmaSupport {
     /// The index of the transport that provides them, as [`Topology::route`] gives it.
     pub route: usize,
-    /// The queues that every member has to each peer.
+    /// How many queues a channel has to each peer: the fewest that any member offers.
     pub queues: usize,
-    /// Whether threads can post to them, besides kernels.
+    /// Whether CPU threads can post writes to them, besides GPU kernels.
     pub serves_threads: bool,
 }
 
-/// A rank's reachability domain on each transport, named by the lowest rank that it reaches there.
-/// Two ranks reach each other on a transport exactly when they are in the same domain.
+/// For each transport in the config, a rank's *domain*: the set of ranks that it reaches there,
+/// named by the lowest of them. It is `None` if the rank could not open the transport. Two ranks
+/// reach each other on a transport exactly when they are in the same domain.
 type Domains = Vec<Option<usize>>;
 
 /// The layout of a world. Ranks are numbered as in the world, not as in a subgroup.
@@ -149,8 +155,8 @@ impl Topology {
 
     /// Fails if some two ranks have no transport between them.
     fn require_routes(&self, infos: &[RankInfo], members: &Members) -> Result<()> {
-        // Ranks in the same domains have the same routes, so it is enough to check one of each
-        // kind.
+        // Ranks whose domains are all equal reach the same peers. So check only the first rank with
+        // each list of domains, and not every two ranks.
         let mut kinds = HashMap::new();
         for (rank, layout) in self.layouts.iter().enumerate() {
             kinds.entry(&layout.domains).or_insert(rank);
@@ -177,7 +183,8 @@ impl Topology {
     }
 }
 
-/// Finds the domains of the rank `me`. A device with no locator reaches every rank that has it.
+/// Finds the domains of the rank `me`. A transport with no locator is not node-local, and is taken
+/// to reach every rank that has opened it.
 fn probe(me: usize, infos: &[RankInfo], candidates: &[Candidate]) -> Domains {
     let domains = candidates.iter().enumerate().map(|(index, candidate)| {
         let device = candidate.device.as_ref().ok()?;

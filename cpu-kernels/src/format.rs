@@ -1,14 +1,19 @@
-//! How numbers lie in memory, and how they become values to compute with.
+//! Converts elements between the type that they are stored as and the type that kernels compute in.
+//! For example, a `bf16` is stored as 16 bits, *loaded* as an `f32`, and rounded when *stored*.
 //!
-//! Every conversion here is free of branches, so that a loop over it vectorises. Storing rounds to
-//! nearest, ties to even, and turns every NaN into the format's one positive quiet NaN: processors
-//! differ in which payload an operation keeps, and so does one processor when operands swap.
+//! Every conversion here can compile without branches (an `if` only selects between two values), so
+//! that a loop over it vectorises. Storing a float rounds to nearest, ties to even.
+//!
+//! Storing also turns every NaN into the format's one positive quiet NaN, so that all ranks get the
+//! same bits. Processors differ in which NaN's payload an operation keeps, and even on one
+//! processor `a + b` and `b + a` may differ in that.
 
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-/// The number of elements in a *block*, which loops convert and compute with at once.
+/// The number of elements in a *block*: an array that a kernel converts and computes with at once.
+/// It has nothing to do with the blocks of a collective's plan.
 pub(crate) const BLOCK: usize = 16;
 
 /// How an element type is stored, and its conversions to and from the type that it is computed in.
@@ -18,7 +23,9 @@ pub(crate) trait Format {
     /// An element in a register.
     type Value: Copy;
 
-    /// Whether the block methods use instructions that the compiler would not find by itself.
+    /// Whether kernels should call `load_block` and `store_block`, and not loop over elements. A
+    /// format sets it if it overrides them with instructions that the compiler would not choose by
+    /// itself, as the one that converts `f16` with F16C does.
     const PREFERS_BLOCKS: bool = false;
 
     fn load(stored: Self::Stored) -> Self::Value;
@@ -47,6 +54,7 @@ pub(crate) fn each<T: Copy>(element: impl Fn(usize) -> T) -> [T; BLOCK] {
     block
 }
 
+/// Formats for floats that the processor computes in directly. Storing only replaces NaNs.
 macro_rules! native_floats {
     ($($type:ty: $bits:ty, NaN = $nan:literal;)*) => {$(
         impl Format for $type {
@@ -92,7 +100,8 @@ macro_rules! native_integers {
 
 native_integers!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128);
 
-/// An integer that is computed in a wider type, which can hold the sum of 2³² of them.
+/// An integer that is computed in a wider type, which can hold the sum of 2³² of them. Averages use
+/// it, so that the sum does not overflow before it is divided. Storing keeps the low bits.
 pub(crate) struct WideInteger<T>(PhantomData<T>);
 
 macro_rules! wide_integers {
@@ -117,8 +126,8 @@ macro_rules! wide_integers {
 wide_integers!(i8 => i64, i16 => i64, i32 => i64, i64 => i128);
 wide_integers!(u8 => u64, u16 => u64, u32 => u64, u64 => u128);
 
-/// Drops the low `dropped` bits, rounding to nearest, ties to even. A carry out of a float's
-/// mantissa lands in its exponent, which is where it belongs.
+/// Shifts `bits` right by `dropped`, rounding to nearest, ties to even. This also rounds a float's
+/// bits correctly: if the mantissa overflows, the carry raises the exponent by one.
 #[inline(always)]
 pub(crate) fn round_off(bits: u32, dropped: u32) -> u32 {
     let just_under_half = (1 << (dropped - 1)) - 1;
@@ -148,6 +157,7 @@ impl Format for Bf16 {
 pub(crate) struct F16;
 
 impl F16 {
+    // These four are bit patterns of an `f16`.
     const SIGN: u32 = 0x8000;
     const INFINITY: u32 = 0x7c00;
     const NAN: u32 = 0x7e00;
@@ -156,8 +166,10 @@ impl F16 {
     const SHIFT: u32 = 13;
     /// The difference of the exponent biases, in the place of an `f32`'s exponent.
     const REBIAS: u32 = (127 - 15) << 23;
-    /// An `f32` whose last bit is worth 2⁻²⁴, as a subnormal `f16`'s is. Added to a small number,
-    /// it leaves that number's `f16` bits, correctly rounded, in the mantissa.
+    /// Lets an `f32` addition do the conversion of subnormals. A subnormal `f16` is its mantissa
+    /// times 2⁻²⁴, and the last mantissa bit of 0.5 as an `f32` is also worth 2⁻²⁴. So for a small
+    /// enough `x`, the mantissa of `0.5 + x` is the bits of `x` as an `f16`, correctly rounded.
+    /// Loading does the reverse: it puts those bits in the mantissa of 0.5, and subtracts 0.5.
     const SUBNORMAL_ANCHOR: f32 = 0.5;
 }
 
@@ -170,6 +182,7 @@ impl Format for F16 {
         let (sign, magnitude) = (u32::from(bits) & Self::SIGN, u32::from(bits) & !Self::SIGN);
         let anchored = f32::from_bits(Self::SUBNORMAL_ANCHOR.to_bits() | magnitude);
         let subnormal = (anchored - Self::SUBNORMAL_ANCHOR).to_bits();
+        // Infinities and NaNs need the largest exponent, 255, which is 31 plus twice 127 - 15.
         let rebias = if magnitude < Self::INFINITY { Self::REBIAS } else { 2 * Self::REBIAS };
         let normal = (magnitude << Self::SHIFT).wrapping_add(rebias);
         f32::from_bits(sign << 16 | if magnitude < Self::LEAST_NORMAL { subnormal } else { normal })
@@ -203,7 +216,8 @@ mod tests {
 
     #[test]
     fn storing_rounds_to_nearest_even_on_both_sides_of_every_tie() {
-        // Ties of both formats, subnormal ones included, are multiples of 2¹².
+        // A tie is an `f32` half way between two 16-bit values. For both formats, subnormals
+        // included, its bits are a multiple of 2¹².
         for tie in (0..=u32::MAX).step_by(1 << 12) {
             for bits in [tie.wrapping_sub(1), tie, tie + 1] {
                 let value = f32::from_bits(bits);

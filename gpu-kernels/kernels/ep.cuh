@@ -140,8 +140,8 @@ struct Fixed {
   u32 is_pipelined, power_of_two_scales, spare;
 };
 
-// The routing tables of one dispatch, which its handle keeps for combine. Tallies are indexed by
-// round and link, and the rest by position, round and token.
+// The routing tables of one dispatch, which its handle keeps for combine. The counts of records are
+// indexed by round and link, and the rest by position, round and token.
 struct RouteTables {
   Term* terms;
   Route* routes;

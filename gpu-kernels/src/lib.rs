@@ -4,12 +4,13 @@
 //! | Folder | Job |
 //! |---|---|
 //! | [`runtime`] | Safe wrappers of the CUDA driver and NVRTC. The other folders are built on it |
-//! | `channel` | Windows of device memory that kernels put into and wait on |
+//! | `channel` | [`Channel`]: GPU memory on each rank, which other ranks' kernels write to |
 //! | `ep` | Expert-parallel dispatch and combine, as kernels on a channel |
 //! | [`gemm`] | Grouped matrix multiplication |
-//! | `collective` | The CUDA back end of the host-driven executor of collectives |
+//! | `collective` | The copies and reductions with which the CPU runs a collective on GPU memory |
 //!
-//! The kernels' sources are in `kernels/`. They are embedded as text and compiled at run time.
+//! The kernels' CUDA sources are in `gpu-kernels/kernels`. They are embedded as text, and NVRTC,
+//! NVIDIA's run-time compiler, compiles them when they are first needed.
 
 #![warn(clippy::missing_errors_doc)]
 

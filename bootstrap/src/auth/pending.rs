@@ -1,7 +1,9 @@
-//! A rank's listeners, and the connections that they have accepted but not yet authenticated.
+//! A rank's listening TCP sockets, and the *pending* connections: those that have been accepted,
+//! but have not yet proved in the handshake that they come from a rank of this job.
 //!
-//! A connection that fails the handshake, takes too long, or is the oldest when too many are
-//! pending is dropped silently. A real rank dials again.
+//! Anyone can connect to a listener, so a stranger must not be able to fail the job or use up its
+//! descriptors. A connection that fails the handshake, takes too long, or is the oldest when too
+//! many are pending is therefore closed with no error. If it was a real rank's, that dials again.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,10 +19,11 @@ use super::{Endpoint, Handshake, Identity};
 use crate::net::Connection;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How many connections may wait, beyond one for each rank.
+/// How many connections may be pending at once, beyond one for each rank of the job.
 const SPARE_PENDING: usize = 64;
 
-/// A rank's listeners, which serve rendezvous first and control afterwards.
+/// A rank's listening sockets. The rendezvous accepts connections on them while the job forms, and
+/// then hands them to the control plane, so the rank's addresses stay the same.
 #[derive(Default)]
 pub(crate) struct Listeners {
     sockets: Vec<ForkSafe<TcpListener>>,
@@ -34,7 +37,8 @@ impl Listeners {
         Ok(Self { sockets, attachment: None })
     }
 
-    /// Keeps `attachment` alive until the listeners close, which is when the rank leaves its world.
+    /// Keeps `attachment` alive until the listeners close, which is when the rank leaves the job.
+    /// Rank 0 attaches the thread that answers processes which start after the job has formed.
     pub(crate) fn attach(&mut self, attachment: impl Send + Sync + 'static) {
         self.attachment = Some(Box::new(attachment));
     }
@@ -54,15 +58,19 @@ struct Pending {
 pub(crate) struct PendingConnections {
     me: Identity,
     listeners: Listeners,
-    /// Oldest first, since tokens only grow.
+    /// By their tokens in the poller. Each new connection gets a higher token, so the first entry
+    /// is the oldest, and has the earliest deadline.
     connections: BTreeMap<Token, Pending>,
     capacity: usize,
 }
 
 impl PendingConnections {
-    /// The token of the listeners: when it is ready, call [`accept`](Self::accept).
+    /// The token that all the listeners share in the poller. On an event with this token, call
+    /// [`accept`](Self::accept).
     pub(crate) const LISTENER: Token = Token(0);
 
+    /// Registers `listeners` with the poller that `registry` belongs to. `me` is what this rank
+    /// presents in handshakes, and `ranks` is the size of the job.
     pub(crate) fn open(
         me: Identity,
         mut listeners: Listeners,
@@ -88,8 +96,9 @@ impl PendingConnections {
         &self.me
     }
 
-    /// Accepts every waiting connection. After an error, some may be left in the backlog with no
-    /// new event to say so, and the caller must try again by itself.
+    /// Accepts every connection in the listeners' backlogs. After an error some may be left there,
+    /// and the poller, which is edge-triggered, will not report them again. So the caller must
+    /// retry without waiting for an event.
     pub(crate) fn accept(&mut self, registry: &Registry, now: Instant) -> io::Result<()> {
         for listener in &self.listeners.sockets {
             while let Some(connection) = Connection::accept(listener, registry)? {
@@ -104,8 +113,12 @@ impl PendingConnections {
         Ok(())
     }
 
-    /// Advances the handshake of the connection `token`, if it is pending, and returns it once it
-    /// has authenticated. More bytes may have arrived behind the handshake, so read it at once.
+    /// Advances the handshake of the connection `token`. Once that succeeds, returns the peer's
+    /// rank and addresses, and the connection. Returns `None` if the handshake is unfinished or has
+    /// failed, or if no such connection is pending.
+    ///
+    /// Read from the returned connection at once: a message may have arrived along with the end of
+    /// the handshake, and the poller will not report it again.
     pub(crate) fn advance(&mut self, token: Token) -> Option<(Endpoint, Connection)> {
         let pending = self.connections.get_mut(&token)?;
         let outcome = pending.handshake.advance(&self.me, &mut pending.connection).transpose()?;

@@ -1,4 +1,5 @@
-//! libibverbs, the locked-memory limit, the RDMA cards, and the rails that a rank would use.
+//! The RDMA section of `tenon doctor`. It reports on libibverbs, the locked-memory limit, each card
+//! and its ports, and the *rails*: the ports that a rank on this host would choose to use.
 //!
 //! Most of this is read from sysfs and other files. On a real host libibverbs is also loaded and
 //! asked to open each card, and where it disagrees with the files, its answer is reported.
@@ -18,20 +19,23 @@ use tenon::transport::verbs::{Context, Library};
 use super::ibgda;
 use super::report::{Finding, Section};
 
+/// The section for this host. `settings` is `None` if the user's settings are invalid.
 pub(super) fn section(settings: Option<&Settings>) -> Section {
     let criteria = settings.map(|settings| Criteria::new(settings, settings.get(&GID_INDEX)));
     examine(&Host::here(), Some(Library::load()), criteria.as_ref())
 }
 
-/// The section for a made-up host whose files are under `root`. libibverbs is not loaded.
+/// The section for a made-up host, whose `/sys`, `/dev` and other files are under `root`. Tests ask
+/// for it with the hidden flag `--root`. libibverbs is not loaded.
 pub(super) fn under(root: &Path, interface: Option<&str>) -> Section {
     let entries = interface.into_iter().flat_map(|list| list.split(',')).map(String::from);
     let criteria = Criteria { entries: entries.collect(), ..Criteria::default() };
     examine(&Host::at(root), None, Some(&criteria))
 }
 
-/// `loaded` is the outcome of loading libibverbs, or `None` on a made-up host. `criteria` is `None`
-/// if the settings are invalid, and then no rails are chosen.
+/// Makes the section's rows. `loaded` is the outcome of loading libibverbs, or `None` on a made-up
+/// host. `criteria` is the settings that choose the rails, or `None` if they are invalid, and then
+/// the row on rails is left out.
 fn examine(
     host: &Host,
     loaded: Option<Result<&'static Library>>,
@@ -56,7 +60,9 @@ fn examine(
     Section { title: "RDMA", findings }
 }
 
-/// Opens the card if libibverbs is loaded, and otherwise checks what files can show.
+/// Opens the card if libibverbs is `loaded`. Otherwise returns `None`, after checking what files
+/// can show: that the card's device file is accessible, and that the libibverbs `found` on disk has
+/// a provider, which is its plug-in for that kind of card.
 fn open(
     host: &Host,
     card: &Card,
@@ -69,7 +75,7 @@ fn open(
             library.open(&card.name)?.map(Some).ok_or_else(|| host.why_unlisted(&card.name))
         }
         (None, Some(library)) => library.provider(card).map(|_| None),
-        // A missing library has its own row.
+        // The row on libibverbs already reports that it is missing.
         (None, None) => Ok(None),
     }
 }
@@ -129,7 +135,7 @@ fn card(card: &Card, library: Option<&Libibverbs>, context: Option<&Context>) ->
 }
 
 fn port(port: &Port, gid_index: Option<u8>, context: Option<&Context>) -> Finding {
-    // Verbs numbers the MTUs from 1, which is 256 bytes.
+    // libibverbs gives the MTU as a code: 1 for 256 bytes, 2 for 512, and so on.
     let asked = context.and_then(|context| context.port(port.number).ok());
     let mtu = asked.and_then(|port| 128_u32.checked_shl(port.mtu)).or(port.mtu);
     let found = port.gid(gid_index);

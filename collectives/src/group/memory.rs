@@ -9,8 +9,11 @@ use crate::operation::OperationExt;
 use crate::{Group, Operation};
 
 impl Group {
-    /// Allocates `len` zeroed elements on this rank alone. Any call takes them as a buffer.
-    /// They are registered once with the world's RDMA cards, which then move them with no copy.
+    /// Allocates `len` zeroed elements, for use as the buffer of any call on any group. This is not
+    /// a collective, so other ranks need not call it.
+    ///
+    /// If this rank uses RDMA, the memory is registered with its network cards here, once. Large
+    /// messages then leave from it and land in it with no copy.
     ///
     /// # Errors
     /// `Transport` if the memory cannot be allocated or registered, and `InvalidArgument` if `T` is
@@ -19,8 +22,11 @@ impl Group {
         self.communicator.alloc(len).map_err(|error| error.during("alloc"))
     }
 
-    /// Makes a window of `len` zeroed elements on every rank, with `signals` signals for each
-    /// writer. Every member must call it, with the same arguments.
+    /// Makes a window: `len` zeroed elements on every rank, which any member can put into. Every
+    /// member must call it, with the same arguments.
+    ///
+    /// Each rank also has `signals` counters for each member that may write to it. A writer raises
+    /// one to say that its earlier puts have landed, and the rank can wait for that.
     ///
     /// ```
     /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
@@ -42,6 +48,7 @@ impl Group {
         self.open_window(describe(dtype_of::<T>(), size_of::<T>(), len, signals), len, signals)
     }
 
+    /// Like [`window`](Self::window), but the ranks compare `call`, and errors name it.
     pub(super) fn open_window<T: Pod>(
         &mut self,
         call: Call,
@@ -53,7 +60,8 @@ impl Group {
         Window::open(communicator, call, (len, signals), timeout, exchange)
     }
 
-    /// The collective with which a window is set up: an all-to-all, or with no bytes a barrier.
+    /// The collective with which the ranks set up a window. It is an all-to-all from `mine` into
+    /// `theirs`, which swaps their addresses, or a barrier if `mine` is empty.
     fn exchange(&mut self, call: Call, mine: &[u8], theirs: &mut [u8]) -> Result<()> {
         match mine {
             [] => self.run(Operation::barrier().described_as(call)).map(drop),
@@ -62,7 +70,8 @@ impl Group {
     }
 }
 
-/// What the ranks compare when they make a window.
+/// Describes the making of a window, so that the engine can check that all ranks passed the same
+/// arguments. A window has no root, so that field holds the number of signals.
 pub(super) fn describe(dtype: u8, element_size: usize, len: usize, signals: usize) -> Call {
     Call {
         count: len as u64,

@@ -111,7 +111,8 @@ impl Connections {
         }
     }
 
-    /// Keeps reading from `peer` until the `Revoke` frame that it has announced arrives.
+    /// Keeps reading from `peer` until its `Revoke` frame arrives. The peer has said on the control
+    /// plane that one is coming.
     pub(crate) fn expect_revocation(&mut self, peer: usize) {
         if let Some(link) = self.get_mut(peer) {
             link.expect_revocation();

@@ -1,9 +1,14 @@
 //! Finds ranks that wait for each other because they made different calls.
 //!
-//! A message carries its call, so a receiver sees a mismatch at once. But different calls may
-//! choose plans that never exchange a message. So a rank whose collective stalls sends its latest
-//! calls, over the control plane, to the peers that it waits for, and they compare those with their
-//! own.
+//! Every message carries a [`Stamp`], which describes the sender's call, so a receiver sees a
+//! mismatch at once. But ranks that made different calls may run algorithms in which neither sends
+//! to the other, and both just wait. So a rank whose collective stalls sends the stamps of its
+//! latest calls, over the control plane, to the peers that it waits for ([`check`]). They compare
+//! those with their own ([`on_stalled`]).
+//!
+//! A stamp also has a hash of the group's earlier calls, its *history*. If two histories differ,
+//! the hash cannot say in which call. The task is then left to stall, so that this exchange finds
+//! the call.
 
 use std::time::{Duration, Instant};
 
@@ -14,13 +19,16 @@ use crate::groups::SAME_CALLS;
 use crate::scheduler::Scheduler;
 use crate::wire::{ControlMessage, GroupId, RankSet, Stamp};
 
-/// A collective counts as stalled after this long. It then asks again at doubling intervals.
+/// A collective that has run this long counts as stalled, and its rank sends its calls. The rank
+/// sends them again at doubling intervals, of at most [`LONGEST_INTERVAL`].
 const FIRST_CHECK: Duration = Duration::from_millis(50);
-/// How long to try to learn which call differed, once the histories show that one did. After that
-/// the group fails with a less precise message.
+/// Ends the search for the call in which two histories differ, which may be too old for the ranks
+/// to remember. Once the interval between checks has grown past this, the group fails with an error
+/// that does not name the call.
 const SEARCH_LIMIT: Duration = Duration::from_millis(500);
 
-/// Sends a task's calls to its peers if that is due, and returns how long it is until it next is.
+/// If the task `id` is a collective that has stalled, and a check is due, sends this rank's latest
+/// calls to the peers that the task waits for. Returns the time until the task's next check.
 pub(crate) fn check(scheduler: &mut Scheduler, id: usize, now: Instant) -> Duration {
     let (entry, timers) = (&scheduler.tasks.entries[id], &mut scheduler.timers[id]);
     if !entry.collective {
@@ -46,7 +54,9 @@ pub(crate) fn check(scheduler: &mut Scheduler, id: usize, now: Instant) -> Durat
     interval
 }
 
-/// Compares the latest `calls` of `peer`, which is stalled in the last of them, with this rank's.
+/// Handles the message that [`check`] sends: `peer` is stalled in the last of `calls`, on the group
+/// `id`. Fails the group if one of them differs from this rank's call of the same number, or if
+/// this rank has closed the group without making the last.
 pub(crate) fn on_stalled(scheduler: &mut Scheduler, peer: usize, id: GroupId, calls: &[Stamp]) {
     let Scheduler { tasks, connections, .. } = scheduler;
     let Some(last) = calls.last() else { return };
@@ -58,8 +68,9 @@ pub(crate) fn on_stalled(scheduler: &mut Scheduler, peer: usize, id: GroupId, ca
     } else if let Some(closed) = tasks.groups.closed.get_mut(&id)
         && last.seq.wrapping_sub(closed.summary.calls as u32).cast_signed() >= 0
     {
-        // The peer waits in a call that this rank will never make. The peer's call reports that,
-        // and this rank need not, since its own results are right.
+        // This rank closed the group before the call that the peer waits in (call numbers wrap,
+        // hence the signed difference). The peer's call will return the error. This rank's own
+        // results are right, so clear `is_healthy`, which keeps it from reporting the error too.
         closed.is_healthy = false;
         let (me, made) = (connections.me, closed.summary.calls);
         let error = if connections.closing {

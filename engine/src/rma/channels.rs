@@ -1,5 +1,8 @@
-//! The RMA channels of one group. Their writes bypass the engine, which only watches for their
-//! failure, and tells them when a peer has gone.
+//! The RMA channels of one group. An RMA channel is a transport's own path for the one-sided writes
+//! of a window or of GPU kernels.
+//!
+//! Those writes bypass the engine. It only checks whether a window's writes have failed or
+//! finished, and tells the channels when a peer has gone.
 
 use std::sync::Arc;
 
@@ -9,8 +12,10 @@ use tenon_transport_core::rma::RmaChannel;
 
 use crate::groups::GroupState;
 
-/// The channels by number. Each also has an owner outside the engine, so none is dropped under the
-/// engine's lock.
+/// The channels, by the number that all members give each one ([`GroupState::next_number`]).
+///
+/// The window or GPU channel that opened one holds a reference to it too. So removing it here never
+/// runs the transport's destructor under the engine's lock.
 #[derive(Default)]
 pub(crate) struct RmaChannels(FxHashMap<u64, Arc<dyn RmaChannel>>);
 
@@ -23,15 +28,16 @@ impl RmaChannels {
         self.0.remove(&number);
     }
 
-    /// Gives up the writes to the world rank `peer`, on the channel `number` or else on all.
+    /// Has all writes to the world rank `peer`, past and future, count as done. `number` is the one
+    /// channel whose end the peer has dropped, or `None` if the peer is gone from all of them.
     pub(crate) fn abandon(&self, group: &GroupState, peer: usize, number: Option<u64>) {
         let Some(rank) = group.members.iter().position(|&member| member == peer) else { return };
         let wanted = self.0.iter().filter(|&(&own, _)| number.is_none_or(|n| n == own));
         wanted.for_each(|(_, channel)| channel.abandon(rank));
     }
 
-    /// The error of a window's write that has failed, if one has. The channels that kernels write
-    /// to are left out, since each has a thread that watches it.
+    /// The error of a window's write that has failed, if one has. Only a window's channel has a
+    /// `proxy_fifo`. Those of GPU kernels are left out, since each has a thread that watches it.
     pub(crate) fn failure(&self, group: &GroupState) -> Option<Error> {
         let mut of_windows = self.0.values().filter(|channel| channel.proxy_fifo().is_some());
         let error = of_windows.find_map(|channel| channel.check().err())?;

@@ -1,11 +1,15 @@
-//! Safe wrappers of the CUDA driver and NVRTC: devices, streams, memory, events and kernels.
+//! Safe wrappers of the CUDA driver API and of NVRTC, NVIDIA's run-time compiler: devices, streams,
+//! memory, events and kernels. Despite the name, this does not use the CUDA runtime API.
 //!
-//! The types that programs use are exported at the crate's root. The items here are for Tenon's own
-//! command and tests, and `tenon::gpu` does not re-export them.
+//! The wrappers that programs use, such as [`Gpu`](crate::Gpu) and [`Stream`](crate::Stream), are
+//! exported at the crate's root. Those that are public here are only for the `tenon` command and
+//! for tests, and `tenon::gpu` does not re-export them.
 //!
-//! Every wrapper makes its GPU's context current before it calls the driver, so any thread may use
-//! it. Memory is freed only after all the work that is queued on its GPU has finished.
+//! The driver acts on the calling thread's current CUDA context. Every wrapper makes its GPU's
+//! context current before it calls the driver, so any thread may use it. Freeing memory first waits
+//! for all the work that is queued on its GPU, since a kernel or a copy may still be using it.
 
+// These two come first, since the modules after them use their macros.
 #[macro_use]
 pub(crate) mod driver;
 #[macro_use]

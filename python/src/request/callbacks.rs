@@ -1,7 +1,8 @@
-//! The thread that runs the callbacks of requests.
+//! The thread that runs the Python callbacks which users attach to requests, once those complete.
+//! The first request that needs the thread starts it.
 //!
-//! It never blocks on one request. Each request with a callback has a waker, which queues the
-//! request for this thread to poll.
+//! It never blocks on one request. Each request with a callback gives the engine a [`Waker`], as a
+//! future does. Waking that queues the request for this thread, which polls it.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, Weak};
@@ -16,21 +17,25 @@ use super::Request;
 use crate::mutex::lock;
 use crate::shutdown;
 
-/// The longest that the exit waits for callbacks.
+/// The longest that the interpreter's exit waits for the callbacks that are due.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 const NAME: &str = "tenon-callbacks";
 
-/// Locked only with the GIL.
+/// The callback thread, if it has been started. Lock this only while holding the GIL: a thread that
+/// forks holds the GIL too, so a child never finds this locked.
 static THREAD: Mutex<Option<Thread>> = Mutex::new(None);
 
 struct Thread {
     /// The requests to poll. `None` tells the thread to end.
     queue: Sender<Option<Arc<RequestWaker>>>,
-    /// Closed once the thread has detached from the interpreter.
+    /// Carries no messages. The thread closes it once it has stopped using the interpreter.
     ended: Receiver<()>,
-    /// A waker lives until its request's callbacks have run.
+    /// The wakers that have been handed out, for [`stop_callbacks`] to wake. One can be upgraded
+    /// until its request's callbacks have run.
     wakers: Vec<Weak<RequestWaker>>,
+    /// The process's count of forks when the thread started. It differs in a forked child, which
+    /// does not have the thread.
     forks: u64,
 }
 
@@ -58,17 +63,20 @@ pub(super) fn waker(request: &Bound<'_, Request>) -> PyResult<Waker> {
     Ok(waker.into())
 }
 
-/// Lets the thread run the callbacks that are due, and end.
+/// At the interpreter's exit, has the thread run the callbacks that are due, and waits for it to
+/// end, for at most [`EXIT_TIMEOUT`].
 pub(crate) fn stop_callbacks(py: Python<'_>) {
     if let Some(Thread { queue, ended, wakers, .. }) = take(py) {
-        // Another thread that is about to wake one of them might do so too late.
+        // Queue every request now. Another thread may be about to wake one, but if that came after
+        // the `None` below, its callbacks would never run.
         wakers.iter().filter_map(Weak::upgrade).for_each(Wake::wake);
         let _ = queue.send(None);
         let _ = py.detach(move || ended.recv_timeout(EXIT_TIMEOUT));
     }
 }
 
-/// Takes the callback thread's handle, unless this process has yet to start that thread.
+/// Takes the callback thread's handle out of [`THREAD`], unless this process has yet to start that
+/// thread. The argument proves that the caller holds the GIL.
 fn take(_: Python<'_>) -> Option<Thread> {
     let thread = lock(&THREAD).take()?;
     if thread.forks != forks() {

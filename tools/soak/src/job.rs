@@ -1,5 +1,9 @@
-//! The processes of one round. Every wait ends by the round's deadline, and dropping the job kills
-//! any process that is left.
+//! Starts and controls the ranks of one *round* of the soak test: one job, whose calls and fault
+//! are drawn from a seed.
+//!
+//! Each rank is this same program, run with `--rank`. It reads [`Command`]s from its standard input
+//! and writes [`Report`]s to its standard output, as JSON. Every wait for a report ends by the
+//! round's deadline, and dropping the [`Job`] kills any process that is left.
 
 use std::io::{BufReader, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -15,8 +19,8 @@ use socket2::{Domain, Socket, Type};
 use crate::protocol::{Command, Report};
 use crate::round::Round;
 
-/// A round that takes longer has hung. Tenon's own timeout is much longer, so it cannot end a
-/// hang and make the round look as if it had passed.
+/// A round that takes longer than this has hung. Tenon's own timeout is much longer, so it cannot
+/// end a hang and make the round look as if it had passed.
 const LIMIT: Duration = Duration::from_secs(20);
 
 /// What one rank has reported, and how it ended.
@@ -29,10 +33,12 @@ pub(crate) struct History {
 pub(crate) struct Job {
     children: Vec<Child>,
     pub(crate) histories: Vec<History>,
-    /// A rank's reports, and then `None` once it has closed its output.
+    /// The reports of all ranks, each with the rank's number. `None` means that the rank has closed
+    /// its output, as it does when it exits.
     reports: Receiver<(usize, Option<Report>)>,
     deadline: Instant,
-    /// Bound but not listening, which keeps the store's port from being given to anyone else.
+    /// Reserves the port on which rank 0 will serve the TCP store. While this socket is bound, the
+    /// kernel picks that port for nobody else. It does not listen, so rank 0 can still bind there.
     _port: Socket,
 }
 
@@ -67,7 +73,8 @@ impl Job {
 
     pub(crate) fn send(&self, rank: usize, command: Command) -> Result<()> {
         if let Some(mut input) = self.children[rank].stdin.as_ref() {
-            // A rank may be gone already, and whether it should be is for the oracle to say.
+            // The write fails if the rank has exited. That is no error here: `oracle` judges at the
+            // end of the round whether each rank ended as it should.
             let _ = writeln!(input, "{}", serde_json::to_string(&command)?);
         }
         Ok(())

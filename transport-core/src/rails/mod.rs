@@ -1,8 +1,9 @@
-//! Multi-rail: several devices of one transport, bonded so that the engine sees one.
+//! Multi-rail: several devices of one transport, such as a host's RDMA cards, *bonded* so that the
+//! engine sees a single [`Device`]. Each of them is a *rail*.
 //!
-//! Two ranks connect their first rails, their second, and so on, as many as both have. Which rail
-//! carries a byte follows from its position alone ([`stripes`]), so striping needs no headers and
-//! no fence between rails.
+//! Two ranks connect rail 0 to rail 0, rail 1 to rail 1, and so on, for as many rails as both have.
+//! Bytes go to the rails in turn, in [`stripes`] of a fixed size. So the receiver can tell from a
+//! byte's position which rail carries it, and striping needs no headers and no fence between rails.
 
 mod buffer;
 mod pair;
@@ -17,7 +18,8 @@ use crate::{
     Buffer, Device, DeviceInfo, Error, ErrorKind, Memory, Pair, PairId, Register, Result, Sleep,
 };
 
-/// A bonded remote key holds each rail's, of up to 31 bytes with its length, and must fit in 256.
+/// The most rails in a bond. A remote key may have 256 bytes, and a bonded buffer's key is made of
+/// one key for each rail, which takes up to 31 bytes: one for its length, and 30 for the key.
 const MAX_RAILS: usize = 8;
 
 /// A device made of one to [`MAX_RAILS`] others.
@@ -60,7 +62,8 @@ impl Device for Bond {
     }
 
     unsafe fn registrar(&mut self) -> Option<&mut dyn Register> {
-        // SAFETY: a bonded pair only stripes what it is given, and owns its rails.
+        // SAFETY: a bonded pair only spreads the engine's own sends and puts over its rails' pairs,
+        // and adds none. It owns those pairs, so they are dropped with it.
         self.0.iter_mut().all(|rail| unsafe { rail.registrar() }.is_some()).then_some(self)
     }
 
@@ -69,7 +72,8 @@ impl Device for Bond {
     }
 }
 
-// SAFETY: the buffer holds every rail's, and lets nothing else reach the memory.
+// SAFETY: a bonded buffer owns the memory's registration on every rail, and gives peers no other
+// way to reach the memory.
 unsafe impl Register for Bond {
     fn register(&mut self, memory: &Memory) -> Result<Box<dyn Buffer>> {
         // SAFETY: as for `registrar`.

@@ -1,4 +1,5 @@
-//! Holds the manifests to the table of crates in `docs/architecture.md`.
+//! Tests that the crates' manifests declare exactly the dependencies on each other that the table
+//! of crates in `docs/architecture.md` lists.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -8,6 +9,7 @@ use serde::Deserialize;
 
 use crate::{process, workspace};
 
+/// The folders of the repository's Cargo workspaces. The empty one is the root.
 const WORKSPACES: [&str; 3] = ["", "tools/fuzz", "tools/crosscheck"];
 /// The table's name for the root package.
 const FACADE: &str = "src";
@@ -28,11 +30,13 @@ struct Package {
 
 #[derive(Deserialize)]
 struct Dependency {
-    /// Only the crates of this repository have one.
+    /// The dependency's folder. It is `None` for a crate from outside this repository.
     path: Option<PathBuf>,
     kind: Option<String>,
 }
 
+/// The graph that the table gives. In each row, every name in backticks in the first column is a
+/// crate's folder, and every one in the third is a dependency of it.
 fn drawn() -> Graph {
     let page = fs::read_to_string(workspace::path("docs/architecture.md")).unwrap();
     let rows = page.lines().skip_while(|line| *line != "| Folder | Job | Depends on |").skip(2);
@@ -47,7 +51,7 @@ fn drawn() -> Graph {
     graph
 }
 
-/// The dependencies of every platform and feature, but for those of tests.
+/// The graph that the manifests give, over all platforms and features, without dev-dependencies.
 fn declared() -> Graph {
     let folder = |path: &Path| {
         let folder = path.strip_prefix(workspace::path("")).unwrap().to_str().unwrap();

@@ -36,7 +36,7 @@ impl Job {
         }
     }
 
-    /// Whether `peers/bare_loop.c` can do this job, to give a baseline.
+    /// Whether `tools/xtask/peers/bare_loop.c` can do this job, to give a baseline.
     pub(crate) fn has_bare_loop(self) -> bool {
         matches!(self, Self::Collective(ALL_REDUCE, World { ranks: 2, .. }))
     }

@@ -1,13 +1,21 @@
 //! `cargo xtask compare` and `cargo xtask cliffs`: the benchmarks behind `docs/performance.md`.
 //!
-//! A *peer* here is another library that does the same work, such as Open MPI or Gloo.
+//! | Word | Meaning here |
+//! |---|---|
+//! | Peer | Another library that does the same work, such as Open MPI or Gloo. Not another rank |
+//! | Job | The work to time, such as an allreduce between two ranks over `tcp` |
+//! | Case | One table of results: a job, its sizes, its peers and the speed-up to reach |
+//! | Round | One run of Tenon and then of each peer, at a case's sizes |
+//! | Cliff | A jump or a drop in Tenon's time between two sizes that are close together |
+//! | Sweep | One run of Tenon alone at many such sizes, to find cliffs |
 //!
 //! | Step | Modules |
 //! |---|---|
-//! | What to measure | `case` pairs a `job` with sizes, peers, targets and extra `metric`s |
-//! | Running it | `tenon`, and each `peer` from `peer_programs` or `pytorch`, give `timings` |
-//! | Judging it | `results` against the peers, and `sweep` for cliffs between sizes |
-//! | Publishing it | `page`, `plot` and `machine` |
+//! | What to measure | `case` and `job`; `metric` for figures other than time, such as GFLOP/s |
+//! | Getting the peers ready | `peer_programs` and `pytorch` |
+//! | Running it | `tenon` and `peer`, which both return `timings` |
+//! | Judging it | `results` compares Tenon with the peers, and `sweep` looks for cliffs |
+//! | Publishing it | `page` edits the document, `plot` draws, and `machine` describes the host |
 //!
 //! This file runs Tenon and its peers in turn, round after round, so that a drift in the machine's
 //! speed affects all of them alike.
@@ -47,7 +55,7 @@ use crate::python::environment::Torch;
 /// A peer that is this many times slower than the fastest in the first round is not run again at
 /// that size, since noise cannot explain such a gap.
 const FAR_BEHIND: f64 = 5.0;
-/// The most sweeps to take the median of.
+/// How many times a case's sweep is run, unless `--rounds` is lower. The median time counts.
 const SWEEPS: usize = 3;
 
 /// Measures Tenon against Open MPI, Gloo, PyTorch and DeepSpeed, installing them if need be
@@ -119,7 +127,8 @@ fn select(text: &str) -> Result<Vec<&'static Case>> {
     Ok(cases)
 }
 
-/// Runs Tenon and then each peer of `case`, `rounds` times over.
+/// Runs Tenon and then each peer of `case`, `rounds` times over. After the first round, a peer is
+/// no longer run at the sizes where it hung or was [far behind](FAR_BEHIND).
 fn measure<'a>(
     case: &'a Case,
     rounds: usize,
@@ -141,8 +150,9 @@ fn measure<'a>(
                 continue;
             }
             let run = peer.run(case.job, sizes_left, programs, tenon)?;
-            // Each hang costs a whole time limit, so the sizes that the peer did not reach are
-            // dropped. A crash is quick, so after one they are tried again.
+            // A peer that hangs would use up its whole time limit in every round, so stop asking it
+            // for the sizes that it did not reach. A crash costs little time, so a peer that
+            // crashed is asked for them again.
             if run.timed_out && round == 0 {
                 sizes_left.retain(|size| run.timings.contains_key(size));
             }
@@ -157,6 +167,7 @@ fn measure<'a>(
     Ok(results)
 }
 
+/// Whether, in the first round, `peer` took over [`FAR_BEHIND`] times as long as the fastest peer.
 fn is_far_behind(peer: &Rounds, size: Size, results: &Results) -> bool {
     let times = peer.time(0, size).zip(results.fastest_peer(0, size));
     times.is_some_and(|(time, fastest)| time > FAR_BEHIND * fastest)

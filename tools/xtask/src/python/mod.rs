@@ -1,4 +1,8 @@
-//! `cargo xtask python`: checking the wheel as a user would get it, with PyTorch from PyPI.
+//! `cargo xtask python`: builds the Python package's wheel, and tests it as a user would get it,
+//! installed in a fresh environment with PyTorch from PyPI.
+//!
+//! A full run checks the types with mypy, tries the wheel without PyTorch, and runs the last
+//! release's Python programs, Tenon's own tests, and PyTorch's tests of a distributed back end.
 
 pub(crate) mod environment;
 pub(crate) mod wheel;
@@ -13,7 +17,7 @@ use crate::{install, process, released, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
 const TEST_PACKAGES: [&str; 5] = ["expecttest", "hypothesis", "mypy", "pytest", "pytest-timeout"];
-/// What the recipes of docs/pytorch.md import.
+/// What the examples in `docs/pytorch.md` import. `python/tests/test_recipes.py` runs those.
 const FRAMEWORKS: [&str; 3] = ["accelerate", "lightning", "transformers"];
 /// A skipped test is an error unless its reason starts with this, as in "needs PyTorch 2.14".
 const OTHER_VERSION: &str = "needs PyTorch";
@@ -56,14 +60,14 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     python.install(TEST_PACKAGES)?;
     if !args.short {
-        // Naming the installed PyTorch keeps a framework from replacing it.
+        // Pin PyTorch to the installed version, or installing a framework might replace it.
         let torch = format!("torch=={}", python.version("torch")?);
         python.install(FRAMEWORKS.into_iter().chain([&*torch]))?;
     }
     if args.short || !args.pytest.is_empty() {
         return pytest(&python, args);
     }
-    // The annotations follow the stubs of the newest PyTorch.
+    // Tenon's type annotations are written for the newest PyTorch, so mypy runs only with that.
     if args.torch.is_newest() {
         mypy(&python)?;
     }
@@ -73,7 +77,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     process::run(python.command().arg(workspace::path("python/tests/pytorch_suite.py")))
 }
 
-/// Checks every file that `mypy.ini` names, which takes the packages that CI's scripts import.
+/// Type-checks every file that `mypy.ini` names. Those include CI's scripts, so this first installs
+/// the packages that they import.
 fn mypy(python: &Environment) -> Result<()> {
     python.install(["--requirements".into(), workspace::path(".ci/requirements.txt")])?;
     process::run(python.command().args(["-m", "mypy"]).current_dir(workspace::path("")))
@@ -92,7 +97,8 @@ fn pytest(python: &Environment, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Pytest's summary gives each skip as `SKIPPED [count] file:line: reason`.
+/// The lines of pytest's `output` for tests that were skipped for any reason but [`OTHER_VERSION`].
+/// Each has the form `SKIPPED [count] file:line: reason`.
 fn wrong_skips(output: &str) -> Vec<&str> {
     let allowed =
         |line: &str| line.split_once(": ").is_some_and(|(_, why)| why.starts_with(OTHER_VERSION));
