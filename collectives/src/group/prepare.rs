@@ -39,7 +39,7 @@ pub(super) struct Signature {
 impl Group {
     /// Checks an operation, and makes the task that carries it out. A bad argument fails the group,
     /// since the other ranks would otherwise wait for this one until their timeout.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prepare(&mut self, spec: &Spec, view: View) -> Result<Work> {
         let (name, work) = match spec.action {
             Action::Collective { collective, root } => {
@@ -53,7 +53,7 @@ impl Group {
         work.map_err(|error| self.communicator.refuse(name, is_collective, error))
     }
 
-    #[inline]
+    #[inline(always)]
     fn collective(
         &mut self,
         collective: Collective,

@@ -197,7 +197,8 @@ impl Communicator {
 
     /// Carries out `work`, cancelling it after `limit`. Whether this returns or unwinds, the task
     /// is no longer in the engine.
-    #[inline]
+    // This and its steps are always inlined: as calls, they add a tenth to a small collective.
+    #[inline(always)]
     pub fn run(&self, mut work: Work, limit: Duration) -> Finished {
         struct Evict<'a>(&'a Driver, usize);
         impl Drop for Evict<'_> {

@@ -134,7 +134,7 @@ impl Driver {
     }
 
     /// Takes the lock for a caller from outside, who must hand it back to [`exit`](Self::exit).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Guard<'_>> {
         let refusal = if self.is_inherited() {
             "this world belongs to the parent process; connect after forking"

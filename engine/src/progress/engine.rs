@@ -175,7 +175,7 @@ impl Engine {
     }
 
     /// Gives a new call its stamp. A collective also takes the next place in its group's history.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stamp(&mut self, group: usize, work: &Work) -> Stamp {
         if self.wakeup.has_events() {
             self.guarded(Self::take_control_events);
@@ -187,7 +187,7 @@ impl Engine {
     }
 
     /// Tries to complete a [brief](Task::is_brief) task on the spot. Returns whether it did.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_inline(&mut self, group: usize, task: &mut dyn Task, stamp: &Stamp) -> bool {
         let mut done = false;
         self.guarded(|Self { scheduler, .. }| {
@@ -198,7 +198,7 @@ impl Engine {
     }
 
     /// Takes a task that has just been admitted as far as it goes without waiting.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn launch(&mut self, id: usize) {
         self.guarded(|Self { scheduler, .. }| scheduler.advance(id) | scheduler.advance_runnable());
     }

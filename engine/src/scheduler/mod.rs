@@ -97,7 +97,7 @@ impl Scheduler {
 
     /// Advances a [brief](Task::is_brief) task a few times without entering it in the table, since
     /// the entry would be a good part of its cost. Returns whether the task completed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_inline(&mut self, group: usize, task: &mut dyn Task, stamp: &Stamp) -> bool {
         let Self { tasks, connections, posts, .. } = self;
         let (group, rma) = (&tasks.groups.open[group], &mut tasks.rma.groups[group]);
@@ -120,7 +120,7 @@ impl Scheduler {
 
     /// Enters a task in the table, and returns its id. `limit` is given for a call that blocks. The
     /// caller must make sure that the task is removed again, even on a panic.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(
         &mut self,
         group: usize,
@@ -246,7 +246,7 @@ impl Scheduler {
     }
 
     /// Removes a task that has ended, for a caller who will see its outcome.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn collect(&mut self, id: usize) -> Finished {
         let outcome = self.tasks.entries[id].outcome.take();
         let outcome = outcome.unwrap_or_else(|| Err(Error::new(ErrorKind::Aborted, "cancelled")));
@@ -259,7 +259,7 @@ impl Scheduler {
     }
 
     /// Like [`collect`](Self::collect), when nobody will hear of the outcome.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, id: usize) -> Box<dyn Task> {
         let Entry { task, group, .. } = self.tasks.entries.remove(id);
         self.release(group);
