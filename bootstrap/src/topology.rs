@@ -75,10 +75,12 @@ impl Topology {
         let transports = candidates.iter_mut().map(|candidate| {
             let device = candidate.device.as_mut().map_err(|error| error.to_string())?;
             let queues = |count: usize| count.try_into().unwrap_or(u8::MAX);
+            // SAFETY: no RMA channel is opened, and the provider is not passed on.
+            let provider = unsafe { device.rma_provider() };
             Ok(TransportInfo {
                 locator: device.info().locator,
                 shares_memory: device.allocator().is_some(),
-                rma: device.rma_provider().map(|it| (queues(it.queues()), it.serves_threads())),
+                rma: provider.map(|it| (queues(it.queues()), it.serves_threads())),
             })
         });
         encode(&RankInfo {

@@ -74,7 +74,7 @@ impl Device for IbgdaDevice {
         unsafe { self.verbs.registrar() }
     }
 
-    fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
+    unsafe fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
         self.rma_provider.clone()
     }
 }

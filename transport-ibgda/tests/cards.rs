@@ -344,8 +344,9 @@ fn an_rma_channel_has_no_more_queues_than_the_settings_give_and_at_least_one() {
     for mode in ["direct", "proxy"] {
         let config = format!("transport=ibgda ibgda_mode={mode} ibgda_queues=2").parse::<Config>();
         let devices = IbgdaDevice::open(&config.unwrap().settings().unwrap()).unwrap();
-        let (rma_provider, block) =
-            (devices[0].rma_provider().unwrap(), Memory::zeroed(4096).unwrap());
+        // SAFETY: the block is this test's own, and no RMA channel is connected.
+        let rma_provider = unsafe { devices[0].rma_provider() }.unwrap();
+        let block = Memory::zeroed(4096).unwrap();
         for queues in [0, 3, usize::MAX] {
             let error = rma_provider.open(&block, &[false, true], queues, None).err().unwrap();
             assert_error(&error, ErrorKind::InvalidArgument, &["1 to 2 queues"]);

@@ -77,7 +77,10 @@ impl Connections {
 
     /// What makes RMA channels on the device of `route`, if it has them.
     pub(crate) fn rma_provider(&self, route: usize) -> Option<Arc<dyn RmaProvider>> {
-        self.routes.get(route)?.as_ref()?.device.rma_provider()
+        let device = &self.routes.get(route)?.as_ref()?.device;
+        // SAFETY: the engine opens RMA channels only on the blocks of windows and GPU channels, and
+        // connects them to the addresses that their peers sent.
+        unsafe { device.rma_provider() }
     }
 
     /// Registers `memory` with each device that can put, and leads to one of `peers`.

@@ -67,8 +67,10 @@ impl Device for Bond {
         self.0.iter_mut().all(|rail| unsafe { rail.registrar() }.is_some()).then_some(self)
     }
 
-    fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
-        self.0[0].rma_provider()
+    unsafe fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
+        // SAFETY: a bonded pair delivers the bytes that it is given, and the caller vouches for the
+        // rest.
+        unsafe { self.0[0].rma_provider() }
     }
 }
 

@@ -71,7 +71,21 @@ pub trait Device: Send {
 
     /// Optional: kernels, and perhaps threads, can put to peers without the engine. Of several
     /// rails, the first is asked.
-    fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
+    ///
+    /// # Safety
+    /// An RMA channel writes to whatever block and addresses it is given. So a caller that opens one
+    /// must own its block, and connect it only to the addresses that its peers' ends gave. A caller
+    /// that passes the result on, as a device that wraps another does, must deliver the bytes of
+    /// its pairs unchanged, since the engine sends those addresses there.
+    ///
+    /// ```compile_fail,E0133
+    /// # use std::sync::Arc;
+    /// # use tenon::transport::{Device, rma::RmaProvider};
+    /// fn pass_on(wrapped: &dyn Device) -> Option<Arc<dyn RmaProvider>> {
+    ///     wrapped.rma_provider()
+    /// }
+    /// ```
+    unsafe fn rma_provider(&self) -> Option<Arc<dyn RmaProvider>> {
         None
     }
 }
