@@ -45,7 +45,7 @@ impl<T> Handle<T> {
     /// Takes ownership of the object that a C call has just returned.
     ///
     /// # Safety
-    /// `raw` must be null, or a new object that `destroy` destroys.
+    /// `raw` must be null, or a new object that `destroy` destroys, on any thread.
     ///
     /// # Errors
     /// The call's `errno`, if `raw` is null.

@@ -22,6 +22,8 @@ const RETRIES: u8 = 6;
 const RNR_TIMER: u8 = 12;
 /// The rough size of a work queue's entry. It is used only to estimate a size in an error message.
 const ENTRY_BYTES: usize = 256;
+/// The most inline bytes that a card is asked for, which bounds the search for its limit.
+const MAX_INLINE: u32 = 4096;
 
 /// How much a queue pair holds.
 #[derive(Clone, Copy, Debug)]
@@ -191,6 +193,7 @@ impl QueuePair {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         // No call tells how much a card can inline, so ask for less until it agrees.
+        inline = inline.min(MAX_INLINE);
         let handle = loop {
             let mut attributes = ibv_qp_init_attr::zeroed();
             (attributes.send_cq, attributes.recv_cq) = (completions.as_ptr(), completions.as_ptr());
@@ -290,7 +293,9 @@ impl QueuePair {
     ///
     /// # Safety
     /// The source of an inline request must be host memory that can be read now. Any other source
-    /// may be read until the request completes, and an address handle must last as long.
+    /// may be read until the request completes, and an address handle must last as long. A write
+    /// must name only bytes that their owner lets this side change, and that no Rust reference
+    /// covers.
     ///
     /// # Errors
     /// If the provider refuses a request. Those before it may have been posted.
