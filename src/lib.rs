@@ -19,8 +19,8 @@
 //!
 //! What this crate documents keeps working in later releases. That leaves out the crates beneath
 //! it, and `transport::verbs`, which follows libibverbs. Traits grow only by methods with defaults.
-//! [`Pod`] is bytemuck 1's, `f16` and `bf16` are half 2's, and stores use async-trait 0.1. The ranks
-//! of a job must all run one release.
+//! [`Pod`] is bytemuck 1's, `f16` and `bf16` are half 2's, `transport::net::Socket` is
+//! socket2 0.6's, and stores use async-trait 0.1. The ranks of a job must all run one release.
 
 #![forbid(unsafe_code)]
 
