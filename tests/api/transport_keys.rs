@@ -171,3 +171,22 @@ fn the_rdma_keys_are_checked_when_a_string_is_parsed() {
     let settings = config.settings().unwrap();
     assert_eq!((settings.gid_index(), settings.service_level()), (Some(255), 15));
 }
+
+/// `Config` declares the RDMA transports' keys as well, for builds that leave those transports out.
+#[test]
+#[cfg(all(feature = "ibgda", target_os = "linux"))]
+fn both_declarations_of_each_rdma_key_take_the_same_values() {
+    use tenon_transport_core::resolve::Declaration;
+
+    let texts =
+        (0..=256).map(|number| number.to_string()).chain(["proxy", "direct"].map(Into::into));
+    let texts = Vec::from_iter(texts);
+    for name in ["gid_index", "traffic_class", "service_level", "ibgda_mode", "ibgda_queues"] {
+        let declared = Vec::from_iter(Declaration::all().filter(|key| key.name() == name));
+        let [ours, theirs] = declared[..] else { panic!("{name} is declared as {declared:?}") };
+        assert_eq!(ours.shared_value(None), theirs.shared_value(None), "the default of {name}");
+        for text in &texts {
+            assert_eq!(ours.check(text), theirs.check(text), "{name}={text}");
+        }
+    }
+}

@@ -125,7 +125,7 @@ impl Communicator {
     pub fn fail_derive(&self, name: impl IntoIterator<Item = u64>, error: &Error) {
         let family = self.id.derive(name);
         let _ = self.with_engine(|engine| {
-            failure::groups::announce_absence(&mut engine.scheduler, family, error.clone())
+            failure::groups::flood_absence(&mut engine.scheduler, family, error.clone())
         });
     }
 

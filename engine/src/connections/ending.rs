@@ -189,7 +189,7 @@ impl Connections {
     }
 
     /// Tells the peers that have not heard so that this rank will start no more sends or receives.
-    pub(crate) fn announce_closing(&mut self) {
+    pub(crate) fn send_closing(&mut self) {
         for peer in self.peers.clone() {
             if !self.has_said_goodbye
                 && let Ok(connection) = self.connection(peer)

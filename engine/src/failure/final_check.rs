@@ -102,7 +102,7 @@ impl FinalCheck {
         if let Some(error) =
             own.find_map(|(mine, describe)| difference(connections, peer, theirs, mine, describe))
         {
-            groups::announce(scheduler, id, RankSet::of([connections.me, peer]), error);
+            groups::flood_failure(scheduler, id, RankSet::of([connections.me, peer]), error);
         }
     }
 }

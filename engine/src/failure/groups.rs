@@ -13,12 +13,17 @@ pub(crate) fn fail(scheduler: &mut Scheduler, group: usize, error: Error) {
     let state = &scheduler.tasks.groups.open[group];
     if !state.health.has_failed() {
         let (id, members) = (state.id, RankSet::of(state.members.iter().copied()));
-        announce(scheduler, id, members, error);
+        flood_failure(scheduler, id, members, error);
     }
 }
 
 /// Tells every rank, this one last, that a group has failed. It need not be open here any longer.
-pub(super) fn announce(scheduler: &mut Scheduler, id: GroupId, members: RankSet, error: Error) {
+pub(super) fn flood_failure(
+    scheduler: &mut Scheduler,
+    id: GroupId,
+    members: RankSet,
+    error: Error,
+) {
     let message =
         ControlMessage::GroupFailed { group: id, members: members.clone(), error: error.clone() };
     scheduler.connections.flood(&message);
@@ -43,7 +48,7 @@ pub(crate) fn on_failed(scheduler: &mut Scheduler, id: GroupId, members: &RankSe
 
 /// Tells every rank that this one will make no group of `family`. The call that makes them may have
 /// succeeded elsewhere, and those members would otherwise wait for this rank until their timeout.
-pub(crate) fn announce_absence(scheduler: &mut Scheduler, family: GroupId, error: Error) {
+pub(crate) fn flood_absence(scheduler: &mut Scheduler, family: GroupId, error: Error) {
     let absent = scheduler.tasks.groups.absent.entry(family).or_default();
     if absent.insert(scheduler.connections.me, error.clone()).is_none() {
         scheduler.connections.flood(&ControlMessage::Absent { family, error });

@@ -81,6 +81,6 @@ pub(crate) fn on_stalled(scheduler: &mut Scheduler, peer: usize, id: GroupId, ca
                 format!("{own} dropped the group after {made} calls, but {them} made more");
             Error::new(ErrorKind::Mismatch, message).blaming([me])
         };
-        groups::announce(scheduler, id, RankSet::of([me, peer]), error);
+        groups::flood_failure(scheduler, id, RankSet::of([me, peer]), error);
     }
 }

@@ -42,7 +42,7 @@ impl Departure {
         let may_post = |entry: &Entry| entry.delays_leaving() && !entry.collective && !entry.posted;
         let Scheduler { tasks, connections, .. } = scheduler;
         if connections.closing && !tasks.entries.iter().any(|(_, entry)| may_post(entry)) {
-            connections.announce_closing();
+            connections.send_closing();
         }
         Some(Stopwatch::interval(Duration::ZERO))
     }
