@@ -55,6 +55,17 @@ pub(crate) fn tenon_release() -> Result<PathBuf> {
     select(built, "cli", false).pop().context("no `tenon` was built")
 }
 
+/// These programs and examples, optimised, in the same order.
+pub(crate) fn release(names: &[&str]) -> Result<Vec<PathBuf>> {
+    let built = build("build", "", "--release --bins --examples")?;
+    let find = |name: &&str| {
+        let named = built.iter().filter(|artifact| artifact.target.name == *name);
+        let program = named.filter_map(|artifact| artifact.executable.clone()).next();
+        program.with_context(|| format!("no `{name}` was built"))
+    };
+    names.iter().map(find).collect()
+}
+
 pub(crate) fn example(name: &str) -> Result<PathBuf> {
     let programs = select(build("build", "", &format!("--workspace --example {name}"))?, "", false);
     programs.into_iter().next().with_context(|| format!("no `{name}` was built"))
