@@ -13,7 +13,7 @@ const MOST_MIB: u64 = 50;
 /// The command and the examples, which a real bundle takes from a release build.
 const PROGRAMS: [&str; 3] = ["tenon", "device_put", "moe_layer"];
 /// The most that those may take of [`MOST_MIB`]. A rehearsal has larger, unoptimised ones.
-const PROGRAMS_MIB: u64 = 15;
+const PROGRAMS_MIB: u64 = 18;
 const SCRIPT: &str = "run.py";
 
 /// Makes a folder that tests and times Tenon on a host with a GPU, and no Rust or network.
