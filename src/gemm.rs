@@ -1,7 +1,11 @@
 //! Grouped matrix multiplication: `Y_g = X_g · W_gᵀ` for every group `g`, summed in `f32`.
 //!
 //! All matrices are row-major and dense. `X_g` is `m_g × k`, `W_g` is `n × k`, as a linear layer
-//! stores it, and `Y_g` is `m_g × n`. Work is shared among the threads of rayon's current pool.
+//! stores it, and `Y_g` is `m_g × n`. The weights may be quantised: see
+//! [`Weights`] and [`QuantisedWeights`].
+//!
+//! A call inside a rayon pool's `install` runs on that pool. Any other runs on Tenon's own threads:
+//! `RAYON_NUM_THREADS` of them, or else this rank's share of the host's CPUs.
 //!
 //! On one kind of processor, an element of `Y` depends only on its row of `X` and its row of `W`:
 //! not on the threads, the layout, the other rows, or whether the weights were packed.
@@ -18,4 +22,7 @@
 //! # Ok::<(), tenon::Error>(())
 //! ```
 
-pub use tenon_cpu_kernels::gemm::{Error, Layout, PackedWeights, Problem, Weights, batch, grouped};
+pub use tenon_cpu_kernels::gemm::{
+    Error, Format, Int4Layout, Layout, PackedWeights, Problem, QuantisedWeights, Weights, batch,
+    grouped, grouped_fp8,
+};

@@ -78,6 +78,7 @@ pub mod ep;
 pub mod gemm;
 #[cfg(feature = "gpu")]
 pub mod gpu;
+pub mod moe;
 pub mod transport;
 
 /// Joins the job that `config` and the environment describe, and returns the group of all its

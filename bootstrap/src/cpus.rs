@@ -1,4 +1,4 @@
-//! Detects oversubscription: more ranks on a machine than they have CPUs between them.
+//! Counts the CPUs that the ranks on a machine have between them, which may be fewer than the ranks.
 //!
 //! No rank can tell by itself: a pinned rank sees one CPU, and a rank under a quota sees them all.
 
@@ -27,8 +27,9 @@ impl Cpus {
         Self { machine, allowed: allowed(), quota }
     }
 
-    /// Whether the given ranks of one machine outnumber their CPUs.
-    pub(crate) fn oversubscribed(ranks: &[&Self]) -> bool {
+    /// The whole CPUs that there are for each of the given ranks of one machine. With none, the
+    /// machine is oversubscribed.
+    pub(crate) fn for_each(ranks: &[&Self]) -> usize {
         let (mut allowed, mut groups, mut time) = (HashSet::new(), Vec::new(), 0.0);
         for rank in ranks {
             allowed.extend(rank.allowed.iter().map(|&cpu| usize::from(cpu)));
@@ -41,7 +42,7 @@ impl Cpus {
                 }
             }
         }
-        ranks.len() as f64 > time.min(allowed.len() as f64)
+        (time.min(allowed.len() as f64) / ranks.len() as f64) as usize
     }
 }
 
@@ -85,14 +86,20 @@ mod tests {
 
     #[test]
     fn ranks_pinned_to_different_cpus_are_not_oversubscribed() {
-        assert!(!Cpus::oversubscribed(&[&rank(&[0], None), &rank(&[1], None)]));
-        assert!(Cpus::oversubscribed(&[&rank(&[0], None), &rank(&[0], None)]));
+        assert_eq!(Cpus::for_each(&[&rank(&[0], None), &rank(&[1], None)]), 1);
+        assert_eq!(Cpus::for_each(&[&rank(&[0], None), &rank(&[0], None)]), 0);
+    }
+
+    #[test]
+    fn ranks_that_may_use_the_same_cpus_divide_them() {
+        let free = rank(&[0, 1, 2, 3, 4, 5, 6], None);
+        assert_eq!(Cpus::for_each(&[&free, &free, &free]), 2);
     }
 
     #[test]
     fn a_quota_counts_once_for_the_ranks_that_share_it() {
         let (a, b) = (rank(&[0, 1, 2], Some(("a", 1.0))), rank(&[0, 1, 2], Some(("b", 1.0))));
-        assert!(Cpus::oversubscribed(&[&a, &a]));
-        assert!(!Cpus::oversubscribed(&[&a, &b]));
+        assert_eq!(Cpus::for_each(&[&a, &a]), 0);
+        assert_eq!(Cpus::for_each(&[&a, &b]), 1);
     }
 }

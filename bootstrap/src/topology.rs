@@ -66,7 +66,7 @@ struct RankLayout {
     domains: Domains,
     shares_memory: Vec<bool>,
     rma: Vec<Option<(u8, bool)>>,
-    crowded: bool,
+    cpus: usize,
 }
 
 impl Topology {
@@ -116,7 +116,12 @@ impl Topology {
     /// Whether `rank`'s machine has more ranks than CPUs.
     #[inline]
     pub fn crowded(&self, rank: usize) -> bool {
-        self.layouts.get(rank).is_some_and(|layout| layout.crowded)
+        self.layouts.get(rank).is_some_and(|layout| layout.cpus == 0)
+    }
+
+    /// The whole CPUs that `rank`'s machine has for each of its ranks.
+    pub fn cpus_per_rank(&self, rank: usize) -> usize {
+        self.layouts.get(rank).map_or(0, |layout| layout.cpus)
     }
 
     /// The name of the transport between two ranks.
@@ -207,8 +212,7 @@ fn layouts(infos: &[RankInfo], domains: Vec<Domains>, members: &Members) -> Vec<
     for info in infos {
         machines.entry(&info.cpus.machine).or_default().push(&info.cpus);
     }
-    let crowded: HashMap<_, _> =
-        machines.iter().map(|(&m, on)| (m, Cpus::oversubscribed(on))).collect();
+    let cpus: HashMap<_, _> = machines.iter().map(|(&m, on)| (m, Cpus::for_each(on))).collect();
     let mut hosts = HashMap::new();
     let layouts = infos.iter().zip(domains).enumerate().map(|(rank, (info, domains))| {
         let transports = || info.transports.iter().map(|transport| transport.as_ref().ok());
@@ -223,7 +227,7 @@ fn layouts(infos: &[RankInfo], domains: Vec<Domains>, members: &Members) -> Vec<
                 .map(|transport| transport.is_some_and(|p| p.shares_memory))
                 .collect(),
             rma: transports().map(|transport| transport?.rma).collect(),
-            crowded: crowded[&info.cpus.machine],
+            cpus: cpus[&info.cpus.machine],
             domains,
         }
     });

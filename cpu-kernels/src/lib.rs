@@ -1,13 +1,15 @@
 //! Tenon's element types, and SIMD kernels over them that are chosen at run time. Programs use them
 //! through the `tenon` crate.
 //!
-//! That re-exports the element types, [`Op`] and the items at the root of [`gemm`]. The rest is for
-//! Tenon's other crates, and may change in any release: [`Reducer`] and [`copy()`] for collectives,
-//! [`rows`] for dispatch and combine, and [`gemm::ext`] for the GPU's GEMM and the benchmark.
+//! That re-exports the element types, [`Op`], the items at the root of [`gemm`] and most of
+//! [`experts`]. The rest is for Tenon's other crates, and may change in any release: [`Reducer`] and
+//! [`copy()`] for collectives, [`rows`] for dispatch and combine, [`threads`] for bindings, and
+//! [`gemm::ext`] for the GPU's GEMM and the benchmark.
 
 mod copy;
 mod dtype;
 mod e4m3;
+pub mod experts;
 mod format;
 pub mod gemm;
 mod isa;
@@ -15,6 +17,7 @@ mod name;
 mod op;
 mod reduce;
 pub mod rows;
+pub mod threads;
 
 pub use copy::{CACHEABLE_BYTES, copy};
 pub use dtype::{DType, Element, Float};

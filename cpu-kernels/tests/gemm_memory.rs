@@ -6,7 +6,9 @@ use std::process::Command;
 use std::{env, thread};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use tenon_cpu_kernels::gemm::{self, Layout, PackedWeights, Problem, Weights};
+use tenon_cpu_kernels::gemm::{
+    self, Format, Layout, PackedWeights, Problem, QuantisedWeights, Weights,
+};
 
 thread_local! {
     /// Whether this thread is refused all but small allocations.
@@ -72,8 +74,7 @@ fn a_call_with_no_memory_fails_and_leaves_y_unchanged() {
     assert_eq!(y, [0.5; M * N]);
 
     assert_no_memory(starved(|| PackedWeights::new(weights(K))));
-    let (many, counts) = (Weights::new(&ONES[..0], 1000, 0, 0).unwrap(), [0; 1000]);
-    assert_no_memory(starved(|| gemm::grouped(&[], many, Layout::masked(0, &counts), &mut y[..0])));
+    assert_no_memory(starved(|| QuantisedWeights::new(weights(K), Format::Int8)));
     assert_no_memory(starved(|| Problem::new(M, &ONES[..4 * M * K], weights(4 * K), &mut y)));
 }
 

@@ -1,6 +1,8 @@
 //! Allocations on the host whose size follows from the caller's settings. They fail with an error
 //! where `vec!` and `push` would abort the process.
 
+use std::cell::Cell;
+
 use bytemuck::Zeroable;
 use tenon_transport_core::{Error, Result};
 
@@ -35,6 +37,31 @@ pub fn reserve<T>(list: &mut Vec<T>, more: usize, most: usize) -> Result<()> {
     }
     let capacity = needed.max(most.min(list.capacity().saturating_mul(2)));
     list.try_reserve_exact(capacity - list.len()).map_err(|_| exhausted::<T>(capacity))
+}
+
+/// The memory of a list whose elements borrow from one call, kept for the next. `T` is such an
+/// element with its lifetime erased.
+pub(crate) struct Spare<T>(Cell<Vec<T>>);
+
+impl<T> Spare<T> {
+    pub(crate) fn new() -> Self {
+        Self(Cell::default())
+    }
+
+    /// An empty list, in the memory that was last kept.
+    pub(crate) fn take<U>(&self) -> Vec<U> {
+        emptied(self.0.take())
+    }
+
+    pub(crate) fn keep<U>(&self, list: Vec<U>) {
+        self.0.set(emptied(list));
+    }
+}
+
+/// The standard library collects in place, if the two types have one layout.
+fn emptied<T, U>(list: Vec<T>) -> Vec<U> {
+    const { assert!(size_of::<T>() == size_of::<U>() && align_of::<T>() == align_of::<U>()) };
+    list.into_iter().filter_map(|_| None).collect()
 }
 
 #[cold]

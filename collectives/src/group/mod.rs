@@ -97,7 +97,8 @@ impl Group {
                 preferred = settings.algorithm().map(str::parse).transpose()?;
                 Ok(())
             })?;
-        let timeout = communicator.settings().timeout();
+        let (rank, timeout) = (communicator.rank(), communicator.settings().timeout());
+        tenon_cpu_kernels::threads::limit_share(communicator.topology().cpus_per_rank(rank));
         Ok(Self::new(communicator, timeout, preferred))
     }
 

@@ -10,7 +10,7 @@ use std::fmt;
 pub struct Error(String);
 
 impl Error {
-    pub(super) fn new(message: String) -> Self {
+    pub(crate) fn new(message: String) -> Self {
         Self(message)
     }
 }
@@ -45,4 +45,15 @@ pub fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> R
         names.join(" × "),
         sizes.join(" × ")
     )))
+}
+
+/// `length` zeros to hold `what`.
+pub(crate) fn zeros<T: bytemuck::Zeroable>(length: usize, what: &str) -> Result<Vec<T>, Error> {
+    bytemuck::try_zeroed_vec(length).map_err(|()| no_memory::<T>(length, what))
+}
+
+#[cold]
+pub(crate) fn no_memory<T>(length: usize, what: &str) -> Error {
+    let bytes = length.saturating_mul(size_of::<T>());
+    Error(format!("no memory for {bytes} bytes of {what}: free some, or raise the process's limit"))
 }

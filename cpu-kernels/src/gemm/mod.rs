@@ -4,29 +4,34 @@
 //! re-exports all of this module but [`ext`].
 
 mod block;
-mod error;
+pub(crate) mod code;
+pub(crate) mod convert;
+pub(crate) mod error;
 pub mod ext;
 mod kernel;
 mod layout;
-mod microkernel;
+mod panel;
+mod prefetch;
+mod product;
 mod schedule;
 mod scratch;
-mod simd;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod weights;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
-use block::Product;
-pub use error::Error;
-use error::check_length;
-use kernel::Kernel;
-pub use layout::Layout;
-use layout::LayoutExt;
-pub use weights::{PackedWeights, Weights};
+use std::fmt;
 
-use crate::Float;
+pub use self::error::Error;
+use self::error::check_length;
+pub use self::layout::Layout;
+use self::layout::LayoutExt;
+use self::product::Product;
+pub(crate) use self::product::{Input, Output};
+use self::schedule::Products;
+pub(crate) use self::weights::Matrices;
+pub use self::weights::{Format, Int4Layout, PackedWeights, QuantisedWeights, Weights};
+use crate::rows::SCALE_BLOCK;
+use crate::{E4m3, Float};
 
 /// Multiplies each group of rows of `x` by the transpose of that group's weights.
 ///
@@ -43,30 +48,79 @@ pub fn grouped<T: Float, Y: Float>(
     layout: Layout<'_>,
     y: &mut [Y],
 ) -> Result<(), Error> {
-    let (n, k) = (weights.n(), weights.k());
-    let rows = layout.check(weights.groups())?;
-    check_length("x", x.len(), &[("rows", rows), ("k", k)])?;
-    check_length("y", y.len(), &[("rows", rows), ("n", n)])?;
+    check_rows(x.len(), &weights.matrices, layout, y.len())?;
+    multiply(Input::new(x), &weights.matrices, None, layout, Output::new(y))
+}
 
-    let (mut products, groups) = (Vec::new(), weights.groups());
-    products.try_reserve_exact(groups).map_err(|_| {
-        Error::new(format!("no memory for a list of {groups} groups: split the call"))
-    })?;
-    let (mut rest, mut rest_start) = (y, 0);
-    for group in 0..groups {
+/// Like [`grouped`], for rows in FP8 as dispatch gives them: each 128 values of a row, or fewer at
+/// its end, have one of `scales`. The rows are not rounded to `T`, which only chooses the kernel.
+///
+/// ```
+/// use tenon::gemm::{self, Layout, Weights};
+/// use tenon::{E4m3, bf16};
+///
+/// let (x, w) = ([1.0, 2.0].map(E4m3::from_f32), [3.0, 4.0].map(E4m3::from_f32));
+/// let weights = Weights::<bf16>::fp8(&w, &[0.5f32], 1, 1, 2)?;
+/// let mut y = [0.0f32];
+/// gemm::grouped_fp8(&x, &[10.0], weights, Layout::contiguous(&[0, 1]), &mut y)?;
+/// assert_eq!(y, [55.0]);
+/// # Ok::<(), tenon::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`grouped`].
+pub fn grouped_fp8<T: Float, Y: Float>(
+    x: &[E4m3],
+    scales: &[f32],
+    weights: Weights<'_, T>,
+    layout: Layout<'_>,
+    y: &mut [Y],
+) -> Result<(), Error> {
+    let rows = check_rows(x.len(), &weights.matrices, layout, y.len())?;
+    let blocks = ("⌈k / 128⌉", weights.k().div_ceil(SCALE_BLOCK));
+    check_length("scales", scales.len(), &[("rows", rows), blocks])?;
+    multiply(Input::fp8(x, scales), &weights.matrices, None, layout, Output::new(y))
+}
+
+/// Checks a layout and the lengths of `x` and `y`, and returns the number of rows.
+fn check_rows(x: usize, w: &Matrices<'_>, layout: Layout<'_>, y: usize) -> Result<usize, Error> {
+    let rows = layout.check(w.groups)?;
+    check_length("x", x, &[("rows", rows), ("k", w.k())])?;
+    check_length("y", y, &[("rows", rows), ("n", w.n())])?;
+    Ok(rows)
+}
+
+/// A grouped GEMM that adds a row of `biases` for each group. The layout has passed its check.
+pub(crate) fn multiply(
+    x: Input<'_>,
+    weights: &Matrices<'_>,
+    biases: Option<Input<'_>>,
+    layout: Layout<'_>,
+    y: Output<'_>,
+) -> Result<(), Error> {
+    let (n, k) = (weights.n(), weights.k());
+    let product = |group| {
         let rows = layout.rows(group);
-        let y;
-        (y, rest) = rest[(rows.start - rest_start) * n..].split_at_mut(rows.len() * n);
-        rest_start = rows.end;
-        let x = &x[rows.start * k..rows.end * k];
-        products.push(Product::new(rows.len(), x, weights.matrix(group), y));
-    }
-    schedule::run(&products)
+        (!rows.is_empty()).then(|| Product {
+            m: rows.len(),
+            w: weights.group(group),
+            bias: biases.map(|biases| biases.rows(group..group + 1, n)),
+            y: y.part(rows.start * n..rows.end * n),
+            x: x.rows(rows, k),
+        })
+    };
+    schedule::run(Products { count: weights.groups, get: &product })
 }
 
 /// One multiplication `Y = X · Wᵀ` in a [`batch`].
-#[derive(Debug)]
 pub struct Problem<'a>(Product<'a>);
+
+impl fmt::Debug for Problem<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Problem").field("m", &self.0.m).field("weights", &self.0.w).finish()
+    }
+}
 
 impl<'a> Problem<'a> {
     /// Describes the product of `m` rows and one matrix of weights.
@@ -89,8 +143,9 @@ impl<'a> Problem<'a> {
         }
         check_length("x", x.len(), &[("m", m), ("k", weights.k())])?;
         check_length("y", y.len(), &[("m", m), ("n", weights.n())])?;
-        let product = Product::new(m, x, weights.matrix(0), y);
-        scratch::reserve_fallback(schedule::scratch_lines(&product))?;
+        let (x, w, y) = (Input::new(x), weights.matrices, Output::new(y));
+        let product = Product { m, x, w, bias: None, y };
+        scratch::reserve_fallback(schedule::scratch_length(&product))?;
         Ok(Self(product))
     }
 }
@@ -111,7 +166,8 @@ impl<'a> Problem<'a> {
 /// # Ok::<(), tenon::Error>(())
 /// ```
 pub fn batch<'a>(problems: impl IntoIterator<Item = Problem<'a>>) {
-    let compute = |products: &[Product<'_>]| {
+    let compute = |list: &[Product<'_>]| {
+        let products = Products { count: list.len(), get: &|index| Some(list[index]) };
         if schedule::run(products).is_err() {
             scratch::with_fallback(|fallback| schedule::run_in(products, fallback));
         }

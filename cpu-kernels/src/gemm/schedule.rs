@@ -1,136 +1,189 @@
-//! Cuts products into rectangles of `Y`, and shares them among threads.
+//! Cuts products into blocks of `Y`, and shares them among threads.
 //!
-//! Every element of `Y` lies in exactly one rectangle, and every rectangle is claimed once. A
-//! rectangle covers all of `k`, so no sum is split between threads.
+//! Every element of `Y` lies in exactly one block, and a block covers all of `k`, so no sum is split
+//! between threads. Blocks are laid end to end on a line, each as long as its [`cost`]. A thread
+//! *claims* the next interval of that line, and computes the blocks that start in it. Intervals are
+//! long at first, so that threads seldom convert the same rows of `X`, and short at the end, so that
+//! they finish together.
 
-use std::error::Error as _;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use rayon::ThreadPoolBuilder;
-use rayon::prelude::*;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::Error;
-use super::block::Product;
-use super::microkernel::BLOCK_WIDTH;
-use super::scratch::{self, ROWS, Scratch};
-use super::simd::LINE;
+use super::block::{Block, MOST_PANELS};
+use super::panel::{PANEL, Words};
+use super::product::Product;
+use super::scratch;
+use super::weights::Order;
+use crate::threads;
 
-/// The most memory for a thread's packed rows, unless a single strip needs more.
-const PACKED_BYTES: usize = 4 << 20;
+/// The most rows in a block. With this many, reading `W` again costs next to nothing, and a stretch
+/// of them stays in the second-level cache.
+const MOST_ROWS: usize = 192;
 
-/// The least [`cost`] that is worth waking a thread for: some tens of microseconds.
-const COST_PER_THREAD: usize = 1 << 16;
+/// The most memory for a block's rows of `X`, unless one strip needs more.
+const OPERAND_BYTES: usize = 4 << 20;
 
-/// Enough rectangles that threads finish at nearly the same time.
-const RECTANGLES_PER_THREAD: usize = 32;
+/// Rows of `X` that take no more than this stay in the second-level cache from panel to panel.
+const CACHED_BYTES: usize = 256 << 10;
 
-/// Some rows of a product, which are packed together. Its rectangles lie side by side.
-struct Band<'a> {
-    product: &'a Product<'a>,
-    rows: Range<usize>,
-    /// The columns in each rectangle.
-    width: usize,
-    /// The numbers of its rectangles, among those of all bands.
-    rectangles: Range<usize>,
+/// The least [`cost`] that is worth another thread: some tens of microseconds.
+const COST_PER_THREAD: usize = 1 << 21;
+
+/// Enough blocks that threads finish at nearly the same time.
+const BLOCKS_PER_THREAD: usize = 32;
+
+/// The products of a call, by their numbers. No two share an element of `Y`.
+#[derive(Clone, Copy)]
+pub(super) struct Products<'a> {
+    pub(super) count: usize,
+    /// May leave out a product that has no rows.
+    pub(super) get: &'a (dyn Fn(usize) -> Option<Product<'a>> + Sync),
+}
+
+impl<'a> Products<'a> {
+    /// Those whose `Y` has any element.
+    fn iter(self) -> impl Iterator<Item = Product<'a>> {
+        (0..self.count).filter_map(self.get).filter(|product| product.m > 0 && product.w.n() > 0)
+    }
 }
 
 /// Computes every product, or none if no thread has the memory for it.
-pub(super) fn run(products: &[Product<'_>]) -> Result<(), Error> {
-    let total = non_empty(products).map(|each| cost(each, each.m)).fold(0, usize::saturating_add);
-    // Even asking for the size of rayon's global pool starts it.
-    let threads = match total / COST_PER_THREAD {
-        0 | 1 => 1,
-        useful => useful.min(pool_size()),
-    };
-    let grain = (total / (threads * RECTANGLES_PER_THREAD)).max(COST_PER_THREAD / 8);
-    let (lines, next) = (products.iter().map(scratch_lines).max(), AtomicUsize::new(0));
-    let work_here = || {
-        scratch::with_own(lines.unwrap_or(0), |scratch| work(cut(products, grain), &next, scratch))
-    };
-    // Any thread that gets its scratch memory works until nothing is left, so one success is
-    // enough.
-    let is_done =
-        threads > 1 && (0..threads).into_par_iter().filter(|_| work_here().is_ok()).count() > 0;
-    if is_done { Ok(()) } else { work_here() }
+pub(super) fn run(products: Products<'_>) -> Result<(), Error> {
+    let (mut total, mut length) = (0, 0);
+    for product in products.iter() {
+        total +=
+            bands(&product).map(|rows| cost(&product, rows.len(), panels(&product))).sum::<usize>();
+        length = length.max(scratch_length(&product));
+    }
+    let threads = (total / COST_PER_THREAD).clamp(1, threads::count());
+    let line = Line { total, threads, claimed: AtomicUsize::new(0) };
+    let work_here = || scratch::with_own(length, |scratch| line.work(products, scratch));
+    // Any thread that gets its scratch memory works until nothing is left, so one success is enough.
+    let is_done = AtomicBool::new(false);
+    threads::run(threads, &|| _ = is_done.fetch_or(work_here().is_ok(), Relaxed));
+    if is_done.into_inner() { Ok(()) } else { work_here() }
 }
 
 /// Computes every product on this thread, in `scratch`, which has room for each.
-pub(super) fn run_in(products: &[Product<'_>], scratch: &mut Scratch) {
-    work(cut(products, usize::MAX), &AtomicUsize::new(0), scratch);
+pub(super) fn run_in(products: Products<'_>, scratch: &mut [Words]) {
+    Line { total: usize::MAX, threads: 1, claimed: AtomicUsize::new(0) }.work(products, scratch);
 }
 
-/// The threads of rayon's current pool, or one if its global pool cannot be started.
-fn pool_size() -> usize {
-    static HAS_GLOBAL_POOL: OnceLock<bool> = OnceLock::new();
-    // Rayon panics if it cannot start the threads of a pool that it builds by itself. Of the errors
-    // here, only the one that says the pool has been built already has no source.
-    let start =
-        || ThreadPoolBuilder::new().build_global().err().is_none_or(|e| e.source().is_none());
-    let has_pool = rayon::current_thread_index().is_some() || *HAS_GLOBAL_POOL.get_or_init(start);
-    if has_pool { rayon::current_num_threads() } else { 1 }
-}
-
-/// The products whose `Y` has any element.
-fn non_empty<'a>(products: &'a [Product<'a>]) -> impl Iterator<Item = &'a Product<'a>> {
-    products.iter().filter(|product| product.m > 0 && product.format().n > 0)
-}
-
-/// The rows in each band of a product that has some, but for the last.
-fn height(product: &Product<'_>) -> usize {
-    let fit = PACKED_BYTES / LINE / product.packed_lines().max(1);
-    let kernel = product.format().kernel;
-    let most = (fit - fit % kernel.vector_rows).clamp(kernel.rows, ROWS);
-    product.m.div_ceil(product.m.div_ceil(most))
-}
-
-/// The lines of scratch memory that a thread needs for `product`.
-pub(super) fn scratch_lines(product: &Product<'_>) -> usize {
-    if product.m == 0 || product.format().n == 0 {
-        return 0;
+/// The `Words` of scratch memory for the largest block that the product's weights could have. So a
+/// later call that gives them more rows need not allocate.
+pub(super) fn scratch_length(product: &Product<'_>) -> usize {
+    match product.m == 0 || product.w.n() == 0 {
+        true => 0,
+        false => product.scratch_length(most_rows(product), MOST_PANELS.min(panels(product))),
     }
-    height(product).next_multiple_of(product.format().kernel.vector_rows) * product.packed_lines()
 }
 
-/// Roughly the time that some rows of a product take, in products of two lines.
-fn cost(product: &Product<'_>, rows: usize) -> usize {
-    /// Fetching a line of `W` takes about as long as multiplying it by this many rows.
+fn panels(product: &Product<'_>) -> usize {
+    product.w.n().div_ceil(PANEL)
+}
+
+fn most_rows(product: &Product<'_>) -> usize {
+    let fit = OPERAND_BYTES / size_of::<Words>() / product.operand_room().max(1);
+    fit.clamp(product.w.kernel.widened.len(), MOST_ROWS)
+}
+
+/// A product's rows, in *bands* of about one height. The blocks of a band lie side by side.
+fn bands(product: &Product<'_>) -> impl Iterator<Item = Range<usize>> + use<> {
+    let m = product.m;
+    let height = m.div_ceil(m.div_ceil(most_rows(product)));
+    (0..m).step_by(height).map(move |start| start..m.min(start + height))
+}
+
+/// Roughly the time that some rows and panels take, in products of two numbers.
+fn cost(product: &Product<'_>, rows: usize, panels: usize) -> usize {
+    /// Fetching a weight takes about as long as multiplying it by this many rows.
     const FETCH: usize = 8;
-    let lines = product.format().n.saturating_mul(product.packed_lines().max(1));
-    lines.saturating_mul(rows + FETCH)
+    panels * PANEL * product.w.k().max(1) * (rows + FETCH)
 }
 
-/// Cuts products into rectangles of about the cost `grain`. Every thread gets the same list.
-fn cut<'a>(products: &'a [Product<'a>], grain: usize) -> impl Iterator<Item = Band<'a>> {
-    let bands = non_empty(products).flat_map(|product| {
-        let (m, height) = (product.m, height(product));
-        (0..m).step_by(height).map(move |start| (product, start..m.min(start + height)))
-    });
-    bands.scan(0, move |count, (product, rows)| {
-        let (n, pieces) = (product.format().n, cost(product, rows.len()).div_ceil(grain));
-        let width = n.div_ceil(pieces).next_multiple_of(BLOCK_WIDTH);
-        let rectangles = *count..*count + n.div_ceil(width);
-        *count = rectangles.end;
-        Some(Band { product, rows, width, rectangles })
-    })
+/// The panels that a block of `rows` should have, if there are plenty to go round.
+fn best_width(product: &Product<'_>, rows: usize) -> usize {
+    match product.w.values.order {
+        // Its panels lie side by side, and memory is read best in long runs.
+        Order::ColumnMajor => MOST_PANELS,
+        _ if rows * product.operand_room() * size_of::<Words>() <= CACHED_BYTES => 1,
+        // Each stretch of `X` has to come from further away, and should serve several panels.
+        _ => MOST_PANELS / 2,
+    }
 }
 
-/// Claims and computes rectangles until none is left.
-fn work<'a>(bands: impl Iterator<Item = Band<'a>>, next: &AtomicUsize, scratch: &mut Scratch) {
-    let claim = || next.fetch_add(1, Ordering::Relaxed);
-    let mut claimed = claim();
-    for Band { product, rows, width, rectangles } in bands {
-        if rectangles.contains(&claimed) {
-            product.pack(rows.clone(), scratch);
+/// The line on which the blocks of a call lie.
+struct Line {
+    total: usize,
+    threads: usize,
+    /// The end of the last claim.
+    claimed: AtomicUsize,
+}
+
+impl Line {
+    /// The cost of the smallest claim, and of the largest block that has several panels.
+    fn grain(&self) -> usize {
+        (self.total / (self.threads * BLOCKS_PER_THREAD)).max(COST_PER_THREAD / 8)
+    }
+
+    fn left(&self) -> usize {
+        self.total.saturating_sub(self.claimed.load(Relaxed))
+    }
+
+    fn claim(&self) -> Range<usize> {
+        let length = match self.threads {
+            1 => self.left(),
+            threads => (self.left() / (2 * threads)).max(self.grain() / 4),
+        };
+        let start = self.claimed.fetch_add(length, Relaxed);
+        start..start + length
+    }
+
+    /// Claims and computes blocks until none is left.
+    fn work(&self, products: Products<'_>, scratch: &mut [Words]) {
+        let mut compute =
+            |(band, block): &(usize, Block<'_>), next: Option<&Block<'_>>, loaded: &mut _| {
+                if std::mem::replace(loaded, Some(*band)) != Some(*band) {
+                    block.load_rows(scratch);
+                }
+                // SAFETY: the block starts in only one claim, which is this thread's.
+                unsafe { block.compute(next, scratch) };
+            };
+        // A block is held back until the next is known, whose weights it prefetches.
+        let (mut held, mut loaded) = (None, None);
+        let (mut claim, mut position) = (self.claim(), 0);
+
+        for product in products.iter() {
+            for rows in bands(&product) {
+                let (panels, per_panel) = (panels(&product), cost(&product, rows.len(), 1));
+                let width = best_width(&product, rows.len()).min((self.grain() / per_panel).max(1));
+                let (band, per_block) = (position, width * per_panel);
+                position += panels * per_panel;
+
+                let mut index = claim.start.saturating_sub(band).div_ceil(per_block);
+                while index * width < panels {
+                    if band + index * per_block < claim.end {
+                        let panels = index * width..panels.min((index + 1) * width);
+                        let block = Block { product, rows: rows.clone(), panels };
+                        if let Some(held) = &held {
+                            compute(held, Some(&block), &mut loaded);
+                        }
+                        (held, index) = (Some((band, block)), index + 1);
+                        continue;
+                    }
+                    // Near the end, claiming ahead could leave another thread with nothing to do.
+                    if let Some(held) = held.take_if(|_| self.left() < self.threads * per_block) {
+                        compute(&held, None, &mut loaded);
+                    }
+                    claim = self.claim();
+                    index = claim.start.saturating_sub(band).div_ceil(per_block);
+                }
+            }
         }
-        while rectangles.contains(&claimed) {
-            let start = (claimed - rectangles.start) * width;
-            let columns = start..product.format().n.min(start + width);
-            // SAFETY: no other thread claimed this rectangle, the rows are packed, and `width` is a
-            // whole number of panels.
-            unsafe { product.compute(rows.clone(), columns, scratch) };
-            claimed = claim();
+        if let Some(held) = &held {
+            compute(held, None, &mut loaded);
         }
     }
 }

@@ -6,71 +6,59 @@
 //! memory.
 
 use std::cell::RefCell;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
-use super::Error;
-use super::microkernel::BLOCK_WIDTH;
-use super::simd::{LINE, Line};
-
-/// The most rows that are packed at once. With this many, reading `W` again costs next to nothing.
-pub(super) const ROWS: usize = 256;
+use super::error::{Error, zeros};
+use super::panel::{PANEL, Words};
+use crate::threads::lock;
 
 thread_local! {
-    static OWN: RefCell<Scratch> = const { RefCell::new(Scratch::new()) };
+    static OWN: RefCell<Scratch> = const { RefCell::new(Scratch::EMPTY) };
 }
 
-/// The fallback's pages are untouched, and so cost only address space, until it is first used.
-static FALLBACK: Mutex<Scratch> = Mutex::new(Scratch::new());
-/// The lines that the fallback has room for, which can be read without its lock.
-static FALLBACK_LINES: AtomicUsize = AtomicUsize::new(0);
+static FALLBACK: Mutex<Scratch> = Mutex::new(Scratch::EMPTY);
+/// The room in the fallback, which can be read without its lock.
+static FALLBACK_LENGTH: AtomicUsize = AtomicUsize::new(0);
 
-/// Packed rows of `X`, and their sums for one block of `W`.
-pub(super) struct Scratch {
-    pub(super) x: Vec<Line>,
-    pub(super) sums: Vec<[f32; BLOCK_WIDTH]>,
-}
+/// Room for some [`Words`]. It is allocated unaligned, because only then does the allocator leave
+/// zeroed pages untouched, so that those which no call needs cost only address space.
+struct Scratch(Vec<u32>);
 
 impl Scratch {
-    const fn new() -> Self {
-        Self { x: Vec::new(), sums: Vec::new() }
-    }
+    const EMPTY: Self = Self(Vec::new());
 
-    /// Makes room for `lines` of packed rows. After an error it has all the room that it had.
-    fn reserve(&mut self, lines: usize) -> Result<(), Error> {
-        let exhausted = |_| {
-            Error::new(format!(
-                "no memory for {} bytes of packed rows: free some, or raise the process's limit",
-                lines.saturating_mul(LINE)
-            ))
-        };
-        self.sums.try_reserve_exact(ROWS - self.sums.len()).map_err(exhausted)?;
-        if self.x.capacity() < lines {
-            let mut larger = Vec::new();
-            larger.try_reserve_exact(lines).map_err(exhausted)?;
-            self.x = larger;
+    /// At least `length`. After an error it has all the room that it had.
+    fn reserve(&mut self, length: usize) -> Result<&mut [Words], Error> {
+        if self.words().len() < length {
+            self.0 = zeros(length.saturating_add(1).saturating_mul(PANEL), "working space")?;
         }
-        Ok(())
+        Ok(self.words())
+    }
+
+    fn words(&mut self) -> &mut [Words] {
+        bytemuck::pod_align_to_mut(&mut self.0).1
     }
 }
 
-/// Calls `work` with this thread's scratch, if that can be given room for `lines`.
-pub(super) fn with_own(lines: usize, work: impl Fn(&mut Scratch)) -> Result<(), Error> {
-    let work = |scratch: &mut Scratch| scratch.reserve(lines).map(|()| work(scratch));
+/// Calls `work` with this thread's scratch, if that can be given `length`.
+pub(super) fn with_own(length: usize, work: impl Fn(&mut [Words])) -> Result<(), Error> {
+    let work = |scratch: &mut Scratch| scratch.reserve(length).map(&work);
     // On a thread that is exiting, the thread-local may already have been destroyed.
-    OWN.try_with(|own| work(&mut own.borrow_mut())).unwrap_or_else(|_| work(&mut Scratch::new()))
+    OWN.try_with(|own| work(&mut own.borrow_mut()))
+        .unwrap_or_else(|_| work(&mut { Scratch::EMPTY }))
 }
 
-/// Gives the fallback room for `lines`, for as long as the process lives.
-pub(super) fn reserve_fallback(lines: usize) -> Result<(), Error> {
-    if FALLBACK_LINES.load(Ordering::Acquire) < lines.max(1) {
-        with_fallback(|fallback| fallback.reserve(lines))?;
-        FALLBACK_LINES.fetch_max(lines.max(1), Ordering::Release);
+/// Gives the fallback room for `length`, for as long as the process lives.
+pub(super) fn reserve_fallback(length: usize) -> Result<(), Error> {
+    if FALLBACK_LENGTH.load(Ordering::Acquire) < length {
+        lock(&FALLBACK).reserve(length)?;
+        FALLBACK_LENGTH.fetch_max(length, Ordering::Release);
     }
     Ok(())
 }
 
 /// Calls `work` with the fallback, once no other thread is using it.
-pub(super) fn with_fallback<R>(work: impl FnOnce(&mut Scratch) -> R) -> R {
-    work(&mut FALLBACK.lock().unwrap_or_else(PoisonError::into_inner))
+pub(super) fn with_fallback(work: impl FnOnce(&mut [Words])) {
+    work(lock(&FALLBACK).words());
 }

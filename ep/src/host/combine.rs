@@ -144,7 +144,7 @@ impl<'a, T: Float> Combine<'a, T> {
             })?;
             Ok((count, len))
         })?;
-        chunks.into_iter().for_each(|chunk| self.rings.release(chunk));
+        self.rings.release_all(chunks);
         Ok(())
     }
 
@@ -155,14 +155,14 @@ impl<'a, T: Float> Combine<'a, T> {
         self.each_token(self.rings.paths.me, round, &mut chunks, |token, terms| {
             weighted_sum(terms, &mut output[token * hidden..][..hidden]);
         })?;
-        chunks.into_iter().for_each(|chunk| self.rings.release(chunk));
+        self.rings.release_all(chunks);
         Ok(())
     }
 
     /// Waits for each child's chunk for a round of the tokens of `source`.
     fn chunks(self, source: usize, round: usize) -> Result<Vec<Chunk<'a>>> {
         let children = self.rings.paths.children(source);
-        children.map(|child| self.rings.receive(child, (source, round))).collect()
+        self.rings.receive_all(children.map(|child| (child, source)), round)
     }
 
     /// Calls `take` with the index and the terms of each token in a round, consuming the records of
@@ -177,7 +177,7 @@ impl<'a, T: Float> Combine<'a, T> {
         let (Rings { layout, paths, .. }, table) = (self.rings, &self.routing.metadata[source]);
         let (hidden, range) = (layout.hidden, table.round(round));
         let weight = |route: &Route| if self.weighted { route.pick.weight } else { 1.0 };
-        let mut terms = Vec::new();
+        let mut terms = self.rings.terms.take();
         reserve(&mut terms, layout.top_k, 0)?;
         for (token, routes) in
             (range.start / layout.top_k..).zip(table.routes[range].chunks_exact(layout.top_k))
@@ -206,6 +206,7 @@ impl<'a, T: Float> Combine<'a, T> {
             }
             take(token, &terms);
         }
+        self.rings.terms.keep(terms);
         match chunks.iter().find(|chunk| chunk.count > 0) {
             Some(chunk) => Err(self.rings.violation(chunk.from, Violation::Results)),
             None => Ok(()),

@@ -13,11 +13,13 @@ use std::cell::{Cell, RefCell};
 use bytemuck::Zeroable;
 use tenon_collectives::Group;
 use tenon_collectives::ext::{GroupExt, Span};
+use tenon_cpu_kernels::rows::Term;
 use tenon_engine::{Call, Communicator, Window, WindowExt};
 use tenon_transport_core::{Error, Result};
 
 use crate::Mode;
 use crate::layout::{CLOSED, ChunkHeader, Layout, READ, Ring, SIGNALS, WRITTEN};
+use crate::memory::Spare;
 use crate::paths::Paths;
 use crate::peers::{PeerErrors, Violation};
 use crate::settings::ExchangePlan;
@@ -35,6 +37,9 @@ pub(super) struct Rings {
     peers: Vec<Peer>,
     /// Whether a receiver signals each slot that it releases, which only throughput mode needs.
     acknowledges: bool,
+    chunks: Spare<Chunk<'static>>,
+    /// Kept here for combine, so that a warm call allocates nothing.
+    pub(super) terms: Spare<Term<'static, f32>>,
 }
 
 struct Peer {
@@ -78,6 +83,8 @@ impl Rings {
             own,
             peers,
             acknowledges,
+            chunks: Spare::new(),
+            terms: Spare::new(),
         })
     }
 
@@ -143,6 +150,25 @@ impl Rings {
             return Err(self.violation(from, Violation::OutOfOrder));
         }
         Ok(Chunk { from, count, body })
+    }
+
+    /// Waits for the next chunk of each of `senders`, which come with their sources.
+    pub(super) fn receive_all(
+        &self,
+        senders: impl Iterator<Item = (usize, usize)>,
+        round: usize,
+    ) -> Result<Vec<Chunk<'_>>> {
+        let mut chunks = self.chunks.take();
+        for (from, source) in senders {
+            chunks.push(self.receive(from, (source, round))?);
+        }
+        Ok(chunks)
+    }
+
+    /// Releases what is left of a list from [`receive_all`](Self::receive_all), and keeps its memory.
+    pub(super) fn release_all(&self, mut chunks: Vec<Chunk<'_>>) {
+        chunks.drain(..).for_each(|chunk| self.release(chunk));
+        self.chunks.keep(chunks);
     }
 
     /// Gives a chunk's slot back to its sender.

@@ -255,17 +255,18 @@ impl HostBackend {
         let (rings, me) = (&self.rings, plan.paths.me);
         self.cursors.reset();
         self.cursors.count(me, me, routing.metadata[me].routes.iter().map(|route| route.pick));
-        let chunks = rings.paths.sources(true).map(|source| rings.receive(source, (source, 0)));
-        let chunks = chunks.collect::<Result<Vec<_>>>()?;
+        let senders = rings.paths.sources(true).map(|source| (source, source));
+        let mut chunks = rings.receive_all(senders, 0)?;
         chunks.iter().for_each(|chunk| self.cursors.count_chunk(rings, chunk, own.form));
 
         let shape = (plan, own.form);
         let mut delivery = Delivery::new(rings, routing, &mut self.cursors, rows, shape)?;
         delivery.deliver_own(0, own)?;
-        for chunk in chunks {
+        for chunk in chunks.drain(..) {
             let source = chunk.from;
             delivery.deliver_chunk(chunk, (source, 0))?;
         }
+        rings.release_all(chunks);
         delivery.finish()
     }
 

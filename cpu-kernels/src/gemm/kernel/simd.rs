@@ -1,0 +1,55 @@
+//! The few operations that the GEMM needs of an instruction set.
+
+use bytemuck::Pod;
+
+use crate::gemm::code::Code;
+
+/// The vectors of an instruction set, whose lanes have 32 bits. Its methods may be called only on a
+/// processor that has the instructions which they use.
+pub(super) trait Simd {
+    /// A register: of stored words, of operands, or of `f32` sums.
+    type Vector: Pod;
+
+    const LANES: usize = size_of::<Self::Vector>() / size_of::<u32>();
+
+    /// What a lane of an operand holds: one `f32`, or a pair of `bf16`.
+    const OPERAND: Code = Code::F32;
+
+    unsafe fn splat(word: u32) -> Self::Vector;
+
+    /// The operand numbered `index` of those that each lane's word holds. It is exact, but for the
+    /// factor that [`gain`](Self::gain) makes up for. Each byte of a lane of `zero_points` is that
+    /// lane's zero point, which only [`Code::U4`] has.
+    unsafe fn widen(
+        code: Code,
+        words: Self::Vector,
+        index: usize,
+        zero_points: Self::Vector,
+    ) -> Self::Vector;
+
+    /// The power of two by which `X` must be multiplied, where [`widen`](Self::widen) saves
+    /// instructions by giving weights that are too large or too small.
+    fn gain(_: Code) -> f32 {
+        1.0
+    }
+
+    /// `a × b + c` in `f32`.
+    unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// Adds the products of the operands `x` and `w` to `sums`.
+    #[inline(always)]
+    unsafe fn dot(x: Self::Vector, w: Self::Vector, sums: Self::Vector) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { Self::multiply_add(x, w, sums) }
+    }
+}
+
+/// Vectors in which words are transposed. As for [`Simd`], the processor must have them.
+pub(super) trait Transpose: Simd {
+    /// Reads four words from each of [`Simd::LANES`] rows, which are `stride` bytes apart and need
+    /// not be aligned. Returns the first word of every row, then the second, and so on.
+    unsafe fn transpose(rows: *const u8, stride: usize) -> [Self::Vector; 4];
+}
+
+/// The second `bf16` of a word is an `f32` once the first is masked off. The first takes a shift.
+pub(super) const HIGH_HALF: i32 = -1 << 16;

@@ -1,0 +1,74 @@
+//! Fetches the weights that come next from memory, while the present ones are multiplied.
+//!
+//! The rows of a panel are read side by side, in more streams than a processor's own prefetcher
+//! follows. So the inner loops *tick* a cursor, which walks through the next weights in the order
+//! in which they lie. Its pace is set so that it reaches their end as the present work ends.
+
+/// A cursor over some runs of memory at equal distances. It may stray anywhere, since a prefetch
+/// never faults.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetch {
+    at: usize,
+    /// A second stream runs this far ahead of the first, since one does not keep memory busy.
+    half: usize,
+    /// The end of the present run.
+    end: usize,
+    length: usize,
+    stride: usize,
+    /// The bytes that a tick advances each stream by.
+    pub(super) pace: usize,
+}
+
+impl Prefetch {
+    /// A cursor for work that nothing follows. It stays in one place.
+    pub(super) fn idle() -> Self {
+        static PLACE: u8 = 0;
+        Self::runs(&raw const PLACE, 0, 0, 0)
+    }
+
+    pub(super) fn contiguous(bytes: &[u8]) -> Self {
+        let half = bytes.len() / 2;
+        // With no stride, a cursor that arrives early starts again and fetches nothing else.
+        Self { half, ..Self::runs(bytes.as_ptr(), 1, half, 0) }
+    }
+
+    /// `count` runs of `length` bytes, which start `stride` apart.
+    pub(super) fn runs(start: *const u8, count: usize, length: usize, stride: usize) -> Self {
+        let at = start.addr();
+        Self { at, half: count / 2 * stride, end: at + length, length, stride, pace: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn tick(&mut self) {
+        line(self.at);
+        line(self.at.wrapping_add(self.half));
+        self.at = self.at.wrapping_add(self.pace);
+        if self.at >= self.end {
+            self.next_run();
+        }
+    }
+
+    #[cold]
+    #[inline(always)]
+    fn next_run(&mut self) {
+        self.end = self.end.wrapping_add(self.stride);
+        self.at = self.end.wrapping_sub(self.length);
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn line(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every AArch64 has the instruction, and it never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    let _ = address;
+}
