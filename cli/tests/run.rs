@@ -86,6 +86,20 @@ fn ranks_get_torchruns_variables() {
 }
 
 #[test]
+fn ranks_share_the_cpus_among_their_openmp_threads_unless_the_user_has_chosen() {
+    let threads = |flags, chosen: Option<&str>| {
+        let mut job = job(flags, "echo ${OMP_NUM_THREADS-unset}");
+        job.env_remove("OMP_NUM_THREADS").envs(chosen.map(|value| ("OMP_NUM_THREADS", value)));
+        unprefixed(run(&mut job).stdout.last().unwrap())
+    };
+    let cpus = std::thread::available_parallelism().unwrap().get();
+    assert_eq!(threads("-n 2", None), (cpus / 2).max(1).to_string());
+    assert_eq!(threads("-n 5 --simulate-nodes 5", None), (cpus / 5).max(1).to_string());
+    assert_eq!(threads("-n 2", Some("7")), "7");
+    assert_eq!(threads("-n 1", None), "unset");
+}
+
+#[test]
 fn ranks_share_a_port_and_a_secret_that_is_new_for_each_job() {
     let secret = || {
         let lines = run(&mut job("-n 2", "echo $MASTER_PORT $TENON_SECRET")).stdout;

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
-use std::{env, io};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow};
 use socket2::{Domain, Socket, Type};
@@ -27,6 +27,8 @@ pub(super) struct Environment {
     secret: OsString,
     /// Keeps this job's ranks apart from those of others on any store that they share.
     id: OsString,
+    /// `OMP_NUM_THREADS`, if it is the launcher's to set.
+    threads: Option<usize>,
 }
 
 impl Environment {
@@ -34,7 +36,8 @@ impl Environment {
         let port = ReservedPort::new().context("cannot find a free port for the job's store")?;
         let inherited = env::var_os("TENON_SECRET").filter(|secret| !secret.is_empty());
         let secret = inherited.map_or_else(random_text::<32>, Ok)?;
-        Ok(Self { size: layout.size(), port, secret, id: random_text::<8>()? })
+        let size = layout.size();
+        Ok(Self { size, port, secret, id: random_text::<8>()?, threads: threads_of_rank(size) })
     }
 
     pub(super) fn apply(&self, command: &mut Command, place: Place) {
@@ -51,8 +54,17 @@ impl Environment {
             .env("MASTER_PORT", self.port.number.to_string())
             .env("TENONRUN_ID", &self.id)
             .env("TENON_SECRET", &self.secret)
+            .envs(self.threads.map(|threads| ("OMP_NUM_THREADS", threads.to_string())))
             .envs(place.simulated_node.map(|node| ("TENON_NODE", format!("node-{node}"))));
     }
+}
+
+/// A rank's share of the launcher's CPUs, unless it has them all or the user has chosen. By default
+/// OpenMP, and so PyTorch, would start a thread for every CPU in every rank.
+fn threads_of_rank(ranks: usize) -> Option<usize> {
+    let chosen = env::var_os("OMP_NUM_THREADS").is_some_and(|threads| !threads.is_empty());
+    let cpus = thread::available_parallelism().map_or(1, usize::from);
+    (ranks > 1 && !chosen).then_some((cpus / ranks).max(1))
 }
 
 fn random_text<const BYTES: usize>() -> Result<OsString> {
