@@ -22,6 +22,27 @@ fn every_type_is_timed_and_checked() {
 }
 
 #[test]
+fn every_format_is_checked_and_its_rate_counts_the_bytes_that_are_stored() {
+    // With the bytes of one matrix's values, scales and zero points.
+    for (format, flags, bytes) in [
+        ("fp8", "--k 131", 137 * 131 + 2 * 2 * 4),
+        ("int8", "--k 131 --dtype f16", 137 * (131 + 4)),
+        ("int4", "--k 256", 137 * (128 + 2 * 2)),
+        ("int4", "--k 96 --group-size 32 --zero-points --dtype f32", 137 * (48 + 3 * 2 + 3)),
+        ("mxfp4", "--k 131", 137 * (66 + 5)),
+    ] {
+        let command =
+            format!("bench grouped-gemm --groups 3 --n 137 --m 1,19 --format {format} {flags}");
+        for row in rows(&command) {
+            assert!(row["wrong"] == 0 && row["format"] == format, "{row}");
+            let [rate, time] = ["weights_gb_s", "time_us"].map(|key| row[key].as_f64().unwrap());
+            assert_eq!((rate * time * 1e3).round(), f64::from(3 * bytes), "{row}");
+        }
+        assert!(rows(&format!("{command} --packed")).iter().all(|row| row["wrong"] == 0));
+    }
+}
+
+#[test]
 fn the_table_names_the_shape_and_the_kernel() {
     let table = text(&format!("{SMALL} --kernel portable"));
     assert!(table.contains("bf16: 3 × 37 × 131, portable on 2 threads"), "{table}");
@@ -42,6 +63,10 @@ fn bad_arguments_are_explained() {
         ("--device tpu", "cpu, cuda"),
         ("--device cuda --kernel avx2", "try tenon, cublas"),
         ("--device cuda --packed", "--packed is for the CPU"),
+        ("--device cuda --format int8", "--format is for the CPU"),
+        ("--format int3", "fp8, int8, int4, mxfp4"),
+        ("--format fp8 --group-size 32", "need --format int4"),
+        ("--groups 1 --n 1 --k 100 --format int4", "group_size"),
         ("--kernel mmx", "portable"),
         ("--groups 4000000000 --n 4000000000", "no memory for the weights"),
         ("--groups 2 --n 1 --k 1 --m 4000000000", "lower --m"),

@@ -6,8 +6,10 @@
 mod collective;
 mod device;
 mod ep;
+mod experts;
 mod gemm;
 mod job;
+mod layer;
 mod progress;
 mod transports;
 
@@ -35,12 +37,14 @@ pub(crate) struct Args {
 #[derive(clap::Subcommand)]
 enum Kind {
     GroupedGemm(gemm::Args),
+    MoeLayer(layer::Args),
     Ep(ep::Args),
 }
 
 pub(crate) fn run(args: &Args, registry: &Registry) -> Result<ExitCode> {
     match &args.kind {
         Some(Kind::GroupedGemm(args)) => gemm::run(args),
+        Some(Kind::MoeLayer(args)) => layer::run(args),
         Some(Kind::Ep(args)) => ep::run(args, registry),
         None => collective::run(&args.collective, registry),
     }

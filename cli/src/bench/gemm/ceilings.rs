@@ -1,13 +1,14 @@
 //! The machine's peak memory bandwidth and arithmetic rate, which bound a GEMM's speed. They are
-//! measured with bare loops, on as many threads as the current pool has.
+//! measured with bare loops, on as many threads as the GEMM has.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
 use tenon_cpu_kernels::gemm::ext::Kernel;
+use tenon_cpu_kernels::threads;
 
-use super::CALLS;
+use crate::bench::experts::CALLS;
 use crate::bench::job::pin;
 
 #[derive(Clone, Copy)]
@@ -19,19 +20,21 @@ pub(super) struct Ceilings {
 }
 
 impl Ceilings {
-    /// `bytes` are the weights.
-    pub(super) fn measure(bytes: &[u8], kernel: &Kernel) -> Result<Self> {
+    /// `parts` are the arrays that hold the weights.
+    pub(super) fn measure(parts: &[&[u8]], kernel: &Kernel) -> Result<Self> {
         const ROUNDS: u32 = 1 << 22;
-        let threads = rayon::current_num_threads();
+        let threads = threads::count();
         // The threads are pinned, since the scheduler may leave two on one CPU in so short a run.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
         let pool = pool.start_handler(move |thread| pin(thread, threads)).build()?;
-        let share = |thread| bytes.chunks(bytes.len().div_ceil(threads).max(1)).nth(thread);
+        let read_share = |bytes: &[u8], thread| {
+            bytes.chunks(bytes.len().div_ceil(threads).max(1)).nth(thread).map_or(0, read)
+        };
         let on_all = |work: &(dyn Fn(usize) -> u64 + Sync)| {
             best_rate(|| pool.broadcast(|thread| work(thread.index())).into_iter().sum())
         };
         Ok(Self {
-            gb_s: on_all(&|thread| share(thread).map_or(0, read)),
+            gb_s: on_all(&|thread| parts.iter().map(|part| read_share(part, thread)).sum()),
             gflop_s: on_all(&|_| kernel.spin(ROUNDS)),
         })
     }

@@ -3,14 +3,15 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tenon::gpu::Stream;
 use tenon::gpu::gemm::{Gemm, Layout, Weights};
 use tenon::{DType, Float};
 
 use super::Args;
-use super::workload::{self, Shape, Sums, Workload};
+use super::workload::{Sums, Workload};
 use crate::bench::device::{BenchGpu, Timer};
+use crate::bench::experts::{Matrices, Shape};
 
 /// The timed calls of a measurement.
 const CALLS: usize = 21;
@@ -21,7 +22,8 @@ const BEYOND_CACHE: usize = 256 << 20;
 
 /// Returns the number of wrong elements.
 pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
-    ensure!(!args.packed, "--packed is for the CPU; a GPU reads weights as they lie");
+    ensure!(!args.options.packed, "--packed is for the CPU; a GPU reads weights as they lie");
+    ensure!(args.options.format()?.is_none(), "--format is for the CPU; a GPU takes --dtype alone");
     let kernel = match args.kernel.as_deref() {
         Some(name @ ("tenon" | "cublas")) => name,
         Some(name) => bail!("no kernel `{name}` runs on a GPU; try tenon, cublas"),
@@ -33,11 +35,12 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
     let stream = &gpu.stream;
     let mut gemm = Gemm::new(stream)?;
 
-    let w = workload::random::<T>("the weights", [groups, n, k])?;
+    let matrices = Matrices::<T>::random("the weights", shape, None)?;
+    let w = matrices.plain().context("the weights are quantised")?;
     // No call may find its weights in the cache. So weights that would fit there are uploaded
     // several times, and calls use the copies in turn. `copy_gb_s` flushes the cache before the first.
-    let copies = BEYOND_CACHE.div_ceil(size_of_val(&*w)).min(WARM_UP + CALLS);
-    let copies = (0..gpu.timer.as_ref().map_or(1, |_| copies)).map(|_| stream.upload(&w));
+    let copies = BEYOND_CACHE.div_ceil(size_of_val(w)).min(WARM_UP + CALLS);
+    let copies = (0..gpu.timer.as_ref().map_or(1, |_| copies)).map(|_| stream.upload(w));
     let copies = copies.collect::<Result<Vec<_>, _>>()?;
 
     let report = Report { args, gpu: &gpu, shape, kernel };
@@ -63,7 +66,7 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
             None => multiply(0).map(|()| None)?,
         };
         workload.y = stream.download(&y)?;
-        let wrong = workload.count_wrong(&w, Sums::Truncated);
+        let wrong = workload.count_wrong(&matrices, Sums::Truncated);
         report.row(m, speed, wrong)?;
         all_wrong += wrong;
     }
@@ -112,10 +115,10 @@ struct Report<'a> {
 impl Report<'_> {
     fn heading(&self) -> io::Result<()> {
         let Self { args, gpu, shape: Shape { groups, n, k }, kernel } = *self;
-        if args.json {
+        if args.options.json {
             return Ok(());
         }
-        let (dtype, name) = (args.dtype, gpu.name());
+        let (dtype, name) = (args.options.dtype, gpu.name());
         let note = if gpu.timer.is_none() { "; the driver is a stand-in, so no times" } else { "" };
         let [m, time, speed, read, share, ceiling, wrong] =
             ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "of a copy (GB/s)", "wrong"];
@@ -131,10 +134,10 @@ impl Report<'_> {
         let time_us = speed.map(|speed| speed.seconds * 1e6);
         let billions_a_second = speed.map(|speed| (groups * n * k) as f64 / speed.seconds / 1e9);
         let gflop_s = billions_a_second.map(|rate| rate * 2.0 * f64::from(m));
-        let gb_s = billions_a_second.map(|rate| rate * args.dtype.size() as f64);
+        let gb_s = billions_a_second.map(|rate| rate * args.options.dtype.size() as f64);
         let ceiling = speed.map(|speed| speed.copy_gb_s);
         let share = gb_s.zip(ceiling).map(|(gb_s, ceiling)| gb_s / ceiling);
-        if args.json {
+        if args.options.json {
             let row = serde_json::json!({
                 "benchmark": "grouped-gemm",
                 "device": "cuda",
@@ -144,7 +147,7 @@ impl Report<'_> {
                 "m": m,
                 "n": n,
                 "k": k,
-                "dtype": args.dtype.to_string(),
+                "dtype": args.options.dtype.to_string(),
                 "kernel": kernel,
                 "time_us": time_us,
                 "gflop_s": gflop_s,

@@ -6,21 +6,19 @@ mod report;
 mod workload;
 
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
-use tenon::gemm::{PackedWeights, Weights};
+use tenon::gemm::PackedWeights;
 use tenon::{DType, Float, bf16, f16};
 use tenon_cpu_kernels::gemm::ext::{Kernel, WeightsExt};
 
 use self::ceilings::Ceilings;
 use self::report::Report;
-use self::workload::{Shape, Sums, Workload};
+use self::workload::{Sums, Workload};
 use super::device::Device;
-
-/// The timed calls of a measurement.
-const CALLS: usize = 5;
+use super::experts::{self, CALLS, Matrices, Options, Shape};
+use super::progress;
 
 /// Times the experts' multiplications Y = X · Wᵀ in one process
 ///
@@ -54,14 +52,6 @@ pub(super) struct Args {
     #[arg(long, value_delimiter = ',', default_value = "1,16,128", value_parser = value_parser!(u32).range(1..))]
     m: Vec<u32>,
 
-    /// The type of X, W and Y: f32, f16 or bf16
-    #[arg(long, default_value = "bf16")]
-    dtype: DType,
-
-    /// The threads to use [default: one for each processor]
-    #[arg(long, value_parser = value_parser!(u16).range(1..=4096))]
-    threads: Option<u16>,
-
     /// Where to multiply
     #[arg(long, default_value = "cpu")]
     device: Device,
@@ -71,13 +61,8 @@ pub(super) struct Args {
     #[arg(long)]
     kernel: Option<String>,
 
-    /// Packs the weights beforehand
-    #[arg(long)]
-    packed: bool,
-
-    /// Prints a JSON object for each row count
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    options: Options,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -111,14 +96,13 @@ impl Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
-    let bench = match args.dtype {
+    let bench = match args.options.dtype {
         DType::F32 => bench::<f32>,
         DType::F16 => bench::<f16>,
         DType::Bf16 => bench::<bf16>,
         other => bail!("grouped GEMM takes f32, f16 or bf16, not {other}"),
     };
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(args.threads.map_or(0, usize::from));
-    pool.build().context("cannot start the threads; lower --threads")?.install(|| bench(args))?;
+    args.options.on_threads(|| bench(args))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -134,30 +118,23 @@ fn bench<T: Float>(args: &Args) -> Result<()> {
 /// Returns the number of wrong elements.
 fn on_cpu<T: Float>(args: &Args) -> Result<usize> {
     let (shape, kernel) = (args.shape()?, args.kernel::<T>()?);
-    let w = workload::random::<T>("the weights", [shape.groups, shape.n, shape.k])?;
-    let plain = Weights::new(&w, shape.groups, shape.n, shape.k)?.with_kernel(kernel);
+    let w = Matrices::<T>::random("the weights", shape, args.options.format()?)?;
+    let plain = w.weights()?.with_kernel(kernel);
     let plain = plain.context("the kernel is for another type")?;
-    let packed = args.packed.then(|| PackedWeights::new(plain)).transpose()?;
+    let packed = args.options.packed.then(|| PackedWeights::new(plain)).transpose()?;
     let weights = packed.as_ref().map_or(plain, PackedWeights::weights);
 
-    let report = Report::new(args, shape, kernel)?;
+    let progress = progress::bar(args.m.len() * (1 + CALLS), "calls");
+    let report = Report::new(args, shape, experts::stored_bytes(weights), kernel, &progress)?;
     let mut all_wrong = 0;
     for &m in &args.m {
         let mut workload = Workload::new(shape, m)?;
-        let mut times = [0.0; 1 + CALLS];
-        for time in &mut times {
-            let start = Instant::now();
-            workload.multiply(weights)?;
-            *time = start.elapsed().as_secs_f64();
-            report.tick();
-        }
-        let timed = &mut times[1..];
-        timed.sort_by(f64::total_cmp);
+        let (_, seconds) = experts::median_call(&progress, |_| workload.multiply(weights))?;
         // The ceilings are measured again for each row count, because a shared machine's speed
         // changes from second to second.
-        let ceilings = Ceilings::measure(bytemuck::cast_slice(&w), kernel)?;
+        let ceilings = Ceilings::measure(&weights.bytes(), kernel)?;
         let wrong = workload.count_wrong(&w, Sums::Rounded);
-        report.row(m, timed[CALLS / 2], ceilings, wrong)?;
+        report.row(m, seconds, ceilings, wrong)?;
         all_wrong += wrong;
     }
     Ok(all_wrong)
