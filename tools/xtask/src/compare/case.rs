@@ -2,17 +2,35 @@
 //! and a pair of markers in `docs/performance.md`.
 
 use super::job::Transport::{Shm, Tcp};
-use super::job::{ALL_REDUCE, DDP, Gemm, Job, OVERHEAD, Size, TENSOR_ALL_REDUCE, Transport, World};
+use super::job::{
+    ALL_REDUCE, DDP, Gemm, Granite, Job, Layer, OVERHEAD, Size, TENSOR_ALL_REDUCE, Transport, World,
+};
 use super::metric::Metric;
 use super::peer::GlooMode::{Poll, Sync};
 use super::peer::Peer::{
     DeepSpeed, Gloo, OpenMpi, OpenMpiUnpinned, PyTorch, PyTorchIn, PyTorchOverOpenMpi,
+    Transformers, TransformersOverGloo, Zentorch,
 };
 use super::peer::{GlooMode, Peer};
 
 const SIZES: &[Size] =
     &[Size(8), Size(1 << 10), Size(64 << 10), Size(1 << 20), Size(16 << 20), Size(64 << 20)];
+const NO_TARGET: Target = Target::AtEachSize(&[]);
 const NO_DATA: &[Size] = &[Size(0)];
+const DECODING_AND_PROMPT: &[Size] = &[Size(1), Size(256)];
+
+const DEEPSEEK_V2: Gemm =
+    Gemm { name: "deepseek-v2", groups: 20, n: 3072, k: 5120, most_rows: 512 };
+const DEEPSEEK_V2_LITE: Gemm =
+    Gemm { name: "deepseek-v2-lite", groups: 32, n: 2816, k: 2048, most_rows: 1024 };
+/// Both sides are primes, so no tile or vector divides them.
+const ODD: Gemm = Gemm { name: "odd", groups: 24, n: 3001, k: 2053, most_rows: 1024 };
+
+#[rustfmt::skip]
+const ROW_SWEEP: &[Size] = &[
+    Size(1), Size(2), Size(3), Size(4), Size(6), Size(8), Size(12), Size(16), Size(24),
+    Size(32), Size(48), Size(64), Size(96), Size(128),
+];
 
 pub(crate) const CASES: &[Case] = &[
     all_reduce(Shm.between(2), &[OpenMpi], 1.5),
@@ -39,8 +57,13 @@ pub(crate) const CASES: &[Case] = &[
     against_open_mpi("barrier", Tcp, NO_DATA),
     ep(Shm, &[8.0, 8.0], &phases(Some(2.0))),
     ep(Tcp, &[4.0, 4.0], &phases(None)),
-    grouped_gemm("deepseek-v2", 20, 3072, 5120),
-    grouped_gemm("deepseek-v2-lite", 32, 2816, 2048),
+    grouped_gemm(DEEPSEEK_V2),
+    Case { sweep: ROW_SWEEP, ..grouped_gemm(DEEPSEEK_V2_LITE) },
+    grouped_gemm(ODD),
+    quantised_gemm(),
+    moe_layer(),
+    granite_experts(),
+    granite_step(),
     in_pytorch(Shm, &[5.0, 5.0, 5.0, 5.0, 2.0, 2.0]),
     in_pytorch(Tcp, &[1.0; 6]),
     overhead(),
@@ -52,7 +75,7 @@ pub(crate) const CASES: &[Case] = &[
 const fn all_reduce(world: World, peers: &'static [Peer], mean: f64) -> Case {
     let (job, target) =
         (Job::Collective(ALL_REDUCE, world), Target::Overall { mean, worst: Some(0.9) });
-    Case { job, sizes: SIZES, peers, target, metrics: &[], sweep: &[] }
+    Case::new(job, SIZES, peers, target)
 }
 
 /// A collective on two ranks, with a target for the mean speed-up alone.
@@ -67,19 +90,14 @@ const fn against_open_mpi(
     };
     let (job, target) =
         (Job::Collective(collective, transport.between(2)), Target::Overall { mean, worst: None });
-    Case { job, sizes, peers: &[OpenMpi], target, metrics: &[], sweep: &[] }
+    Case::new(job, sizes, &[OpenMpi], target)
 }
 
 /// Dispatch and combine on two ranks, at one size for low-latency mode and one for throughput.
 const fn ep(transport: Transport, speed_ups: &'static [f64], metrics: &'static [Metric]) -> Case {
-    Case {
-        job: Job::Ep(transport.between(2)),
-        sizes: &[Size(128), Size(4096)],
-        peers: &[PyTorch, PyTorchOverOpenMpi],
-        target: Target::AtEachSize(speed_ups),
-        metrics,
-        sweep: &[],
-    }
+    const TOKENS: &[Size] = &[Size(128), Size(4096)];
+    let (job, target) = (Job::Ep(transport.between(2)), Target::AtEachSize(speed_ups));
+    Case { metrics, ..Case::new(job, TOKENS, &[PyTorch, PyTorchOverOpenMpi], target) }
 }
 
 /// The times of dispatch and of combine. Each should take at most `copies` times as long as a
@@ -94,26 +112,67 @@ const fn phases(copies: Option<f64>) -> [Metric; 5] {
     ]
 }
 
-const fn grouped_gemm(model: &'static str, groups: usize, n: usize, k: usize) -> Case {
+const GROUPS: Metric = Metric::count("Groups", "groups");
+
+const fn grouped_gemm(gemm: Gemm) -> Case {
     const RATES: &[Metric] = &[
+        GROUPS,
         Metric::plain("Tenon's GB/s of weights", "weights_gb_s"),
         Metric::share("Share of the read ceiling", "weights_gb_s", "ceiling_gb_s"),
         Metric::plain("Tenon's GFLOP/s", "gflop_s"),
-        Metric::share("Share of the FLOP ceiling", "gflop_s", "ceiling_gflop_s"),
+        Metric::share("Share of the FLOP ceiling", "gflop_s", "ceiling_gflop_s")
+            .at_least(0.88, Size(128)),
     ];
-    #[rustfmt::skip]
-    const SWEEP: &[Size] = &[
-        Size(1), Size(2), Size(3), Size(4), Size(6), Size(8), Size(12), Size(16), Size(24),
-        Size(32), Size(48), Size(64), Size(96), Size(128),
-    ];
+    const ROWS: &[Size] = &[Size(1), Size(4), Size(16), Size(32), Size(64), Size(128), Size(512)];
+    const PEERS: &[Peer] =
+        &[PyTorchIn("f32"), PyTorchIn("bf16"), Zentorch("f32"), Zentorch("bf16")];
     Case {
-        job: Job::GroupedGemm(Gemm { model, groups, n, k, threads: 2 }),
-        sizes: &[Size(1), Size(16), Size(128)],
-        peers: &[PyTorchIn("f32"), PyTorchIn("bf16")],
-        target: Target::AtEachSize(&[1.2, 1.8, 1.2]),
         metrics: RATES,
-        sweep: SWEEP,
+        ..Case::new(Job::GroupedGemm(gemm), ROWS, PEERS, Target::AtEverySize(1.0))
     }
+}
+
+/// Each format against Tenon's own bf16. Enough groups remain at 128 rows for 4-bit weights to
+/// overflow the cache, as bf16 ones do.
+const fn quantised_gemm() -> Case {
+    const EIGHT_BITS: Target = Target::AtEachSize(&[1.6, 1.6, 1.6, 0.85]);
+    const FOUR_BITS: Target = Target::AtEachSize(&[2.4, 2.4, 2.4, 0.85]);
+    const FORMATS: &[Quantised] = &[
+        Quantised { format: "fp8", target: EIGHT_BITS },
+        Quantised { format: "int8", target: EIGHT_BITS },
+        Quantised { format: "int4", target: FOUR_BITS },
+        Quantised { format: "mxfp4", target: FOUR_BITS },
+    ];
+    const ROWS: &[Size] = &[Size(1), Size(2), Size(4), Size(128)];
+    let job = Job::GroupedGemm(Gemm { name: "quantised", most_rows: 1024, ..DEEPSEEK_V2 });
+    Case { quantised: FORMATS, metrics: &[GROUPS], ..Case::new(job, ROWS, &[], NO_TARGET) }
+}
+
+/// In the shape of DeepSeek-V2-Lite.
+const fn moe_layer() -> Case {
+    const RATES: &[Metric] = &[
+        Metric::plain("Tenon's GB/s of weights", "weights_gb_s"),
+        Metric::plain("Tenon's GFLOP/s", "gflop_s"),
+    ];
+    const TOKENS: &[Size] = &[Size(1), Size(4), Size(16), Size(128), Size(1024)];
+    const PEERS: &[Peer] = &[Zentorch("f32"), Zentorch("bf16")];
+    let job = Job::Layer(Layer { experts: 64, hidden: 2048, inner: 1408, top_k: 6 });
+    let target = Target::Overall { mean: 1.0, worst: Some(0.9) };
+    Case { metrics: RATES, ..Case::new(job, TOKENS, PEERS, target) }
+}
+
+const fn granite_experts() -> Case {
+    const PEERS: &[Peer] = &[Transformers("eager"), Transformers("grouped_mm")];
+    const INT4: &[Quantised] = &[Quantised { format: "int4", target: Target::AtEachSize(&[4.0]) }];
+    let (job, target) = (Job::Granite(Granite::Experts), Target::AtEachSize(&[2.5, 1.8]));
+    Case { quantised: INT4, ..Case::new(job, DECODING_AND_PROMPT, PEERS, target) }
+}
+
+const fn granite_step() -> Case {
+    const PEERS: &[Peer] =
+        &[TransformersOverGloo("all_to_all"), TransformersOverGloo("all_reduce")];
+    let job = Job::Granite(Granite::Step(Shm.between(2)));
+    Case::new(job, DECODING_AND_PROMPT, PEERS, Target::AtEachSize(&[2.0, 1.6]))
 }
 
 /// The all-reduce of `torch.distributed` on two ranks.
@@ -125,7 +184,7 @@ const fn in_pytorch(transport: Transport, speed_ups: &'static [f64]) -> Case {
     ];
     let (job, target) =
         (Job::PyTorch(ALL_REDUCE, transport.between(2)), Target::AtEachSize(speed_ups));
-    Case { job, sizes: SIZES, peers: &[PyTorch], target, metrics: COST, sweep: &[] }
+    Case { metrics: COST, ..Case::new(job, SIZES, &[PyTorch], target) }
 }
 
 /// What Tenon adds to the least that `dist.all_reduce` can cost. Its driver times both.
@@ -135,19 +194,19 @@ const fn overhead() -> Case {
         Metric::micros("Added by Tenon", "added_us", 2.0),
         Metric::plain("Added, if that one returns a `Work`", "added_to_work_us"),
     ];
-    let (job, target) = (Job::PyTorch(OVERHEAD, Shm.between(2)), Target::AtEachSize(&[]));
-    Case { job, sizes: &[Size(8)], peers: &[], target, metrics: COST, sweep: &[] }
+    let (job, target) = (Job::PyTorch(OVERHEAD, Shm.between(2)), NO_TARGET);
+    Case { metrics: COST, ..Case::new(job, &[Size(8)], &[], target) }
 }
 
 const fn against_deepspeed() -> Case {
     let (job, target) =
         (Job::PyTorch(TENSOR_ALL_REDUCE, Shm.between(2)), Target::AtEachSize(&[1.0; 6]));
-    Case { job, sizes: SIZES, peers: &[DeepSpeed], target, metrics: &[], sweep: &[] }
+    Case::new(job, SIZES, &[DeepSpeed], target)
 }
 
 const fn ddp(transport: Transport) -> Case {
-    let (job, target) = (Job::PyTorch(DDP, transport.between(2)), Target::AtEachSize(&[]));
-    Case { job, sizes: &[Size(32)], peers: &[PyTorch], target, metrics: &[], sweep: &[] }
+    let (job, target) = (Job::PyTorch(DDP, transport.between(2)), NO_TARGET);
+    Case::new(job, &[Size(32)], &[PyTorch], target)
 }
 
 /// One table of `docs/performance.md`.
@@ -160,12 +219,34 @@ pub(crate) struct Case {
     pub(crate) metrics: &'static [Metric],
     /// The sizes at which Tenon then runs alone, in search of cliffs.
     pub(crate) sweep: &'static [Size],
+    /// The formats of weights with which Tenon also runs.
+    pub(crate) quantised: &'static [Quantised],
+}
+
+impl Case {
+    pub(crate) const fn new(
+        job: Job,
+        sizes: &'static [Size],
+        peers: &'static [Peer],
+        target: Target,
+    ) -> Self {
+        Self { job, sizes, peers, target, metrics: &[], sweep: &[], quantised: &[] }
+    }
+}
+
+/// Tenon with quantised weights. Its speed-up is over the case's fastest peer or, in a case with no
+/// peers, over Tenon with bf16 weights.
+pub(crate) struct Quantised {
+    pub(crate) format: &'static str,
+    pub(crate) target: Target,
 }
 
 /// The speed-ups over the fastest peer that Tenon should reach.
 pub(crate) enum Target {
     /// For the geometric mean over all sizes, and for the worst size.
     Overall { mean: f64, worst: Option<f64> },
+    /// For the worst size.
+    AtEverySize(f64),
     /// One for each size, in order. Sizes beyond the end of the list have no target.
     AtEachSize(&'static [f64]),
 }

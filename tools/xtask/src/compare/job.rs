@@ -7,6 +7,9 @@ pub(crate) const OVERHEAD: &str = "overhead";
 /// An all-reduce of a PyTorch tensor that bypasses `torch.distributed`.
 pub(crate) const TENSOR_ALL_REDUCE: &str = "tensor-all-reduce";
 
+/// Of the jobs that run in one process.
+pub(crate) const THREADS: usize = 2;
+
 /// One piece of work that is timed.
 #[derive(Clone, Copy)]
 pub(crate) enum Job {
@@ -15,6 +18,10 @@ pub(crate) enum Job {
     /// Dispatch and then combine, in the default shape of `tenon bench ep`.
     Ep(World),
     GroupedGemm(Gemm),
+    /// The fused expert layer, in one process.
+    Layer(Layer),
+    /// A forward pass of a real model under transformers, on PyPI's PyTorch.
+    Granite(Granite),
     /// A job on PyPI's PyTorch, which Tenon runs through its Python package.
     PyTorch(&'static str, World),
 }
@@ -24,15 +31,39 @@ impl Job {
         match self {
             Self::Collective(name, world) => format!("{name}-{}", world.name()),
             Self::Ep(world) => format!("ep-{}", world.name()),
-            Self::GroupedGemm(gemm) => format!("grouped-gemm-{}", gemm.model),
+            Self::GroupedGemm(gemm) => format!("grouped-gemm-{}", gemm.name),
+            Self::Layer(_) => "moe-layer".into(),
+            Self::Granite(Granite::Experts) => "granite-experts".into(),
+            Self::Granite(Granite::Step(world)) => format!("granite-step-{}", world.name()),
             Self::PyTorch(name, world) => format!("pytorch-{name}-{}", world.name()),
         }
     }
 
     pub(crate) fn world(self) -> Option<World> {
         match self {
-            Self::Collective(_, world) | Self::Ep(world) | Self::PyTorch(_, world) => Some(world),
-            Self::GroupedGemm(_) => None,
+            Self::Collective(_, world)
+            | Self::Ep(world)
+            | Self::PyTorch(_, world)
+            | Self::Granite(Granite::Step(world)) => Some(world),
+            Self::GroupedGemm(_) | Self::Layer(_) | Self::Granite(Granite::Experts) => None,
+        }
+    }
+
+    /// Whether Tenon does this job through its Python package.
+    pub(crate) fn is_in_python(self) -> bool {
+        matches!(self, Self::PyTorch(..) | Self::Granite(_))
+    }
+
+    /// A round of Granite takes minutes on a processor without bf16 arithmetic.
+    pub(crate) fn most_rounds(self) -> usize {
+        if matches!(self, Self::Granite(_)) { 3 } else { usize::MAX }
+    }
+
+    /// The job as a sweep does it, with nothing but the size changing from one size to the next.
+    pub(crate) fn for_sweep(self) -> Self {
+        match self {
+            Self::GroupedGemm(gemm) => Self::GroupedGemm(Gemm { most_rows: usize::MAX, ..gemm }),
+            other => other,
         }
     }
 
@@ -46,7 +77,8 @@ impl Job {
         match self {
             Self::Collective(..) => "algorithm",
             Self::Ep(_) => "mode",
-            Self::GroupedGemm(_) => "kernel",
+            Self::GroupedGemm(_) | Self::Layer(_) => "kernel",
+            Self::Granite(_) => "implementation",
             Self::PyTorch(..) => "transport",
         }
     }
@@ -61,7 +93,9 @@ impl Job {
                     units.into_iter().find(|unit| size >= unit.1).unwrap_or(("B", 1));
                 format!("{} {unit}", size as f64 / scale as f64)
             }
-            Self::Ep(_) => format!("{} token{plural}", super::page::with_commas(size)),
+            Self::Ep(_) | Self::Layer(_) | Self::Granite(_) => {
+                format!("{} token{plural}", super::page::with_commas(size))
+            }
             Self::GroupedGemm(_) | Self::PyTorch(..) => format!("{size} row{plural}"),
         }
     }
@@ -102,11 +136,38 @@ impl Transport {
 /// One rank's share of a model's experts, each `n` × `k`.
 #[derive(Clone, Copy)]
 pub(crate) struct Gemm {
-    pub(crate) model: &'static str,
+    pub(crate) name: &'static str,
     pub(crate) groups: usize,
     pub(crate) n: usize,
     pub(crate) k: usize,
-    pub(crate) threads: usize,
+    /// Of all groups together. Many rows are bound by arithmetic, where more groups would only make
+    /// a run longer.
+    pub(crate) most_rows: usize,
+}
+
+impl Gemm {
+    /// How many groups every contender multiplies, when each group has `rows`.
+    pub(crate) fn groups_at(self, Size(rows): Size) -> usize {
+        (self.most_rows / rows as usize).max(THREADS).min(self.groups)
+    }
+}
+
+/// SiLU-gated experts, of which each token picks `top_k`.
+#[derive(Clone, Copy)]
+pub(crate) struct Layer {
+    pub(crate) experts: usize,
+    pub(crate) hidden: usize,
+    pub(crate) inner: usize,
+    pub(crate) top_k: usize,
+}
+
+/// What is timed of Granite's forward pass.
+#[derive(Clone, Copy)]
+pub(crate) enum Granite {
+    /// Its expert blocks, in one process.
+    Experts,
+    /// All of it, with the experts spread over the ranks.
+    Step(World),
 }
 
 /// How large a job is. The unit depends on the job: bytes in a rank's largest buffer, tokens on a

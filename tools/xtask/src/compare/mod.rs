@@ -12,9 +12,9 @@
 //! | Step | Modules |
 //! |---|---|
 //! | What to measure | `case` and `job`; `metric` for figures other than time, such as GFLOP/s |
-//! | Getting the peers ready | `peer_programs` and `pytorch` |
+//! | Getting the peers ready | `peer_programs`, `pytorch` and `zentorch` |
 //! | Running it | `tenon` and `peer`, which both return `timings` |
-//! | Judging it | `results` compares Tenon with the peers, and `sweep` looks for cliffs |
+//! | Judging it | `results` compares Tenon with the peers, `verdict` with the targets, and `sweep` looks for cliffs |
 //! | Publishing it | `page` edits the document, `plot` draws, and `machine` describes the host |
 //!
 //! This file runs Tenon and its peers in turn, round after round, so that a drift in the machine's
@@ -35,6 +35,8 @@ mod statistics;
 mod sweep;
 mod tenon;
 mod timings;
+mod verdict;
+mod zentorch;
 
 use std::num::NonZeroUsize;
 
@@ -58,15 +60,15 @@ const FAR_BEHIND: f64 = 5.0;
 /// How many times a case's sweep is run, unless `--rounds` is lower. The median time counts.
 const SWEEPS: usize = 3;
 
-/// Measures Tenon against Open MPI, Gloo, PyTorch and DeepSpeed, installing them if need be
+/// Measures Tenon against Open MPI, Gloo, PyTorch, DeepSpeed, zentorch and transformers, installing them if need be
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How many times to run Tenon and the peers in turn
+    /// How many times to run Tenon and the peers in turn. Granite's cases stop at 3
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
 
-    /// Run only the cases whose names contain this, such as shm-2
-    #[arg(long, value_name = "TEXT")]
+    /// Run only the cases whose names contain one of these, such as shm-2 or gemm,granite
+    #[arg(long, value_name = "TEXT,...")]
     only: Option<String>,
 
     /// Leave docs/performance.md and its plots as they are
@@ -79,31 +81,28 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let cases = select(args.only.as_deref().unwrap_or_default())?;
-    let programs = PeerPrograms::prepare()?;
+    let peers = || cases.iter().flat_map(|case| case.peers);
+    let programs = PeerPrograms::prepare(peers().any(|peer| matches!(peer, Peer::Zentorch(_))))?;
     let mut tenon = Tenon::build()?;
-    if cases.iter().any(|case| matches!(case.job, Job::PyTorch(..))) {
-        let with_deepspeed = cases.iter().any(|case| case.peers.contains(&Peer::DeepSpeed));
-        tenon = tenon.with_pytorch(PyTorch::prepare(&args.torch, with_deepspeed)?);
+    if cases.iter().any(|case| case.job.is_in_python()) {
+        let with_deepspeed = peers().any(|&peer| peer == Peer::DeepSpeed);
+        let with_granite = cases.iter().any(|case| matches!(case.job, Job::Granite(_)));
+        tenon = tenon.with_pytorch(PyTorch::prepare(&args.torch, with_deepspeed, with_granite)?);
     }
 
     let mut summaries = Vec::new();
     for case in cases {
-        let results = measure(case, args.rounds.get(), &programs, &tenon)?;
+        let rounds = args.rounds.get().min(case.job.most_rounds());
+        let results = measure(case, rounds, &programs, &tenon)?;
         let (name, mut report, mut summary) =
             (case.job.name(), results.report(), results.summary());
         if !case.sweep.is_empty() {
             eprintln!("{name}: looking for cliffs");
-            let sweep = Sweep::run(&tenon, case.job, case.sweep, args.rounds.get().min(SWEEPS))?;
+            let sweep = Sweep::run(&tenon, case.job.for_sweep(), case.sweep, rounds.min(SWEEPS))?;
             report += &format!("\n{}", sweep.report()?);
             summary += &format!(". {}", sweep.summary()?);
         }
-        let machine = match case.job {
-            Job::PyTorch(..) => {
-                format!("{}; {}", machine::describe(), tenon.pytorch()?.description)
-            }
-            _ => programs.describe(),
-        };
-        report += &format!("\nMeasured on {machine}.\n");
+        report += &format!("\nMeasured on {}.\n", describe(case.job, &programs, &tenon)?);
         println!("{name}\n\n{report}");
         summaries.push(format!("{name}: {summary}"));
         if !args.no_write {
@@ -120,15 +119,30 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// The hardware, and the versions of the peers that `job` has.
+fn describe(job: Job, programs: &PeerPrograms, tenon: &Tenon) -> Result<String> {
+    Ok(match (job, programs.zentorch()) {
+        _ if job.is_in_python() => {
+            format!("{}; {}", machine::describe(), tenon.pytorch()?.description)
+        }
+        (Job::GroupedGemm(_) | Job::Layer(_), Ok(zentorch)) => {
+            format!("{}, {}", programs.describe(), zentorch.description)
+        }
+        _ => programs.describe(),
+    })
+}
+
 fn select(text: &str) -> Result<Vec<&'static Case>> {
-    let cases: Vec<_> = CASES.iter().filter(|case| case.job.name().contains(text)).collect();
+    let is_chosen = |case: &&Case| text.split(',').any(|part| case.job.name().contains(part));
+    let cases: Vec<_> = CASES.iter().filter(is_chosen).collect();
     let names: Vec<_> = CASES.iter().map(|case| case.job.name()).collect();
     ensure!(!cases.is_empty(), "no case's name contains {text:?}; they are {}", names.join(", "));
     Ok(cases)
 }
 
 /// Runs Tenon and then each peer of `case`, `rounds` times over. After the first round, a peer is
-/// no longer run at the sizes where it hung or was [far behind](FAR_BEHIND).
+/// no longer run at the sizes where it hung or was [far behind](FAR_BEHIND). Nor is one that
+/// has proved unusable.
 fn measure<'a>(
     case: &'a Case,
     rounds: usize,
@@ -143,8 +157,13 @@ fn measure<'a>(
     for round in 0..rounds {
         eprintln!("{}: round {} of {rounds}", case.job.name(), round + 1);
         results.record(tenon.bench(case.job, case.sizes)?)?;
+        for (index, quantised) in case.quantised.iter().enumerate() {
+            let rows = tenon.bench_with(case.job, Some(quantised.format), case.sizes)?;
+            results.record_quantised(index, &rows);
+        }
 
-        for ((peer, runs), sizes_left) in results.peers.iter_mut().zip(&mut sizes_by_peer) {
+        for (index, sizes_left) in sizes_by_peer.iter_mut().enumerate() {
+            let (peer, runs) = &mut results.peers[index];
             if sizes_left.is_empty() {
                 runs.0.push(Timings::new());
                 continue;
@@ -157,6 +176,10 @@ fn measure<'a>(
                 sizes_left.retain(|size| run.timings.contains_key(size));
             }
             runs.0.push(run.timings);
+            if let Some(reason) = run.unusable {
+                sizes_left.clear();
+                results.disqualify(index, reason);
+            }
         }
         if round == 0 {
             for ((_, runs), sizes_left) in results.peers.iter().zip(&mut sizes_by_peer) {
@@ -190,6 +213,7 @@ mod tests {
     #[test]
     fn a_filter_that_matches_nothing_lists_the_cases() {
         assert_eq!(select("all-reduce-shm").unwrap().len(), 4);
+        assert_eq!(select("moe-layer,granite").unwrap().len(), 3);
         assert!(select("udp").err().unwrap().to_string().contains("all-reduce-tcp-4"));
     }
 

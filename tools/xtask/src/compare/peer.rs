@@ -1,7 +1,8 @@
 //! The programs that Tenon is measured against, and how to get the best out of each.
 //!
 //! A peer is timed by a small program, its *driver*, in `tools/xtask/peers`. A driver takes sizes as
-//! its last arguments, and prints `size microseconds` for each in turn.
+//! its last arguments, and prints `size microseconds` for each in turn. If its library
+//! cannot run here, or gives a wrong result, it prints `unusable: ` and the reason instead.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,14 +10,17 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::job::{ALL_REDUCE, Gemm, Job, Size, Transport, World};
+use super::job::{ALL_REDUCE, Gemm, Granite, Job, Layer, Size, THREADS, Transport, World};
 use super::machine;
 use super::peer_programs::PeerPrograms;
+use super::pytorch::GraniteSetup;
 use super::tenon::Tenon;
 use super::timings::{self, Timings};
 use crate::{process, workspace};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// For the experts' arithmetic, which is slow in bf16 on a processor that has to emulate it.
+const LONG_TIME_LIMIT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Peer {
@@ -29,6 +33,12 @@ pub(crate) enum Peer {
     PyTorchOverOpenMpi,
     /// PyTorch's matmul, computing in this element type.
     PyTorchIn(&'static str),
+    /// AMD's zentorch, computing in this element type.
+    Zentorch(&'static str),
+    /// transformers, with this `experts_implementation`.
+    Transformers(&'static str),
+    /// transformers on PyTorch's Gloo back end, with this `ep_implementation`.
+    TransformersOverGloo(&'static str),
     /// DeepSpeed's shared-memory allreduce for inference.
     DeepSpeed,
     /// A plain C loop with no library. It is a baseline, about the fastest that the machine allows,
@@ -58,6 +68,8 @@ impl GlooMode {
 pub(crate) struct Run {
     pub(crate) timings: Timings,
     pub(crate) timed_out: bool,
+    /// See [`timings::unusable`].
+    pub(crate) unusable: Option<String>,
 }
 
 impl Peer {
@@ -69,6 +81,9 @@ impl Peer {
             Self::PyTorch => "PyTorch Gloo".into(),
             Self::PyTorchOverOpenMpi => "PyTorch, Open MPI".into(),
             Self::PyTorchIn(dtype) => format!("PyTorch, {dtype}"),
+            Self::Zentorch(dtype) => format!("zentorch, {dtype}"),
+            Self::Transformers(experts) => format!("transformers, `{experts}`"),
+            Self::TransformersOverGloo(mode) => format!("Gloo, `{mode}`"),
             Self::DeepSpeed => "DeepSpeed".into(),
             Self::BareLoop => "Bare loop".into(),
         }
@@ -89,21 +104,27 @@ impl Peer {
         tenon: &Tenon,
     ) -> Result<Run> {
         let store = tempfile::tempdir()?;
-        let mut command = self.command(job, programs, tenon, store.path())?;
+        let mut command = self.command(job, sizes, programs, tenon, store.path())?;
         command.args(sizes.iter().map(Size::as_argument));
-        let captured = process::capture(&mut command, TIME_LIMIT)?;
+        let limit = match job {
+            Job::GroupedGemm(_) | Job::Layer(_) | Job::Granite(_) => LONG_TIME_LIMIT,
+            _ => TIME_LIMIT,
+        };
+        let captured = process::capture(&mut command, limit)?;
         if let Err(error) = captured.check() {
             eprintln!("{}: {error}", self.name());
         }
         Ok(Run {
             timings: timings::parse(&captured.stdout, sizes),
             timed_out: captured.timed_out(),
+            unusable: timings::unusable(&captured.stdout).map(String::from),
         })
     }
 
     fn command(
         self,
         job: Job,
+        sizes: &[Size],
         programs: &PeerPrograms,
         tenon: &Tenon,
         store: &Path,
@@ -138,16 +159,46 @@ impl Peer {
                 command = mpirun(world, true, programs);
                 command.arg(python).arg(script("ep.py")).arg(backend).arg(store);
             }
-            (Self::PyTorchIn(dtype), Job::GroupedGemm(Gemm { groups, n, k, threads, .. })) => {
+            (Self::PyTorchIn(dtype), Job::GroupedGemm(gemm)) => {
                 command = Command::new(python);
-                command.arg(script("grouped_gemm.py")).arg(dtype);
-                command.args([groups, n, k, threads].map(|number| number.to_string()));
+                command.arg(script("grouped_gemm.py")).arg(dtype).args(gemm_arguments(gemm, sizes));
+            }
+            (Self::Zentorch(dtype), Job::GroupedGemm(gemm)) => {
+                command = programs.zentorch()?.python();
+                command.arg(script("grouped_gemm.py")).args(["--zentorch", dtype]);
+                command.args(gemm_arguments(gemm, sizes));
+            }
+            (Self::Zentorch(dtype), Job::Layer(Layer { experts, hidden, inner, top_k })) => {
+                command = programs.zentorch()?.python();
+                command.arg(script("moe_layer.py")).arg(dtype);
+                command.args(
+                    [experts, hidden, inner, top_k, THREADS].map(|number| number.to_string()),
+                );
+            }
+            (Self::Transformers(experts), Job::Granite(Granite::Experts)) => {
+                command = tenon.launcher(1);
+                tenon.pytorch()?.add_granite(
+                    &mut command,
+                    GraniteSetup { experts, ranks: None },
+                    store,
+                );
+            }
+            (Self::TransformersOverGloo(mode), Job::Granite(Granite::Step(world))) => {
+                // transformers' default.
+                let setup = GraniteSetup { experts: "grouped_mm", ranks: Some(["gloo", mode]) };
+                command = tenon.launcher(world.ranks);
+                tenon.pytorch()?.add_granite(&mut command, setup, store);
             }
             _ => bail!("{} has no driver for {}", self.name(), job.name()),
         }
         command.env("GLOO_SOCKET_IFNAME", "lo");
         Ok(command)
     }
+}
+
+fn gemm_arguments(gemm: Gemm, sizes: &[Size]) -> [String; 4] {
+    let groups: Vec<_> = sizes.iter().map(|&size| gemm.groups_at(size).to_string()).collect();
+    [groups.join(","), gemm.n.to_string(), gemm.k.to_string(), THREADS.to_string()]
 }
 
 fn mpirun(world: World, pinned: bool, programs: &PeerPrograms) -> Command {

@@ -4,9 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::machine;
+use super::zentorch::Zentorch;
 use crate::{install, process, workspace};
 
 const GLOO_PACKAGE: &str = "libgloo-dev";
@@ -18,11 +19,13 @@ pub(crate) struct PeerPrograms {
     environment: PathBuf,
     /// The folder of the drivers that are compiled from C and C++.
     drivers: PathBuf,
+    zentorch: Option<Zentorch>,
 }
 
 impl PeerPrograms {
-    pub(crate) fn prepare() -> Result<Self> {
-        let this = Self::locate()?;
+    pub(crate) fn prepare(with_zentorch: bool) -> Result<Self> {
+        let zentorch = with_zentorch.then(Zentorch::prepare).transpose()?;
+        let this = Self { zentorch, ..Self::locate()? };
         install::debian(&[GLOO_PACKAGE])?;
         this.install_conda()?;
         this.build()?;
@@ -33,6 +36,7 @@ impl PeerPrograms {
         Ok(Self {
             environment: install::cache("peers")?,
             drivers: workspace::target()?.join("peers"),
+            zentorch: None,
         })
     }
 
@@ -43,6 +47,10 @@ impl PeerPrograms {
 
     pub(crate) fn driver(&self, name: &str) -> PathBuf {
         self.drivers.join(name)
+    }
+
+    pub(crate) fn zentorch(&self) -> Result<&Zentorch> {
+        self.zentorch.as_ref().context("zentorch was not prepared for this case")
     }
 
     /// The hardware and the peers' versions.

@@ -8,9 +8,10 @@ use super::case::{Case, Target};
 use super::job::Size;
 use super::page;
 use super::peer::Peer;
-use super::statistics::{geometric_mean, median};
+use super::statistics::median;
 use super::tenon::Row;
 use super::timings::Timings;
+use super::verdict::{self, Field};
 
 /// The runs of Tenon or of one peer, one for each round.
 #[derive(Default)]
@@ -44,7 +45,11 @@ pub(crate) struct Results<'a> {
     choices: Vec<String>,
     /// The values of each of the case's metrics.
     metrics: Vec<Rounds>,
+    /// Tenon's runs with each of the case's quantised formats.
+    quantised: Vec<Rounds>,
     pub(crate) peers: Vec<(Peer, Rounds)>,
+    /// The peers whose times do not count, each with the reason.
+    unusable: Vec<(Peer, String)>,
 }
 
 impl<'a> Results<'a> {
@@ -53,7 +58,28 @@ impl<'a> Results<'a> {
         let peers = case.peers.iter().copied().chain(baseline);
         let peers = peers.map(|peer| (peer, Rounds::default())).collect();
         let metrics = case.metrics.iter().map(|_| Rounds::default()).collect();
-        Self { case, tenon: Rounds::default(), choices: Vec::new(), metrics, peers }
+        let quantised = case.quantised.iter().map(|_| Rounds::default()).collect();
+        let (choices, unusable) = Default::default();
+        Self { case, tenon: Rounds::default(), choices, metrics, quantised, peers, unusable }
+    }
+
+    /// Discards every time of the peer at `index`.
+    pub(crate) fn disqualify(&mut self, index: usize, reason: String) {
+        let (peer, rounds) = &mut self.peers[index];
+        rounds.0.iter_mut().for_each(Timings::clear);
+        self.unusable.push((*peer, reason));
+    }
+
+    /// The peers that have no time at any size, each with the reason.
+    fn absent_peers(&self) -> impl Iterator<Item = (Peer, &str)> {
+        let absent = self.peers.iter().filter(|(peer, rounds)| {
+            *peer != Peer::BareLoop && rounds.0.iter().all(Timings::is_empty)
+        });
+        absent.map(|&(peer, _)| (peer, self.why_unusable(peer).unwrap_or("it gave no result")))
+    }
+
+    fn why_unusable(&self, peer: Peer) -> Option<&str> {
+        self.unusable.iter().find_map(|(one, reason)| (*one == peer).then_some(&**reason))
     }
 
     /// The best time of any peer. The bare loop is only a baseline, and does not count.
@@ -62,16 +88,21 @@ impl<'a> Results<'a> {
         libraries.filter_map(|(_, rounds)| rounds.time(round, size)).reduce(f64::min)
     }
 
-    /// The median, over the rounds, of how many times faster `of` was than the fastest peer.
+    /// The median, over the rounds, of how many times faster `of` was than the fastest peer or, in
+    /// a case with no peers, than Tenon with bf16 weights.
     fn speed_up(&self, of: &Rounds, size: Size) -> Option<f64> {
-        let ratio = |round| Some(self.fastest_peer(round, size)? / of.time(round, size)?);
+        let baseline = |round| match self.has_peers() {
+            true => self.fastest_peer(round, size),
+            false => self.tenon.time(round, size),
+        };
+        let ratio = |round| Some(baseline(round)? / of.time(round, size)?);
         median((0..of.0.len()).filter_map(ratio))
     }
 
     /// Adds one round of Tenon's results, with a row for each size.
     pub(crate) fn record(&mut self, rows: Vec<Row>) -> Result<()> {
         let sized = || self.case.sizes.iter().copied().zip(&rows);
-        self.tenon.0.push(sized().map(|(size, row)| (size, row.time_us)).collect());
+        self.tenon.0.push(self.times_of(&rows));
         for (metric, rounds) in self.case.metrics.iter().zip(&mut self.metrics) {
             let shown = sized().filter(|&(size, _)| size <= metric.largest);
             let values = shown.map(|(size, row)| Ok((size, metric.read(row)?)));
@@ -81,47 +112,46 @@ impl<'a> Results<'a> {
         Ok(())
     }
 
-    /// Whether Tenon met its targets, in one line.
-    pub(crate) fn summary(&self) -> String {
-        let unjudged = "not judged, since at some size no peer gave a result";
-        let speed_ups = self.has_peers().then(|| self.judge_speed_ups().unwrap_or(unjudged.into()));
-        let limits = self.case.metrics.iter().zip(&self.metrics).filter_map(|(metric, rounds)| {
-            let values = self.case.sizes.iter().filter_map(|&size| rounds.median(size));
-            let (limit, worst) = (metric.limit?, values.reduce(f64::max)?);
-            let (label, unit, outcome) = (metric.label, metric.unit, outcome(worst <= limit));
-            Some(format!("{label}: at most {worst:.2}{unit} (limit {limit}{unit}, {outcome})"))
-        });
-        Vec::from_iter(speed_ups.into_iter().chain(limits)).join(". ")
+    /// Adds one round of Tenon's results with the case's quantised format at `index`.
+    pub(crate) fn record_quantised(&mut self, index: usize, rows: &[Row]) {
+        let timings = self.times_of(rows);
+        self.quantised[index].0.push(timings);
     }
 
-    /// A case with no peers is judged by its metrics alone.
+    fn times_of(&self, rows: &[Row]) -> Timings {
+        self.case.sizes.iter().copied().zip(rows.iter().map(|row| row.time_us)).collect()
+    }
+
+    /// Whether Tenon met its targets, in one line.
+    pub(crate) fn summary(&self) -> String {
+        let Case { job, sizes, target, metrics, quantised, .. } = self.case;
+        let speed_ups = self.has_peers().then(|| self.judge_speed_ups(&self.tenon, target));
+        let formats = quantised.iter().zip(&self.quantised).map(|(quantised, rounds)| {
+            format!(
+                "With {}: {}",
+                quantised.format,
+                self.judge_speed_ups(rounds, &quantised.target)
+            )
+        });
+        let limits = metrics.iter().zip(&self.metrics).filter_map(|(metric, rounds)| {
+            metric.judge(*job, sizes.iter().filter_map(|&size| Some((size, rounds.median(size)?))))
+        });
+        let absent = self
+            .absent_peers()
+            .map(|(peer, reason)| format!("Not timed: {} ({reason})", peer.name()));
+        Vec::from_iter(speed_ups.into_iter().chain(formats).chain(limits).chain(absent)).join(". ")
+    }
+
     fn has_peers(&self) -> bool {
         !self.case.peers.is_empty()
     }
 
-    /// `None` unless there is a speed-up at every size.
-    fn judge_speed_ups(&self) -> Option<String> {
-        let Case { job, sizes, target, .. } = self.case;
-        let speed_ups = sizes.iter().map(|&size| self.speed_up(&self.tenon, size));
-        let speed_ups = speed_ups.collect::<Option<Vec<_>>>()?;
-        let judge = |value: f64, target: Option<f64>| match target {
-            Some(target) => format!("{value:.2}× (target {target}×, {})", outcome(value >= target)),
-            None => page::factor(value),
-        };
-        Some(match *target {
-            Target::Overall { mean, worst } => {
-                let mean = judge(geometric_mean(&speed_ups)?, Some(mean));
-                let worst = judge(speed_ups.into_iter().reduce(f64::min)?, worst);
-                format!("geometric mean {mean}, worst size {worst}")
-            }
-            Target::AtEachSize(targets) => {
-                let each = sizes.iter().enumerate().map(|(index, &size)| {
-                    let judged = judge(speed_ups[index], targets.get(index).copied());
-                    format!("at {} {judged}", job.show(size))
-                });
-                each.collect::<Vec<_>>().join(", ")
-            }
-        })
+    fn judge_speed_ups(&self, of: &Rounds, target: &Target) -> String {
+        let field = self.absent_peers().next().map_or(Field::Complete, |_| Field::Incomplete);
+        let speed_ups = self.case.sizes.iter().map(|&size| self.speed_up(of, size));
+        let judged = (speed_ups.collect::<Option<Vec<_>>>())
+            .and_then(|speed_ups| verdict::judge(self.case, &speed_ups, target, field));
+        judged.unwrap_or("not measured, since at some size no peer gave a result".into())
     }
 
     /// The table and its caption, in Markdown.
@@ -135,12 +165,20 @@ impl<'a> Results<'a> {
 
         let mut rows = vec![row("µs", &|size| self.case.job.show(size))];
         rows.push(row("Tenon", &|size| self.tenon.cell(size)));
+        let formats = || self.case.quantised.iter().map(|one| one.format).zip(&self.quantised);
+        for (format, rounds) in formats() {
+            rows.push(row(&format!("Tenon, {format}"), &|size| rounds.cell(size)));
+        }
         for (peer, rounds) in &self.peers {
-            let cell = |size| if peer.can_run(size) { rounds.cell(size) } else { "not run".into() };
+            let ran = |size| peer.can_run(size) && self.why_unusable(*peer).is_none();
+            let cell = |size| if ran(size) { rounds.cell(size) } else { "not run".into() };
             rows.push(row(&peer.name(), &cell));
         }
         if self.has_peers() {
             rows.push(row("**Tenon's speed-up**", &|size| speed_up(&self.tenon, size)));
+        }
+        for (format, rounds) in formats() {
+            rows.push(row(&format!("**Speed-up with {format}**"), &|size| speed_up(rounds, size)));
         }
         if let Some((_, rounds)) = bare_loop {
             rows.push(row("Bare loop's speed-up", &|size| speed_up(rounds, size)));
@@ -159,27 +197,22 @@ impl<'a> Results<'a> {
     }
 }
 
-fn outcome(met: bool) -> &'static str {
-    if met { "met" } else { "missed" }
-}
-
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
+    use crate::compare::case::Quantised;
     use crate::compare::job::{ALL_REDUCE, Job, Transport};
     use crate::compare::metric::Metric;
 
     pub(crate) const SMALL: Size = Size(8);
     pub(crate) const LARGE: Size = Size(1536);
 
-    const CASE: Case = Case {
-        job: Job::Collective(ALL_REDUCE, Transport::Tcp.between(2)),
-        sizes: &[SMALL, LARGE],
-        peers: &[Peer::OpenMpi, Peer::PyTorch],
-        target: Target::Overall { mean: 1.1, worst: Some(0.9) },
-        metrics: &[],
-        sweep: &[],
-    };
+    const CASE: Case = Case::new(
+        Job::Collective(ALL_REDUCE, Transport::Tcp.between(2)),
+        &[SMALL, LARGE],
+        &[Peer::OpenMpi, Peer::PyTorch],
+        Target::Overall { mean: 1.1, worst: Some(0.9) },
+    );
 
     fn rounds(times: &[&[f64]]) -> Rounds {
         let timings =
@@ -194,6 +227,8 @@ pub(crate) mod tests {
             tenon: rounds(&[&[1.0, 100.0], &[3.0, 300.0], &[9.0, 900.0]]),
             choices: vec!["direct".into(), "ring".into()],
             metrics: Vec::new(),
+            quantised: Vec::new(),
+            unusable: Vec::new(),
             peers: vec![
                 (Peer::OpenMpi, rounds(&[&[4.0, 50.0], &[12.0, 150.0], &[4.0, 50.0]])),
                 (Peer::PyTorch, rounds(&[&[2000.0], &[], &[]])),
@@ -262,6 +297,39 @@ worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
     fn no_target_is_met_by_default_when_the_peers_fail() {
         let mut results = example();
         results.peers.remove(0);
-        assert!(results.summary().starts_with("not judged"));
+        assert!(results.summary().starts_with("not measured"));
+    }
+
+    #[test]
+    fn without_one_of_its_peers_a_target_can_be_missed_but_not_met() {
+        let mut results = example();
+        results.disqualify(1, "its result is wrong".into());
+        assert_eq!(
+            results.summary(),
+            "geometric mean 1.41× (target 1.1×, not measured), worst size 0.50× (target 0.9×, missed). \
+             Not timed: PyTorch Gloo (its result is wrong)"
+        );
+        assert!(!results.report().contains("2,000"));
+    }
+
+    #[test]
+    fn a_format_is_judged_against_the_peers_or_else_against_bf16() {
+        const INT4: &[Quantised] =
+            &[Quantised { format: "int4", target: Target::AtEverySize(2.0) }];
+        let summary = |peers| {
+            let case = Case { peers, quantised: INT4, ..CASE };
+            let quantised = vec![rounds(&[&[0.25, 50.0]])];
+            Results { case: &case, quantised, ..example() }.summary()
+        };
+        assert!(summary(CASE.peers).ends_with("With int4: worst size 1.00× (target 2×, missed)"));
+        assert_eq!(summary(&[]), "With int4: worst size 2.00× (target 2×, met)");
+    }
+
+    #[test]
+    fn a_least_share_is_judged_only_from_its_size_up() {
+        const SHARE: &[Metric] = &[Metric::share("Share", "", "").at_least(0.88, LARGE)];
+        let case = Case { peers: &[], metrics: SHARE, ..CASE };
+        let results = Results { case: &case, metrics: vec![rounds(&[&[0.1, 0.9]])], ..example() };
+        assert_eq!(results.summary(), "Share from 1.5 KiB: at least 90% (target 88%, met)");
     }
 }

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::job::{ALL_REDUCE, Gemm, Job, OVERHEAD, Size, World};
-use super::pytorch::PyTorch;
+use super::job::{ALL_REDUCE, Gemm, Job, Layer, OVERHEAD, Size, THREADS, World};
+use super::pytorch::{GraniteSetup, PyTorch};
 use super::timings;
 use crate::{binaries, process};
 
@@ -78,18 +78,65 @@ impl Tenon {
 
     /// Runs `job`, and returns one row for each size. A missing row or a wrong element is an error.
     pub(crate) fn bench(&self, job: Job, sizes: &[Size]) -> Result<Vec<Row>> {
-        let list = sizes.iter().map(Size::as_argument).collect::<Vec<_>>().join(",");
+        self.bench_with(job, None, sizes)
+    }
+
+    /// Like [`Self::bench`], with the experts' weights in `format` if one is given.
+    pub(crate) fn bench_with(
+        &self,
+        job: Job,
+        format: Option<&str>,
+        sizes: &[Size],
+    ) -> Result<Vec<Row>> {
+        let list = |sizes: &[Size]| Vec::from_iter(sizes.iter().map(Size::as_argument)).join(",");
+        let weights = format.map(|format| format!(" --format {format}")).unwrap_or_default();
+        let options = format!("--dtype bf16 --threads {THREADS}{weights}");
         let runs = match job {
-            Job::Collective(name, _) => vec![format!("{name} --sizes {list}")],
+            Job::Collective(name, _) => vec![format!("{name} --sizes {}", list(sizes))],
             Job::Ep(_) => sizes.iter().map(|size| format!("ep --tokens {}", size.0)).collect(),
-            Job::GroupedGemm(Gemm { groups, n, k, threads, .. }) => vec![format!(
-                "grouped-gemm --groups {groups} --n {n} --k {k} --m {list} --dtype bf16 \
-                 --threads {threads}"
+            Job::GroupedGemm(gemm @ Gemm { n, k, .. }) => {
+                let run = |sizes: &[Size]| {
+                    let (groups, m) = (gemm.groups_at(sizes[0]), list(sizes));
+                    format!("grouped-gemm --groups {groups} --n {n} --k {k} --m {m} {options}")
+                };
+                sizes.chunk_by(|&a, &b| gemm.groups_at(a) == gemm.groups_at(b)).map(run).collect()
+            }
+            Job::Layer(Layer { experts, hidden, inner, top_k }) => vec![format!(
+                "moe-layer --experts {experts} --hidden {hidden} --inner {inner} --top-k {top_k} \
+                 --tokens {} {options}",
+                list(sizes)
             )],
+            Job::Granite(_) => return self.in_transformers(job.world(), format, sizes),
             Job::PyTorch(name, world) => return self.in_pytorch(name, world, sizes),
         };
         let output = runs.iter().map(|run| self.output(run, job)).collect::<Result<String>>()?;
         parse(&output, job, sizes.len())
+    }
+
+    /// Times Granite with the same script as its peers.
+    fn in_transformers(
+        &self,
+        world: Option<World>,
+        format: Option<&str>,
+        sizes: &[Size],
+    ) -> Result<Vec<Row>> {
+        let setup = GraniteSetup { experts: "tenon", ranks: world.map(|_| ["tenon"; 2]) };
+        let mut command = self.launcher(world.map_or(1, |world| world.ranks));
+        let store = tempfile::tempdir()?;
+        self.pytorch()?.add_granite(&mut command, setup, store.path());
+        command.args(sizes.iter().map(Size::as_argument));
+        command.args(format.map(|format| format!("--format={format}")));
+        command.envs(world.map(|world| ("TENON_TRANSPORT", world.transport.name())));
+        let output = capture(&mut command)?;
+        if let Some(reason) = timings::unusable(&output) {
+            bail!("Granite is wrong on Tenon: {reason}");
+        }
+        let times = timings::parse(&output, sizes);
+        let row = |size| {
+            let time_us = *times.get(size).with_context(|| format!("no time at {size:?}"))?;
+            Ok(Row { time_us, choice: setup.experts.into(), fields: Value::Null })
+        };
+        sizes.iter().map(row).collect()
     }
 
     /// Times Tenon with the same script as its peers. For an all-reduce it also times the call

@@ -17,6 +17,11 @@ pub(crate) fn parse(output: &str, sizes: &[Size]) -> Timings {
     sizes.iter().copied().zip(times).collect()
 }
 
+/// Why none of a driver's times count, if it says so: the library cannot run here, or is wrong.
+pub(crate) fn unusable(output: &str) -> Option<&str> {
+    output.lines().find_map(|line| line.strip_prefix("unusable: "))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -26,5 +31,11 @@ mod tests {
         let output = "[Gloo] Rank 0 is connected\n16 0.5\n2 more processes\n1024 1.25\n";
         let timings = parse(output, &[Size(8), Size(1024), Size(65536)]);
         assert_eq!(timings, Timings::from([(Size(8), 0.5), (Size(1024), 1.25)]));
+        assert_eq!(unusable(output), None);
+    }
+
+    #[test]
+    fn a_driver_may_disown_its_times() {
+        assert_eq!(unusable("1 0.5\nunusable: its result is wrong\n"), Some("its result is wrong"));
     }
 }

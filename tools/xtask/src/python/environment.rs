@@ -52,7 +52,7 @@ impl Environment {
     }
 
     /// An environment that keeps its place and its packages from run to run.
-    pub(super) fn lasting(name: &str) -> Result<Self> {
+    pub(crate) fn lasting(name: &str) -> Result<Self> {
         let this = Self { folder: install::cache(name)?, _temporary: None };
         if this.program("python").exists() { Ok(this) } else { this.create("python3".as_ref()) }
     }
