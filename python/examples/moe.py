@@ -6,10 +6,10 @@ torchrun --standalone --nproc-per-node 3 moe.py
 import tenon
 import torch
 from tenon.ep import Exchange
-from tenon.torch.ep import combine, dispatch
+from tenon.moe import Experts, route
 from torch import Tensor, nn
 
-HIDDEN, EXPERTS, TOP_K, TOKENS, STEPS = 32, 8, 2, 128, 60
+HIDDEN, INNER, EXPERTS, TOP_K, TOKENS, STEPS = 32, 64, 8, 2, 128, 60
 
 
 class MixtureOfExperts(nn.Module):
@@ -19,17 +19,14 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.exchange = exchange
         self.router = nn.Linear(HIDDEN, EXPERTS, bias=False)
-        self.experts = nn.ModuleList(
-            nn.Sequential(nn.Linear(HIDDEN, 4 * HIDDEN), nn.GELU(), nn.Linear(4 * HIDDEN, HIDDEN))
-            for _ in exchange.local_experts
-        )
+        local = len(exchange.local_experts)
+        self.up = nn.Parameter(torch.randn(local, 2 * INNER, HIDDEN) / HIDDEN**0.5)
+        self.down = nn.Parameter(torch.randn(local, HIDDEN, INNER) / INNER**0.5)
+        self.experts = Experts(self.up, self.down, activation="gelu")
 
     def forward(self, tokens: Tensor) -> Tensor:
-        weights, ids = self.router(tokens).softmax(1).topk(TOP_K)
-        rows, handle = dispatch(self.exchange, tokens, ids, weights)
-        batches = torch.split(rows.values, rows.counts.tolist())
-        results = [expert(batch) for expert, batch in zip(self.experts, batches, strict=True)]
-        return combine(self.exchange, handle, torch.cat(results))
+        ids, weights = route(self.router(tokens), TOP_K)
+        return self.experts(tokens, ids, weights, self.exchange)
 
 
 def main() -> None:

@@ -67,6 +67,12 @@ impl Parse for u64 {
     }
 }
 
+impl Parse for f32 {
+    fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
+        object.extract().map_err(|_| expected("a number", object))
+    }
+}
+
 impl Parse for bool {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
         object.is_truthy().map_err(|_| expected("True or False", object))

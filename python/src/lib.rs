@@ -4,10 +4,10 @@
 //! engine's threads never take the GIL: a Python object that they drop is released later, by a
 //! thread that has it.
 //!
-//! `group`, `request`, `window`, `ep` and `gemm` are the classes and functions that Python sees,
-//! and `connect` and `exit` join and leave a job. Below them, `argument` and `buffer` convert
-//! arguments, `error` converts errors, and `wait`, `mutex` and `shutdown` deal with threads and the
-//! GIL.
+//! `group`, `request`, `window`, `ep`, `gemm` and `moe` are the classes and functions that Python
+//! sees, and `connect` and `exit` join and leave a job. Below them, `argument`, `buffer` and `float`
+//! convert arguments, `error` converts errors, `threads` chooses the threads that compute, and
+//! `wait`, `mutex` and `shutdown` deal with Python's threads and the GIL.
 
 mod argument;
 mod buffer;
@@ -16,12 +16,15 @@ mod connect;
 mod ep;
 mod error;
 mod exit;
+mod float;
 mod gemm;
 mod group;
+mod moe;
 mod mutex;
 mod request;
 mod shutdown;
 mod store;
+mod threads;
 mod wait;
 mod window;
 
@@ -37,5 +40,6 @@ fn _tenon(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<window::Window>()?;
     ep::register(module)?;
     gemm::register(module)?;
+    moe::register(module)?;
     exit::register(module)
 }

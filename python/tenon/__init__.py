@@ -35,6 +35,7 @@ __all__ = [
     "connect",
     "ep",
     "gemm",
+    "moe",
 ]
 
 
@@ -108,4 +109,4 @@ class ProtocolError(Error):
 
 
 # These come last, since they raise the errors above.
-from . import ep, gemm  # noqa: E402
+from . import ep, gemm, moe  # noqa: E402

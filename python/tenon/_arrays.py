@@ -53,12 +53,14 @@ def check_shape(name: str, array: object, **sizes: int | None) -> tuple[int, ...
             f"`{name}` must be an array or a tensor, not {type(array).__name__}"
         )
     shape = tuple(shape)
-    if len(shape) != len(sizes) or any(
-        size not in (None, found) for size, found in zip(sizes.values(), shape, strict=True)
-    ):
-        wanted = ", ".join(key if size is None else f"{key}={size}" for key, size in sizes.items())
-        raise InvalidArgumentError(f"`{name}` has shape {shape}, but must have shape ({wanted})")
-    return shape
+    if len(shape) == len(sizes):
+        for size, found in zip(sizes.values(), shape, strict=False):
+            if size is not None and size != found:
+                break
+        else:
+            return shape
+    wanted = ", ".join(key if size is None else f"{key}={size}" for key, size in sizes.items())
+    raise InvalidArgumentError(f"`{name}` has shape {shape}, but must have shape ({wanted})")
 
 
 def new(
@@ -100,14 +102,21 @@ def flat(is_torch: bool, dtype: str, owner: object, span: tuple[int, int]) -> ob
         ) from None
 
 
+def is_tracked(*arrays: object) -> bool:
+    """Whether autograd is recording, and owes any of `arrays` a gradient."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    return any(getattr(array, "requires_grad", False) for array in arrays)
+
+
 def forbid_backward(result: Array, message: str, *inputs: object) -> Array:
     """`result`, such that a backward pass raises `message` if it owes `inputs` a gradient.
 
     Otherwise autograd would take the result for a constant, and leave out that part in silence.
     The mark goes on another tensor of the same memory, since the caller may reuse its `out`.
     """
-    tracked = any(getattr(array, "requires_grad", False) for array in inputs)
-    if tracked and is_tensor(result) and sys.modules["torch"].is_grad_enabled():
+    if is_tracked(*inputs) and is_tensor(result):
         attach = importlib.import_module("tenon._autograd").attach
         return cast(Array, attach(cast(Any, result).detach(), message, *inputs))
     return result

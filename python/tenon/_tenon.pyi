@@ -5,20 +5,30 @@ from typing import Any, Literal, NoReturn, Protocol, TypeAlias, final, overload
 from typing_extensions import Buffer, Self
 
 from . import Received
+from ._weights import Stored
 
 __all__ = [
     "Exchange",
     "Group",
     "Handle",
     "PackedWeights",
+    "QuantisedMemory",
     "Request",
     "RowsMemory",
     "Window",
     "__version__",
     "balanced_placement",
+    "check_experts",
+    "check_weights",
     "connect",
+    "dequantise",
     "footprint",
     "grouped",
+    "local_ids",
+    "quantise",
+    "read_int4",
+    "route",
+    "run_experts",
 ]
 __version__: str
 
@@ -374,14 +384,51 @@ def balanced_placement(load: Iterable[int], ranks: int, slots: int) -> list[list
 
 @final
 class PackedWeights:
-    def __new__(cls, weights: object, shape: tuple[int, ...]) -> Self: ...
+    def __new__(cls, weights: Stored, dtype: str | None) -> Self: ...
+    @property
+    def dtype(self) -> str: ...
 
+@final
+class QuantisedMemory:
+    @property
+    def spans(self) -> list[tuple[int, int]]: ...
+    @property
+    def scale_type(self) -> str: ...
+
+def check_weights(weights: Stored) -> None: ...
+def dequantise(weights: Stored, group: int | None, out: object) -> None: ...
+def quantise(
+    weights: Stored, format: str, group_size: int, zero_points: bool
+) -> QuantisedMemory: ...
+def read_int4(
+    layout: str,
+    values: object,
+    scales: object,
+    zero_points: object,
+    group_size: int,
+    shape: tuple[int, ...],
+) -> QuantisedMemory: ...
 def grouped(
     x: object,
-    weights: object,
-    shape: tuple[int, ...],
+    scales: object,
+    weights: Stored,
     offsets: object,
     counts: object,
     slab_rows: int,
     out: object,
 ) -> None: ...
+
+_Parts: TypeAlias = tuple[Stored, Stored, object, object, tuple[str, str, float, float]]
+
+def check_experts(experts: _Parts) -> None: ...
+def run_experts(
+    experts: _Parts,
+    tokens: object,
+    ids: object,
+    weights: object,
+    out: object,
+    exchange: Exchange | None,
+    fp8: bool,
+) -> None: ...
+def local_ids(ids: object, first: int, count: int, last: int, out: object) -> None: ...
+def route(routing: dict[str, object], logits: object, ids: object, weights: object) -> None: ...

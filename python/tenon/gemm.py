@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import importlib
+from collections.abc import Iterable
+from itertools import islice
+from typing import TypeVar, cast
 
-from tenon import InvalidArgumentError, _arrays, _tenon
+from tenon import InvalidArgumentError, _arrays, _tenon, _weights
 from tenon._arrays import check_shape
+from tenon._weights import PackedWeights, QuantisedWeights, quantise
 
-__all__ = ["PackedWeights", "grouped"]
+__all__ = ["PackedWeights", "QuantisedWeights", "grouped", "quantise"]
 
 _Array = TypeVar("_Array")
 
-_NO_GRADIENT = "tenon.gemm.grouped has no gradient; to train the experts, use PyTorch's own matmul"
-
-
-class PackedWeights:
-    """A copy of weights, aligned and in the order in which this processor's kernel reads them."""
-
-    def __init__(self, weights: object) -> None:
-        self._shape = check_shape("weights", weights, groups=None, n=None, k=None)
-        self._native = _tenon.PackedWeights(weights, self._shape)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """(groups, n, k)"""
-        return self._shape
+_NO_GRADIENT = (
+    "tenon.gemm.grouped has no gradient with FP8 rows or NumPy operands, nor for `out` or the "
+    "scales of quantised weights; pass plain tensors, or detach what is not to be trained"
+)
 
 
 def grouped(
@@ -33,21 +27,27 @@ def grouped(
     *,
     offsets: object = None,
     counts: object = None,
+    scales: object = None,
     out: _Array | None = None,
 ) -> _Array:
     """Multiplies each group of rows of `x` by the transpose of that group's weights.
 
-    `weights` is (groups, n, k) or a `PackedWeights`, and has the type of `x`: float32, float16 or
-    bfloat16. `out` may have any of the three.
+    `weights` is (groups, n, k), and has the type of `x`: float32, float16 or bfloat16. It is
+    contiguous, or a contiguous array with its last two axes swapped, or else a `PackedWeights` or
+    `QuantisedWeights`. `out` may have any of the three types.
 
     With `offsets`, `x` is (rows, k), and group g starts at row `offsets[g]`. It ends at the next
     offset, or after `counts[g]` rows. With `counts` alone, `x` is (groups, slab_rows, k), and group
     g is the first `counts[g]` rows of its slab. Rows in no group are left as they are in `out`, and
     are zeros in a new result.
 
-    It has no gradient, so a backward pass through the result raises `InvalidArgumentError`.
+    With `scales`, the rows are in FP8, as a dispatch gives them. A new result then has the type of
+    the weights. If they are quantised it is bfloat16, or float32 in NumPy.
+
+    Autograd gives gradients for `x` and for plain `weights`, unless the rows are in FP8.
     """
-    groups, n, k = shape = check_shape("weights", weights, groups=None, n=None, k=None)
+    stored = _weights.stored("weights", weights)
+    groups, n, k = stored.shape
     offsets, counts = _listed(offsets), _listed(counts)
     if offsets is not None:
         lead = {"rows": check_shape("x", x, rows=None, k=k)[0]}
@@ -56,15 +56,28 @@ def grouped(
         lead = {"groups": groups, "slab_rows": slab_rows}
     else:
         raise InvalidArgumentError("give `offsets`, `counts` or both, to place the groups")
+    if scales is not None:
+        check_shape("scales", scales, **lead, blocks=-(-k // 128))
     if out is None:
         gapless = counts is None and isinstance(offsets, list) and offsets[:1] == [0]
-        out = _arrays.new(x, (*lead.values(), n), zeros=not gapless)
+        dtype = None if scales is None else _weights.row_type(weights, x)
+        out = _arrays.new(x, (*lead.values(), n), dtype, zeros=not gapless)
     check_shape("out", out, **lead, n=n)
-    if isinstance(weights, PackedWeights):
-        weights = weights._native
-    _tenon.grouped(x, weights, shape, offsets, counts, lead.get("slab_rows", 0), out)
-    return _arrays.forbid_backward(out, _NO_GRADIENT, x, weights)
+    _tenon.grouped(x, scales, stored, offsets, counts, lead.get("slab_rows", 0), out)
+
+    result, constants = out, [out, stored.scales]
+    if _arrays.is_tracked(x, weights):
+        record = importlib.import_module("tenon.torch._gemm").record
+        if scales is None and (recorded := record(out, x, weights, offsets, counts)) is not None:
+            result = cast(_Array, recorded)
+        else:
+            constants += [x, weights]
+    return _arrays.forbid_backward(result, _NO_GRADIENT, scales, *constants)
 
 
 def _listed(numbers: object) -> object:
-    return numbers.tolist() if hasattr(numbers, "tolist") else numbers
+    """`numbers` as a list, which a backward pass can read again whatever the caller does next."""
+    if hasattr(numbers, "tolist"):
+        return numbers.tolist()
+    # The limit makes an endless iterator an error, since no weights have so many groups.
+    return list(islice(numbers, 2**20)) if isinstance(numbers, Iterable) else numbers

@@ -1,8 +1,5 @@
 """Grouped GEMM against matmul."""
 
-import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -24,15 +21,15 @@ def reference(x, weights, spans, fill=0.0):
     return y
 
 
-@pytest.mark.parametrize(
-    ("layout", "spans"),
-    [
-        ({"offsets": OFFSETS}, [(0, 5), (5, 0), (5, 19)]),
-        ({"offsets": np.array([2, 5, 5, 24], np.uint32)}, [(2, 3), (5, 0), (5, 19)]),
-        ({"offsets": torch.tensor([0, 8, 8, 24]), "counts": [5, 0, 9]}, [(0, 5), (8, 0), (8, 9)]),
-        ({"counts": np.array([8, 0, 3])}, [(0, 8), (8, 0), (16, 3)]),
-    ],
-)
+LAYOUTS = [
+    ({"offsets": OFFSETS}, [(0, 5), (5, 0), (5, 19)]),
+    ({"offsets": np.array([2, 5, 5, 24], np.uint32)}, [(2, 3), (5, 0), (5, 19)]),
+    ({"offsets": torch.tensor([0, 8, 8, 24]), "counts": [5, 0, 9]}, [(0, 5), (8, 0), (8, 9)]),
+    ({"counts": np.array([8, 0, 3])}, [(0, 8), (8, 0), (16, 3)]),
+]
+
+
+@pytest.mark.parametrize(("layout", "spans"), LAYOUTS)
 def test_every_layout_matches_matmul_and_leaves_other_rows_alone(layout, spans):
     shape = (24, -1) if "offsets" in layout else (3, 8, -1)
     x, out = X.reshape(shape), np.full((24, 19), 7, np.float32).reshape(shape)
@@ -52,7 +49,9 @@ def test_tensors_of_every_type_match_matmul_packed_or_not(dtype):
     torch.testing.assert_close(wide, exact.float(), atol=1e-4, rtol=0)
     packed = gemm.PackedWeights(weights)
     assert packed.shape == (3, 19, 70)
-    for given in weights, packed:
+    assert torch.equal(packed.dequantise(dtype), weights)
+    transposed = weights.mT.contiguous().mT
+    for given in weights, packed, transposed, gemm.PackedWeights(transposed):
         y = gemm.grouped(x, given, offsets=OFFSETS)
         torch.testing.assert_close(y, wide.to(dtype), atol=0, rtol=0)
 
@@ -77,6 +76,7 @@ def read_only(array):
         ({"x": X.astype(np.float16)}, "`x`.*f(loat)?16"),
         ({"x": X.astype(float), "weights": WEIGHTS.astype(float)}, "f(loat)?64"),
         ({"x": torch.tensor(X).to_sparse()}, "sparse"),
+        ({"weights": WEIGHTS.repeat(2, 1)[:, ::2]}, "`weights` is not contiguous"),
         ({"weights": WEIGHTS[0]}, "groups, n, k"),
         ({"offsets": None}, "`offsets`, `counts` or both"),
         ({"offsets": [0, 9, 5, 24]}, "must not decrease"),
@@ -119,36 +119,115 @@ def test_other_threads_run_meanwhile():
     assert half_done.is_set()
 
 
-def test_a_forked_child_multiplies_without_its_parents_threads():
-    program = """
-import os, signal, numpy as np
-from tenon import gemm
-x = np.ones((256, 512), np.float32)
-def check():
-    signal.alarm(60)
-    assert (gemm.grouped(x, x[None], offsets=[0, 256]) == 512).all()
-check()
-if child := os.fork():
-    assert os.waitpid(child, 0)[1] == 0
-check()
-"""
-    environment = {**os.environ, "RAYON_NUM_THREADS": "2"}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+def test_numpy_weights_may_be_transposed():
+    transposed = np.ascontiguousarray(WEIGHTS.swapaxes(1, 2)).swapaxes(1, 2)
+    found, expected = (gemm.grouped(X, given, offsets=OFFSETS) for given in (transposed, WEIGHTS))
+    np.testing.assert_array_equal(found, expected)
+
+
+def gradients(multiply, *operands):
+    """The gradients of `operands`, for a loss that weighs each element differently."""
+    operands = [operand.detach().requires_grad_() for operand in operands]
+    y = multiply(*operands)
+    (y * torch.arange(y.numel()).cos().view(y.shape)).sum().backward()
+    return [operand.grad.double() for operand in operands]
+
+
+def matmul(x, weights, spans):
+    rows = x.flatten(0, -2)
+    y = rows.new_zeros(len(rows), weights.shape[1])
+    for matrix, (start, count) in zip(weights, spans, strict=True):
+        y[start : start + count] = rows[start : start + count] @ matrix.T
+    return y.view(*x.shape[:-1], -1)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize(("layout", "spans"), LAYOUTS)
+def test_gradients_match_pytorchs(layout, spans, dtype, error, is_transposed):
+    x = torch.tensor(X).to(dtype).view((24, 70) if "offsets" in layout else (3, 8, 70))
+    weights = torch.tensor(WEIGHTS).to(dtype)
+    weights = weights.mT.contiguous().mT if is_transposed else weights
+    found = gradients(lambda x, w: gemm.grouped(x, w, **layout), x, weights)
+    expected = gradients(lambda x, w: matmul(x, w, spans), x.double(), weights.double())
+    torch.testing.assert_close(found, expected, atol=error, rtol=error / 5)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("format", ["fp8", "int8", "mxfp4"])
+@pytest.mark.parametrize(("layout", "spans"), LAYOUTS[2:])
+def test_constant_weights_still_give_x_its_gradient(layout, spans, format, is_packed):
+    x = torch.tensor(X).view((24, 70) if "offsets" in layout else (3, 8, 70))
+    weights = gemm.quantise(torch.tensor(WEIGHTS), format)
+    plain = weights.dequantise().double()
+    weights = gemm.PackedWeights(weights, torch.float32) if is_packed else weights
+    found = gradients(lambda x: gemm.grouped(x, weights, **layout), x)
+    expected = gradients(lambda x: matmul(x, plain, spans), x.double())
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("trained", range(2))
-def test_a_backward_pass_through_the_result_is_an_error_and_not_a_missing_gradient(trained):
+def test_either_operand_trains_alone_and_through_out(trained):
     operands = [torch.tensor(X), torch.tensor(WEIGHTS)]
-    plain = gemm.grouped(*operands, offsets=OFFSETS)
-    operands[trained].requires_grad_()
+    spans = LAYOUTS[0][1]
+    expected = gradients(lambda x, w: matmul(x, w, spans), *operands)[trained]
     for out in (None, torch.empty(24, 19), torch.empty(48, 19).chunk(2)[1]):
-        y = gemm.grouped(*operands, offsets=OFFSETS, out=out)
-        # A graph that hung on `out` would grow with each reuse.
-        assert out is None or (y.data_ptr() == out.data_ptr() and not out.requires_grad)
-        assert torch.equal(y, plain)
-        # As with a residual connection, there is another way to the operand.
-        with pytest.raises(tenon.InvalidArgumentError, match="has no gradient"):
-            (y.sum() + operands[trained].sum()).backward()
+
+        def multiply(operand, out=out):
+            given = [operand if index == trained else operands[index] for index in range(2)]
+            y = gemm.grouped(*given, offsets=iter(OFFSETS), out=out)
+            # A graph that hung on `out` would grow with each reuse.
+            assert out is None or (y.data_ptr() == out.data_ptr() and not out.requires_grad)
+            return y
+
+        (found,) = gradients(multiply, operands[trained])
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     with torch.no_grad():
-        assert not gemm.grouped(*operands, offsets=OFFSETS).requires_grad
-    assert not plain.requires_grad
+        assert not gemm.grouped(
+            operands[0].requires_grad_(), operands[1], offsets=OFFSETS
+        ).requires_grad
+
+
+def trained(values):
+    return torch.tensor(values, requires_grad=True)
+
+
+def with_fp8_rows():
+    x = torch.tensor(X).to(torch.float8_e4m3fn)
+    return gemm.grouped(x, trained(WEIGHTS), offsets=OFFSETS, scales=torch.ones(24, 1))
+
+
+def with_trained_scales():
+    weights = gemm.QuantisedWeights.int8(WEIGHTS.astype(np.int8), trained(WEIGHTS[:, :, 0]))
+    return gemm.grouped(torch.tensor(X), weights, offsets=OFFSETS)
+
+
+def with_numpy_weights():
+    return gemm.grouped(trained(X), WEIGHTS, offsets=OFFSETS)
+
+
+def with_a_trained_out():
+    out = 2 * trained(np.ones((24, 19), np.float32))
+    return gemm.grouped(torch.tensor(X), torch.tensor(WEIGHTS), offsets=[2, 5, 5, 24], out=out)
+
+
+def as_a_second_derivative():
+    x = trained(X)
+    y = gemm.grouped(x, trained(WEIGHTS), offsets=OFFSETS)
+    return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        with_fp8_rows,
+        with_trained_scales,
+        with_numpy_weights,
+        with_a_trained_out,
+        as_a_second_derivative,
+    ],
+)
+def test_what_has_no_gradient_is_an_error_and_not_a_constant(compute):
+    loss = compute().sum()
+    with pytest.raises(tenon.InvalidArgumentError, match=r"has no (gradient|second derivative)"):
+        loss.backward()

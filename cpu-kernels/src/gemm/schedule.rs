@@ -10,12 +10,11 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::Error;
 use super::block::{Block, MOST_PANELS};
 use super::panel::{PANEL, Words};
 use super::product::Product;
-use super::scratch;
 use super::weights::Order;
+use super::{Error, scratch};
 use crate::threads;
 
 /// The most rows in a block. With this many, reading `W` again costs next to nothing, and a stretch

@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 use std::slice;
 
 use pyo3::prelude::*;
-use tenon::{DType, Result};
+use tenon::{DType, E4m3, Result};
 use tenon_collectives::ext::Scalar;
 
 use crate::error::{invalid, type_name};
@@ -72,6 +72,14 @@ impl Buffer {
         Ok(Self { name, start, len, scalar, writable, owner })
     }
 
+    /// Like [`input`](Self::input), for an argument that may be `None`.
+    pub(crate) fn optional(
+        name: &'static str,
+        object: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Option<Self>> {
+        object.map(|object| Self::input(name, object)).transpose()
+    }
+
     /// The memory of the argument `name`, to be written. No other buffer of the call may
     /// [overlap](Self::overlaps) it.
     #[inline]
@@ -85,6 +93,11 @@ impl Buffer {
 
     pub(crate) fn empty(scalar: Scalar) -> Self {
         Self { name: "buffer", start: dangling(), len: 0, scalar, writable: true, owner: None }
+    }
+
+    /// The name of the argument.
+    pub(crate) fn name(&self) -> &'static str {
+        self.name
     }
 
     pub(crate) fn scalar(&self) -> Scalar {
@@ -155,6 +168,21 @@ impl Buffer {
     pub(crate) fn slice_mut<T: tenon::Element>(&mut self) -> Result<&mut [T]> {
         self.expect(Scalar::Real(T::DTYPE))?;
         Ok(bytemuck::cast_slice_mut(self.as_mut()))
+    }
+
+    /// The elements, if they are of the one-byte type that PyTorch calls `name`, or are `uint8`,
+    /// which stands for that type in NumPy and in many checkpoints.
+    pub(crate) fn bytes_of(&self, name: &str) -> Result<&[u8]> {
+        if self.dtype() == Some(DType::U8) || self.scalar.name() == name {
+            return Ok(self.as_ref());
+        }
+        let (argument, scalar) = (self.name, self.scalar);
+        Err(invalid(format!("`{argument}` holds {scalar}, but must hold {name} or uint8")))
+    }
+
+    /// The elements, if they are in FP8.
+    pub(crate) fn e4m3(&self) -> Result<&[E4m3]> {
+        self.bytes_of("float8_e4m3fn").map(bytemuck::cast_slice)
     }
 
     /// Fails unless the elements are of type `scalar`.

@@ -3,10 +3,13 @@
 mod pool;
 mod typed;
 
+use std::any::Any;
+
 use pool::RowsMemory;
 use pyo3::prelude::*;
 use tenon::Result;
 use tenon::ep::{Footprint, Placement, Settings};
+pub(crate) use typed::with_ids;
 use typed::{AnyExchange, Combine, TokenType};
 
 use crate::argument::{Arg, Parse};
@@ -54,7 +57,7 @@ impl Handle {
 }
 
 #[pyclass(frozen, module = "tenon._tenon")]
-struct Exchange {
+pub(crate) struct Exchange {
     /// Only the destructor takes it.
     exchange: Option<InterruptibleMutex<Box<dyn AnyExchange>>>,
     #[pyo3(get)]
@@ -177,6 +180,16 @@ impl Exchange {
 }
 
 impl Exchange {
+    /// Lends `act` the [`tenon::ep::Exchange`], whatever its type of token, for the call `name`.
+    pub(crate) fn lend(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        act: impl FnOnce(&mut dyn Any) -> Result<()> + Send,
+    ) -> PyResult<()> {
+        self.call(py, name, |exchange| act(exchange.as_any()))
+    }
+
     /// Locks the exchange, and runs `act`. Whatever goes wrong fails the exchange on all ranks.
     fn call<V: Send>(
         &self,
@@ -217,7 +230,7 @@ fn parse(all: &Bound<'_, PyAny>) -> Result<(TokenType, Settings)> {
     if let Some(lists) = get(all, "placement")? {
         settings = settings.placement(Placement::new(lists));
     }
-    Ok((TokenType::named(&get::<String>(all, "dtype")?)?, settings))
+    Ok((TokenType::of(get(all, "dtype")?), settings))
 }
 
 /// The fields of `tenon.ep.Footprint`, in its order.

@@ -1,15 +1,40 @@
 //! An exchange whose type of token is known only at run time.
 
+use std::any::Any;
+
 use tenon::ep::{Encoding, Exchange, Footprint, Handle, Rows, Settings};
-use tenon::{DType, E4m3, Error, Float, Group, Result};
+use tenon::{E4m3, Error, Float, Group, Result};
 use tenon_ep::ext::{ExchangeExt, suspend};
 
 use super::pool::{RowsMemory, RowsPool};
 use crate::buffer::Buffer;
 use crate::error::invalid;
+use crate::float::{FloatType, with_float};
+
+/// Evaluates `$body` with `$ids` as the elements of `$buffer`, which may be of either type of id.
+macro_rules! with_ids {
+    ($buffer:expr, $ids:ident => $body:expr) => {
+        with_ids!($buffer, $ids => $body; I32 i32, I64 i64)
+    };
+    ($buffer:expr, $ids:ident => $body:expr; $($variant:ident $id:ty),*) => {
+        match $buffer.dtype() {
+            $(Some(tenon::DType::$variant) => {
+                let $ids = $buffer.slice::<$id>()?;
+                $body
+            })*
+            _ => Err($crate::error::invalid(format!(
+                "`ids` holds {}, but must hold int32 or int64",
+                $buffer.scalar()
+            ))),
+        }
+    };
+}
+pub(crate) use with_ids;
 
 /// The calls of [`Exchange`], on buffers. A buffer of the wrong type is the caller's to `reject`.
 pub(super) trait AnyExchange: Send {
+    /// The [`Exchange`] itself.
+    fn as_any(&mut self) -> &mut dyn Any;
     fn local_experts(&self) -> Vec<u32>;
     fn mode(&self) -> String;
     fn load(&self) -> Vec<u64>;
@@ -40,20 +65,8 @@ pub(super) struct TokenType {
 }
 
 impl TokenType {
-    /// The type that NumPy and PyTorch call `name`.
-    pub(super) fn named(name: &str) -> Result<Self> {
-        match name {
-            "float32" => Ok(Self::of::<f32>()),
-            "float16" => Ok(Self::of::<tenon::f16>()),
-            "bfloat16" => Ok(Self::of::<tenon::bf16>()),
-            _ => {
-                Err(invalid(format!("`dtype` is {name}, but must be float32, float16 or bfloat16")))
-            }
-        }
-    }
-
-    fn of<T: Float>() -> Self {
-        Self { open: open::<T>, footprint: Settings::footprint::<T> }
+    pub(super) fn of(float: FloatType) -> Self {
+        with_float!(float, T => Self { open: open::<T>, footprint: Settings::footprint::<T> })
     }
 }
 
@@ -71,6 +84,10 @@ fn open<T: Float>(group: &mut Group, settings: Settings) -> Result<Box<dyn AnyEx
 }
 
 impl<T: Float> AnyExchange for Typed<T> {
+    fn as_any(&mut self) -> &mut dyn Any {
+        &mut self.exchange
+    }
+
     fn local_experts(&self) -> Vec<u32> {
         self.exchange.local_experts().to_vec()
     }
@@ -161,11 +178,7 @@ fn dispatch<T: Float, R: Encoding<T>>(
     rows: &mut Rows<R>,
 ) -> Result<Handle> {
     let (tokens, weights) = (tokens.slice()?, weights.slice()?);
-    match ids.dtype() {
-        Some(DType::I32) => exchange.dispatch(tokens, ids.slice::<i32>()?, weights, rows),
-        Some(DType::I64) => exchange.dispatch(tokens, ids.slice::<i64>()?, weights, rows),
-        _ => Err(unfit_ids(ids)),
-    }
+    with_ids!(ids, ids => exchange.dispatch(tokens, ids, weights, rows))
 }
 
 fn send_dispatch<T: Float, R: Encoding<T>>(
@@ -173,14 +186,5 @@ fn send_dispatch<T: Float, R: Encoding<T>>(
     [tokens, ids, weights]: &[Buffer; 3],
 ) -> Result<Handle> {
     let (tokens, weights) = (tokens.slice()?, weights.slice()?);
-    let sent = match ids.dtype() {
-        Some(DType::I32) => exchange.send_dispatch::<R, i32>(tokens, ids.slice()?, weights),
-        Some(DType::I64) => exchange.send_dispatch::<R, i64>(tokens, ids.slice()?, weights),
-        _ => Err(unfit_ids(ids)),
-    };
-    Ok(suspend(sent?))
-}
-
-fn unfit_ids(ids: &Buffer) -> Error {
-    invalid(format!("`ids` holds {}, but must hold int32 or int64", ids.scalar()))
+    with_ids!(ids, ids => exchange.send_dispatch::<R, _>(tokens, ids, weights).map(suspend))
 }

@@ -17,10 +17,12 @@ use crate::{install, process, released, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
 const TEST_PACKAGES: [&str; 5] = ["expecttest", "hypothesis", "mypy", "pytest", "pytest-timeout"];
-/// What the examples in `docs/pytorch.md` import. `python/tests/test_recipes.py` runs those.
-const FRAMEWORKS: [&str; 3] = ["accelerate", "lightning", "transformers"];
-/// A skipped test is an error unless its reason starts with this, as in "needs PyTorch 2.14".
-const OTHER_VERSION: &str = "needs PyTorch";
+/// What the examples in `docs/pytorch.md` import, which `python/tests/test_recipes.py` runs, and
+/// the packer of a checkpoint format that `tenon.gemm` reads.
+const FRAMEWORKS: [&str; 4] = ["accelerate", "compressed-tensors", "lightning", "transformers"];
+/// A skipped test is an error unless its reason starts with one of these, as in "needs PyTorch
+/// 2.14". No package can supply a model, which comes from a hub that may be out of reach.
+const ALLOWED_SKIPS: [&str; 2] = ["needs PyTorch", "cannot download"];
 /// The oldest Python that `pyproject.toml` admits.
 const OLDEST_PYTHON: &str = "3.10";
 
@@ -88,7 +90,8 @@ fn pytest(python: &Environment, args: &Args) -> Result<()> {
     let mut pytest = python.command();
     pytest.args(["-m", "pytest", "-rfEs", "--color=no", "-p", "no:cacheprovider", "--durations=5"]);
     if args.short {
-        pytest.args(["-m", "short"]);
+        // These cannot even be collected, since a short run does not install transformers.
+        pytest.args(["-m", "short", "--ignore-glob=*/test_transformers*.py"]);
     }
     pytest.arg(workspace::path("python/tests")).args(&args.pytest);
     let output = process::watch(pytest)?;
@@ -97,11 +100,11 @@ fn pytest(python: &Environment, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// The lines of pytest's `output` for tests that were skipped for any reason but [`OTHER_VERSION`].
-/// Each has the form `SKIPPED [count] file:line: reason`.
+/// The lines of pytest's `output` for tests that were skipped for any reason but
+/// [`ALLOWED_SKIPS`]. Each has the form `SKIPPED [count] file:line: reason`.
 fn wrong_skips(output: &str) -> Vec<&str> {
-    let allowed =
-        |line: &str| line.split_once(": ").is_some_and(|(_, why)| why.starts_with(OTHER_VERSION));
+    let is_allowed = |why: &str| ALLOWED_SKIPS.iter().any(|reason| why.starts_with(reason));
+    let allowed = |line: &str| line.split_once(": ").is_some_and(|(_, why)| is_allowed(why));
     output.lines().filter(|line| line.starts_with("SKIPPED") && !allowed(line)).collect()
 }
 
@@ -124,11 +127,12 @@ mod tests {
     use crate::Task;
 
     #[test]
-    fn only_a_test_for_another_pytorch_may_be_skipped() {
+    fn only_a_test_for_another_pytorch_or_a_missing_model_may_be_skipped() {
         let wrong = "SKIPPED [1] test_a.py:9: could not import 'x': it needs PyTorch";
         let output = format!(
             "SKIPPED [2] test_a.py:3: needs PyTorch 2.14\n{wrong}\n\
-             SKIPPED [1] test_b.py: needs PyTorch before 2.14\n"
+             SKIPPED [1] test_b.py: needs PyTorch before 2.14\n\
+             SKIPPED [3] test_c.py:7: cannot download a/model: no route\n"
         );
         assert_eq!(wrong_skips(&output), [wrong]);
     }

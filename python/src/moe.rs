@@ -1,0 +1,255 @@
+//! The native half of `tenon.moe`, which checks shapes and makes arrays in Python.
+
+use std::any::{Any, TypeId};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use pyo3::prelude::*;
+use tenon::moe::{self, Activation, Gate, Layer, Router};
+use tenon::{Float, Result};
+
+use crate::argument::Arg;
+use crate::buffer::Buffer;
+use crate::ep::{Exchange, with_ids};
+use crate::error::{invalid, raise};
+use crate::float::{FloatType, with_float};
+use crate::gemm::{AnyWeights, Stored};
+use crate::threads::Threads;
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(check_experts, module)?)?;
+    module.add_function(wrap_pyfunction!(run_experts, module)?)?;
+    module.add_function(wrap_pyfunction!(local_ids, module)?)?;
+    module.add_function(wrap_pyfunction!(route, module)?)
+}
+
+/// What Python holds of some experts: `up`, `down`, their biases, and a `tenon.moe._Gating`.
+#[derive(FromPyObject)]
+struct Parts<'py>(
+    Stored<'py>,
+    Stored<'py>,
+    Option<Bound<'py, PyAny>>,
+    Option<Bound<'py, PyAny>>,
+    (Arg<String>, Arg<String>, Arg<f32>, Arg<f32>),
+);
+
+/// The memory of some experts, for one call.
+struct AnyExperts {
+    up: AnyWeights,
+    down: AnyWeights,
+    biases: [Option<Buffer>; 2],
+    gate: Gate,
+    activation: Activation,
+}
+
+impl AnyExperts {
+    fn new(parts: Parts<'_>) -> Result<Self> {
+        let Parts(up, down, up_bias, down_bias, (activation, gate, alpha, limit)) = parts;
+        let activation = activation.named("activation")?.parse();
+        let activation = match activation.map_err(|why| invalid(format!("`activation`: {why}")))? {
+            Activation::ClampedSwiglu { .. } => Activation::ClampedSwiglu {
+                alpha: alpha.named("alpha")?,
+                limit: limit.named("limit")?,
+            },
+            other => other,
+        };
+        Ok(Self {
+            up: AnyWeights::new("up", &up)?,
+            down: AnyWeights::new("down", &down)?,
+            biases: [
+                Buffer::optional("up_bias", up_bias.as_ref())?,
+                Buffer::optional("down_bias", down_bias.as_ref())?,
+            ],
+            gate: gate.named("gate")?.parse().map_err(|why| invalid(format!("`gate`: {why}")))?,
+            activation,
+        })
+    }
+
+    fn overlaps(&self, other: &Buffer) -> bool {
+        self.up.overlaps(other)
+            || self.down.overlaps(other)
+            || self.biases.iter().flatten().any(|bias| bias.overlaps(other))
+    }
+
+    /// The experts, for tokens of `T`. If they are for another type, the error blames `rows`.
+    fn view<T: Float>(&self, rows: &str) -> Result<moe::Experts<'_, T>> {
+        let (up, down) = (self.up.view(rows)?, self.down.view(rows)?);
+        let [up_bias, down_bias] =
+            self.biases.each_ref().map(|bias| bias.as_ref().map(Buffer::slice).transpose());
+        moe::Experts::new(up, down, self.gate, self.activation)?.with_biases(up_bias?, down_bias?)
+    }
+}
+
+/// Raises if the parts of `experts` do not fit each other.
+#[pyfunction]
+fn check_experts(py: Python<'_>, experts: Parts<'_>) -> PyResult<()> {
+    let check = || {
+        let experts = AnyExperts::new(experts)?;
+        let of_bias = experts.biases.iter().flatten().next().map(FloatType::of).transpose()?;
+        let row_type = experts.up.row_type()?.or(experts.down.row_type()?).or(of_bias);
+        with_float!(row_type.unwrap_or(FloatType::F32), T => experts.view::<T>("up").map(drop))
+    };
+    check().map_err(|error| raise(py, error))
+}
+
+/// The arguments of one call of the fused layer.
+struct Call {
+    experts: AnyExperts,
+    tokens: Buffer,
+    ids: Buffer,
+    weights: Buffer,
+    out: Buffer,
+    fp8: bool,
+}
+
+impl Call {
+    /// `exchange` is a [`tenon::ep::Exchange`] of any type.
+    fn run(&mut self, exchange: Option<&mut dyn Any>) -> Result<()> {
+        let Self { experts, tokens, ids, weights, out, fp8 } = self;
+        if experts.overlaps(out) || [&*tokens, ids, weights].iter().any(|one| one.overlaps(out)) {
+            return Err(invalid("`out` overlaps another argument; pass other memory"));
+        }
+        with_float!(FloatType::of(tokens)?, T => with_ids!(ids, ids => with_layer(|layer| {
+            let experts = experts.view::<T>("tokens")?;
+            let (rows, weights, out) = (tokens.slice()?, weights.slice()?, out.slice_mut()?);
+            let Some(exchange) = exchange else {
+                return layer.forward(&experts, rows, ids, weights, out);
+            };
+            let exchange = exchange.downcast_mut().ok_or_else(|| {
+                invalid(format!("`tokens` holds {}, which is not the exchange's type", tokens.scalar()))
+            })?;
+            layer.set_fp8_dispatch(*fp8);
+            layer.forward_over(exchange, &experts, rows, ids, weights, out)
+        })))
+    }
+}
+
+/// Lends `body` this thread's layer for `T`, whose working memory serves all experts.
+fn with_layer<T: Float>(body: impl FnOnce(&mut Layer<T>) -> Result<()>) -> Result<()> {
+    thread_local!(static IDLE: RefCell<BTreeMap<TypeId, Box<dyn Any>>> = RefCell::default());
+    // The layer is taken out, since a signal handler may call this again while `body` waits.
+    let idle = IDLE.with_borrow_mut(|idle| idle.remove(&TypeId::of::<T>()));
+    let mut layer: Box<Layer<T>> =
+        idle.and_then(|layer| layer.downcast().ok()).unwrap_or_else(|| Box::new(Layer::new()));
+    let result = body(&mut layer);
+    IDLE.with_borrow_mut(|idle| idle.insert(TypeId::of::<T>(), layer));
+    result
+}
+
+#[pyfunction]
+fn run_experts(
+    experts: Parts<'_>,
+    tokens: &Bound<'_, PyAny>,
+    ids: &Bound<'_, PyAny>,
+    weights: &Bound<'_, PyAny>,
+    out: &Bound<'_, PyAny>,
+    exchange: Option<&Exchange>,
+    fp8: Arg<bool>,
+) -> PyResult<()> {
+    let py = tokens.py();
+    let parse = || -> Result<Call> {
+        Ok(Call {
+            experts: AnyExperts::new(experts)?,
+            tokens: Buffer::input("tokens", tokens)?,
+            ids: Buffer::input("ids", ids)?,
+            weights: Buffer::input("weights", weights)?,
+            out: Buffer::output("out", out)?,
+            fp8: fp8.named("fp8")?,
+        })
+    };
+    // The call is only borrowed below, so that its buffers are dropped with the GIL.
+    let (mut call, threads) = (parse(), Threads::choose(py));
+    let mut run = |exchange: Option<&mut dyn Any>| {
+        threads.run(|| call.as_mut().map_err(|error| error.clone())?.run(exchange))
+    };
+    match exchange {
+        Some(exchange) => exchange.lend(py, "forward", |exchange| run(Some(exchange))),
+        None => py.detach(|| run(None)).map_err(|error| raise(py, error)),
+    }
+}
+
+/// Numbers the `count` experts from `first` on from 0, and gives every other id as -1. An id below
+/// -1 or above `last` is an error.
+#[pyfunction]
+fn local_ids(
+    ids: &Bound<'_, PyAny>,
+    first: i32,
+    count: i32,
+    last: i32,
+    out: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let number = |id: i64| match i32::try_from(id) {
+        Ok(id @ -1..) if id <= last => {
+            Ok(id.checked_sub(first).filter(|local| (0..count).contains(local)).unwrap_or(-1))
+        }
+        _ => Err(invalid(format!("`ids` holds {id}, but each must be from -1 to {last}"))),
+    };
+    let renumber = || {
+        let (ids, mut out) = (Buffer::input("ids", ids)?, Buffer::output("out", out)?);
+        if out.count() != ids.count() || out.overlaps(&ids) {
+            return Err(invalid("`out` must be other memory of the length of `ids`"));
+        }
+        with_ids!(ids, ids => {
+            for (local, &id) in out.slice_mut()?.iter_mut().zip(ids) {
+                *local = number(id as _)?;
+            }
+            Ok(())
+        })
+    };
+    renumber().map_err(|error| raise(out.py(), error))
+}
+
+/// The settings of `tenon.moe.route`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Routing<'py> {
+    experts: usize,
+    top_k: usize,
+    score: Arg<String>,
+    normalise: Arg<bool>,
+    bias: Option<Bound<'py, PyAny>>,
+    groups: Arg<Option<usize>>,
+    top_groups: Arg<Option<usize>>,
+    scale: Arg<f32>,
+}
+
+#[pyfunction]
+fn route(
+    routing: Routing<'_>,
+    logits: &Bound<'_, PyAny>,
+    ids: &Bound<'_, PyAny>,
+    weights: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let py = logits.py();
+    let route = || {
+        let Routing { experts, top_k, score, normalise, bias, groups, top_groups, scale } = routing;
+        let bias = Buffer::optional("bias", bias.as_ref())?;
+        let mut router = match score.named("score")?.as_str() {
+            "softmax" => Router::softmax(experts, top_k),
+            "sigmoid" => Router::sigmoid(experts, top_k),
+            other => {
+                return Err(invalid(format!(
+                    "`score` is {other:?}, but must be softmax or sigmoid"
+                )));
+            }
+        };
+        router = router.normalise(normalise.named("normalise")?).scale(scale.named("scale")?);
+        if let Some(bias) = &bias {
+            router = router.bias(bias.slice()?);
+        }
+        match (groups.named("groups")?, top_groups.named("top_groups")?) {
+            (Some(groups), Some(top_groups)) => router = router.groups(groups, top_groups),
+            (None, None) => {}
+            _ => return Err(invalid("give both `groups` and `top_groups`, or neither")),
+        }
+        // Python has just made `ids` and `weights`, so they overlap nothing.
+        let (logits, threads) = (Buffer::input("logits", logits)?, Threads::choose(py));
+        let (mut ids, mut weights) =
+            (Buffer::output("ids", ids)?, Buffer::output("weights", weights)?);
+        with_float!(FloatType::of(&logits)?, T => {
+            let (logits, ids, weights) = (logits.slice::<T>()?, ids.slice_mut()?, weights.slice_mut()?);
+            py.detach(|| threads.run(|| router.route(logits, ids, weights)))
+        })
+    };
+    route().map_err(|error| raise(py, error))
+}
