@@ -12,7 +12,7 @@ use serde_json::Value;
 use tenon::{Float, bf16, f16};
 
 use crate::hub::Hub;
-use crate::layer::{Layer, Shape};
+use crate::layer::{Block, Shape};
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
@@ -50,7 +50,7 @@ impl Model {
         })
     }
 
-    pub(crate) fn layer(&self, layer: usize, local: &[u32]) -> Result<Layer> {
+    pub(crate) fn block(&self, layer: usize, local: &[u32]) -> Result<Block> {
         let shape @ Shape { hidden, inner, experts, .. } = self.shape(layer)?;
         let tensor = |part: &str, due: &[usize]| {
             let name = format!("model.layers.{layer}.block_sparse_moe.{part}.weight");
@@ -59,7 +59,7 @@ impl Model {
             ensure!(found == due, "`{name}` has the shape {found:?}, but config.json says {due:?}");
             Ok(tensor)
         };
-        Ok(Layer {
+        Ok(Block {
             shape,
             router: tensor("router.layer", &[experts, hidden])?.read()?,
             up: tensor("input_linear", &[experts, 2 * inner, hidden])?.read_experts(local)?,

@@ -6,21 +6,21 @@ use tenon::ep::{Exchange, Rows};
 use tenon::gpu::gemm::{Gemm, Layout, Weights};
 use tenon::gpu::{KernelSource, Launch, Stream};
 
-use crate::layer::{Layer, Shape};
+use crate::layer::{Block, Shape};
 
 const GATE: KernelSource = KernelSource::new("gate.cu", include_str!("gate.cu"));
 
-/// Like [`Layer::forward`], with the experts on the GPU of `stream`.
+/// Like [`Block::forward`], with the experts on the GPU of `stream`.
 pub(crate) fn forward(
-    layer: &Layer,
+    block: &Block,
     exchange: &mut Exchange<bf16, Stream>,
     stream: &Stream,
     states: &[f32],
 ) -> Result<Vec<f32>> {
-    let (Shape { hidden, inner, .. }, local) = (layer.shape, exchange.local_experts().len());
+    let (Shape { hidden, inner, .. }, local) = (block.shape, exchange.local_experts().len());
     let (mut gemm, gate) = (Gemm::new(stream)?, stream.gpu().kernel(&GATE, "gate")?);
-    let (up, down) = (stream.upload(&layer.up)?, stream.upload(&layer.down)?);
-    let (ids, weights) = layer.route(states)?;
+    let (up, down) = (stream.upload(&block.up)?, stream.upload(&block.down)?);
+    let (ids, weights) = block.route(states)?;
     let (ids, weights) = (stream.upload(&ids)?, stream.upload(&weights)?);
     let mut tokens = stream.upload(&Vec::from_iter(states.iter().copied().map(bf16::from_f32)))?;
 

@@ -5,7 +5,8 @@
 //!         --input examples/moe_layer/granite-layer0.safetensors --output out.safetensors
 //!
 //! With no arguments it runs on seeded random weights, and checks itself against one process.
-//! [`layer`] is the part to copy, or with `--device cuda`, [`gpu`]. The rest reads checkpoints.
+//! [`layer`] is the part to copy, or with `--device cuda`, [`gpu`]. The rest reads checkpoints,
+//! and checks the result.
 //!
 //! `granite-layer0.safetensors` holds 49 tokens of English as they reach the first block of that
 //! model (by IBM, under Apache-2.0), and the block's `output` in f32 from transformers 5.27.
@@ -14,6 +15,7 @@ mod checkpoint;
 mod gpu;
 mod hub;
 mod layer;
+mod reference;
 
 use std::path::{Path, PathBuf};
 
@@ -26,7 +28,6 @@ use tenon::gpu::Gpu;
 use tenon::{Config, Group, Operation};
 
 use crate::checkpoint::{Model, Tensor};
-use crate::layer::{Layer, Shape, random};
 
 /// Rounding to bf16 between the stages costs about a third of this.
 const TOLERANCE: f64 = 0.01;
@@ -78,10 +79,10 @@ fn main() -> Result<()> {
 fn run(world: &mut Group, args: &Args) -> Result<()> {
     let (rank, ranks) = (world.rank(), world.size());
     let model = args.model.as_deref().map(Model::open).transpose()?;
-    let shape = model.as_ref().map_or(Ok(Shape::SMALL), |model| model.shape(args.layer))?;
+    let shape = model.as_ref().map_or(Ok(reference::SHAPE), |model| model.shape(args.layer))?;
     let (dimensions, states) = match &args.input {
         Some(path) => read(path, "hidden_states")?,
-        None => (vec![50, shape.hidden], random(0, 50 * shape.hidden)),
+        None => (vec![50, shape.hidden], reference::random(0, 50 * shape.hidden)),
     };
     let hidden = shape.hidden;
     ensure!(
@@ -90,9 +91,9 @@ fn run(world: &mut Group, args: &Args) -> Result<()> {
     );
 
     let placement = Placement::even(shape.experts, ranks);
-    let layer = match &model {
-        Some(model) => model.layer(args.layer, placement.experts_of(rank))?,
-        None => Layer::random(shape, placement.experts_of(rank)),
+    let block = match &model {
+        Some(model) => model.block(args.layer, placement.experts_of(rank))?,
+        None => reference::block(placement.experts_of(rank)),
     };
     let tokens = states.len() / hidden;
     let most = tokens.div_ceil(ranks).max(1);
@@ -104,9 +105,9 @@ fn run(world: &mut Group, args: &Args) -> Result<()> {
     let mine = if args.device == "cuda" {
         let stream = Gpu::open(rank % Gpu::count()?.max(1))?.stream()?;
         let mut exchange = Exchange::on(world, settings, &stream)?;
-        gpu::forward(&layer, &mut exchange, &stream, &states[share(rank)])?
+        gpu::forward(&block, &mut exchange, &stream, &states[share(rank)])?
     } else {
-        layer.forward(&mut Exchange::new(world, settings)?, &states[share(rank)])?
+        block.forward(&mut Exchange::new(world, settings)?, &states[share(rank)])?
     };
     let counts: Vec<_> = (0..ranks).map(|rank| share(rank).len()).collect();
     let mut output = vec![0.0; states.len()];
@@ -123,8 +124,7 @@ fn run(world: &mut Group, args: &Args) -> Result<()> {
         if let Some(path) = &args.expect {
             compare(&output, &read(path, "output")?.1, &path.to_string_lossy())?;
         } else if model.is_none() {
-            let all = Vec::from_iter(0..experts as u32);
-            compare(&output, &Layer::random(shape, &all).reference(&states), "one process")?;
+            compare(&output, &reference::forward(&states), "one process")?;
         }
     }
     Ok(world.barrier()?)
