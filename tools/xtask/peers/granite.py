@@ -60,14 +60,14 @@ class Steps:
     def run(self, start: int, end: int, cache: object = None) -> tuple[float, object]:
         """Returns the slowest rank's seconds for these tokens, and the attention's cache."""
         self.in_experts, began = 0.0, time.perf_counter()
-        output = self.model(self.text[:, start:end], past_key_values=cache, logits_to_keep=1)
+        output = self.model(self.text[:, start:end], cache=cache, logits_to_keep=1)
         seconds = torch.tensor([time.perf_counter() - began, self.in_experts])
         if dist.is_initialized():
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
         whole, experts = seconds.tolist()
         self.elapsed += whole
         self.predictions.append(bool(output.logits[0, -1].argmax() == self.text[0, end]))
-        return experts if self.only_experts else whole, output.past_key_values
+        return experts if self.only_experts else whole, output.cache
 
     def decode(self, cache: object) -> list[float]:
         positions = range(SHORT_PROMPT, SHORT_PROMPT + DECODE_WARM_UP + DECODE_STEPS)
