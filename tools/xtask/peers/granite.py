@@ -18,7 +18,7 @@ import huggingface_hub
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.distributed import DistributedConfig
+from transformers.distributed.configuration_utils import DistributedConfig
 
 import method
 from grouped_gemm import give_up

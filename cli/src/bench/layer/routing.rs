@@ -51,6 +51,11 @@ mod tests {
     }
 
     #[test]
+    fn the_picks_are_those_of_the_peers_driver() {
+        assert_eq!(Routing::new(1, 2, 64, 3).unwrap().ids, [22, 58, 6, 38, 55, 47]);
+    }
+
+    #[test]
     fn the_calls_of_one_token_spread_over_the_experts() {
         let ids = (0..6).flat_map(|call| Routing::new(call, 1, 64, 6).unwrap().ids);
         assert!(HashSet::<i32>::from_iter(ids).len() >= 24);

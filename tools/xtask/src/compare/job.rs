@@ -54,9 +54,9 @@ impl Job {
         matches!(self, Self::PyTorch(..) | Self::Granite(_))
     }
 
-    /// A round of Granite takes minutes on a processor without bf16 arithmetic.
+    /// A round of the layer or of Granite takes a minute or so on a processor without bf16 arithmetic.
     pub(crate) fn most_rounds(self) -> usize {
-        if matches!(self, Self::Granite(_)) { 3 } else { usize::MAX }
+        if matches!(self, Self::Layer(_) | Self::Granite(_)) { 3 } else { usize::MAX }
     }
 
     /// The job as a sweep does it, with nothing but the size changing from one size to the next.

@@ -63,7 +63,7 @@ const SWEEPS: usize = 3;
 /// Measures Tenon against Open MPI, Gloo, PyTorch, DeepSpeed, zentorch and transformers, installing them if need be
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How many times to run Tenon and the peers in turn. Granite's cases stop at 3
+    /// How many times to run Tenon and the peers in turn. The expert layer and Granite stop at 3
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
 
