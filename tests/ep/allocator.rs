@@ -14,6 +14,7 @@ static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
+    pub(crate) static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
     pub(crate) static LARGEST: Cell<usize> = const { Cell::new(0) };
     /// How many large allocations this thread is granted before one is refused. That resets it.
     pub(crate) static REFUSE_AFTER: Cell<Option<usize>> = const { Cell::new(None) };
@@ -30,6 +31,7 @@ fn admit(layout: Layout) -> bool {
             return false;
         }
     }
+    ALLOCATIONS.set(ALLOCATIONS.get() + 1);
     LARGEST.set(LARGEST.get().max(layout.size()));
     PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed).wrapping_add(layout.size()), Relaxed);
     true

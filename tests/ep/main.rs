@@ -7,6 +7,7 @@ mod common;
 mod costs;
 mod faults;
 mod handles;
+mod layer;
 mod memory;
 mod placement;
 mod shapes;

@@ -4,27 +4,23 @@
 //! one. Then `k` is taken a *stretch* at a time, and for each panel:
 //!
 //! 1. The stretch is transposed into the first-level cache, unless the weights are packed.
-//! 2. A few rows multiply it *directly*, widening the weights in registers. For more rows it is
-//!    widened once, still within that cache, and each *strip* of rows multiplies that.
+//! 2. The first *strip* of up to four rows multiplies it, widening the weights in registers.
+//! 3. Any further strips multiply the widened weights, which the first has left in that cache.
 //!
 //! Meanwhile the next block's weights are [prefetched](super::prefetch), so `W` leaves memory once.
 
 use std::ops::Range;
-use std::ptr;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::code::{Code, MIDDLE};
 use super::convert;
-use super::kernel::{Strip, TURN};
+use super::kernel::{FIRST_STRIP, Multiply, Strip, TURN};
 use super::panel::{DEPTH, PADDING, PANEL, Words};
 use super::prefetch::Prefetch;
 use super::product::Product;
 use super::weights::{Order, Plane};
 use crate::rows::SCALE_BLOCK;
-
-/// The most panels in a block.
-pub(super) const MOST_PANELS: usize = 8;
 
 /// The scales of weights that have none.
 static ONES: Words = Words::splat(1f32.to_bits());
@@ -123,12 +119,13 @@ impl Block<'_> {
         self.load_scales(&mut buffers);
 
         let (k, per_word) = (w.k().next_multiple_of(PADDING), w.values.code.per_word());
-        let x_scales_stride = w.k().div_ceil(SCALE_BLOCK);
-        let (x_scales, longest_segment) = match x.code {
-            Code::E4m3 => (x.scales[self.rows.start * x_scales_stride..].as_ptr(), SCALE_BLOCK),
-            _ => (ptr::null(), DEPTH),
+        let (x_scales_stride, longest_segment) = match x.code {
+            Code::E4m3 => (w.k().div_ceil(SCALE_BLOCK), SCALE_BLOCK),
+            _ => (0, DEPTH),
         };
+        let x_scales = x.scales[self.rows.start * x_scales_stride..].as_ptr();
         let (stretches, paces) = (k.div_ceil(DEPTH), self.paces());
+        let x_at = |stretch| buffers.x[stretch * rows * self.product.row_room()..].as_ptr().cast();
         let upcoming = || next.map_or(Prefetch::idle(), |next| next.prefetch(0));
         let mut prefetch = upcoming();
 
@@ -147,10 +144,16 @@ impl Block<'_> {
                 let stored = w.values.read(words, w.kernel, buffers.stored, &mut prefetch);
                 let table = |table: &[Words]| table.as_ptr().wrapping_add(index * w.scales.columns);
                 let strip = Strip {
-                    x: buffers.x[stretch * rows * self.product.row_room()..].as_ptr().cast(),
+                    x: x_at(stretch),
+                    next_x: x_at(if panel + 1 < self.panels.end {
+                        stretch
+                    } else {
+                        (stretch + 1) % stretches
+                    }),
                     x_scales,
                     x_scales_stride,
                     w: stored.as_ptr(),
+                    widened: buffers.widened.as_mut_ptr(),
                     scales: if w.scales.columns > 0 { table(buffers.scales) } else { &ONES },
                     zero_points: table(buffers.zero_points),
                     group_shift: w.group_shift,
@@ -158,14 +161,13 @@ impl Block<'_> {
                     end,
                     segment: longest_segment.min(1 << w.group_shift),
                     column: 0,
+                    repeats: 1,
                     sums: buffers.sums[index * rows..].as_mut_ptr(),
                 };
                 prefetch.pace = paces[1];
                 // SAFETY: the strip's buffers were cut to the block's sizes above, and the scales of
                 // `X` were checked with its rows.
-                unsafe {
-                    self.multiply(strip, self.columns(panel).len(), buffers.widened, &mut prefetch)
-                };
+                unsafe { self.multiply(strip, self.columns(panel).len(), &mut prefetch) };
             }
         }
 
@@ -223,11 +225,6 @@ impl Block<'_> {
         self.product.w.values.prefetch(&self.panels, start)
     }
 
-    /// Whether there are so few rows that widening the weights beforehand would not pay.
-    fn is_direct(&self) -> bool {
-        self.rows.len() <= 4
-    }
-
     /// The paces of prefetching while a stretch is transposed, and while it is multiplied. Between
     /// them they fetch as many bytes as the stretch has, at about one rate.
     fn paces(&self) -> [usize; 2] {
@@ -236,15 +233,17 @@ impl Block<'_> {
         let (w, rows) = (&self.product.w, self.rows.len());
         let operands = w.values.code.per_word() / w.kernel.operand.per_word();
         let passes = PANEL / w.kernel.columns;
-        // Transposing a word takes about as long as four multiply-adds across a tile.
+        // Transposing a word takes about as long as six multiply-adds across a tile.
         let transposing = match w.values.order {
             Order::Packed => 0,
-            _ => DUE * 4 / (4 + operands * passes * rows),
+            _ => DUE * 6 / (6 + operands * passes * rows),
         };
-        // The ticks for a turn's worth of words.
-        let ticks = match self.is_direct() {
-            true => TURN * PANEL / w.kernel.decoder(w.values.code).direct[rows - 1].1,
-            false => passes * (TURN + operands * rows.div_ceil(w.kernel.widened.len())),
+        // The ticks for `TURN` words: one a word in the first strip, and one a turn in the others.
+        let ticks = match w.kernel.decoder(w.values.code).direct.get(rows - 1) {
+            Some((_, columns)) => TURN * PANEL / columns,
+            None => {
+                passes * (TURN + operands * (rows - FIRST_STRIP).div_ceil(w.kernel.widened.len()))
+            }
         };
         [transposing, ((DUE - transposing) * TURN).div_ceil(ticks)]
     }
@@ -254,46 +253,45 @@ impl Block<'_> {
     /// # Safety
     ///
     /// The strip's pointers are valid for those rows.
-    unsafe fn multiply(
-        &self,
-        mut strip: Strip,
-        columns: usize,
-        widened: &mut [Words; DEPTH],
-        prefetch: &mut Prefetch,
-    ) {
+    unsafe fn multiply(&self, panel: Strip, columns: usize, prefetch: &mut Prefetch) {
         let (w, rows) = (&self.product.w, self.rows.len());
         let (kernel, decoder) = (w.kernel, w.kernel.decoder(w.values.code));
-        if self.is_direct() {
-            let (multiply, width) = decoder.direct[rows - 1];
-            while strip.column < columns {
-                // SAFETY: the processor has the kernel's instructions, and the caller vouches for
-                // the strip.
-                unsafe { multiply(&strip, prefetch) };
-                strip.column += width;
+        let end = panel.below(rows, kernel.operand).x;
+        let mut run = |multiply: Multiply, strip: &mut Strip, height: usize, width: usize| {
+            let again = if strip.column + width < columns { panel.x } else { panel.next_x };
+            let below = strip.below(strip.repeats * height, kernel.operand);
+            strip.next_x = if below.x < end { below.x } else { again };
+            // SAFETY: the processor has the kernel's instructions, the caller vouches for the rows,
+            // and the heights of the strips add up to those.
+            unsafe { multiply(strip, prefetch) };
+            *strip = below;
+        };
+        if let Some(&(direct, width)) = decoder.direct.get(rows - 1) {
+            let mut column = 0;
+            while column < columns {
+                run(direct, &mut Strip { column, ..panel }, rows, width);
+                column += width;
             }
             return;
         }
-        // The strips' heights differ by one at most, since a short one leaves the processor idle.
-        let strips = rows.div_ceil(kernel.widened.len());
-        let (height, taller) = (rows / strips, rows % strips);
         let is_widened = w.values.code == kernel.operand && kernel.columns == PANEL;
-        while strip.column < columns {
-            let mut next = strip;
-            if !is_widened {
-                // SAFETY: as above, and a tile is no wider than a panel, so its operands fit.
-                unsafe { (decoder.widen)(&strip, widened.as_mut_ptr(), prefetch) };
-                next.w = widened.as_ptr();
+        let rest = if is_widened { rows } else { rows - FIRST_STRIP };
+        // The strips' heights differ by one at most, since a short one leaves the processor idle.
+        let strips = rest.div_ceil(kernel.widened.len());
+        let (height, taller) = (rest / strips, rest % strips);
+        for column in (0..columns).step_by(kernel.columns) {
+            let strip = &mut Strip { column, ..panel };
+            match is_widened {
+                // Strips of widened weights only read them.
+                true => strip.widened = strip.w.cast_mut(),
+                false => run(decoder.keeping, strip, FIRST_STRIP, kernel.columns),
             }
-            for height in (0..strips).map(|index| height + usize::from(index < taller)) {
-                // SAFETY: as above. The heights add up to the block's rows.
-                unsafe { kernel.widened[height - 1](&next, prefetch) };
-                next.x = next.x.wrapping_add(height * self.product.row_room() * PANEL);
-                next.sums = next.sums.wrapping_add(height);
-                if !next.x_scales.is_null() {
-                    next.x_scales = next.x_scales.wrapping_add(height * next.x_scales_stride);
+            for (height, repeats) in [(height + 1, taller), (height, strips - taller)] {
+                if repeats > 0 {
+                    strip.repeats = repeats;
+                    run(kernel.widened[height - 1], strip, height, kernel.columns);
                 }
             }
-            strip.column += kernel.columns;
         }
     }
 }

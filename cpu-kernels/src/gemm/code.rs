@@ -40,6 +40,7 @@ impl Code {
         }
     }
 
+    #[inline(always)]
     pub(super) const fn bits(self) -> usize {
         match self {
             Self::F32 => 32,
@@ -50,11 +51,13 @@ impl Code {
     }
 
     /// The numbers in a word of 32 bits.
+    #[inline(always)]
     pub(super) const fn per_word(self) -> usize {
         32 / self.bits()
     }
 
     /// The bytes that `count` numbers take.
+    #[inline(always)]
     pub(crate) const fn bytes(self, count: usize) -> usize {
         match self.bits() {
             4 => count.div_ceil(2),

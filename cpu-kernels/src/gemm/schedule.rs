@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::block::{Block, MOST_PANELS};
+use super::block::Block;
 use super::panel::{PANEL, Words};
 use super::product::Product;
 use super::weights::Order;
@@ -24,8 +24,9 @@ const MOST_ROWS: usize = 192;
 /// The most memory for a block's rows of `X`, unless one strip needs more.
 const OPERAND_BYTES: usize = 4 << 20;
 
-/// Rows of `X` that take no more than this stay in the second-level cache from panel to panel.
-const CACHED_BYTES: usize = 256 << 10;
+/// The most panels in a block of column-major weights. Theirs lie side by side, and memory is read
+/// best in long runs. In any other order one panel is such a run, and is a block.
+const COLUMN_MAJOR_PANELS: usize = 16;
 
 /// The least [`cost`] that is worth another thread: some tens of microseconds.
 const COST_PER_THREAD: usize = 1 << 21;
@@ -75,12 +76,16 @@ pub(super) fn run_in(products: Products<'_>, scratch: &mut [Words]) {
 pub(super) fn scratch_length(product: &Product<'_>) -> usize {
     match product.m == 0 || product.w.n() == 0 {
         true => 0,
-        false => product.scratch_length(most_rows(product), MOST_PANELS.min(panels(product))),
+        false => product.scratch_length(most_rows(product), most_panels(product)),
     }
 }
 
 fn panels(product: &Product<'_>) -> usize {
     product.w.n().div_ceil(PANEL)
+}
+
+fn most_panels(product: &Product<'_>) -> usize {
+    if product.w.values.order == Order::ColumnMajor { COLUMN_MAJOR_PANELS } else { 1 }
 }
 
 fn most_rows(product: &Product<'_>) -> usize {
@@ -100,17 +105,6 @@ fn cost(product: &Product<'_>, rows: usize, panels: usize) -> usize {
     /// Fetching a weight takes about as long as multiplying it by this many rows.
     const FETCH: usize = 8;
     panels * PANEL * product.w.k().max(1) * (rows + FETCH)
-}
-
-/// The panels that a block of `rows` should have, if there are plenty to go round.
-fn best_width(product: &Product<'_>, rows: usize) -> usize {
-    match product.w.values.order {
-        // Its panels lie side by side, and memory is read best in long runs.
-        Order::ColumnMajor => MOST_PANELS,
-        _ if rows * product.operand_room() * size_of::<Words>() <= CACHED_BYTES => 1,
-        // Each stretch of `X` has to come from further away, and should serve several panels.
-        _ => MOST_PANELS / 2,
-    }
 }
 
 /// The line on which the blocks of a call lie.
@@ -157,7 +151,7 @@ impl Line {
         for product in products.iter() {
             for rows in bands(&product) {
                 let (panels, per_panel) = (panels(&product), cost(&product, rows.len(), 1));
-                let width = best_width(&product, rows.len()).min((self.grain() / per_panel).max(1));
+                let width = most_panels(&product).min((self.grain() / per_panel).max(1));
                 let (band, per_block) = (position, width * per_panel);
                 position += panels * per_panel;
 

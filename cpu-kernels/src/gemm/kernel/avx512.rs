@@ -3,12 +3,13 @@
 //! Every quantised value is exact in `bf16`. So both widen weights to pairs of `bf16`, with tables
 //! where they can, and the one that multiplies `f32` then splits the pairs.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use bytemuck::cast;
 
-use super::simd::{HIGH_HALF, Simd};
+use super::simd::{HIGH_HALF, Simd, table};
 use crate::gemm::code::{Code, E2M1};
 
 /// Needs AVX-512 F and BW.
@@ -56,6 +57,12 @@ impl Simd for Avx512 {
         // SAFETY: the caller vouches for the instruction.
         unsafe { _mm512_fmadd_ps(a, b, c) }
     }
+
+    #[inline(always)]
+    unsafe fn settle(sums: __m512) -> __m512 {
+        // SAFETY: the caller vouches for the registers.
+        unsafe { settle(sums) }
+    }
 }
 
 impl Simd for Avx512Bf16 {
@@ -98,6 +105,12 @@ impl Simd for Avx512Bf16 {
     }
 
     #[inline(always)]
+    unsafe fn settle(sums: __m512) -> __m512 {
+        // SAFETY: the caller vouches for the registers.
+        unsafe { settle(sums) }
+    }
+
+    #[inline(always)]
     unsafe fn dot(x: __m512, w: __m512, sums: __m512) -> __m512 {
         // SAFETY: the caller vouches for the instruction, and any bits are valid in either type.
         unsafe {
@@ -110,24 +123,25 @@ impl Simd for Avx512Bf16 {
     }
 }
 
-/// The `bf16` of `$value` for each `$index` of five bits, which is all that `vpermw` looks at.
-macro_rules! table {
-    ($index:ident => $value:expr) => {{
-        let (mut table, mut $index) = ([0; 32], 0);
-        while $index < table.len() {
-            table[$index] = (f32::to_bits($value) >> 16) as u16;
-            $index += 1;
-        }
-        table
-    }};
+/// See [`Simd::settle`].
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle(mut sums: __m512) -> __m512 {
+    // SAFETY: it is only a comment.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nostack, preserves_flags)) };
+    sums
 }
 
-const FIVE_BIT_INTEGERS: [u16; 32] = table!(index => ((index as i8) << 3 >> 3) as f32);
-const E2M1_TWICE: [u16; 32] =
-    table!(index => if index & 8 == 0 { E2M1[index % 8] } else { -E2M1[index % 8] });
+// These tables are for `vpermw`, which looks at five bits of an index.
+const FIVE_BIT_INTEGERS: [u16; 32] = table!(32, index => bf16(((index as i8) << 3 >> 3) as f32));
+const E2M1_TWICE: [u16; 32] = table!(32, index => bf16(E2M1[index % 8]) | (index as u16 & 8) << 12);
 /// NaN, and then zero and the subnormals of FP8.
 const E4M3_EXCEPTIONS: [u16; 32] =
-    table!(index => if index == 0 { f32::NAN } else { (index - 1) as f32 / 512.0 });
+    table!(32, index => bf16(if index == 0 { f32::NAN } else { (index - 1) as f32 / 512.0 }));
+
+const fn bf16(exact: f32) -> u16 {
+    (exact.to_bits() >> 16) as u16
+}
 
 /// Two bytes of each word, at the bottom of its two halves.
 #[inline]

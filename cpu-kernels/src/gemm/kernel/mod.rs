@@ -14,6 +14,7 @@ mod simd;
 use std::fmt;
 use std::sync::LazyLock;
 
+use self::microkernel::{Stored, WIDTH};
 pub(super) use self::microkernel::{Strip, TURN};
 use self::portable::Portable;
 use self::simd::Simd;
@@ -47,12 +48,12 @@ pub struct Kernel {
 pub(super) struct Decoder {
     /// Widen as they multiply, by strips of 1, 2, 3 and 4 rows. Each has the columns in its tile.
     pub(super) direct: [(Multiply, usize); 4],
-    /// Widens a strip's weights into a buffer.
-    pub(super) widen: unsafe fn(&Strip, *mut Words, &mut Prefetch),
+    /// Multiplies [`FIRST_STRIP`] rows in the same way, and keeps the widened weights.
+    pub(super) keeping: Multiply,
 }
 
-/// The vectors across a tile of several rows.
-const WIDTH: usize = 2;
+/// The rows of the strip that widens weights for others. With these its registers have room for that.
+pub(super) const FIRST_STRIP: usize = 4;
 
 /// The kernel of a [`Simd`], if this processor can run it.
 macro_rules! kernel {
@@ -60,32 +61,29 @@ macro_rules! kernel {
         $name:literal, $simd:ty, heights: [$($height:literal),*], codes: [$($code:ident),*],
         transpose: $transpose:ty, features: [$($feature:tt),*]
     ) => {{
-        /// The vectors across a tile of one or two rows. Each is a chain of dependent additions, and
-        /// more chains hide more of their latency.
-        const WIDER: usize = if PANEL / <$simd>::LANES < 4 { PANEL / <$simd>::LANES } else { 4 };
+        /// The parts of a tile of one or two rows. Each vector of sums is a chain of dependent
+        /// additions, and more chains hide more of their latency.
+        const PARTS: usize = if PANEL > WIDTH * <$simd>::LANES { 2 } else { 1 };
 
         $(#[target_feature(enable = $feature)])*
-        unsafe fn direct<const CODE: usize, const HEIGHT: usize, const WIDTH: usize>(
+        unsafe fn direct<const CODE: usize, const HEIGHT: usize, const PARTS: usize>(
             strip: &Strip,
             prefetch: &mut Prefetch,
         ) {
-            let code = const { Code::OF_WEIGHTS[CODE] };
             // SAFETY: the caller vouches for the features and the strip.
-            unsafe { microkernel::multiply::<$simd, HEIGHT, WIDTH, false>(code, strip, prefetch) }
+            unsafe { microkernel::multiply::<$simd, Stored<CODE, false>, HEIGHT, PARTS>(strip, prefetch) }
+        }
+
+        $(#[target_feature(enable = $feature)])*
+        unsafe fn keeping<const CODE: usize>(strip: &Strip, prefetch: &mut Prefetch) {
+            // SAFETY: the caller vouches for the features and the strip.
+            unsafe { microkernel::multiply::<$simd, Stored<CODE, true>, FIRST_STRIP, 1>(strip, prefetch) }
         }
 
         $(#[target_feature(enable = $feature)])*
         unsafe fn widened<const HEIGHT: usize>(strip: &Strip, prefetch: &mut Prefetch) {
-            let code = <$simd>::OPERAND;
             // SAFETY: the caller vouches for the features and the strip.
-            unsafe { microkernel::multiply::<$simd, HEIGHT, WIDTH, true>(code, strip, prefetch) }
-        }
-
-        $(#[target_feature(enable = $feature)])*
-        unsafe fn widen<const CODE: usize>(strip: &Strip, to: *mut Words, prefetch: &mut Prefetch) {
-            let code = const { Code::OF_WEIGHTS[CODE] };
-            // SAFETY: the caller vouches for the features, the strip and the buffer.
-            unsafe { microkernel::widen::<$simd, WIDTH>(code, strip, to, prefetch) }
+            unsafe { microkernel::repeat::<$simd, HEIGHT>(strip, prefetch) }
         }
 
         $(#[target_feature(enable = $feature)])*
@@ -101,14 +99,14 @@ macro_rules! kernel {
         }
 
         const fn decoder<const CODE: usize>() -> Decoder {
-            let (wider, wide) = (WIDER * <$simd>::LANES, WIDTH * <$simd>::LANES);
+            let columns = WIDTH * <$simd>::LANES;
             let direct: [(Multiply, usize); 4] = [
-                (direct::<CODE, 1, WIDER>, wider),
-                (direct::<CODE, 2, WIDER>, wider),
-                (direct::<CODE, 3, WIDTH>, wide),
-                (direct::<CODE, 4, WIDTH>, wide),
+                (direct::<CODE, 1, PARTS>, PARTS * columns),
+                (direct::<CODE, 2, PARTS>, PARTS * columns),
+                (direct::<CODE, 3, 1>, columns),
+                (direct::<CODE, 4, 1>, columns),
             ];
-            Decoder { direct, widen: widen::<CODE> }
+            Decoder { direct, keeping: keeping::<CODE> }
         }
 
         static KERNEL: Kernel = Kernel {

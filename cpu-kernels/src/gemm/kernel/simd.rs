@@ -42,6 +42,13 @@ pub(super) trait Simd {
         // SAFETY: the caller's promise.
         unsafe { Self::multiply_add(x, w, sums) }
     }
+
+    /// Has the compiler finish `sums` here, in a register. Left to itself it does a whole turn's loads
+    /// first, and spills them to make room.
+    #[inline(always)]
+    unsafe fn settle(sums: Self::Vector) -> Self::Vector {
+        sums
+    }
 }
 
 /// Vectors in which words are transposed. As for [`Simd`], the processor must have them.
@@ -53,3 +60,19 @@ pub(super) trait Transpose: Simd {
 
 /// The second `bf16` of a word is an `f32` once the first is masked off. The first takes a shift.
 pub(super) const HIGH_HALF: i32 = -1 << 16;
+
+/// A constant array with `$value` for each `$index`, for an instruction that looks values up.
+#[cfg(target_arch = "x86_64")]
+macro_rules! table {
+    ($length:literal, $index:ident => $value:expr) => {{
+        let (mut table, mut $index) = ([0; $length], 0);
+        while $index < $length {
+            table[$index] = $value;
+            $index += 1;
+        }
+        table
+    }};
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) use table;

@@ -2,9 +2,10 @@
 //!
 //! All three are matrices with a row for each row of `W`, so all are read and packed alike.
 
+use std::array;
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice};
+use bytemuck::{Zeroable, cast, cast_slice};
 
 use crate::gemm::code::Code;
 use crate::gemm::kernel::Kernel;
@@ -156,28 +157,22 @@ impl<'a> Plane<'a> {
 
     /// Fills `to` from column-major floats, whose panels already lie along vectors.
     fn interleave(&self, panel: usize, first_word: usize, to: &mut [Words], cursor: &mut Prefetch) {
-        static PADDING: [u8; 4 * PANEL] = [0; 4 * PANEL];
-        let size = self.code.bytes(1);
+        let (size, mut prefetch) = (self.code.bytes(1), *cursor);
         let length = size * PANEL.min(self.rows - panel * PANEL);
+        // A column of the panel, which is empty in the padding.
         let column = |column: usize| match column < self.columns {
             true => &self.bytes[size * (column * self.rows + panel * PANEL)..][..length],
-            false => &PADDING[..length],
+            false => &[],
         };
-        let mut prefetch = *cursor;
         for (word, to) in (first_word..).zip(to) {
             prefetch.tick();
-            if length < size * PANEL {
-                *to = Words::zeroed();
-            }
             if self.code == Code::F32 {
-                bytemuck::bytes_of_mut(to)[..length].copy_from_slice(column(word));
+                *to = cast(padded::<{ 4 * PANEL }>(column(word)));
                 continue;
             }
-            let (low, high) = (column(2 * word).as_chunks().0, column(2 * word + 1).as_chunks().0);
-            for (to, (&low, &high)) in to.0.iter_mut().zip(low.iter().zip(high)) {
-                *to =
-                    u32::from(u16::from_le_bytes(low)) | u32::from(u16::from_le_bytes(high)) << 16;
-            }
+            let [low, high]: [[u16; PANEL]; 2] =
+                [0, 1].map(|half| cast(padded::<{ 2 * PANEL }>(column(2 * word + half))));
+            *to = cast(array::from_fn::<_, PANEL, _>(|row| [low[row], high[row]]));
         }
         *cursor = prefetch;
     }
@@ -205,4 +200,14 @@ impl<'a> Plane<'a> {
         let to = bytemuck::cast_slice_mut::<_, u8>(buffer).as_chunks_mut().0;
         to.iter_mut().zip(numbers).for_each(|(to, &number)| *to = number);
     }
+}
+
+/// `bytes`, filled up with zeros.
+#[inline(always)]
+fn padded<const LENGTH: usize>(bytes: &[u8]) -> [u8; LENGTH] {
+    bytes.try_into().unwrap_or_else(|_| {
+        let mut all = [0; LENGTH];
+        all[..bytes.len()].copy_from_slice(bytes);
+        all
+    })
 }
