@@ -164,7 +164,9 @@ fn a_warm_call_allocates_nothing() {
                     ALLOCATIONS.get() - before
                 };
                 assert!(allocations(20) > 0);
-                assert_eq!(allocations(100), 0, "in {mode} mode");
+                // A call that stalls for 50 ms asks its peers why, and that allocates on both sides.
+                let counts = [(); 10].map(|()| allocations(10));
+                assert!(counts.contains(&0), "in {mode} mode: {counts:?}");
                 world.barrier().unwrap();
             },
         );

@@ -2,10 +2,9 @@
 //!
 //! All three are matrices with a row for each row of `W`, so all are read and packed alike.
 
-use std::array;
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast, cast_slice};
+use bytemuck::{Zeroable, bytes_of_mut, cast_slice};
 
 use crate::gemm::code::Code;
 use crate::gemm::kernel::Kernel;
@@ -157,22 +156,25 @@ impl<'a> Plane<'a> {
 
     /// Fills `to` from column-major floats, whose panels already lie along vectors.
     fn interleave(&self, panel: usize, first_word: usize, to: &mut [Words], cursor: &mut Prefetch) {
+        static ZEROS: [u8; 4 * PANEL] = [0; 4 * PANEL];
         let (size, mut prefetch) = (self.code.bytes(1), *cursor);
         let length = size * PANEL.min(self.rows - panel * PANEL);
-        // A column of the panel, which is empty in the padding.
         let column = |column: usize| match column < self.columns {
             true => &self.bytes[size * (column * self.rows + panel * PANEL)..][..length],
-            false => &[],
+            false => &ZEROS[..length],
         };
         for (word, to) in (first_word..).zip(to) {
             prefetch.tick();
             if self.code == Code::F32 {
-                *to = cast(padded::<{ 4 * PANEL }>(column(word)));
-                continue;
+                let (numbers, padding) = bytes_of_mut(to).split_at_mut(length);
+                numbers.copy_from_slice(column(word));
+                padding.fill(0);
+            } else if length == 2 * PANEL {
+                // The same call, but here the compiler knows the length.
+                pair_up(&column(2 * word)[..2 * PANEL], &column(2 * word + 1)[..2 * PANEL], to);
+            } else {
+                pair_up(column(2 * word), column(2 * word + 1), to);
             }
-            let [low, high]: [[u16; PANEL]; 2] =
-                [0, 1].map(|half| cast(padded::<{ 2 * PANEL }>(column(2 * word + half))));
-            *to = cast(array::from_fn::<_, PANEL, _>(|row| [low[row], high[row]]));
         }
         *cursor = prefetch;
     }
@@ -202,12 +204,13 @@ impl<'a> Plane<'a> {
     }
 }
 
-/// `bytes`, filled up with zeros.
+/// Makes a word of each 16-bit number of `first` and its partner in `second`, and zeros of the rest.
 #[inline(always)]
-fn padded<const LENGTH: usize>(bytes: &[u8]) -> [u8; LENGTH] {
-    bytes.try_into().unwrap_or_else(|_| {
-        let mut all = [0; LENGTH];
-        all[..bytes.len()].copy_from_slice(bytes);
-        all
-    })
+fn pair_up(first: &[u8], second: &[u8], to: &mut Words) {
+    let mut words = Words::zeroed();
+    let pairs = first.as_chunks().0.iter().zip(second.as_chunks().0);
+    for (word, (&first, &second)) in words.0.iter_mut().zip(pairs) {
+        *word = u32::from(u16::from_le_bytes(first)) | u32::from(u16::from_le_bytes(second)) << 16;
+    }
+    *to = words;
 }
