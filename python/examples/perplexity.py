@@ -1,6 +1,6 @@
 """Measures what quantised experts cost a model: its perplexity on some texts, in each format.
 
-python perplexity.py /usr/share/common-licenses/Apache-2.0 --formats eager tenon int4
+python perplexity.py LICENSE-APACHE --formats eager tenon int4
 """
 
 import argparse
@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--tokens", type=int, default=2048, help="how many to predict of each text")
+    parser.add_argument("--tokens", type=int, default=1024, help="how many to predict of each text")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)

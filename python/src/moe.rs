@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
 use tenon::moe::{self, Activation, Gate, Layer, Router};
-use tenon::{Float, Result};
+use tenon::{Element, Error, Float, Result, ep};
 
 use crate::argument::Arg;
 use crate::buffer::Buffer;
@@ -99,29 +99,53 @@ struct Call {
     ids: Buffer,
     weights: Buffer,
     out: Buffer,
+    share: Option<Share>,
     fp8: bool,
 }
 
 impl Call {
     /// `exchange` is a [`tenon::ep::Exchange`] of any type.
     fn run(&mut self, exchange: Option<&mut dyn Any>) -> Result<()> {
-        let Self { experts, tokens, ids, weights, out, fp8 } = self;
+        let Self { experts, tokens, ids, weights, out, share, fp8 } = self;
         if experts.overlaps(out) || [&*tokens, ids, weights].iter().any(|one| one.overlaps(out)) {
             return Err(invalid("`out` overlaps another argument; pass other memory"));
         }
-        with_float!(FloatType::of(tokens)?, T => with_ids!(ids, ids => with_layer(|layer| {
-            let experts = experts.view::<T>("tokens")?;
-            let (rows, weights, out) = (tokens.slice()?, weights.slice()?, out.slice_mut()?);
-            let Some(exchange) = exchange else {
-                return layer.forward(&experts, rows, ids, weights, out);
-            };
-            let exchange = exchange.downcast_mut().ok_or_else(|| {
-                invalid(format!("`tokens` holds {}, which is not the exchange's type", tokens.scalar()))
-            })?;
-            layer.set_fp8_dispatch(*fp8);
-            layer.forward_over(exchange, &experts, rows, ids, weights, out)
-        })))
+        let local = share.map(|share| share.local_ids(ids)).transpose()?;
+        with_float!(FloatType::of(tokens)?, T => {
+            let (experts, tokens) = (experts.view::<T>("tokens")?, tokens.slice()?);
+            let (weights, out) = (weights.slice()?, out.slice_mut()?);
+            let exchange = exchange.map(|any| any.downcast_mut().ok_or_else(other_type));
+            let exchange = exchange.transpose()?;
+            with_layer(|layer| {
+                layer.set_fp8_dispatch(*fp8);
+                match &local {
+                    Some(ids) => forward(layer, exchange, &experts, tokens, ids, weights, out),
+                    None => with_ids!(ids, ids => {
+                        forward(layer, exchange, &experts, tokens, ids, weights, out)
+                    }),
+                }
+            })
+        })
     }
+}
+
+fn forward<T: Float, I: Element + Into<i64>>(
+    layer: &mut Layer<T>,
+    exchange: Option<&mut ep::Exchange<T>>,
+    experts: &moe::Experts<'_, T>,
+    tokens: &[T],
+    ids: &[I],
+    weights: &[f32],
+    out: &mut [T],
+) -> Result<()> {
+    match exchange {
+        Some(exchange) => layer.forward_over(exchange, experts, tokens, ids, weights, out),
+        None => layer.forward(experts, tokens, ids, weights, out),
+    }
+}
+
+fn other_type() -> Error {
+    invalid("`tokens` does not hold the exchange's `dtype`; give them one type")
 }
 
 /// Lends `body` this thread's layer for `T`, whose working memory serves all experts.
@@ -136,17 +160,17 @@ fn with_layer<T: Float>(body: impl FnOnce(&mut Layer<T>) -> Result<()>) -> Resul
     result
 }
 
+/// With a `share`, the ids are first made local to it.
 #[pyfunction]
-fn run_experts(
-    experts: Parts<'_>,
-    tokens: &Bound<'_, PyAny>,
-    ids: &Bound<'_, PyAny>,
-    weights: &Bound<'_, PyAny>,
+fn run_experts<'py>(
+    experts: Parts<'py>,
+    inputs: (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>),
+    share: Option<Share>,
     out: &Bound<'_, PyAny>,
     exchange: Option<&Exchange>,
     fp8: Arg<bool>,
 ) -> PyResult<()> {
-    let py = tokens.py();
+    let (py, (tokens, ids, weights)) = (out.py(), &inputs);
     let parse = || -> Result<Call> {
         Ok(Call {
             experts: AnyExperts::new(experts)?,
@@ -154,6 +178,7 @@ fn run_experts(
             ids: Buffer::input("ids", ids)?,
             weights: Buffer::input("weights", weights)?,
             out: Buffer::output("out", out)?,
+            share,
             fp8: fp8.named("fp8")?,
         })
     };
@@ -168,33 +193,33 @@ fn run_experts(
     }
 }
 
-/// Numbers the `count` experts from `first` on from 0, and gives every other id as -1. An id below
-/// -1 or above `last` is an error.
-#[pyfunction]
-fn local_ids(
-    ids: &Bound<'_, PyAny>,
-    first: i32,
-    count: i32,
-    last: i32,
-    out: &Bound<'_, PyAny>,
-) -> PyResult<()> {
-    let number = |id: i64| match i32::try_from(id) {
-        Ok(id @ -1..) if id <= last => {
-            Ok(id.checked_sub(first).filter(|local| (0..count).contains(local)).unwrap_or(-1))
-        }
-        _ => Err(invalid(format!("`ids` holds {id}, but each must be from -1 to {last}"))),
-    };
-    let renumber = || {
-        let (ids, mut out) = (Buffer::input("ids", ids)?, Buffer::output("out", out)?);
-        if out.count() != ids.count() || out.overlaps(&ids) {
-            return Err(invalid("`out` must be other memory of the length of `ids`"));
-        }
-        with_ids!(ids, ids => {
-            for (local, &id) in out.slice_mut()?.iter_mut().zip(ids) {
-                *local = number(id as _)?;
+/// A `tenon.torch._moe.Share`: the first expert that is here, their number, and the highest valid id.
+#[derive(Clone, Copy, FromPyObject)]
+struct Share(i32, i32, i32);
+
+impl Share {
+    /// Numbers the experts that are here from 0, and gives every other id as -1.
+    fn local_ids(self, ids: &Buffer) -> Result<Vec<i32>> {
+        let Self(first, count, last) = self;
+        let local = |id: i64| match i32::try_from(id) {
+            Ok(id @ -1..) if id <= last => {
+                Ok(id.checked_sub(first).filter(|local| (0..count).contains(local)).unwrap_or(-1))
             }
-            Ok(())
-        })
+            _ => Err(invalid(format!("`ids` holds {id}, but each must be from -1 to {last}"))),
+        };
+        with_ids!(ids, ids => ids.iter().copied().map(Into::into).map(local).collect())
+    }
+}
+
+#[pyfunction]
+fn local_ids(ids: &Bound<'_, PyAny>, share: Share, out: &Bound<'_, PyAny>) -> PyResult<()> {
+    let renumber = || {
+        let local = share.local_ids(&Buffer::input("ids", ids)?)?;
+        let mut out = Buffer::output("out", out)?;
+        if out.count() != local.len() {
+            return Err(invalid("`out` must have the length of `ids`"));
+        }
+        out.slice_mut().map(|out| out.copy_from_slice(&local))
     };
     renumber().map_err(|error| raise(out.py(), error))
 }

@@ -107,7 +107,7 @@ class Experts:
         if is_tracked and out is None and not fp8:
             return cast(_Array, _autograd().run(self, tokens, ids, weights, exchange))
         native = None if exchange is None else exchange._native
-        _tenon.run_experts(self._parts, tokens, ids, weights, result, native, fp8)
+        _tenon.run_experts(self._parts, (tokens, ids, weights), None, result, native, fp8)
         return _arrays.forbid_backward(result, _NO_GRADIENT, *inputs) if is_tracked else result
 
     def _checked(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu-tanh": partial(functional.gelu, approximate="tanh"),
     "relu2": lambda values: values.relu().square(),
 }
+
+
+class Share(NamedTuple):
+    """The experts that are here, among those that ids can name."""
+
+    first: int
+    experts: int
+    last_id: int
+    """An id above this, or below -1, is an error."""
+
+    def local_ids(self, ids: Tensor) -> Tensor:
+        """Numbers the experts that are here from 0, and gives every other id as -1."""
+        local = torch.empty(ids.shape, dtype=torch.int32, device="cpu")
+        _tenon.local_ids(ids.contiguous(), self, local)
+        return local
 
 
 @dataclass(frozen=True)
@@ -47,7 +63,9 @@ class Steps:
             return ep.combine(exchange, handle, results)
 
         experts = self.up.shape[0]  # type: ignore[attr-defined]
-        sorted_ids, picks = local_ids(ids, 0, experts, experts - 1).flatten().sort(stable=True)
+        sorted_ids, picks = (
+            Share(0, experts, experts - 1).local_ids(ids).flatten().sort(stable=True)
+        )
         # The picks of no expert come first, and are left out.
         starts = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device="cpu"))
         picks = picks[int(starts[0]) :]
@@ -97,16 +115,6 @@ def activate(gating: moe._Gating, projected: Tensor) -> Tensor:
         return ACTIVATIONS[gating.activation](gate) * up
     gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
     return gate * torch.sigmoid(gating.alpha * gate) * (up + 1)
-
-
-def local_ids(ids: Tensor, first: int, count: int, last: int) -> Tensor:
-    """Numbers the `count` experts from `first` on from 0, and gives every other id as -1.
-
-    Raises if an id is below -1 or above `last`.
-    """
-    local = ids.new_empty(ids.shape, dtype=torch.int32)
-    _tenon.local_ids(ids.contiguous(), first, count, last, local)
-    return local
 
 
 def picked_weights(logits: Tensor, ids: Tensor, score: str, normalise: bool) -> Tensor:

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tenon import InvalidArgumentError, _arrays, moe
+from tenon import InvalidArgumentError, _tenon
+from tenon._arrays import check_shape, is_tracked
+from tenon._weights import stored
 from tenon.ep import Exchange
 from tenon.gemm import PackedWeights
-from tenon.torch._moe import Steps, local_ids
+from tenon.torch._moe import Share, Steps
 
 from ._gating import fused_gating, own_function
 
@@ -35,45 +37,62 @@ def forward(module: Any, hidden_states: Tensor, *picks: Tensor, **named: Tensor)
         ids, weights = weights, ids
     block = Block(module)
     # An id that equals the number of experts means none.
-    return block(hidden_states, local_ids(ids, 0, block.experts, block.experts), weights)
+    return block(hidden_states, ids, weights, Share(0, block.experts, block.experts))
 
 
 class Block:
-    """The experts that a module holds at this moment."""
+    """The experts that a module holds at this moment.
+
+    Decoding makes and calls one for each block and token, with cold caches. So this calls the
+    native module itself, which costs less than making and calling a `tenon.moe.Experts`.
+    """
 
     def __init__(self, module: Any) -> None:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise not_covered(module, "a trace cannot record them", "trace with other experts")
-        self._module, names = module, projection_names(module)
-        self._up, self._down = (projection(module, name) for name in names)
-        self.experts = self._up.shape[0]
+        if torch._C._is_tracing():  # type: ignore[attr-defined]
+            raise not_covered(module, "a trace cannot record them", "run them without tracing")
+        up, down = projection_names(module)
+        self._module, self._up, self._down = (
+            module,
+            projection(module, up),
+            projection(module, down),
+        )
+        self.experts, self._width, self._hidden = self._up.shape
         own = self._up.dtype
         self.dtype: torch.dtype = getattr(torch, own) if isinstance(own, str) else own
-        self._biases: list[Any] = [
-            getattr(module, f"{name}_bias").to(self.dtype) if module.has_bias else None
-            for name in names
-        ]
+        self._biases: tuple[Any, Any] = None, None
+        if module.has_bias:
+            up_bias, down_bias = getattr(module, f"{up}_bias"), getattr(module, f"{down}_bias")
+            self._biases = up_bias.to(self.dtype), down_bias.to(self.dtype)
 
     def __call__(
-        self, tokens: Tensor, ids: Tensor, weights: Tensor, exchange: Exchange | None = None
+        self,
+        tokens: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        share: Share,
+        exchange: Exchange | None = None,
     ) -> Tensor:
-        """An id of -1 means none. As in transformers' `grouped_mm`, tokens take the weights' type,
-        which they may not have under autocast."""
-        module, (up_bias, down_bias) = self._module, self._biases
-        arrays = self._up, self._down, up_bias, down_bias
+        """Runs the experts of `share`, which with an `exchange` are those of all its ranks."""
+        if tokens.dtype is not self.dtype:
+            # They can differ under autocast. transformers' `grouped_mm` does the same.
+            return self(tokens.to(self.dtype), ids, weights, share, exchange).to(tokens.dtype)
+        if ids.ndim != 2 or ids.shape != weights.shape or tokens.shape != (len(ids), self._hidden):
+            count, _ = check_shape("hidden_states", tokens, tokens=None, hidden=self._hidden)
+            _, top_k = check_shape("top_k_index", ids, tokens=count, top_k=None)
+            check_shape("top_k_weights", weights, tokens=count, top_k=top_k)
+
+        module, arrays = self._module, (self._up, self._down, *self._biases)
         finish = module._apply_post_expert_norm if module.has_post_expert_norm else None
-        gating = None
-        if finish is None and not _arrays.is_tracked(tokens, weights, *arrays):
-            gating = fused_gating(module, self._up.shape[1])
-        experts: Callable[..., Tensor]
-        if gating is None:
-            experts = Steps(*arrays, own_function(module), finish)
-        else:
-            options: dict[str, Any] = {"up_bias": up_bias, "down_bias": down_bias}
-            experts = moe.Experts(self._up, self._down, **gating._asdict(), **options)
-        if tokens.dtype is self.dtype:
-            return experts(tokens, ids, weights, exchange)
-        return experts(tokens.to(self.dtype), ids, weights, exchange).to(tokens.dtype)
+        can_fuse = finish is None and not is_tracked(tokens, weights, *arrays)
+        if not can_fuse or (gating := fused_gating(module, self._width)) is None:
+            steps = Steps(*arrays, own_function(module), finish)
+            return steps(tokens, share.local_ids(ids), weights, exchange)
+
+        experts = stored("up", self._up), stored("down", self._down), *self._biases, gating
+        inputs = tokens.contiguous(), ids.contiguous(), weights.float().contiguous()
+        output, native = torch.empty_like(inputs[0]), None if exchange is None else exchange._native
+        _tenon.run_experts(experts, inputs, share, output, native, False)
+        return output
 
 
 def projection_names(module: Any) -> tuple[str, str]:

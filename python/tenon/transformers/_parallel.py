@@ -25,7 +25,7 @@ from transformers.distributed.expert_parallel import EPImplementation
 import tenon
 from tenon import _arrays
 from tenon.ep import Exchange
-from tenon.torch._moe import local_ids
+from tenon.torch._moe import Share
 from tenon.torch._operations import Operations
 from tenon.torch._options import connect
 
@@ -44,8 +44,10 @@ class ExpertParallel(EPImplementation):
             problem = f"their mesh is on the device {ep_mesh.device_type}"
             raise not_covered(experts, problem, "hide the accelerator from PyTorch")
         self._module = experts
-        self._first = ep_mesh.get_local_rank() * int(experts.num_experts)
-        self._experts = ep_mesh.size() * int(experts.num_experts)
+        # An id that equals the number of experts means none.
+        local, total = experts.num_experts, ep_mesh.size() * experts.num_experts
+        self._own = Share(ep_mesh.get_local_rank() * local, local, total)
+        self._all = Share(0, total, total)
         self._same_batch = _Peers.of(tp_mesh).group if tp_mesh.size() > 1 else None
         self._owners = None if self.shares_batch else _Peers.of(ep_mesh)
 
@@ -56,7 +58,7 @@ class ExpertParallel(EPImplementation):
         if group is not None and _arrays.is_tracked(tokens, weights):
             tokens, weights = _share(group, tokens, weights)
         if self._owners is None:
-            part = block(tokens, local_ids(ids, self._first, block.experts, self._experts), weights)
+            part = block(tokens, ids, weights, self._own)
         else:
             part = self._exchanged(self._owners, block, tokens, ids, weights)
         if group is None:
@@ -70,13 +72,13 @@ class ExpertParallel(EPImplementation):
         self, owners: _Peers, block: Block, tokens: Tensor, ids: Tensor, weights: Tensor
     ) -> Tensor:
         count, hidden = tokens.shape
-        exchange = owners.exchange(count, hidden, self._experts, ids.shape[1], block.dtype)
+        exchange = owners.exchange(count, hidden, self._all.experts, ids.shape[1], block.dtype)
         with exchange._checking("dispatch"):
-            ids = local_ids(ids, 0, self._experts, self._experts)
+            ids = self._all.local_ids(ids)
         if (group := self._same_batch) is not None:
             ids[: count * group.rank // group.size] = -1
             ids[count * (group.rank + 1) // group.size :] = -1
-        return block(tokens, ids, weights, exchange)
+        return block(tokens, ids, weights, self._all, exchange)
 
 
 class _Peers:

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -50,6 +51,21 @@ def quantise(
         module.config._experts_implementation_internal = "tenon"
         module.register_state_dict_post_hook(_save)
         module.register_load_state_dict_pre_hook(_load)
+    _unmap_checkpoint(model)
+
+
+def _unmap_checkpoint(model: nn.Module) -> None:
+    """Copies the tensors that lie in a checkpoint's file.
+
+    transformers maps the whole file, so the experts' pages stay while any tensor refers to it.
+    """
+    for tensor in chain(model.parameters(), model.buffers()):
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        is_dense = type(local) in (Tensor, nn.Parameter) and local.layout is torch.strided
+        # A storage can be resized only if PyTorch allocated it.
+        if is_dense and local.is_cpu and not local.untyped_storage().resizable():
+            with torch.inference_mode(local.is_inference()):
+                local.data = local.detach().clone()
 
 
 def _is_experts(module: nn.Module) -> bool:
