@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
 from itertools import islice
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tenon import InvalidArgumentError, _arrays, _tenon, _weights
 from tenon._arrays import check_shape
@@ -75,9 +74,9 @@ def grouped(
     return _arrays.forbid_backward(result, _NO_GRADIENT, scales, *constants)
 
 
-def _listed(numbers: object) -> object:
+def _listed(numbers: Any) -> object:  # noqa: ANN401
     """`numbers` as a list, which a backward pass can read again whatever the caller does next."""
     if hasattr(numbers, "tolist"):
         return numbers.tolist()
     # The limit makes an endless iterator an error, since no weights have so many groups.
-    return list(islice(numbers, 2**20)) if isinstance(numbers, Iterable) else numbers
+    return list(islice(numbers, 2**20)) if hasattr(numbers, "__iter__") else numbers
