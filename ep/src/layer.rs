@@ -15,7 +15,8 @@ use crate::{Exchange, Rows};
 /// Runs tokens through the [`Experts`] that they picked, and adds up the weighted results.
 ///
 /// It holds no weights, only working memory, so one serves all the blocks of a model. That memory
-/// grows to what the largest call needs, and after that a call allocates nothing.
+/// grows to what the largest call needs, and after that a call allocates nothing. Each thread
+/// also keeps memory for the GEMM, which it allocates when it first helps.
 ///
 /// A token's output depends on nothing but the token, its picks and their experts. Over an exchange
 /// the placement also fixes the order in which its results are added.
@@ -95,8 +96,8 @@ fn check<T: Float>(
     let (count, hidden) = (exchange.local_experts().len(), exchange.peers.plan.layout.hidden);
     if (experts.count(), experts.hidden()) != (count, hidden) {
         return Err(invalid(format!(
-            "`experts` are {} for tokens of {}, but the exchange gives this rank {count} for tokens \
-             of {hidden}; pass those that `local_experts` lists",
+            "`experts` has {} experts for tokens of {} values, but the exchange gives this rank \
+             {count} for tokens of {hidden}; pass those that `local_experts` lists",
             experts.count(),
             experts.hidden()
         )));

@@ -119,7 +119,7 @@ fn one_ranks_bad_argument_fails_all_and_is_named() {
         world.barrier().unwrap();
     };
     in_both_modes(2, |world, mode| {
-        fails(world, mode, 1, "`experts` are");
+        fails(world, mode, 1, "`experts` has");
         fails(world, mode, 2, "token 1");
         fails(world, mode, 3, "`output` has");
     });

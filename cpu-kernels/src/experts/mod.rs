@@ -42,7 +42,7 @@ impl<'a, T: Float> Experts<'a, T> {
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` if the shapes do not fit together, `hidden` is zero, or `activation` needs a
+    /// `InvalidArgument` if the shapes do not fit together, `hidden` or `inner` is zero, or `activation` needs a
     /// gate that there is not, or has a parameter out of range.
     pub fn new(
         up: Weights<'a, T>,
@@ -101,8 +101,10 @@ fn check_shapes(up: [usize; 3], down: [usize; 3], gate: Gate) -> Result<()> {
             show([experts, rows, hidden])
         )));
     }
-    if hidden == 0 {
-        return Err(Error::invalid_argument("`up` has no columns, but a token needs some values"));
+    if hidden == 0 || inner == 0 {
+        return Err(Error::invalid_argument(format!(
+            "`down` has matrices of {hidden} × {inner}, but neither size may be zero"
+        )));
     }
     Ok(())
 }

@@ -165,7 +165,7 @@ fn every_format_gate_and_activation_matches_f64_on_odd_sizes() {
     let mut rng = Rng::with_seed(1);
     for round in 0..70 {
         let (sizes, tokens) =
-            ([rng.usize(2..6), rng.usize(1..80), rng.usize(0..80)], rng.usize(0..12));
+            ([rng.usize(2..6), rng.usize(1..80), rng.usize(1..80)], rng.usize(0..12));
         Case::<f32>::new(&mut rng, round % 7, sizes, tokens).check(1e-5);
         Case::<bf16>::new(&mut rng, round % 7, sizes, tokens).check(1e-2);
     }

@@ -44,7 +44,7 @@ impl Waves {
         results: &mut [T],
     ) -> Result<()> {
         let (hidden, width) = (experts.hidden(), experts.up.n());
-        let longest = threads::count().saturating_mul(WAVE_BYTES) / size_of::<f32>() / width.max(1);
+        let longest = threads::count().saturating_mul(WAVE_BYTES) / size_of::<f32>() / width;
         let longest = longest.max(LEAST_WAVE).min(results.len() / hidden);
         // Sized for all of `results`, so that the memory does not depend on how many picks were -1.
         first(&mut self.sums, longest.saturating_mul(width))?;
@@ -82,8 +82,8 @@ impl Waves {
         gemm::multiply(x, &up.matrices, up_bias.map(Input::new), layout, Output::new(sums))?;
 
         let activated = &mut cast_slice_mut::<_, T>(&mut self.activated)[..wave.len() * inner];
-        let task = (VALUES_PER_TASK / width.max(1)).max(1);
-        let tasks = activated.chunks_mut((task * inner).max(1)).enumerate();
+        let task = (VALUES_PER_TASK / width).max(1);
+        let tasks = activated.chunks_mut(task * inner).enumerate();
         threads::for_each(tasks.len(), tasks, |(index, activated)| {
             for (row, out) in (index * task..).zip(activated.chunks_mut(inner)) {
                 // Skips the padding between experts.

@@ -187,8 +187,8 @@ impl SortedPicks {
         experts: usize,
         top_k: usize,
     ) -> Result<()> {
-        // An expert is counted two places along. The running sum leaves its first row one place
-        // along, and taking its rows moves that on to the next expert's first.
+        // An expert's picks are counted in `offsets[id + 2]`, so the running sum leaves its first row
+        // in `offsets[id + 1]`. Handing out its rows advances that to the next expert's first.
         let offsets = first(&mut self.offsets, experts.saturating_add(2))?;
         let (tokens, rows) =
             (first(&mut self.tokens, ids.len())?, first(&mut self.rows, ids.len())?);

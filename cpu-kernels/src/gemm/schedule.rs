@@ -116,7 +116,7 @@ struct Line {
 }
 
 impl Line {
-    /// The cost of the smallest claim, and of the largest block that has several panels.
+    /// The most that a block of several panels may cost. The smallest claim is a quarter of this.
     fn grain(&self) -> usize {
         (self.total / (self.threads * BLOCKS_PER_THREAD)).max(COST_PER_THREAD / 8)
     }

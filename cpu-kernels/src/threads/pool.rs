@@ -6,9 +6,9 @@
 //! job. When the caller runs out of work it withdraws the empty seats, so it never waits for a
 //! helper that has not started.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{process, ptr};
@@ -23,13 +23,16 @@ const WORKING: u64 = 1 << 32;
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
-static POOL: Mutex<Option<Pool>> = Mutex::new(None);
+/// The pool of the last process to use one, which is leaked. It is under no lock, since a forked
+/// child could find that held for ever.
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
 
 struct Pool {
     /// The process that has these threads. A forked child starts its own.
     process: u32,
-    helpers: Vec<Thread>,
-    offer: Arc<Offer>,
+    /// A caller holds this for as long as it uses `offer`.
+    helpers: Mutex<Vec<Thread>>,
+    offer: Offer,
 }
 
 #[derive(Default)]
@@ -43,16 +46,19 @@ struct Offer {
 /// Runs `job`, which must not unwind, on this thread and on up to `threads - 1` helpers. It runs
 /// here alone if the helpers are busy with another thread's job, or cannot be started.
 pub(super) fn run(threads: usize, job: Job<'_>) {
-    let Ok(mut pool) = POOL.try_lock() else { return job() };
-    let process = process::id();
-    pool.take_if(|pool| pool.process != process);
-    let pool =
-        pool.get_or_insert_with(|| Pool { process, helpers: Vec::new(), offer: Arc::default() });
-    let seats = pool.grow((threads - 1).min(MOST_HELPERS));
+    let pool = Pool::of_this_process();
+    let Ok(mut helpers) = pool.helpers.try_lock() else { return job() };
+    let wanted = (threads - 1).min(MOST_HELPERS);
+    while helpers.len() < wanted {
+        let builder = thread::Builder::new().name("tenon-kernels".into());
+        let Ok(helper) = builder.spawn(|| help(&pool.offer)) else { break };
+        helpers.push(helper.thread().clone());
+    }
+    let seats = helpers.len().min(wanted);
 
     pool.offer.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
     pool.offer.state.store(seats as u64, Release);
-    pool.helpers[..seats].iter().for_each(Thread::unpark);
+    helpers[..seats].iter().for_each(Thread::unpark);
     job();
     pool.offer.state.fetch_and(!(WORKING - 1), Relaxed);
     // Each helper is in its last piece of work.
@@ -62,16 +68,19 @@ pub(super) fn run(threads: usize, job: Job<'_>) {
 }
 
 impl Pool {
-    /// Starts helpers until there are `wanted`, and returns how many of those there are.
-    fn grow(&mut self, wanted: usize) -> usize {
-        while self.helpers.len() < wanted {
-            let (offer, builder) = (self.offer.clone(), thread::Builder::new());
-            match builder.name("tenon-kernels".into()).spawn(move || help(&offer)) {
-                Ok(helper) => self.helpers.push(helper.thread().clone()),
-                Err(_) => break,
-            }
+    fn of_this_process() -> &'static Self {
+        let process = process::id();
+        // SAFETY: the pointer is null, or is to a pool that is never freed.
+        if let Some(pool) = unsafe { POOL.load(Acquire).as_ref() }
+            && pool.process == process
+        {
+            return pool;
         }
-        self.helpers.len().min(wanted)
+        // Two threads that get here together each make a pool, and only one of those is used again.
+        let (helpers, offer) = Default::default();
+        let pool: &Self = Box::leak(Box::new(Self { process, helpers, offer }));
+        POOL.store(ptr::from_ref(pool).cast_mut(), Release);
+        pool
     }
 }
 

@@ -92,7 +92,7 @@ impl Simd for Avx512Bf16 {
                     let differences = _mm512_sub_epi16(values, _mm512_castps_si512(zero_points));
                     _mm512_permutexvar_epi16(differences, cast(FIVE_BIT_INTEGERS))
                 }
-                Code::E2m1 => _mm512_permutexvar_epi16(nibbles(bits, index), cast(E2M1_TWICE)),
+                Code::E2m1 => _mm512_permutexvar_epi16(nibbles(bits, index), cast(E2M1_REPEATED)),
                 _ => bits,
             })
         }
@@ -134,7 +134,8 @@ fn settle(mut sums: __m512) -> __m512 {
 
 // These tables are for `vpermw`, which looks at five bits of an index.
 const FIVE_BIT_INTEGERS: [u16; 32] = table!(32, index => bf16(((index as i8) << 3 >> 3) as f32));
-const E2M1_TWICE: [u16; 32] = table!(32, index => bf16(E2M1[index % 8]) | (index as u16 & 8) << 12);
+const E2M1_REPEATED: [u16; 32] =
+    table!(32, index => bf16(E2M1[index % 8]) | (index as u16 & 8) << 12);
 /// NaN, and then zero and the subnormals of FP8.
 const E4M3_EXCEPTIONS: [u16; 32] =
     table!(32, index => bf16(if index == 0 { f32::NAN } else { (index - 1) as f32 / 512.0 }));

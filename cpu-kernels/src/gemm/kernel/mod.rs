@@ -52,7 +52,7 @@ pub(super) struct Decoder {
     pub(super) keeping: Multiply,
 }
 
-/// The rows of the strip that widens weights for others. With these its registers have room for that.
+/// The rows of the strip that widens weights for the others. Four leave enough registers for that.
 pub(super) const FIRST_STRIP: usize = 4;
 
 /// The kernel of a [`Simd`], if this processor can run it.

@@ -126,12 +126,13 @@ fn every_int4_layout_gives_the_same_weights() {
     };
     let (in_order, awq) = ([0, 1, 2, 3, 4, 5, 6, 7], [0, 2, 4, 6, 1, 3, 5, 7]);
     let (along_k, points) = (pack(&values, k, in_order), transpose(&zero_points, [n, k / size]));
-    let less_one: Vec<_> = points.iter().map(|point| (point + 15) % 16).collect();
+    let less_one =
+        pack(&points, n, in_order).into_iter().map(|word| word.wrapping_sub(0x1111_1111));
     let (gptq, by_group) = (transpose(&along_k, [n, k / 8]), transpose(&scales, [n, k / size]));
     let along_n = transpose(&pack(&points, n, in_order), [k / size, n.div_ceil(8)]);
 
     for (name, values, scales, zero_points) in [
-        ("gptq", &gptq, &by_group, pack(&less_one, n, in_order)),
+        ("gptq", &gptq, &by_group, less_one.collect()),
         ("GPTQ_v2", &gptq, &by_group, pack(&points, n, in_order)),
         ("awq", &pack(&transpose(&values, [n, k]), n, awq), &by_group, pack(&points, n, awq)),
         ("compressed-tensors", &along_k, &scales, along_n),

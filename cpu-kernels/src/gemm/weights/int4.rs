@@ -150,7 +150,11 @@ impl Tensors {
 
     fn zero_point(self, words: &[i32], row: usize, column: usize) -> u8 {
         match self.layout {
-            Int4Layout::Gptq => (self.along_n(words, row, column) + 1) % 16,
+            Int4Layout::Gptq => {
+                // One was subtracted from all eight at once, so a zero point of 0 has borrowed from
+                // the next.
+                nibble(words[column * self.n.div_ceil(8) + row / 8].wrapping_add(0x1111_1111), row)
+            }
             Int4Layout::GptqV2 | Int4Layout::Awq => self.along_n(words, row, column),
             Int4Layout::CompressedTensors => nibble(words[row / 8 * self.columns + column], row),
         }

@@ -97,7 +97,8 @@ impl<'a> Plane<'a> {
     }
 
     /// Some of a panel's [`words`](Self::words): at most [`DEPTH`], from a multiple of four. Unless
-    /// they are packed, they are put together in `buffer`, and each ticks `prefetch` once.
+    /// they are packed, they are put together in `buffer`, and each ticks `prefetch` once, except at
+    /// the end of the matrix.
     pub(in crate::gemm) fn read<'b>(
         &'b self,
         (panel, words): (usize, Range<usize>),
