@@ -17,7 +17,7 @@ use super::code::{Code, MIDDLE};
 use super::convert;
 use super::kernel::{FIRST_STRIP, Multiply, Strip, TURN};
 use super::panel::{DEPTH, PADDING, PANEL, Words};
-use super::prefetch::Prefetch;
+use super::prefetch::{Prefetch, STREAMS};
 use super::product::Product;
 use super::weights::{Order, Plane};
 use crate::rows::SCALE_BLOCK;
@@ -225,11 +225,36 @@ impl Block<'_> {
         self.product.w.values.prefetch(&self.panels, start)
     }
 
+    /// Whether every strip widens the weights for itself.
+    fn is_direct(&self) -> bool {
+        let (code, rows) = (self.product.w.values.code, self.rows.len());
+        // One instruction widens `bf16`. For a few strips that costs less than keeping the result,
+        // which crowds the first-level cache.
+        let is_cheap = matches!(code, Code::Bf16 | Code::F32) && !self.is_widened();
+        rows <= FIRST_STRIP || is_cheap && rows <= 3 * FIRST_STRIP
+    }
+
+    /// Whether a panel's words are operands already, and as wide as a tile.
+    fn is_widened(&self) -> bool {
+        let w = &self.product.w;
+        w.values.code == w.kernel.operand && w.kernel.columns == PANEL
+    }
+
+    /// The loop, the height and the width of each strip, if they are direct.
+    fn direct_strips(&self) -> impl Iterator<Item = (Multiply, usize, usize)> {
+        let (w, rows) = (&self.product.w, self.rows.len());
+        let direct = &w.kernel.decoder(w.values.code).direct;
+        (0..rows.div_ceil(FIRST_STRIP)).map(move |index| {
+            let height = FIRST_STRIP.min(rows - index * FIRST_STRIP);
+            (direct[height - 1].0, height, direct[height - 1].1)
+        })
+    }
+
     /// The paces of prefetching while a stretch is transposed, and while it is multiplied. Between
     /// them they fetch as many bytes as the stretch has, at about one rate.
     fn paces(&self) -> [usize; 2] {
-        /// What each of the cursor's two streams has to fetch for one `Words` of weights.
-        const DUE: usize = size_of::<Words>() / 2;
+        /// What each of the cursor's streams has to fetch for one `Words` of weights.
+        const DUE: usize = size_of::<Words>() / STREAMS;
         let (w, rows) = (&self.product.w, self.rows.len());
         let operands = w.values.code.per_word() / w.kernel.operand.per_word();
         let passes = PANEL / w.kernel.columns;
@@ -239,9 +264,9 @@ impl Block<'_> {
             _ => DUE * 6 / (6 + operands * passes * rows),
         };
         // The ticks for `TURN` words: one a word in the first strip, and one a turn in the others.
-        let ticks = match w.kernel.decoder(w.values.code).direct.get(rows - 1) {
-            Some((_, columns)) => TURN * PANEL / columns,
-            None => {
+        let ticks = match self.is_direct() {
+            true => self.direct_strips().map(|(_, _, width)| TURN * PANEL / width).sum(),
+            false => {
                 passes * (TURN + operands * (rows - FIRST_STRIP).div_ceil(w.kernel.widened.len()))
             }
         };
@@ -266,15 +291,17 @@ impl Block<'_> {
             unsafe { multiply(strip, prefetch) };
             *strip = below;
         };
-        if let Some(&(direct, width)) = decoder.direct.get(rows - 1) {
-            let mut column = 0;
-            while column < columns {
-                run(direct, &mut Strip { column, ..panel }, rows, width);
-                column += width;
+        if self.is_direct() {
+            for (index, (direct, height, width)) in self.direct_strips().enumerate() {
+                let mut strip = panel.below(index * FIRST_STRIP, kernel.operand);
+                while strip.column < columns {
+                    run(direct, &mut { strip }, height, width);
+                    strip.column += width;
+                }
             }
             return;
         }
-        let is_widened = w.values.code == kernel.operand && kernel.columns == PANEL;
+        let is_widened = self.is_widened();
         let rest = if is_widened { rows } else { rows - FIRST_STRIP };
         // The strips' heights differ by one at most, since a short one leaves the processor idle.
         let strips = rest.div_ceil(kernel.widened.len());

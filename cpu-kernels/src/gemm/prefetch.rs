@@ -4,13 +4,17 @@
 //! follows. So the inner loops *tick* a cursor, which walks through the next weights in the order
 //! in which they lie. Its pace is set so that it reaches their end as the present work ends.
 
+pub(super) const STREAMS: usize = 4;
+
 /// A cursor over some runs of memory at equal distances. It may stray anywhere, since a prefetch
 /// never faults.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetch {
     at: usize,
-    /// A second stream runs this far ahead of the first, since one does not keep memory busy.
-    half: usize,
+    /// One stream does not keep memory busy, so the cursor has four, this far apart.
+    quarter: usize,
+    /// Where the two streams whose turn it is lie from `at`: at zero, or two quarters on.
+    turn: usize,
     /// The end of the present run.
     end: usize,
     length: usize,
@@ -27,21 +31,31 @@ impl Prefetch {
     }
 
     pub(super) fn contiguous(bytes: &[u8]) -> Self {
-        let half = bytes.len() / 2;
+        let quarter = bytes.len() / STREAMS;
         // With no stride, a cursor that arrives early starts again and fetches nothing else.
-        Self { half, ..Self::runs(bytes.as_ptr(), 1, half, 0) }
+        Self { quarter, ..Self::runs(bytes.as_ptr(), 1, quarter, 0) }
     }
 
     /// `count` runs of `length` bytes, which start `stride` apart.
     pub(super) fn runs(start: *const u8, count: usize, length: usize, stride: usize) -> Self {
         let at = start.addr();
-        Self { at, half: count / 2 * stride, end: at + length, length, stride, pace: 0 }
+        Self {
+            at,
+            quarter: count / STREAMS * stride,
+            turn: 0,
+            end: at + length,
+            length,
+            stride,
+            pace: 0,
+        }
     }
 
     #[inline(always)]
     pub(super) fn tick(&mut self) {
-        line(self.at);
-        line(self.at.wrapping_add(self.half));
+        let first = self.at.wrapping_add(self.turn);
+        line(first);
+        line(first.wrapping_add(self.quarter));
+        self.turn ^= 2 * self.quarter;
         self.at = self.at.wrapping_add(self.pace);
         if self.at >= self.end {
             self.next_run();

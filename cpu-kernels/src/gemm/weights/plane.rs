@@ -4,7 +4,8 @@
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, bytes_of_mut, cast_slice};
+use bytemuck::{Zeroable, bytes_of_mut, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
+use wide::{f32x4, u32x4};
 
 use crate::gemm::code::Code;
 use crate::gemm::kernel::Kernel;
@@ -157,27 +158,30 @@ impl<'a> Plane<'a> {
 
     /// Fills `to` from column-major floats, whose panels already lie along vectors.
     fn interleave(&self, panel: usize, first_word: usize, to: &mut [Words], cursor: &mut Prefetch) {
-        static ZEROS: [u8; 4 * PANEL] = [0; 4 * PANEL];
-        let (size, mut prefetch) = (self.code.bytes(1), *cursor);
-        let length = size * PANEL.min(self.rows - panel * PANEL);
-        let column = |column: usize| match column < self.columns {
-            true => &self.bytes[size * (column * self.rows + panel * PANEL)..][..length],
-            false => &ZEROS[..length],
-        };
-        for (word, to) in (first_word..).zip(to) {
+        let (size, per_word) = (self.code.bytes(1), self.code.per_word());
+        let (stride, rows) = (size * self.rows, PANEL.min(self.rows - panel * PANEL));
+        let first = first_word * per_word;
+        let bytes = &self.bytes[first * stride + size * panel * PANEL..];
+        let columns = (self.columns - first).min(to.len() * per_word);
+        let (whole, edge) = to.split_at_mut(if rows == PANEL { columns / per_word } else { 0 });
+
+        let mut prefetch = *cursor;
+        for (to, bytes) in whole.iter_mut().zip(bytes.chunks(per_word * stride)) {
             prefetch.tick();
-            if self.code == Code::F32 {
-                let (numbers, padding) = bytes_of_mut(to).split_at_mut(length);
-                numbers.copy_from_slice(column(word));
-                padding.fill(0);
-            } else if length == 2 * PANEL {
-                // The same call, but here the compiler knows the length.
-                pair_up(&column(2 * word)[..2 * PANEL], &column(2 * word + 1)[..2 * PANEL], to);
-            } else {
-                pair_up(column(2 * word), column(2 * word + 1), to);
+            match self.code {
+                Code::F32 => bytes_of_mut(to).copy_from_slice(&bytes[..size_of::<Words>()]),
+                _ => pair_up(&bytes[..2 * PANEL], &bytes[stride..][..2 * PANEL], to),
             }
         }
         *cursor = prefetch;
+
+        edge.fill(Words::zeroed());
+        for column in whole.len() * per_word..columns {
+            let to = bytes_of_mut(&mut edge[column / per_word - whole.len()]).chunks_exact_mut(4);
+            for (word, number) in to.zip(bytes[column * stride..].chunks(size).take(rows)) {
+                word[column % per_word * size..][..size].copy_from_slice(number);
+            }
+        }
     }
 
     /// The bytes of one row. If they do not lie together, they are gathered in `buffer`.
@@ -200,18 +204,20 @@ impl<'a> Plane<'a> {
 
     fn gather<const SIZE: usize>(&self, row: usize, buffer: &mut [u32]) {
         let numbers = self.bytes.as_chunks::<SIZE>().0[row..].iter().step_by(self.rows);
-        let to = bytemuck::cast_slice_mut::<_, u8>(buffer).as_chunks_mut().0;
+        let to = cast_slice_mut::<_, u8>(buffer).as_chunks_mut().0;
         to.iter_mut().zip(numbers).for_each(|(to, &number)| *to = number);
     }
 }
 
-/// Makes a word of each 16-bit number of `first` and its partner in `second`, and zeros of the rest.
+/// Makes a word of each 16-bit number of `first` and its partner in `second`.
 #[inline(always)]
 fn pair_up(first: &[u8], second: &[u8], to: &mut Words) {
-    let mut words = Words::zeroed();
-    let pairs = first.as_chunks().0.iter().zip(second.as_chunks().0);
-    for (word, (&first, &second)) in words.0.iter_mut().zip(pairs) {
-        *word = u32::from(u16::from_le_bytes(first)) | u32::from(u16::from_le_bytes(second)) << 16;
+    let low = u32x4::splat(0xffff);
+    for (index, to) in cast_slice_mut::<_, [u32; 8]>(&mut to.0).iter_mut().enumerate() {
+        let eight = |bytes: &[u8]| pod_read_unaligned::<u32x4>(&bytes[16 * index..][..16]);
+        let (first, second) = (eight(first), eight(second));
+        let even: f32x4 = cast(first & low | second << 16u32);
+        let odd: f32x4 = cast(first >> 16u32 | second & !low);
+        *to = cast([even.unpack_lo(odd), even.unpack_hi(odd)]);
     }
-    *to = words;
 }
