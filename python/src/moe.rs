@@ -207,8 +207,12 @@ impl Share {
             }
             _ => Err(invalid(format!("`ids` holds {id}, but each must be from -1 to {last}"))),
         };
-        with_ids!(ids, ids => ids.iter().copied().map(Into::into).map(local).collect())
+        with_ids!(ids, ids => widened(ids).map(local).collect())
     }
+}
+
+fn widened<I: Copy + Into<i64>>(ids: &[I]) -> impl Iterator<Item = i64> {
+    ids.iter().map(|&id| id.into())
 }
 
 #[pyfunction]

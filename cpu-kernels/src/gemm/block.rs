@@ -4,8 +4,8 @@
 //! one. Then `k` is taken a *stretch* at a time, and for each panel:
 //!
 //! 1. The stretch is transposed into the first-level cache, unless the weights are packed.
-//! 2. The first *strip* of up to four rows multiplies it, widening the weights in registers.
-//! 3. Any further strips multiply the widened weights, which the first has left in that cache.
+//! 2. The first [strip](super::strips) of up to four rows multiplies it, widening the weights in registers.
+//! 3. Further strips usually multiply the widened weights, which the first has left in that cache.
 //!
 //! Meanwhile the next block's weights are [prefetched](super::prefetch), so `W` leaves memory once.
 
@@ -15,10 +15,11 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::code::{Code, MIDDLE};
 use super::convert;
-use super::kernel::{FIRST_STRIP, Multiply, Strip, TURN};
+use super::kernel::Strip;
 use super::panel::{DEPTH, PADDING, PANEL, Words};
-use super::prefetch::{Prefetch, STREAMS};
+use super::prefetch::Prefetch;
 use super::product::Product;
+use super::strips::Strips;
 use super::weights::{Order, Plane};
 use crate::rows::SCALE_BLOCK;
 
@@ -124,13 +125,16 @@ impl Block<'_> {
             _ => (0, DEPTH),
         };
         let x_scales = x.scales[self.rows.start * x_scales_stride..].as_ptr();
-        let (stretches, paces) = (k.div_ceil(DEPTH), self.paces());
+        let (stretches, strips) = (k.div_ceil(DEPTH), Strips::new(w, rows));
+        let paces = strips.paces(w);
         let x_at = |stretch| buffers.x[stretch * rows * self.product.row_room()..].as_ptr().cast();
         let upcoming = || next.map_or(Prefetch::idle(), |next| next.prefetch(0));
         let mut prefetch = upcoming();
 
         for (stretch, start) in (0..k).step_by(DEPTH).enumerate() {
             let end = k.min(start + DEPTH);
+            // After the last stretch, the next block probably has the same rows.
+            let following = if end < k { stretch + 1 } else { 0 };
             if w.values.order == Order::ColumnMajor {
                 prefetch = if end < k { self.prefetch(end) } else { upcoming() };
             }
@@ -143,13 +147,10 @@ impl Block<'_> {
                 let words = (panel, start / per_word..end / per_word);
                 let stored = w.values.read(words, w.kernel, buffers.stored, &mut prefetch);
                 let table = |table: &[Words]| table.as_ptr().wrapping_add(index * w.scales.columns);
+                let is_last = panel + 1 == self.panels.end;
                 let strip = Strip {
                     x: x_at(stretch),
-                    next_x: x_at(if panel + 1 < self.panels.end {
-                        stretch
-                    } else {
-                        (stretch + 1) % stretches
-                    }),
+                    next_x: x_at(if is_last { following } else { stretch }),
                     x_scales,
                     x_scales_stride,
                     w: stored.as_ptr(),
@@ -167,7 +168,7 @@ impl Block<'_> {
                 prefetch.pace = paces[1];
                 // SAFETY: the strip's buffers were cut to the block's sizes above, and the scales of
                 // `X` were checked with its rows.
-                unsafe { self.multiply(strip, self.columns(panel).len(), &mut prefetch) };
+                unsafe { strips.multiply(strip, self.columns(panel).len(), &mut prefetch) };
             }
         }
 
@@ -223,102 +224,5 @@ impl Block<'_> {
 
     fn prefetch(&self, start: usize) -> Prefetch {
         self.product.w.values.prefetch(&self.panels, start)
-    }
-
-    /// Whether every strip widens the weights for itself.
-    fn is_direct(&self) -> bool {
-        let (code, rows) = (self.product.w.values.code, self.rows.len());
-        // One instruction widens `bf16`. For a few strips that costs less than keeping the result,
-        // which crowds the first-level cache.
-        let is_cheap = matches!(code, Code::Bf16 | Code::F32) && !self.is_widened();
-        rows <= FIRST_STRIP || is_cheap && rows <= 3 * FIRST_STRIP
-    }
-
-    /// Whether a panel's words are operands already, and as wide as a tile.
-    fn is_widened(&self) -> bool {
-        let w = &self.product.w;
-        w.values.code == w.kernel.operand && w.kernel.columns == PANEL
-    }
-
-    /// The loop, the height and the width of each strip, if they are direct.
-    fn direct_strips(&self) -> impl Iterator<Item = (Multiply, usize, usize)> {
-        let (w, rows) = (&self.product.w, self.rows.len());
-        let direct = &w.kernel.decoder(w.values.code).direct;
-        (0..rows.div_ceil(FIRST_STRIP)).map(move |index| {
-            let height = FIRST_STRIP.min(rows - index * FIRST_STRIP);
-            (direct[height - 1].0, height, direct[height - 1].1)
-        })
-    }
-
-    /// The paces of prefetching while a stretch is transposed, and while it is multiplied. Between
-    /// them they fetch as many bytes as the stretch has, at about one rate.
-    fn paces(&self) -> [usize; 2] {
-        /// What each of the cursor's streams has to fetch for one `Words` of weights.
-        const DUE: usize = size_of::<Words>() / STREAMS;
-        let (w, rows) = (&self.product.w, self.rows.len());
-        let operands = w.values.code.per_word() / w.kernel.operand.per_word();
-        let passes = PANEL / w.kernel.columns;
-        // Transposing a word takes about as long as six multiply-adds across a tile.
-        let transposing = match w.values.order {
-            Order::Packed => 0,
-            _ => DUE * 6 / (6 + operands * passes * rows),
-        };
-        // The ticks for `TURN` words: one a word in the first strip, and one a turn in the others.
-        let ticks = match self.is_direct() {
-            true => self.direct_strips().map(|(_, _, width)| TURN * PANEL / width).sum(),
-            false => {
-                passes * (TURN + operands * (rows - FIRST_STRIP).div_ceil(w.kernel.widened.len()))
-            }
-        };
-        [transposing, ((DUE - transposing) * TURN).div_ceil(ticks)]
-    }
-
-    /// Multiplies all the block's rows by the first `columns` of the strip's panel.
-    ///
-    /// # Safety
-    ///
-    /// The strip's pointers are valid for those rows.
-    unsafe fn multiply(&self, panel: Strip, columns: usize, prefetch: &mut Prefetch) {
-        let (w, rows) = (&self.product.w, self.rows.len());
-        let (kernel, decoder) = (w.kernel, w.kernel.decoder(w.values.code));
-        let end = panel.below(rows, kernel.operand).x;
-        let mut run = |multiply: Multiply, strip: &mut Strip, height: usize, width: usize| {
-            let again = if strip.column + width < columns { panel.x } else { panel.next_x };
-            let below = strip.below(strip.repeats * height, kernel.operand);
-            strip.next_x = if below.x < end { below.x } else { again };
-            // SAFETY: the processor has the kernel's instructions, the caller vouches for the rows,
-            // and the heights of the strips add up to those.
-            unsafe { multiply(strip, prefetch) };
-            *strip = below;
-        };
-        if self.is_direct() {
-            for (index, (direct, height, width)) in self.direct_strips().enumerate() {
-                let mut strip = panel.below(index * FIRST_STRIP, kernel.operand);
-                while strip.column < columns {
-                    run(direct, &mut { strip }, height, width);
-                    strip.column += width;
-                }
-            }
-            return;
-        }
-        let is_widened = self.is_widened();
-        let rest = if is_widened { rows } else { rows - FIRST_STRIP };
-        // The strips' heights differ by one at most, since a short one leaves the processor idle.
-        let strips = rest.div_ceil(kernel.widened.len());
-        let (height, taller) = (rest / strips, rest % strips);
-        for column in (0..columns).step_by(kernel.columns) {
-            let strip = &mut Strip { column, ..panel };
-            match is_widened {
-                // Strips of widened weights only read them.
-                true => strip.widened = strip.w.cast_mut(),
-                false => run(decoder.keeping, strip, FIRST_STRIP, kernel.columns),
-            }
-            for (height, repeats) in [(height + 1, taller), (height, strips - taller)] {
-                if repeats > 0 {
-                    strip.repeats = repeats;
-                    run(kernel.widened[height - 1], strip, height, kernel.columns);
-                }
-            }
-        }
     }
 }

@@ -15,6 +15,7 @@ mod prefetch;
 mod product;
 mod schedule;
 mod scratch;
+mod strips;
 #[cfg(test)]
 pub(crate) mod tests;
 mod weights;

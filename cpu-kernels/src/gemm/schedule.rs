@@ -136,16 +136,7 @@ impl Line {
 
     /// Claims and computes blocks until none is left.
     fn work(&self, products: Products<'_>, scratch: &mut [Words]) {
-        let mut compute =
-            |(band, block): &(usize, Block<'_>), next: Option<&Block<'_>>, loaded: &mut _| {
-                if std::mem::replace(loaded, Some(*band)) != Some(*band) {
-                    block.load_rows(scratch);
-                }
-                // SAFETY: the block starts in only one claim, which is this thread's.
-                unsafe { block.compute(next, scratch) };
-            };
-        // A block is held back until the next is known, whose weights it prefetches.
-        let (mut held, mut loaded) = (None, None);
+        let mut worker = Worker { scratch, held: None, loaded: None };
         let (mut claim, mut position) = (self.claim(), 0);
 
         for product in products.iter() {
@@ -159,24 +150,42 @@ impl Line {
                 while index * width < panels {
                     if band + index * per_block < claim.end {
                         let panels = index * width..panels.min((index + 1) * width);
-                        let block = Block { product, rows: rows.clone(), panels };
-                        if let Some(held) = &held {
-                            compute(held, Some(&block), &mut loaded);
-                        }
-                        (held, index) = (Some((band, block)), index + 1);
+                        worker.advance(Some((band, Block { product, rows: rows.clone(), panels })));
+                        index += 1;
                         continue;
                     }
                     // Near the end, claiming ahead could leave another thread with nothing to do.
-                    if let Some(held) = held.take_if(|_| self.left() < self.threads * per_block) {
-                        compute(&held, None, &mut loaded);
+                    if self.left() < self.threads * per_block {
+                        worker.advance(None);
                     }
                     claim = self.claim();
                     index = claim.start.saturating_sub(band).div_ceil(per_block);
                 }
             }
         }
-        if let Some(held) = &held {
-            compute(held, None, &mut loaded);
+        worker.advance(None);
+    }
+}
+
+/// One thread's progress. It knows a band by the position at which that starts on the line.
+struct Worker<'a, 's> {
+    scratch: &'s mut [Words],
+    /// A block is held back until the next is known, whose weights it prefetches.
+    held: Option<(usize, Block<'a>)>,
+    /// The band whose rows are in `scratch`.
+    loaded: Option<usize>,
+}
+
+impl<'a> Worker<'a, '_> {
+    /// Computes the block that is held, and holds `next`, which this thread has claimed.
+    fn advance(&mut self, next: Option<(usize, Block<'a>)>) {
+        if let Some((band, block)) = &self.held {
+            if self.loaded.replace(*band) != Some(*band) {
+                block.load_rows(self.scratch);
+            }
+            // SAFETY: a block starts in only one claim, so no other thread has it.
+            unsafe { block.compute(next.as_ref().map(|(_, next)| next), self.scratch) };
         }
+        self.held = next;
     }
 }

@@ -25,7 +25,8 @@ pub(crate) enum Kind {
 impl Kind {
     /// Every kind, with a group size for int4 that fits `k`.
     pub(crate) fn all(rng: &mut Rng, k: usize) -> [Self; 7] {
-        let sizes: Vec<_> = (3..11).map(|bits| 1 << bits).filter(|size| k % size == 0).collect();
+        let sizes: Vec<_> =
+            (3..11).map(|bits| 1 << bits).filter(|&size| k.is_multiple_of(size)).collect();
         let mut int4 = |zero_points| {
             let group_size = rng.choice(&sizes).copied().unwrap_or(k);
             Self::Quantised(Format::Int4 { group_size, zero_points })
