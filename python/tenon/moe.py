@@ -63,7 +63,7 @@ class Experts:
         `activation` is "silu", "gelu", "gelu-tanh", "relu2", or gpt-oss's "clamped-swiglu", which
         alone uses `alpha` and `limit`.
         """
-        self._arrays = (up, down, up_bias, down_bias)
+        self._given = (up, down, up_bias, down_bias)
         self._gating = _Gating(activation, gate, alpha, limit)
         first, second = _weights.stored("up", up), _weights.stored("down", down)
         experts, rows, self._hidden = first.shape
@@ -102,7 +102,7 @@ class Experts:
         else:
             raise InvalidArgumentError(f"`exchange` must be a tenon.ep.Exchange, not {exchange!r}")
 
-        inputs = (tokens, weights, *self._arrays, self._parts[0].scales, self._parts[1].scales)
+        inputs = (tokens, weights, *self._given, self._parts[0].scales, self._parts[1].scales)
         is_tracked = _arrays.is_tracked(*inputs) and _arrays.is_tensor(tokens)
         if is_tracked and out is None and not fp8:
             return cast(_Array, _autograd().run(self, tokens, ids, weights, exchange))

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import ranks
+
 PRELUDE = """
 import os, signal, numpy as np
 
@@ -77,3 +79,25 @@ def test_tenon(name):
     inherited = {key: value for key, value in os.environ.items() if "NUM_THREADS" not in key}
     program = [sys.executable, "-c", PRELUDE + PROGRAMS[name]]
     subprocess.run(program, env={**inherited, variable: count}, check=True)
+
+
+def threads_started_on_two_shared_cpus():
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    os.environ.pop("RAYON_NUM_THREADS", None)
+    import tenon
+    import torch
+
+    x, started = torch.ones(256, 512), []
+    torch.set_num_threads(2)
+    chosen = os.environ.pop("OMP_NUM_THREADS")
+    with tenon.connect():
+        for _ in range(2):
+            before = set(os.listdir("/proc/self/task"))
+            tenon.gemm.grouped(x, x[None], offsets=[0, 256])
+            started.append(len(set(os.listdir("/proc/self/task")) - before))
+            os.environ["OMP_NUM_THREADS"] = chosen
+    return started
+
+
+def test_ranks_share_their_hosts_cpus_unless_told_otherwise():
+    assert ranks.run(threads_started_on_two_shared_cpus, 2) == [[0, 1], [0, 1]]

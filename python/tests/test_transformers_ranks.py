@@ -98,3 +98,9 @@ def test_granite_gives_eagers_logits_to_rounding_and_shrinks_when_quantised(gran
 def test_the_example_answers(granite):
     arguments = ["--quantise=int8", "--tokens=12", "What is the capital of France?"]
     assert torchrun(2, HERE.parent / "examples" / "generate.py", *arguments).count("Paris") == 1
+
+
+def test_the_manuals_first_program_prints_what_it_says(granite, capsys):
+    page = (HERE.parents[1] / "docs" / "transformers.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    assert f"It prints `{capsys.readouterr().out.strip()}`" in page

@@ -94,7 +94,7 @@ def run(
     experts: moe.Experts, tokens: Tensor, ids: Tensor, weights: Tensor, exchange: Exchange | None
 ) -> Tensor:
     """What `experts` gives, with gradients."""
-    up, down, *biases = experts._arrays
+    up, down, *biases = experts._given
     up_bias, down_bias = (None if bias is None else torch.as_tensor(bias) for bias in biases)
     if exchange is None and not (isinstance(ids, Tensor) and isinstance(weights, Tensor)):
         raise InvalidArgumentError("under autograd, `ids` and `weights` must be tensors too")

@@ -25,6 +25,9 @@ from ._gating import fused_gating, own_function
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+# `torch.jit.trace` would record the output as uninitialised memory. PyTorch is retiring it.
+_is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
+
 # Dynamo cannot see into the native module, so it breaks its graph around these functions.
 uncompiled: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = torch.compiler.disable
 
@@ -48,7 +51,7 @@ class Block:
     """
 
     def __init__(self, module: Any) -> None:
-        if torch._C._is_tracing():  # type: ignore[attr-defined]
+        if _is_tracing():
             raise not_covered(module, "a trace cannot record them", "run them without tracing")
         up, down = projection_names(module)
         self._module, self._up, self._down = (
@@ -111,7 +114,7 @@ def checked(module: Any, name: str, weights: object) -> Tensor:
         raise not_covered(
             module,
             f"`{name}` is a {type(weights).__name__}, not a plain tensor",
-            "load the model unquantised, and shard its experts with `ep_size` alone",
+            "keep the experts out of export, tensor parallelism and other libraries' quantisers",
         )
     if not weights.is_cpu:
         problem = f"`{name}` is on the device {weights.device}"
