@@ -138,10 +138,7 @@ impl Block<'_> {
             if w.values.order == Order::ColumnMajor {
                 prefetch = if end < k { self.prefetch(end) } else { upcoming() };
             }
-            if let Some(Block { product: Product { w, .. }, panels, .. }) = next {
-                let tables = [&w.scales, &w.zero_points].into_iter().filter(|t| t.columns > 0);
-                tables.for_each(|table| table.prefetch_part(panels, stretch, stretches));
-            }
+            self.prefetch_edges(next, stretch, stretches);
             for (index, panel) in self.panels.clone().enumerate() {
                 prefetch.pace = paces[0];
                 let words = (panel, start / per_word..end / per_word);
@@ -219,6 +216,19 @@ impl Block<'_> {
         match w.zero_points.columns {
             0 => buffers.zero_points.fill(Words::splat(u32::from_ne_bytes([MIDDLE; 4]))),
             _ => load(&w.zero_points, buffers.zero_points),
+        }
+    }
+
+    /// Asks for one of `parts` equal parts of the small things that will be needed when this block
+    /// ends: its elements of `Y`, and the scales and zero points of the `next`.
+    fn prefetch_edges(&self, next: Option<&Block<'_>>, part: usize, parts: usize) {
+        let (n, first) = (self.product.w.n(), self.panels.start * PANEL);
+        for row in self.rows.clone().skip(part).step_by(parts) {
+            self.product.y.prefetch(row * n + first..row * n + n.min(self.panels.end * PANEL));
+        }
+        if let Some(Block { product: Product { w, .. }, panels, .. }) = next {
+            let tables = [&w.scales, &w.zero_points].into_iter().filter(|table| table.columns > 0);
+            tables.for_each(|table| table.prefetch_part(panels, part, parts));
         }
     }
 

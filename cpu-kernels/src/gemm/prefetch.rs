@@ -4,6 +4,8 @@
 //! follows. So the inner loops *tick* a cursor, which walks through the next weights in the order
 //! in which they lie. Its pace is set so that it reaches their end as the present work ends.
 
+use std::ops::Range;
+
 pub(super) const STREAMS: usize = 4;
 
 /// A cursor over some runs of memory at equal distances. It may stray anywhere, since a prefetch
@@ -68,6 +70,11 @@ impl Prefetch {
         self.end = self.end.wrapping_add(self.stride);
         self.at = self.end.wrapping_sub(self.length);
     }
+}
+
+/// Asks at once for all the cache lines of some `addresses`.
+pub(super) fn lines(addresses: Range<usize>) {
+    (addresses.start / 64..addresses.end.div_ceil(64)).for_each(|index| line(64 * index));
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

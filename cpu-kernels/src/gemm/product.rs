@@ -8,8 +8,8 @@ use std::slice;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::code::Code;
-use super::convert;
 use super::weights::Matrices;
+use super::{convert, prefetch};
 use crate::rows::SCALE_BLOCK;
 use crate::{E4m3, Float};
 
@@ -85,6 +85,12 @@ impl<'a> Output<'a> {
         assert!(elements.start <= elements.end && elements.end <= self.length);
         let start = self.start.wrapping_add(self.code.bytes(elements.start));
         Self { start, length: elements.len(), ..self }
+    }
+
+    /// Asks for some elements' cache lines, so that storing them need not wait for memory.
+    pub(super) fn prefetch(self, elements: Range<usize>) {
+        let address = |index| self.start.addr() + self.code.bytes(index);
+        prefetch::lines(address(elements.start)..address(elements.end));
     }
 
     /// Rounds `sums` into the elements from `index` on.

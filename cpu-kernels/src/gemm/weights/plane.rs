@@ -92,9 +92,8 @@ impl<'a> Plane<'a> {
     /// which are too small to need a cursor.
     pub(in crate::gemm) fn prefetch_part(&self, panels: &Range<usize>, part: usize, parts: usize) {
         let bytes = &self.bytes[self.offset(panels.start)..self.offset(panels.end)];
-        let lines = (bytes.len() / 64 + 1).div_ceil(parts);
-        let first = bytes.as_ptr().addr() + part * lines * 64;
-        (0..lines).for_each(|line| prefetch::line(first + 64 * line));
+        let (first, length) = (bytes.as_ptr().addr(), bytes.len().div_ceil(parts));
+        prefetch::lines(first + part * length..first + (part + 1) * length);
     }
 
     /// Some of a panel's [`words`](Self::words): at most [`DEPTH`], from a multiple of four. Unless
