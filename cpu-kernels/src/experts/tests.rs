@@ -187,6 +187,23 @@ fn a_token_gives_the_same_bits_in_any_batch_on_any_threads_packed_or_not() {
     );
 }
 
+#[test]
+fn a_batch_that_is_too_long_for_one_pass_takes_several() {
+    // A pass has room for 64 of these tokens. Only one of a token's picks names an expert.
+    let (hidden, top_k, count) = (4096, 256, 130);
+    let (up, down) = (vec![1.0 / hidden as f32; hidden], vec![1f32; hidden]);
+    let (up, down) = (Weights::new(&up, 1, 1, hidden), Weights::new(&down, 1, hidden, 1));
+    let experts = Experts::new(up.unwrap(), down.unwrap(), Gate::None, Activation::Relu2).unwrap();
+    let tokens: Vec<_> = (0..count * hidden).map(|index| (index / hidden) as f32).collect();
+    let ids: Vec<_> =
+        (0..count * top_k).map(|pick| if pick % (top_k + 1) == 0 { 0 } else { -1 }).collect();
+    let mut output = vec![f32::NAN; tokens.len()];
+    Workspace::default()
+        .forward(&experts, &tokens, &ids, &vec![0.5; ids.len()], &mut output)
+        .unwrap();
+    assert!(output.iter().zip(tokens).all(|(&found, token)| found == 0.5 * token * token));
+}
+
 #[track_caller]
 fn says<T: fmt::Debug>(result: Result<T>, expected: &str) {
     let error = result.unwrap_err();
