@@ -138,37 +138,23 @@ fn a_warm_call_allocates_nothing() {
         assert!(call == 0 || ALLOCATIONS.get() == before, "call {call}");
     }
 
-    for mode in crate::MODES {
-        crate::world_of(
-            3,
-            |_| "transport=shm".into(),
-            |mut world| {
-                let mut exchange = Exchange::new(&mut world, settings(mode)).unwrap();
-                let (own, mut layer) = (Model::new(exchange.local_experts()), Layer::new());
-                let Batch { tokens, ids, weights } = &Batch::new(world.rank() as u64, MOST_TOKENS);
-                let mut output = tokens.clone();
-                let mut allocations = |calls| {
-                    let before = ALLOCATIONS.get();
-                    for _ in 0..calls {
-                        layer
-                            .forward_over(
-                                &mut exchange,
-                                &own.experts(),
-                                tokens,
-                                ids,
-                                weights,
-                                &mut output,
-                            )
-                            .unwrap();
-                    }
-                    ALLOCATIONS.get() - before
-                };
-                assert!(allocations(20) > 0);
-                // A call that stalls for 50 ms asks its peers why, and that allocates on both sides.
-                let counts = [(); 10].map(|()| allocations(10));
-                assert!(counts.contains(&0), "in {mode} mode: {counts:?}");
-                world.barrier().unwrap();
-            },
-        );
-    }
+    in_both_modes(3, |world, mode| {
+        let mut exchange = Exchange::new(world, settings(mode)).unwrap();
+        let (own, mut layer) = (Model::new(exchange.local_experts()), Layer::new());
+        let Batch { tokens, ids, weights } = &Batch::new(world.rank() as u64, MOST_TOKENS);
+        let mut output = tokens.clone();
+        let mut allocations = |calls| {
+            let (before, experts) = (ALLOCATIONS.get(), own.experts());
+            for _ in 0..calls {
+                layer
+                    .forward_over(&mut exchange, &experts, tokens, ids, weights, &mut output)
+                    .unwrap();
+            }
+            ALLOCATIONS.get() - before
+        };
+        assert!(allocations(20) > 0);
+        // A call that stalls for 50 ms asks its peers why, and that allocates on both sides.
+        let counts = [(); 10].map(|()| allocations(10));
+        assert!(counts.contains(&0), "in {mode} mode: {counts:?}");
+    });
 }

@@ -101,6 +101,7 @@ impl<T: Pod> WindowExt for Window<T> {
             timeout,
             sent: FxHashMap::default(),
             unflushed: FxHashMap::default(),
+            spare_wait: Default::default(),
             writer: None,
             element: PhantomData,
         };

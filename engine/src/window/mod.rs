@@ -11,6 +11,7 @@ mod wait;
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -20,7 +21,7 @@ use tenon_transport_core::Result;
 use self::channel::ChannelWriter;
 pub use self::ext::WindowExt;
 use self::submit::check_and_count;
-use self::wait::Condition;
+use self::wait::{Condition, WindowWait};
 use crate::communicator::Communicator;
 use crate::rma::{Bytes, PIECE};
 use crate::scheduler::Scheduler;
@@ -77,6 +78,8 @@ pub struct Window<T> {
     unflushed: FxHashMap<usize, u64>,
     /// `None` if no member is reached by an RMA channel.
     writer: Option<ChannelWriter>,
+    /// The task of the last wait, kept so that the next need not allocate one.
+    spare_wait: Mutex<Option<Box<WindowWait>>>,
     element: PhantomData<fn(T) -> T>,
 }
 

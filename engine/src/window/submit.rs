@@ -1,5 +1,8 @@
 //! Passes a window's operations to the engine or to its RMA channel, and waits for them.
 
+use std::any::Any;
+use std::sync::PoisonError;
+
 use bytemuck::Pod;
 use tenon_transport_core::Result;
 
@@ -10,7 +13,7 @@ use crate::connections::Connections;
 use crate::groups::GroupState;
 use crate::rma::{Bytes, WindowState};
 use crate::scheduler::Scheduler;
-use crate::task::Work;
+use crate::task::{Finished, Work};
 
 impl<T: Pod> Window<T> {
     /// Puts bytes that are in bounds, by the RMA channel if that reaches `to`, and else by the
@@ -68,10 +71,14 @@ impl<T: Pod> Window<T> {
 
     /// Drives the engine until `condition` holds, or the window's timeout has passed.
     pub(super) fn wait_until(&self, condition: Condition) -> Result<()> {
-        let task = Box::new(WindowWait { window: self.number, condition });
-        self.communicator
-            .run(Work { call: self.call, collective: false, task }, self.timeout)
-            .result
+        let spare = || self.spare_wait.lock().unwrap_or_else(PoisonError::into_inner);
+        let wait = WindowWait { window: self.number, condition };
+        let mut task = spare().take().unwrap_or_else(|| Box::new(wait));
+        *task = wait;
+        let work = Work { call: self.call, collective: false, task };
+        let Finished { task, result } = self.communicator.run(work, self.timeout);
+        *spare() = (task as Box<dyn Any>).downcast().ok();
+        result
     }
 }
 

@@ -5,6 +5,7 @@ use tenon_transport_core::Result;
 use crate::task::{Io, Task};
 
 /// A task that completes when `condition` holds for the window of this number.
+#[derive(Clone, Copy)]
 pub(super) struct WindowWait {
     pub(super) window: u64,
     pub(super) condition: Condition,
