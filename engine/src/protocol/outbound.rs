@@ -12,7 +12,9 @@ use std::ptr::slice_from_raw_parts;
 use tenon_transport_core::{Buffer, Error, Result};
 
 use super::zero_copy::{Completion, Cts, InFlight, RemoteAccess, RemoteRegion, ZeroCopy};
-use super::{CREDIT_BYTES, CREDIT_UNIT, INITIAL_CAPACITY, Limits, Owner, Put, Puts, UpperLayer};
+use super::{
+    CREDIT_BYTES, CREDIT_UNIT, INITIAL_CAPACITY, Limits, Owner, Put, PutSource, Puts, UpperLayer,
+};
 use crate::memory::heap;
 use crate::wire::{GroupId, HEADER, Header, Kind};
 
@@ -161,6 +163,9 @@ pub(super) struct Outbound {
     pub(super) puts: Puts,
     /// How many frames of puts the queue holds.
     put_frames: usize,
+    /// The boxes of such frames that have left, at most [`BATCH`], so that the next need not allocate.
+    #[expect(clippy::vec_box, reason = "it is the boxes that are reused")]
+    spare_pieces: Vec<Box<(Put, bool)>>,
     in_flight: InFlight,
     /// Credit that is due to the peer.
     owed: usize,
@@ -180,6 +185,7 @@ impl Outbound {
             has_cleared_frame: false,
             puts: Puts::default(),
             put_frames: 0,
+            spare_pieces: Vec::new(),
             in_flight: InFlight::default(),
             owed: 0,
             lost_payload: None,
@@ -279,7 +285,14 @@ impl Outbound {
             // A short piece is quicker to copy, since it then shares one write with its header.
             let zero_copy = (len >= SHORTEST_ZERO_COPY.min(limits.frame))
                 .then(|| access.for_put(&header, piece.0.bytes()));
-            let frame = Frame { header, payload: Payload::Put(Box::new(piece)), quota: Quota::Put };
+            let piece = match self.spare_pieces.pop() {
+                Some(mut spare) => {
+                    *spare = piece;
+                    spare
+                }
+                None => Box::new(piece),
+            };
+            let frame = Frame { header, payload: Payload::Put(piece), quota: Quota::Put };
             self.queue.push_back(frame.zero_copy(zero_copy.flatten()));
         }
     }
@@ -346,7 +359,10 @@ impl Outbound {
                 }
                 (_, completion) => self.end(completion, peer, tasks),
             }
-            self.queue.pop_front();
+            if let Some(Frame { payload: Payload::Put(mut piece), .. }) = self.queue.pop_front() {
+                piece.0.source = PutSource::Nothing;
+                self.spare_pieces.push(piece);
+            }
         }
     }
 
