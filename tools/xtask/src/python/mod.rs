@@ -91,7 +91,8 @@ fn pytest(python: &Environment, args: &Args) -> Result<()> {
     pytest.args(["-m", "pytest", "-rfEs", "--color=no", "-p", "no:cacheprovider", "--durations=5"]);
     if args.short {
         // These cannot even be collected, since a short run does not install transformers.
-        pytest.args(["-m", "short", "--ignore-glob=*/test_transformers*.py"]);
+        let ignored = workspace::path("python/tests/test_transformers*.py");
+        pytest.args(["-m", "short", "--ignore-glob"]).arg(ignored);
     }
     pytest.arg(workspace::path("python/tests")).args(&args.pytest);
     let output = process::watch(pytest)?;
