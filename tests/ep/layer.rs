@@ -4,6 +4,7 @@ use tenon::ep::{Exchange, Mode, Placement, Settings};
 use tenon::gemm::{Format, QuantisedWeights, Weights};
 use tenon::moe::{Activation, Experts, Gate, Layer, Router};
 use tenon::{ErrorKind, Float, Group, bf16};
+use tenon_cpu_kernels::threads;
 
 use crate::allocator::ALLOCATIONS;
 use crate::in_both_modes;
@@ -134,7 +135,8 @@ fn a_warm_call_allocates_nothing() {
     for (call, Batch { tokens, ids, weights }) in batches.iter().cycle().take(200).enumerate() {
         let before = ALLOCATIONS.get();
         let output = &mut output[..tokens.len()];
-        layer.forward(&whole.experts(), tokens, ids, weights, output).unwrap();
+        threads::with(3, None, || layer.forward(&whole.experts(), tokens, ids, weights, output))
+            .unwrap();
         assert!(call == 0 || ALLOCATIONS.get() == before, "call {call}");
     }
 
