@@ -272,12 +272,12 @@ fn route(
             _ => return Err(invalid("give both `groups` and `top_groups`, or neither")),
         }
         // Python has just made `ids` and `weights`, so they overlap nothing.
-        let (logits, threads) = (Buffer::input("logits", logits)?, Threads::choose(py));
+        let logits = Buffer::input("logits", logits)?;
         let (mut ids, mut weights) =
             (Buffer::output("ids", ids)?, Buffer::output("weights", weights)?);
         with_float!(FloatType::of(&logits)?, T => {
             let (logits, ids, weights) = (logits.slice::<T>()?, ids.slice_mut()?, weights.slice_mut()?);
-            py.detach(|| threads.run(|| router.route(logits, ids, weights)))
+            py.detach(|| router.route(logits, ids, weights))
         })
     };
     route().map_err(|error| raise(py, error))

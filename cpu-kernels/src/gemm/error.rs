@@ -49,11 +49,10 @@ pub fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> R
 
 /// `length` zeros to hold `what`.
 pub(crate) fn zeros<T: bytemuck::Zeroable>(length: usize, what: &str) -> Result<Vec<T>, Error> {
-    bytemuck::try_zeroed_vec(length).map_err(|()| no_memory::<T>(length, what))
-}
-
-#[cold]
-pub(crate) fn no_memory<T>(length: usize, what: &str) -> Error {
-    let bytes = length.saturating_mul(size_of::<T>());
-    Error(format!("no memory for {bytes} bytes of {what}: free some, or raise the process's limit"))
+    bytemuck::try_zeroed_vec(length).map_err(|()| {
+        let bytes = length.saturating_mul(size_of::<T>());
+        Error(format!(
+            "no memory for {bytes} bytes of {what}: free some, or raise the process's limit"
+        ))
+    })
 }
