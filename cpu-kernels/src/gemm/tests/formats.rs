@@ -178,9 +178,11 @@ fn errors_name_the_scales_or_the_group_size() {
     says(grouped_fp8(&[E4m3(0); 96], &[], weights, layout, &mut [0f32]), "`scales` has 0 elements");
     says(weights.dequantise(&mut [0f32]), "`out` has 1 elements");
 
-    for (wrong, format) in
-        [f32::NAN, f32::NEG_INFINITY].into_iter().zip([Format::Fp8, Format::Mxfp4])
-    {
+    for (wrong, format) in [f32::NAN, f32::NEG_INFINITY, f32::MAX].into_iter().zip([
+        Format::Fp8,
+        Format::Mxfp4,
+        Format::Int4 { group_size: 2, zero_points: false },
+    ]) {
         says(
             QuantisedWeights::new(Weights::new(&[0.0, wrong], 1, 1, 2).unwrap(), format),
             "`weights` holds",

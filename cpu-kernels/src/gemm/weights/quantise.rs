@@ -40,7 +40,7 @@ pub(super) fn fill(
             let part = |plane: usize| index * widths[plane]..(index + 1) * widths[plane];
             let (values, scales) = (&mut values[part(0)], &mut scales[part(1)]);
             let zero_points = &mut zero_points[part(2)];
-            let row = finite(reader.read(row))?;
+            let row = in_range(reader.read(row))?;
             match format {
                 Format::Int4 { group_size, .. } => {
                     int4(row, group_size, values, scales, zero_points)
@@ -62,11 +62,12 @@ fn slabs(plane: &mut [u8], groups: usize, size: usize) -> impl Iterator<Item = &
         .chain(iter::repeat_with(Default::default))
 }
 
-fn finite(row: &[f32]) -> Result<&[f32], Error> {
+/// Refuses a row that rounding could take to infinity, or that is not finite to begin with.
+fn in_range(row: &[f32]) -> Result<&[f32], Error> {
     match largest(row) {
-        largest if largest.is_finite() => Ok(row),
+        largest if largest <= f32::MAX / 2.0 => Ok(row),
         largest => Err(Error::new(format!(
-            "`weights` holds {largest}, which cannot be quantised: check how they were loaded"
+            "`weights` holds {largest:e}, which cannot be quantised: check how they were loaded"
         ))),
     }
 }
@@ -95,7 +96,7 @@ fn fp8(
 ) -> Result<(), Error> {
     let mut scales: Vec<f32> = zeros(to.len() / size_of::<f32>(), "scales")?;
     for row in rows.clone() {
-        for (scale, block) in scales.iter_mut().zip(finite(reader.read(row))?.chunks(FP8_BLOCK)) {
+        for (scale, block) in scales.iter_mut().zip(in_range(reader.read(row))?.chunks(FP8_BLOCK)) {
             *scale = scale.max(largest(block) / E4m3::MAX.to_f32()).max(f32::MIN_POSITIVE);
         }
     }

@@ -96,7 +96,7 @@ impl QuantisedWeights {
     ///
     /// # Errors
     ///
-    /// If the format's group size does not fit `k`, a weight is infinite or NaN, or there is no
+    /// If the format's group size does not fit `k`, a weight is NaN or 2¹²⁷ or more in size, or there is no
     /// memory for the result.
     pub fn new<T: Float>(weights: Weights<'_, T>, format: Format) -> Result<Self, Error> {
         let scale = match format {
