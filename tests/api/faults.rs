@@ -251,6 +251,28 @@ fn the_time_for_which_a_job_is_suspended_does_not_count_against_its_calls() {
 }
 
 #[test]
+fn a_peer_that_is_a_little_slow_to_connect_is_not_probed() {
+    if let Some((mut world, _)) = as_rank() {
+        report("connected");
+        await_release();
+        // By the second, the peer has had time to answer any probe.
+        (0..2).for_each(|_| world.barrier().unwrap());
+        report(world.traffic()[0].bytes_sent);
+        return await_release();
+    }
+    let mut job = Job::start(2, "", |_| "transport=tcp".into());
+    assert_eq!([job.line(0), job.line(1)], ["connected"; 2]);
+    job.signal(1, libc::SIGSTOP);
+    job.release(0);
+    sleep(Duration::from_millis(100));
+    job.signal(1, libc::SIGCONT);
+    job.release(1);
+    assert_eq!(job.line(0), job.line(1), "both should have sent the same frames");
+    (0..2).for_each(|rank| job.release(rank));
+    job.expect_success(0..2);
+}
+
+#[test]
 fn a_suspension_does_not_count_against_connect() {
     let Some((config, _)) = as_unconnected_rank() else {
         let mut job = Job::start(3, "", |_| "timeout=4s".into());

@@ -24,8 +24,9 @@ const SILENT_ROUNDS: u32 = 5;
 /// The state of one connection's test.
 #[derive(Default)]
 pub(super) struct Probe {
-    /// The count of bytes received, as of the last round.
-    received: u64,
+    /// The count of bytes received, as of the last round. `None` if the connection is newer than
+    /// that, and so cannot have been silent for a whole round.
+    received: Option<u64>,
     silent_rounds: u32,
     /// Whether a task waits for a signal of the peer in this round.
     is_polled: bool,
@@ -66,7 +67,8 @@ impl Connections {
         if connection.pair.is_none() || connection.is_broken && !connection.draining {
             return;
         }
-        let (received, probe) = (connection.link.counters.bytes_received, &mut connection.probe);
+        let received = Some(connection.link.counters.bytes_received);
+        let probe = &mut connection.probe;
         // Output that the pair has not taken is at least one byte more.
         let promised =
             connection.link.counters.bytes_sent + u64::from(connection.link.has_output());
