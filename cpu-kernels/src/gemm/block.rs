@@ -11,7 +11,7 @@
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Zeroable, cast_slice_mut};
 
 use super::code::{Code, MIDDLE};
 use super::convert;
@@ -128,15 +128,14 @@ impl Block<'_> {
         let (stretches, strips) = (k.div_ceil(DEPTH), Strips::new(w, rows));
         let paces = strips.paces(w);
         let x_at = |stretch| buffers.x[stretch * rows * self.product.row_room()..].as_ptr().cast();
-        let upcoming = || next.map_or(Prefetch::idle(), |next| next.prefetch(0));
-        let mut prefetch = upcoming();
+        let mut prefetch = self.prefetch_before(next);
 
         for (stretch, start) in (0..k).step_by(DEPTH).enumerate() {
             let end = k.min(start + DEPTH);
             // After the last stretch, the next block probably has the same rows.
             let following = if end < k { stretch + 1 } else { 0 };
             if w.values.order == Order::ColumnMajor {
-                prefetch = if end < k { self.prefetch(end) } else { upcoming() };
+                prefetch = if end < k { self.prefetch(end) } else { self.prefetch_before(next) };
             }
             self.prefetch_edges(next, stretch, stretches);
             for (index, panel) in self.panels.clone().enumerate() {
@@ -170,12 +169,8 @@ impl Block<'_> {
         }
 
         for (panel, sums) in self.panels.clone().zip(buffers.sums.chunks(rows)) {
-            let columns = self.columns(panel);
-            for (row, sums) in self.rows.clone().zip(sums) {
-                let sums = &cast_slice(&sums.0)[..columns.len()];
-                // SAFETY: these elements lie in the caller's block.
-                unsafe { self.product.y.store(row * w.n() + columns.start, sums) };
-            }
+            // SAFETY: these elements lie in the caller's block.
+            unsafe { self.product.y.store(self.rows.start, self.columns(panel), w.n(), sums) };
         }
     }
 
@@ -222,14 +217,28 @@ impl Block<'_> {
     /// Asks for one of `parts` equal parts of the small things that will be needed when this block
     /// ends: its elements of `Y`, and the scales and zero points of the `next`.
     fn prefetch_edges(&self, next: Option<&Block<'_>>, part: usize, parts: usize) {
-        let (n, first) = (self.product.w.n(), self.panels.start * PANEL);
-        for row in self.rows.clone().skip(part).step_by(parts) {
-            self.product.y.prefetch(row * n + first..row * n + n.min(self.panels.end * PANEL));
-        }
+        let n = self.product.w.n();
+        let row = |part: usize| self.rows.start + self.rows.len() * part / parts;
+        let columns = self.panels.start * PANEL..n.min(self.panels.end * PANEL);
+        self.product.y.prefetch(row(part)..row(part + 1), columns, n);
         if let Some(Block { product: Product { w, .. }, panels, .. }) = next {
             let tables = [&w.scales, &w.zero_points].into_iter().filter(|table| table.columns > 0);
             tables.for_each(|table| table.prefetch_part(panels, part, parts));
         }
+    }
+
+    /// The cursor to tick while the block is computed, or if it is column-major its last stretch.
+    fn prefetch_before(&self, next: Option<&Block<'_>>) -> Prefetch {
+        if let Some(present) = self.packed() {
+            return Prefetch::ahead(present, next.and_then(Block::packed).unwrap_or(present));
+        }
+        next.map_or(Prefetch::idle(), |next| next.prefetch(0))
+    }
+
+    /// The block's weights, if they are packed.
+    fn packed(&self) -> Option<&[u8]> {
+        let values = &self.product.w.values;
+        (values.order == Order::Packed).then(|| values.panels(&self.panels))
     }
 
     fn prefetch(&self, start: usize) -> Prefetch {

@@ -3,10 +3,12 @@
 //! They are plain loops, compiled for each [instruction set](crate::isa), and give the same bits in
 //! all. Bytes need not be aligned.
 
-use bytemuck::{Pod, bytes_of, pod_read_unaligned};
+use std::slice;
+
+use bytemuck::{Pod, bytes_of, cast_slice, pod_read_unaligned};
 
 use super::code::{Code, E2M1, e8m0};
-use super::panel::Words;
+use super::panel::{PANEL, Words};
 use crate::E4m3;
 use crate::format::{BLOCK, Bf16, Format};
 use crate::isa::instruction_sets;
@@ -23,6 +25,16 @@ pub(crate) fn narrow(numbers: &[f32], code: Code, to: &mut [u8]) {
     unsafe { (best().narrow)(numbers, code, to) }
 }
 
+/// Rounds the first `count` sums of each of `rows` to `code`, and writes them `stride` bytes apart.
+///
+/// # Safety
+///
+/// The caller may write so many numbers to each of those places.
+pub(super) unsafe fn store(rows: &[Words], count: usize, code: Code, to: *mut u8, stride: usize) {
+    // SAFETY: a table is handed out only if the processor can run it, and the caller vouches for `to`.
+    unsafe { (best().store)(rows, count, code, to, stride) }
+}
+
 /// Fills `to` with a `Words` for each of the numbers in a panel's `words`: a scale as an `f32`, or a
 /// zero point in all four bytes.
 pub(super) fn spread(code: Code, words: &[Words], to: &mut [Words]) {
@@ -33,6 +45,7 @@ pub(super) fn spread(code: Code, words: &[Words], to: &mut [Words]) {
 pub(super) struct Table {
     widen: unsafe fn(Code, &[u8], f32, &mut [f32]),
     narrow: unsafe fn(&[f32], Code, &mut [u8]),
+    store: unsafe fn(&[Words], usize, Code, *mut u8, usize),
     spread: unsafe fn(Code, &[Words], &mut [Words]),
 }
 
@@ -60,6 +73,18 @@ macro_rules! compile {
         }
 
         $(#[target_feature(enable = $feature)])*
+        unsafe fn store(rows: &[Words], count: usize, code: Code, to: *mut u8, stride: usize) {
+            // SAFETY: the caller vouches for `to`.
+            unsafe {
+                match code {
+                    Code::F16 => store_rows::<$f16>(rows, count, to, stride),
+                    Code::Bf16 => store_rows::<Bf16>(rows, count, to, stride),
+                    _ => store_rows::<f32>(rows, count, to, stride),
+                }
+            }
+        }
+
+        $(#[target_feature(enable = $feature)])*
         unsafe fn spread(code: Code, words: &[Words], to: &mut [Words]) {
             match code {
                 Code::F16 => spread_each::<2>(words, to, |bits| half(bits).to_bits()),
@@ -70,7 +95,7 @@ macro_rules! compile {
             }
         }
 
-        Table { widen, narrow, spread }
+        Table { widen, narrow, store, spread }
     }};
 }
 
@@ -137,6 +162,33 @@ where
     }
     for (to, &number) in to[done * size..].chunks_exact_mut(size).zip(&numbers[done..]) {
         to.copy_from_slice(bytes_of(&F::store(number)));
+    }
+}
+
+/// # Safety
+///
+/// As for [`store`].
+#[inline(always)]
+unsafe fn store_rows<F: Format<Value = f32>>(
+    rows: &[Words],
+    count: usize,
+    to: *mut u8,
+    stride: usize,
+) where
+    [F::Stored; BLOCK]: Pod,
+{
+    for (index, row) in rows.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        let to = unsafe {
+            slice::from_raw_parts_mut(to.add(index * stride), count * size_of::<F::Stored>())
+        };
+        match count {
+            // With its length a constant, a whole row takes no loop.
+            PANEL => {
+                narrow_floats::<F>(cast_slice(&row.0), &mut to[..PANEL * size_of::<F::Stored>()])
+            }
+            _ => narrow_floats::<F>(cast_slice(&row.0), to),
+        }
     }
 }
 

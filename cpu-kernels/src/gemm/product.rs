@@ -3,11 +3,11 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::slice;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::code::Code;
+use super::panel::Words;
 use super::weights::Matrices;
 use super::{convert, prefetch};
 use crate::rows::SCALE_BLOCK;
@@ -87,23 +87,27 @@ impl<'a> Output<'a> {
         Self { start, length: elements.len(), ..self }
     }
 
-    /// Asks for some elements' cache lines, so that storing them need not wait for memory.
-    pub(super) fn prefetch(self, elements: Range<usize>) {
-        let address = |index| self.start.addr() + self.code.bytes(index);
-        prefetch::lines(address(elements.start)..address(elements.end));
+    /// Asks for the cache lines of some `rows` and `columns`, where a row has `n` elements, so that
+    /// storing them need not wait for memory.
+    pub(super) fn prefetch(self, rows: Range<usize>, columns: Range<usize>, n: usize) {
+        let size = self.code.bytes(1);
+        for row in rows {
+            let address = |column| self.start.addr() + (row * n + column) * size;
+            prefetch::lines(address(columns.start)..address(columns.end));
+        }
     }
 
-    /// Rounds `sums` into the elements from `index` on.
+    /// Rounds `sums` into some `columns`, at most a panel's, of the rows from `row` on. A row has `n`
+    /// elements.
     ///
     /// # Safety
     ///
     /// No other thread is using those elements.
-    pub(super) unsafe fn store(self, index: usize, sums: &[f32]) {
-        let Self { start, length, code, .. } = self.part(index..index + sums.len());
-        // SAFETY: `part` keeps within the borrowed slice, and the caller owns this part of it.
-        convert::narrow(sums, code, unsafe {
-            slice::from_raw_parts_mut(start, code.bytes(length))
-        });
+    pub(super) unsafe fn store(self, row: usize, columns: Range<usize>, n: usize, sums: &[Words]) {
+        let last = row + sums.len() - 1;
+        let Self { start, code, .. } = self.part(row * n + columns.start..last * n + columns.end);
+        // SAFETY: `part` keeps within the borrowed slice, and the caller owns these elements of it.
+        unsafe { convert::store(sums, columns.len(), code, start, code.bytes(n)) };
     }
 }
 

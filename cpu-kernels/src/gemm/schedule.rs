@@ -17,8 +17,8 @@ use super::weights::Order;
 use super::{Error, scratch};
 use crate::threads;
 
-/// The most rows in a block. With this many, reading `W` again costs next to nothing, and a stretch
-/// of them stays in the second-level cache.
+/// The most rows of `f32` operands in a block, which can have twice as many of `bf16`. With this
+/// many, reading `W` again costs little, and a stretch of them stays in the second-level cache.
 const MOST_ROWS: usize = 192;
 
 /// The most memory for a block's rows of `X`, unless one strip needs more.
@@ -90,7 +90,8 @@ fn most_panels(product: &Product<'_>) -> usize {
 
 fn most_rows(product: &Product<'_>) -> usize {
     let fit = OPERAND_BYTES / size_of::<Words>() / product.operand_room().max(1);
-    fit.clamp(product.w.kernel.widened.len(), MOST_ROWS)
+    let kernel = product.w.kernel;
+    fit.clamp(kernel.widened.len(), MOST_ROWS * kernel.operand.per_word())
 }
 
 /// A product's rows, in *bands* of about one height. The blocks of a band lie side by side.

@@ -57,25 +57,26 @@ impl Strips {
     /// The paces of prefetching while a stretch of `w` is transposed, and while it is multiplied.
     /// Between them they fetch as many bytes as the stretch has, at about one rate.
     pub(super) fn paces(&self, w: &Matrices<'_>) -> [usize; 2] {
-        /// What each of the cursor's streams has to fetch for one `Words` of weights.
-        const DUE: usize = size_of::<Words>() / STREAMS;
+        /// Transposing a word takes about as long as this many multiply-adds across a tile. So does
+        /// multiplying it by fewer rows than that, since each sum then waits for the last.
+        const TRANSPOSING: usize = 6;
         let operands = w.values.code.per_word() / self.kernel.operand.per_word();
         let passes = PANEL / self.kernel.columns;
-        // Transposing a word takes about as long as six multiply-adds across a tile.
-        let transposing = match w.values.order {
-            Order::Packed => 0,
-            _ => DUE * 6 / (6 + operands * passes * self.rows),
+        let multiplying = operands * (passes * self.rows).max(TRANSPOSING);
+        // What each of the cursor's streams has to fetch for one `Words` of weights.
+        let (due, transposing) = match (w.values.order, size_of::<Words>() / STREAMS) {
+            (Order::Packed, _) => (size_of::<Words>(), 0),
+            (_, due) => (due, due * TRANSPOSING / (TRANSPOSING + multiplying)),
         };
-        // The ticks for `TURN` words. A strip that widens ticks for each word, and any other for each
-        // `TURN` operands.
-        let others = operands * (self.others[0].1 + self.others[1].1);
+        // The ticks for `TURN` words. A strip that widens ticks for each word.
+        let others = operands * self.kernel.ticks * (self.others[0].1 + self.others[1].1);
         let direct = |(_, height): (_, usize)| TURN * PANEL / self.decoder.direct[height - 1].1;
         let ticks = match self.widening {
             Widening::Direct => self.direct().map(direct).sum(),
             Widening::First => passes * (TURN + others),
             Widening::Needless => others,
         };
-        [transposing, ((DUE - transposing) * TURN).div_ceil(ticks)]
+        [transposing, ((due - transposing) * TURN).div_ceil(ticks)]
     }
 
     /// Multiplies all the rows by the first `columns` of a panel. `all` describes the first row and

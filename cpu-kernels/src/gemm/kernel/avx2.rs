@@ -174,6 +174,10 @@ fn e4m3(words: __m256i, pair: usize) -> __m256i {
 }
 
 impl Transpose for Avx2 {
+    type Tile = [__m256; 4];
+
+    const ROWS: usize = 8;
+
     #[inline(always)]
     unsafe fn transpose(rows: *const u8, stride: usize) -> [__m256; 4] {
         // SAFETY: the caller vouches for the instructions, and for four words of eight rows.

@@ -8,7 +8,7 @@
 use std::hint::black_box;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use bytemuck::Zeroable;
+use bytemuck::{Zeroable, bytes_of, cast_slice};
 
 use super::simd::{Simd, Transpose};
 use crate::gemm::code::Code;
@@ -108,6 +108,12 @@ const fn operands<S: Simd, W: Source>() -> usize {
     code::<S, W>().per_word() / S::OPERAND.per_word()
 }
 
+/// Whether a strip of widened weights ticks the cursor for each word, and not only for each turn.
+/// A tile as wide as a panel may be the only strip to read it, and then has all of it to prefetch.
+pub(super) const fn ticks_each_word<S: Simd>() -> bool {
+    WIDTH * S::LANES == PANEL
+}
+
 /// Adds the products of a strip of `HEIGHT` rows to its sums. Its tile is `PARTS` times [`WIDTH`]
 /// vectors wide.
 ///
@@ -140,7 +146,7 @@ pub(super) unsafe fn multiply<S: Simd, W: Source, const HEIGHT: usize, const PAR
         loop {
             (0..ahead.div_ceil(64)).for_each(|line| prefetch::line(next_x.wrapping_add(64 * line)));
             for word in 0..words {
-                if word == 0 || W::STORED.is_some() {
+                if word == 0 || W::STORED.is_some() || ticks_each_word::<S>() {
                     prefetch.tick();
                 }
                 // SAFETY: the caller vouches for the instructions, and for the stretch of each
@@ -284,7 +290,8 @@ unsafe fn add_to_sums<S: Simd, const HEIGHT: usize>(
     }
 }
 
-/// Fills `panel`, whose length is a multiple of four, with words from [`PANEL`] rows.
+/// Fills `panel`, whose length is a multiple of [`Transpose::WORDS`], with words from [`PANEL`]
+/// rows. It ticks the cursor once for each of its `Words`.
 ///
 /// # Safety
 ///
@@ -296,20 +303,20 @@ pub(super) unsafe fn transpose<S: Transpose>(
     panel: &mut [Words],
     cursor: &mut Prefetch,
 ) {
-    let mut prefetch = *cursor;
-    // Only a vector's rows are read at a time. With a stride that is a large power of two, more
+    let (mut prefetch, passes) = (*cursor, PANEL / S::ROWS);
+    // Only a tile's rows are read at a time. With a stride that is a large power of two, more
     // would evict each other from the first-level cache.
-    for vector in 0..PANEL / S::LANES {
-        for (index, four) in panel.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-            if S::LANES >= 8 || index % 2 == 0 {
-                prefetch.tick();
+    for first in (0..PANEL).step_by(S::ROWS) {
+        for (index, part) in panel.chunks_exact_mut(S::WORDS).enumerate() {
+            if index % passes.div_ceil(S::WORDS) == 0 {
+                (0..S::WORDS.div_ceil(passes)).for_each(|_| prefetch.tick());
             }
-            // SAFETY: the caller's promise. `Words` is aligned for any vector.
-            unsafe {
-                let rows = rows.add(vector * S::LANES * stride + index * size_of::<[u32; 4]>());
-                for (words, transposed) in four.iter_mut().zip(S::transpose(rows, stride)) {
-                    *words.0.as_mut_ptr().cast::<S::Vector>().add(vector) = transposed;
-                }
+            let offset = first * stride + index * S::WORDS * size_of::<u32>();
+            // SAFETY: the caller's promise.
+            let tile = unsafe { S::transpose(rows.add(offset), stride) };
+            let transposed = cast_slice(bytes_of(&tile)).chunks_exact(S::ROWS);
+            for (words, transposed) in part.iter_mut().zip(transposed) {
+                words.0[first..][..S::ROWS].copy_from_slice(transposed);
             }
         }
     }

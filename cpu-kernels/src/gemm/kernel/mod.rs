@@ -17,7 +17,7 @@ use std::sync::LazyLock;
 use self::microkernel::{Stored, WIDTH};
 pub(super) use self::microkernel::{Strip, TURN};
 use self::portable::Portable;
-use self::simd::Simd;
+use self::simd::{Simd, Transpose};
 use super::code::Code;
 use super::panel::{PANEL, Words};
 use super::prefetch::Prefetch;
@@ -35,11 +35,15 @@ pub struct Kernel {
     pub(super) columns: usize,
     /// Multiply widened weights, by strips of 1, 2, ... rows.
     pub(super) widened: &'static [Multiply],
+    /// How often such a strip ticks the cursor in a [`TURN`].
+    pub(super) ticks: usize,
     /// For each of [`Code::OF_WEIGHTS`], unless it cannot be widened to `operand`.
     decoders: [Option<Decoder>; 7],
     pub(super) gain: fn(Code) -> f32,
     /// Fills a panel from rows at a stride. All that it reads must be valid.
     pub(super) transpose: unsafe fn(*const u8, usize, &mut [Words], &mut Prefetch),
+    /// The length of that panel must be a multiple of this.
+    pub(super) transposed_words: usize,
     spin: unsafe fn(u32) -> u64,
 }
 
@@ -114,6 +118,7 @@ macro_rules! kernel {
             operand: <$simd>::OPERAND,
             columns: WIDTH * <$simd>::LANES,
             widened: &[$(widened::<$height>),*],
+            ticks: if microkernel::ticks_each_word::<$simd>() { TURN } else { 1 },
             decoders: {
                 let mut all = [None; Code::OF_WEIGHTS.len()];
                 $(all[Code::$code as usize] = Some(decoder::<{ Code::$code as usize }>());)*
@@ -121,6 +126,7 @@ macro_rules! kernel {
             },
             gain: <$simd>::gain,
             transpose,
+            transposed_words: <$transpose>::WORDS,
             spin,
         };
         let detected: &[bool] = &[$(is_x86_feature_detected!($feature)),*];
@@ -139,12 +145,12 @@ static KERNELS: LazyLock<Vec<&Kernel>> = LazyLock::new(|| {
         all.push(kernel!(
             "avx512-bf16", Avx512Bf16, heights: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12],
             codes: [Bf16, E4m3, I8, U4, E2m1],
-            transpose: Avx2, features: ["avx512f", "avx512bw", "avx512bf16"]
+            transpose: Avx512, features: ["avx512f", "avx512bw", "avx512bf16"]
         ));
         all.push(kernel!(
             "avx512", Avx512, heights: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12],
             codes: [F32, F16, Bf16, E4m3, I8, U4, E2m1],
-            transpose: Avx2, features: ["avx512f", "avx512bw"]
+            transpose: Avx512, features: ["avx512f", "avx512bw"]
         ));
         all.push(kernel!(
             "avx2", Avx2, heights: [1, 2, 3, 4, 5, 6], codes: [F32, F16, Bf16, E4m3, I8, U4, E2m1],

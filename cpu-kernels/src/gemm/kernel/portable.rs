@@ -61,6 +61,10 @@ fn small_float(top: i32x4, exponent: i32, mantissa: i32, special: i32) -> f32x4 
 }
 
 impl Transpose for Portable {
+    type Tile = [f32x4; 4];
+
+    const ROWS: usize = 4;
+
     #[inline(always)]
     unsafe fn transpose(rows: *const u8, stride: usize) -> [f32x4; 4] {
         // SAFETY: the caller vouches for four words of four rows.

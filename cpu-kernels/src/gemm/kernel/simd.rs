@@ -52,10 +52,18 @@ pub(super) trait Simd {
 }
 
 /// Vectors in which words are transposed. As for [`Simd`], the processor must have them.
-pub(super) trait Transpose: Simd {
-    /// Reads four words from each of [`Simd::LANES`] rows, which are `stride` bytes apart and need
-    /// not be aligned. Returns the first word of every row, then the second, and so on.
-    unsafe fn transpose(rows: *const u8, stride: usize) -> [Self::Vector; 4];
+pub(super) trait Transpose {
+    /// An array of some rows' first words, then their second words, and so on.
+    type Tile: Pod;
+
+    /// The rows in a tile.
+    const ROWS: usize;
+
+    /// The words that a tile has of each row.
+    const WORDS: usize = size_of::<Self::Tile>() / size_of::<u32>() / Self::ROWS;
+
+    /// Reads a tile from rows that are `stride` bytes apart, and need not be aligned.
+    unsafe fn transpose(rows: *const u8, stride: usize) -> Self::Tile;
 }
 
 /// The second `bf16` of a word is an `f32` once the first is masked off. The first takes a shift.

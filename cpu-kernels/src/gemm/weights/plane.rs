@@ -75,11 +75,15 @@ impl<'a> Plane<'a> {
         offset.min(self.bytes.len())
     }
 
+    /// The bytes of `panels`, unless the plane is column-major.
+    pub(in crate::gemm) fn panels(&self, panels: &Range<usize>) -> &'a [u8] {
+        &self.bytes[self.offset(panels.start)..self.offset(panels.end)]
+    }
+
     /// A cursor over `panels`. If the plane is column-major, it covers only the stretch at `start`.
     pub(in crate::gemm) fn prefetch(&self, panels: &Range<usize>, start: usize) -> Prefetch {
         if self.order != Order::ColumnMajor {
-            let bytes = self.offset(panels.start)..self.offset(panels.end);
-            return Prefetch::contiguous(&self.bytes[bytes]);
+            return Prefetch::contiguous(self.panels(panels));
         }
         let size = |count| self.code.bytes(count);
         let first =
@@ -91,7 +95,7 @@ impl<'a> Plane<'a> {
     /// Asks at once for one of `parts` equal parts of `panels`. It is for scales and zero points,
     /// which are too small to need a cursor.
     pub(in crate::gemm) fn prefetch_part(&self, panels: &Range<usize>, part: usize, parts: usize) {
-        let bytes = &self.bytes[self.offset(panels.start)..self.offset(panels.end)];
+        let bytes = self.panels(panels);
         let (first, length) = (bytes.as_ptr().addr(), bytes.len().div_ceil(parts));
         prefetch::lines(first + part * length..first + (part + 1) * length);
     }
@@ -113,14 +117,14 @@ impl<'a> Plane<'a> {
                 self.interleave(panel, words.start, &mut buffer[..count], prefetch)
             }
             _ => {
-                let buffer = &mut buffer[..count.next_multiple_of(4)];
+                let buffer = &mut buffer[..count.next_multiple_of(kernel.transposed_words)];
                 self.transpose(panel, words.start, kernel, buffer, prefetch);
             }
         }
         &buffer[..count]
     }
 
-    /// Fills `to`, whose length is a multiple of four, from row-major rows.
+    /// Fills `to`, whose length suits the kernel, from row-major rows.
     fn transpose(
         &self,
         panel: usize,
