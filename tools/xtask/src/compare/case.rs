@@ -2,8 +2,10 @@
 //! and a pair of markers in `docs/performance.md`.
 
 use super::job::Transport::{Shm, Tcp};
+use super::job::Weights::{Packed, Quantised};
 use super::job::{
-    ALL_REDUCE, DDP, Gemm, Granite, Job, Layer, OVERHEAD, Size, TENSOR_ALL_REDUCE, Transport, World,
+    ALL_REDUCE, DDP, Gemm, Granite, Job, Layer, OVERHEAD, Size, TENSOR_ALL_REDUCE, Transport,
+    Weights, World,
 };
 use super::metric::Metric;
 use super::peer::GlooMode::{Poll, Sync};
@@ -126,10 +128,9 @@ const fn grouped_gemm(gemm: Gemm) -> Case {
     const ROWS: &[Size] = &[Size(1), Size(4), Size(16), Size(32), Size(64), Size(128), Size(512)];
     const PEERS: &[Peer] =
         &[PyTorchIn("f32"), PyTorchIn("bf16"), Zentorch("f32"), Zentorch("bf16")];
-    Case {
-        metrics: RATES,
-        ..Case::new(Job::GroupedGemm(gemm), ROWS, PEERS, Target::AtEverySize(1.0))
-    }
+    const LEVEL: Target = Target::AtEverySize(1.0);
+    let variants = &[Variant { weights: Packed, target: LEVEL }];
+    Case { metrics: RATES, variants, ..Case::new(Job::GroupedGemm(gemm), ROWS, PEERS, LEVEL) }
 }
 
 /// Each format against Tenon's own bf16. Enough groups remain at 128 rows for 4-bit weights to
@@ -137,15 +138,15 @@ const fn grouped_gemm(gemm: Gemm) -> Case {
 const fn quantised_gemm() -> Case {
     const EIGHT_BITS: Target = Target::AtEachSize(&[1.6, 1.6, 1.6, 0.85]);
     const FOUR_BITS: Target = Target::AtEachSize(&[2.4, 2.4, 2.4, 0.85]);
-    const FORMATS: &[Quantised] = &[
-        Quantised { format: "fp8", target: EIGHT_BITS },
-        Quantised { format: "int8", target: EIGHT_BITS },
-        Quantised { format: "int4", target: FOUR_BITS },
-        Quantised { format: "mxfp4", target: FOUR_BITS },
+    const FORMATS: &[Variant] = &[
+        Variant { weights: Quantised("fp8"), target: EIGHT_BITS },
+        Variant { weights: Quantised("int8"), target: EIGHT_BITS },
+        Variant { weights: Quantised("int4"), target: FOUR_BITS },
+        Variant { weights: Quantised("mxfp4"), target: FOUR_BITS },
     ];
     const ROWS: &[Size] = &[Size(1), Size(2), Size(4), Size(128)];
     let job = Job::GroupedGemm(Gemm { name: "quantised", most_rows: 1024, ..DEEPSEEK_V2 });
-    Case { quantised: FORMATS, metrics: &[GROUPS], ..Case::new(job, ROWS, &[], NO_TARGET) }
+    Case { variants: FORMATS, metrics: &[GROUPS], ..Case::new(job, ROWS, &[], NO_TARGET) }
 }
 
 /// In the shape of DeepSeek-V2-Lite.
@@ -157,15 +158,17 @@ const fn moe_layer() -> Case {
     const TOKENS: &[Size] = &[Size(1), Size(4), Size(16), Size(128), Size(1024)];
     const PEERS: &[Peer] = &[Zentorch("f32"), Zentorch("bf16")];
     let job = Job::Layer(Layer { experts: 64, hidden: 2048, inner: 1408, top_k: 6 });
-    let target = Target::Overall { mean: 1.0, worst: Some(0.9) };
-    Case { metrics: RATES, ..Case::new(job, TOKENS, PEERS, target) }
+    const LEVEL: Target = Target::Overall { mean: 1.0, worst: Some(0.9) };
+    let variants = &[Variant { weights: Packed, target: LEVEL }];
+    Case { metrics: RATES, variants, ..Case::new(job, TOKENS, PEERS, LEVEL) }
 }
 
 const fn granite_experts() -> Case {
     const PEERS: &[Peer] = &[Transformers("eager"), Transformers("grouped_mm")];
-    const INT4: &[Quantised] = &[Quantised { format: "int4", target: Target::AtEachSize(&[4.0]) }];
+    const INT4: &[Variant] =
+        &[Variant { weights: Quantised("int4"), target: Target::AtEachSize(&[4.0]) }];
     let (job, target) = (Job::Granite(Granite::Experts), Target::AtEachSize(&[2.5, 1.8]));
-    Case { quantised: INT4, ..Case::new(job, DECODING_AND_PROMPT, PEERS, target) }
+    Case { variants: INT4, ..Case::new(job, DECODING_AND_PROMPT, PEERS, target) }
 }
 
 const fn granite_step() -> Case {
@@ -219,8 +222,8 @@ pub(crate) struct Case {
     pub(crate) metrics: &'static [Metric],
     /// The sizes at which Tenon then runs alone, in search of cliffs.
     pub(crate) sweep: &'static [Size],
-    /// The formats of weights with which Tenon also runs.
-    pub(crate) quantised: &'static [Quantised],
+    /// The other forms of weights with which Tenon also runs.
+    pub(crate) variants: &'static [Variant],
 }
 
 impl Case {
@@ -230,14 +233,14 @@ impl Case {
         peers: &'static [Peer],
         target: Target,
     ) -> Self {
-        Self { job, sizes, peers, target, metrics: &[], sweep: &[], quantised: &[] }
+        Self { job, sizes, peers, target, metrics: &[], sweep: &[], variants: &[] }
     }
 }
 
-/// Tenon with quantised weights. Its speed-up is over the case's fastest peer or, in a case with no
-/// peers, over Tenon with bf16 weights.
-pub(crate) struct Quantised {
-    pub(crate) format: &'static str,
+/// Tenon with other weights than plain bf16. Its speed-up is over the case's fastest peer or, in a
+/// case with no peers, over Tenon with the plain weights.
+pub(crate) struct Variant {
+    pub(crate) weights: Weights,
     pub(crate) target: Target,
 }
 

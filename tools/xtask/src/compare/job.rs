@@ -1,5 +1,7 @@
 //! What Tenon and its peers are asked to do, and at which sizes.
 
+use std::fmt;
+
 pub(crate) const ALL_REDUCE: &str = "all-reduce";
 pub(crate) const DDP: &str = "ddp";
 /// `dist.all_reduce`, beside a back end that does nothing.
@@ -9,6 +11,37 @@ pub(crate) const TENSOR_ALL_REDUCE: &str = "tensor-all-reduce";
 
 /// Of the jobs that run in one process.
 pub(crate) const THREADS: usize = 2;
+
+/// The form in which Tenon is given experts' weights.
+#[derive(Clone, Copy)]
+pub(crate) enum Weights {
+    /// bf16, as a checkpoint has them.
+    Plain,
+    /// The same, packed beforehand as zentorch's are.
+    Packed,
+    Quantised(&'static str),
+}
+
+impl Weights {
+    /// What asks `tenon bench`, or Granite's driver, for them.
+    pub(crate) fn flag(self) -> Option<String> {
+        match self {
+            Self::Plain => None,
+            Self::Packed => Some("--packed".into()),
+            Self::Quantised(format) => Some(format!("--format={format}")),
+        }
+    }
+}
+
+impl fmt::Display for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Plain => "bf16",
+            Self::Packed => "packed bf16",
+            Self::Quantised(format) => format,
+        })
+    }
+}
 
 /// One piece of work that is timed.
 #[derive(Clone, Copy)]

@@ -157,9 +157,9 @@ fn measure<'a>(
     for round in 0..rounds {
         eprintln!("{}: round {} of {rounds}", case.job.name(), round + 1);
         results.record(tenon.bench(case.job, case.sizes)?)?;
-        for (index, quantised) in case.quantised.iter().enumerate() {
-            let rows = tenon.bench_with(case.job, Some(quantised.format), case.sizes)?;
-            results.record_quantised(index, &rows);
+        for (index, variant) in case.variants.iter().enumerate() {
+            let rows = tenon.bench_with(case.job, variant.weights, case.sizes)?;
+            results.record_variant(index, &rows);
         }
 
         for (index, sizes_left) in sizes_by_peer.iter_mut().enumerate() {

@@ -45,8 +45,8 @@ pub(crate) struct Results<'a> {
     choices: Vec<String>,
     /// The values of each of the case's metrics.
     metrics: Vec<Rounds>,
-    /// Tenon's runs with each of the case's quantised formats.
-    quantised: Vec<Rounds>,
+    /// Tenon's runs with each of the case's variants.
+    variants: Vec<Rounds>,
     pub(crate) peers: Vec<(Peer, Rounds)>,
     /// The peers whose times do not count, each with the reason.
     unusable: Vec<(Peer, String)>,
@@ -58,9 +58,9 @@ impl<'a> Results<'a> {
         let peers = case.peers.iter().copied().chain(baseline);
         let peers = peers.map(|peer| (peer, Rounds::default())).collect();
         let metrics = case.metrics.iter().map(|_| Rounds::default()).collect();
-        let quantised = case.quantised.iter().map(|_| Rounds::default()).collect();
+        let variants = case.variants.iter().map(|_| Rounds::default()).collect();
         let (choices, unusable) = Default::default();
-        Self { case, tenon: Rounds::default(), choices, metrics, quantised, peers, unusable }
+        Self { case, tenon: Rounds::default(), choices, metrics, variants, peers, unusable }
     }
 
     /// Discards every time of the peer at `index`.
@@ -112,10 +112,10 @@ impl<'a> Results<'a> {
         Ok(())
     }
 
-    /// Adds one round of Tenon's results with the case's quantised format at `index`.
-    pub(crate) fn record_quantised(&mut self, index: usize, rows: &[Row]) {
+    /// Adds one round of Tenon's results with the case's variant at `index`.
+    pub(crate) fn record_variant(&mut self, index: usize, rows: &[Row]) {
         let timings = self.times_of(rows);
-        self.quantised[index].0.push(timings);
+        self.variants[index].0.push(timings);
     }
 
     fn times_of(&self, rows: &[Row]) -> Timings {
@@ -124,14 +124,11 @@ impl<'a> Results<'a> {
 
     /// Whether Tenon met its targets, in one line.
     pub(crate) fn summary(&self) -> String {
-        let Case { job, sizes, target, metrics, quantised, .. } = self.case;
+        let Case { job, sizes, target, metrics, variants, .. } = self.case;
         let speed_ups = self.has_peers().then(|| self.judge_speed_ups(&self.tenon, target));
-        let formats = quantised.iter().zip(&self.quantised).map(|(quantised, rounds)| {
-            format!(
-                "With {}: {}",
-                quantised.format,
-                self.judge_speed_ups(rounds, &quantised.target)
-            )
+        let variants = variants.iter().zip(&self.variants).map(|(variant, rounds)| {
+            let judged = self.judge_speed_ups(rounds, &variant.target);
+            format!("With {}: {judged}", variant.weights)
         });
         let limits = metrics.iter().zip(&self.metrics).filter_map(|(metric, rounds)| {
             metric.judge(*job, sizes.iter().filter_map(|&size| Some((size, rounds.median(size)?))))
@@ -139,7 +136,7 @@ impl<'a> Results<'a> {
         let absent = self
             .absent_peers()
             .map(|(peer, reason)| format!("Not timed: {} ({reason})", peer.name()));
-        Vec::from_iter(speed_ups.into_iter().chain(formats).chain(limits).chain(absent)).join(". ")
+        Vec::from_iter(speed_ups.into_iter().chain(variants).chain(limits).chain(absent)).join(". ")
     }
 
     fn has_peers(&self) -> bool {
@@ -165,9 +162,9 @@ impl<'a> Results<'a> {
 
         let mut rows = vec![row("µs", &|size| self.case.job.show(size))];
         rows.push(row("Tenon", &|size| self.tenon.cell(size)));
-        let formats = || self.case.quantised.iter().map(|one| one.format).zip(&self.quantised);
-        for (format, rounds) in formats() {
-            rows.push(row(&format!("Tenon, {format}"), &|size| rounds.cell(size)));
+        let variants = || self.case.variants.iter().map(|one| one.weights).zip(&self.variants);
+        for (weights, rounds) in variants() {
+            rows.push(row(&format!("Tenon, {weights}"), &|size| rounds.cell(size)));
         }
         for (peer, rounds) in &self.peers {
             let ran = |size| peer.can_run(size) && self.why_unusable(*peer).is_none();
@@ -177,8 +174,8 @@ impl<'a> Results<'a> {
         if self.has_peers() {
             rows.push(row("**Tenon's speed-up**", &|size| speed_up(&self.tenon, size)));
         }
-        for (format, rounds) in formats() {
-            rows.push(row(&format!("**Speed-up with {format}**"), &|size| speed_up(rounds, size)));
+        for (weights, rounds) in variants() {
+            rows.push(row(&format!("**Speed-up with {weights}**"), &|size| speed_up(rounds, size)));
         }
         if let Some((_, rounds)) = bare_loop {
             rows.push(row("Bare loop's speed-up", &|size| speed_up(rounds, size)));
@@ -200,8 +197,8 @@ impl<'a> Results<'a> {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::compare::case::Quantised;
-    use crate::compare::job::{ALL_REDUCE, Job, Transport};
+    use crate::compare::case::Variant;
+    use crate::compare::job::{ALL_REDUCE, Job, Transport, Weights};
     use crate::compare::metric::Metric;
 
     pub(crate) const SMALL: Size = Size(8);
@@ -227,7 +224,7 @@ pub(crate) mod tests {
             tenon: rounds(&[&[1.0, 100.0], &[3.0, 300.0], &[9.0, 900.0]]),
             choices: vec!["direct".into(), "ring".into()],
             metrics: Vec::new(),
-            quantised: Vec::new(),
+            variants: Vec::new(),
             unusable: Vec::new(),
             peers: vec![
                 (Peer::OpenMpi, rounds(&[&[4.0, 50.0], &[12.0, 150.0], &[4.0, 50.0]])),
@@ -314,12 +311,12 @@ worst size 0.50× (target 0.9×, missed). Rounds: 3 († fewer).
 
     #[test]
     fn a_format_is_judged_against_the_peers_or_else_against_bf16() {
-        const INT4: &[Quantised] =
-            &[Quantised { format: "int4", target: Target::AtEverySize(2.0) }];
+        const INT4: &[Variant] =
+            &[Variant { weights: Weights::Quantised("int4"), target: Target::AtEverySize(2.0) }];
         let summary = |peers| {
-            let case = Case { peers, quantised: INT4, ..CASE };
-            let quantised = vec![rounds(&[&[0.25, 50.0]])];
-            Results { case: &case, quantised, ..example() }.summary()
+            let case = Case { peers, variants: INT4, ..CASE };
+            let variants = vec![rounds(&[&[0.25, 50.0]])];
+            Results { case: &case, variants, ..example() }.summary()
         };
         assert!(summary(CASE.peers).ends_with("With int4: worst size 1.00× (target 2×, missed)"));
         assert_eq!(summary(&[]), "With int4: worst size 2.00× (target 2×, met)");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::job::{ALL_REDUCE, Gemm, Job, Layer, OVERHEAD, Size, THREADS, World};
+use super::job::{ALL_REDUCE, Gemm, Job, Layer, OVERHEAD, Size, THREADS, Weights, World};
 use super::pytorch::{GraniteSetup, PyTorch};
 use super::timings;
 use crate::{binaries, process};
@@ -78,19 +78,19 @@ impl Tenon {
 
     /// Runs `job`, and returns one row for each size. A missing row or a wrong element is an error.
     pub(crate) fn bench(&self, job: Job, sizes: &[Size]) -> Result<Vec<Row>> {
-        self.bench_with(job, None, sizes)
+        self.bench_with(job, Weights::Plain, sizes)
     }
 
-    /// Like [`Self::bench`], with the experts' weights in `format` if one is given.
+    /// Like [`Self::bench`], with the experts' weights in another form.
     pub(crate) fn bench_with(
         &self,
         job: Job,
-        format: Option<&str>,
+        weights: Weights,
         sizes: &[Size],
     ) -> Result<Vec<Row>> {
         let list = |sizes: &[Size]| Vec::from_iter(sizes.iter().map(Size::as_argument)).join(",");
-        let weights = format.map(|format| format!(" --format {format}")).unwrap_or_default();
-        let options = format!("--dtype bf16 --threads {THREADS}{weights}");
+        let flag = weights.flag().map(|flag| format!(" {flag}")).unwrap_or_default();
+        let options = format!("--dtype bf16 --threads {THREADS}{flag}");
         let runs = match job {
             Job::Collective(name, _) => vec![format!("{name} --sizes {}", list(sizes))],
             Job::Ep(_) => sizes.iter().map(|size| format!("ep --tokens {}", size.0)).collect(),
@@ -106,7 +106,7 @@ impl Tenon {
                  --tokens {} {options}",
                 list(sizes)
             )],
-            Job::Granite(_) => return self.in_transformers(job.world(), format, sizes),
+            Job::Granite(_) => return self.in_transformers(job.world(), weights, sizes),
             Job::PyTorch(name, world) => return self.in_pytorch(name, world, sizes),
         };
         let output = runs.iter().map(|run| self.output(run, job)).collect::<Result<String>>()?;
@@ -117,7 +117,7 @@ impl Tenon {
     fn in_transformers(
         &self,
         world: Option<World>,
-        format: Option<&str>,
+        weights: Weights,
         sizes: &[Size],
     ) -> Result<Vec<Row>> {
         let setup = GraniteSetup { experts: "tenon", ranks: world.map(|_| ["tenon"; 2]) };
@@ -125,7 +125,7 @@ impl Tenon {
         let store = tempfile::tempdir()?;
         self.pytorch()?.add_granite(&mut command, setup, store.path());
         command.args(sizes.iter().map(Size::as_argument));
-        command.args(format.map(|format| format!("--format={format}")));
+        command.args(weights.flag());
         command.envs(world.map(|world| ("TENON_TRANSPORT", world.transport.name())));
         let output = capture(&mut command)?;
         if let Some(reason) = timings::unusable(&output) {
