@@ -123,3 +123,35 @@ impl Strips {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::bf16;
+    use crate::gemm::PackedWeights;
+    use crate::gemm::ext::WeightsExt;
+    use crate::gemm::tests::sample::{Kind, Sample};
+
+    /// A tick asks for two cache lines, so a cursor that went faster would skip some.
+    #[test]
+    fn prefetching_keeps_up_with_any_number_of_rows_and_skips_nothing() {
+        let mut rng = Rng::with_seed(0);
+        for kind in Kind::all(&mut rng, 32) {
+            let sample = Sample::<bf16>::new(&mut rng, kind, [1, 32, 32]);
+            for kernel in Kernel::available::<bf16>() {
+                let plain = sample.weights().with_kernel(kernel).unwrap();
+                let packed = PackedWeights::new(plain).unwrap();
+                for (w, most) in [(plain.matrices, 128 / STREAMS), (packed.weights().matrices, 128)]
+                {
+                    for rows in 1..100 {
+                        let [transposing, multiplying] = Strips::new(&w, rows).paces(&w);
+                        let is_right = transposing <= most && (1..=most).contains(&multiplying);
+                        assert!(is_right, "{rows} rows of {w:?}: {transposing}, {multiplying}");
+                    }
+                }
+            }
+        }
+    }
+}
