@@ -1,7 +1,11 @@
 //! Dispatch and combine, on windows that the card writes to.
 
+use tenon::ep::{Exchange, Settings};
+use tenon::gemm::Weights;
+use tenon::moe::{Activation, Experts, Gate, Layer};
 use tenon::{ErrorKind, bf16};
 
+use crate::allocator::ALLOCATIONS;
 use crate::common::assert_error;
 use crate::common::experts::{Buffers, Case, MODES};
 use crate::common::processes::as_rank;
@@ -31,6 +35,34 @@ fn tokens_that_crossed_by_verbs_are_forwarded_over_shm() {
     assert_eq!(world.transport(if world.rank() == 3 { 0 } else { 3 }), Some("ibverbs"));
     Case { top_k: 6, chunk: Some(4), ..Case::default() }.check::<bf16>(&mut world);
     world.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
+fn a_warm_layer_allocates_nothing() {
+    // A row is long enough to be written from where it lies.
+    const HIDDEN: usize = 1024;
+    let Some((mut world, _)) = as_rank() else { return fabric::run(2, "", alternating) };
+    let ones = [1f32; HIDDEN];
+    let (up, down) = (Weights::new(&ones, 1, 1, HIDDEN), Weights::new(&ones, 1, HIDDEN, 1));
+    let experts = Experts::new(up.unwrap(), down.unwrap(), Gate::None, Activation::Silu).unwrap();
+    for mode in MODES {
+        let settings = Settings::new(HIDDEN, 2, 2, 1).mode(mode);
+        let (mut exchange, mut layer) =
+            (Exchange::new(&mut world, settings).unwrap(), Layer::new());
+        let mut output = [0.0; HIDDEN];
+        // A call that stalls for 50 ms asks its peers why, and that allocates on both sides.
+        let counts = [(); 40].map(|()| {
+            let before = ALLOCATIONS.get();
+            layer
+                .forward_over(&mut exchange, &experts, &ones, &[0, 1], &[0.5; 2], &mut output)
+                .unwrap();
+            ALLOCATIONS.get() - before
+        });
+        assert_eq!(output, [HIDDEN as f32; HIDDEN]);
+        assert!(counts[0] > 0 && counts.contains(&0), "in {mode} mode: {counts:?}");
+        world.barrier().unwrap();
+    }
 }
 
 #[test]

@@ -4,6 +4,9 @@
 
 #![cfg(all(feature = "ibverbs", target_os = "linux"))]
 
+#[path = "../ep/allocator.rs"]
+#[expect(dead_code, reason = "these tests only count")]
+mod allocator;
 mod bad_input;
 mod calls;
 #[path = "../common/mod.rs"]

@@ -12,9 +12,7 @@ use std::ptr::slice_from_raw_parts;
 use tenon_transport_core::{Buffer, Error, Result};
 
 use super::zero_copy::{Completion, Cts, InFlight, RemoteAccess, RemoteRegion, ZeroCopy};
-use super::{
-    CREDIT_BYTES, CREDIT_UNIT, INITIAL_CAPACITY, Limits, Owner, Put, PutSource, Puts, UpperLayer,
-};
+use super::{CREDIT_BYTES, CREDIT_UNIT, INITIAL_CAPACITY, Limits, Owner, Put, Puts, UpperLayer};
 use crate::memory::heap;
 use crate::wire::{GroupId, HEADER, Header, Kind};
 
@@ -64,9 +62,9 @@ enum Payload {
         offset: usize,
     },
     /// A piece of a put, and whether it is the last.
-    Put(Box<(Put, bool)>),
+    Put(Put, bool),
     /// Registered memory, which the device reads for itself.
-    ZeroCopy(Box<(ZeroCopy, Completion)>),
+    ZeroCopy(ZeroCopy, Completion),
 }
 
 impl Frame {
@@ -74,8 +72,8 @@ impl Frame {
     fn payload<'a>(&'a self, tasks: &'a impl UpperLayer) -> &'a [u8] {
         match &self.payload {
             Payload::Owned(bytes) => bytes,
-            Payload::Put(piece) => piece.0.bytes(),
-            Payload::ZeroCopy(_) => &[],
+            Payload::Put(piece, _) => piece.bytes(),
+            Payload::ZeroCopy(..) => &[],
             Payload::Borrowed { owner, offset } => {
                 &tasks.source(*owner)[*offset..][..self.header.payload as usize]
             }
@@ -86,9 +84,9 @@ impl Frame {
     fn completion(&self) -> Completion {
         match self.payload {
             Payload::Borrowed { owner, offset } => Completion::piece(owner, offset, &self.header),
-            Payload::Put(ref piece) if piece.1 => Completion::Put,
-            Payload::ZeroCopy(ref zero_copy) => zero_copy.1,
-            Payload::Owned(_) | Payload::Put(_) => Completion::Nothing,
+            Payload::Put(_, true) => Completion::Put,
+            Payload::ZeroCopy(_, completion) => completion,
+            Payload::Owned(_) | Payload::Put(_, false) => Completion::Nothing,
         }
     }
 
@@ -103,7 +101,7 @@ impl Frame {
                 self.header.tag = 0;
             }
         }
-        Self { payload: Payload::ZeroCopy(Box::new((zero_copy, completion))), ..self }
+        Self { payload: Payload::ZeroCopy(zero_copy, completion), ..self }
     }
 }
 
@@ -163,9 +161,6 @@ pub(super) struct Outbound {
     pub(super) puts: Puts,
     /// How many frames of puts the queue holds.
     put_frames: usize,
-    /// The boxes of such frames that have left, at most [`BATCH`], so that the next need not allocate.
-    #[expect(clippy::vec_box, reason = "it is the boxes that are reused")]
-    spare_pieces: Vec<Box<(Put, bool)>>,
     in_flight: InFlight,
     /// Credit that is due to the peer.
     owed: usize,
@@ -185,7 +180,6 @@ impl Outbound {
             has_cleared_frame: false,
             puts: Puts::default(),
             put_frames: 0,
-            spare_pieces: Vec::new(),
             in_flight: InFlight::default(),
             owed: 0,
             lost_payload: None,
@@ -276,23 +270,16 @@ impl Outbound {
         let mut bytes = 0;
         while bytes < limits.frame
             && self.put_frames < BATCH
-            && let Some(piece) = self.puts.next(limits.frame)
+            && let Some((piece, is_last)) = self.puts.next(limits.frame)
         {
-            let (mut header, len) = (piece.0.header, piece.0.range.len());
+            let (mut header, len) = (piece.header, piece.range.len());
             header.payload = len as u32;
             bytes += len;
             self.put_frames += 1;
             // A short piece is quicker to copy, since it then shares one write with its header.
             let zero_copy = (len >= SHORTEST_ZERO_COPY.min(limits.frame))
-                .then(|| access.for_put(&header, piece.0.bytes()));
-            let piece = match self.spare_pieces.pop() {
-                Some(mut spare) => {
-                    *spare = piece;
-                    spare
-                }
-                None => Box::new(piece),
-            };
-            let frame = Frame { header, payload: Payload::Put(piece), quota: Quota::Put };
+                .then(|| access.for_put(&header, piece.bytes()));
+            let frame = Frame { header, payload: Payload::Put(piece, is_last), quota: Quota::Put };
             self.queue.push_back(frame.zero_copy(zero_copy.flatten()));
         }
     }
@@ -300,10 +287,11 @@ impl Outbound {
     /// The payload of the first frame and the range of it that is unsent, if it is zero-copy and
     /// its header has been written.
     fn next_zero_copy(&self) -> Option<(&ZeroCopy, Range<usize>)> {
-        let Frame { payload: Payload::ZeroCopy(payload), header, .. } = self.queue.front()? else {
+        let Frame { payload: Payload::ZeroCopy(payload, _), header, .. } = self.queue.front()?
+        else {
             return None;
         };
-        Some((&payload.0, self.written.checked_sub(HEADER)?..header.payload as usize))
+        Some((payload, self.written.checked_sub(HEADER)?..header.payload as usize))
     }
 
     /// The next write and its length: the rest of a zero-copy payload, or else the first few frames
@@ -330,7 +318,7 @@ impl Outbound {
                     offered += unsent.len();
                 }
             }
-            if matches!(frame.payload, Payload::ZeroCopy(_)) {
+            if matches!(frame.payload, Payload::ZeroCopy(..)) {
                 break;
             }
         }
@@ -350,8 +338,8 @@ impl Outbound {
             self.has_cleared_frame &= frame.quota != Quota::Message;
             self.put_frames -= usize::from(frame.quota == Quota::Put);
             match (&frame.payload, frame.completion()) {
-                (Payload::ZeroCopy(zero_copy), completion) => {
-                    self.in_flight.push(completion, Some(zero_copy.0.source.buffer.clone()));
+                (Payload::ZeroCopy(zero_copy, _), completion) => {
+                    self.in_flight.push(completion, Some(zero_copy.source.buffer.clone()));
                 }
                 // Puts are counted, so they must end in order.
                 (_, Completion::Put) if self.has_in_flight() => {
@@ -359,10 +347,7 @@ impl Outbound {
                 }
                 (_, completion) => self.end(completion, peer, tasks),
             }
-            if let Some(Frame { payload: Payload::Put(mut piece), .. }) = self.queue.pop_front() {
-                piece.0.source = PutSource::Nothing;
-                self.spare_pieces.push(piece);
-            }
+            self.queue.pop_front();
         }
     }
 
@@ -414,8 +399,8 @@ impl Outbound {
         self.cleared.retain(|send| send.owner.task != task);
         for frame in self.queue.iter_mut().filter(|frame| owned(frame.completion())) {
             match &mut frame.payload {
-                Payload::ZeroCopy(zero_copy) => {
-                    (zero_copy.1, submitted) = (Completion::Nothing, true)
+                Payload::ZeroCopy(_, completion) => {
+                    (*completion, submitted) = (Completion::Nothing, true)
                 }
                 _ => {
                     let copy = heap::copy_of(frame.payload(tasks));
