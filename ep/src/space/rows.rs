@@ -4,13 +4,16 @@ use std::fmt;
 use std::ops::Range;
 
 use bytemuck::Pod;
-use tenon_cpu_kernels::CACHEABLE_BYTES;
 use tenon_cpu_kernels::rows::copy_past_cache;
 use tenon_transport_core::Result;
 
 use crate::layout::TokenFormat;
 use crate::settings::ExchangePlan;
 use crate::{Host, Space};
+
+/// More rows than this are written past the caches. It is a whole last-level cache, and more than
+/// collectives allow, since the experts read the rows next.
+const CACHEABLE_BYTES: usize = 32 << 20;
 
 /// The tokens that this rank's experts were picked for, one row for each pick, ready for a grouped
 /// GEMM. Each dispatch fills it anew, in the memory that it already has if that is enough.
