@@ -4,10 +4,6 @@
 //! some distances between source and destination, and with shared memory the caller controls
 //! neither.
 
-/// About as much output as one rank's share of the caches can keep until its call ends. The start
-/// of a larger one is evicted before anyone reads it, so that is written with [`copy_past_cache`].
-pub const CACHEABLE_BYTES: usize = 8 << 20;
-
 /// Copies as much of `from` as fits to the start of `into`.
 #[inline]
 pub fn copy(into: &mut [u8], from: &[u8]) {

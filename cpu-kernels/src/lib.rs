@@ -19,7 +19,7 @@ mod reduce;
 pub mod rows;
 pub mod threads;
 
-pub use copy::{CACHEABLE_BYTES, copy};
+pub use copy::copy;
 pub use dtype::{DType, Element, Float};
 pub use e4m3::E4m3;
 pub use half::{bf16, f16};

@@ -13,8 +13,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use tenon_cpu_kernels::copy;
 use tenon_cpu_kernels::rows::copy_past_cache;
-use tenon_cpu_kernels::{CACHEABLE_BYTES, copy};
 use tenon_engine::{Io, Task};
 use tenon_plans::{
     Area, Collective, MAX_MERGE_OPERANDS, MAX_PIPELINE_DEPTH, Plan, PlanSpec, Range, SEGMENT_SHIFT,
@@ -26,6 +26,10 @@ use super::layout::Segment;
 use super::slot_writer::SlotWriter;
 use super::{Layout, Span};
 use crate::reduction::Kernel;
+
+/// About as much output as one rank's share of the caches can keep until its call ends. The start
+/// of a larger one is evicted before anyone reads it, so that is written past the caches.
+const CACHEABLE_BYTES: usize = 8 << 20;
 
 /// The most segments that one call of `advance` retires before it yields to other tasks.
 const SEGMENTS_PER_ADVANCE: usize = 16;
