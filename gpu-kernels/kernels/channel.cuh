@@ -91,6 +91,9 @@ TENON_INLINE bool is_rank(const Channel& channel, int rank) {
 // This rank's window.
 TENON_INLINE char* window(const Channel& channel) { return channel.peers[channel.rank].window; }
 
+// This rank's window as `peer` knows it: where that rank's puts land, and where puts to it are read.
+TENON_INLINE char* window(const Channel& channel, int peer) { return window(channel); }
+
 // The window of `rank` if this GPU may store to it, and otherwise null. A signal covers such stores
 // as it covers puts.
 TENON_INLINE char* mapped(const Channel& channel, int rank) {

@@ -1,5 +1,8 @@
 //! Bugs that are planted in copies of the real kernels, to show that the tests would catch them.
 
+mod channel;
+mod gemm;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -16,14 +19,6 @@ struct Test {
     name: &'static str,
 }
 
-const PIPELINES: Test =
-    Test { part: "gemm", name: "pipelines_of_every_depth_run_on_from_one_tile_into_the_next" };
-const LAYOUTS: Test =
-    Test { part: "gemm", name: "the_kernel_agrees_with_the_cpu_in_every_layout_and_type" };
-const CUBLAS: Test =
-    Test { part: "gemm", name: "cublas_agrees_with_the_cpu_in_every_layout_and_type" };
-const RING: Test = Test { part: "channel", name: "a_signal_vouches_for_the_put_before_it" };
-
 struct Bug {
     name: &'static str,
     file: &'static str,
@@ -36,85 +31,15 @@ struct Bug {
 
 const WRONG_RESULT: &str = "assertion `left == right` failed";
 
-const BUGS: &[Bug] = &[
-    Bug {
-        name: "missing-barrier",
-        file: "gemm.cu",
-        change: ["__syncthreads();\n    return ring", "return ring"],
-        test: PIPELINES,
-        symptom: WRONG_RESULT,
-    },
-    Bug {
-        name: "wrong-wait-count",
-        file: "gemm.cu",
-        change: ["await_copies<2>()", "await_copies<3>()"],
-        test: PIPELINES,
-        symptom: WRONG_RESULT,
-    },
-    Bug {
-        name: "wrong-fragment",
-        file: "gemm.cu",
-        change: ["pair[0], pair[1])", "pair[1], pair[0])"],
-        test: LAYOUTS,
-        symptom: WRONG_RESULT,
-    },
-    Bug {
-        name: "read-overrun",
-        file: "gemm.cu",
-        change: ["i32(row) < rows ? 16 : 0", "rows ? 16 : 0"],
-        test: LAYOUTS,
-        symptom: "an access out of bounds",
-    },
-    Bug {
-        name: "misaligned-matrix",
-        file: "gemm.cu",
-        change: ["= p.addresses[threadIdx.x]", "= p.addresses[threadIdx.x] + 2"],
-        test: CUBLAS,
-        symptom: "cuBLAS: a matrix or pointer array is misaligned",
-    },
-    Bug {
-        name: "write-overrun",
-        file: "channel.cu",
-        change: [", right);\n    __syncwarp()", " + 1, right);\n    __syncwarp()"],
-        test: RING,
-        symptom: "a store just outside an allocation",
-    },
-    Bug {
-        name: "misaligned-vector",
-        file: "channel.cuh",
-        change: ["window(channel) + source;", "window(channel) + source + 8;"],
-        test: RING,
-        symptom: "a misaligned access",
-    },
-    Bug {
-        name: "signal-before-put",
-        file: "channel.cuh",
-        change: [
-            "  put(channel, to, offset, source, bytes);",
-            "signal(channel, to, number, value); put(channel, to, offset, source, bytes);",
-        ],
-        test: RING,
-        symptom: WRONG_RESULT,
-    },
-    Bug {
-        name: "divergent-warp",
-        file: "channel.cu",
-        change: ["ballot(leads && !wait(channel, before", "leads && ballot(!wait(channel, before"],
-        test: RING,
-        symptom: "different warp operations",
-    },
-    Bug {
-        name: "divergent-barrier",
-        file: "channel.cu",
-        change: ["if (leads) signal(", "if (leads) __syncthreads(), signal("],
-        test: RING,
-        symptom: "deadlock",
-    },
-];
+const TABLES: &[&[Bug]] = &[channel::BUGS, gemm::BUGS];
+
+fn bugs() -> impl Iterator<Item = &'static Bug> {
+    TABLES.iter().copied().flatten()
+}
 
 /// Plants the bugs whose names contain `filter`, one at a time.
 pub(super) fn check(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
-    let bugs: Vec<_> = BUGS.iter().filter(|bug| bug.name.contains(filter)).collect();
+    let bugs: Vec<_> = bugs().filter(|bug| bug.name.contains(filter)).collect();
     ensure!(!bugs.is_empty(), "no planted bug has {filter:?} in its name");
     let (programs, sources) = (binaries::tests("gpu-kernels", "--tests")?, stand_in::sources()?);
     let mut missed = Vec::new();
@@ -173,7 +98,7 @@ mod tests {
     #[test]
     fn every_bug_applies_to_the_kernels_as_they_are() {
         let sources = stand_in::sources().unwrap();
-        for bug in BUGS {
+        for bug in bugs() {
             bug.plant(&sources).unwrap();
         }
     }

@@ -1,0 +1,48 @@
+//! Bugs in the grouped GEMM.
+
+use super::{Bug, Test, WRONG_RESULT};
+
+const PIPELINES: Test =
+    Test { part: "gemm", name: "pipelines_of_every_depth_run_on_from_one_tile_into_the_next" };
+const LAYOUTS: Test =
+    Test { part: "gemm", name: "the_kernel_agrees_with_the_cpu_in_every_layout_and_type" };
+const CUBLAS: Test =
+    Test { part: "gemm", name: "cublas_agrees_with_the_cpu_in_every_layout_and_type" };
+
+pub(super) const BUGS: &[Bug] = &[
+    Bug {
+        name: "missing-barrier",
+        file: "gemm.cu",
+        change: ["__syncthreads();\n    return ring", "return ring"],
+        test: PIPELINES,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "wrong-wait-count",
+        file: "gemm.cu",
+        change: ["await_copies<2>()", "await_copies<3>()"],
+        test: PIPELINES,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "wrong-fragment",
+        file: "gemm.cu",
+        change: ["pair[0], pair[1])", "pair[1], pair[0])"],
+        test: LAYOUTS,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "read-overrun",
+        file: "gemm.cu",
+        change: ["i32(row) < rows ? 16 : 0", "rows ? 16 : 0"],
+        test: LAYOUTS,
+        symptom: "an access out of bounds",
+    },
+    Bug {
+        name: "misaligned-matrix",
+        file: "gemm.cu",
+        change: ["= p.addresses[threadIdx.x]", "= p.addresses[threadIdx.x] + 2"],
+        test: CUBLAS,
+        symptom: "cuBLAS: a matrix or pointer array is misaligned",
+    },
+];
