@@ -18,12 +18,29 @@ static Space check_side(const void* address, size_t bytes, Side side) {
   return space;
 }
 
-// A `plain` copy is one of those that take no stream.
+// Memory may be freed between a graph's capture and its launch, which is then a fault.
+static bool is_still_in(const void* address, Space space, Context& context) {
+  std::lock_guard guard(lock);
+  if (space_of(address, 1) == space) return true;
+  context.set_sticky_error(ILLEGAL_ADDRESS, "a copy or a fill uses memory that has been freed");
+  return false;
+}
+
+// A `plain` copy or fill is one of those that take no stream.
 static int transfer(void* to, Side to_side, const void* from, Side from_side, size_t bytes,
                     const void* stream, bool plain) {
-  return in_context([&](Context&) {
+  return in_context([&](Context& context) {
     if (bytes == 0) return;
     Space target = check_side(to, bytes, to_side), source = check_side(from, bytes, from_side);
+    count(COPIES);
+    if (is_captured(stream)) {
+      // A graph keeps the addresses, even of pageable memory, and not the bytes.
+      return enqueue(stream, [=, &context] {
+        if (is_still_in(to, target, context) && is_still_in(from, source, context)) {
+          memmove(to, from, bytes);
+        }
+      });
+    }
     if (source == Space::PAGEABLE && target == Space::DEVICE) {
       auto first = static_cast<const char*>(from);
       enqueue(stream, [=, staged = std::vector(first, first + bytes)] {
@@ -38,12 +55,16 @@ static int transfer(void* to, Side to_side, const void* from, Side from_side, si
 }
 
 template <class T>
-static int fill(T* to, T value, size_t count, const void* stream) {
-  return in_context([&](Context&) {
+static int fill(T* to, T value, size_t count, const void* stream, bool plain) {
+  return in_context([&](Context& context) {
     if (count == 0) return;
     require(uintptr_t(to) % sizeof(T) == 0 && count <= MEMORY);
-    check_side(to, count * sizeof(T), Side::DEVICE);
-    enqueue(stream, [=] { std::fill_n(to, count, value); });
+    Space target = check_side(to, count * sizeof(T), Side::DEVICE);
+    stand_in::count(FILLS);
+    enqueue(stream, [=, &context] {
+      if (is_still_in(to, target, context)) std::fill_n(to, count, value);
+    });
+    if (plain && target == Space::PINNED) synchronize(stream);
   });
 }
 
@@ -56,9 +77,11 @@ static int fill(T* to, T value, size_t count, const void* stream) {
   }
 
 #define FILL(plain, asynchronous, T)                                                   \
-  int plain(T* to, T value, size_t count) { return fill(to, value, count, nullptr); }  \
+  int plain(T* to, T value, size_t count) {                                            \
+    return fill(to, value, count, nullptr, true);                                      \
+  }                                                                                    \
   int asynchronous(T* to, T value, size_t count, Stream* stream) {                     \
-    return fill(to, value, count, stream);                                             \
+    return fill(to, value, count, stream, false);                                      \
   }
 
 extern "C" {

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <vector>
 
 #include "driver.h"
 
@@ -11,9 +12,12 @@ namespace stand_in {
 
 std::mutex& lock = *new std::mutex;
 thread_local bool in_host_function;
+thread_local const char* entry_point;
 
 static Context* const contexts = new Context[DEVICES]{{0}, {1}};
+// The top of this thread's stack of contexts, and the rest of it.
 static thread_local Context* bound;
+static thread_local std::vector<Context*> pushed_down;
 static std::atomic<bool> initialized;
 
 void require_initialized() { require(initialized, NOT_INITIALIZED); }
@@ -25,9 +29,25 @@ Context& context() {
   return *bound;
 }
 
+void drain_with_peers(Context& context) {
+  for (Context* other = contexts; other < contexts + DEVICES; other++) {
+    bool is_peer = context.has_access_to[other->device] || other->has_access_to[context.device];
+    if (other == &context || is_peer) drain(*other);
+  }
+}
+
+static void require_context(const Context* context) {
+  require(context >= contexts && context < contexts + DEVICES, INVALID_CONTEXT);
+}
+
 void Context::set_sticky_error(Fault fault, const std::string& why) {
   int none = 0;
   if (error.compare_exchange_strong(none, fault)) fprintf(stderr, "stand-in: %s\n", why.c_str());
+}
+
+static void pop_context() {
+  bound = pushed_down.empty() ? nullptr : pushed_down.back();
+  if (bound) pushed_down.pop_back();
 }
 
 template <class Body>
@@ -153,7 +173,11 @@ int cuDeviceCanAccessPeer(int* can, int device, int peer) {
 }
 
 int cuCtxEnablePeerAccess(Context* peer, unsigned flags) {
-  return in_context([&](Context& context) { require(peer != &context && flags == 0); });
+  return in_context([&](Context& context) {
+    require_context(peer);
+    require(peer != &context && flags == 0);
+    require(!std::exchange(context.has_access_to[peer->device], true), PEER_ACCESS_ALREADY_ENABLED);
+  });
 }
 
 int cuDevicePrimaryCtxRetain(Context** handle, int device) {
@@ -173,8 +197,25 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
 
 int cuCtxSetCurrent(Context* context) {
   return locked([&] {
-    require(!context || (context >= contexts && context < contexts + DEVICES), INVALID_CONTEXT);
+    if (!context) return pop_context();
+    require_context(context);
     bound = context;
+  });
+}
+
+int cuCtxPushCurrent_v2(Context* context) {
+  return locked([&] {
+    require_context(context);
+    if (bound) pushed_down.push_back(bound);
+    bound = context;
+  });
+}
+
+int cuCtxPopCurrent_v2(Context** context) {
+  return locked([&] {
+    require(bound, INVALID_CONTEXT);
+    if (context) *context = bound;
+    pop_context();
   });
 }
 
@@ -188,6 +229,9 @@ int cuCtxGetDevice(int* device) {
 
 int cuCtxSynchronize() {
   return in_context([](Context& current) {
+    require_no_capture(current);
+    require_safe_for_captures();
+    count(SYNCHRONIZATIONS);
     drain(current);
     context();
   });

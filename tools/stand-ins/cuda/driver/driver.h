@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include "../thread.h"
 
@@ -28,13 +29,24 @@ namespace stand_in {
   X(INVALID_CONTEXT, 201)                \
   X(NO_BINARY_FOR_GPU, 209)              \
   X(INVALID_HANDLE, 400)                 \
+  X(ILLEGAL_STATE, 401)                  \
   X(NOT_FOUND, 500)                      \
   X(NOT_READY, 600)                      \
+  X(PEER_ACCESS_ALREADY_ENABLED, 704)    \
   X(CONTEXT_IS_DESTROYED, 709)           \
   X(HOST_MEMORY_ALREADY_REGISTERED, 712) \
   X(HOST_MEMORY_NOT_REGISTERED, 713)     \
   X(NOT_PERMITTED, 800)                  \
-  X(NOT_SUPPORTED, 801)
+  X(NOT_SUPPORTED, 801)                  \
+  X(STREAM_CAPTURE_UNSUPPORTED, 900)     \
+  X(STREAM_CAPTURE_INVALIDATED, 901)     \
+  X(STREAM_CAPTURE_MERGE, 902)           \
+  X(STREAM_CAPTURE_UNMATCHED, 903)       \
+  X(STREAM_CAPTURE_UNJOINED, 904)        \
+  X(STREAM_CAPTURE_ISOLATION, 905)       \
+  X(STREAM_CAPTURE_IMPLICIT, 906)        \
+  X(CAPTURED_EVENT, 907)                 \
+  X(STREAM_CAPTURE_WRONG_THREAD, 908)
 
 // Thrown inside the driver, and returned from its entry points.
 enum Error : int {
@@ -62,22 +74,48 @@ struct Context {
   size_t allocated = 0;
   // The sticky error: the first fault. It ends all work, and every later call returns it.
   std::atomic<int> error{0};
-  std::shared_ptr<Stream> null_stream;
+  std::shared_ptr<Stream> legacy_stream;
+  // The devices whose memory it has been given access to.
+  bool has_access_to[DEVICES] = {};
 
   void set_sticky_error(Fault, const std::string& why);
 };
 
 extern std::mutex& lock;
 extern thread_local bool in_host_function;
+// The name of the function that this thread called last, for messages.
+extern thread_local const char* entry_point;
+
+// counters.cc has their names, and gpu-kernels/tests/stand_in/mod.rs says what each one counts.
+enum Counter {
+  CALLS,
+  LAUNCHES,
+  GRAPH_LAUNCHES,
+  SYNCHRONIZATIONS,
+  QUERIES,
+  ALLOCATIONS,
+  FREES,
+  COPIES,
+  FILLS,
+  MODULE_LOADS,
+  COUNTERS,
+};
+
+void count(Counter);
 
 // This thread's current context. Throws if there is none, or if it has a sticky error.
 Context& context();
 void require_initialized();
+// Waits as a free does: for the context's work, and for that of the devices with which it has peer
+// access, in either direction.
+void drain_with_peers(Context&);
 
 // Runs the body of an entry point.
 template <class Body>
-int locked(Body body) {
+int locked(Body body, const char* name = __builtin_FUNCTION()) {
   if (in_host_function) return NOT_PERMITTED;
+  entry_point = name;
+  count(CALLS);
   std::lock_guard guard(lock);
   try {
     require_initialized();
@@ -90,8 +128,8 @@ int locked(Body body) {
 
 // The same, for one that needs a current context.
 template <class Body>
-int in_context(Body body) {
-  return locked([&] { body(context()); });
+int in_context(Body body, const char* name = __builtin_FUNCTION()) {
+  return locked([&] { body(context()); }, name);
 }
 
 // The live objects of one type, by the handles that callers have for them.
@@ -110,11 +148,23 @@ struct Handles {
 
 // ---- streams.cc
 
-// Queues work, which will run without the lock, on a stream of the current context.
-void enqueue(const void* stream, std::function<void()> work);
+using Work = std::function<void()>;
+
+// Queues work, which will run without the lock, on a stream of the current context. If the stream
+// is being captured, the work runs at each launch of the graph instead.
+void enqueue(const void* stream, Work);
+bool is_captured(const void* stream);
 void synchronize(const void* stream);
 // Waits for everything that has been queued, whether or not it succeeds.
 void drain(Context&);
+
+// ---- capture.cc
+
+// Begins each of CUDA's "potentially unsafe" calls. It fails if the modes of this thread and of some
+// capture forbid those, and spoils that capture.
+void require_safe_for_captures();
+// Begins a wait for a whole context, which no mode allows while one of its streams is captured.
+void require_no_capture(const Context&);
 
 // ---- memory.cc
 

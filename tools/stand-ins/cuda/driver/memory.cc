@@ -95,20 +95,35 @@ static char* map(Allocation::Kind kind, size_t bytes, std::unique_ptr<File> file
   return start;
 }
 
+// Runs the body of an entry point that allocates or maps memory.
+template <class Body>
+static int allocate(Body body, const char* name = __builtin_FUNCTION()) {
+  auto counted = [&](Context& context) {
+    require_safe_for_captures();
+    body(context);
+    count(ALLOCATIONS);
+  };
+  return in_context(counted, name);
+}
+
 // Frees memory even if the context has a sticky error, since a GPU would free it with the context.
-static int release(const void* start, Allocation::Kind kind, Error otherwise = INVALID_VALUE) {
-  return locked([&] {
+static int release(const void* start, Allocation::Kind kind, Error otherwise = INVALID_VALUE,
+                   const char* name = __builtin_FUNCTION()) {
+  auto body = [&] {
     auto find = [&]() -> Allocation& {
       Allocation* allocation = holding(start);
       require(allocation && allocation->start == start && allocation->kind == kind, otherwise);
       return *allocation;
     };
-    drain(*find().context);
+    require_safe_for_captures();
+    drain_with_peers(*find().context);
+    count(FREES);
     Allocation& allocation = find();
     if (kind == Allocation::DEVICE) allocation.context->allocated -= allocation.bytes;
     if (--allocation.references == 0) allocations.erase(allocations.find(allocation.start));
     context();
-  });
+  };
+  return locked(body, name);
 }
 
 // Memory that CUDA does not know has zeros for attributes.
@@ -132,7 +147,7 @@ static void pointer_attribute(void* value, int which, const void* address) {
 extern "C" {
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
-  return in_context([&](Context& context) {
+  return allocate([&](Context& context) {
     require(bytes > 0);
     require(bytes <= MEMORY - context.allocated, OUT_OF_MEMORY);
     auto file = std::make_unique<File>(memfd_create("stand-in", MFD_CLOEXEC));
@@ -179,7 +194,7 @@ int cuPointerSetAttribute(const void*, int which, void* address) {
 }
 
 int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
-  return in_context([&](Context&) {
+  return allocate([&](Context&) {
     require(bytes <= MEMORY, OUT_OF_MEMORY);
     *address = bytes > 0 ? map(Allocation::PINNED, bytes, nullptr) : nullptr;
   });
@@ -189,7 +204,7 @@ int cuMemFreeHost(void* address) { return address ? release(address, Allocation:
 
 int cuMemHostRegister_v2(char* start, size_t bytes, unsigned flags) {
   constexpr unsigned IO_MEMORY = 4, ALL_FLAGS = 15;
-  return in_context([&](Context& context) {
+  return allocate([&](Context& context) {
     require(start && bytes > 0 && flags <= ALL_FLAGS);
     if (flags & IO_MEMORY) {
       require((uintptr_t(start) | bytes) % getpagesize() == 0);
@@ -224,7 +239,7 @@ int cuIpcGetMemHandle(IpcHandle* handle, void* address) {
 
 int cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned flags) {
   constexpr unsigned LAZY_ENABLE_PEER_ACCESS = 1;
-  return in_context([&](Context& context) {
+  return allocate([&](Context& context) {
     require(flags == LAZY_ENABLE_PEER_ACCESS);
     require(handle.process != getpid(), INVALID_CONTEXT);
     for (auto& [_, open] : allocations) {

@@ -1,8 +1,8 @@
 // Modules and launches.
 //
-// A cubin is read only for its architecture, the names of its kernels and its version of `rma.cuh`.
-// What runs is the library that g++ made of the same source: in the folder `STAND_IN_KERNELS` if it
-// is there, and else in `kernels`, beside the driver.
+// A cubin is read only for its architecture, its version of `rma.cuh`, and the names and static
+// shared memory of its kernels. What runs is the library that g++ made of the same source: in the
+// folder `STAND_IN_KERNELS` if it is there, and else in `kernels`, beside the driver.
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -20,7 +20,9 @@ struct Function {
   Context* context;
   std::string name;
   const Entry* entry;
-  unsigned most_shared = DEFAULT_SHARED;
+  unsigned static_shared;
+  // The most dynamic shared memory that a launch may ask for.
+  unsigned most_shared = DEFAULT_SHARED - static_shared;
 };
 
 struct Module {
@@ -33,6 +35,7 @@ static auto& functions = *new Handles<Function>;
 struct Contents {
   std::vector<std::string> kernels;
   uint64_t rma_kind = 0;
+  std::map<std::string, unsigned> static_shared;
 };
 
 static Contents contents_of(const char* cubin) {
@@ -46,6 +49,11 @@ static Contents contents_of(const char* cubin) {
   Contents contents;
   auto sections = reinterpret_cast<const Elf64_Shdr*>(cubin + header.e_shoff);
   for (auto table = sections; table < sections + header.e_shnum; table++) {
+    const std::string SHARED = ".nv.shared.";
+    std::string section = cubin + sections[header.e_shstrndx].sh_offset + table->sh_name;
+    if (section.rfind(SHARED, 0) == 0 && table->sh_size > RESERVED_SHARED) {
+      contents.static_shared[section.substr(SHARED.size())] = table->sh_size - RESERVED_SHARED;
+    }
     if (table->sh_type != SHT_SYMTAB) continue;
     auto symbols = reinterpret_cast<const Elf64_Sym*>(cubin + table->sh_offset);
     for (auto symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; symbol++) {
@@ -116,15 +124,17 @@ unsigned occupancy(unsigned threads, size_t shared_bytes) {
 
 extern "C" {
 
-// It waits for running kernels, as a GPU's driver may.
+// It waits for running kernels and counts as unsafe during a capture, as a GPU's driver may.
 int cuModuleLoadData(Module** handle, const char* cubin) {
   return in_context([&](Context& context) {
-    auto [kernels, rma_kind] = contents_of(cubin);
+    require_safe_for_captures();
+    count(MODULE_LOADS);
+    auto [kernels, rma_kind, static_shared] = contents_of(cubin);
     void* library = kernels.empty() ? nullptr : library_with(kernels, rma_kind);
     drain(context);
     auto module = std::make_shared<Module>();
     for (auto& name : kernels) {
-      Function function{&context, name, entry_in(library, name)};
+      Function function{&context, name, entry_in(library, name), static_shared[name]};
       module->functions[name] = functions.add(std::make_shared<Function>(function));
     }
     *handle = modules.add(module);
@@ -133,6 +143,7 @@ int cuModuleLoadData(Module** handle, const char* cubin) {
 
 int cuModuleUnload(Module* handle) {
   return in_context([&](Context& context) {
+    require_safe_for_captures();
     drain(context);
     for (auto& [_, function] : modules.at(handle)->functions) functions.live.erase(function);
     modules.live.erase(handle);
@@ -146,12 +157,26 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   });
 }
 
+int cuFuncGetAttribute(int* value, int which, Function* handle) {
+  return in_context([&](Context&) {
+    auto function = functions.at(handle);
+    switch (which) {
+      case 0: *value = std::min(BLOCK_THREADS, function->entry->most_threads); break;
+      case 1: *value = function->static_shared; break;
+      case 6: *value = CAPABILITY; break;
+      case 8: *value = function->most_shared; break;
+      default: throw NOT_SUPPORTED;
+    }
+  });
+}
+
 int cuFuncSetAttribute(Function* handle, int which, int value) {
   constexpr int MAX_DYNAMIC_SHARED_SIZE = 8, PREFERRED_CARVEOUT = 9;
   return in_context([&](Context&) {
     auto function = functions.at(handle);
     if (which == PREFERRED_CARVEOUT) return require(value >= -1 && value <= 100);
-    require(which == MAX_DYNAMIC_SHARED_SIZE && unsigned(value) <= BLOCK_SHARED);
+    require(which == MAX_DYNAMIC_SHARED_SIZE &&
+            unsigned(value) <= BLOCK_SHARED - function->static_shared);
     function->most_shared = value;
   });
 }
@@ -183,6 +208,7 @@ int cuLaunchKernel(Function* handle, unsigned blocks, unsigned blocks_y, unsigne
     Grid grid{&context, function->name, entry, blocks, threads, shared_bytes};
     grid.parameters.resize(entry->parameter_bytes / sizeof(ParameterLine) + 1);
     memcpy(grid.parameters.data(), parameters[0], entry->parameter_bytes);
+    count(LAUNCHES);
     enqueue(stream, [grid] {
       execute(grid);
       std::lock_guard guard(lock);

@@ -1,124 +1,167 @@
-// Streams and events. Each stream is a thread, so its work overlaps the host's and other streams'.
+// Streams and events. Each stream has a queue of its own, so its work overlaps the host's and other
+// streams'. With STAND_IN_ONE_QUEUE, all the streams of a context share one.
 
+#include "streams.h"
+
+#include <set>
 #include <thread>
-#include <vector>
-
-#include "driver.h"
 
 namespace stand_in {
 
-struct Stream {
-  Context* context;
-  // Whether it synchronises implicitly with the null stream.
-  bool blocking;
-  bool destroyed = false;
-  std::deque<std::function<void()>> queue;
-  uint64_t queued = 0, done = 0;
-  std::condition_variable_any has_work, has_advanced;
-};
+static const bool has_one_queue = getenv("STAND_IN_ONE_QUEUE");
 
-// A place in a stream.
-struct Mark {
-  std::shared_ptr<Stream> stream;
-  uint64_t position = 0;
-
-  bool passed() const { return !stream || stream->done >= position; }
-
-  void await() const {
-    while (!passed()) stream->has_advanced.wait(lock);
-  }
-};
-
-struct Event {
-  Context* context;
-  Mark mark;
-};
-
+// Every stream and queue, including those that have no handle.
+static auto& all_streams = *new std::set<Stream*>;
+static auto& queues = *new std::set<std::shared_ptr<Queue>>;
 static auto& streams = *new Handles<Stream>;
 static auto& events = *new Handles<Event>;
 
-static void serve(std::shared_ptr<Stream> stream) {
+static void serve(std::shared_ptr<Queue> queue) {
   std::unique_lock guard(lock);
   while (true) {
-    stream->has_work.wait(lock, [&] { return !stream->queue.empty() || stream->destroyed; });
-    if (stream->queue.empty()) break;
-    auto work = std::move(stream->queue.front());
-    stream->queue.pop_front();
+    queue->has_work.wait(lock, [&] { return !queue->work.empty() || queue->closed; });
+    if (queue->work.empty()) break;
+    Work work = std::move(queue->work.front());
+    queue->work.pop_front();
     guard.unlock();
-    if (!stream->context->error) work();
+    if (!queue->context->error) work();
     guard.lock();
-    stream->done++;
-    stream->has_advanced.notify_all();
+    queue->done++;
+    queue->has_advanced.notify_all();
   }
-  streams.live.erase(stream.get());
+  queues.erase(queue);
 }
 
-static std::shared_ptr<Stream> start_stream(Context& context, bool blocking) {
-  std::shared_ptr<Stream> stream(new Stream{&context, blocking});
-  streams.add(stream);
-  std::thread(serve, stream).detach();
-  return stream;
-}
-
-static std::shared_ptr<Stream> stream_of(const void* handle) {
-  // 0, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
-  if (uintptr_t(handle) <= 2) {
-    auto& null = context().null_stream;
-    return null ? null : null = start_stream(context(), false);
+static std::shared_ptr<Queue> queue_for(Context& context) {
+  for (auto& queue : queues) {
+    if (has_one_queue && queue->context == &context) return queue;
   }
-  auto stream = streams.at(handle);
-  require(!stream->destroyed, INVALID_HANDLE);
-  return stream;
+  std::shared_ptr<Queue> queue(new Queue{&context});
+  queues.insert(queue);
+  std::thread(serve, queue).detach();
+  return queue;
 }
 
-static Mark end_of(const std::shared_ptr<Stream>& stream) { return {stream, stream->queued}; }
-
-static void push(Stream& stream, std::function<void()> work) {
-  stream.queue.push_back(std::move(work));
-  stream.queued++;
-  stream.has_work.notify_one();
+Stream::Stream(Context& context, bool blocking)
+    : context(&context), blocking(blocking), queue(queue_for(context)) {
+  static uint64_t streams_made;
+  id = ++streams_made;
+  all_streams.insert(this);
 }
 
-static void push_wait(Stream& stream, Mark mark) {
+Stream::~Stream() {
+  if (captured.capture) abandon_capture(*this);
+  if (blocking) context->legacy_stream->push_wait(end);
+  all_streams.erase(this);
+  queue->closed = !has_one_queue;
+  queue->has_work.notify_one();
+}
+
+void Stream::push(Work work) {
+  queue->work.push_back(std::move(work));
+  end = {queue, ++queue->queued};
+  queue->has_work.notify_one();
+}
+
+void Stream::push_wait(Mark mark) {
   if (mark.passed()) return;
-  push(stream, [mark] {
+  push([mark] {
     std::lock_guard guard(lock);
     mark.await();
   });
 }
 
-// The null stream waits for its context's blocking streams, and they for it.
-static std::shared_ptr<Stream> with_implicit_sync(const void* handle) {
-  auto stream = stream_of(handle), null = stream->context->null_stream;
-  if (stream->blocking && null) push_wait(*stream, end_of(null));
-  if (stream == null) {
-    for (auto& [_, other] : streams.live) {
-      if (other->blocking && other->context == null->context) push_wait(*null, end_of(other));
+static std::shared_ptr<Stream> legacy_stream(Context& context) {
+  if (!context.legacy_stream) context.legacy_stream = std::make_shared<Stream>(context, false);
+  return context.legacy_stream;
+}
+
+static std::shared_ptr<Stream> new_stream(Context& context, bool blocking) {
+  if (blocking) legacy_stream(context);
+  return std::make_shared<Stream>(context, blocking);
+}
+
+static std::shared_ptr<Stream> per_thread_stream(Context& context) {
+  struct OfThread {
+    std::shared_ptr<Stream> streams[DEVICES];
+
+    ~OfThread() {
+      std::lock_guard guard(lock);
+      for (auto& stream : streams) stream.reset();
+    }
+  };
+  static thread_local OfThread own;
+  auto& stream = own.streams[context.device];
+  return stream ? stream : stream = new_stream(context, true);
+}
+
+std::shared_ptr<Stream> stream_of(const void* handle) {
+  constexpr uintptr_t LEGACY = 1, PER_THREAD = 2;
+  if (uintptr_t(handle) <= LEGACY) return legacy_stream(context());
+  return uintptr_t(handle) == PER_THREAD ? per_thread_stream(context()) : streams.at(handle);
+}
+
+// The legacy stream waits for its context's blocking streams, and they for it.
+std::shared_ptr<Stream> use_stream(const void* handle) {
+  auto stream = stream_of(handle), legacy = stream->context->legacy_stream;
+  if (stream->blocking && !stream->captured.capture) stream->push_wait(legacy->end);
+  if (stream == legacy) {
+    require_no_blocking_capture(*legacy->context);
+    for (Stream* other : all_streams) {
+      if (other->blocking && other->context == legacy->context) legacy->push_wait(other->end);
     }
   }
   return stream;
 }
 
-void enqueue(const void* handle, std::function<void()> work) {
-  auto stream = with_implicit_sync(handle);
+bool is_captured(const void* handle) { return bool(stream_of(handle)->captured.capture); }
+
+// Does this to the stream now or, during a capture, at each launch of the graph.
+static void submit(Stream& stream, std::function<void(Stream&)> action) {
+  stream.captured.capture ? add_node(stream, std::move(action)) : action(stream);
+}
+
+void enqueue(const void* handle, Work work) {
+  auto stream = use_stream(handle);
   require(stream->context == &context(), INVALID_HANDLE);
-  push(*stream, std::move(work));
+  submit(*stream, [work = std::move(work)](Stream& stream) { stream.push(work); });
+}
+
+// Fails unless the host may query or wait for this stream or event.
+template <class StreamOrEvent>
+static void require_observable(const StreamOrEvent& object, Error otherwise) {
+  if (auto capture = object.captured.capture) {
+    spoil(*capture, otherwise, "the host asked after work that is only being captured");
+  }
+  require_safe_for_captures();
 }
 
 static void report(const Context& context) {
   if (int error = context.error) throw Error(error);
 }
 
+static void synchronize(Mark mark, const Context& context) {
+  count(SYNCHRONIZATIONS);
+  mark.await();
+  report(context);
+}
+
+static void query(const Mark& mark, const Context& context) {
+  count(QUERIES);
+  report(context);
+  require(mark.passed(), NOT_READY);
+}
+
 void synchronize(const void* handle) {
-  auto stream = with_implicit_sync(handle);
-  end_of(stream).await();
-  report(*stream->context);
+  auto stream = use_stream(handle);
+  require_observable(*stream, STREAM_CAPTURE_UNSUPPORTED);
+  synchronize(stream->end, *stream->context);
 }
 
 void drain(Context& context) {
   std::vector<Mark> ends;
-  for (auto& [_, stream] : streams.live) {
-    if (stream->context == &context) ends.push_back(end_of(stream));
+  for (auto& queue : queues) {
+    if (queue->context == &context) ends.push_back({queue, queue->queued});
   }
   for (auto& end : ends) end.await();
 }
@@ -128,7 +171,7 @@ extern "C" {
 int cuStreamCreate(Stream** stream, unsigned flags) {
   return in_context([&](Context& context) {
     require(flags <= 1);
-    *stream = start_stream(context, flags == 0).get();
+    *stream = streams.add(new_stream(context, flags == 0));
   });
 }
 
@@ -136,21 +179,23 @@ int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
   return cuStreamCreate(stream, flags);
 }
 
-int cuStreamDestroy_v2(Stream* handle) {
-  return locked([&] {
-    require(!streams.at(handle)->destroyed, INVALID_HANDLE);
-    handle->destroyed = true;
-    handle->has_work.notify_one();
-  });
+int cuStreamDestroy_v2(Stream* stream) {
+  return locked([&] { require(streams.live.erase(stream), INVALID_HANDLE); });
 }
 
 int cuStreamGetCtx(Stream* stream, Context** context) {
   return locked([&] { *context = stream_of(stream)->context; });
 }
 
-int cuStreamQuery(Stream* stream) {
+int cuStreamGetId(Stream* stream, uint64_t* id) {
+  return locked([&] { *id = stream_of(stream)->id; });
+}
+
+int cuStreamQuery(Stream* handle) {
   return in_context([&](Context&) {
-    require(end_of(with_implicit_sync(stream)).passed(), NOT_READY);
+    auto stream = use_stream(handle);
+    require_observable(*stream, STREAM_CAPTURE_UNSUPPORTED);
+    query(stream->end, *stream->context);
   });
 }
 
@@ -158,9 +203,17 @@ int cuStreamSynchronize(Stream* stream) {
   return in_context([&](Context&) { synchronize(stream); });
 }
 
-int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+int cuStreamWaitEvent(Stream* stream_handle, Event* event_handle, unsigned flags) {
+  constexpr unsigned EXTERNAL = 1;
   return in_context([&](Context&) {
-    push_wait(*with_implicit_sync(stream), events.at(event)->mark);
+    auto event = events.at(event_handle);
+    auto stream = use_stream(stream_handle);
+    require(flags <= EXTERNAL);
+    require(flags == 0 || stream->captured.capture, ILLEGAL_STATE);
+    if (flags == 0 && (stream->captured.capture || event->captured.capture)) {
+      return wait_in_capture(*stream, *event);
+    }
+    submit(*stream, [event](Stream& stream) { stream.push_wait(event->mark); });
   });
 }
 
@@ -187,27 +240,39 @@ int cuEventDestroy_v2(Event* event) {
   return locked([&] { require(events.live.erase(event), INVALID_HANDLE); });
 }
 
-int cuEventRecord(Event* event, Stream* stream) {
-  return in_context([&](Context& context) {
-    require(events.at(event)->context == &context, INVALID_HANDLE);
-    enqueue(stream, [] {});
-    event->mark = end_of(stream_of(stream));
+int cuEventRecordWithFlags(Event* event_handle, Stream* stream_handle, unsigned flags) {
+  constexpr unsigned EXTERNAL = 1;
+  return in_context([&](Context&) {
+    auto event = events.at(event_handle);
+    auto stream = use_stream(stream_handle);
+    require(event->context == stream->context, INVALID_HANDLE);
+    require(flags <= EXTERNAL);
+    require(flags == 0 || stream->captured.capture, ILLEGAL_STATE);
+    if (flags == 0 && stream->captured.capture) {
+      require_unspoiled(*stream->captured.capture);
+      *event = {event->context, {}, stream->captured};
+      return;
+    }
+    submit(*stream, [event](Stream& stream) {
+      stream.push([] {});
+      *event = {event->context, stream.end};
+    });
   });
 }
+
+int cuEventRecord(Event* event, Stream* stream) { return cuEventRecordWithFlags(event, stream, 0); }
 
 int cuEventQuery(Event* event) {
-  return in_context([&](Context&) {
-    bool passed = events.at(event)->mark.passed();
-    report(*event->context);
-    require(passed, NOT_READY);
+  return locked([&] {
+    require_observable(*events.at(event), CAPTURED_EVENT);
+    query(event->mark, *event->context);
   });
 }
 
-int cuEventSynchronize(Event* handle) {
-  return in_context([&](Context&) {
-    Event event = *events.at(handle);
-    event.mark.await();
-    report(*event.context);
+int cuEventSynchronize(Event* event) {
+  return locked([&] {
+    require_observable(*events.at(event), CAPTURED_EVENT);
+    synchronize(event->mark, *event->context);
   });
 }
 
