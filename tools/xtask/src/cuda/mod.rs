@@ -15,6 +15,11 @@ use anyhow::{Context, Result, ensure};
 pub(crate) use self::stand_in::StandIn;
 use crate::{binaries, process, workspace};
 
+/// The stand-in's mode in which all of a context's streams share one hardware queue.
+const ONE_QUEUE: &str = "STAND_IN_ONE_QUEUE";
+/// The one in which a kernel's stores stay hidden until a fence, a release or its end.
+const DELAY_STORES: &str = "STAND_IN_DELAY_STORES";
+
 /// Compiles every kernel with NVRTC, and runs the GPU tests on a stand-in for the driver.
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -58,16 +63,32 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     let (mut output, mut failed) = (String::new(), Vec::new());
     for program in test_programs()? {
-        println!("\n-- {}", program.display());
-        let mut tests = ignored_tests(stand_in, &program, seconds)?;
-        tests.arg(filter);
-        match process::watch(tests) {
-            Ok(printed) => output += &printed,
-            Err(error) => failed.push(format!("{} ({error})", program.display())),
+        let mut usual = ignored_tests(stand_in, &program, seconds)?;
+        usual.arg(filter);
+        let mut runs = vec![(program.display().to_string(), usual)];
+        let names = stress_tests(&program, filter)?;
+        if !names.is_empty() {
+            let mut strict = ignored_tests(stand_in, &program, seconds)?;
+            strict.arg("--exact").args(names).env(ONE_QUEUE, "1").env(DELAY_STORES, "1");
+            runs.push((format!("{} with one queue and delayed stores", program.display()), strict));
+        }
+        for (title, tests) in runs {
+            println!("\n-- {title}");
+            match process::watch(tests) {
+                Ok(printed) => output += &printed,
+                Err(error) => failed.push(format!("{title} ({error})")),
+            }
         }
     }
     ensure!(failed.is_empty(), "these failed: {}", failed.join(", "));
     binaries::some_passed(&output)
+}
+
+/// The program's ignored tests whose names contain both `stress` and `filter`.
+fn stress_tests(program: &Path, filter: &str) -> Result<Vec<String>> {
+    let list = process::output(Command::new(program).args(["--ignored", "--list", "stress"]))?;
+    let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
+    Ok(names.filter(|name| name.contains(filter)).map(String::from).collect())
 }
 
 /// The programs whose ignored tests need a GPU, or NVRTC.

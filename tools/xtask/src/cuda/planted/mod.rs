@@ -12,8 +12,7 @@ use super::stand_in::{self, Source};
 use super::{StandIn, ignored_tests};
 use crate::{binaries, process};
 
-/// A test called `name`, in the test program `part`, which runs the kernels of the file
-/// `{part}.cu`.
+/// A test called `name`, in the test program `part`.
 struct Test {
     part: &'static str,
     name: &'static str,
@@ -24,6 +23,11 @@ struct Bug {
     file: &'static str,
     /// Text that the file has exactly once, and what takes its place.
     change: [&'static str; 2],
+    /// The `.cu` file that is built again with the change. It is `file`, or includes it.
+    rebuild: &'static str,
+    /// The stand-in's modes in which the test runs, such as [`super::DELAY_STORES`], and any other
+    /// variable as `NAME=value`.
+    modes: &'static [&'static str],
     test: Test,
     /// What the failure must say, so that no other failure counts.
     symptom: &'static str,
@@ -72,13 +76,14 @@ impl Bug {
         let program = programs.iter().find(is_its).context("its test program is gone")?;
         let mut test = ignored_tests(stand_in, program, seconds)?;
         test.args(["--exact", name]);
+        test.envs(self.modes.iter().map(|mode| mode.split_once('=').unwrap_or((mode, "1"))));
         // `ignored_tests` sets the limit that counts.
         let limit = Duration::from_secs(u64::from(seconds) + 60);
         let sound = process::capture(&mut test, limit)?;
         let passed = sound.check().and_then(|()| binaries::some_passed(&sound.stdout));
         passed.context("its test must pass without it")?;
 
-        let kernels = stand_in.variant(self.name, &self.plant(sources)?, &format!("{part}.cu"))?;
+        let kernels = stand_in.variant(self.name, &self.plant(sources)?, self.rebuild)?;
         let broken = process::capture(test.env("STAND_IN_KERNELS", kernels), limit)?;
         let failure = broken.check().err().context("its test passed")?;
         let said = format!("{}{failure}", broken.stdout);
