@@ -110,7 +110,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
     }
 
     fn open(mut group: Group, settings: &Settings, space: &S) -> Result<Self> {
-        let plan = settings.plan(size_of::<T>(), S::Backend::BUDGET, &group);
+        let plan = settings.plan(size_of::<T>(), S::Backend::RING_LIMITS, &group);
         let plan = plan.map_err(|error| group.communicator().reject("Exchange::new", error))?;
         settings.agree(T::DTYPE, TypeId::of::<S>() == TypeId::of::<Host>(), &mut group)?;
         let handles = HandlePool::new(group.communicator().share()?);
@@ -133,9 +133,26 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.peers.plan.mode
     }
 
+    /// The stream on which calls are queued, or [`Host`].
+    pub fn stream(&self) -> &S {
+        self.backend.space()
+    }
+
+    /// Queues later calls on another `stream` of the same GPU, within its cap on multiprocessors.
+    /// It does not wait, and may be called during a capture. On the host it does nothing.
+    ///
+    /// The new stream waits for the work that the old one has now, unless only one of them is being
+    /// captured. Ordering the replays of a graph with the exchange's other calls is up to the caller.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `stream` is on another GPU. The exchange then keeps its stream.
+    pub fn set_stream(&mut self, stream: &S) -> Result<()> {
+        self.backend.set_space(stream)
+    }
+
     /// The ids of this rank's experts, in the order of their rows.
     pub fn local_experts(&self) -> &[u32] {
-        &self.peers.plan.local
+        &self.peers.plan.local_experts
     }
 
     /// For each expert id, the rows that dispatches have brought to this rank. Their sum over the
@@ -236,12 +253,16 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// The first cause, if the exchange has failed.
     pub fn synchronize(&mut self) -> Result<()> {
         let waited = self.backend.synchronize();
-        self.check_earlier()?;
+        self.check()?;
         self.execute("synchronize", |_, _| waited)
     }
 
-    /// Fails if an earlier call has failed, which on a GPU can happen after the call has returned.
-    fn check_earlier(&mut self) -> Result<()> {
+    /// Fails if an earlier call has failed, which on a GPU can happen after the call has returned,
+    /// or in the replay of a graph. It does not wait.
+    ///
+    /// # Errors
+    /// The first cause, if the exchange has failed.
+    pub fn check(&mut self) -> Result<()> {
         if self.failure.is_none() {
             self.failure = self.backend.check().err();
         }
@@ -254,7 +275,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         call: &str,
         check: impl FnOnce(&mut Self) -> Result<V>,
     ) -> Result<V> {
-        self.check_earlier()?;
+        self.check()?;
         let checked = match self.awaits_receive {
             true => {
                 Err(invalid("the call before was sent and never received; call `receive` on it"))

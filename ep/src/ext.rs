@@ -13,10 +13,10 @@ use tenon_cpu_kernels::Float;
 use tenon_transport_core::{Error, Result};
 
 use crate::error::invalid;
-use crate::{Combining, Dispatching, Exchange, Handle};
+use crate::{Combining, Dispatching, Exchange, Handle, Host, Space};
 
 /// The methods of an [`Exchange`] that are for the bindings of other languages.
-pub trait ExchangeExt<T> {
+pub trait ExchangeExt<T, S: Space = Host> {
     /// Fails the exchange on all ranks, for a bad argument to `call` that a binding has found.
     /// Returns the error to raise.
     fn reject(&mut self, call: &str, error: Error) -> Error;
@@ -26,16 +26,16 @@ pub trait ExchangeExt<T> {
     /// # Errors
     /// If no first half is in flight, or the exchange has failed, as a call between the halves
     /// makes it.
-    fn resume_dispatch<R>(&mut self, handle: Handle) -> Result<Dispatching<'_, T, R>>;
+    fn resume_dispatch<R>(&mut self, handle: Handle<S>) -> Result<Dispatching<'_, T, R, S>>;
 
     /// Resumes the combine of `handle` whose [`Combining`] was dropped.
     ///
     /// # Errors
     /// As for [`resume_dispatch`](Self::resume_dispatch).
-    fn resume_combine<'a>(&'a mut self, handle: &'a Handle) -> Result<Combining<'a, T>>;
+    fn resume_combine<'a>(&'a mut self, handle: &'a Handle<S>) -> Result<Combining<'a, T, S>>;
 }
 
-impl<T: Float> ExchangeExt<T> for Exchange<T> {
+impl<T: Float, S: Space> ExchangeExt<T, S> for Exchange<T, S> {
     fn reject(&mut self, call: &str, error: Error) -> Error {
         // `call` may be a second half, so report `error` and not that a `receive` is missing.
         self.awaits_receive = false;
@@ -43,18 +43,18 @@ impl<T: Float> ExchangeExt<T> for Exchange<T> {
         error
     }
 
-    fn resume_dispatch<R>(&mut self, handle: Handle) -> Result<Dispatching<'_, T, R>> {
+    fn resume_dispatch<R>(&mut self, handle: Handle<S>) -> Result<Dispatching<'_, T, R, S>> {
         self.resume("dispatch")?;
         Ok(Dispatching { exchange: self, handle, encoding: PhantomData })
     }
 
-    fn resume_combine<'a>(&'a mut self, handle: &'a Handle) -> Result<Combining<'a, T>> {
+    fn resume_combine<'a>(&'a mut self, handle: &'a Handle<S>) -> Result<Combining<'a, T, S>> {
         self.resume("combine")?;
         Ok(Combining { exchange: self, handle })
     }
 }
 
-impl<T: Float> Exchange<T> {
+impl<T: Float, S: Space> Exchange<T, S> {
     /// Fails unless a first half is in flight. A call between the halves has failed the exchange.
     fn resume(&mut self, call: &str) -> Result<()> {
         let was_sent = std::mem::take(&mut self.awaits_receive);
@@ -67,7 +67,7 @@ impl<T: Float> Exchange<T> {
 
 /// Ends a dispatch's borrow of its exchange, until [`ExchangeExt::resume_dispatch`] is given the
 /// result.
-pub fn suspend<T, R>(sent: Dispatching<'_, T, R>) -> Handle {
+pub fn suspend<T, R, S: Space>(sent: Dispatching<'_, T, R, S>) -> Handle<S> {
     sent.handle
 }
 

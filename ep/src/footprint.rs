@@ -53,7 +53,7 @@ impl Settings {
     /// # Errors
     /// As for [`footprint`](Self::footprint).
     pub fn footprint_in<T: Float, S: Space>(&self, group: &Group) -> Result<Footprint> {
-        let plan = self.plan(size_of::<T>(), S::Backend::BUDGET, group)?;
+        let plan = self.plan(size_of::<T>(), S::Backend::RING_LIMITS, group)?;
         let usage = S::Backend::footprint(&plan, group)?;
         Ok(Footprint {
             window_bytes: usage.window_bytes,
@@ -67,7 +67,8 @@ impl Settings {
 }
 
 /// The bytes in the arrays of a `Rows`, at the largest size that `RowsExt::resize` gives them.
-fn rows_bytes(ExchangePlan { layout, max_rows, local, .. }: &ExchangePlan) -> usize {
-    let [plain, fp8] = [layout.plain, layout.fp8].map(|form| form.values + form.scales());
-    max_rows * (plain.max(fp8) + size_of::<f32>()) + (2 * local.len() + 1) * size_of::<u32>()
+fn rows_bytes(ExchangePlan { layout, max_rows, local_experts, .. }: &ExchangePlan) -> usize {
+    let [plain, fp8] = [layout.plain, layout.fp8].map(|format| format.values + format.scales());
+    max_rows * (plain.max(fp8) + size_of::<f32>())
+        + (2 * local_experts.len() + 1) * size_of::<u32>()
 }

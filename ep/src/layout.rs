@@ -60,19 +60,19 @@ pub struct Pick {
     /// The rank that holds the expert.
     pub rank: u16,
     /// The expert's index among that rank's experts, or [`Pick::NO_EXPERT`].
-    pub place: u16,
+    pub local_expert: u16,
     /// The expert's weight in the token's output.
     pub weight: f32,
 }
 
 impl Pick {
-    /// The `place` of an id of -1.
+    /// The `local_expert` of an id of -1.
     pub const NO_EXPERT: u16 = u16::MAX;
 
     /// The rank that holds the expert, or `None` for an id of -1.
     #[inline]
     pub fn holder(self) -> Option<usize> {
-        (self.place != Self::NO_EXPERT).then_some(self.rank.into())
+        (self.local_expert != Self::NO_EXPERT).then_some(self.rank.into())
     }
 }
 
@@ -130,13 +130,13 @@ impl Layout {
     }
 
     /// The form in which tokens travel.
-    pub fn form(&self, fp8: bool) -> TokenFormat {
+    pub fn token_format(&self, fp8: bool) -> TokenFormat {
         if fp8 { self.fp8 } else { self.plain }
     }
 
     /// The size of a record of dispatch.
-    pub fn record(&self, form: TokenFormat) -> usize {
-        self.token_at + form.len.next_multiple_of(LINE)
+    pub fn record(&self, format: TokenFormat) -> usize {
+        self.token_at + format.len.next_multiple_of(LINE)
     }
 
     /// The size of a record of combine that holds values of `element` bytes.

@@ -65,7 +65,7 @@ impl Paths {
 
     /// The child through which this rank passes the tokens of `source` to `holder`, if it does.
     #[inline]
-    pub fn branch(&self, source: usize, holder: usize) -> Option<usize> {
+    pub fn next_hop(&self, source: usize, holder: usize) -> Option<usize> {
         let via = self.via(source, holder);
         let next = if source == self.me { via } else { holder };
         (holder != self.me && (source == self.me || via == self.me)).then_some(next)
@@ -76,7 +76,7 @@ impl Paths {
         let neighbours = self.nodes[self.positions[self.me].0].iter().copied();
         let everyone = self.others().take(if source == self.me { usize::MAX } else { 0 });
         let candidates = everyone.chain(neighbours.filter(move |_| source != self.me));
-        candidates.filter(move |&rank| self.branch(source, rank) == Some(rank))
+        candidates.filter(move |&rank| self.next_hop(source, rank) == Some(rank))
     }
 
     /// The sources that send to this rank directly or, if not `direct`, through a forwarding rank.

@@ -34,17 +34,17 @@ impl Peers {
 
     /// Tells each rank how many rows to expect, and returns how many rounds there will be.
     ///
-    /// `counts` has a block of [`ExchangePlan::width`] for each rank: a number of tokens, which is
+    /// `counts` has a block of [`ExchangePlan::counts_stride`] for each rank: a number of tokens, which is
     /// filled in here, and then the rows for each expert there. On return, it holds each rank's
     /// block for this one.
     ///
     /// # Errors
     /// If the group fails, a peer is in another call, or a peer's counts are impossible.
     pub fn exchange_counts(&mut self, tokens: usize, counts: &mut [u32]) -> Result<usize> {
-        let ExchangePlan { layout, max_tokens, width, .. } = self.plan;
-        counts.iter_mut().step_by(width).for_each(|count| *count = tokens as u32);
+        let ExchangePlan { layout, max_tokens, counts_stride, .. } = self.plan;
+        counts.iter_mut().step_by(counts_stride).for_each(|count| *count = tokens as u32);
         self.group.run(Operation::all_to_all(&mut *counts).described_as(self.call))?;
-        counts.chunks_exact(width).enumerate().try_fold(1, |rounds, (source, block)| {
+        counts.chunks_exact(counts_stride).enumerate().try_fold(1, |rounds, (source, block)| {
             let (tokens, rows) = (block[0] as usize, block[1..].iter().map(|&rows| rows as usize));
             if tokens > max_tokens || rows.sum::<usize>() > tokens * layout.top_k {
                 return Err(

@@ -145,7 +145,7 @@ impl Placement {
             for (place, &expert) in held.iter().enumerate().rev() {
                 starts[expert as usize] -= 1;
                 picks[starts[expert as usize] as usize] =
-                    Pick { rank: rank as u16, place: place as u16, weight: 0.0 };
+                    Pick { rank: rank as u16, local_expert: place as u16, weight: 0.0 };
             }
         }
         Ok(Replicas { starts, picks })

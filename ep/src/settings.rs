@@ -37,7 +37,7 @@ pub struct Settings {
 
 /// A back end's limits on its rings, from which the default `chunk` is chosen.
 #[derive(Clone, Copy, Debug)]
-pub struct Budget {
+pub struct RingLimits {
     /// By default a chunk of throughput mode has about this many bytes of tokens ...
     pub chunk_bytes: usize,
     /// ... unless the window would then be larger than this.
@@ -67,12 +67,12 @@ pub struct ExchangePlan {
     /// Whether the scales of FP8 are rounded up.
     pub power_of_two_scales: bool,
     /// The ids of this rank's experts.
-    pub local: Vec<u32>,
+    pub local_experts: Vec<u32>,
     /// Where each expert is.
     pub replicas: Replicas,
     /// The length of a rank's block of counts: its tokens, and the rows for each of the most
     /// experts that any rank holds.
-    pub width: usize,
+    pub counts_stride: usize,
 }
 
 impl ExchangePlan {
@@ -150,7 +150,7 @@ impl Settings {
     pub(crate) fn plan(
         &self,
         element: usize,
-        budget: Budget,
+        limits: RingLimits,
         group: &Group,
     ) -> Result<ExchangePlan> {
         let wrong = self.counts().into_iter().find(|(_, count)| !(1..=LARGEST).contains(count));
@@ -159,14 +159,14 @@ impl Settings {
         }
         let paths = Paths::new(group.cluster(), group.rank(), self.mode);
         // Where some peer is not mapped, chunks are staged in a mirror of the rings.
-        let mapped = budget.maps_neighbours && group.cluster().shares_memory();
+        let mapped = limits.maps_neighbours && group.cluster().shares_memory();
         let slots = paths.most_slots() * if mapped { 1 } else { 2 };
         let layout = |chunk| Layout::new(self.hidden, self.top_k, element, chunk);
         let chunk = match self.mode {
             Mode::LowLatency => self.max_tokens,
             Mode::Throughput => self.chunk.unwrap_or_else(|| {
-                let affordable = budget.window_bytes / slots.max(1) / layout(1).slot();
-                (budget.chunk_bytes / (self.hidden * element)).min(affordable)
+                let affordable = limits.window_bytes / slots.max(1) / layout(1).slot();
+                (limits.chunk_bytes / (self.hidden * element)).min(affordable)
             }),
         };
         let layout = layout(chunk.clamp(1, self.max_tokens));
@@ -192,9 +192,9 @@ impl Settings {
             max_rows,
             alignment: self.alignment,
             power_of_two_scales: self.power_of_two_scales,
-            local: collect(placement.experts_of(group.rank()).iter().copied())?,
+            local_experts: collect(placement.experts_of(group.rank()).iter().copied())?,
             replicas: placement.replicas(self.experts, group.size())?,
-            width: 1 + placement.widest(),
+            counts_stride: 1 + placement.widest(),
         })
     }
 

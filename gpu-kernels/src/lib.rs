@@ -19,7 +19,7 @@ pub mod runtime;
 
 mod channel;
 mod collective;
-mod ep;
+pub mod ep;
 pub mod gemm;
 
 pub use channel::Channel;

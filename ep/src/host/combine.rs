@@ -194,7 +194,7 @@ impl<'a, T: Float> Combine<'a, T> {
             for chunk in &mut *chunks {
                 let child = Some(chunk.from);
                 let mut below = routes.iter().filter(|route| {
-                    route.pick.holder().and_then(|to| paths.branch(source, to)) == child
+                    route.pick.holder().and_then(|to| paths.next_hop(source, to)) == child
                 });
                 match (below.next(), below.next()) {
                     (None, _) => {}

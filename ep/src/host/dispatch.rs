@@ -56,20 +56,20 @@ impl<'a> Input<'a> {
         plan: &ExchangePlan,
         scratch: &'a mut Vec<f32>,
     ) -> Result<Tokens<'a>> {
-        let (layout, form) = (&plan.layout, plan.layout.form(self.is_fp8()));
+        let (layout, format) = (&plan.layout, plan.layout.token_format(self.is_fp8()));
         let Some(quantise) = self.quantise else {
-            return Ok(Tokens { bytes: self.bytes, form });
+            return Ok(Tokens { bytes: self.bytes, format });
         };
         let tokens = self.bytes.chunks_exact(layout.plain.len);
-        let words = tokens.len() * form.len / size_of::<f32>();
+        let words = tokens.len() * format.len / size_of::<f32>();
         Host.grow(scratch, words, scratch_len(plan))?;
         let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut scratch[..words]);
-        for (token, encoded) in tokens.zip(bytes.chunks_exact_mut(form.len)) {
-            let (values, scales) = encoded.split_at_mut(form.scales_at);
+        for (token, encoded) in tokens.zip(bytes.chunks_exact_mut(format.len)) {
+            let (values, scales) = encoded.split_at_mut(format.scales_at);
             let values = bytemuck::cast_slice_mut(&mut values[..layout.hidden]);
             quantise(token, values, bytemuck::cast_slice_mut(scales), plan.power_of_two_scales);
         }
-        Ok(Tokens { bytes, form })
+        Ok(Tokens { bytes, format })
     }
 }
 
@@ -77,12 +77,12 @@ impl<'a> Input<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a> {
     pub(super) bytes: &'a [u8],
-    pub(super) form: TokenFormat,
+    pub(super) format: TokenFormat,
 }
 
 impl<'a> Tokens<'a> {
     fn each(self) -> impl Iterator<Item = &'a [u8]> {
-        self.bytes.chunks_exact(self.form.len)
+        self.bytes.chunks_exact(self.format.len)
     }
 }
 
@@ -94,7 +94,7 @@ pub(super) fn send(
     tokens: Tokens<'_>,
 ) -> Result<()> {
     let own = &routing.metadata[rings.paths.me];
-    forward(rings, (rings.paths.me, round), &own.routes[own.round(round)], tokens.form, || {
+    forward(rings, (rings.paths.me, round), &own.routes[own.round(round)], tokens.format, || {
         tokens.each()
     })
 }
@@ -104,13 +104,13 @@ fn forward<'a, I: Iterator<Item = &'a [u8]>>(
     rings: &Rings,
     (source, round): (usize, usize),
     routes: &[Route],
-    form: TokenFormat,
+    format: TokenFormat,
     tokens: impl Fn() -> I,
 ) -> Result<()> {
     let Rings { layout, paths, .. } = rings;
     paths.children(source).try_for_each(|child| {
         let leads_there = |route: &Route| {
-            route.pick.holder().and_then(|to| paths.branch(source, to)) == Some(child)
+            route.pick.holder().and_then(|to| paths.next_hop(source, to)) == Some(child)
         };
         let wanted = routes
             .chunks_exact(layout.top_k)
@@ -118,7 +118,8 @@ fn forward<'a, I: Iterator<Item = &'a [u8]>>(
             .filter(|(routes, _)| routes.iter().any(leads_there));
         rings.send(child, (source, round), |body| {
             let mut count = 0;
-            for ((routes, token), record) in wanted.zip(body.chunks_exact_mut(layout.record(form)))
+            for ((routes, token), record) in
+                wanted.zip(body.chunks_exact_mut(layout.record(format)))
             {
                 let (picks, rest) = record.split_at_mut(layout.token_at);
                 let picks = bytemuck::cast_slice_mut::<_, Pick>(picks);
@@ -126,7 +127,7 @@ fn forward<'a, I: Iterator<Item = &'a [u8]>>(
                 rest[..token.len()].copy_from_slice(token);
                 count += 1;
             }
-            Ok((count, count * layout.record(form)))
+            Ok((count, count * layout.record(format)))
         })
     })
 }
@@ -135,12 +136,12 @@ fn forward<'a, I: Iterator<Item = &'a [u8]>>(
 fn records<'a>(
     rings: &Rings,
     chunk: &Chunk<'a>,
-    form: TokenFormat,
+    format: TokenFormat,
 ) -> impl Iterator<Item = (&'a [Pick], &'a [u8])> + use<'a> {
     let layout = rings.layout;
-    chunk.body.chunks_exact(layout.record(form)).take(chunk.count).map(move |record| {
+    chunk.body.chunks_exact(layout.record(format)).take(chunk.count).map(move |record| {
         let (picks, token) = record.split_at(layout.token_at);
-        (&bytemuck::cast_slice(picks)[..layout.top_k], &token[..form.len])
+        (&bytemuck::cast_slice(picks)[..layout.top_k], &token[..format.len])
     })
 }
 
@@ -178,12 +179,12 @@ impl RowCursors {
     pub(super) fn count(&mut self, source: usize, me: usize, picks: impl Iterator<Item = Pick>) {
         let rows = self.of(source);
         for pick in picks.filter(|pick| pick.holder() == Some(me)) {
-            rows.get_mut(usize::from(pick.place)).into_iter().for_each(|rows| rows.end += 1);
+            rows.get_mut(usize::from(pick.local_expert)).into_iter().for_each(|rows| rows.end += 1);
         }
     }
 
-    pub(super) fn count_chunk(&mut self, rings: &Rings, chunk: &Chunk<'_>, form: TokenFormat) {
-        let picks = records(rings, chunk, form).flat_map(|(picks, _)| picks.iter().copied());
+    pub(super) fn count_chunk(&mut self, rings: &Rings, chunk: &Chunk<'_>, format: TokenFormat) {
+        let picks = records(rings, chunk, format).flat_map(|(picks, _)| picks.iter().copied());
         self.count(chunk.from, rings.paths.me, picks);
     }
 
@@ -192,11 +193,11 @@ impl RowCursors {
         &mut self,
         rows: &'a mut dyn HostRows,
         plan: &ExchangePlan,
-        form: TokenFormat,
+        format: TokenFormat,
     ) -> Result<RowsMut<'a>> {
         let of_expert = |expert| self.open.iter().skip(expert).step_by(self.experts);
         let counts = (0..self.experts).map(|e| of_expert(e).map(|rows| rows.end).sum());
-        let rows = RowsMut::arrange(rows, counts, plan, form)?;
+        let rows = RowsMut::arrange(rows, counts, plan, format)?;
         for expert in 0..self.experts {
             let mut start = rows.offset(expert);
             for range in self.open.iter_mut().skip(expert).step_by(self.experts) {
@@ -215,7 +216,7 @@ pub(super) struct Delivery<'a> {
     pub(super) routing: &'a mut Routing,
     cursors: &'a mut RowCursors,
     rows: RowsMut<'a>,
-    form: TokenFormat,
+    format: TokenFormat,
 }
 
 impl<'a> Delivery<'a> {
@@ -225,11 +226,11 @@ impl<'a> Delivery<'a> {
         routing: &'a mut Routing,
         cursors: &'a mut RowCursors,
         rows: &'a mut dyn HostRows,
-        (plan, form): (&'a ExchangePlan, TokenFormat),
+        (plan, format): (&'a ExchangePlan, TokenFormat),
     ) -> Result<Self> {
-        let rows = cursors.arrange(rows, plan, form)?;
+        let rows = cursors.arrange(rows, plan, format)?;
         routing.rows = rows.len();
-        Ok(Self { rings, plan, routing, cursors, rows, form })
+        Ok(Self { rings, plan, routing, cursors, rows, format })
     }
 
     /// Delivers a round of this rank's own tokens.
@@ -244,8 +245,8 @@ impl<'a> Delivery<'a> {
         chunk: Chunk<'_>,
         (source, round): (usize, usize),
     ) -> Result<()> {
-        let (rings, form, table) = (self.rings, self.form, &mut self.routing.metadata[source]);
-        let picks = records(rings, &chunk, form).flat_map(|(picks, _)| picks);
+        let (rings, format, table) = (self.rings, self.format, &mut self.routing.metadata[source]);
+        let picks = records(rings, &chunk, format).flat_map(|(picks, _)| picks);
         table.reserve(self.plan, chunk.count * rings.layout.top_k, 1)?;
         table.routes.extend(picks.map(|&pick| Route { pick, row: 0 }));
         table.ends.push(table.routes.len());
@@ -253,8 +254,8 @@ impl<'a> Delivery<'a> {
         if routes.iter().any(|route| route.pick.holder() >= Some(rings.paths.size())) {
             return Err(rings.violation(chunk.from, Violation::UnknownRank));
         }
-        let tokens = || records(rings, &chunk, form).map(|(_, token)| token);
-        forward(rings, (source, round), routes, form, tokens)?;
+        let tokens = || records(rings, &chunk, format).map(|(_, token)| token);
+        forward(rings, (source, round), routes, format, tokens)?;
         let routes = table.round(round);
         self.deliver(source, routes, tokens())?;
         rings.release(chunk);
@@ -275,7 +276,7 @@ impl<'a> Delivery<'a> {
             for route in
                 routes.iter_mut().filter(|route| route.pick.holder() == Some(rings.paths.me))
             {
-                let row = open.get_mut(usize::from(route.pick.place)).and_then(Range::next);
+                let row = open.get_mut(usize::from(route.pick.local_expert)).and_then(Range::next);
                 route.row = row.ok_or_else(|| rings.violation(source, Violation::Uncounted))?;
                 self.rows.set(route.row as usize, token, route.pick.weight);
                 is_local = true;

@@ -32,7 +32,7 @@ pub(super) fn scratch_len(ExchangePlan { layout, mode, .. }: &ExchangePlan) -> u
 }
 
 pub(super) fn usage(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
-    let (ExchangePlan { layout, paths, replicas, width, .. }, communicator) =
+    let (ExchangePlan { layout, paths, replicas, counts_stride, .. }, communicator) =
         (plan, group.communicator());
     let (ranks, experts, members) = (paths.size(), replicas.experts(), communicator.members());
 
@@ -53,9 +53,9 @@ pub(super) fn usage(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
         RECORDS + ranks * RECORDS_PER_RANK,
         // The placement as lists and by expert, this rank's part of it, and the load.
         experts * (2 * size_of::<u32>() + size_of::<u64>()),
-        replicas.picks.len() * size_of::<Pick>() + plan.local.len() * size_of::<u32>(),
+        replicas.picks.len() * size_of::<Pick>() + plan.local_experts.len() * size_of::<u32>(),
         // The counts, the copy that exchanging them may take, and each source's range of rows.
-        ranks * width * 4 * size_of::<u32>(),
+        ranks * counts_stride * 4 * size_of::<u32>(),
         scratch_len(plan) * size_of::<f32>(),
         // While a source's list in a handle grows, its old memory is held too.
         source,

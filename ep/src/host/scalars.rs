@@ -30,7 +30,7 @@ pub(super) fn combine(
                 let routes = &table.routes[table.round(round)];
                 gathered.resize(routes.len(), 0.0);
                 gather(rings, (source, round), routes, scalars, &mut gathered)?;
-                let held = |to| to == paths.me || paths.branch(source, to).is_some();
+                let held = |to| to == paths.me || paths.next_hop(source, to).is_some();
                 let mut routes = routes.iter();
                 gathered.retain(|_| routes.next().and_then(|s| s.pick.holder()).is_some_and(held));
                 rings.send(paths.parent(source), (source, round), |body| {
@@ -73,7 +73,7 @@ fn gather(
     for child in paths.children(source) {
         let chunk = rings.receive(child, (source, round))?;
         let below = routes.iter().zip(&mut *output).filter(|(route, _)| {
-            route.pick.holder().and_then(|to| paths.branch(source, to)) == Some(child)
+            route.pick.holder().and_then(|to| paths.next_hop(source, to)) == Some(child)
         });
         // A slot has room for a round's picks, which are larger than their numbers.
         let sent = bytemuck::cast_slice(chunk.body);

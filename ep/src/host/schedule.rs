@@ -21,7 +21,7 @@ use crate::layout::Pick;
 use crate::memory::{reserve, zeros};
 use crate::paths::pipeline;
 use crate::peers::{Peers, unknown_expert};
-use crate::settings::{Budget, ExchangePlan};
+use crate::settings::{ExchangePlan, RingLimits};
 use crate::space::{Backend, HostRows, Routing, Storage, Usage};
 use crate::{Host, Mode, Rows};
 
@@ -37,8 +37,8 @@ pub struct HostBackend {
 }
 
 impl Backend<Host> for HostBackend {
-    const BUDGET: Budget =
-        Budget { chunk_bytes: 256 << 10, window_bytes: 256 << 20, maps_neighbours: true };
+    const RING_LIMITS: RingLimits =
+        RingLimits { chunk_bytes: 256 << 10, window_bytes: 256 << 20, maps_neighbours: true };
 
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
         footprint::usage(plan, group)
@@ -48,10 +48,18 @@ impl Backend<Host> for HostBackend {
         let Peers { group, plan, .. } = peers;
         let (ranks, reject) =
             (group.size(), |error| group.communicator().reject("Exchange::new", error));
-        let cursors = RowCursors::new(ranks, plan.local.len()).map_err(reject)?;
-        let counts = zeros(ranks * plan.width).map_err(reject)?;
+        let cursors = RowCursors::new(ranks, plan.local_experts.len()).map_err(reject)?;
+        let counts = zeros(ranks * plan.counts_stride).map_err(reject)?;
         let load = zeros(plan.replicas.experts()).map_err(reject)?;
         Ok(Self { rings: Rings::open(group, plan)?, cursors, scratch: Vec::new(), counts, load })
+    }
+
+    fn space(&self) -> &Host {
+        &Host
+    }
+
+    fn set_space(&mut self, _: &Host) -> Result<()> {
+        Ok(())
     }
 
     fn check_argument<E: Pod>(&self, _: &str, _: &[E]) -> Result<()> {
@@ -88,7 +96,7 @@ impl Backend<Host> for HostBackend {
             let token = index / layout.top_k;
             let pick = match usize::try_from(id).ok().and_then(|id| replicas.of(id)) {
                 Some(replicas) => Pick { weight, ..replicas[(token + paths.me) % replicas.len()] },
-                None if id == -1 => Pick { rank: 0, place: Pick::NO_EXPERT, weight: 0.0 },
+                None if id == -1 => Pick { rank: 0, local_expert: Pick::NO_EXPERT, weight: 0.0 },
                 None => return Err(unknown_expert(token, id, replicas.experts())),
             };
             routes.push(Route { pick, row: 0 });
@@ -237,9 +245,10 @@ impl HostBackend {
         fp8: bool,
         rows: &mut dyn HostRows,
     ) -> Result<()> {
-        let (scratch, form) = (std::mem::take(&mut self.scratch), peers.plan.layout.form(fp8));
-        let bytes = &bytemuck::cast_slice(&scratch)[..routing.tokens * form.len];
-        self.receive_tokens(&peers.plan, routing, Tokens { bytes, form }, rows)?;
+        let (scratch, format) =
+            (std::mem::take(&mut self.scratch), peers.plan.layout.token_format(fp8));
+        let bytes = &bytemuck::cast_slice(&scratch)[..routing.tokens * format.len];
+        self.receive_tokens(&peers.plan, routing, Tokens { bytes, format }, rows)?;
         self.scratch = scratch;
         Ok(())
     }
@@ -257,9 +266,9 @@ impl HostBackend {
         self.cursors.count(me, me, routing.metadata[me].routes.iter().map(|route| route.pick));
         let senders = rings.paths.sources(true).map(|source| (source, source));
         let mut chunks = rings.receive_all(senders, 0)?;
-        chunks.iter().for_each(|chunk| self.cursors.count_chunk(rings, chunk, own.form));
+        chunks.iter().for_each(|chunk| self.cursors.count_chunk(rings, chunk, own.format));
 
-        let shape = (plan, own.form);
+        let shape = (plan, own.format);
         let mut delivery = Delivery::new(rings, routing, &mut self.cursors, rows, shape)?;
         delivery.deliver_own(0, own)?;
         for chunk in chunks.drain(..) {
@@ -281,7 +290,7 @@ impl HostBackend {
     ) -> Result<()> {
         self.exchange_counts(peers, routing)?;
         let (rings, plan, rounds) = (&self.rings, &peers.plan, routing.rounds);
-        let shape = (plan, plan.layout.form(input.is_fp8()));
+        let shape = (plan, plan.layout.token_format(input.is_fp8()));
         let mut delivery = Delivery::new(rings, routing, &mut self.cursors, rows, shape)?;
         for [first, second, third] in pipeline(rounds) {
             if let Some(round) = first {
@@ -302,16 +311,16 @@ impl HostBackend {
 
     /// Learns how many rows each rank has for this one, and how many rounds there will be.
     fn exchange_counts(&mut self, peers: &mut Peers, routing: &mut Routing) -> Result<()> {
-        let (me, width) = (peers.group.rank(), peers.plan.width);
+        let (me, counts_stride) = (peers.group.rank(), peers.plan.counts_stride);
         self.counts.fill(0);
         for Route { pick, .. } in &routing.metadata[me].routes {
             if let Some(holder) = pick.holder() {
-                self.counts[holder * width + 1 + usize::from(pick.place)] += 1;
+                self.counts[holder * counts_stride + 1 + usize::from(pick.local_expert)] += 1;
             }
         }
         routing.rounds = peers.exchange_counts(routing.tokens, &mut self.counts)?;
         self.cursors.reset();
-        for (source, block) in self.counts.chunks_exact(width).enumerate() {
+        for (source, block) in self.counts.chunks_exact(counts_stride).enumerate() {
             self.cursors.expect(source, &block[1..]);
         }
         Ok(())
@@ -320,7 +329,7 @@ impl HostBackend {
     /// Adds each local expert's `counts` to the load, unless the routing has been counted before.
     fn add_load(&mut self, plan: &ExchangePlan, routing: &Routing, counts: &[u32]) {
         if routing.is_new() {
-            for (&expert, &count) in plan.local.iter().zip(counts) {
+            for (&expert, &count) in plan.local_experts.iter().zip(counts) {
                 self.load[expert as usize] += u64::from(count);
             }
         }

@@ -13,13 +13,13 @@ use tenon_transport_core::Result;
 use super::Space;
 use crate::Rows;
 use crate::peers::Peers;
-use crate::settings::{Budget, ExchangePlan};
+use crate::settings::{ExchangePlan, RingLimits};
 use crate::space::Routing;
 
 /// Moves tokens and results in the space `S`. Only low-latency mode has the halves.
 pub trait Backend<S: Space>: Sized {
     /// The back end's default limits on the size of its rings.
-    const BUDGET: Budget;
+    const RING_LIMITS: RingLimits;
 
     /// The most memory of the space that a back end with this `plan` would hold on `group`.
     ///
@@ -32,6 +32,15 @@ pub trait Backend<S: Space>: Sized {
     /// # Errors
     /// If there is no memory, a peer cannot be reached, or the group fails.
     fn open<T: Float>(space: &S, peers: &mut Peers) -> Result<Self>;
+
+    /// The space in which it works.
+    fn space(&self) -> &S;
+
+    /// Has later calls work in `space`.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `space` has other memory than the back end's.
+    fn set_space(&mut self, space: &S) -> Result<()>;
 
     /// Checks that the back end can access `slice`, which is the argument `name`.
     ///

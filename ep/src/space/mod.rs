@@ -12,7 +12,7 @@ pub use self::backend::{Backend, Usage};
 pub(crate) use self::routing::HandlePool;
 pub use self::routing::{Handle, Routing};
 pub(crate) use self::rows::{HostRows, RowsMut};
-pub use self::rows::{Rows, RowsExt};
+pub use self::rows::{RowArrays, Rows, RowsExt};
 
 /// A kind of memory: the [`Host`]'s, or that of a GPU's stream. Tokens, and the ids and offsets
 /// that describe them, lie in the same kind. Only Tenon implements it.

@@ -22,12 +22,7 @@ const CACHEABLE_BYTES: usize = 32 << 20;
 ///
 /// `R` is the tokens' type, or [`E4m3`](tenon_cpu_kernels::E4m3) to have them travel in FP8.
 pub struct Rows<R: Pod, S: Space = Host> {
-    // The arrays may be longer than what is in them.
-    values: S::Array<R>,
-    scales: S::Array<f32>,
-    weights: S::Array<f32>,
-    offsets: S::Array<u32>,
-    counts: S::Array<u32>,
+    arrays: RowArrays<R, S>,
     len: usize,
     /// The number of local experts, once there has been a dispatch.
     experts: Option<usize>,
@@ -35,11 +30,25 @@ pub struct Rows<R: Pod, S: Space = Host> {
     widths: (usize, usize),
 }
 
+/// The memory of a [`Rows`]. Each array may be longer than what is in it.
+pub struct RowArrays<R: Pod, S: Space> {
+    /// For [`Rows::values`].
+    pub values: S::Array<R>,
+    /// For [`Rows::scales`].
+    pub scales: S::Array<f32>,
+    /// For [`Rows::weights`].
+    pub weights: S::Array<f32>,
+    /// For [`Rows::offsets`].
+    pub offsets: S::Array<u32>,
+    /// For [`Rows::counts`].
+    pub counts: S::Array<u32>,
+}
+
 impl<R: Pod, S: Space> Rows<R, S> {
     /// No rows, and no memory yet.
     pub fn new() -> Self {
-        let (values, scales, weights, offsets, counts, len, experts, widths) = Default::default();
-        Self { values, scales, weights, offsets, counts, len, experts, widths }
+        let (values, scales, weights, offsets, counts) = Default::default();
+        Self::from_arrays(RowArrays { values, scales, weights, offsets, counts })
     }
 
     /// The number of rows, padding included. In low-latency mode on a GPU, where the host never
@@ -55,38 +64,44 @@ impl<R: Pod, S: Space> Rows<R, S> {
 
     /// The rows, end to end.
     pub fn values(&self) -> &S::Slice<R> {
-        S::front(&self.values, self.len * self.widths.0)
+        S::front(&self.arrays.values, self.len * self.widths.0)
     }
 
     /// The rows, for experts that work in place.
     pub fn values_mut(&mut self) -> &mut S::Slice<R> {
-        S::front_mut(&mut self.values, self.len * self.widths.0)
+        S::front_mut(&mut self.arrays.values, self.len * self.widths.0)
     }
 
     /// In FP8, each row's scales: one for every 128 values, or fewer at its end. Otherwise empty.
     pub fn scales(&self) -> &S::Slice<f32> {
-        S::front(&self.scales, self.len * self.widths.1)
+        S::front(&self.arrays.scales, self.len * self.widths.1)
     }
 
     /// The weight that combine will give each row.
     pub fn weights(&self) -> &S::Slice<f32> {
-        S::front(&self.weights, self.len)
+        S::front(&self.arrays.weights, self.len)
     }
 
     /// The first row of each local expert, followed by the total number of rows.
     pub fn offsets(&self) -> &S::Slice<u32> {
-        S::front(&self.offsets, self.experts.map_or(0, |experts| experts + 1))
+        S::front(&self.arrays.offsets, self.experts.map_or(0, |experts| experts + 1))
     }
 
     /// The rows of each local expert, without its padding.
     pub fn counts(&self) -> &S::Slice<u32> {
-        S::front(&self.counts, self.experts.unwrap_or(0))
+        S::front(&self.arrays.counts, self.experts.unwrap_or(0))
     }
 }
 
-/// How a back end sizes the [`Rows`] that it is about to fill.
-pub trait RowsExt<S: Space> {
-    /// Makes room for `len` rows of `form`, among this rank's experts. Their contents are
+/// How a back end reaches the memory of the [`Rows`] that it is about to fill.
+pub trait RowsExt<R: Pod, S: Space> {
+    /// No rows, in this memory.
+    fn from_arrays(arrays: RowArrays<R, S>) -> Self;
+
+    /// The memory of the rows.
+    fn arrays(&self) -> &RowArrays<R, S>;
+
+    /// Makes room for `len` rows of `format`, among this rank's experts. Their contents are
     /// unspecified.
     ///
     /// # Errors
@@ -96,26 +111,34 @@ pub trait RowsExt<S: Space> {
         space: &S,
         plan: &ExchangePlan,
         len: usize,
-        form: TokenFormat,
+        format: TokenFormat,
     ) -> Result<()>;
 }
 
-impl<R: Pod, S: Space> RowsExt<S> for Rows<R, S> {
+impl<R: Pod, S: Space> RowsExt<R, S> for Rows<R, S> {
+    fn from_arrays(arrays: RowArrays<R, S>) -> Self {
+        Self { arrays, len: 0, experts: None, widths: (0, 0) }
+    }
+
+    fn arrays(&self) -> &RowArrays<R, S> {
+        &self.arrays
+    }
+
     fn resize(
         &mut self,
         space: &S,
         plan: &ExchangePlan,
         len: usize,
-        form: TokenFormat,
+        format: TokenFormat,
     ) -> Result<()> {
-        let (most, experts) = (plan.max_rows, plan.local.len());
+        let (most, experts) = (plan.max_rows, plan.local_experts.len());
         (self.len, self.experts) = (0, None);
-        self.widths = (form.values / size_of::<R>(), form.scales() / size_of::<f32>());
-        space.grow(&mut self.values, len * self.widths.0, most * self.widths.0)?;
-        space.grow(&mut self.scales, len * self.widths.1, most * self.widths.1)?;
-        space.grow(&mut self.weights, len, most)?;
-        space.grow(&mut self.offsets, experts + 1, experts + 1)?;
-        space.grow(&mut self.counts, experts, experts)?;
+        self.widths = (format.values / size_of::<R>(), format.scales() / size_of::<f32>());
+        space.grow(&mut self.arrays.values, len * self.widths.0, most * self.widths.0)?;
+        space.grow(&mut self.arrays.scales, len * self.widths.1, most * self.widths.1)?;
+        space.grow(&mut self.arrays.weights, len, most)?;
+        space.grow(&mut self.arrays.offsets, experts + 1, experts + 1)?;
+        space.grow(&mut self.arrays.counts, experts, experts)?;
         (self.len, self.experts) = (len, Some(experts));
         Ok(())
     }
@@ -128,7 +151,7 @@ pub(crate) trait HostRows {
         &mut self,
         plan: &ExchangePlan,
         len: usize,
-        form: TokenFormat,
+        format: TokenFormat,
     ) -> Result<RowsMut<'_>>;
 }
 
@@ -137,16 +160,16 @@ impl<R: Pod> HostRows for Rows<R> {
         &mut self,
         plan: &ExchangePlan,
         len: usize,
-        form: TokenFormat,
+        format: TokenFormat,
     ) -> Result<RowsMut<'_>> {
-        self.resize(&Host, plan, len, form)?;
+        self.resize(&Host, plan, len, format)?;
         Ok(RowsMut {
-            values: bytemuck::cast_slice_mut(&mut self.values[..len * self.widths.0]),
-            scales: bytemuck::cast_slice_mut(&mut self.scales[..len * self.widths.1]),
-            weights: &mut self.weights[..len],
-            offsets: &mut self.offsets,
-            counts: &mut self.counts,
-            form,
+            values: bytemuck::cast_slice_mut(&mut self.arrays.values[..len * self.widths.0]),
+            scales: bytemuck::cast_slice_mut(&mut self.arrays.scales[..len * self.widths.1]),
+            weights: &mut self.arrays.weights[..len],
+            offsets: &mut self.arrays.offsets,
+            counts: &mut self.arrays.counts,
+            format,
         })
     }
 }
@@ -158,7 +181,7 @@ pub(crate) struct RowsMut<'a> {
     weights: &'a mut [f32],
     offsets: &'a mut [u32],
     counts: &'a mut [u32],
-    form: TokenFormat,
+    format: TokenFormat,
 }
 
 impl<'a> RowsMut<'a> {
@@ -167,10 +190,10 @@ impl<'a> RowsMut<'a> {
         rows: &'a mut dyn HostRows,
         counts: impl Iterator<Item = u32> + Clone,
         plan: &ExchangePlan,
-        form: TokenFormat,
+        format: TokenFormat,
     ) -> Result<Self> {
         let padded = |count: u32| (count as usize).next_multiple_of(plan.alignment);
-        let rows = rows.resize_bytes(plan, counts.clone().map(padded).sum(), form)?;
+        let rows = rows.resize_bytes(plan, counts.clone().map(padded).sum(), format)?;
         // A Python program can write to the offsets of an earlier dispatch, so even this is reset.
         rows.offsets[0] = 0;
         let mut start = 0;
@@ -178,8 +201,8 @@ impl<'a> RowsMut<'a> {
             let padding = start + count as usize..start + padded(count);
             start = padding.end;
             (rows.counts[expert], rows.offsets[expert + 1]) = (count, start as u32);
-            rows.values[scaled(&padding, form.values)].fill(0);
-            rows.scales[scaled(&padding, form.scales())].fill(0);
+            rows.values[scaled(&padding, format.values)].fill(0);
+            rows.scales[scaled(&padding, format.scales())].fill(0);
             rows.weights[padding].fill(0.0);
         }
         Ok(rows)
@@ -198,15 +221,16 @@ impl<'a> RowsMut<'a> {
     /// Copies an encoded `token` into the row numbered `row`.
     #[inline]
     pub(crate) fn set(&mut self, row: usize, token: &[u8], weight: f32) {
-        let (row, form) = (row..row + 1, self.form);
+        let (row, format) = (row..row + 1, self.format);
         let exceeds_cache = self.values.len() > CACHEABLE_BYTES;
-        let values = &mut self.values[scaled(&row, form.values)];
+        let values = &mut self.values[scaled(&row, format.values)];
         // Both copies avoid reading the destination's cache lines before overwriting them.
         match exceeds_cache {
             true => copy_past_cache(values, token),
-            false => values.copy_from_slice(&token[..form.values]),
+            false => values.copy_from_slice(&token[..format.values]),
         }
-        self.scales[scaled(&row, form.scales())].copy_from_slice(&token[form.scales_at..form.len]);
+        self.scales[scaled(&row, format.scales())]
+            .copy_from_slice(&token[format.scales_at..format.len]);
         self.weights[row.start] = weight;
     }
 }
@@ -226,5 +250,11 @@ impl<R: Pod, S: Space> Default for Rows<R, S> {
 impl<R: Pod, S: Space> fmt::Debug for Rows<R, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Rows").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+impl<R: Pod, S: Space> fmt::Debug for RowArrays<R, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RowArrays").finish_non_exhaustive()
     }
 }

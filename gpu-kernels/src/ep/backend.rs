@@ -7,7 +7,7 @@ use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
 use tenon_cpu_kernels::{DType, Element, Float};
 use tenon_ep::backend::{
-    Backend, Budget, ExchangePlan, Peers, Routing, RowsExt, Storage, Usage, pipeline,
+    Backend, ExchangePlan, Peers, RingLimits, Routing, RowsExt, Usage, pipeline,
 };
 use tenon_ep::layout::SIGNALS;
 use tenon_ep::{Encoding, Mode, Rows};
@@ -38,8 +38,8 @@ pub struct GpuBackend {
 
 impl Backend<Stream> for GpuBackend {
     // Chunks are large, so that moving one takes far longer than launching its kernels.
-    const BUDGET: Budget =
-        Budget { chunk_bytes: 8 << 20, window_bytes: 1 << 30, maps_neighbours: false };
+    const RING_LIMITS: RingLimits =
+        RingLimits { chunk_bytes: 8 << 20, window_bytes: 1 << 30, maps_neighbours: false };
 
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
         let (channel, trees) =
@@ -62,6 +62,21 @@ impl Backend<Stream> for GpuBackend {
         channel.explain_faults(move |fault| faults::explain(&group, experts, fault));
         let (kept, tables) = (stream.zeros(kept_len(plan))?, Tables::new(stream, plan, &channel)?);
         Ok(Self { stream: stream.clone(), kernels, tables, picks: Picks::default(), kept, channel })
+    }
+
+    fn space(&self) -> &Stream {
+        &self.stream
+    }
+
+    fn set_space(&mut self, stream: &Stream) -> Result<()> {
+        let (own, other) = (self.stream.gpu().ordinal(), stream.gpu().ordinal());
+        if own != other {
+            return Err(invalid(format!(
+                "the exchange is on GPU {own}, but the stream is on GPU {other}; use one GPU for both"
+            )));
+        }
+        (self.stream, self.kernels.stream) = (stream.clone(), stream.clone());
+        Ok(())
     }
 
     fn check_argument<E: Pod>(&self, name: &str, slice: &GpuSlice<E>) -> Result<()> {
@@ -212,7 +227,10 @@ impl GpuBackend {
     /// Allocates the routing tables of a handle, unless it has them from an earlier dispatch.
     fn allocate_routes(&self, routing: &mut Routing<Stream>) -> Result<()> {
         let bytes = self.tables.handle_bytes();
-        self.stream.grow(&mut routing.metadata, bytes, bytes)
+        if routing.metadata.is_none() {
+            routing.metadata = Some(self.stream.zeros(bytes)?);
+        }
+        Ok(())
     }
 
     /// What all the steps of a call have in common.
@@ -236,14 +254,14 @@ impl GpuBackend {
         input: u64,
         fp8: bool,
     ) -> Step {
-        let form = peers.plan.layout.form(fp8);
+        let format = peers.plan.layout.token_format(fp8);
         Step {
             picks: self.picks,
             input,
-            values: form.values,
-            scales_at: form.scales_at,
-            record: peers.plan.layout.record(form),
-            scales: (form.scales() / size_of::<f32>()) as u32,
+            values: format.values,
+            scales_at: format.scales_at,
+            record: peers.plan.layout.record(format),
+            scales: (format.scales() / size_of::<f32>()) as u32,
             tasks: if routing.is_new() { ADDS_LOAD } else { 0 },
             ..self.call(peers, routing)
         }
@@ -258,7 +276,7 @@ impl GpuBackend {
         rows: &mut Rows<R, Stream>,
         len: usize,
     ) -> Result<Step> {
-        rows.resize(&self.stream, plan, len, plan.layout.form(call.scales > 0))?;
+        rows.resize(&self.stream, plan, len, plan.layout.token_format(call.scales > 0))?;
         routing.rows = len;
         let rows = step::Rows {
             values: rows.values().address(),
@@ -300,8 +318,8 @@ impl GpuBackend {
         self.stream.write(&mut self.tables.expected, &counts)?;
 
         let plan = &peers.plan;
-        let padded = (1..=plan.local.len()).map(|place| {
-            let of_sources = counts[place..].iter().step_by(plan.width);
+        let padded = (1..=plan.local_experts.len()).map(|place| {
+            let of_sources = counts[place..].iter().step_by(plan.counts_stride);
             of_sources.map(|&rows| rows as usize).sum::<usize>().next_multiple_of(plan.alignment)
         });
         let call = Step { rounds: routing.rounds as u32, ..call.and(SENDS | DELIVERS) };

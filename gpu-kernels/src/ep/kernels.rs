@@ -26,7 +26,7 @@ const KEYS: u32 = 256;
 
 #[derive(Debug)]
 pub(super) struct Kernels {
-    stream: Stream,
+    pub(super) stream: Stream,
     wait: Kernel,
     send: Kernel,
     close: Kernel,

@@ -7,6 +7,7 @@
 mod backend;
 mod faults;
 mod kernels;
+mod rows;
 mod step;
 mod tables;
 
@@ -15,6 +16,8 @@ use tenon_ep::Space;
 use tenon_ep::backend::Storage;
 use tenon_transport_core::Result;
 
+use self::rows::Array;
+pub use self::rows::{RowsArray, borrowed_rows};
 use crate::{GpuBuffer, GpuSlice, Stream};
 
 /// An exchange on a stream takes and gives memory of its GPU, and queues its work there.
@@ -41,7 +44,7 @@ impl Space for Stream {
 }
 
 impl Storage<Stream> for Stream {
-    type Array<T: Pod> = Option<GpuBuffer<T>>;
+    type Array<T: Pod> = Array<T>;
     type Metadata = Option<GpuBuffer<u8>>;
     type Backend = backend::GpuBackend;
 
@@ -49,28 +52,17 @@ impl Storage<Stream> for Stream {
         slice.len()
     }
 
-    fn grow<T: Pod>(
-        &self,
-        array: &mut Option<GpuBuffer<T>>,
-        len: usize,
-        most: usize,
-    ) -> Result<()> {
-        let is_here = |buffer: &GpuBuffer<T>| buffer.gpu().ordinal() == self.gpu().ordinal();
-        let had = array.as_ref().filter(|buffer| is_here(buffer)).map_or(0, |buffer| buffer.len());
-        if had < len || array.as_ref().is_some_and(|buffer| !is_here(buffer)) {
-            *array = None;
-            // Allocating waits for the GPU, so an array that has had to grow once gets spare room.
-            let roomy = most.min(len + len / 8).max(len);
-            *array = Some(self.zeros(if had == 0 { len } else { roomy })?);
-        }
-        Ok(())
+    fn grow<T: Pod>(&self, array: &mut Array<T>, len: usize, most: usize) -> Result<()> {
+        array.grow(self, len, most)
     }
 
-    fn front<T: Pod>(array: &Option<GpuBuffer<T>>, len: usize) -> &GpuSlice<T> {
-        array.as_ref().and_then(|buffer| buffer.get(..len)).unwrap_or(GpuSlice::empty())
+    fn front<T: Pod>(array: &Array<T>, len: usize) -> &GpuSlice<T> {
+        // SAFETY: a reference to no bytes needs only not to be null.
+        unsafe { &*array.front(len) }
     }
 
-    fn front_mut<T: Pod>(array: &mut Option<GpuBuffer<T>>, len: usize) -> &mut GpuSlice<T> {
-        array.as_mut().and_then(|buffer| buffer.get_mut(..len)).unwrap_or(GpuSlice::empty())
+    fn front_mut<T: Pod>(array: &mut Array<T>, len: usize) -> &mut GpuSlice<T> {
+        // SAFETY: as for `front`.
+        unsafe { &mut *array.front(len) }
     }
 }

@@ -52,7 +52,7 @@ impl Trees {
                 links.push(link(source, child));
             }
             first_children.push(links.len() as u32);
-            branches.extend((0..paths.size()).map(|holder| match paths.branch(source, holder) {
+            branches.extend((0..paths.size()).map(|holder| match paths.next_hop(source, holder) {
                 Some(child) => to_child[child],
                 None if holder == paths.me => HERE,
                 None => NONE,
@@ -114,7 +114,7 @@ impl Tables {
     /// The bytes of device memory that [`new`](Self::new) allocates.
     pub(super) fn footprint(plan: &ExchangePlan, trees: &Trees) -> Result<usize> {
         let load = plan.replicas.experts() * size_of::<u64>();
-        let expected = plan.paths.size() * plan.width * size_of::<u32>();
+        let expected = plan.paths.size() * plan.counts_stride * size_of::<u32>();
         // The extra byte is for the empty `kept` buffer of throughput mode, since no allocation is
         // smaller.
         Ok(image(plan, trees)?.0.len() + load + expected + 1)
@@ -125,7 +125,7 @@ impl Tables {
             (plan, Trees::new(&plan.paths)?);
         let (image, starts) = image(plan, &trees)?;
         let load = stream.zeros(replicas.experts())?;
-        let expected = stream.zeros(paths.size() * plan.width)?;
+        let expected = stream.zeros(paths.size() * plan.counts_stride)?;
         let rest = stream.upload(&image)?;
         let mut addresses = starts.map(|start| rest.address() + start as u64).into_iter();
         let mut next = || addresses.next().unwrap_or_default();
@@ -153,8 +153,8 @@ impl Tables {
             rank: paths.me as u32,
             ranks: paths.size() as u32,
             experts: replicas.experts() as u32,
-            local_experts: plan.local.len() as u32,
-            width: plan.width as u32,
+            local_experts: plan.local_experts.len() as u32,
+            width: plan.counts_stride as u32,
             alignment: plan.alignment as u32,
             hidden: layout.hidden as u32,
             top_k: layout.top_k as u32,
@@ -188,11 +188,11 @@ fn image(plan: &ExchangePlan, trees: &Trees) -> Result<(Vec<u8>, [usize; 12])> {
         let Ring { slots, recv_start, send_start } = paths.ring(peer);
         Rings { slots, recv_start, send_start, written: 0, consumed: 0 }
     });
-    let (mut image, counts) = (Vec::new(), zeros::<u32>(paths.size() * plan.width)?);
+    let (mut image, counts) = (Vec::new(), zeros::<u32>(paths.size() * plan.counts_stride)?);
     let starts = [
         append(&mut image, &replicas.starts)?,
         append(&mut image, &replicas.picks)?,
-        append(&mut image, &plan.local)?,
+        append(&mut image, &plan.local_experts)?,
         append(&mut image, &trees.links)?,
         append(&mut image, &trees.first_children)?,
         append(&mut image, &trees.branches)?,
