@@ -25,6 +25,6 @@
 
 #[doc(inline)]
 pub use tenon_gpu_kernels::{
-    Channel, Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Launch, Resident, ResidentMut, Stream,
-    gemm,
+    Channel, Gpu, GpuBuffer, GpuSlice, Graph, Kernel, KernelSource, Launch, Resident, ResidentMut,
+    Stream, gemm,
 };

@@ -24,6 +24,7 @@ pub mod gemm;
 
 pub use channel::Channel;
 pub use runtime::buffer::{GpuBuffer, GpuSlice};
+pub use runtime::capture::Graph;
 pub use runtime::gpu::Gpu;
 pub use runtime::kernel::{Kernel, KernelSource, Launch};
 pub use runtime::stream::Stream;

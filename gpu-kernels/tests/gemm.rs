@@ -336,7 +336,9 @@ fn without_cublas_the_error_says_what_to_install_and_the_kernel_still_runs() {
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
 fn on_the_stand_in_a_cublas_before_12_5_gets_a_loop_of_plain_gemms() {
-    if loading_from(env::var("STAND_IN_OLD_CUBLAS").unwrap().as_ref()) {
+    let folder = env::var("STAND_IN_OLD_CUBLAS").unwrap();
+    if loading_from(folder.as_ref()) {
+        Library::search_in(folder);
         assert_eq!(Library::Cublas.version().unwrap(), (12, 4));
         for rows in LAYOUTS {
             check::<bf16>(Case::by_cublas, rows, [4, 24, 72]);

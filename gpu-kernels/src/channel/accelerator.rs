@@ -6,13 +6,12 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
-use cudarc::driver::sys::{
-    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_IOMEMORY, CU_MEMHOSTREGISTER_PORTABLE,
-};
 use tenon_transport_core::rma::{Accelerator, Mapped};
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 
+use crate::runtime::Background;
+use crate::runtime::release::Deferred;
+use crate::runtime::sys::cuda::*;
 use crate::{Gpu, GpuBuffer, Stream, invalid};
 
 /// A card reaches a GPU's memory in pages of this size.
@@ -30,7 +29,8 @@ pub(super) fn padded(bytes: usize) -> Result<usize> {
 /// Allocates whole pages of zeros for at least `bytes`. Returns the allocation, and the pages in it.
 pub(super) fn pages(stream: &Stream, bytes: usize) -> Result<(GpuBuffer<u8>, GpuBuffer<u8>)> {
     let padded = padded(bytes)?;
-    let whole = stream.zeros(padded)?;
+    let (_bound, mut whole) = (stream.gpu().bind()?, GpuBuffer::exportable(stream.gpu(), padded)?);
+    stream.clear(&mut whole)?;
     // Otherwise a copy may return before its bytes are where a card would read them.
     // SAFETY: the driver reads one flag.
     unsafe {
@@ -58,7 +58,7 @@ unsafe impl Accelerator for CudaAccelerator {
         // SAFETY: the result keeps the memory until after it has been unregistered.
         let (registration, address) = unsafe { Registration::new(self.0.gpu(), range, 0) }
             .map_err(|error| error.during("mapping an RMA channel's queues into the GPU"))?;
-        Ok(Mapped::new(address, (registration, memory.clone())))
+        Ok(Mapped::new(address, Deferred::new((registration, memory.clone()))))
     }
 
     unsafe fn map_registers(&self, registers: NonNull<u8>) -> Result<Mapped> {
@@ -95,7 +95,7 @@ impl Registration {
     ) -> Result<(Self, u64)> {
         let flags = flags | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE;
         let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
-        gpu.bind()?;
+        let _bound = gpu.bind()?;
         if !registered.contains_key(&range) {
             // SAFETY: the caller keeps the range mapped.
             unsafe { call!(cuMemHostRegister_v2(start as *mut c_void, len, flags)) }?;
@@ -113,6 +113,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let Self(gpu, range) = self;
         gpu.quiesce();
+        let (_bound, _background) = (gpu.bind(), Background::enter());
         let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
         match registered.remove(range) {
             Some(shares @ 2..) => drop(registered.insert(*range, shares - 1)),

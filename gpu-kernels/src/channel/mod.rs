@@ -127,7 +127,8 @@ impl Blocks {
         let (whole, block) = if remote.contains(&true) {
             accelerator::pages(stream, layout.end)?
         } else {
-            let whole = stream.zeros(layout.end)?;
+            let mut whole = GpuBuffer::exportable(stream.gpu(), layout.end)?;
+            stream.clear(&mut whole)?;
             let block = GpuBuffer::sharing(whole.address(), layout.end, whole.owner.clone());
             (whole, block)
         };

@@ -3,11 +3,10 @@
 
 use std::time::Duration;
 
-use cudarc::driver::sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Channel;
+use crate::runtime::sys::cuda::*;
 use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
 
 static SOURCE: KernelSource = source!("channel_rma.cu");
@@ -65,7 +64,7 @@ impl RmaKernels {
 /// card, and Tenon does neither.
 pub(super) fn require_order(gpu: &Gpu) -> Result<()> {
     let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING).unwrap_or(0);
-    if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as u32 {
+    if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER.0 as u32 {
         return Ok(());
     }
     let message = format!(

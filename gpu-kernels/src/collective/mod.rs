@@ -6,9 +6,6 @@ mod queue;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING;
-use cudarc::driver::sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
-use cudarc::driver::sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
 use tenon_collectives::On;
 use tenon_collectives::device::{
     Compute, Exported, HANDLE, Mark, Queue, Resident, ResidentMut, Routine,
@@ -18,7 +15,7 @@ use tenon_cpu_kernels::DType;
 use tenon_transport_core::{Memory, Result};
 
 use self::queue::CudaQueue;
-use crate::runtime::gpu::ContextGuard;
+use crate::runtime::sys::cuda::*;
 use crate::runtime::{Event, Pinned, ipc};
 use crate::{GpuBuffer, GpuSlice, KernelSource, Stream};
 
@@ -125,13 +122,12 @@ unsafe impl Compute for Cuda {
     fn flush(&self) -> Result<()> {
         let (gpu, scope) = (self.0.gpu(), CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
         let target = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
-        let _context = ContextGuard::save();
-        gpu.bind()?;
+        let _bound = gpu.bind()?;
         // SAFETY: it takes no pointer.
         unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) }.or_else(|error| {
             // A GPU that orders a card's writes by itself need not offer the call.
             let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?;
-            if ordering >= scope as u32 { Ok(()) } else { Err(error) }
+            if ordering >= scope.0 as u32 { Ok(()) } else { Err(error) }
         })
     }
 
@@ -145,7 +141,6 @@ unsafe impl Compute for Cuda {
 
 impl Mark for Event {
     fn is_reached(&self) -> Result<bool> {
-        let _context = ContextGuard::save();
         self.is_done()
     }
 }

@@ -14,6 +14,7 @@ struct Loan(Option<GpuBuffer<u8>>);
 
 impl Drop for Loan {
     fn drop(&mut self) {
+        self.0.iter().for_each(|block| block.gpu().quiesce());
         SPARE.lock().unwrap_or_else(PoisonError::into_inner).extend(self.0.take());
     }
 }
@@ -24,7 +25,7 @@ pub(super) fn take(gpu: &Gpu, len: usize) -> Result<(GpuBuffer<u8>, Result<ipc::
     let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
     let found = spare.iter().position(fits).map(|index| spare.remove(index));
     drop(spare);
-    let block = found.map_or_else(|| GpuBuffer::allocate(gpu, len), Ok)?;
+    let block = found.map_or_else(|| GpuBuffer::exportable(gpu, len), Ok)?;
     let (address, handle) = (block.address(), ipc::export(&block));
     Ok((GpuBuffer::owning(gpu, address, len, Loan(Some(block))), handle))
 }

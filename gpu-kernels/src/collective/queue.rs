@@ -6,7 +6,6 @@ use tenon_plans::MAX_MERGE_OPERANDS;
 use tenon_transport_core::Result;
 
 use crate::runtime::Event;
-use crate::runtime::gpu::ContextGuard;
 use crate::{Kernel, Launch, Stream, invalid};
 
 /// These and the structs below mirror `reduce.cu`.
@@ -96,9 +95,8 @@ impl CudaQueue {
 // SAFETY: the event follows each piece of work, and dropping waits for the whole stream.
 unsafe impl Queue for CudaQueue {
     unsafe fn copy(&mut self, into: u64, from: u64, len: usize) -> Result<()> {
-        let _context = ContextGuard::save();
         // SAFETY: the caller's promise. Addresses are unified, so they tell the driver the direction.
-        unsafe { call!(cuMemcpyAsync(into, from, len, self.stream.bind()?)) }?;
+        unsafe { call!(cuMemcpyAsync(into, from, len, self.stream.bind()?.raw())) }?;
         self.end.record(&self.stream)
     }
 
@@ -120,7 +118,6 @@ unsafe impl Queue for CudaQueue {
             widened: widened.into(),
         };
         let launch = self.launch_for(packs.max(count - wide));
-        let _context = ContextGuard::save();
         // SAFETY: the kernel touches `len` bytes of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
         self.end.record(&self.stream)
@@ -145,14 +142,12 @@ unsafe impl Queue for CudaQueue {
             ranks: ranks as u32,
         };
         let launch = self.launch_for(packs.max(count - 8 * packs));
-        let _context = ContextGuard::save();
         // SAFETY: the kernel touches `count` elements of each range, for which the caller vouches.
         unsafe { kernel.launch(&self.stream, launch, &parameters) }?;
         self.end.record(&self.stream)
     }
 
     fn is_idle(&mut self) -> Result<bool> {
-        let _context = ContextGuard::save();
         self.end.is_done()
     }
 }

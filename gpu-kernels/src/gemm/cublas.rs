@@ -6,13 +6,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use cudarc::cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
-use cudarc::cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
-use cudarc::cublas::sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
-use cudarc::cublas::sys::cublasStatus_t::{self, *};
-use cudarc::cublas::sys::cudaDataType_t::{self, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
-use cudarc::cublas::sys::{self, cublasHandle_t};
 use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{DType, Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
@@ -20,6 +13,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::kernel::SOURCE;
 use super::{Operands, Weights};
 use crate::runtime::Library;
+use crate::runtime::sys::cublas::*;
 use crate::{GpuBuffer, Kernel, Launch, Stream};
 
 /// The most products in a grouped call: their addresses must fit in a kernel's parameters.
@@ -30,9 +24,8 @@ const ALIGNMENT: u64 = 16;
 /// Calls a function of cuBLAS, or fails if the library lacks it.
 macro_rules! cublas {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        Library::Cublas
-            .require(stringify!($function))
-            .and_then(|()| check(stringify!($function), sys::$function($($argument),*)))
+        $crate::runtime::sys::cublas::$function($($argument),*)
+            .and_then(|status| check(stringify!($function), status))
     };
 }
 
@@ -81,13 +74,13 @@ impl Cublas {
         let has_grouped = Library::Cublas.require("cublasGemmGroupedBatchedEx").is_ok();
         let write_table = stream.gpu().kernel(&SOURCE, "gemm_write_table")?;
         let table = stream.zeros(3 * BATCH)?;
-        let (raw, mut handle) = (stream.bind()?, null_mut());
+        let (bound, mut handle) = (stream.bind()?, null_mut());
         // SAFETY: cuBLAS writes one handle, for the current context.
         unsafe { cublas!(cublasCreate_v2(&mut handle)) }?;
         let cublas = Self { handle, stream: stream.clone(), has_grouped, table, write_table };
         // SAFETY: the handle is live, and keeps the stream so.
         unsafe {
-            cublas!(cublasSetStream_v2(handle, raw.cast()))?;
+            cublas!(cublasSetStream_v2(handle, bound.raw()))?;
             // Otherwise a sum that is split among blocks may be finished in 16 bits.
             cublas!(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION))?;
         }
@@ -121,7 +114,8 @@ impl Cublas {
         let mut addresses = products.iter().flat_map(|product| product.addresses);
         let aligned = addresses.all(|address| address.is_multiple_of(ALIGNMENT));
 
-        self.stream.bind()?;
+        let stream = self.stream.clone();
+        let _bound = stream.bind()?;
         // SAFETY: every product lies within the operands, which outlive the work queued on them.
         unsafe {
             if self.has_grouped && aligned && k > 0 {
@@ -211,7 +205,7 @@ impl Cublas {
 
 impl Drop for Cublas {
     fn drop(&mut self) {
-        if self.stream.bind().is_ok() {
+        if let Ok(_bound) = self.stream.gpu().bind() {
             // SAFETY: nothing else has the handle, and cuBLAS waits for its work.
             let _ = unsafe { cublas!(cublasDestroy_v2(self.handle)) };
         }

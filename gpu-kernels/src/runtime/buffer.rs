@@ -1,7 +1,7 @@
 //! Device memory: [`GpuBuffer`] owns it, and [`GpuSlice`] borrows it.
 //!
-//! The host never dereferences either. An allocation is freed only after its last buffer has been
-//! dropped and its GPU has finished all queued work.
+//! The host never dereferences either. Memory is let go only after its last buffer has been dropped
+//! and the work queued on it has finished, as `release` arranges.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -13,9 +13,11 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
 use tenon_transport_core::{Memory, Result};
 
+use super::block::Kind;
+use super::release::{Allocation, Borrowed};
+use super::sys::cuda::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
 use crate::{Gpu, invalid};
 
 /// Some elements in a GPU's memory. It is to a [`GpuBuffer`] what a slice is to a `Vec`.
@@ -28,6 +30,28 @@ pub struct GpuSlice<T> {
 }
 
 impl<T> GpuSlice<T> {
+    /// Views `len` elements at the device's `address`, such as another library's tensor. Making
+    /// and dropping the view call nothing. Each call that is given it checks its GPU and alignment.
+    ///
+    /// # Safety
+    /// The elements must stay allocated until all the work that is queued on them has finished,
+    /// which may be after `'a` has ended. An allocator that reuses memory in the order of the
+    /// stream on which that work is queued, as PyTorch's does, meets this.
+    pub unsafe fn from_raw_parts<'a>(address: u64, len: usize) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw_parts_mut(address, len) }
+    }
+
+    /// Like [`from_raw_parts`](Self::from_raw_parts), to be written.
+    ///
+    /// # Safety
+    /// As for `from_raw_parts`.
+    pub unsafe fn from_raw_parts_mut<'a>(address: u64, len: usize) -> &'a mut Self {
+        // SAFETY: a reference to no bytes needs only not to be null. Other libraries give empty
+        // tensors the address zero.
+        unsafe { &mut *Self::at(address.max(1), len) }
+    }
+
     /// A pointer to `len` elements at the device's `address`, which must not be zero.
     pub(crate) fn at(address: u64, len: usize) -> *mut Self {
         ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut::<()>(address as usize), len) as _
@@ -81,7 +105,8 @@ impl<T> GpuSlice<T> {
 
 /// Elements in a GPU's memory. A [`Stream`](crate::Stream) makes them, and copies to and from them.
 ///
-/// Dropping it waits for all the work that is queued on its GPU.
+/// Dropping one that Tenon allocated frees it, which waits for the work queued on its GPU. During a
+/// capture, and while ranks that are threads of this process are connected, the free is postponed.
 pub struct GpuBuffer<T> {
     /// Never zero, since a reference to the slice must not be null.
     address: u64,
@@ -96,24 +121,13 @@ pub(crate) struct Owner {
     _keeps: Box<dyn Any + Send + Sync>,
 }
 
-impl Drop for Owner {
-    fn drop(&mut self) {
-        self.gpu.quiesce();
-    }
-}
-
-/// An address from `cuMemAlloc`, which is freed on drop.
-struct Allocated(u64);
-
-impl Drop for Allocated {
-    fn drop(&mut self) {
-        // SAFETY: it came from `cuMemAlloc`, and its owner has just bound and drained the context.
-        let _ = unsafe { call!(cuMemFree_v2(self.0)) };
-    }
-}
-
 impl<T: Pod> GpuBuffer<T> {
     /// Takes `len` elements that another library has allocated on `gpu`, with no copy.
+    ///
+    /// Dropping the buffer never waits. If work that Tenon has queued is unfinished by then, `owner`
+    /// is dropped later, at a synchronisation, allocation or drop that finds the work finished. To
+    /// know that, Tenon records an event after each launch while the buffer lives.
+    /// [`GpuSlice::from_raw_parts`] has no such cost.
     ///
     /// # Safety
     /// They must stay allocated until `owner` is dropped.
@@ -126,26 +140,32 @@ impl<T: Pod> GpuBuffer<T> {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        let buffer = Self::owning(gpu, address, len, owner);
+        let buffer = Self::owning(gpu, address, len, Borrowed::new(gpu, owner));
         gpu.check("address", &buffer, align_of::<T>()).map(|()| buffer)
     }
 
     /// Allocates `len` elements, without initialising them.
     pub(crate) fn allocate(gpu: &Gpu, len: usize) -> Result<Self> {
+        Self::allocate_as(gpu, Kind::Device, len)
+    }
+
+    /// Like [`allocate`](Self::allocate), for memory that other processes will map. The allocation
+    /// is rounded up to 2 MiB, so that exporting it exposes no other.
+    pub(crate) fn exportable(gpu: &Gpu, len: usize) -> Result<Self> {
+        Self::allocate_as(gpu, Kind::Exportable, len)
+    }
+
+    fn allocate_as(gpu: &Gpu, kind: Kind, len: usize) -> Result<Self> {
         let size = size_of::<T>();
         let bytes = len.checked_mul(size);
         let bytes =
             bytes.ok_or_else(|| invalid(format!("no memory holds {len} × {size} bytes")))?;
-        let mut address = 0;
-        gpu.bind()?;
-        // SAFETY: the driver writes one address.
-        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.map_err(|error| {
-            error.during(format!("allocating {bytes} bytes on GPU {}", gpu.ordinal()))
-        })?;
-        Ok(Self::owning(gpu, address, len, Allocated(address)))
+        let allocation = Allocation::new(gpu, kind, bytes)?;
+        Ok(Self::owning(gpu, allocation.address, len, allocation))
     }
 
-    /// Wraps memory that stays allocated until `owner` is dropped.
+    /// Wraps memory that stays allocated until `owner` is dropped. The owner must itself keep the
+    /// memory for the work that is queued on it, as a [`Pinned`](super::Pinned) does.
     pub(crate) fn owning(
         gpu: &Gpu,
         address: u64,
@@ -171,7 +191,7 @@ impl<T: Pod> GpuBuffer<T> {
     pub(crate) fn for_card(&self) -> Memory {
         let mut descriptor: c_int = -1;
         // SAFETY: for this kind of handle the driver writes one descriptor, which is then ours.
-        let dma_buf = self.gpu().bind().and_then(|()| unsafe {
+        let dma_buf = self.gpu().bind().and_then(|_bound| unsafe {
             let (answer, kind) =
                 ((&raw mut descriptor).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
             call!(cuMemGetHandleForAddressRange(answer, self.address, self.bytes(), kind, 0))?;

@@ -10,27 +10,17 @@ use std::io::Write;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use cudarc::nvrtc::sys::nvrtcResult::NVRTC_SUCCESS;
-use cudarc::nvrtc::sys::{self, nvrtcProgram};
 use etcetera::BaseStrategy;
 use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 
+use super::sys::nvrtc::{self as sys, NVRTC_SUCCESS, nvrtcProgram};
 use crate::runtime::Library;
 use crate::runtime::kernel::HEADERS;
 use crate::{KernelSource, invalid};
 
 /// Without fused multiply-adds, sums have the same bits as on the CPU.
 const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--generate-line-info"];
-const SYMBOLS: [&str; 7] = [
-    "nvrtcCreateProgram",
-    "nvrtcCompileProgram",
-    "nvrtcGetProgramLogSize",
-    "nvrtcGetProgramLog",
-    "nvrtcGetCUBINSize",
-    "nvrtcGetCUBIN",
-    "nvrtcDestroyProgram",
-];
 
 /// The same source, to be compiled with a transport's `headers`, which are pairs of a name and a
 /// text. Each joins Tenon's own headers, or replaces the one that has its name.
@@ -83,17 +73,17 @@ pub fn cached_in(folder: &Path, source: &KernelSource, architecture: u32) -> Res
 /// `Unavailable` if NVRTC is missing, and `InvalidArgument`, with the compiler's log, if the source
 /// does not compile.
 pub fn compile(source: &KernelSource, architecture: u32, extra: &[&str]) -> Result<Vec<u8>> {
-    SYMBOLS.iter().try_for_each(|symbol| Library::Nvrtc.require(symbol))?;
     let target = format!("--gpu-architecture=sm_{architecture}");
     let options = Strings::new(OPTIONS.iter().chain(extra).copied().chain([&*target]))?;
-    let own = Strings::new([source.text, source.name])?;
+    let checks: String = source.layouts.iter().map(ToString::to_string).collect();
+    let own = Strings::new([&*format!("{}\n{checks}", source.text), source.name])?;
     let usual = HEADERS.iter().map(|header| (header.name, header.text));
     let headers: BTreeMap<_, _> = usual.chain(source.headers.iter().copied()).collect();
     let texts = Strings::new(headers.values().copied())?;
     let names = Strings::new(headers.keys().copied())?;
 
     let mut program = Program(null_mut());
-    // SAFETY: the symbols are there, and the strings and their lists outlive the calls. Each
+    // SAFETY: the strings and their lists outlive the calls. Each
     // buffer has the size that NVRTC asked for, and a program that was not made is refused.
     unsafe {
         let (text, name) = (own.pointers[0], own.pointers[1]);
@@ -104,19 +94,19 @@ pub fn compile(source: &KernelSource, architecture: u32, extra: &[&str]) -> Resu
             texts.len(),
             texts.list(),
             names.list(),
-        );
+        )?;
         let mut size = 0;
-        if sys::nvrtcCompileProgram(program.0, options.len(), options.list()) == NVRTC_SUCCESS
-            && sys::nvrtcGetCUBINSize(program.0, &mut size) == NVRTC_SUCCESS
+        if sys::nvrtcCompileProgram(program.0, options.len(), options.list())? == NVRTC_SUCCESS
+            && sys::nvrtcGetCUBINSize(program.0, &mut size)? == NVRTC_SUCCESS
         {
             let mut cubin = vec![0u8; size];
-            if sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()) == NVRTC_SUCCESS {
+            if sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast())? == NVRTC_SUCCESS {
                 return Ok(cubin);
             }
         }
-        sys::nvrtcGetProgramLogSize(program.0, &mut size);
+        sys::nvrtcGetProgramLogSize(program.0, &mut size)?;
         let mut log = vec![0u8; size.max(1)];
-        sys::nvrtcGetProgramLog(program.0, log.as_mut_ptr().cast());
+        sys::nvrtcGetProgramLog(program.0, log.as_mut_ptr().cast())?;
         let ((major, minor), log) = (Library::Nvrtc.version()?, String::from_utf8_lossy(&log));
         let (name, log) = (source.name, log.trim_end_matches(['\0', '\n']));
         Err(invalid(format!(
@@ -130,7 +120,7 @@ struct Program(nvrtcProgram);
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: nothing else has the program, and one that was not made is refused.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
     }
 }
 

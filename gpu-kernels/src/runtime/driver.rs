@@ -1,10 +1,11 @@
 //! Macros that call the CUDA driver and turn its status into a Tenon error. They never panic, even
 //! if the driver is missing or too old to have the function.
 
-use cudarc::driver::sys::CUresult::{self, *};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-/// Calls a function of `cudarc::driver::sys`, or fails if the driver lacks it.
+use super::sys::cuda::*;
+
+/// Calls a function of [`sys::cuda`](super::sys::cuda), or fails if the driver lacks it.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         status!($function($($argument),*))
@@ -14,14 +15,9 @@ macro_rules! call {
 
 /// Like `call!`, but leaves the driver's answer to the caller.
 macro_rules! status {
-    ($function:ident($($argument:expr),* $(,)?)) => {{
-        static PRESENT: std::sync::OnceLock<tenon_transport_core::Result<()>> =
-            std::sync::OnceLock::new();
-        match PRESENT.get_or_init(|| $crate::runtime::Library::Driver.require(stringify!($function))) {
-            Ok(()) => Ok(cudarc::driver::sys::$function($($argument),*)),
-            Err(error) => Err(error.clone()),
-        }
-    }};
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::runtime::sys::cuda::$function($($argument),*)
+    };
 }
 
 #[inline]
@@ -44,10 +40,25 @@ fn failure(function: &str, status: CUresult) -> Error {
         CUDA_ERROR_ILLEGAL_ADDRESS | CUDA_ERROR_MISALIGNED_ADDRESS | CUDA_ERROR_LAUNCH_FAILED => {
             (ErrorKind::Transport, "a kernel has crashed; find it with compute-sanitizer")
         }
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | CUDA_ERROR_CAPTURED_EVENT => (
+            ErrorKind::InvalidArgument,
+            "this cannot be done during the capture of a CUDA graph; do it before or after",
+        ),
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => (
+            ErrorKind::InvalidArgument,
+            "an earlier call has spoiled the capture; look for one that allocates or waits",
+        ),
+        CUDA_ERROR_STREAM_CAPTURE_UNJOINED | CUDA_ERROR_STREAM_CAPTURE_ISOLATION => (
+            ErrorKind::InvalidArgument,
+            "another stream must join a capture, and leave it, by events recorded within it",
+        ),
+        CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => (
+            ErrorKind::InvalidArgument,
+            "the legacy default stream would wait for a stream that is being captured; use that one",
+        ),
         _ => (ErrorKind::Transport, "run `tenon doctor`"),
     };
-    // Ask the driver for the error's name, since a newer driver may return a code that cudarc does
-    // not know.
+    // Ask the driver for the error's name, since the table lists only a few.
     let mut name = std::ptr::null();
     // SAFETY: the driver writes a pointer to a string that it keeps for good, or leaves it null.
     let name = unsafe {

@@ -3,11 +3,10 @@
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
-use cudarc::driver::sys::{CUevent, CUresult};
 use tenon_transport_core::Result;
 
-use super::driver;
+use super::sys::cuda::*;
+use super::{Background, driver};
 use crate::{Gpu, Stream};
 
 /// A CUDA event. It is done once the work that was queued before its last recording has finished.
@@ -29,9 +28,9 @@ impl Event {
     /// If the driver fails.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let mut event = null_mut();
-        gpu.bind()?;
+        let _bound = gpu.bind()?;
         // SAFETY: the driver writes one event.
-        unsafe { call!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as _)) }?;
+        unsafe { call!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING.0 as _)) }?;
         Ok(Self { gpu: gpu.clone(), event })
     }
 
@@ -42,10 +41,10 @@ impl Event {
     /// If the driver fails in any other way.
     pub fn timed(gpu: &Gpu) -> Result<Option<Self>> {
         let mut event = null_mut();
-        gpu.bind()?;
+        let _bound = gpu.bind()?;
         // SAFETY: the driver writes one event.
-        match unsafe { status!(cuEventCreate(&mut event, CU_EVENT_DEFAULT as _)) }? {
-            CUresult::CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
+        match unsafe { status!(cuEventCreate(&mut event, CU_EVENT_DEFAULT.0 as _)) }? {
+            CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
             status => driver::check("cuEventCreate", status)?,
         }
         Ok(Some(Self { gpu: gpu.clone(), event }))
@@ -56,16 +55,29 @@ impl Event {
     /// # Errors
     /// If `stream` is on another GPU, or the driver fails.
     pub fn record(&self, stream: &Stream) -> Result<()> {
+        stream.require_gpu("event", &self.gpu)?;
+        let _bound = self.gpu.bind()?;
         // SAFETY: the event and the stream are live.
-        unsafe { call!(cuEventRecord(self.event, stream.bind()?)) }
+        unsafe { call!(cuEventRecord(self.event, stream.as_raw())) }
+    }
+
+    /// Makes the work that is queued on `stream` from now on wait for the event's last recording.
+    /// The host does not wait, and `stream` may be on another GPU.
+    ///
+    /// # Errors
+    /// If `stream` is being captured and the event was recorded outside that capture.
+    pub fn block(&self, stream: &Stream) -> Result<()> {
+        let _bound = stream.gpu().bind()?;
+        // SAFETY: the event and the stream are live.
+        unsafe { call!(cuStreamWaitEvent(stream.as_raw(), self.event, 0)) }
     }
 
     /// Whether the event is done. It does not wait.
     pub(crate) fn is_done(&self) -> Result<bool> {
-        self.gpu.bind()?;
+        let (_bound, _background) = (self.gpu.bind()?, Background::enter());
         // SAFETY: the event is live.
         match unsafe { status!(cuEventQuery(self.event)) }? {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            CUDA_ERROR_NOT_READY => Ok(false),
             status => driver::check("cuEventQuery", status).map(|()| true),
         }
     }
@@ -75,7 +87,7 @@ impl Event {
     /// # Errors
     /// If a kernel on its GPU has crashed.
     pub fn synchronize(&self) -> Result<()> {
-        self.gpu.bind()?;
+        let (_bound, _background) = (self.gpu.bind()?, Background::enter());
         // SAFETY: the event is live.
         unsafe { call!(cuEventSynchronize(self.event)) }
     }
@@ -87,9 +99,10 @@ impl Event {
     /// [`synchronize`](Self::synchronize).
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         let mut millis = 0.0;
+        let _bound = self.gpu.bind()?;
         self.synchronize()?;
         // SAFETY: the events are live, and the driver writes one number.
-        unsafe { call!(cuEventElapsedTime_v2(&mut millis, earlier.event, self.event)) }?;
+        unsafe { call!(cuEventElapsedTime(&mut millis, earlier.event, self.event)) }?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
     }
 }
@@ -97,6 +110,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing else has the event. The driver keeps it while work refers to it.
-        let _ = self.gpu.bind().and_then(|()| unsafe { call!(cuEventDestroy_v2(self.event)) });
+        let _ = self.gpu.bind().and_then(|_bound| unsafe { call!(cuEventDestroy_v2(self.event)) });
     }
 }

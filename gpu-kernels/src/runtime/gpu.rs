@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_int};
 use std::fmt;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::sys::CUdevice_attribute::{self, *};
-use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
-use cudarc::driver::sys::{CUcontext, CUdevice};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use super::Background;
+use super::progress::Progress;
+use super::sys::cuda::*;
 use crate::runtime::kernel::Modules;
 use crate::{GpuSlice, invalid};
 
@@ -19,10 +19,10 @@ const OLDEST: (u32, u32) = (8, 0);
 
 /// An open GPU. Clones are handles on the same one, which stays open until the process ends.
 ///
-/// Any call that uses it makes its context current on the calling thread.
+/// No call changes which device is current on the calling thread.
 #[derive(Clone)]
 pub struct Gpu {
-    opened: Arc<Opened>,
+    opened: &'static Opened,
 }
 
 struct Opened {
@@ -33,6 +33,7 @@ struct Opened {
     capability: (u32, u32),
     multiprocessors: u32,
     modules: Modules,
+    progress: Progress,
 }
 
 // SAFETY: a context may be current on any number of threads, and this one is never released.
@@ -57,11 +58,11 @@ impl Gpu {
     /// # Errors
     /// If there is no driver or no such GPU, or the GPU is older than sm_80.
     pub fn open(ordinal: usize) -> Result<Self> {
-        static OPEN: Mutex<Option<HashMap<usize, Arc<Opened>>>> = Mutex::new(None);
+        static OPEN: Mutex<Option<HashMap<usize, &Opened>>> = Mutex::new(None);
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         let open = open.get_or_insert_default();
-        let opened = open.get(&ordinal).cloned().map_or_else(|| Opened::new(ordinal), Ok)?;
-        open.insert(ordinal, opened.clone());
+        let opened = open.get(&ordinal).copied().map_or_else(|| Opened::new(ordinal), Ok)?;
+        open.insert(ordinal, opened);
         Ok(Self { opened })
     }
 
@@ -99,15 +100,23 @@ impl Gpu {
     /// If the driver fails, as it does after a kernel has crashed.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
-        self.bind()?;
+        let (_bound, _background) = (self.bind()?, Background::enter());
         // SAFETY: the driver writes two numbers.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
     }
 
-    /// Makes the GPU's context current on this thread.
-    pub(crate) fn bind(&self) -> Result<()> {
+    /// Makes the GPU's context current on this thread, until the result is dropped.
+    #[inline]
+    pub(crate) fn bind(&self) -> Result<Bound> {
+        let mut current = null_mut();
+        // SAFETY: the driver writes one context.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        if current == self.opened.context {
+            return Ok(Bound { previous: None });
+        }
         // SAFETY: the context is never released.
-        unsafe { call!(cuCtxSetCurrent(self.opened.context)) }
+        unsafe { call!(cuCtxSetCurrent(self.opened.context)) }?;
+        Ok(Bound { previous: Some(current) })
     }
 
     /// Fails unless the argument `name` lies on this GPU, at a multiple of `alignment` bytes.
@@ -130,7 +139,7 @@ impl Gpu {
 
     fn owner_of(&self, address: u64) -> Result<Option<usize>> {
         let mut ordinal: c_int = 0;
-        self.bind()?;
+        let _bound = self.bind()?;
         // SAFETY: this attribute is one `int`.
         let found = unsafe {
             let answer = (&raw mut ordinal).cast();
@@ -151,38 +160,30 @@ impl Gpu {
         &self.opened.modules
     }
 
-    /// Waits for all the work that is queued on the GPU, so that memory may be freed. It ignores
-    /// errors, since a context that has failed runs nothing either.
-    pub(crate) fn quiesce(&self) {
-        // SAFETY: it takes no argument.
-        let _ = self.bind().and_then(|()| unsafe { call!(cuCtxSynchronize()) });
+    pub(super) fn progress(&self) -> &Progress {
+        &self.opened.progress
     }
 }
 
-/// Restores the thread's current CUDA context when dropped. A thread that waits in Tenon may do the
-/// work of another thread's call, and must not find itself on another GPU afterwards.
-pub(crate) struct ContextGuard(CUcontext);
-
-impl ContextGuard {
-    pub(crate) fn save() -> Self {
-        let mut context = null_mut();
-        // SAFETY: the driver writes one context.
-        let _ = unsafe { call!(cuCtxGetCurrent(&mut context)) };
-        Self(context)
-    }
+/// Keeps a GPU's context current on this thread. Binding again meanwhile costs only one query.
+#[must_use = "the context is current only until this is dropped"]
+pub(crate) struct Bound {
+    /// The context to put back, if it was another. It is null if the thread had none.
+    previous: Option<CUcontext>,
 }
 
-impl Drop for ContextGuard {
+impl Drop for Bound {
+    #[inline]
     fn drop(&mut self) {
-        if !self.0.is_null() {
+        if let Some(previous) = self.previous {
             // SAFETY: it was current on this thread a moment ago.
-            let _ = unsafe { call!(cuCtxSetCurrent(self.0)) };
+            let _ = unsafe { call!(cuCtxSetCurrent(previous)) };
         }
     }
 }
 
 impl Opened {
-    fn new(ordinal: usize) -> Result<Arc<Self>> {
+    fn new(ordinal: usize) -> Result<&'static Self> {
         let count = Gpu::count()?;
         if ordinal >= count {
             return Err(invalid(format!(
@@ -204,10 +205,19 @@ impl Opened {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let multiprocessors = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let _background = Background::enter();
         // SAFETY: the driver writes a context.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        let (capability, modules) = ((major, minor), Modules::default());
-        Ok(Arc::new(Self { ordinal, device, context, name, capability, multiprocessors, modules }))
+        Ok(Box::leak(Box::new(Self {
+            ordinal,
+            device,
+            context,
+            name,
+            capability: (major, minor),
+            multiprocessors,
+            modules: Modules::default(),
+            progress: Progress::default(),
+        })))
     }
 }
 

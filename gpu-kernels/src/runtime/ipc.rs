@@ -6,10 +6,11 @@
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use cudarc::driver::sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
-use cudarc::driver::sys::{CUipcMemHandle, CUresult};
 use tenon_transport_core::{Result, net};
 
+use super::Background;
+use super::release::{self, Borrowed, ThreadPeer};
+use super::sys::cuda::*;
 use crate::runtime::buffer::Owner;
 use crate::runtime::driver;
 use crate::{Gpu, GpuBuffer, invalid};
@@ -42,10 +43,10 @@ impl Handle {
     }
 }
 
-/// Makes a handle for a buffer that Tenon allocated.
+/// Makes a handle for a buffer from [`GpuBuffer::exportable`].
 pub(crate) fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
     let mut raw = CUipcMemHandle { reserved: [0; 64] };
-    buffer.gpu().bind()?;
+    let _bound = buffer.gpu().bind()?;
     // SAFETY: the driver writes one handle.
     unsafe { call!(cuIpcGetMemHandle(&mut raw, buffer.address())) }?;
     let (address, bytes, opaque) =
@@ -59,16 +60,17 @@ pub(crate) fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
 
 /// Maps the buffer of `handle` for use on `gpu`.
 pub(crate) fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
-    gpu.bind()?;
+    let (_bound, _background) = (gpu.bind()?, Background::enter());
     if handle.is_from_this_process() {
         return share(gpu, handle);
     }
     let (raw, mut address) = (CUipcMemHandle { reserved: bytemuck::cast(handle.opaque) }, 0);
     // SAFETY: the driver checks the handle, and writes one address.
     unsafe {
-        call!(cuIpcOpenMemHandle_v2(&mut address, raw, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as _))
+        call!(cuIpcOpenMemHandle_v2(&mut address, raw, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.0 as _))
     }?;
-    let buffer = GpuBuffer::owning(gpu, address, handle.bytes as usize, Mapped(address));
+    let mapping = release::Deferred::new(Mapping(gpu.clone(), address));
+    let buffer = GpuBuffer::owning(gpu, address, handle.bytes as usize, mapping);
     let (mut base, mut size) = (0, 0);
     // SAFETY: the driver writes two numbers.
     unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut size, address)) }?;
@@ -88,19 +90,22 @@ fn share(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     if owner.gpu.ordinal() != gpu.ordinal() {
         // SAFETY: the context is never released.
         match unsafe { status!(cuCtxEnablePeerAccess(owner.gpu.context(), 0)) }? {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
             status => driver::check("cuCtxEnablePeerAccess", status)?,
         }
     }
-    Ok(GpuBuffer::owning(gpu, handle.address, handle.bytes as usize, owner))
+    let keeps = (Borrowed::new(gpu, owner), ThreadPeer::new(gpu));
+    Ok(GpuBuffer::owning(gpu, handle.address, handle.bytes as usize, keeps))
 }
 
 /// An address from `cuIpcOpenMemHandle`, which is unmapped on drop.
-struct Mapped(u64);
+struct Mapping(Gpu, u64);
 
-impl Drop for Mapped {
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: it came from a handle, and its owner has just bound and drained the context.
-        let _ = unsafe { call!(cuIpcCloseMemHandle(self.0)) };
+        let Self(gpu, address) = self;
+        gpu.quiesce();
+        // SAFETY: it came from a handle, and the work that used it has finished.
+        let _ = gpu.bind().and_then(|_bound| unsafe { call!(cuIpcCloseMemHandle(*address)) });
     }
 }

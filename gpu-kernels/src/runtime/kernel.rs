@@ -2,14 +2,15 @@
 //! each GPU, and is never unloaded.
 
 use std::collections::HashMap;
-use std::ffi::CString;
+use std::ffi::{CString, c_int};
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-use cudarc::driver::sys::{CUfunction, CUmodule};
 use tenon_transport_core::Result;
 
+use super::Background;
+use super::layout::Layout;
+use super::sys::cuda::*;
 use crate::runtime::compiler;
 use crate::{Gpu, Stream, invalid};
 
@@ -40,12 +41,19 @@ pub struct KernelSource {
     pub(crate) text: &'static str,
     /// The names and texts of headers that join Tenon's, or take their places.
     pub(crate) headers: &'static [(&'static str, &'static str)],
+    /// The structs of the source that Rust mirrors.
+    pub(crate) layouts: &'static [Layout],
 }
 
 impl KernelSource {
     /// Wraps the `text` of a source, which the compiler's messages will call `name`.
     pub const fn new(name: &'static str, text: &'static str) -> Self {
-        Self { name, text, headers: &[] }
+        Self { name, text, headers: &[], layouts: &[] }
+    }
+
+    /// The same source, which compiles only if its structs have these layouts, from `layout!`.
+    pub(crate) const fn mirroring(self, layouts: &'static [Layout]) -> Self {
+        Self { layouts, ..self }
     }
 }
 
@@ -99,26 +107,24 @@ impl Gpu {
     /// If NVRTC is missing, the source does not compile, or it has no such kernel.
     pub fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let symbol = CString::new(name).map_err(|_| invalid("a kernel's name has a zero byte"))?;
+        let (_bound, _background) = (self.bind()?, Background::enter());
         let (module, mut function) = (self.module(source)?, null_mut());
-        let most = self.shared_memory()? as _;
-        // SAFETY: the module is never unloaded, and the driver writes one function.
+        let (most, mut fixed) = (self.shared_memory()? as c_int, 0);
+        // SAFETY: the module is never unloaded, and the driver writes a function and a size.
         unsafe {
             call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr())).map_err(|_| {
                 invalid(format!("{} has no `extern \"C\"` kernel {name}", source.name))
             })?;
-            // This is refused for a kernel with static shared memory, which keeps the usual limit.
-            let _ = call!(cuFuncSetAttribute(
-                function,
-                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                most
-            ));
+            // A block's static and dynamic shared memory count against the same limit.
+            call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
+            let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            call!(cuFuncSetAttribute(function, dynamic, most - fixed))?;
         }
         Ok(Kernel { gpu: self.clone(), function })
     }
 
     fn module(&self, source: &KernelSource) -> Result<CUmodule> {
         let mut modules = self.modules().0.lock().unwrap_or_else(PoisonError::into_inner);
-        self.bind()?;
         if let Some(&module) = modules.get(source) {
             return Ok(module);
         }
@@ -154,12 +160,7 @@ impl Kernel {
         launch: Launch,
         parameters: &P,
     ) -> Result<()> {
-        let (own, other) = (self.gpu.ordinal(), stream.gpu().ordinal());
-        if own != other {
-            return Err(invalid(format!(
-                "the kernel is on GPU {own}, but the stream on GPU {other}"
-            )));
-        }
+        stream.require_gpu("kernel", &self.gpu)?;
         let Launch { blocks, threads, shared_bytes } = launch;
         if blocks == 0 {
             return Ok(());
@@ -177,7 +178,7 @@ impl Kernel {
                 1,
                 1,
                 shared_bytes,
-                stream,
+                stream.raw(),
                 arguments,
                 null_mut()
             ))

@@ -6,16 +6,20 @@
 //! for tests, and `tenon::gpu` does not re-export them.
 //!
 //! The driver acts on the calling thread's current CUDA context. Every wrapper makes its GPU's
-//! context current before it calls the driver, so any thread may use it. Freeing memory first waits
-//! for all the work that is queued on its GPU, since a kernel or a copy may still be using it.
+//! context current for as long as it calls the driver, and then puts back the one before. So any
+//! thread may use it, and other libraries keep their current device.
 
-// These two come first, since the modules after them use their macros.
+// These come first, since the modules after them use their macros.
 #[macro_use]
 pub(crate) mod driver;
 #[macro_use]
+pub(crate) mod layout;
+#[macro_use]
 pub(crate) mod kernel;
 
+mod block;
 pub(crate) mod buffer;
+pub(crate) mod capture;
 pub mod compiler;
 mod event;
 pub(crate) mod fault;
@@ -23,8 +27,12 @@ pub(crate) mod gpu;
 pub(crate) mod ipc;
 mod libraries;
 mod pinned;
+mod progress;
+pub(crate) mod release;
 pub(crate) mod stream;
+pub(crate) mod sys;
 
+pub(crate) use self::capture::Background;
 pub use self::event::Event;
 pub use self::libraries::Library;
 pub use self::pinned::Pinned;

@@ -1,29 +1,19 @@
 //! Host memory that a GPU can load, store and copy without the CPU.
 
 use std::ffi::c_void;
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 
-use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 use tenon_transport_core::{Memory, Result};
 
+use super::block::Kind;
+use super::release::Allocation;
 use crate::Gpu;
 
-/// Zeroed, page-locked, mapped bytes. Freeing them waits for the work queued on their GPU.
+/// Zeroed, page-locked, mapped bytes. They are freed as a [`GpuBuffer`](crate::GpuBuffer) is.
 #[derive(Clone, Debug)]
 pub struct Pinned {
     memory: Memory,
     address: u64,
-}
-
-/// An address from `cuMemHostAlloc`, which is freed on drop.
-struct Locked(Gpu, usize);
-
-impl Drop for Locked {
-    fn drop(&mut self) {
-        self.0.quiesce();
-        // SAFETY: it came from `cuMemHostAlloc`, and neither the CPU nor the GPU is using it.
-        let _ = unsafe { call!(cuMemFreeHost(self.1 as *mut c_void)) };
-    }
 }
 
 impl Pinned {
@@ -32,15 +22,11 @@ impl Pinned {
     /// # Errors
     /// If the driver cannot pin so much memory.
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        let (mut start, mut address) = (null_mut(), 0);
-        let flags = CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE;
-        gpu.bind()?;
-        // SAFETY: the driver writes two addresses of the same bytes. They are set before anyone
-        // sees them, and last until `Locked` is dropped.
+        let owner = Allocation::new(gpu, Kind::Pinned, bytes)?;
+        let (_bound, start, mut address) = (gpu.bind()?, owner.address as *mut c_void, 0);
+        // SAFETY: the driver writes one address. The bytes are set before anyone sees them, and
+        // last until their allocation is dropped.
         unsafe {
-            call!(cuMemHostAlloc(&mut start, bytes.max(1), flags))
-                .map_err(|error| error.during(format!("pinning {bytes} bytes of host memory")))?;
-            let owner = Locked(gpu.clone(), start as usize);
             call!(cuMemHostGetDevicePointer_v2(&mut address, start, 0))?;
             let start = NonNull::new_unchecked(start.cast::<u8>());
             start.write_bytes(0, bytes);

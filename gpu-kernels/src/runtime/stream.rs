@@ -3,22 +3,36 @@
 
 use std::ffi::c_void;
 use std::io::Write;
-use std::ptr::null_mut;
+use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
-use cudarc::driver::sys::{CUstream, CUstream_flags};
 use tenon_transport_core::Result;
 
 use super::fault::{Explain, FaultRecord};
+use super::gpu::Bound;
+use super::sys::cuda::{CU_STREAM_NON_BLOCKING, CUstream};
+use super::{Background, release};
 use crate::{Gpu, GpuBuffer, GpuSlice, invalid};
+
+/// `CU_STREAM_LEGACY`, which is also what a null stream means to the driver's functions.
+const LEGACY: CUstream = without_provenance_mut(1);
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: CUstream = without_provenance_mut(2);
+
+/// The remedy for a call that no capture can hold, however warm.
+const OUTSIDE: &str = "do it before or after the capture";
 
 /// A CUDA stream, whose work runs in order. Clones are handles on the same one.
 ///
 /// Each method that waits for it also makes the [check](crate::gemm::Gemm::check) of its grouped
-/// GEMMs. Once it has had a `Gemm`, dropping its last handle waits for the work queued on its GPU.
+/// GEMMs. Methods that wait or allocate fail during a [capture](Self::capture). Dropping a handle
+/// never waits.
 #[derive(Clone, Debug)]
-pub struct Stream(Arc<Raw>);
+pub struct Stream {
+    raw: Arc<Raw>,
+    multiprocessors: u32,
+}
 
 #[derive(Debug)]
 struct Raw {
@@ -35,17 +49,54 @@ unsafe impl Sync for Raw {}
 
 impl Drop for Raw {
     fn drop(&mut self) {
-        if let Some(fault) = self.fault.get() {
-            self.gpu.quiesce();
-            if let Err(error) = fault.take() {
-                // Unlike `eprintln!`, this cannot panic in a destructor.
-                let _ = writeln!(std::io::stderr(), "tenon: on a stream that was dropped: {error}");
-            }
+        if let Some(fault) = self.fault.take() {
+            report(&fault);
+            release::drop_with_next_free(Abandoned(self.gpu.clone(), fault));
         }
-        if self.owned && self.gpu.bind().is_ok() {
+        if self.owned
+            && let Ok(_bound) = self.gpu.bind()
+        {
             // SAFETY: nothing else has the stream. The driver finishes its work first.
             let _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
         }
+    }
+}
+
+/// The fault record of a stream that has been dropped, whose kernels may still be running.
+struct Abandoned(Gpu, FaultRecord);
+
+impl Drop for Abandoned {
+    fn drop(&mut self) {
+        self.0.quiesce();
+        report(&self.1);
+    }
+}
+
+fn report(fault: &FaultRecord) {
+    if let Err(error) = fault.take() {
+        // Unlike `eprintln!`, this cannot panic in a destructor.
+        let _ = writeln!(std::io::stderr(), "tenon: on a stream that was dropped: {error}");
+    }
+}
+
+/// A stream on which work is being queued. Its GPU's context is current while this lives.
+#[must_use = "the context is current only until this is dropped"]
+pub(crate) struct BoundStream<'a> {
+    stream: &'a Stream,
+    _context: Bound,
+}
+
+impl BoundStream<'_> {
+    /// The stream, for a call of the driver.
+    pub(crate) fn raw(&self) -> CUstream {
+        self.stream.as_raw()
+    }
+}
+
+impl Drop for BoundStream<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.stream.gpu().progress().note(self.stream);
     }
 }
 
@@ -56,71 +107,131 @@ impl Gpu {
     /// If the driver fails, as it does after a kernel has crashed.
     pub fn stream(&self) -> Result<Stream> {
         let mut stream = null_mut();
-        self.bind()?;
+        let _bound = self.bind()?;
         // SAFETY: the driver writes one stream.
-        unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as _)) }?;
+        unsafe { call!(cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING.0 as _)) }?;
         Ok(Stream::new(self, stream, true))
+    }
+
+    /// CUDA's legacy default stream, which is PyTorch's default. It waits for the per-thread
+    /// default streams, and they for it. CUDA cannot capture it.
+    pub fn default_stream(&self) -> Stream {
+        Stream::new(self, LEGACY, false)
+    }
+
+    /// CUDA's per-thread default stream, which is candle's default. The handle always means the
+    /// stream of the thread that uses it, so work that two threads queue through it is not ordered.
+    pub fn per_thread_stream(&self) -> Stream {
+        Stream::new(self, PER_THREAD, false)
     }
 }
 
 impl Stream {
     fn new(gpu: &Gpu, stream: CUstream, owned: bool) -> Self {
-        Self(Arc::new(Raw { gpu: gpu.clone(), stream, owned, fault: OnceLock::new() }))
+        let raw = Raw { gpu: gpu.clone(), stream, owned, fault: OnceLock::new() };
+        Self { raw: Arc::new(raw), multiprocessors: gpu.multiprocessors() }
     }
 
-    /// Takes another library's `CUstream` or `cudaStream_t`. Null is the default stream.
+    /// Takes another library's `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+    /// This makes no call of the driver.
     ///
     /// # Safety
     /// It must belong to the primary context of `gpu`, and outlive all clones of the result.
     pub unsafe fn from_raw(gpu: &Gpu, stream: *mut c_void) -> Self {
-        Self::new(gpu, stream.cast(), false)
+        Self::new(gpu, stream, false)
     }
 
     /// Its `CUstream`, for another library.
     pub fn as_raw(&self) -> *mut c_void {
-        self.0.stream.cast()
+        self.raw.stream
     }
 
     /// Its GPU.
     pub fn gpu(&self) -> &Gpu {
-        &self.0.gpu
+        &self.raw.gpu
     }
 
-    /// Makes the GPU's context current, and returns the raw stream for a call of the driver.
-    pub(crate) fn bind(&self) -> Result<CUstream> {
-        self.gpu().bind().map(|()| self.0.stream)
+    /// Another handle on the same stream. Tenon's kernels that are queued through it take at most
+    /// this many multiprocessors, which leaves the rest to other streams.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if `multiprocessors` is zero.
+    pub fn limited_to(&self, multiprocessors: u32) -> Result<Self> {
+        if multiprocessors == 0 {
+            return Err(invalid("a kernel needs a multiprocessor; set a limit of at least 1"));
+        }
+        let multiprocessors = multiprocessors.min(self.gpu().multiprocessors());
+        Ok(Self { raw: self.raw.clone(), multiprocessors })
+    }
+
+    /// The most multiprocessors that Tenon's kernels take through this handle: its
+    /// [limit](Self::limited_to), or else all that the GPU has.
+    pub fn multiprocessors(&self) -> u32 {
+        self.multiprocessors
+    }
+
+    pub(crate) fn is_legacy(&self) -> bool {
+        self.as_raw().is_null() || self.as_raw() == LEGACY
+    }
+
+    /// Whether the handle means another stream on each thread.
+    pub(crate) fn is_per_thread(&self) -> bool {
+        self.as_raw() == PER_THREAD
+    }
+
+    /// Fails unless the stream is on `gpu`, where the `thing` is that it is being used with.
+    #[inline]
+    pub(crate) fn require_gpu(&self, thing: &str, gpu: &Gpu) -> Result<()> {
+        let (theirs, own) = (gpu.ordinal(), self.gpu().ordinal());
+        if theirs == own {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "the {thing} is on GPU {theirs}, but the stream on GPU {own}; use one GPU for both"
+        )))
+    }
+
+    /// Prepares for a call of the driver that queues work. Keep the result until after that call.
+    #[inline]
+    pub(crate) fn bind(&self) -> Result<BoundStream<'_>> {
+        Ok(BoundStream { stream: self, _context: self.gpu().bind()? })
     }
 
     /// Waits for all the work that has been queued on the stream.
     ///
     /// # Errors
     /// If that work has failed: a kernel has crashed, or a grouped GEMM had wrong offsets.
+    /// `InvalidArgument` during a capture.
     pub fn synchronize(&self) -> Result<()> {
+        let (_bound, _background) = (self.gpu().bind()?, Background::enter());
+        self.refuse_capture("waiting for a stream", OUTSIDE)?;
         // SAFETY: the stream is live.
-        unsafe { call!(cuStreamSynchronize(self.bind()?)) }?;
+        unsafe { call!(cuStreamSynchronize(self.as_raw())) }?;
+        release::return_borrowed();
         self.check()
     }
 
     /// Fails if one of its kernels has found a fault since the last check. It does not wait.
     pub(crate) fn check(&self) -> Result<()> {
-        self.0.fault.get().map_or(Ok(()), FaultRecord::take)
+        self.raw.fault.get().map_or(Ok(()), FaultRecord::take)
     }
 
     /// Where the stream's kernels record a bad argument. The first call allocates the record, and
     /// its `explain` describes every fault from then on.
     pub(crate) fn fault_record(&self, explain: Explain) -> Result<&FaultRecord> {
-        if let Some(fault) = self.0.fault.get() {
+        if let Some(fault) = self.raw.fault.get() {
             return Ok(fault);
         }
         let fault = FaultRecord::new(self.gpu(), explain)?;
-        Ok(self.0.fault.get_or_init(|| fault))
+        Ok(self.raw.fault.get_or_init(|| fault))
     }
 
     /// Allocates `len` elements, and queues setting them to zero.
     ///
     /// # Errors
-    /// `InvalidArgument` if the GPU is out of memory.
+    /// `InvalidArgument` if the GPU is out of memory, and during a capture.
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<GpuBuffer<T>> {
+        self.require_eager("allocating memory")?;
         let mut buffer = GpuBuffer::allocate(self.gpu(), len)?;
         self.clear(&mut buffer).map(|()| buffer)
     }
@@ -130,7 +241,7 @@ impl Stream {
         if elements.bytes() > 0 {
             // SAFETY: the bytes are a buffer's, which outlives the work.
             unsafe {
-                call!(cuMemsetD8Async(elements.address(), 0, elements.bytes(), self.bind()?))
+                call!(cuMemsetD8Async(elements.address(), 0, elements.bytes(), self.bind()?.raw()))
             }?;
         }
         Ok(())
@@ -142,6 +253,7 @@ impl Stream {
     /// `InvalidArgument` if the GPU is out of memory, and those of
     /// [`synchronize`](Self::synchronize).
     pub fn upload<T: Pod>(&self, elements: &[T]) -> Result<GpuBuffer<T>> {
+        self.refuse_capture("a copy from the host", OUTSIDE)?;
         let mut buffer = GpuBuffer::allocate(self.gpu(), elements.len())?;
         self.write(&mut buffer, elements).map(|()| buffer)
     }
@@ -152,11 +264,11 @@ impl Stream {
     /// `InvalidArgument` if the lengths differ or `to` is on another GPU, and those of
     /// [`synchronize`](Self::synchronize).
     pub fn write<T: Pod>(&self, to: &mut GpuSlice<T>, from: &[T]) -> Result<()> {
-        if self.check_copy(to, from.len())? {
-            let (source, stream) = (from.as_ptr().cast(), self.bind()?);
-            // SAFETY: both are that long, and the wait below ends the copy before the borrows.
-            unsafe { call!(cuMemcpyHtoDAsync_v2(to.address(), source, to.bytes(), stream)) }?;
-        }
+        self.refuse_capture("a copy from the host", OUTSIDE)?;
+        self.check_target(to, from.len())?;
+        let _background = Background::enter();
+        // SAFETY: both are that long, and the wait below ends the copy before the borrows.
+        unsafe { self.copy_bytes(to.address(), from.as_ptr() as u64, to.bytes()) }?;
         self.synchronize()
     }
 
@@ -166,14 +278,13 @@ impl Stream {
     /// `InvalidArgument` if `from` is on another GPU or the host is out of memory, and those of
     /// [`synchronize`](Self::synchronize).
     pub fn download<T: Pod>(&self, from: &GpuSlice<T>) -> Result<Vec<T>> {
+        self.refuse_capture("a copy to the host", OUTSIDE)?;
         self.gpu().check("from", from, 1)?;
         let mut elements = bytemuck::try_zeroed_vec::<T>(from.len())
             .map_err(|()| invalid(format!("cannot allocate {} bytes on the host", from.bytes())))?;
-        if from.bytes() > 0 {
-            let (target, stream) = (elements.as_mut_ptr().cast(), self.bind()?);
-            // SAFETY: both are that long, and the wait below ends the copy.
-            unsafe { call!(cuMemcpyDtoHAsync_v2(target, from.address(), from.bytes(), stream)) }?;
-        }
+        let _background = Background::enter();
+        // SAFETY: both are that long, and the wait below ends the copy.
+        unsafe { self.copy_bytes(elements.as_mut_ptr() as u64, from.address(), from.bytes()) }?;
         self.synchronize().map(|()| elements)
     }
 
@@ -183,21 +294,28 @@ impl Stream {
     /// `InvalidArgument` if the lengths differ, or either slice is on another GPU.
     pub fn copy<T: Pod>(&self, to: &mut GpuSlice<T>, from: &GpuSlice<T>) -> Result<()> {
         self.gpu().check("from", from, 1)?;
-        if self.check_copy(to, from.len())? {
-            // SAFETY: both are that long, and outlive the work.
-            unsafe {
-                call!(cuMemcpyDtoDAsync_v2(to.address(), from.address(), to.bytes(), self.bind()?))
-            }?;
-        }
-        Ok(())
+        self.check_target(to, from.len())?;
+        // SAFETY: both are that long, and outlive the work.
+        unsafe { self.copy_bytes(to.address(), from.address(), to.bytes()) }
     }
 
-    /// Checks the target of a copy of `len` elements, and returns whether there is anything to
-    /// copy.
-    fn check_copy<T>(&self, to: &GpuSlice<T>, len: usize) -> Result<bool> {
+    /// Queues a copy between any two kinds of memory. The driver tells them by their addresses.
+    ///
+    /// # Safety
+    /// Both ranges must stay allocated until the stream has passed the copy.
+    pub(crate) unsafe fn copy_bytes(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.bind()?.raw())) }
+    }
+
+    /// Checks the target of a copy of `len` elements.
+    fn check_target<T>(&self, to: &GpuSlice<T>, len: usize) -> Result<()> {
         if to.len() != len {
             return Err(invalid(format!("`to` has {} elements, but `from` has {len}", to.len())));
         }
-        self.gpu().check("to", to, 1).map(|()| to.bytes() > 0)
+        self.gpu().check("to", to, 1)
     }
 }
