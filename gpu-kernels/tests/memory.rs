@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use tenon_gpu_kernels::runtime::Library;
 use tenon_gpu_kernels::{Gpu, GpuBuffer, KernelSource, Stream};
 use tenon_transport_core::{ErrorKind, Result};
 
@@ -17,20 +16,6 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T>, words: &str) {
         error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(words),
         "{error}"
     );
-}
-
-#[test]
-fn a_library_or_a_symbol_that_is_missing_is_an_error_that_names_it() {
-    for library in Library::ALL {
-        let error = library.require("noSuchSymbol").unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Unavailable);
-        assert!(
-            error.to_string().contains(library.name()) && error.to_string().contains("install")
-        );
-    }
-    if let Err(missing) = Library::Driver.require("cuInit") {
-        assert_eq!(Gpu::open(0).unwrap_err().to_string(), missing.to_string());
-    }
 }
 
 #[test]

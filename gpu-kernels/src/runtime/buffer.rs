@@ -57,12 +57,6 @@ impl<T> GpuSlice<T> {
         ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut::<()>(address as usize), len) as _
     }
 
-    /// An empty slice.
-    pub(crate) fn empty<'a>() -> &'a mut Self {
-        // SAFETY: a reference to no bytes needs only not to be null.
-        unsafe { &mut *Self::at(1, 0) }
-    }
-
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.elements.len()

@@ -26,6 +26,7 @@ type Owner = Box<dyn Any + Send>;
 /// One for the process, since a free on one GPU may wait for another.
 static STATE: Mutex<State> = Mutex::new(State {
     postponements: 0,
+    thread_peers: 0,
     blocks: Vec::new(),
     others: Vec::new(),
     lent: Vec::new(),
@@ -34,6 +35,8 @@ static STATE: Mutex<State> = Mutex::new(State {
 /// Nothing is dropped under its lock, since a drop may wait, or come back here.
 struct State {
     postponements: usize,
+    /// How many of the postponements are those of a [`ThreadPeer`].
+    thread_peers: usize,
     /// Blocks to free. One has marks if all the work that could use it was watched.
     blocks: Vec<(Block, Option<Marks>)>,
     /// Other things whose drop waits for a GPU.
@@ -117,17 +120,24 @@ pub(crate) struct ThreadPeer {
 
 impl ThreadPeer {
     pub(crate) fn new(gpu: &Gpu) -> Self {
+        state().thread_peers += 1;
         Self { _watch: Watch::new(gpu), _frees: Postponement::begin() }
     }
 }
 
+impl Drop for ThreadPeer {
+    fn drop(&mut self) {
+        state().thread_peers -= 1;
+    }
+}
+
 impl Gpu {
-    /// Waits for the work that is queued on the GPU, and spoils no capture. While frees are
-    /// postponed, it waits only for what Tenon has queued on this GPU under a watch, such as that of
-    /// a [`ThreadPeer`]. It ignores errors, since a context that has failed runs nothing either.
+    /// Waits for the work that is queued on the GPU, and spoils no capture. If the GPU has a
+    /// [`ThreadPeer`], it waits only for Tenon's own work, and for no other GPU. It ignores errors,
+    /// since a context that has failed runs nothing either.
     pub(crate) fn quiesce(&self) {
-        let is_postponed = state().postponements > 0;
-        match is_postponed && self.progress().is_watched() {
+        let has_thread_peers = state().thread_peers > 0;
+        match has_thread_peers && self.progress().is_watched() {
             true => self.progress().marks().wait(),
             false => wait_by_freeing(self),
         }

@@ -2,8 +2,8 @@
 //!
 //! Tenon has its own tables because a shared crate of bindings, such as cudarc, is configured by
 //! Cargo features. Those are merged across a whole program, so another dependency would decide
-//! whether Tenon links to CUDA, and for which version. Every function here is in both CUDA 12 and
-//! CUDA 13, and is looked up when it is first called.
+//! whether Tenon links to CUDA, and for which version. The libraries of CUDA 12 and 13 both export
+//! every function here. Each is looked up when it is first called.
 //!
 //! To use another function or constant, add a line to its library's table.
 //! `cargo xtask install-check` compares each line with cudarc's generated bindings.
@@ -24,7 +24,7 @@ macro_rules! table {
         enums { $($enum:ident { $($variant:ident = $value:literal),* $(,)? })* }
         functions { $($function:ident($($argument:ident: $type:ty),* $(,)?);)* }
     ) => {
-        $(pub(crate) type $handle = *mut c_void;)*
+        $(pub(crate) type $handle = *mut std::ffi::c_void;)*
         $(pub(crate) type $alias = $integer;)*
         $(
             #[repr(C)]
@@ -58,7 +58,7 @@ macro_rules! table {
                 let address = SYMBOL.address()?;
                 // SAFETY: the table has the function's signature, and the library is never
                 // unloaded. The caller keeps to the function's own rules.
-                Ok(unsafe { std::mem::transmute::<*mut c_void, Function>(address)($($argument),*) })
+                Ok(unsafe { std::mem::transmute::<*mut _, Function>(address)($($argument),*) })
             }
         )*
     };

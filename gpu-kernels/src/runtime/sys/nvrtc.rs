@@ -1,6 +1,6 @@
 //! NVRTC, from `nvrtc.h`.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 
 table! {
     Nvrtc -> nvrtcResult;
