@@ -1,23 +1,33 @@
 //! `cargo xtask install-check`: getting Tenon in each way that a user would, outside the checkout.
 
-use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::cuda::StandIn;
 use crate::{install, process, python, workspace};
 
 const FEATURES: [&str; 9] =
     ["", "gpu", "ibgda", "ibverbs", "log", "redis", "shm", "tcp", "testkit"];
 /// What a program that wants only TCP must not compile.
-const HEAVY: [&str; 5] = ["clap", "cudarc", "ibgda", "ibverbs", "libloading"];
+const HEAVY: [&str; 4] = ["clap", "ibgda", "ibverbs", "libloading"];
+/// cudarc as candle configures it, for another version of CUDA than the stand-in's.
+const CUDARC: &str = r#"
+[dependencies.cudarc]
+version = "0.19"
+default-features = false
+features = ["cublas", "cuda-12080", "driver", "dynamic-linking", "nvrtc", "std"]
+"#;
 
 type Check = fn(&UserProject) -> Result<()>;
 
-const CHECKS: [(&str, Check); 6] = [
+const CHECKS: [(&str, Check); 7] = [
     ("dependency", dependency),
     ("features", features),
+    ("cudarc", beside_cudarc),
     ("oldest-rust", oldest_rust),
     ("command", command),
     ("package", package),
@@ -97,6 +107,38 @@ fn features(project: &UserProject) -> Result<()> {
             ensure!(heavy.is_empty(), "the feature `tcp` alone compiles {heavy:?}");
         }
     }
+    Ok(())
+}
+
+/// A program that links to CUDA through cudarc, as candle does, and shares memory with Tenon on the
+/// stand-in. Building it also compares Tenon's tables of CUDA's functions with cudarc's.
+fn beside_cudarc(project: &UserProject) -> Result<()> {
+    project.write_crate(&format!("git = {:?}", project.url), CUDARC)?;
+    let copy = |from: &str, to: &str| fs::copy(workspace::path(from), project.folder.join(to));
+    copy("tools/xtask/cudarc/main.rs", "src/main.rs")?;
+    copy("tools/xtask/cudarc/tables.rs", "src/tables.rs")?;
+    for table in ["cublas", "cuda", "nvrtc"] {
+        copy(&format!("gpu-kernels/src/runtime/sys/{table}.rs"), &format!("src/{table}.rs"))?;
+    }
+
+    // The linker wants names without a version, which NVRTC's wheel does not have.
+    let (environment, links) = (StandIn::prepare()?.environment()?, project.folder.join("links"));
+    let path = environment.iter().find(|(name, _)| *name == "LD_LIBRARY_PATH");
+    let folders = Vec::from_iter(env::split_paths(&path.context("no stand-in is on the path")?.1));
+    fs::create_dir(&links)?;
+    for (name, library) in [
+        ("libcuda.so", "libcuda.so.1"),
+        ("libcublas.so", "libcublas.so.13"),
+        // cudarc asks for this too, and the program calls nothing in it.
+        ("libcublasLt.so", "libcublas.so.13"),
+        ("libnvrtc.so", "libnvrtc.so.13"),
+    ] {
+        let mut files = folders.iter().map(|folder| folder.join(library));
+        symlink(files.find(|file| file.exists()).context(library)?, links.join(name))?;
+    }
+    let mut cargo = project.cargo("run --quiet");
+    let output = process::output(cargo.envs(environment).env("LIBRARY_PATH", links))?;
+    ensure!(output == "[7, 7, 7, 7]\n", "the program printed {output:?}");
     Ok(())
 }
 
