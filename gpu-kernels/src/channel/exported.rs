@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tenon_transport_core::{Result, net};
 
+use crate::runtime::release::Deferred;
 use crate::{Gpu, GpuBuffer};
 
 pub(super) type GuardName = [u8; 16];
@@ -21,14 +22,15 @@ static RETIRED: Mutex<Vec<(GpuBuffer<u8>, Vec<GuardName>)>> = Mutex::new(Vec::ne
 /// mapped.
 pub(super) struct ImportGuard {
     pub(super) name: GuardName,
-    _socket: Socket,
+    /// Unmapping may be postponed, and then closing this is too.
+    _socket: Deferred<Socket>,
 }
 
 impl ImportGuard {
     pub(super) fn new() -> Result<Self> {
         let (name, socket) = (net::nonce()?, Socket::new(Domain::UNIX, Type::DGRAM, None)?);
         socket.bind(&address(&name)?)?;
-        Ok(Self { name, _socket: socket })
+        Ok(Self { name, _socket: Deferred::new(socket) })
     }
 }
 

@@ -72,6 +72,7 @@ fn free_unless_postponed() {
 }
 
 /// Holds a value whose drop waits for a GPU, and postpones that drop as it would a free.
+/// Postponed values are dropped in the order in which their holders were.
 pub(crate) struct Deferred<T: Any + Send>(Option<T>);
 
 impl<T: Any + Send> Deferred<T> {
