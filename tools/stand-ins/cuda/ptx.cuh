@@ -1,4 +1,7 @@
 // kernels/ptx.cuh for g++, written from the PTX manual. What the manual forbids is a fault here.
+//
+// STAND_IN_DELAY_STORES needs nothing from this file but that each atomic has its PTX's order, and
+// that global memory is never touched by `memcpy` or `memset`, which g++ does not instrument.
 
 #pragma once
 
@@ -169,7 +172,9 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] bool stand_in_doorbell(void
 
 inline void store_register(u64* to, u64 value) {
   stand_in::check_alignment(to, 8);
-  if (!stand_in_doorbell || !stand_in_doorbell(to, value)) return store_release(to, value);
+  if (!stand_in_doorbell || !stand_in_doorbell(to, value)) {
+    __atomic_store_n(to, value, __ATOMIC_RELAXED);
+  }
   stand_in::publish();
 }
 
@@ -194,7 +199,7 @@ inline u64 atomic_compare_swap(u64* to, u64 expected, u64 value) {
 // ---- Time
 
 inline u64 now_ns() { return stand_in::now_ns(); }
-inline void pause() { stand_in::yield(); }
+inline void pause() { stand_in::back_off(); }
 
 // ---- Tensor cores, and the pipeline that feeds them
 

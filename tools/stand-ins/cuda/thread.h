@@ -32,8 +32,10 @@ void barrier(int line);
 using WarpOperation = void (*)(void* const* operands);
 void join_warp(WarpOperation operation, void* operand, int line);
 
-// Lets other threads run. A launch that does nothing else sleeps.
+// Lets other threads run.
 void yield();
+// The same, between two polls. A launch whose threads all poll or wait for others sleeps.
+void back_off();
 // Called after a flag is stored. It lets other threads see the flag before this thread's next
 // store.
 void publish();

@@ -11,25 +11,29 @@
 #error "the stand-in switches stacks only on x86-64"
 #endif
 
-// Suspends the caller into `*from`, and resumes what was suspended into `to`.
-extern "C" __attribute__((visibility("hidden"))) void switch_stack(void** from, void* to);
-
-asm(R"(
-  .pushsection .text
-switch_stack:
-  .irp register, rbp, rbx, r12, r13, r14, r15
-  push %\register
-  .endr
-  mov %rsp, (%rdi)
-  mov %rsi, %rsp
-  .irp register, r15, r14, r13, r12, rbx, rbp
-  pop %\register
-  .endr
-  ret
-  .popsection
-)");
-
 namespace stand_in {
+
+// Suspends the caller into `*from`, and resumes what was suspended into `to`. It jumps, since the
+// CPU would mispredict a return onto another stack.
+[[gnu::always_inline]] inline void switch_stack(void** from, void* to) {
+  asm volatile(R"(
+    lea -128(%%rsp), %%rsp  # Past the red zone.
+    push %%rbp
+    lea 1f(%%rip), %%rax
+    push %%rax
+    mov %%rsp, (%0)
+    mov %1, %%rsp
+    pop %%rax
+    jmp *%%rax
+1:  pop %%rbp
+    lea 128(%%rsp), %%rsp
+  )"
+               : "+D"(from), "+S"(to)
+               :
+               : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
+                 "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
+                 "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+}
 
 // The stacks have no guard pages: kernels do not recurse, and g++ is told to refuse large frames.
 class Stacks {
@@ -45,11 +49,14 @@ class Stacks {
 
   // Makes a stack look as if it had been suspended at the start of `main`, which never returns.
   void* prepare(size_t index, void (*main)()) {
-    constexpr int SAVED_REGISTERS = 6;
     auto top = reinterpret_cast<uintptr_t*>(start_ + (index + 1) * BYTES);
     top[-1] = 0;
     top[-2] = uintptr_t(main);
-    return top - 2 - SAVED_REGISTERS;
+    return top - 2;
+  }
+
+  bool contains(const void* address) const {
+    return uintptr_t(address) - uintptr_t(start_) < count_ * BYTES;
   }
 
  private:

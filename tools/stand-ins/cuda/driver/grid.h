@@ -8,6 +8,8 @@
 
 namespace stand_in {
 
+constexpr unsigned LANES = 32;
+
 struct alignas(64) ParameterLine {
   char bytes[64];
 };

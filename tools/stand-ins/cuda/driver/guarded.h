@@ -35,6 +35,11 @@ class Guarded {
   char* data() const { return end() - round_up(bytes_, alignment_); }
   void poison() { memset(pages_, POISON, in_pages(bytes_)); }
 
+  // Whether the address is in it, its margins or its guard pages.
+  bool surrounds(const void* address) const {
+    return uintptr_t(address) - uintptr_t(pages_ - GUARD) < mapped();
+  }
+
   bool margin_written() const {
     return !poisoned(std::max(pages_, data() - alignment_), data()) ||
            !poisoned(data() + bytes_, end());
@@ -46,7 +51,7 @@ class Guarded {
   static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
   static bool poisoned(const char* from, const char* to) {
-    return std::all_of(from, to, [](unsigned char byte) { return byte == POISON; });
+    return from == to || (uint8_t(*from) == POISON && memcmp(from, from + 1, to - from - 1) == 0);
   }
 
   size_t mapped() const { return in_pages(bytes_) + 2 * GUARD; }

@@ -69,11 +69,15 @@ static Contents contents_of(const char* cubin) {
   return contents;
 }
 
-static std::string usual_folder() {
+// In the order of preference. Each has its libraries for network cards in a folder of their own.
+static std::vector<std::string> kernel_folders() {
   Dl_info self;
   dladdr(reinterpret_cast<void*>(execute), &self);
   std::string driver = self.dli_fname;
-  return driver.substr(0, driver.rfind('/')) + "/kernels";
+  std::string usual = driver.substr(0, driver.rfind('/')) + "/kernels";
+  const char* other = getenv("STAND_IN_KERNELS");
+  if (!other) return {usual, usual + "/cards"};
+  return {other, other + std::string("/cards"), usual, usual + "/cards"};
 }
 
 static std::vector<void*> open_libraries(const std::string& folder) {
@@ -98,9 +102,7 @@ static const Entry* entry_in(void* library, const std::string& kernel) {
 }
 
 static void* library_with(const std::vector<std::string>& kernels, uint64_t rma_kind) {
-  static const char* other = getenv("STAND_IN_KERNELS");
-  static auto& preferred = *new auto(open_libraries(other ? other : ""));
-  static auto& usual = *new auto(open_libraries(usual_folder()));
+  static auto& opened = *new std::map<std::string, std::vector<void*>>;
   auto has_all = [&](void* library) {
     // A source that never sends is built once, and suits every version of `rma.cuh`.
     auto kind = static_cast<const uint64_t*>(dlsym(library, "stand_in_rma"));
@@ -108,13 +110,17 @@ static void* library_with(const std::vector<std::string>& kernels, uint64_t rma_
            std::all_of(kernels.begin(), kernels.end(),
                        [&](auto& kernel) { return entry_in(library, kernel); });
   };
-  auto& libraries = std::any_of(preferred.begin(), preferred.end(), has_all) ? preferred : usual;
-  if (int count = std::count_if(libraries.begin(), libraries.end(), has_all); count != 1) {
-    fprintf(stderr, "stand-in: %d sources that `cargo xtask cuda` built have the kernel %s\n",
-            count, kernels[0].c_str());
-    throw NO_BINARY_FOR_GPU;
+  int count = 0;
+  for (auto& folder : kernel_folders()) {
+    if (!opened.count(folder)) opened[folder] = open_libraries(folder);
+    auto& libraries = opened[folder];
+    count = std::count_if(libraries.begin(), libraries.end(), has_all);
+    if (count == 1) return *std::find_if(libraries.begin(), libraries.end(), has_all);
+    if (count > 1) break;
   }
-  return *std::find_if(libraries.begin(), libraries.end(), has_all);
+  fprintf(stderr, "stand-in: %d sources that `cargo xtask cuda` built have the kernel %s\n", count,
+          kernels[0].c_str());
+  throw NO_BINARY_FOR_GPU;
 }
 
 unsigned occupancy(unsigned threads, size_t shared_bytes) {

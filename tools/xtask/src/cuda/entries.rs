@@ -1,8 +1,9 @@
 //! Gives each kernel an `Entry` of `tools/stand-ins/cuda/thread.h`, through which the stand-in can call it
 //! without knowing the type of its parameters.
 
-/// Rewrites preprocessed source, in which macros have already stamped out their kernels.
-pub(super) fn add(source: &str) -> Option<String> {
+/// Rewrites preprocessed source, in which macros have already stamped out their kernels. Each kernel
+/// also gets the `attributes`.
+pub(super) fn add(source: &str, attributes: &str) -> Option<String> {
     let mut pieces = source.split("__global__");
     let mut text = pieces.next()?.to_owned();
     for piece in pieces {
@@ -20,7 +21,7 @@ pub(super) fn add(source: &str) -> Option<String> {
             r#"{signature}; extern "C" [[gnu::visibility("default")]] const ::stand_in::Entry
             entry_{name} = ::stand_in::entry_of<{name}>({name}, {bounds}); extern "C""#
         );
-        text += &format!("{} {signature}{{{body}", declaration.replace('\n', " "));
+        text += &format!("{} {attributes} {signature}{{{body}", declaration.replace('\n', " "));
     }
     Some(text)
 }
@@ -44,7 +45,7 @@ mod tests {
     fn each_kernel_gets_an_entry_with_its_bounds_and_lines_keep_their_numbers() {
         let source = "extern \"C\" __global__ void __launch_bounds__(2 * (N + 1))\n sum(P p) {}\n\
             extern \"C\" __global__ void copy(Q q) {}";
-        let text = add(source).unwrap();
+        let text = add(source, "").unwrap();
         assert!(text.contains("entry_sum = ::stand_in::entry_of<sum>(sum, 2 * (N + 1));"));
         assert!(text.contains("entry_copy = ::stand_in::entry_of<copy>(copy, 1024);"));
         assert_eq!(text.lines().count(), source.lines().count());

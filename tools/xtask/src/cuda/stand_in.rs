@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, thread};
+use std::sync::Mutex;
+use std::{env, iter, thread};
 
 use anyhow::{Context, Result, ensure};
 
@@ -19,9 +20,16 @@ const LIBRARY_FLAGS: &str = "-O2 -U_FORTIFY_SOURCE -pthread -Wl,-z,now,-z,nodele
 const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unknown-pragmas \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
 
-/// The headers that may stand as `rma.cuh`, from the default on.
-const RMA_HEADERS: [&str; 5] = ["rma", "proxy", "mlx5", "bnxt_re", "ionic"];
-/// Tells the driver which of them a library was built with.
+/// For a kernel that uses the channel: calls of the driver's `hooks.cc` at each access to memory.
+/// Without the default libraries, g++ leaves out its own sanitizer.
+const INSTRUMENTED: &str = "-O1 -fsanitize=thread -Wno-tsan -fno-plt -nodefaultlibs \
+    --param=tsan-instrument-func-entry-exit=0 --param=tsan-distinguish-volatile=1";
+
+/// The headers that may stand as `rma.cuh`: the default, and then those that need a network card.
+const RMA_HEADERS: [&str; 1] = ["rma"];
+const CARD_HEADERS: [&str; 4] = ["proxy", "mlx5", "bnxt_re", "ionic"];
+const CHANNEL: &str = "channel.cuh";
+/// Tells the driver which version of `rma.cuh` a library was built with.
 const KIND: &str = r#"
 extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_rma = tenon::rma::KIND;
 "#;
@@ -29,11 +37,22 @@ extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_rma = tenon:
 pub(crate) struct StandIn {
     folder: PathBuf,
     nvrtc: PathBuf,
+    /// Whether kernels that send are built for `CARD_HEADERS` too.
+    has_cards: bool,
 }
 
 impl StandIn {
     /// Installs NVRTC, and builds whatever has changed.
     pub(crate) fn prepare() -> Result<Self> {
+        Self::build(false)
+    }
+
+    /// The same, for programs whose kernels may send through `ibgda`.
+    pub(crate) fn prepare_with_cards() -> Result<Self> {
+        Self::build(true)
+    }
+
+    fn build(has_cards: bool) -> Result<Self> {
         install::debian(&["g++"])?;
         let packages = install::cache("nvrtc")?;
         install::pypi(&packages, NVRTC)?;
@@ -41,7 +60,7 @@ impl StandIn {
         fs::create_dir_all(folder.join("cublas-12.4"))?;
         let _lock = lock_folder(&folder)?;
 
-        let this = Self { folder, nvrtc: packages.join("nvidia/cu13/lib") };
+        let this = Self { folder, nvrtc: packages.join("nvidia/cu13/lib"), has_cards };
         this.library("driver", "libcuda.so.1", "")?;
         thread::scope(|scope| {
             let cublas = scope.spawn(|| {
@@ -104,40 +123,55 @@ impl StandIn {
         sources: &[Source],
         wanted: impl Fn(&Source) -> bool,
     ) -> Result<()> {
+        let cards = folder.join("cards");
         let mut stale = files(folder, &["so"])?;
-        for version in RMA_HEADERS {
-            let header = format!("{version}.cuh");
-            let Some(header) = sources.iter().find(|source| source.name == header) else {
-                continue;
-            };
+        let mut versions = Vec::from_iter(RMA_HEADERS.map(|version| (version, folder)));
+        if self.has_cards {
+            fs::create_dir_all(&cards)?;
+            versions.extend(CARD_HEADERS.map(|version| (version, &*cards)));
+        } else {
+            stale.retain(|path| !path.starts_with(&cards));
+        }
+        let mut due = Vec::new();
+        for (version, libraries) in versions {
+            let Some(header) = find(sources, &format!("{version}.cuh")) else { continue };
             // Side by side, as NVRTC sees them.
             let copies = folder.join("sources").join(version);
             fs::create_dir_all(&copies)?;
             for source in sources {
                 let text = if source.name == "rma.cuh" { &header.text } else { &source.text };
                 fs::write(copies.join(&source.name), text)?;
-            }
-            let is_due = |source: &&Source| {
-                source.name.ends_with(".cu")
-                    && wanted(source)
-                    && (version == RMA_HEADERS[0] || source.sends())
-            };
-            for source in sources.iter().filter(is_due) {
-                let mut preprocess = compiler(KERNEL_FLAGS);
-                preprocess.arg("-I").arg(workspace::path("tools/stand-ins/cuda"));
-                preprocess.arg("-I").arg(&copies).arg("-include").arg(copies.join("ptx.cuh"));
-                preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
-                let mut text = entries::add(&process::output(&mut preprocess)?)
-                    .with_context(|| format!("cannot find the kernels in {}", source.name))?;
-                if source.sends() {
-                    text += KIND;
+                let Some(stem) = source.name.strip_suffix(".cu") else { continue };
+                if wanted(source) && (version == RMA_HEADERS[0] || source.sends(sources)) {
+                    let library = libraries.join(format!("{stem}-{version}.so"));
+                    stale.retain(|path| *path != library);
+                    due.push((source, copies.clone(), library));
                 }
-                let library = folder.join(source.name.replace(".cu", &format!("-{version}.so")));
-                self.compile(&text, KERNEL_FLAGS, &library)?;
-                stale.retain(|path| *path != library);
             }
         }
+        in_parallel(&due, |(source, copies, library)| {
+            self.kernel(source, sources, copies, library)
+        })?;
         Ok(stale.iter().try_for_each(fs::remove_file)?)
+    }
+
+    /// Builds `source`, which is among `all`, from the `copies` of those.
+    fn kernel(&self, source: &Source, all: &[Source], copies: &Path, library: &Path) -> Result<()> {
+        let mut preprocess = compiler(KERNEL_FLAGS);
+        preprocess.arg("-I").arg(workspace::path("tools/stand-ins/cuda"));
+        preprocess.arg("-I").arg(copies).arg("-include").arg(copies.join("ptx.cuh"));
+        preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
+        // g++ does not instrument a struct that a call takes or returns, so all calls are inlined.
+        let (attributes, flags) = match source.uses_channel(all) {
+            true => ("[[gnu::flatten]]", INSTRUMENTED),
+            false => ("", ""),
+        };
+        let mut text = entries::add(&process::output(&mut preprocess)?, attributes)
+            .with_context(|| format!("cannot find the kernels in {}", source.name))?;
+        if source.sends(all) {
+            text += KIND;
+        }
+        self.compile(&text, &format!("{KERNEL_FLAGS} {flags}"), library)
     }
 
     /// Compiles preprocessed `text`, unless `library` was made from the same.
@@ -151,7 +185,9 @@ impl StandIn {
         let (driver, output) = (self.folder.join("libcuda.so.1"), library.with_extension("next"));
         let mut compile = compiler(flags);
         compile.args(["-shared", "-Wl,--no-undefined", "-o"]).arg(&output).arg(&next);
-        process::run(compile.args((library != driver).then_some(&driver)))?;
+        process::run(
+            compile.args((library != driver).then_some(&driver)).args(["-lm", "-lc", "-lgcc"]),
+        )?;
         fs::rename(output, library)?;
         Ok(fs::rename(next, built)?)
     }
@@ -165,13 +201,41 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// Whether it calls one of the channel's functions that use `rma.cuh`.
-    fn sends(&self) -> bool {
-        let calls = self.text.split('(');
+    /// Itself, and those of `all` that it includes at any depth. It does not look into the channel's
+    /// header.
+    fn with_includes<'a>(&'a self, all: &'a [Self]) -> Vec<&'a Self> {
+        let (mut found, mut unread) = (Vec::<&Self>::new(), vec![self]);
+        while let Some(source) = unread.pop() {
+            if found.iter().any(|it| it.name == source.name) {
+                continue;
+            }
+            found.push(source);
+            let lines = source.text.lines().filter(|_| source.name != CHANNEL);
+            let names =
+                lines.filter_map(|line| line.strip_prefix("#include \"")?.split('"').next());
+            unread.extend(names.filter_map(|name| find(all, name)));
+        }
+        found
+    }
+
+    fn uses_channel(&self, all: &[Self]) -> bool {
+        self.with_includes(all).iter().any(|source| source.name == CHANNEL)
+    }
+
+    /// Whether it, or a header of its own, calls one of the channel's functions that use `rma.cuh`.
+    fn sends(&self, all: &[Self]) -> bool {
+        let own = self.with_includes(all).into_iter().filter(|source| source.name != CHANNEL);
+        let calls = own.flat_map(|source| source.text.split('('));
         let mut names =
             calls.filter_map(|text| text.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next());
-        names.any(|name| ["put", "put_signal", "signal", "flush"].contains(&name))
+        let senders = ["put", "signal", "flush", "post_rma"];
+        self.uses_channel(all)
+            && names.any(|name| senders.iter().any(|sender| name.starts_with(sender)))
     }
+}
+
+fn find<'a>(sources: &'a [Source], name: &str) -> Option<&'a Source> {
+    sources.iter().find(|source| source.name == name)
 }
 
 /// Those of the product, its tests and its examples, but with the stand-in's `ptx.cuh`.
@@ -211,6 +275,16 @@ pub(crate) fn change(
     Ok(sources)
 }
 
+/// Does the jobs on a thread for each processor, and returns the first failure.
+fn in_parallel<T: Sync>(jobs: &[T], run: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    let (jobs, threads) = (Mutex::new(jobs.iter()), thread::available_parallelism()?.get());
+    let work = || iter::from_fn(|| jobs.lock().ok()?.next()).try_for_each(&run);
+    thread::scope(|scope| {
+        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
+        workers.into_iter().try_for_each(|worker| worker.join().ok().context("a build panicked")?)
+    })
+}
+
 /// Keeps other builds out of `folder` until the file is dropped.
 fn lock_folder(folder: &Path) -> Result<File> {
     let file = File::create(folder.join("lock"))?;
@@ -238,4 +312,27 @@ fn files(folder: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
     }
     found.sort();
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_sends_if_it_or_a_header_but_the_channels_calls_a_sender() {
+        let all = [
+            ("channel.cuh", "#include \"rma.cuh\"\nvoid put() { rma::put(); }"),
+            ("rma.cuh", "void put();"),
+            ("outer.cuh", "#include \"inner.cuh\""),
+            ("inner.cuh", "#include \"outer.cuh\"\n#include \"channel.cuh\"\n put_signal(c);"),
+            ("far.cu", "#include \"outer.cuh\""),
+            ("waits.cu", "#include \"channel.cuh\"\n wait(c); output(c);"),
+            ("alone.cu", "flush(tile);"),
+        ]
+        .map(|(name, text)| Source { name: name.into(), text: text.into() });
+        let facts = |name| find(&all, name).map(|it| (it.uses_channel(&all), it.sends(&all)));
+        assert_eq!(facts("far.cu"), Some((true, true)));
+        assert_eq!(facts("waits.cu"), Some((true, false)));
+        assert_eq!(facts("alone.cu"), Some((false, false)));
+    }
 }

@@ -62,7 +62,7 @@ impl Models {
         install::debian(&["g++", "libibverbs-dev"])?;
         let folder = workspace::target()?.join("cards");
         thread::scope(|scope| {
-            let cuda = scope.spawn(StandIn::prepare);
+            let cuda = scope.spawn(StandIn::prepare_with_cards);
             build(&folder)?;
             let cuda = cuda.join().ok().context("cannot build the stand-in for CUDA")??;
             Ok(Self { cuda, folder })

@@ -136,7 +136,7 @@ fn proxy_gpu(guest: &Guest) -> Result<()> {
     warm.args(&programs).env("XDG_CACHE_HOME", cache);
     process::watch(warm)?;
 
-    let mut variables = StandIn::prepare()?.environment()?;
+    let mut variables = StandIn::prepare_with_cards()?.environment()?;
     variables.extend([("XDG_CACHE_HOME", cache.into()), ("TENON_INTERFACE", DEVICES[0].into())]);
     let mut boot = guest.boot();
     boot.arg("env").args(variables.iter().map(|(name, value)| {
