@@ -1,8 +1,15 @@
 //! Bugs in puts and signals.
 
 use super::{Bug, Test, WRONG_RESULT};
+use crate::cuda::DELAY_STORES;
 
 const RING: Test = Test { part: "channel", name: "a_signal_vouches_for_the_put_before_it" };
+const WARP: Test = Test { part: "signals", name: "under_stress_a_signal_vouches_for_its_warp" };
+const BLOCK: Test = Test { part: "signals", name: "under_stress_a_signal_vouches_for_its_block" };
+const GRID: Test =
+    Test { part: "signals", name: "under_stress_a_signal_vouches_for_the_blocks_that_have_fenced" };
+
+const STALE_WORD: &str = "a signal came before its words";
 
 pub(super) const BUGS: &[Bug] = &[
     Bug {
@@ -52,5 +59,36 @@ pub(super) const BUGS: &[Bug] = &[
         modes: &[],
         test: RING,
         symptom: "deadlock",
+    },
+    Bug {
+        name: "release-made-plain",
+        file: "channel.cuh",
+        change: [
+            "store_release(&channel.peers[to].signals[word], value);",
+            "channel.peers[to].signals[word] = value;",
+        ],
+        rebuild: "signals.cu",
+        modes: &[DELAY_STORES],
+        test: BLOCK,
+        symptom: STALE_WORD,
+    },
+    Bug {
+        name: "no-barrier-before-signal",
+        file: "channel.cuh",
+        // The lanes still meet, so that only the order of their stores is lost.
+        change: ["  }\n  __syncwarp();\n}", "  }\n  ballot(true);\n}"],
+        rebuild: "signals.cu",
+        modes: &[DELAY_STORES],
+        test: WARP,
+        symptom: STALE_WORD,
+    },
+    Bug {
+        name: "no-fence-before-count",
+        file: "signals.cu",
+        change: ["fence();  // Releases this block's words.", ""],
+        rebuild: "signals.cu",
+        modes: &[DELAY_STORES],
+        test: GRID,
+        symptom: STALE_WORD,
     },
 ];

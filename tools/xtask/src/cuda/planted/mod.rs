@@ -45,7 +45,8 @@ fn bugs() -> impl Iterator<Item = &'static Bug> {
 pub(super) fn check(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     let bugs: Vec<_> = bugs().filter(|bug| bug.name.contains(filter)).collect();
     ensure!(!bugs.is_empty(), "no planted bug has {filter:?} in its name");
-    let (programs, sources) = (binaries::tests("gpu-kernels", "--tests")?, stand_in::sources()?);
+    let targets = String::from_iter(bugs.iter().map(|bug| format!("--test {} ", bug.test.part)));
+    let (programs, sources) = (binaries::tests("gpu-kernels", &targets)?, stand_in::sources()?);
     let mut missed = Vec::new();
     for bug in bugs {
         match bug.is_caught(stand_in, &programs, &sources, seconds) {
