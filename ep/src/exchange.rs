@@ -34,7 +34,9 @@ use crate::{Handle, Host, Mode, Rows, Settings, Space};
 /// the exchange has already failed.
 ///
 /// On a GPU's stream, a call returns once its work has been queued. A fault that the GPU finds
-/// fails a later call, or [`synchronize`](Self::synchronize).
+/// fails a later call, or [`synchronize`](Self::synchronize). Low-latency calls can be captured in
+/// a CUDA graph once they have been made outside it. A call that cannot be captured fails with
+/// `InvalidArgument`, and leaves the exchange and the capture as they were.
 pub struct Exchange<T, S: Space = Host> {
     pub(crate) backend: S::Backend,
     pub(crate) peers: Peers,
@@ -102,6 +104,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// # Errors
     /// As for [`new`](Exchange::new), and if `space` cannot reach every peer.
     pub fn on(group: &mut Group, settings: Settings, space: &S) -> Result<Self> {
+        space.check_can_wait("making an exchange")?;
         let exchange = Self::open(group.duplicate()?, &settings, space);
         // Without a barrier, a fast rank's bad first call could fail a slow rank's `new`. The
         // barrier is on the caller's group, because that bad call would fail the exchange's own.
@@ -183,6 +186,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         weights: &S::Slice<f32>,
         rows: &mut Rows<R, S>,
     ) -> Result<Handle<S>> {
+        self.admit_dispatch("dispatch", rows)?;
         let mut handle = self.begin("dispatch", |this| this.route::<R, I>(tokens, ids, weights))?;
         self.execute("dispatch", |backend, peers| {
             backend.dispatch::<T, R>(peers, &mut handle.routing, tokens, rows)
@@ -202,10 +206,11 @@ impl<T: Float, S: Space> Exchange<T, S> {
         tokens: &S::Slice<T>,
         rows: &mut Rows<R, S>,
     ) -> Result<()> {
+        self.admit_dispatch("dispatch_again", rows)?;
         let mut replayed = self.begin("dispatch_again", |this| {
             let routing = this.handles.check(handle)?;
             this.check_len("tokens", tokens, routing.tokens, "tokens")?;
-            let mut replayed = this.handles.take(routing.tokens);
+            let mut replayed = this.handles.take(routing.tokens, &this.backend);
             this.backend.reuse_routing(&this.peers, &mut replayed.routing, routing)?;
             this.peers.call =
                 Call { count: routing.number, op: R::FP8.into(), ..CallKind::Dispatch.call() };
@@ -250,8 +255,9 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// none is queued, it only repeats an earlier failure.
     ///
     /// # Errors
-    /// The first cause, if the exchange has failed.
+    /// The first cause, if the exchange has failed. `InvalidArgument` during a capture.
     pub fn synchronize(&mut self) -> Result<()> {
+        self.stream().check_can_wait("`synchronize`")?;
         let waited = self.backend.synchronize();
         self.check()?;
         self.execute("synchronize", |_, _| waited)
@@ -267,6 +273,22 @@ impl<T: Float, S: Space> Exchange<T, S> {
             self.failure = self.backend.check().err();
         }
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Refuses a call that a capture in progress cannot hold. Nothing of it has run, so the exchange
+    /// does not fail.
+    pub(crate) fn admit(&self, call: &str) -> Result<()> {
+        self.backend.admit(&self.peers.plan).map_err(|error| error.during(call))
+    }
+
+    /// Like [`admit`](Self::admit), for a call that fills `rows`.
+    pub(crate) fn admit_dispatch<R: Encoding<T>>(
+        &self,
+        call: &str,
+        rows: &Rows<R, S>,
+    ) -> Result<()> {
+        self.admit(call)?;
+        self.backend.admit_rows(&self.peers.plan, rows, R::FP8).map_err(|error| error.during(call))
     }
 
     /// Checks a call's arguments with `check`. A bad argument fails the exchange on all ranks.
@@ -330,7 +352,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.backend.check_argument::<T>("tokens", tokens)?;
         self.backend.check_argument::<I>("ids", ids)?;
         self.backend.check_argument::<f32>("weights", weights)?;
-        let mut handle = self.handles.take(count);
+        let mut handle = self.handles.take(count, &self.backend);
         self.backend.route::<I>(&self.peers, &mut handle.routing, ids, weights)?;
         self.dispatches += 1;
         handle.routing.number = self.dispatches;
@@ -360,6 +382,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         output: &mut S::Slice<T>,
         weighted: bool,
     ) -> Result<()> {
+        self.admit(call)?;
         let routing = self.begin(call, |this| {
             let routing = this.check_results(handle, results, weighted)?;
             this.check_len("output", output, routing.tokens, "tokens").map(|()| routing)

@@ -53,6 +53,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         ids: &S::Slice<I>,
         weights: &S::Slice<f32>,
     ) -> Result<Dispatching<'_, T, R, S>> {
+        self.admit("send_dispatch")?;
         let mut handle = self.begin("send_dispatch", |this| {
             this.require_low_latency()?;
             this.route::<R, I>(tokens, ids, weights)
@@ -73,6 +74,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         handle: &'a Handle<S>,
         results: &S::Slice<T>,
     ) -> Result<Combining<'a, T, S>> {
+        self.admit("send_combine")?;
         let routing = self.begin("send_combine", |this| {
             this.require_low_latency()?;
             this.check_results(handle, results, true)
@@ -99,10 +101,17 @@ impl<T: Float, R: Encoding<T>, S: Space> Dispatching<'_, T, R, S> {
     ///
     /// # Errors
     /// `InvalidArgument` if there is no memory for the rows. Also if
-    /// [the exchange fails](Exchange).
+    /// [the exchange fails](Exchange). If `rows` would have to grow during the capture of a graph,
+    /// the dispatch is completed without them, and the exchange lives on.
     pub fn receive(self, rows: &mut Rows<R, S>) -> Result<Handle<S>> {
         let Self { exchange, mut handle, .. } = self;
         exchange.awaits_receive = false;
+        if let Err(refusal) = exchange.admit_dispatch("dispatch", rows) {
+            let routing = &handle.routing;
+            exchange
+                .execute("dispatch", |backend, peers| backend.discard_dispatch(peers, routing))?;
+            return Err(refusal);
+        }
         exchange.execute("dispatch", |backend, peers| {
             backend.receive_dispatch::<T, R>(peers, &mut handle.routing, rows)
         })?;

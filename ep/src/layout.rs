@@ -16,6 +16,8 @@
 //! A combine of scalars has an `f32` for each pick that the writer and those below it hold, end to
 //! end. Its header counts top-k of them, or fewer at the end, as a record.
 //!
+//! A GPU's low-latency dispatch carries more of its routing than this, as `ep_ll.cuh` describes.
+//!
 //! In throughput mode the reader raises [`READ`] to `n + 1` to free the slot. In low-latency mode
 //! it need not. Every call is one chunk each way, so a rank that has its peer's chunk `n + 1`
 //! knows that its own chunk `n` has been read, and two slots are enough.

@@ -5,13 +5,17 @@
 // root of a tree of ranks: dispatch goes down the tree, and combine comes up. A source sends its
 // tokens in *rounds* of at most one chunk to each child.
 //
-// A *step* takes one round of some sources through this rank, as a few kernels in stream order:
+// In throughput mode, a *step* takes one round of some sources through this rank, as a few kernels
+// in stream order:
 //
 //     dispatch: ep_wait, ep_route, ep_scatter, ep_send
 //     combine:  ep_wait, ep_gather, ep_send
 //
 // Only `ep_wait` waits, and only for other ranks. It and `ep_route` check whatever a peer or the
 // caller wrote, so the kernels that move data can trust their tables.
+//
+// A low-latency call is a single round, and a single step of two kernels, which `ep_ll.cuh`
+// describes. Both modes leave the same tables in a handle.
 
 #pragma once
 
@@ -25,7 +29,7 @@ constexpr u64 CLOSED = 1ull << 62;
 constexpr u64 LINE = 64;
 constexpr u32 SCALE_BLOCK = 128;
 
-// The `place` of an id of -1.
+// The `local_expert` of an id of -1.
 constexpr u16 NO_EXPERT = 0xffff;
 // Values of `Route::link` that name no link: the expert is on this rank, or the token reaches it by
 // a path that does not go through this rank.
@@ -44,14 +48,19 @@ enum ExchangeFault : u64 {
   OTHER_RESULTS,
 };
 
+// `Call` of the engine. Its count is the number of the dispatch that the call's handle came from.
+struct Call {
+  u64 count, rest[2];
+};
+
 // `ChunkHeader` of `ep/src/layout.rs`.
 struct Header {
-  u64 call[3];
+  Call call;
   u32 source, round, count, spare[7];
 };
 
 struct alignas(8) Pick {
-  u16 rank, place;
+  u16 rank, local_expert;
   float weight;
 };
 
@@ -66,7 +75,8 @@ struct Link {
 };
 
 // The two rings between this rank and a peer: their length and their first slots, and the number of
-// chunks that this rank has written to one and read from the other.
+// chunks that this rank has written to one and read from the other. A low-latency call is one chunk
+// each way, so there `written` counts both.
 struct Rings {
   u64 slots, recv_start, send_start, written, consumed;
 };
@@ -100,13 +110,15 @@ struct Reply {
 };
 
 // The number of records in a link's chunk of one round, and how many of them are sums in combine.
-struct Tally {
+struct RecordCounts {
   u32 records, sums;
 };
 
 struct Range {
   u32 start, end;
 };
+
+enum FloatType : u32 { F32, F16, BF16 };
 
 // What stays the same for the life of an exchange. Sizes are in bytes.
 struct Fixed {
@@ -120,24 +132,35 @@ struct Fixed {
   // By position, where its links to children start.
   const u32* first_children;
   // By position and then by rank, the link that leads there.
-  const u32* branches;
+  const u32* next_hops;
   Rings* rings;
   // By link, the slot that holds this step's incoming chunk.
   const char** arrived;
-  // Each has `width` entries for each source's rank: one that kernels skip, and then one for each
-  // local expert. They are the rows that the source has said it will send, those that have arrived,
-  // and the index of the first of them.
+  // Throughput mode's tables of counts, as `count_index` lays them out: the rows that a source has
+  // said it will send for an expert, those that have arrived, and the index of the first of them.
   u32 *expected, *received, *starts;
-  // How many blocks of the running `ep_route` have finished.
+  // The number of low-latency dispatches so far, with those that graphs have replayed.
+  u64* dispatches;
+  // How many blocks of the running low-latency send kernel have finished.
   u32* finished_blocks;
   // Whether a wait has failed. A peer may then still be reading its slots, so none may be written.
   u32* halted;
-  // The size of a slot, the start of the window's staging half, the start of a token in its record,
-  // and the sizes of combine's two kinds of record.
-  u64 slot, mirror, token_at, lone_record, sum_record;
-  u32 rank, ranks, experts, local_experts, width, alignment;
-  u32 hidden, top_k, chunk, most_rounds, link_count;
-  u32 is_pipelined, power_of_two_scales, spare;
+  // What a low-latency call keeps between its two kernels: this rank's chunk to itself in a
+  // dispatch, and the sums of its own rows in a combine.
+  char* kept;
+  // The blocks' workspaces of `ep_ll.cuh`, or null if they fit in shared memory.
+  char* workspaces;
+  u64 workspace_bytes;
+  // The size of a slot, and the start of the window's staging half.
+  u64 slot, mirror;
+  // In a dispatch, the start of the records in their chunk, and of a token in its record.
+  u64 records_at, token_at;
+  // The sizes of combine's two kinds of record.
+  u64 lone_record, sum_record;
+  u32 rank, ranks, experts, local_experts, counts_stride, alignment;
+  u32 hidden, top_k, chunk, most_rounds, link_count, max_rows;
+  u32 power_of_two_scales;
+  FloatType element;
 };
 
 // The routing tables of one dispatch, which its handle keeps for combine. The counts of records are
@@ -146,7 +169,9 @@ struct RouteTables {
   Term* terms;
   Route* routes;
   Reply* replies;
-  Tally* tallies;
+  RecordCounts* record_counts;
+  // The number of a low-latency dispatch.
+  u64* dispatch;
 };
 
 // Where this rank's own picks come from: an `earlier` handle if there is one.
@@ -167,18 +192,15 @@ struct Rows {
 // Flags that say what a step does.
 enum Task : u32 {
   COMBINES = 1,
-  // `ep_route` ends by laying out the rows, as `ep_arrange` would.
-  ARRANGES = 2,
-  // The rows are added to the experts' load counters.
-  ADDS_LOAD = 4,
-  // `ep_scatter` writes tokens into outgoing chunks, into this rank's rows, or both.
-  SENDS = 8,
-  DELIVERS = 16,
+  // The dispatch is no repeat of an earlier one, so its rows are added to the experts' load.
+  IS_NEW = 2,
+  // There is only one rank, and the send kernel of a low-latency dispatch fills the rows itself.
+  IS_LOCAL = 4,
   // Combine multiplies each row by its pick's weight.
-  WEIGHS = 32,
+  WEIGHS = 8,
   // Between the halves of a combine, `kept` has the sums of this rank's own rows.
-  KEEPS_SUMS = 64,
-  TAKES_SUMS = 128,
+  KEEPS_SUMS = 16,
+  TAKES_SUMS = 32,
 };
 
 // The parameters of every kernel.
@@ -190,8 +212,10 @@ struct Step {
   // The caller's tokens or results, and its output.
   const char* input;
   char* output;
-  float* kept;
-  u64 call[3];
+  Call call;
+  // Unless it is null, this holds the call's count. A graph's parameters are frozen, but each of its
+  // replays has new dispatches.
+  const u64* call_count;
   // A token's values as they travel, where its scales start, and its record.
   u64 values, scales_at, record;
   // The step's sources, and the links whose chunks it reads and writes.
@@ -199,15 +223,58 @@ struct Step {
   u32 round, rounds, tokens;
   // The most tokens that one of the sources has in this round.
   u32 depth;
-  u32 scales, tasks;
+  // The consecutive tokens or records that a block of a low-latency send kernel takes.
+  u32 share;
+  u32 scales, tasks, spare;
 };
 
 TENON_INLINE u32 lane() { return threadIdx.x % WARP; }
 TENON_INLINE u32 lanes_below() { return (1u << lane()) - 1; }
 TENON_INLINE u32 least(u32 a, u32 b) { return a < b ? a : b; }
+TENON_INLINE u32 warp_in_block() { return threadIdx.x / WARP; }
+TENON_INLINE u32 warps_in_block() { return blockDim.x / WARP; }
+TENON_INLINE u32 warp_in_grid() { return blockIdx.x * warps_in_block() + warp_in_block(); }
+TENON_INLINE u32 warps_in_grid() { return gridDim.x * warps_in_block(); }
 
-TENON_INLINE Tally& tally(const Step& s, u32 link) {
-  return s.routing.tallies[u64(s.round) * s.fixed.link_count + link];
+// What every kernel that has shared memory keeps at its start.
+struct alignas(16) BlockScratch {
+  u32 word;
+  u32 of_warps[WARP];
+};
+
+TENON_INLINE BlockScratch& scratch() { return *reinterpret_cast<BlockScratch*>(shared_memory()); }
+
+// Gives all threads of the block the `value` of thread 0. It includes a barrier.
+TENON_INLINE u32 broadcast(u32 value) {
+  if (threadIdx.x == 0) scratch().word = value;
+  __syncthreads();
+  value = scratch().word;
+  __syncthreads();
+  return value;
+}
+
+// Starts to bring some bytes into the cache. A whole block calls it.
+TENON_INLINE void prefetch_all(const void* start, u64 bytes) {
+  constexpr u32 CACHE_LINE = 128;
+  for (u64 at = threadIdx.x * CACHE_LINE; at < bytes; at += blockDim.x * CACHE_LINE) {
+    prefetch(static_cast<const char*>(start) + at);
+  }
+}
+
+// Calls the version of the function template `name` for the exchange's element type.
+#define CALL_TYPED(f, name, ...)                  \
+  ((f).element == BF16  ? name<bf16>(__VA_ARGS__) \
+   : (f).element == F16 ? name<f16>(__VA_ARGS__)  \
+                        : name<float>(__VA_ARGS__))
+
+// A table of counts has a row for each rank: one entry that is the host's, and then one for each
+// local expert.
+TENON_INLINE u64 count_index(const Fixed& f, u32 rank, u32 local_expert) {
+  return u64(rank) * f.counts_stride + 1 + local_expert;
+}
+
+TENON_INLINE RecordCounts& record_counts(const Step& s, u32 link) {
+  return s.routing.record_counts[u64(s.round) * s.fixed.link_count + link];
 }
 
 // The index in the routing tables of a source's first token of this round.
@@ -216,26 +283,8 @@ TENON_INLINE u64 first_token(const Step& s, u32 position) {
 }
 
 // The cache lines that so many records of combine take up.
-TENON_INLINE u32 lines(const Fixed& f, Tally t) {
-  return ((t.records - t.sums) * f.lone_record + t.sums * f.sum_record) / LINE;
-}
-
-// The slot of a chunk that this step sends.
-struct SendSlot {
-  // Where to write the chunk: straight into the reader's window if that is mapped. Otherwise it is
-  // staged in the second half of this rank's window, at `source`, and later put to `target`.
-  char* slot;
-  bool is_staged;
-  u64 target, source;
-};
-
-TENON_INLINE SendSlot send_slot(const Fixed& f, Link link) {
-  const Rings& rings = f.rings[link.peer];
-  const u64 index = (rings.written + link.before) % rings.slots;
-  const u64 target = (rings.send_start + index) * f.slot;
-  const u64 source = f.mirror + (rings.recv_start + index) * f.slot;
-  char* theirs = mapped(*f.channel, link.peer);
-  return {theirs ? theirs + target : window(*f.channel) + source, !theirs, target, source};
+TENON_INLINE u32 lines(const Fixed& f, RecordCounts n) {
+  return ((n.records - n.sums) * f.lone_record + n.sums * f.sum_record) / LINE;
 }
 
 }  // namespace tenon

@@ -13,14 +13,17 @@ TENON_INLINE bool is_whole(const char* piece, u64 left) {
   return left >= PIECE && reinterpret_cast<u64>(piece) % PIECE == 0;
 }
 
-// The piece that starts `at` bytes into a row of `len`. What lies beyond the row reads as zeros.
+// The piece that starts `at` bytes into a row of `len`. What lies beyond the row reads as zeros. A
+// piece that is not whole is shifted in a byte at a time, by a loop that takes few registers.
 TENON_INLINE Bytes16 load_piece(const char* row, u32 at, u32 len) {
   Bytes16 piece = {};
   if (at >= len) return piece;
   if (is_whole(row + at, len - at)) return load16(row + at);
-#pragma unroll
-  for (u32 i = 0; i < PIECE; i++) {
-    if (at + i < len) piece.words[i / 4] |= u32(u8(row[at + i])) << i % 4 * 8;
+  u32(&w)[4] = piece.words;
+#pragma unroll 1
+  for (u32 end = least(at + PIECE, len); end > at; end--) {
+    piece = {{w[0] << 8 | u8(row[end - 1]), w[1] << 8 | w[0] >> 24, w[2] << 8 | w[1] >> 24,
+              w[3] << 8 | w[2] >> 24}};
   }
   return piece;
 }
@@ -28,9 +31,11 @@ TENON_INLINE Bytes16 load_piece(const char* row, u32 at, u32 len) {
 TENON_INLINE void store_piece(char* row, u32 at, u32 len, Bytes16 piece) {
   if (at >= len) return;
   if (is_whole(row + at, len - at)) return store16(row + at, piece);
-#pragma unroll
-  for (u32 i = 0; i < PIECE; i++) {
-    if (at + i < len) row[at + i] = piece.words[i / 4] >> i % 4 * 8;
+  u32(&w)[4] = piece.words;
+#pragma unroll 1
+  for (const u32 end = least(at + PIECE, len); at < end; at++) {
+    row[at] = w[0];
+    piece = {{w[0] >> 8 | w[1] << 24, w[1] >> 8 | w[2] << 24, w[2] >> 8 | w[3] << 24, w[3] >> 8}};
   }
 }
 
@@ -59,9 +64,6 @@ TENON_INLINE Bytes16 piece_of(const float* values) {
   return piece;
 }
 
-TENON_INLINE u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
-TENON_INLINE u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
-
 // Cuts each token of the step into `parts`, and calls `work` for this warp's share of all those
 // parts.
 template <class Work>
@@ -69,7 +71,7 @@ TENON_INLINE void each_part(const Step& s, u32 parts, Work work) {
   const u32 items = (s.positions.end - s.positions.start) * s.depth * parts;
   for (u32 item = warp_in_grid(); item < items; item += warps_in_grid()) {
     const u32 position = s.positions.start + item / parts / s.depth, token = item / parts % s.depth;
-    if (token < tally(s, position).records) work(position, token, item % parts);
+    if (token < record_counts(s, position).records) work(position, token, item % parts);
   }
 }
 

@@ -13,7 +13,8 @@ macro_rules! sources {
 
 /// The names and texts of Tenon's kernels. They are embedded, since this program also runs on hosts
 /// that do not have the sources.
-const SOURCES: [(&str, &str); 7] = sources! {
+const SOURCES: [(&str, &str); 9] = sources! {
+    "ep_ll_send.cu" "ep_ll_receive.cu"
     "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "reduce.cu"
 };
 
@@ -56,6 +57,7 @@ fn every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
     ];
     let senders = [
         KernelSource::new("ep_chunks.cu", include_str!("../kernels/ep_chunks.cu")),
+        KernelSource::new("ep_ll_send.cu", include_str!("../kernels/ep_ll_send.cu")),
         KernelSource::new("channel_rma.cu", include_str!("../kernels/channel_rma.cu")),
     ];
     for (name, headers) in RMA_HEADERS {

@@ -2,7 +2,8 @@
 //!
 //! An [`Exchange`](crate::Exchange) checks a call's arguments and keeps its failure. The
 //! [`Backend`] moves the data, and may count on every length being right. If one of its methods
-//! returns an error, the exchange fails on all ranks.
+//! returns an error, the exchange fails on all ranks. The exceptions are those that say otherwise,
+//! which refuse a call before any of it has run.
 
 use bytemuck::Pod;
 use tenon_collectives::Group;
@@ -39,8 +40,34 @@ pub trait Backend<S: Space>: Sized {
     /// Has later calls work in `space`.
     ///
     /// # Errors
-    /// `InvalidArgument` if `space` has other memory than the back end's.
+    /// `InvalidArgument` if `space` has other memory than the back end's. The exchange lives on.
     fn set_space(&mut self, space: &S) -> Result<()>;
+
+    /// Checks that a dispatch or a combine can be made now.
+    ///
+    /// # Errors
+    /// If the space is being captured in a graph, which cannot hold the call. The exchange lives on.
+    fn admit(&self, _plan: &ExchangePlan) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks that a dispatch can fill `rows` now.
+    ///
+    /// # Errors
+    /// As for [`admit`](Self::admit).
+    fn admit_rows<R: Pod>(
+        &self,
+        _plan: &ExchangePlan,
+        _rows: &Rows<R, S>,
+        _fp8: bool,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the next dispatch may take over the `metadata` of a handle that has been dropped.
+    fn can_reuse(&self, _metadata: &S::Metadata) -> bool {
+        true
+    }
 
     /// Checks that the back end can access `slice`, which is the argument `name`.
     ///
@@ -127,6 +154,15 @@ pub trait Backend<S: Space>: Sized {
         routing: &mut Routing<S>,
         rows: &mut Rows<R, S>,
     ) -> Result<()>;
+
+    /// Takes the place of `receive_dispatch` when [`admit_rows`](Self::admit_rows) has refused its
+    /// rows. It discards the tokens, so that this rank stays in step with its peers.
+    ///
+    /// # Errors
+    /// As for [`dispatch`](Self::dispatch).
+    fn discard_dispatch(&mut self, _peers: &Peers, _routing: &Routing<S>) -> Result<()> {
+        Ok(())
+    }
 
     /// Carries out a combine.
     ///

@@ -41,6 +41,14 @@ pub trait Storage<S: Space> {
     /// What moves tokens and results in this space.
     type Backend: Backend<S>;
 
+    /// Checks that the host may wait for this space now, as the `call` must.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the space is a stream that is being captured in a graph.
+    fn check_can_wait(&self, _call: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// The number of elements in `slice`.
     fn len<T: Pod>(slice: &S::Slice<T>) -> usize;
 

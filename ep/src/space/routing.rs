@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tenon_engine::Communicator;
 use tenon_transport_core::Result;
 
+use super::Backend;
 use crate::error::invalid;
 use crate::{Host, Space};
 
@@ -50,10 +51,11 @@ impl<S: Space> HandlePool<S> {
         Self(Arc::new(Pool { metadata: Mutex::default(), communicator }))
     }
 
-    /// A handle for `tokens`, whose metadata may be left over from another.
-    pub(crate) fn take(&self, tokens: usize) -> Handle<S> {
-        let unused = self.0.metadata.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let metadata = unused.unwrap_or_default();
+    /// A handle for `tokens`, whose metadata is left over from another if `backend` can reuse any.
+    pub(crate) fn take(&self, tokens: usize, backend: &S::Backend) -> Handle<S> {
+        let mut unused = self.0.metadata.lock().unwrap_or_else(PoisonError::into_inner);
+        let latest = unused.iter().rposition(|metadata| backend.can_reuse(metadata));
+        let metadata = latest.map(|index| unused.remove(index)).unwrap_or_default();
         let routing = Routing { number: 0, tokens, rounds: 1, rows: 0, received: 0, metadata };
         Handle { routing, pool: Arc::downgrade(&self.0) }
     }

@@ -1,39 +1,61 @@
-//! The GPU's back end of an exchange: it queues the kernels of each call, whose arguments have been
-//! checked already. It follows the host's schedule, but handles all the sources of a [`Stage`] in
-//! one step.
+//! The GPU's back end of an exchange. It turns each call, whose arguments have been checked already,
+//! into the parameters of kernels, which the schedule of its mode then queues. It also keeps the
+//! memory that captured graphs refer to.
+
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
 use tenon_cpu_kernels::{DType, Element, Float};
-use tenon_ep::backend::{
-    Backend, ExchangePlan, Peers, RingLimits, Routing, RowsExt, Usage, pipeline,
-};
+use tenon_ep::backend::{Backend, ExchangePlan, Peers, RingLimits, Routing, RowsExt, Usage};
 use tenon_ep::layout::SIGNALS;
 use tenon_ep::{Encoding, Mode, Rows};
 use tenon_transport_core::Result;
 
-use super::faults;
-use super::kernels::Kernels;
-use super::step::{
-    self, ADDS_LOAD, ARRANGES, COMBINES, DELIVERS, KEEPS_SUMS, Picks, Range, SENDS, Step,
-    TAKES_SUMS, WEIGHS,
-};
-use super::tables::{Stage, Tables, Trees};
-use crate::{Channel, GpuBuffer, GpuSlice, Stream, invalid};
+use super::handles::HandleMemory;
+use super::kernels::{CommonKernels, LowLatencyKernels, ThroughputKernels};
+use super::low_latency::LowLatency;
+use super::sizes::Sizes;
+use super::step::{self, COMBINES, IS_NEW, Picks, Step, WEIGHS};
+use super::tables::{Tables, Trees};
+use super::throughput::Throughput;
+use super::{faults, rows};
+use crate::runtime::buffer::Owner;
+use crate::runtime::{Background, Event};
+use crate::{Channel, GpuSlice, Stream, invalid};
 
 /// Queues each call on a stream.
-#[derive(Debug)]
 pub struct GpuBackend {
     stream: Stream,
+    /// For work that must run at once even while `stream` is being captured.
+    side_stream: Stream,
+    /// Makes a new `stream` wait for the one before.
+    handover: Event,
+    common: CommonKernels,
     kernels: Kernels,
+    sizes: Sizes,
     tables: Tables,
     /// Where the picks of the current dispatch come from.
     picks: Picks,
-    /// What a call keeps between its send and receive halves: this rank's tokens in a dispatch, and
-    /// the sums of its own rows in a combine.
-    kept: GpuBuffer<f32>,
+    /// For `dispatch_again`, the address of the number of the dispatch that it repeats, or else zero.
+    repeated: u64,
+    /// Whether there has been a dispatch outside a capture.
+    is_warm: bool,
+    /// The allocations of the [`Rows`] that graphs write to.
+    captured_rows: Vec<Arc<Owner>>,
     channel: Channel,
+}
+
+/// The kernels that only the exchange's mode has.
+enum Kernels {
+    Throughput(ThroughputKernels),
+    LowLatency(LowLatencyKernels),
+}
+
+enum Schedule<'a> {
+    Throughput(Throughput<'a>),
+    LowLatency(LowLatency<'a>),
 }
 
 impl Backend<Stream> for GpuBackend {
@@ -42,26 +64,18 @@ impl Backend<Stream> for GpuBackend {
         RingLimits { chunk_bytes: 8 << 20, window_bytes: 1 << 30, maps_neighbours: false };
 
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
-        let (channel, trees) =
-            (Channel::footprint(group, plan.window_bytes, SIGNALS)?, Trees::new(&plan.paths)?);
-        let kept = kept_len(plan) * size_of::<f32>();
+        let (sizes, trees) = (Sizes::new(plan)?, Trees::new(&plan.paths)?);
+        let channel = Channel::footprint(group, sizes.window, SIGNALS)?;
         Ok(Usage {
             window_bytes: channel.block,
-            scratch_bytes: channel.rest + kept + Tables::footprint(plan, &trees)?,
-            handle_bytes: trees.handle_ends(plan)[3],
+            scratch_bytes: channel.rest + Tables::footprint(plan, &sizes, &trees)?,
+            handle_bytes: trees.handle_ends(plan)[4],
             mapped_bytes: channel.mapped,
         })
     }
 
     fn open<T: Float>(stream: &Stream, peers: &mut Peers) -> Result<Self> {
-        let Peers { group, plan, .. } = peers;
-        Kernels::check_size(plan)?;
-        let mut channel = Channel::new(group, stream.gpu(), plan.window_bytes, SIGNALS)?;
-        let kernels = Kernels::load(stream, &channel, plan, T::DTYPE)?;
-        let (group, experts) = (group.communicator().share()?, plan.replicas.experts());
-        channel.explain_faults(move |fault| faults::explain(&group, experts, fault));
-        let (kept, tables) = (stream.zeros(kept_len(plan))?, Tables::new(stream, plan, &channel)?);
-        Ok(Self { stream: stream.clone(), kernels, tables, picks: Picks::default(), kept, channel })
+        Self::new(stream, peers, T::DTYPE)
     }
 
     fn space(&self) -> &Stream {
@@ -69,14 +83,47 @@ impl Backend<Stream> for GpuBackend {
     }
 
     fn set_space(&mut self, stream: &Stream) -> Result<()> {
-        let (own, other) = (self.stream.gpu().ordinal(), stream.gpu().ordinal());
-        if own != other {
-            return Err(invalid(format!(
-                "the exchange is on GPU {own}, but the stream is on GPU {other}; use one GPU for both"
-            )));
+        stream.require_gpu("exchange", self.stream.gpu())?;
+        // No event can order work that is in a graph with work that is not. The old stream's query
+        // fails only if it is the legacy one and a stream that it waits for is being captured.
+        if stream.as_raw() != self.stream.as_raw()
+            && self.stream.capture_id().ok() == Some(stream.capture_id()?)
+        {
+            self.handover.record(&self.stream)?;
+            self.handover.block(stream)?;
         }
-        (self.stream, self.kernels.stream) = (stream.clone(), stream.clone());
+        self.stream = stream.clone();
         Ok(())
+    }
+
+    fn admit(&self, plan: &ExchangePlan) -> Result<()> {
+        if plan.mode == Mode::Throughput && self.stream.is_capturing()? {
+            return Err(invalid(
+                "throughput mode cannot be captured in a CUDA graph, since the host waits for the \
+                 other ranks; make the exchange in low-latency mode",
+            ));
+        }
+        if self.is_warm {
+            Ok(())
+        } else {
+            self.stream.require_eager("an exchange's first dispatch")
+        }
+    }
+
+    fn admit_rows<R: Pod>(
+        &self,
+        plan: &ExchangePlan,
+        rows: &Rows<R, Stream>,
+        fp8: bool,
+    ) -> Result<()> {
+        match rows::have_room(rows, &self.stream, plan, plan.layout.token_format(fp8)) {
+            true => Ok(()),
+            false => self.stream.require_eager("the first dispatch into a `Rows`"),
+        }
+    }
+
+    fn can_reuse(&self, memory: &HandleMemory) -> bool {
+        self.stream.capture_id().is_ok_and(|capture| memory.is_free_for(capture))
     }
 
     fn check_argument<E: Pod>(&self, name: &str, slice: &GpuSlice<E>) -> Result<()> {
@@ -113,8 +160,8 @@ impl Backend<Stream> for GpuBackend {
             )));
         }
         let (ids, weights, id_bytes) = (ids.address(), weights.address(), size_of::<I>() as u64);
-        self.picks = Picks { earlier: 0, ids, weights, id_bytes };
-        self.allocate_routes(routing)
+        (self.picks, self.repeated) = (Picks { earlier: 0, ids, weights, id_bytes }, 0);
+        self.claim(&mut routing.metadata)
     }
 
     fn reuse_routing(
@@ -123,11 +170,10 @@ impl Backend<Stream> for GpuBackend {
         routing: &mut Routing<Stream>,
         earlier: &Routing<Stream>,
     ) -> Result<()> {
-        self.picks = Picks {
-            earlier: self.tables.route_tables(&earlier.metadata).routes,
-            ..Picks::default()
-        };
-        self.allocate_routes(routing)
+        let tables = self.use_tables(earlier)?;
+        self.picks = Picks { earlier: tables.routes, ..Picks::default() };
+        self.repeated = tables.dispatch;
+        self.claim(&mut routing.metadata)
     }
 
     fn dispatch<T: Float, R: Encoding<T>>(
@@ -137,18 +183,17 @@ impl Backend<Stream> for GpuBackend {
         tokens: &GpuSlice<T>,
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
-        let call = self.dispatch_step(peers, routing, tokens.address(), R::FP8);
-        if peers.plan.mode == Mode::Throughput {
-            return self.dispatch_in_rounds(peers, routing, call, rows);
+        let call = Step { input: tokens.address(), ..self.dispatch_call(peers, routing, R::FP8)? };
+        let len = match peers.plan.mode {
+            Mode::LowLatency => peers.plan.max_rows,
+            _ => self.exchange_counts(peers, routing, call)?,
+        };
+        let rows = self.make_room(&peers.plan, routing, rows, len, R::FP8)?;
+        let call = Step { rows, rounds: routing.rounds as u32, ..call };
+        match self.schedule() {
+            Schedule::Throughput(schedule) => schedule.dispatch(call),
+            Schedule::LowLatency(schedule) => schedule.dispatch(call),
         }
-        let call = self.with_rows(&peers.plan, routing, call, rows, peers.plan.max_rows)?;
-        if peers.group.size() == 1 {
-            // With no chunks to wait for, `ep_route` can lay out the rows at once.
-            self.pass_down(call.and(ARRANGES | DELIVERS), self.tables.stages[0], 0)?;
-            return self.kernels.pad(&call);
-        }
-        self.pass_down(call.and(SENDS), self.tables.stages[0], 0)?;
-        self.receive_tokens(call)
     }
 
     fn send_dispatch<T: Float, R: Encoding<T>>(
@@ -157,13 +202,8 @@ impl Backend<Stream> for GpuBackend {
         routing: &mut Routing<Stream>,
         tokens: &GpuSlice<T>,
     ) -> Result<()> {
-        let call = self.dispatch_step(peers, routing, tokens.address(), R::FP8);
-        self.pass_down(call.and(SENDS), self.tables.stages[0], 0)?;
-        // The caller may reuse `tokens` at once, so copy them. `kept` has an `f32` for each value,
-        // and no token's type is wider.
-        let mut kept =
-            GpuBuffer::sharing(self.kept.address(), tokens.len(), self.kept.owner.clone());
-        self.stream.copy(&mut kept, tokens)
+        let call = self.dispatch_call(peers, routing, R::FP8)?;
+        self.halves()?.send_dispatch(Step { input: tokens.address(), ..call })
     }
 
     fn receive_dispatch<T: Float, R: Encoding<T>>(
@@ -172,14 +212,13 @@ impl Backend<Stream> for GpuBackend {
         routing: &mut Routing<Stream>,
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
-        let call = self.dispatch_step(peers, routing, self.kept.address(), R::FP8);
-        self.receive_tokens(self.with_rows(
-            &peers.plan,
-            routing,
-            call,
-            rows,
-            peers.plan.max_rows,
-        )?)
+        let call = self.dispatch_call(peers, routing, R::FP8)?;
+        let rows = self.make_room(&peers.plan, routing, rows, peers.plan.max_rows, R::FP8)?;
+        self.halves()?.receive_dispatch(Step { rows, ..call })
+    }
+
+    fn discard_dispatch(&mut self, peers: &Peers, routing: &Routing<Stream>) -> Result<()> {
+        self.halves()?.receive_dispatch(self.dispatch_call(peers, routing, false)?)
     }
 
     fn combine<T: Float>(
@@ -190,14 +229,12 @@ impl Backend<Stream> for GpuBackend {
         output: &mut GpuSlice<T>,
         weighted: bool,
     ) -> Result<()> {
-        let call = self.call(peers, routing).and(COMBINES | if weighted { WEIGHS } else { 0 });
+        let call = self.combine_call(peers, routing, weighted)?;
         let call = Step { input: results.address(), output: output.address(), ..call };
-        for turn in pipeline(routing.rounds) {
-            for (round, &stage) in turn.into_iter().zip(self.tables.stages.iter().rev()) {
-                round.map_or(Ok(()), |round| self.pass_up(call, stage, round))?;
-            }
+        match self.schedule() {
+            Schedule::Throughput(schedule) => schedule.combine(call),
+            Schedule::LowLatency(schedule) => schedule.combine(call),
         }
-        Ok(())
     }
 
     fn send_combine<T: Float>(
@@ -206,10 +243,8 @@ impl Backend<Stream> for GpuBackend {
         routing: &Routing<Stream>,
         results: &GpuSlice<T>,
     ) -> Result<()> {
-        let call = Step { input: results.address(), ..self.call(peers, routing) };
-        let [own, others, _] = self.tables.stages;
-        self.pass_up(call.and(COMBINES | WEIGHS), others, 0)?;
-        self.kernels.gather(&at(call.and(WEIGHS | KEEPS_SUMS), own.positions, 0))
+        let call = self.combine_call(peers, routing, true)?;
+        self.halves()?.send_combine(Step { input: results.address(), ..call })
     }
 
     fn receive_combine<T: Float>(
@@ -218,138 +253,171 @@ impl Backend<Stream> for GpuBackend {
         routing: &Routing<Stream>,
         output: &mut GpuSlice<T>,
     ) -> Result<()> {
-        let call = Step { output: output.address(), ..self.call(peers, routing) };
-        self.pass_up(call.and(COMBINES | WEIGHS | TAKES_SUMS), self.tables.stages[0], 0)
+        let call = self.combine_call(peers, routing, true)?;
+        self.halves()?.receive_combine(Step { output: output.address(), ..call })
     }
 }
 
 impl GpuBackend {
-    /// Allocates the routing tables of a handle, unless it has them from an earlier dispatch.
-    fn allocate_routes(&self, routing: &mut Routing<Stream>) -> Result<()> {
-        let bytes = self.tables.handle_bytes();
-        if routing.metadata.is_none() {
-            routing.metadata = Some(self.stream.zeros(bytes)?);
+    fn new(stream: &Stream, peers: &mut Peers, dtype: DType) -> Result<Self> {
+        let (Peers { group, plan, .. }, gpu) = (peers, stream.gpu());
+        let sizes = Sizes::new(plan)?;
+        let mut channel = Channel::new(group, gpu, sizes.window, SIGNALS)?;
+        let (communicator, experts) = (group.communicator().share()?, plan.replicas.experts());
+        channel.explain_faults(move |fault| faults::explain(&communicator, experts, fault));
+        let kernels = match plan.mode {
+            Mode::LowLatency => {
+                Kernels::LowLatency(LowLatencyKernels::load(&channel, plan, stream, sizes, group)?)
+            }
+            _ => Kernels::Throughput(ThroughputKernels::load(&channel, stream, dtype)?),
+        };
+        Ok(Self {
+            stream: stream.clone(),
+            side_stream: gpu.stream()?,
+            handover: Event::new(gpu)?,
+            common: CommonKernels::load(&channel, plan, stream, dtype)?,
+            kernels,
+            sizes,
+            tables: Tables::new(stream, plan, &sizes, dtype, &channel)?,
+            picks: Picks::default(),
+            repeated: 0,
+            is_warm: false,
+            captured_rows: Vec::new(),
+            channel,
+        })
+    }
+
+    fn schedule(&self) -> Schedule<'_> {
+        let (stream, common, stages) = (&self.stream, &self.common, self.tables.stages);
+        match &self.kernels {
+            Kernels::Throughput(kernels) => {
+                Schedule::Throughput(Throughput { stream, common, kernels, stages })
+            }
+            Kernels::LowLatency(kernels) => {
+                let [own, others, _] = stages;
+                Schedule::LowLatency(LowLatency { stream, common, kernels, own, others })
+            }
         }
+    }
+
+    /// The schedule for a half of a call.
+    fn halves(&self) -> Result<LowLatency<'_>> {
+        match self.schedule() {
+            Schedule::LowLatency(schedule) => Ok(schedule),
+            Schedule::Throughput(_) => Err(invalid("throughput mode has no halves")),
+        }
+    }
+
+    /// Takes a handle's `memory` for a dispatch, and allocates it unless an earlier one has.
+    fn claim(&mut self, memory: &mut HandleMemory) -> Result<()> {
+        let (capture, bytes) = (self.stream.capture_id()?, self.tables.handle_bytes());
+        if memory.tables.is_none() && capture.is_some() {
+            // Each graph keeps its handles' memory, so calls before the capture cannot provide it.
+            let _background = Background::enter();
+            memory.tables = Some(self.side_stream.zeros(bytes)?);
+            self.side_stream.synchronize()?;
+        } else if memory.tables.is_none() {
+            memory.tables = Some(self.stream.zeros(bytes)?);
+        }
+        memory.note_dispatch(capture);
+        self.is_warm = true;
         Ok(())
     }
 
-    /// What all the steps of a call have in common.
-    fn call(&self, peers: &Peers, routing: &Routing<Stream>) -> Step {
+    /// The routing tables of a handle, for a call that is about to be queued.
+    fn use_tables(&self, routing: &Routing<Stream>) -> Result<step::RouteTables> {
+        routing.metadata.note_use(self.stream.capture_id()?);
+        Ok(self.tables.route_tables(&routing.metadata))
+    }
+
+    /// What all the steps of a call have in common. `dispatch` is the address of the number of the
+    /// dispatch whose handle the call was given, if any. Only low-latency mode keeps it there.
+    fn call(&self, peers: &Peers, routing: &Routing<Stream>, dispatch: u64) -> Step {
         Step {
             fixed: self.tables.fixed,
-            routing: self.tables.route_tables(&routing.metadata),
-            kept: self.kept.address(),
             call: peers.call,
+            call_count: if peers.plan.mode == Mode::LowLatency { dispatch } else { 0 },
             rounds: routing.rounds as u32,
             tokens: routing.tokens as u32,
             ..Step::default()
         }
     }
 
-    /// What all the steps of a dispatch of the tokens at `input` have in common.
-    fn dispatch_step(
+    fn dispatch_call(&self, peers: &Peers, routing: &Routing<Stream>, fp8: bool) -> Result<Step> {
+        let format = peers.plan.layout.token_format(fp8);
+        Ok(Step {
+            routing: self.use_tables(routing)?,
+            picks: self.picks,
+            values: format.values,
+            scales_at: format.scales_at,
+            record: self.sizes.record(format),
+            scales: (format.scales() / size_of::<f32>()) as u32,
+            tasks: if routing.is_new() { IS_NEW } else { 0 },
+            ..self.call(peers, routing, self.repeated)
+        })
+    }
+
+    fn combine_call(
         &self,
         peers: &Peers,
         routing: &Routing<Stream>,
-        input: u64,
-        fp8: bool,
-    ) -> Step {
-        let format = peers.plan.layout.token_format(fp8);
-        Step {
-            picks: self.picks,
-            input,
-            values: format.values,
-            scales_at: format.scales_at,
-            record: peers.plan.layout.record(format),
-            scales: (format.scales() / size_of::<f32>()) as u32,
-            tasks: if routing.is_new() { ADDS_LOAD } else { 0 },
-            ..self.call(peers, routing)
-        }
-    }
-
-    /// Makes room for `len` rows, and has the dispatch `call` fill them.
-    fn with_rows<R: Pod>(
-        &self,
-        plan: &ExchangePlan,
-        routing: &mut Routing<Stream>,
-        call: Step,
-        rows: &mut Rows<R, Stream>,
-        len: usize,
+        weighted: bool,
     ) -> Result<Step> {
-        rows.resize(&self.stream, plan, len, plan.layout.token_format(call.scales > 0))?;
-        routing.rows = len;
-        let rows = step::Rows {
-            values: rows.values().address(),
-            scales: rows.scales().address(),
-            weights: rows.weights().address(),
-            offsets: rows.offsets().address(),
-            counts: rows.counts().address(),
-        };
-        Ok(Step { rows, ..call })
+        let (tables, tasks) =
+            (self.use_tables(routing)?, COMBINES | if weighted { WEIGHS } else { 0 });
+        Ok(Step { routing: tables, tasks, ..self.call(peers, routing, tables.dispatch) })
     }
 
-    /// The receive half of a low-latency dispatch. The rows are counted from the chunks themselves.
-    fn receive_tokens(&self, call: Step) -> Result<()> {
-        let Stage { positions, parents, .. } = self.tables.stages[1];
-        let others = Step { incoming: parents, ..at(call.and(ARRANGES), positions, 0) };
-        self.kernels.wait(&others)?;
-        match positions.len() {
-            0 => self.kernels.arrange(&others)?,
-            _ => self.kernels.route(&others)?,
-        }
-        self.kernels.scatter(&at(call.and(DELIVERS), Range { start: 0, ..positions }, 0))?;
-        self.kernels.pad(&call)
-    }
-
-    /// A dispatch in throughput mode. The ranks first exchange their row counts through the host,
-    /// so that each token can go straight to its final row, and then the rounds are pipelined.
-    fn dispatch_in_rounds<R: Pod>(
+    /// Starts a dispatch in throughput mode, and returns the number of rows that it will bring. The
+    /// ranks exchange their counts through the host, so that each token can go straight to its row.
+    fn exchange_counts(
         &mut self,
         peers: &mut Peers,
         routing: &mut Routing<Stream>,
         call: Step,
-        rows: &mut Rows<R, Stream>,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         self.stream.clear(&mut self.tables.expected)?;
-        self.kernels.count(&call)?;
+        if let Schedule::Throughput(schedule) = self.schedule() {
+            schedule.count(call)?;
+        }
         let mut counts = self.stream.download(&self.tables.expected)?;
         self.channel.check()?;
         routing.rounds = peers.exchange_counts(routing.tokens, &mut counts)?;
         self.stream.write(&mut self.tables.expected, &counts)?;
 
         let plan = &peers.plan;
-        let padded = (1..=plan.local_experts.len()).map(|place| {
-            let of_sources = counts[place..].iter().step_by(plan.counts_stride);
+        let padded = (1..=plan.local_experts.len()).map(|index| {
+            let of_sources = counts[index..].iter().step_by(plan.counts_stride);
             of_sources.map(|&rows| rows as usize).sum::<usize>().next_multiple_of(plan.alignment)
         });
-        let call = Step { rounds: routing.rounds as u32, ..call.and(SENDS | DELIVERS) };
-        let call = self.with_rows(plan, routing, call, rows, padded.sum())?;
-        self.kernels.arrange(&call)?;
-        for turn in pipeline(routing.rounds) {
-            for (round, stage) in turn.into_iter().zip(self.tables.stages) {
-                round.map_or(Ok(()), |round| self.pass_down(call, stage, round))?;
+        Ok(padded.sum())
+    }
+
+    /// Makes room for `len` of `rows`, and returns their addresses.
+    fn make_room<R: Pod>(
+        &mut self,
+        plan: &ExchangePlan,
+        routing: &mut Routing<Stream>,
+        rows: &mut Rows<R, Stream>,
+        len: usize,
+        fp8: bool,
+    ) -> Result<step::Rows> {
+        rows.resize(&self.stream, plan, len, plan.layout.token_format(fp8))?;
+        routing.rows = len;
+        if self.stream.is_capturing()? {
+            for owner in rows::owners(rows) {
+                if !self.captured_rows.iter().any(|kept| Arc::ptr_eq(kept, owner)) {
+                    self.captured_rows.push(owner.clone());
+                }
             }
         }
-        self.kernels.pad(&call)
-    }
-
-    /// Takes a round of tokens from the parents to the children.
-    fn pass_down(&self, call: Step, stage: Stage, round: usize) -> Result<()> {
-        let Stage { positions, parents: incoming, children: outgoing } = stage;
-        let step = Step { incoming, outgoing, ..at(call, positions, round) };
-        self.kernels.wait(&step)?;
-        self.kernels.route(&step)?;
-        self.kernels.scatter(&step)?;
-        self.kernels.send(&step)
-    }
-
-    /// Takes a round of results from the children to the parents.
-    fn pass_up(&self, call: Step, stage: Stage, round: usize) -> Result<()> {
-        let Stage { positions, parents: outgoing, children: incoming } = stage;
-        let step = Step { incoming, outgoing, ..at(call, positions, round) };
-        self.kernels.wait(&step)?;
-        self.kernels.gather(&step)?;
-        self.kernels.send(&step)
+        Ok(step::Rows {
+            values: rows.values().address(),
+            scales: rows.scales().address(),
+            weights: rows.weights().address(),
+            offsets: rows.offsets().address(),
+            counts: rows.counts().address(),
+        })
     }
 }
 
@@ -357,20 +425,18 @@ impl GpuBackend {
 /// they report the real cause.
 impl Drop for GpuBackend {
     fn drop(&mut self) {
+        // The last calls may be in a graph that is being replayed, on any stream.
+        self.stream.gpu().quiesce();
         if !std::thread::panicking() && self.channel.check().is_ok() {
-            let _ = self.kernels.close(&Step { fixed: self.tables.fixed, ..Step::default() });
+            let step = Step { fixed: self.tables.fixed, ..Step::default() };
+            let _ = self.common.close(&self.side_stream, &step);
+            let _ = self.side_stream.synchronize();
         }
     }
 }
 
-/// The step of `call` for one round of the sources at `positions`.
-fn at(call: Step, positions: Range, round: usize) -> Step {
-    let (round, chunk) = (round as u32, call.fixed.chunk);
-    let own = call.tokens.saturating_sub(round * chunk).min(chunk);
-    Step { positions, round, depth: if positions.end == 1 { own } else { chunk }, ..call }
-}
-
-/// The length of [`GpuBackend::kept`].
-fn kept_len(plan: &ExchangePlan) -> usize {
-    if plan.mode == Mode::LowLatency { plan.max_tokens * plan.layout.hidden } else { 0 }
+impl std::fmt::Debug for GpuBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("GpuBackend").field("channel", &self.channel).finish_non_exhaustive()
+    }
 }

@@ -28,7 +28,7 @@ pub(super) fn explain(group: &Communicator, experts: usize, [code, a, b, c]: [u6
     errors.violation(rank, violation)
 }
 
-/// Undoes `call_digest` of `kernels/ep_chunks.cu`.
+/// Undoes `call_digest` of `kernels/ep_rings.cuh`.
 fn call(call_digest: u64) -> Call {
     bytemuck::cast([call_digest & u64::from(u32::MAX), 0, call_digest >> 32 << 32])
 }

@@ -3,13 +3,19 @@
 //! The calls and their checks are shared with the host's exchange, and so is the layout of chunks,
 //! rings and signals, which here lie in a [`Channel`](crate::Channel). `kernels/ep.cuh` describes
 //! the kernels and defines the terms that this folder uses.
+//!
+//! The `tenon` crate does not re-export this module. Its items are for language bindings.
 
 mod backend;
 mod faults;
+mod handles;
 mod kernels;
+mod low_latency;
 mod rows;
+mod sizes;
 mod step;
 mod tables;
+mod throughput;
 
 use bytemuck::Pod;
 use tenon_ep::Space;
@@ -18,7 +24,7 @@ use tenon_transport_core::Result;
 
 use self::rows::Array;
 pub use self::rows::{RowsArray, borrowed_rows};
-use crate::{GpuBuffer, GpuSlice, Stream};
+use crate::{GpuSlice, Stream, invalid};
 
 /// An exchange on a stream takes and gives memory of its GPU, and queues its work there.
 ///
@@ -45,8 +51,17 @@ impl Space for Stream {
 
 impl Storage<Stream> for Stream {
     type Array<T: Pod> = Array<T>;
-    type Metadata = Option<GpuBuffer<u8>>;
+    type Metadata = handles::HandleMemory;
     type Backend = backend::GpuBackend;
+
+    fn check_can_wait(&self, call: &str) -> Result<()> {
+        match self.is_capturing()? {
+            true => Err(invalid(format!(
+                "{call} cannot be captured in a CUDA graph; do it before or after the capture"
+            ))),
+            false => Ok(()),
+        }
+    }
 
     fn len<T: Pod>(slice: &GpuSlice<T>) -> usize {
         slice.len()

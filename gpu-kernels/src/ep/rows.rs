@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use tenon_ep::Rows;
-use tenon_ep::backend::{RowArrays, RowsExt};
+use tenon_ep::backend::{ExchangePlan, RowArrays, RowsExt};
+use tenon_ep::layout::TokenFormat;
 use tenon_transport_core::Result;
 
+use crate::runtime::buffer::Owner;
 use crate::{GpuBuffer, GpuSlice, Stream};
 
 /// One of the arrays of a [`Rows`].
@@ -67,18 +69,53 @@ pub struct Borrowed {
     len: usize,
 }
 
+/// The allocations of the arrays that `rows` own.
+pub(super) fn owners<R: Pod>(rows: &Rows<R, Stream>) -> impl Iterator<Item = &Arc<Owner>> {
+    let RowArrays { values, scales, weights, offsets, counts } = rows.arrays();
+    [values.owner(), scales.owner(), weights.owner(), offsets.owner(), counts.owner()]
+        .into_iter()
+        .flatten()
+}
+
+/// Whether a low-latency dispatch of tokens in `format` can fill `rows` without allocating.
+pub(super) fn have_room<R: Pod>(
+    rows: &Rows<R, Stream>,
+    stream: &Stream,
+    plan: &ExchangePlan,
+    format: TokenFormat,
+) -> bool {
+    let RowArrays { values, scales, weights, offsets, counts } = rows.arrays();
+    let (len, experts) = (plan.max_rows, plan.local_experts.len());
+    values.has_room(stream, len * format.values / size_of::<R>())
+        && scales.has_room(stream, len * format.scales() / size_of::<f32>())
+        && weights.has_room(stream, len)
+        && offsets.has_room(stream, experts + 1)
+        && counts.has_room(stream, experts)
+}
+
 impl<T: Pod> Array<T> {
-    /// The array's own memory, if it has some on the GPU of `stream`.
-    fn buffer_on(&self, stream: &Stream) -> Option<&GpuBuffer<T>> {
+    fn owner(&self) -> Option<&Arc<Owner>> {
         match self {
-            Self::Owned(buffer) if buffer.gpu().ordinal() == stream.gpu().ordinal() => Some(buffer),
+            Self::Owned(buffer) => Some(&buffer.owner),
             _ => None,
+        }
+    }
+
+    fn has_room(&self, stream: &Stream, len: usize) -> bool {
+        matches!(self, Self::Borrowed(_)) || len <= self.capacity_on(stream)
+    }
+
+    /// The elements that the array owns on the GPU of `stream`.
+    fn capacity_on(&self, stream: &Stream) -> usize {
+        match self {
+            Self::Owned(buffer) if buffer.gpu().ordinal() == stream.gpu().ordinal() => buffer.len(),
+            _ => 0,
         }
     }
 
     /// Makes room for `len` elements on the GPU of `stream`, and for no more than `most`.
     pub(super) fn grow(&mut self, stream: &Stream, len: usize, most: usize) -> Result<()> {
-        let had = self.buffer_on(stream).map_or(0, |buffer| buffer.len());
+        let had = self.capacity_on(stream);
         if let Self::Borrowed(array) = self {
             (array.address, array.len) = ((array.allocate)(array.which, len)?, len);
         } else if had < len {

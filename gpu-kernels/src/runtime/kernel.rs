@@ -29,7 +29,12 @@ pub(crate) static HEADERS: &[KernelSource] = &[
     source!("channel.cuh"),
     source!("rma.cuh"),
     source!("ep.cuh"),
+    source!("ep_ll.cuh"),
+    source!("ep_rings.cuh"),
+    source!("ep_routing.cuh"),
     source!("ep_rows.cuh"),
+    source!("ep_sums.cuh"),
+    source!("ep_tokens.cuh"),
     source!("ptx.cuh"),
     source!("types.cuh"),
 ];
