@@ -149,7 +149,7 @@ impl Kernels {
         status!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, list.as_ptr(), 0))
     }
 
-    /// Queues putting a decimal `digit` on the end of the word, which so records the order of launches.
+    /// Queues putting a decimal `digit` on the end of the word, which so records an order.
     pub(crate) fn append(&self, stream: u64, word: &AtomicU64, digit: u64) {
         let parameters = [word.as_ptr() as u64, digit, 0, 0];
         assert_eq!(self.launch(c"append_digit", [1, 1], stream, &parameters), SUCCESS);

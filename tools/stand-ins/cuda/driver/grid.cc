@@ -26,7 +26,7 @@ namespace {
 
 // Between the polls of an idle launch: at most the first, and the second once it has waited long.
 constexpr std::chrono::microseconds SLEEP(250), LONG_SLEEP(1000);
-// A GPU hides no store for ever. A launch that only polls reveals one store of each block this often.
+// A GPU hides no store for ever. A launch that only polls reveals one of each block this often.
 constexpr std::chrono::milliseconds LONGEST_DELAY(20);
 // STAND_IN_BRISK makes the scheduler sleep more rarely, for tests that post requests by the hundred
 // thousand. It would otherwise sleep after many of their flag stores, and whenever a kernel that
