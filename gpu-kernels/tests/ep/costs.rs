@@ -1,12 +1,13 @@
 //! What an exchange allocates, launches and waits for.
 
-use tenon::ep::{Exchange, Mode, Rows};
-use tenon::{E4m3, bf16};
+use tenon::ep::{Encoding, Exchange, Mode, Rows};
+use tenon::{E4m3, Group, bf16};
 use tenon_gpu_kernels::Stream;
 
 use crate::common::experts::{Case, MODES};
 use crate::layer::Layer;
-use crate::stand_in::Counters;
+use crate::stand_in::{Counters, largest_grid};
+use crate::twins::compare_on;
 use crate::{alone, in_jobs, on_nodes, upload};
 
 #[test]
@@ -85,7 +86,7 @@ fn assert_launches<R>(launches: u64, call: impl FnOnce() -> R) -> R {
     result
 }
 
-fn count_launches<R: tenon::ep::Encoding<bf16>>(world: &mut tenon::Group, stream: &Stream) {
+fn count_launches<R: Encoding<bf16>>(world: &mut Group, stream: &Stream) {
     let case = Case { alignment: 4, ..Case::default() };
     let (tokens, ids, weights) = upload(stream, &case.input::<bf16>(world.rank()));
     let mut exchange = Exchange::on(world, case.settings(Mode::LowLatency), stream).unwrap();
@@ -132,5 +133,17 @@ fn on_the_stand_in_the_layers_of_a_graph_share_the_memory_of_one_handle() {
         });
         // The first graph has taken the memory of the warm-up's handle.
         assert_eq!(allocations, [0, 1]);
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask cuda`"]
+fn on_the_stand_in_no_kernel_has_more_blocks_than_the_cap_on_multiprocessors() {
+    on_nodes(&[0, 0, 0, 0], |world, gpu| {
+        let case = Case { top_k: 9, tokens: vec![130, 2], alignment: 32, ..Case::default() };
+        let stream = gpu.stream().unwrap().limited_to(2).unwrap();
+        for mode in MODES {
+            assert_eq!(largest_grid(|| compare_on::<bf16>(world, &stream, &case, &[mode])), 2);
+        }
     });
 }

@@ -118,7 +118,7 @@ fn one_multiprocessor_gives_the_hosts_bytes() {
 fn chunks_that_leave_in_parts_give_the_hosts_bytes() {
     in_jobs(&[0, 0], &[false], |world, gpu, _| {
         let stream = gpu.stream().unwrap().limited_to(3).unwrap();
-        let case = Case { tokens: vec![61, 38], ..Case::default() };
+        let case = Case { hidden: 600, tokens: vec![61, 38], ..Case::default() };
         compare_on::<bf16>(world, &stream, &case, &[Mode::LowLatency]);
     });
 }

@@ -95,6 +95,16 @@ impl Counters {
     }
 }
 
+/// The most blocks of any kernel that this thread launched while `body` ran.
+pub(crate) fn largest_grid(body: impl FnOnce()) -> u32 {
+    let take = symbol(c"stand_in_take_largest_grid").expect("run this by `cargo xtask cuda`");
+    // SAFETY: counters.cc gives the function this type.
+    let take: extern "C" fn() -> u32 = unsafe { std::mem::transmute(take) };
+    take();
+    body();
+    take()
+}
+
 fn count(function: &CStr, name: &str) -> u64 {
     let function = symbol(function).expect("open a GPU first, and run this by `cargo xtask cuda`");
     // SAFETY: counters.cc gives both functions this type, and the name ends in a zero.

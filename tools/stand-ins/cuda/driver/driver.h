@@ -102,6 +102,8 @@ enum Counter {
 };
 
 void count(Counter);
+// Notes the size of a grid that this thread has launched.
+void note_grid(unsigned blocks);
 
 // This thread's current context. Throws if there is none, or if it has a sticky error.
 Context& context();

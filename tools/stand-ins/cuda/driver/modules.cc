@@ -215,6 +215,7 @@ int cuLaunchKernel(Function* handle, unsigned blocks, unsigned blocks_y, unsigne
     grid.parameters.resize(entry->parameter_bytes / sizeof(ParameterLine) + 1);
     memcpy(grid.parameters.data(), parameters[0], entry->parameter_bytes);
     count(LAUNCHES);
+    note_grid(blocks);
     enqueue(stream, [grid] {
       execute(grid);
       std::lock_guard guard(lock);

@@ -34,8 +34,17 @@ pub(crate) struct Args {
     command: Vec<OsString>,
 }
 
-/// Tests of gpu-kernels in which nothing crosses a network.
-const LOCAL: [&str; 4] = ["one_rank_gets", "tokens_and_output", "a_wrong_length", "threads_that"];
+/// Tests of gpu-kernels in which nothing crosses a network, and a long one that has a short twin.
+const SKIPPED: [&str; 8] = [
+    "a_graph_keeps",
+    "of_another_gpu",
+    "the_layers_of_a_graph",
+    "a_thousand_replays_with_new_inputs",
+    "one_rank_gets",
+    "tokens_and_output",
+    "a_wrong_length",
+    "threads_that",
+];
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let models = Models::prepare()?;
@@ -60,7 +69,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         for queues in [1, 3] {
             for (name, program) in ["channel", "ep"].iter().zip(&usual) {
                 let mut tests = suite.on_card(card, queues, program)?;
-                tests.args(["--ignored", filter]).args(LOCAL.map(|name| format!("--skip={name}")));
+                tests
+                    .args(["--ignored", filter])
+                    .args(SKIPPED.map(|name| format!("--skip={name}")));
                 suite.run(&format!("{card}: {name}, ibgda_queues={queues}"), tests)?;
             }
         }
