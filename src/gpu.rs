@@ -14,6 +14,7 @@
 //! | Run a collective on device memory | [`Stream::on`] |
 //! | Dispatch and combine on a GPU | [`Exchange::on`](crate::ep::Exchange::on) |
 //! | Multiply groups of rows by their experts' weights | [`gemm`] |
+//! | Run a mixture-of-experts block | [`moe`] |
 //! | Communicate from a kernel of your own | [`Channel`] |
 //!
 //! The driver, NVRTC and cuBLAS are loaded when first needed, so a program builds and starts without
@@ -26,5 +27,5 @@
 #[doc(inline)]
 pub use tenon_gpu_kernels::{
     Channel, Gpu, GpuBuffer, GpuSlice, Graph, Kernel, KernelSource, Launch, Resident, ResidentMut,
-    Stream, gemm,
+    Stream, gemm, moe,
 };

@@ -38,6 +38,7 @@ fn every_format_is_checked_and_its_rate_counts_the_bytes_that_are_stored() {
             let [rate, time] = ["weights_gb_s", "time_us"].map(|key| row[key].as_f64().unwrap());
             assert_eq!((rate * time * 1e3).round(), f64::from(3 * bytes), "{row}");
         }
+        assert!(rows(&format!("{command} --fp8-rows")).iter().all(|row| row["wrong"] == 0));
         assert!(rows(&format!("{command} --packed")).iter().all(|row| row["wrong"] == 0));
     }
 }

@@ -17,10 +17,12 @@ fn the_doctor_finds_the_gpu_and_its_libraries() {
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
-    const BENCH: &str = "bench grouped-gemm --device cuda --groups 3 --n 24 --k 72 --m 1,40";
+    const BENCH: &str = "bench grouped-gemm --device cuda --groups 3 --n 24 --k 144 --m 1,40";
     for (arguments, kernel) in [
         ("", "tenon"),
         ("--dtype f16", "tenon"),
+        ("--format fp8", "tenon"),
+        ("--format fp8 --fp8-rows", "tenon"),
         ("--kernel cublas", "cublas"),
         ("--dtype f32", "cublas"),
     ] {
@@ -34,8 +36,10 @@ fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
             assert_eq!(row["time_us"].is_null(), row["stand_in"] == true, "{row}");
         }
     }
-    assert!(text(BENCH).starts_with("# grouped-gemm of bf16: 3 × 24 × 72, tenon on "));
+    assert!(text(BENCH).starts_with("# grouped-gemm of bf16: 3 × 24 × 144, tenon on "));
     assert_fails(&format!("{BENCH} --dtype f32 --kernel tenon"), "bf16 or f16, not f32");
+    assert_fails(&format!("{BENCH} --format int8"), "a GPU lacks int8 weights");
+    assert_fails(&format!("{BENCH} --fp8-rows --kernel cublas"), "no grouped GEMM in FP8");
 }
 
 #[test]

@@ -8,5 +8,6 @@ pub use crate::memory::{reserve, zeros};
 pub use crate::paths::{Paths, pipeline};
 pub use crate::peers::{PeerErrors, Peers, Violation, unknown_expert};
 pub use crate::placement::Replicas;
+pub use crate::round_trip::{LocalExperts, RoundTrip};
 pub use crate::settings::{ExchangePlan, RingLimits};
 pub use crate::space::{Backend, Routing, RowArrays, RowsExt, Storage, Usage};

@@ -6,11 +6,11 @@ use bytemuck::Pod;
 use tenon_cpu_kernels::experts::{Experts, Workspace};
 use tenon_cpu_kernels::gemm::Layout;
 use tenon_cpu_kernels::rows::Encoding;
-use tenon_cpu_kernels::{E4m3, Element, Float};
+use tenon_cpu_kernels::{Element, Float};
 use tenon_transport_core::Result;
 
-use crate::error::invalid;
-use crate::{Exchange, Rows};
+use crate::round_trip::{LocalExperts, RoundTrip};
+use crate::{Exchange, Host, Rows};
 
 /// Runs tokens through the [`Experts`] that they picked, and adds up the weighted results.
 ///
@@ -22,22 +22,19 @@ use crate::{Exchange, Rows};
 /// the placement also fixes the order in which its results are added.
 pub struct Layer<T: Pod> {
     workspace: Workspace<T>,
-    rows: Rows<T>,
-    fp8_rows: Rows<E4m3>,
-    fp8_dispatch: bool,
+    round_trip: RoundTrip<T, Host>,
 }
 
 impl<T: Float> Layer<T> {
     /// A layer with no memory yet.
     pub fn new() -> Self {
-        let (workspace, rows, fp8_rows, fp8_dispatch) = Default::default();
-        Self { workspace, rows, fp8_rows, fp8_dispatch }
+        Self { workspace: Workspace::default(), round_trip: RoundTrip::default() }
     }
 
     /// Whether [`forward_over`](Self::forward_over) rounds tokens to FP8 for their journey, which
     /// halves the bytes of `bf16`. By default it does not. All ranks must choose the same.
     pub fn set_fp8_dispatch(&mut self, fp8: bool) {
-        self.fp8_dispatch = fp8;
+        self.round_trip.fp8_dispatch = fp8;
     }
 
     /// Writes a row of `output` for each of `tokens`, when this process has all the experts.
@@ -75,54 +72,30 @@ impl<T: Float> Layer<T> {
         weights: &[f32],
         output: &mut [T],
     ) -> Result<()> {
-        exchange.begin(CALL, |exchange| check(exchange, experts, tokens.len(), output.len()))?;
-        let (workspace, batch) = (&mut self.workspace, (tokens, ids, weights));
-        match self.fp8_dispatch {
-            true => round_trip(exchange, experts, batch, &mut self.fp8_rows, workspace, output),
-            false => round_trip(exchange, experts, batch, &mut self.rows, workspace, output),
-        }
+        let local = OnHost { experts, workspace: &mut self.workspace };
+        self.round_trip.run::<I>(exchange, local, (tokens, ids, weights), output)
     }
 }
 
-/// The name that errors give the call.
-const CALL: &str = "forward_over";
-
-fn check<T: Float>(
-    exchange: &Exchange<T>,
-    experts: &Experts<'_, T>,
-    tokens: usize,
-    output: usize,
-) -> Result<()> {
-    let (count, hidden) = (exchange.local_experts().len(), exchange.peers.plan.layout.hidden);
-    if (experts.count(), experts.hidden()) != (count, hidden) {
-        return Err(invalid(format!(
-            "`experts` has {} experts for tokens of {} values, but the exchange gives this rank \
-             {count} for tokens of {hidden}; pass those that `local_experts` lists",
-            experts.count(),
-            experts.hidden()
-        )));
-    }
-    if output != tokens {
-        return Err(invalid(format!("`output` has {output} values, but `tokens` has {tokens}")));
-    }
-    Ok(())
+/// A rank's experts, between dispatch and combine.
+struct OnHost<'a, T> {
+    experts: &'a Experts<'a, T>,
+    workspace: &'a mut Workspace<T>,
 }
 
-/// Dispatches the tokens as rows of `R`, runs this rank's experts, and combines their results.
-fn round_trip<T: Float, R: Encoding<T>, I: Element + Into<i64>>(
-    exchange: &mut Exchange<T>,
-    experts: &Experts<'_, T>,
-    (tokens, ids, weights): (&[T], &[I], &[f32]),
-    rows: &mut Rows<R>,
-    workspace: &mut Workspace<T>,
-    output: &mut [T],
-) -> Result<()> {
-    let handle = exchange.dispatch(tokens, ids, weights, rows)?;
-    let layout = Layout::padded(rows.offsets(), rows.counts());
-    // If this rank cannot run its experts, the others must hear of it, or they would wait in vain.
-    let results =
-        exchange.begin(CALL, |_| workspace.apply(experts, rows.values(), rows.scales(), layout))?;
-    exchange.combine(&handle, results, output)
+impl<T: Float> LocalExperts<T, Host> for OnHost<'_, T> {
+    fn shape(&self) -> (usize, usize) {
+        (self.experts.count(), self.experts.hidden())
+    }
+
+    fn prepare(&mut self, _: &Host, _: bool, _: Option<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    fn run<R: Encoding<T>>(&mut self, rows: &Rows<R>) -> Result<&[T]> {
+        let layout = Layout::padded(rows.offsets(), rows.counts());
+        self.workspace.apply(self.experts, rows.values(), rows.scales(), layout)
+    }
 }
 
 impl<T: Float> Default for Layer<T> {
@@ -133,6 +106,8 @@ impl<T: Float> Default for Layer<T> {
 
 impl<T: Pod> fmt::Debug for Layer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Layer").field("fp8_dispatch", &self.fp8_dispatch).finish_non_exhaustive()
+        f.debug_struct("Layer")
+            .field("fp8_dispatch", &self.round_trip.fp8_dispatch)
+            .finish_non_exhaustive()
     }
 }

@@ -22,6 +22,7 @@ mod mode;
 mod paths;
 mod peers;
 mod placement;
+mod round_trip;
 mod settings;
 mod space;
 

@@ -7,6 +7,9 @@
 
 namespace tenon {
 
+// 90 for sm_90. A branch on it is resolved before PTX is made, so it may guard newer instructions.
+TENON_INLINE constexpr u32 architecture() { return __CUDA_ARCH__ / 10; }
+
 // The block's dynamic shared memory, aligned to 128 bytes.
 TENON_INLINE char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
@@ -32,6 +35,9 @@ TENON_INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
 TENON_INLINE double double_of(u64 bits) { return __longlong_as_double(bits); }
 
 TENON_INLINE float exponential(float value) { return expf(value); }
+TENON_INLINE float complementary_error(float value) { return erfcf(value); }
+// `a * b + c`, rounded once.
+TENON_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
 TENON_INLINE float widen(float value) { return value; }
 TENON_INLINE float widen(bf16 value) { return float_of(u32(value.bits) << 16); }
@@ -79,6 +85,25 @@ TENON_INLINE u32 narrow_pair(float low, float high);
 TENON_NARROW_PAIR(bf16)
 TENON_NARROW_PAIR(f16)
 #undef TENON_NARROW_PAIR
+
+TENON_INLINE u32 multiply_f16_pairs(u32 a, u32 b) {
+  u32 products;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+  return products;
+}
+
+// Four `e4m3` as four `f16`, in the same order. From sm_89 on.
+TENON_INLINE Bytes8 f16_of_e4m3(u32 four) {
+  Bytes8 wide;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(wide.words[0]), "=r"(wide.words[1])
+      : "r"(four));
+  return wide;
+}
+
+// Each hexadecimal digit of `places` picks a byte of the result: 0 to 3 of `low`, 4 to 7 of `high`.
+TENON_INLINE u32 pick_bytes(u32 low, u32 high, u32 places) { return __byte_perm(low, high, places); }
 
 // ---- Global memory, 16 aligned bytes at a time.
 
@@ -159,6 +184,14 @@ TENON_INLINE void copy_async16(void* to, const void* from, u32 valid) {
                : "memory");
 }
 
+// The same for 4 aligned bytes. They pass through the multiprocessor's cache, as their neighbours do.
+TENON_INLINE void copy_async4(void* to, const void* from, u32 valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(valid)
+               : "memory");
+}
+
 // Makes a group of this thread's copies since the last one.
 TENON_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
@@ -176,21 +209,23 @@ TENON_INLINE void load_matrices(u32 (&fragments)[4], const void* row) {
                : "memory");
 }
 
-// c (16 × 8) += a (16 × 16, by rows) · b (16 × 8, by columns), over a warp.
+// c (16 × 8) += a (16 × 16, by rows) · b (16 × 8, by columns), over a warp. With `e4m3`, from
+// sm_89 on, the depth is 32 instead of 16.
 template <class T>
 TENON_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
 
-#define TENON_MMA(T)                                                                        \
+#define TENON_MMA(T, shape)                                                                 \
   template <>                                                                               \
   TENON_INLINE void mma<T>(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #T "." #T ".f32 "                 \
+    asm volatile("mma.sync.aligned." #shape ".row.col.f32." #T "." #T ".f32 "               \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));           \
   }
 
-TENON_MMA(bf16)
-TENON_MMA(f16)
+TENON_MMA(bf16, m16n8k16)
+TENON_MMA(f16, m16n8k16)
+TENON_MMA(e4m3, m16n8k32)
 #undef TENON_MMA
 
 }  // namespace tenon

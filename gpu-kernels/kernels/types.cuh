@@ -23,6 +23,15 @@ struct f16 {
   u16 bits;
 };
 
+// FP8, as PyTorch's `float8_e4m3fn`.
+struct e4m3 {
+  u8 bits;
+};
+
+struct alignas(8) Bytes8 {
+  u32 words[2];
+};
+
 // The most that a thread moves in one access.
 struct alignas(16) Bytes16 {
   u32 words[4];

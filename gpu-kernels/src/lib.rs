@@ -1,5 +1,5 @@
 //! Tenon on NVIDIA GPUs. Programs use it as `tenon::gpu`, which re-exports the items at the root of
-//! this crate and [`gemm`].
+//! this crate, [`gemm`] and [`moe`].
 //!
 //! | Folder | Job |
 //! |---|---|
@@ -7,6 +7,7 @@
 //! | `channel` | [`Channel`]: GPU memory on each rank, which other ranks' kernels write to |
 //! | `ep` | Expert-parallel dispatch and combine, as kernels on a channel |
 //! | [`gemm`] | Grouped matrix multiplication |
+//! | [`moe`] | The expert layer, on that and `ep` |
 //! | `collective` | The copies and reductions with which the CPU runs a collective on GPU memory |
 //!
 //! The kernels' CUDA sources are in `gpu-kernels/kernels`. They are embedded as text, and NVRTC,
@@ -21,6 +22,7 @@ mod channel;
 mod collective;
 pub mod ep;
 pub mod gemm;
+pub mod moe;
 
 pub use channel::Channel;
 pub use runtime::buffer::{GpuBuffer, GpuSlice};

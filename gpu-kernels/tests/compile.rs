@@ -13,7 +13,8 @@ macro_rules! sources {
 
 /// The names and texts of Tenon's kernels. They are embedded, since this program also runs on hosts
 /// that do not have the sources.
-const SOURCES: [(&str, &str); 9] = sources! {
+const SOURCES: [(&str, &str); 11] = sources! {
+    "gemm_fp8.cu" "experts.cu"
     "ep_ll_send.cu" "ep_ll_receive.cu"
     "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "reduce.cu"
 };
@@ -36,6 +37,17 @@ fn every_kernel_compiles_with_no_spills() {
             let cubin =
                 compile(source, architecture, &NO_SPILLS).unwrap_or_else(|error| panic!("{error}"));
             assert!(cubin.starts_with(b"\x7fELF"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC; run `cargo xtask cuda`"]
+fn the_grouped_gemm_compiles_with_no_spills_for_tensor_cores_that_take_fp8() {
+    for (name, text) in SOURCES.into_iter().filter(|(name, _)| name.starts_with("gemm")) {
+        for architecture in [89, 120] {
+            compile(&KernelSource::new(name, text), architecture, &NO_SPILLS)
+                .unwrap_or_else(|error| panic!("{error}"));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Programs use this as `tenon::moe`, through a `Layer`, which wraps a [`Workspace`].
 
 mod activation;
+pub mod checks;
 mod router;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,7 @@ mod workspace;
 use std::fmt;
 
 use bytemuck::Zeroable;
-use tenon_transport_core::{Error, Result};
+use tenon_transport_core::Result;
 
 pub use self::activation::{Activation, Gate};
 pub use self::router::Router;
@@ -51,8 +52,7 @@ impl<'a, T: Float> Experts<'a, T> {
         activation: Activation,
     ) -> Result<Self> {
         let shape = |weights: Weights<'_, T>| [weights.groups(), weights.n(), weights.k()];
-        check_shapes(shape(up), shape(down), gate)?;
-        activation.check(gate)?;
+        checks::experts(shape(up), shape(down), gate, activation)?;
         Ok(Self { up, down, up_bias: None, down_bias: None, gate, activation })
     }
 
@@ -63,14 +63,7 @@ impl<'a, T: Float> Experts<'a, T> {
     /// `InvalidArgument` if one has the wrong length.
     pub fn with_biases(self, up: Option<&'a [T]>, down: Option<&'a [T]>) -> Result<Self> {
         for (name, bias, weights) in [("up", up, self.up), ("down", down, self.down)] {
-            let (experts, rows) = (weights.groups(), weights.n());
-            let fits = |length: &usize| experts.checked_mul(rows) == Some(*length);
-            if let Some(length) = bias.map(<[T]>::len).filter(|length| !fits(length)) {
-                return Err(Error::invalid_argument(format!(
-                    "the bias of `{name}` has {length} values, but must have {rows} for each of \
-                     {experts} experts"
-                )));
-            }
+            checks::bias(name, bias.map(<[T]>::len), weights.groups(), weights.n())?;
         }
         Ok(Self { up_bias: up, down_bias: down, ..self })
     }
@@ -84,29 +77,6 @@ impl<'a, T: Float> Experts<'a, T> {
     pub fn hidden(&self) -> usize {
         self.up.k()
     }
-}
-
-fn check_shapes(up: [usize; 3], down: [usize; 3], gate: Gate) -> Result<()> {
-    let [experts, hidden, inner] = down;
-    let (rows, holds) = match gate {
-        Gate::None => (inner, "with no gate"),
-        _ => (inner.saturating_mul(2), "to hold the gate as well"),
-    };
-    if up != [experts, rows, hidden] {
-        let show = |[a, b, c]: [usize; 3]| format!("{a} × {b} × {c}");
-        return Err(Error::invalid_argument(format!(
-            "`up` is {}, but `down` is {}, so {holds} it must be {}",
-            show(up),
-            show(down),
-            show([experts, rows, hidden])
-        )));
-    }
-    if hidden == 0 || inner == 0 {
-        return Err(Error::invalid_argument(format!(
-            "`down` has matrices of {hidden} × {inner}, but neither size may be zero"
-        )));
-    }
-    Ok(())
 }
 
 /// The first `length` elements of `buffer`. If it has to grow, it loses what it held.

@@ -8,6 +8,7 @@ use std::fmt;
 use bytemuck::{Zeroable, cast_slice};
 use tenon_transport_core::{Error, Result};
 
+use super::checks::{MOST_PICKS, top_k};
 use super::waves::Waves;
 use super::{Experts, first};
 use crate::gemm::error::check_length;
@@ -15,9 +16,6 @@ use crate::gemm::ext::LayoutExt;
 use crate::gemm::{Input, Layout};
 use crate::rows::{Encoding, SCALE_BLOCK, Term, weighted_sum};
 use crate::{Element, Float, threads};
-
-/// The most experts that a token can pick in one process.
-const MOST_PICKS: usize = 256;
 
 /// Tokens are taken in passes whose results have about this size, so that a very long prompt does
 /// not leave a very large workspace.
@@ -144,25 +142,6 @@ impl<T> fmt::Debug for Workspace<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Workspace").finish_non_exhaustive()
     }
-}
-
-/// Checks the lengths of a call's tokens, ids, weights and output, and returns each token's picks.
-fn top_k(hidden: usize, [tokens, ids, weights, output]: [usize; 4]) -> Result<usize> {
-    let count = tokens / hidden;
-    let top_k = ids.checked_div(count).unwrap_or(0);
-    Err(Error::invalid_argument(if tokens != count * hidden {
-        format!("`tokens` has {tokens} values, which is no multiple of the experts' {hidden}")
-    } else if output != tokens {
-        format!("`output` has {output} values, but `tokens` has {tokens}")
-    } else if ids != count * top_k {
-        format!("`ids` has {ids} entries, but each of the {count} tokens must have as many")
-    } else if weights != ids {
-        format!("`weights` has {weights} entries, but `ids` has {ids}")
-    } else if top_k > MOST_PICKS {
-        format!("`ids` has {top_k} entries for each token, but may have at most {MOST_PICKS}")
-    } else {
-        return Ok(top_k);
-    }))
 }
 
 /// The row of a pick of no expert.

@@ -10,11 +10,12 @@ use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{DType, Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::kernel::SOURCE;
-use super::{Operands, Weights};
+use super::Weights;
+use super::parameters::PLAIN;
 use crate::runtime::Library;
+use crate::runtime::layout::Layout;
 use crate::runtime::sys::cublas::*;
-use crate::{GpuBuffer, Kernel, Launch, Stream};
+use crate::{GpuBuffer, GpuSlice, Kernel, Launch, Stream};
 
 /// The most products in a grouped call: their addresses must fit in a kernel's parameters.
 const BATCH: usize = 128;
@@ -68,11 +69,13 @@ struct Table {
     addresses: [[u64; BATCH]; 3],
 }
 
+pub(super) const TABLE: Layout = layout!(Table as "tenon::gemm::Table" { to, addresses });
+
 impl Cublas {
     pub(super) fn new(stream: &Stream) -> Result<Self> {
         Library::Cublas.require("cublasDestroy_v2")?;
         let has_grouped = Library::Cublas.require("cublasGemmGroupedBatchedEx").is_ok();
-        let write_table = stream.gpu().kernel(&SOURCE, "gemm_write_table")?;
+        let write_table = stream.gpu().kernel(&PLAIN, "gemm_write_table")?;
         let table = stream.zeros(3 * BATCH)?;
         let (bound, mut handle) = (stream.bind()?, null_mut());
         // SAFETY: cuBLAS writes one handle, for the current context.
@@ -87,16 +90,29 @@ impl Cublas {
         Ok(cublas)
     }
 
-    /// Queues the products. `layout` has been checked, and covers exactly the operands' rows.
+    pub(super) fn set_stream(&mut self, stream: &Stream) -> Result<()> {
+        if stream.as_raw() != self.stream.as_raw() {
+            let _bound = stream.gpu().bind()?;
+            // SAFETY: the handle is live, and keeps the stream so.
+            unsafe { cublas!(cublasSetStream_v2(self.handle, stream.as_raw())) }?;
+            self.stream = stream.clone();
+        }
+        Ok(())
+    }
+
+    /// Queues the products of plain `weights`. `layout` has been checked, and covers exactly the
+    /// rows of `x` and `y`. All three matrices are on the stream's GPU, and every size fits an `i32`.
     pub(super) fn multiply<T: Float>(
         &mut self,
-        Operands { x, weights, y, .. }: Operands<'_, T>,
+        x: &GpuSlice<T>,
+        weights: Weights<'_, T>,
         layout: cpu::Layout<'_>,
+        y: &mut GpuSlice<T>,
     ) -> Result<()> {
         if y.is_empty() {
             return Ok(());
         }
-        let Weights { elements, groups, n, k } = weights;
+        let Weights { values, groups, n, k, .. } = weights;
         let dtype = match T::DTYPE {
             DType::Bf16 => CUDA_R_16BF,
             DType::F16 => CUDA_R_16F,
@@ -105,9 +121,12 @@ impl Cublas {
         let shape = Shape { n: n as c_int, k: k as c_int, dtype };
         let product = |group| {
             let rows = Some(layout.rows(group)).filter(|rows| !rows.is_empty())?;
-            let starts = [(elements, group * n * k), (x, rows.start * k), (&*y, rows.start * n)];
-            let addresses =
-                starts.map(|(all, start)| all.address() + (start * size_of::<T>()) as u64);
+            let at = |all: u64, start: usize| all + (start * size_of::<T>()) as u64;
+            let addresses = [
+                at(values.address(), group * n * k),
+                at(x.address(), rows.start * k),
+                at(y.address(), rows.start * n),
+            ];
             Some(Product { rows: rows.len() as c_int, addresses })
         };
         let products: Vec<_> = (0..groups).filter_map(product).collect();

@@ -4,7 +4,7 @@ use tenon_transport_core::Error;
 
 use super::invalid;
 
-/// Describes the details of a `Fault` of `kernels/gemm.cu`.
+/// Describes the fault that `kernels/gemm_tiles.cuh` records.
 pub(super) fn explain([group, start, end, count, rows]: [u64; 5]) -> Error {
     let next = group + 1;
     let cause = match end.checked_sub(start) {
@@ -20,7 +20,7 @@ pub(super) fn explain([group, start, end, count, rows]: [u64; 5]) -> Error {
         }
     };
     invalid(format!(
-        "{cause}; the GPU found that in an earlier call on this stream, so correct that call's \
-         layout and compute its `y` again"
+        "{cause}; the GPU found that in an earlier call, so correct that call's layout and \
+         compute its `y` again"
     ))
 }

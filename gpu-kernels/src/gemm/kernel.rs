@@ -1,132 +1,189 @@
-//! Launching `kernels/gemm.cu`. Nothing about a launch depends on the groups' sizes.
+//! Launching `kernels/gemm.cu` and `kernels/gemm_fp8.cu`. Nothing about a launch depends on the
+//! groups' sizes, so a graph that has captured one serves any.
 
 use tenon_cpu_kernels::{DType, Float};
 use tenon_transport_core::Result;
 
-use super::layout::OnDevice;
-use super::{Operands, Weights, fault, invalid};
-use crate::{GpuSlice, Kernel, KernelSource, Launch, Stream};
+use super::parameters::{FP8, Output, PLAIN, Parameters, ScaleType};
+use super::product::{Epilogue, Input, Product};
+use super::{Weights, fault, invalid};
+use crate::runtime::Event;
+use crate::runtime::fault::FaultRecord;
+use crate::{GpuBuffer, GpuSlice, Kernel, Launch, Stream};
 
-pub(super) static SOURCE: KernelSource = source!("gemm.cu");
+/// The kernels move this many bytes at a time, so every row must start at a multiple.
+pub(crate) const ALIGNMENT: usize = 16;
 
-/// The kernel moves this many bytes at a time, so every row must start at a multiple.
-pub(super) const ALIGNMENT: usize = 16;
-
+// `kernels/gemm_tiles.cuh` and `kernels/gemm_pipeline.cuh` have the same sizes.
 const THREADS: u32 = 256;
 const MAX_GROUPS: usize = THREADS as usize;
-const TILE_ROWS: usize = 128;
+/// The height of a tile, in the kernels that have the lowest.
+const LEAST_TILE_ROWS: usize = 64;
 const TILE_COLUMNS: usize = 256;
-const DEPTH: usize = 64;
+const CLAIMS_BYTES: usize = 256;
+const STAGE_BYTES: usize = (128 + TILE_COLUMNS) * 128 + 128 * size_of::<f32>();
 
-const TILES_BYTES: usize = 3 * MAX_GROUPS * size_of::<u32>();
-const STAGE_BYTES: usize = (TILE_ROWS + TILE_COLUMNS) * DEPTH * 2;
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Parameters {
-    x: u64,
-    w: u64,
-    y: u64,
-    offsets: u64,
-    counts: u64,
-    fault: u64,
-    slab_rows: u32,
-    rows: u32,
-    first_group: u32,
-    groups: u32,
-    n: u32,
-    k: u32,
-    stages: u32,
-}
+/// Launches that run at once must not claim their tiles from the same counter. Eager launches are in
+/// order, so they share the first. Each captured one takes the next of so many others, since its
+/// graph may be replayed on any stream.
+const CAPTURED_COUNTERS: usize = 8191;
 
 pub(super) struct TensorCores {
-    bf16: Kernel,
-    f16: Kernel,
+    /// For `bf16` and `f16`.
+    plain: [Kernel; 2],
+    /// The same with FP8 rows, FP8 weights, and both. They are loaded when first needed.
+    fp8: Option<[[Kernel; 2]; 3]>,
     stages: usize,
-    /// Where kernels see the stream's record of a wrong layout.
-    fault: u64,
+    counters: GpuBuffer<u64>,
+    captured_launches: usize,
+    pub(super) fault: FaultRecord,
 }
 
 impl TensorCores {
     pub(super) fn load(stream: &Stream) -> Result<Self> {
-        let (gpu, fault) = (stream.gpu(), stream.fault_record(fault::explain)?.address());
-        let (bf16, f16) = (gpu.kernel(&SOURCE, "gemm_bf16")?, gpu.kernel(&SOURCE, "gemm_f16")?);
-        Ok(Self { bf16, f16, stages: stages(gpu.shared_memory()? as usize), fault })
+        let gpu = stream.gpu();
+        let plain = [gpu.kernel(&PLAIN, "gemm_bf16")?, gpu.kernel(&PLAIN, "gemm_f16")?];
+        let (counters, cleared) = (stream.zeros(1 + CAPTURED_COUNTERS)?, Event::new(gpu)?);
+        // The first launch may be a graph's, on a stream that does not wait for this one.
+        cleared.record(stream).and_then(|()| cleared.synchronize())?;
+        Ok(Self {
+            plain,
+            fp8: None,
+            stages: stages(gpu.shared_memory()? as usize),
+            counters,
+            captured_launches: 0,
+            fault: FaultRecord::new(gpu, fault::explain)?,
+        })
+    }
+
+    pub(super) fn load_fp8(&mut self, stream: &Stream) -> Result<&[[Kernel; 2]; 3]> {
+        let kernels = match &mut self.fp8 {
+            Some(kernels) => kernels,
+            none => {
+                stream.require_eager("loading the FP8 kernels of the grouped GEMM")?;
+                let load = |operands| -> Result<_> {
+                    let of =
+                        |dtype| stream.gpu().kernel(&FP8, &format!("gemm_fp8_{operands}_{dtype}"));
+                    Ok([of("bf16")?, of("f16")?])
+                };
+                none.insert([load("rows")?, load("weights")?, load("both")?])
+            }
+        };
+        Ok(kernels)
     }
 
     pub(super) fn limit_shared_memory(&mut self, bytes: usize) {
         self.stages = self.stages.min(stages(bytes));
     }
 
-    pub(super) fn multiply<T: Float>(
-        &self,
+    /// # Safety
+    /// As for [`Gemm::queue`](super::Gemm::queue).
+    pub(super) unsafe fn multiply<T: Float>(
+        &mut self,
         stream: &Stream,
-        Operands { x, weights, y, rows }: Operands<'_, T>,
-        layout: OnDevice<'_>,
+        product: &Product<'_, T>,
     ) -> Result<()> {
-        const REMEDY: &str = "give the layout on the host, for cuBLAS";
-        let Weights { elements, groups, n, k } = weights;
-        let kernel = match T::DTYPE {
-            DType::Bf16 => &self.bf16,
-            DType::F16 => &self.f16,
-            other => {
-                return Err(invalid(format!(
-                    "a layout in device memory takes bf16 or f16, not {other}: convert, or {REMEDY}"
-                )));
-            }
-        };
-        if !n.is_multiple_of(8) || !k.is_multiple_of(8) {
-            return Err(invalid(format!(
-                "n is {n} and k is {k}, but a layout in device memory takes multiples of 8: pad \
-                 the matrices, or {REMEDY}"
-            )));
-        }
+        let Weights { groups, n, .. } = product.weights;
         // An upper bound on the tiles, since each group may end in a partial one. It is not zero
         // even with no rows, so a block still checks the layout.
-        let tiles = (groups.min(MAX_GROUPS) + rows / TILE_ROWS) * n.div_ceil(TILE_COLUMNS);
-        let Ok(tiles) = i32::try_from(tiles) else {
+        let bands = groups.min(MAX_GROUPS) + product.rows / LEAST_TILE_ROWS;
+        let Ok(tiles) = i32::try_from(bands * n.div_ceil(TILE_COLUMNS)) else {
+            let rows = product.rows;
             return Err(invalid(format!(
                 "`y` is {rows} × {n}, which is too large: split the call"
             )));
         };
-        if tiles == 0 {
-            return Ok(());
-        }
-
         let launch = Launch {
-            blocks: stream.gpu().multiprocessors().min(tiles as u32),
+            blocks: stream.multiprocessors().min(tiles as u32),
             threads: THREADS,
-            shared_bytes: (TILES_BYTES + self.stages * STAGE_BYTES) as u32,
+            shared_bytes: (CLAIMS_BYTES + self.stages * STAGE_BYTES) as u32,
         };
+        let mut parameters = self.parameters(product, stream.is_capturing()?);
+        let kernels = match (product.x.is_fp8(), product.weights.is_fp8()) {
+            (false, false) => &self.plain,
+            (true, false) => &self.load_fp8(stream)?[0],
+            (false, true) => &self.load_fp8(stream)?[1],
+            (true, true) => &self.load_fp8(stream)?[2],
+        };
+        let kernel = &kernels[usize::from(T::DTYPE == DType::F16)];
         for first_group in (0..groups).step_by(MAX_GROUPS) {
-            let parameters = Parameters {
-                // With `k` of zero nothing is read, but the copies still need aligned addresses.
-                x: if k == 0 { y.address() } else { x.address() },
-                w: if k == 0 { y.address() } else { elements.address() },
-                y: y.address(),
-                offsets: layout.offsets.map_or(0, GpuSlice::address),
-                counts: layout.counts.map_or(0, GpuSlice::address),
-                fault: self.fault,
-                slab_rows: layout.slab_rows as u32,
-                rows: rows as u32,
-                first_group: first_group as u32,
-                groups: MAX_GROUPS.min(groups - first_group) as u32,
-                n: n as u32,
-                k: k as u32,
-                stages: self.stages as u32,
-            };
-            // SAFETY: the parameters are the kernel's. The matrices and lists have the sizes that
-            // they state, and the kernel stays within those whatever the lists hold. The stream
-            // owns the record of a fault, and freeing that waits for the kernel.
+            parameters.first_group = first_group as u32;
+            parameters.groups = MAX_GROUPS.min(groups - first_group) as u32;
+            // SAFETY: the parameters are the kernel's. The caller vouches for the operands, and the
+            // kernel stays within them whatever the layout holds. Freeing the counters and the
+            // record of a fault waits for the kernel.
             unsafe { kernel.launch(stream, launch, &parameters) }?;
         }
         Ok(())
     }
+
+    /// The parameters of a launch, but for its groups.
+    fn parameters<T>(&mut self, product: &Product<'_, T>, is_captured: bool) -> Parameters {
+        let Product { x, weights, layout, rows, epilogue, y } = product;
+        let Epilogue { bias, gate, activation, alpha, limit } = *epilogue;
+        let (x, x_scales, sources) = match x {
+            Input::Plain(x) => (x.address(), 0, 0),
+            Input::Gathered { tokens, sources } => (tokens.address(), 0, sources.address()),
+            Input::Fp8 { values, scales } => (values.address(), scales.address(), 0),
+        };
+        let (w_scales, w_scale_type) = match weights.scales {
+            None => (0, ScaleType::F32),
+            Some((scales, DType::F16)) => (scales.address(), ScaleType::F16),
+            Some((scales, DType::Bf16)) => (scales.address(), ScaleType::Bf16),
+            Some((scales, _)) => (scales.address(), ScaleType::F32),
+        };
+        // With `k` of zero nothing is read, but the copies still need aligned addresses.
+        let [x, w, x_scales] = match weights.k {
+            0 => [y.address(); 3],
+            _ => [x, weights.values.address(), x_scales],
+        };
+        self.captured_launches += usize::from(is_captured);
+        let counter = if is_captured { 1 + self.captured_launches % CAPTURED_COUNTERS } else { 0 };
+        let (y, bias, n) = (y.address(), bias.map_or(0, GpuSlice::address), weights.n as u32);
+        Parameters {
+            x,
+            w,
+            x_scales,
+            w_scales,
+            sources,
+            offsets: layout.offsets.map_or(0, GpuSlice::address),
+            counts: layout.counts.map_or(0, GpuSlice::address),
+            counter: self.counters.address() + (counter * size_of::<u64>()) as u64,
+            fault: self.fault.address(),
+            output: Output { y, bias, n, gate, activation, alpha, limit },
+            slab_rows: layout.slab_rows as u32,
+            rows: *rows as u32,
+            first_group: 0,
+            groups: 0,
+            k: weights.k as u32,
+            stages: self.stages as u32,
+            w_scale_type,
+        }
+    }
+}
+
+/// Fails unless the kernels take these weights' type and shape, with rows that may be in FP8.
+pub(super) fn check_shape<T: Float>(weights: &Weights<'_, T>, has_fp8_rows: bool) -> Result<()> {
+    let Weights { n, k, .. } = *weights;
+    let (depth, remedy) = match has_fp8_rows || weights.is_fp8() {
+        true => (16, ""),
+        false => (8, ", or give the layout on the host, for cuBLAS"),
+    };
+    Err(invalid(if !matches!(T::DTYPE, DType::Bf16 | DType::F16) {
+        format!("a layout in device memory takes bf16 or f16, not {}: convert{remedy}", T::DTYPE)
+    } else if !n.is_multiple_of(8) || !k.is_multiple_of(depth) {
+        format!(
+            "n is {n} and k is {k}, but a layout in device memory takes multiples of 8, and in FP8 a \
+             k that is a multiple of 16: pad the matrices{remedy}"
+        )
+    } else {
+        return Ok(());
+    }))
 }
 
 /// The depth of the pipeline, where a block may have `bytes` of shared memory.
 fn stages(bytes: usize) -> usize {
-    (bytes.saturating_sub(TILES_BYTES) / STAGE_BYTES).clamp(2, 4)
+    (bytes.saturating_sub(CLAIMS_BYTES) / STAGE_BYTES).clamp(2, 4)
 }
 
 #[cfg(test)]
@@ -138,7 +195,7 @@ mod tests {
         // sm_86, sm_89 and sm_120; sm_80; sm_90 and sm_100.
         for (kib, expected) in [(99, 2), (163, 3), (227, 4)] {
             assert_eq!(stages(kib << 10), expected);
-            assert!(TILES_BYTES + expected * STAGE_BYTES <= kib << 10);
+            assert!(CLAIMS_BYTES + expected * STAGE_BYTES <= kib << 10);
         }
     }
 }

@@ -23,12 +23,12 @@ pub(super) enum Sizes<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct OnDevice<'a> {
+pub(crate) struct OnDevice<'a> {
     /// Without offsets, groups start `slab_rows` apart.
-    pub(super) offsets: Option<&'a GpuSlice<u32>>,
-    pub(super) slab_rows: usize,
+    pub(crate) offsets: Option<&'a GpuSlice<u32>>,
+    pub(crate) slab_rows: usize,
     /// Without counts, a group fills its room.
-    pub(super) counts: Option<&'a GpuSlice<u32>>,
+    pub(crate) counts: Option<&'a GpuSlice<u32>>,
 }
 
 impl<'a> Layout<'a> {

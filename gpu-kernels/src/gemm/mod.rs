@@ -5,7 +5,7 @@
 //!
 //! | Layout | Runs on | Types | Shapes |
 //! |---|---|---|---|
-//! | This module's [`Layout`], in device memory | Tenon's kernel | `bf16`, `f16` | `n` and `k` are multiples of 8 |
+//! | This module's [`Layout`], in device memory | Tenon's kernels | `bf16`, `f16`, with rows or weights in FP8 | `n` and `k` are multiples of 8; with FP8, `k` of 16 |
 //! | [The CPU's](tenon_cpu_kernels::gemm::Layout) | cuBLAS | `bf16`, `f16`, `f32` | Any |
 //!
 //! ```no_run
@@ -30,86 +30,91 @@ mod cublas;
 mod fault;
 mod kernel;
 mod layout;
+pub(crate) mod parameters;
+mod product;
+mod weights;
 
 use std::fmt;
 
 use tenon_cpu_kernels::gemm::ext::LayoutExt;
-use tenon_cpu_kernels::{Float, gemm as cpu};
+use tenon_cpu_kernels::rows::SCALE_BLOCK;
+use tenon_cpu_kernels::{E4m3, Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use self::cublas::Cublas;
+pub(crate) use self::kernel::ALIGNMENT;
 use self::kernel::TensorCores;
 pub use self::layout::Layout;
+pub(crate) use self::layout::OnDevice;
 use self::layout::Sizes;
+pub(crate) use self::product::{Epilogue, Input, Product};
+pub use self::weights::Weights;
+use crate::runtime::Event;
 use crate::{GpuSlice, Stream};
 
-/// A borrowed matrix of `n × k` for each group.
-#[derive(Clone, Copy, Debug)]
-pub struct Weights<'a, T> {
-    elements: &'a GpuSlice<T>,
-    groups: usize,
-    n: usize,
-    k: usize,
-}
-
-impl<'a, T: Float> Weights<'a, T> {
-    /// Views `weights` as `groups` row-major matrices of `n × k`. Nothing is copied.
-    ///
-    /// # Errors
-    ///
-    /// If `weights` does not have `groups × n × k` elements.
-    pub fn new(weights: &'a GpuSlice<T>, groups: usize, n: usize, k: usize) -> Result<Self> {
-        check_length("weights", weights.len(), &[("groups", groups), ("n", n), ("k", k)])?;
-        // cuBLAS counts in `int`, and the kernel rounds these up in 32 bits.
-        for (name, size) in [("groups", groups), ("n", n), ("k", k)] {
-            check_size(name, size)?;
-        }
-        Ok(Self { elements: weights, groups, n, k })
-    }
-
-    /// The number of matrices.
-    pub fn groups(&self) -> usize {
-        self.groups
-    }
-
-    /// The rows of each matrix, which are the columns of `Y`.
-    pub fn n(&self) -> usize {
-        self.n
-    }
-
-    /// The columns of each matrix, and of `X`.
-    pub fn k(&self) -> usize {
-        self.k
-    }
-}
-
-/// Queues multiplications on one stream.
+/// Queues multiplications on a stream.
+///
+/// A call with a [`Layout`] in device memory may be [captured](Stream::capture), and each replay reads
+/// the layout anew. One in FP8 must have been made once before.
 pub struct Gemm {
     stream: Stream,
+    /// Orders a new stream after the old.
+    handover: Event,
     tensor_cores: TensorCores,
     cublas: Option<Cublas>,
 }
 
 impl Gemm {
-    /// Loads the kernel. That waits for whatever the GPU is running, so do it at set-up.
+    /// Loads the kernels for `bf16` and `f16`. That waits for whatever the GPU is running, so do it at
+    /// set-up.
     ///
     /// # Errors
     ///
-    /// If the kernel is not in the cache and NVRTC is missing.
+    /// If the kernels are not in the cache and NVRTC is missing, or `stream` is being captured.
     pub fn new(stream: &Stream) -> Result<Self> {
-        let tensor_cores = TensorCores::load(stream)?;
-        Ok(Self { stream: stream.clone(), tensor_cores, cublas: None })
+        stream.refuse_capture("loading the grouped GEMM's kernels", "do it before the capture")?;
+        let (handover, tensor_cores) = (Event::new(stream.gpu())?, TensorCores::load(stream)?);
+        stream.faults().add(&tensor_cores.fault);
+        Ok(Self { stream: stream.clone(), handover, tensor_cores, cublas: None })
     }
 
-    /// Limits the shared memory that Tenon's kernel takes on each multiprocessor, which leaves the
-    /// rest to the kernels of other streams. By default it takes up to 195 KiB.
+    /// Limits the shared memory that Tenon's kernels take on each multiprocessor, which leaves the
+    /// rest to the kernels of other streams. By default they take up to 195 KiB.
     ///
-    /// The kernel takes 3 KiB, and 48 KiB for each of two to four pipeline stages. So a limit below
-    /// 99 KiB counts as 99 KiB, and a lower limit may be slower. Results do not depend on it.
+    /// They take just under 49 KiB for each of two to four pipeline stages. So a limit below 98 KiB
+    /// counts as 98 KiB, and a lower limit may be slower. Results do not depend on it.
     #[must_use]
     pub fn max_shared_memory(mut self, bytes: usize) -> Self {
         self.tensor_cores.limit_shared_memory(bytes);
         self
+    }
+
+    /// The stream on which calls are queued.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Queues later calls on another `stream` of the same GPU, within its cap on multiprocessors. It
+    /// does not wait, and may be called during a capture.
+    ///
+    /// The new stream waits for the work that the old one has now, unless only one of them is being
+    /// captured. For multiplications that overlap, make a `Gemm` for each stream.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `stream` is on another GPU. The old stream is then kept.
+    pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
+        stream.require_gpu("grouped GEMM", self.stream.gpu())?;
+        // Asking the old stream fails if it is the legacy one, and the new one is being captured.
+        if stream.as_raw() != self.stream.as_raw()
+            && self.stream.capture_id().ok() == Some(stream.capture_id()?)
+        {
+            self.handover.record(&self.stream)?;
+            self.handover.block(stream)?;
+        }
+        stream.faults().add(&self.tensor_cores.fault);
+        self.stream = stream.clone();
+        Ok(())
     }
 
     /// Queues the product of each group of rows of `x` and the transpose of that group's weights.
@@ -117,15 +122,15 @@ impl Gemm {
     /// `x` holds rows of `k` elements, and `y` as many of `n`. Rows that belong to no group are
     /// neither read nor written. Each sum is rounded once.
     ///
-    /// With a [`Layout`] in device memory this never waits for the GPU. The first call with a
-    /// layout on the host starts cuBLAS, which may.
+    /// This does not wait for the GPU, except that the first call in FP8 loads its kernels, and the
+    /// first with a layout on the host starts cuBLAS.
     ///
     /// # Errors
     ///
     /// If a slice has the wrong length, is misaligned or is on another GPU; if the type or shape
-    /// is not one that [the layout allows](self); or if a layout on the host contradicts itself.
-    /// Then nothing is queued. Also if cuBLAS is needed and missing, or if [`check`](Self::check)
-    /// fails.
+    /// is not one that [the layout allows](self); if a layout on the host contradicts itself; or if
+    /// the call [cannot be captured](Self). Then nothing is queued. Also if cuBLAS is needed and
+    /// missing, or if [`check`](Self::check) fails.
     pub fn grouped<'a, T: Float>(
         &mut self,
         x: &GpuSlice<T>,
@@ -134,42 +139,122 @@ impl Gemm {
         y: &mut GpuSlice<T>,
     ) -> Result<()> {
         self.check()?;
-        let Layout(sizes) = layout.into();
-        let Weights { elements, groups, n, k } = weights;
-        let gpu = self.stream.gpu();
-        let (rows, alignment) = match sizes {
-            Sizes::Host(layout) => (layout.check(groups)?, size_of::<T>()),
-            Sizes::Device(layout) => {
-                let held = y.len().checked_div(n).or(x.len().checked_div(k)).unwrap_or(0);
-                (layout.check(gpu, groups)?.unwrap_or(held), kernel::ALIGNMENT)
-            }
+        let layout = match layout.into().0 {
+            Sizes::Host(layout) => return self.by_cublas(x, weights, layout, y),
+            Sizes::Device(layout) => layout,
         };
-        check_length("y", y.len(), &[("rows", rows), ("n", n)])?;
-        check_length("x", x.len(), &[("rows", rows), ("k", k)])?;
-        check_size("rows", rows)?;
-        for (name, slice) in [("x", x), ("weights", elements), ("y", y)] {
-            gpu.check(name, slice, alignment)?;
-        }
-
-        let operands = Operands { x, weights, y, rows };
-        match sizes {
-            Sizes::Device(layout) => self.tensor_cores.multiply(&self.stream, operands, layout),
-            Sizes::Host(layout) => match &mut self.cublas {
-                Some(cublas) => cublas.multiply(operands, layout),
-                none => none.insert(Cublas::new(&self.stream)?).multiply(operands, layout),
-            },
-        }
+        let rows = self.check_for_kernel(x, weights, layout, y)?;
+        let (x, epilogue) = (Input::Plain(x), Epilogue::default());
+        // SAFETY: all of it has just been checked.
+        unsafe { self.queue(&Product { x, weights, layout, rows, epilogue, y }) }
     }
 
-    /// Checks whether the GPU has found a wrong [`Layout`] in an earlier call on this stream. It
-    /// does not wait, so use it after waiting by other means, such as another library's.
-    /// [`Stream::synchronize`] and [`Stream::download`] make the same check.
+    /// Like [`grouped`](Self::grouped), for rows in FP8 as dispatch gives them: each 128 values of a
+    /// row, or fewer at its end, have one of `scales`. The weights may be plain or in FP8.
+    ///
+    /// # Errors
+    ///
+    /// As for [`grouped`](Self::grouped). The layout must be in device memory.
+    pub fn grouped_fp8<'a, T: Float>(
+        &mut self,
+        x: &GpuSlice<E4m3>,
+        scales: &GpuSlice<f32>,
+        weights: Weights<'_, T>,
+        layout: impl Into<Layout<'a>>,
+        y: &mut GpuSlice<T>,
+    ) -> Result<()> {
+        self.check()?;
+        let Sizes::Device(layout) = layout.into().0 else { return Err(cublas_lacks_fp8()) };
+        let rows = self.check_for_kernel(x, weights, layout, y)?;
+        let blocks = ("⌈k / 128⌉", weights.k.div_ceil(SCALE_BLOCK));
+        check_length("scales", scales.len(), &[("rows", rows), blocks])?;
+        self.stream.gpu().check("scales", scales, size_of::<f32>())?;
+        let (x, epilogue) = (Input::Fp8 { values: x, scales }, Epilogue::default());
+        // SAFETY: all of it has just been checked.
+        unsafe { self.queue(&Product { x, weights, layout, rows, epilogue, y }) }
+    }
+
+    /// Checks whether the GPU has found a wrong [`Layout`] in an earlier call, or in a graph's replay
+    /// of one. It does not wait, so use it after waiting by other means, such as another library's.
+    /// [`Stream::synchronize`] and [`Stream::download`] make the same check, on any stream that this
+    /// has used.
     ///
     /// # Errors
     /// `InvalidArgument`, naming the first wrong offset or count. A fault is reported once, and
     /// stands for all the calls that had run by then. The stream stays usable.
     pub fn check(&self) -> Result<()> {
-        self.stream.check()
+        self.stream.faults().check()
+    }
+
+    /// Loads the kernels for FP8, unless they have been.
+    pub(crate) fn load_fp8(&mut self) -> Result<()> {
+        self.tensor_cores.load_fp8(&self.stream).map(drop)
+    }
+
+    /// Queues a product on Tenon's kernels.
+    ///
+    /// # Safety
+    /// Its slices must lie on this GPU and have the lengths that `rows` and the weights' shape imply,
+    /// with matrices at multiples of [`ALIGNMENT`]. The kernels must take its type and shape, `rows`
+    /// must fit an `i32`, and the sources of gathered rows must be tokens.
+    pub(crate) unsafe fn queue<T: Float>(&mut self, product: &Product<'_, T>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.tensor_cores.multiply(&self.stream, product) }
+    }
+
+    /// Checks the operands of Tenon's kernels, and returns the number of rows.
+    fn check_for_kernel<X, T: Float>(
+        &self,
+        x: &GpuSlice<X>,
+        weights: Weights<'_, T>,
+        layout: OnDevice<'_>,
+        y: &GpuSlice<T>,
+    ) -> Result<usize> {
+        let held = y.len().checked_div(weights.n).or(x.len().checked_div(weights.k)).unwrap_or(0);
+        let rows = layout.check(self.stream.gpu(), weights.groups)?.unwrap_or(held);
+        self.check_matrices(x, weights, y, rows, ALIGNMENT)?;
+        kernel::check_shape(&weights, size_of::<X>() == size_of::<E4m3>()).map(|()| rows)
+    }
+
+    fn check_matrices<X, T: Float>(
+        &self,
+        x: &GpuSlice<X>,
+        weights: Weights<'_, T>,
+        y: &GpuSlice<T>,
+        rows: usize,
+        alignment: usize,
+    ) -> Result<()> {
+        check_length("y", y.len(), &[("rows", rows), ("n", weights.n)])?;
+        check_length("x", x.len(), &[("rows", rows), ("k", weights.k)])?;
+        check_size("rows", rows)?;
+        let gpu = self.stream.gpu();
+        gpu.check("x", x, alignment)?;
+        weights.check(gpu, "weights", alignment)?;
+        gpu.check("y", y, alignment)
+    }
+
+    fn by_cublas<T: Float>(
+        &mut self,
+        x: &GpuSlice<T>,
+        weights: Weights<'_, T>,
+        layout: cpu::Layout<'_>,
+        y: &mut GpuSlice<T>,
+    ) -> Result<()> {
+        if weights.is_fp8() {
+            return Err(cublas_lacks_fp8());
+        }
+        self.check_matrices(x, weights, y, layout.check(weights.groups)?, size_of::<T>())?;
+        // Every replay would have this call's sizes, whatever its tokens had picked.
+        self.stream.refuse_capture(
+            "a grouped GEMM with its layout on the host",
+            "put the offsets and counts in device memory",
+        )?;
+        let cublas = match &mut self.cublas {
+            Some(cublas) => cublas,
+            none => none.insert(Cublas::new(&self.stream)?),
+        };
+        cublas.set_stream(&self.stream)?;
+        cublas.multiply(x, weights, layout, y)
     }
 }
 
@@ -179,13 +264,8 @@ impl fmt::Debug for Gemm {
     }
 }
 
-/// Matrices on the stream's GPU, aligned for whoever multiplies them. `x` is `rows × k`, `y` is
-/// `rows × n`, and every size fits an `i32`.
-struct Operands<'a, T> {
-    x: &'a GpuSlice<T>,
-    weights: Weights<'a, T>,
-    y: &'a mut GpuSlice<T>,
-    rows: usize,
+fn cublas_lacks_fp8() -> Error {
+    invalid("FP8 takes a layout in device memory: upload the offsets and counts".into())
 }
 
 fn check_length(argument: &str, length: usize, shape: &[(&str, usize)]) -> Result<()> {

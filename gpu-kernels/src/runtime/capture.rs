@@ -102,7 +102,7 @@ impl Stream {
         self.refuse_capture(what, "make the same call once before the capture")
     }
 
-    pub(super) fn refuse_capture(&self, what: &str, remedy: &str) -> Result<()> {
+    pub(crate) fn refuse_capture(&self, what: &str, remedy: &str) -> Result<()> {
         match self.is_capturing()? {
             true => Err(invalid(format!("{what} cannot be captured in a CUDA graph; {remedy}"))),
             false => Ok(()),

@@ -1,59 +1,132 @@
 //! How a kernel tells the host of a bad argument that only the GPU ever sees, such as a wrong offset
 //! in device memory.
 //!
-//! A stream has one record, in mapped host memory. A kernel fills it only while it is empty, and
-//! the host empties it only after reading it. A stream runs one kernel at a time, so no two kernels
-//! write the record at once.
+//! Whoever launches such kernels owns a [`FaultRecord`], in mapped host memory. A kernel fills it only
+//! while it is empty, and the host empties it only after reading it. Each stream that the owner has
+//! used also checks the record whenever it is waited for. A stream holds none of the record's memory,
+//! so starting to watch one allocates nothing on the GPU, and dropping the stream waits for nothing.
 
+use std::io::Write;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tenon_transport_core::{Error, Result};
 
 use super::Pinned;
+use super::layout::Layout;
+use super::release::Deferred;
 use crate::Gpu;
 
 /// Turns the details that a kernel has recorded into an error.
 pub(crate) type Explain = fn([u64; 5]) -> Error;
 
-/// The record as kernels see it, such as `Fault` in `kernels/gemm.cu`.
+/// `FaultRecord` of `kernels/fault.cuh`.
 #[repr(C)]
 struct Words {
     found: AtomicU64,
     details: [AtomicU64; 5],
 }
 
-/// Holds the first fault that a stream's kernels have found, until it has been reported.
-#[derive(Debug)]
+pub(crate) const LAYOUT: Layout = layout!(Words as "tenon::FaultRecord" { found, details });
+
+/// Holds the first fault that its owner's kernels have found, until it has been reported.
 pub(crate) struct FaultRecord {
-    words: Pinned,
-    explain: Explain,
-    /// Held while the record is read and emptied, since threads may share a stream.
-    reading: Mutex<()>,
+    slot: Arc<Slot>,
+    address: u64,
+    _closer: Deferred<Closer>,
 }
 
 impl FaultRecord {
-    pub(super) fn new(gpu: &Gpu, explain: Explain) -> Result<Self> {
+    pub(crate) fn new(gpu: &Gpu, explain: Explain) -> Result<Self> {
         let words = Pinned::new(gpu, size_of::<Words>())?;
-        Ok(Self { words, explain, reading: Mutex::default() })
+        let address = words.address();
+        let slot = Arc::new(Slot(Mutex::new(State::Open(words, explain))));
+        Ok(Self { address, _closer: Deferred::new(Closer(gpu.clone(), slot.clone())), slot })
     }
 
     /// The address at which kernels see the record.
     pub(crate) fn address(&self) -> u64 {
-        self.words.address()
+        self.address
+    }
+}
+
+/// The records that one stream checks.
+#[derive(Debug, Default)]
+pub(crate) struct Watched(Mutex<Vec<Arc<Slot>>>);
+
+impl Watched {
+    pub(crate) fn add(&self, record: &FaultRecord) {
+        let mut slots = self.slots();
+        slots.retain(|slot| {
+            !Arc::ptr_eq(slot, &record.slot) && !matches!(*slot.lock(), State::Closed(None))
+        });
+        slots.push(record.slot.clone());
     }
 
-    /// Fails once for each fault that a kernel has recorded. It does not wait for the stream.
-    pub(super) fn take(&self) -> Result<()> {
-        let _reading = self.reading.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Fails once for each fault that a kernel has recorded. It does not wait.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.slots().iter().find_map(|slot| slot.lock().take()).map_or(Ok(()), Err)
+    }
+
+    fn slots(&self) -> MutexGuard<'_, Vec<Arc<Slot>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// What a record's owner shares with streams. The last to drop it prints a fault that nobody took.
+#[derive(Debug)]
+struct Slot(Mutex<State>);
+
+#[derive(Debug)]
+enum State {
+    Open(Pinned, Explain),
+    /// The owner has been dropped, and its kernels have finished.
+    Closed(Option<Error>),
+}
+
+impl Slot {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn take(&mut self) -> Option<Error> {
+        let (words, explain) = match self {
+            Self::Open(words, explain) => (words, explain),
+            Self::Closed(error) => return error.take(),
+        };
         // SAFETY: the bytes are aligned and initialised, and the host touches them only as atomics.
-        let words = unsafe { &*self.words.memory().as_ptr().cast::<Words>() };
-        if words.found.load(Acquire) == 0 {
-            return Ok(());
+        let words = unsafe { &*words.memory().as_ptr().cast::<Words>() };
+        (words.found.load(Acquire) != 0).then(|| {
+            let details = words.details.each_ref().map(|word| word.load(Relaxed));
+            words.found.store(0, Release);
+            explain(details)
+        })
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if let Some(error) = self.lock().take() {
+            // Unlike `eprintln!`, this cannot panic in a destructor.
+            let _ = writeln!(std::io::stderr(), "tenon: on a stream that was dropped: {error}");
         }
-        let details = words.details.each_ref().map(|word| word.load(Relaxed));
-        words.found.store(0, Release);
-        Err((self.explain)(details))
+    }
+}
+
+/// When dropped, waits for the kernels that may still fill a record, and frees its memory.
+struct Closer(Gpu, Arc<Slot>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        self.0.quiesce();
+        let mut state = self.1.lock();
+        let closed = State::Closed(state.take());
+        let words = std::mem::replace(&mut *state, closed);
+        // A free may wait, so it must not hold up a stream's check.
+        drop(state);
+        drop(words);
     }
 }

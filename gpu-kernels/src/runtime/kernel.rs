@@ -35,6 +35,11 @@ pub(crate) static HEADERS: &[KernelSource] = &[
     source!("ep_rows.cuh"),
     source!("ep_sums.cuh"),
     source!("ep_tokens.cuh"),
+    source!("e4m3.cuh"),
+    source!("fault.cuh"),
+    source!("gemm_epilogue.cuh"),
+    source!("gemm_pipeline.cuh"),
+    source!("gemm_tiles.cuh"),
     source!("ptx.cuh"),
     source!("types.cuh"),
 ];

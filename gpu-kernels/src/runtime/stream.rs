@@ -2,14 +2,13 @@
 //! waits for the stream, so that it never outlives the borrow of the host's slice.
 
 use std::ffi::c_void;
-use std::io::Write;
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use tenon_transport_core::Result;
 
-use super::fault::{Explain, FaultRecord};
+use super::fault::Watched;
 use super::gpu::Bound;
 use super::sys::cuda::{CU_STREAM_NON_BLOCKING, CUstream};
 use super::{Background, release};
@@ -39,7 +38,7 @@ struct Raw {
     gpu: Gpu,
     stream: CUstream,
     owned: bool,
-    fault: OnceLock<FaultRecord>,
+    faults: Watched,
 }
 
 // SAFETY: the driver lets any thread use a stream.
@@ -49,33 +48,12 @@ unsafe impl Sync for Raw {}
 
 impl Drop for Raw {
     fn drop(&mut self) {
-        if let Some(fault) = self.fault.take() {
-            report(&fault);
-            release::drop_with_next_free(Abandoned(self.gpu.clone(), fault));
-        }
         if self.owned
             && let Ok(_bound) = self.gpu.bind()
         {
             // SAFETY: nothing else has the stream. The driver finishes its work first.
             let _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
         }
-    }
-}
-
-/// The fault record of a stream that has been dropped, whose kernels may still be running.
-struct Abandoned(Gpu, FaultRecord);
-
-impl Drop for Abandoned {
-    fn drop(&mut self) {
-        self.0.quiesce();
-        report(&self.1);
-    }
-}
-
-fn report(fault: &FaultRecord) {
-    if let Err(error) = fault.take() {
-        // Unlike `eprintln!`, this cannot panic in a destructor.
-        let _ = writeln!(std::io::stderr(), "tenon: on a stream that was dropped: {error}");
     }
 }
 
@@ -128,7 +106,7 @@ impl Gpu {
 
 impl Stream {
     fn new(gpu: &Gpu, stream: CUstream, owned: bool) -> Self {
-        let raw = Raw { gpu: gpu.clone(), stream, owned, fault: OnceLock::new() };
+        let raw = Raw { gpu: gpu.clone(), stream, owned, faults: Watched::default() };
         Self { raw: Arc::new(raw), multiprocessors: gpu.multiprocessors() }
     }
 
@@ -208,22 +186,12 @@ impl Stream {
         // SAFETY: the stream is live.
         unsafe { call!(cuStreamSynchronize(self.as_raw())) }?;
         release::return_borrowed();
-        self.check()
+        self.faults().check()
     }
 
-    /// Fails if one of its kernels has found a fault since the last check. It does not wait.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.raw.fault.get().map_or(Ok(()), FaultRecord::take)
-    }
-
-    /// Where the stream's kernels record a bad argument. The first call allocates the record, and
-    /// its `explain` describes every fault from then on.
-    pub(crate) fn fault_record(&self, explain: Explain) -> Result<&FaultRecord> {
-        if let Some(fault) = self.raw.fault.get() {
-            return Ok(fault);
-        }
-        let fault = FaultRecord::new(self.gpu(), explain)?;
-        Ok(self.raw.fault.get_or_init(|| fault))
+    /// The records in which the stream's kernels report a bad argument.
+    pub(crate) fn faults(&self) -> &Watched {
+        &self.raw.faults
     }
 
     /// Allocates `len` elements, and queues setting them to zero.

@@ -13,6 +13,12 @@ inline double double_of(u64 bits) { return __builtin_bit_cast(double, bits); }
 
 inline float widen(float value) { return value; }
 inline float widen(bf16 value) { return float_of(u32(value.bits) << 16); }
+inline float widen(e4m3 value) {
+  int exponent = value.bits >> 3 & 15, mantissa = value.bits & 7;
+  if (exponent == 15 && mantissa == 7) return __builtin_nanf("");
+  float magnitude = (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / 512.0f;
+  return value.bits & 0x80 ? -magnitude : magnitude;
+}
 inline float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
 
 template <class T>

@@ -85,29 +85,38 @@ struct LoadMatrices {
   }
 };
 
-// The manual's "Matrix Fragments for mma.m16n8k16 with floating point type".
+inline void require_fp8() {
+  if (architecture() < 89) fault(ILLEGAL_INSTRUCTION, "an FP8 instruction before sm_89");
+}
+
+// The manual's "Matrix Fragments for mma.m16n8k16 with floating point type", and for `e4m3` its
+// "Matrix Fragments for mma.m16n8k32". They differ only in the elements that a register holds.
 template <class T>
 struct Mma {
+  static constexpr int PER_WORD = 4 / sizeof(T), DEPTH = 8 * PER_WORD;
   float* c;
   const tenon::u32* a;
   tenon::u32 b[2];
 
-  static float half(tenon::u32 pair, int which) {
-    return tenon::widen(T{tenon::u16(pair >> 16 * which)});
+  static float element(tenon::u32 word, int which) {
+    return tenon::widen(T{decltype(T::bits)(word >> 32 / PER_WORD * which)});
   }
 
   static void apply(Lanes<Mma> lanes) {
-    float a[16][16], b[16][8], product[16][8] = {};
+    if (sizeof(T) == 1) require_fp8();
+    float a[16][DEPTH], b[DEPTH][8], product[16][8] = {};
     for (int i = 0; i < tenon::WARP; i++) {
       int group = i / 4;
-      for (int e = 0; e < 2; e++) {
-        int k = i % 4 * 2 + e;
-        for (int r = 0; r < 4; r++) a[group + r % 2 * 8][k + r / 2 * 8] = half(lanes[i].a[r], e);
-        for (int r = 0; r < 2; r++) b[k + r * 8][group] = half(lanes[i].b[r], e);
+      for (int e = 0; e < PER_WORD; e++) {
+        int k = i % 4 * PER_WORD + e;
+        for (int r = 0; r < 4; r++) {
+          a[group + r % 2 * 8][k + r / 2 * DEPTH / 2] = element(lanes[i].a[r], e);
+        }
+        for (int r = 0; r < 2; r++) b[k + r * DEPTH / 2][group] = element(lanes[i].b[r], e);
       }
     }
     for (int m = 0; m < 16; m++) {
-      for (int k = 0; k < 16; k++) {
+      for (int k = 0; k < DEPTH; k++) {
         for (int n = 0; n < 8; n++) product[m][n] += a[m][k] * b[k][n];
       }
     }
@@ -121,6 +130,7 @@ struct Mma {
 
 namespace tenon {
 
+inline u32 architecture() { return stand_in::architecture(); }
 inline char* shared_memory() { return stand_in::current->shared; }
 
 // ---- Warps
@@ -135,7 +145,31 @@ inline u32 shuffle_up(u32 value, int delta) {
 }
 inline u32 ballot(bool vote) { return stand_in::across_warp(stand_in::Ballot{vote, 0}).result; }
 inline int popcount(u32 bits) { return __builtin_popcount(bits); }
+
+// ---- Numbers, beyond those of numbers.h
+
 inline float exponential(float value) { return __builtin_expf(value); }
+inline float complementary_error(float value) { return __builtin_erfcf(value); }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+inline u32 multiply_f16_pairs(u32 a, u32 b) {
+  auto product = [&](int shift) { return widen(f16{u16(a >> shift)}) * widen(f16{u16(b >> shift)}); };
+  return narrow_pair<f16>(product(0), product(16));
+}
+
+inline Bytes8 f16_of_e4m3(u32 four) {
+  stand_in::require_fp8();
+  auto value = [&](int i) { return widen(e4m3{u8(four >> 8 * i)}); };
+  return {{narrow_pair<f16>(value(0), value(1)), narrow_pair<f16>(value(2), value(3))}};
+}
+
+inline u32 pick_bytes(u32 low, u32 high, u32 places) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; i++) {
+    picked |= u32(u8((u64(high) << 32 | low) >> (places >> 4 * i & 7) * 8)) << 8 * i;
+  }
+  return picked;
+}
 
 // ---- Global memory
 
@@ -207,7 +241,17 @@ inline void copy_async16(void* to, const void* from, u32 valid) {
   stand_in::check_shared16(to);
   stand_in::check_global16(from);
   if (valid > 16) stand_in::fault(stand_in::ILLEGAL_INSTRUCTION, "a copy of over 16 bytes");
-  stand_in::start_copy(to, from, valid);
+  stand_in::start_copy(to, from, 16, valid);
+}
+
+inline void copy_async4(void* to, const void* from, u32 valid) {
+  stand_in::check_alignment(to, 4);
+  stand_in::check_alignment(from, 4);
+  if (!stand_in::is_shared(to) || stand_in::is_shared(from)) {
+    stand_in::fault(stand_in::ILLEGAL_ADDRESS, "a copy that is not from global to shared memory");
+  }
+  if (valid > 4) stand_in::fault(stand_in::ILLEGAL_INSTRUCTION, "a copy of over 4 bytes");
+  stand_in::start_copy(to, from, 4, valid);
 }
 
 inline void commit_copies() { stand_in::commit_copies(); }

@@ -40,12 +40,15 @@ void back_off();
 // store.
 void publish();
 
-// The 16 bytes at `to` are poisoned at once, and get their value at the wait that covers them.
-void start_copy(void* to, const void* from, unsigned valid);
+// The `size` bytes at `to` are poisoned at once, and get their value at the wait that covers them.
+void start_copy(void* to, const void* from, unsigned size, unsigned valid);
 void commit_copies();
 void await_copies(unsigned pending);
 
 unsigned long long now_ns();
+
+// The architecture that kernels take themselves to be compiled for, such as 90.
+unsigned architecture();
 
 // `cargo xtask cuda` exports one of these beside each kernel, as `entry_NAME`.
 struct Entry {

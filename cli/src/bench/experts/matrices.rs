@@ -108,6 +108,14 @@ impl<T: Float> Matrices<T> {
         }
     }
 
+    /// The values and the scales, if the weights are in FP8.
+    pub(in crate::bench) fn fp8(&self) -> Option<(&[E4m3], &[f32])> {
+        match &self.stored {
+            Stored::Fp8 { values, scales } => Some((values, scales)),
+            _ => None,
+        }
+    }
+
     /// One row of one matrix, dequantised.
     pub(in crate::bench) fn row(&self, group: usize, row: usize) -> Vec<f64> {
         let Shape { n, k, .. } = self.shape;

@@ -4,14 +4,15 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
-use tenon::gpu::Stream;
+use tenon::gemm::Format;
 use tenon::gpu::gemm::{Gemm, Layout, Weights};
-use tenon::{DType, Float};
+use tenon::gpu::{GpuBuffer, Stream};
+use tenon::{DType, E4m3, Float};
 
 use super::Args;
-use super::workload::{Sums, Workload};
+use super::workload::{Rows, Sums, Workload};
 use crate::bench::device::{BenchGpu, Timer};
-use crate::bench::experts::{Matrices, Shape};
+use crate::bench::experts::{Matrices, Shape, stored_bytes};
 
 /// The timed calls of a measurement.
 const CALLS: usize = 21;
@@ -23,40 +24,48 @@ const BEYOND_CACHE: usize = 256 << 20;
 /// Returns the number of wrong elements.
 pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
     ensure!(!args.options.packed, "--packed is for the CPU; a GPU reads weights as they lie");
-    ensure!(args.options.format()?.is_none(), "--format is for the CPU; a GPU takes --dtype alone");
+    let format = args.options.format()?;
+    if let Some(format) = format.filter(|&format| format != Format::Fp8) {
+        bail!("a GPU lacks {format} weights; use --format fp8, or --device cpu");
+    }
+    let has_fp8 = format.is_some() || args.fp8_rows;
     let kernel = match args.kernel.as_deref() {
+        Some("cublas") if has_fp8 => bail!("cuBLAS has no grouped GEMM in FP8; use --kernel tenon"),
         Some(name @ ("tenon" | "cublas")) => name,
         Some(name) => bail!("no kernel `{name}` runs on a GPU; try tenon, cublas"),
-        None if T::DTYPE == DType::F32 => "cublas",
+        None if T::DTYPE == DType::F32 && !has_fp8 => "cublas",
         None => "tenon",
     };
-    let shape @ Shape { groups, n, k } = args.shape()?;
+    let shape = args.shape()?;
     let gpu = BenchGpu::open(0)?;
     let stream = &gpu.stream;
     let mut gemm = Gemm::new(stream)?;
 
-    let matrices = Matrices::<T>::random("the weights", shape, None)?;
-    let w = matrices.plain().context("the weights are quantised")?;
+    let matrices = Matrices::<T>::random("the weights", shape, format)?;
+    let bytes = stored_bytes(matrices.weights()?);
     // No call may find its weights in the cache. So weights that would fit there are uploaded
     // several times, and calls use the copies in turn. `copy_gb_s` flushes the cache before the first.
-    let copies = BEYOND_CACHE.div_ceil(size_of_val(w)).min(WARM_UP + CALLS);
-    let copies = (0..gpu.timer.as_ref().map_or(1, |_| copies)).map(|_| stream.upload(w));
-    let copies = copies.collect::<Result<Vec<_>, _>>()?;
+    let copies = BEYOND_CACHE.div_ceil(bytes).min(WARM_UP + CALLS);
+    let copies = 0..gpu.timer.as_ref().map_or(1, |_| copies);
+    let copies = copies.map(|_| OnGpu::weights(stream, &matrices)).collect::<Result<Vec<_>>>()?;
 
-    let report = Report { args, gpu: &gpu, shape, kernel };
+    let report = Report { args, gpu: &gpu, shape, bytes, kernel };
     report.heading()?;
     let mut all_wrong = 0;
     for &m in &args.m {
-        let mut workload = Workload::<T>::new(shape, m)?;
-        let (x, mut y) = (stream.upload(&workload.x)?, stream.upload(&workload.y)?);
+        let mut workload = Workload::<T>::new(shape, m, args.fp8_rows)?;
+        let (x, mut y) = (OnGpu::rows(stream, &workload.x)?, stream.upload(&workload.y)?);
         let offsets = stream.upload(&workload.offsets)?;
         let layout = match kernel {
             "cublas" => tenon::gemm::Layout::contiguous(&workload.offsets).into(),
             _ => Layout::contiguous(&offsets),
         };
         let mut multiply = |call: usize| {
-            let weights = Weights::new(&copies[call % copies.len()], groups, n, k)?;
-            gemm.grouped(&x, weights, layout, &mut y)
+            let weights = copies[call % copies.len()].as_weights(shape)?;
+            match &x {
+                OnGpu::Plain(x) => gemm.grouped(x, weights, layout, &mut y),
+                OnGpu::Fp8(x, scales) => gemm.grouped_fp8(x, scales, weights, layout, &mut y),
+            }
         };
         let speed = match &gpu.timer {
             Some(timer) => Some(Speed {
@@ -66,11 +75,46 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
             None => multiply(0).map(|()| None)?,
         };
         workload.y = stream.download(&y)?;
-        let wrong = workload.count_wrong(&matrices, Sums::Truncated);
+        let sums = if format.is_some() && args.fp8_rows { Sums::Narrow } else { Sums::Truncated };
+        let wrong = workload.count_wrong(&matrices, sums);
         report.row(m, speed, wrong)?;
         all_wrong += wrong;
     }
     Ok(all_wrong)
+}
+
+/// Rows or weights in device memory.
+enum OnGpu<T> {
+    Plain(GpuBuffer<T>),
+    /// Values and their scales.
+    Fp8(GpuBuffer<E4m3>, GpuBuffer<f32>),
+}
+
+impl<T: Float> OnGpu<T> {
+    fn rows(stream: &Stream, rows: &Rows<T>) -> Result<Self> {
+        Ok(match rows {
+            Rows::Plain(x) => Self::Plain(stream.upload(x)?),
+            Rows::Fp8 { values, scales } => {
+                Self::Fp8(stream.upload(values)?, stream.upload(scales)?)
+            }
+        })
+    }
+
+    fn weights(stream: &Stream, matrices: &Matrices<T>) -> Result<Self> {
+        Ok(match matrices.fp8() {
+            Some((values, scales)) => Self::Fp8(stream.upload(values)?, stream.upload(scales)?),
+            None => {
+                Self::Plain(stream.upload(matrices.plain().context("a GPU lacks the format")?)?)
+            }
+        })
+    }
+
+    fn as_weights(&self, Shape { groups, n, k }: Shape) -> tenon::Result<Weights<'_, T>> {
+        match self {
+            Self::Plain(values) => Weights::new(values, groups, n, k),
+            Self::Fp8(values, scales) => Weights::fp8(values, scales, groups, n, k),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -109,32 +153,35 @@ struct Report<'a> {
     args: &'a Args,
     gpu: &'a BenchGpu,
     shape: Shape,
+    /// Of the weights, as they are stored.
+    bytes: usize,
     kernel: &'a str,
 }
 
 impl Report<'_> {
-    fn heading(&self) -> io::Result<()> {
-        let Self { args, gpu, shape: Shape { groups, n, k }, kernel } = *self;
+    fn heading(&self) -> Result<()> {
+        let Self { args, gpu, shape: Shape { groups, n, k }, kernel, .. } = *self;
         if args.options.json {
             return Ok(());
         }
-        let (dtype, name) = (args.options.dtype, gpu.name());
+        let (types, name) = (args.types()?, gpu.name());
         let note = if gpu.timer.is_none() { "; the driver is a stand-in, so no times" } else { "" };
         let [m, time, speed, read, share, ceiling, wrong] =
             ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "of a copy (GB/s)", "wrong"];
         writeln!(
             io::stdout(),
-            "# grouped-gemm of {dtype}: {groups} × {n} × {k}, {kernel} on {name}{note}\n\
+            "# grouped-gemm of {types}: {groups} × {n} × {k}, {kernel} on {name}{note}\n\
              #{m:>6} {time:>12} {speed:>9} {read:>15} {share:>6} {ceiling:>17} {wrong:>6}"
-        )
+        )?;
+        Ok(())
     }
 
-    fn row(&self, m: u32, speed: Option<Speed>, wrong: usize) -> io::Result<()> {
-        let Self { args, gpu, shape: Shape { groups, n, k }, kernel } = *self;
+    fn row(&self, m: u32, speed: Option<Speed>, wrong: usize) -> Result<()> {
+        let Self { args, gpu, shape: Shape { groups, n, k }, bytes, kernel } = *self;
         let time_us = speed.map(|speed| speed.seconds * 1e6);
         let billions_a_second = speed.map(|speed| (groups * n * k) as f64 / speed.seconds / 1e9);
         let gflop_s = billions_a_second.map(|rate| rate * 2.0 * f64::from(m));
-        let gb_s = billions_a_second.map(|rate| rate * args.options.dtype.size() as f64);
+        let gb_s = speed.map(|speed| bytes as f64 / speed.seconds / 1e9);
         let ceiling = speed.map(|speed| speed.copy_gb_s);
         let share = gb_s.zip(ceiling).map(|(gb_s, ceiling)| gb_s / ceiling);
         if args.options.json {
@@ -148,6 +195,8 @@ impl Report<'_> {
                 "n": n,
                 "k": k,
                 "dtype": args.options.dtype.to_string(),
+                "format": args.options.format()?.map(|format| format.to_string()),
+                "fp8_rows": args.fp8_rows,
                 "kernel": kernel,
                 "time_us": time_us,
                 "gflop_s": gflop_s,
@@ -156,7 +205,7 @@ impl Report<'_> {
                 "share": share,
                 "wrong": wrong,
             });
-            return writeln!(io::stdout(), "{row}");
+            return Ok(writeln!(io::stdout(), "{row}")?);
         }
         let [time_us, gflop_s, gb_s, ceiling] = [time_us, gflop_s, gb_s, ceiling]
             .map(|figure| figure.map_or("-".into(), |figure| format!("{figure:.1}")));
@@ -164,6 +213,7 @@ impl Report<'_> {
         writeln!(
             io::stdout(),
             "{m:>7} {time_us:>12} {gflop_s:>9} {gb_s:>15} {share:>6} {ceiling:>17} {wrong:>6}"
-        )
+        )?;
+        Ok(())
     }
 }

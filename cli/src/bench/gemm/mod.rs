@@ -52,6 +52,10 @@ pub(super) struct Args {
     #[arg(long, value_delimiter = ',', default_value = "1,16,128", value_parser = value_parser!(u32).range(1..))]
     m: Vec<u32>,
 
+    /// Rounds the rows to FP8 with a scale for each 128 values, as an FP8 dispatch gives them
+    #[arg(long)]
+    fp8_rows: bool,
+
     /// Where to multiply
     #[arg(long, default_value = "cpu")]
     device: Device,
@@ -84,6 +88,11 @@ impl Args {
             "--tp-size {ranks} does not divide the model's {experts} experts; choose one that does"
         );
         Ok(Shape { groups: (experts / ranks) as usize, n: n as usize, k: k as usize })
+    }
+
+    /// For the heading of a table, such as `bf16 with fp8 weights, rows in fp8`.
+    fn types(&self) -> Result<String> {
+        Ok(self.options.types()? + if self.fp8_rows { ", rows in fp8" } else { "" })
     }
 
     fn kernel<T: Float>(&self) -> Result<&'static Kernel> {
@@ -128,7 +137,7 @@ fn on_cpu<T: Float>(args: &Args) -> Result<usize> {
     let report = Report::new(args, shape, experts::stored_bytes(weights), kernel, &progress)?;
     let mut all_wrong = 0;
     for &m in &args.m {
-        let mut workload = Workload::new(shape, m)?;
+        let mut workload = Workload::new(shape, m, args.fp8_rows)?;
         let (_, seconds) = experts::median_call(&progress, |_| workload.multiply(weights))?;
         // The ceilings are measured again for each row count, because a shared machine's speed
         // changes from second to second.

@@ -31,7 +31,7 @@ impl<'a> Report<'a> {
         let kernel = kernel.name();
         if !args.options.json {
             let Shape { groups, n, k } = shape;
-            let (types, threads) = (args.options.types()?, describe_threads());
+            let (types, threads) = (args.types()?, describe_threads());
             let [m, time, speed, read, share, ceiling, wrong] =
                 ["m", "time (µs)", "GFLOP/s", "weights (GB/s)", "share", "of ceiling", "wrong"];
             writeln!(
@@ -62,6 +62,7 @@ impl<'a> Report<'a> {
                 "m": m,
                 "n": n,
                 "k": k,
+                "fp8_rows": args.fp8_rows,
                 "kernel": self.kernel,
                 "time_us": time_us,
                 "gflop_s": gflop_s,

@@ -36,7 +36,7 @@ const bool delays_stores = getenv("STAND_IN_DELAY_STORES");
 
 struct Copy {
   void* to;
-  unsigned group;
+  unsigned size, group;
   char bytes[16];
 };
 
@@ -402,11 +402,11 @@ void publish() {
   yield();
 }
 
-void start_copy(void* to, const void* from, unsigned valid) {
-  Copy copy{to, this_fiber().groups, {}};
+void start_copy(void* to, const void* from, unsigned size, unsigned valid) {
+  Copy copy{to, size, this_fiber().groups, {}};
   if (delayed) delayed->before_load(from, valid);
   memcpy(copy.bytes, from, valid);
-  memset(to, POISON, sizeof copy.bytes);
+  memset(to, POISON, size);
   this_fiber().copies.push_back(copy);
 }
 
@@ -416,9 +416,14 @@ void await_copies(unsigned pending) {
   Fiber& fiber = this_fiber();
   auto copy = fiber.copies.begin();
   for (; copy != fiber.copies.end() && copy->group + pending < fiber.groups; ++copy) {
-    memcpy(copy->to, copy->bytes, sizeof copy->bytes);
+    memcpy(copy->to, copy->bytes, copy->size);
   }
   fiber.copies.erase(fiber.copies.begin(), copy);
+}
+
+unsigned architecture() {
+  static const char* other = getenv("STAND_IN_ARCHITECTURE");
+  return other ? atoi(other) : CAPABILITY;
 }
 
 unsigned long long now_ns() {

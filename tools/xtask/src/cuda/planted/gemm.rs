@@ -12,7 +12,7 @@ const CUBLAS: Test =
 pub(super) const BUGS: &[Bug] = &[
     Bug {
         name: "missing-barrier",
-        file: "gemm.cu",
+        file: "gemm_pipeline.cuh",
         change: ["__syncthreads();\n    return ring", "return ring"],
         rebuild: "gemm.cu",
         modes: &[],
@@ -21,7 +21,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "wrong-wait-count",
-        file: "gemm.cu",
+        file: "gemm_pipeline.cuh",
         change: ["await_copies<2>()", "await_copies<3>()"],
         rebuild: "gemm.cu",
         modes: &[],
@@ -39,8 +39,8 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "read-overrun",
-        file: "gemm.cu",
-        change: ["i32(row) < rows ? 16 : 0", "rows ? 16 : 0"],
+        file: "gemm_pipeline.cuh",
+        change: ["is_inside ? 16 : 0", "16"],
         rebuild: "gemm.cu",
         modes: &[],
         test: LAYOUTS,

@@ -2,6 +2,13 @@
 //!
 //! Elements are small integers, so that every sum is exact in any order and results must be equal.
 
+#[path = "../stand_in/mod.rs"]
+mod stand_in;
+
+mod fp8;
+mod streams;
+
+use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs, thread};
@@ -29,6 +36,17 @@ impl<'a> Rows<'a> {
             Self::Contiguous(offsets) => cpu::Layout::contiguous(offsets),
             Self::Padded(offsets, counts) => cpu::Layout::padded(offsets, counts),
             Self::Masked(slab_rows, counts) => cpu::Layout::masked(slab_rows, counts),
+        }
+    }
+
+    fn on_device<R>(self, stream: &Stream, body: impl FnOnce(Layout<'_>) -> R) -> R {
+        let upload = |list| stream.upload::<u32>(list).unwrap();
+        match self {
+            Self::Contiguous(offsets) => body(Layout::contiguous(&upload(offsets))),
+            Self::Padded(offsets, counts) => {
+                body(Layout::padded(&upload(offsets), &upload(counts)))
+            }
+            Self::Masked(slab_rows, counts) => body(Layout::masked(slab_rows, &upload(counts))),
         }
     }
 }
@@ -61,15 +79,7 @@ impl<T: Float> Case<T> {
     }
 
     fn by_kernel(&mut self, rows: Rows<'_>) -> Result<()> {
-        let stream = self.stream.clone();
-        let upload = |list| stream.upload::<u32>(list).unwrap();
-        match rows {
-            Rows::Contiguous(offsets) => self.multiply(Layout::contiguous(&upload(offsets))),
-            Rows::Padded(offsets, counts) => {
-                self.multiply(Layout::padded(&upload(offsets), &upload(counts)))
-            }
-            Rows::Masked(slab, counts) => self.multiply(Layout::masked(slab, &upload(counts))),
-        }
+        rows.on_device(&self.stream.clone(), |layout| self.multiply(layout))
     }
 
     fn by_cublas(&mut self, rows: Rows<'_>) -> Result<()> {
@@ -110,18 +120,22 @@ fn assert_refused(result: Result<()>, words: &str) {
     assert!(error.to_string().contains(words), "{error}");
 }
 
-/// Whether this process has `folder` first on the loader's path. If not, runs the calling test in
-/// one that has.
+/// Whether this process has `folder` first on the loader's path, as for [`with_variable`].
 fn loading_from(folder: &Path) -> bool {
-    const MARK: &str = "LIBRARIES_ARE_REPLACED";
+    let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let path = env::join_paths([folder.to_owned()].into_iter().chain(env::split_paths(&inherited)));
+    with_variable("LD_LIBRARY_PATH", &path.unwrap())
+}
+
+/// Whether this process was started with the variable. If not, runs the calling test in one that is.
+fn with_variable(name: &str, value: &OsStr) -> bool {
+    const MARK: &str = "VARIABLE_IS_SET";
     if env::var_os(MARK).is_some() {
         return true;
     }
-    let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let path = env::join_paths([folder.to_owned()].into_iter().chain(env::split_paths(&inherited)));
     let mut test = Command::new(env::current_exe().unwrap());
     test.args([thread::current().name().unwrap(), "--exact", "--ignored"]);
-    let output = test.env("LD_LIBRARY_PATH", path.unwrap()).env(MARK, "1").output().unwrap();
+    let output = test.env(name, value).env(MARK, "1").output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
     false
@@ -161,6 +175,18 @@ fn pipelines_of_every_depth_run_on_from_one_tile_into_the_next() {
         case.gemm = case.gemm.max_shared_memory(kib << 10);
         case.by_kernel(Rows::Masked(40, &counts)).unwrap();
         case.assert_holds(Rows::Masked(40, &counts));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_few_blocks_claim_many_tiles_of_one_stage_each() {
+    let counts: Vec<_> = (0..30).map(|group| group % 4).collect();
+    for blocks in [1, 3] {
+        let mut case = Case::<f16>::new(30 * 3, [30, 8, 8]);
+        case.gemm.set_stream(&case.stream.limited_to(blocks).unwrap()).unwrap();
+        case.by_kernel(Rows::Masked(3, &counts)).unwrap();
+        case.assert_holds(Rows::Masked(3, &counts));
     }
 }
 
