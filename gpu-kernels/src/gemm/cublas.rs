@@ -5,6 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
 
 use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::{DType, Float, gemm as cpu};
@@ -12,10 +13,11 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Weights;
 use super::parameters::PLAIN;
-use crate::runtime::Library;
 use crate::runtime::layout::Layout;
+use crate::runtime::release::Deferred;
 use crate::runtime::sys::cublas::*;
-use crate::{GpuBuffer, GpuSlice, Kernel, Launch, Stream};
+use crate::runtime::{Background, Library};
+use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, Launch, Stream};
 
 /// The most products in a grouped call: their addresses must fit in a kernel's parameters.
 const BATCH: usize = 128;
@@ -32,6 +34,7 @@ macro_rules! cublas {
 
 pub(super) struct Cublas {
     handle: cublasHandle_t,
+    _loan: Deferred<Loan>,
     stream: Stream,
     /// Whether the library has the grouped call, which came with 12.5.
     has_grouped: bool,
@@ -73,14 +76,13 @@ pub(super) const TABLE: Layout = layout!(Table as "tenon::gemm::Table" { to, add
 
 impl Cublas {
     pub(super) fn new(stream: &Stream) -> Result<Self> {
-        Library::Cublas.require("cublasDestroy_v2")?;
+        Library::Cublas.require("cublasCreate_v2")?;
         let has_grouped = Library::Cublas.require("cublasGemmGroupedBatchedEx").is_ok();
         let write_table = stream.gpu().kernel(&PLAIN, "gemm_write_table")?;
         let table = stream.zeros(3 * BATCH)?;
-        let (bound, mut handle) = (stream.bind()?, null_mut());
-        // SAFETY: cuBLAS writes one handle, for the current context.
-        unsafe { cublas!(cublasCreate_v2(&mut handle)) }?;
-        let cublas = Self { handle, stream: stream.clone(), has_grouped, table, write_table };
+        let (bound, loan) = (stream.bind()?, Loan::new(stream.gpu())?);
+        let (handle, _loan, stream) = (loan.handle, Deferred::new(loan), stream.clone());
+        let cublas = Self { handle, _loan, stream, has_grouped, table, write_table };
         // SAFETY: the handle is live, and keeps the stream so.
         unsafe {
             cublas!(cublasSetStream_v2(handle, bound.raw()))?;
@@ -222,12 +224,39 @@ impl Cublas {
     }
 }
 
-impl Drop for Cublas {
-    fn drop(&mut self) {
-        if let Ok(_bound) = self.stream.gpu().bind() {
-            // SAFETY: nothing else has the handle, and cuBLAS waits for its work.
-            let _ = unsafe { cublas!(cublasDestroy_v2(self.handle)) };
+/// The use of a handle. Destroying one would wait for its whole GPU, which spoils any capture there.
+/// So a handle is never destroyed, and is lent again once its work has finished.
+struct Loan {
+    gpu: Gpu,
+    handle: cublasHandle_t,
+}
+
+// SAFETY: any thread may use a handle.
+unsafe impl Send for Loan {}
+
+/// The addresses of the handles that are not lent, each after the number of its GPU.
+static SPARE: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+
+impl Loan {
+    fn new(gpu: &Gpu) -> Result<Self> {
+        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = spare.extract_if(.., |(ordinal, _)| *ordinal == gpu.ordinal()).next();
+        drop(spare);
+        let mut handle = found.map_or(null_mut(), |(_, handle)| handle as cublasHandle_t);
+        if handle.is_null() {
+            let (_bound, _background) = (gpu.bind()?, Background::enter());
+            // SAFETY: cuBLAS writes one handle, for the current context.
+            unsafe { cublas!(cublasCreate_v2(&mut handle)) }?;
         }
+        Ok(Self { gpu: gpu.clone(), handle })
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.gpu.quiesce();
+        let spare = (self.gpu.ordinal(), self.handle as usize);
+        SPARE.lock().unwrap_or_else(PoisonError::into_inner).push(spare);
     }
 }
 

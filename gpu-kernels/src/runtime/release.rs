@@ -83,14 +83,9 @@ impl<T: Any + Send> Deferred<T> {
 
 impl<T: Any + Send> Drop for Deferred<T> {
     fn drop(&mut self) {
-        drop_with_next_free(self.0.take());
+        state().others.push(Box::new(self.0.take()));
         free_unless_postponed();
     }
-}
-
-/// Drops `thing`, whose drop waits for a GPU, at the next drop that has to wait anyway.
-pub(crate) fn drop_with_next_free(thing: impl Any + Send) {
-    state().others.push(Box::new(thing));
 }
 
 /// Postpones every free of this process while it lives.

@@ -33,7 +33,6 @@ table! {
     functions {
         cublasGetProperty(which: libraryPropertyType_t, value: *mut c_int);
         cublasCreate_v2(handle: *mut cublasHandle_t);
-        cublasDestroy_v2(handle: cublasHandle_t);
         cublasSetMathMode(handle: cublasHandle_t, mode: cublasMath_t);
         cublasSetStream_v2(handle: cublasHandle_t, stream: cudaStream_t);
         cublasGemmEx(
