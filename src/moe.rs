@@ -1,5 +1,6 @@
 //! A mixture-of-experts block on the CPU: a [`Router`] picks each token's [`Experts`], and a [`Layer`]
-//! runs them, in this process or over an [exchange](crate::ep::Exchange).
+//! runs them, in this process or over an [exchange](crate::ep::Exchange). `tenon::gpu::moe` has
+//! the same experts and layer for a GPU.
 //!
 //! ```
 //! use tenon::gemm::Weights;

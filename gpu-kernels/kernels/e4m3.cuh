@@ -9,7 +9,8 @@ namespace tenon {
 // Two `f16`, from the `e4m3` in the upper byte of each half of a word.
 TENON_INLINE u32 f16_pair_by_shifts(u32 bytes) {
   constexpr u32 BOTH = 0x00010001, F16_256 = 0x5c00;
-  // With its fields in the places of an `f16`'s, a number is 256 times too small, even if subnormal.
+  // With its fields in the places of an `f16`'s, a number is 256 times too small, even if
+  // subnormal.
   const u32 magnitudes = (bytes & 0x7f00 * BOTH) >> 1;
   // Only a NaN has all seven bits set. Adding one then carries into the exponent's top bit.
   const u32 nans = (magnitudes + 0x0080 * BOTH) & 0x4000 * BOTH;

@@ -11,7 +11,8 @@ struct FaultRecord {
   u64 found;
   u64 details[5];
 
-  // Keeps `what` unless an earlier fault has yet to be reported. One thread of a launch may call it.
+  // Keeps `what` unless an earlier fault has yet to be reported. One thread of a launch may call
+  // it.
   TENON_INLINE void report(const u64 (&what)[5]) {
     if (load_acquire(&found)) return;
 #pragma unroll

@@ -1,5 +1,5 @@
-// Turns the sums of a grouped GEMM's tile into elements of Y. For an expert, that includes its bias,
-// its activation and its gate, so `up`'s sums never leave the registers.
+// Turns the sums of a grouped GEMM's tile into elements of Y. For an expert, that includes its
+// bias, its activation and its gate, so `up`'s sums never leave the registers.
 
 #pragma once
 
@@ -67,7 +67,8 @@ __device__ __attribute__((noinline)) void store_expert(Output o, u32 group, u32 
 #pragma unroll
     for (u32 i = 0; i < 2; i++) {
       const float* four = &sums[4 * i];
-      rounded.words[i] = narrow_pair<T>(activate(o, four[0], four[1]), activate(o, four[2], four[3]));
+      const float first = activate(o, four[0], four[1]), second = activate(o, four[2], four[3]);
+      rounded.words[i] = narrow_pair<T>(first, second);
     }
     *reinterpret_cast<Bytes8*>(reinterpret_cast<T*>(o.y) + (u64(row) * o.n + column) / 2) = rounded;
     return;
@@ -79,8 +80,8 @@ __device__ __attribute__((noinline)) void store_expert(Output o, u32 group, u32 
   store_eight<T>(o, row, column, eight);
 }
 
-// Stores a warp's part of a tile. That is `Height` strips of 16 rows, which start `Apart` rows apart,
-// by `8 * Width` columns.
+// Stores a warp's part of a tile. That is `Height` strips of 16 rows, which start `Apart` rows
+// apart, by `8 * Width` columns.
 template <class T, u32 Apart, u32 Height, u32 Width>
 TENON_INLINE void store(const Output& o, Tile tile, u32 first_row, u32 first_column,
                         const float (&sums)[Height][Width][4]) {

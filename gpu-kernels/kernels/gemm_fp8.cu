@@ -33,7 +33,8 @@ struct Fragments {
 #pragma unroll
       for (u32 i = 0; i < O::DEPTH / 16; i++) {
         const u32 within = swizzled<2>(lane / 4, i % 4 * 2 + lane % 4 / 2) + lane % 2 * 8;
-        set(i, *reinterpret_cast<const Bytes8*>(lines + i / 4 * O::TILE_ROWS * LINE_BYTES + within));
+        const char* half = lines + i / 4 * O::TILE_ROWS * LINE_BYTES;
+        set(i, *reinterpret_cast<const Bytes8*>(half + within));
       }
     } else {
 #pragma unroll
@@ -120,13 +121,16 @@ TENON_INLINE void multiply_strip(float (&sums)[4][4], const char* stage, u32 row
   for (u32 i = 0; i < upper.WORDS; i += 2) {
     const u32 x[4] = {upper.words[i], lower.words[i], upper.words[i + 1], lower.words[i + 1]};
 #pragma unroll
-    for (u32 j = 0; j < 4; j++) mma<typename O::As>(partial[j], x, w[j].words[i], w[j].words[i + 1]);
+    for (u32 j = 0; j < 4; j++) {
+      mma<typename O::As>(partial[j], x, w[j].words[i], w[j].words[i + 1]);
+    }
   }
 
   const float* x_scales = reinterpret_cast<const float*>(stage + SCALES_AT) + row;
+  const u32 own_row = threadIdx.x % WARP / 4;
 #pragma unroll
   for (u32 i = 0; i < 4; i++) {
-    const float x_scale = sizeof(typename O::X) == 1 ? x_scales[i / 2 * 8 + threadIdx.x % WARP / 4] : 1;
+    const float x_scale = sizeof(typename O::X) == 1 ? x_scales[i / 2 * 8 + own_row] : 1;
     const float scale = x_scale * w_scales[i % 2];
 #pragma unroll
     for (u32 j = 0; j < 4; j++) sums[j][i] = multiply_add(partial[j][i], scale, sums[j][i]);
@@ -163,8 +167,9 @@ TENON_INLINE void run(const Parameters& p) {
 
 template <class T>
 TENON_INLINE void run_both(const Parameters& p) {
-  // On sm_90 and sm_100 the assembler turns `mma<e4m3>` into conversions and `mma<f16>`, and then adds
-  // each result to its sum separately. Widening here does the same work without those additions.
+  // On sm_90 and sm_100 the assembler turns `mma<e4m3>` into conversions and `mma<f16>`, and then
+  // adds each result to its sum separately. Widening here does the same work without those
+  // additions.
   if (architecture() == 89 || architecture() >= 120) {
     run<Operands<e4m3, e4m3, e4m3>, WeightScales, T>(p);
   } else {

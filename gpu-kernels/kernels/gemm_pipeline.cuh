@@ -1,8 +1,8 @@
 // Brings the operands of a grouped GEMM's tiles into shared memory.
 //
 // A *stage* is 128 bytes of each of a tile's rows of W, and as many elements of each of its rows of
-// X. A block's copies run a few stages ahead of its arithmetic, and on into the next tile, so memory
-// never idles: with four stages, 96 KiB of weights are on their way at any time.
+// X. A block's copies run a few stages ahead of its arithmetic, and on into the next tile, so
+// memory never idles: with four stages, 96 KiB of weights are on their way at any time.
 
 #pragma once
 
@@ -50,7 +50,8 @@ template <class O>
 class Pipeline {
   using X = typename O::X;
   using W = typename O::W;
-  // A thread's rows of X. If they are fewer than the steps, the later steps fetch their second lines.
+  // A thread's rows of X. If they are fewer than the steps, the later steps fetch their second
+  // lines.
   static constexpr u32 X_ROWS = O::TILE_ROWS / 32;
 
  public:
@@ -172,7 +173,9 @@ TENON_INLINE void each_tile(const Parameters& p, Multiply multiply) {
   char* ring = shared_memory() + sizeof(Claims);
   if (schedule.start(reinterpret_cast<u32*>(ring))) {
     Pipeline<O> pipeline(p, schedule, ring);
-    for (u32 turn = 0; schedule.tile(turn).rows > 0; turn++) multiply(schedule.tile(turn), pipeline);
+    for (u32 turn = 0; schedule.tile(turn).rows > 0; turn++) {
+      multiply(schedule.tile(turn), pipeline);
+    }
     await_copies<0>();
   }
   schedule.finish();

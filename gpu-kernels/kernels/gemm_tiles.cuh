@@ -4,7 +4,8 @@
 // multiprocessor. It starts with the tile that has its number, and claims each further one from a
 // counter, so a block that starts late or has taller tiles leaves more of them to the others.
 //
-// Offsets and counts are read once. If any is wrong the launch computes nothing, and tells the host.
+// Offsets and counts are read once. If any is wrong the launch computes nothing, and tells the
+// host.
 
 #pragma once
 
@@ -104,8 +105,8 @@ class Schedule {
     }
     __syncthreads();
     if (claims.total == 0) return false;
-    // Uses the fewest blocks that finish in the same number of rounds. Two rounds of 120 blocks keep
-    // memory busy to the end, where a last round of a few blocks could not.
+    // Uses the fewest blocks that finish in the same number of rounds. Two rounds of 120 blocks
+    // keep memory busy to the end, where a last round of a few blocks could not.
     const u32 blocks = divide_up(claims.total, divide_up(claims.total, gridDim.x));
     if (blockIdx.x >= blocks) return false;
     if (own == 0) claims.blocks = blocks;

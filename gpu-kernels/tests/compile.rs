@@ -44,7 +44,9 @@ fn every_kernel_compiles_with_no_spills() {
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
 fn the_grouped_gemm_compiles_with_no_spills_for_tensor_cores_that_take_fp8() {
-    for (name, text) in SOURCES.into_iter().filter(|(name, _)| name.starts_with("gemm")) {
+    for (name, text) in
+        SOURCES.into_iter().filter(|(name, _)| name.starts_with("gemm") || *name == "experts.cu")
+    {
         for architecture in [89, 120] {
             compile(&KernelSource::new(name, text), architecture, &NO_SPILLS)
                 .unwrap_or_else(|error| panic!("{error}"));

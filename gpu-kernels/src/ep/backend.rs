@@ -84,14 +84,7 @@ impl Backend<Stream> for GpuBackend {
 
     fn set_space(&mut self, stream: &Stream) -> Result<()> {
         stream.require_gpu("exchange", self.stream.gpu())?;
-        // No event can order work that is in a graph with work that is not. The old stream's query
-        // fails only if it is the legacy one and a stream that it waits for is being captured.
-        if stream.as_raw() != self.stream.as_raw()
-            && self.stream.capture_id().ok() == Some(stream.capture_id()?)
-        {
-            self.handover.record(&self.stream)?;
-            self.handover.block(stream)?;
-        }
+        self.handover.hand_over(&self.stream, stream)?;
         self.stream = stream.clone();
         Ok(())
     }

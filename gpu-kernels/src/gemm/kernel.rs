@@ -4,12 +4,12 @@
 use tenon_cpu_kernels::{DType, Float};
 use tenon_transport_core::Result;
 
+use super::counters::Counters;
 use super::parameters::{FP8, Output, PLAIN, Parameters, ScaleType};
 use super::product::{Epilogue, Input, Product};
 use super::{Weights, fault, invalid};
-use crate::runtime::Event;
 use crate::runtime::fault::FaultRecord;
-use crate::{GpuBuffer, GpuSlice, Kernel, Launch, Stream};
+use crate::{GpuSlice, Kernel, Launch, Stream};
 
 /// The kernels move this many bytes at a time, so every row must start at a multiple.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -23,19 +23,13 @@ const TILE_COLUMNS: usize = 256;
 const CLAIMS_BYTES: usize = 256;
 const STAGE_BYTES: usize = (128 + TILE_COLUMNS) * 128 + 128 * size_of::<f32>();
 
-/// Launches that run at once must not claim their tiles from the same counter. Eager launches are in
-/// order, so they share the first. Each captured one takes the next of so many others, since its
-/// graph may be replayed on any stream.
-const CAPTURED_COUNTERS: usize = 8191;
-
 pub(super) struct TensorCores {
     /// For `bf16` and `f16`.
     plain: [Kernel; 2],
     /// The same with FP8 rows, FP8 weights, and both. They are loaded when first needed.
     fp8: Option<[[Kernel; 2]; 3]>,
     stages: usize,
-    counters: GpuBuffer<u64>,
-    captured_launches: usize,
+    counters: Counters,
     pub(super) fault: FaultRecord,
 }
 
@@ -43,15 +37,11 @@ impl TensorCores {
     pub(super) fn load(stream: &Stream) -> Result<Self> {
         let gpu = stream.gpu();
         let plain = [gpu.kernel(&PLAIN, "gemm_bf16")?, gpu.kernel(&PLAIN, "gemm_f16")?];
-        let (counters, cleared) = (stream.zeros(1 + CAPTURED_COUNTERS)?, Event::new(gpu)?);
-        // The first launch may be a graph's, on a stream that does not wait for this one.
-        cleared.record(stream).and_then(|()| cleared.synchronize())?;
         Ok(Self {
             plain,
             fp8: None,
             stages: stages(gpu.shared_memory()? as usize),
-            counters,
-            captured_launches: 0,
+            counters: Counters::new(stream)?,
             fault: FaultRecord::new(gpu, fault::explain)?,
         })
     }
@@ -98,7 +88,8 @@ impl TensorCores {
             threads: THREADS,
             shared_bytes: (CLAIMS_BYTES + self.stages * STAGE_BYTES) as u32,
         };
-        let mut parameters = self.parameters(product, stream.is_capturing()?);
+        let counter = self.counters.take(stream)?;
+        let mut parameters = self.parameters(product, counter);
         let kernels = match (product.x.is_fp8(), product.weights.is_fp8()) {
             (false, false) => &self.plain,
             (true, false) => &self.load_fp8(stream)?[0],
@@ -118,7 +109,7 @@ impl TensorCores {
     }
 
     /// The parameters of a launch, but for its groups.
-    fn parameters<T>(&mut self, product: &Product<'_, T>, is_captured: bool) -> Parameters {
+    fn parameters<T>(&self, product: &Product<'_, T>, counter: u64) -> Parameters {
         let Product { x, weights, layout, rows, epilogue, y } = product;
         let Epilogue { bias, gate, activation, alpha, limit } = *epilogue;
         let (x, x_scales, sources) = match x {
@@ -137,8 +128,6 @@ impl TensorCores {
             0 => [y.address(); 3],
             _ => [x, weights.values.address(), x_scales],
         };
-        self.captured_launches += usize::from(is_captured);
-        let counter = if is_captured { 1 + self.captured_launches % CAPTURED_COUNTERS } else { 0 };
         let (y, bias, n) = (y.address(), bias.map_or(0, GpuSlice::address), weights.n as u32);
         Parameters {
             x,
@@ -148,7 +137,7 @@ impl TensorCores {
             sources,
             offsets: layout.offsets.map_or(0, GpuSlice::address),
             counts: layout.counts.map_or(0, GpuSlice::address),
-            counter: self.counters.address() + (counter * size_of::<u64>()) as u64,
+            counter,
             fault: self.fault.address(),
             output: Output { y, bias, n, gate, activation, alpha, limit },
             slab_rows: layout.slab_rows as u32,

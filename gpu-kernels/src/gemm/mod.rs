@@ -26,6 +26,7 @@
 //! # Ok::<(), tenon::Error>(())
 //! ```
 
+mod counters;
 mod cublas;
 mod fault;
 mod kernel;
@@ -105,13 +106,7 @@ impl Gemm {
     /// `InvalidArgument` if `stream` is on another GPU. The old stream is then kept.
     pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
         stream.require_gpu("grouped GEMM", self.stream.gpu())?;
-        // Asking the old stream fails if it is the legacy one, and the new one is being captured.
-        if stream.as_raw() != self.stream.as_raw()
-            && self.stream.capture_id().ok() == Some(stream.capture_id()?)
-        {
-            self.handover.record(&self.stream)?;
-            self.handover.block(stream)?;
-        }
+        self.handover.hand_over(&self.stream, stream)?;
         stream.faults().add(&self.tensor_cores.fault);
         self.stream = stream.clone();
         Ok(())

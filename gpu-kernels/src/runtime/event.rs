@@ -72,6 +72,18 @@ impl Event {
         unsafe { call!(cuStreamWaitEvent(stream.as_raw(), self.event, 0)) }
     }
 
+    /// Has `to` wait for the work that `from` has now, unless they are the same stream. It also does
+    /// nothing if only one is being captured, since no event can order a graph's work with other work.
+    pub(crate) fn hand_over(&self, from: &Stream, to: &Stream) -> Result<()> {
+        // Asking `from` fails only if it is the legacy stream, and a stream that it waits for is being
+        // captured.
+        if from.as_raw() != to.as_raw() && from.capture_id().ok() == Some(to.capture_id()?) {
+            self.record(from)?;
+            self.block(to)?;
+        }
+        Ok(())
+    }
+
     /// Whether the event is done. It does not wait.
     pub(crate) fn is_done(&self) -> Result<bool> {
         let (_bound, _background) = (self.gpu.bind()?, Background::enter());

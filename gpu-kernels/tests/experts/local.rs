@@ -6,8 +6,9 @@ use tenon::moe::{self, Activation, Gate};
 use tenon::{DType, ErrorKind, Float, Result, bf16, f16};
 
 use crate::common::assert_error;
+use crate::common::processes::{Job, as_rank};
 use crate::model::{Batch, Model, Twin, capture, new_stream};
-use crate::stand_in::Counters;
+use crate::stand_in::{Counters, largest_grid};
 
 const GATES: [Gate; 3] = [Gate::Halves, Gate::Interleaved, Gate::None];
 
@@ -217,4 +218,38 @@ fn on_the_stand_in_memory_of_the_second_gpu_is_refused() {
     );
     let elsewhere = Model::new(&other, 0, [3, 16, 16], Gate::Halves);
     assert_refused(batch.forward(&mut layer, &elsewhere), "`up` is on GPU 1");
+}
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask cuda`"]
+fn on_the_stand_in_no_kernel_has_more_blocks_than_the_cap_on_multiprocessors() {
+    let stream = new_stream();
+    let model = Model::<bf16>::new(&stream, 0, [3, 128, 8], Gate::Halves);
+    let (mut layer, mut batch) =
+        (Layer::new(&stream).unwrap(), Batch::new(&stream, [200, 128], 1, 3));
+    assert_eq!(
+        largest_grid(|| batch.check(&mut layer, &model, "no cap")),
+        stream.multiprocessors()
+    );
+    layer.set_stream(&stream.limited_to(2).unwrap()).unwrap();
+    batch.draw(1);
+    assert_eq!(largest_grid(|| batch.check(&mut layer, &model, "a cap")), 2);
+}
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask cuda`"]
+fn on_the_stand_in_outgrown_memory_is_freed_unless_a_graph_has_it() {
+    // It needs a process of its own, since another test's capture would postpone the frees.
+    let Some(_world) = as_rank() else {
+        return Job::start(1, "", |_| String::new()).expect_success(0..1);
+    };
+    let (mut layer, model, mut batch) = small_case();
+    let stream = batch.stream.clone();
+    batch.forward(&mut layer, &model).unwrap();
+    let _graph = capture(&stream, || batch.forward(&mut layer, &model));
+    let [captured, eager] = [20, 80].map(|tokens| {
+        let mut larger = Batch::new(&stream, [tokens, 16], 2, 3);
+        Counters::on_this_thread(|| larger.forward(&mut layer, &model).unwrap()).frees
+    });
+    assert!(captured == 0 && eager > 0, "{captured} and {eager} frees");
 }

@@ -1,4 +1,4 @@
-//! Bugs in the grouped GEMM.
+//! Bugs in the grouped GEMM and the expert layer.
 
 use super::{Bug, Test, WRONG_RESULT};
 
@@ -8,6 +8,23 @@ const LAYOUTS: Test =
     Test { part: "gemm", name: "the_kernel_agrees_with_the_cpu_in_every_layout_and_type" };
 const CUBLAS: Test =
     Test { part: "gemm", name: "cublas_agrees_with_the_cpu_in_every_layout_and_type" };
+const CLAIMS: Test = Test { part: "gemm", name: "a_few_blocks_claim_many_tiles_of_one_stage_each" };
+const REPLAYS: Test = Test {
+    part: "gemm",
+    name: "streams::each_replay_reads_the_layout_anew_and_finds_all_its_tiles",
+};
+const FP8_BLOCKS: Test = Test {
+    part: "gemm",
+    name: "fp8::each_block_has_its_own_scale_on_both_sides_of_every_edge_of_a_tile",
+};
+const SM_80: Test =
+    Test { part: "gemm", name: "fp8::on_the_stand_in_sm_80_needs_no_fp8_instruction" };
+const GATES: Test =
+    Test { part: "experts", name: "local::results_are_the_cpus_with_every_gate_and_format" };
+const ACTIVATIONS: Test =
+    Test { part: "experts", name: "local::every_activation_is_the_cpus_to_the_last_place" };
+const SORT: Test =
+    Test { part: "experts", name: "local::picks_and_experts_may_outnumber_the_threads_of_a_block" };
 
 pub(super) const BUGS: &[Bug] = &[
     Bug {
@@ -54,5 +71,68 @@ pub(super) const BUGS: &[Bug] = &[
         modes: &[],
         test: CUBLAS,
         symptom: "cuBLAS: a matrix or pointer array is misaligned",
+    },
+    Bug {
+        name: "tile-counter-not-cleared",
+        file: "gemm_tiles.cuh",
+        change: ["*p.counter = 0;", ""],
+        rebuild: "gemm.cu",
+        modes: &[],
+        test: REPLAYS,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "tile-read-before-its-claim",
+        file: "gemm_tiles.cuh",
+        change: ["__syncthreads();\n    describe(claims.index);", "describe(claims.index);"],
+        rebuild: "gemm.cu",
+        modes: &[],
+        test: CLAIMS,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "fp8-stale-row-scale",
+        file: "gemm_pipeline.cuh",
+        change: ["scales + depth / SCALE_BLOCK", "scales"],
+        rebuild: "gemm_fp8.cu",
+        modes: &[],
+        test: FP8_BLOCKS,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "fp8-scale-of-the-gate",
+        file: "gemm_fp8.cu",
+        change: ["o.weight_row(column + odd)", "o.weight_row(column)"],
+        rebuild: "gemm_fp8.cu",
+        modes: &[],
+        test: GATES,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "fp8-nan-becomes-a-number",
+        file: "e4m3.cuh",
+        change: ["| nans | magnitudes", "| (nans & 0) | magnitudes"],
+        rebuild: "gemm_fp8.cu",
+        modes: &[],
+        test: SM_80,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "experts-gate-not-clamped",
+        file: "gemm_epilogue.cuh",
+        change: ["x = at_most(x, o.limit);", ""],
+        rebuild: "gemm.cu",
+        modes: &[],
+        test: ACTIVATIONS,
+        symptom: "on the CPU",
+    },
+    Bug {
+        name: "experts-sort-skips-a-warp",
+        file: "experts.cu",
+        change: ["i < warp; i++", "i + 1 < warp; i++"],
+        rebuild: "experts.cu",
+        modes: &[],
+        test: SORT,
+        symptom: "offsets must not decrease",
     },
 ];
