@@ -2,6 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 use fastrand::Rng;
+use tenon_transport_core::Error;
 
 use super::*;
 use crate::gemm::code::Code;
