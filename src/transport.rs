@@ -8,11 +8,11 @@
 //! | Wrap a built-in one | Its module here, or [`Registry::open`](crate::Registry::open) |
 //! | Build it on sockets | [`net`] |
 //! | Build it on RDMA | `verbs`, with the feature `ibverbs` on Linux |
-//! | Let kernels send over it | [`rma`] |
+//! | Let kernels send over it | [`rma`] and [`fifo`] |
 
 pub use tenon_transport_core::{
     Allocate, Buffer, Device, DeviceInfo, Key, Lend, Memory, Pair, PairId, Put, Register, Settings,
-    Share, Sleep, keys, net, parse, rma,
+    Share, Sleep, fifo, keys, net, parse, rma,
 };
 #[cfg(all(feature = "ibgda", target_os = "linux"))]
 #[doc(inline)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::device::{Compute, Resident, ResidentMut};
+use crate::device::{DeviceStream, Resident, ResidentMut};
 use crate::executor::Span;
 
 /// A buffer that an operation can read: any `AsRef<[T]>`, or a GPU's memory [`On`] a stream.
@@ -17,15 +17,16 @@ pub trait Output<T>: sealed::Output<T> {}
 /// A GPU's memory, and the stream on which it is used. `stream.on(buffer)` makes one.
 ///
 /// An operation touches the memory only once the stream has run all that was queued on it before
-/// the operation started. When the operation is complete, so is all its work on the GPU.
+/// the operation started. When one that was run or started is complete, so is all its work on the
+/// GPU. One that is [enqueued](crate::Group::enqueue) is itself work on the stream.
 pub struct On<B> {
     buffer: B,
-    stream: Arc<dyn Compute>,
+    stream: Arc<dyn DeviceStream>,
 }
 
 /// Pairs a GPU's `buffer` with the stream on which it is used. A back end offers this to its users as
 /// `stream.on(buffer)`.
-pub fn on_stream<B>(buffer: B, stream: Arc<dyn Compute>) -> On<B> {
+pub fn on_stream<B>(buffer: B, stream: Arc<dyn DeviceStream>) -> On<B> {
     On { buffer, stream }
 }
 
@@ -43,12 +44,12 @@ impl<B: fmt::Debug> fmt::Debug for On<B> {
 }
 
 mod sealed {
-    use super::{Arc, Compute, Span};
+    use super::{Arc, DeviceStream, Span};
 
     pub trait Input<T> {
         fn span(this: &Self) -> Span;
 
-        fn stream(_: &Self) -> Option<Arc<dyn Compute>> {
+        fn stream(_: &Self) -> Option<Arc<dyn DeviceStream>> {
             None
         }
     }
@@ -56,7 +57,7 @@ mod sealed {
     pub trait Output<T> {
         fn span(this: &mut Self) -> Span;
 
-        fn stream(_: &Self) -> Option<Arc<dyn Compute>> {
+        fn stream(_: &Self) -> Option<Arc<dyn DeviceStream>> {
             None
         }
     }
@@ -87,7 +88,7 @@ impl<T: Pod, B: Resident<Element = T>> sealed::Input<T> for On<B> {
         Span::at(address, len * size_of::<T>())
     }
 
-    fn stream(this: &Self) -> Option<Arc<dyn Compute>> {
+    fn stream(this: &Self) -> Option<Arc<dyn DeviceStream>> {
         Some(this.stream.clone())
     }
 }
@@ -97,7 +98,7 @@ impl<T: Pod, B: ResidentMut<Element = T>> sealed::Output<T> for On<B> {
         <Self as sealed::Input<T>>::span(this)
     }
 
-    fn stream(this: &Self) -> Option<Arc<dyn Compute>> {
+    fn stream(this: &Self) -> Option<Arc<dyn DeviceStream>> {
         Some(this.stream.clone())
     }
 }

@@ -6,13 +6,14 @@
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tenon_engine::{Finished, Pending, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use crate::device::DeviceTask;
+use crate::device::Executor;
 use crate::executor::{Pinned, Received, Transfer};
 
 /// An operation that goes on while the caller computes, and then gives its buffers back: by
@@ -44,6 +45,8 @@ struct Tracker {
     state: State,
     timeout: Duration,
     received: Option<Received>,
+    /// What a call on a GPU runs on, while it is in flight. It is dropped after `state`.
+    executor: Option<Arc<dyn Executor>>,
 }
 
 enum State {
@@ -53,9 +56,13 @@ enum State {
 }
 
 impl Tracker {
-    fn new(pending: Result<Pending>, timeout: Duration) -> Self {
+    fn new(
+        pending: Result<Pending>,
+        timeout: Duration,
+        executor: Option<Arc<dyn Executor>>,
+    ) -> Self {
         let state = pending.map_or_else(|error| State::Over(Err(error)), State::InFlight);
-        Self { state, timeout, received: None }
+        Self { state, timeout, received: None, executor }
     }
 
     fn wait(&mut self, limit: Duration) -> Result<bool> {
@@ -91,7 +98,7 @@ impl Tracker {
             if !pending.withdraw() {
                 return false;
             }
-            self.state = State::Over(Ok(()));
+            (self.state, self.executor) = (State::Over(Ok(())), None);
         }
         true
     }
@@ -106,7 +113,8 @@ impl Tracker {
                 step(pending).map_err(|error| pending.attribute(error))?
         {
             self.received = received_by(&*task);
-            self.state = State::Over(result);
+            drop(task);
+            (self.state, self.executor) = (State::Over(result), None);
         }
         match &self.state {
             State::InFlight(_) => Ok(false),
@@ -116,8 +124,13 @@ impl Tracker {
 }
 
 impl<B: Send + 'static> Request<B> {
-    pub(crate) fn new(buffers: Pinned<B>, pending: Result<Pending>, timeout: Duration) -> Self {
-        Self { tracker: Tracker::new(pending, timeout), buffers: Some(buffers) }
+    pub(crate) fn new(
+        buffers: Pinned<B>,
+        pending: Result<Pending>,
+        timeout: Duration,
+        executor: Option<Arc<dyn Executor>>,
+    ) -> Self {
+        Self { tracker: Tracker::new(pending, timeout, executor), buffers: Some(buffers) }
     }
 
     /// Waits for at most the group's timeout, and returns the buffers.
@@ -197,10 +210,9 @@ impl<B: Send + 'static> RequestExt<B> for Request<B> {
 
 /// What `task` got, if it was a receive.
 pub(crate) fn received_by(task: &dyn Task) -> Option<Received> {
-    let task = task as &dyn Any;
-    match task.downcast_ref::<Transfer>() {
+    match (task as &dyn Any).downcast_ref::<Transfer>() {
         Some(transfer) => transfer.received,
-        None => task.downcast_ref::<DeviceTask>()?.received(),
+        None => task.received_on_accelerator().map(|(source, count)| Received { source, count }),
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Activity {
     pub(crate) received: bool,
     /// It raised a signal of its own before it had seen any.
     pub(crate) signalled_first: bool,
+    /// Peers count on it from now on.
+    pub(crate) commits: bool,
 }
 
 impl Activity {

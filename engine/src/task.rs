@@ -23,7 +23,7 @@ use crate::wire::{Call, Stamp};
 /// A device may reach a transfer's bytes with no further call. So from posting until the transfer
 /// is complete, or the task has been handed back, [`source`](Self::source) and
 /// [`target`](Self::target) must keep giving the same bytes, nothing else may write to either, and
-/// nothing else may read a target. The same goes for [`device_bytes`](Self::device_bytes).
+/// nothing else may read a target.
 pub unsafe trait Task: Any + Send {
     /// Posts the transfers that can start now, and returns whether none is left to post. The task
     /// is complete once that holds and its transfers have completed. The engine calls this when the
@@ -62,11 +62,9 @@ pub unsafe trait Task: Any + Send {
         None
     }
 
-    /// The bytes of a transfer that lie in an accelerator's registered memory. The engine only
-    /// looks their address up, and never asks for them as a source or a target. A receive that
-    /// gives some must be met by [`Io::put`].
-    fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
-        let _ = transfer;
+    /// The sender, as a member of the group, and the number of elements of a message that the task has received
+    /// into an accelerator's memory.
+    fn received_on_accelerator(&self) -> Option<(usize, usize)> {
         None
     }
 
@@ -93,8 +91,6 @@ pub unsafe trait Task: Any + Send {
 pub(crate) struct Post {
     /// Whether it is a send, and not a receive.
     pub(crate) sends: bool,
-    /// Whether the bytes are an accelerator's. Such a send waits for a CTS, however small it is.
-    pub(crate) is_on_device: bool,
     /// A world rank; `None` receives from any.
     pub(crate) peer: Option<usize>,
     pub(crate) transfer: usize,
@@ -120,18 +116,7 @@ impl Io<'_> {
     #[inline]
     pub fn send(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
         let peer = Some(self.group.world_rank(to)?);
-        self.posts.push(Post { sends: true, is_on_device: false, peer, transfer, tag, len });
-        Ok(())
-    }
-
-    /// Like [`send`](Self::send) for the bytes of [`Task::device_bytes`]. They are never sent
-    /// eagerly or copied: the card writes them to the receiver's memory once its CTS has come.
-    ///
-    /// # Errors
-    /// `InvalidArgument` if the group has no rank `to`.
-    pub fn put(&mut self, transfer: usize, to: usize, tag: u64, len: usize) -> Result<()> {
-        let peer = Some(self.group.world_rank(to)?);
-        self.posts.push(Post { sends: true, is_on_device: true, peer, transfer, tag, len });
+        self.posts.push(Post { sends: true, peer, transfer, tag, len });
         Ok(())
     }
 
@@ -149,7 +134,7 @@ impl Io<'_> {
         len: usize,
     ) -> Result<()> {
         let peer = from.map(|from| self.group.world_rank(from)).transpose()?;
-        self.posts.push(Post { sends: false, is_on_device: false, peer, transfer, tag, len });
+        self.posts.push(Post { sends: false, peer, transfer, tag, len });
         Ok(())
     }
 
@@ -164,6 +149,26 @@ impl Io<'_> {
     pub fn poll_later(&mut self) {
         self.activity.polls = true;
         self.activity.cannot_wake = true;
+    }
+
+    /// Notes that peers count on the task though it has sent them nothing, so that it cannot be
+    /// withdrawn, and leaving the job waits for it.
+    pub fn commit(&mut self) {
+        self.activity.commits = true;
+    }
+
+    /// Notes that the task waits for the member `rank` other than through a transfer, so that a
+    /// timeout names that rank.
+    ///
+    /// # Errors
+    /// If that rank is gone, and all that it sent has been read.
+    pub fn wait_for(&mut self, rank: usize) -> Result<()> {
+        self.activity.wait_for(self.group.world_rank(rank)?, self.connections).map(drop)
+    }
+
+    /// The group rank of the world rank `peer`, if that is a member.
+    pub fn member(&self, peer: usize) -> Option<usize> {
+        self.group.members.iter().position(|&member| member == peer)
     }
 
     /// A `Mismatch` error which says that the member `rank` did `theirs`, but this rank did `mine`.

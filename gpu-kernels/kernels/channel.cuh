@@ -4,13 +4,14 @@
 // only grows, and whoever sees its value also sees all that its writer put before. Ranks are the
 // group's. An argument out of bounds fails the channel, and no wait outlasts that or the deadline.
 //
-// A peer's window is either mapped into this GPU, or *remote*: reached over a network, through the
-// RMA channel of `rma.cuh`. An RMA channel orders writes only within one of its queues. So a signal
-// to a remote peer is written on every queue, to one word for each, and its value is the least of
-// those words.
+// A peer is reached by one of three routes: stores to its window, the RMA channel of `rma.cuh`, or
+// the engine's proxy, through `fifo.cuh`. An RMA channel orders writes only within one of its queues.
+// So a signal by that route is written on every queue, to one word for each, and its value is the
+// least of those words.
 
 #pragma once
 
+#include "fifo.cuh"
 #include "rma.cuh"
 #include "ptx.cuh"
 
@@ -30,13 +31,17 @@ struct Status {
 };
 
 struct Peer {
+  enum Route : u32 { BY_STORES, BY_RMA, BY_PROXY };
+
+  // Its window, and where this rank's signals to it start. Both are null unless it is BY_STORES.
   char* window;
-  // Where this rank's signals to it start.
   u64* signals;
+  // Where its puts land on this rank, and where its signals start.
+  char* own_window;
+  const u64* own_signals;
   // Whether kernels may store to its window.
-  u64 mapped;
-  // Whether it is reached through the RMA channel, in which case both addresses are null.
-  u64 remote;
+  u32 mapped;
+  Route route;
 };
 
 struct Channel {
@@ -51,10 +56,11 @@ struct Channel {
   u64* block;
   u64 stride;
   // The RMA channel's queues to each peer, or 1 with no RMA channel. A signal has one word for each
-  // queue, and a mapped writer uses only the first.
+  // queue, and a writer by another route uses only the first.
   u64 queues;
-  // Null if no peer is remote.
+  // Each is null if no peer takes its route.
   const rma::State* rma_state;
+  const fifo::State* proxy;
   // Not zero once the channel has failed.
   u64* broken;
   Status* status;
@@ -92,7 +98,10 @@ TENON_INLINE bool is_rank(const Channel& channel, int rank) {
 TENON_INLINE char* window(const Channel& channel) { return channel.peers[channel.rank].window; }
 
 // This rank's window as `peer` knows it: where that rank's puts land, and where puts to it are read.
-TENON_INLINE char* window(const Channel& channel, int peer) { return window(channel); }
+// It is `window(channel)` for every peer, except in the channels of Tenon's own kernels.
+TENON_INLINE char* window(const Channel& channel, int peer) {
+  return channel.peers[peer].own_window;
+}
 
 // The window of `rank` if this GPU may store to it, and otherwise null. A signal covers such stores
 // as it covers puts.
@@ -138,7 +147,14 @@ TENON_INLINE bool post_rma(const Channel& channel, int to, Send send) {
   return false;
 }
 
-// A put to a remote peer. Stripes of the peer's window are assigned to the queues round-robin. That
+// The same for the proxy. It cannot fail by itself, since the engine fails the group instead.
+template <class Send>
+TENON_INLINE bool post_proxy(const Channel& channel, int to, Send send) {
+  SpinWait keep_waiting{channel, STALLED, u64(to), 0, 0};
+  return !failed(channel) && send(*channel.proxy, keep_waiting);
+}
+
+// A put by the RMA channel. Stripes of the peer's window are assigned to the queues round-robin. That
 // spreads a large put over all queues, and keeps two puts to the same bytes on one queue, and so in
 // order. Each thread of the warp sends different stripes.
 TENON_INLINE void put_stripes(const Channel& channel, int to, u64 offset, u64 source, u64 bytes) {
@@ -165,8 +181,16 @@ TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u6
     return fail(channel, BAD_PUT, to, offset > source ? offset : source, bytes);
   }
   __syncwarp();
-  if (channel.peers[to].remote) {
+  if (channel.peers[to].route == Peer::BY_RMA) {
     put_stripes(channel, to, offset, source, bytes);
+    return __syncwarp();
+  }
+  if (channel.peers[to].route == Peer::BY_PROXY) {
+    if (threadIdx.x % WARP == 0 && bytes > 0) {
+      post_proxy(channel, to, [&](const fifo::State& state, SpinWait& keep_waiting) {
+        return fifo::put(state, to, 0, offset, source, bytes, keep_waiting);
+      });
+    }
     return __syncwarp();
   }
   const char* from = window(channel) + source;
@@ -194,13 +218,18 @@ TENON_INLINE void signal(const Channel& channel, int to, int number, u64 value) 
     return fail(channel, BAD_SIGNAL, to, number, 0);
   }
   const u64 word = number * channel.queues;
-  if (channel.peers[to].remote) {
+  if (channel.peers[to].route == Peer::BY_RMA) {
     post_rma(channel, to, [&](const rma::State& state, SpinWait& keep_waiting) {
       for (int queue = 0; queue < int(channel.queues); queue++) {
         const u64 offset = (channel.rank * channel.stride + word + queue) * sizeof(u64);
         if (!rma::write(state, to, queue, offset, value, keep_waiting)) return false;
       }
       return true;
+    });
+  } else if (channel.peers[to].route == Peer::BY_PROXY) {
+    post_proxy(channel, to, [&](const fifo::State& state, SpinWait& keep_waiting) {
+      const u64 offset = (channel.rank * channel.stride + word) * sizeof(u64);
+      return fifo::write(state, to, 0, offset, value, keep_waiting);
     });
   } else if (!failed(channel)) {
     store_release(&channel.peers[to].signals[word], value);
@@ -214,6 +243,19 @@ TENON_INLINE void put_signal(const Channel& channel, int to, u64 offset, u64 sou
   if (threadIdx.x % WARP == 0) signal(channel, to, number, value);
 }
 
+// The present value of the signal `number` from `from`, both of which must exist. One thread calls
+// it, and then sees what `wait` would let it.
+TENON_INLINE u64 read_signal(const Channel& channel, int from, int number) {
+  const u64* words = channel.peers[from].own_signals + number * channel.queues;
+  const int queues = channel.peers[from].route == Peer::BY_RMA ? channel.queues : 1;
+  u64 least = load_acquire(words);
+  for (int queue = 1; queue < queues; queue++) {
+    const u64 word = load_acquire(words + queue);
+    least = word < least ? word : least;
+  }
+  return least;
+}
+
 // Waits until the signal `number` from `from` is at least `value`. One thread calls it. Returns
 // false if the channel has failed instead, as it does at the deadline.
 TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
@@ -222,17 +264,11 @@ TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
     fail(channel, BAD_SIGNAL, from, number, 0);
     return false;
   }
-  const u64* words = &channel.block[from * channel.stride + number * channel.queues];
-  const int queues = channel.peers[from].remote ? channel.queues : 1;
   SpinWait keep_waiting{channel, TIMED_OUT, u64(from), u64(number), value};
   do {
-    u64 least = load_acquire(words);
-    for (int queue = 1; queue < queues; queue++) {
-      const u64 word = load_acquire(words + queue);
-      least = word < least ? word : least;
-    }
-    if (seen) *seen = least;
-    if (least >= value) return true;
+    const u64 now = read_signal(channel, from, number);
+    if (seen) *seen = now;
+    if (now >= value) return true;
   } while (keep_waiting());
   return false;
 }
@@ -240,6 +276,12 @@ TENON_INLINE bool wait(const Channel& channel, int from, int number, u64 value,
 // Waits until the sources of earlier puts may be changed. One thread calls it. Returns false if
 // the channel has failed.
 TENON_INLINE bool flush(const Channel& channel) {
+  if (channel.proxy) {
+    const auto flush_proxy = [](const fifo::State& state, SpinWait& keep_waiting) {
+      return fifo::flush(state, keep_waiting);
+    };
+    if (!post_proxy(channel, -1, flush_proxy)) return false;
+  }
   // Over mapped memory, a put has read its source by the time that it returns.
   if (!channel.rma_state) return !failed(channel);
   return post_rma(channel, -1, [](const rma::State& state, SpinWait& keep_waiting) {

@@ -1,4 +1,4 @@
-// The kernels that the host runs on a channel with remote peers: a self-test of the RMA channel
+// The kernels that the host runs on a channel whose kernels start RDMA writes: a self-test of the RMA channel
 // when the channel is made, and a flush when it is dropped.
 
 #include "channel.cuh"
@@ -21,7 +21,7 @@ TENON_INLINE u64 pattern(u64 from, u64 to, u64 queue, u64 word) {
   return (from << 40 | to << 16 | queue << 5 | word << 1 | 1) * 0x9e3779b97f4a7c15;
 }
 
-// Writes to every remote peer on every queue, and checks what each peer has written. It runs as one
+// Writes to every such peer on every queue, and checks what each peer has written. It runs as one
 // block.
 extern "C" __global__ void __launch_bounds__(256, 1) rma_self_test(SelfTest test) {
   Channel channel = *test.channel;
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rma_self_test(SelfTest test
   const int me = channel.rank, queues = channel.queues, count = channel.ranks * queues;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     const int peer = i / queues, queue = i % queues;
-    if (!channel.peers[peer].remote) continue;
+    if (channel.peers[peer].route != Peer::BY_RMA) continue;
     const u64 source = test.slots + (count + i) * WORDS;
     const u64 target = test.slots + (me * queues + queue) * WORDS, last = WORDS - 1;
     for (u64 k = 0; k < last; k++) channel.block[source + k] = pattern(me, peer, queue, k);
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rma_self_test(SelfTest test
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     const int peer = i / queues, queue = i % queues;
-    if (!channel.peers[peer].remote) continue;
+    if (channel.peers[peer].route != Peer::BY_RMA) continue;
     const u64* slot = channel.block + test.slots + i * WORDS;
     SpinWait keep_waiting{channel, TIMED_OUT, u64(peer), u64(queue), 0};
     while (load_acquire(slot + WORDS - 1) == 0 && keep_waiting()) {}

@@ -8,7 +8,7 @@
 //! | `ep` | Expert-parallel dispatch and combine, as kernels on a channel |
 //! | [`gemm`] | Grouped matrix multiplication |
 //! | [`moe`] | The expert layer, on that and `ep` |
-//! | `collective` | The copies and reductions with which the CPU runs a collective on GPU memory |
+//! | `collective` | Collectives, sends and receives, as kernels on a channel |
 //!
 //! The kernels' CUDA sources are in `gpu-kernels/kernels`. They are embedded as text, and NVRTC,
 //! NVIDIA's run-time compiler, compiles them when they are first needed.

@@ -100,8 +100,32 @@ fn near_ranks_are_mapped_and_far_ones_are_reached_by_their_transport() {
         return Job::start(3, "", settings).expect_success(0..3);
     };
     let (gpu, channel) = flood(&mut world, 2, [20_000, 2, 10_000]);
-    let due = if network() == "ibgda" { [0b011, 0b011, 0b100][world.rank()] } else { 0b111 };
+    let due = match network().as_str() {
+        // Staging puts every rank's window in pinned memory.
+        "tcp" => 1 << world.rank(),
+        _ => [0b011, 0b011, 0b100][world.rank()],
+    };
     assert_eq!(run(&gpu, &channel, "list_the_mapped", 0, 0), due);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn stress_of_puts_between_hosts_fills_the_proxys_fifo() {
+    let Some((mut world, _)) = as_rank() else {
+        let settings = |rank| format!("transport={} node=node-{rank}", network());
+        return Job::start(3, "", settings).expect_success(0..3);
+    };
+    flood(&mut world, 4, [100 * 48, 2, 48]);
+    let (gpu, mut channel) = open(&mut world, 1 << 20);
+    let stream = gpu.stream().unwrap();
+    // A rank may drop its end as soon as its kernel has ended.
+    if world.rank() == 0 {
+        stream.write(channel.window_mut(), &vec![7; 1 << 20]).unwrap();
+        run(&gpu, &channel, "put_to_the_other", 1 << 20, 0);
+    } else if world.rank() == 1 {
+        assert_eq!(run(&gpu, &channel, "await_the_other", 0, 0), 1);
+        assert!(stream.download(channel.window()).unwrap() == vec![7; 1 << 20]);
+    }
 }
 
 #[test]

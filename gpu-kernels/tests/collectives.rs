@@ -6,11 +6,10 @@ mod common;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use common::processes::{Job, as_rank, await_release, report, status};
+use common::processes::{Job, as_rank, await_release, report};
 use common::reference::{Case, Place, TINY, check_each_kind, check_in};
 use common::{assert_blames, assert_error, with};
 use fastrand::Rng;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tenon::{
     Algorithm, Config, DevicePath, Element, ErrorKind, Group, Op, Operation, Reduction, Registry,
     Result, bf16, f16,
@@ -46,6 +45,13 @@ fn by_both_paths() {
 #[derive(Clone, Copy)]
 struct Device<'a>(&'a Stream);
 
+impl Device<'_> {
+    /// Whether the ranks are threads of the test itself, which cannot enqueue on one GPU.
+    fn is_on_threads(self) -> bool {
+        std::env::var_os("JOB_ARGUMENT").is_none()
+    }
+}
+
 impl Place for Device<'_> {
     fn call(
         self,
@@ -57,8 +63,14 @@ impl Place for Device<'_> {
         let Self(stream) = self;
         let (mut buffer, input) =
             (stream.upload(&buffer)?, input.map(|input| stream.upload(&input)).transpose()?);
-        case.run(world, stream.on(&mut buffer), input.as_ref().map(|input| stream.on(input)))?;
-        stream.download(&buffer)
+        // Ranks mix the two forms, and the multiprocessors that they take.
+        let mut rng = Rng::with_seed((buffer.len() << 8 | world.rank()) as u64);
+        let enqueues = rng.bool() && !self.is_on_threads();
+        let stream = stream.limited_to(rng.u32(1..8))?;
+        let input = input.as_ref().map(|input| stream.on(input));
+        case.make(world, enqueues, stream.on(&mut buffer), input)?;
+        let buffer = stream.download(&buffer)?;
+        world.check().map(|()| buffer)
     }
 }
 
@@ -112,8 +124,10 @@ fn every_collective_matches_the_reference_by_every_algorithm() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn calls_of_many_chunks_match_the_reference() {
-    let Some((mut world, _)) = as_rank() else { return start(3, 2, "").expect_success(0..3) };
+fn calls_of_many_slices_match_the_reference() {
+    let Some((mut world, _)) = as_rank() else {
+        return [2, 3].into_iter().for_each(|together| start(3, together, "").expect_success(0..3));
+    };
     check_each_kind(Device(&stream()), &mut world, 7, 1 << 20);
 }
 
@@ -134,7 +148,7 @@ fn cards_put_device_memory_if_both_can_register_it_and_else_it_is_staged() {
     by(Network::new(1).with_puts(), DevicePath::Staged, "");
     // A simulated card cannot reach a real GPU.
     if is_emulated() {
-        // Every one of these messages is small enough to go eagerly, were it in the host's memory.
+        // Every one of these puts is short enough to be copied, were it in the host's memory.
         for settings in ["", "frame_size=40 segment_size=256"] {
             // SAFETY: the stand-in's device memory is a mapping of the host's.
             let put =
@@ -185,12 +199,15 @@ fn reductions_have_the_bits_of_the_hosts() {
         return;
     };
     let stream = stream();
-    // The host's own choice would use the shared scratch, and so reduce in another order.
-    world.set_algorithm(Some(Algorithm::Ring));
     macro_rules! compare {
         ($($type:ty)*) => { $(compare_with_the_host::<$type>(&mut world, &stream, 3 * 48 + 5);)* };
     }
+    world.set_algorithm(Some(Algorithm::Ring));
     compare!(f32 f64 f16 bf16 i8 i16 i32 i64 u8 u16 u32 u64);
+    for algorithm in [None, Some(Algorithm::DirectSplit)] {
+        world.set_algorithm(algorithm);
+        compare!(f32 bf16 i64);
+    }
 }
 
 #[test]
@@ -273,7 +290,7 @@ fn messages_match_by_tag_and_in_order_with_no_collective_before_them() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn overlapped_collectives_share_the_slots_and_the_scratch_memory() {
+fn overlapped_collectives_take_turns_at_the_rings_and_the_scratch_memory() {
     let Some((mut world, _)) = as_rank() else {
         return start(3, 2, "deterministic=on").expect_success(0..3);
     };
@@ -399,18 +416,6 @@ fn bad_input_is_named_and_leaves_the_gpu_usable() {
         assert_error(&error, ErrorKind::InvalidArgument, words);
         warm_up(&mut world, &stream);
     };
-    // Filling a real GPU would fail the other tests. The stand-in's memory is this process's.
-    // It comes first, while no dropped group has left a block to spare.
-    if is_emulated() {
-        refuse(&["allocating 16777216 bytes", "out of memory"], &|group| {
-            let (buffer, usual) = (on_gpu(3), getrlimit(Resource::As));
-            let current = Some((status("VmSize:") as u64 + 4096) << 10);
-            setrlimit(Resource::As, Rlimit { current, ..usual }).unwrap();
-            let result = group.run(Operation::all_reduce(buffer, Op::Sum));
-            setrlimit(Resource::As, usual).unwrap();
-            result
-        });
-    }
     refuse(&["`output` has 4 elements", "needs 3"], &|group| {
         group.run(Operation::all_gather(on_gpu(4)).input(on_gpu(3)))
     });
@@ -432,6 +437,26 @@ fn bad_input_is_named_and_leaves_the_gpu_usable() {
             group.run(Operation::all_gather(on_gpu(3)).input(other.on(&elsewhere)))
         });
     }
+}
+
+#[test]
+#[ignore = "needs the stand-in's small GPU; run `cargo xtask cuda`"]
+fn on_the_stand_in_a_rank_with_no_memory_for_the_rings_is_named_on_all() {
+    let Some((mut world, _)) = as_rank() else {
+        let program = |_| {
+            let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+            command.env("STAND_IN_MIB", "32");
+            command
+        };
+        return Job::start_with(2, "", |_| String::new(), program).expect_success(0..2);
+    };
+    let (stream, mut group) = (stream(), world.duplicate().unwrap());
+    let hoard = stream.zeros::<u8>(world.rank() * (31 << 20)).unwrap();
+    let error =
+        group.run(Operation::all_reduce(stream.on(stream.zeros::<f32>(3).unwrap()), Op::Sum));
+    assert_error(&error.unwrap_err(), ErrorKind::InvalidArgument, &["rank 1", "out of memory"]);
+    drop(hoard);
+    warm_up(&mut world, &stream);
 }
 
 #[test]

@@ -16,7 +16,7 @@ macro_rules! sources {
 const SOURCES: [(&str, &str); 11] = sources! {
     "gemm_fp8.cu" "experts.cu"
     "ep_ll_send.cu" "ep_ll_receive.cu"
-    "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "reduce.cu"
+    "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "collective.cu"
 };
 
 #[test]
@@ -73,6 +73,7 @@ fn every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
         KernelSource::new("ep_chunks.cu", include_str!("../kernels/ep_chunks.cu")),
         KernelSource::new("ep_ll_send.cu", include_str!("../kernels/ep_ll_send.cu")),
         KernelSource::new("channel_rma.cu", include_str!("../kernels/channel_rma.cu")),
+        KernelSource::new("collective.cu", include_str!("../kernels/collective.cu")),
     ];
     for (name, headers) in RMA_HEADERS {
         for source in senders.map(|source| with_headers(source, headers)) {

@@ -14,6 +14,9 @@ use crate::SHARED_SLOT_BYTES;
 const MAX_SHARED_RANKS: usize = 32;
 /// Below this many bytes, the number of hops matters more than the bytes on each.
 const SMALL: usize = 64 << 10;
+/// The most bytes that a GPU reduces in one shot: the message's size times the number of ranks. It
+/// is where vLLM changes to two shots on 4 and on 8 GPUs.
+const ONE_SHOT: usize = 2 << 20;
 
 /// An algorithm for collectives. Each implements only some of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -129,9 +132,48 @@ pub trait AlgorithmExt: Sized {
         cluster: &Cluster,
         preferred: Option<Self>,
     ) -> (Self, &'static str);
+
+    /// Like [`choose`](Self::choose), for a call on GPUs. There the direct algorithms need one node
+    /// and not shared memory, and are for collectives in which all ranks send even blocks.
+    fn choose_on_gpu(
+        workload: &Workload,
+        cluster: &Cluster,
+        preferred: Option<Self>,
+    ) -> (Self, &'static str);
 }
 
 impl AlgorithmExt for Algorithm {
+    fn choose_on_gpu(
+        workload: &Workload,
+        cluster: &Cluster,
+        preferred: Option<Self>,
+    ) -> (Self, &'static str) {
+        let Workload { collective, bytes, uneven, .. } = *workload;
+        let is_direct = cluster.nodes().len() == 1
+            && (2..=MAX_SHARED_RANKS).contains(&cluster.size())
+            && matches!(collective, AllReduce | AllGather | ReduceScatter | AllToAll)
+            && !uneven;
+        let preferred = preferred.filter(|&algorithm| match algorithm {
+            Direct => is_direct,
+            DirectSplit => is_direct && collective == AllReduce,
+            other => other.fits(workload, cluster),
+        });
+        match preferred {
+            Some(preferred) => (preferred, "the `algorithm` setting asks for it"),
+            None if !is_direct => {
+                // A GPU waits without a CPU, so it does not matter whether those are few.
+                Self::choose(workload, &cluster.clone().sharing_memory(false).crowded(false), None)
+            }
+            None if collective == AllReduce
+                && cluster.size() > 2
+                && bytes > ONE_SHOT / cluster.size() =>
+            {
+                (DirectSplit, "the GPUs are on one node, and each should reduce only its part")
+            }
+            None => (Direct, "the GPUs are on one node"),
+        }
+    }
+
     fn fits(self, workload: &Workload, cluster: &Cluster) -> bool {
         let &Workload { collective, element_size, uneven, ordered, partials, .. } = workload;
         let size = cluster.size();

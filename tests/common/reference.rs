@@ -148,6 +148,17 @@ impl Case {
         buffer: impl Output<u32>,
         input: Option<impl Input<u32>>,
     ) -> tenon::Result<()> {
+        self.make(world, false, buffer, input)
+    }
+
+    /// Makes the call, by `enqueue` or else by `run`.
+    pub(crate) fn make(
+        &self,
+        world: &mut Group,
+        enqueues: bool,
+        buffer: impl Output<u32>,
+        input: Option<impl Input<u32>>,
+    ) -> tenon::Result<()> {
         let me = world.rank();
         let mut operation = self.kind.on(buffer, self.op, self.root);
         if self.uneven && self.kind == AllToAll {
@@ -157,6 +168,8 @@ impl Case {
             operation = operation.counts(&self.counts[me]);
         }
         match input {
+            None if enqueues => world.enqueue(operation),
+            Some(input) if enqueues => world.enqueue(operation.input(input)),
             None => world.run(operation).map(drop),
             Some(input) => world.run(operation.input(input)).map(drop),
         }

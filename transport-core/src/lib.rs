@@ -9,12 +9,13 @@
 //! | Let users name it | [`Registry`] |
 //! | Give it settings | [`keys!`], [`parse`] and [`Settings::get`] |
 //! | Build it on sockets | [`net`] |
-//! | Let kernels send over it | [`rma`] |
+//! | Let kernels send over it | [`rma`] and [`fifo`] |
 //!
 //! The built-in transports use nothing but this crate, all of which `tenon::transport` re-exports
 //! except for [`resolve`].
 
 mod error;
+pub mod fifo;
 mod key;
 pub mod net;
 pub mod parse;

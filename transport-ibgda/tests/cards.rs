@@ -20,7 +20,7 @@ use tenon::transport::ibgda::IbgdaDevice;
 use tenon::transport::ibverbs::IbverbsDevice;
 use tenon::transport::verbs::{Capacity, CompletionChannel, CompletionQueue, QueuePair};
 use tenon::transport::{Device, Memory};
-use tenon::{Config, Error, ErrorKind, Group, IbgdaMode, Result};
+use tenon::{Config, DevicePath, Error, ErrorKind, Group, IbgdaMode, Op, Operation, Result};
 
 const SOURCE: KernelSource =
     KernelSource::new("channel.cu", include_str!("../../gpu-kernels/tests/channel.cu"));
@@ -330,10 +330,13 @@ fn a_doorbell_that_cannot_be_mapped_is_named() {
 
 #[test]
 #[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
-fn a_gpu_that_may_reorder_a_cards_writes_gets_no_channel() {
+fn a_gpu_that_may_reorder_a_cards_writes_gets_its_puts_through_the_engine() {
     let work = in_group(|group| {
-        let error = Channel::new(group, &Gpu::open(0).unwrap(), 64, 1).unwrap_err();
-        assert_error(&error, ErrorKind::Unavailable, &["rank 0", "writes in order"]);
+        let stream = Gpu::open(0).unwrap().stream().unwrap();
+        let mut numbers = stream.upload(&vec![1u32; 100_000]).unwrap();
+        group.enqueue(Operation::all_reduce(stream.on(&mut numbers), Op::Sum)).unwrap();
+        assert!(stream.download(&numbers).unwrap() == vec![2; 100_000]);
+        assert_eq!(group.device_path(1 - group.rank()), Some(DevicePath::GpuDirect));
     });
     on_cards([2, 1, 1], &[("STAND_IN_UNORDERED", "1")], work);
 }

@@ -8,6 +8,7 @@
 use tenon_plans::{Algorithm, Area, Plan, Range, Segmentation, Workload};
 
 use super::Span;
+use crate::device::Blocks;
 
 /// One of the caller's buffers.
 #[derive(Default)]
@@ -70,11 +71,21 @@ impl Layout {
         algorithm: Algorithm,
         plan: &Plan,
         block_bytes: Option<usize>,
-    ) {
-        let Segmentation { stripes, unit, block_bytes, segments } =
+    ) -> Segmentation {
+        let cut @ Segmentation { stripes, unit, block_bytes, segments } =
             Segmentation::new(workload, algorithm, plan, self.len, block_bytes);
         (self.stripes, self.unit, self.block_bytes, self.segments) =
             (stripes, unit, block_bytes, segments);
+        cut
+    }
+
+    /// The size that was cut, and the input and the output, which are a GPU's.
+    pub(crate) fn into_blocks(self) -> (usize, Blocks, Blocks) {
+        let blocks = |Side { span, offsets, origin }| Blocks {
+            address: span.address().wrapping_sub(origin as u64),
+            offsets,
+        };
+        (self.len, blocks(self.input), blocks(self.output))
     }
 
     #[inline]

@@ -9,7 +9,7 @@ mod slot_writer;
 mod span;
 mod transfer;
 
-pub(crate) use self::layout::{Layout, Segment, Side};
+pub(crate) use self::layout::{Layout, Side};
 pub(crate) use self::run::Run;
 pub(crate) use self::span::Pinned;
 pub use self::span::Span;

@@ -1,53 +1,195 @@
-//! Turns an operation on a GPU's memory into work. All that may block happens here.
+//! Calls on a GPU's memory: checks and plans them, and hands them to the GPU's executor.
 
 use std::sync::Arc;
 
 use tenon_engine::{Call, Work};
-use tenon_plans::Plan;
-use tenon_transport_core::Result;
+use tenon_plans::{Algorithm, AlgorithmExt, PlanSpec};
+use tenon_transport_core::{Error, Result};
 
-use crate::Group;
+use super::prepare::{Analysis, name_of};
 use crate::descriptor::ON_DEVICE;
-use crate::device::{Arithmetic, Compute, DevicePath, DeviceTask, Run, StagingBuffers, Streams};
+use crate::device::{
+    DeviceCall, DeviceCollective, DevicePath, DeviceStream, DeviceWork, Executor, Extent, Streams,
+};
 use crate::error::invalid;
-use crate::executor::Layout;
-use crate::operation::{Spec, View};
+use crate::executor::Span;
+use crate::operation::{Action, Spec, View};
 use crate::reduction::ReduceOp;
+use crate::{Group, Operation};
 
-/// A call whose shape has been checked.
-pub(super) enum Job {
-    Plan(Arc<Plan>, Layout),
-    Message { to: Option<usize>, from: Option<Option<usize>> },
+/// The GPU of a group's first call on one. The group keeps to it, since peers map its memory.
+pub(super) struct Device {
+    ordinal: usize,
+    pub(super) executor: Arc<dyn Executor>,
 }
 
 impl Group {
-    /// How GPU memory last travelled between this rank and `peer` in this group, if it has.
-    pub fn device_path(&self, peer: usize) -> Option<DevicePath> {
-        self.staging.as_ref()?.path(peer)
+    /// Queues `operation` on the stream of its GPU buffers, as one kernel, and returns at once. Work
+    /// that is queued there afterwards sees its result. Once the same call has been made before,
+    /// it can be captured in a CUDA graph.
+    ///
+    /// ```no_run
+    /// # use tenon::{Op, Operation};
+    /// # fn example(world: &mut tenon::Group) -> tenon::Result<()> {
+    /// let stream = tenon::gpu::Gpu::open(0)?.stream()?;
+    /// let mut hidden = stream.upload(&[0.5f32; 1024])?;
+    /// world.enqueue(Operation::all_reduce(stream.on(&mut hidden), Op::Sum))?;
+    /// let sums = stream.download(&hidden)?;
+    /// world.check()?; // only now is it known that the sums are good
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// The group's first collective on a GPU, and its first message with a peer, wait until the
+    /// others have made theirs. A collective also waits for the GPU collectives that were
+    /// [started](Self::start) before it.
+    ///
+    /// A collective meets one that is made in any form. A message meets only an enqueued one: those
+    /// from one rank to another match in order, and must have the same tag and length.
+    ///
+    /// # Errors
+    /// `InvalidArgument` for buffers in the host's memory or on two streams, or a receive from any
+    /// rank. Otherwise as for [any call on a group](Group#errors), except that an error during a
+    /// capture leaves the group usable. What goes wrong after this has returned is the error of a
+    /// later call, or of [`check`](Self::check).
+    #[inline]
+    pub fn enqueue<T, B>(&mut self, mut operation: Operation<T, B>) -> Result<()> {
+        let view = (operation.view)(&mut operation.buffers);
+        self.enqueue_view(&operation.spec, view)
     }
 
+    fn enqueue_view(&mut self, spec: &Spec, view: View) -> Result<()> {
+        let queued = self.device_call(spec, view).and_then(|(executor, call)| {
+            // SAFETY: the call has been checked, and a `Resident` outlives the work queued on it.
+            unsafe { executor.enqueue(call) }
+        });
+        queued.map_err(|error| self.refuse_on_device(spec, error))
+    }
+
+    /// Checks that the group has not failed. It does not wait, so to learn whether the results of
+    /// [enqueued](Self::enqueue) calls are good, first synchronise their stream.
+    ///
+    /// # Errors
+    /// The first cause of the [group's failure](Group#errors).
+    pub fn check(&self) -> Result<()> {
+        self.device.iter().for_each(|device| device.executor.collect_faults());
+        self.communicator.check()
+    }
+
+    /// How GPU memory travels between this rank and `peer` in this group, if a call has settled it.
+    pub fn device_path(&self, peer: usize) -> Option<DevicePath> {
+        self.device.as_ref()?.executor.path(peer)
+    }
+
+    /// The work for a call on a GPU's memory that is run or started.
     #[inline(never)]
-    pub(super) fn on_device(
+    pub(super) fn prepare_on_device(&mut self, spec: &Spec, view: View) -> Result<Work> {
+        let work = self.device_call(spec, view).and_then(|(executor, device_call)| {
+            let call = device_call.call;
+            // SAFETY: the call has been checked, and the callers of `prepare` keep its buffers.
+            let task = unsafe { executor.task(device_call) }?;
+            // To the engine it is no collective, since the kernels compare the calls themselves.
+            Ok(Work { call, collective: false, task })
+        });
+        work.map_err(|error| self.refuse_on_device(spec, error))
+    }
+
+    /// Fails the group, since the other ranks would wait for this one. A call that was being
+    /// captured would not have run, so its error concerns only the caller.
+    #[cold]
+    fn refuse_on_device(&self, spec: &Spec, error: Error) -> Error {
+        let mut streams = spec.streams.iter().flat_map(|it| it.input.iter().chain(&it.output));
+        if streams.any(|stream| stream.is_capturing().unwrap_or(false)) {
+            return error.during(name_of(spec.action));
+        }
+        match self.communicator.check() {
+            Ok(()) => self.communicator.reject(name_of(spec.action), error),
+            Err(first_cause) => first_cause,
+        }
+    }
+
+    fn device_call<'a>(
         &mut self,
-        call: Call,
+        spec: &'a Spec,
+        view: View,
+    ) -> Result<(&dyn Executor, DeviceCall<'a>)> {
+        let (stream, input_stream) = match spec.streams.as_deref() {
+            Some(Streams { output: Some(output), input }) => (&**output, input.as_deref()),
+            Some(Streams { input: Some(input), .. }) => (&**input, None),
+            _ => {
+                return Err(invalid(
+                    "only a call on a GPU's memory can be enqueued; pass `stream.on(buffer)`, or \
+                     use `run` or `start`",
+                ));
+            }
+        };
+        let (call, work) = match spec.action {
+            Action::Collective { collective, root } => {
+                self.device_collective(self.analyse(collective, root, spec, view)?, spec, view)?
+            }
+            Action::Message { to, from } => {
+                let (call, from) = self.analyse_message(to, from, spec, view)?;
+                let extent = |span: Span| Extent { address: span.address(), bytes: span.len() };
+                let send = to.zip(view.input.map(extent));
+                let receive = from.map(|from| (from, extent(view.output)));
+                (call, DeviceWork::Message { tag: spec.tag.unwrap_or(0), send, receive })
+            }
+        };
+        let call = Call { algorithm: call.algorithm | ON_DEVICE, ..call };
+        let timeout = self.timeout;
+        Ok((
+            self.executor_for(spec, view)?,
+            DeviceCall { call, stream, input_stream, timeout, work },
+        ))
+    }
+
+    fn device_collective(
+        &mut self,
+        Analysis { call, workload, root, mut layout, .. }: Analysis,
         spec: &Spec,
         view: View,
-        streams: &Streams,
-        job: Job,
-    ) -> Result<Work> {
+    ) -> Result<(Call, DeviceWork)> {
+        let reduction = match spec.reduce_op {
+            None => None,
+            Some(ReduceOp::BuiltIn(dtype, op)) => Some((dtype, op)),
+            Some(ReduceOp::Custom(_)) => {
+                return Err(invalid(
+                    "`op` is a user's function, which a GPU cannot run; use an `Op`, or the host's \
+                     memory",
+                ));
+            }
+        };
+        let (algorithm, reason) =
+            Algorithm::choose_on_gpu(&workload, &self.cluster, self.preferred);
+        self.last = Some(algorithm);
+        let (collective, partials, in_place) =
+            (workload.collective, workload.partials, view.input.is_none());
+        let plan_spec = PlanSpec { collective, algorithm, root, in_place, partials };
+        let plan = self.plan(plan_spec, workload.bytes, reason);
+        let cut =
+            layout.cut(&workload, algorithm, &plan, self.communicator.settings().segment_size());
+        let (len, input, output) = layout.into_blocks();
+        let input = if in_place { output.clone() } else { input };
+        let collective = DeviceCollective { plan_spec, plan, cut, len, input, output, reduction };
+        Ok((call, DeviceWork::Collective(collective)))
+    }
+
+    /// Checks where a call's buffers lie, and returns the executor for their GPU.
+    fn executor_for(&mut self, spec: &Spec, view: View) -> Result<&dyn Executor> {
+        let streams = spec.streams.as_deref();
         let output = if view.input.is_some() { "output" } else { "buffer" };
         let arguments = [
-            ("input", view.input.unwrap_or_default(), &streams.input),
-            (output, view.output, &streams.output),
+            ("input", view.input.unwrap_or_default(), streams.and_then(|it| it.input.as_deref())),
+            (output, view.output, streams.and_then(|it| it.output.as_deref())),
         ];
-        let alignment = if spec.reduce_op.is_some() { spec.element_size } else { 1 };
-        let mut marks = Vec::new();
+        let alignment = match spec.reduce_op {
+            Some(ReduceOp::BuiltIn(dtype, _)) => dtype.size(),
+            _ => 1,
+        };
         for (name, span, stream) in arguments {
             match stream {
                 Some(stream) => {
                     stream.check(name, span.address(), span.len(), alignment)?;
                     self.bind(name, stream)?;
-                    marks.push(stream.mark()?);
                 }
                 None if span.len() == 0 => {}
                 None => {
@@ -58,53 +200,28 @@ impl Group {
                 }
             }
         }
-        let staging = self.staging.clone().ok_or_else(|| invalid("no buffer has a stream"))?;
-        let (size, collective) = (spec.element_size, matches!(job, Job::Plan(..)));
-        let task = match job {
-            Job::Plan(plan, layout) => {
-                let arithmetic = spec
-                    .reduce_op
-                    .as_ref()
-                    .map(|reduce_op| self.arithmetic(reduce_op, &staging))
-                    .transpose()?;
-                let run = Run::new(&staging, plan, layout)?;
-                DeviceTask::collective(staging, marks, size, run, arithmetic)
-            }
-            Job::Message { to, from } => {
-                let (send, receive) = (to.zip(view.input), from.map(|from| (from, view.output)));
-                DeviceTask::message(staging, marks, size, spec.tag.unwrap_or(0), send, receive)
-            }
-        };
-        let call = Call { algorithm: call.algorithm | ON_DEVICE, ..call };
-        Ok(Work { call, collective, task: Box::new(task) })
+        let device = self.device.as_ref().ok_or_else(|| invalid("no buffer has a stream"))?;
+        Ok(&*device.executor)
     }
 
-    /// A group keeps to the GPU of its first call, since peers map and remember its staging buffers.
-    fn bind(&mut self, name: &str, stream: &Arc<dyn Compute>) -> Result<()> {
-        match self.staging.as_ref().map(|staging| staging.compute.ordinal()) {
+    fn bind(&mut self, name: &str, stream: &dyn DeviceStream) -> Result<()> {
+        let ordinal = stream.ordinal();
+        match &self.device {
             None => {
-                self.staging =
-                    Some(Arc::new(StagingBuffers::open(stream.clone(), &self.communicator)?))
+                let executor = stream.executor(&self.communicator)?;
+                self.device = Some(Device { ordinal, executor });
+                Ok(())
             }
-            Some(bound) if bound == stream.ordinal() => {}
-            Some(bound) => {
-                return Err(invalid(format!(
-                    "`{name}` is on GPU {}, but this rank uses GPU {bound} in this group; \
-                     use a duplicate of the group for another GPU",
-                    stream.ordinal()
-                )));
-            }
+            Some(device) if device.ordinal == ordinal => Ok(()),
+            Some(Device { ordinal: bound, .. }) => Err(invalid(format!(
+                "`{name}` is on GPU {ordinal}, but this rank uses GPU {bound} in this group; use a \
+                 duplicate of the group for another GPU"
+            ))),
         }
-        Ok(())
     }
 
-    fn arithmetic(&self, reduce_op: &ReduceOp, staging: &StagingBuffers) -> Result<Arithmetic> {
-        let &ReduceOp::BuiltIn(dtype, op) = reduce_op else {
-            return Err(invalid(
-                "`op` is a user's function, which a GPU cannot run; use an `Op`, or the host's memory",
-            ));
-        };
-        let widened = self.communicator.settings().accumulate_f32();
-        Ok(Arithmetic { routine: staging.routine(dtype)?, op, widened })
+    /// What a request for `spec` must keep, in case it outlives the group.
+    pub(super) fn executor_of(&self, spec: &Spec) -> Option<Arc<dyn Executor>> {
+        spec.streams.as_ref().and(self.device.as_ref()).map(|device| device.executor.clone())
     }
 }

@@ -10,6 +10,9 @@ use crate::scalar::Scalar;
 
 /// The methods of a [`Group`] that are for Tenon's other crates.
 pub trait GroupExt: Sized {
+    /// The group of a `communicator` that no other group uses, for Tenon's own collectives.
+    fn over(communicator: Communicator) -> Self;
+
     /// A second handle on the group of `communicator`, for a thread that sends and receives while
     /// another makes collective calls. It must make no collective calls itself, since only those of
     /// the first handle are planned alike on all ranks.
@@ -33,8 +36,13 @@ pub trait GroupExt: Sized {
 }
 
 impl GroupExt for Group {
+    fn over(communicator: Communicator) -> Self {
+        let timeout = communicator.settings().timeout();
+        Self::new(communicator, timeout, None)
+    }
+
     fn for_messages(communicator: &Communicator) -> Result<Self> {
-        Ok(Self::new(communicator.share()?, communicator.settings().timeout(), None))
+        communicator.share().map(Self::over)
     }
 
     #[inline]

@@ -1,5 +1,5 @@
-//! A group of ranks, and the three ways to make a call on it: [`Group::run`] blocks,
-//! [`Group::start`] owns its buffers, and [`Group::scope`] borrows them.
+//! A group of ranks, and the ways to make a call on it: [`Group::run`] blocks, [`Group::start`] owns
+//! its buffers, [`Group::scope`] borrows them, and [`Group::enqueue`] leaves it to a GPU's stream.
 
 mod calls;
 mod derive;
@@ -24,9 +24,9 @@ use tenon_transport_core::{Registry, Result};
 pub use self::ext::GroupExt;
 use self::prepare::Signature;
 pub use self::scope::{Scope, ScopedRequest};
-use crate::device::{DeviceTask, StagingBuffers};
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
+use crate::request::received_by;
 use crate::{Request, descriptor};
 
 /// Ranks that communicate, like a communicator in MPI or NCCL: the whole world, or a part of it.
@@ -77,7 +77,7 @@ pub struct Group {
     /// A hash of the name and the ranks of each named subgroup.
     named: FxHashSet<u64>,
     /// Made by the first call on a GPU's memory.
-    staging: Option<Arc<StagingBuffers>>,
+    device: Option<device::Device>,
 }
 
 impl Group {
@@ -117,7 +117,7 @@ impl Group {
             repeatable,
             children,
             named: FxHashSet::default(),
-            staging: None,
+            device: None,
         }
     }
 
@@ -228,13 +228,15 @@ impl Group {
     fn run_view(&mut self, spec: &Spec, view: View) -> Result<Option<Received>> {
         let work = self.prepare(spec, view)?;
         let Finished { task, result } = self.communicator.run(work, self.timeout);
+        if spec.streams.is_some() {
+            return result.map(|()| received_by(&*task));
+        }
         let mut received = None;
         match (task as Box<dyn Any>).downcast::<Run>() {
             Ok(run) => self.spare_run = Some(run),
             Err(task) => {
-                let on_device = task.downcast_ref().and_then(DeviceTask::received);
                 self.spare_transfer = task.downcast().ok();
-                received = self.spare_transfer.as_ref().map_or(on_device, |task| task.received);
+                received = self.spare_transfer.as_ref().and_then(|task| task.received);
             }
         }
         result.map(|()| received)
@@ -245,7 +247,7 @@ impl Group {
     pub fn start<T, B: Send + 'static>(&mut self, operation: Operation<T, B>) -> Request<B> {
         let (buffers, view) = Pinned::new(operation.buffers, operation.view);
         let pending = self.launch(&operation.spec, view);
-        Request::new(buffers, pending, self.timeout)
+        Request::new(buffers, pending, self.timeout, self.executor_of(&operation.spec))
     }
 
     /// Runs `body`, which may start any number of operations on borrowed buffers, and then waits

@@ -9,15 +9,14 @@ use tenon_plans::{
 };
 use tenon_transport_core::Result;
 
-use super::device::Job;
 use super::shape;
 use super::shape::{Ranks, check_rank};
+use crate::Group;
 use crate::descriptor::{self, CallKind};
 use crate::error::invalid;
-use crate::executor::{Run, Span, Transfer};
+use crate::executor::{Layout, Run, Span, Transfer};
 use crate::operation::{Action, Source, Spec, View};
 use crate::reduction::{Kernel, ReduceOp};
-use crate::{Group, device};
 
 /// The most plans that a group keeps. Only a large group that uses many roots has more.
 const CACHED_PLANS: usize = 256;
@@ -36,21 +35,40 @@ pub(super) struct Signature {
     preferred: Option<Algorithm>,
 }
 
+/// A collective that has been checked.
+pub(super) struct Analysis {
+    pub(super) call: Call,
+    pub(super) workload: Workload,
+    pub(super) root: usize,
+    pub(super) layout: Layout,
+    pub(super) kernel: Kernel,
+}
+
+/// The name by which errors know a call.
+pub(super) fn name_of(action: Action) -> &'static str {
+    match action {
+        Action::Collective { collective, .. } => collective.name(),
+        Action::Message { to: Some(_), .. } => "send",
+        Action::Message { .. } => "recv",
+    }
+}
+
 impl Group {
     /// Checks an operation, and makes the task that carries it out. A bad argument fails the group,
     /// since the other ranks would otherwise wait for this one until their timeout.
     #[inline(always)]
     pub(super) fn prepare(&mut self, spec: &Spec, view: View) -> Result<Work> {
-        let (name, work) = match spec.action {
+        if spec.streams.is_some() {
+            return self.prepare_on_device(spec, view);
+        }
+        let work = match spec.action {
             Action::Collective { collective, root } => {
-                (collective.name(), self.collective(collective, root, spec, view))
+                self.collective(collective, root, spec, view)
             }
-            Action::Message { to, from } => {
-                (if to.is_some() { "send" } else { "recv" }, self.message(to, from, spec, view))
-            }
+            Action::Message { to, from } => self.message(to, from, spec, view),
         };
         let is_collective = matches!(spec.action, Action::Collective { .. });
-        work.map_err(|error| self.communicator.refuse(name, is_collective, error))
+        work.map_err(|error| self.communicator.refuse(name_of(spec.action), is_collective, error))
     }
 
     #[inline(always)]
@@ -92,7 +110,6 @@ impl Group {
             counts: None,
             input_counts: None,
             described_as: None,
-            streams: None,
             ..
         } = *spec
         else {
@@ -108,15 +125,15 @@ impl Group {
         Some(Signature { root, element_size, input, output, collective, dtype, op, preferred })
     }
 
-    /// The slow path, for a call that differs from the last: checks it, and chooses its algorithm.
-    #[inline(never)]
-    fn plan_anew(
-        &mut self,
+    /// Checks a collective, and works out all about it that does not depend on its algorithm.
+    #[inline]
+    pub(super) fn analyse(
+        &self,
         collective: Collective,
         root: usize,
         spec: &Spec,
         view: View,
-    ) -> Result<Work> {
+    ) -> Result<Analysis> {
         let ranks = Ranks { rank: self.rank(), size: self.size(), root };
         check_rank("root", root, ranks.size)?;
         if spec.tag.is_some() {
@@ -127,17 +144,6 @@ impl Group {
         let (bytes, element_size, uneven) =
             (shape.bytes, spec.element_size, shape.counts_hash != 0);
         let workload = Workload { collective, bytes, element_size, uneven, ordered, partials };
-        let (algorithm, reason) = match spec.streams {
-            None => Algorithm::choose(&workload, &self.cluster, self.preferred),
-            // A GPU cannot reach shared scratch.
-            Some(_) => Algorithm::choose(
-                &workload,
-                &self.cluster.clone().sharing_memory(false),
-                self.preferred,
-            ),
-        };
-        self.last = Some(algorithm);
-
         let call = Call {
             count: shape.count as u64,
             root: root as u32,
@@ -147,24 +153,29 @@ impl Group {
             algorithm: descriptor::preference(self.preferred),
             ..typed(spec)
         };
-        let plan_spec =
-            PlanSpec { collective, algorithm, root, in_place: view.input.is_none(), partials };
-        if let Some(streams) = &spec.streams {
-            let (plan, mut layout) = (self.plan(plan_spec, bytes, reason), shape.layout);
-            let block_bytes = self.communicator.settings().segment_size();
-            layout.cut(
-                &workload,
-                algorithm,
-                &plan,
-                block_bytes.or(Some(device::block_bytes(&plan))),
-            );
-            return self.on_device(call, spec, view, streams, Job::Plan(plan, layout));
-        }
+        Ok(Analysis { call, workload, root, layout: shape.layout, kernel })
+    }
+
+    /// The slow path, for a call that differs from the last: checks it, and chooses its algorithm.
+    #[inline(never)]
+    fn plan_anew(
+        &mut self,
+        collective: Collective,
+        root: usize,
+        spec: &Spec,
+        view: View,
+    ) -> Result<Work> {
+        let Analysis { call, workload, layout, kernel, .. } =
+            self.analyse(collective, root, spec, view)?;
+        let (algorithm, reason) = Algorithm::choose(&workload, &self.cluster, self.preferred);
+        self.last = Some(algorithm);
+        let (in_place, partials) = (view.input.is_none(), workload.partials);
+        let plan_spec = PlanSpec { collective, algorithm, root, in_place, partials };
         let mut run = match self.spare_run.take() {
             Some(run) if run.plan_spec == plan_spec => run,
-            spare => self.replan(spare, plan_spec, bytes, reason),
+            spare => self.replan(spare, plan_spec, workload.bytes, reason),
         };
-        (run.layout, run.kernel) = (shape.layout, kernel);
+        (run.layout, run.kernel) = (layout, kernel);
         run.layout.cut(
             &workload,
             algorithm,
@@ -194,7 +205,7 @@ impl Group {
     }
 
     /// The cached plan for `plan_spec`. `bytes` and `reason` are logged when it is first made.
-    fn plan(&mut self, plan_spec: PlanSpec, bytes: usize, reason: &str) -> Arc<Plan> {
+    pub(super) fn plan(&mut self, plan_spec: PlanSpec, bytes: usize, reason: &str) -> Arc<Plan> {
         if self.plans.len() == CACHED_PLANS {
             self.plans.clear();
         }
@@ -233,13 +244,16 @@ impl Group {
         }
     }
 
-    fn message(
-        &mut self,
+    /// Checks a send or a receive. Returns its descriptor, and the rank that it receives from, if it
+    /// does, which is `None` for any.
+    #[inline]
+    pub(super) fn analyse_message(
+        &self,
         to: Option<usize>,
         from: Option<Source>,
         spec: &Spec,
         view: View,
-    ) -> Result<Work> {
+    ) -> Result<(Call, Option<Option<usize>>)> {
         if spec.counts.is_some() || spec.input_counts.is_some() {
             return Err(invalid("a send or receive takes no `counts`; pass a shorter slice"));
         }
@@ -252,11 +266,17 @@ impl Group {
         });
         to.map(|to| check_rank("to", to, self.size())).transpose()?;
         from.flatten().map(|from| check_rank("from", from, self.size())).transpose()?;
+        Ok((Call { kind: CallKind::Message as u8, ..typed(spec) }, from))
+    }
 
-        let call = Call { kind: CallKind::Message as u8, ..typed(spec) };
-        if let Some(streams) = &spec.streams {
-            return self.on_device(call, spec, view, streams, Job::Message { to, from });
-        }
+    fn message(
+        &mut self,
+        to: Option<usize>,
+        from: Option<Source>,
+        spec: &Spec,
+        view: View,
+    ) -> Result<Work> {
+        let (call, from) = self.analyse_message(to, from, spec, view)?;
         let spare = self.spare_transfer.take();
         let mut task =
             spare.unwrap_or_else(|| Box::new(Transfer::new(self.communicator.members().clone())));

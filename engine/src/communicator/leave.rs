@@ -6,16 +6,38 @@
 //! timeout has not passed. Whatever is given up is reported.
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use super::Communicator;
 use super::endpoint::Endpoint;
 use crate::failure;
 use crate::progress::{Engine, Guard};
 use crate::scheduler::{Report, Scheduler, Tasks};
 use crate::stopwatch::Stopwatch;
 use crate::wire::GroupId;
+
+impl Communicator {
+    /// Waits until `is_done` says that the tasks of this group's dropped requests have ended, for a
+    /// caller that is about to free what they work with. After `limit` this fails the group, which
+    /// ends them, and closing or dropping the group reports that.
+    pub fn finish_dropped(&self, limit: Duration, is_done: impl Fn() -> bool) {
+        let mut stopwatch = Stopwatch::default();
+        while !is_done() && self.failure().is_none() {
+            if stopwatch.left(Instant::now(), limit).is_zero() {
+                let message = format!(
+                    "rank {} stopped waiting for a request that it had dropped (the timeout is \
+                     {limit:?}); if that is only slowness, raise `timeout`",
+                    self.settings().rank(),
+                );
+                return self.fail(Error::new(ErrorKind::Timeout, message));
+            }
+            // The progress thread drives them meanwhile.
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
 
 impl Endpoint {
     /// Waits for the neighbours to compare the calls of `group`, which has just been closed.
@@ -141,9 +163,9 @@ fn unfinished(tasks: &Tasks) -> Option<usize> {
     tasks.entries.iter().find(|(_, entry)| entry.delays_leaving()).map(|(id, _)| id)
 }
 
-/// Whether no open window has a write under way on an RMA channel.
+/// Whether no open window has a write under way on an RMA channel, or in a proxy FIFO.
 fn are_puts_flushed(tasks: &Tasks) -> bool {
-    tasks.groups.healthy().all(|(group, _)| tasks.rma.groups[group].channels.are_flushed())
+    tasks.groups.healthy().all(|(group, _)| tasks.rma.groups[group].is_flushed())
 }
 
 /// A neighbour that has yet to compare this rank's calls with its own.

@@ -24,7 +24,7 @@ use crate::memory::{Allocation, Registration};
 use crate::progress::{Driver, Engine};
 use crate::scheduler::Report;
 use crate::task::{Finished, Work};
-use crate::wire::GroupId;
+use crate::wire::{Call, GroupId};
 use crate::{failure, panics};
 
 /// A handle on one group, like an MPI communicator. The rank leaves the job when its last
@@ -109,6 +109,17 @@ impl Communicator {
         self.derive_from_world(members.collect(), name)
     }
 
+    /// Like [`derive`](Self::derive), for a group of Tenon's own that serves this one. Closing it
+    /// compares no calls and reports nothing.
+    ///
+    /// # Errors
+    /// As for [`derive`](Self::derive).
+    pub fn derive_internal(&self, ranks: &[usize], purpose: u64) -> Result<Self> {
+        // A name of three numbers cannot equal that of a user's group.
+        let derived = self.derive(ranks, [0, 0, purpose])?;
+        derived.with_group(|group| group.is_internal = true).map(|()| derived)
+    }
+
     fn derive_from_world(
         &self,
         members: Arc<[usize]>,
@@ -148,6 +159,11 @@ impl Communicator {
     #[inline]
     pub fn members(&self) -> &Arc<[usize]> {
         &self.members
+    }
+
+    /// The member `rank` as errors name it, with its host and process.
+    pub fn name(&self, rank: usize) -> String {
+        self.endpoint.names.name(self.members[rank])
     }
 
     /// The settings that the world was made with.
@@ -300,6 +316,29 @@ impl Communicator {
     /// user's reduction.
     pub fn check(&self) -> Result<()> {
         self.with_group(|group| group.health.check())?
+    }
+
+    /// The group's failure, if it has one. Unlike [`check`](Self::check), this does not count as
+    /// telling the user.
+    pub fn failure(&self) -> Option<Error> {
+        self.with_group(|group| group.health.failure().cloned()).unwrap_or_else(Some)
+    }
+
+    /// Notes that the group's failure ended work for which no caller is left to be told, so that
+    /// closing or dropping the group reports it.
+    pub fn note_lost_work(&self) {
+        let _ = self.with_group(|group| group.health.has_lost_request = true);
+    }
+
+    /// Counts a collective on a GPU, which takes no place among the group's other calls.
+    ///
+    /// # Errors
+    /// As for [`check`](Self::check).
+    pub fn count_device_call(&self, call: Call, is_captured: bool) -> Result<()> {
+        self.with_group(|group| {
+            group.device_calls.record(call, is_captured);
+            group.health.check()
+        })?
     }
 
     /// Ends this rank's collective calls on the group, has its neighbours compare them with theirs,

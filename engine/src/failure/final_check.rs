@@ -31,10 +31,11 @@ impl FinalCheck {
         // A caller that has given a call up knows already that the ranks are out of step.
         let mut entries = tasks.entries.iter().map(|(_, entry)| entry);
         let is_given_up = entries.any(|it| it.group == group && it.collective && !it.must_complete);
-        if is_given_up {
+        let is_silent = is_given_up || state.is_internal;
+        if is_silent {
             state.health.mark_reported();
         }
-        let (id, is_healthy) = (state.id, !state.health.has_failed() && !is_given_up);
+        let (id, is_healthy) = (state.id, !state.health.has_failed() && !is_silent);
         let last = state.log.last().unwrap_or_default();
         let summary = CallSummary { calls: state.log.calls(), last };
         tasks.groups.closed.insert(id, Closed { summary, is_healthy, describe: state.describe });

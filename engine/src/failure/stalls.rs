@@ -42,7 +42,11 @@ pub(crate) fn check(scheduler: &mut Scheduler, id: usize, now: Instant) -> Durat
     timers.stall_check = Some((now + interval, interval));
     let (group, state) = (entry.group, scheduler.tasks.group_of(id));
     let calls = state.log.up_to(entry.stamp.seq);
-    let message = ControlMessage::Stalled { group: state.id, calls };
+    let message = ControlMessage::Stalled {
+        group: state.id,
+        calls,
+        device_calls: state.device_calls.exact(),
+    };
     let differing_peer = entry.awaits.filter(|_| entry.history_differs && interval > SEARCH_LIMIT);
     let unexplained = differing_peer
         .map(|peer| state.mismatch(peer, "made one call earlier", "made another", SAME_CALLS));
@@ -55,14 +59,23 @@ pub(crate) fn check(scheduler: &mut Scheduler, id: usize, now: Instant) -> Durat
 }
 
 /// Handles the message that [`check`] sends: `peer` is stalled in the last of `calls`, on the group
-/// `id`. Fails the group if one of them differs from this rank's call of the same number, or if
-/// this rank has closed the group without making the last.
-pub(crate) fn on_stalled(scheduler: &mut Scheduler, peer: usize, id: GroupId, calls: &[Stamp]) {
+/// `id`. Fails the group if one of them differs from this rank's call of the same number, if this
+/// rank has made a call on a GPU instead of the last, or if it has closed the group without making the last.
+pub(crate) fn on_stalled(
+    scheduler: &mut Scheduler,
+    peer: usize,
+    id: GroupId,
+    calls: &[Stamp],
+    device_calls: Option<u64>,
+) {
     let Scheduler { tasks, connections, .. } = scheduler;
     let Some(last) = calls.last() else { return };
     let open = tasks.groups.index(id).map(|group| (group, &tasks.groups.open[group]));
     if let Some((group, state)) = open
-        && let Some(error) = calls.iter().find_map(|theirs| state.compare(peer, theirs).err())
+        && let Some(error) = calls
+            .iter()
+            .find_map(|theirs| state.compare(peer, theirs).err())
+            .or_else(|| state.compare_device_calls(peer, last, device_calls?))
     {
         tasks.faults.push((group, error));
     } else if let Some(closed) = tasks.groups.closed.get_mut(&id)

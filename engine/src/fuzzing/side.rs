@@ -45,8 +45,6 @@ impl Message {
 struct Transfers {
     buffers: Vec<Vec<u8>>,
     complete: Vec<bool>,
-    /// Whether the buffers pass for an accelerator's.
-    are_on_device: bool,
 }
 
 // SAFETY: each transfer has a buffer of its own, and no device is involved.
@@ -61,10 +59,6 @@ unsafe impl Task for Transfers {
 
     fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
         transfer.is_multiple_of(2).then_some(&mut self.buffers[transfer][..])
-    }
-
-    fn device_bytes(&self, transfer: usize) -> Option<*const [u8]> {
-        self.are_on_device.then(|| &raw const self.buffers[transfer][..])
     }
 
     fn absorb(&mut self, transfer: usize, offset: usize, piece: &[u8]) {
@@ -117,7 +111,7 @@ impl Side {
 
     pub(super) fn send(&mut self, message: Message) {
         let owner = self.add_transfer(message.bytes());
-        self.link.send(message.header(Kind::Eager), owner, false).expect("few sends are waiting");
+        self.link.send(message.header(Kind::Eager), owner).expect("few sends are waiting");
     }
 
     pub(super) fn receive(&mut self, message: Message) {
@@ -148,18 +142,6 @@ impl Side {
     pub(super) fn completed(&mut self) -> Vec<Vec<u8>> {
         let Transfers { buffers, complete, .. } = self.transfers();
         buffers.iter().zip(complete).filter(|(_, done)| **done).map(|(b, _)| b.clone()).collect()
-    }
-
-    /// Has its transfers lie in an accelerator's memory.
-    #[cfg(test)]
-    pub(super) fn move_to_device(&mut self) {
-        self.transfers().are_on_device = true;
-    }
-
-    /// The errors with which its group is to fail.
-    #[cfg(test)]
-    pub(super) fn faults(&self) -> Vec<String> {
-        self.tasks.faults.iter().map(|(_, error)| error.to_string()).collect()
     }
 
     fn serve(&mut self) -> Result<bool> {

@@ -89,21 +89,6 @@ fn a_piece_must_fit_its_message_and_split_no_element() {
     }
 }
 
-#[test]
-fn a_receive_into_an_accelerator_is_completed_by_nothing_but_a_whole_put() {
-    let eager = frame(SMALL.header(Kind::Eager), &SMALL.bytes());
-    let short = frame(Message { len: 8, ..SMALL }.header(Kind::Rts), &[]);
-    for (early, late) in [(&eager, &vec![]), (&vec![], &eager), (&vec![], &short)] {
-        let mut side = Side::authenticated(0);
-        side.move_to_device();
-        side.feed(early).unwrap();
-        side.receive(SMALL);
-        side.feed(late).unwrap();
-        assert!(side.completed().is_empty());
-        assert!(side.faults().concat().contains("bytes that it should have put"));
-    }
-}
-
 fn any_message() -> impl Strategy<Value = Message> {
     let len = prop_oneof![0..9usize, EAGER_LIMIT - 1..EAGER_LIMIT + 2, 0..700usize];
     (0..4u64, any::<bool>(), len).prop_map(|(tag, collective, len)| Message {
@@ -150,7 +135,11 @@ fn any_control_message() -> impl Strategy<Value = Vec<u8>> {
         let error = Error::new(ErrorKind::Aborted, text).blaming(ranks.clone());
         let messages = [
             ControlMessage::Address { address, nonce: [9; 16] },
-            ControlMessage::Stalled { group, calls: vec![Stamp::default(); ranks.len()] },
+            ControlMessage::Stalled {
+                group,
+                calls: vec![Stamp::default(); ranks.len()],
+                device_calls: Some(1),
+            },
             ControlMessage::GroupFailed { group, members, error: error.clone() },
             ControlMessage::Abort { error },
             ControlMessage::Leaving,

@@ -15,6 +15,32 @@ pub type Describe = fn(&Call) -> String;
 /// The remedy for most mismatches.
 pub(crate) const SAME_CALLS: &str = "all ranks must make the same calls in the same order";
 
+/// This rank's collectives on a GPU. They are not in the group's log, since the host does not see a
+/// graph replay them. Kernels compare them with each other, and this count is for finding one that
+/// has met a collective on the host.
+#[derive(Default)]
+pub(crate) struct DeviceCalls {
+    /// How many were not captured.
+    eager: u64,
+    has_captured: bool,
+    last: Call,
+}
+
+impl DeviceCalls {
+    pub(crate) fn record(&mut self, call: Call, is_captured: bool) {
+        if is_captured {
+            self.has_captured = true;
+        } else {
+            (self.eager, self.last) = (self.eager + 1, call);
+        }
+    }
+
+    /// How many there have been, unless a graph may have added to them.
+    pub(crate) fn exact(&self) -> Option<u64> {
+        (!self.has_captured).then_some(self.eager)
+    }
+}
+
 /// The engine's state for one communicator.
 pub(crate) struct GroupState {
     pub(crate) id: GroupId,
@@ -29,6 +55,9 @@ pub(crate) struct GroupState {
     pub(crate) holders: usize,
     /// This rank's collective calls on the group.
     pub(crate) log: CallLog,
+    pub(crate) device_calls: DeviceCalls,
+    /// Whether it only serves another group, through which the user hears of its failure.
+    pub(crate) is_internal: bool,
     /// Whether a bad argument leaves the group usable when every member refuses the same call.
     pub(crate) tolerates_refusals: bool,
     /// The number of the latest collective that this rank refused, and why it did.
@@ -53,6 +82,8 @@ impl GroupState {
             health: Health::new(None),
             holders: 1,
             log: CallLog::new(),
+            device_calls: DeviceCalls::default(),
+            is_internal: false,
             tolerates_refusals: false,
             refusal: None,
             describe,
@@ -104,6 +135,20 @@ impl GroupState {
             Some(mine) if mine.call != theirs.call => Err(self.calls_differ(peer, theirs, &mine)),
             _ => Ok(()),
         }
+    }
+
+    /// The error, if any, for `peer` having reached the call `theirs`, which would be this rank's
+    /// next, after only `count` collectives on a GPU.
+    pub(crate) fn compare_device_calls(
+        &self,
+        peer: usize,
+        theirs: &Stamp,
+        count: u64,
+    ) -> Option<Error> {
+        let called = |call| format!("called {}", (self.describe)(call));
+        (theirs.seq == self.log.calls() as u32 && count < self.device_calls.eager).then(|| {
+            self.mismatch(peer, &called(&theirs.call), &called(&self.device_calls.last), SAME_CALLS)
+        })
     }
 
     /// The error for two collective calls that have the same number and differ.

@@ -59,7 +59,9 @@ fn handle_message(engine: &mut Engine, from: usize, message: ControlMessage) {
         Abort { error } => ranks::on_failed(scheduler, from, true, error),
         Vote { group, vote } => agreements.on_vote(from, group, vote),
 
-        Stalled { group, calls } => stalls::on_stalled(scheduler, from, group, &calls),
+        Stalled { group, calls, device_calls } => {
+            stalls::on_stalled(scheduler, from, group, &calls, device_calls)
+        }
         StatusQuery { group } => Deadlines::on_query(scheduler, from, group),
         Status { group, position } => deadlines.on_status(&scheduler.tasks, from, group, position),
         Closed { group, summary } => final_check.on_closed(scheduler, from, group, summary),

@@ -208,12 +208,6 @@ impl Link {
         if kind == Kind::Placed && !receive.has_remote_key {
             return Err(violation("a put for which it had no remote key"));
         }
-        if kind == Kind::Data
-            && receive.has_remote_key
-            && tasks.device_bytes(receive.owner).is_some()
-        {
-            return Err(violation("bytes that it should have put"));
-        }
         Ok(Sink::Task(receive))
     }
 

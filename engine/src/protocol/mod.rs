@@ -161,12 +161,11 @@ impl Link {
         &mut self.outbound.puts
     }
 
-    /// Starts sending the message that `header` describes. One that `is_on_device` never goes
-    /// eagerly, since the engine cannot copy from an accelerator.
-    pub(crate) fn send(&mut self, header: Header, owner: Owner, is_on_device: bool) -> Result<()> {
+    /// Starts sending the message that `header` describes.
+    pub(crate) fn send(&mut self, header: Header, owner: Owner) -> Result<()> {
         let len = header.len as usize;
         self.counters.messages_sent += 1;
-        if self.limits.is_small(len) && cost(len) <= self.credit && !is_on_device {
+        if self.limits.is_small(len) && cost(len) <= self.credit {
             self.credit -= cost(len);
             self.outbound.push_message(header.as_kind(Kind::Eager), owner);
         } else if let Some((_, cts)) = take(&mut self.early_cts, |cts| cts.0 == header.envelope()) {
@@ -210,9 +209,6 @@ impl Link {
             return;
         }
         let target = self.access.regions.as_ref().and_then(|regions| {
-            if let Some(bytes) = tasks.device_bytes(receive.owner) {
-                return RemoteRegion::encode(regions, bytes).filter(|_| bytes.len() == receive.len);
-            }
             let bytes = tasks.target(receive.owner)?;
             RemoteRegion::encode(regions, bytes.get(..receive.len)?)
         });

@@ -7,7 +7,6 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::Range;
-use std::ptr::slice_from_raw_parts;
 
 use tenon_transport_core::{Buffer, Error, Result};
 
@@ -68,6 +67,28 @@ enum Payload {
 }
 
 impl Frame {
+    /// The frame for a piece of a put.
+    fn of_put(mut piece: Put, is_last: bool, limits: Limits, access: &RemoteAccess) -> Self {
+        let zero_copy = if piece.is_on_device() {
+            // Only a card can read a GPU's memory. A peer that has revoked its remote key has
+            // dropped the window, so the bytes are left out.
+            let placed = access.for_put(&piece).filter(|zero_copy| zero_copy.target.is_some());
+            if placed.is_none() {
+                piece = Put::bare(piece.header);
+            }
+            placed
+        } else if piece.range.len() >= SHORTEST_ZERO_COPY.min(limits.frame) {
+            access.for_put(&piece)
+        } else {
+            // A short piece is quicker to copy, since it then shares one write with its header.
+            None
+        };
+        let mut header = piece.header;
+        header.payload = piece.range.len() as u32;
+        Self { header, payload: Payload::Put(piece, is_last), quota: Quota::Put }
+            .zero_copy(zero_copy)
+    }
+
     /// What is copied into the stream after the header.
     fn payload<'a>(&'a self, tasks: &'a impl UpperLayer) -> &'a [u8] {
         match &self.payload {
@@ -122,30 +143,18 @@ impl ClearedSend {
         Self { header: header.as_kind(Kind::Data), owner, offset: 0, target }
     }
 
-    /// Cuts off the next frame. Returns `None` for an accelerator's memory if there is no remote
-    /// key to put it with. A receiver withholds or revokes that key only when the group is failing.
-    fn next(
-        &mut self,
-        frame_size: usize,
-        access: &RemoteAccess,
-        tasks: &impl UpperLayer,
-    ) -> Option<Frame> {
+    /// Cuts off the next frame.
+    fn next(&mut self, frame_size: usize, access: &RemoteAccess, tasks: &impl UpperLayer) -> Frame {
         let Self { mut header, owner, offset, .. } = *self;
         let len = frame_size.min(header.len as usize - offset);
         header.payload = len as u32;
         self.offset += len;
         let frame =
             Frame { header, payload: Payload::Borrowed { owner, offset }, quota: Quota::Message };
-        let Some(regions) = access.regions.as_ref().filter(|_| len > 0) else { return Some(frame) };
+        let Some(regions) = access.regions.as_ref().filter(|_| len > 0) else { return frame };
         let target = self.target.as_ref().and_then(|target| target.part(offset, len));
-        let zero_copy = match tasks.device_bytes(owner) {
-            Some(bytes) => {
-                let piece = slice_from_raw_parts(bytes.cast::<u8>().wrapping_add(offset), len);
-                Some(ZeroCopy { source: regions.find(piece)?, target: Some(target?) })
-            }
-            None => regions.find(frame.payload(tasks)).map(|source| ZeroCopy { source, target }),
-        };
-        Some(frame.zero_copy(zero_copy))
+        let source = regions.find(frame.payload(tasks));
+        frame.zero_copy(source.map(|source| ZeroCopy { source, target }))
     }
 }
 
@@ -243,8 +252,7 @@ impl Outbound {
         while !self.has_cleared_frame
             && let Some(mut send) = self.cleared.pop_front()
         {
-            let Some(frame) = send.next(limits.frame, access, tasks) else { continue };
-            self.queue.push_back(frame);
+            self.queue.push_back(send.next(limits.frame, access, tasks));
             self.has_cleared_frame = true;
             if send.offset < send.header.len as usize {
                 self.cleared.push_back(send);
@@ -272,15 +280,9 @@ impl Outbound {
             && self.put_frames < BATCH
             && let Some((piece, is_last)) = self.puts.next(limits.frame)
         {
-            let (mut header, len) = (piece.header, piece.range.len());
-            header.payload = len as u32;
-            bytes += len;
+            bytes += piece.range.len();
             self.put_frames += 1;
-            // A short piece is quicker to copy, since it then shares one write with its header.
-            let zero_copy = (len >= SHORTEST_ZERO_COPY.min(limits.frame))
-                .then(|| access.for_put(&header, piece.bytes()));
-            let frame = Frame { header, payload: Payload::Put(piece, is_last), quota: Quota::Put };
-            self.queue.push_back(frame.zero_copy(zero_copy.flatten()));
+            self.queue.push_back(Frame::of_put(piece, is_last, limits, access));
         }
     }
 

@@ -34,14 +34,26 @@ impl Put {
         Self { header, source: PutSource::Nothing, range: 0..0 }
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
+    /// Whether its bytes are a GPU's, which the CPU cannot read.
+    pub(super) fn is_on_device(&self) -> bool {
+        matches!(&self.source, PutSource::Window(mapping) if !mapping.memory().is_host())
+    }
+
+    /// Where its bytes are.
+    pub(super) fn address(&self) -> *const [u8] {
         match &self.source {
             PutSource::Nothing => &[],
             PutSource::Copy(bytes) => &bytes[self.range.clone()],
-            // SAFETY: the slice lives for one write, under the engine's lock. Outside it, this
-            // process writes only ranges of a window that no put names.
-            PutSource::Window(mapping) => unsafe { &*mapping.slice(self.range.clone()) },
+            PutSource::Window(mapping) => mapping.slice(self.range.clone()),
         }
+    }
+
+    /// Its bytes, which must be the host's.
+    pub(super) fn bytes(&self) -> &[u8] {
+        assert!(!self.is_on_device());
+        // SAFETY: `source` keeps the bytes alive, and the slice lives for one write, under the
+        // engine's lock. Outside it, this process writes only ranges of a window that no put names.
+        unsafe { &*self.address() }
     }
 
     /// The memory that it counts against [`BACKLOG`].

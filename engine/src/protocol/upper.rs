@@ -77,9 +77,6 @@ pub(crate) trait UpperLayer {
     /// Where a receive's bytes go, or `None` if they must be passed to [`absorb`](Self::absorb).
     fn target(&mut self, owner: Owner) -> Option<&mut [u8]>;
 
-    /// The transfer's bytes, if they lie in an accelerator's memory.
-    fn device_bytes(&self, owner: Owner) -> Option<*const [u8]>;
-
     /// Hands a receive that has no target the piece of its message that starts at `offset`.
     fn absorb(&mut self, owner: Owner, offset: usize, piece: &[u8]);
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tenon_transport_core::{Buffer, Result};
 
-use super::{Link, MAX_WAITING, Owner, Transmit};
+use super::{Link, MAX_WAITING, Owner, Put, Transmit};
 use crate::memory::{Part, Regions, Registration};
 use crate::wire::{GroupId, Header, Kind, Stamp, violation};
 
@@ -189,7 +189,8 @@ impl RemoteAccess {
     }
 
     /// How a piece of a put leaves, if its bytes are registered.
-    pub(super) fn for_put(&self, header: &Header, bytes: &[u8]) -> Option<ZeroCopy> {
+    pub(super) fn for_put(&self, piece: &Put) -> Option<ZeroCopy> {
+        let (header, bytes) = (&piece.header, piece.address());
         let source = self.regions.as_ref()?.find(bytes)?;
         let window = self.windows.get(&(header.group, header.tag)).and_then(Option::as_ref);
         Some(ZeroCopy {

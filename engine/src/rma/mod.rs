@@ -1,10 +1,12 @@
 //! Remote memory access: the memory of a group that its members read and write without messages.
 //!
 //! The shared scratch serves collectives among ranks that share memory. Windows serve users, on any
-//! transport. Both are built on `shared_buffers`. RMA channels are a transport's own one-sided
+//! transport. Both are built on `shared_buffers`. Proxied windows serve GPU kernels.
+//! RMA channels are a transport's own one-sided
 //! connections, which the engine only watches.
 
 mod channels;
+mod proxied;
 mod scratch;
 mod shared_buffers;
 mod window;
@@ -13,6 +15,8 @@ use rustc_hash::FxHashMap;
 
 use self::channels::RmaChannels;
 pub(crate) use self::channels::blame;
+pub(crate) use self::proxied::ProxiedState;
+pub use self::proxied::{Landing, ProxiedMemory};
 use self::scratch::ScratchState;
 pub use self::scratch::{PHASES, SLOT_BYTES, SLOTS, SharedScratch};
 pub(crate) use self::window::{Bytes, Layout, PIECE, WindowState};
@@ -24,10 +28,17 @@ pub(crate) struct GroupRma {
     pub(crate) scratch: ScratchState,
     /// By the number that frames name them with.
     pub(crate) windows: FxHashMap<u64, WindowState>,
+    /// Those of GPU kernels, whose numbers are from the same series.
+    pub(crate) proxied: FxHashMap<u64, ProxiedState>,
     pub(crate) channels: RmaChannels,
 }
 
 impl GroupRma {
+    /// Whether no write that is outside the links' queues is still to be made.
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.channels.are_flushed() && self.proxied.values().all(ProxiedState::is_flushed)
+    }
+
     /// Asks the peers that can store to any of this memory to wake this rank when they do.
     pub(crate) fn request_wakeup(&self) {
         let windows = self.windows.values().map(|window| &window.buffers);

@@ -15,6 +15,7 @@ mod unreported;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
+use std::thread;
 use std::time::Duration;
 
 use tenon_bootstrap::interrupt;
@@ -55,7 +56,12 @@ impl Deferred {
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
         }
         for orphan in self.orphans {
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(orphan)));
+            if orphan.0.is_on_accelerator() {
+                // Freeing a GPU's memory waits for its kernels, whose proxy may be this thread.
+                let _ = thread::Builder::new().name("tenon-free".into()).spawn(|| drop(orphan));
+            } else {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(orphan)));
+            }
         }
     }
 }
@@ -200,6 +206,7 @@ impl Scheduler {
         self.cannot_wake |= activity.cannot_wake;
         entry.posted = matches!(result, Ok(true));
         entry.received |= activity.received;
+        entry.committed |= activity.commits;
         if !entry.history_differs {
             (entry.awaits, entry.history_differs) = (activity.awaits, activity.history_differs);
         }

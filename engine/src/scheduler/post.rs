@@ -40,7 +40,7 @@ impl Scheduler {
                 if link.is_closing && !envelope.is_collective() {
                     return Err(self.connections.left_error(peer));
                 }
-                link.send(header, owner, post.is_on_device)?;
+                link.send(header, owner)?;
             }
             Some(peer) => {
                 // A rank that has left may have sent the message first.

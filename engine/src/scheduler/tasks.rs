@@ -12,9 +12,9 @@ use super::requeue::{Match, Requeued};
 use crate::groups::{GroupState, Groups};
 use crate::memory::Mapping;
 use crate::protocol::{Owner, Receive, UpperLayer};
-use crate::rma::{RmaTable, WindowState};
+use crate::rma::{GroupRma, RmaTable};
 use crate::task::{Task, Work};
-use crate::wire::{GroupId, Header, Kind, Stamp, violation};
+use crate::wire::{GroupId, Header, Stamp};
 
 /// One task, and the engine's state for it.
 pub(crate) struct Entry {
@@ -156,10 +156,10 @@ impl Tasks {
         self.faults.push((entry.group, error));
     }
 
-    /// The window that a `Put` or `Signal` frame names, unless it has been dropped.
-    fn window(&self, header: &Header) -> Option<(&GroupState, &WindowState)> {
+    /// The group that a `Put` or `Signal` frame names, and its windows, unless it has been dropped.
+    fn windows(&self, header: &Header) -> Option<(&GroupState, &GroupRma)> {
         let index = self.groups.index(header.group)?;
-        Some((&self.groups.open[index], self.rma.groups[index].windows.get(&header.tag)?))
+        Some((&self.groups.open[index], &self.rma.groups[index]))
     }
 }
 
@@ -190,10 +190,6 @@ impl UpperLayer for Tasks {
         self.entries[owner.task].task.target(owner.transfer)
     }
 
-    fn device_bytes(&self, owner: Owner) -> Option<*const [u8]> {
-        self.entries[owner.task].task.device_bytes(owner.transfer)
-    }
-
     #[inline]
     fn absorb(&mut self, owner: Owner, offset: usize, piece: &[u8]) {
         self.entries[owner.task].task.absorb(owner.transfer, offset, piece);
@@ -206,14 +202,6 @@ impl UpperLayer for Tasks {
         let fits = if entry.collective { header.len == room } else { header.len <= room };
         if !fits || header.stamp != entry.stamp {
             self.refuse(peer, receive, header);
-            return None;
-        }
-        // The engine cannot write to an accelerator, so such a receive would keep its old bytes.
-        if entry.task.device_bytes(receive.owner.transfer).is_some()
-            && (header.len != room || matches!(header.kind(), Ok(Kind::Eager)))
-        {
-            let error = violation("bytes that it should have put").blaming([peer]);
-            self.faults.push((entry.group, error));
             return None;
         }
         let (transfer, len) = (receive.owner.transfer, header.len as usize);
@@ -257,11 +245,19 @@ impl UpperLayer for Tasks {
     }
 
     fn window_target(&self, header: &Header) -> Result<Option<(Mapping, usize)>> {
-        self.window(header).map(|(_, window)| window.put_target(header)).transpose()
+        let Some((_, rma)) = self.windows(header) else { return Ok(None) };
+        match rma.windows.get(&header.tag) {
+            Some(window) => window.put_target(header).map(Some),
+            None => rma.proxied.get(&header.tag).map(|it| it.put_target(header)).transpose(),
+        }
     }
 
     fn raise_signal(&self, peer: usize, header: &Header) -> Result<()> {
-        self.window(header)
-            .map_or(Ok(()), |(group, window)| window.apply_signal(group, peer, header))
+        let Some((group, rma)) = self.windows(header) else { return Ok(()) };
+        match (rma.windows.get(&header.tag), rma.proxied.get(&header.tag)) {
+            (Some(window), _) => window.apply_signal(group, peer, header),
+            (_, Some(window)) => window.apply_signal(group, peer, header),
+            (None, None) => Ok(()),
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! One-sided communication: memory that every rank of a group can put into.
 //!
 //! This file has [`Window`] and the methods that users call. `checks` validates their arguments,
-//! and `submit` passes them to the engine or to an RMA `channel`. `ext` makes windows.
+//! and `submit` passes them to the engine or to an RMA `channel`. `ext` makes windows, and
+//! `proxied` has those of GPU kernels.
 
 mod channel;
 mod checks;
 mod ext;
+mod proxied;
 mod submit;
 mod wait;
 
@@ -20,6 +22,7 @@ use tenon_transport_core::Result;
 
 use self::channel::ChannelWriter;
 pub use self::ext::WindowExt;
+pub use self::proxied::ProxiedWindow;
 use self::submit::check_and_count;
 use self::wait::{Condition, WindowWait};
 use crate::communicator::Communicator;

@@ -11,8 +11,9 @@ pub(crate) enum ControlMessage {
     /// The address of the sender's end of a new pair, and the nonce that the receiver's `Hello`
     /// frame must answer.
     Address { address: Vec<u8>, nonce: [u8; 16] },
-    /// The sender waits for the receiver in the last of `calls`. Do they agree on them?
-    Stalled { group: GroupId, calls: Vec<Stamp> },
+    /// The sender waits for the receiver in the last of `calls`. Do they agree on them? It has also
+    /// made `device_calls` collectives on a GPU, if it knows their number.
+    Stalled { group: GroupId, calls: Vec<Stamp>, device_calls: Option<u64> },
     /// The sender is about to time out, and asks how far the receiver has come.
     StatusQuery { group: GroupId },
     /// The answer to `StatusQuery`.

@@ -64,7 +64,10 @@ fn control_messages_keep_their_bytes() {
     let address = format!("00 02aabb {}", "07".repeat(16));
     assert_variants(&[
         (ControlMessage::Address { address: vec![0xaa, 0xbb], nonce: [7; 16] }, &address),
-        (ControlMessage::Stalled { group, calls: vec![STAMP] }, "01 01 01 0102030405060708 09 0a"),
+        (
+            ControlMessage::Stalled { group, calls: vec![STAMP], device_calls: Some(3) },
+            "01 01 01 0102030405060708 09 0a 0103",
+        ),
         (ControlMessage::StatusQuery { group }, "02 01"),
         (ControlMessage::Status { group, position: Position::Dropped }, "03 01 02"),
         (

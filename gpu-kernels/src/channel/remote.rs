@@ -1,15 +1,16 @@
-//! What a channel adds when it has peers across a network: a check that the GPU orders a network
+//! What a channel adds when its kernels start RDMA writes: a check that the GPU orders a network
 //! card's writes, a self-test of the RMA channel at set-up, and a flush when it is dropped.
 
 use std::time::Duration;
 
-use tenon_transport_core::{Error, ErrorKind, Result};
+use tenon_transport_core::Result;
 
 use super::Channel;
+use super::layout::LAYOUTS;
 use crate::runtime::sys::cuda::*;
 use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
 
-static SOURCE: KernelSource = source!("channel_rma.cu");
+static SOURCE: KernelSource = source!("channel_rma.cu").mirroring(&LAYOUTS);
 
 /// The bytes of one test write.
 pub(super) const SLOT: usize = 128;
@@ -59,20 +60,9 @@ impl RmaKernels {
     }
 }
 
-/// Fails unless the driver promises that a running kernel sees a network card's writes in order.
-/// Without that promise, each signal received would need a flush by the host or an RDMA read by the
-/// card, and Tenon does neither.
-pub(super) fn require_order(gpu: &Gpu) -> Result<()> {
+/// Whether the driver promises that a running kernel sees a network card's writes in order. Without
+/// that promise each signal received needs a flush by the host, so kernels cannot use an RMA channel.
+pub(super) fn orders_writes(gpu: &Gpu) -> bool {
     let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING).unwrap_or(0);
-    if ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER.0 as u32 {
-        return Ok(());
-    }
-    let message = format!(
-        "the driver does not promise that a running kernel on GPU {} ({}) sees a network card's \
-         writes in order, so a signal could show before its data; across a network, use \
-         collectives on this GPU, and dispatch from the host's memory",
-        gpu.ordinal(),
-        gpu.name(),
-    );
-    Err(Error::new(ErrorKind::Unavailable, message))
+    ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER.0 as u32
 }

@@ -36,10 +36,15 @@ type Explain = Box<dyn Fn([u64; 4]) -> Error + Send>;
 
 /// `tenon::Status` of `channel.cuh`.
 #[repr(C)]
-struct Status {
-    aborted: AtomicU64,
-    fault: [AtomicU64; 4],
-    host_ns: AtomicU64,
+pub(super) struct Status {
+    pub(super) aborted: AtomicU64,
+    pub(super) fault: [AtomicU64; 4],
+    pub(super) host_ns: AtomicU64,
+}
+
+/// A timeout as kernels take it.
+pub(crate) fn nanoseconds(timeout: Duration) -> u64 {
+    timeout.as_nanos().min(i64::MAX as u128) as u64
 }
 
 /// The two threads of one channel, and the status that they share with its kernels.
@@ -55,17 +60,25 @@ struct Shared {
     is_testing: AtomicBool,
     status: Pinned,
     group: Communicator,
+    /// The user's group, if `group` only serves that.
+    parent: Option<Communicator>,
     timeout: Duration,
     explain: Mutex<Option<Explain>>,
 }
 
 impl Watchdog {
-    pub(super) fn start(group: &Group, gpu: &Gpu, endpoint: Option<RmaEndpoint>) -> Result<Self> {
+    pub(super) fn start(
+        group: &Group,
+        gpu: &Gpu,
+        endpoint: Option<RmaEndpoint>,
+        parent: Option<Communicator>,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             is_testing: endpoint.is_some().into(),
             endpoint,
             status: Pinned::new(gpu, size_of::<Status>())?,
             group: group.communicator().share()?,
+            parent,
             timeout: group.timeout(),
             explain: Mutex::default(),
         });
@@ -88,6 +101,11 @@ impl Watchdog {
 
     pub(super) fn check(&self) -> Result<()> {
         self.shared.check()
+    }
+
+    pub(super) fn fail(&self, error: Error) {
+        self.shared.group.fail(error);
+        let _ = self.check();
     }
 
     /// Ends the self-test, or returns its error.
@@ -116,6 +134,9 @@ impl Shared {
     }
 
     fn check(&self) -> Result<()> {
+        if let Some(error) = self.parent.as_ref().and_then(Communicator::failure) {
+            self.group.fail(error);
+        }
         // Read the kernel's fault before asking the RMA endpoint. If a failed write caused the
         // fault, the endpoint is then sure to have the card's own error, which says more.
         if let (fault, Ok(())) = (self.fault(), self.group.check()) {
@@ -128,7 +149,11 @@ impl Shared {
                 (_, None) => {}
             }
         }
-        self.group.check().inspect_err(|_| self.status().aborted.store(1, Release))
+        self.group.check().inspect_err(|error| {
+            // The parent comes first, so that it has failed by the time that a kernel gives up.
+            self.parent.iter().for_each(|parent| parent.fail(error.clone()));
+            self.status().aborted.store(1, Release);
+        })
     }
 
     /// Fails the group if a test write has gone wrong.
@@ -203,6 +228,9 @@ impl Shared {
             (_, Some(explain)) => explain(fault),
             (_, None) => Error::new(ErrorKind::Aborted, format!("it failed with {fault:?}")),
         };
-        self.group.reject("a kernel", error);
+        match error.ranks() {
+            [] => drop(self.group.reject("a kernel", error)),
+            _ => self.group.fail(error),
+        }
     }
 }

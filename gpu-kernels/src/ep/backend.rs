@@ -21,6 +21,7 @@ use super::step::{self, COMBINES, IS_NEW, Picks, Step, WEIGHS};
 use super::tables::{Tables, Trees};
 use super::throughput::Throughput;
 use super::{faults, rows};
+use crate::channel::Windows;
 use crate::runtime::buffer::Owner;
 use crate::runtime::{Background, Event};
 use crate::{Channel, GpuSlice, Stream, invalid};
@@ -255,7 +256,8 @@ impl GpuBackend {
     fn new(stream: &Stream, peers: &mut Peers, dtype: DType) -> Result<Self> {
         let (Peers { group, plan, .. }, gpu) = (peers, stream.gpu());
         let sizes = Sizes::new(plan)?;
-        let mut channel = Channel::new(group, gpu, sizes.window, SIGNALS)?;
+        let mut channel =
+            Channel::with_windows(group, gpu, [sizes.window, SIGNALS], Windows::PerRoute)?;
         let (communicator, experts) = (group.communicator().share()?, plan.replicas.experts());
         channel.explain_faults(move |fault| faults::explain(&communicator, experts, fault));
         let kernels = match plan.mode {

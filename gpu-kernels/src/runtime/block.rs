@@ -34,7 +34,7 @@ pub(super) struct Block {
 
 impl Kind {
     /// The size of a block that holds `bytes`. If that overflows, it is a size that no GPU has.
-    fn size_for(self, bytes: usize) -> usize {
+    pub(super) fn size_for(self, bytes: usize) -> usize {
         let unit = if self == Self::Exportable { IPC_GRANULARITY } else { 1 };
         bytes.max(1).checked_next_multiple_of(unit).unwrap_or(bytes)
     }

@@ -149,6 +149,11 @@ impl<T: Pod> GpuBuffer<T> {
         Self::allocate_as(gpu, Kind::Exportable, len)
     }
 
+    /// The memory that [`exportable`](Self::exportable) takes for `bytes`.
+    pub(crate) fn exportable_bytes(bytes: usize) -> usize {
+        Kind::Exportable.size_for(bytes)
+    }
+
     fn allocate_as(gpu: &Gpu, kind: Kind, len: usize) -> Result<Self> {
         let size = size_of::<T>();
         let bytes = len.checked_mul(size);

@@ -27,7 +27,11 @@ macro_rules! source {
 /// The headers that any source may include.
 pub(crate) static HEADERS: &[KernelSource] = &[
     source!("channel.cuh"),
+    source!("fifo.cuh"),
     source!("rma.cuh"),
+    source!("collective.cuh"),
+    source!("collective_plan.cuh"),
+    source!("reduce.cuh"),
     source!("ep.cuh"),
     source!("ep_ll.cuh"),
     source!("ep_rings.cuh"),

@@ -88,6 +88,22 @@ impl<T: Any + Send> Drop for Deferred<T> {
     }
 }
 
+/// Holds a value whose drop waits for a GPU, for an owner that must never wait. The value is dropped
+/// at the next drop that has to wait anyway.
+pub(crate) struct Later<T: Any + Send>(Option<T>);
+
+impl<T: Any + Send> Later<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Any + Send> Drop for Later<T> {
+    fn drop(&mut self) {
+        state().others.push(Box::new(self.0.take()));
+    }
+}
+
 /// Postpones every free of this process while it lives.
 #[must_use]
 pub(super) struct Postponement(());

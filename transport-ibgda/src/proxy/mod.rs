@@ -1,20 +1,18 @@
 //! `ibgda_mode="proxy"`: kernels or threads describe their writes in a [`fifo`], and the RMA
 //! channel's own proxy thread posts them on ordinary queue pairs. It works on any verbs card.
 
-mod fifo;
 mod sender;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::ops::{Deref, Range};
-use std::sync::atomic::AtomicU64;
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
-use std::sync::{Arc, atomic};
 use std::thread::{self, JoinHandle};
 
-use fifo::{Source, Write};
 use sender::Sender;
+use tenon_transport_core::fifo::{self, SLOTS, Source, Words, Write};
 use tenon_transport_core::net::forks;
 use tenon_transport_core::rma::{
     Accelerator, DeviceSide, Mapped, ProxyFifo, RmaChannel, RmaProvider,
@@ -25,9 +23,6 @@ use worker::Shared;
 
 use crate::setup;
 
-/// The slots of the proxy FIFO, and so the most writes that have been pushed and have not
-/// completed. A power of two.
-const SLOTS: usize = 2048;
 const HEADERS: &[(&str, &str)] = &[("rma.cuh", include_str!("../../kernels/proxy.cuh"))];
 /// The stack size of a proxy thread.
 const STACK: usize = 512 << 10;
@@ -73,21 +68,9 @@ unsafe impl RmaProvider for ProxyProvider {
     }
 }
 
+/// The FIFO's memory is whole pages, so that a GPU can map them.
 fn fifo_bytes() -> usize {
-    (8 * fifo::words(SLOTS)).next_multiple_of(rustix::param::page_size())
-}
-
-/// The FIFO's memory: whole pages of host memory, so that a GPU can map them.
-struct Words(Memory);
-
-impl Deref for Words {
-    type Target = [AtomicU64];
-
-    #[inline]
-    fn deref(&self) -> &[AtomicU64] {
-        // SAFETY: the memory starts on a page, and this process reaches it in no other way.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) }
-    }
+    fifo::BYTES.next_multiple_of(rustix::param::page_size())
 }
 
 /// What kernels need to push to the FIFO.
@@ -100,9 +83,7 @@ struct KernelSide {
 impl KernelSide {
     fn new(accelerator: &dyn Accelerator, fifo: &Memory) -> Result<Self> {
         let fifo = accelerator.map(fifo)?;
-        let slots = fifo.address() + 8 * fifo::FIRST_SLOT as u64;
-        let mut state = [0; STATE_WORDS];
-        state[..4].copy_from_slice(&[KIND, slots, fifo.address(), SLOTS.ilog2().into()]);
+        let state = [&[KIND][..], &fifo::kernel_state(fifo.address())].concat();
         Ok(Self { state: accelerator.upload(bytemuck::cast_slice(&state))?, _fifo: fifo })
     }
 }
@@ -128,7 +109,8 @@ impl Proxy {
             kernels: accelerator
                 .map(|accelerator| KernelSide::new(accelerator, &fifo))
                 .transpose()?,
-            shared: Arc::new(Shared::new(Words(fifo), addresses.len())),
+            // SAFETY: the memory is new, and only kernels have been given it.
+            shared: Arc::new(Shared::new(unsafe { Words::new(fifo) }, addresses.len())),
             addresses,
             forks: forks(),
         })

@@ -14,6 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use tenon_transport_core::fifo::{Source, Write};
 use tenon_transport_core::{Error, ErrorKind, Memory, Result};
 use tenon_verbs::sys::{IBV_WC_SUCCESS, ibv_wc};
 use tenon_verbs::{
@@ -22,7 +23,6 @@ use tenon_verbs::{
 };
 
 use super::SLOTS;
-use super::fifo::{Source, Write};
 use crate::setup::{self, Address};
 
 /// The most requests in flight on one queue. On all queues together it is [`SLOTS`].

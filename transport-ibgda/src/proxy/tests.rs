@@ -1,6 +1,7 @@
 //! Proxies on real queue pairs, with no engine.
 
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 use std::{array, fs};
@@ -46,10 +47,12 @@ fn unconnected<const N: usize>(queues: usize, accelerator: Option<&dyn Accelerat
     array::from_fn(|rank| {
         let config = format!("transport=ibgda interface=mlx5_{}", rank % 2).parse::<Config>();
         let devices = IbverbsDevice::open(&config.unwrap().settings().unwrap()).unwrap();
-        let block = Words(Memory::zeroed(BYTES).unwrap());
+        let memory = Memory::zeroed(BYTES).unwrap();
+        // SAFETY: the block is touched only as atomics, and by the card.
+        let block = unsafe { Words::new(memory.clone()) };
         (0..HALF).for_each(|index| block[index].store(word(index), Relaxed));
         let peers: [bool; N] = array::from_fn(|peer| peer != rank);
-        let sender = Sender::new(devices[0].nic(), &block.0, &peers, queues);
+        let sender = Sender::new(devices[0].nic(), &memory, &peers, queues);
         Side { proxy: Proxy::new(sender.unwrap(), accelerator).unwrap(), block }
     })
 }

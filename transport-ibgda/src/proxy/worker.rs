@@ -7,11 +7,10 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tenon_transport_core::fifo::{BadStamp, Fifo, SLOTS, Words};
 use tenon_transport_core::{Error, Result};
 
-use super::fifo::{BadStamp, Fifo};
 use super::sender::Sender;
-use super::{SLOTS, Words};
 
 /// The most writes that are taken before any is posted, so that the card starts early.
 const BATCH: u64 = 64;
@@ -25,7 +24,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// What the proxy thread shares with its RMA channel. Unpark the thread after setting a flag.
 pub(super) struct Shared {
-    pub(super) fifo: Fifo<Words, SLOTS>,
+    pub(super) fifo: Fifo,
     abandoned: Vec<AtomicBool>,
     /// Set when a flag in `abandoned` may have changed.
     newly_abandoned: AtomicBool,

@@ -21,8 +21,11 @@ pub(super) trait Buffers {
     /// Zeroes the host's output.
     fn clear_output(&mut self);
 
-    /// Makes the call `times` times.
+    /// Makes the call `times` times. On a GPU they are only enqueued.
     fn call(&mut self, world: &mut Group, benchmark: Benchmark, op: Op, times: u32) -> Result<()>;
+
+    /// Waits for the calls that were enqueued.
+    fn finish(&self, world: &Group) -> Result<()>;
 
     /// Copies the output back from the GPU, if there is one.
     fn download(&mut self) -> Result<()>;
@@ -143,6 +146,10 @@ impl<T: Number> Buffers for Typed<T> {
             self.call_once(world, benchmark, op, (rank, last))?;
         }
         Ok(())
+    }
+
+    fn finish(&self, world: &Group) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.finish(world))
     }
 
     fn download(&mut self) -> Result<()> {

@@ -31,34 +31,39 @@ impl<T: Number> GpuBuffers<T> {
         self.stream.download(&self.output)
     }
 
+    /// Waits for the calls that have been enqueued.
+    pub(super) fn finish(&self, world: &Group) -> Result<()> {
+        self.stream.synchronize().and_then(|()| world.check())
+    }
+
+    /// Enqueues the call.
     pub(super) fn call(&mut self, world: &mut Group, benchmark: Benchmark, op: Op) -> Result<()> {
         let Self { stream, input, output } = self;
         let (rank, last) = (world.rank(), world.size() - 1);
         let input = || stream.on(&*input);
-        let done = match benchmark {
-            AllReduce => world.run(Operation::all_reduce(stream.on(output), op)),
-            Reduce => world.run(Operation::reduce(stream.on(output), op, 0)),
-            Broadcast => world.run(Operation::broadcast(stream.on(output), 0)),
-            Barrier => world.run(Operation::barrier()),
-            AllGather => world.run(Operation::all_gather(stream.on(output)).input(input())),
+        match benchmark {
+            AllReduce => world.enqueue(Operation::all_reduce(stream.on(output), op)),
+            Reduce => world.enqueue(Operation::reduce(stream.on(output), op, 0)),
+            Broadcast => world.enqueue(Operation::broadcast(stream.on(output), 0)),
+            Barrier => world.barrier(),
+            AllGather => world.enqueue(Operation::all_gather(stream.on(output)).input(input())),
             ReduceScatter => {
-                world.run(Operation::reduce_scatter(stream.on(output), op).input(input()))
+                world.enqueue(Operation::reduce_scatter(stream.on(output), op).input(input()))
             }
-            Gather => world.run(Operation::gather(stream.on(output), 0).input(input())),
-            Scatter => world.run(Operation::scatter(stream.on(output), 0).input(input())),
-            AllToAll => world.run(Operation::all_to_all(stream.on(output)).input(input())),
+            Gather => world.enqueue(Operation::gather(stream.on(output), 0).input(input())),
+            Scatter => world.enqueue(Operation::scatter(stream.on(output), 0).input(input())),
+            AllToAll => world.enqueue(Operation::all_to_all(stream.on(output)).input(input())),
             Latency if rank == 0 => {
-                world.run(Operation::send(stream.on(&*output), last))?;
-                world.run(Operation::recv(stream.on(output), last))
+                world.enqueue(Operation::send(stream.on(&*output), last))?;
+                world.enqueue(Operation::recv(stream.on(output), last))
             }
             Latency if rank == last => {
-                world.run(Operation::recv(stream.on(&mut *output), 0))?;
-                world.run(Operation::send(stream.on(&*output), 0))
+                world.enqueue(Operation::recv(stream.on(&mut *output), 0))?;
+                world.enqueue(Operation::send(stream.on(&*output), 0))
             }
-            Bandwidth if rank == 0 => world.run(Operation::send(stream.on(&*output), last)),
-            Bandwidth if rank == last => world.run(Operation::recv(stream.on(output), 0)),
-            Latency | Bandwidth => Ok(None),
-        };
-        done.map(drop)
+            Bandwidth if rank == 0 => world.enqueue(Operation::send(stream.on(&*output), last)),
+            Bandwidth if rank == last => world.enqueue(Operation::recv(stream.on(output), 0)),
+            Latency | Bandwidth => Ok(()),
+        }
     }
 }

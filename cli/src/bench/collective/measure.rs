@@ -17,6 +17,8 @@ pub(super) struct Measured {
     pub(super) bytes: usize,
     /// The time of one call: the median over the batches of the slowest rank's mean.
     pub(super) time_us: f64,
+    /// The median time for which one call kept this rank's thread, which on a GPU only enqueues it.
+    pub(super) enqueue_us: f64,
     pub(super) algorithm: Option<Algorithm>,
     /// The ways in which GPU memory has travelled between this rank and its peers.
     pub(super) paths: Vec<DevicePath>,
@@ -38,17 +40,21 @@ pub(super) fn measure(
     });
     // A call of `latency` is a round trip, of which half is reported.
     let legs = if workload.benchmark == Benchmark::Latency { 2.0 } else { 1.0 };
-    let mut times = [0.0; BATCHES];
-    for time in &mut times {
+    let (mut times, mut enqueues) = ([0.0; BATCHES], [0.0; BATCHES]);
+    for (time, enqueue) in times.iter_mut().zip(&mut enqueues) {
         workload.fill_for_timing()?;
         world.barrier()?;
         let start = Instant::now();
-        workload.call(world, calls)?;
-        *time = start.elapsed().as_secs_f64() * 1e6 / f64::from(calls) / legs;
+        let returned = workload.call(world, calls)?;
+        [*time, *enqueue] = [start.elapsed(), returned - start]
+            .map(|all| all.as_secs_f64() * 1e6 / f64::from(calls) / legs);
         world.all_reduce(std::slice::from_mut(time), Op::Max)?;
         after_batch();
     }
-    times[1..].sort_by(f64::total_cmp);
+    let [time_us, enqueue_us] = [times, enqueues].map(|mut figures| {
+        figures[1..].sort_by(f64::total_cmp);
+        figures[BATCHES / 2]
+    });
 
     let mut wrong = [workload.check(world)?];
     let algorithm = world.last_algorithm().filter(|_| !workload.benchmark.is_point_to_point());
@@ -56,5 +62,5 @@ pub(super) fn measure(
     let mut paths: Vec<_> = (0..world.size()).filter_map(|peer| world.device_path(peer)).collect();
     paths.sort_by_key(|&path| path as u8);
     paths.dedup();
-    Ok(Measured { bytes, time_us: times[BATCHES / 2], algorithm, paths, wrong: wrong[0] })
+    Ok(Measured { bytes, time_us, enqueue_us, algorithm, paths, wrong: wrong[0] })
 }

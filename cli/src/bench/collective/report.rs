@@ -96,7 +96,7 @@ impl Report {
     }
 
     pub(super) fn row(&self, measured: &Measured) -> io::Result<()> {
-        let &Measured { bytes, time_us, algorithm, ref paths, wrong } = measured;
+        let &Measured { bytes, time_us, enqueue_us, algorithm, ref paths, wrong } = measured;
         let (count, algorithm) =
             (bytes / self.dtype.size(), algorithm.map_or("send", |a| a.name()));
         let time_us = self.is_timed.then_some(time_us);
@@ -120,6 +120,7 @@ impl Report {
                 "bytes": bytes,
                 "count": count,
                 "time_us": time_us,
+                "enqueue_us": (self.is_on_gpu && self.is_timed).then_some(enqueue_us),
                 "algbw_gb_s": speed,
                 "busbw_gb_s": bus,
                 "transport": self.transports.names,

@@ -3,6 +3,8 @@
 //!
 //! Sizes are counted as nccl-tests counts them, and the root is always rank 0.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use tenon::gpu::Stream;
 use tenon::{DType, Group, Op};
@@ -56,9 +58,12 @@ impl Workload {
         self.buffers.fill(&|index| sign * (index % 97 + 1) as f64)
     }
 
-    /// Makes the call `times` times.
-    pub(super) fn call(&mut self, world: &mut Group, times: u32) -> tenon::Result<()> {
-        self.buffers.call(world, self.benchmark, self.op, times)
+    /// Makes the call `times` times, and waits for the GPU if there is one. Returns when the last
+    /// call had returned.
+    pub(super) fn call(&mut self, world: &mut Group, times: u32) -> tenon::Result<Instant> {
+        self.buffers.call(world, self.benchmark, self.op, times)?;
+        let returned = Instant::now();
+        self.buffers.finish(world).map(|()| returned)
     }
 
     /// Makes one call on fresh data, and counts the wrong elements on this rank.

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <cstdlib>
 #include <deque>
 #include <functional>
 #include <map>
@@ -61,7 +62,7 @@ inline void require(bool condition, Error otherwise = INVALID_VALUE) {
 
 // An H100's limits, but with far fewer multiprocessors and less memory.
 constexpr int DEVICES = 2, MULTIPROCESSORS = 4, CAPABILITY = 90;
-constexpr size_t MEMORY = size_t(4) << 30;
+inline const size_t MEMORY = size_t(getenv("STAND_IN_MIB") ? atoi(getenv("STAND_IN_MIB")) : 4096) << 20;
 constexpr unsigned BLOCK_THREADS = 1024, MULTIPROCESSOR_THREADS = 2048, MULTIPROCESSOR_BLOCKS = 4;
 constexpr unsigned DEFAULT_SHARED = 48 << 10, BLOCK_SHARED = 227 << 10;
 constexpr unsigned MULTIPROCESSOR_SHARED = 228 << 10, RESERVED_SHARED = 1 << 10;

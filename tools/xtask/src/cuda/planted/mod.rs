@@ -1,6 +1,7 @@
 //! Bugs that are planted in copies of the real kernels, to show that the tests would catch them.
 
 mod channel;
+mod collective;
 mod ep;
 mod gemm;
 
@@ -36,7 +37,7 @@ struct Bug {
 
 const WRONG_RESULT: &str = "assertion `left == right` failed";
 
-const TABLES: &[&[Bug]] = &[channel::BUGS, ep::BUGS, gemm::BUGS];
+const TABLES: &[&[Bug]] = &[channel::BUGS, collective::BUGS, ep::BUGS, gemm::BUGS];
 
 fn bugs() -> impl Iterator<Item = &'static Bug> {
     TABLES.iter().copied().flatten()

@@ -5,13 +5,13 @@
 //! reported as a race. The proxy sleeps with no timeout, so a lost wake-up is reported as a
 //! deadlock.
 
-#[allow(dead_code, reason = "the models use a part")]
-#[path = "../src/proxy/fifo.rs"]
+#[allow(dead_code, unreachable_pub, reason = "the models use a part")]
+#[path = "../src/fifo/ring.rs"]
 mod fifo;
 
 use std::rc::Rc;
 
-use fifo::{Fifo, Source, Write};
+use fifo::{Ring, Source, Write};
 use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::thread::{spawn, yield_now};
@@ -24,7 +24,7 @@ mod atomic {
 
     /// Kernels fill a slot with plain stores. So those words have a shadow, on which an access that
     /// nothing orders is a race.
-    #[derive(Default)]
+    #[derive(Debug, Default)]
     pub(crate) struct AtomicU64(loom::sync::atomic::AtomicU64, Option<UnsafeCell<()>>);
 
     impl AtomicU64 {
@@ -60,7 +60,7 @@ const SLOTS: usize = 2;
 const PREEMPTIONS: usize = 2;
 
 struct Model {
-    fifo: Fifo<Vec<atomic::AtomicU64>, SLOTS>,
+    fifo: Ring<Vec<atomic::AtomicU64>, SLOTS>,
     sources: [UnsafeCell<()>; 8],
     /// Stands for the thread's parking, which also remembers an early call.
     notifier: Notify,
@@ -105,7 +105,7 @@ fn check(prepare: fn(&Model), producers: &'static [fn(&Model)], proxy: fn(&Model
     builder.preemption_bound.get_or_insert(PREEMPTIONS);
     builder.check(move || {
         let fifo =
-            Fifo::new((0..fifo::words(SLOTS)).map(atomic::AtomicU64::word_of_fifo).collect());
+            Ring::new((0..fifo::words(SLOTS)).map(atomic::AtomicU64::word_of_fifo).collect());
         // Loom's threads take turns on one real thread, so they may share an `Rc`.
         let model = Rc::new(Model { fifo, sources: Default::default(), notifier: Notify::new() });
         prepare(&model);

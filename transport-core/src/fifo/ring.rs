@@ -1,4 +1,4 @@
-//! The proxy FIFO: a ring of slots in which any number of producers describe their writes to one
+//! The protocol of the proxy FIFO: a ring of slots in which any number of producers describe their writes to one
 //! proxy thread.
 //!
 //! A producer takes a ticket from a counter, and the ticket names a slot. It fills the slot, and
@@ -16,7 +16,7 @@
 //! To sleep, the proxy sets a flag and then reads the next slot. A producer thread fills a slot and
 //! then reads the flag. Both have a full fence in between, so at least one sees the other's store.
 //!
-//! `kernels/proxy.cuh` is the producer for kernels. `tests/models.rs` compiles this file with
+//! `gpu-kernels/kernels/fifo.cuh` is the producer for kernels. `tests/models.rs` compiles this file with
 //! loom's atomics, and checks both protocols.
 
 use std::ops::Deref;
@@ -41,30 +41,44 @@ pub(crate) const fn words(slots: usize) -> usize {
 
 /// The write that a slot describes. None of its fields has been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Write {
-    pub(crate) peer: usize,
-    pub(crate) queue: usize,
-    pub(crate) offset: u64,
-    pub(crate) source: Source,
+pub struct Write {
+    /// The group rank that it is for.
+    pub peer: usize,
+    /// The queue to that peer.
+    pub queue: usize,
+    /// Where it goes in the peer's block.
+    pub offset: u64,
+    /// What it writes.
+    pub source: Source,
 }
 
+/// The bytes of a [`Write`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
-    Block { start: u64, len: u64 },
+pub enum Source {
+    /// Bytes of this rank's block.
+    Block {
+        /// The offset of the first.
+        start: u64,
+        /// Their number.
+        len: u64,
+    },
+    /// One word, which lands after the queue's earlier writes.
     Word(u64),
 }
 
 /// The error for a slot whose stamp is neither this lap's nor the last one's, as after a stray
 /// store.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct BadStamp;
+pub struct BadStamp;
 
 /// An atomic with a cache line to itself.
 #[repr(align(128))]
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct CacheLine(AtomicU64);
 
-pub(crate) struct Fifo<Words, const SLOTS: usize> {
+/// A FIFO of `SLOTS` slots in `Words`.
+#[derive(Debug)]
+pub struct Ring<Words, const SLOTS: usize> {
     words: Words,
     /// The number of tickets that threads have taken. Kernels have a counter of their own.
     tickets: CacheLine,
@@ -72,9 +86,9 @@ pub(crate) struct Fifo<Words, const SLOTS: usize> {
     sleeping: CacheLine,
 }
 
-impl<Words: Deref<Target = [AtomicU64]>, const SLOTS: usize> Fifo<Words, SLOTS> {
-    /// Makes an empty FIFO in `words`, which must be zeroed and as long as [`words`] says.
-    pub(crate) fn new(words: Words) -> Self {
+impl<Words: Deref<Target = [AtomicU64]>, const SLOTS: usize> Ring<Words, SLOTS> {
+    /// Makes an empty FIFO in `words`, which must be zeroed and hold all the slots.
+    pub fn new(words: Words) -> Self {
         Self { words, tickets: CacheLine::default(), sleeping: CacheLine::default() }
     }
 
@@ -87,7 +101,7 @@ impl<Words: Deref<Target = [AtomicU64]>, const SLOTS: usize> Fifo<Words, SLOTS> 
 
     /// Adds a write unless the FIFO is full or has failed, and calls `wake` if the proxy is asleep.
     #[inline]
-    pub(crate) fn try_push(&self, write: Write, wake: impl FnOnce()) -> bool {
+    pub fn try_push(&self, write: Write, wake: impl FnOnce()) -> bool {
         let progress = self.words[0].load(Acquire);
         let next = |ticket| {
             (progress & FAILED == 0 && ticket < progress + SLOTS as u64).then_some(ticket + 1)
@@ -113,15 +127,18 @@ impl<Words: Deref<Target = [AtomicU64]>, const SLOTS: usize> Fifo<Words, SLOTS> 
 
     /// Whether every write that threads have pushed has completed.
     #[inline]
-    pub(crate) fn is_flushed(&self) -> bool {
+    pub fn is_flushed(&self) -> bool {
         let tickets = self.tickets.0.load(Relaxed);
         self.words[0].load(Acquire) & !FAILED >= tickets
     }
 
     /// The write of `ticket`, once its producer has filled the slot. The proxy must have taken all
     /// earlier tickets.
+    ///
+    /// # Errors
+    /// If something other than a producer has written to the slot.
     #[inline]
-    pub(crate) fn take(&self, ticket: u64) -> Result<Option<Write>, BadStamp> {
+    pub fn take(&self, ticket: u64) -> Result<Option<Write>, BadStamp> {
         let (slot, stamp) = self.slot(ticket);
         let head = slot[0].load(Acquire);
         match stamp.wrapping_sub((head >> 32) as u32) {
@@ -138,13 +155,13 @@ impl<Words: Deref<Target = [AtomicU64]>, const SLOTS: usize> Fifo<Words, SLOTS> 
 
     /// Tells producers that the writes of all tickets below `completed` have completed.
     #[inline]
-    pub(crate) fn publish(&self, completed: u64, failed: bool) {
+    pub fn publish(&self, completed: u64, failed: bool) {
         self.words[0].store(if failed { completed | FAILED } else { completed }, Release);
     }
 
     /// Calls `sleep` unless the slot of `ticket` is filled. A thread that fills it later is told to
     /// wake the proxy.
-    pub(crate) fn sleep_if_empty(&self, ticket: u64, sleep: impl FnOnce()) {
+    pub fn sleep_if_empty(&self, ticket: u64, sleep: impl FnOnce()) {
         self.sleeping.0.store(1, Relaxed);
         fence(SeqCst);
         if self.take(ticket) == Ok(None) {
@@ -155,7 +172,7 @@ impl<Words: Deref<Target = [AtomicU64]>, const SLOTS: usize> Fifo<Words, SLOTS> 
 
     /// Whether a write has failed.
     #[inline]
-    pub(crate) fn has_failed(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         self.words[0].load(Acquire) & FAILED != 0
     }
 }

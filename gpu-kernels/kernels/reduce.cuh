@@ -5,31 +5,51 @@
 // it is rounded toward zero. A thread reads all operands of its elements before it writes them, so
 // an operand may be the result.
 
+#pragma once
+
 #include "ptx.cuh"
 
-using namespace tenon;
+namespace tenon::reduce {
 
-constexpr int THREADS = 256;
-constexpr int RUNS = 4;
-
-// The discriminants of `Op`.
+// The discriminants of `Op` and `DType`.
 enum Op : u32 { SUM, PRODUCT, MIN, MAX, AVERAGE, AND, OR, XOR };
+enum Type : u32 { F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64 };
 
-// Operands at evenly spaced addresses. The stride wraps, so it may run backwards.
-struct Run {
-  u64 first, stride, count;
-};
-
-struct Parameters {
-  Run runs[RUNS];
-  u64 into;
-  // The elements of an operand, and how many of the first go 16 aligned bytes at a time.
-  u64 count, wide;
-  u32 op;
-  // Zero for none.
-  u32 divisor;
+// How a call reduces.
+struct Arithmetic {
+  Type dtype;
+  Op op;
   // Whether partial results of f16 and bf16 stay in f32.
   u32 widened;
+  // By which a finished average is divided.
+  u32 ranks;
+};
+
+// How 16-bit floats are stored. `cpu-kernels/src/reduce/packing.rs` explains the packed form.
+enum Form : u32 { ELEMENT, WIDE, PACKED };
+
+struct Operand {
+  u64 address;
+  Form form;
+  // How many ranks a packed partial result has come from.
+  u32 ranks;
+};
+
+// One reduction, which all the threads of a block share.
+struct Task {
+  const Arithmetic& arithmetic;
+  const Operand* operands;
+  u32 count;
+  Operand into;
+  // The size of an operand in the form ELEMENT.
+  u32 bytes;
+
+  // How many of the first bytes can go 16 aligned ones at a time.
+  TENON_INLINE u32 aligned_bytes() const {
+    u64 addresses = into.address;
+    for (u32 i = 0; i < count; i++) addresses |= operands[i].address;
+    return addresses % 16 == 0 ? bytes / 16 * 16 : 0;
+  }
 };
 
 // ---- Partial results, each with the operations of its kind of element.
@@ -169,88 +189,84 @@ TENON_INLINE void take(Partial (&partials)[N], const Pack<typename Partial::Elem
   for (int i = 0; i < N; ++i) partials[i].take(pack.elements[i], OP, widened);
 }
 
-// Reduces the `N` elements at `offset` bytes.
+// Reduces the `N` elements at `offset` bytes, and divides them by `divisor` unless that is zero.
 template <class Partial, int N>
-TENON_INLINE void fold(const Parameters& p, u64 offset) {
+TENON_INLINE void fold_at(const Task& task, u32 divisor, u32 offset) {
   using Elements = Pack<typename Partial::Element, N>;
-  Partial partials[N];
-  Elements pack = Elements::load(p.runs[0].first + offset);
-#pragma unroll
-  for (int i = 0; i < N; ++i) partials[i] = Partial::of(pack.elements[i]);
-#pragma unroll
-  for (int r = 0; r < RUNS; ++r) {
+  // So many operands are loaded before any is used, which hides the latency of all but one.
+  constexpr u32 BATCH = N == 1 ? 1 : 4;
+  const bool widened = task.arithmetic.widened;
+  Partial partials[N] = {};
+  Elements packs[BATCH] = {};
 #pragma unroll 1
-    for (u64 operand = r == 0; operand < p.runs[r].count; ++operand) {
-      pack = Elements::load(p.runs[r].first + operand * p.runs[r].stride + offset);
-      // One branch for all the elements, each of whose operations is then a constant.
-      switch (p.op) {
-        case PRODUCT: take<PRODUCT>(partials, pack, p.widened); break;
-        case MIN: take<MIN>(partials, pack, p.widened); break;
-        case MAX: take<MAX>(partials, pack, p.widened); break;
-        case AND: take<AND>(partials, pack, p.widened); break;
-        case OR: take<OR>(partials, pack, p.widened); break;
-        case XOR: take<XOR>(partials, pack, p.widened); break;
-        default: take<SUM>(partials, pack, p.widened);
+  for (u32 operand = 0; operand < task.count; ++operand) {
+    if (operand % BATCH == 0) {
+#pragma unroll
+      for (u32 i = 0; i < BATCH; ++i) {
+        if (operand + i >= task.count) break;
+        packs[i] = Elements::load(task.operands[operand + i].address + offset);
       }
     }
-  }
-  if (p.divisor != 0) {
+    if (operand == 0) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) partials[i].divide(p.divisor);
+      for (int i = 0; i < N; ++i) partials[i] = Partial::of(packs[0].elements[i]);
+    } else {
+      // One branch for all the elements, each of whose operations is then a constant.
+      switch (task.arithmetic.op) {
+        case PRODUCT: take<PRODUCT>(partials, packs[0], widened); break;
+        case MIN: take<MIN>(partials, packs[0], widened); break;
+        case MAX: take<MAX>(partials, packs[0], widened); break;
+        case AND: take<AND>(partials, packs[0], widened); break;
+        case OR: take<OR>(partials, packs[0], widened); break;
+        case XOR: take<XOR>(partials, packs[0], widened); break;
+        default: take<SUM>(partials, packs[0], widened);
+      }
+    }
+#pragma unroll
+    for (u32 i = 1; i < BATCH; ++i) packs[i - 1] = packs[i];
+  }
+  if (divisor != 0) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) partials[i].divide(divisor);
   }
 #pragma unroll
-  for (int i = 0; i < N; ++i) pack.elements[i] = partials[i].element();
-  pack.store(p.into + offset);
+  for (int i = 0; i < N; ++i) packs[0].elements[i] = partials[i].element();
+  packs[0].store(task.into.address + offset);
 }
 
 template <class Partial>
-TENON_INLINE void reduce(const Parameters& p) {
-  constexpr u64 SIZE = sizeof(typename Partial::Element);
-  constexpr int N = 16 / SIZE;
-  u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x, threads = u64(gridDim.x) * THREADS;
-  for (u64 i = thread * N; i < p.wide; i += threads * N) fold<Partial, N>(p, i * SIZE);
-  for (u64 i = p.wide + thread; i < p.count; i += threads) fold<Partial, 1>(p, i * SIZE);
+TENON_INLINE void fold_as(const Task& task, u32 divisor, u32 aligned) {
+  constexpr u32 SIZE = sizeof(typename Partial::Element);
+  for (u32 at = threadIdx.x * 16; at < aligned; at += blockDim.x * 16) {
+    fold_at<Partial, 16 / SIZE>(task, divisor, at);
+  }
+  for (u32 at = aligned + threadIdx.x * SIZE; at < task.bytes; at += blockDim.x * SIZE) {
+    fold_at<Partial, 1>(task, divisor, at);
+  }
 }
 
-#define TENON_REDUCE(type, ...)                                                          \
-  extern "C" __global__ void __launch_bounds__(THREADS, 2) reduce_##type(Parameters p) { \
-    reduce<__VA_ARGS__>(p);                                                              \
+// Reduces operands in the form ELEMENT. If this `finishes` the reduction, an average is divided.
+TENON_INLINE void fold(const Task& task, bool finishes) {
+  const Arithmetic& arithmetic = task.arithmetic;
+  const u32 divisor = finishes && arithmetic.op == AVERAGE ? arithmetic.ranks : 0;
+  const u32 aligned = task.aligned_bytes();
+  switch (arithmetic.dtype) {
+    case F32: return fold_as<Real<float, float>>(task, divisor, aligned);
+    case F64: return fold_as<Real<double, double>>(task, divisor, aligned);
+    case F16: return fold_as<Real<f16, float>>(task, divisor, aligned);
+    case BF16: return fold_as<Real<bf16, float>>(task, divisor, aligned);
+    case I8: return fold_as<Short<i8, i32, u32>>(task, divisor, aligned);
+    case I16: return fold_as<Short<i16, i64, u64>>(task, divisor, aligned);
+    case I32: return fold_as<Short<i32, i64, u64>>(task, divisor, aligned);
+    case I64: return fold_as<Long<i64>>(task, divisor, aligned);
+    case U8: return fold_as<Short<u8, u32, u32>>(task, divisor, aligned);
+    case U16: return fold_as<Short<u16, u64, u64>>(task, divisor, aligned);
+    case U32: return fold_as<Short<u32, u64, u64>>(task, divisor, aligned);
+    case U64: return fold_as<Long<u64>>(task, divisor, aligned);
   }
-
-TENON_REDUCE(f32, Real<float, float>)
-TENON_REDUCE(f64, Real<double, double>)
-TENON_REDUCE(f16, Real<f16, float>)
-TENON_REDUCE(bf16, Real<bf16, float>)
-TENON_REDUCE(i8, Short<i8, i32, u32>)
-TENON_REDUCE(i16, Short<i16, i64, u64>)
-TENON_REDUCE(i32, Short<i32, i64, u64>)
-TENON_REDUCE(i64, Long<i64>)
-TENON_REDUCE(u8, Short<u8, u32, u32>)
-TENON_REDUCE(u16, Short<u16, u64, u64>)
-TENON_REDUCE(u32, Short<u32, u64, u64>)
-TENON_REDUCE(u64, Long<u64>)
+}
 
 // ---- Stages of a reduction of 16-bit floats, whose partial results pass between ranks.
-// `cpu-kernels/src/reduce/packing.rs` explains the packed forms.
-
-constexpr int MERGED = 8;
-
-enum Form : u32 { ELEMENT, WIDE, PACKED };
-
-struct Stored {
-  u64 address;
-  u32 form;
-  // How many ranks a packed partial result has come from.
-  u32 ranks;
-};
-
-struct MergeParameters {
-  Stored operands[MERGED];
-  Stored into;
-  // The elements of an operand, and how many of the first go eight at a time.
-  u64 count, wide;
-  u32 operand_count, op, ranks;
-};
 
 // Sums beyond the range of f16 take its codes from FIRST up to NOT_A_NUMBER. START has the bits of
 // 65,536, and TOO_LARGE those of 65,520, which is the least that rounds to infinity.
@@ -280,7 +296,7 @@ TENON_INLINE float unpack_total(f16 code, u32 ranks) {
 
 // Reads the `N` values from number `first` on.
 template <class T, int N>
-TENON_INLINE void load_values(float (&values)[N], const Stored from, u32 op, u64 first) {
+TENON_INLINE void load_values(float (&values)[N], const Operand from, u32 op, u64 first) {
   if (from.form == WIDE) {
     constexpr int M = N == 1 ? 1 : 4;
 #pragma unroll
@@ -301,57 +317,55 @@ TENON_INLINE void load_values(float (&values)[N], const Stored from, u32 op, u64
 }
 
 template <class T, int N>
-TENON_INLINE void store_values(const float (&values)[N], const MergeParameters& p, u64 first) {
-  if (p.into.form == WIDE) {
+TENON_INLINE void store_values(const float (&values)[N], const Task& task, u64 first) {
+  const Operand into = task.into;
+  if (into.form == WIDE) {
     constexpr int M = N == 1 ? 1 : 4;
 #pragma unroll
     for (int part = 0; part < N; part += M) {
       Pack<float, M> pack;
 #pragma unroll
       for (int i = 0; i < M; ++i) pack.elements[i] = narrow<float>(values[part + i]);
-      pack.store(p.into.address + (first + part) * 4);
+      pack.store(into.address + (first + part) * 4);
     }
     return;
   }
-  u32 ranks = p.into.form == PACKED ? p.into.ranks : p.ranks;
+  const u32 ranks = into.form == PACKED ? into.ranks : task.arithmetic.ranks;
   Pack<T, N> pack;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    pack.elements[i] = p.op == AVERAGE         ? narrow<T>(values[i] / float(ranks))
-                       : p.into.form == PACKED ? pack_total(values[i], ranks, narrow<T>(values[i]))
-                                               : narrow<T>(values[i]);
+    pack.elements[i] = task.arithmetic.op == AVERAGE ? narrow<T>(values[i] / float(ranks))
+                       : into.form == PACKED ? pack_total(values[i], ranks, narrow<T>(values[i]))
+                                             : narrow<T>(values[i]);
   }
-  pack.store(p.into.address + first * 2);
+  pack.store(into.address + first * 2);
 }
 
 template <class T, int N>
-TENON_INLINE void merge_values(const MergeParameters& p, u64 first) {
+TENON_INLINE void merge_at(const Task& task, u64 first) {
+  const Op op = task.arithmetic.op;
   float partials[N], values[N];
-  load_values<T>(partials, p.operands[0], p.op, first);
+  load_values<T>(partials, task.operands[0], op, first);
+  for (u32 operand = 1; operand < task.count; ++operand) {
+    load_values<T>(values, task.operands[operand], op, first);
 #pragma unroll
-  for (u32 operand = 1; operand < MERGED; ++operand) {
-    if (operand < p.operand_count) {
-      load_values<T>(values, p.operands[operand], p.op, first);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        partials[i] = p.op == PRODUCT ? partials[i] * values[i] : partials[i] + values[i];
-      }
+    for (int i = 0; i < N; ++i) {
+      partials[i] = op == PRODUCT ? partials[i] * values[i] : partials[i] + values[i];
     }
   }
-  store_values<T>(partials, p, first);
+  store_values<T>(partials, task, first);
 }
 
 template <class T>
-TENON_INLINE void merge(const MergeParameters& p) {
-  u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x, threads = u64(gridDim.x) * THREADS;
-  for (u64 i = thread * 8; i < p.wide; i += threads * 8) merge_values<T, 8>(p, i);
-  for (u64 i = p.wide + thread; i < p.count; i += threads) merge_values<T, 1>(p, i);
+TENON_INLINE void merge_as(const Task& task) {
+  const u32 count = task.bytes / 2, aligned = task.aligned_bytes() / 2;
+  for (u32 i = threadIdx.x * 8; i < aligned; i += blockDim.x * 8) merge_at<T, 8>(task, i);
+  for (u32 i = aligned + threadIdx.x; i < count; i += blockDim.x) merge_at<T, 1>(task, i);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) merge_f16(MergeParameters p) {
-  merge<f16>(p);
+// Reduces operands of any forms in f32. A result in the form ELEMENT is finished.
+TENON_INLINE void merge(const Task& task) {
+  task.arithmetic.dtype == F16 ? merge_as<f16>(task) : merge_as<bf16>(task);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) merge_bf16(MergeParameters p) {
-  merge<bf16>(p);
-}
+}  // namespace tenon::reduce
