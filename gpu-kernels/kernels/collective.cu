@@ -111,17 +111,22 @@ struct MessageCall {
   Half first, second;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_message(MessageCall call) {
-  const u32 halves = call.second.blocks == 0 ? 1 : 2;
-  const Half half = blockIdx.x % halves == 0 ? call.first : call.second;
+TENON_INLINE void run_half(const Half& half, u32 block) {
   const auto next = [&](Leader& leader) {
     const u64 index = leader.worker + leader.place.turn * half.attempt.workers;
     const u64 at = index * half.width;
     if (index > 0 && at >= half.bytes) return DONE;
     const u32 bytes = slice_of(half.bytes, at, half.width);
-    const Outcome outcome = leader.transfer(half.peer, half.sends, half.address + at, bytes, half.bytes);
+    const Outcome outcome =
+        leader.transfer(half.peer, half.sends, half.address + at, bytes, half.bytes);
     leader.place.turn += outcome == WORK;
     return outcome;
   };
-  run(half.attempt, blockIdx.x / halves, half.blocks, next, [](Shared&) {});
+  run(half.attempt, block, half.blocks, next, [](Shared&) {});
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_message(MessageCall call) {
+  const u32 halves = call.second.blocks == 0 ? 1 : 2, block = blockIdx.x / halves;
+  // Two calls, since choosing a half first would copy it from the parameters into registers.
+  blockIdx.x % halves == 0 ? run_half(call.first, block) : run_half(call.second, block);
 }

@@ -298,8 +298,10 @@ struct Leader {
   }
 };
 
-template <class Word, int IN_FLIGHT>
+template <class Word>
 TENON_INLINE void copy_words(const Copy& copy, u32 start, u32 end, u32 thread, u32 threads) {
+  // The loads that a thread has under way. More would spill registers.
+  constexpr int IN_FLIGHT = 4;
   const u32 step = threads * sizeof(Word);
   for (u32 at = start + thread * sizeof(Word); at < end; at += IN_FLIGHT * step) {
     Word words[IN_FLIGHT];
@@ -328,9 +330,9 @@ TENON_INLINE void run_copies(const Shared& shared) {
     const u32 bytes = copy.bytes, misalignment = (copy.to | copy.from) % 16;
     const u32 wide = misalignment == 0 ? bytes / 16 * 16 : 0;
     const u32 narrow = misalignment % 4 == 0 ? bytes / 4 * 4 : 0;
-    copy_words<Bytes16, 8>(copy, 0, wide, thread, threads);
-    copy_words<u32, 8>(copy, wide, narrow, thread, threads);
-    copy_words<u8, 8>(copy, narrow, bytes, thread, threads);
+    copy_words<Bytes16>(copy, 0, wide, thread, threads);
+    copy_words<u32>(copy, wide, narrow, thread, threads);
+    copy_words<u8>(copy, narrow, bytes, thread, threads);
   }
 }
 

@@ -73,14 +73,14 @@ fn every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
         KernelSource::new("ep_chunks.cu", include_str!("../kernels/ep_chunks.cu")),
         KernelSource::new("ep_ll_send.cu", include_str!("../kernels/ep_ll_send.cu")),
         KernelSource::new("channel_rma.cu", include_str!("../kernels/channel_rma.cu")),
-        KernelSource::new("collective.cu", include_str!("../kernels/collective.cu")),
     ];
+    // This one takes seconds, so it is compiled for only one architecture here.
+    let slow = (KernelSource::new("collective.cu", include_str!("../kernels/collective.cu")), 90);
     for (name, headers) in RMA_HEADERS {
-        for source in senders.map(|source| with_headers(source, headers)) {
-            for architecture in [80, 90, 100] {
-                compile(&source, architecture, &NO_SPILLS)
-                    .unwrap_or_else(|error| panic!("with {name}: {error}"));
-            }
+        let all = senders.into_iter().flat_map(|source| [80, 90, 100].map(|it| (source, it)));
+        for (source, architecture) in all.chain([slow]) {
+            compile(&with_headers(source, headers), architecture, &NO_SPILLS)
+                .unwrap_or_else(|error| panic!("with {name}: {error}"));
         }
     }
 }

@@ -54,7 +54,7 @@ pub(super) const BUGS: &[Bug] = &[
         rebuild: "collective.cu",
         modes: &[],
         test: DIFFER,
-        symptom: "is not in:",
+        symptom: "`Result::unwrap_err()` on an `Ok` value",
     },
     Bug {
         name: "shared-scratch",
