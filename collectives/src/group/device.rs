@@ -1,6 +1,7 @@
 //! Calls on a GPU's memory: checks and plans them, and hands them to the GPU's executor.
 
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use tenon_engine::{Call, Work};
 use tenon_plans::{Algorithm, AlgorithmExt, PlanSpec};
@@ -18,9 +19,19 @@ use crate::reduction::ReduceOp;
 use crate::{Group, Operation};
 
 /// The GPU of a group's first call on one. The group keeps to it, since peers map its memory.
-pub(super) struct Device {
+struct Device {
     ordinal: usize,
-    pub(super) executor: Arc<dyn Executor>,
+    executor: Arc<dyn Executor>,
+}
+
+/// A group's GPU, once it has one. All handles on the group share it, so that it has one executor.
+#[derive(Clone, Default)]
+pub struct DeviceSlot(Arc<OnceLock<Device>>);
+
+impl fmt::Debug for DeviceSlot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DeviceSlot").field(&self.0.get().map(|device| device.ordinal)).finish()
+    }
 }
 
 impl Group {
@@ -71,13 +82,13 @@ impl Group {
     /// # Errors
     /// The first cause of the [group's failure](Group#errors).
     pub fn check(&self) -> Result<()> {
-        self.device.iter().for_each(|device| device.executor.collect_faults());
+        self.device.0.get().into_iter().for_each(|device| device.executor.collect_faults());
         self.communicator.check()
     }
 
     /// How GPU memory travels between this rank and `peer` in this group, if a call has settled it.
     pub fn device_path(&self, peer: usize) -> Option<DevicePath> {
-        self.device.as_ref()?.executor.path(peer)
+        self.device.0.get()?.executor.path(peer)
     }
 
     /// The work for a call on a GPU's memory that is run or started.
@@ -200,20 +211,22 @@ impl Group {
                 }
             }
         }
-        let device = self.device.as_ref().ok_or_else(|| invalid("no buffer has a stream"))?;
+        let device = self.device.0.get().ok_or_else(|| invalid("no buffer has a stream"))?;
         Ok(&*device.executor)
     }
 
     fn bind(&mut self, name: &str, stream: &dyn DeviceStream) -> Result<()> {
         let ordinal = stream.ordinal();
-        match &self.device {
+        let device = match self.device.0.get() {
+            Some(device) => device,
             None => {
                 let executor = stream.executor(&self.communicator)?;
-                self.device = Some(Device { ordinal, executor });
-                Ok(())
+                self.device.0.get_or_init(|| Device { ordinal, executor })
             }
-            Some(device) if device.ordinal == ordinal => Ok(()),
-            Some(Device { ordinal: bound, .. }) => Err(invalid(format!(
+        };
+        match device.ordinal {
+            bound if bound == ordinal => Ok(()),
+            bound => Err(invalid(format!(
                 "`{name}` is on GPU {ordinal}, but this rank uses GPU {bound} in this group; use a \
                  duplicate of the group for another GPU"
             ))),
@@ -222,6 +235,6 @@ impl Group {
 
     /// What a request for `spec` must keep, in case it outlives the group.
     pub(super) fn executor_of(&self, spec: &Spec) -> Option<Arc<dyn Executor>> {
-        spec.streams.as_ref().and(self.device.as_ref()).map(|device| device.executor.clone())
+        spec.streams.as_ref().and(self.device.0.get()).map(|device| device.executor.clone())
     }
 }

@@ -4,8 +4,8 @@ use tenon_engine::{Communicator, Window};
 use tenon_plans::Cluster;
 use tenon_transport_core::Result;
 
-use super::Group;
 use super::memory::describe;
+use super::{DeviceSlot, Group};
 use crate::scalar::Scalar;
 
 /// The methods of a [`Group`] that are for Tenon's other crates.
@@ -15,11 +15,14 @@ pub trait GroupExt: Sized {
 
     /// A second handle on the group of `communicator`, for a thread that sends and receives while
     /// another makes collective calls. It must make no collective calls itself, since only those of
-    /// the first handle are planned alike on all ranks.
+    /// the first handle are planned alike on all ranks. `device` is the first handle's.
     ///
     /// # Errors
     /// If the communicator cannot be [shared](Communicator::share).
-    fn for_messages(communicator: &Communicator) -> Result<Self>;
+    fn for_messages(communicator: &Communicator, device: DeviceSlot) -> Result<Self>;
+
+    /// What other handles on this group must share with it, to make calls on a GPU.
+    fn device_slot(&self) -> DeviceSlot;
 
     /// The engine's handle on this group, through which it can be failed or given other work.
     fn communicator(&self) -> &Communicator;
@@ -41,8 +44,12 @@ impl GroupExt for Group {
         Self::new(communicator, timeout, None)
     }
 
-    fn for_messages(communicator: &Communicator) -> Result<Self> {
-        communicator.share().map(Self::over)
+    fn for_messages(communicator: &Communicator, device: DeviceSlot) -> Result<Self> {
+        Ok(Self { device, ..Self::over(communicator.share()?) })
+    }
+
+    fn device_slot(&self) -> DeviceSlot {
+        self.device.clone()
     }
 
     #[inline]

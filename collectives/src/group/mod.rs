@@ -21,6 +21,7 @@ use tenon_engine::{Call, Communicator, Finished, Pending, Traffic};
 use tenon_plans::{Algorithm, Cluster, Plan, PlanSpec};
 use tenon_transport_core::{Registry, Result};
 
+pub use self::device::DeviceSlot;
 pub use self::ext::GroupExt;
 use self::prepare::Signature;
 pub use self::scope::{Scope, ScopedRequest};
@@ -77,7 +78,7 @@ pub struct Group {
     /// A hash of the name and the ranks of each named subgroup.
     named: FxHashSet<u64>,
     /// Made by the first call on a GPU's memory.
-    device: Option<device::Device>,
+    device: DeviceSlot,
 }
 
 impl Group {
@@ -117,7 +118,7 @@ impl Group {
             repeatable,
             children,
             named: FxHashSet::default(),
-            device: None,
+            device: DeviceSlot::default(),
         }
     }
 
