@@ -21,6 +21,7 @@ pub mod runtime;
 mod channel;
 mod collective;
 pub mod ep;
+pub mod ext;
 pub mod gemm;
 pub mod moe;
 

@@ -43,7 +43,7 @@ def register() -> None:
 
     if not dist.is_available():
         return
-    dist.Backend.register_backend("tenon", _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend("tenon", _create, extended_api=True, devices=["cpu", "cuda"])
     if torch_version() < REAL_BACKEND and type(dist.Backend._plugins) is dict:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
 

@@ -4,6 +4,7 @@
 //! method can report it to them.
 
 use std::convert::Infallible;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use pyo3::intern;
@@ -45,7 +46,7 @@ pub(crate) trait Parse: Sized {
 }
 
 #[cold]
-fn expected(what: &str, object: &Bound<'_, PyAny>) -> String {
+pub(crate) fn expected(what: &str, object: &Bound<'_, PyAny>) -> String {
     format!("expected {what}, not {:.80}", format!("{object:?}"))
 }
 
@@ -58,6 +59,12 @@ impl Parse for usize {
 impl Parse for u32 {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
         object.extract().map_err(|_| expected("an integer from 0 to 2**32 - 1", object))
+    }
+}
+
+impl Parse for NonZeroU32 {
+    fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
+        object.extract().map_err(|_| expected("an integer from 1 up", object))
     }
 }
 

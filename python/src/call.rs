@@ -1,16 +1,18 @@
 //! Turns a collective, send or receive on Python's buffers into an [`Operation`], and submits it.
 //!
 //! Rust's slices must not alias, so an input that overlaps the output becomes a call in place where
-//! it is the right block, and is copied otherwise.
+//! it is the right block, and is copied otherwise. On a GPU nothing is copied, and that is an error.
 
 use std::ops::Range;
 
 use pyo3::prelude::*;
-use tenon::{DType, Op, Operation, Received, Result, Source};
+use tenon::gpu::Stream;
+use tenon::{DType, Input, Op, Operation, Output, Result, Source};
 use tenon_collectives::ext::{GroupExt, OperationExt, RequestExt, Scalar};
 
 use crate::argument::Arg;
 use crate::buffer::Buffer;
+use crate::gpu::Site;
 use crate::request::Request;
 
 /// Which call it is, with its operation, root or peer.
@@ -49,7 +51,8 @@ pub(crate) struct Call {
 }
 
 pub(crate) enum Submitted {
-    Complete(Option<Received>),
+    /// It is complete, or on a GPU has been enqueued. A receive has its source and its count.
+    Complete(Option<(usize, usize)>),
     Started(Request),
 }
 
@@ -64,14 +67,22 @@ impl Call {
     }
 
     /// A call that only reads `buffer`, unless it `writes` on this rank.
-    pub(crate) fn rooted(kind: Kind, buffer: &Bound<'_, PyAny>, writes: bool) -> Result<Self> {
+    pub(crate) fn rooted(
+        site: &mut Site,
+        kind: Kind,
+        buffer: &Bound<'_, PyAny>,
+        writes: bool,
+    ) -> Result<Self> {
         if writes {
-            return Ok(Self::new(kind, Buffer::output("buffer", buffer)?));
+            return Ok(Self::new(kind, site.output("buffer", buffer)?));
         }
-        let input = Buffer::input("buffer", buffer)?;
+        let input = site.input("buffer", buffer)?;
         Ok(match kind {
             // The root of a broadcast fills an output with its input, so it has to work in place.
-            Kind::Broadcast(_) if input.is_writable() => Self::new(kind, input),
+            // That does not write to it, but on the host it takes a mutable slice.
+            Kind::Broadcast(_) if input.is_writable() || input.device().is_some() => {
+                Self::new(kind, input)
+            }
             Kind::Broadcast(_) => Self::new(kind, input.copy()?),
             _ => {
                 let call = Self::new(kind, Buffer::empty(input.scalar()));
@@ -82,6 +93,7 @@ impl Call {
 
     /// A call with two buffers, on the rank `rank` of `size`.
     pub(crate) fn between(
+        site: &mut Site,
         kind: Kind,
         (input, output): (&Bound<'_, PyAny>, &Bound<'_, PyAny>),
         (counts, input_counts): (Counts, Counts),
@@ -89,15 +101,15 @@ impl Call {
     ) -> Result<Self> {
         let (input, output) = match kind {
             Kind::Gather(root) if root != rank => {
-                let input = Buffer::input("input", input)?;
+                let input = site.input("input", input)?;
                 let output = Buffer::empty(input.scalar());
                 (input, output)
             }
             Kind::Scatter(root) if root != rank => {
-                let output = Buffer::output("output", output)?;
+                let output = site.output("output", output)?;
                 (Buffer::empty(output.scalar()), output)
             }
-            _ => (Buffer::input("input", input)?, Buffer::output("output", output)?),
+            _ => (site.input("input", input)?, site.output("output", output)?),
         };
         output.expect(input.scalar()).map_err(|error| error.during("the types differ"))?;
         let (counts, input_counts) = (counts.named("counts")?, input_counts.named("input_counts")?);
@@ -138,17 +150,44 @@ impl Call {
         Some(start..start.checked_add(*counts.get(rank)?)?)
     }
 
-    /// Runs the call to completion or, if `is_async`, only starts it.
+    /// Starts the call if `is_async`. Otherwise it runs the call to completion or, given the `stream`
+    /// of buffers on a GPU, enqueues it.
     #[inline]
     pub(crate) fn submit(
         self,
         group: &mut tenon::Group,
         name: &str,
         is_async: bool,
+        stream: Option<&Stream>,
+    ) -> Result<Submitted> {
+        let Some(stream) = stream else {
+            let form = if is_async { Form::Start } else { Form::Run };
+            return self.submit_as(group, name, form, |buffer| buffer);
+        };
+        // An enqueued receive takes a message of exactly its length, from the rank that it names.
+        let received = match self.kind {
+            Kind::Recv(Source::Rank(source)) | Kind::SendRecv(_, Source::Rank(source)) => {
+                Some((source, self.buffer.count()))
+            }
+            _ => None,
+        };
+        let form = if is_async { Form::Start } else { Form::Enqueue(received) };
+        self.submit_as(group, name, form, |buffer| stream.on(buffer))
+    }
+
+    /// `place` makes each buffer into what an operation takes.
+    #[inline]
+    fn submit_as<B: Input<u8> + Output<u8> + Send + 'static>(
+        self,
+        group: &mut tenon::Group,
+        name: &str,
+        form: Form,
+        place: impl Fn(Buffer) -> B,
     ) -> Result<Submitted> {
         let Self { kind, input, buffer, counts, input_counts, tag } = self;
         let scalar = buffer.scalar();
-        let submission = Submission { group, name, is_async, scalar, counts, input_counts, tag };
+        let submission = Submission { group, name, form, scalar, counts, input_counts, tag };
+        let (input, buffer) = (input.map(&place), place(buffer));
         let operation = match kind {
             Kind::AllReduce(op) => Operation::all_reduce(buffer, op),
             Kind::Reduce(op, root) => Operation::reduce(buffer, op, root),
@@ -162,7 +201,7 @@ impl Call {
             Kind::Barrier => return submission.submit(Operation::barrier()),
             Kind::Send(to) => return submission.submit(Operation::send(buffer, to)),
             Kind::SendRecv(to, source) => {
-                let input = input.unwrap_or_else(|| Buffer::empty(scalar));
+                let input = input.unwrap_or_else(|| place(Buffer::empty(scalar)));
                 return submission.submit(Operation::send_recv(input, to, buffer, source));
             }
         };
@@ -173,11 +212,20 @@ impl Call {
     }
 }
 
+/// Which of a group's methods takes an operation.
+#[derive(Clone, Copy)]
+enum Form {
+    Run,
+    Start,
+    /// A receive has its source and number of elements.
+    Enqueue(Option<(usize, usize)>),
+}
+
 /// The part of submitting that is the same whatever buffers an operation has.
 struct Submission<'a> {
     group: &'a mut tenon::Group,
     name: &'a str,
-    is_async: bool,
+    form: Form,
     scalar: Scalar,
     counts: Option<Vec<usize>>,
     input_counts: Option<Vec<usize>>,
@@ -200,10 +248,16 @@ impl Submission<'_> {
         if let Some(tag) = self.tag {
             operation = operation.tag(tag);
         }
-        if !self.is_async {
-            return group.run(operation).map(Submitted::Complete);
-        }
-        let mut request = group.start(operation);
+        let mut request = match self.form {
+            Form::Run => {
+                let received = group.run(operation)?;
+                return Ok(Submitted::Complete(received.map(|got| (got.source, got.count))));
+            }
+            Form::Enqueue(received) => {
+                return group.enqueue(operation).map(|()| Submitted::Complete(received));
+            }
+            Form::Start => group.start(operation),
+        };
         // A request that never reached the engine had a bad argument, which must raise at once.
         if !request.is_in_flight() {
             request.test()?;

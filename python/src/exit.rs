@@ -7,7 +7,7 @@ use tenon_engine::Membership;
 
 use crate::error::describe;
 use crate::mutex::lock;
-use crate::{request, shutdown, wait};
+use crate::{gpu, request, shutdown, wait};
 
 /// The jobs that this process has joined. Locked only with the GIL.
 static JOBS: Mutex<Vec<Membership>> = Mutex::new(Vec::new());
@@ -38,7 +38,12 @@ fn leave<'py>(py: Python<'py>, raised: Option<Bound<'py, PyAny>>) -> PyResult<()
     let uncaught = sys.getattr("last_value").ok().filter(|_| sys.getattr("ps1").is_err());
     let reason = raised.or(uncaught).map(|exception| format!("uncaught {}", describe(&exception)));
     let jobs = std::mem::take(&mut *lock(&JOBS));
+    let gpus = gpu::opened(py);
     let left = wait::blocking(py, || {
+        // Leaving would break off the calls that are still queued, which the peers may need.
+        if reason.is_none() && jobs.iter().any(Membership::is_held) {
+            gpus.iter().for_each(tenon_gpu_kernels::ext::quiesce);
+        }
         jobs.iter().for_each(|job| job.end(reason.as_deref()));
         Ok(())
     });

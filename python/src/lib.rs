@@ -6,8 +6,8 @@
 //!
 //! `group`, `request`, `window`, `ep`, `gemm` and `moe` are the classes and functions that Python
 //! sees, and `connect` and `exit` join and leave a job. Below them, `argument`, `buffer` and `float`
-//! convert arguments, `error` converts errors, `threads` chooses the threads that compute, and
-//! `wait`, `mutex` and `shutdown` deal with Python's threads and the GIL.
+//! convert arguments, `gpu` places calls on streams, `error` converts errors, `threads` chooses the
+//! threads that compute, and `wait`, `mutex` and `shutdown` deal with Python's threads and the GIL.
 
 mod argument;
 mod buffer;
@@ -18,6 +18,7 @@ mod error;
 mod exit;
 mod float;
 mod gemm;
+mod gpu;
 mod group;
 mod moe;
 mod mutex;
@@ -40,6 +41,7 @@ fn _tenon(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<window::Window>()?;
     ep::register(module)?;
     gemm::register(module)?;
+    gpu::register(module)?;
     moe::register(module)?;
     exit::register(module)
 }

@@ -3,20 +3,22 @@
     with tenon.connect(transport="tcp") as world:  # rank, size and store come from the launcher
         world.all_reduce(gradients, "average")
 
-Buffers are C-contiguous NumPy arrays, PyTorch CPU tensors, or anything else with the buffer
-protocol. They are used where they are, with no copy.
+Buffers are C-contiguous NumPy arrays, PyTorch tensors, or anything else with the buffer protocol,
+DLPack or `__cuda_array_interface__`. They are used where they are, on the CPU or a GPU, with no
+copy.
 """
 
 import builtins as _builtins
 import dataclasses as _dataclasses
 
-from ._tenon import Group, Request, Window, __version__, connect
+from ._tenon import GpuArray, Group, Request, Window, __version__, connect
 
 __all__ = [
     "AbortedError",
     "ConfigError",
     "Error",
     "FencedError",
+    "GpuArray",
     "Group",
     "InvalidArgumentError",
     "MismatchError",

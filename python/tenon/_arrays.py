@@ -1,4 +1,8 @@
-"""Makes arrays of the same kind as the caller's: PyTorch's for a tensor, and otherwise NumPy's."""
+"""Makes arrays of the same kind as the caller's.
+
+That is PyTorch's for a tensor, and NumPy's for anything else in the host's memory. For anything
+else on a GPU it is a `GpuArray`, which the caller's library imports once the call has been queued.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +10,11 @@ import ctypes
 import importlib
 import math
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
-from tenon import InvalidArgumentError
+from tenon import InvalidArgumentError, _gpu, _tenon
 
 Array = TypeVar("Array")
 
@@ -45,10 +50,22 @@ def is_tensor(array: object) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_on_gpu(array: Any) -> bool:  # noqa: ANN401
+    return bool(array.is_cuda) if is_tensor(array) else _gpu.has_gpu_protocol(array)
+
+
+def check_no_stream(name: str, stream: object) -> None:
+    """For a call whose first array, `name`, is in the host's memory."""
+    if stream is not None:
+        raise InvalidArgumentError(
+            f"`stream` is for arrays on a GPU, but `{name}` is in the host's memory"
+        )
+
+
 def check_shape(name: str, array: object, **sizes: int | None) -> tuple[int, ...]:
     """Returns the shape of the argument `name`, which must have these `sizes`. None is any size."""
     shape = getattr(array, "shape", None)
-    if shape is None:
+    if shape is None and (shape := _tenon.foreign_shape(array)) is None:
         raise InvalidArgumentError(
             f"`{name}` must be an array or a tensor, not {type(array).__name__}"
         )
@@ -64,13 +81,41 @@ def check_shape(name: str, array: object, **sizes: int | None) -> tuple[int, ...
 
 
 def new(
-    like: Array, shape: tuple[int, ...], dtype: str | None = None, *, zeros: bool = False
-) -> Array:
-    """A new array, by default with the type of `like`."""
-    library, options = _kind(like, dtype)
+    like: Any,  # noqa: ANN401
+    shape: tuple[int, ...],
+    dtype: str | None = None,
+    *,
+    zeros: bool = False,
+    stream: object = None,
+) -> Any:  # noqa: ANN401
+    """A new array for a call on `like` and `stream`, by default with the type of `like`."""
     if is_tensor(like):
-        options["device"] = "cpu"
-    return cast(Array, (library.zeros if zeros else library.empty)(shape, **options))
+        library, options = _kind(like, dtype)
+        options["device"] = like.device if like.is_cuda else "cpu"
+    elif _gpu.has_gpu_protocol(like):
+        return _tenon.gpu_array(like, shape, dtype, zeros, stream)
+    else:
+        library, options = _kind(like, dtype)
+    return (library.zeros if zeros else library.empty)(shape, **options)
+
+
+def converter(like: object) -> Callable[[Any], Any]:
+    """What turns an array from `new` into one of the library of `like`, once it has been filled."""
+    if is_tensor(like) or not _gpu.has_gpu_protocol(like) or not (take := _gpu.importer(like)):
+        return _unchanged
+
+    def convert(array: _tenon.GpuArray) -> object:
+        try:
+            return take(array)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            # The library lacks the type, as many lack bfloat16.
+            return array
+
+    return convert
+
+
+def _unchanged(array: Array) -> Array:
+    return array
 
 
 def over(
@@ -78,7 +123,7 @@ def over(
 ) -> Array:
     """An array over the address and bytes of `span`, which last as long as `owner` does."""
     if math.prod(shape) == 0:
-        return new(like, shape, dtype)
+        return cast(Array, new(like, shape, dtype))
     library, options = _kind(like, dtype)
     array = library.frombuffer(_bytes(owner, span), **options)
     # Autograd would not let a custom function's output be changed in place if it were a view.
@@ -135,4 +180,6 @@ def _kind(like: object, dtype: str | None) -> tuple[ModuleType, dict[str, Any]]:
         torch = sys.modules["torch"]
         return torch, {"dtype": getattr(torch, dtype) if dtype else cast(Any, like).dtype}
     numpy = importlib.import_module("numpy")
+    if not dtype and not hasattr(like, "__array__") and hasattr(like, "__dlpack__"):
+        like = numpy.from_dlpack(like)
     return numpy, {"dtype": dtype or numpy.asarray(like).dtype}

@@ -9,6 +9,7 @@ from ._weights import Stored
 
 __all__ = [
     "Exchange",
+    "GpuArray",
     "Group",
     "Handle",
     "PackedWeights",
@@ -19,16 +20,22 @@ __all__ = [
     "__version__",
     "balanced_placement",
     "check_experts",
+    "check_gemms",
+    "check_layers",
     "check_weights",
     "connect",
     "dequantise",
     "footprint",
+    "foreign_shape",
+    "gpu_array",
+    "gpu_grouped",
     "grouped",
     "local_ids",
     "quantise",
     "read_int4",
     "route",
     "run_experts",
+    "run_gpu_experts",
 ]
 __version__: str
 
@@ -40,11 +47,43 @@ class _Array(Protocol):
     @property
     def __array_interface__(self) -> object: ...
 
-_Buffer: TypeAlias = Buffer | _Array | _Tensor
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> object: ...
+
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> object: ...
+
+_Buffer: TypeAlias = Buffer | _Array | _Tensor | _DLPack | _CudaArray
+# A stream of PyTorch's or CuPy's, an object with `__cuda_stream__`, or a handle.
+_Stream: TypeAlias = object
 _Time: TypeAlias = float | timedelta | str
 
 def connect(config: str = "", /, **settings: object) -> Group: ...
 def _leave(raised: BaseException | None = None) -> None: ...
+
+@final
+class GpuArray:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: _Stream | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object: ...
+
+def gpu_array(
+    like: object, shape: tuple[int, ...], dtype: str | None, zeros: bool, stream: _Stream | None
+) -> GpuArray: ...
+def foreign_shape(array: object) -> list[int] | None: ...
 
 @final
 class Request:
@@ -65,38 +104,97 @@ class Group:
     def timeout(self) -> float: ...
     @timeout.setter
     def timeout(self, timeout: _Time) -> None: ...
+    @property
+    def multiprocessors(self) -> int | None: ...
+    @multiprocessors.setter
+    def multiprocessors(self, cap: int | None) -> None: ...
+    def check(self) -> None: ...
     def transport(self, peer: int) -> str | None: ...
     def failed_ranks(self) -> list[int]: ...
     @overload
     def all_reduce(
-        self, buffer: _Buffer, op: str = "sum", *, async_op: Literal[False] = False
+        self,
+        buffer: _Buffer,
+        op: str = "sum",
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def all_reduce(
-        self, buffer: _Buffer, op: str = "sum", *, async_op: Literal[True]
+        self,
+        buffer: _Buffer,
+        op: str = "sum",
+        *,
+        async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
-    def all_reduce(self, buffer: _Buffer, op: str = "sum", *, async_op: bool) -> Request | None: ...
+    def all_reduce(
+        self,
+        buffer: _Buffer,
+        op: str = "sum",
+        *,
+        async_op: bool,
+        stream: _Stream | None = None,
+    ) -> Request | None: ...
     @overload
     def reduce(
-        self, buffer: _Buffer, op: str = "sum", root: int = 0, *, async_op: Literal[False] = False
+        self,
+        buffer: _Buffer,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def reduce(
-        self, buffer: _Buffer, op: str = "sum", root: int = 0, *, async_op: Literal[True]
+        self,
+        buffer: _Buffer,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def reduce(
-        self, buffer: _Buffer, op: str = "sum", root: int = 0, *, async_op: bool
+        self,
+        buffer: _Buffer,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | None: ...
     @overload
     def broadcast(
-        self, buffer: _Buffer, root: int = 0, *, async_op: Literal[False] = False
+        self,
+        buffer: _Buffer,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
-    def broadcast(self, buffer: _Buffer, root: int = 0, *, async_op: Literal[True]) -> Request: ...
+    def broadcast(
+        self,
+        buffer: _Buffer,
+        root: int = 0,
+        *,
+        async_op: Literal[True],
+        stream: _Stream | None = None,
+    ) -> Request: ...
     @overload
-    def broadcast(self, buffer: _Buffer, root: int = 0, *, async_op: bool) -> Request | None: ...
+    def broadcast(
+        self,
+        buffer: _Buffer,
+        root: int = 0,
+        *,
+        async_op: bool,
+        stream: _Stream | None = None,
+    ) -> Request | None: ...
     @overload
     def barrier(self, *, async_op: Literal[False] = False) -> None: ...
     @overload
@@ -111,6 +209,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def all_gather(
@@ -120,6 +219,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def all_gather(
@@ -129,6 +229,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | None: ...
     @overload
     def reduce_scatter(
@@ -139,6 +240,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def reduce_scatter(
@@ -149,6 +251,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def reduce_scatter(
@@ -159,6 +262,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | None: ...
     @overload
     def gather(
@@ -169,6 +273,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def gather(
@@ -179,6 +284,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def gather(
@@ -189,6 +295,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | None: ...
     @overload
     def scatter(
@@ -199,6 +306,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def scatter(
@@ -209,6 +317,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def scatter(
@@ -219,6 +328,7 @@ class Group:
         *,
         counts: Iterable[int] | None = None,
         async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | None: ...
     @overload
     def all_to_all(
@@ -229,6 +339,7 @@ class Group:
         counts: Iterable[int] | None = None,
         input_counts: Iterable[int] | None = None,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def all_to_all(
@@ -239,6 +350,7 @@ class Group:
         counts: Iterable[int] | None = None,
         input_counts: Iterable[int] | None = None,
         async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def all_to_all(
@@ -249,17 +361,38 @@ class Group:
         counts: Iterable[int] | None = None,
         input_counts: Iterable[int] | None = None,
         async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | None: ...
     @overload
     def send(
-        self, buffer: _Buffer, to: int, tag: int = 0, *, async_op: Literal[False] = False
+        self,
+        buffer: _Buffer,
+        to: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> None: ...
     @overload
     def send(
-        self, buffer: _Buffer, to: int, tag: int = 0, *, async_op: Literal[True]
+        self,
+        buffer: _Buffer,
+        to: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
-    def send(self, buffer: _Buffer, to: int, tag: int = 0, *, async_op: bool) -> Request | None: ...
+    def send(
+        self,
+        buffer: _Buffer,
+        to: int,
+        tag: int = 0,
+        *,
+        async_op: bool,
+        stream: _Stream | None = None,
+    ) -> Request | None: ...
     @overload
     def recv(
         self,
@@ -268,14 +401,27 @@ class Group:
         tag: int = 0,
         *,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> Received: ...
     @overload
     def recv(
-        self, buffer: _Buffer, source: int | None = None, tag: int = 0, *, async_op: Literal[True]
+        self,
+        buffer: _Buffer,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def recv(
-        self, buffer: _Buffer, source: int | None = None, tag: int = 0, *, async_op: bool
+        self,
+        buffer: _Buffer,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | Received: ...
     @overload
     def send_recv(
@@ -287,6 +433,7 @@ class Group:
         tag: int = 0,
         *,
         async_op: Literal[False] = False,
+        stream: _Stream | None = None,
     ) -> Received: ...
     @overload
     def send_recv(
@@ -298,6 +445,7 @@ class Group:
         tag: int = 0,
         *,
         async_op: Literal[True],
+        stream: _Stream | None = None,
     ) -> Request: ...
     @overload
     def send_recv(
@@ -309,6 +457,7 @@ class Group:
         tag: int = 0,
         *,
         async_op: bool,
+        stream: _Stream | None = None,
     ) -> Request | Received: ...
     def split(self, colour: int, key: int, /) -> Group: ...
     def subgroup(self, ranks: Iterable[int]) -> Group | None: ...
@@ -317,10 +466,12 @@ class Group:
     def shrink(self) -> Group: ...
     def window(self, len: int, signals: int, dtype: object) -> Window: ...
     def abort(self, reason: str) -> None: ...
-    def _tolerate_refusals(self) -> None: ...
+    def _serve_pytorch(self) -> None: ...
+    def _gpu(self) -> int | None: ...
     def _set_collective_timeout(self, timeout: _Time | None) -> None: ...
     def _calls(self) -> int: ...
     def _refuse(self, call: str, problem: str) -> Exception: ...
+    def _reject(self, message: str) -> None: ...
     def _fail(self, message: str, ranks: list[int], timed_out: bool) -> None: ...
     def _try_all_reduce(self, buffer: object, op: str | None) -> bool: ...
     def close(self) -> None: ...
@@ -359,6 +510,9 @@ class RowsMemory:
     @property
     def spans(self) -> list[tuple[int, int]]: ...
 
+_Picks: TypeAlias = tuple[object, object, object]
+_Allocate: TypeAlias = Callable[[str, int], object]
+
 @final
 class Exchange:
     def __new__(cls, group: Group, settings: dict[str, object]) -> Self: ...
@@ -366,18 +520,26 @@ class Exchange:
     def mode(self) -> str: ...
     @property
     def local_experts(self) -> list[int]: ...
+    multiprocessors: int | None
+    def check(self) -> None: ...
     def load(self) -> list[int]: ...
     def reset_load(self) -> None: ...
     def reject(self, call: str, problem: str) -> NoReturn: ...
     def dispatch(
-        self, tokens: object, ids: object, weights: object, fp8: bool
-    ) -> tuple[RowsMemory, Handle]: ...
-    def dispatch_again(self, handle: Handle, tokens: object, fp8: bool) -> RowsMemory: ...
-    def combine(self, call: str, handle: Handle, input: object, out: object) -> None: ...
-    def send_dispatch(self, tokens: object, ids: object, weights: object, fp8: bool) -> bool: ...
-    def receive_dispatch(self) -> tuple[RowsMemory, Handle]: ...
-    def send_combine(self, handle: Handle, results: object) -> None: ...
-    def receive_combine(self, handle: Handle, out: object) -> None: ...
+        self, picks: _Picks, fp8: bool, allocate: _Allocate, stream: _Stream | None
+    ) -> tuple[RowsMemory | None, Handle]: ...
+    def dispatch_again(
+        self, handle: Handle, tokens: object, fp8: bool, allocate: _Allocate, stream: _Stream | None
+    ) -> RowsMemory | None: ...
+    def combine(
+        self, call: str, handle: Handle, input: object, out: object, stream: _Stream | None
+    ) -> None: ...
+    def send_dispatch(self, picks: _Picks, fp8: bool, stream: _Stream | None) -> bool: ...
+    def receive_dispatch(
+        self, like: object, allocate: _Allocate, stream: _Stream | None
+    ) -> tuple[RowsMemory | None, Handle]: ...
+    def send_combine(self, handle: Handle, results: object, stream: _Stream | None) -> None: ...
+    def receive_combine(self, handle: Handle, out: object, stream: _Stream | None) -> None: ...
 
 def footprint(group: Group, settings: dict[str, object]) -> list[int]: ...
 def balanced_placement(load: Iterable[int], ranks: int, slots: int) -> list[list[int]]: ...
@@ -418,6 +580,19 @@ def grouped(
     out: object,
 ) -> None: ...
 
+# The stream, and the cap on multiprocessors.
+_Place: TypeAlias = tuple[_Stream | None, int | None]
+
+def gpu_grouped(
+    x: object,
+    scales: object,
+    weights: Stored,
+    layout: tuple[object, object, bool, int],
+    out: object,
+    place: _Place,
+) -> None: ...
+def check_gemms() -> None: ...
+
 _Parts: TypeAlias = tuple[Stored, Stored, object, object, tuple[str, str, float, float]]
 
 def check_experts(experts: _Parts) -> None: ...
@@ -429,5 +604,14 @@ def run_experts(
     exchange: Exchange | None,
     fp8: bool,
 ) -> None: ...
+def run_gpu_experts(
+    experts: _Parts,
+    inputs: _Picks,
+    out: object,
+    exchange: Exchange | None,
+    fp8: bool,
+    place: _Place,
+) -> None: ...
+def check_layers() -> None: ...
 def local_ids(ids: object, share: tuple[int, int, int], out: object) -> None: ...
 def route(routing: dict[str, object], logits: object, ids: object, weights: object) -> None: ...

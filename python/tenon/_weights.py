@@ -39,7 +39,9 @@ def row_type(weights: object, like: object) -> str:
     Quantised weights take any, so they get the usual one for the library of `like`.
     """
     if isinstance(weights, QuantisedWeights):
-        return "bfloat16" if _arrays.is_tensor(like) else "float32"
+        return "bfloat16" if _arrays.is_tensor(like) or _arrays.is_on_gpu(like) else "float32"
+    if not hasattr(weights, "dtype") and _arrays.is_on_gpu(weights):
+        weights = _arrays.new(weights, (0,))
     return _arrays.type_name(getattr(weights, "dtype", "float32"))
 
 

@@ -7,15 +7,18 @@
 
 These calls have no gradient, so a backward pass through their results raises
 `InvalidArgumentError`. `tenon.torch.ep` has the same two calls for autograd.
+
+An exchange with a `device` takes arrays on that GPU. Each call is queued on their stream, or on
+`stream`, and returns before it has run.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar, cast
 
 from tenon import _arrays, _tenon
 from tenon._arrays import check_shape
@@ -34,6 +37,9 @@ __all__ = [
 
 _Array = TypeVar("_Array")
 
+# The arrays of `Rows`, in the order of `RowsMemory.spans`.
+_ARRAYS = ("values", "offsets", "counts", "weights", "scales")
+
 _NO_GRADIENT = "the calls of tenon.ep.Exchange have no gradient; to train, use tenon.torch.ep"
 
 
@@ -41,12 +47,14 @@ _NO_GRADIENT = "the calls of tenon.ep.Exchange have no gradient; to train, use t
 class Rows(Generic[_Array]):
     """The tokens that this rank's experts were picked for, one row for each pick.
 
-    They are ordered by local expert, then by the token's rank, the token, and the pick. The arrays
-    lie in the memory that dispatch filled, which it uses again once nothing refers to any of them.
+    They are ordered by local expert, then by the token's rank, the token, and the pick. On the host
+    the arrays lie in the memory that dispatch filled, which it uses again once nothing refers to
+    any of them. In low-latency mode on a GPU they have room for the most rows that can come, and
+    the last offset says how many did.
     """
 
     values: _Array
-    """(rows, hidden). In FP8, PyTorch's `float8_e4m3fn`, or its bytes in NumPy's `uint8`."""
+    """(rows, hidden). In FP8, PyTorch's `float8_e4m3fn`, or elsewhere its bytes as `uint8`."""
     offsets: _Array
     """The first row of each local expert, followed by the total number of rows."""
     counts: _Array
@@ -79,10 +87,14 @@ class Exchange:
         placement: Sequence[Sequence[int]] | None = None,
         chunk: int | None = None,
         power_of_two_scales: bool = False,
+        device: object = None,
+        multiprocessors: int | None = None,
     ) -> None:
         """`dtype` is float32, float16 or bfloat16, as a name or as NumPy's or PyTorch's type.
 
         `mode` is "throughput" or "low-latency", and `placement` lists the experts of each rank.
+
+        `device` is "cuda", "cuda:1", a GPU's number or PyTorch's device, for tokens on that GPU.
         """
         self._hidden, self._top_k, self._dtype = hidden, top_k, _arrays.type_name(dtype)
         settings = {
@@ -96,6 +108,8 @@ class Exchange:
             "placement": placement,
             "chunk": chunk,
             "power_of_two_scales": power_of_two_scales,
+            "device": device,
+            "multiprocessors": multiprocessors,
         }
         self._native = _tenon.Exchange(group, settings)
 
@@ -109,8 +123,23 @@ class Exchange:
         """The ids of this rank's experts, in the order of their rows."""
         return self._native.local_experts
 
+    @property
+    def multiprocessors(self) -> int | None:
+        """The most multiprocessors that the kernels of later calls take. None is all."""
+        return self._native.multiprocessors
+
+    @multiprocessors.setter
+    def multiprocessors(self, cap: int | None) -> None:
+        self._native.multiprocessors = cap
+
+    def check(self) -> None:
+        """Raises the first cause if the exchange has failed, as a call on a GPU can after it has
+        returned, or in a graph's replay. It does not wait, so synchronise the stream first."""
+        self._native.check()
+
     def load(self) -> list[int]:
-        """For each expert id, the rows that dispatches have brought to this rank."""
+        """For each expert id, the rows that dispatches have brought to this rank. On a GPU it waits
+        for the stream of the latest call."""
         return self._native.load()
 
     def reset_load(self) -> None:
@@ -118,7 +147,13 @@ class Exchange:
         self._native.reset_load()
 
     def dispatch(
-        self, tokens: _Array, ids: object, weights: object, *, fp8: bool = False
+        self,
+        tokens: _Array,
+        ids: object,
+        weights: object,
+        *,
+        fp8: bool = False,
+        stream: object = None,
     ) -> tuple[Rows[_Array], Handle]:
         """Sends each of `tokens` to its experts, and returns the tokens for this rank's.
 
@@ -127,41 +162,52 @@ class Exchange:
         """
         with self._checking("dispatch"):
             self._check_picks(tokens, ids, weights)
-        memory, handle = self._native.dispatch(tokens, ids, weights, fp8)
-        rows = self._rows(tokens, memory, handle, fp8)
+        new = _NewRows(self._hidden, tokens, fp8, stream)
+        memory, handle = self._native.dispatch((tokens, ids, weights), fp8, new, stream)
         # The weights act in combine, whose results are made from these values.
-        return _without_gradient(rows, (tokens, weights), (weights,)), handle
+        return _without_gradient(new.rows(memory, handle), (tokens, weights), (weights,)), handle
 
-    def dispatch_again(self, handle: Handle, tokens: _Array, *, fp8: bool = False) -> Rows[_Array]:
+    def dispatch_again(
+        self, handle: Handle, tokens: _Array, *, fp8: bool = False, stream: object = None
+    ) -> Rows[_Array]:
         """Dispatches other `tokens` with the routing in `handle`. It adds nothing to the load."""
         with self._checking("dispatch_again"):
             check_shape("tokens", tokens, tokens=_checked(handle).tokens, hidden=self._hidden)
-        memory = self._native.dispatch_again(handle, tokens, fp8)
-        return _without_gradient(self._rows(tokens, memory, handle, fp8), (tokens,), ())
+        new = _NewRows(self._hidden, tokens, fp8, stream)
+        memory = self._native.dispatch_again(handle, tokens, fp8, new, stream)
+        return _without_gradient(new.rows(memory, handle), (tokens,), ())
 
-    def combine(self, handle: Handle, results: _Array, *, out: _Array | None = None) -> _Array:
+    def combine(
+        self, handle: Handle, results: _Array, *, out: _Array | None = None, stream: object = None
+    ) -> _Array:
         """Returns `results`, laid out as the rows of `handle` were, to their tokens' ranks.
 
         Each token gets the weighted sum of its results, or zeros if it had no expert.
         """
-        return self._combine("combine", handle, results, out)
+        return self._combine("combine", handle, results, out, stream)
 
     def combine_unweighted(
-        self, handle: Handle, results: _Array, *, out: _Array | None = None
+        self, handle: Handle, results: _Array, *, out: _Array | None = None, stream: object = None
     ) -> _Array:
         """Like `combine`, with every weight one."""
-        return self._combine("combine_unweighted", handle, results, out)
+        return self._combine("combine_unweighted", handle, results, out, stream)
 
     def combine_scalars(self, handle: Handle, scalars: _Array) -> _Array:
         """Returns one float32 for each row to its token's rank, laid out as the weights were."""
         with self._checking("combine_scalars"):
             check_shape("scalars", scalars, rows=_checked(handle).rows)
-            out = _arrays.new(scalars, (handle.tokens, self._top_k), "float32")
-        self._native.combine("combine_scalars", handle, scalars, out)
+            out: _Array = _arrays.new(scalars, (handle.tokens, self._top_k), "float32")
+        self._native.combine("combine_scalars", handle, scalars, out, None)
         return _arrays.forbid_backward(out, _NO_GRADIENT, scalars)
 
     def send_dispatch(
-        self, tokens: _Array, ids: object, weights: object, *, fp8: bool = False
+        self,
+        tokens: _Array,
+        ids: object,
+        weights: object,
+        *,
+        fp8: bool = False,
+        stream: object = None,
     ) -> Dispatching[_Array]:
         """The first half of `dispatch`, in low-latency mode. It never waits for a peer.
 
@@ -170,34 +216,41 @@ class Exchange:
         """
         with self._checking("send_dispatch"):
             self._check_picks(tokens, ids, weights)
-            placeholders = _placeholder(tokens), _placeholder(weights)
-        fp8 = self._native.send_dispatch(tokens, ids, weights, fp8)
-        return Dispatching(self, *placeholders, fp8)
+            like, like_weights = _placeholder(tokens, stream), _placeholder(weights, stream)
+        fp8 = self._native.send_dispatch((tokens, ids, weights), fp8, stream)
+        new = _NewRows(self._hidden, like, fp8, stream, _arrays.converter(tokens))
+        return Dispatching(self, new, like_weights)
 
-    def send_combine(self, handle: Handle, results: _Array) -> Combining[_Array]:
+    def send_combine(
+        self, handle: Handle, results: _Array, *, stream: object = None
+    ) -> Combining[_Array]:
         """The first half of `combine`, with the same rules as `send_dispatch`."""
         with self._checking("send_combine"):
             check_shape("results", results, rows=_checked(handle).rows, hidden=self._hidden)
-            placeholder = _placeholder(results)
-        self._native.send_combine(handle, results)
-        return Combining(self, handle, placeholder)
+            like = _placeholder(results, stream)
+        self._native.send_combine(handle, results, stream)
+        return Combining(self, handle, like, stream, _arrays.converter(results))
 
-    def _combine(self, call: str, handle: Handle, results: _Array, out: _Array | None) -> _Array:
+    def _combine(
+        self, call: str, handle: Handle, results: _Array, out: _Array | None, stream: object
+    ) -> _Array:
         with self._checking(call):
             check_shape("results", results, rows=_checked(handle).rows, hidden=self._hidden)
-            out = self._output(results, handle, out)
-        self._native.combine(call, handle, results, out)
-        return _arrays.forbid_backward(out, _NO_GRADIENT, results)
+            output = self._output(results, handle, out, stream)
+        self._native.combine(call, handle, results, output, stream)
+        if out is None and isinstance(output, _tenon.GpuArray):
+            output = _arrays.converter(results)(output)
+        return _arrays.forbid_backward(output, _NO_GRADIENT, results)
 
     def _check_picks(self, tokens: object, ids: object, weights: object) -> None:
         count, _ = check_shape("tokens", tokens, tokens=None, hidden=self._hidden)
         check_shape("ids", ids, tokens=count, top_k=self._top_k)
         check_shape("weights", weights, tokens=count, top_k=self._top_k)
 
-    def _output(self, like: _Array, handle: Handle, out: _Array | None) -> _Array:
+    def _output(self, like: _Array, handle: Handle, out: _Array | None, stream: object) -> _Array:
         """The caller's `out` if its shape is right, or a new array if there is none."""
         if out is None:
-            return _arrays.new(like, (handle.tokens, self._hidden))
+            return cast(_Array, _arrays.new(like, (handle.tokens, self._hidden), stream=stream))
         check_shape("out", out, tokens=handle.tokens, hidden=self._hidden)
         return out
 
@@ -209,24 +262,51 @@ class Exchange:
         except Exception as error:
             self._native.reject(call, str(error))
 
-    def _rows(
-        self, like: _Array, memory: _tenon.RowsMemory, handle: Handle, fp8: bool
-    ) -> Rows[_Array]:
-        values, offsets, counts, weights, scales = memory.spans
-        rows, experts = handle.rows, counts[1] // 4
-        e4m3 = "float8_e4m3fn" if _arrays.is_tensor(like) else "uint8"
 
-        def over(span: tuple[int, int], dtype: str | None, *shape: int) -> _Array:
-            return _arrays.over(like, memory, span, shape, dtype)
+@dataclass
+class _NewRows(Generic[_Array]):
+    """Makes the `Rows` of one dispatch, with arrays of the same kind as `like`."""
 
-        return Rows(
-            values=over(values, e4m3 if fp8 else None, rows, self._hidden),
-            # Signed, since PyTorch can do little with unsigned integers.
-            offsets=over(offsets, "int32", experts + 1),
-            counts=over(counts, "int32", experts),
-            weights=over(weights, "float32", rows),
-            scales=over(scales, "float32", rows, -(-self._hidden // 128)) if fp8 else None,
-        )
+    hidden: int
+    like: _Array
+    fp8: bool
+    stream: object
+    convert: Callable[[Any], Any] | None = None
+    """The `converter` of the tokens, if `like` only stands in for them."""
+    _made: dict[str, Any] = field(init=False, default_factory=dict)
+
+    def __call__(self, name: str, count: int) -> object:
+        """A new array of `count` elements, for a dispatch on a GPU to fill."""
+        dtype, *row = self._form(name)
+        shape = (count // row[0], *row) if row else (count,)
+        self._made[name] = _arrays.new(self.like, shape, dtype, stream=self.stream)
+        return self._made[name]
+
+    def rows(self, memory: _tenon.RowsMemory | None, handle: Handle) -> Rows[_Array]:
+        """The rows of a dispatch that has returned, which on the host lie in `memory`."""
+        names = _ARRAYS if self.fp8 else _ARRAYS[:-1]
+        arrays: dict[str, Any] = {"scales": None}
+        if memory is None:
+            convert = self.convert or _arrays.converter(self.like)
+            for name in names:
+                arrays[name] = convert(self._made[name] if name in self._made else self(name, 0))
+            return Rows(**arrays)
+        for name, span in zip(names, memory.spans, strict=False):
+            dtype, *row = self._form(name)
+            # The elements of the arrays with one axis all have four bytes.
+            shape = (handle.rows, *row) if row else (span[1] // 4,)
+            arrays[name] = _arrays.over(self.like, memory, span, shape, dtype)
+        return Rows(**arrays)
+
+    def _form(self, name: str) -> tuple[Any, ...]:
+        """The type of one of the arrays, followed by the length of a row if it has two axes."""
+        if name == "values":
+            e4m3 = "float8_e4m3fn" if _arrays.is_tensor(self.like) else "uint8"
+            return e4m3 if self.fp8 else None, self.hidden
+        if name == "scales":
+            return "float32", -(-self.hidden // 128)
+        # Offsets and counts are signed, since PyTorch can do little with unsigned integers.
+        return ("float32" if name == "weights" else "int32",)
 
 
 class _Half:
@@ -247,32 +327,41 @@ class _Half:
 class Dispatching(_Half, Generic[_Array]):
     """What `Exchange.send_dispatch` returns. If it is not received, the next call fails."""
 
-    def __init__(self, exchange: Exchange, tokens: _Array, weights: object, fp8: bool) -> None:
+    def __init__(self, exchange: Exchange, new: _NewRows[_Array], weights: object) -> None:
         super().__init__(exchange)
-        self._tokens, self._weights, self._fp8 = tokens, weights, fp8
+        self._new, self._weights = new, weights
 
     def receive(self) -> tuple[Rows[_Array], Handle]:
         """Waits for the other ranks' tokens, and returns what `Exchange.dispatch` does."""
         self._claim("dispatch")
-        memory, handle = self._exchange._native.receive_dispatch()
-        rows = self._exchange._rows(self._tokens, memory, handle, self._fp8)
-        return _without_gradient(rows, (self._tokens, self._weights), (self._weights,)), handle
+        # The call fills a copy, so that this object does not keep the rows alive.
+        new, weights = replace(self._new), self._weights
+        memory, handle = self._exchange._native.receive_dispatch(new.like, new, new.stream)
+        return _without_gradient(new.rows(memory, handle), (new.like, weights), (weights,)), handle
 
 
 class Combining(_Half, Generic[_Array]):
     """What `Exchange.send_combine` returns. If it is not received, the next call fails."""
 
-    def __init__(self, exchange: Exchange, handle: Handle, results: _Array) -> None:
+    def __init__(
+        self,
+        exchange: Exchange,
+        handle: Handle,
+        results: _Array,
+        stream: object,
+        convert: Callable[[Any], Any],
+    ) -> None:
         super().__init__(exchange)
-        self._handle, self._results = handle, results
+        self._handle, self._results, self._stream, self._convert = handle, results, stream, convert
 
     def receive(self, *, out: _Array | None = None) -> _Array:
         """Waits for the other ranks' results, and returns what `Exchange.combine` does."""
         self._claim("combine")
         with self._exchange._checking("combine"):
-            out = self._exchange._output(self._results, self._handle, out)
-        self._exchange._native.receive_combine(self._handle, out)
-        return _arrays.forbid_backward(out, _NO_GRADIENT, self._results)
+            output = self._exchange._output(self._results, self._handle, out, self._stream)
+        self._exchange._native.receive_combine(self._handle, output, self._stream)
+        output = self._convert(output) if out is None else out
+        return _arrays.forbid_backward(output, _NO_GRADIENT, self._results)
 
 
 @dataclass(frozen=True)
@@ -306,6 +395,7 @@ def footprint(
     placement: Sequence[Sequence[int]] | None = None,
     chunk: int | None = None,
     power_of_two_scales: bool = False,
+    device: object = None,
 ) -> Footprint:
     """The most memory that an `Exchange` of these arguments would need. No peer takes part."""
     settings = {
@@ -319,16 +409,18 @@ def footprint(
         "placement": placement,
         "chunk": chunk,
         "power_of_two_scales": power_of_two_scales,
+        "device": device,
     }
     return Footprint(*_tenon.footprint(group, settings))
 
 
-def _placeholder(array: _Array) -> _Array:
+def _placeholder(array: _Array, stream: object) -> _Array:
     """An empty array of the same kind and type, which requires a gradient if `array` does.
 
     A second half needs to know no more than that, and so does not keep the first's arrays alive.
     """
-    return _arrays.forbid_backward(_arrays.new(array, (0,)), _NO_GRADIENT, array)
+    empty: _Array = _arrays.new(array, (0,), stream=stream)
+    return _arrays.forbid_backward(empty, _NO_GRADIENT, array)
 
 
 def _checked(handle: Handle) -> Handle:

@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 
 from tenon import InvalidArgumentError, _arrays, _tenon, _weights
 from tenon._arrays import check_shape
+from tenon._tenon import check_gemms as check
 from tenon._weights import PackedWeights, QuantisedWeights, quantise
 
-__all__ = ["PackedWeights", "QuantisedWeights", "grouped", "quantise"]
+__all__ = ["PackedWeights", "QuantisedWeights", "check", "grouped", "quantise"]
 
 _Array = TypeVar("_Array")
 
@@ -18,6 +19,7 @@ _NO_GRADIENT = (
     "tenon.gemm.grouped has no gradient with FP8 rows or NumPy operands, nor for `out` or the "
     "scales of quantised weights; pass plain tensors, or detach what is not to be trained"
 )
+_NO_GPU_GRADIENT = "tenon.gemm.grouped has no gradient on a GPU; use PyTorch's own matmul to train"
 
 
 def grouped(
@@ -28,6 +30,8 @@ def grouped(
     counts: object = None,
     scales: object = None,
     out: _Array | None = None,
+    stream: object = None,
+    multiprocessors: int | None = None,
 ) -> _Array:
     """Multiplies each group of rows of `x` by the transpose of that group's weights.
 
@@ -44,10 +48,18 @@ def grouped(
     the weights. If they are quantised it is bfloat16, or float32 in NumPy.
 
     Autograd gives gradients for `x` and for plain `weights`, unless the rows are in FP8.
+
+    On a GPU the call is queued on the stream of `x`, or on `stream`, and takes at most so many
+    `multiprocessors`. Offsets and counts that lie there too are read when the GPU comes to them,
+    and wrong ones are raised by `check` or a later call. `out` has the rows' type, and there is no
+    gradient.
     """
     stored = _weights.stored("weights", weights)
     groups, n, k = stored.shape
-    offsets, counts = _listed(offsets), _listed(counts)
+    is_on_gpu = _arrays.is_on_gpu(x)
+    has_sizes_on_gpu = is_on_gpu and (_arrays.is_on_gpu(offsets) or _arrays.is_on_gpu(counts))
+    if not has_sizes_on_gpu:
+        offsets, counts = _listed(offsets), _listed(counts)
     if offsets is not None:
         lead = {"rows": check_shape("x", x, rows=None, k=k)[0]}
     elif counts is not None:
@@ -57,12 +69,19 @@ def grouped(
         raise InvalidArgumentError("give `offsets`, `counts` or both, to place the groups")
     if scales is not None:
         check_shape("scales", scales, **lead, blocks=-(-k // 128))
-    if out is None:
+    if is_new := out is None:
         gapless = counts is None and isinstance(offsets, list) and offsets[:1] == [0]
         dtype = None if scales is None else _weights.row_type(weights, x)
-        out = _arrays.new(x, (*lead.values(), n), dtype, zeros=not gapless)
+        out = _arrays.new(x, (*lead.values(), n), dtype, zeros=not gapless, stream=stream)
     check_shape("out", out, **lead, n=n)
-    _tenon.grouped(x, scales, stored, offsets, counts, lead.get("slab_rows", 0), out)
+    out, slab_rows = cast(_Array, out), lead.get("slab_rows", 0)
+    if is_on_gpu:
+        layout = offsets, counts, has_sizes_on_gpu, slab_rows
+        _tenon.gpu_grouped(x, scales, stored, layout, out, (stream, multiprocessors))
+        out = _arrays.converter(x)(out) if is_new else out
+        return _arrays.forbid_backward(out, _NO_GPU_GRADIENT, x, weights, scales, stored.scales)
+    _arrays.check_no_stream("x", stream)
+    _tenon.grouped(x, scales, stored, offsets, counts, slab_rows, out)
 
     result, constants = out, [out, stored.scales]
     if _arrays.is_tracked(x, weights):

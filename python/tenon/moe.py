@@ -4,7 +4,8 @@
     ids, weights = route(logits, top_k=2)
     output = experts(tokens, ids, weights)  # or exchange=, for experts that are spread over ranks
 
-Arrays are NumPy's or PyTorch's. Under autograd, both calls have gradients.
+Arrays are NumPy's or PyTorch's. Under autograd, both calls have gradients on the CPU. The experts
+also take any library's arrays on a GPU.
 """
 
 # ruff: noqa: ANN401 (an array is NumPy's or PyTorch's, and neither need be installed)
@@ -18,13 +19,15 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tenon import InvalidArgumentError, _arrays, _tenon, _weights
 from tenon._arrays import check_shape
+from tenon._tenon import check_layers as check
 from tenon.ep import Exchange
 
-__all__ = ["Experts", "route"]
+__all__ = ["Experts", "check", "route"]
 
 _Array = TypeVar("_Array")
 
 _NO_GRADIENT = "tenon.moe.Experts has no gradient with `fp8` or `out`; leave them out to train"
+_NO_GPU_GRADIENT = "tenon.moe.Experts has no gradient on a GPU; use PyTorch's own matmul to train"
 
 
 class _Gating(NamedTuple):
@@ -82,6 +85,9 @@ class Experts:
         exchange: Exchange | None = None,
         fp8: bool = False,
         out: _Array | None = None,
+        *,
+        stream: object = None,
+        multiprocessors: int | None = None,
     ) -> _Array:
         """For each of `tokens`, the weighted sum of its experts' results.
 
@@ -90,38 +96,48 @@ class Experts:
 
         With an `exchange`, these are this rank's experts, the ids number those of all ranks, and
         every rank must make the call. `fp8` then dispatches the tokens in FP8.
+
+        On a GPU the call is queued on the stream of `tokens`, or on `stream`. It takes at most so
+        many `multiprocessors`, which by default is the exchange's cap.
         """
         if exchange is None:
             if fp8:
                 raise InvalidArgumentError("`fp8` is how tokens travel, so it needs an `exchange`")
-            tokens, ids, weights, result = self._checked(tokens, ids, weights, out)
+            tokens, ids, weights, result = self._checked(tokens, ids, weights, out, stream)
         elif isinstance(exchange, Exchange):
             with exchange._checking("forward"):
                 exchange._check_picks(tokens, ids, weights)
-                tokens, ids, weights, result = self._checked(tokens, ids, weights, out)
+                tokens, ids, weights, result = self._checked(tokens, ids, weights, out, stream)
         else:
             raise InvalidArgumentError(f"`exchange` must be a tenon.ep.Exchange, not {exchange!r}")
 
         inputs = (tokens, weights, *self._given, self._parts[0].scales, self._parts[1].scales)
+        native = None if exchange is None else exchange._native
+        if _arrays.is_on_gpu(tokens):
+            place = stream, multiprocessors
+            _tenon.run_gpu_experts(self._parts, (tokens, ids, weights), result, native, fp8, place)
+            result = _arrays.converter(tokens)(result) if out is None else out
+            return _arrays.forbid_backward(result, _NO_GPU_GRADIENT, *inputs)
         is_tracked = _arrays.is_tracked(*inputs) and _arrays.is_tensor(tokens)
         if is_tracked and out is None and not fp8:
             return cast(_Array, _autograd().run(self, tokens, ids, weights, exchange))
-        native = None if exchange is None else exchange._native
         _tenon.run_experts(self._parts, (tokens, ids, weights), None, result, native, fp8)
         return _arrays.forbid_backward(result, _NO_GRADIENT, *inputs) if is_tracked else result
 
     def _checked(
-        self, tokens: Any, ids: Any, weights: Any, out: _Array | None
+        self, tokens: Any, ids: Any, weights: Any, out: _Array | None, stream: object
     ) -> tuple[Any, Any, Any, _Array]:
         """The arguments as the native module takes them, with a new array if there is no `out`."""
         count, _ = shape = check_shape("tokens", tokens, tokens=None, hidden=self._hidden)
         _, top_k = check_shape("ids", ids, tokens=count, top_k=None)
         check_shape("weights", weights, tokens=count, top_k=top_k)
+        if stream is not None and not _arrays.is_on_gpu(tokens):
+            _arrays.check_no_stream("tokens", stream)
         if _arrays.is_tensor(tokens) and _arrays.is_tensor(ids) and _arrays.is_tensor(weights):
             tokens, ids = tokens.contiguous(), ids.contiguous()
             weights = weights.float().contiguous() if weights.is_floating_point() else weights
         if out is None:
-            return tokens, ids, weights, _arrays.new(tokens, shape)
+            return tokens, ids, weights, _arrays.new(tokens, shape, stream=stream)
         check_shape("out", out, tokens=count, hidden=self._hidden)
         return tokens, ids, weights, out
 

@@ -97,7 +97,7 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> Result<Described<'py>, String> {
         return Err("is not contiguous in C order; pass a copy that is".into());
     }
     let (start, len, writable) = (view.buf.cast(), view.len as usize, view.readonly == 0);
-    Ok(Described { start, len, scalar, writable, storage: export.into_any() })
+    Ok(Described { start, len, scalar, writable, device: None, storage: export.into_any() })
 }
 
 const SWAPPED: &str = "is byte-swapped; convert it to this machine's byte order";

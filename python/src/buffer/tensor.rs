@@ -2,6 +2,7 @@
 //! linked.
 
 use std::ptr;
+use std::sync::Mutex;
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,15 +10,21 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 use tenon_collectives::ext::Scalar;
 
-use super::Described;
 use super::dlpack::{Describer, Extent};
+use super::{Described, Device};
 use crate::error::type_name;
+use crate::mutex::lock;
 
 struct Torch {
     tensor: Py<PyType>,
     parameter: Py<PyType>,
     dtypes: Vec<(Py<PyAny>, Scalar)>,
     describer: Option<Describer>,
+    /// `torch.cuda.current_stream`, which takes microseconds.
+    current_stream: Py<PyAny>,
+    /// What that has returned, with the number of each stream's GPU and its handle. Locked only
+    /// with the GIL.
+    streams: Mutex<Vec<(usize, usize, Py<PyAny>)>>,
 }
 
 impl Torch {
@@ -36,6 +43,8 @@ impl Torch {
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
             dtypes: Scalar::all().filter_map(dtype).collect(),
             describer: Describer::of(&torch.getattr("Tensor")?),
+            current_stream: torch.getattr("cuda")?.getattr("current_stream")?.unbind(),
+            streams: Mutex::default(),
         })
     }
 
@@ -48,7 +57,7 @@ impl Torch {
         let describer = self.describer.as_ref().filter(|_| is_plain);
         // SAFETY: a parameter is a tensor too.
         let described = describer.and_then(|describer| unsafe { describer.extent(tensor) });
-        let Extent { start, len, scalar } = match described {
+        let Extent { start, len, scalar, gpu } = match described {
             Some(extent) => extent,
             None => match self.ask(tensor)? {
                 Ok(extent) => extent,
@@ -67,7 +76,16 @@ impl Torch {
             return Ok(Err("has no storage for its elements; it may have been freed".into()));
         }
         let start = ptr::with_exposed_provenance_mut(start);
-        Ok(Ok(Described { start, len, scalar, writable: true, storage }))
+        let device = gpu.map(|ordinal| self.device(py, ordinal)).transpose()?;
+        Ok(Ok(Described { start, len, scalar, writable: true, device, storage }))
+    }
+
+    /// The GPU of this number, with PyTorch's current stream on it.
+    fn device(&self, py: Python<'_>, ordinal: usize) -> PyResult<Device> {
+        let quickly = self.describer.as_ref().and_then(|table| table.current_stream(py, ordinal));
+        let slowly = || self.current_stream.call1(py, (ordinal,))?.getattr(py, "cuda_stream");
+        let stream = quickly.map_or_else(|| slowly()?.extract(py), Ok)?;
+        Ok(Device { ordinal: Some(ordinal), stream: Some(stream), is_tensor: true })
     }
 
     /// Finds the extent of any tensor, or what is wrong with it, with a call for each property.
@@ -78,10 +96,14 @@ impl Torch {
             let kind = type_name(tensor);
             return Ok(Err(format!("is a {kind}, with no memory of its own; pass a plain tensor")));
         }
-        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        let gpu = if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            None
+        } else if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Some(tensor.call_method0(intern!(py, "get_device"))?.extract()?)
+        } else {
             let device = tensor.getattr("device")?;
-            return Ok(Err(format!("is on the device {device}; pass a tensor on the CPU")));
-        }
+            return Ok(Err(format!("is on the device {device}; pass a CPU or CUDA tensor")));
+        };
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         let Some(&(_, scalar)) = self.dtypes.iter().find(|(known, _)| known.is(&dtype)) else {
             return Ok(Err(match tensor.getattr("is_quantized")?.is_truthy()? {
@@ -98,8 +120,34 @@ impl Torch {
         if matches!(scalar, Scalar::Complex(_)) && is(intern!(py, "is_conj"))? {
             return Ok(Err("is a conjugate view; pass its resolve_conj()".into()));
         }
-        Ok(Ok(Extent { start, len: tensor.getattr(intern!(py, "nbytes"))?.extract()?, scalar }))
+        let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+        Ok(Ok(Extent { start, len, scalar, gpu }))
     }
+}
+
+/// Tells PyTorch's allocator that `tensor` is in use on the current stream of the GPU `ordinal`,
+/// which has this `handle`. If the tensor was made on another stream, its memory is then not given
+/// out again before this stream's work has ended.
+pub(crate) fn record_stream(
+    tensor: &Bound<'_, PyAny>,
+    ordinal: usize,
+    handle: usize,
+) -> PyResult<()> {
+    let py = tensor.py();
+    let Some(torch) = Torch::get(py) else { return Ok(()) };
+    let known = lock(&torch.streams)
+        .iter()
+        .find(|(gpu, known, _)| (*gpu, *known) == (ordinal, handle))
+        .map(|(.., stream)| stream.clone_ref(py));
+    let stream = match known {
+        Some(stream) => stream,
+        None => {
+            let stream = torch.current_stream.call1(py, (ordinal,))?;
+            lock(&torch.streams).push((ordinal, handle, stream.clone_ref(py)));
+            stream
+        }
+    };
+    tensor.call_method1(intern!(py, "record_stream"), (stream,)).map(drop)
 }
 
 /// The memory of `object`, or the reason why it cannot be used; `None` if it is no tensor.

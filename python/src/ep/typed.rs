@@ -1,25 +1,27 @@
-//! An exchange whose type of token is known only at run time.
+//! An exchange whose type of token and kind of memory are known only at run time.
 
 use std::any::Any;
 
-use tenon::ep::{Encoding, Exchange, Footprint, Handle, Rows, Settings};
+use tenon::ep::{Encoding, Exchange, Footprint, Handle, Host, Rows, Settings};
+use tenon::gpu::Stream;
 use tenon::{E4m3, Error, Float, Group, Result};
 use tenon_ep::ext::{ExchangeExt, suspend};
 
 use super::pool::{RowsMemory, RowsPool};
+use super::side::{Allocate, AnyHandle, Side};
 use crate::buffer::Buffer;
 use crate::error::invalid;
 use crate::float::{FloatType, with_float};
 
-/// Evaluates `$body` with `$ids` as the elements of `$buffer`, which may be of either type of id.
-macro_rules! with_ids {
-    ($buffer:expr, $ids:ident => $body:expr) => {
-        with_ids!($buffer, $ids => $body; I32 i32, I64 i64)
+/// Evaluates `$body` with `$id` as the type of the elements of `$buffer`, which are ids.
+macro_rules! with_id {
+    ($buffer:expr, $id:ident => $body:expr) => {
+        with_id!($buffer, $id => $body; I32 i32, I64 i64)
     };
-    ($buffer:expr, $ids:ident => $body:expr; $($variant:ident $id:ty),*) => {
+    ($buffer:expr, $id:ident => $body:expr; $($variant:ident $rust:ty),*) => {
         match $buffer.dtype() {
             $(Some(tenon::DType::$variant) => {
-                let $ids = $buffer.slice::<$id>()?;
+                type $id = $rust;
                 $body
             })*
             _ => Err($crate::error::invalid(format!(
@@ -29,7 +31,10 @@ macro_rules! with_ids {
         }
     };
 }
-pub(crate) use with_ids;
+pub(crate) use with_id;
+
+/// What a dispatch gives: on the host the memory of its rows, and in any case its routing.
+pub(super) type Dispatched = (Option<RowsMemory>, AnyHandle);
 
 /// The calls of [`Exchange`], on buffers. A buffer of the wrong type is the caller's to `reject`.
 pub(super) trait AnyExchange: Send {
@@ -37,18 +42,31 @@ pub(super) trait AnyExchange: Send {
     fn as_any(&mut self) -> &mut dyn Any;
     fn local_experts(&self) -> Vec<u32>;
     fn mode(&self) -> String;
-    fn load(&self) -> Vec<u64>;
+    /// Has later calls work on `stream`, or else in the host's memory.
+    fn move_to(&mut self, stream: Option<&Stream>) -> Result<()>;
+    fn check(&mut self) -> Result<()>;
+    fn load(&self) -> Result<Vec<u64>>;
     fn reset_load(&mut self);
     fn reject(&mut self, call: &str, error: Error) -> Error;
-    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<(RowsMemory, Handle)>;
-    fn dispatch_again(&mut self, handle: &Handle, tokens: &Buffer, fp8: bool)
-    -> Result<RowsMemory>;
-    fn combine(&mut self, how: Combine, _: &Handle, input: &Buffer, out: &mut Buffer)
-    -> Result<()>;
+    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool, _: Allocate) -> Result<Dispatched>;
+    fn dispatch_again(
+        &mut self,
+        handle: &AnyHandle,
+        tokens: &Buffer,
+        fp8: bool,
+        allocate: Allocate,
+    ) -> Result<Option<RowsMemory>>;
+    fn combine(
+        &mut self,
+        _: Combine,
+        _: &AnyHandle,
+        input: &Buffer,
+        out: &mut Buffer,
+    ) -> Result<()>;
     fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()>;
-    fn receive_dispatch(&mut self) -> Result<(RowsMemory, Handle)>;
-    fn send_combine(&mut self, handle: &Handle, results: &Buffer) -> Result<()>;
-    fn receive_combine(&mut self, handle: &Handle, out: &mut Buffer) -> Result<()>;
+    fn receive_dispatch(&mut self, allocate: Allocate) -> Result<Dispatched>;
+    fn send_combine(&mut self, handle: &AnyHandle, results: &Buffer) -> Result<()>;
+    fn receive_combine(&mut self, handle: &AnyHandle, out: &mut Buffer) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -58,32 +76,50 @@ pub(super) enum Combine {
     Scalars,
 }
 
-/// The functions that depend on the type of token, and come before there is an exchange.
-pub(super) struct TokenType {
-    pub(super) open: fn(&mut Group, Settings) -> Result<Box<dyn AnyExchange>>,
-    pub(super) footprint: fn(&Settings, &Group) -> Result<Footprint>,
+/// Makes an exchange for tokens of this type, on `stream` or else in the host's memory.
+pub(super) fn open(
+    group: &mut Group,
+    token: FloatType,
+    settings: Settings,
+    stream: Option<&Stream>,
+) -> Result<Box<dyn AnyExchange>> {
+    with_float!(token, T => Ok(match stream {
+        None => Box::new(Typed::new(Exchange::<T>::new(group, settings)?)),
+        Some(stream) => Box::new(Typed::new(Exchange::<T, _>::on(group, settings, stream)?)),
+    }))
 }
 
-impl TokenType {
-    pub(super) fn of(float: FloatType) -> Self {
-        with_float!(float, T => Self { open: open::<T>, footprint: Settings::footprint::<T> })
-    }
+/// The memory that [`open`] would take.
+pub(super) fn footprint(
+    group: &Group,
+    token: FloatType,
+    settings: &Settings,
+    is_on_gpu: bool,
+) -> Result<Footprint> {
+    with_float!(token, T => match is_on_gpu {
+        false => settings.footprint_in::<T, Host>(group),
+        true => settings.footprint_in::<T, Stream>(group),
+    })
 }
 
-struct Typed<T: Float> {
-    exchange: Exchange<T>,
+struct Typed<T: Float, S: Side> {
+    exchange: Exchange<T, S>,
     plain: RowsPool<T>,
     fp8: RowsPool<E4m3>,
     /// The dispatch that has been sent and not received, and whether it is in FP8.
-    sent: Option<(Handle, bool)>,
+    sent: Option<(Handle<S>, bool)>,
 }
 
-fn open<T: Float>(group: &mut Group, settings: Settings) -> Result<Box<dyn AnyExchange>> {
-    let exchange = Exchange::<T>::new(group, settings)?;
-    Ok(Box::new(Typed { exchange, plain: RowsPool::new(), fp8: RowsPool::new(), sent: None }))
+impl<T: Float, S: Side> Typed<T, S> {
+    fn new(exchange: Exchange<T, S>) -> Self {
+        Self { exchange, plain: RowsPool::new(), fp8: RowsPool::new(), sent: None }
+    }
 }
 
-impl<T: Float> AnyExchange for Typed<T> {
+impl<T: Float, S: Side> AnyExchange for Typed<T, S>
+where
+    Self: Send,
+{
     fn as_any(&mut self) -> &mut dyn Any {
         &mut self.exchange
     }
@@ -96,8 +132,16 @@ impl<T: Float> AnyExchange for Typed<T> {
         self.exchange.mode().to_string()
     }
 
-    fn load(&self) -> Vec<u64> {
-        self.exchange.load().to_vec()
+    fn move_to(&mut self, stream: Option<&Stream>) -> Result<()> {
+        self.exchange.set_stream(S::of(stream)?)
+    }
+
+    fn check(&mut self) -> Result<()> {
+        self.exchange.check()
+    }
+
+    fn load(&self) -> Result<Vec<u64>> {
+        S::load(&self.exchange)
     }
 
     fn reset_load(&mut self) {
@@ -108,23 +152,27 @@ impl<T: Float> AnyExchange for Typed<T> {
         self.exchange.reject(call, error)
     }
 
-    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<(RowsMemory, Handle)> {
-        match fp8 {
-            true => self.fp8.fill(|rows| dispatch(&mut self.exchange, inputs, rows)),
-            false => self.plain.fill(|rows| dispatch(&mut self.exchange, inputs, rows)),
-        }
+    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool, new: Allocate) -> Result<Dispatched> {
+        let (memory, handle) = match fp8 {
+            true => S::fill(&self.fp8, new, |rows| dispatch(&mut self.exchange, inputs, rows)),
+            false => S::fill(&self.plain, new, |rows| dispatch(&mut self.exchange, inputs, rows)),
+        }?;
+        Ok((memory, S::wrap(handle)))
     }
 
     fn dispatch_again(
         &mut self,
-        handle: &Handle,
+        handle: &AnyHandle,
         tokens: &Buffer,
         fp8: bool,
-    ) -> Result<RowsMemory> {
-        let (exchange, tokens) = (&mut self.exchange, tokens.slice()?);
+        new: Allocate,
+    ) -> Result<Option<RowsMemory>> {
+        let (exchange, handle, tokens) = (&mut self.exchange, S::unwrap(handle)?, S::view(tokens)?);
         let (memory, ()) = match fp8 {
-            true => self.fp8.fill(|rows| exchange.dispatch_again(handle, tokens, rows)),
-            false => self.plain.fill(|rows| exchange.dispatch_again(handle, tokens, rows)),
+            true => S::fill(&self.fp8, new, |rows| exchange.dispatch_again(handle, tokens, rows)),
+            false => {
+                S::fill(&self.plain, new, |rows| exchange.dispatch_again(handle, tokens, rows))
+            }
         }?;
         Ok(memory)
     }
@@ -132,59 +180,63 @@ impl<T: Float> AnyExchange for Typed<T> {
     fn combine(
         &mut self,
         how: Combine,
-        handle: &Handle,
+        handle: &AnyHandle,
         input: &Buffer,
         out: &mut Buffer,
     ) -> Result<()> {
-        let exchange = &mut self.exchange;
+        let (exchange, handle) = (&mut self.exchange, S::unwrap(handle)?);
         match how {
-            Combine::Weighted => exchange.combine(handle, input.slice()?, out.slice_mut()?),
+            Combine::Weighted => exchange.combine(handle, S::view(input)?, S::view_mut(out)?),
             Combine::Unweighted => {
-                exchange.combine_unweighted(handle, input.slice()?, out.slice_mut()?)
+                exchange.combine_unweighted(handle, S::view(input)?, S::view_mut(out)?)
             }
-            Combine::Scalars => exchange.combine_scalars(handle, input.slice()?, out.slice_mut()?),
+            Combine::Scalars => S::combine_scalars(exchange, handle, input, out),
         }
     }
 
     fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()> {
         let handle = match fp8 {
-            true => send_dispatch::<T, E4m3>(&mut self.exchange, inputs),
-            false => send_dispatch::<T, T>(&mut self.exchange, inputs),
+            true => send_dispatch::<T, E4m3, S>(&mut self.exchange, inputs),
+            false => send_dispatch::<T, T, S>(&mut self.exchange, inputs),
         }?;
         self.sent = Some((handle, fp8));
         Ok(())
     }
 
-    fn receive_dispatch(&mut self) -> Result<(RowsMemory, Handle)> {
+    fn receive_dispatch(&mut self, new: Allocate) -> Result<Dispatched> {
         let (handle, fp8) = self.sent.take().ok_or_else(|| invalid("no dispatch has been sent"))?;
-        match fp8 {
-            true => self.fp8.fill(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
-            false => self.plain.fill(|rows| self.exchange.resume_dispatch(handle)?.receive(rows)),
-        }
+        let exchange = &mut self.exchange;
+        let (memory, handle) = match fp8 {
+            true => S::fill(&self.fp8, new, |rows| exchange.resume_dispatch(handle)?.receive(rows)),
+            false => {
+                S::fill(&self.plain, new, |rows| exchange.resume_dispatch(handle)?.receive(rows))
+            }
+        }?;
+        Ok((memory, S::wrap(handle)))
     }
 
-    fn send_combine(&mut self, handle: &Handle, results: &Buffer) -> Result<()> {
-        self.exchange.send_combine(handle, results.slice()?).map(drop)
+    fn send_combine(&mut self, handle: &AnyHandle, results: &Buffer) -> Result<()> {
+        self.exchange.send_combine(S::unwrap(handle)?, S::view(results)?).map(drop)
     }
 
-    fn receive_combine(&mut self, handle: &Handle, out: &mut Buffer) -> Result<()> {
-        self.exchange.resume_combine(handle)?.receive(out.slice_mut()?)
+    fn receive_combine(&mut self, handle: &AnyHandle, out: &mut Buffer) -> Result<()> {
+        self.exchange.resume_combine(S::unwrap(handle)?)?.receive(S::view_mut(out)?)
     }
 }
 
-fn dispatch<T: Float, R: Encoding<T>>(
-    exchange: &mut Exchange<T>,
+fn dispatch<T: Float, R: Encoding<T>, S: Side>(
+    exchange: &mut Exchange<T, S>,
     [tokens, ids, weights]: &[Buffer; 3],
-    rows: &mut Rows<R>,
-) -> Result<Handle> {
-    let (tokens, weights) = (tokens.slice()?, weights.slice()?);
-    with_ids!(ids, ids => exchange.dispatch(tokens, ids, weights, rows))
+    rows: &mut Rows<R, S>,
+) -> Result<Handle<S>> {
+    let (tokens, weights) = (S::view(tokens)?, S::view(weights)?);
+    with_id!(ids, I => exchange.dispatch::<R, I>(tokens, S::view(ids)?, weights, rows))
 }
 
-fn send_dispatch<T: Float, R: Encoding<T>>(
-    exchange: &mut Exchange<T>,
+fn send_dispatch<T: Float, R: Encoding<T>, S: Side>(
+    exchange: &mut Exchange<T, S>,
     [tokens, ids, weights]: &[Buffer; 3],
-) -> Result<Handle> {
-    let (tokens, weights) = (tokens.slice()?, weights.slice()?);
-    with_ids!(ids, ids => exchange.send_dispatch::<R, _>(tokens, ids, weights).map(suspend))
+) -> Result<Handle<S>> {
+    let (tokens, weights) = (S::view(tokens)?, S::view(weights)?);
+    with_id!(ids, I => exchange.send_dispatch::<R, I>(tokens, S::view(ids)?, weights).map(suspend))
 }

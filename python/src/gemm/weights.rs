@@ -6,11 +6,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use tenon::gemm::{self, Weights};
-use tenon::{Float, Result};
+use tenon::{Float, Result, gpu};
 use tenon_collectives::ext::Scalar;
 
 use crate::argument::Arg;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Take};
 use crate::error::{invalid, raise};
 use crate::float::{FloatType, with_float};
 use crate::threads::Threads;
@@ -37,6 +37,7 @@ pub(crate) struct AnyWeights {
     memory: Memory,
 }
 
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack, for one call")]
 enum Memory {
     Plain(Buffer),
     Transposed(Buffer),
@@ -53,22 +54,26 @@ enum Format {
 
 impl AnyWeights {
     /// The memory of the argument `name`.
-    pub(crate) fn new(name: &'static str, stored: &Stored<'_>) -> Result<Self> {
+    pub(crate) fn new(
+        name: &'static str,
+        stored: &Stored<'_>,
+        mut take: impl Take,
+    ) -> Result<Self> {
         let Stored(format, shape, values, scales, zero_points, group_size) = stored;
-        let quantised = |format| -> Result<Memory> {
+        let mut quantised = |format| -> Result<Memory> {
             Ok(Memory::Quantised {
                 format,
-                values: Buffer::input("values", values)?,
-                scales: Buffer::input("scales", scales)?,
-                zero_points: Buffer::optional("zero_points", zero_points.as_ref())?,
+                values: take("values", values)?,
+                scales: take("scales", scales)?,
+                zero_points: zero_points.as_ref().map(|it| take("zero_points", it)).transpose()?,
             })
         };
         let unreadable = |error: PyErr| invalid(format!("`{name}` cannot be read: {error}"));
         let memory = match format.to_str().map_err(unreadable)? {
-            "plain" => Memory::Plain(Buffer::input(name, values)?),
+            "plain" => Memory::Plain(take(name, values)?),
             "transposed" => {
                 let stored = values.call_method1(intern!(values.py(), "swapaxes"), (1, 2));
-                Memory::Transposed(Buffer::input(name, &stored.map_err(unreadable)?)?)
+                Memory::Transposed(take(name, &stored.map_err(unreadable)?)?)
             }
             "packed" => {
                 let packed = values.cast().map_err(|error| unreadable(error.into()))?;
@@ -104,21 +109,16 @@ impl AnyWeights {
 
     /// The weights, for rows of `T`. If they are for another type, the error blames `rows`.
     pub(crate) fn view<T: Float>(&self, rows: &str) -> Result<Weights<'_, T>> {
-        let (name, wanted) = (self.name, Scalar::Real(T::DTYPE).name());
-        let own = self.row_type()?.map_or(wanted, FloatType::name);
-        let mismatch = || {
-            invalid(format!(
-                "`{rows}` holds {wanted}, but `{name}` is for {own}; give them one type"
-            ))
-        };
+        self.expect_rows::<T>(rows)?;
         let (groups, n, k) = self.shape;
         Ok(match &self.memory {
-            Memory::Plain(_) | Memory::Transposed(_) if own != wanted => return Err(mismatch()),
             Memory::Plain(values) => Weights::new(values.slice()?, groups, n, k)?,
             Memory::Transposed(values) => Weights::transposed(values.slice()?, groups, n, k)?,
             Memory::Packed(packed) => {
                 let packed = packed.get().weights.downcast_ref();
-                packed.map(gemm::PackedWeights::weights).ok_or_else(mismatch)?
+                packed.map(gemm::PackedWeights::weights).ok_or_else(|| {
+                    invalid(format!("`{}` was packed for another type", self.name))
+                })?
             }
             Memory::Quantised { format, values, scales, zero_points } => match *format {
                 Format::Fp8 => with_float!(FloatType::of(scales)?, S => {
@@ -139,6 +139,45 @@ impl AnyWeights {
             },
         })
     }
+
+    /// Like [`view`](Self::view), for weights on a GPU.
+    pub(crate) fn gpu_view<T: Float>(&self, rows: &str) -> Result<gpu::gemm::Weights<'_, T>> {
+        self.expect_rows::<T>(rows)?;
+        let (groups, n, k) = self.shape;
+        match &self.memory {
+            Memory::Plain(values) => gpu::gemm::Weights::new(values.gpu_slice()?, groups, n, k),
+            Memory::Quantised { format: Format::Fp8, values, scales, .. } => {
+                with_float!(FloatType::of(scales)?, S => {
+                    let (values, scales) = (values.gpu_e4m3()?, scales.gpu_slice::<S>()?);
+                    gpu::gemm::Weights::fp8(values, scales, groups, n, k)
+                })
+            }
+            _ => Err(invalid(format!(
+                "`{}` is in a form that only the CPU multiplies; on a GPU, pass contiguous weights \
+                 or QuantisedWeights.fp8",
+                self.name
+            ))),
+        }
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        match &self.memory {
+            Memory::Plain(values)
+            | Memory::Transposed(values)
+            | Memory::Quantised { values, .. } => values.device().is_some(),
+            Memory::Packed(_) => false,
+        }
+    }
+
+    fn expect_rows<T: Float>(&self, rows: &str) -> Result<()> {
+        let (name, wanted) = (self.name, Scalar::Real(T::DTYPE).name());
+        match self.row_type()?.map(FloatType::name) {
+            Some(own) if own != wanted => Err(invalid(format!(
+                "`{rows}` holds {wanted}, but `{name}` is for {own}; give them one type"
+            ))),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Runs `body` on the argument `weights` without the GIL, and gives it a type of row that they take.
@@ -147,7 +186,8 @@ pub(super) fn compute<V: Send>(
     weights: &Stored<'_>,
     body: impl FnOnce(&AnyWeights, FloatType) -> Result<V> + Send,
 ) -> Result<V> {
-    let (weights, threads) = (AnyWeights::new("weights", weights)?, Threads::choose(py));
+    let (weights, threads) =
+        (AnyWeights::new("weights", weights, Buffer::input)?, Threads::choose(py));
     let row_type = weights.row_type()?.unwrap_or(FloatType::F32);
     py.detach(|| threads.run(|| body(&weights, row_type)))
 }
@@ -182,12 +222,14 @@ impl PackedWeights {
 /// Raises if the arrays of `weights` do not fit their format.
 #[pyfunction]
 pub(super) fn check_weights(py: Python<'_>, weights: Stored<'_>) -> PyResult<()> {
-    let checked = compute(
-        py,
-        &weights,
-        |weights, row_type| with_float!(row_type, T => weights.view::<T>("weights").map(drop)),
-    );
-    checked.map_err(|error| raise(py, error))
+    let check = || {
+        let weights = AnyWeights::new("weights", &weights, Buffer::inspect)?;
+        with_float!(weights.row_type()?.unwrap_or(FloatType::F32), T => match weights.is_on_gpu() {
+            true => weights.gpu_view::<T>("weights").map(drop),
+            false => weights.view::<T>("weights").map(drop),
+        })
+    };
+    check().map_err(|error| raise(py, error))
 }
 
 /// Writes the matrix of one `group` to `out`, or else those of all.

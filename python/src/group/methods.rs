@@ -2,6 +2,7 @@
 
 #![allow(clippy::too_many_arguments)]
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pyo3::exceptions::PySystemExit;
@@ -12,14 +13,15 @@ use tenon_engine::Communicator;
 
 use super::Group;
 use crate::argument::Arg;
-use crate::buffer::Buffer;
 use crate::call::{Call, Counts, Kind};
 use crate::error::{describe, invalid, raise};
+use crate::gpu::{self, Cap, StreamArg};
 use crate::mutex::lock;
 use crate::window::{Window, WindowArguments};
 
 const BLOCKING: Arg<bool> = Arg::of(false);
 const EVEN: Counts = Arg::of(None);
+const OWN: Arg<Option<StreamArg>> = Arg::of(None);
 
 #[pymethods]
 impl Group {
@@ -57,6 +59,26 @@ impl Group {
         Ok(())
     }
 
+    /// The most multiprocessors that the kernels of this rank's later calls take, or `None`.
+    #[getter]
+    fn multiprocessors(&self) -> Cap {
+        self.cap()
+    }
+
+    #[setter]
+    fn set_multiprocessors(&self, py: Python<'_>, cap: Arg<Cap>) -> PyResult<()> {
+        let cap = cap.named("multiprocessors").map_err(|error| raise(py, error))?;
+        self.multiprocessors.store(cap.map_or(0, u32::from), Relaxed);
+        Ok(())
+    }
+
+    /// Raises the first cause if the group has failed, as a call on a GPU can after it has returned,
+    /// or in the replay of a graph. It does not wait, so synchronise the stream first.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        gpu::release_finished();
+        self.with_message_handle(py, |group| group.check())
+    }
+
     /// The name of the transport that joins this rank to `peer`, if that is in the group.
     fn transport(&self, py: Python<'_>, peer: Arg<usize>) -> PyResult<Option<String>> {
         let peer = peer.named("peer").map_err(|error| raise(py, error))?;
@@ -72,23 +94,26 @@ impl Group {
     }
 
     /// Replaces `buffer`, on every rank, with the reduction of all ranks' buffers.
-    #[pyo3(signature = (buffer, op = Arg::of(Op::Sum), *, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, buffer, op='sum', *, async_op=False)")]
+    #[pyo3(signature = (buffer, op = Arg::of(Op::Sum), *, async_op = BLOCKING, stream = OWN))]
+    #[pyo3(text_signature = "($self, buffer, op='sum', *, async_op=False, stream=None)")]
     fn all_reduce(
         &self,
         py: Python<'_>,
         buffer: &Bound<'_, PyAny>,
         op: Arg<Op>,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "all_reduce", async_op, || {
-            Ok(Call::new(Kind::AllReduce(op.named("op")?), Buffer::output("buffer", buffer)?))
+        self.call(py, "all_reduce", (async_op, stream), |site| {
+            Ok(Call::new(Kind::AllReduce(op.named("op")?), site.output("buffer", buffer)?))
         })
     }
 
     /// Replaces the root's `buffer` with the reduction of all ranks' buffers.
-    #[pyo3(signature = (buffer, op = Arg::of(Op::Sum), root = Arg::of(0), *, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, buffer, op='sum', root=0, *, async_op=False)")]
+    #[pyo3(signature = (
+        buffer, op = Arg::of(Op::Sum), root = Arg::of(0), *, async_op = BLOCKING, stream = OWN
+    ))]
+    #[pyo3(text_signature = "($self, buffer, op='sum', root=0, *, async_op=False, stream=None)")]
     fn reduce(
         &self,
         py: Python<'_>,
@@ -96,26 +121,28 @@ impl Group {
         op: Arg<Op>,
         root: Arg<usize>,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "reduce", async_op, || {
+        self.call(py, "reduce", (async_op, stream), |site| {
             let root = root.named("root")?;
-            Call::rooted(Kind::Reduce(op.named("op")?, root), buffer, root == self.rank)
+            Call::rooted(site, Kind::Reduce(op.named("op")?, root), buffer, root == self.rank)
         })
     }
 
     /// Replaces `buffer`, on every rank, with the root's.
-    #[pyo3(signature = (buffer, root = Arg::of(0), *, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, buffer, root=0, *, async_op=False)")]
+    #[pyo3(signature = (buffer, root = Arg::of(0), *, async_op = BLOCKING, stream = OWN))]
+    #[pyo3(text_signature = "($self, buffer, root=0, *, async_op=False, stream=None)")]
     fn broadcast(
         &self,
         py: Python<'_>,
         buffer: &Bound<'_, PyAny>,
         root: Arg<usize>,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "broadcast", async_op, || {
+        self.call(py, "broadcast", (async_op, stream), |site| {
             let root = root.named("root")?;
-            Call::rooted(Kind::Broadcast(root), buffer, root != self.rank)
+            Call::rooted(site, Kind::Broadcast(root), buffer, root != self.rank)
         })
     }
 
@@ -123,12 +150,12 @@ impl Group {
     #[pyo3(signature = (*, async_op = BLOCKING))]
     #[pyo3(text_signature = "($self, *, async_op=False)")]
     fn barrier(&self, py: Python<'_>, async_op: Arg<bool>) -> PyResult<Py<PyAny>> {
-        self.call(py, "barrier", async_op, || Ok(Call::barrier()))
+        self.call(py, "barrier", (async_op, OWN), |_| Ok(Call::barrier()))
     }
 
     /// Fills `output` with every rank's `input`, which may be its own block of `output`.
-    #[pyo3(signature = (input, output, *, counts = EVEN, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, input, output, *, counts=None, async_op=False)")]
+    #[pyo3(signature = (input, output, *, counts = EVEN, async_op = BLOCKING, stream = OWN))]
+    #[pyo3(text_signature = "($self, input, output, *, counts=None, async_op=False, stream=None)")]
     fn all_gather(
         &self,
         py: Python<'_>,
@@ -136,17 +163,26 @@ impl Group {
         output: &Bound<'_, PyAny>,
         counts: Counts,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "all_gather", async_op, || {
-            Call::between(Kind::AllGather, (input, output), (counts, EVEN), self.rank_and_size())
+        self.call(py, "all_gather", (async_op, stream), |site| {
+            Call::between(
+                site,
+                Kind::AllGather,
+                (input, output),
+                (counts, EVEN),
+                self.rank_and_size(),
+            )
         })
     }
 
     /// Fills `output` with this rank's block of the reduction of all ranks' `input`.
     #[pyo3(signature = (
-        input, output, op = Arg::of(Op::Sum), *, counts = EVEN, async_op = BLOCKING
+        input, output, op = Arg::of(Op::Sum), *, counts = EVEN, async_op = BLOCKING, stream = OWN
     ))]
-    #[pyo3(text_signature = "($self, input, output, op='sum', *, counts=None, async_op=False)")]
+    #[pyo3(
+        text_signature = "($self, input, output, op='sum', *, counts=None, async_op=False, stream=None)"
+    )]
     fn reduce_scatter(
         &self,
         py: Python<'_>,
@@ -155,17 +191,22 @@ impl Group {
         op: Arg<Op>,
         counts: Counts,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "reduce_scatter", async_op, || {
+        self.call(py, "reduce_scatter", (async_op, stream), |site| {
             let kind = Kind::ReduceScatter(op.named("op")?);
-            Call::between(kind, (input, output), (counts, EVEN), self.rank_and_size())
+            Call::between(site, kind, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
     /// Fills the root's `output` with every rank's `input`. The others' is ignored, and may be
     /// `None`.
-    #[pyo3(signature = (input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, input, output, root=0, *, counts=None, async_op=False)")]
+    #[pyo3(signature = (
+        input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING, stream = OWN
+    ))]
+    #[pyo3(
+        text_signature = "($self, input, output, root=0, *, counts=None, async_op=False, stream=None)"
+    )]
     fn gather(
         &self,
         py: Python<'_>,
@@ -174,16 +215,21 @@ impl Group {
         root: Arg<usize>,
         counts: Counts,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "gather", async_op, || {
+        self.call(py, "gather", (async_op, stream), |site| {
             let kind = Kind::Gather(root.named("root")?);
-            Call::between(kind, (input, output), (counts, EVEN), self.rank_and_size())
+            Call::between(site, kind, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
     /// Fills `output` with this rank's block of the root's `input`. The others' may be `None`.
-    #[pyo3(signature = (input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, input, output, root=0, *, counts=None, async_op=False)")]
+    #[pyo3(signature = (
+        input, output, root = Arg::of(0), *, counts = EVEN, async_op = BLOCKING, stream = OWN
+    ))]
+    #[pyo3(
+        text_signature = "($self, input, output, root=0, *, counts=None, async_op=False, stream=None)"
+    )]
     fn scatter(
         &self,
         py: Python<'_>,
@@ -192,18 +238,21 @@ impl Group {
         root: Arg<usize>,
         counts: Counts,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "scatter", async_op, || {
+        self.call(py, "scatter", (async_op, stream), |site| {
             let kind = Kind::Scatter(root.named("root")?);
-            Call::between(kind, (input, output), (counts, EVEN), self.rank_and_size())
+            Call::between(site, kind, (input, output), (counts, EVEN), self.rank_and_size())
         })
     }
 
     /// Fills `output` with this rank's block of every rank's `input`. `counts` says how much comes
     /// from each rank, and `input_counts` how much goes to each, if that differs.
-    #[pyo3(signature = (input, output, *, counts = EVEN, input_counts = EVEN, async_op = BLOCKING))]
+    #[pyo3(signature = (
+        input, output, *, counts = EVEN, input_counts = EVEN, async_op = BLOCKING, stream = OWN
+    ))]
     #[pyo3(
-        text_signature = "($self, input, output, *, counts=None, input_counts=None, async_op=False)"
+        text_signature = "($self, input, output, *, counts=None, input_counts=None, async_op=False, stream=None)"
     )]
     fn all_to_all(
         &self,
@@ -213,9 +262,11 @@ impl Group {
         counts: Counts,
         input_counts: Counts,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "all_to_all", async_op, || {
+        self.call(py, "all_to_all", (async_op, stream), |site| {
             Call::between(
+                site,
                 Kind::AllToAll,
                 (input, output),
                 (counts, input_counts),
@@ -225,8 +276,8 @@ impl Group {
     }
 
     /// Sends `buffer` to the rank `to`. Only a small message returns before it is received.
-    #[pyo3(signature = (buffer, to, tag = Arg::of(0), *, async_op = BLOCKING))]
-    #[pyo3(text_signature = "($self, buffer, to, tag=0, *, async_op=False)")]
+    #[pyo3(signature = (buffer, to, tag = Arg::of(0), *, async_op = BLOCKING, stream = OWN))]
+    #[pyo3(text_signature = "($self, buffer, to, tag=0, *, async_op=False, stream=None)")]
     fn send(
         &self,
         py: Python<'_>,
@@ -234,18 +285,20 @@ impl Group {
         to: Arg<usize>,
         tag: Arg<u32>,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "send", async_op, || {
-            Call::new(Kind::Send(to.named("to")?), Buffer::input("buffer", buffer)?).tag(tag)
+        self.call(py, "send", (async_op, stream), |site| {
+            Call::new(Kind::Send(to.named("to")?), site.input("buffer", buffer)?).tag(tag)
         })
     }
 
     /// Receives the next message with `tag` from `source`, or from any rank. It may be shorter than
     /// `buffer`. If none comes in time, the receive is withdrawn and the group stays usable.
     #[pyo3(signature = (
-        buffer, source = Arg::of(Source::Any), tag = Arg::of(0), *, async_op = BLOCKING
+        buffer, source = Arg::of(Source::Any), tag = Arg::of(0), *, async_op = BLOCKING,
+        stream = OWN
     ))]
-    #[pyo3(text_signature = "($self, buffer, source=None, tag=0, *, async_op=False)")]
+    #[pyo3(text_signature = "($self, buffer, source=None, tag=0, *, async_op=False, stream=None)")]
     fn recv(
         &self,
         py: Python<'_>,
@@ -253,18 +306,22 @@ impl Group {
         source: Arg<Source>,
         tag: Arg<u32>,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "recv", async_op, || {
+        self.call(py, "recv", (async_op, stream), |site| {
             let kind = Kind::Recv(source.named("source")?);
-            Call::new(kind, Buffer::output("buffer", buffer)?).tag(tag)
+            Call::new(kind, site.output("buffer", buffer)?).tag(tag)
         })
     }
 
     /// Sends `input` and receives into `output` at once.
     #[pyo3(signature = (
-        input, to, output, source = Arg::of(Source::Any), tag = Arg::of(0), *, async_op = BLOCKING
+        input, to, output, source = Arg::of(Source::Any), tag = Arg::of(0), *, async_op = BLOCKING,
+        stream = OWN
     ))]
-    #[pyo3(text_signature = "($self, input, to, output, source=None, tag=0, *, async_op=False)")]
+    #[pyo3(
+        text_signature = "($self, input, to, output, source=None, tag=0, *, async_op=False, stream=None)"
+    )]
     fn send_recv(
         &self,
         py: Python<'_>,
@@ -274,10 +331,11 @@ impl Group {
         source: Arg<Source>,
         tag: Arg<u32>,
         async_op: Arg<bool>,
+        stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Py<PyAny>> {
-        self.call(py, "send_recv", async_op, || {
+        self.call(py, "send_recv", (async_op, stream), |site| {
             let kind = Kind::SendRecv(to.named("to")?, source.named("source")?);
-            Call::between(kind, (input, output), (EVEN, EVEN), self.rank_and_size())?.tag(tag)
+            Call::between(site, kind, (input, output), (EVEN, EVEN), self.rank_and_size())?.tag(tag)
         })
     }
 
@@ -338,9 +396,16 @@ impl Group {
     }
 
     /// For `tenon.torch`: a bad argument no longer fails the group, unless a peer makes that call.
-    fn _tolerate_refusals(&self, py: Python<'_>) -> PyResult<()> {
+    /// And the caller keeps the arrays of enqueued calls alive.
+    fn _serve_pytorch(&self, py: Python<'_>) -> PyResult<()> {
+        self.is_caller_keeping_arrays.store(true, Relaxed);
         self.with_communicator(py, Communicator::tolerate_refusals)?
             .map_err(|error| raise(py, error))
+    }
+
+    /// For `tenon.torch`: the number of the GPU of the latest call that was on one.
+    fn _gpu(&self) -> Option<usize> {
+        *lock(&self.gpu)
     }
 
     /// For `tenon.torch`: how many collectives this rank has made or refused.
@@ -364,6 +429,13 @@ impl Group {
         self.refuse(py, call, invalid(problem))
     }
 
+    /// For `tenon.torch`: fails this group after all, for an argument that this rank has refused.
+    fn _reject(&self, py: Python<'_>, message: String) {
+        let error = invalid(message).blaming([self.members[self.rank]]);
+        // A group that is closed has no peers to tell.
+        let _ = self.with_communicator(py, |communicator| communicator.fail(error));
+    }
+
     /// For `tenon.torch`: fails this group alone, blaming `ranks` of the world.
     fn _fail(&self, py: Python<'_>, message: String, ranks: Vec<usize>, timed_out: bool) {
         let kind = if timed_out { ErrorKind::Timeout } else { ErrorKind::Aborted };
@@ -373,7 +445,7 @@ impl Group {
         });
     }
 
-    /// For `tenon.torch`: makes a blocking allreduce if `buffer` can be used where it lies, and
+    /// For `tenon.torch`: makes a plain allreduce if `buffer` can be used where it lies, and
     /// says whether it did. Asking first from Python would take longer than a small call does.
     fn _try_all_reduce(
         &self,
@@ -381,11 +453,12 @@ impl Group {
         buffer: &Bound<'_, PyAny>,
         op: Arg<Op>,
     ) -> PyResult<bool> {
-        let (Ok(op), Ok(buffer)) = (op.named("op"), Buffer::output("buffer", buffer)) else {
-            return Ok(false);
-        };
-        self.call(py, "all_reduce", BLOCKING, || Ok(Call::new(Kind::AllReduce(op), buffer)))?;
-        Ok(true)
+        let parsed = self.site(false, OWN).and_then(|mut site| {
+            let call = Call::new(Kind::AllReduce(op.named("op")?), site.output("buffer", buffer)?);
+            Ok((call, self.open(py, site)?))
+        });
+        let Ok((call, queue)) = parsed else { return Ok(false) };
+        self.submit(py, "all_reduce", false, call, queue).map(|_| true)
     }
 
     /// Lets go of the group, and breaks off a call that another thread waits in. A rank leaves the

@@ -2,19 +2,21 @@
 
 mod methods;
 
-use std::sync::atomic::AtomicBool;
+use std::mem::take;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use tenon::{Error, ErrorKind, Result};
-use tenon_collectives::ext::GroupExt;
+use tenon_collectives::ext::{DeviceSlot, GroupExt};
 use tenon_engine::Communicator;
 
 use crate::argument::Arg;
 use crate::call::{Call, Submitted, is_collective};
 use crate::error::{describe, invalid, raise};
+use crate::gpu::{Cap, Queue, Site, StreamArg};
 use crate::mutex::{InterruptibleMutex, lock};
 use crate::{request, wait};
 
@@ -26,6 +28,9 @@ use crate::{request, wait};
 /// no other thread.
 ///
 /// With `async_op=True` a call returns a `Request` at once. Counts are in elements.
+///
+/// A plain call on a GPU's arrays is queued on their stream, or on `stream`, and returns before it
+/// has run. If it fails, a later call or `check` raises.
 #[pyclass(frozen, weakref, module = "tenon")]
 pub(crate) struct Group {
     group: InterruptibleMutex<Option<tenon::Group>>,
@@ -34,10 +39,18 @@ pub(crate) struct Group {
     communicator: Mutex<Option<Arc<Communicator>>>,
     /// Idle handles for sends and receives, each of which borrows one. Locked only with the GIL.
     message_handles: Mutex<Vec<tenon::Group>>,
+    /// What those share with `group`. Locked only with the GIL.
+    device: Mutex<DeviceSlot>,
     timeout: Mutex<Duration>,
     /// Takes the place of `timeout` in collectives, while `tenon.torch` starts one that has its
     /// own.
     collective_timeout: Mutex<Option<Duration>>,
+    /// The number of the GPU of the latest call that was on one. Locked only with the GIL.
+    gpu: Mutex<Option<usize>>,
+    /// The cap on the multiprocessors of its kernels, or zero for none.
+    multiprocessors: AtomicU32,
+    /// Whether the caller keeps the arrays of enqueued calls alive, as `tenon.torch` does.
+    is_caller_keeping_arrays: AtomicBool,
     is_closed: AtomicBool,
     /// Whether `connect` returned it, so that it stands for this rank's place in the job.
     is_world: bool,
@@ -50,8 +63,12 @@ impl Group {
         Ok(Self {
             communicator: Mutex::new(Some(Arc::new(group.communicator().share()?))),
             message_handles: Mutex::default(),
+            device: Mutex::new(group.device_slot()),
             timeout: Mutex::new(group.timeout()),
             collective_timeout: Mutex::default(),
+            gpu: Mutex::default(),
+            multiprocessors: AtomicU32::new(0),
+            is_caller_keeping_arrays: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             is_world: false,
             rank: group.rank(),
@@ -91,9 +108,11 @@ impl Group {
         let idle = lock(&self.message_handles).pop();
         let mut group = match idle {
             Some(group) => group,
-            None => self
-                .with_communicator(py, tenon::Group::for_messages)?
-                .map_err(|error| raise(py, error))?,
+            None => {
+                let device = lock(&self.device).clone();
+                self.with_communicator(py, |own| tenon::Group::for_messages(own, device))?
+                    .map_err(|error| raise(py, error))?
+            }
         };
         let result = self.blocking(py, |timeout| {
             group.set_timeout(timeout);
@@ -169,8 +188,10 @@ impl Group {
         })
     }
 
-    fn take_other_handles(&self) -> (Option<Arc<Communicator>>, Vec<tenon::Group>) {
-        (lock(&self.communicator).take(), std::mem::take(&mut lock(&self.message_handles)))
+    fn take_other_handles(&self) -> (Option<Arc<Communicator>>, Vec<tenon::Group>, DeviceSlot) {
+        let (handles, device) =
+            (take(&mut *lock(&self.message_handles)), take(&mut *lock(&self.device)));
+        (lock(&self.communicator).take(), handles, device)
     }
 
     #[inline]
@@ -186,21 +207,61 @@ impl Group {
         refused.map_or_else(|closed| closed, |error| raise(py, error))
     }
 
+    /// Makes the call `name`. `parse` takes its arrays through the site that it is given.
     #[inline]
     fn call(
         &self,
         py: Python<'_>,
         name: &str,
-        async_op: Arg<bool>,
-        parse: impl FnOnce() -> Result<Call>,
+        (async_op, stream): (Arg<bool>, Arg<Option<StreamArg>>),
+        parse: impl FnOnce(&mut Site) -> Result<Call>,
     ) -> PyResult<Py<PyAny>> {
-        let parsed = async_op.named("async_op").and_then(|is_async| Ok((is_async, parse()?)));
-        let (is_async, mut call) = parsed.map_err(|error| self.refuse(py, name, error))?;
-        // SAFETY: a blocking call is done with its buffers when it returns.
+        let parsed = async_op.named("async_op").and_then(|is_async| {
+            let mut site = self.site(is_async, stream)?;
+            Ok((is_async, parse(&mut site)?, self.open(py, site)?))
+        });
+        let (is_async, call, queue) = parsed.map_err(|error| self.refuse(py, name, error))?;
+        self.submit(py, name, is_async, call, queue)
+    }
+
+    /// A request holds its own arrays.
+    #[inline]
+    fn site(&self, is_async: bool, stream: Arg<Option<StreamArg>>) -> Result<Site> {
+        let is_kept = is_async || self.is_caller_keeping_arrays.load(Relaxed);
+        Ok(Site::new(stream)?.keeping_arrays(!is_kept))
+    }
+
+    /// The queue of a call, if that is on a GPU.
+    #[inline]
+    fn open(&self, py: Python<'_>, site: Site) -> Result<Option<Queue>> {
+        let queue = site.open(py, self.cap())?;
+        if let Some(queue) = &queue {
+            *lock(&self.gpu) = Some(queue.stream().gpu().ordinal());
+        }
+        Ok(queue)
+    }
+
+    #[inline]
+    fn cap(&self) -> Cap {
+        self.multiprocessors.load(Relaxed).try_into().ok()
+    }
+
+    #[inline]
+    fn submit(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        is_async: bool,
+        mut call: Call,
+        queue: Option<Queue>,
+    ) -> PyResult<Py<PyAny>> {
+        // SAFETY: a blocking call is done with its buffers when it returns, and those of one that
+        // is enqueued are the queue's to keep.
         let _owners = (!is_async).then(|| unsafe {
             (call.buffer.take_owner(), call.input.as_mut().map(|input| input.take_owner()))
         });
-        let submit = |group: &mut tenon::Group| call.submit(group, name, is_async);
+        let stream = queue.as_ref().map(Queue::stream);
+        let submit = |group: &mut tenon::Group| call.submit(group, name, is_async, stream);
         let submitted = match is_collective(name) {
             true => self.with(py, submit)?,
             false => self.with_message_handle(py, submit)?,

@@ -129,7 +129,8 @@ impl Request {
     #[pyo3(signature = (timeout = Arg::of(None)), text_signature = "($self, timeout=None)")]
     fn wait(&self, py: Python<'_>, timeout: Arg<Option<Duration>>) -> PyResult<Py<PyAny>> {
         let limit = timeout.named("timeout").map_err(|error| raise(py, error))?;
-        received(py, self.drive(py, Step::Wait(limit.unwrap_or(self.timeout)))?.flatten())
+        let got = self.drive(py, Step::Wait(limit.unwrap_or(self.timeout)))?.flatten();
+        received(py, got.map(|got| (got.source, got.count)))
     }
 
     /// Whether the call is complete. It does not wait, and raises if the call has failed.
@@ -190,10 +191,10 @@ fn call(callback: &Py<PyAny>, request: &Bound<'_, Request>) {
     }
 }
 
-/// A `tenon.Received`, or `None`.
+/// A `tenon.Received` of this source and count, or `None`.
 #[inline]
-pub(crate) fn received(py: Python<'_>, received: Option<Received>) -> PyResult<Py<PyAny>> {
+pub(crate) fn received(py: Python<'_>, received: Option<(usize, usize)>) -> PyResult<Py<PyAny>> {
     static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let Some(Received { source, count, .. }) = received else { return Ok(py.None()) };
+    let Some((source, count)) = received else { return Ok(py.None()) };
     CLASS.import(py, "tenon", "Received")?.call1((source, count)).map(Bound::unbind)
 }

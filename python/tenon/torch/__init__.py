@@ -1,4 +1,4 @@
-"""Tenon as a back end of `torch.distributed`, for CPU tensors.
+"""Tenon as a back end of `torch.distributed`, for CPU and CUDA tensors.
 
 Importing this registers the name "tenon":
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -38,6 +39,8 @@ class Call(Staging):
     event: Event | None = None
     # Steps that start only when the `started` ones have ended.
     later: Iterable[Step] = ()
+    # The stream for the copies back, if they are on a GPU and any thread may come to make them.
+    copy_stream: torch.cuda.Stream | None = None
 
     def __init__(self, group: tenon.Group, is_async: bool) -> None:
         Staging.__init__(self)
@@ -56,7 +59,15 @@ class Call(Staging):
         self.finish()
 
     def finish(self) -> None:
-        self.copy_back()
+        if self.copy_stream is None:
+            self.copy_back()
+        else:
+            # The staged tensors must outlive the copies, since they are another stream's.
+            staged = self._copies_back
+            with torch.cuda.stream(self.copy_stream):
+                self.copy_back()
+            self.copy_stream.synchronize()
+            del staged
         if self.event is not None:
             self.event.end()
 
@@ -68,7 +79,10 @@ class Call(Staging):
         kind, factor = cast(tuple[object, Tensor | float], op.__getstate__())
         if kind != dist.ReduceOp.PREMUL_SUM:
             raise ValueError(f"there is no reduction {kind}; use one such as ReduceOp.SUM")
-        self.factor = factor.item() if isinstance(factor, Tensor) else factor
+        if isinstance(factor, Tensor):
+            # Reading a factor that is on a GPU would wait for its stream.
+            factor = factor.detach().reshape(()) if factor.is_cuda else factor.item()
+        self.factor = factor
         return "sum"
 
     def per_rank(self, blocks: Sequence[Tensor]) -> Sequence[Tensor]:

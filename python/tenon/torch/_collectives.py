@@ -12,6 +12,7 @@ import tenon
 
 from . import _sparse
 from ._call import OPS, Call
+from ._cuda import Streams
 from ._staging import counts
 from ._work import DONE, NO_TIMEOUT, Backlog
 
@@ -48,6 +49,7 @@ class Collectives:
 
     _group: tenon.Group
     _backlog: Backlog
+    _streams: Streams
     _launch: Callable[[str, Start, Sequence[Any]], dist.Work]
     # What a blocking call returns. A new `Work` takes microseconds, and after `None` the flight
     # recorder shows the call as hung.
@@ -211,7 +213,9 @@ class Collectives:
         return [output]
 
     @_collective("barrier")
-    def barrier(self, call: Call, _: Opts) -> Tensors:
+    def barrier(self, call: Call, opts: Opts) -> Tensors:
+        # As on NCCL, the host first waits for the GPU.
+        self._streams.drain(opts.device_ids)
         # As on Gloo, earlier collectives are complete after a barrier, copies and all.
         earlier = self._backlog.works()
         call.is_async |= bool(earlier)

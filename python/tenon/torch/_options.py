@@ -15,7 +15,7 @@ class Options(c10d.Backend.Options):
     """Settings for `pg_options`: the keys of `tenon.connect`, such as `transport` and `interface`.
 
     What is not set here comes from `TENON_*` variables. The rank, size, store and timeout are
-    PyTorch's to give.
+    PyTorch's to give. `multiprocessors` caps those that the group's kernels take on a GPU.
     """
 
     def __init__(self, **settings: str | int | float | bool | None) -> None:
@@ -56,6 +56,7 @@ def connect(
     store: c10d.Store, rank: int, size: int, timeout: timedelta, settings: dict[str, Any]
 ) -> tenon.Group:
     """Joins the other members through `store`, over new connections."""
+    settings = {key: value for key, value in settings.items() if key != "multiprocessors"}
     has_own = "interface" in settings or os.environ.get("TENON_INTERFACE")
     gloos = None if has_own else os.environ.get("GLOO_SOCKET_IFNAME") or None
     try:

@@ -103,7 +103,8 @@ class ProcessGroup(Operations, dist.ProcessGroup):
         frame = inspect.currentframe()
         while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
             frame = frame.f_back
-        if frame is not None and "," in (backends := str(frame.f_locals["backend_config"])):
+        backends = "cpu:tenon" if frame is None else str(frame.f_locals["backend_config"])
+        if any(not pair.endswith(":tenon") for pair in backends.split(",")):
             remedy = (
                 'make two groups, as in init_process_group("nccl") and new_group(backend="tenon")'
             )
@@ -175,10 +176,10 @@ class ProcessGroup(Operations, dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, device: torch.device) -> Any:  # noqa: ANN401
-        return self if device.type == "cpu" else super()._get_backend(device)
+        return self if device.type in ("cpu", "cuda") else super()._get_backend(device)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self.start_coalescing()

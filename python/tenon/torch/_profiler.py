@@ -2,23 +2,15 @@
 
 import functools
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Executor
 
 import torch
-from torch import Tensor
 from torch.autograd import profiler
+
+from ._staging import tensors_in
 
 _open: set["Event"] = set()
 _ending = threading.RLock()
-
-
-def _tensors_in(argument: object) -> Iterator[Tensor]:
-    if isinstance(argument, Tensor):
-        yield argument
-    elif isinstance(argument, list | tuple):
-        for item in argument:
-            yield from _tensors_in(item)
 
 
 class Event:
@@ -34,7 +26,7 @@ class Event:
         self._ended = torch.futures.Future[None]()
         # No public call records shapes, or carries the profiler's state to another thread.
         record = torch._C._autograd._record_function_with_args_enter(
-            f"tenon:{name}", *_tensors_in(inputs)
+            f"tenon:{name}", *tensors_in(inputs)
         )
         with torch._C.DisableTorchFunction():
             torch.ops.profiler._call_end_callbacks_on_jit_fut(record, self._ended)

@@ -3,6 +3,8 @@
 The ranks first gather how many entries each has. The entries then go as messages, whose tag numbers
 the call. A second collective could not follow in the background, since the ranks would not agree on
 its place among the calls that the program has made meanwhile.
+
+The entries of a CUDA tensor go through the host's memory, since the host must learn their number.
 """
 
 import zlib
@@ -14,6 +16,7 @@ from torch import Tensor
 import tenon
 
 from ._call import OWN_TAGS, Call
+from ._cuda import is_capturing
 from ._staging import check_scalable
 from ._work import Step
 
@@ -30,17 +33,19 @@ def all_reduce(call: Call, tensor: Tensor, op: str) -> None:
     """Starts `call`. The result replaces `tensor`, and is coalesced."""
     if op not in ("sum", "average"):
         raise ValueError(f"a sparse tensor has no {op}; use SUM or AVG, or pass its to_dense()")
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"the sparse tensor is on {tensor.device}; pass its cpu()")
+    if tensor.is_cuda and is_capturing(tensor.device):
+        raise ValueError("a CUDA graph cannot capture a sparse allreduce; pass its to_dense()")
     if tensor.dtype not in _TYPES:
         raise TypeError(f"PyTorch cannot add sparse {tensor.dtype}; pass its to_dense()")
     # PyTorch passes on a real view of a complex tensor, and a sparse view cannot change its base.
     if tensor._base is not None and tensor._base.is_complex():
         tensor = tensor._base
-    own = tensor.detach().coalesce()
+    own = tensor.detach().cpu().coalesce()
     indices, values = own.indices().contiguous(), own.values().resolve_conj().contiguous()
     if call.factor is not None:
-        values = check_scalable(values) * call.factor
+        values = check_scalable(values) * float(call.factor)
     form = f"{own.dtype} of shape {list(own.shape)} with {own.sparse_dim()} sparse dimensions"
     header = torch.tensor([len(values), zlib.crc32(form.encode())], device="cpu")
     headers = header.new_empty(call.group.size, 2)

@@ -1,6 +1,9 @@
-"""Gives Tenon contiguous memory for tensors that are laid out in some other way."""
+"""Gives Tenon contiguous memory for tensors that are laid out in some other way.
 
-from collections.abc import Sequence
+A copy lies on its tensor's device, and on a GPU is queued on the current stream.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,20 +11,30 @@ from torch import Tensor
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
-def _is_dense_on_cpu(tensor: Tensor) -> bool:
+def _is_dense(tensor: Tensor) -> bool:
     """Any other tensor goes to Tenon as it is, and is refused there with the reason."""
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_cpu
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and (tensor.is_cpu or tensor.is_cuda)
 
 
 def _needs_copy(tensor: Tensor) -> bool:
-    """Whether a dense CPU tensor's memory differs from its values, read in order."""
-    return _is_dense_on_cpu(tensor) and (
+    """Whether a dense tensor's memory differs from its values, read in order."""
+    return _is_dense(tensor) and (
         not tensor.is_contiguous()
         or tensor.is_conj()
         or tensor.is_neg()
         # A wrapper, such as the result of a functional collective, has no memory of its own.
         or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
     )
+
+
+def tensors_in(argument: object) -> Iterator[Tensor]:
+    """The tensors in an argument, at any depth of lists."""
+    if isinstance(argument, Tensor):
+        yield argument
+    elif isinstance(argument, list | tuple):
+        for item in argument:
+            yield from tensors_in(item)
 
 
 def counts(blocks: Sequence[Tensor]) -> list[int] | None:
@@ -40,13 +53,13 @@ class Staging:
     """The buffers of one call, and the copies back to make once it is complete."""
 
     # What every input is multiplied by, in a copy.
-    factor: float | None = None
+    factor: float | Tensor | None = None
 
     def __init__(self) -> None:
         self._copies_back: list[tuple[Tensor, Tensor]] = []
 
     def input(self, tensor: Tensor) -> Tensor:
-        if self.factor is not None and _is_dense_on_cpu(tensor):
+        if self.factor is not None and _is_dense(tensor):
             return _copy(_like(check_scalable(tensor)), tensor).mul_(self.factor)
         return _copy(_like(tensor), tensor) if _needs_copy(tensor) else tensor
 
@@ -87,7 +100,7 @@ class Staging:
 
 
 def _like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _copy(to: Tensor, source: Tensor) -> Tensor:
@@ -102,15 +115,19 @@ def _join(blocks: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]
     """A buffer for all the blocks, and the part of it that stands in for each, if any must."""
     first, lengths = blocks[0], [block.numel() for block in blocks]
     for block in blocks:
-        if not _is_dense_on_cpu(block):
+        if not _is_dense(block):
             return block, []
         if block.dtype != first.dtype:
             raise TypeError(
                 f"a list of tensors mixes {first.dtype} and {block.dtype}; use one type"
             )
+        if block.device != first.device:
+            raise ValueError(
+                f"a list of tensors mixes {first.device} and {block.device}; use one device"
+            )
     if _lie_end_to_end(blocks):
         return first.detach().as_strided([sum(lengths)], [1]), []
-    whole = torch.empty(sum(lengths), dtype=first.dtype, device="cpu")
+    whole = torch.empty(sum(lengths), dtype=first.dtype, device=first.device)
     parts = zip(blocks, whole.split_with_sizes(lengths), strict=True)
     return whole, [(block, part.view(block.shape)) for block, part in parts]
 

@@ -87,15 +87,21 @@ class Work(dist.Work):
             found.append(self)
             return torch.futures.Future()
         if self._future is None:
-            promise: Future = torch.futures.Future()
-            # C++ takes an exception that was set from Python for a value, and DDP then crashes.
-            # One that a callback raises is a true error.
-            self._future = promise.then(lambda done: done.wait())
-            # A callback may start a collective and wait for its future, as PowerSGD's hook does.
-            # No other thread would complete that.
-            is_nested = self._backlog is not None and hasattr(this_thread, "runs_callbacks")
-            self._fulfil(promise, self if is_nested else None)
+            self._future = self._new_future()
         return self._future
+
+    def _new_future(self) -> Future:
+        # A future orders the streams of its callbacks only if it knows its GPUs.
+        gpus = {tensor.device for tensor in self._result if tensor.is_cuda}
+        promise: Future = torch.futures.Future(devices=list(gpus))
+        # C++ takes an exception that was set from Python for a value, and DDP then crashes. One
+        # that a callback raises is a true error.
+        self._future = future = promise.then(lambda done: done.wait())
+        # A callback may start a collective and wait for its future, as PowerSGD's hook does. No
+        # other thread would complete that.
+        is_nested = self._backlog is not None and hasattr(this_thread, "runs_callbacks")
+        self._fulfil(promise, self if is_nested else None)
+        return future
 
     def add_done_callback(self, callback: Callable[["Work"], None]) -> None:
         self.get_future().add_done_callback(lambda _: callback(self))
@@ -111,6 +117,8 @@ class Work(dist.Work):
         try:
             if awaited is not None:
                 awaited.wait()
+                # A step on a GPU's stream counts as ended once it has been waited for.
+                self._after(awaited)
             pending = self._first_pending()
         except Exception as error:
             promise.set_exception(error)

@@ -43,6 +43,8 @@ def dispatch(
     with exchange._checking("dispatch"):
         tokens, ids = _dense("tokens", tokens), _dense("ids", ids)
         weights = _dense("weights", weights).float()
+        if tokens.is_cuda:
+            raise ValueError("there is no gradient on a GPU; use the exchange's own `dispatch`")
     # This puts the call into the graph even if nothing else here requires a gradient.
     anchor = torch.empty(0, requires_grad=True)
     values, weights, tie, rows, routing = _dispatch(exchange, tokens, ids, weights, anchor)

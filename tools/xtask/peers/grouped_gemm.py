@@ -60,7 +60,7 @@ def time_on_cpu(call: Call) -> float:
 
 def time_on_gpu(call: Call) -> float:
     """Returns the median microseconds of warm calls that are queued back to back."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(GPU_WARM_UP + GPU_CALLS)]  # type: ignore[no-untyped-call]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(GPU_WARM_UP + GPU_CALLS)]
     for number, event in enumerate(events):
         call(number)
         event.record()

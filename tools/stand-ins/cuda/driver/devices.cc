@@ -195,6 +195,13 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
   });
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
+  return on_device(device, [&](Context& context) {
+    *flags = 0;
+    *is_active = context.references > 0;
+  });
+}
+
 int cuCtxSetCurrent(Context* context) {
   return locked([&] {
     if (!context) return pop_context();

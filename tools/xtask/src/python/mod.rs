@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 
 use self::environment::{Environment, Torch};
 use self::wheel::Wheel;
+use crate::cuda::StandIn;
 use crate::{install, process, released, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
@@ -26,13 +27,14 @@ const ALLOWED_SKIPS: [&str; 2] = ["needs PyTorch", "cannot download"];
 /// The oldest Python that `pyproject.toml` admits.
 const OLDEST_PYTHON: &str = "3.10";
 
-/// A script that must work where neither PyTorch nor NumPy is installed.
+/// A script that must work where neither PyTorch, NumPy nor CUDA is installed.
 const ALONE: &str = "
 import array, importlib.util, tenon
 assert not any(map(importlib.util.find_spec, ['numpy', 'torch']))
 numbers, out = array.array('f', [1, 2]), array.array('f', [0, 0])
 tenon.connect().all_gather(numbers, out)
 assert out == numbers
+assert 'libcu' not in open('/proc/self/maps').read()
 ";
 
 /// Builds the wheel, installs it in a fresh environment, and runs Tenon's tests and PyTorch's own.
@@ -94,6 +96,10 @@ fn pytest(python: &Environment, args: &Args) -> Result<()> {
         let ignored = workspace::path("python/tests/test_transformers*.py");
         pytest.args(["-m", "short", "--ignore-glob"]).arg(ignored);
     }
+    // Only the tests of GPU arrays give their ranks this path. The rest must find no driver.
+    let stand_in = StandIn::prepare()?.environment()?;
+    let libraries = stand_in.into_iter().filter(|(name, _)| *name == "LD_LIBRARY_PATH");
+    pytest.envs(libraries.map(|(_, path)| ("STAND_IN_LIBRARY_PATH", path)));
     pytest.arg(workspace::path("python/tests")).args(&args.pytest);
     let output = process::watch(pytest)?;
     let skips = wrong_skips(&output).join("\n");

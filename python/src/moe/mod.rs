@@ -1,5 +1,7 @@
 //! The native half of `tenon.moe`, which checks shapes and makes arrays in Python.
 
+mod gpu;
+
 use std::any::{Any, TypeId};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,9 +10,10 @@ use pyo3::prelude::*;
 use tenon::moe::{self, Activation, Gate, Layer, Router};
 use tenon::{Element, Error, Float, Result, ep};
 
+pub(crate) use self::gpu::Slot;
 use crate::argument::Arg;
-use crate::buffer::Buffer;
-use crate::ep::{Exchange, with_ids};
+use crate::buffer::{Buffer, Take};
+use crate::ep::{Exchange, with_id};
 use crate::error::{invalid, raise};
 use crate::float::{FloatType, with_float};
 use crate::gemm::{AnyWeights, Stored};
@@ -19,6 +22,8 @@ use crate::threads::Threads;
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(check_experts, module)?)?;
     module.add_function(wrap_pyfunction!(run_experts, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu::run_gpu_experts, module)?)?;
+    module.add_function(wrap_pyfunction!(gpu::check_layers, module)?)?;
     module.add_function(wrap_pyfunction!(local_ids, module)?)?;
     module.add_function(wrap_pyfunction!(route, module)?)
 }
@@ -43,7 +48,7 @@ struct AnyExperts {
 }
 
 impl AnyExperts {
-    fn new(parts: Parts<'_>) -> Result<Self> {
+    fn new(parts: Parts<'_>, mut take: impl Take) -> Result<Self> {
         let Parts(up, down, up_bias, down_bias, (activation, gate, alpha, limit)) = parts;
         let activation = activation.named("activation")?.parse();
         let activation = match activation.map_err(|why| invalid(format!("`activation`: {why}")))? {
@@ -54,11 +59,11 @@ impl AnyExperts {
             other => other,
         };
         Ok(Self {
-            up: AnyWeights::new("up", &up)?,
-            down: AnyWeights::new("down", &down)?,
+            up: AnyWeights::new("up", &up, &mut take)?,
+            down: AnyWeights::new("down", &down, &mut take)?,
             biases: [
-                Buffer::optional("up_bias", up_bias.as_ref())?,
-                Buffer::optional("down_bias", down_bias.as_ref())?,
+                up_bias.map(|bias| take("up_bias", &bias)).transpose()?,
+                down_bias.map(|bias| take("down_bias", &bias)).transpose()?,
             ],
             gate: gate.named("gate")?.parse().map_err(|why| invalid(format!("`gate`: {why}")))?,
             activation,
@@ -84,13 +89,19 @@ impl AnyExperts {
 #[pyfunction]
 fn check_experts(py: Python<'_>, experts: Parts<'_>) -> PyResult<()> {
     let check = || {
-        let experts = AnyExperts::new(experts)?;
+        let experts = AnyExperts::new(experts, Buffer::inspect)?;
         let of_bias = experts.biases.iter().flatten().next().map(FloatType::of).transpose()?;
         let row_type = experts.up.row_type()?.or(experts.down.row_type()?).or(of_bias);
-        with_float!(row_type.unwrap_or(FloatType::F32), T => experts.view::<T>("up").map(drop))
+        with_float!(row_type.unwrap_or(FloatType::F32), T => match experts.up.is_on_gpu() {
+            true => experts.gpu_view::<T>("up").map(drop),
+            false => experts.view::<T>("up").map(drop),
+        })
     };
     check().map_err(|error| raise(py, error))
 }
+
+/// The tokens, ids and weights.
+type Inputs<'py> = [Bound<'py, PyAny>; 3];
 
 /// The arguments of one call of the fused layer.
 struct Call {
@@ -104,12 +115,25 @@ struct Call {
 }
 
 impl Call {
+    fn new(
+        experts: Parts<'_>,
+        [tokens, ids, weights]: &Inputs<'_>,
+        out: &Bound<'_, PyAny>,
+        fp8: Arg<bool>,
+        mut take: impl Take,
+    ) -> Result<Self> {
+        let (tokens, ids) = (take("tokens", tokens)?, take("ids", ids)?);
+        let (weights, out) = (take("weights", weights)?, take("out", out)?.writable()?);
+        let experts = AnyExperts::new(experts, take)?;
+        if experts.overlaps(&out) || [&tokens, &ids, &weights].iter().any(|it| it.overlaps(&out)) {
+            return Err(invalid("`out` overlaps another argument; pass other memory"));
+        }
+        Ok(Self { experts, tokens, ids, weights, out, share: None, fp8: fp8.named("fp8")? })
+    }
+
     /// `exchange` is a [`tenon::ep::Exchange`] of any type.
     fn run(&mut self, exchange: Option<&mut dyn Any>) -> Result<()> {
         let Self { experts, tokens, ids, weights, out, share, fp8 } = self;
-        if experts.overlaps(out) || [&*tokens, ids, weights].iter().any(|one| one.overlaps(out)) {
-            return Err(invalid("`out` overlaps another argument; pass other memory"));
-        }
         let local = share.map(|share| share.local_ids(ids)).transpose()?;
         with_float!(FloatType::of(tokens)?, T => {
             let (experts, tokens) = (experts.view::<T>("tokens")?, tokens.slice()?);
@@ -120,8 +144,8 @@ impl Call {
                 layer.set_fp8_dispatch(*fp8);
                 match &local {
                     Some(ids) => forward(layer, exchange, &experts, tokens, ids, weights, out),
-                    None => with_ids!(ids, ids => {
-                        forward(layer, exchange, &experts, tokens, ids, weights, out)
+                    None => with_id!(ids, I => {
+                        forward(layer, exchange, &experts, tokens, ids.slice::<I>()?, weights, out)
                     }),
                 }
             })
@@ -164,31 +188,20 @@ fn with_layer<T: Float>(body: impl FnOnce(&mut Layer<T>) -> Result<()>) -> Resul
 #[pyfunction]
 fn run_experts<'py>(
     experts: Parts<'py>,
-    inputs: (Bound<'py, PyAny>, Bound<'py, PyAny>, Bound<'py, PyAny>),
+    inputs: Inputs<'py>,
     share: Option<Share>,
     out: &Bound<'_, PyAny>,
     exchange: Option<&Exchange>,
     fp8: Arg<bool>,
 ) -> PyResult<()> {
-    let (py, (tokens, ids, weights)) = (out.py(), &inputs);
-    let parse = || -> Result<Call> {
-        Ok(Call {
-            experts: AnyExperts::new(experts)?,
-            tokens: Buffer::input("tokens", tokens)?,
-            ids: Buffer::input("ids", ids)?,
-            weights: Buffer::input("weights", weights)?,
-            out: Buffer::output("out", out)?,
-            share,
-            fp8: fp8.named("fp8")?,
-        })
-    };
+    let (py, call) = (out.py(), Call::new(experts, &inputs, out, fp8, Buffer::input));
     // The call is only borrowed below, so that its buffers are dropped with the GIL.
-    let (mut call, threads) = (parse(), Threads::choose(py));
+    let (mut call, threads) = (call.map(|call| Call { share, ..call }), Threads::choose(py));
     let mut run = |exchange: Option<&mut dyn Any>| {
         threads.run(|| call.as_mut().map_err(|error| error.clone())?.run(exchange))
     };
     match exchange {
-        Some(exchange) => exchange.lend(py, "forward", |exchange| run(Some(exchange))),
+        Some(exchange) => exchange.lend(py, "forward", None, |exchange| run(Some(exchange))),
         None => py.detach(|| run(None)).map_err(|error| raise(py, error)),
     }
 }
@@ -207,7 +220,7 @@ impl Share {
             }
             _ => Err(invalid(format!("`ids` holds {id}, but each must be from -1 to {last}"))),
         };
-        with_ids!(ids, ids => widened(ids).map(local).collect())
+        with_id!(ids, I => widened(ids.slice::<I>()?).map(local).collect())
     }
 }
 

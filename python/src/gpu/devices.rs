@@ -1,0 +1,51 @@
+//! Opens GPUs, and has NVRTC and cuBLAS found in NVIDIA's wheels, such as those that PyTorch installs.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use tenon::Result;
+use tenon::gpu::Gpu;
+use tenon_gpu_kernels::runtime::Library;
+use tenon_transport_core::net::forks;
+
+use crate::argument::{Parse, expected};
+use crate::error::invalid;
+use crate::mutex::lock;
+
+/// By the count of forks when each was opened, and its number. Locked only with the GIL.
+static OPENED: Mutex<BTreeMap<(u64, usize), Gpu>> = Mutex::new(BTreeMap::new());
+
+/// The argument `device`: the number of a GPU, or `None` for the host.
+pub(crate) struct DeviceArg(pub(crate) Option<usize>);
+
+impl Parse for DeviceArg {
+    fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
+        let module = object.py().import("tenon._gpu");
+        let ordinal = module.and_then(|it| it.call_method1("ordinal", (object,))?.extract());
+        ordinal.map(Self).map_err(|_| expected("'cpu', 'cuda', 'cuda:1' or a GPU's number", object))
+    }
+}
+
+/// Opens the GPU of this number. Nothing of CUDA is looked for or loaded before the first call.
+pub(crate) fn open(py: Python<'_>, ordinal: usize) -> Result<Gpu> {
+    static SEARCHED: PyOnceLock<()> = PyOnceLock::new();
+    let search = || -> PyResult<()> {
+        let folders = py.import("tenon._gpu")?.call_method0("library_folders")?;
+        folders.extract::<Vec<PathBuf>>()?.into_iter().for_each(Library::search_in);
+        Ok(())
+    };
+    let searched = SEARCHED.get_or_try_init(py, search);
+    searched.map_err(|error| invalid(format!("cannot look for NVIDIA's wheels: {error}")))?;
+    let gpu = Gpu::open(ordinal)?;
+    lock(&OPENED).entry((forks(), ordinal)).or_insert_with(|| gpu.clone());
+    Ok(gpu)
+}
+
+/// The GPUs that this process has opened, and not those of a parent that forked it.
+pub(crate) fn opened(_: Python<'_>) -> Vec<Gpu> {
+    let all = lock(&OPENED);
+    all.iter().filter(|((at, _), _)| *at == forks()).map(|(_, gpu)| gpu.clone()).collect()
+}

@@ -1,0 +1,25 @@
+//! What calls on a GPU's arrays have in common.
+//!
+//! `devices` opens GPUs. `site` finds where a call runs from its arguments, `queue` orders it among
+//! the arrays' streams, and `retained` keeps the arrays alive until it has run. `array` and `pool`
+//! are for the results that Tenon makes when the caller's library is not PyTorch.
+
+mod array;
+mod devices;
+mod pool;
+mod queue;
+mod retained;
+mod site;
+
+use pyo3::prelude::*;
+
+pub(crate) use self::devices::{DeviceArg, open, opened};
+pub(crate) use self::queue::{Queue, StreamArg, default_stream};
+pub(crate) use self::retained::release_finished;
+pub(crate) use self::site::{Cap, Site};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<array::GpuArray>()?;
+    module.add_function(wrap_pyfunction!(array::gpu_array, module)?)?;
+    module.add_function(wrap_pyfunction!(array::foreign_shape, module)?)
+}
