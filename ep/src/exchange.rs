@@ -145,7 +145,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// It does not wait, and may be called during a capture. On the host it does nothing.
     ///
     /// The new stream waits for the work that the old one has now, unless only one of them is being
-    /// captured. Ordering the replays of a graph with the exchange's other calls is up to the caller.
+    /// captured. Ordering the replays of a graph with the exchange's other calls is up to the
+    /// caller.
     ///
     /// # Errors
     /// `InvalidArgument` if `stream` is on another GPU. The exchange then keeps its stream.
@@ -275,8 +276,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Refuses a call that a capture in progress cannot hold. Nothing of it has run, so the exchange
-    /// does not fail.
+    /// Refuses a call that a capture in progress cannot hold. Nothing of it has run, so the
+    /// exchange does not fail.
     pub(crate) fn admit(&self, call: &str) -> Result<()> {
         self.backend.admit(&self.peers.plan).map_err(|error| error.during(call))
     }

@@ -34,9 +34,9 @@ impl Peers {
 
     /// Tells each rank how many rows to expect, and returns how many rounds there will be.
     ///
-    /// `counts` has a block of [`ExchangePlan::counts_stride`] for each rank: a number of tokens, which is
-    /// filled in here, and then the rows for each expert there. On return, it holds each rank's
-    /// block for this one.
+    /// `counts` has a block of [`ExchangePlan::counts_stride`] for each rank: a number of tokens,
+    /// which is filled in here, and then the rows for each expert there. On return, it holds each
+    /// rank's block for this one.
     ///
     /// # Errors
     /// If the group fails, a peer is in another call, or a peer's counts are impossible.

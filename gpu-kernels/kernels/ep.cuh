@@ -213,8 +213,8 @@ struct Step {
   const char* input;
   char* output;
   Call call;
-  // Unless it is null, this holds the call's count. A graph's parameters are frozen, but each of its
-  // replays has new dispatches.
+  // Unless it is null, this holds the call's count. A graph's parameters are frozen, but each of
+  // its replays has new dispatches.
   const u64* call_count;
   // A token's values as they travel, where its scales start, and its record.
   u64 values, scales_at, record;

@@ -1,6 +1,7 @@
 // The send kernels of low-latency mode. Each block writes some consecutive records of each chunk,
 // straight into a peer's window if that is mapped. Otherwise it puts them as soon as it has staged
-// them, while other blocks are still writing theirs. The block that finishes last signals the peers.
+// them, while other blocks are still writing theirs. The block that finishes last signals the
+// peers.
 
 #include "ep_ll.cuh"
 #include "ep_routing.cuh"
@@ -44,8 +45,8 @@ TENON_INLINE u32 warp_across_blocks() { return warp_in_block() * gridDim.x + blo
 // ---- Dispatch
 //
 // The index of a row or record is the count of earlier picks of its kind. Every block reads all the
-// picks, which are a few KiB, and counts those before its own tokens. Atomics are used only for such
-// totals, so no index depends on timing.
+// picks, which are a few KiB, and counts those before its own tokens. Atomics are used only for
+// such totals, so no index depends on timing.
 
 // Fills the workspace with all of this rank's picks, and with empty counts.
 TENON_INLINE void read_picks(const Step& s, const Workspace& w) {
@@ -229,7 +230,10 @@ extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_tokens(St
   const bool is_local = s.tasks & IS_LOCAL, leads = blockIdx.x == 0;
   prefetch_tables(s, 0);
   prefetch_batch(s, own.start, own.end);
-  if (is_local && leads) prefetch_all(f.local_ids, f.local_experts * sizeof(u32));
+  if (leads) {
+    prefetch_all(f.dispatches, sizeof(u64));
+    prefetch_all(f.local_ids, f.local_experts * sizeof(u32));
+  }
   if (!is_local && *f.halted) return;
 
   read_picks(s, w);
@@ -240,7 +244,6 @@ extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_tokens(St
     arrange(s, w.counts, w.starts, leads);
     __syncthreads();
   }
-  // The last warp is the least likely to have a part of a token to move.
   if (leads && threadIdx.x == blockDim.x - 1) {
     record_counts(s, 0) = {s.tokens, 0};
     if (s.tasks & IS_NEW) *s.routing.dispatch = ++*f.dispatches;
@@ -284,19 +287,20 @@ extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_results(S
   const Fixed& f = s.fixed;
   prefetch_all(s.routing.record_counts, f.ranks * sizeof(RecordCounts));
   if (*f.halted) return;
-  // The sources take turns, so that the shares that have records come first, and all links are busy.
+  for (u32 position = 1 + warp_across_blocks(); position < f.ranks; position += warps_in_grid()) {
+    const Link link = f.links[position];
+    const SendSlot send = send_slot(f, link);
+    if (lane() == 0) write_header(s, send.slot, link.source, record_counts(s, position).records);
+    put_staged(f, link.peer, send, 0, sizeof(Header));
+  }
+  // The sources take turns, so that the shares that have records come first, and all links are
+  // busy.
   const u32 sources = s.positions.end - s.positions.start;
   const u32 shares = sources * ((f.chunk - 1) / s.share + 1);
   for (u32 share = blockIdx.x; share < shares; share += gridDim.x) {
     const u32 position = s.positions.start + share % sources, first = share / sources * s.share;
     const u32 records = record_counts(s, position).records;
     if (first < records) send_results(s, position, {first, least(first + s.share, records)});
-  }
-  for (u32 position = 1 + warp_across_blocks(); position < f.ranks; position += warps_in_grid()) {
-    const Link link = f.links[position];
-    const SendSlot send = send_slot(f, link);
-    if (lane() == 0) write_header(s, send.slot, link.source, record_counts(s, position).records);
-    put_staged(f, link.peer, send, 0, sizeof(Header));
   }
   signal_chunks(f);
 }

@@ -46,8 +46,9 @@ TENON_INLINE void prefetch_tables(const Step& s, u32 position) {
   prefetch_all(f.next_hops + u64(position) * f.ranks, f.ranks * sizeof(u32));
 }
 
-// Lays out the rows by expert and then by source: fills the table of `starts` from that of `counts`.
-// A whole block calls it. One block of a dispatch `publishes` the offsets, counts and load.
+// Lays out the rows by expert and then by source: fills the table of `starts` from that of
+// `counts`. A whole block calls it. One block of a dispatch `publishes` the offsets, counts and
+// load.
 TENON_INLINE void arrange(const Step& s, const u32* counts, u32* starts, bool publishes) {
   const Fixed& f = s.fixed;
   u32 *of_warps = scratch().of_warps, end = 0;

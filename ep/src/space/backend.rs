@@ -46,7 +46,8 @@ pub trait Backend<S: Space>: Sized {
     /// Checks that a dispatch or a combine can be made now.
     ///
     /// # Errors
-    /// If the space is being captured in a graph, which cannot hold the call. The exchange lives on.
+    /// If the space is being captured in a graph, which cannot hold the call. The exchange lives
+    /// on.
     fn admit(&self, _plan: &ExchangePlan) -> Result<()> {
         Ok(())
     }

@@ -1,6 +1,6 @@
-//! The GPU's back end of an exchange. It turns each call, whose arguments have been checked already,
-//! into the parameters of kernels, which the schedule of its mode then queues. It also keeps the
-//! memory that captured graphs refer to.
+//! The GPU's back end of an exchange. It turns each call, whose arguments have been checked
+//! already, into the parameters of kernels, which the schedule of its mode then queues. It also
+//! keeps the memory that captured graphs refer to.
 
 use std::sync::Arc;
 
@@ -39,7 +39,8 @@ pub struct GpuBackend {
     tables: Tables,
     /// Where the picks of the current dispatch come from.
     picks: Picks,
-    /// For `dispatch_again`, the address of the number of the dispatch that it repeats, or else zero.
+    /// For `dispatch_again`, the address of the number of the dispatch that it repeats, or else
+    /// zero.
     repeated: u64,
     /// Whether there has been a dispatch outside a capture.
     is_warm: bool,

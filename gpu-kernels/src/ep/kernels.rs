@@ -1,8 +1,8 @@
 //! The kernels of an exchange, and the sizes of their launches. No size depends on data in device
 //! memory, so launching never waits for the GPU.
 //!
-//! CUDA may put each block on a multiprocessor of its own. So a stream's cap on multiprocessors is a
-//! cap on blocks, and every kernel loops over its work.
+//! CUDA may put each block on a multiprocessor of its own. So a stream's cap on multiprocessors is
+//! a cap on blocks, and every kernel loops over its work.
 
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
@@ -139,8 +139,8 @@ pub(super) struct LowLatencyKernels {
     receive_results: Kernel,
     sizes: Sizes,
     result_parts: u32,
-    /// The fewest tokens or records that a block of a send kernel takes. They are one put, so across
-    /// a network there are several.
+    /// The fewest tokens or records that a block of a send kernel takes. They are one put, so
+    /// across a network there are several.
     least_share: u32,
 }
 
@@ -212,8 +212,8 @@ impl LowLatencyKernels {
 }
 
 fn launch(kernel: &Kernel, stream: &Stream, size: Launch, step: &Step) -> Result<()> {
-    // SAFETY: every kernel takes a `Step`. The back end fills it with the exchange's own memory, and
-    // with arguments whose lengths and GPU have been checked, and freeing either waits.
+    // SAFETY: every kernel takes a `Step`. The back end fills it with the exchange's own memory,
+    // and with arguments whose lengths and GPU have been checked, and freeing either waits.
     unsafe { kernel.launch(stream, size, step) }
 }
 
@@ -236,8 +236,8 @@ fn most_padding(step: &Step) -> u32 {
     step.fixed.local_experts * (step.fixed.alignment - 1)
 }
 
-/// The most blocks of a kernel that waits for peers. It leaves a multiprocessor free, since the peers
-/// may in turn be waiting for a kernel on another of this rank's streams.
+/// The most blocks of a kernel that waits for peers. It leaves a multiprocessor free, since the
+/// peers may in turn be waiting for a kernel on another of this rank's streams.
 fn most_waiting(stream: &Stream) -> u32 {
     stream.multiprocessors().min(stream.gpu().multiprocessors() - 1).max(1)
 }

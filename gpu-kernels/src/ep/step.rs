@@ -24,8 +24,8 @@ pub(super) const F32: u32 = 0;
 pub(super) const F16: u32 = 1;
 pub(super) const BF16: u32 = 2;
 
-/// Defines structs, and a list of their layouts for the compiler to check against CUDA's. Of a struct
-/// that only kernels read, the host knows just the size in bytes.
+/// Defines structs, and a list of their layouts for the compiler to check against CUDA's. Of a
+/// struct that only kernels read, the host knows just the size in bytes.
 macro_rules! mirrored {
     (
         static $layouts:ident = [$($other:expr),*];

@@ -13,8 +13,8 @@ const HANDLE: Test = Test {
     name: "graphs::a_captured_handle_stands_for_the_dispatch_of_the_latest_replay",
 };
 
-/// For a race, whose symptom depends on timing: wrong bytes, an earlier call's header, or lanes that
-/// diverge.
+/// For a race, whose symptom depends on timing: wrong bytes, an earlier call's header, or lanes
+/// that diverge.
 const ANY_FAILURE: &str = "rank 0 failed";
 
 /// A bug in the send kernels that makes `test` find wrong bytes.
