@@ -9,6 +9,7 @@ mod costs;
 mod faults;
 mod graphs;
 mod layer;
+mod networks;
 mod shapes;
 mod streams;
 mod twins;
