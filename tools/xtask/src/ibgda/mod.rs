@@ -34,8 +34,9 @@ pub(crate) struct Args {
     command: Vec<OsString>,
 }
 
-/// Tests of gpu-kernels in which nothing crosses a network, and a long one that has a short twin.
-const SKIPPED: [&str; 8] = [
+/// Tests of gpu-kernels in which nothing crosses a card, and a long one that has a short twin.
+const SKIPPED: [&str; 9] = [
+    "networks::",
     "a_graph_keeps",
     "of_another_gpu",
     "the_layers_of_a_graph",
