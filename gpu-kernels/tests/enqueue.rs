@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use common::processes::{Job, as_rank, await_release, report};
 use common::{assert_blames, assert_error};
 use stand_in::Counters;
-use tenon::{Algorithm, ErrorKind, Group, Op, Operation, Result, Source};
+use tenon::{Algorithm, DevicePath, ErrorKind, Group, Op, Operation, Result, Source};
 use tenon_gpu_kernels::{Gpu, GpuBuffer, Graph, Stream};
 
 fn stream() -> Stream {
@@ -150,6 +150,14 @@ fn stress_of_a_sender_that_runs_ahead_overwrites_nothing() {
     for (nth, buffer) in (0..).zip(&buffers) {
         assert_eq!(result(&world, &stream, buffer).unwrap(), [nth; 99]);
     }
+    let peer = 1 - world.rank();
+    let path = match world.transport(peer).unwrap() {
+        "shm" => DevicePath::Ipc,
+        "tcp" => DevicePath::Staged,
+        _ => DevicePath::GpuDirect,
+    };
+    // A real GPU's card may be unable to register its memory.
+    assert!(world.device_path(peer) == Some(path) || !stand_in::is_loaded());
 }
 
 #[test]

@@ -59,6 +59,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         Suite { models, seconds: args.limit, output: String::new(), failed: Vec::new() };
     let steered = program("transport-ibgda", "cards")?;
     let usual = [program("gpu-kernels", "channel")?, program("gpu-kernels", "ep")?];
+    let enqueued = program("gpu-kernels", "enqueue")?;
 
     let mut formats = suite.limited(&program("transport-ibgda", "formats")?);
     formats.args(["--ignored", filter]);
@@ -67,6 +68,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         let mut tests = suite.on_card(card, 1, &steered)?;
         tests.args(["--ignored", filter]);
         suite.run(&format!("{card}: stalls and failures"), tests)?;
+        if "stress".contains(filter) {
+            let mut tests = suite.on_card(card, 3, &enqueued)?;
+            tests.args(["--ignored", "stress"]);
+            suite.run(&format!("{card}: collectives and messages"), tests)?;
+        }
         for queues in [1, 3] {
             for (name, program) in ["channel", "ep"].iter().zip(&usual) {
                 let mut tests = suite.on_card(card, queues, program)?;

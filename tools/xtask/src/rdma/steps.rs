@@ -124,9 +124,13 @@ fn proxy_gpu(guest: &Guest) -> Result<()> {
         export TENON_TRANSPORT=ibgda TENON_IBGDA_QUEUES=2
         "$1" --ignored --test-threads=1 small_puts_of_many_warps killed_among_puts
         "$2" --ignored two_ranks_get_the_hosts_bytes
-        "$3" run -n 2 -- "$4"
+        "$4" run -n 2 -- "$5"
+        TENON_TRANSPORT=ibverbs "$3" --ignored --format=pretty a_sender_that_runs_ahead
     "#;
-    let mut programs = binaries::tests("gpu-kernels", "--test channel --test ep")?;
+    let mut programs = binaries::tests("gpu-kernels", "--test channel")?;
+    for test in ["--test ep", "--test enqueue"] {
+        programs.extend(binaries::tests("gpu-kernels", test)?);
+    }
     programs.extend([binaries::tenon()?, binaries::example("device_put")?]);
     let cache = &install::cache_home()?;
 
@@ -144,7 +148,7 @@ fn proxy_gpu(guest: &Guest) -> Result<()> {
     }));
     boot.args(["bash", "-ec", SCRIPT, "bash"]).args(&programs);
     let output = process::watch(boot)?;
-    for due in ["ok. 2 passed", "ok. 1 passed", "words arrived"] {
+    for due in ["ok. 2 passed", "ok. 1 passed", "words arrived", "overwrites_nothing ... ok"] {
         ensure!(output.contains(due), "the guest did not print {due:?}");
     }
     Ok(())
