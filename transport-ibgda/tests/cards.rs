@@ -331,13 +331,15 @@ fn a_doorbell_that_cannot_be_mapped_is_named() {
 #[test]
 #[ignore = "needs a model of a card; run `cargo xtask ibgda`"]
 fn a_gpu_that_may_reorder_a_cards_writes_gets_its_puts_through_the_engine() {
-    let work = in_group(|group| {
+    let work = |config| {
+        let node = format!("node=n{}", env::var("RANK").unwrap());
+        let mut group = tenon::connect(common::with(config, &node)).unwrap();
         let stream = Gpu::open(0).unwrap().stream().unwrap();
         let mut numbers = stream.upload(&vec![1u32; 100_000]).unwrap();
         group.enqueue(Operation::all_reduce(stream.on(&mut numbers), Op::Sum)).unwrap();
         assert!(stream.download(&numbers).unwrap() == vec![2; 100_000]);
         assert_eq!(group.device_path(1 - group.rank()), Some(DevicePath::GpuDirect));
-    });
+    };
     on_cards([2, 1, 1], &[("STAND_IN_UNORDERED", "1")], work);
 }
 

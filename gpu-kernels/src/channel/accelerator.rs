@@ -26,10 +26,15 @@ pub(super) fn padded(bytes: usize) -> Result<usize> {
     padded.ok_or_else(|| invalid(format!("no memory holds {bytes} bytes")))
 }
 
-/// Allocates whole pages of zeros for at least `bytes`. Returns the allocation, and the pages in it.
-pub(super) fn pages(stream: &Stream, bytes: usize) -> Result<(GpuBuffer<u8>, GpuBuffer<u8>)> {
+/// Takes whole pages of zeros for at least `bytes` from `allocate`. Returns the allocation, and the
+/// pages in it.
+pub(super) fn pages(
+    stream: &Stream,
+    bytes: usize,
+    allocate: fn(&Gpu, usize) -> Result<GpuBuffer<u8>>,
+) -> Result<(GpuBuffer<u8>, GpuBuffer<u8>)> {
     let padded = padded(bytes)?;
-    let (_bound, mut whole) = (stream.gpu().bind()?, GpuBuffer::exportable(stream.gpu(), padded)?);
+    let (_bound, mut whole) = (stream.gpu().bind()?, allocate(stream.gpu(), padded)?);
     stream.clear(&mut whole)?;
     // Otherwise a copy may return before its bytes are where a card would read them.
     // SAFETY: the driver reads one flag.
@@ -48,7 +53,7 @@ pub(super) struct CudaAccelerator(pub(super) Stream);
 // SAFETY: each result owns what it describes, and the addresses are the driver's.
 unsafe impl Accelerator for CudaAccelerator {
     fn upload(&self, bytes: &[u8]) -> Result<Memory> {
-        let (_, pages) = pages(&self.0, bytes.len())?;
+        let (_, pages) = pages(&self.0, bytes.len(), GpuBuffer::allocate)?;
         let mut front = GpuBuffer::sharing(pages.address(), bytes.len(), pages.owner.clone());
         self.0.write(&mut front, bytes).map(|()| pages.for_card())
     }

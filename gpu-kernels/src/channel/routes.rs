@@ -157,7 +157,7 @@ impl Blocks {
         has_neighbours: bool,
     ) -> Result<(Self, RankInfo)> {
         let (whole, block) = if for_card {
-            accelerator::pages(stream, layout.end)?
+            accelerator::pages(stream, layout.end, GpuBuffer::exportable)?
         } else {
             let mut whole = GpuBuffer::exportable(stream.gpu(), layout.end)?;
             stream.clear(&mut whole)?;

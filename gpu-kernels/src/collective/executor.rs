@@ -199,12 +199,7 @@ impl Executor for GpuExecutor {
             DeviceWork::Message { tag, send, receive } => {
                 let call = (Call { root: tag, ..call }, self.sends.fetch_add(1, Relaxed));
                 let gpu = (stream.gpu().clone(), stream.multiprocessors());
-                Ok(Box::new(MessageTask::new(
-                    call,
-                    (send, receive),
-                    (gpu, marks),
-                    (shared, counted),
-                )))
+                Ok(Box::new(MessageTask::new(call, send, receive, (gpu, marks), (shared, counted))))
             }
         }
     }

@@ -100,7 +100,8 @@ impl MessageTask {
     /// `serial` must differ from that of any other send of this rank that is in flight.
     pub(super) fn new(
         (call, serial): (Call, u64),
-        (send, receive): (Option<(usize, Extent)>, Option<(Option<usize>, Extent)>),
+        send: Option<(usize, Extent)>,
+        receive: Option<(Option<usize>, Extent)>,
         (gpu, marks): ((Gpu, u32), Marks),
         (shared, _counted): (Shared, Arc<()>),
     ) -> Self {
