@@ -3,10 +3,13 @@
 
 Run it with the Python that has PyTorch. Logs go to $OUT, or else to `logs` beside this script.
 It fails if a step does. A target that is missed, or a tool that is absent, is only reported.
+
+Every program compiles its kernels from the folder `kernels`, so an edit there needs no rebuild.
 """
 
+import argparse
 import contextlib
-import importlib.util
+import importlib.metadata
 import json
 import os
 import re
@@ -17,22 +20,32 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-TENON = HERE / "bin" / "tenon"
+UNPACKED = HERE / "unpacked"
+TENON = UNPACKED / "bin" / "tenon"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-SECONDS_IN_ALL = 460
+OLDEST_PYTORCH = (2, 11)
+
+# The seconds of each phase, in the order in which they run. Together they are 460. What a phase
+# does not use is left to the later ones.
+SECONDS = {"start": 20, "tests": 190, "pytorch": 80, "benchmarks": 110, "sanitizer": 60}
+# The stand-in's kernels are far slower than a GPU's, and its host may be busy.
+STAND_IN_SLOWNESS = 4
 
 # The groups, N and K of one rank's gate and up projections.
 MODELS = {"DeepSeek-V2": (20, 3072, 5120), "DeepSeek-V2-Lite": (32, 2816, 2048)}
 ROWS = (1, 16, 32, 64, 128)
 # Up to here a multiplication should cost little more than reading its weights.
 FEW_ROWS = 16
-SMALL_GEMM = (2, 24, 72)
+# From here on it is limited by arithmetic.
+MANY_ROWS = (512, 2048)
+SMALL_GEMM = (2, 128, 128)
 SMALL_EP = "--tokens 8 --hidden 256 --experts 4 --top-k 2 --iters 1"
 EP_TOKENS = {"throughput": 4096, "low-latency": 128}
 
@@ -41,51 +54,79 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Target:
-    """A ratio of speeds, which is None unless both were measured."""
+class Host:
+    """What the first kernel and this Python have shown of the host."""
+
+    stand_in: bool
+    has_pytorch: bool
+
+
+@dataclass
+class Step:
+    """A command, which passes if it succeeds and `expect` matches in its standard output."""
 
     name: str
-    ratio: float | None
-    least: float
+    command: Command
+    expect: str
+
+
+@dataclass
+class Target:
+    """A figure, which is None unless it was measured, and the goal for it if it has one."""
+
+    name: str
+    figure: float | None
+    least: float | None = None
+    under: float | None = None
+    unit: str = "{:.1%}"
 
     def __str__(self) -> str:
-        figure, verdict = "-", "not measured"
-        if self.ratio is not None:
-            figure, verdict = f"{self.ratio:.1%}", "met" if self.ratio >= self.least else "MISSED"
-        return f"{self.name:<63} {figure:>7} {self.least:>7.0%}  {verdict}"
+        goal = self.least or self.under
+        if self.figure is None:
+            verdict = "not measured"
+        elif goal is None:
+            verdict = "no target"
+        else:
+            is_met = self.figure >= goal if self.least else self.figure < goal
+            verdict = "met" if is_met else "MISSED"
+        figure, wanted = ("-" if x is None else self.unit.format(x) for x in (self.figure, goal))
+        return f"{self.name:<63} {figure:>8} {wanted:>8}  {verdict}"
 
 
-class Steps:
-    """Runs commands under time limits, logs them, and remembers how they ended."""
+class Runner:
+    """Runs steps within the time of their phase, logs them, and remembers how they ended."""
 
     def __init__(self, logs: Path) -> None:
         self.logs = logs
-        self.deadline = time.monotonic() + SECONDS_IN_ALL
+        self.deadline = time.monotonic()
+        self.slowness = 1
         self.passed = 0
         self.failed: list[str] = []
         self.skipped: list[str] = []
 
-    def run(self, log: str, name: str, command: Command, limit: float, expect: str) -> str | None:
-        """Returns the standard output, if the command succeeds and `expect` matches in it."""
-        words, start = [str(word) for word in command], time.monotonic()
-        stdout, stderr, failure = execute(words, min(limit, self.deadline - start))
-        if failure is None and not re.search(expect, stdout):
-            failure = f"printed nothing like {expect!r}"
-        with (self.logs / f"{log}.log").open("a") as file:
-            file.write(f"$ {shlex.join(words)}\n{stdout}{stderr}{failure or 'passed'}\n\n")
-        print(f"{name:<63} {failure or 'passed'}", flush=True)
-        if failure is not None:
-            print(*(stdout + stderr).splitlines()[-12:], sep="\n", flush=True)
-            self.failed.append(name)
-            return None
-        self.passed += 1
-        return stdout
-
-    def bench(self, name: str, arguments: str) -> list[Row]:
-        """The rows of a `tenon bench`, which fails if any result is wrong."""
-        command = [TENON, "bench", *arguments.split(), "--device", "cuda", "--json"]
-        printed = self.run("benchmarks", name, command, 30, '"device":"cuda".*"wrong":0')
-        return [json.loads(line) for line in (printed or "").splitlines()]
+    def run(self, phase: str, steps: Sequence[Step]) -> dict[str, str]:
+        """Runs all the steps of a phase. Returns the standard output of each one that passed."""
+        self.deadline += SECONDS[phase] * self.slowness
+        # A step that hangs must leave each later one at least half of an even share.
+        reserve = (self.deadline - time.monotonic()) / max(len(steps), 1) / 2
+        outputs = {}
+        with (self.logs / f"{phase}.log").open("w", buffering=1) as log:
+            for index, step in enumerate(steps):
+                words, start = [str(word) for word in step.command], time.monotonic()
+                limit = self.deadline - start - reserve * (len(steps) - index - 1)
+                stdout, stderr, failure = execute(words, limit)
+                if failure is None and not re.search(step.expect, stdout):
+                    failure = f"printed nothing like {step.expect!r}"
+                outcome = failure or f"passed in {time.monotonic() - start:.0f} s"
+                log.write(f"$ {shlex.join(words)}\n{stdout}{stderr}{outcome}\n\n")
+                print(f"{step.name:<63} {outcome}", flush=True)
+                if failure is None:
+                    outputs[step.name] = stdout
+                else:
+                    print(*(stdout + stderr).splitlines()[-12:], sep="\n", flush=True)
+                    self.failed.append(step.name)
+        self.passed += len(outputs)
+        return outputs
 
 
 def execute(words: list[str], seconds: float) -> tuple[str, str, str | None]:
@@ -121,64 +162,140 @@ def library_path() -> str:
     return os.pathsep.join(dict.fromkeys(filter(None, path)))
 
 
+def unpack() -> None:
+    """Unpacks the programs and the wheel, and sets the variables that lead the steps to them."""
+    shutil.rmtree(UNPACKED, ignore_errors=True)
+    UNPACKED.mkdir()
+    subprocess.run(["tar", "-xzf", HERE / "programs.tar.gz", "-C", UNPACKED], check=True)
+    # The wheel needs no other package, so this installs it without pip or a network.
+    for wheel in HERE.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as files:
+            files.extractall(UNPACKED / "python")
+    python_path = [str(UNPACKED / "python"), os.environ.get("PYTHONPATH", "")]
+    os.environ.update(
+        CARGO_BIN_EXE_tenon=str(TENON),
+        LD_LIBRARY_PATH=library_path(),
+        PYTHONPATH=os.pathsep.join(filter(None, python_path)),
+        TENON_INTERFACE="127.0.0.1",
+        TENON_KERNELS=str(HERE / "kernels"),
+    )
+
+
+def has_pytorch() -> bool:
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_PYTORCH
+
+
+def bench(name: str, arguments: str) -> Step:
+    """A `tenon bench`, which fails if any result is wrong."""
+    command = [TENON, "bench", *arguments.split(), "--device", "cuda", "--json"]
+    return Step(name, command, '"device":"cuda".*"wrong":0')
+
+
+def rows_of(output: str) -> list[Row]:
+    return [json.loads(line) for line in output.splitlines()]
+
+
 def gemm_arguments(shape: tuple[int, int, int], rows: Sequence[int]) -> str:
     groups, n, k = shape
     return f"grouped-gemm --groups {groups} --n {n} --k {k} --m {','.join(map(str, rows))}"
 
 
-def run_tests(steps: Steps, stand_in: bool) -> None:
-    # Ranks take turns on the one GPU, so more tests at once would only slow each other.
-    options = ["--ignored", "--test-threads=2"]
-    if not stand_in:
-        options += ["--skip", "on_the_stand_in"]
-    for program in sorted((HERE / "tests").iterdir()):
-        limit = 240 if stand_in else 60
-        steps.run("tests", f"tests: {program.name}", [program, *options], limit, r"ok\. [1-9]")
-    layer = [TENON, "run", "-n", 2, "--", HERE / "bin" / "moe_layer", "--device", "cuda"]
-    steps.run("tests", "moe_layer on 2 ranks", layer, 30, r"\S")
-    greet = [TENON, "run", "-n", 2, "--", HERE / "bin" / "device_put"]
-    steps.run("tests", "device_put on 2 ranks", greet, 15, "words arrived")
+def run_tests(runner: Runner, host: Host) -> list[Target]:
+    steps = []
+    for program in sorted((UNPACKED / "tests").iterdir()):
+        # Ranks take turns on the one GPU, so more tests at once would only slow each other.
+        command: list[Any] = [program, "--ignored", "--test-threads=2", "--skip", "on_the_stand_in"]
+        if host.stand_in:
+            # `cargo xtask cuda` has run them all, so one is enough to try the bundle.
+            listed = subprocess.check_output([*command, "--list"], text=True)
+            command += ["--exact", listed.split(": test")[0]]
+        steps.append(Step(f"tests: {program.name}", command, r"ok\. [1-9]"))
+    launch, examples = [TENON, "run", "-n", 2, "--"], UNPACKED / "bin"
+    steps += [
+        Step("moe_layer on 2 ranks", [*launch, examples / "moe_layer", "--device", "cuda"], r"\S"),
+        Step("device_put on 2 ranks", [*launch, examples / "device_put"], "words arrived"),
+    ]
+    runner.run("tests", steps)
+    return []
 
 
-def pytorch_times(steps: Steps, model: str) -> dict[int, float]:
-    script = HERE / "grouped_gemm.py"
-    command = [sys.executable, script, "--cuda", "bf16", *MODELS[model], 1, *ROWS]
-    printed = steps.run("benchmarks", f"{model}: torch._grouped_mm", command, 40, r"\d")
-    return {int(m): float(time_us) for m, time_us in map(str.split, (printed or "").splitlines())}
+def run_pytorch(runner: Runner, host: Host) -> list[Target]:
+    name = "a captured MoE layer, replayed from PyTorch"
+    script = [sys.executable, HERE / "gpu_pytorch.py"]
+    # The script stops at its first failure, so the check that is a target also runs alone.
+    steps = [
+        Step(name, [*script, "a_moe_layer_is_captured"], "ok "),
+        Step("the wheel, with PyTorch's tensors", script, "ok "),
+    ]
+    passed = runner.run("pytorch", steps if host.has_pytorch else [])
+    figure = float(name in passed) if host.has_pytorch else None
+    return [Target(name, figure, least=1.0, unit="{:.0f} of 1")]
 
 
-def gemm_targets(steps: Steps, stand_in: bool) -> list[Target]:
-    with_pytorch = not stand_in and importlib.util.find_spec("torch") is not None
-    if not with_pytorch:
-        steps.skipped.append("PyTorch")
-    targets = []
-    for model, shape in MODELS.items():
-        arguments = gemm_arguments(SMALL_GEMM if stand_in else shape, ROWS)
-        ours, cublas = (
-            {row["m"]: row for row in steps.bench(f"{model}: {by}", f"{arguments} --kernel {by}")}
-            for by in ("tenon", "cublas")
-        )
-        pytorch = pytorch_times(steps, model) if with_pytorch else {}
-        for m in ROWS:
-            row = ours.get(m, {})
-            if m <= FEW_ROWS:
-                name = f"{model}, m = {m}: of memory's bandwidth"
-                targets.append(Target(name, row.get("share"), 0.85))
-            rivals = [cublas.get(m, {}).get("time_us"), pytorch.get(m)]
-            best = None if None in rivals else min(filter(None, rivals))
-            name = f"{model}, m = {m}: of the faster of cuBLAS and PyTorch"
-            targets.append(Target(name, speed_ratio(row.get("time_us"), best), 1.0))
-    return targets
-
-
-def ep_targets(steps: Steps, stand_in: bool) -> list[Target]:
-    targets = []
+def run_benchmarks(runner: Runner, host: Host) -> list[Target]:
+    steps = [bench("all-reduce", "all-reduce -n 1 --sizes 1K")]
     for mode, tokens in EP_TOKENS.items():
-        shape = SMALL_EP if stand_in else f"--tokens {tokens}"
-        row, *_ = steps.bench(f"ep: {mode}", f"ep -n 1 --mode {mode} {shape}") or [{}]
+        shape = SMALL_EP if host.stand_in else f"--tokens {tokens}"
+        steps.append(bench(f"ep: {mode}", f"ep -n 1 --mode {mode} {shape}"))
+    for model in MODELS:
+        steps += gemm_steps(model, host)
+    outputs = runner.run("benchmarks", steps)
+
+    def first_row(name: str) -> Row:
+        return next(iter(rows_of(outputs.get(name, ""))), {})
+
+    targets = [target for model in MODELS for target in gemm_targets(model, outputs)]
+    for mode, tokens in EP_TOKENS.items():
+        row = first_row(f"ep: {mode}")
         for phase in ("dispatch", "combine"):
             ratio = speed_ratio(row.get(f"{phase}_us"), row.get("copy_us"))
             targets.append(Target(f"{phase}, {mode}, {tokens} tokens: of a copy", ratio, 0.8))
+    enqueue = first_row("all-reduce").get("enqueue_us")
+    name = "the host's time to enqueue an all-reduce"
+    return [*targets, Target(name, enqueue, under=10, unit="{:.1f} µs")]
+
+
+def gemm_steps(model: str, host: Host) -> list[Step]:
+    shape, rows = (SMALL_GEMM, ROWS[:2]) if host.stand_in else (MODELS[model], ROWS + MANY_ROWS)
+    few = [m for m in rows if m <= FEW_ROWS]
+    steps = [
+        bench(f"{model}: tenon", f"{gemm_arguments(shape, rows)} --kernel tenon"),
+        bench(f"{model}: cublas", f"{gemm_arguments(shape, rows)} --kernel cublas"),
+        bench(f"{model}: FP8", f"{gemm_arguments(shape, few)} --format fp8 --fp8-rows"),
+    ]
+    if host.has_pytorch:
+        command = [sys.executable, HERE / "grouped_gemm.py", "--cuda", "bf16", *shape, 1, *ROWS]
+        steps.append(Step(f"{model}: torch._grouped_mm", command, r"\d"))
+    return steps
+
+
+def gemm_targets(model: str, outputs: dict[str, str]) -> list[Target]:
+    ours, cublas, fp8 = (
+        {row["m"]: row for row in rows_of(outputs.get(f"{model}: {by}", ""))}
+        for by in ("tenon", "cublas", "FP8")
+    )
+    lines = outputs.get(f"{model}: torch._grouped_mm", "").splitlines()
+    pytorch = {int(m): float(time_us) for m, time_us in map(str.split, lines)}
+    targets = []
+    for m in ROWS + MANY_ROWS:
+        own_us, cublas_us, fp8_us = (by.get(m, {}).get("time_us") for by in (ours, cublas, fp8))
+        case = f"{model}, m = {m}"
+        if m <= FEW_ROWS:
+            share = ours.get(m, {}).get("share")
+            targets += [
+                Target(f"{case}: of memory's bandwidth", share, 0.85),
+                Target(f"{case}: FP8, of bf16", speed_ratio(fp8_us, own_us), 1.7),
+            ]
+        if m in MANY_ROWS:
+            targets.append(Target(f"{case}: of cuBLAS", speed_ratio(own_us, cublas_us)))
+        else:
+            best = min(cublas_us, pytorch[m]) if cublas_us and m in pytorch else None
+            name = f"{case}: of the faster of cuBLAS and PyTorch"
+            targets.append(Target(name, speed_ratio(own_us, best), 1.0))
     return targets
 
 
@@ -186,14 +303,15 @@ def speed_ratio(own_time: float | None, other_time: float | None) -> float | Non
     return other_time / own_time if own_time and other_time else None
 
 
-def sanitize(steps: Steps, stand_in: bool) -> None:
+def sanitize(runner: Runner, host: Host) -> list[Target]:
     """Checks what runs in one process. The sanitizer slows kernels too much for ranks to meet."""
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(TOOLKIT / "bin/compute-sanitizer")
-    if stand_in or sanitizer is None:
-        steps.skipped.append("compute-sanitizer")
-        return
-    gemm = [HERE / "tests" / "gemm", "--ignored", "--test-threads=1", "--skip", "on_the_stand_in"]
+    if host.stand_in or sanitizer is None:
+        runner.skipped.append("compute-sanitizer")
+        return []
+    gemm = [UNPACKED / "tests/gemm", "--ignored", "--test-threads=1", "--skip", "on_the_stand_in"]
     ep = [TENON, "bench", "ep", "--device", "cuda", *SMALL_EP.split(), "--mode"]
+    steps = []
     for tool in ("memcheck", "racecheck"):
         # Only Tenon's own kernels are searched for races.
         own = ["the_kernel", "pipelines"] if tool == "racecheck" else []
@@ -206,41 +324,58 @@ def sanitize(steps: Steps, stand_in: bool) -> None:
         # Some calls of the driver are questions, whose answer may be an error.
         options += ["--report-api-errors", "no", "--target-processes", "application-only"]
         for name, program in programs.items():
-            command = [sanitizer, *options, *program]
-            steps.run("sanitizer", f"{tool}: {name}", command, 45, r"SUMMARY: 0 ")
+            steps.append(Step(f"{tool}: {name}", [sanitizer, *options, *program], "SUMMARY: 0 "))
+    runner.run("sanitizer", steps)
+    return []
+
+
+# Tests come first, since the time of a wrong kernel means nothing.
+PHASES: dict[str, Callable[[Runner, Host], list[Target]]] = {
+    "tests": run_tests,
+    "pytorch": run_pytorch,
+    "benchmarks": run_benchmarks,
+    "sanitizer": sanitize,
+}
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PHASES, default=PHASES, help="phases to run")
+    chosen = parser.parse_args().only
     logs = Path(os.environ.get("OUT") or HERE / "logs")
     logs.mkdir(parents=True, exist_ok=True)
-    for log in ("tests", "benchmarks", "sanitizer"):
-        (logs / f"{log}.log").unlink(missing_ok=True)
-    os.environ.update(
-        LD_LIBRARY_PATH=library_path(), CARGO_BIN_EXE_tenon=str(TENON), TENON_INTERFACE="127.0.0.1"
-    )
+    for phase in SECONDS:
+        (logs / f"{phase}.log").unlink(missing_ok=True)
 
-    steps = Steps(logs)
-    first = steps.bench("a first kernel", gemm_arguments(SMALL_GEMM, [1]))
-    if not first:
+    runner = Runner(logs)
+    unpack()
+    started = runner.run("start", [bench("a first kernel", gemm_arguments(SMALL_GEMM, [1]))])
+    if not started:
         return 1
-    stand_in = first[0]["stand_in"]
-    # The steps that take least time come first, so that a slow test cannot crowd them out.
-    targets = gemm_targets(steps, stand_in) + ep_targets(steps, stand_in)
-    run_tests(steps, stand_in)
-    sanitize(steps, stand_in)
+    first = rows_of(*started.values())[0]
+    # PyTorch cannot make a tensor on the stand-in.
+    host = Host(first["stand_in"], has_pytorch=not first["stand_in"] and has_pytorch())
+    if host.stand_in:
+        runner.slowness = STAND_IN_SLOWNESS
+    if not host.has_pytorch:
+        runner.skipped.append("PyTorch {}.{} or later".format(*OLDEST_PYTORCH))
+    targets = []
+    for phase, run in PHASES.items():
+        if phase in chosen:
+            targets += run(runner, host)
 
     lines = [
-        f"On {first[0]['gpu']}" + (", with small shapes and no times" if stand_in else ""),
-        f"{'Speed':<63} {'found':>7} {'target':>7}",
+        f"On {first['gpu']}" + (", with small shapes and no times" if host.stand_in else ""),
+        f"{'Target':<63} {'found':>8} {'goal':>8}",
         *map(str, targets),
-        f"Passed: {steps.passed} steps",
-        f"Skipped: {', '.join(steps.skipped) or 'none'}",
-        f"Failed: {'; '.join(steps.failed) or 'none'}",
+        f"Passed: {runner.passed} steps",
+        f"Skipped: {', '.join(runner.skipped) or 'none'}",
+        f"Failed: {'; '.join(runner.failed) or 'none'}",
     ]
     summary = "\n".join(lines)
     (logs / "summary.txt").write_text(f"{summary}\n")
     print(f"\n{summary}\nLogs: {logs}")
-    return 1 if steps.failed else 0
+    return 1 if runner.failed else 0
 
 
 if __name__ == "__main__":

@@ -7,14 +7,20 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::{StandIn, test_programs};
+use crate::python::wheel::Wheel;
 use crate::{binaries, install, process, workspace};
 
 const MOST_MIB: u64 = 50;
 /// The command and the examples, which a real bundle takes from a release build.
 const PROGRAMS: [&str; 3] = ["tenon", "device_put", "moe_layer"];
-/// The most that those may take of [`MOST_MIB`]. A rehearsal has larger, unoptimised ones.
-const PROGRAMS_MIB: u64 = 18;
+/// What a rehearsal, which has no wheel, must leave for one.
+const WHEEL_MIB: u64 = 5;
 const SCRIPT: &str = "run.py";
+const SCRIPTS: [&str; 3] = [
+    "tools/xtask/bundle/run.py",
+    "tools/xtask/peers/grouped_gemm.py",
+    "python/tests/gpu_pytorch.py",
+];
 
 /// Makes a folder that tests and times Tenon on a host with a GPU, and no Rust or network.
 #[derive(clap::Args)]
@@ -30,7 +36,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let programs = binaries::release(&PROGRAMS)?;
     let folder = make("gpu-bundle", &programs)?;
-    check_size(&folder.join("bin"), PROGRAMS_MIB)?;
+    let wheel = Wheel::build()?;
+    copy_into(&folder, &wheel.path())?;
+    check_size(&folder, MOST_MIB)?;
     println!("Copy {} to the host, and run `python3 {SCRIPT}` in it.", folder.display());
     Ok(())
 }
@@ -40,6 +48,7 @@ pub(super) fn rehearse(stand_in: &StandIn) -> Result<()> {
     let [_, first, second] = PROGRAMS;
     let programs = [binaries::tenon()?, binaries::example(first)?, binaries::example(second)?];
     let folder = make("gpu-bundle-rehearsal", &programs)?;
+    check_size(&folder, MOST_MIB - WHEEL_MIB)?;
     let mut script = Command::new("python3");
     process::run(script.arg(SCRIPT).current_dir(folder).envs(stand_in.environment()?))
 }
@@ -50,8 +59,9 @@ fn make(name: &str, builds: &[PathBuf]) -> Result<PathBuf> {
     let mut programs =
         Vec::from_iter(builds.iter().cloned().zip(PROGRAMS.map(|name| format!("bin/{name}"))));
     for program in test_programs()? {
-        let ignored = process::output(Command::new(&program).args(["--list", "--ignored"]))?;
-        if ignored.lines().any(|line| line.ends_with(": test")) {
+        let for_a_gpu = ["--list", "--ignored", "--skip", "on_the_stand_in"];
+        let listed = process::output(Command::new(&program).args(for_a_gpu))?;
+        if listed.lines().any(|line| line.ends_with(": test")) {
             // Cargo ends the name with a hash.
             let name = program.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
             let name = format!("tests/{}", name.context("a test program has an odd name")?.0);
@@ -63,22 +73,37 @@ fn make(name: &str, builds: &[PathBuf]) -> Result<PathBuf> {
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    fs::create_dir_all(folder.join("bin"))?;
-    fs::create_dir_all(folder.join("tests"))?;
-    for (part, script) in [("bundle", SCRIPT), ("peers", "grouped_gemm.py")] {
-        fs::copy(workspace::path("tools/xtask").join(part).join(script), folder.join(script))?;
+    let kernels = folder.join("kernels");
+    fs::create_dir_all(&kernels)?;
+    for file in fs::read_dir(workspace::path("gpu-kernels/kernels"))? {
+        copy_into(&kernels, &file?.path())?;
     }
-    for (program, name) in programs {
-        let copy = folder.join(name);
-        process::run(Command::new("strip").arg("-o").arg(&copy).arg(program))?;
-    }
-    check_size(&folder.join("tests"), MOST_MIB - PROGRAMS_MIB)?;
+    SCRIPTS.iter().try_for_each(|script| copy_into(&folder, &workspace::path(script)))?;
+    pack(&programs, &folder.join("programs.tar.gz"))?;
     Ok(folder)
+}
+
+fn copy_into(folder: &Path, file: &Path) -> Result<()> {
+    let copy = folder.join(file.file_name().context("a file has no name")?);
+    fs::copy(file, copy).map(drop).with_context(|| format!("cannot copy {}", file.display()))
+}
+
+/// Strips and compresses programs, each of which is given with its path in the `archive`.
+fn pack(programs: &[(PathBuf, String)], archive: &Path) -> Result<()> {
+    let stripped = tempfile::tempdir_in(workspace::target()?)?;
+    let parts = ["bin", "tests"];
+    parts.iter().try_for_each(|part| fs::create_dir(stripped.path().join(part)))?;
+    for (program, name) in programs {
+        process::run(Command::new("strip").arg("-o").arg(stripped.path().join(name)).arg(program))?;
+    }
+    let mut tar = Command::new("tar");
+    tar.args(["--create", "--use-compress-program=gzip --fast", "--file"]).arg(archive);
+    process::run(tar.args(parts).current_dir(&stripped))
 }
 
 fn check_size(folder: &Path, most_mib: u64) -> Result<()> {
     let mut bytes = 0;
-    for file in fs::read_dir(folder)? {
+    for file in fs::read_dir(folder)?.chain(fs::read_dir(folder.join("kernels"))?) {
         bytes += file?.metadata()?.len();
     }
     let size = format!("{} has {:.1} MiB", folder.display(), bytes as f64 / f64::from(1 << 20));
