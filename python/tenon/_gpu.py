@@ -39,6 +39,8 @@ def ordinal(device: object) -> int | None:
 
 def has_gpu_protocol(array: Any) -> bool:  # noqa: ANN401
     """Whether `array` says, by DLPack or `__cuda_array_interface__`, that it is on a GPU."""
+    if type(array).__module__ == "numpy":
+        return False
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in _DLPACK_GPUS
     return hasattr(array, "__cuda_array_interface__")

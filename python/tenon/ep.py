@@ -37,8 +37,8 @@ __all__ = [
 
 _Array = TypeVar("_Array")
 
-# The arrays of `Rows`, in the order of `RowsMemory.spans`.
-_ARRAYS = ("values", "offsets", "counts", "weights", "scales")
+# The type of offsets and counts. It is signed, since PyTorch can do little with unsigned integers.
+_INDEX = "int32"
 
 _NO_GRADIENT = "the calls of tenon.ep.Exchange have no gradient; to train, use tenon.torch.ep"
 
@@ -277,36 +277,47 @@ class _NewRows(Generic[_Array]):
 
     def __call__(self, name: str, count: int) -> object:
         """A new array of `count` elements, for a dispatch on a GPU to fill."""
-        dtype, *row = self._form(name)
-        shape = (count // row[0], *row) if row else (count,)
+        shape: tuple[int, ...] = (count,)
+        dtype: str | None = _INDEX if name in ("offsets", "counts") else "float32"
+        if name == "values":
+            shape, dtype = (count // self.hidden, self.hidden), self._value_type()
+        elif name == "scales":
+            shape = (count // self._blocks(), self._blocks())
         self._made[name] = _arrays.new(self.like, shape, dtype, stream=self.stream)
         return self._made[name]
 
     def rows(self, memory: _tenon.RowsMemory | None, handle: Handle) -> Rows[_Array]:
         """The rows of a dispatch that has returned, which on the host lie in `memory`."""
-        names = _ARRAYS if self.fp8 else _ARRAYS[:-1]
-        arrays: dict[str, Any] = {"scales": None}
         if memory is None:
             convert = self.convert or _arrays.converter(self.like)
-            for name in names:
-                arrays[name] = convert(self._made[name] if name in self._made else self(name, 0))
-            return Rows(**arrays)
-        for name, span in zip(names, memory.spans, strict=False):
-            dtype, *row = self._form(name)
-            # The elements of the arrays with one axis all have four bytes.
-            shape = (handle.rows, *row) if row else (span[1] // 4,)
-            arrays[name] = _arrays.over(self.like, memory, span, shape, dtype)
-        return Rows(**arrays)
+            # Dispatch does not ask for an array that has no elements.
+            names = ["values", "offsets", "counts", "weights", *(["scales"] if self.fp8 else [])]
+            made = {
+                name: self._made[name] if name in self._made else self(name, 0) for name in names
+            }
+            arrays: dict[str, Any] = {"scales": None}
+            return Rows(**arrays | {name: convert(array) for name, array in made.items()})
 
-    def _form(self, name: str) -> tuple[Any, ...]:
-        """The type of one of the arrays, followed by the length of a row if it has two axes."""
-        if name == "values":
-            e4m3 = "float8_e4m3fn" if _arrays.is_tensor(self.like) else "uint8"
-            return e4m3 if self.fp8 else None, self.hidden
-        if name == "scales":
-            return "float32", -(-self.hidden // 128)
-        # Offsets and counts are signed, since PyTorch can do little with unsigned integers.
-        return ("float32" if name == "weights" else "int32",)
+        values, offsets, counts, weights, scales = memory.spans
+        like, rows, experts, over = self.like, handle.rows, counts[1] // 4, _arrays.over
+        return Rows(
+            values=over(like, memory, values, (rows, self.hidden), self._value_type()),
+            offsets=over(like, memory, offsets, (experts + 1,), _INDEX),
+            counts=over(like, memory, counts, (experts,), _INDEX),
+            weights=over(like, memory, weights, (rows,), "float32"),
+            scales=over(like, memory, scales, (rows, self._blocks()), "float32")
+            if self.fp8
+            else None,
+        )
+
+    def _value_type(self) -> str | None:
+        if not self.fp8:
+            return None
+        return "float8_e4m3fn" if _arrays.is_tensor(self.like) else "uint8"
+
+    def _blocks(self) -> int:
+        """The scales of a row."""
+        return -(-self.hidden // 128)
 
 
 class _Half:

@@ -23,7 +23,12 @@ _LONGEST_NAP = 1e-3
 
 def device_of(args: Sequence[object]) -> torch.device | None:
     """The GPU of a collective's arguments. A sparse tensor goes through the host's memory."""
-    first = next(tensors_in(args), None)
+    first = args[0]
+    # Nearly every call starts with a tensor or a list of them, and needs no search.
+    if type(first) is list and first:
+        first = first[0]
+    if not isinstance(first, Tensor):
+        first = next(tensors_in(args), None)
     return first.device if first is not None and first.is_cuda and not first.is_sparse else None
 
 

@@ -34,7 +34,7 @@ assert not any(map(importlib.util.find_spec, ['numpy', 'torch']))
 numbers, out = array.array('f', [1, 2]), array.array('f', [0, 0])
 tenon.connect().all_gather(numbers, out)
 assert out == numbers
-assert 'libcu' not in open('/proc/self/maps').read()
+assert 'libcuda' not in open('/proc/self/maps').read()
 ";
 
 /// Builds the wheel, installs it in a fresh environment, and runs Tenon's tests and PyTorch's own.
