@@ -20,10 +20,10 @@ use crate::argument::{Arg, Parse};
 use crate::buffer::Buffer;
 use crate::error::{invalid, raise};
 use crate::float::FloatType;
-use crate::gpu::{self, Cap, DeviceArg, Queue, Site, StreamArg};
+use crate::gpu::{self, Cap, DeviceArg, LayerSlot, Queue, Site, StreamArg};
 use crate::group::Group;
 use crate::mutex::{InterruptibleMutex, lock};
-use crate::{moe, wait};
+use crate::wait;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Exchange>()?;
@@ -90,7 +90,7 @@ pub(crate) struct Exchange {
     /// Locked only with the GIL.
     cap: Mutex<Cap>,
     /// The working memory of experts on a GPU. Locked only while the exchange is lent.
-    pub(crate) layer: Mutex<moe::Slot>,
+    pub(crate) layer: Mutex<LayerSlot>,
     #[pyo3(get)]
     mode: String,
     #[pyo3(get)]

@@ -2,10 +2,12 @@
 //!
 //! `devices` opens GPUs. `site` finds where a call runs from its arguments, `queue` orders it among
 //! the arrays' streams, and `retained` keeps the arrays alive until it has run. `array` and `pool`
-//! are for the results that Tenon makes when the caller's library is not PyTorch.
+//! are for the results that Tenon makes when the caller's library is not PyTorch. `layer` holds the
+//! experts' working memory.
 
 mod array;
 mod devices;
+mod layer;
 mod pool;
 mod queue;
 mod retained;
@@ -14,6 +16,7 @@ mod site;
 use pyo3::prelude::*;
 
 pub(crate) use self::devices::{DeviceArg, open, opened};
+pub(crate) use self::layer::LayerSlot;
 pub(crate) use self::queue::{Queue, StreamArg, default_stream};
 pub(crate) use self::retained::release_finished;
 pub(crate) use self::site::{Cap, Site};

@@ -19,24 +19,11 @@ use crate::buffer::Buffer;
 use crate::ep::{Exchange, with_id};
 use crate::error::raise;
 use crate::float::{FloatType, with_float};
-use crate::gpu::{self, Cap, Site, StreamArg};
+use crate::gpu::{self, Cap, LayerSlot, Site, StreamArg};
 use crate::mutex::lock;
 
 /// By the number of their GPU and their type of token. Locked only without the GIL.
-static SHARED: Mutex<BTreeMap<(usize, &str), Slot>> = Mutex::new(BTreeMap::new());
-
-/// A place for a layer of any type, which the first call makes.
-pub(crate) type Slot = Option<Box<dyn AnyLayer>>;
-
-pub(crate) trait AnyLayer: Any + Send {
-    fn check(&self) -> Result<()>;
-}
-
-impl<T: Float> AnyLayer for Layer<T> {
-    fn check(&self) -> Result<()> {
-        Layer::check(self)
-    }
-}
+static SHARED: Mutex<BTreeMap<(usize, &str), LayerSlot>> = Mutex::new(BTreeMap::new());
 
 impl AnyExperts {
     /// Like [`view`](Self::view), for experts on a GPU.
@@ -53,7 +40,7 @@ impl Call {
     fn queue<T: Float>(
         &mut self,
         stream: &Stream,
-        slot: &mut Slot,
+        slot: &mut LayerSlot,
         exchange: Option<&mut dyn Any>,
     ) -> Result<()> {
         let Self { experts, tokens, ids, weights, out, fp8, .. } = self;
@@ -97,7 +84,7 @@ pub(super) fn run_gpu_experts<'py>(
         None => raise(py, error),
     })?;
     let stream = queue.stream();
-    let mut run = |slot: &mut Slot, exchange: Option<&mut dyn Any>| with_float!(token, T => call.queue::<T>(stream, slot, exchange));
+    let mut run = |slot: &mut LayerSlot, exchange: Option<&mut dyn Any>| with_float!(token, T => call.queue::<T>(stream, slot, exchange));
     let Some(exchange) = exchange else {
         let key = (stream.gpu().ordinal(), token.name());
         let queued = py.detach(|| run(lock(&SHARED).entry(key).or_default(), None));

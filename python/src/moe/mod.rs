@@ -10,7 +10,6 @@ use pyo3::prelude::*;
 use tenon::moe::{self, Activation, Gate, Layer, Router};
 use tenon::{Element, Error, Float, Result, ep};
 
-pub(crate) use self::gpu::Slot;
 use crate::argument::Arg;
 use crate::buffer::{Buffer, Take};
 use crate::ep::{Exchange, with_id};

@@ -54,7 +54,7 @@ fn main() -> anyhow::Result<()> {
         Task::Rdma(args) => rdma::run(&args),
         Task::Cuda(args) => cuda::run(&args),
         Task::Ibgda(args) => ibgda::run(&args),
-        Task::Python(args) => python::run(&args),
+        Task::Python(args) => python::run(&args, cuda::library_path),
         Task::Wheel(args) => python::wheel::run(&args),
         Task::Released(args) => released::run(&args),
         Task::InstallCheck(args) => install_check::run(&args),

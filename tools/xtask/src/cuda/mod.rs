@@ -60,6 +60,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// Builds the stand-in, and returns the `LD_LIBRARY_PATH` that puts a program on it.
+pub(crate) fn library_path() -> Result<OsString> {
+    let mut variables = StandIn::prepare()?.environment()?.into_iter();
+    let (_, path) = variables.find(|(name, _)| *name == "LD_LIBRARY_PATH").context("no path")?;
+    Ok(path)
+}
+
 fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     let (mut output, mut failed) = (String::new(), Vec::new());
     for program in test_programs()? {

@@ -7,13 +7,12 @@
 pub(crate) mod environment;
 pub(crate) mod wheel;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 
 use anyhow::{Result, ensure};
 
 use self::environment::{Environment, Torch};
 use self::wheel::Wheel;
-use crate::cuda::StandIn;
 use crate::{install, process, released, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
@@ -56,7 +55,8 @@ pub(crate) struct Args {
     pytest: Vec<String>,
 }
 
-pub(crate) fn run(args: &Args) -> Result<()> {
+/// `stand_in` builds the stand-in CUDA driver, and returns the loader's path for it.
+pub(crate) fn run(args: &Args, stand_in: fn() -> Result<OsString>) -> Result<()> {
     let wheel = Wheel::build()?;
     let python = Environment::with_tenon(&wheel, &args.torch)?;
     if args.released {
@@ -69,7 +69,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         python.install(FRAMEWORKS.into_iter().chain([&*torch]))?;
     }
     if args.short || !args.pytest.is_empty() {
-        return pytest(&python, args);
+        return pytest(&python, args, &stand_in()?);
     }
     // Tenon's type annotations are written for the newest PyTorch, so mypy runs only with that.
     if args.torch.is_newest() {
@@ -77,7 +77,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     try_alone(wheel.path())?;
     released::run_python(&python.programs())?;
-    pytest(&python, args)?;
+    pytest(&python, args, &stand_in()?)?;
     process::run(python.command().arg(workspace::path("python/tests/pytorch_suite.py")))
 }
 
@@ -88,7 +88,7 @@ fn mypy(python: &Environment) -> Result<()> {
     process::run(python.command().args(["-m", "mypy"]).current_dir(workspace::path("")))
 }
 
-fn pytest(python: &Environment, args: &Args) -> Result<()> {
+fn pytest(python: &Environment, args: &Args, stand_in: &OsStr) -> Result<()> {
     let mut pytest = python.command();
     pytest.args(["-m", "pytest", "-rfEs", "--color=no", "-p", "no:cacheprovider", "--durations=5"]);
     if args.short {
@@ -97,9 +97,7 @@ fn pytest(python: &Environment, args: &Args) -> Result<()> {
         pytest.args(["-m", "short", "--ignore-glob"]).arg(ignored);
     }
     // Only the tests of GPU arrays give their ranks this path. The rest must find no driver.
-    let stand_in = StandIn::prepare()?.environment()?;
-    let libraries = stand_in.into_iter().filter(|(name, _)| *name == "LD_LIBRARY_PATH");
-    pytest.envs(libraries.map(|(_, path)| ("STAND_IN_LIBRARY_PATH", path)));
+    pytest.env("STAND_IN_LIBRARY_PATH", stand_in);
     pytest.arg(workspace::path("python/tests")).args(&args.pytest);
     let output = process::watch(pytest)?;
     let skips = wrong_skips(&output).join("\n");
