@@ -60,7 +60,7 @@ pub trait DeviceStream: Any + fmt::Debug + Send + Sync {
     fn executor(&self, group: &Communicator) -> Result<Arc<dyn Executor>>;
 }
 
-/// Runs one group's calls on one GPU. Dropping it waits for them, for at most the group's timeout.
+/// Runs one group's calls on one GPU. Dropping it waits for them, until the configured timeout.
 pub trait Executor: Send + Sync {
     /// Queues `call` on its stream.
     ///
@@ -80,6 +80,9 @@ pub trait Executor: Send + Sync {
     /// # Safety
     /// The call must have been checked, and its buffers must outlive the task.
     unsafe fn task(&self, call: DeviceCall<'_>) -> Result<Box<dyn Task>>;
+
+    /// Whether a task of its own is still to be waited for.
+    fn is_busy(&self) -> bool;
 
     /// Fails the group if one of its kernels has found a fault. It does not wait.
     fn collect_faults(&self);

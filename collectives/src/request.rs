@@ -6,15 +6,14 @@
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tenon_engine::{Finished, Pending, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use crate::device::Executor;
 use crate::executor::{Pinned, Received, Transfer};
+use crate::group::DeviceSlot;
 
 /// An operation that goes on while the caller computes, and then gives its buffers back: by
 /// [`wait`](Self::wait), by [`test`](Self::test), or by `.await` on any executor.
@@ -46,7 +45,7 @@ struct Tracker {
     timeout: Duration,
     received: Option<Received>,
     /// What a call on a GPU runs on, while it is in flight. It is dropped after `state`.
-    executor: Option<Arc<dyn Executor>>,
+    device: Option<DeviceSlot>,
 }
 
 enum State {
@@ -56,13 +55,9 @@ enum State {
 }
 
 impl Tracker {
-    fn new(
-        pending: Result<Pending>,
-        timeout: Duration,
-        executor: Option<Arc<dyn Executor>>,
-    ) -> Self {
+    fn new(pending: Result<Pending>, timeout: Duration, device: Option<DeviceSlot>) -> Self {
         let state = pending.map_or_else(|error| State::Over(Err(error)), State::InFlight);
-        Self { state, timeout, received: None, executor }
+        Self { state, timeout, received: None, device }
     }
 
     fn wait(&mut self, limit: Duration) -> Result<bool> {
@@ -98,7 +93,7 @@ impl Tracker {
             if !pending.withdraw() {
                 return false;
             }
-            (self.state, self.executor) = (State::Over(Ok(())), None);
+            (self.state, self.device) = (State::Over(Ok(())), None);
         }
         true
     }
@@ -114,7 +109,7 @@ impl Tracker {
         {
             self.received = received_by(&*task);
             drop(task);
-            (self.state, self.executor) = (State::Over(result), None);
+            (self.state, self.device) = (State::Over(result), None);
         }
         match &self.state {
             State::InFlight(_) => Ok(false),
@@ -128,9 +123,9 @@ impl<B: Send + 'static> Request<B> {
         buffers: Pinned<B>,
         pending: Result<Pending>,
         timeout: Duration,
-        executor: Option<Arc<dyn Executor>>,
+        device: Option<DeviceSlot>,
     ) -> Self {
-        Self { tracker: Tracker::new(pending, timeout, executor), buffers: Some(buffers) }
+        Self { tracker: Tracker::new(pending, timeout, device), buffers: Some(buffers) }
     }
 
     /// Waits for at most the group's timeout, and returns the buffers.

@@ -68,6 +68,13 @@ pub unsafe trait Task: Any + Send {
         None
     }
 
+    /// Its number among its group's collectives on a GPU, from
+    /// [`count_device_call`](crate::Communicator::count_device_call). A timeout then names the
+    /// members that have made fewer.
+    fn device_call(&self) -> Option<u64> {
+        None
+    }
+
     /// What the task waits for on this rank itself, if anything, as a phrase for a timeout's
     /// message.
     fn local_cause(&self) -> Option<&'static str> {

@@ -50,6 +50,8 @@ struct Report {
   u64 completed;
   // The peer for which a launch with `patience` gave up waiting.
   u64 awaited;
+  // Whether a launch with `patience` has moved any data. The host clears it.
+  u64 has_moved;
   // Whether a call without `patience` has ended unfinished.
   u64 lost;
   // For the fault DIFFERS.
@@ -80,6 +82,8 @@ struct Counters {
   // How many workers have finished the call, in the high half, and how many blocks of this launch
   // have ended, in the low.
   u64 ended;
+  // How many calls with `patience` the callers' streams have reached, and how many are complete.
+  u64 requested, served;
   // Whether a block has filled the report's headers.
   u64 has_reported;
 };
@@ -109,6 +113,8 @@ struct Attempt {
   u32 workers;
   // Zero to wait until the deadline.
   u32 patience;
+  // Whether it is in a graph, which the host cannot keep behind the calls that it launches itself.
+  u64 is_captured;
 };
 
 struct Copy {
@@ -152,6 +158,7 @@ struct Leader {
   int peer = 0;
   Signal owed = SIGNALS;
   u32 owed_bytes = 0;
+  bool has_worked = false;
 
   TENON_INLINE const Channel& channel() const { return shared.channel; }
   TENON_INLINE Link& link(int rank) const {
@@ -188,6 +195,7 @@ struct Leader {
         goes_on = spin();
         if (patience != 0 && spin.polls >= patience) {
           leader.attempt.sequence.report->awaited = rank;
+          if (leader.has_worked) leader.attempt.sequence.report->has_moved = 1;
           goes_on = false;
         }
       }
@@ -294,6 +302,7 @@ struct Leader {
       signal(channel(), peer, signal_number(owed), count);
     }
     owed = SIGNALS;
+    has_worked = true;
     __syncwarp();
   }
 };
@@ -343,7 +352,8 @@ TENON_INLINE bool enter(const Attempt& attempt, Shared& shared) {
   shared.channel = *attempt.sequence.channel;
   shared.channel.timeout_ns = attempt.timeout_ns;
   shared.number = counters.number;
-  if (owner != 0 && owner != attempt.id) fail(shared.channel, OVERLAPS, 0, 0, 0);
+  const bool overtakes = attempt.is_captured && counters.requested > counters.served;
+  if (overtakes || (owner != 0 && owner != attempt.id)) fail(shared.channel, OVERLAPS, 0, 0, 0);
   return !failed(shared.channel);
 }
 
@@ -360,7 +370,10 @@ TENON_INLINE void leave(const Attempt& attempt, const Shared& shared, u32 blocks
   }
   counters.ended = counters.owner = 0;
   counters.number = shared.number + 1;
-  if (attempt.patience != 0) attempt.sequence.report->completed = attempt.id;
+  if (attempt.patience != 0) {
+    counters.served++;
+    attempt.sequence.report->completed = attempt.id;
+  }
 }
 
 // The body of block number `block` of the `blocks` that share a call's workers. The leading warp

@@ -336,6 +336,66 @@ fn a_call_comes_after_the_work_on_its_stream() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_send_whose_stream_is_held_up_keeps_no_other_waiting() {
+    let Some((mut world, _)) = as_rank() else { return by_both_paths() };
+    let ([held, free], rank) = ([stream(), stream()], world.rank());
+    let start = |world: &mut Group, stream: &Stream, buffer: GpuBuffer<u32>, tag| match rank {
+        0 => world.start(Operation::send(stream.on(buffer), 1).tag(tag)),
+        _ => world.start(Operation::recv(stream.on(buffer), 0).tag(tag)),
+    };
+    let [warm, mut first, second] = [(); 3].map(|()| free.upload(&[1 - rank as u32; 9]).unwrap());
+    start(&mut world, &free, warm, 0).wait().unwrap();
+    let gate = (rank == 0).then(|| Gate::close(&held, &mut first, 7));
+    let mut first = start(&mut world, &held, first, 1);
+    let second = start(&mut world, &free, second, 2).wait().unwrap().into_inner();
+    drop(gate);
+    assert_eq!(free.download(&first.wait().unwrap().into_inner()).unwrap(), [7; 9]);
+    assert_eq!(free.download(&second).unwrap(), [1; 9]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_dropped_request_runs_on_after_its_group_has_been_dropped() {
+    let Some((mut world, _)) = as_rank() else { return by_both_paths() };
+    let (stream, mut group) = (stream(), world.duplicate().unwrap());
+    let mut buffer = stream.upload(&[1 - world.rank() as u32; 9]).unwrap();
+    if world.rank() == 0 {
+        drop(group.start(Operation::send(stream.on(buffer), 1)));
+        drop(group);
+        world.barrier().unwrap();
+        return world.close().unwrap();
+    }
+    world.barrier().unwrap();
+    std::thread::sleep(Duration::from_millis(100));
+    group.run(Operation::recv(stream.on(&mut buffer), 0)).unwrap();
+    assert_eq!(stream.download(&buffer).unwrap(), [1; 9]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_timeout_blames_the_rank_that_has_not_called_and_not_one_that_waits_for_it() {
+    let Some((mut world, _)) = as_rank() else { return start(3, 1, "").expect_success(0..3) };
+    let stream = stream();
+    for is_warm in [false, true] {
+        let mut group = world.duplicate().unwrap();
+        group.set_algorithm(Some(Algorithm::Ring));
+        if is_warm {
+            warm_up(&mut group, &stream);
+        }
+        if world.rank() != 1 {
+            // Rank 0 gives up first, and in the ring it waits for rank 2.
+            group.set_timeout(Duration::from_secs(2 + 9 * world.rank() as u64));
+            let zeros = stream.on(stream.zeros::<u32>(100).unwrap());
+            let error = group.run(Operation::all_reduce(zeros, Op::Sum)).unwrap_err();
+            assert_error(&error, ErrorKind::Timeout, &["has not arrived"]);
+            assert_eq!(error.ranks(), [1], "{error}");
+        }
+        world.barrier().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn dropping_a_matched_receive_loses_no_message_in_silence() {
     let Some((mut world, _)) = as_rank() else { return by_both_paths() };
     let (stream, mut side) = (stream(), world.duplicate().unwrap());
@@ -445,13 +505,13 @@ fn on_the_stand_in_a_rank_with_no_memory_for_the_rings_is_named_on_all() {
     let Some((mut world, _)) = as_rank() else {
         let program = |_| {
             let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-            command.env("STAND_IN_MIB", "32");
+            command.env("STAND_IN_MIB", "64");
             command
         };
         return Job::start_with(2, "", |_| String::new(), program).expect_success(0..2);
     };
     let (stream, mut group) = (stream(), world.duplicate().unwrap());
-    let hoard = stream.zeros::<u8>(world.rank() * (31 << 20)).unwrap();
+    let hoard = stream.zeros::<u8>(world.rank() * (63 << 20)).unwrap();
     let error =
         group.run(Operation::all_reduce(stream.on(stream.zeros::<f32>(3).unwrap()), Op::Sum));
     assert_error(&error.unwrap_err(), ErrorKind::InvalidArgument, &["rank 1", "out of memory"]);

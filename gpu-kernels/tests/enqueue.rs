@@ -369,6 +369,34 @@ fn two_graphs_of_one_group_at_once_are_an_error_and_not_a_wrong_result() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn a_graph_may_follow_a_request_that_is_complete_but_cannot_overtake_one() {
+    let Some((mut world, _)) = as_rank() else { return start(2, 2).expect_success(0..2) };
+    let (stream, mut group) = (stream(), world.duplicate().unwrap());
+    let [mut buffer, first, second] = [(); 3].map(|()| stream.upload(&[1; 4]).unwrap());
+    sum(&mut group, &stream, &mut buffer).unwrap();
+    let graph = capture(&stream, || sum(&mut group, &stream, &mut buffer));
+    let _first = group.start(Operation::all_reduce(stream.on(first), Op::Sum)).wait().unwrap();
+    graph.launch(&stream).unwrap();
+    assert_eq!(result(&group, &stream, &buffer).unwrap(), [4; 4]);
+    world.barrier().unwrap();
+    if world.rank() == 0 {
+        // The first launch holds the stream up, so the request has not begun when the second does.
+        graph.launch(&stream).unwrap();
+        let _request = group.start(Operation::all_reduce(stream.on(second), Op::Sum));
+        graph.launch(&stream).unwrap();
+        world.barrier().unwrap();
+        let error = result(&group, &stream, &buffer).unwrap_err();
+        assert_error(&error, ErrorKind::InvalidArgument, &["wait for the group's requests"]);
+    } else {
+        world.barrier().unwrap();
+        (0..3).for_each(|_| graph.launch(&stream).unwrap());
+        assert!(result(&group, &stream, &buffer).is_err());
+    }
+    world.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn a_peer_that_dies_during_a_replay_is_named() {
     let Some((mut world, _)) = as_rank() else {
         for together in [2, 1] {

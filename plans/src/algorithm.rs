@@ -133,8 +133,8 @@ pub trait AlgorithmExt: Sized {
         preferred: Option<Self>,
     ) -> (Self, &'static str);
 
-    /// Like [`choose`](Self::choose), for a call on GPUs. There the direct algorithms need one node
-    /// and not shared memory, and are for collectives in which all ranks send even blocks.
+    /// Like [`choose`](Self::choose), for a call on GPUs, whose `cluster` must not share memory.
+    /// There the direct algorithms need only one node, and are for collectives in which all ranks send even blocks.
     fn choose_on_gpu(
         workload: &Workload,
         cluster: &Cluster,
@@ -160,10 +160,7 @@ impl AlgorithmExt for Algorithm {
         });
         match preferred {
             Some(preferred) => (preferred, "the `algorithm` setting asks for it"),
-            None if !is_direct => {
-                // A GPU waits without a CPU, so it does not matter whether those are few.
-                Self::choose(workload, &cluster.clone().sharing_memory(false).crowded(false), None)
-            }
+            None if !is_direct => Self::choose(workload, cluster, None),
             None if collective == AllReduce
                 && cluster.size() > 2
                 && bytes > ONE_SHOT / cluster.size() =>

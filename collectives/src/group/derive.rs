@@ -73,7 +73,7 @@ impl Group {
             // A name of two numbers cannot equal an unnamed child's, which is one number.
             Ok(true) if self.named.insert(hash) => {
                 let communicator = self.communicator.derive(ranks, [0, hash])?;
-                return Ok(Self::new(communicator, self.timeout, self.preferred));
+                return Ok(self.derived(communicator));
             }
             Ok(true) => invalid(format!("these ranks have used the name `{name}`; choose another")),
             Ok(false) => {
@@ -120,7 +120,7 @@ impl Group {
     /// - `InvalidArgument` if this group has been shrunk before.
     pub fn shrink(&mut self) -> Result<Self> {
         let communicator = self.communicator.shrink(CallKind::Shrink.call(), self.timeout)?;
-        Ok(Self::new(communicator, self.timeout, self.preferred))
+        Ok(self.derived(communicator))
     }
 
     /// Whether this rank is in `ranks`, which must be distinct members.
@@ -144,10 +144,6 @@ impl Group {
 
     fn child(&mut self, ranks: &[usize]) -> Result<Self> {
         self.children += 1;
-        Ok(Self::new(
-            self.communicator.derive(ranks, [self.children])?,
-            self.timeout,
-            self.preferred,
-        ))
+        Ok(self.derived(self.communicator.derive(ranks, [self.children])?))
     }
 }

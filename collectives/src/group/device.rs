@@ -1,8 +1,5 @@
 //! Calls on a GPU's memory: checks and plans them, and hands them to the GPU's executor.
 
-use std::fmt;
-use std::sync::{Arc, OnceLock};
-
 use tenon_engine::{Call, Work};
 use tenon_plans::{Algorithm, AlgorithmExt, PlanSpec};
 use tenon_transport_core::{Error, Result};
@@ -17,22 +14,6 @@ use crate::executor::Span;
 use crate::operation::{Action, Spec, View};
 use crate::reduction::ReduceOp;
 use crate::{Group, Operation};
-
-/// The GPU of a group's first call on one. The group keeps to it, since peers map its memory.
-struct Device {
-    ordinal: usize,
-    executor: Arc<dyn Executor>,
-}
-
-/// A group's GPU, once it has one. All handles on the group share it, so that it has one executor.
-#[derive(Clone, Default)]
-pub struct DeviceSlot(Arc<OnceLock<Device>>);
-
-impl fmt::Debug for DeviceSlot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DeviceSlot").field(&self.0.get().map(|device| device.ordinal)).finish()
-    }
-}
 
 impl Group {
     /// Queues `operation` on the stream of its GPU buffers, as one kernel, and returns at once. Work
@@ -82,13 +63,13 @@ impl Group {
     /// # Errors
     /// The first cause of the [group's failure](Group#errors).
     pub fn check(&self) -> Result<()> {
-        self.device.0.get().into_iter().for_each(|device| device.executor.collect_faults());
+        self.device.get().into_iter().for_each(|device| device.executor.collect_faults());
         self.communicator.check()
     }
 
     /// How GPU memory travels between this rank and `peer` in this group, if a call has settled it.
     pub fn device_path(&self, peer: usize) -> Option<DevicePath> {
-        self.device.0.get()?.executor.path(peer)
+        self.device.get()?.executor.path(peer)
     }
 
     /// The work for a call on a GPU's memory that is run or started.
@@ -169,8 +150,11 @@ impl Group {
                 ));
             }
         };
-        let (algorithm, reason) =
-            Algorithm::choose_on_gpu(&workload, &self.cluster, self.preferred);
+        // A GPU cannot reach shared scratch, and waits without a CPU.
+        let cluster = self
+            .gpu_cluster
+            .get_or_insert_with(|| self.cluster.clone().sharing_memory(false).crowded(false));
+        let (algorithm, reason) = Algorithm::choose_on_gpu(&workload, cluster, self.preferred);
         self.last = Some(algorithm);
         let (collective, partials, in_place) =
             (workload.collective, workload.partials, view.input.is_none());
@@ -211,30 +195,18 @@ impl Group {
                 }
             }
         }
-        let device = self.device.0.get().ok_or_else(|| invalid("no buffer has a stream"))?;
+        let device = self.device.get().ok_or_else(|| invalid("no buffer has a stream"))?;
         Ok(&*device.executor)
     }
 
-    fn bind(&mut self, name: &str, stream: &dyn DeviceStream) -> Result<()> {
+    fn bind(&self, name: &str, stream: &dyn DeviceStream) -> Result<()> {
         let ordinal = stream.ordinal();
-        let device = match self.device.0.get() {
-            Some(device) => device,
-            None => {
-                let executor = stream.executor(&self.communicator)?;
-                self.device.0.get_or_init(|| Device { ordinal, executor })
-            }
-        };
-        match device.ordinal {
+        match self.device.fill(&self.communicator, stream)?.ordinal {
             bound if bound == ordinal => Ok(()),
             bound => Err(invalid(format!(
                 "`{name}` is on GPU {ordinal}, but this rank uses GPU {bound} in this group; use a \
                  duplicate of the group for another GPU"
             ))),
         }
-    }
-
-    /// What a request for `spec` must keep, in case it outlives the group.
-    pub(super) fn executor_of(&self, spec: &Spec) -> Option<Arc<dyn Executor>> {
-        spec.streams.as_ref().and(self.device.0.get()).map(|device| device.executor.clone())
     }
 }

@@ -9,6 +9,7 @@ mod memory;
 mod prepare;
 mod scope;
 mod shape;
+mod slot;
 
 use std::any::Any;
 use std::fmt;
@@ -21,10 +22,10 @@ use tenon_engine::{Call, Communicator, Finished, Pending, Traffic};
 use tenon_plans::{Algorithm, Cluster, Plan, PlanSpec};
 use tenon_transport_core::{Registry, Result};
 
-pub use self::device::DeviceSlot;
 pub use self::ext::GroupExt;
 use self::prepare::Signature;
 pub use self::scope::{Scope, ScopedRequest};
+pub use self::slot::DeviceSlot;
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
 use crate::request::received_by;
@@ -79,6 +80,8 @@ pub struct Group {
     named: FxHashSet<u64>,
     /// Made by the first call on a GPU's memory.
     device: DeviceSlot,
+    /// `cluster` as calls on a GPU see it, from the first of those on.
+    gpu_cluster: Option<Cluster>,
 }
 
 impl Group {
@@ -119,6 +122,15 @@ impl Group {
             children,
             named: FxHashSet::default(),
             device: DeviceSlot::default(),
+            gpu_cluster: None,
+        }
+    }
+
+    /// A group of `communicator` that takes after this one.
+    fn derived(&self, communicator: Communicator) -> Self {
+        Self {
+            device: self.device.for_child(),
+            ..Self::new(communicator, self.timeout, self.preferred)
         }
     }
 
@@ -248,7 +260,8 @@ impl Group {
     pub fn start<T, B: Send + 'static>(&mut self, operation: Operation<T, B>) -> Request<B> {
         let (buffers, view) = Pinned::new(operation.buffers, operation.view);
         let pending = self.launch(&operation.spec, view);
-        Request::new(buffers, pending, self.timeout, self.executor_of(&operation.spec))
+        let device = operation.spec.streams.is_some().then(|| self.device.clone());
+        Request::new(buffers, pending, self.timeout, device)
     }
 
     /// Runs `body`, which may start any number of operations on borrowed buffers, and then waits

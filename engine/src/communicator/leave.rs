@@ -6,7 +6,7 @@
 //! timeout has not passed. Whatever is given up is reported.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tenon_transport_core::{Error, ErrorKind, Result};
 
@@ -14,28 +14,38 @@ use super::Communicator;
 use super::endpoint::Endpoint;
 use crate::failure;
 use crate::progress::{Engine, Guard};
-use crate::scheduler::{Report, Scheduler, Tasks};
+use crate::scheduler::{Entry, Report, Scheduler, Tasks};
 use crate::stopwatch::Stopwatch;
 use crate::wire::GroupId;
 
 impl Communicator {
-    /// Waits until `is_done` says that the tasks of this group's dropped requests have ended, for a
-    /// caller that is about to free what they work with. After `limit` this fails the group, which
-    /// ends them, and closing or dropping the group reports that.
-    pub fn finish_dropped(&self, limit: Duration, is_done: impl Fn() -> bool) {
-        let mut stopwatch = Stopwatch::default();
-        while !is_done() && self.failure().is_none() {
-            if stopwatch.left(Instant::now(), limit).is_zero() {
-                let message = format!(
-                    "rank {} stopped waiting for a request that it had dropped (the timeout is \
-                     {limit:?}); if that is only slowness, raise `timeout`",
-                    self.settings().rank(),
-                );
-                return self.fail(Error::new(ErrorKind::Timeout, message));
-            }
-            // The progress thread drives them meanwhile.
-            std::thread::sleep(Duration::from_millis(1));
+    /// Whether this rank must wait for a task of the group on an accelerator before it leaves.
+    pub fn has_accelerator_tasks(&self) -> bool {
+        let any =
+            |engine: &mut Engine| self.accelerator_task(engine, Entry::delays_leaving).is_some();
+        self.with_engine(any).unwrap_or(false)
+    }
+
+    /// Waits for those tasks as leaving would, for a caller that is about to free what they work
+    /// with. Cancels any that are left, which fails the group.
+    pub fn finish_accelerator_tasks(&self) {
+        let Ok(state) = self.endpoint.driver.enter() else { return };
+        let is_done =
+            |engine: &Engine| self.accelerator_task(engine, Entry::delays_leaving).is_none();
+        let mut state = self.endpoint.wait(state, &Cell::default(), &is_done);
+        while let Some(id) = self.accelerator_task(&state.engine, |entry| entry.outcome.is_none()) {
+            let scheduler = &mut state.engine.scheduler;
+            let peer = scheduler.awaited(id).next().unwrap_or(scheduler.connections.me);
+            let error = scheduler.attribute(id, self.endpoint.gave_up(peer, "to do its part"));
+            failure::groups::cancel(scheduler, id, error);
         }
+        self.endpoint.driver.exit(state);
+    }
+
+    fn accelerator_task(&self, engine: &Engine, is_wanted: fn(&Entry) -> bool) -> Option<usize> {
+        let is_its = |entry: &Entry| entry.group == self.group && entry.task.is_on_accelerator();
+        let mut entries = engine.scheduler.tasks.entries.iter();
+        entries.find(|(_, entry)| is_its(entry) && is_wanted(entry)).map(|(id, _)| id)
     }
 }
 

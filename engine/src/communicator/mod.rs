@@ -330,14 +330,15 @@ impl Communicator {
         let _ = self.with_group(|group| group.health.has_lost_request = true);
     }
 
-    /// Counts a collective on a GPU, which takes no place among the group's other calls.
+    /// Counts a collective on a GPU, which takes no place among the group's other calls. Returns its
+    /// number, unless this rank has captured one, after which it cannot know.
     ///
     /// # Errors
     /// As for [`check`](Self::check).
-    pub fn count_device_call(&self, call: Call, is_captured: bool) -> Result<()> {
+    pub fn count_device_call(&self, call: Call, is_captured: bool) -> Result<Option<u64>> {
         self.with_group(|group| {
             group.device_calls.record(call, is_captured);
-            group.health.check()
+            group.health.check().map(|()| group.device_calls.exact())
         })?
     }
 

@@ -26,6 +26,23 @@ const MAX_NAMED: usize = 8;
 #[derive(Default)]
 pub(crate) struct Deadlines(HashMap<GroupId, HashMap<usize, (Position, Instant)>>);
 
+/// The number of a collective among those of its group on the host, or on a GPU.
+#[derive(Clone, Copy)]
+enum Goal {
+    OnHost(u64),
+    OnDevice(u64),
+}
+
+impl Goal {
+    /// Whether a member that has made so many calls may have made this one.
+    fn is_reached(self, calls: u64, device_calls: Option<u64>) -> bool {
+        match self {
+            Self::OnHost(number) => calls >= number,
+            Self::OnDevice(number) => device_calls.is_none_or(|made| made >= number),
+        }
+    }
+}
+
 impl Deadlines {
     /// Times out the wait for a task if that is due. Returns how long it is until the next check.
     pub(crate) fn check(&self, scheduler: &mut Scheduler, id: usize, now: Instant) -> Duration {
@@ -34,7 +51,8 @@ impl Deadlines {
             return LONGEST_INTERVAL;
         };
         let (left, interval) = (timers.stopwatch.left(now, limit), Stopwatch::interval(limit));
-        if entry.collective && limit >= SHORTEST_QUERIED && timers.queried.is_none() {
+        let involves_all = entry.collective || entry.task.device_call().is_some();
+        if involves_all && limit >= SHORTEST_QUERIED && timers.queried.is_none() {
             let lead = QUERY_TIME.min(limit / 4);
             if left > lead {
                 return interval.min(left - lead);
@@ -79,10 +97,12 @@ impl Deadlines {
     fn timeout(&self, scheduler: &Scheduler, id: usize, limit: Duration) -> Error {
         let Scheduler { tasks, timers, connections, .. } = scheduler;
         let (entry, state) = (&tasks.entries[id], tasks.group_of(id));
-        let mut culprits = match timers[id].queried {
-            Some(queried) => self.absentees(state, state.log.ordinal(entry.stamp.seq), queried),
-            None => Vec::new(),
+        let goal = || match entry.task.device_call() {
+            Some(number) => Goal::OnDevice(number),
+            None => Goal::OnHost(state.log.ordinal(entry.stamp.seq)),
         };
+        let absentees = timers[id].queried.map(|queried| self.absentees(state, goal(), queried));
+        let mut culprits = absentees.unwrap_or_default();
         if culprits.is_empty() {
             let awaited = scheduler.awaited(id);
             culprits.extend(awaited.map(|peer| (peer, "has not done its part".into())));
@@ -102,14 +122,9 @@ impl Deadlines {
         Error::new(ErrorKind::Timeout, message).blaming(culprits.iter().map(|&(peer, _)| peer))
     }
 
-    /// The members that, by their answers since `queried`, have not reached the call `ordinal`,
+    /// The members that, by their answers since `queried`, have not reached the call `goal`,
     /// each with a phrase that says where it is instead.
-    fn absentees(
-        &self,
-        state: &GroupState,
-        ordinal: u64,
-        queried: Instant,
-    ) -> Vec<(usize, String)> {
+    fn absentees(&self, state: &GroupState, goal: Goal, queried: Instant) -> Vec<(usize, String)> {
         let answer = |peer| {
             let &(position, when) = self.0.get(&state.id)?.get(&peer)?;
             (when >= queried).then_some(position)
@@ -117,7 +132,16 @@ impl Deadlines {
         let others = state.members.iter().copied().filter(|&peer| peer != state.me());
         let absent = others.filter_map(|peer| {
             let what = match answer(peer) {
-                Some(Position::Open { calls, .. }) if calls >= ordinal => return None,
+                Some(Position::Open { calls, device_calls, .. })
+                    if goal.is_reached(calls, device_calls) =>
+                {
+                    return None;
+                }
+                Some(Position::Open { device_calls: Some(made), .. })
+                    if matches!(goal, Goal::OnDevice(_)) =>
+                {
+                    format!("has not arrived, and has made {made} of the group's GPU collectives")
+                }
                 Some(Position::Open { calls, last: Some(last), .. }) => {
                     let last = (state.describe)(&last);
                     format!("has not arrived, and last called {last} #{calls}")
@@ -142,9 +166,14 @@ impl Deadlines {
 fn position(tasks: &Tasks, id: GroupId) -> Position {
     match tasks.groups.index(id) {
         Some(group) => {
-            let log = &tasks.groups.open[group].log;
+            let GroupState { log, device_calls, .. } = &tasks.groups.open[group];
             let waiting = tasks.unfinished().any(|(_, it)| it.collective && it.group == group);
-            Position::Open { calls: log.calls(), last: log.last().map(|stamp| stamp.call), waiting }
+            Position::Open {
+                calls: log.calls(),
+                last: log.last().map(|stamp| stamp.call),
+                waiting,
+                device_calls: device_calls.exact(),
+            }
         }
         None if tasks.groups.closed.contains_key(&id) => Position::Dropped,
         None => Position::NotMade,

@@ -362,11 +362,15 @@ impl Driver {
             return (state, true);
         }
         if state.engine.scheduler.cannot_wake {
-            drop(state);
-            thread::sleep(
-                (waited / SHORT_SLEEP_DIVISOR).clamp(SHORT_SLEEP_BOUNDS[0], SHORT_SLEEP_BOUNDS[1]),
-            );
-            return (self.lock(), false);
+            let short =
+                (waited / SHORT_SLEEP_DIVISOR).clamp(SHORT_SLEEP_BOUNDS[0], SHORT_SLEEP_BOUNDS[1]);
+            // A sleep on the devices, which a message can end, lasts whole milliseconds.
+            if short < Duration::from_millis(1) {
+                drop(state);
+                thread::sleep(short);
+                return (self.lock(), false);
+            }
+            limit = limit.min(short);
         }
         let Some(mut sleep) = state.sleep.take() else {
             // The progress thread is still asleep on the devices. It will see this leader and step

@@ -62,6 +62,15 @@ impl ProxiedWindow {
         self.wait(Until::Flushed, limit)
     }
 
+    /// Whether they have been.
+    pub fn is_flushed(&self) -> bool {
+        let look = self.communicator.with_engine(|engine| {
+            let windows = &engine.scheduler.tasks.rma.groups[self.communicator.group].proxied;
+            windows.get(&self.number).is_none_or(ProxiedState::is_flushed)
+        });
+        look.unwrap_or(true)
+    }
+
     fn wait(&self, until: Until, limit: Duration) -> Result<()> {
         let task = Box::new(Wait { number: self.number, until });
         self.communicator.run(Work { call: self.call, collective: false, task }, limit).result

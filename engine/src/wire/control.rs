@@ -53,11 +53,13 @@ pub(crate) enum ControlMessage {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Position {
     NotMade,
-    /// It has made `calls` collective calls, and is `waiting` if it is still in one of them.
+    /// It has made `calls` collective calls, and is `waiting` if it is still in one of them. It has
+    /// also made `device_calls` on a GPU, if it knows their number.
     Open {
         calls: u64,
         last: Option<Call>,
         waiting: bool,
+        device_calls: Option<u64>,
     },
     Dropped,
 }

@@ -93,8 +93,8 @@ fn control_messages_keep_their_bytes() {
     assert_variants(&[
         (Position::NotMade, "00"),
         (
-            Position::Open { calls: 3, last: Some(CALL), waiting: true },
-            "01 03 010102030405060708 01",
+            Position::Open { calls: 3, last: Some(CALL), waiting: true, device_calls: Some(2) },
+            "01 03 010102030405060708 01 0102",
         ),
         (Position::Dropped, "02"),
     ]);

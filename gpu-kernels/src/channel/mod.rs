@@ -246,9 +246,9 @@ impl Channel {
         self.window.gpu()
     }
 
-    /// How bytes travel between this rank and the member `peer`.
+    /// How bytes travel between this rank and the member `peer`, if that is another.
     pub(crate) fn path(&self, peer: usize) -> Option<DevicePath> {
-        self.blocks.routes.get(peer).map(|route| route.path())
+        self.blocks.routes.get(peer).filter(|_| peer != self.rank).map(|route| route.path())
     }
 
     /// Whether kernels need code of the transport's to send on it.
@@ -308,14 +308,15 @@ impl Drop for Channel {
         // Wait for the kernels while the watchdog still runs, since it is what ends their waits if
         // a peer dies.
         self.window.gpu().quiesce();
-        if std::thread::panicking() || self.check().is_err() {
+        if std::thread::panicking() {
             return;
         }
         if let Some(Err(error)) = self.proxy.as_ref().map(Proxy::flush) {
-            // Its last puts are lost, and a peer may be waiting for them.
-            self.watchdog.fail(error);
+            self.watchdog.lose_puts(error);
         }
-        if let Some(kernels) = &self.rma_kernels {
+        if let Some(kernels) = &self.rma_kernels
+            && self.check().is_ok()
+        {
             // If the flush finds that a write was lost, the check fails the group, which tells the
             // peers.
             let _ = kernels.flush().and_then(|()| self.check());

@@ -14,7 +14,7 @@ use super::routes::{Blocks, Route};
 use crate::runtime::Pinned;
 use crate::runtime::release::Later;
 use crate::runtime::sys::cuda::*;
-use crate::{Gpu, GpuBuffer, Stream};
+use crate::{Gpu, GpuBuffer, Stream, invalid};
 
 /// The `len` bytes of `memory` at `offset`, for the engine. It may let go of them under its lock,
 /// where a free would wait for kernels that wait for the engine.
@@ -35,6 +35,12 @@ fn lend(memory: &Memory, offset: usize, len: usize) -> Result<Memory> {
 
 /// Registers `block` with the cards that the engine puts with.
 pub(super) fn register(group: &Communicator, block: &GpuBuffer<u8>) -> Result<Vec<Registration>> {
+    // A card's writes reach such a GPU by PCIe, and the signals that the proxy stores by the faster
+    // link to the CPU, so a signal could overtake its data. No flush by the driver prevents that.
+    let coherent = CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+    if block.gpu().attribute(coherent).is_ok_and(|has| has != 0) {
+        return Err(invalid("the GPU has a coherent link to the CPU"));
+    }
     flusher(block.gpu())()?;
     let block = block.for_card();
     group.register(&lend(&block, 0, block.len())?)
@@ -117,8 +123,9 @@ impl Proxy {
         self.window.connect(self.timeout)
     }
 
-    /// Waits until the puts of the kernels that have ended have been sent.
+    /// Waits until the puts of the kernels that have ended have been sent. Fails only if some may
+    /// not have been.
     pub(super) fn flush(&self) -> Result<()> {
-        self.window.flush(self.timeout)
+        if self.window.is_flushed() { Ok(()) } else { self.window.flush(self.timeout) }
     }
 }

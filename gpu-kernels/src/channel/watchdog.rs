@@ -103,8 +103,14 @@ impl Watchdog {
         self.shared.check()
     }
 
-    pub(super) fn fail(&self, error: Error) {
-        self.shared.group.fail(error);
+    /// Fails the group because the channel's last puts were not sent, and a peer may be waiting for
+    /// them. Closing the user's group reports that, unless a rank has gone and so needs none.
+    pub(super) fn lose_puts(&self, error: Error) {
+        let Shared { group, parent, .. } = &*self.shared;
+        if error.kind() != ErrorKind::RankFailed {
+            parent.as_ref().unwrap_or(group).note_lost_work();
+        }
+        group.fail(error);
         let _ = self.check();
     }
 

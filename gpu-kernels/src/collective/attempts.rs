@@ -99,6 +99,10 @@ impl Attempts {
                 return Ok(true);
             };
             self.awaited = connection.members.get(rank).copied();
+            if sequence.has_moved() {
+                // The peers are at work, so the thread must not sleep for long between launches.
+                io.yield_now();
+            }
         }
         // After a fault, the channel's watchdog fails the group, which ends the task.
         if established.channel.fault().is_some() {

@@ -18,7 +18,7 @@ use super::kernels::{Job, Kernels, half};
 use super::rings::Rings;
 use super::sequence::Sequence;
 use crate::channel::Windows;
-use crate::{Channel, Gpu};
+use crate::{Channel, Gpu, Stream};
 
 /// How often a thread that waits for the other ranks looks at the user's group.
 const PERIOD: Duration = Duration::from_millis(50);
@@ -159,9 +159,17 @@ impl Established {
         let reports = sequences.iter().map(|sequence| sequence.reports.clone()).collect();
         let faults = Faults { group: group.communicator().share()?, reports, is_for_messages };
         channel.explain_faults(move |fault| faults.explain(fault));
-        // Compiling may take one rank much longer than another, and is no part of a call's wait.
+        // No kernel starts to wait for a rank that is still compiling its own.
         group.barrier()?;
         Ok(Self { channel, kernels, sequences })
+    }
+
+    /// Queues word that `stream` has reached the `count`th collective that was run or started. A
+    /// graph that is launched behind it then fails, instead of overtaking that call.
+    pub(super) fn announce(&self, stream: &Stream, count: u64) -> Result<()> {
+        let requested = self.sequences[Purpose::Collectives.index()].requested();
+        // SAFETY: it is a word of the sequence, and dropping the connection waits for the kernel.
+        requested.map_or(Ok(()), |word| unsafe { self.kernels.store(stream, word, &[count]) })
     }
 
     /// Tells the next rank that no more calls will come in the sequence for `purpose`, if its ring

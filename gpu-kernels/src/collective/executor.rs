@@ -15,9 +15,10 @@ use super::attempts::{Attempts, Marks};
 use super::connection::{Established, Purpose, Scope};
 use super::faults::MESSAGE_FORMS;
 use super::kernels::half;
+use super::message::MessageTask;
 use super::parameters::Half;
 use super::state::{Shared, State};
-use super::tasks::{CollectiveTask, MessageTask, Until};
+use super::tasks::{CollectiveTask, Until};
 use crate::{Gpu, Stream, invalid};
 
 pub(super) struct GpuExecutor {
@@ -54,23 +55,13 @@ impl GpuExecutor {
         Ok(Self { shared: Shared::new(group.clone(), gpu), group, sends: AtomicU64::new(0) })
     }
 
-    /// Drives the engine until the state `holds`. A timeout fails the group.
-    fn wait(
-        &self,
-        (call, timeout): (Call, Duration),
-        cause: &'static str,
-        holds: impl FnMut(&mut State) -> Result<bool> + Send + 'static,
-    ) -> Result<()> {
-        let task = Box::new(Until { shared: self.shared.clone(), holds, cause });
-        self.group.run(Work { call, collective: false, task }, timeout).result
-    }
-
     /// Waits until calls can be enqueued on the connections for `scopes`, which they can at once if
-    /// the call is warm. Fails if one of their kernels has found a fault.
+    /// the call is warm. Fails if one of their kernels has found a fault. `number` is a collective's,
+    /// if that is known.
     fn connect(
         &self,
         scopes: [Option<Scope>; 2],
-        (call, timeout): (Call, Duration),
+        (call, timeout, number): (Call, Duration, Option<u64>),
         stream: &Stream,
     ) -> Result<MutexGuard<'_, State>> {
         let mut state = self.shared.lock();
@@ -87,7 +78,9 @@ impl GpuExecutor {
                 _ => ("the first message with a peer", MESSAGE_FORMS),
             };
             stream.require_eager(what)?;
-            self.wait((call, timeout), cause, move |state| are_ready(state, scopes))?;
+            let holds = move |state: &mut State| are_ready(state, scopes);
+            let task = Box::new(Until { shared: self.shared.clone(), holds, number, cause });
+            self.group.run(Work { call, collective: false, task }, timeout).result?;
             state = self.shared.lock();
         }
         for scope in scopes.into_iter().flatten() {
@@ -109,7 +102,7 @@ impl GpuExecutor {
         (stream, capture): (&Stream, Option<u64>),
     ) -> Result<()> {
         let scopes = halves.map(|half| half.map(|(peer, _)| Scope::Pair(peer)));
-        let mut state = self.connect(scopes, (call, timeout), stream)?;
+        let mut state = self.connect(scopes, (call, timeout, None), stream)?;
         self.group.check()?;
         let present =
             || halves.into_iter().zip([true, false]).filter_map(|(it, sends)| Some((it?, sends)));
@@ -121,7 +114,8 @@ impl GpuExecutor {
             let sequence = &mut sequences[Purpose::Enqueued { sends }.index()];
             sequence.follow(stream, capture)?;
             let half = half(call, &rings, (rank, sends), bytes);
-            *parameters = Some(Half { attempt: sequence.waiting(half.attempt, timeout), ..half });
+            *parameters =
+                Some(Half { attempt: sequence.waiting(half.attempt, timeout, capture), ..half });
             // A kernel with a transport's code also serves a channel that needs none.
             if launcher == Scope::Everyone || channel.has_rma() {
                 launcher = scope;
@@ -162,14 +156,16 @@ impl Executor for GpuExecutor {
             }
         };
         // An eager call counts before it waits, so that a peer in a call on the host can tell.
-        capture.map_or_else(|| self.group.count_device_call(call, false), |_| Ok(()))?;
-        let mut state = self.connect([Some(Scope::Everyone), None], (call, timeout), stream)?;
+        let number =
+            capture.map_or_else(|| self.group.count_device_call(call, false), |_| Ok(None))?;
+        let mut state =
+            self.connect([Some(Scope::Everyone), None], (call, timeout, number), stream)?;
         let job = state.job(&self.group, (call, &collective), stream)?;
-        capture.map_or(Ok(()), |_| self.group.count_device_call(call, true))?;
+        capture.map_or(Ok(None), |_| self.group.count_device_call(call, true))?;
         let Established { kernels, sequences, .. } = established(&mut state, Scope::Everyone)?;
         let sequence = &mut sequences[Purpose::Collectives.index()];
         sequence.follow(stream, capture)?;
-        let fill = |attempt| sequence.waiting(attempt, timeout);
+        let fill = |attempt| sequence.waiting(attempt, timeout, capture);
         // SAFETY: the caller vouches for the buffers, and dropping a connection waits for its kernels.
         unsafe { kernels.launch(stream, stream.multiprocessors(), &job, fill) }?;
         sequence.note(stream, capture)
@@ -185,23 +181,30 @@ impl Executor for GpuExecutor {
         let (marks, shared) = (Marks::new(streams())?, self.shared.clone());
         let mut state = self.shared.lock();
         state.timeout = timeout;
-        let counted = state.tasks.clone();
         match work {
             DeviceWork::Collective(collective) => {
-                self.group.count_device_call(call, false)?;
+                let number = self.group.count_device_call(call, false)?;
                 let job = state.job(&self.group, (call, &collective), stream)?;
                 let place @ (scope, purpose) = (Scope::Everyone, Purpose::Collectives);
-                let turn = state.connection(scope)?.turns[purpose.index()].issue();
+                let connection = state.connection(scope)?;
+                let turn = connection.turns[purpose.index()].issue();
+                if let Some(established) = &connection.established {
+                    streams().try_for_each(|stream| established.announce(stream, turn + 1))?;
+                }
                 let attempts =
                     Attempts::new(place, turn, job, (stream.gpu(), stream.multiprocessors()))?;
-                Ok(Box::new(CollectiveTask { attempts: Some((attempts, counted)), marks, shared }))
+                Ok(Box::new(CollectiveTask { attempts: Some(attempts), number, marks, shared }))
             }
             DeviceWork::Message { tag, send, receive } => {
                 let call = (Call { root: tag, ..call }, self.sends.fetch_add(1, Relaxed));
                 let gpu = (stream.gpu().clone(), stream.multiprocessors());
-                Ok(Box::new(MessageTask::new(call, send, receive, (gpu, marks), (shared, counted))))
+                Ok(Box::new(MessageTask::new(call, send, receive, (gpu, marks), shared)))
             }
         }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.group.has_accelerator_tasks()
     }
 
     fn collect_faults(&self) {
@@ -232,12 +235,7 @@ impl Drop for GpuExecutor {
             // This aborts the job, so that no kernel goes on waiting for a peer.
             drop(self.group.share());
         }
-        // Requests that were dropped in flight run to their end.
-        let (timeout, tasks) = {
-            let state = self.shared.lock();
-            (state.timeout, Arc::downgrade(&state.tasks))
-        };
-        self.group.finish_dropped(timeout, || tasks.strong_count() == 1);
+        self.group.finish_accelerator_tasks();
         self.shared.lock().close(&self.group);
     }
 }

@@ -33,8 +33,8 @@ impl Faults {
             (STARVED, _) => self.timeout(peer, a, Duration::from_nanos(b)),
             (DIFFERS, Some(report)) => self.mismatch(peer, &report.theirs, &report.mine),
             _ => invalid(
-                "two calls of one group ran at once; launch a graph only after the group's other \
-                 calls, on their stream or one that waits for it",
+                "two calls of one group ran at once; wait for the group's requests before launching \
+                 a graph, and launch it on the stream of the other calls or one that waits for it",
             ),
         }
     }

@@ -209,7 +209,7 @@ impl Kernels {
     ///
     /// # Safety
     /// There must be room for them there until the kernels have ended.
-    unsafe fn store(&self, stream: &Stream, address: u64, values: &[u64]) -> Result<()> {
+    pub(super) unsafe fn store(&self, stream: &Stream, address: u64, values: &[u64]) -> Result<()> {
         for (part, to) in values.chunks(OFFSETS).zip((address..).step_by(8 * OFFSETS)) {
             let mut offsets = Offsets { to, count: part.len() as u64, values: [0; OFFSETS] };
             offsets.values[..part.len()].copy_from_slice(part);

@@ -4,7 +4,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `executor` | Where a group's calls come in. It launches those that are enqueued |
-//! | `tasks`, `attempts` | Calls that are run or started, which the engine drives |
+//! | `tasks`, `message`, `attempts` | Calls that are run or started, which the engine drives |
 //! | `state`, `connection` | A group's channels, and making them |
 //! | `sequence`, `rings` | The order of calls, and the memory that they pass through |
 //! | `kernels`, `program`, `parameters` | From a call to a launch |
@@ -15,6 +15,7 @@ mod connection;
 mod executor;
 mod faults;
 mod kernels;
+mod message;
 mod parameters;
 mod program;
 mod rings;

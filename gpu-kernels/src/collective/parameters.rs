@@ -32,14 +32,17 @@ pub(super) const DIFFERS: u64 = 257;
 mirrors! {
     Header in "tenon::collective::Header" { call: [AtomicU64; 3], number: AtomicU64, whole: AtomicU64 }
     Report in "tenon::collective::Report" {
-        completed: AtomicU64, awaited: AtomicU64, lost: AtomicU64, theirs: Header, mine: Header,
+        completed: AtomicU64, awaited: AtomicU64, has_moved: AtomicU64, lost: AtomicU64,
+        theirs: Header, mine: Header,
     }
     #[derive(Clone, Copy, Pod, Zeroable)]
     Place in "tenon::collective::Place" { turn: u64, phase: u32, step: u32, finished: u64 }
     #[derive(Clone, Copy, Pod, Zeroable)]
     Link in "tenon::collective::Link" { sent: u64, received: u64, cursors: [u32; 2] }
     #[derive(Clone, Copy, Pod, Zeroable)]
-    Counters in "tenon::collective::Counters" { owner: u64, number: u64, ended: u64, has_reported: u64 }
+    Counters in "tenon::collective::Counters" {
+        owner: u64, number: u64, ended: u64, requested: u64, served: u64, has_reported: u64,
+    }
     #[derive(Clone, Copy, Default)]
     Sequence in "tenon::collective::Sequence" {
         channel: u64, counters: u64, places: u64, links: u64, report: u64, incoming: u64,
@@ -48,6 +51,7 @@ mirrors! {
     #[derive(Clone, Copy, Default)]
     Attempt in "tenon::collective::Attempt" {
         sequence: Sequence, call: Call, id: u64, timeout_ns: u64, workers: u32, patience: u32,
+        is_captured: u64,
     }
     #[derive(Clone, Copy, Default)]
     Arithmetic in "tenon::reduce::Arithmetic" { dtype: u32, op: u32, widened: u32, ranks: u32 }

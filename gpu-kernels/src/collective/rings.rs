@@ -1,8 +1,6 @@
 //! The size of the rings through which collectives and messages pass, and how a call is cut to fit
 //! them. Every rank works these out alike. `kernels/collective.cuh` explains the terms.
 
-use crate::Gpu;
-
 // These mirror `collective.cuh`.
 const SLOTS: usize = 2;
 const HEADER_BYTES: usize = 128;
@@ -34,19 +32,18 @@ pub(super) struct Rings {
 
 impl Rings {
     /// For the collectives of `ranks` ranks. `segment_size` is that setting.
-    pub(super) fn for_collectives(gpu: &Gpu, ranks: usize, segment_size: Option<usize>) -> Self {
+    pub(super) fn for_collectives(ranks: usize, segment_size: Option<usize>) -> Self {
         let peers = (ranks - 1).max(1);
         let each = BUDGET / (peers * SLOTS);
-        let workers = COLLECTIVE_WORKERS.min(gpu.multiprocessors() as usize);
-        let slot_bytes = (1 << (each / workers).max(1).ilog2()).clamp(SLOT_BYTES[0], SLOT_BYTES[1]);
-        let workers = (each / slot_bytes).clamp(1, workers);
+        let slot_bytes =
+            (1 << (each / COLLECTIVE_WORKERS).max(1).ilog2()).clamp(SLOT_BYTES[0], SLOT_BYTES[1]);
+        let workers = (each / slot_bytes).clamp(1, COLLECTIVE_WORKERS);
         Self::new(workers, 1, peers, slot_bytes, segment_size)
     }
 
     /// For the messages between two ranks.
-    pub(super) fn for_messages(gpu: &Gpu, segment_size: Option<usize>) -> Self {
-        let workers = MESSAGE_WORKERS.min(gpu.multiprocessors() as usize);
-        Self::new(workers, 0, 1, SLOT_BYTES[1], segment_size)
+    pub(super) fn for_messages(segment_size: Option<usize>) -> Self {
+        Self::new(MESSAGE_WORKERS, 0, 1, SLOT_BYTES[1], segment_size)
     }
 
     fn new(

@@ -1,8 +1,8 @@
 //! A sequence: the calls that use one set of rings, one after another. This holds what its kernels
 //! count in, and keeps enqueued calls in order when they are on different streams.
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use tenon_transport_core::Result;
@@ -10,19 +10,13 @@ use tenon_transport_core::Result;
 use super::parameters::{self, Attempt, Counters, Link, Place, Report};
 use super::rings::Rings;
 use crate::channel::nanoseconds;
+use crate::runtime::stream::StreamKey;
 use crate::runtime::{Event, Pinned};
 use crate::{Channel, GpuBuffer, Stream};
 
 /// How many times a kernel that the host will launch again polls a peer before it gives up. That
 /// takes a few hundred microseconds.
 const PATIENCE: u32 = 256;
-
-/// Tells a stream from others. The per-thread default streams have one handle.
-type StreamKey = (usize, Option<ThreadId>);
-
-fn key_of(stream: &Stream) -> StreamKey {
-    (stream.as_raw().addr(), stream.is_per_thread().then(|| thread::current().id()))
-}
 
 /// The end of the latest call that was enqueued eagerly, or in a capture.
 struct Latest {
@@ -88,9 +82,15 @@ impl Sequence {
     }
 
     /// Completes the attempt of an enqueued call, whose kernel waits until `timeout`.
-    pub(super) fn waiting(&mut self, attempt: Attempt, timeout: Duration) -> Attempt {
+    pub(super) fn waiting(
+        &mut self,
+        attempt: Attempt,
+        timeout: Duration,
+        capture: Option<u64>,
+    ) -> Attempt {
         let (sequence, id) = (self.parameters, self.next_id());
-        Attempt { sequence, id, timeout_ns: nanoseconds(timeout), patience: 0, ..attempt }
+        let (timeout_ns, is_captured) = (nanoseconds(timeout), capture.is_some().into());
+        Attempt { sequence, id, timeout_ns, is_captured, ..attempt }
     }
 
     /// Completes an attempt at the call `id`, whose kernel soon gives up. The deadline is the host's.
@@ -104,6 +104,17 @@ impl Sequence {
     pub(super) fn awaited_by(&self, id: u64) -> Option<usize> {
         let report = self.reports.get();
         (report.completed.load(Relaxed) != id).then(|| report.awaited.load(Relaxed) as usize)
+    }
+
+    /// Whether an attempt has moved any data since this was last asked.
+    pub(super) fn has_moved(&self) -> bool {
+        self.reports.get().has_moved.swap(0, Relaxed) != 0
+    }
+
+    /// Where kernels count the requests that streams have reached, if a graph may have to know.
+    pub(super) fn requested(&self) -> Option<u64> {
+        let [_, captured] = &self.latest;
+        captured.place.map(|_| self.parameters.counters + offset_of!(Counters, requested) as u64)
     }
 
     /// Whether an enqueued call has ended unfinished.
@@ -122,7 +133,7 @@ impl Sequence {
     pub(super) fn follow(&self, stream: &Stream, capture: Option<u64>) -> Result<()> {
         let Latest { event, place } = &self.latest[usize::from(capture.is_some())];
         match *place {
-            Some((other, its)) if its == capture && other != key_of(stream) => event.block(stream),
+            Some((other, its)) if its == capture && other != stream.key() => event.block(stream),
             _ => Ok(()),
         }
     }
@@ -130,7 +141,7 @@ impl Sequence {
     /// Notes that a call has just been queued on `stream`.
     pub(super) fn note(&mut self, stream: &Stream, capture: Option<u64>) -> Result<()> {
         let latest = &mut self.latest[usize::from(capture.is_some())];
-        latest.place = Some((key_of(stream), capture));
+        latest.place = Some((stream.key(), capture));
         latest.event.record(stream)
     }
 }

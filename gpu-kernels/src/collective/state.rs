@@ -28,8 +28,6 @@ pub(super) struct State {
     gpu: Gpu,
     pub(super) collective_rings: Rings,
     pub(super) message_rings: Rings,
-    /// Each task whose call is not complete holds a clone.
-    pub(super) tasks: Arc<()>,
     /// The timeout of the latest call.
     pub(super) timeout: Duration,
 }
@@ -47,9 +45,8 @@ impl Shared {
             timeout: group.settings().timeout(),
             group: Some(group),
             gpu: gpu.clone(),
-            collective_rings: Rings::for_collectives(gpu, ranks, segment_size),
-            message_rings: Rings::for_messages(gpu, segment_size),
-            tasks: Arc::default(),
+            collective_rings: Rings::for_collectives(ranks, segment_size),
+            message_rings: Rings::for_messages(segment_size),
         })))
     }
 

@@ -1,26 +1,18 @@
-//! The engine's tasks for calls on a GPU that are run or started.
-//!
-//! The engine matches such messages, so they have its tags and wildcards. The sender sends a *request
-//! to send* (RTS) under the call's own tag. The receiver answers with a *clear to send* (CTS), which
-//! gives the message its turn on the rings between the two, and then both launch their kernels.
+//! The engine's tasks for a collective on a GPU that is run or started, and for the wait of a cold
+//! call that is enqueued.
 
-use std::sync::Arc;
-
-use tenon_collectives::device::Extent;
-use tenon_engine::{Call, Io, Task};
-use tenon_transport_core::{Error, ErrorKind, Result};
+use tenon_engine::{Io, Task};
+use tenon_transport_core::Result;
 
 use super::attempts::{Attempts, Marks};
-use super::connection::{Purpose, Scope};
-use super::faults::MESSAGE_FORMS;
-use super::kernels::{Job, half};
 use super::state::{Shared, State};
-use crate::Gpu;
 
 /// Dropping it waits until the GPU has stopped using its buffers.
 pub(super) struct CollectiveTask {
     /// `None` once the call is complete.
-    pub(super) attempts: Option<(Attempts, Arc<()>)>,
+    pub(super) attempts: Option<Attempts>,
+    /// Its number among the group's collectives on a GPU, if that is known.
+    pub(super) number: Option<u64>,
     pub(super) marks: Marks,
     pub(super) shared: Shared,
 }
@@ -29,7 +21,7 @@ pub(super) struct CollectiveTask {
 unsafe impl Task for CollectiveTask {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         io.commit();
-        if let Some((attempts, _)) = &mut self.attempts
+        if let Some(attempts) = &mut self.attempts
             && let Some(mut state) = self.shared.try_lock()
             && self.marks.are_reached()?
             // SAFETY: the promise made to `Executor::task`.
@@ -45,221 +37,15 @@ unsafe impl Task for CollectiveTask {
         true
     }
 
+    fn device_call(&self) -> Option<u64> {
+        self.number
+    }
+
     fn local_cause(&self) -> Option<&'static str> {
-        let is_cold = self.attempts.as_ref().is_some_and(|(attempts, _)| !attempts.has_begun());
+        let is_cold = self.attempts.as_ref().is_some_and(|attempts| !attempts.has_begun());
         let cold =
             "not every rank has made its first call on a GPU, or an earlier one is not complete";
         self.marks.cause().or(is_cold.then_some(cold))
-    }
-}
-
-/// The engine's transfers of a message task.
-#[derive(Clone, Copy)]
-enum Note {
-    OwnRts,
-    TheirCts,
-    TheirRts,
-    OwnCts,
-}
-
-/// An RTS holds the message's size and the tag of its CTS, and a CTS the message's turn.
-type Words = [u64; 2];
-
-/// How far a send or a receive has come.
-enum Stage {
-    /// It waits for the peer's note.
-    Unmatched(Extent),
-    /// A receive that has an RTS from this member, and waits for its own stream.
-    Matched(usize, Extent),
-    Moving(Box<Attempts>),
-    Done,
-}
-
-/// Dropping it waits until the GPU has stopped using its buffers.
-pub(super) struct MessageTask {
-    send: Stage,
-    receive: Stage,
-    /// The receiver and the sender, until the first notes have been posted.
-    unposted: Option<(Option<usize>, Option<Option<usize>>)>,
-    to: usize,
-    /// The sender and the number of elements, once a message has been matched.
-    received: Option<(usize, usize)>,
-    receives: bool,
-    notes: [Words; 4],
-    /// For each note that is complete, the world rank at its other end and its size.
-    delivered: [Option<(usize, usize)>; 4],
-    /// The call, with its tag as the root.
-    call: Call,
-    gpu: (Gpu, u32),
-    marks: Marks,
-    shared: Shared,
-    _counted: Arc<()>,
-}
-
-impl MessageTask {
-    /// `serial` must differ from that of any other send of this rank that is in flight.
-    pub(super) fn new(
-        (call, serial): (Call, u64),
-        send: Option<(usize, Extent)>,
-        receive: Option<(Option<usize>, Extent)>,
-        (gpu, marks): ((Gpu, u32), Marks),
-        (shared, _counted): (Shared, Arc<()>),
-    ) -> Self {
-        let mut notes = [Words::default(); 4];
-        // A tag that is no caller's.
-        notes[Note::OwnRts as usize] =
-            [send.map_or(0, |(_, it)| it.bytes as u64), 1 << 62 | serial];
-        Self {
-            send: send.map_or(Stage::Done, |(_, bytes)| Stage::Unmatched(bytes)),
-            receive: receive.map_or(Stage::Done, |(_, room)| Stage::Unmatched(room)),
-            unposted: Some((send.map(|(to, _)| to), receive.map(|(from, _)| from))),
-            to: send.map_or(0, |(to, _)| to),
-            received: None,
-            receives: receive.is_some(),
-            notes,
-            delivered: [None; 4],
-            call,
-            gpu,
-            marks,
-            shared,
-            _counted,
-        }
-    }
-
-    /// Posts the first notes. That does not wait for the stream, so that messages match in the order
-    /// of the calls.
-    fn post(&mut self, io: &mut Io<'_>) -> Result<()> {
-        let Some((to, from)) = self.unposted.take() else { return Ok(()) };
-        let (tag, len) = (self.call.root.into(), size_of::<Words>());
-        if let Some(to) = to {
-            io.send(Note::OwnRts as usize, to, tag, len)?;
-            match self.notes[Note::OwnRts as usize] {
-                // The RTS of an empty message says everything.
-                [0, _] => self.send = Stage::Done,
-                [_, reply] => io.recv(Note::TheirCts as usize, Some(to), reply, len)?,
-            }
-        }
-        from.map_or(Ok(()), |from| io.recv(Note::TheirRts as usize, from, tag, len))
-    }
-
-    /// The sender of a note from a peer, as a member of the group, and the note, once it has come.
-    fn take(&mut self, io: &Io<'_>, note: Note) -> Result<Option<(usize, Words)>> {
-        let Some((peer, len)) = self.delivered[note as usize].take() else { return Ok(None) };
-        match io.member(peer).filter(|_| len == size_of::<Words>()) {
-            Some(member) => Ok(Some((member, self.notes[note as usize]))),
-            None => {
-                let message = format!("rank {peer} sent a malformed note; run one build of Tenon");
-                Err(Error::new(ErrorKind::Protocol, message).blaming([peer]))
-            }
-        }
-    }
-
-    fn moving(
-        &self,
-        state: &mut State,
-        (peer, sends): (usize, bool),
-        turn: u64,
-        bytes: Extent,
-    ) -> Result<Stage> {
-        let rank = state.connection(Scope::Pair(peer))?.rank_of(peer).unwrap_or(0);
-        let job = Job::Message(half(self.call, &state.message_rings, (rank, sends), bytes));
-        let place = (Scope::Pair(peer), Purpose::Requests { sends });
-        Ok(Stage::Moving(Box::new(Attempts::new(place, turn, job, (&self.gpu.0, self.gpu.1))?)))
-    }
-
-    /// Takes up the RTS of the member `sender`, for a message of `bytes`.
-    fn accept(&mut self, io: &Io<'_>, sender: usize, bytes: u64, room: Extent) -> Result<Stage> {
-        let elements = |bytes: u64| bytes / u64::from(self.call.element_size.max(1));
-        if bytes > room.bytes as u64 {
-            let sent = format!("sent {} elements", elements(bytes));
-            let wanted = format!("passed a buffer for {}", elements(room.bytes as u64));
-            return Err(io.mismatch(sender, &sent, &wanted, "make the counts agree"));
-        }
-        self.received = Some((sender, elements(bytes) as usize));
-        let message = Extent { bytes: bytes as usize, ..room };
-        Ok(if bytes == 0 { Stage::Done } else { Stage::Matched(sender, message) })
-    }
-
-    fn work(&mut self, state: &mut State, io: &mut Io<'_>) -> Result<()> {
-        if let Stage::Unmatched(bytes) = self.send
-            && let Some((_, [turn, _])) = self.take(io, Note::TheirCts)?
-        {
-            self.send = self.moving(state, (self.to, true), turn, bytes)?;
-        }
-        if let Stage::Unmatched(room) = self.receive
-            && let Some((sender, [bytes, _])) = self.take(io, Note::TheirRts)?
-        {
-            self.receive = self.accept(io, sender, bytes, room)?;
-        }
-        if !self.is_busy() || !self.marks.are_reached()? {
-            return Ok(());
-        }
-        if let Stage::Matched(sender, bytes) = self.receive {
-            let purpose = Purpose::Requests { sends: false };
-            let turns = &mut state.connection(Scope::Pair(sender))?.turns[purpose.index()];
-            let turn = turns.issue();
-            self.notes[Note::OwnCts as usize] = [turn, 0];
-            let [_, reply] = self.notes[Note::TheirRts as usize];
-            io.send(Note::OwnCts as usize, sender, reply, size_of::<Words>())?;
-            self.receive = self.moving(state, (sender, false), turn, bytes)?;
-        }
-        for stage in [&mut self.send, &mut self.receive] {
-            if let Stage::Moving(attempts) = stage
-                // SAFETY: the promise made to `Executor::task`.
-                && unsafe { attempts.advance(state, io) }?
-            {
-                *stage = Stage::Done;
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether it waits for something other than a note.
-    fn is_busy(&self) -> bool {
-        let is_busy = |stage| matches!(stage, &Stage::Matched(..) | &Stage::Moving(_));
-        is_busy(&self.send) || is_busy(&self.receive)
-    }
-}
-
-// SAFETY: each transfer has a note of its own, in the boxed task.
-unsafe impl Task for MessageTask {
-    fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        self.post(io)?;
-        let shared = self.shared.clone();
-        let has_worked =
-            shared.try_lock().map(|mut state| self.work(&mut state, io)).transpose()?;
-        if has_worked.is_none() || self.is_busy() {
-            io.poll_later();
-        }
-        Ok(matches!((&self.send, &self.receive), (Stage::Done, Stage::Done)))
-    }
-
-    fn receives_message(&self) -> bool {
-        self.receives
-    }
-
-    fn is_on_accelerator(&self) -> bool {
-        true
-    }
-
-    fn received_on_accelerator(&self) -> Option<(usize, usize)> {
-        self.received
-    }
-
-    fn source(&self, transfer: usize) -> &[u8] {
-        bytemuck::bytes_of(&self.notes[transfer])
-    }
-
-    fn target(&mut self, transfer: usize) -> Option<&mut [u8]> {
-        Some(bytemuck::bytes_of_mut(&mut self.notes[transfer]))
-    }
-
-    fn local_cause(&self) -> Option<&'static str> {
-        self.marks.cause().or((!self.is_busy()).then_some(MESSAGE_FORMS))
-    }
-
-    fn completed(&mut self, transfer: usize, peer: usize, len: usize) {
-        self.delivered[transfer] = Some((peer, len));
     }
 }
 
@@ -268,6 +54,8 @@ unsafe impl Task for MessageTask {
 pub(super) struct Until<F> {
     pub(super) shared: Shared,
     pub(super) holds: F,
+    /// Its number among the group's collectives on a GPU, if that is known.
+    pub(super) number: Option<u64>,
     /// What a timeout says.
     pub(super) cause: &'static str,
 }
@@ -282,6 +70,10 @@ unsafe impl<F: FnMut(&mut State) -> Result<bool> + Send + 'static> Task for Unti
 
     fn is_on_accelerator(&self) -> bool {
         true
+    }
+
+    fn device_call(&self) -> Option<u64> {
+        self.number
     }
 
     fn local_cause(&self) -> Option<&'static str> {

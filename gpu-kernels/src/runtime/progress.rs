@@ -6,15 +6,12 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
 
 use tenon_transport_core::Result;
 
+use super::stream::StreamKey;
 use super::{Background, Event};
 use crate::{Gpu, Stream};
-
-/// A stream's handle. The per-thread default streams share one, so they also need their thread.
-type StreamKey = (usize, Option<ThreadId>);
 
 /// How far the streams of one GPU have come.
 #[derive(Default)]
@@ -44,7 +41,7 @@ impl Progress {
             return Ok(());
         }
         let _background = Background::enter();
-        let key = (stream.as_raw().addr(), stream.is_per_thread().then(|| thread::current().id()));
+        let key = stream.key();
         let mut latest = self.latest();
         let event = match latest.iter().position(|(other, _)| *other == key) {
             // An event that is among someone's marks must stay where it is.

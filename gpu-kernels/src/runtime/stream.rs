@@ -4,6 +4,7 @@
 use std::ffi::c_void;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use bytemuck::Pod;
 use tenon_transport_core::Result;
@@ -18,6 +19,9 @@ use crate::{Gpu, GpuBuffer, GpuSlice, invalid};
 const LEGACY: CUstream = without_provenance_mut(1);
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: CUstream = without_provenance_mut(2);
+
+/// A stream's handle. The per-thread default streams share one, so they also need their thread.
+pub(crate) type StreamKey = (usize, Option<ThreadId>);
 
 /// The remedy for a call that no capture can hold, however warm.
 const OUTSIDE: &str = "do it before or after the capture";
@@ -152,9 +156,9 @@ impl Stream {
         self.as_raw().is_null() || self.as_raw() == LEGACY
     }
 
-    /// Whether the handle means another stream on each thread.
-    pub(crate) fn is_per_thread(&self) -> bool {
-        self.as_raw() == PER_THREAD
+    /// Tells the stream that this handle means, on this thread, from all others.
+    pub(crate) fn key(&self) -> StreamKey {
+        (self.as_raw().addr(), (self.as_raw() == PER_THREAD).then(|| thread::current().id()))
     }
 
     /// Fails unless the stream is on `gpu`, where the `thing` is that it is being used with.
