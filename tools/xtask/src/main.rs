@@ -20,6 +20,8 @@ mod python;
 mod rdma;
 mod released;
 mod soak;
+mod venv;
+mod wheel;
 mod with_peers;
 mod workspace;
 
@@ -38,7 +40,7 @@ enum Task {
     Cuda(cuda::Args),
     Ibgda(ibgda::Args),
     Python(python::Args),
-    Wheel(python::wheel::Args),
+    Wheel(wheel::Args),
     Released(released::Args),
     InstallCheck(install_check::Args),
     GpuBundle(cuda::bundle::Args),
@@ -55,7 +57,7 @@ fn main() -> anyhow::Result<()> {
         Task::Cuda(args) => cuda::run(&args),
         Task::Ibgda(args) => ibgda::run(&args),
         Task::Python(args) => python::run(&args, cuda::library_path),
-        Task::Wheel(args) => python::wheel::run(&args),
+        Task::Wheel(args) => wheel::run(&args),
         Task::Released(args) => released::run(&args),
         Task::InstallCheck(args) => install_check::run(&args),
         Task::GpuBundle(args) => cuda::bundle::run(&args),

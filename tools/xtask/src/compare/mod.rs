@@ -52,7 +52,7 @@ use self::results::{Results, Rounds};
 use self::sweep::Sweep;
 use self::tenon::Tenon;
 use self::timings::Timings;
-use crate::python::environment::Torch;
+use crate::venv::Torch;
 
 /// A peer that is this many times slower than the fastest in the first round is not run again at
 /// that size, since noise cannot explain such a gap.

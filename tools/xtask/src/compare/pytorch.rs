@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::job::{OVERHEAD, TENSOR_ALL_REDUCE};
-use crate::python::environment::{Environment, Torch};
-use crate::python::wheel::Wheel;
+use crate::venv::{Environment, Torch};
+use crate::wheel::Wheel;
 use crate::{process, workspace};
 
 /// DeepSpeed compiles its operator through `torch.utils.cpp_extension`, which needs the other two.
@@ -34,7 +34,7 @@ pub(crate) struct PyTorch {
 
 impl PyTorch {
     pub(crate) fn prepare(torch: &Torch, with_deepspeed: bool, with_granite: bool) -> Result<Self> {
-        let environment = Environment::with_tenon(&Wheel::build()?, torch)?;
+        let environment = Environment::with_tenon(&Wheel::build()?.path(), torch)?;
         let description = format!("PyTorch {}", environment.version("torch")?);
         let mut this = Self { environment, description };
         if with_deepspeed {

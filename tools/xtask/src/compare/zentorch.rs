@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::process;
-use crate::python::environment::Environment;
+use crate::venv::Environment;
 
 const PACKAGES: [&str; 3] = ["torch==2.14.0", "zentorch==2.14.0.1", "numpy"];
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::{StandIn, test_programs};
-use crate::python::wheel::Wheel;
+use crate::wheel::Wheel;
 use crate::{binaries, install, process, workspace};
 
 const MOST_MIB: u64 = 50;

@@ -4,15 +4,12 @@
 //! A full run checks the types with mypy, tries the wheel without PyTorch, and runs the last
 //! release's Python programs, Tenon's own tests, and PyTorch's tests of a distributed back end.
 
-pub(crate) mod environment;
-pub(crate) mod wheel;
-
 use std::ffi::{OsStr, OsString};
 
 use anyhow::{Result, ensure};
 
-use self::environment::{Environment, Torch};
-use self::wheel::Wheel;
+use crate::venv::{Environment, Torch};
+use crate::wheel::{OLDEST_PYTHON, Wheel};
 use crate::{install, process, released, workspace};
 
 /// PyTorch's own tests import `expecttest` and `hypothesis`.
@@ -23,8 +20,6 @@ const FRAMEWORKS: [&str; 4] = ["accelerate", "compressed-tensors", "lightning", 
 /// A skipped test is an error unless its reason starts with one of these, as in "needs PyTorch
 /// 2.14". No package can supply a model, which comes from a hub that may be out of reach.
 const ALLOWED_SKIPS: [&str; 2] = ["needs PyTorch", "cannot download"];
-/// The oldest Python that `pyproject.toml` admits.
-const OLDEST_PYTHON: &str = "3.10";
 
 /// A script that must work where neither PyTorch, NumPy nor CUDA is installed.
 const ALONE: &str = "
@@ -58,7 +53,7 @@ pub(crate) struct Args {
 /// `stand_in` builds the stand-in CUDA driver, and returns the loader's path for it.
 pub(crate) fn run(args: &Args, stand_in: fn() -> Result<OsString>) -> Result<()> {
     let wheel = Wheel::build()?;
-    let python = Environment::with_tenon(&wheel, &args.torch)?;
+    let python = Environment::with_tenon(&wheel.path(), &args.torch)?;
     if args.released {
         return released::run_python(&python.programs());
     }

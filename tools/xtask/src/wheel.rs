@@ -8,11 +8,13 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::environment::Environment;
+use crate::venv::Environment;
 use crate::{install, process, workspace};
 
 /// The oldest glibc that PyTorch's own wheels run on.
 const GLIBC: &str = "2.28";
+/// The oldest Python that `pyproject.toml` admits.
+pub(crate) const OLDEST_PYTHON: &str = "3.10";
 
 /// Builds and checks the manylinux wheel, and leaves it in target/wheels.
 #[derive(clap::Args)]
@@ -54,7 +56,7 @@ impl Wheel {
 
         let file = fs::read_dir(&folder)?.next().context("maturin made no wheel")??;
         let wheel = Self { folder, name: file.file_name().to_string_lossy().into() };
-        let python = super::OLDEST_PYTHON.replace('.', "");
+        let python = OLDEST_PYTHON.replace('.', "");
         let tags = format!("-cp{python}-abi3-{platform}_{ARCH}.whl");
         ensure!(wheel.name.ends_with(&tags), "{} does not end with {tags}", wheel.name);
         process::run(tools.command().args(["-m", "twine", "check", "--strict"]).arg(wheel.path()))?;

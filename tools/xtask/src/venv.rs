@@ -11,7 +11,6 @@ use std::{env, fs};
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::wheel::Wheel;
 use crate::{install, process};
 
 const UV: &str = "uv==0.14.0";
@@ -43,7 +42,7 @@ pub(crate) struct Environment {
 
 impl Environment {
     /// An empty environment, which is deleted when it is dropped.
-    pub(super) fn new(python: &Path) -> Result<Self> {
+    pub(crate) fn new(python: &Path) -> Result<Self> {
         // Hard links need the file system of uv's cache, and /tmp is often another.
         let parent = install::cache("environments")?;
         fs::create_dir_all(&parent)?;
@@ -58,11 +57,11 @@ impl Environment {
     }
 
     /// A new environment with the wheel, PyTorch and NumPy.
-    pub(crate) fn with_tenon(wheel: &Wheel, torch: &Torch) -> Result<Self> {
+    pub(crate) fn with_tenon(wheel: &Path, torch: &Torch) -> Result<Self> {
         let this = Self::new("python3".as_ref())?;
         // Without the flag, uv may choose from a cached list of releases.
         this.install(["--refresh-package=torch", &torch.requirement(), "numpy"])?;
-        this.install([wheel.path()])?;
+        this.install([wheel])?;
         eprintln!("Installed PyTorch {}", this.version("torch")?);
         Ok(this)
     }
