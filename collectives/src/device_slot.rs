@@ -1,8 +1,8 @@
 //! Where a group keeps its GPU's executor, and who else keeps that alive.
 //!
-//! A request that was dropped in flight runs on after its group has been dropped, and only leaving the
-//! job waits for it. Dropping an executor waits for its calls. So one that still has some *lingers*,
-//! until it has none or this rank's last group is dropped.
+//! A request that was dropped in flight runs on after its group has been dropped, and only leaving
+//! the job waits for it. Dropping an executor waits for its calls. So one that still has some
+//! *lingers*, until it has none or this rank's last group is dropped.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -16,9 +16,9 @@ use crate::device::{DeviceStream, Executor};
 type Lingering = Arc<Mutex<Vec<Arc<dyn Executor>>>>;
 
 /// The GPU of a group's first call on one. The group keeps to it, since peers map its memory.
-pub(super) struct Device {
-    pub(super) ordinal: usize,
-    pub(super) executor: Arc<dyn Executor>,
+pub(crate) struct Device {
+    pub(crate) ordinal: usize,
+    pub(crate) executor: Arc<dyn Executor>,
     lingering: Lingering,
 }
 
@@ -43,16 +43,16 @@ pub struct DeviceSlot {
 
 impl DeviceSlot {
     /// An empty slot, for a group that is derived from this one's.
-    pub(super) fn for_child(&self) -> Self {
+    pub(crate) fn for_child(&self) -> Self {
         Self { device: Arc::default(), lingering: self.lingering.clone() }
     }
 
-    pub(super) fn get(&self) -> Option<&Device> {
+    pub(crate) fn get(&self) -> Option<&Device> {
         self.device.get()
     }
 
     /// The GPU of `group`, which becomes that of `stream` if it has none yet.
-    pub(super) fn fill(&self, group: &Communicator, stream: &dyn DeviceStream) -> Result<&Device> {
+    pub(crate) fn fill(&self, group: &Communicator, stream: &dyn DeviceStream) -> Result<&Device> {
         if let Some(device) = self.get() {
             return Ok(device);
         }

@@ -5,8 +5,9 @@
 
 pub use crate::buffers::on_stream;
 pub use crate::descriptor::{CallKind, describe};
+pub use crate::device_slot::DeviceSlot;
 pub use crate::executor::Span;
-pub use crate::group::{DeviceSlot, GroupExt};
+pub use crate::group::GroupExt;
 pub use crate::operation::OperationExt;
 pub use crate::request::RequestExt;
 pub use crate::scalar::{Opaque, Scalar};

@@ -9,6 +9,7 @@
 mod buffers;
 mod descriptor;
 pub mod device;
+mod device_slot;
 mod error;
 mod executor;
 pub mod ext;

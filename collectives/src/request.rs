@@ -12,8 +12,8 @@ use std::time::Duration;
 use tenon_engine::{Finished, Pending, Task};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use crate::device_slot::DeviceSlot;
 use crate::executor::{Pinned, Received, Transfer};
-use crate::group::DeviceSlot;
 
 /// An operation that goes on while the caller computes, and then gives its buffers back: by
 /// [`wait`](Self::wait), by [`test`](Self::test), or by `.await` on any executor.

@@ -4,8 +4,9 @@ use tenon_engine::{Communicator, Window};
 use tenon_plans::Cluster;
 use tenon_transport_core::Result;
 
+use super::Group;
 use super::memory::describe;
-use super::{DeviceSlot, Group};
+use crate::device_slot::DeviceSlot;
 use crate::scalar::Scalar;
 
 /// The methods of a [`Group`] that are for Tenon's other crates.

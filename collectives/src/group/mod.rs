@@ -9,7 +9,6 @@ mod memory;
 mod prepare;
 mod scope;
 mod shape;
-mod slot;
 
 use std::any::Any;
 use std::fmt;
@@ -25,7 +24,7 @@ use tenon_transport_core::{Registry, Result};
 pub use self::ext::GroupExt;
 use self::prepare::Signature;
 pub use self::scope::{Scope, ScopedRequest};
-pub use self::slot::DeviceSlot;
+use crate::device_slot::DeviceSlot;
 use crate::executor::{Pinned, Received, Run, Transfer};
 use crate::operation::{Operation, Spec, View};
 use crate::request::received_by;
