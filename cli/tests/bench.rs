@@ -84,9 +84,10 @@ fn a_row_has_the_documented_fields() {
     let fields: Vec<_> = row.as_object().unwrap().keys().map(String::as_str).collect();
     assert_eq!(
         fields.join(" "),
-        "algbw_gb_s algorithm benchmark busbw_gb_s bytes count device dtype ibgda_mode path ranks stand_in time_us transport wrong"
+        "algbw_gb_s algorithm benchmark busbw_gb_s bytes count device dtype enqueue_us ibgda_mode path ranks stand_in time_us transport wrong"
     );
     assert!(row["algorithm"] == "ring" && row["ranks"] == 4, "{row}");
+    assert!(row["enqueue_us"].is_null(), "{row}");
     let number = |field: &str| row[field].as_f64().unwrap();
     assert!((number("algbw_gb_s") * number("time_us") * 1e3 / number("bytes") - 1.0).abs() < 1e-9);
     assert!((number("busbw_gb_s") / number("algbw_gb_s") - 1.5).abs() < 1e-9);
