@@ -64,7 +64,7 @@ fn bad_arguments_are_explained() {
         ("--device tpu", "cpu, cuda"),
         ("--device cuda --kernel avx2", "try tenon, cublas"),
         ("--device cuda --packed", "--packed is for the CPU"),
-        ("--device cuda --format int8", "--format is for the CPU"),
+        ("--device cuda --format int8", "a GPU lacks int8 weights"),
         ("--format int3", "fp8, int8, int4, mxfp4"),
         ("--format fp8 --group-size 32", "need --format int4"),
         ("--groups 1 --n 1 --k 100 --format int4", "group_size"),
