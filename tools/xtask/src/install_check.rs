@@ -6,6 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 
 use crate::cuda::StandIn;
 use crate::{install, process, python, workspace};
@@ -156,9 +157,22 @@ fn command(project: &UserProject) -> Result<()> {
     process::run(tenon.args(["bench", "all-reduce", "-n", "2", "--sizes", "8,1M"]))
 }
 
-/// Cargo builds each package, and then the README's program runs on the unpacked ones.
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    /// The registries that it may go to. `publish = false` is an empty list.
+    publish: Option<Vec<String>>,
+}
+
+/// Cargo builds each published package, and then the README's program runs on the unpacked ones.
 fn package(project: &UserProject) -> Result<()> {
     let mut cargo = project.cargo("package --quiet --locked --workspace");
+    // Cargo would pack the developers' tools too, and they build only inside the checkout.
+    for package in workspace::packages::<Package>("")? {
+        if package.publish.is_some_and(|registries| registries.is_empty()) {
+            cargo.args(["--exclude", &package.name]);
+        }
+    }
     process::run(cargo.current_dir(workspace::path("")))?;
     let mut patches = String::from("[patch.crates-io]\n");
     for entry in fs::read_dir(project.folder.join("target/package"))? {

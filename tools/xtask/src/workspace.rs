@@ -5,6 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::process;
 
 /// A path from the root of the workspace.
 pub(crate) fn path(relative: &str) -> PathBuf {
@@ -15,6 +19,18 @@ pub(crate) fn path(relative: &str) -> PathBuf {
 /// The Cargo that runs this program.
 pub(crate) fn cargo() -> Command {
     Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// The packages of the workspace in the folder `root`. `P` picks fields of `cargo metadata`.
+pub(crate) fn packages<P: DeserializeOwned>(root: &str) -> Result<Vec<P>> {
+    #[derive(Deserialize)]
+    struct Metadata<P> {
+        packages: Vec<P>,
+    }
+    let mut cargo = cargo();
+    cargo.args(["metadata", "--format-version=1", "--no-deps", "--manifest-path"]);
+    let json = process::output(cargo.arg(path(root).join("Cargo.toml")))?;
+    Ok(serde_json::from_str::<Metadata<P>>(&json)?.packages)
 }
 
 /// Cargo's target directory, wherever it has been configured to be.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::{process, workspace};
+use crate::workspace;
 
 /// The folders of the repository's Cargo workspaces. The empty one is the root.
 const WORKSPACES: [&str; 3] = ["", "tools/fuzz", "tools/crosscheck"];
@@ -16,11 +16,6 @@ const FACADE: &str = "src";
 
 /// Each crate's folder, and the folders of the crates that it uses.
 type Graph = BTreeMap<String, BTreeSet<String>>;
-
-#[derive(Deserialize)]
-struct Metadata {
-    packages: Vec<Package>,
-}
 
 #[derive(Deserialize)]
 struct Package {
@@ -67,12 +62,7 @@ fn declared() -> Graph {
 }
 
 fn packages() -> impl Iterator<Item = Package> {
-    WORKSPACES.into_iter().flat_map(|root| {
-        let mut cargo = workspace::cargo();
-        cargo.args(["metadata", "--format-version=1", "--no-deps", "--manifest-path"]);
-        let json = process::output(cargo.arg(workspace::path(root).join("Cargo.toml"))).unwrap();
-        serde_json::from_str::<Metadata>(&json).unwrap().packages
-    })
+    WORKSPACES.into_iter().flat_map(|root| workspace::packages(root).unwrap())
 }
 
 /// The root file of every crate's library and main program.
