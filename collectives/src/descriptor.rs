@@ -40,11 +40,28 @@ pub enum CallKind {
     /// An expert-parallel combine. `count` is the number of the dispatch that made its handle. `op`
     /// is 1 if it is unweighted, and 2 for scalars.
     Combine,
+    /// The making of an expert-parallel exchange.
+    Exchange,
+    /// [`Group::grow`](crate::Group::grow).
+    Grow,
+    /// [`Group::merge`](crate::Group::merge).
+    Merge,
 }
 
 impl CallKind {
-    const NAMES: [&str; 8] =
-        ["message", "split", "subgroup", "duplicate", "window", "shrink", "dispatch", "combine"];
+    const NAMES: [&str; 11] = [
+        "message",
+        "split",
+        "subgroup",
+        "duplicate",
+        "window",
+        "shrink",
+        "dispatch",
+        "combine",
+        "Exchange::new",
+        "grow",
+        "merge",
+    ];
 
     /// A descriptor of this kind, with every other field zero.
     #[inline]
@@ -158,12 +175,14 @@ mod tests {
             "0=all_reduce 1=reduce 2=broadcast 3=barrier 4=all_gather 5=reduce_scatter 6=gather \
              7=scatter 8=all_to_all",
         );
-        let kinds: [_; CallKind::NAMES.len()] =
-            [Message, Split, Subgroup, Duplicate, Window, Shrink, Dispatch, Combine];
+        let kinds: [_; CallKind::NAMES.len()] = [
+            Message, Split, Subgroup, Duplicate, Window, Shrink, Dispatch, Combine, Exchange, Grow,
+            Merge,
+        ];
         assert_codes(
             kinds.map(|kind| kind.call().kind).into_iter().zip(CallKind::NAMES),
             "128=message 129=split 130=subgroup 131=duplicate 132=window 133=shrink 134=dispatch \
-             135=combine",
+             135=combine 136=Exchange::new 137=grow 138=merge",
         );
         assert_codes([(Call::REFUSED.kind, "refused")], "255=refused");
     }
