@@ -7,7 +7,10 @@
 //! take turns at one of its waits.
 
 use std::cell::Cell;
+use std::thread;
 use std::time::{Duration, Instant};
+
+use tenon_transport_core::Result;
 
 use crate::interrupt;
 
@@ -32,4 +35,15 @@ pub(crate) fn sleep<T>(limit: Duration, sleep: impl FnOnce(Duration) -> T) -> T 
     let woken = sleep(span);
     SUSPENDED.set(SUSPENDED.get() + start.elapsed().saturating_sub(span + JITTER));
     woken
+}
+
+/// Sleeps until `wake_at`, unless this thread is interrupted first.
+pub(crate) fn sleep_until(wake_at: Instant) -> Result<()> {
+    loop {
+        sleep(wake_at.saturating_duration_since(now()), thread::sleep);
+        interrupt::check()?;
+        if now() >= wake_at {
+            return Ok(());
+        }
+    }
 }

@@ -11,11 +11,14 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 const INTERVAL: Duration = Duration::from_millis(50);
 
+/// Returns how soon to be called again, or `None` to stop the waits.
+type Callback<'a> = dyn Fn() -> Option<Duration> + 'a;
+
 #[derive(Clone, Copy)]
 enum Hook {
     Off,
     /// The hook, and when to call it next. That time is set by the first wait that sleeps.
-    On(*const dyn Fn() -> bool, Option<Instant>),
+    On(*const Callback<'static>, Option<Instant>),
     Interrupted,
 }
 
@@ -37,9 +40,29 @@ impl Drop for Restore {
 /// [`ErrorKind::Aborted`].
 #[inline]
 pub fn interruptible<T>(stop: &dyn Fn() -> bool, body: impl FnOnce() -> T) -> T {
+    hooked(&|| (!stop()).then_some(INTERVAL), None, body)
+}
+
+/// Runs `body`, whose waits call `watch` as often as it asks. Once that returns `None` they end, as
+/// in [`interruptible`]. Unlike there, a hook that the thread already has stays in force.
+pub fn watching<T>(watch: &dyn Fn() -> Option<Duration>, body: impl FnOnce() -> T) -> T {
+    let outer = Cell::new(HOOK.get());
+    let both = || {
+        HOOK.set(outer.get());
+        let (is_interrupted, outer_left) = (check().is_err(), left());
+        outer.set(HOOK.replace(Hook::Off));
+        if is_interrupted { None } else { Some(watch()?.min(outer_left.unwrap_or(INTERVAL))) }
+    };
+    let outcome = hooked(&both, Some(Instant::now()), body);
+    HOOK.set(outer.get());
+    outcome
+}
+
+#[inline]
+fn hooked<T>(callback: &Callback, due: Option<Instant>, body: impl FnOnce() -> T) -> T {
     // SAFETY: only the lifetime changes, and the pointer is gone before this returns or unwinds.
-    let stop = unsafe { std::mem::transmute::<&dyn Fn() -> bool, *const dyn Fn() -> bool>(stop) };
-    let _restore = Restore(HOOK.replace(Hook::On(stop, None)));
+    let callback = unsafe { std::mem::transmute::<&Callback, *const Callback<'static>>(callback) };
+    let _restore = Restore(HOOK.replace(Hook::On(callback, due)));
     body()
 }
 
@@ -54,11 +77,14 @@ pub fn bound(sleep: Duration) -> Duration {
 /// [`ErrorKind::Aborted`] if the hook has asked to stop, in this call or an earlier one.
 pub fn check() -> Result<()> {
     if is_due()
-        && let Hook::On(stop, _) = HOOK.get()
+        && let Hook::On(callback, _) = HOOK.get()
     {
         let mut next = Restore(HOOK.replace(Hook::Off));
-        // SAFETY: the call of `interruptible` that borrows it is further up this thread's stack.
-        next.0 = if unsafe { (*stop)() } { Hook::Interrupted } else { Hook::On(stop, None) };
+        // SAFETY: the call of `hooked` that borrows it is further up this thread's stack.
+        next.0 = match unsafe { (*callback)() } {
+            Some(pause) => Hook::On(callback, Some(Instant::now() + pause)),
+            None => Hook::Interrupted,
+        };
     }
     match HOOK.get() {
         Hook::Interrupted => Err(error("this rank")),
@@ -75,8 +101,8 @@ pub fn is_due() -> bool {
 pub fn left() -> Option<Duration> {
     match HOOK.get() {
         Hook::Off => None,
-        Hook::On(stop, None) => {
-            HOOK.set(Hook::On(stop, Some(Instant::now() + INTERVAL)));
+        Hook::On(callback, None) => {
+            HOOK.set(Hook::On(callback, Some(Instant::now() + INTERVAL)));
             Some(INTERVAL)
         }
         Hook::On(_, Some(due)) => Some(due.saturating_duration_since(Instant::now())),

@@ -1,75 +1,186 @@
-//! Joining a job, from the config to a running control plane.
+//! Joining a job: forming a new one with other ranks, or being admitted to one that runs.
 
-use std::fmt;
+use std::cell::RefCell;
+use std::net::UdpSocket;
+use std::sync::Arc;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use tenon_transport_core::{Device, Registry, Result};
+use tenon_transport_core::{Error, ErrorKind, Registry, Result};
 
-use crate::auth::JobKey;
-use crate::config::{Config, JobSettings};
-use crate::control::Control;
-use crate::members::Members;
-use crate::topology::Topology;
-use crate::{rendezvous, transports};
+use crate::config::{Config, Environment, JobSettings};
+use crate::job::{Equipment, Job};
+use crate::newcomer::{Call, Newcomer, recorded_members};
+use crate::presence::Origin;
+use crate::rendezvous::{self, Lookout, RendezvousKeys};
+use crate::service::{JobIdentity, Service};
+use crate::{clock, interrupt, transports};
 
-/// What a rank has once all ranks have joined.
-pub struct Job {
-    /// This rank's settings.
-    pub settings: JobSettings,
-    /// Every rank's host and process.
-    pub members: Members,
-    /// Which transport joins each two ranks.
-    pub topology: Topology,
-    /// The key with which data connections prove that they belong to the job.
-    pub key: JobKey,
-    /// The control plane, whose links to this rank's neighbours are up.
-    pub control: Control,
-    /// A device for each transport in the config, or `None` where this host cannot open it.
-    /// [`Topology::route`] gives an index into this list.
-    pub devices: Vec<Option<Box<dyn Device>>>,
-}
+/// How often a process that only waits for a running job reads the store's list of its ranks.
+const STORE_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Runs once the settings are known, and before any other rank is contacted. It returns the waker
+/// that the control thread calls whenever it has queued events.
+pub type Prepare<'a> = &'a mut dyn FnMut(&JobSettings) -> Result<Waker>;
 
 /// Finds the other ranks of the job that `config` and the environment describe.
-///
-/// `prepare` runs once the settings are known, and before any other rank is contacted. It returns
-/// the waker that the control thread calls whenever it has queued events.
 ///
 /// # Errors
 /// The first thing that went wrong on any rank, which may be an error from `prepare`. A rank tries
 /// for about two seconds to pass its own error on to the others.
-pub fn join(
-    config: &Config,
-    registry: &Registry,
-    prepare: impl FnOnce(&JobSettings) -> Result<Waker>,
-) -> Result<Job> {
-    join_boxed(config, registry, Box::new(prepare))
-}
-
-type Prepare<'a> = Box<dyn FnOnce(&JobSettings) -> Result<Waker> + 'a>;
-
-/// Not generic, so that it is compiled once here and not again in each crate that joins.
-fn join_boxed(config: &Config, registry: &Registry, prepare: Prepare) -> Result<Job> {
+pub fn join(config: &Config, registry: &Registry, prepare: Prepare) -> Result<Job> {
     #[cfg(feature = "log")]
     crate::log::start()?;
-    let (mut ranks, (candidates, waker)) = rendezvous::start(config, |settings| {
-        let waker = prepare(settings)?;
-        let mut candidates = transports::open(registry, settings)?;
-        let info = Topology::rank_info(&mut candidates, settings.node())?;
-        Ok(((candidates, waker), info))
-    })?;
-    let topology = Topology::discover(&mut ranks, &candidates)?;
-    Ok(Job {
-        settings: ranks.settings().clone(),
-        members: ranks.members().clone(),
-        topology,
-        key: ranks.key().clone(),
-        control: ranks.into_control(Box::new(move || waker.wake_by_ref()))?,
-        devices: candidates.into_iter().map(|candidate| candidate.device.ok()).collect(),
-    })
+    let settings = rendezvous::resolve(&Environment::of_process(), config)?;
+    let origin = Arc::new(Origin { config: config.clone(), registry: registry.clone() });
+    let deadline = clock::now() + settings.timeout();
+    let mut joining = Joining { settings: &settings, origin, deadline, prepare };
+    notify_launcher("waiting");
+    let job = match Newcomer::new(&settings) {
+        Ok(Some(newcomer)) => joining.form_or_be_admitted(&RefCell::new(newcomer)),
+        // If descriptors have run out, forming the job says so, and tells the other ranks.
+        Err(_) if !settings.only_joins() => joining.form(&|_| Ok(()), &|| Some(Duration::MAX)),
+        Ok(None) => joining.form(&|_| Ok(()), &|| Some(Duration::MAX)),
+        Err(error) => Err(error),
+    };
+    notify_launcher("done");
+    job
 }
 
-impl fmt::Debug for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("settings", &self.settings).finish_non_exhaustive()
+/// Tells `tenon run --restart`, if it started this process as a replacement, whether that is still
+/// waiting to join. It stops such a process when the job has ended without it.
+fn notify_launcher(state: &str) {
+    if let Ok(setting) = std::env::var("TENONRUN_NOTIFY")
+        && let Some((port, id)) = setting.split_once(' ')
+        && let (Ok(port), Ok(socket)) = (port.parse::<u16>(), UdpSocket::bind("127.0.0.1:0"))
+    {
+        let _ = socket.send_to(format!("{id} {state}").as_bytes(), ("127.0.0.1", port));
     }
+}
+
+struct Joining<'a> {
+    settings: &'a JobSettings,
+    origin: Arc<Origin>,
+    deadline: Instant,
+    prepare: Prepare<'a>,
+}
+
+impl Joining<'_> {
+    /// Forms a new job. `watch` can break off the wait for the other ranks to arrive.
+    fn form(&mut self, lookout: Lookout, watch: &dyn Fn() -> Option<Duration>) -> Result<Job> {
+        let settings = self.settings;
+        let (rendezvous, equipment) = interrupt::watching(watch, || {
+            rendezvous::start(settings, self.deadline, lookout, || {
+                Equipment::open(&self.origin.registry, settings, (self.prepare)(settings)?)
+            })
+        })?;
+        let run = rendezvous.run();
+        let service = settings.store().map(|_| Service::start(settings, run).map(Arc::new));
+        let identity = (settings.rank() == 0).then(|| JobIdentity::new(settings, run));
+        equipment.finish(rendezvous, &self.origin, service, identity.transpose()?, None)
+    }
+
+    fn form_or_be_admitted(&mut self, newcomer: &RefCell<Newcomer>) -> Result<Job> {
+        let settings = self.settings;
+        if settings.only_joins() {
+            (self.prepare)(settings)?;
+            transports::check_transports(&self.origin.registry, settings)?;
+        }
+        // Why no new job has formed, once that has been given up.
+        let mut failure = None;
+        loop {
+            if failure.is_none() && !settings.only_joins() {
+                let lookout = |keys: &RendezvousKeys| look(settings, newcomer, keys);
+                match self.form(&lookout, &|| newcomer.borrow_mut().poll()) {
+                    Ok(job) => return Ok(job),
+                    Err(_) if newcomer.borrow().has_outcome() => {}
+                    Err(error) => failure = Some(error),
+                }
+            }
+            let call = self.await_call(&mut newcomer.borrow_mut(), failure.as_ref())?;
+            if let Some(job) = self.answer(&mut newcomer.borrow_mut(), &call)? {
+                return Ok(job);
+            }
+        }
+    }
+
+    /// Waits for a running job to call. If a new job failed to form with `failure`, that is
+    /// returned unless it may only mean that other replacements have been admitted first.
+    fn await_call(&self, newcomer: &mut Newcomer, failure: Option<&Error>) -> Result<Call> {
+        let (mut keys, mut read_at) = (None, clock::now());
+        loop {
+            interrupt::check()?;
+            let pause = newcomer.poll();
+            if let Some(outcome) = newcomer.take_outcome() {
+                return outcome;
+            }
+            let now = clock::now();
+            if now >= self.deadline
+                && let Some(error) = newcomer.timeout_error()
+            {
+                return Err(error);
+            }
+            if let Some(error) = failure {
+                let may_pass = match error.kind() {
+                    ErrorKind::RankFailed | ErrorKind::Aborted => true,
+                    ErrorKind::Rendezvous | ErrorKind::Timeout => newcomer.is_replacement(),
+                    _ => false,
+                };
+                if !may_pass || !newcomer.is_waiting() {
+                    return Err(error.clone());
+                }
+            } else if now >= read_at
+                && !newcomer.is_waiting()
+                && let Some(store) = self.settings.store()
+            {
+                let keys = match &mut keys {
+                    Some(keys) => keys,
+                    none => none.insert(RendezvousKeys::open(self.settings, store, self.deadline)?),
+                };
+                match recorded_members(self.settings, keys) {
+                    Ok(members) => newcomer.set_members(&members),
+                    Err(error) if error.kind() == ErrorKind::Config => return Err(error),
+                    Err(error) => tracing::debug!("the store failed: {error}"),
+                }
+                read_at = clock::now() + STORE_INTERVAL;
+                continue;
+            }
+            let pause = pause.unwrap_or_default().min(STORE_INTERVAL);
+            clock::sleep_until(self.deadline.min(now + pause))?;
+        }
+    }
+
+    /// Goes to the rendezvous that `call` names. Returns `None` if the members do not take its
+    /// world, and this process is to wait for another call.
+    fn answer(&mut self, newcomer: &mut Newcomer, call: &Call) -> Result<Option<Job>> {
+        let Call { run, rank, invitation, .. } = call;
+        let settings = self.settings.at(*rank, invitation.size());
+        let waker = (self.prepare)(&settings)?;
+        let (equipment, entrant) =
+            Equipment::with_entrant(&self.origin.registry, &settings, waker)?;
+        let service = Arc::new(Service::start(&settings, *run)?);
+        let job = entrant.accept(invitation).and_then(|rendezvous| {
+            equipment.finish(rendezvous, &self.origin, Some(Ok(service)), None, Some(invitation))
+        });
+        if newcomer.is_admitted(call)? { job.map(Some) } else { Ok(None) }
+    }
+}
+
+/// Reads the store's list of running ranks. Rank 0 then waits for their answers, so that it starts
+/// no second job where its number is taken.
+fn look(settings: &JobSettings, newcomer: &RefCell<Newcomer>, keys: &RendezvousKeys) -> Result<()> {
+    let members = recorded_members(settings, keys)?;
+    newcomer.borrow_mut().set_members(&members);
+    if settings.rank() == 0 && settings.launch().is_none() {
+        let give_up = clock::now() + Duration::from_millis(200).min(settings.timeout());
+        loop {
+            // The hook polls too, so the borrow must end before the sleep.
+            let pause = newcomer.borrow_mut().poll();
+            if pause.is_some() && !newcomer.borrow().is_asking() || clock::now() >= give_up {
+                break;
+            }
+            clock::sleep_until(give_up.min(clock::now() + pause.unwrap_or_default()))?;
+        }
+    }
+    Ok(())
 }

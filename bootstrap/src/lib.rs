@@ -8,27 +8,43 @@
 //!    connection first proves that it belongs to the job (`auth`).
 //! 4. `topology` probes which transport joins each two ranks.
 //! 5. [`control`] links the ranks for heartbeats, small messages and failure notices.
+//!
+//! `job` has the last two steps. Each rank then runs a `service`, through which a `newcomer` asks to
+//! be admitted and [`inspect`] looks into the job. When the members [`grow`], they and the newcomers
+//! take steps 2 to 5 again, to make a new world.
 
 mod auth;
 mod clock;
 mod config;
 pub mod control;
 mod cpus;
+pub mod grow;
+pub mod inspect;
 pub mod interrupt;
+mod job;
 mod join;
 #[cfg(feature = "log")]
 mod log;
 mod members;
 mod net;
+mod newcomer;
+mod presence;
 mod rendezvous;
+mod report;
+mod service;
 pub mod store;
 mod topology;
 mod transports;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use auth::JobKey;
 pub use config::{Config, IbgdaMode, JobSettings, parse_size};
-pub use join::{Job, join};
+pub use job::Job;
+pub use join::{Prepare, join};
 pub use members::Members;
+pub use presence::Presence;
+pub use service::{Losses, Observer};
 pub use topology::{RmaSupport, Topology};
 pub use transports::check_transports;
 
@@ -42,3 +58,7 @@ pub mod fuzzing {
 /// The version of everything that ranks send each other. Ranks of one job must agree on it.
 // The golden tests, named `…_keep_their_…`, pin it, and docs/configuration.md states it.
 pub const WIRE_VERSION: u8 = 2;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -7,12 +7,12 @@
 
 use std::collections::HashMap;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::cpus::Cpus;
 use crate::members::Members;
+use crate::net;
 use crate::rendezvous::Rendezvous;
 use crate::transports::Candidate;
 
@@ -60,7 +60,8 @@ pub struct Topology {
     layouts: Vec<RankLayout>,
 }
 
-#[derive(Debug)]
+/// The default is that of a number which no rank has.
+#[derive(Debug, Default)]
 struct RankLayout {
     node: usize,
     domains: Domains,
@@ -71,7 +72,7 @@ struct RankLayout {
 
 impl Topology {
     /// This rank's encoded [`RankInfo`], for the rendezvous to gather.
-    pub(crate) fn rank_info(candidates: &mut [Candidate], node: Option<&str>) -> Result<Vec<u8>> {
+    pub(crate) fn rank_info(candidates: &mut [Candidate], node: Option<&str>) -> Vec<u8> {
         let transports = candidates.iter_mut().map(|candidate| {
             let device = candidate.device.as_mut().map_err(|error| error.to_string())?;
             let queues = |count: usize| count.try_into().unwrap_or(u8::MAX);
@@ -83,7 +84,7 @@ impl Topology {
                 rma: provider.map(|it| (queues(it.queues()), it.serves_threads())),
             })
         });
-        encode(&RankInfo {
+        net::encode(&RankInfo {
             cpus: Cpus::here(),
             node: node.map(Into::into),
             transports: transports.collect(),
@@ -92,16 +93,16 @@ impl Topology {
 
     /// Probes which ranks this one can reach, and shares the findings with all ranks.
     pub(crate) fn discover(rendezvous: &mut Rendezvous, candidates: &[Candidate]) -> Result<Self> {
-        let infos: Vec<RankInfo> = decode(rendezvous.infos())?;
+        let infos: Vec<Option<RankInfo>> = rendezvous.decode(rendezvous.infos())?;
         let mine = probe(rendezvous.settings().rank(), &infos, candidates);
-        let domains: Vec<Domains> = decode(&rendezvous.exchange(encode(&mine))?)?;
+        let domains: Vec<Option<Domains>> = rendezvous.all_gather(Ok(mine))?;
         let transports = candidates.iter().map(|candidate| candidate.name.clone()).collect();
         let topology = Self { transports, layouts: layouts(&infos, domains, rendezvous.members()) };
         topology.require_routes(&infos, rendezvous.members())?;
         Ok(topology)
     }
 
-    /// The number of ranks.
+    /// One more than the highest number of a rank.
     #[inline]
     pub fn size(&self) -> usize {
         self.layouts.len()
@@ -161,12 +162,12 @@ impl Topology {
     }
 
     /// Fails if some two ranks have no transport between them.
-    fn require_routes(&self, infos: &[RankInfo], members: &Members) -> Result<()> {
+    fn require_routes(&self, infos: &[Option<RankInfo>], members: &Members) -> Result<()> {
         // Ranks whose domains are all equal reach the same peers. So check only the first rank with
         // each list of domains, and not every two ranks.
         let mut kinds = HashMap::new();
-        for (rank, layout) in self.layouts.iter().enumerate() {
-            kinds.entry(&layout.domains).or_insert(rank);
+        for rank in members.ranks() {
+            kinds.entry(&self.layouts[rank].domains).or_insert(rank);
         }
         let pairs = kinds.values().flat_map(|&a| kinds.values().map(move |&b| (a, b)));
         let Some((a, b)) = pairs.filter(|&(a, b)| self.route(a, b).is_none()).min() else {
@@ -180,9 +181,8 @@ impl Topology {
             self.transports.join(",")
         );
         for rank in [a, b] {
-            for reason in
-                infos[rank].transports.iter().filter_map(|transport| transport.as_ref().err())
-            {
+            let transports = infos[rank].iter().flat_map(|info| &info.transports);
+            for reason in transports.filter_map(|transport| transport.as_ref().err()) {
                 message += &format!(" (on rank {rank}, {reason})");
             }
         }
@@ -192,29 +192,35 @@ impl Topology {
 
 /// Finds the domains of the rank `me`. A transport with no locator is not node-local, and is taken
 /// to reach every rank that has opened it.
-fn probe(me: usize, infos: &[RankInfo], candidates: &[Candidate]) -> Domains {
+fn probe(me: usize, infos: &[Option<RankInfo>], candidates: &[Candidate]) -> Domains {
+    let node = infos[me].as_ref().map(|info| &info.node);
     let domains = candidates.iter().enumerate().map(|(index, candidate)| {
         let device = candidate.device.as_ref().ok()?;
         let reached = |info: &RankInfo| match info.transports.get(index) {
             Some(Ok(TransportInfo { locator: None, .. })) => true,
             Some(Ok(TransportInfo { locator: Some(locator), .. })) => {
-                info.node == infos[me].node && device.reaches(locator)
+                Some(&info.node) == node && device.reaches(locator)
             }
             _ => false,
         };
-        Some(infos[..me].iter().position(reached).unwrap_or(me))
+        Some(infos[..me].iter().position(|info| info.as_ref().is_some_and(reached)).unwrap_or(me))
     });
     domains.collect()
 }
 
-fn layouts(infos: &[RankInfo], domains: Vec<Domains>, members: &Members) -> Vec<RankLayout> {
+fn layouts(
+    infos: &[Option<RankInfo>],
+    domains: Vec<Option<Domains>>,
+    members: &Members,
+) -> Vec<RankLayout> {
     let mut machines: HashMap<_, Vec<_>> = HashMap::new();
-    for info in infos {
+    for info in infos.iter().flatten() {
         machines.entry(&info.cpus.machine).or_default().push(&info.cpus);
     }
     let cpus: HashMap<_, _> = machines.iter().map(|(&m, on)| (m, Cpus::for_each(on))).collect();
     let mut hosts = HashMap::new();
-    let layouts = infos.iter().zip(domains).enumerate().map(|(rank, (info, domains))| {
+    let layouts = infos.iter().zip(domains).enumerate().map(|(rank, found)| {
+        let (Some(info), Some(domains)) = found else { return RankLayout::default() };
         let transports = || info.transports.iter().map(|transport| transport.as_ref().ok());
         // A node-local transport shows which ranks share a node. Host names, which containers may
         // repeat or vary, count only where there is no such transport.
@@ -222,7 +228,7 @@ fn layouts(infos: &[RankInfo], domains: Vec<Domains>, members: &Members) -> Vec<
             .position(|transport| transport.is_some_and(|transport| transport.locator.is_some()));
         let probed = local.and_then(|index| *domains.get(index)?);
         RankLayout {
-            node: probed.unwrap_or_else(|| *hosts.entry(&members.get(rank).host).or_insert(rank)),
+            node: probed.unwrap_or_else(|| *hosts.entry(members.host(rank)).or_insert(rank)),
             shares_memory: transports()
                 .map(|transport| transport.is_some_and(|p| p.shares_memory))
                 .collect(),
@@ -232,18 +238,4 @@ fn layouts(infos: &[RankInfo], domains: Vec<Domains>, members: &Members) -> Vec<
         }
     });
     layouts.collect()
-}
-
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_stdvec(value).map_err(|error| Error::new(ErrorKind::Protocol, error.to_string()))
-}
-
-fn decode<T: DeserializeOwned>(records: &[Vec<u8>]) -> Result<Vec<T>> {
-    let decoded = records.iter().enumerate().map(|(rank, record)| {
-        postcard::from_bytes(record).map_err(|_| {
-            let message = format!("rank {rank} sent an unreadable record; run one build of Tenon");
-            Error::new(ErrorKind::Protocol, message).blaming([rank])
-        })
-    });
-    decoded.collect()
 }

@@ -14,6 +14,7 @@
 //! |---|---|
 //! | `panics`, `stopwatch` | A panic's message; timing that skips suspensions |
 //! | `wire` | The frames and control messages that engines exchange |
+//! | [`trace`] | The files in which calls are recorded |
 //! | `memory` | Allocations, registrations and mappings |
 //! | `protocol` | The state machine between two ranks: eager sends, RTS and CTS, credit. No I/O |
 //! | `connections` | The devices, and a pair to each peer; moves the protocol's bytes |
@@ -22,7 +23,7 @@
 //! | `rma` | Each group's shared scratch, windows and RMA channels |
 //! | `task` | What a task implements, and what it can do |
 //! | `scheduler` | Advances tasks, posts their transfers, and gives them their outcomes |
-//! | `failure` | What follows from a lost rank, a mismatch or a timeout; shrinking |
+//! | `failure` | What follows from a lost rank, a mismatch or a timeout; agreeing to shrink or grow |
 //! | `progress` | One pass over all of the above, and which thread makes it |
 //! | `communicator`, `window` | The handles through which callers enter |
 
@@ -41,10 +42,11 @@ mod rma;
 mod scheduler;
 mod stopwatch;
 mod task;
+pub mod trace;
 mod window;
 mod wire;
 
-pub use communicator::{Communicator, Membership, Pending, RmaEndpoint};
+pub use communicator::{Communicator, Membership, Pending, RmaEndpoint, TraceSpan};
 pub use connections::Traffic;
 pub use groups::Describe;
 pub use memory::{Allocation, Registration};

@@ -36,6 +36,12 @@ impl From<Resolved> for Settings {
     }
 }
 
+impl From<Settings> for Resolved {
+    fn from(settings: Settings) -> Self {
+        settings.0
+    }
+}
+
 impl Settings {
     /// The value of a transport's key: what the user set, or else the key's default. Users can set
     /// only keys that were declared with [`keys!`](crate::keys).

@@ -1,4 +1,4 @@
-//! The challenge and response that opens every rendezvous and control connection.
+//! The challenge and response that opens every rendezvous, control and service connection.
 //!
 //! ```text
 //! client                        server
@@ -28,11 +28,12 @@ const MAX_MESSAGE: usize = 256;
 const CLIENT: &[u8] = b"caller";
 const SERVER: &[u8] = b"callee";
 
-/// What a connection is for. A proof for one purpose is not valid for the other.
+/// What a connection is for. A proof for one purpose is not valid for another.
 #[derive(Clone, Copy, Serialize)]
 pub(crate) enum Purpose {
     Rendezvous,
     Control,
+    Service,
 }
 
 /// A rank, and the addresses that it advertises.
@@ -99,17 +100,6 @@ impl Handshake {
             }
         }
         Ok(None)
-    }
-
-    /// Runs the client's side only until the server has proved its identity, and proves nothing in
-    /// return. To the server, this is a stray connection.
-    pub(crate) fn probe(
-        &mut self,
-        me: &Identity,
-        connection: &mut Connection,
-    ) -> io::Result<Option<()>> {
-        let challenge = connection.receive(MAX_MESSAGE)?;
-        challenge.map(|challenge| self.step(me, challenge).map(drop)).transpose()
     }
 
     fn hello(me: &Identity, server: Endpoint) -> io::Result<(Self, Message)> {

@@ -27,20 +27,13 @@ const SPARE_PENDING: usize = 64;
 #[derive(Default)]
 pub(crate) struct Listeners {
     sockets: Vec<ForkSafe<TcpListener>>,
-    attachment: Option<Box<dyn Send + Sync>>,
 }
 
 impl Listeners {
     pub(crate) fn open(interface: &Interface) -> Result<Self> {
         let adopt = |listener| ForkSafe::open(|| Ok(TcpListener::from_std(listener)));
         let sockets = interface.listen()?.into_iter().map(adopt).collect::<io::Result<_>>()?;
-        Ok(Self { sockets, attachment: None })
-    }
-
-    /// Keeps `attachment` alive until the listeners close, which is when the rank leaves the job.
-    /// Rank 0 attaches the thread that answers processes which start after the job has formed.
-    pub(crate) fn attach(&mut self, attachment: impl Send + Sync + 'static) {
-        self.attachment = Some(Box::new(attachment));
+        Ok(Self { sockets })
     }
 
     pub(crate) fn addresses(&self) -> Vec<SocketAddr> {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tenon_transport_core::Result;
@@ -14,7 +15,7 @@ use super::{alternatives, invalid, is_invisible, pairs, printable, sorted};
 use crate::store::StoreUrl;
 
 /// The most ranks that a world can have.
-pub(super) const MAX_SIZE: usize = 1 << 16;
+pub(crate) const MAX_SIZE: usize = 1 << 16;
 
 const MIB: usize = 1 << 20;
 
@@ -36,6 +37,8 @@ pub(super) struct Values {
     pub secret: Option<Secret>,
     pub ports: Option<RangeInclusive<u16>>,
     pub job: Option<String>,
+    pub join: Option<bool>,
+    pub trace: Option<PathBuf>,
     pub algorithm: Option<String>,
     pub deterministic: Option<bool>,
     pub accumulate: Option<&'static str>,
@@ -86,6 +89,8 @@ const OWN: &[KeyParser] = own_keys! {
     secret: |text: &str| Ok(Secret(text.to_owned())),
     ports: ports,
     job: parse::name,
+    join: parse::boolean,
+    trace: |text: &str| Ok(PathBuf::from(text.trim())),
     algorithm: |text: &str| parse::name(&text.to_lowercase()),
     deterministic: parse::boolean,
     accumulate: |text| parse::one_of(text, &["native", "f32"]),

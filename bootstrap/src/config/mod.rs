@@ -19,11 +19,13 @@ mod tests;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use environment::Environment;
+pub(crate) use keys::MAX_SIZE;
 pub use rdma::IbgdaMode;
 pub use settings::JobSettings;
 pub(crate) use settings::Unresolved;
@@ -55,6 +57,9 @@ use crate::store::Store;
 pub struct Config {
     values: BTreeMap<&'static str, String>,
     store: Option<Arc<dyn Store>>,
+    /// Whether it is for a world that ranks of running jobs make together, which no launcher
+    /// started and no newcomer can find.
+    is_for_merge: bool,
 }
 
 impl Config {
@@ -136,6 +141,17 @@ impl Config {
         self.with("job", name.as_ref())
     }
 
+    /// With `true`, waits for the job that runs at the store to admit this process, and never forms
+    /// a new one. The launcher's rank and size are ignored, and with no `rank` the job chooses one.
+    pub fn join(self, join: bool) -> Self {
+        self.with("join", join)
+    }
+
+    /// A folder in which this rank records each of its calls, for `tenon trace`.
+    pub fn trace(self, folder: impl AsRef<Path>) -> Self {
+        self.with("trace", folder.as_ref().display())
+    }
+
     /// Forces a collective algorithm; `auto` chooses by size.
     pub fn algorithm(self, name: impl AsRef<str>) -> Self {
         self.with("algorithm", name.as_ref())
@@ -177,6 +193,28 @@ impl Config {
     /// Sets a key that a transport has declared with `keys!`, to the text that `value` displays.
     pub fn with_key<T>(self, key: &Key<T>, value: impl fmt::Display) -> Self {
         self.with(key.name(), value)
+    }
+
+    /// The config of a world that this job makes with another: `given`, and then this job's `own`
+    /// settings, but for those that say which job it is. Its `job` name ends in `suffix`.
+    pub(crate) fn for_merge(
+        given: &Self,
+        own: &Self,
+        timeout: Duration,
+        suffix: &str,
+    ) -> Result<Self> {
+        if given.store.is_none() && !given.values.contains_key("store") {
+            return Err(invalid(
+                "`config` names no store; set `store` to one that both jobs reach, such as \
+                 tcp://host:port on the host of the first group's rank 0",
+            ));
+        }
+        let mut merged = Self { store: given.store.clone(), is_for_merge: true, ..own.clone() };
+        merged.values.remove("store");
+        merged = merged.timeout(timeout);
+        merged.values.extend(given.values.clone());
+        let job = given.values.get("job").map_or("merge", |job| job.trim());
+        Ok(merged.job(format!("{job}-{suffix}")).join(false))
     }
 
     fn with(mut self, key: &'static str, value: impl fmt::Display) -> Self {

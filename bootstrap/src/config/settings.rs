@@ -1,6 +1,7 @@
 //! Resolves a [`Config`] against an environment and this host's interfaces.
 
 use std::ops::Deref;
+use std::path::Path;
 use std::time::Duration;
 
 use tenon_transport_core::net::Interface;
@@ -37,6 +38,9 @@ pub struct JobSettings {
     /// The id of the Slurm job that this process runs in.
     allocation: Option<u32>,
     store: Option<StoreChoice>,
+    /// The number that this process asks of a running job, unless any will do.
+    wanted_rank: Option<usize>,
+    is_merged: bool,
 }
 
 impl Deref for JobSettings {
@@ -78,7 +82,7 @@ impl Config {
             // If one of these keys is bad, the error stays on this rank. Sending it under the
             // launcher's value instead could disturb some other job.
             identity_is_bad |=
-                outcome.is_err() && matches!(key.name, "rank" | "size" | "store" | "job");
+                outcome.is_err() && matches!(key.name, "rank" | "size" | "store" | "job" | "join");
             problems.extend(outcome.err());
         }
         match (
@@ -88,7 +92,8 @@ impl Config {
             (Ok(settings), None) => Ok(settings),
             (Err(error), None) => Err(Unresolved { error, fallback: None }),
             (settings, Some(error)) => {
-                let fallback = settings.ok().filter(|_| !identity_is_bad).map(Box::new);
+                let fallback =
+                    settings.ok().filter(|it| !identity_is_bad && !it.only_joins()).map(Box::new);
                 Err(Unresolved { error, fallback })
             }
         }
@@ -102,6 +107,12 @@ impl Config {
         env: &Environment,
         problems: &mut Vec<Error>,
     ) -> Result<JobSettings> {
+        let only_joins = values.join == Some(true);
+        let is_any_rank = only_joins && values.rank.is_none();
+        if only_joins {
+            // These stand in until the job says what they are.
+            values.size = Some(*values.rank.get_or_insert(0) + 2);
+        }
         let (launcher, launch) =
             launcher::fill_rank_and_size(&mut values, self.store.is_some(), env, problems)?;
         let store = match (&self.store, values.store.take()) {
@@ -110,6 +121,11 @@ impl Config {
             (None, None) if values.size > Some(1) => launcher.store(&mut values, env)?,
             (None, None) => None,
         };
+        if only_joins && store.is_none() {
+            return Err(invalid(
+                "`join` needs the running job's store; set `store` as its ranks do",
+            ));
+        }
         let (rank, size) = rank_and_size(&values, store.is_some())?;
         if rank >= size {
             let message = format!(
@@ -152,7 +168,16 @@ impl Config {
             frame_size: values.frame_size,
             declared: values.declared.clone(),
         });
-        Ok(JobSettings { transport, values, launch, allocation: launcher::allocation(env), store })
+        let is_launched = !only_joins && !self.is_for_merge;
+        Ok(JobSettings {
+            transport,
+            values,
+            launch: launch.filter(|_| is_launched),
+            allocation: launcher::allocation(env).filter(|_| is_launched),
+            store,
+            wanted_rank: (!is_any_rank).then_some(rank),
+            is_merged: self.is_for_merge,
+        })
     }
 }
 
@@ -229,6 +254,31 @@ impl JobSettings {
             ("segment_size", size(self.segment_size())),
         ];
         own.into_iter().chain(keys::shared(&self.values)).collect()
+    }
+
+    /// The folder in which calls are recorded, if set.
+    pub fn trace(&self) -> Option<&Path> {
+        self.values.trace.as_deref()
+    }
+
+    /// The same settings for a world that is made by growing, and so by no launcher.
+    pub(crate) fn at(&self, rank: usize, size: usize) -> Self {
+        let transport = Resolved { rank, size, ..self.transport.clone().into() }.into();
+        Self { transport, launch: None, allocation: None, ..self.clone() }
+    }
+
+    /// Whether this process waits for a running job, and never forms a new one.
+    pub(crate) fn only_joins(&self) -> bool {
+        self.values.join == Some(true)
+    }
+
+    pub(crate) fn wanted_rank(&self) -> Option<usize> {
+        self.wanted_rank
+    }
+
+    /// Whether ranks of running jobs made this world together.
+    pub(crate) fn is_merged(&self) -> bool {
+        self.is_merged
     }
 
     /// `None` in a world of one.

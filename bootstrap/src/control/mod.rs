@@ -16,7 +16,7 @@ mod sockets;
 mod tests;
 
 use std::mem;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use crate::auth::{JobKey, Listeners};
 use crate::config::JobSettings;
 use crate::members::Members;
-use crate::{clock, interrupt, net};
+use crate::{clock, interrupt, lock, net};
 
 const WAKER: Token = Token(1);
 
@@ -67,7 +67,6 @@ pub struct Control {
     /// Wakes the thread. A world of one has no thread, and so no waker.
     waker: Option<Waker>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    timeout: Duration,
     forks: u64,
 }
 
@@ -110,18 +109,12 @@ impl Control {
             thread = Some(builder.name("tenon-control".into()).spawn(move || shared.run(poll))?);
         }
         let thread = Mutex::new(thread);
-        Ok(Self {
-            shared,
-            waker,
-            thread,
-            timeout: settings.timeout(),
-            forks: tenon_transport_core::net::forks(),
-        })
+        Ok(Self { shared, waker, thread, forks: tenon_transport_core::net::forks() })
     }
 
     /// Waits for the links that this rank dials. The rest are up once every rank has done so.
-    pub(crate) fn wait_for_links(&self) -> Result<()> {
-        let deadline = clock::now() + self.timeout;
+    pub(crate) fn wait_for_links(&self, limit: Duration) -> Result<()> {
+        let deadline = clock::now() + limit;
         let mut state = lock(&self.shared.state);
         while !state.protocol.is_linked()? {
             if let Some(resource_error) =
@@ -273,8 +266,4 @@ fn fits(payload: &[u8]) -> bool {
         tracing::error!("dropped a control message of {} bytes", payload.len());
     }
     fits
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

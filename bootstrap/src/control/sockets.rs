@@ -74,7 +74,8 @@ impl Sockets {
         }
         if let Some((endpoint, connection)) = self.pending.advance(token) {
             let (rank, me) = (endpoint.rank, self.pending.identity().endpoint.rank);
-            if rank < self.members.len() && rank != me && endpoint == self.members.endpoint(rank) {
+            if self.members.contains(rank) && rank != me && endpoint == self.members.endpoint(rank)
+            {
                 self.sockets
                     .insert(token, PeerSocket { rank, connection, stage: Stage::Opening(None) });
             }

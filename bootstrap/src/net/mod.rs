@@ -5,15 +5,31 @@ mod poll_thread;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 pub(crate) use connection::{Connection, Frame};
 pub(crate) use poll_thread::PollThread;
+use serde::Serialize;
+use tenon_transport_core::net::nonce;
 
 use crate::{clock, interrupt};
 
 pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A random number that stands for this process. Process ids repeat between containers.
+pub(crate) fn this_process() -> u64 {
+    static NUMBER: AtomicU64 = AtomicU64::new(0);
+    let drawn = nonce().map_or(1, |nonce| u128::from_le_bytes(nonce) as u64 | 1);
+    let first = NUMBER.compare_exchange(0, drawn, Ordering::Relaxed, Ordering::Relaxed);
+    // A forked child inherits the number, and must not pass for its parent or a sibling.
+    first.err().unwrap_or(drawn) ^ u64::from(std::process::id())
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("derived records have known lengths")
 }
 
 /// One address of one of this host's interfaces.

@@ -1,5 +1,5 @@
-//! Rendezvous on every rank but 0: find rank 0 through the store, then send it one request in each
-//! round and read its answer.
+//! Rendezvous on every rank but the leader: find that, then send it one request in each round and
+//! read its answer.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -10,8 +10,8 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::keys::{AuthFailure, LeaderRecord, RendezvousKeys};
 use super::messages::{self, MAX_MESSAGE, Request};
-use super::{GRACE, latecomer, pause};
-use crate::auth::{Endpoint, Handshake, Identity, JobKey, Purpose};
+use super::{GRACE, Lookout, pause};
+use crate::auth::{Endpoint, Handshake, Identity, JobKey, Nonce, Purpose};
 use crate::config::{JobSettings, StoreChoice};
 use crate::members::Members;
 use crate::net::{Connection, Frame};
@@ -20,11 +20,12 @@ use crate::{WIRE_VERSION, clock};
 /// How long one attempt to reach rank 0 may take before the store is asked again.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An authenticated connection to rank 0.
+/// An authenticated connection to the leader.
 pub(super) struct Follower {
     connection: Connection,
     poll: Poll,
-    leader: String,
+    /// The leader's number, and its name in errors.
+    leader: (usize, String),
     size: usize,
     timeout: Duration,
 }
@@ -36,20 +37,18 @@ impl Follower {
         store: &StoreChoice,
         endpoint: Endpoint,
         deadline: Instant,
-    ) -> Result<(Self, JobKey)> {
+        lookout: Lookout,
+    ) -> Result<(Self, Nonce)> {
         let (keys, started) = (RendezvousKeys::open(settings, store, deadline)?, clock::now());
         let is_hosted = matches!(store, StoreChoice::Hosted(_));
         let (mut ticket, mut last_error, mut is_held) = (None, None, false);
-        // The check for a running job that has this rank's number waits a little, since most ranks
-        // find rank 0 before then and can skip it.
-        let mut ask_at = started + GRACE / 2;
+        let mut look_at = started;
         while clock::now() < deadline {
-            if clock::now() >= ask_at {
-                latecomer::check(settings, || {
-                    let record = keys.leader().inspect_err(|_| ticket = None);
-                    record.ok().flatten().map(|record| record.addresses).unwrap_or_default()
-                })?;
-                ask_at = clock::now() + GRACE;
+            if clock::now() >= look_at {
+                if lookout(&keys).is_err() {
+                    ticket = None;
+                }
+                look_at = clock::now() + GRACE;
             }
             let error = match fresh_record(&keys, &mut ticket) {
                 Ok(Some(record)) => {
@@ -60,8 +59,8 @@ impl Follower {
                         Identity { key, purpose: Purpose::Rendezvous, endpoint: endpoint.clone() };
                     let leader = Endpoint { rank: 0, addresses: record.addresses };
                     let deadline = deadline.min(clock::now() + DIAL_TIMEOUT);
-                    match Self::dial(settings, &me, leader, address, deadline) {
-                        Ok(follower) => return Ok((follower, me.key)),
+                    match Self::dial(settings, &me, leader, address, deadline, settings.timeout()) {
+                        Ok(follower) => return Ok((follower, record.job)),
                         Err(error) => Error::from(error).during(format_args!("dialling {address}")),
                     }
                 }
@@ -105,26 +104,29 @@ impl Follower {
         Err(messages::timed_out(vec![0], &what, settings.timeout()))
     }
 
-    fn dial(
+    /// `deadline` is for the dial, and `timeout` is the one that errors quote.
+    pub(super) fn dial(
         settings: &JobSettings,
         me: &Identity,
         leader: Endpoint,
         address: std::net::SocketAddr,
         deadline: Instant,
+        timeout: Duration,
     ) -> io::Result<Self> {
+        let rank = leader.rank;
         let mut poll = Poll::new()?;
         let mut connection = Connection::dial(address, poll.registry())?;
         let mut handshake = Handshake::client(me, leader, &mut connection)?;
         connection.block_on(&mut poll, deadline, |connection| handshake.advance(me, connection))?;
-        let leader = format!("rank 0 (at {address})");
-        Ok(Self { connection, poll, leader, size: settings.size(), timeout: settings.timeout() })
+        let leader = (rank, format!("rank {rank} (at {address})"));
+        Ok(Self { connection, poll, leader, size: settings.size(), timeout })
     }
 
     pub(super) fn set_leader_name(&mut self, members: &Members) {
-        self.leader = members.name(0);
+        self.leader.1 = members.name(self.leader.0);
     }
 
-    /// Sends `request`, and returns rank 0's answer: one item for each rank.
+    /// Sends `request`, and returns the leader's answer: one item for each number.
     pub(super) fn ask<T: DeserializeOwned>(
         &mut self,
         request: &Request,
@@ -134,26 +136,29 @@ impl Follower {
         if answer.as_ref().is_err_and(is_timeout) {
             answer = self.round(&Request::Expired(self.timeout), clock::now() + GRACE);
         }
+        let (leader, name) = (self.leader.0, &self.leader.1);
         match answer {
             Ok(Ok(items)) if items.len() != self.size => {
-                let message = format!("{} answered for {} ranks", self.leader, items.len());
-                Err(Error::new(ErrorKind::Protocol, message).blaming([0]))
+                let message = format!("{name} answered for {} ranks", items.len());
+                Err(Error::new(ErrorKind::Protocol, message).blaming([leader]))
             }
             Ok(outcome) => outcome,
             Err(error) if is_timeout(&error) => {
                 let what = "stopped answering during start-up; check that it is still running";
-                Err(messages::timed_out(vec![0], what, self.timeout))
+                Err(messages::timed_out(vec![leader], what, self.timeout))
             }
-            Err(error) => Err(messages::lost(0, &self.leader, &error)),
+            Err(error) => Err(messages::lost(leader, name, &error)),
         }
     }
 
-    /// Sends a request that holds an error, and waits briefly for the error that rank 0 sends to
+    /// Sends a request that holds an error, and waits briefly for the error that the leader sends to
     /// all ranks, which names an earlier cause if there was one.
     pub(super) fn send_error(mut self, request: &Request) -> Option<Error> {
         match self.round::<()>(request, clock::now() + GRACE) {
             Ok(outcome) => outcome.err(),
-            Err(error) => (!is_timeout(&error)).then(|| messages::lost(0, &self.leader, &error)),
+            Err(error) => {
+                (!is_timeout(&error)).then(|| messages::lost(self.leader.0, &self.leader.1, &error))
+            }
         }
     }
 

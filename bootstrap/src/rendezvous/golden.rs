@@ -6,7 +6,6 @@ use std::time::Duration;
 use tenon_test_support::golden::{assert_bytes, assert_variants, encode, error, to_hex};
 
 use super::keys::{AuthFailure, LeaderRecord};
-use super::latecomer::{Answer, Query};
 use super::messages::{JoinRequest, Request, RosterEntry};
 use crate::auth::JobKey;
 use crate::members::Member;
@@ -43,14 +42,6 @@ fn proofs_keep_their_bytes() {
 }
 
 #[test]
-fn a_latecomers_query_and_its_answer_keep_their_bytes() {
-    assert_bytes(&encode(&Query { rank: 300, process: 3 }), "ac02 03");
-    let answer = Answer { run: JOB, addresses: addresses(), proof: [8; 32] };
-    let due = format!("{} 01007f0000018827 {}", to_hex(&JOB), "08".repeat(32));
-    assert_bytes(&encode(&answer), &due);
-}
-
-#[test]
 fn requests_and_answers_keep_their_bytes() {
     let member = || Member { host: "h".into(), pid: 4, addresses: addresses() };
     let (heartbeat, shared) = (Duration::new(5, 6), vec![("k".into(), "v".into())]);
@@ -62,12 +53,11 @@ fn requests_and_answers_keep_their_bytes() {
         info: Ok(vec![9]),
         launch: Some("l".into()),
         allocation: Some(7),
-        process: 3,
     };
     assert_variants(&[
         (
             Request::Join(request),
-            "00 0168 04 01007f0000018827 02 01016b0176 0506 000109 01016c 0107 03",
+            "00 0168 04 01007f0000018827 02 01016b0176 0506 000109 01016c 0107",
         ),
         (Request::Exchange(Err(error())), "01 01 0701650102"),
         (Request::Expired(heartbeat), "02 0506"),

@@ -1,5 +1,5 @@
-//! The first round as rank 0 runs it: publish an address, accept ranks as they arrive, and check
-//! each one's settings at once.
+//! The first round as the leader runs it: publish an address, accept ranks as they arrive, and
+//! check each one's settings at once.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -8,12 +8,11 @@ use mio::Token;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::keys::RendezvousKeys;
-use super::latecomer::{Responder, RunningJob};
 use super::leader::{self, Leader, RankConnection};
 use super::messages::{self, Agreed, JoinRequest, Request, RosterEntry};
 use super::publisher::Publisher;
 use super::{GRACE, LINGER};
-use crate::auth::{self, Endpoint, Identity, JobKey, Listeners, PendingConnections, Purpose};
+use crate::auth::{Endpoint, Identity, JobKey, Listeners, Nonce, PendingConnections, Purpose};
 use crate::config::JobSettings;
 use crate::{WIRE_VERSION, clock};
 
@@ -21,20 +20,27 @@ use crate::{WIRE_VERSION, clock};
 pub(super) struct Joined {
     pub leader: Leader,
     pub listeners: Listeners,
-    pub key: JobKey,
-    pub roster: Vec<RosterEntry>,
+    pub roster: Vec<Option<RosterEntry>>,
 }
 
-pub(super) struct JoinRound<'a> {
-    settings: &'a JobSettings,
+/// How the other ranks learn where the leader is.
+pub(super) enum Invited<'a> {
+    /// From the store. Every number below the size is expected.
+    Through(RendezvousKeys),
+    /// They have been told. These are their numbers and the leader's, in ascending order.
+    Directly(&'a [usize]),
+}
+
+pub(super) struct JoinRound {
+    timeout: Duration,
+    /// The numbers of the ranks that must arrive, in ascending order.
+    expected: Vec<usize>,
     leader: Leader,
     pending: PendingConnections,
-    publisher: Publisher,
+    publisher: Option<Publisher>,
     own: JoinRequest,
     agreed: Agreed,
     entries: HashMap<usize, RosterEntry>,
-    /// The random id of each rank's process, to tell a latecomer from a rank that reconnects.
-    processes: Vec<u64>,
     /// The tokens of the connections of the ranks in `entries`. Any other connection may close
     /// without harm.
     joined: HashSet<usize>,
@@ -44,26 +50,30 @@ pub(super) struct JoinRound<'a> {
     largest_size: usize,
 }
 
-impl<'a> JoinRound<'a> {
+impl JoinRound {
     pub(super) fn open(
-        settings: &'a JobSettings,
-        keys: RendezvousKeys,
+        settings: &JobSettings,
+        (run, timeout): (Nonce, Duration),
+        invited: Invited,
         listeners: Listeners,
         own: JoinRequest,
     ) -> Result<Self> {
-        let job = auth::nonce()?;
-        let key = JobKey::derive(settings.secret(), &job);
-        let endpoint = Endpoint { rank: 0, addresses: listeners.addresses() };
+        let (expected, publisher) = match invited {
+            Invited::Through(keys) => ((0..own.size).collect(), Some(Publisher::new(keys, run))),
+            Invited::Directly(ranks) => (ranks.to_vec(), None),
+        };
+        let key = JobKey::derive(settings.secret(), &run);
+        let endpoint = Endpoint { rank: settings.rank(), addresses: listeners.addresses() };
         let me = Identity { key, purpose: Purpose::Rendezvous, endpoint };
-        let leader = Leader::new(settings.timeout())?;
+        let leader = Leader::new(settings.rank(), timeout)?;
         Ok(Self {
-            settings,
+            timeout,
+            expected,
             pending: PendingConnections::open(me, listeners, own.size, leader.registry())?,
             leader,
-            publisher: Publisher::new(keys, job),
+            publisher,
             agreed: Agreed::default(),
             entries: HashMap::new(),
-            processes: vec![own.process],
             joined: HashSet::new(),
             seen: HashSet::from([0]),
             largest_size: own.size,
@@ -76,17 +86,15 @@ impl<'a> JoinRound<'a> {
     /// it.
     pub(super) fn run(mut self, deadline: Instant) -> Result<Joined, (Error, bool)> {
         if let Err(error) = self.accept_all_ranks(deadline) {
-            let displaced = self.publisher.displaced;
-            if displaced || error.kind() == ErrorKind::Timeout {
+            let displaced = self.publisher.as_ref().is_some_and(|it| it.displaced);
+            if displaced || self.publisher.is_none() || error.kind() == ErrorKind::Timeout {
                 self.leader.abort(&error);
             } else {
                 self.linger(&error);
             }
             return Err((error, displaced));
         }
-        let Self {
-            settings, mut leader, pending, publisher, mut entries, processes, joined, ..
-        } = self;
+        let Self { mut leader, pending, mut entries, joined, own, .. } = self;
         for (_, mut peer) in leader.connections.extract_if(|token, _| !joined.contains(&token.0)) {
             let error =
                 messages::store_held(format_args!("it formed just as rank {} arrived", peer.rank));
@@ -94,41 +102,23 @@ impl<'a> JoinRound<'a> {
             // Unread input would turn the close into a reset, which can overtake the error.
             let _ = peer.connection.discard_input();
         }
-        let key = pending.identity().key.clone();
-        let mut listeners =
-            pending.close(leader.registry()).map_err(|error| (error.into(), false))?;
-        let roster: Vec<_> = (0..entries.len()).filter_map(|rank| entries.remove(&rank)).collect();
-        if settings.launch().is_none() {
-            let addresses = match publisher.keys.served_at() {
-                [] => listeners.addresses(),
-                served => served.to_vec(),
-            };
-            let job = RunningJob {
-                job: settings.job().map(String::from),
-                run: publisher.job,
-                key: key.clone(),
-                members: roster.iter().map(|entry| entry.member.clone()).collect(),
-                processes,
-            };
-            match Responder::start(&addresses, job) {
-                Ok(responder) => listeners.attach(responder),
-                Err(error) => tracing::info!("latecomers will wait for their timeout: {error}"),
-            }
-        }
-        Ok(Joined { leader, listeners, key, roster })
+        let listeners = pending.close(leader.registry()).map_err(|error| (error.into(), false))?;
+        let roster = (0..own.size).map(|rank| entries.remove(&rank)).collect();
+        Ok(Joined { leader, listeners, roster })
     }
 
     fn accept_all_ranks(&mut self, deadline: Instant) -> Result<()> {
-        self.entries.insert(0, self.own.clone().check(0, &mut self.agreed)?);
-        while self.entries.len() < self.own.size {
+        let me = self.pending.identity().endpoint.rank;
+        self.entries.insert(me, self.own.clone().check(me, &mut self.agreed)?);
+        while self.entries.len() < self.expected.len() {
             let now = clock::now();
             if now >= deadline {
-                return Err(self.missing_ranks(self.settings.timeout()));
+                return Err(self.missing_ranks(self.timeout));
             }
-            self.publisher.refresh(self.settings, self.pending.identity(), now)?;
+            self.publish(now)?;
             // Anyone can write an `AuthFailure`, so a valid rank of that number gets a moment to
             // arrive before the report is believed.
-            if let Some((rank, version, since)) = self.publisher.auth_failure
+            if let Some((rank, version, since)) = self.auth_failure()
                 && now >= since + GRACE
                 && rank < self.own.size
                 && !self.entries.contains_key(&rank)
@@ -143,10 +133,20 @@ impl<'a> JoinRound<'a> {
         Ok(())
     }
 
+    fn publish(&mut self, now: Instant) -> Result<()> {
+        self.publisher.as_mut().map_or(Ok(()), |it| it.refresh(self.pending.identity(), now))
+    }
+
+    fn auth_failure(&self) -> Option<(usize, u8, Instant)> {
+        self.publisher.as_ref()?.auth_failure
+    }
+
     /// Waits for socket events, takes in the connections that have authenticated, and returns the
     /// tokens to read from.
     fn poll_connections(&mut self, deadline: Instant) -> Result<Vec<Token>> {
-        let ready = self.leader.wait(deadline.min(self.publisher.due))?;
+        let ready = self
+            .leader
+            .wait(self.publisher.as_ref().map_or(deadline, |it| it.due.min(deadline)))?;
         let now = clock::now();
         for &token in &ready {
             if token == PendingConnections::LISTENER {
@@ -166,7 +166,8 @@ impl<'a> JoinRound<'a> {
                 Ok(None) => break,
                 Ok(Some(Request::Join(request))) => self.accept_rank(token, rank, request)?,
                 Ok(Some(Request::Expired(_)))
-                    if self.entries.len() == self.own.size || !self.joined.contains(&token.0) => {}
+                    if self.entries.len() == self.expected.len()
+                        || !self.joined.contains(&token.0) => {}
                 Ok(Some(Request::Expired(waited))) => return Err(self.missing_ranks(waited)),
                 Ok(Some(Request::Exchange(_))) => {
                     let message = format!("rank {rank} sent an unexpected message during start-up");
@@ -191,7 +192,6 @@ impl<'a> JoinRound<'a> {
             }
             return Ok(());
         }
-        self.processes.push(request.process);
         self.seen.insert(rank);
         self.largest_size = self.largest_size.max(request.size);
         let name = request.member.name(rank);
@@ -200,11 +200,14 @@ impl<'a> JoinRound<'a> {
             return Err(messages::duplicate(rank, both));
         }
         let entry = request.check(rank, &mut self.agreed)?;
+        if self.expected.binary_search(&rank).is_err() {
+            return Err(messages::rejection(rank, format!("{name} was not invited")));
+        }
         let ends = self.leader.connections.get(&token).and_then(|peer| peer.connection.ends());
         let remote =
             ends.is_some_and(|(near, far)| near.ip() != far.ip() && !far.ip().is_loopback());
         if remote && entry.member.addresses.iter().all(|address| address.ip().is_loopback()) {
-            let problem = "listens on loopback, but is on another host than rank 0";
+            let problem = "listens on loopback, but is on another host than other ranks";
             return Err(messages::rejection(
                 rank,
                 format!("{name} {problem}; change its `interface`"),
@@ -217,17 +220,18 @@ impl<'a> JoinRound<'a> {
     }
 
     fn missing_ranks(&self, waited: Duration) -> Error {
-        let missing = (0..self.own.size).filter(|rank| !self.entries.contains_key(rank)).collect();
-        let store_error =
-            self.publisher.store_error.as_ref().map(|e| format!(" (the store failed: {e})"));
+        let missing = self.expected.iter().copied().filter(|rank| !self.entries.contains_key(rank));
+        let store_error = self.publisher.as_ref().and_then(|it| it.store_error.as_ref());
+        let store_error = store_error.map(|error| format!(" (the store failed: {error})"));
         let what = format!(
             "of {} never arrived{}; check that every rank started, with the same store, and can \
-             reach rank 0 at {:?}",
-            self.own.size,
+             reach rank {} at {:?}",
+            self.expected.len(),
             store_error.unwrap_or_default(),
+            self.pending.identity().endpoint.rank,
             self.own.member.addresses
         );
-        messages::timed_out(missing, &what, waited)
+        messages::timed_out(missing.collect(), &what, waited)
     }
 
     /// Keeps accepting connections until every rank has been sent `error` and has disconnected, or
@@ -243,12 +247,12 @@ impl<'a> JoinRound<'a> {
                 }
                 peer.connection.discard_input().is_ok()
             });
-            self.seen.extend(self.publisher.auth_failure.map(|(rank, ..)| rank));
+            self.seen.extend(self.auth_failure().map(|(rank, ..)| rank));
             let all_seen = (0..self.largest_size).all(|rank| self.seen.contains(&rank));
             let now = clock::now();
             if all_seen && self.leader.connections.is_empty()
                 || now >= deadline
-                || self.publisher.refresh(self.settings, self.pending.identity(), now).is_err()
+                || self.publish(now).is_err()
                 || self.poll_connections(deadline).is_err()
             {
                 return;

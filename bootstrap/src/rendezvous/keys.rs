@@ -5,10 +5,12 @@
 //! | `clock` | every other rank | the ticket counter, which only grows |
 //! | `leader` | rank 0 | a [`LeaderRecord`] |
 //! | `outsider` | a rank that cannot verify the record | an [`AuthFailure`] |
+//! | `members` | the leader, whenever the job forms or grows | where its ranks answer newcomers |
 //!
 //! Each job has its own set of them, under a prefix made of its `job` name and of the launch that
 //! gave it its ranks. A store that rank 0 serves also has the key [`OWNER`], which holds that
-//! rank's prefix, so that other jobs that want the port know to wait for it.
+//! rank's prefix, so that other jobs that want the port know to wait for it. `members` is also
+//! written under the `job` name alone, for newcomers that are not of the launch.
 //!
 //! A follower first takes a *ticket*, by adding one to the counter. Rank 0 rewrites its record
 //! whenever the counter changes, and includes the counter's value. A record whose counter has
@@ -27,6 +29,7 @@ use super::messages::{self, rejection};
 use super::{GRACE, pause};
 use crate::auth::{JobKey, Nonce};
 use crate::config::{JobSettings, StoreChoice};
+use crate::net::encode;
 use crate::store::{
     FileStore, PrefixStore, Store, StoreAddress, TcpStore, TempFolder, block_on, file_name,
 };
@@ -73,13 +76,11 @@ pub(super) struct AuthFailure {
 }
 
 /// Typed access to one job's keys in the store.
-pub(super) struct RendezvousKeys {
+pub(crate) struct RendezvousKeys {
     store: PrefixStore,
     /// The same store without this job's prefix.
     whole: Arc<dyn Store>,
     prefix: String,
-    /// Where this process serves the store, if it does.
-    served_at: Vec<SocketAddr>,
     deadline: Instant,
     /// Keeps a temporary store's folder from being removed.
     _temp_folder: Option<TempFolder>,
@@ -87,7 +88,7 @@ pub(super) struct RendezvousKeys {
 
 impl RendezvousKeys {
     /// Opens the store as a client. No operation will outlast `deadline`.
-    pub(super) fn open(
+    pub(crate) fn open(
         settings: &JobSettings,
         choice: &StoreChoice,
         deadline: Instant,
@@ -127,12 +128,7 @@ impl RendezvousKeys {
             );
             Error::new(ErrorKind::Config, message)
         };
-        let candidates = if at.is_own_name() {
-            let chosen = settings.ip_interface().addresses();
-            chosen.iter().map(|&ip| SocketAddr::new(ip, at.port())).collect()
-        } else {
-            at.resolve().map_err(elsewhere)?
-        };
+        let candidates = at.to_bind(settings.ip_interface()).map_err(elsewhere)?;
         let started = clock::now();
         // The port's owner may be just starting or stopping, so it gets a moment to write `OWNER`.
         let mut named_by = started + GRACE;
@@ -165,25 +161,34 @@ impl RendezvousKeys {
             }
             pause(started, named_by)?;
         };
-        let served_at = store.served_at().to_vec();
-        let keys =
-            Self { served_at, ..Self::on(Arc::new(store.until(deadline)), settings, deadline) };
+        let keys = Self::on(Arc::new(store.until(deadline)), settings, deadline);
         block_on(keys.whole.set(OWNER, keys.prefix.as_bytes()), deadline)?;
         Ok(keys)
     }
 
     fn on(whole: Arc<dyn Store>, settings: &JobSettings, deadline: Instant) -> Self {
-        let launch = settings.launch().filter(|launch| launch.gave_rank);
-        // No `job` name can hold a `=`.
-        let launch = launch.map(|launch| format!("launch={}", file_name(&launch.name)));
-        let parts = [Some("tenon"), settings.job(), launch.as_deref()];
-        let prefix = parts.into_iter().flatten().collect::<Vec<_>>().join("/");
+        let prefix = Self::prefixes(settings).swap_remove(0);
         let store = PrefixStore::new(&prefix, whole.clone());
-        Self { store, whole, prefix, served_at: Vec::new(), deadline, _temp_folder: None }
+        Self { store, whole, prefix, deadline, _temp_folder: None }
     }
 
-    pub(super) fn served_at(&self) -> &[SocketAddr] {
-        &self.served_at
+    /// The prefix of the job's keys, and then the prefix without its launch, if that differs.
+    pub(crate) fn prefixes(settings: &JobSettings) -> Vec<String> {
+        let named = settings.job().map_or("tenon".into(), |job| format!("tenon/{job}"));
+        let launch = settings.launch().filter(|launch| launch.gave_rank);
+        // No `job` name can hold a `=`.
+        let launched = launch.map(|launch| format!("{named}/launch={}", file_name(&launch.name)));
+        launched.into_iter().chain([named]).collect()
+    }
+
+    /// Where the ranks of the latest job on this store answered newcomers. They may have ended.
+    pub(crate) fn members(&self) -> Result<Vec<Vec<SocketAddr>>> {
+        let value = block_on(self.store.get("members"), self.deadline)?;
+        Ok(value.and_then(|value| postcard::from_bytes(&value).ok()).unwrap_or_default())
+    }
+
+    pub(crate) fn set_members(&self, prefix: &str, members: &[&[SocketAddr]]) -> Result<()> {
+        block_on(self.whole.set(&format!("{prefix}/members"), &encode(&members)), self.deadline)
     }
 
     /// Whether the rank 0 that serves the store belongs to another job; `None` if it has not yet
@@ -238,8 +243,4 @@ fn port_in_use(at: &StoreAddress) -> Error {
          another port in `store` (MASTER_PORT)"
     );
     rejection(0, message)
-}
-
-pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("derived records have known lengths")
 }

@@ -1,4 +1,4 @@
-//! Rank 0's connections to the other ranks, and the rounds that it runs over them.
+//! The leader's connections to the other ranks, and the rounds that it runs over them.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -28,15 +28,17 @@ impl RankConnection {
 
 pub(super) struct Leader {
     pub connections: HashMap<Token, RankConnection>,
+    /// Its own number.
+    rank: usize,
     poll: Poll,
     events: Events,
     timeout: Duration,
 }
 
 impl Leader {
-    pub(super) fn new(timeout: Duration) -> io::Result<Self> {
+    pub(super) fn new(rank: usize, timeout: Duration) -> io::Result<Self> {
         let events = Events::with_capacity(256);
-        Ok(Self { connections: HashMap::new(), poll: Poll::new()?, events, timeout })
+        Ok(Self { connections: HashMap::new(), rank, poll: Poll::new()?, events, timeout })
     }
 
     pub(super) fn registry(&self) -> &Registry {
@@ -55,23 +57,24 @@ impl Leader {
         &mut self,
         mine: Result<Vec<u8>>,
         members: &Members,
-    ) -> Result<Vec<Vec<u8>>> {
+    ) -> Result<Vec<Option<Vec<u8>>>> {
         let deadline = clock::now() + self.timeout;
         let mut parts = vec![None; members.len()];
         let mut expired =
             self.collect(self.connections.keys().copied().collect(), &mut parts, members)?;
-        parts[0] = Some(mine.map_err(|error| messages::forwarded(error, 0, &members.name(0)))?);
-        while parts.contains(&None) {
+        let own_error = |error| messages::forwarded(error, self.rank, &members.name(self.rank));
+        parts[self.rank] = Some(mine.map_err(own_error)?);
+        while members.ranks().any(|rank| parts[rank].is_none()) {
             if let Some(waited) = expired.or((clock::now() >= deadline).then_some(self.timeout)) {
                 return Err(stalled(
-                    (0..parts.len()).filter(|&r| parts[r].is_none()).collect(),
+                    members.ranks().filter(|&r| parts[r].is_none()).collect(),
                     waited,
                 ));
             }
             let ready = self.wait(deadline)?;
             expired = self.collect(ready, &mut parts, members)?;
         }
-        Ok(parts.into_iter().flatten().collect())
+        Ok(parts)
     }
 
     /// Reads parts from the `ready` connections. Returns the timeout of a rank whose deadline has

@@ -1,7 +1,8 @@
 //! The requests that ranks send to rank 0, and the errors that a rendezvous can end in.
 //!
 //! Rank 0 answers each round with a `Result<Vec<_>>`: of [`RosterEntry`] in the first round, and of
-//! bytes afterwards. An error has the same encoding in both.
+//! bytes afterwards, with an item for each number that is `None` if no rank has it. An error has
+//! the same encoding in both.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -10,10 +11,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::latecomer;
-use crate::WIRE_VERSION;
-use crate::config::{JobSettings, StoreChoice};
+use crate::config::JobSettings;
 use crate::members::Member;
+use crate::{WIRE_VERSION, net};
 
 pub(super) const MAX_RANK_INFO: usize = 4 << 10;
 /// The most that one rank may bring to an exchange.
@@ -43,8 +43,6 @@ pub(super) struct JoinRequest {
     pub launch: Option<String>,
     /// Its Slurm job, if it knows no launch.
     pub allocation: Option<u32>,
-    /// A random id of its process.
-    pub process: u64,
 }
 
 /// What every rank learns about each rank in the first round.
@@ -56,18 +54,22 @@ pub(super) struct RosterEntry {
 }
 
 impl JoinRequest {
-    pub(super) fn new(settings: &JobSettings, member: Member, info: Result<Vec<u8>>) -> Self {
+    pub(super) fn new(
+        settings: &JobSettings,
+        addresses: Vec<SocketAddr>,
+        info: Result<Vec<u8>>,
+    ) -> Self {
+        let host = settings.node().map_or_else(net::host_name, String::from);
         let shared =
             settings.shared().into_iter().map(|(key, value)| (key.into(), value)).collect();
         Self {
-            member,
+            member: Member { host, pid: std::process::id(), addresses },
             size: settings.size(),
             shared,
             heartbeat: settings.heartbeat(),
             info,
             launch: settings.launch().map(|launch| launch.name.clone()),
             allocation: settings.allocation(),
-            process: latecomer::this_process(),
         }
     }
 
@@ -138,6 +140,15 @@ impl Agreed {
     }
 }
 
+pub(super) fn check_size(limit: usize, bytes: Vec<u8>) -> Result<Vec<u8>> {
+    if bytes.len() > limit {
+        let length = bytes.len();
+        let message = format!("{length} bytes of start-up data are over the limit of {limit}");
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(bytes)
+}
+
 pub(super) fn rejection(rank: usize, message: String) -> Error {
     Error::new(ErrorKind::Rendezvous, message).blaming([rank])
 }
@@ -149,21 +160,12 @@ pub(super) fn forwarded(error: Error, rank: usize, name: &str) -> Error {
 }
 
 /// The error for a store that another job is using. No rank of this job is to blame.
-pub(super) fn store_held(evidence: impl Display) -> Error {
+pub(crate) fn store_held(evidence: impl Display) -> Error {
     let message = format!(
         "another job holds the store: {evidence}; give every job its own `store` (MASTER_PORT) or \
          `job` name"
     );
     Error::new(ErrorKind::Rendezvous, message)
-}
-
-/// The error for a latecomer, whose number belongs to the running process that listens at `holder`.
-pub(super) fn rank_in_use(rank: usize, holder: SocketAddr, store: &StoreChoice) -> Error {
-    let evidence = format_args!(
-        "the number {rank} is taken in a job that started through {store:?} and still runs, by the process \
-         at {holder}"
-    );
-    store_held(evidence).blaming([rank])
 }
 
 pub(super) fn duplicate(rank: usize, evidence: impl Display) -> Error {

@@ -5,15 +5,14 @@ use std::time::Instant;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::keys::{LeaderRecord, RendezvousKeys};
-use super::{latecomer, messages, pause_after};
+use super::{messages, pause_after};
 use crate::auth::{Identity, Nonce};
 use crate::clock;
-use crate::config::JobSettings;
 
 /// Rewrites rank 0's record in the store whenever a follower takes a ticket.
 pub(super) struct Publisher {
-    pub keys: RendezvousKeys,
-    pub job: Nonce,
+    keys: RendezvousKeys,
+    job: Nonce,
     /// The counter in the record that was last written, and when that was.
     written: Option<i64>,
     changed: Instant,
@@ -24,8 +23,6 @@ pub(super) struct Publisher {
     pub auth_failure: Option<(usize, u8, Instant)>,
     /// Whether another rank 0 has overwritten the record.
     pub displaced: bool,
-    /// Set if the rank 0 of a running job was there first, whose record is then left alone.
-    taken: Option<Error>,
     /// The store's last error. It is retried, as it may not have started yet.
     pub store_error: Option<Error>,
 }
@@ -33,36 +30,18 @@ pub(super) struct Publisher {
 impl Publisher {
     pub(super) fn new(keys: RendezvousKeys, job: Nonce) -> Self {
         let now = clock::now();
-        let (written, auth_failure, displaced, taken, store_error) = Default::default();
-        Self {
-            keys,
-            job,
-            written,
-            changed: now,
-            due: now,
-            auth_failure,
-            displaced,
-            taken,
-            store_error,
-        }
+        let (written, auth_failure, displaced, store_error) = Default::default();
+        Self { keys, job, written, changed: now, due: now, auth_failure, displaced, store_error }
     }
 
-    /// Polls the store if that is due. Fails only if another rank 0 is writing too or still runs,
-    /// or if the store is misconfigured.
-    pub(super) fn refresh(
-        &mut self,
-        settings: &JobSettings,
-        me: &Identity,
-        now: Instant,
-    ) -> Result<()> {
-        if now >= self.due && self.taken.is_none() {
-            self.store_error = self.rewrite(settings, me, now).err();
+    /// Polls the store if that is due. Fails only if another rank 0 is writing too, or if
+    /// the store is misconfigured.
+    pub(super) fn refresh(&mut self, me: &Identity, now: Instant) -> Result<()> {
+        if now >= self.due {
+            self.store_error = self.rewrite(me, now).err();
             self.due = clock::now() + pause_after(now - self.changed);
         }
         if let Some(error) = self.store_error.as_ref().filter(|e| e.kind() == ErrorKind::Config) {
-            return Err(error.clone());
-        }
-        if let Some(error) = &self.taken {
             return Err(error.clone());
         }
         if self.displaced {
@@ -74,15 +53,10 @@ impl Publisher {
         Ok(())
     }
 
-    fn rewrite(&mut self, settings: &JobSettings, me: &Identity, now: Instant) -> Result<()> {
+    fn rewrite(&mut self, me: &Identity, now: Instant) -> Result<()> {
         let other = self.keys.leader()?.filter(|found| found.job != self.job);
-        if self.written.is_none() {
-            let recorded = || other.map(|record| record.addresses).unwrap_or_default();
-            self.taken = latecomer::check(settings, recorded).err();
-        } else {
-            self.displaced = other.is_some();
-        }
-        if self.displaced || self.taken.is_some() {
+        self.displaced = self.written.is_some() && other.is_some();
+        if self.displaced {
             return Ok(());
         }
         let counter = self.keys.counter()?;

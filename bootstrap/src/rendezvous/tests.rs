@@ -6,8 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
+use tenon_transport_core::ErrorKind;
+
+use super::messages::MAX_PART;
 use super::*;
 use crate::WIRE_VERSION;
+use crate::auth::JobKey;
 use crate::store::MemoryStore;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -24,6 +28,20 @@ pub(crate) fn together<I: Send, T: Send>(items: Vec<I>, body: impl Fn(I) -> T + 
         let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| body(item))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
+}
+
+fn start_in<T>(
+    env: &Environment,
+    config: &Config,
+    prepare: impl FnOnce(&JobSettings) -> Result<(T, Vec<u8>)>,
+) -> Result<(Rendezvous, T)> {
+    let settings = resolve(env, config)?;
+    start(&settings, clock::now() + settings.timeout(), &|_| Ok(()), || prepare(&settings))
+}
+
+/// The parts of a round in which no number is vacant.
+fn whole(parts: &[Option<Vec<u8>>]) -> Vec<Vec<u8>> {
+    parts.iter().map(|part| part.clone().unwrap()).collect()
 }
 
 /// Joins with the rank's number as its rank info.
@@ -95,9 +113,9 @@ fn all_fail(configs: Vec<Config>, parts: &[&str]) -> Vec<Error> {
 #[test]
 fn a_world_of_one_has_the_same_interface_and_no_address() {
     let mut rendezvous = join(Config::new()).unwrap();
-    assert_eq!(rendezvous.infos(), [[0]]);
-    assert!(rendezvous.members().get(0).addresses.is_empty());
-    assert_eq!(rendezvous.exchange(Ok(vec![7])).unwrap(), [[7]]);
+    assert_eq!(whole(rendezvous.infos()), [[0]]);
+    assert!(rendezvous.members().endpoint(0).addresses.is_empty());
+    assert_eq!(whole(&rendezvous.exchange(Ok(vec![7])).unwrap()), [[7]]);
     rendezvous.into_control(Box::new(|| {})).unwrap().leave();
 }
 
@@ -105,13 +123,13 @@ fn a_world_of_one_has_the_same_interface_and_no_address() {
 fn every_rank_gets_every_rank_info_and_part_and_the_same_key() {
     let proofs = together(job(5), |config| {
         let mut rendezvous = join(config.secret("open sesame")).unwrap();
-        assert_eq!(rendezvous.infos(), [[0], [1], [2], [3], [4]]);
+        assert_eq!(whole(rendezvous.infos()), [[0], [1], [2], [3], [4]]);
         assert_eq!(
             rendezvous.members().name(2),
             format!("rank 2 (node-2, pid {})", std::process::id())
         );
         let rank = rendezvous.settings().rank() as u8;
-        let parts = rendezvous.exchange(Ok(vec![rank; MAX_PART])).unwrap();
+        let parts = whole(&rendezvous.exchange(Ok(vec![rank; MAX_PART])).unwrap());
         assert!(parts.iter().zip(0..).all(|(part, rank)| *part == vec![rank; MAX_PART]));
         rendezvous.key().prove(&[])
     });

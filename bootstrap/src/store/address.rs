@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
 
+use tenon_transport_core::net::Interface;
+
 use crate::net;
 
 const EXPECTED: &str = "expected tcp://host:port, with an IPv6 address in brackets";
@@ -81,6 +83,14 @@ impl StoreAddress {
         let own =
             net::assigned_addresses()?.into_iter().map(|own| SocketAddr::new(own.ip, self.port));
         Ok(self.look_up().into_iter().flatten().chain(own).collect())
+    }
+
+    /// Where a rank that listens on `interface` binds the store's port, if the store is on its host.
+    pub(crate) fn to_bind(&self, interface: &Interface) -> io::Result<Vec<SocketAddr>> {
+        if !self.is_own_name() {
+            return self.look_up();
+        }
+        Ok(interface.addresses().iter().map(|&ip| SocketAddr::new(ip, self.port)).collect())
     }
 
     /// IPv4 comes first, so that every rank tries the same address first.

@@ -42,11 +42,11 @@ pub(crate) use url::StoreUrl;
 pub use self::redis::RedisStore;
 use crate::{clock, interrupt};
 
-/// A map that every rank can reach. It is used only while ranks connect, and may hold anything
-/// that earlier jobs left in it.
+/// A map that every rank can reach. It is used only within `connect`, `grow` and `merge`, and may
+/// hold anything that earlier jobs left in it.
 ///
 /// Each operation must be atomic, and visible to all ranks once it returns. The futures are
-/// polled on the thread that connects, outside any async runtime, and dropped at its deadline.
+/// polled on the calling thread, outside any async runtime, and dropped at its deadline.
 /// One that fails is tried again until then, unless its error is an [`ErrorKind::Config`].
 #[async_trait]
 pub trait Store: Send + Sync {

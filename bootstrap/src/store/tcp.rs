@@ -82,11 +82,6 @@ impl TcpStore {
         Ok(Self { server: Some(server), ..Self::at(address) })
     }
 
-    /// Where this process serves the store, if it does.
-    pub(crate) fn served_at(&self) -> &[SocketAddr] {
-        self.server.as_ref().map_or(&[], |server| &server.addresses)
-    }
-
     /// No operation will outlast `deadline`.
     pub(crate) fn until(self, deadline: Instant) -> Self {
         Self { timeouts: self.timeouts.until(deadline), ..self }

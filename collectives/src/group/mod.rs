@@ -5,6 +5,7 @@ mod calls;
 mod derive;
 mod device;
 mod ext;
+mod grow;
 mod memory;
 mod prepare;
 mod scope;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tenon_bootstrap::{Config, Topology};
+use tenon_bootstrap::{Config, JobSettings, Topology};
 use tenon_engine::{Call, Communicator, Finished, Pending, Traffic};
 use tenon_plans::{Algorithm, Cluster, Plan, PlanSpec};
 use tenon_transport_core::{Registry, Result};
@@ -86,22 +87,25 @@ pub struct Group {
 impl Group {
     /// Joins the job that `config` describes, and returns the group of all its ranks.
     ///
-    /// This is `tenon::connect` with transports of one's own choosing.
+    /// If that job is running already and no rank has this one's number, it waits for the job to
+    /// [`grow`](Self::grow). This is `tenon::connect` with transports of one's own choosing.
     ///
     /// # Errors
     /// - `Config`, `UnknownTransport`, `NotBuiltIn` or `Unavailable` if the settings cannot be
     ///   used.
     /// - `Rendezvous` if the ranks disagree, or the store fails.
-    /// - `Timeout` if some ranks never arrive.
+    /// - `Timeout` if some ranks never arrive, or a running job never calls for this one.
     pub fn connect(config: Config, registry: &Registry) -> Result<Self> {
-        let mut preferred = None;
-        let communicator =
-            Communicator::connect(&config, registry, descriptor::describe, |settings| {
-                preferred = settings.algorithm().map(str::parse).transpose()?;
-                Ok(())
-            })?;
-        let (rank, timeout) = (communicator.rank(), communicator.settings().timeout());
-        tenon_cpu_kernels::threads::limit_share(communicator.topology().cpus_per_rank(rank));
+        let check = &mut |settings: &JobSettings| preference(settings).map(drop);
+        Self::world(Communicator::connect(&config, registry, descriptor::describe, check)?)
+    }
+
+    /// The group of all the ranks of a world that has just been made.
+    fn world(communicator: Communicator) -> Result<Self> {
+        let settings = communicator.settings();
+        let (timeout, preferred) = (settings.timeout(), preference(settings)?);
+        let cpus = communicator.topology().cpus_per_rank(settings.rank());
+        tenon_cpu_kernels::threads::limit_share(cpus);
         Ok(Self::new(communicator, timeout, preferred))
     }
 
@@ -298,6 +302,11 @@ impl Group {
     pub(crate) fn launch(&mut self, spec: &Spec, view: View) -> Result<Pending> {
         self.prepare(spec, view).map(|work| self.communicator.start(work))
     }
+}
+
+/// The algorithm that `settings` force, if any.
+fn preference(settings: &JobSettings) -> Result<Option<Algorithm>> {
+    Ok(settings.algorithm().map(str::parse).transpose()?)
 }
 
 /// How `members`, which are ranks of the world, are laid out over nodes.

@@ -1,15 +1,16 @@
-//! One rank's place in a job, from joining it to leaving it. All its groups share it.
+//! One rank's place in a world, from joining it to leaving it. All its groups there share it.
 
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
-use tenon_bootstrap::{Config, Job, JobSettings, Members, Topology};
+use tenon_bootstrap::{Config, Job, JobSettings, Members, Observer, Presence, Topology};
 use tenon_transport_core::{Error, ErrorKind, Registry, Result};
 
 use crate::connections::Connections;
 use crate::failure;
 use crate::progress::{Driver, Engine, Wakeup};
+use crate::trace::Recorder;
 use crate::wire::GroupId;
 
 /// One rank's engine and its progress thread. Dropping it leaves the job.
@@ -18,6 +19,11 @@ pub(super) struct Endpoint {
     pub(super) settings: JobSettings,
     pub(super) topology: Arc<Topology>,
     pub(super) names: Members,
+    /// The ranks that a running job admitted to make this world.
+    pub(super) newcomers: Vec<usize>,
+    pub(super) presence: Presence,
+    /// Set if calls are traced.
+    pub(super) recorder: Option<Arc<Recorder>>,
     /// `None` once the rank has left.
     progress_thread: Option<JoinHandle<()>>,
 }
@@ -27,33 +33,62 @@ impl Endpoint {
     pub(super) fn connect(
         config: &Config,
         registry: &Registry,
-        check: impl FnOnce(&JobSettings) -> Result<()>,
+        check: &mut dyn FnMut(&JobSettings) -> Result<()>,
     ) -> Result<Self> {
         crate::panics::listen();
         let wakeup = Wakeup::new().map(Arc::new);
-        let job = tenon_bootstrap::join(config, registry, |settings| {
+        let job = tenon_bootstrap::join(config, registry, &mut |settings| {
             check(settings)?;
+            Recorder::check(settings)?;
             wakeup.clone().map(Waker::from)
         })?;
-        let Job { settings, members: names, topology, key, control, devices } = job;
-        let (wakeup, topology) = (wakeup?, Arc::new(topology));
+        let endpoint = Self::start(job, wakeup?)?;
+        endpoint.presence.publish();
+        Ok(endpoint)
+    }
+
+    /// Starts the engine of a world whose control thread calls `wakeup`.
+    pub(super) fn start(job: Job, wakeup: Arc<Wakeup>) -> Result<Self> {
+        let Job {
+            settings,
+            members: names,
+            newcomers,
+            topology,
+            key,
+            control,
+            devices,
+            mut presence,
+        } = job;
+        let world = u64::from_le_bytes(bytemuck::cast::<_, [[u8; 8]; 4]>(key.prove(&[b"name"]))[0]);
+        let recorder = Recorder::start(&settings, &names, world)?;
+        let topology = Arc::new(topology);
         let connections =
             Connections::new(&settings, devices, topology.clone(), control, names.clone(), key);
         let crowded = connections.crowded;
         if crowded {
             tracing::info!("this machine has more ranks than CPUs, so waits will not spin");
         }
-        let driver = Arc::new(Driver::new(
-            Engine::new(connections, wakeup.clone()),
-            wakeup.clone(),
-            crowded,
-        ));
+        let mut engine = Engine::new(connections, wakeup.clone(), world);
+        engine.scheduler.ranks.losses = presence.losses();
+        engine.scheduler.recorder = recorder.clone();
+        let driver = Arc::new(Driver::new(engine, wakeup.clone(), crowded));
+        presence.set_observer(Arc::downgrade(&driver) as Weak<dyn Observer>);
         let shared = driver.clone();
         let progress_thread = thread::Builder::new()
             .name("tenon-progress".into())
             .spawn(move || shared.run_progress_thread())?;
         wakeup.set_progress_thread(progress_thread.thread().clone());
-        Ok(Self { driver, settings, topology, names, progress_thread: Some(progress_thread) })
+        let progress_thread = Some(progress_thread);
+        Ok(Self {
+            driver,
+            settings,
+            topology,
+            names,
+            newcomers,
+            presence,
+            recorder,
+            progress_thread,
+        })
     }
 
     /// Leaves the job, and stops the threads. Errors are returned only if a group was `closed`, and
@@ -73,6 +108,7 @@ impl Endpoint {
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
         }
+        self.recorder.iter().for_each(|recorder| recorder.finish());
         report.deliver()
     }
 }
@@ -99,6 +135,7 @@ impl Membership {
         let error = Error::new(ErrorKind::Aborted, "this rank has left the job");
         failure::ranks::shut_down(&mut state.engine.scheduler, error);
         endpoint.driver.exit(state);
+        endpoint.recorder.iter().for_each(|recorder| recorder.finish());
         let _ = report.deliver();
     }
 }

@@ -8,6 +8,7 @@
 use std::cell::Cell;
 use std::time::Instant;
 
+use tenon_bootstrap::inspect::Fate;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Communicator;
@@ -69,6 +70,7 @@ impl Endpoint {
     ) -> (Guard<'a>, Report) {
         if !std::mem::replace(&mut state.engine.scheduler.connections.closing, true) {
             let stopwatch = Cell::default();
+            state.engine.scheduler.ranks.losses.note(self.settings.rank(), Fate::Left);
             state.engine.guarded(close_all_groups);
             state = self.finish_operations(state, &stopwatch);
             if state.engine.scheduler.ranks.fatal.is_none() {

@@ -1,10 +1,12 @@
 //! The handle on one group, through which calls enter the engine.
 
 mod endpoint;
+mod grow;
 mod leave;
 mod pending;
 mod rma;
 mod shrink;
+mod span;
 
 use std::sync::Arc;
 use std::thread;
@@ -18,6 +20,7 @@ use self::endpoint::Endpoint;
 pub use self::endpoint::Membership;
 pub use self::pending::Pending;
 pub use self::rma::RmaEndpoint;
+pub use self::span::TraceSpan;
 use crate::connections::Traffic;
 use crate::groups::{Describe, GroupState};
 use crate::memory::{Allocation, Registration};
@@ -56,14 +59,18 @@ impl Communicator {
         config: &Config,
         registry: &Registry,
         describe: Describe,
-        check: impl FnOnce(&JobSettings) -> Result<()>,
+        check: &mut dyn FnMut(&JobSettings) -> Result<()>,
     ) -> Result<Self> {
         // Whichever step an interrupt broke off would blame the store or a peer.
         let endpoint = Endpoint::connect(config, registry, check)
             .map_err(|error| interrupt::check().err().unwrap_or(error));
-        let endpoint = Arc::new(endpoint?);
-        let everyone = (0..endpoint.settings.size()).collect();
-        Self::open(endpoint, GroupId::WORLD, GroupId::WORLD, everyone, describe)
+        Self::world(endpoint?, describe)
+    }
+
+    /// The group of all the ranks of `endpoint`'s world.
+    fn world(endpoint: Endpoint, describe: Describe) -> Result<Self> {
+        let everyone = endpoint.names.ranks().collect();
+        Self::open(Arc::new(endpoint), GroupId::WORLD, GroupId::WORLD, everyone, describe)
     }
 
     fn open(
@@ -230,7 +237,9 @@ impl Communicator {
             Err(error) => return Finished { task: work.task, result: Err(error) },
         };
         let stamp = state.engine.stamp(self.group, &work);
-        if work.task.is_brief() && state.engine.try_inline(self.group, &mut *work.task, &stamp) {
+        // A traced call takes the longer way, on which it is recorded.
+        let is_brief = work.task.is_brief() && self.endpoint.recorder.is_none();
+        if is_brief && state.engine.try_inline(self.group, &mut *work.task, &stamp) {
             driver.exit(state);
             return Finished { task: work.task, result: Ok(()) };
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tenon_transport_core::{Error, Result};
+use tenon_transport_core::Result;
 
 use super::Communicator;
 use crate::failure::{self, reason_to_shrink};
@@ -15,6 +15,7 @@ use crate::wire::{Call, GroupId};
 const SHRUNK: u64 = u64::MAX;
 const ALONE: u64 = u64::MAX - 1;
 const SECOND_AGREEMENT: u64 = u64::MAX - 2;
+pub(super) const GROWN: u64 = u64::MAX - 3;
 
 impl Communicator {
     /// The members that are known to have died, fallen silent or aborted, as the world's ranks.
@@ -38,8 +39,6 @@ impl Communicator {
     /// two survivors cannot reach each other, `Timeout` if a survivor has not called within
     /// `limit`, and `InvalidArgument` if this group has been shrunk before.
     pub fn shrink(&self, call: Call, limit: Duration) -> Result<Self> {
-        // No task runs on a failed group, so the wait needs a group that holds this rank alone.
-        let alone = self.derive(&[self.rank()], [ALONE])?;
         self.with_engine(|engine| {
             engine.catch_up();
             let scheduler = &mut engine.scheduler;
@@ -48,12 +47,9 @@ impl Communicator {
             scheduler.tasks.groups.open[self.group].health.mark_reported();
             scheduler.keep_at_most(self.group, Receivable::PointToPoint);
         })?;
-        // A silent rank is given up only at the heartbeat limit.
-        let limit = limit.max(2 * self.settings().heartbeat());
-        let agree = |name: GroupId, members: &[usize]| {
-            let task = self.with_engine(|it| it.agreements.join(&it.scheduler, name, members))?;
-            Ok::<_, Error>(alone.run(Work { call, collective: false, task }, limit).result)
-        };
+        let limit = self.agreement_limit(limit);
+        let agree =
+            |name: GroupId, members: &[usize]| self.await_verdict(call, name, members, limit);
         let (mut name, mut waited) = (self.id, agree(self.id, self.members())?);
         // What broke a data connection may have broken the control link beside it too, after its
         // ends had voted. One of them is then about to be given up, and a second agreement leaves
@@ -63,8 +59,27 @@ impl Communicator {
             waited = agree(name, &members)?;
         }
         let survivors = self.with_engine(|Engine { agreements, scheduler, .. }| {
-            agreements.survivors(scheduler, name, waited, limit)
+            agreements.survivors(scheduler, ("shrink", name), waited, limit)
         })??;
         self.derive_from_world(survivors.into(), [SHRUNK])
+    }
+
+    /// How long to wait for an agreement. A silent rank is given up only at the heartbeat limit.
+    pub(super) fn agreement_limit(&self, timeout: Duration) -> Duration {
+        timeout.max(2 * self.settings().heartbeat())
+    }
+
+    /// Takes part in the agreement `name` among `members`, and returns how the wait for it ended.
+    pub(super) fn await_verdict(
+        &self,
+        call: Call,
+        name: GroupId,
+        members: &[usize],
+        limit: Duration,
+    ) -> Result<Result<()>> {
+        // No task runs on a failed group, so the wait needs a group that holds this rank alone.
+        let alone = self.derive(&[self.rank()], [ALONE])?;
+        let task = self.with_engine(|it| it.agreements.join(&it.scheduler, name, members))?;
+        Ok(alone.run(Work { call, collective: false, task }, limit).result)
     }
 }

@@ -12,6 +12,12 @@
 //!
 //! A proposal also lists the peers that its sender had lost its data connection to when it joined.
 //! That list never changes, so all who decide on one view find the same broken connection, if any.
+//!
+//! A group that grows uses the same agreement to take its new world: a decision means that every
+//! survivor has that world. A member that lacks it *refuses*, and so does each rank that hears of a
+//! refusal from a member it has not excluded. Every view that such a rank has proposed needs the
+//! vote of the member it heard from, and so in the end of the first to refuse, which proposed
+//! none. So no rank that counts a refuser as a survivor has decided, or ever will.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,6 +32,8 @@ pub(super) enum Verdict {
     Outnumbered(Vec<usize>),
     /// The given rank has gone on without this one.
     ExcludedBy(usize),
+    /// A member has refused.
+    Refused,
 }
 
 /// One rank's part in shrinking one group. All ranks here are world ranks.
@@ -57,6 +65,13 @@ impl Agreement {
         if self.members.is_empty() {
             (self.me, self.members, self.unreachable) = (me, members.to_vec(), unreachable);
         }
+    }
+
+    /// Ends this rank's part without a decision, and tells the others. It must have joined.
+    pub(super) fn refuse(&mut self) {
+        let refusals: Vec<_> = self.others().map(|rank| (rank, Vote::Refusal)).collect();
+        self.outbox.extend(refusals);
+        self.verdict = Some(Verdict::Refused);
     }
 
     pub(super) fn verdict(&self) -> Option<&Verdict> {
@@ -96,6 +111,7 @@ impl Agreement {
                 match (failed(rank), self.votes.get(&rank).cloned()) {
                     _ if self.gone.contains(&rank) => {}
                     (Some(dead), _) => self.exclude(rank, dead),
+                    (_, Some(Vote::Refusal)) => return self.refuse(),
                     (_, Some(Vote::Proposal { gone, .. } | Vote::Decision { gone, .. }))
                         if gone.contains(self.me) =>
                     {
@@ -197,6 +213,16 @@ mod tests {
     /// Runs `size` ranks to the end, with random delays. The first `cut` cannot talk to the rest,
     /// and `kills` ranks die at random moments, losing what they had not yet delivered.
     fn simulate(seed: u64, size: usize, cut: usize, kills: usize) -> Vec<Option<Verdict>> {
+        simulate_with_refuser(seed, size, cut, kills, None)
+    }
+
+    fn simulate_with_refuser(
+        seed: u64,
+        size: usize,
+        cut: usize,
+        kills: usize,
+        refuser: Option<usize>,
+    ) -> Vec<Option<Verdict>> {
         let mut state = seed;
         let mut draw = move |bound: usize| {
             state = mix(state, 1);
@@ -222,6 +248,9 @@ mod tests {
                 ranks[me].on_vote(other, vote);
             } else if me == other {
                 ranks[me].join(me, &members, RankSet::default());
+                if refuser == Some(me) && ranks[me].verdict.is_none() {
+                    ranks[me].refuse();
+                }
             }
             ranks[me].reconsider(|rank| known[me * size + rank], |_| None);
             for (to, vote) in ranks[me].outbox.drain(..) {
@@ -250,6 +279,26 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn after_a_refusal_no_rank_decides_on_a_survivor_that_refused() {
+        let mut has_decided = false;
+        for seed in 0..3000 {
+            let size = 3 + seed as usize % 4;
+            let (cut, kills) = (seed as usize / 4 % 3, seed as usize / 12 % 3);
+            let verdicts = simulate_with_refuser(seed, size, cut, kills, Some(1));
+            for verdict in verdicts.iter().flatten() {
+                let Verdict::Survivors(survivors) = verdict else { continue };
+                has_decided = true;
+                let is_refuser = |&rank: &usize| verdicts[rank] == Some(Verdict::Refused);
+                assert!(
+                    !survivors.contains(&1) && !survivors.iter().any(is_refuser),
+                    "seed {seed}"
+                );
+            }
+        }
+        assert!(has_decided, "the refuser was never lost first");
     }
 
     #[test]

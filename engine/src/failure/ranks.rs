@@ -1,5 +1,6 @@
 //! What becomes of groups and tasks when a rank is lost: another one, or this one.
 
+use tenon_bootstrap::inspect::Fate;
 use tenon_transport_core::{Error, ErrorKind};
 
 use super::groups;
@@ -26,6 +27,7 @@ pub(crate) fn abort(scheduler: &mut Scheduler, what: &str) {
 /// Fails every group with `error`, and closes every connection. It tells nobody.
 pub(crate) fn shut_down(scheduler: &mut Scheduler, error: Error) {
     let error = scheduler.ranks.fatal.get_or_insert(error).clone();
+    scheduler.ranks.losses.note(scheduler.connections.me, Fate::Failed);
     groups::fail_where(scheduler, &error, &|_| true);
     scheduler.connections.shut_down();
 }

@@ -13,7 +13,7 @@ use crate::scheduler::Scheduler;
 use crate::task::{Io, Task};
 use crate::wire::{ControlMessage, GroupId, RankSet, Vote};
 
-/// The agreements that this rank has joined or heard of, each named by the group that it shrinks.
+/// The agreements that this rank has joined or heard of, each named after its group.
 /// One outlives its group, since a slower rank may still ask what was decided.
 #[derive(Default)]
 pub(crate) struct Agreements(HashMap<GroupId, Shrinking>);
@@ -72,6 +72,23 @@ impl Agreements {
         task
     }
 
+    /// Tells the `members` that this rank takes no part in the agreement named `group`.
+    pub(crate) fn refuse(&mut self, scheduler: &Scheduler, group: GroupId, members: &[usize]) {
+        let agreement = &mut self.0.entry(group).or_default().agreement;
+        agreement.join(scheduler.connections.me, members, RankSet::default());
+        agreement.refuse();
+        self.reconsider(scheduler);
+    }
+
+    /// Whether the agreement has ended in a decision and not in a refusal, if in either.
+    pub(crate) fn is_decided(&self, group: GroupId) -> Option<bool> {
+        match self.0.get(&group)?.agreement.verdict()? {
+            Verdict::Survivors(_) => Some(true),
+            Verdict::Refused => Some(false),
+            Verdict::Outnumbered(_) | Verdict::ExcludedBy(_) => None,
+        }
+    }
+
     pub(crate) fn on_vote(&mut self, peer: usize, group: GroupId, vote: Vote) {
         self.0.entry(group).or_default().agreement.on_vote(peer, vote);
     }
@@ -98,10 +115,11 @@ impl Agreements {
     }
 
     /// The survivors of `group`, once a wait of at most `limit` for them has ended with `waited`.
+    /// Errors are in the name of `call`.
     pub(crate) fn survivors(
         &mut self,
         scheduler: &mut Scheduler,
-        group: GroupId,
+        (call, group): (&str, GroupId),
         waited: Result<()>,
         limit: Duration,
     ) -> Result<Vec<usize>> {
@@ -143,7 +161,7 @@ impl Agreements {
                 vec![connections.me],
                 format!("{} has gone on without this rank", names(&[rank])),
             ),
-            (_, None) => {
+            (_, None | Some(Verdict::Refused)) => {
                 let awaited: Vec<_> = agreement.awaited().collect();
                 let message = format!(
                     "timed out after {limit:?} waiting for {}; every survivor must call it",
@@ -152,7 +170,8 @@ impl Agreements {
                 (ErrorKind::Timeout, awaited, message)
             }
         };
-        let error = Error::new(kind, message).blaming(ranks);
-        Err(error.during(format!("shrink on rank {}", connections.me)))
+        Err(Error::new(kind, message)
+            .blaming(ranks)
+            .during(format!("{call} on rank {}", connections.me)))
     }
 }

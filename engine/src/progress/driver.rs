@@ -136,12 +136,18 @@ impl Driver {
     /// Takes the lock for a caller from outside, who must hand it back to [`exit`](Self::exit).
     #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Guard<'_>> {
+        self.admit().map(|()| self.lock())
+    }
+
+    /// Fails if this thread may not use the engine.
+    #[inline(always)]
+    pub(crate) fn admit(&self) -> Result<()> {
         let refusal = if self.is_inherited() {
             "this world belongs to the parent process; connect after forking"
         } else if IN_USER_CODE.get() {
             "a reduction function may not call Tenon"
         } else {
-            return Ok(self.lock());
+            return Ok(());
         };
         Err(Error::new(ErrorKind::InvalidArgument, refusal))
     }
@@ -152,6 +158,23 @@ impl Driver {
         let result = act(&mut state.engine);
         self.exit(state);
         Ok(result)
+    }
+
+    /// Lets `look` read the engine, unless that stays locked for `limit`. It wakes nobody, and runs
+    /// none of the work that [`exit`](Self::exit) does.
+    pub(super) fn peek<T>(&self, limit: Duration, look: impl FnOnce(&Engine) -> T) -> Option<T> {
+        let deadline = Instant::now() + limit;
+        self.contenders.fetch_add(1, Ordering::Relaxed);
+        let state = loop {
+            match self.state.try_lock() {
+                Ok(state) => break Some(state),
+                Err(TryLockError::Poisoned(poisoned)) => break Some(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => break None,
+                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(20)),
+            }
+        };
+        self.contenders.fetch_sub(1, Ordering::Relaxed);
+        state.map(|state| look(&state.engine))
     }
 
     #[inline]

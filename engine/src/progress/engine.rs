@@ -27,6 +27,8 @@ pub(crate) struct Engine {
     pub(crate) agreements: Agreements,
     pub(crate) departure: Departure,
     pub(super) deadlines: Deadlines,
+    /// A number that all ranks of this world share, and no other world has.
+    pub(super) world: u64,
     wakeup: Arc<Wakeup>,
     passes: u32,
     /// Counts towards [`TIMERS_EVERY`].
@@ -34,13 +36,14 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(connections: Connections, wakeup: Arc<Wakeup>) -> Self {
+    pub(crate) fn new(connections: Connections, wakeup: Arc<Wakeup>, world: u64) -> Self {
         Self {
             scheduler: Scheduler::new(connections),
             final_check: FinalCheck::default(),
             agreements: Agreements::default(),
             departure: Departure::default(),
             deadlines: Deadlines::default(),
+            world,
             wakeup,
             passes: 0,
             effort: 0,

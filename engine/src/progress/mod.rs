@@ -4,6 +4,7 @@ mod control;
 mod departure;
 mod driver;
 mod engine;
+mod report;
 mod revocations;
 mod wakeup;
 mod watchdog;

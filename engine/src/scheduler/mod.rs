@@ -14,6 +14,7 @@ mod timers;
 mod unreported;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::task::Waker;
 use std::thread;
 use std::time::Duration;
@@ -29,6 +30,7 @@ use self::unreported::Unreported;
 use crate::activity::Activity;
 use crate::connections::Connections;
 use crate::task::{Finished, Io, Post, Task, Work};
+use crate::trace::Recorder;
 use crate::wire::Stamp;
 
 /// How many times a brief task is advanced before it is queued like any other.
@@ -75,6 +77,8 @@ pub(crate) struct Scheduler {
     pub(crate) ranks: RankStatus,
     pub(crate) unreported: Unreported,
     pub(crate) deferred: Deferred,
+    /// Set if calls are traced.
+    pub(crate) recorder: Option<Arc<Recorder>>,
     /// Open groups that nothing holds any longer, and that are due to be dropped.
     pub(crate) released: Vec<usize>,
     /// Whether a task has ended or expired since the other waiting threads were last told.
@@ -94,6 +98,7 @@ impl Scheduler {
             ranks: RankStatus::default(),
             unreported: Unreported::default(),
             deferred: Deferred::default(),
+            recorder: None,
             released: Vec::new(),
             has_news: false,
             cannot_wake: false,
@@ -141,6 +146,11 @@ impl Scheduler {
             self.timers.push(Timers::default());
         }
         self.timers[id].begin(limit);
+        if let Some(recorder) = &self.recorder {
+            let state = &self.tasks.groups.open[group];
+            let number = work.collective.then(|| state.log.calls());
+            recorder.begin_task(id, state.id, work.call, number);
+        }
         self.tasks.entries.insert(Entry::new(work, group, stamp, limit.is_none()))
     }
 
@@ -229,6 +239,9 @@ impl Scheduler {
         if let Err(error) = &outcome {
             self.note_loss(id, error);
         }
+        if let Some(recorder) = &self.recorder {
+            recorder.end_task(id, outcome.is_ok());
+        }
         let entry = &mut self.tasks.entries[id];
         self.tasks.running -= 1;
         self.tasks.transfers -= std::mem::take(&mut entry.transfers);
@@ -276,12 +289,17 @@ impl Scheduler {
     /// Puts the name of the task's call in front of `error`.
     #[cold]
     pub(crate) fn attribute(&self, id: usize, error: Error) -> Error {
+        error.during(format!("{} on rank {}", self.describe(id), self.connections.me))
+    }
+
+    /// The task's call in words, with its number if it is a collective.
+    pub(crate) fn describe(&self, id: usize) -> String {
         let (entry, group) = (&self.tasks.entries[id], self.tasks.group_of(id));
         let mut call = (group.describe)(&entry.stamp.call);
         if entry.collective {
             call += &format!(" #{}", group.log.ordinal(entry.stamp.seq));
         }
-        error.during(format!("{call} on rank {}", self.connections.me))
+        call
     }
 
     /// Call it after a wait for the task. If the wait returned early, the user interrupted it, as

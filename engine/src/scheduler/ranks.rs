@@ -1,7 +1,10 @@
 //! What this rank knows of the fate of the others, and of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use tenon_bootstrap::Losses;
+use tenon_bootstrap::inspect::Fate;
 use tenon_transport_core::Error;
 
 /// Why another rank has failed.
@@ -23,16 +26,20 @@ pub(crate) struct RankStatus {
     pub(crate) cut: BTreeSet<usize>,
     /// Why this rank itself is out of the job, once it is.
     pub(crate) fatal: Option<Error>,
+    /// A copy for the service, which tells newcomers whose numbers are free.
+    pub(crate) losses: Arc<Losses>,
 }
 
 impl RankStatus {
     /// Notes that `rank` has failed, and returns the first cause that was given for that.
     pub(crate) fn mark_failed(&mut self, rank: usize, is_dead: bool, error: Error) -> Error {
+        self.losses.note(rank, Fate::Failed);
         self.failed.entry(rank).or_insert(Failure { error, is_dead }).error.clone()
     }
 
     /// Records that `rank` has left. Once that is proven, it stays so.
     pub(crate) fn mark_left(&mut self, rank: usize, is_proven: bool) {
+        self.losses.note(rank, Fate::Left);
         *self.left.entry(rank).or_default() |= is_proven;
     }
 

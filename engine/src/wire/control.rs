@@ -22,7 +22,7 @@ pub(crate) enum ControlMessage {
     GroupFailed { group: GroupId, members: RankSet, error: Error },
     /// The pair between the two has broken, and neither rank has died.
     Broken { error: Error },
-    /// A step in shrinking the group.
+    /// A step in agreeing to shrink the group, or to grow it.
     Vote { group: GroupId, vote: Vote },
     /// To all: the sender gives up.
     Abort { error: Error },
@@ -80,6 +80,8 @@ pub(crate) enum Vote {
     Proposal { gone: RankSet, dead: RankSet, cut: RankSet },
     /// `cut` names two survivors whose data connection is broken, if there are any.
     Decision { gone: RankSet, cut: Option<[usize; 2]> },
+    /// The sender will not take part, so nobody who counts it as a survivor may decide.
+    Refusal,
 }
 
 impl ControlMessage {

@@ -104,5 +104,6 @@ fn control_messages_keep_their_bytes() {
             "00 020102 0101 0102",
         ),
         (Vote::Decision { gone: ranks(), cut: Some([1, 2]) }, "01 020102 010102"),
+        (Vote::Refusal, "02"),
     ]);
 }

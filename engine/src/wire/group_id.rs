@@ -13,6 +13,11 @@ pub(crate) struct GroupId(u64);
 impl GroupId {
     pub(crate) const WORLD: Self = Self(1);
 
+    /// A number that also tells it from the groups of other worlds than the one named `world`.
+    pub(crate) fn within(self, world: u64) -> u64 {
+        mix(self.0, world)
+    }
+
     /// The name of a child group, as a hash of this one and `words`.
     pub(crate) fn derive(self, words: impl IntoIterator<Item = u64>) -> Self {
         Self(words.into_iter().fold(self.0, mix))

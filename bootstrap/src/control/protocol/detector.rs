@@ -147,7 +147,7 @@ impl Protocol {
     /// running.
     pub(super) fn is_outnumbered(&self) -> bool {
         let count = |status| self.peers.values().filter(|peer| peer.status == status).count();
-        let running = self.members.len() - count(Status::Dead) - count(Status::Left);
+        let running = self.members.ranks().count() - count(Status::Dead) - count(Status::Left);
         2 * count(Status::GivenUp) >= running
             || !self
                 .peers

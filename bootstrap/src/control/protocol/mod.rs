@@ -77,8 +77,9 @@ impl Protocol {
         shortest: Duration,
         now: Instant,
     ) -> Self {
-        let (size, heartbeat_interval) =
-            (members.len(), (shortest / 4).max(Duration::from_millis(1)));
+        let heartbeat_interval = (shortest / 4).max(Duration::from_millis(1));
+        let ring = Vec::from_iter(members.ranks());
+        let place = ring.partition_point(|&rank| rank < me);
         let mut protocol = Self {
             me,
             members,
@@ -88,14 +89,14 @@ impl Protocol {
             next_heartbeat: now + heartbeat_interval,
             due: now + heartbeat_interval,
             peers: BTreeMap::new(),
-            successor: (me + 1) % size,
+            successor: ring[(place + 1) % ring.len()],
             history: History::default(),
             floods: 0,
             actions: VecDeque::new(),
             events: Vec::new(),
         };
-        for rank in initial_dials(me, size) {
-            protocol.ensure_link_and_liveness(rank, now);
+        for other in initial_dials(place, ring.len()) {
+            protocol.ensure_link_and_liveness(ring[other], now);
         }
         protocol
     }
@@ -111,7 +112,7 @@ impl Protocol {
             match event {
                 Event::Failed { error, .. } | Event::Fenced { error } => return Err(error.clone()),
                 &Event::Left { rank, .. } => {
-                    let addresses = &self.members.get(rank).addresses;
+                    let addresses = self.members.endpoint(rank).addresses;
                     let what = format!(
                         "is not at {addresses:?}: it has exited, or a firewall refuses the port \
                          (see `ports`)"
@@ -125,7 +126,7 @@ impl Protocol {
     }
 
     pub(crate) fn send(&mut self, to: usize, payload: Arc<[u8]>, now: Instant) {
-        if self.membership != Membership::Member || to >= self.members.len() {
+        if self.membership != Membership::Member || !self.members.contains(to) {
             return;
         }
         if to == self.me {
@@ -187,7 +188,9 @@ impl Protocol {
                 }
             }
             _ if status == Status::GivenUp => {}
-            Packet::Failure { rank, dead, error } if rank < size && status != Status::Dead => {
+            Packet::Failure { rank, dead, error }
+                if self.members.contains(rank) && status != Status::Dead =>
+            {
                 self.declare_failed(rank, dead, error, now);
             }
             Packet::Message(payload) => {
@@ -242,7 +245,8 @@ impl Protocol {
     }
 
     fn status(&self, rank: usize) -> Status {
-        self.peers.get(&rank).map_or(Status::Alive, |peer| peer.status)
+        let unheard_of = if self.members.contains(rank) { Status::Alive } else { Status::Left };
+        self.peers.get(&rank).map_or(unheard_of, |peer| peer.status)
     }
 
     fn peer(&mut self, rank: usize, now: Instant) -> &mut Peer {

@@ -1,0 +1,106 @@
+//! A rank's UDP sockets, on which it answers queries and sends beacons.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use mio::net::UdpSocket;
+use mio::{Interest, Registry, Token};
+use tenon_transport_core::net::ForkSafe;
+
+use super::datagram::{self, Answer, Datagram, Query};
+use super::{Standing, World};
+use crate::auth::JobKey;
+use crate::config::{JobSettings, StoreChoice};
+
+/// The most datagrams that are read from a socket before the thread sees to other things.
+const BATCH: usize = 64;
+/// The ranks that are not on the store's host take turns, so that the job sends one beacon in this
+/// time however large it is.
+const BEACON_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) struct Responder {
+    /// Those at the service's own `addresses` come first, and then those at the store's port.
+    sockets: Vec<ForkSafe<UdpSocket>>,
+    addresses: Vec<SocketAddr>,
+    pub holds_store_port: bool,
+    next_beacon: Option<Instant>,
+}
+
+impl Responder {
+    /// Binds what it can. A port that another program has only keeps newcomers from asking here.
+    pub(super) fn open(
+        settings: &JobSettings,
+        addresses: Vec<SocketAddr>,
+        (registry, token): (&Registry, Token),
+    ) -> io::Result<Self> {
+        let mut sockets = Vec::new();
+        let mut holds_store_port = false;
+        if !settings.is_merged() {
+            let bind = |&address| ForkSafe::open(|| UdpSocket::bind(address)).ok();
+            let at_store = datagram::bind_store_port(settings);
+            holds_store_port = !at_store.is_empty();
+            sockets.extend(addresses.iter().filter_map(bind).chain(at_store));
+        }
+        for socket in &mut sockets {
+            registry.register(&mut **socket, token, Interest::READABLE)?;
+        }
+        Ok(Self { sockets, addresses, holds_store_port, next_beacon: None })
+    }
+
+    /// Answers the queries that have arrived. Returns whether there may be more.
+    pub(super) fn answer(&self, key: &JobKey, world: Option<&World>) -> bool {
+        let is_drained = |socket: &UdpSocket| {
+            (0..BATCH).any(|_| match Datagram::receive(socket) {
+                Ok((Datagram::Query(query), sender)) => {
+                    let answer = world.and_then(|world| self.answer_for(key, world, &query));
+                    let reply = answer.map_or(Datagram::NoJob, Datagram::Answer);
+                    let _ = socket.send_to(&reply.bytes(), sender);
+                    false
+                }
+                other => other.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock),
+            })
+        };
+        self.sockets.iter().filter(|socket| !is_drained(socket)).count() > 0
+    }
+
+    fn answer_for(&self, key: &JobKey, world: &World, query: &Query) -> Option<Answer> {
+        let job = &world.job;
+        if query.name != job.name || query.launch.is_some_and(|launch| launch != job.launch) {
+            return None;
+        }
+        let standing = query.rank.map_or(Standing::Free, |it| world.standing(it, query.process));
+        Some(Answer::new(key, query, job.run, self.addresses.clone(), standing))
+    }
+
+    /// Sends a beacon if it is this rank's turn and one is called for. Returns when to come back,
+    /// if ever.
+    pub(super) fn beacon(
+        &mut self,
+        settings: &JobSettings,
+        world: Option<&World>,
+        now: Instant,
+    ) -> Option<Instant> {
+        let Some(StoreChoice::Hosted(store)) = settings.store() else { return None };
+        if self.holds_store_port || self.sockets.is_empty() {
+            return None;
+        }
+        let Some(world) = world else { return Some(now + BEACON_INTERVAL) };
+        let remote = || world.listings.iter().filter(|listing| !listing.holds_store_port);
+        let earlier = remote().take_while(|listing| listing.rank < world.rank).count();
+        let due = self.next_beacon.get_or_insert(now + BEACON_INTERVAL * earlier as u32);
+        if now >= *due {
+            *due = now + BEACON_INTERVAL * remote().count().max(1) as u32;
+            // Only a rank's neighbours hear that it has left, so any one loss is cause enough.
+            let holders = world.listings.len() - remote().count();
+            if holders == 0 || world.live().filter(|it| it.holds_store_port).count() < holders {
+                for address in store.resolve().unwrap_or_default() {
+                    let send =
+                        |socket: &UdpSocket| socket.send_to(&Datagram::Beacon.bytes(), address);
+                    let _sent = self.sockets.iter().any(|socket| send(socket).is_ok());
+                }
+            }
+        }
+        self.next_beacon
+    }
+}

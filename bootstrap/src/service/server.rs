@@ -1,0 +1,210 @@
+//! The service's thread: it accepts outsiders, keeps the list of newcomers, and answers requests.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Registry, Token};
+use tenon_transport_core::{Error, ErrorKind};
+
+use super::messages::{Application, MAX_REQUEST, Reply, Request};
+use super::responder::Responder;
+use super::{Shared, World, client, local};
+use crate::auth::{Listeners, Nonce, PendingConnections};
+use crate::lock;
+use crate::net::{self, Connection, Frame};
+use crate::report::RankReport;
+
+pub(super) const STOP: Token = Token(1);
+const DATAGRAMS: Token = Token(2);
+const LOCAL: Token = Token(3);
+
+/// The most outsiders that are connected to one rank. A newcomer beyond that keeps trying, and
+/// finds room once the job has grown.
+const MAX_VISITORS: usize = 512;
+/// How soon to accept again after running out of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+
+/// An outsider that has proved the job's secret.
+pub(crate) struct Visitor {
+    connection: Connection,
+    /// Set while it waits to be admitted.
+    pub application: Option<Application>,
+    pub arrived: Instant,
+    /// Whether it has accepted its latest invitation.
+    pub has_accepted: bool,
+}
+
+impl Visitor {
+    pub(crate) fn send(&mut self, reply: &Reply) {
+        self.connection.send(Frame::of(reply));
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Oldest first.
+    pub worlds: Vec<Arc<World>>,
+    /// By their tokens, and so in the order of their arrival.
+    pub visitors: BTreeMap<Token, Visitor>,
+}
+
+impl State {
+    /// The newest world that this rank is still part of.
+    pub(crate) fn current(&self) -> Option<&Arc<World>> {
+        self.worlds.iter().rfind(|world| world.is_current())
+    }
+
+    pub(crate) fn applicants(&self) -> impl Iterator<Item = (Token, &Visitor, &Application)> {
+        let visitors = self.visitors.iter();
+        visitors.filter_map(|(&token, it)| Some((token, it, it.application.as_ref()?)))
+    }
+
+    fn add(&mut self, connection: Connection) {
+        if self.visitors.len() == MAX_VISITORS {
+            let idle = self.visitors.iter().find(|(_, visitor)| visitor.application.is_none());
+            let Some((&token, _)) = idle else { return };
+            self.visitors.remove(&token);
+        }
+        let (token, arrived) = (connection.token(), Instant::now());
+        let visitor = Visitor { connection, application: None, arrived, has_accepted: false };
+        self.visitors.insert(token, visitor);
+    }
+}
+
+pub(super) struct Server {
+    shared: Arc<Shared>,
+    pending: PendingConnections,
+    responder: Responder,
+    local: Option<local::Listener>,
+}
+
+impl Server {
+    pub(super) fn open(shared: Arc<Shared>, run: Nonce, registry: &Registry) -> io::Result<Self> {
+        // A job needs no service to run, so it may use up `ports` for itself.
+        let listeners = Listeners::open(shared.settings.ip_interface()).unwrap_or_else(|error| {
+            tracing::info!("newcomers and `tenon inspect` cannot reach this rank: {error}");
+            Listeners::default()
+        });
+        let addresses = listeners.addresses();
+        let me = client::identity(&shared.key, addresses.clone());
+        Ok(Self {
+            pending: PendingConnections::open(me, listeners, 0, registry)?,
+            responder: Responder::open(&shared.settings, addresses, (registry, DATAGRAMS))?,
+            local: local::Listener::open(run, (registry, LOCAL)).ok(),
+            shared,
+        })
+    }
+
+    pub(super) fn addresses(&self) -> Vec<SocketAddr> {
+        self.pending.identity().endpoint.addresses.clone()
+    }
+
+    pub(super) fn holds_store_port(&self) -> bool {
+        self.responder.holds_store_port
+    }
+
+    pub(super) fn run(mut self, mut poll: Poll) {
+        let (mut events, mut due) = (Events::with_capacity(256), Some(Instant::now()));
+        loop {
+            let left = due.map(|due| due.saturating_duration_since(Instant::now()));
+            if net::wait_for(&mut poll, &mut events, left).is_err()
+                || events.iter().any(|event| event.token() == STOP)
+            {
+                return;
+            }
+            due = self.serve(&events, poll.registry());
+            self.shared.changed.notify_all();
+        }
+    }
+
+    /// Does all that there is to do, and returns when to come back even if nothing happens.
+    fn serve(&mut self, events: &Events, registry: &Registry) -> Option<Instant> {
+        let now = Instant::now();
+        let accept_again = self.pending.accept(registry, now).is_err().then(|| now + ACCEPT_RETRY);
+        for token in events.iter().map(|event| event.token()) {
+            if let Some((_, connection)) = self.pending.advance(token) {
+                lock(&self.shared.state).add(connection);
+            }
+            self.read_requests(token);
+        }
+        let (current, newest) = {
+            let state = lock(&self.shared.state);
+            (state.current().cloned(), state.worlds.last().cloned())
+        };
+        let has_more_datagrams = self.responder.answer(&self.shared.key, current.as_deref());
+        let has_more_local = self.local.as_ref().is_some_and(|local| {
+            local.greet(newest.map(|world| local::Greeting {
+                run: world.job.run,
+                token: self.shared.settings.secret().is_empty().then_some(world.job.token),
+                addresses: self.addresses(),
+            }))
+        });
+        let beacon = self.responder.beacon(&self.shared.settings, current.as_deref(), now);
+        let at_once = (has_more_datagrams || has_more_local).then_some(now);
+        [accept_again, self.pending.expire(now), beacon, at_once].into_iter().flatten().min()
+    }
+
+    fn read_requests(&self, token: Token) {
+        loop {
+            let mut state = lock(&self.shared.state);
+            let current = state.current().cloned();
+            let Some(visitor) = state.visitors.get_mut(&token) else { return };
+            // Replies must not pile up for a visitor that does not read them.
+            if !visitor.connection.flush() {
+                return;
+            }
+            match (visitor.connection.receive(MAX_REQUEST), current) {
+                (Ok(None), _) => return,
+                (Ok(Some(Request::Inspect { token: given, with_listings })), _) => {
+                    let worlds = state.worlds.clone();
+                    // Reading an engine may wait for its lock.
+                    drop(state);
+                    let reply = self.inspect(&worlds, given, with_listings);
+                    let mut state = lock(&self.shared.state);
+                    state.visitors.get_mut(&token).into_iter().for_each(|it| it.send(&reply));
+                }
+                (Ok(Some(Request::Members)), Some(world)) => {
+                    let addresses = world.live().map(|listing| listing.addresses.clone());
+                    visitor.send(&Reply::Members(addresses.collect()));
+                }
+                (Ok(Some(Request::Apply(application))), Some(_)) => {
+                    match application.check(&self.shared.settings) {
+                        Ok(()) => visitor.application = Some(application),
+                        Err(error) => visitor.send(&Reply::Refused(error)),
+                    }
+                }
+                (Ok(Some(Request::Accept)), _) => visitor.has_accepted = true,
+                (Ok(Some(_)), None) | (Err(_), _) => return drop(state.visitors.remove(&token)),
+            }
+        }
+    }
+
+    fn inspect(&self, worlds: &[Arc<World>], token: Option<Nonce>, with_listings: bool) -> Reply {
+        let refuse = |message| Reply::Refused(Error::new(ErrorKind::Rendezvous, message));
+        let current = worlds.iter().rfind(|world| world.is_current());
+        let Some(world) = current.or(worlds.last()) else {
+            return refuse("this rank is still joining the job; try again");
+        };
+        // Comparing digests takes the same time however much of a wrong token is right.
+        let key = &self.shared.key;
+        let has_token = token.is_some_and(|it| key.verify(&[&it], &key.prove(&[&world.job.token])));
+        if self.shared.settings.secret().is_empty() && !has_token {
+            return refuse(
+                "this job has no secret, so it answers only its own user on its own host; run \
+                 `tenon inspect` there with no store, or start the job with a `secret`",
+            );
+        }
+        let observers = worlds.iter().filter_map(|world| world.observer.upgrade());
+        let reports = Vec::from_iter(observers.map(|observer| observer.report()));
+        let report = RankReport {
+            is_out: current.is_none(),
+            is_busy: reports.iter().any(Option::is_none),
+            worlds: reports.into_iter().flatten().collect(),
+        };
+        let listings = world.listings.iter().filter(|_| with_listings);
+        Reply::Report(report, listings.map(|it| (it.clone(), world.losses.of(it.rank))).collect())
+    }
+}
