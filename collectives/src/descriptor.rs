@@ -46,10 +46,16 @@ pub enum CallKind {
     Grow,
     /// [`Group::merge`](crate::Group::merge).
     Merge,
+    /// [`Group::broadcast_bytes`](crate::Group::broadcast_bytes).
+    BroadcastBytes,
+    /// [`Group::gather_bytes`](crate::Group::gather_bytes).
+    GatherBytes,
+    /// [`Group::all_gather_bytes`](crate::Group::all_gather_bytes).
+    AllGatherBytes,
 }
 
 impl CallKind {
-    const NAMES: [&str; 11] = [
+    const NAMES: [&str; 14] = [
         "message",
         "split",
         "subgroup",
@@ -61,7 +67,16 @@ impl CallKind {
         "Exchange::new",
         "grow",
         "merge",
+        "broadcast_bytes",
+        "gather_bytes",
+        "all_gather_bytes",
     ];
+
+    /// The name of the kind whose code is `code`. It may be a peer's, so any code is accepted.
+    pub(crate) fn name(code: u8) -> &'static str {
+        let index = usize::from(code.wrapping_sub(Self::Message as u8));
+        Self::NAMES.get(index).unwrap_or(&"an unknown call")
+    }
 
     /// A descriptor of this kind, with every other field zero.
     #[inline]
@@ -102,9 +117,7 @@ pub fn describe(call: &Call) -> String {
         None => format!("{}-byte elements", call.element_size),
     };
     let Some(&collective) = Collective::ALL.iter().find(|&&known| known as u8 == call.kind) else {
-        let name =
-            CallKind::NAMES.get(usize::from(call.kind.wrapping_sub(CallKind::Message as u8)));
-        let name = name.unwrap_or(&"an unknown call");
+        let name = CallKind::name(call.kind);
         return match call.counts_hash {
             _ if call.kind == CallKind::Message as u8 => format!("{name} of {element}"),
             _ if call.kind == CallKind::Window as u8 => {
@@ -120,6 +133,11 @@ pub fn describe(call: &Call) -> String {
             _ if call.kind == CallKind::Combine as u8 => {
                 let form = ["", "_unweighted", "_scalars"][usize::from(call.op).min(2)];
                 format!("{name}{form}(the handle of dispatch #{})", call.count)
+            }
+            _ if [CallKind::BroadcastBytes as u8, CallKind::GatherBytes as u8]
+                .contains(&call.kind) =>
+            {
+                format!("{name}(root {}{})", call.root, with_algorithm(call, ", "))
             }
             0 => format!("{name}{}", with_algorithm(call, " by ")),
             hash => format!("{name}(arguments hashing to {hash:08x})"),
@@ -176,13 +194,26 @@ mod tests {
              7=scatter 8=all_to_all",
         );
         let kinds: [_; CallKind::NAMES.len()] = [
-            Message, Split, Subgroup, Duplicate, Window, Shrink, Dispatch, Combine, Exchange, Grow,
+            Message,
+            Split,
+            Subgroup,
+            Duplicate,
+            Window,
+            Shrink,
+            Dispatch,
+            Combine,
+            Exchange,
+            Grow,
             Merge,
+            BroadcastBytes,
+            GatherBytes,
+            AllGatherBytes,
         ];
         assert_codes(
             kinds.map(|kind| kind.call().kind).into_iter().zip(CallKind::NAMES),
             "128=message 129=split 130=subgroup 131=duplicate 132=window 133=shrink 134=dispatch \
-             135=combine 136=Exchange::new 137=grow 138=merge",
+             135=combine 136=Exchange::new 137=grow 138=merge 139=broadcast_bytes \
+             140=gather_bytes 141=all_gather_bytes",
         );
         assert_codes([(Call::REFUSED.kind, "refused")], "255=refused");
     }

@@ -47,6 +47,7 @@ mod wire;
 pub use communicator::{Communicator, Membership, Pending, RmaEndpoint};
 pub use connections::Traffic;
 pub use groups::Describe;
+pub use memory::heap::out_of_memory;
 pub use memory::{Allocation, Registration};
 pub use progress::run_user_code;
 pub use rma::{Landing, PHASES, ProxiedMemory, SLOT_BYTES, SLOTS, SharedScratch};

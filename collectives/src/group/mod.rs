@@ -1,6 +1,7 @@
 //! A group of ranks, and the ways to make a call on it: [`Group::run`] blocks, [`Group::start`] owns
 //! its buffers, [`Group::scope`] borrows them, and [`Group::enqueue`] leaves it to a GPU's stream.
 
+mod bytes;
 mod calls;
 mod derive;
 mod device;

@@ -14,8 +14,9 @@ pub(crate) fn copy_of(bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(copy)
 }
 
+/// The error for an allocation of `len` bytes that has failed.
 #[cold]
-pub(crate) fn out_of_memory(len: usize) -> Error {
+pub fn out_of_memory(len: usize) -> Error {
     let message = format!(
         "cannot allocate {len} bytes: out of memory; free some, or raise the limit with `ulimit -v`"
     );
