@@ -1,6 +1,7 @@
 //! The control plane on real sockets, with ranks as threads.
 
 use std::net::SocketAddr;
+use std::sync::MutexGuard;
 use std::sync::mpsc::{Receiver, channel};
 
 use super::*;
@@ -19,7 +20,7 @@ struct Rank {
 fn world(configs: Vec<Config>) -> Vec<Rank> {
     together(configs, |config| {
         let (rendezvous, (wake, woken)) = (join(config).unwrap(), channel());
-        let address = rendezvous.members().get(rendezvous.settings().rank()).addresses[0];
+        let address = rendezvous.members().get(rendezvous.settings().rank()).unwrap().addresses[0];
         let control =
             rendezvous.into_control(Box::new(move || wake.send(()).unwrap_or(()))).unwrap();
         Rank { control, woken, address }

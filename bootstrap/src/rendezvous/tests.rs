@@ -8,7 +8,7 @@ use std::thread;
 
 use tenon_transport_core::ErrorKind;
 
-use super::messages::MAX_PART;
+use super::messages::{Agreed, MAX_PART};
 use super::*;
 use crate::WIRE_VERSION;
 use crate::auth::JobKey;
@@ -222,7 +222,7 @@ fn ranks_must_agree_on_a_key_that_rank_0_does_not_declare() {
     let settings = job(4)[0].resolve(&Environment::default()).unwrap();
     let mut agreed = Agreed::default();
     let mut check = |rank, flock: Option<&str>| {
-        let mut request = JoinRequest::new(&settings, this_member(&settings, vec![]), Ok(vec![]));
+        let mut request = JoinRequest::new(&settings, vec![], Ok(vec![]));
         request.shared.extend(flock.map(|value| ("pigeon_flock".into(), value.into())));
         request.check(rank, &mut agreed).map(drop)
     };
@@ -356,7 +356,8 @@ fn stray_connections_do_not_disturb_a_rendezvous() {
         let leader = scope.spawn(|| join(configs[0].clone()));
         let keys = keys_of(&configs[0]);
         let _strays = stray_connections(eventually(|| keys.leader().unwrap()).addresses[0]);
-        assert_eq!(join(configs[1].clone()).unwrap().infos(), [[0], [1]]);
-        assert_eq!(leader.join().unwrap().unwrap().infos(), [[0], [1]]);
+        let infos = [Some(vec![0]), Some(vec![1])];
+        assert_eq!(join(configs[1].clone()).unwrap().infos(), infos);
+        assert_eq!(leader.join().unwrap().unwrap().infos(), infos);
     });
 }

@@ -32,7 +32,7 @@ pub(super) const SIZES: [usize; 14] = [
 pub(super) fn ranks(subject: &Subject, size: usize, rank: impl Fn(usize, Communicator) + Sync) {
     threads(size, &subject.config, |me, config| {
         let comm =
-            Communicator::connect(&config, &subject.registry, |_| "a test".into(), |_| Ok(()));
+            Communicator::connect(&config, &subject.registry, |_| "a test".into(), &mut |_| Ok(()));
         rank(me, comm.expect("connecting"));
     });
 }

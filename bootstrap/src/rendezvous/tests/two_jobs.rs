@@ -18,7 +18,7 @@ fn launch(variables: &str, job: u8, rank: usize, config: &Config) -> Result<Vec<
     let text = variables.replace("{rank}", &rank.to_string()).replace("{job}", &job.to_string());
     let env = text.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
     let (rendezvous, ()) = start_in(&env, config, |_| Ok(((), vec![job])))?;
-    Ok(rendezvous.infos().concat())
+    Ok(rendezvous.infos().iter().flatten().flatten().copied().collect())
 }
 
 /// Starts each `(job, rank)` a little after the one before.
