@@ -1,15 +1,18 @@
 //! The `tenon` command as a library, so that it can benchmark and examine a transport of one's own.
 //!
-//! The one entry point is [`main`]. Each subcommand is a private module: `run`, `bench`, `plan` and
-//! `doctor`. `run` and `bench` start their ranks with `launch`.
+//! The one entry point is [`main`]. Each subcommand is a private module: `run`, `inspect`,
+//! `trace`, `bench`, `plan` and `doctor`. `run` and `bench` start their ranks with `launch`.
 
 mod bench;
+mod columns;
 mod doctor;
+mod inspect;
 mod launch;
 mod plan;
 mod run;
 mod settings;
 mod stderr;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -21,6 +24,8 @@ use tenon::Registry;
 #[command(name = "tenon", version)]
 enum Command {
     Run(run::Args),
+    Inspect(inspect::Args),
+    Trace(trace::Args),
     Bench(Box<bench::Args>),
     Plan(plan::Args),
     Doctor(doctor::Args),
@@ -51,6 +56,8 @@ enum Command {
 pub fn main(registry: Registry) -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Trace(args) => trace::run(&args),
         Command::Bench(args) => bench::run(&args, &registry),
         Command::Plan(args) => plan::run(&args),
         Command::Doctor(args) => doctor::run(&args, &registry),

@@ -26,6 +26,12 @@ pub(crate) struct Args {
     #[arg(long)]
     keep_going: bool,
 
+    /// Like --keep-going, and start a rank again when it fails, at most 3 times or as given. The
+    /// others admit it by calling `grow`
+    #[arg(long, value_name = "TIMES", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "3")]
+    restart: Option<u32>,
+
     /// Let rank 0 write straight to this command's output, with no prefix, as progress bars need
     #[arg(long)]
     plain_rank_0: bool,
@@ -39,7 +45,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { ranks, simulate_nodes, keep_going, plain_rank_0, program, args } = args;
+    let Args { ranks, simulate_nodes, keep_going, restart, plain_rank_0, program, args } = args;
+    let keep_going = keep_going || restart.is_some();
     let layout = Layout::new(ranks, simulate_nodes)?;
-    Job { program, args, layout, keep_going, plain_rank_0 }.run()
+    Job { program, args, layout, keep_going, restarts: restart, plain_rank_0 }.run()
 }

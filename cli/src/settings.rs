@@ -1,4 +1,4 @@
-//! Turns the flags of `bench` and `doctor` into a [`Config`], which checks the keys and values.
+//! Turns the flags of a command into a [`Config`], which checks the keys and values.
 
 use anyhow::{Context, Result};
 use tenon::Config;

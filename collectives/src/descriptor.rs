@@ -16,7 +16,7 @@ use crate::scalar::Scalar;
 pub(crate) const OTHER: u8 = u8::MAX;
 
 /// Set in a call's `algorithm` if its buffers are a GPU's.
-pub(crate) const ON_DEVICE: u8 = 0x80;
+pub const ON_DEVICE: u8 = 0x80;
 
 /// The `kind` in the descriptor of a call that is not a [`Collective`]. The codes cross the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 //! `tenon` crate does not re-export it, and it may change in any release.
 
 pub use crate::buffers::on_stream;
-pub use crate::descriptor::{CallKind, describe};
+pub use crate::descriptor::{CallKind, ON_DEVICE, describe};
 pub use crate::device_slot::DeviceSlot;
 pub use crate::executor::Span;
 pub use crate::group::GroupExt;

@@ -12,7 +12,10 @@ use super::layout::{Layout, Place};
 
 /// Variables that an enclosing job may have set. They are removed, since a rank would prefer them
 /// to the ones set here.
-const OVERRIDING: [&str; 5] = [
+const OVERRIDING: [&str; 8] = [
+    "TENONRUN_NOTIFY",
+    "TENONRUN_RESTARTS",
+    "TENON_JOIN",
     "TENON_RANK",
     "TENON_SIZE",
     "TENON_STORE",
@@ -26,7 +29,7 @@ pub(super) struct Environment {
     port: ReservedPort,
     secret: OsString,
     /// Keeps this job's ranks apart from those of others on any store that they share.
-    id: OsString,
+    id: String,
     /// `OMP_NUM_THREADS`, if it is the launcher's to set.
     threads: Option<usize>,
 }
@@ -35,7 +38,7 @@ impl Environment {
     pub(super) fn new(layout: &Layout) -> Result<Self> {
         let port = ReservedPort::new().context("cannot find a free port for the job's store")?;
         let inherited = env::var_os("TENON_SECRET").filter(|secret| !secret.is_empty());
-        let secret = inherited.map_or_else(random_text::<32>, Ok)?;
+        let secret = inherited.map_or_else(|| random_text::<32>().map(Into::into), Ok)?;
         let size = layout.size();
         Ok(Self { size, port, secret, id: random_text::<8>()?, threads: threads_of_rank(size) })
     }
@@ -67,11 +70,11 @@ fn threads_of_rank(ranks: usize) -> Option<usize> {
     (ranks > 1 && !chosen).then_some((cpus / ranks).max(1))
 }
 
-fn random_text<const BYTES: usize>() -> Result<OsString> {
+pub(super) fn random_text<const BYTES: usize>() -> Result<String> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes)
         .map_err(|error| anyhow!("the system gave no random bytes: {error}"))?;
-    Ok(bytes.map(|byte| format!("{byte:02x}")).concat().into())
+    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
 }
 
 /// A free port that stays free for rank 0.

@@ -11,6 +11,8 @@ use signal_hook::iterator::Signals;
 pub(super) enum Event {
     /// Some rank may have ended.
     ChildChanged,
+    /// A rank that has been replaced `times` times has begun or ended a `connect`.
+    Connecting { rank: usize, times: u32, has_begun: bool },
     /// The launcher was asked to stop.
     Interrupted(Signal),
     /// The standard output or error of one rank has been copied to its end.

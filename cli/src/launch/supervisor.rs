@@ -10,12 +10,14 @@ use anyhow::{Context, Result};
 use rustix::process::Signal;
 
 use super::event::Event;
-use super::output::Relays;
 use super::process::{Exit, Process};
+use super::starter::Starter;
 use crate::stderr::report;
 
 /// How long the other ranks get, after one fails, to notice and print their own errors.
 const TIME_TO_REPORT: Duration = Duration::from_secs(2);
+/// How long a replacement that was admitted just as the others ended has to say so.
+const TIME_TO_NOTIFY: Duration = Duration::from_millis(200);
 /// How long a rank of a failed job gets to exit after a signal.
 const TIME_TO_STOP: Duration = Duration::from_secs(3);
 /// How long a rank gets to exit after the user's signal. It may write a checkpoint first.
@@ -24,44 +26,62 @@ const TIME_TO_SAVE: Duration = Duration::from_secs(30);
 const TIME_TO_FLUSH: Duration = Duration::from_secs(1);
 
 /// Watches the ranks of one job until all have exited and their output has been copied.
-pub(super) struct Supervisor {
+pub(super) struct Supervisor<'a> {
     ranks: Vec<Process>,
     /// The ranks that have not exited.
     running: Vec<usize>,
-    /// How ranks exited, in the order that the launcher noticed.
+    /// How ranks exited that were not replaced, in the order that the launcher noticed.
     exits: Vec<Exit>,
-    relays: Relays,
-    open_streams: usize,
+    starter: Starter<'a>,
+    closed_streams: usize,
     events: Receiver<Event>,
     keep_going: bool,
     /// The first signal that the launcher received.
     interruption: Option<Signal>,
-    /// Whether the launcher has signalled the ranks, after which their exits are not reported.
+    /// Whether the launcher has signalled the ranks, after which their exits do not count.
     signalled: bool,
 }
 
-impl Supervisor {
-    pub(super) fn new(
-        ranks: Vec<Process>,
-        relays: Relays,
-        events: Receiver<Event>,
-        keep_going: bool,
-    ) -> Self {
-        Self {
-            running: (0..ranks.len()).collect(),
-            ranks,
+impl<'a> Supervisor<'a> {
+    pub(super) fn start(mut starter: Starter<'a>, events: Receiver<Event>) -> Result<Self> {
+        let size = starter.job.layout.size();
+        Ok(Self {
+            ranks: (0..size).map(|rank| starter.start(rank)).collect::<Result<_>>()?,
+            running: (0..size).collect(),
             exits: Vec::new(),
-            open_streams: relays.streams(),
-            relays,
+            keep_going: starter.job.keep_going,
+            starter,
+            closed_streams: 0,
             events,
-            keep_going,
             interruption: None,
             signalled: false,
-        }
+        })
     }
 
     pub(super) fn run(mut self) -> Result<ExitCode> {
-        self.wait(None, |job| job.all_exited() || (!job.keep_going && job.failure().is_some()))?;
+        loop {
+            self.wait(None, |job| {
+                job.all_exited()
+                    || job.is_stranded()
+                    || (!job.keep_going && job.failure().is_some())
+            })?;
+            if self.interruption.is_some() || !self.is_stranded() {
+                break;
+            }
+            self.wait(Some(TIME_TO_NOTIFY), |job| !job.is_stranded())?;
+            if self.is_stranded() || self.interruption.is_some() {
+                break;
+            }
+        }
+        if self.is_stranded() {
+            // The deaths that they never made good count after all.
+            self.exits.extend(Vec::from_iter(self.unadmitted().flatten()));
+            self.stop(
+                Signal::TERM,
+                TIME_TO_STOP,
+                "nobody is left to admit a replacement; stopping",
+            )?;
+        }
         if self.interruption.is_none() {
             self.wait(Some(TIME_TO_REPORT), Self::all_exited)?;
         }
@@ -74,7 +94,7 @@ impl Supervisor {
         self.stop(Signal::KILL, TIME_TO_STOP, "killing")?;
 
         self.wait(Some(TIME_TO_FLUSH), Self::all_copied)?;
-        self.relays.cut_off();
+        self.starter.relays.cut_off();
         self.ranks.iter().for_each(|rank| rank.signal(Signal::KILL));
         // Only the output already in the pipes is left. There is no deadline for copying it, since
         // the reader may be a pager.
@@ -89,7 +109,17 @@ impl Supervisor {
     }
 
     fn all_copied(&self) -> bool {
-        self.open_streams == 0
+        self.closed_streams == self.starter.relays.streams()
+    }
+
+    /// Whether all that still run are replacements that nobody is left to admit, and that are too
+    /// few to form a new job.
+    fn is_stranded(&self) -> bool {
+        !self.all_exited() && !self.exits.is_empty() && self.unadmitted().all(|it| it.is_some())
+    }
+
+    fn unadmitted(&self) -> impl Iterator<Item = Option<Exit>> {
+        self.running.iter().map(|&rank| self.starter.restarts.as_ref()?.unadmitted(rank))
     }
 
     /// The first exit that fails the job. With `keep_going`, a rank that a signal killed does not
@@ -124,7 +154,10 @@ impl Supervisor {
             };
             match event {
                 Some(Event::ChildChanged) => self.collect_exits()?,
-                Some(Event::StreamClosed) => self.open_streams -= 1,
+                Some(Event::StreamClosed) => self.closed_streams += 1,
+                Some(Event::Connecting { rank, times, has_begun }) => {
+                    self.starter.restarts.iter_mut().for_each(|it| it.note(rank, times, has_begun));
+                }
                 Some(Event::Interrupted(signal)) => {
                     self.interruption.get_or_insert(signal);
                     break;
@@ -140,14 +173,38 @@ impl Supervisor {
             let process = &self.ranks[rank];
             match process.peek_exit().with_context(|| format!("cannot wait for rank {rank}"))? {
                 None => self.running.push(rank),
-                Some(exit) => {
-                    if exit != Exit::SUCCESS && !self.signalled {
-                        report(format_args!("rank {rank} (pid {}) {exit}", process.id()));
-                    }
-                    self.exits.push(exit);
-                }
+                Some(exit) => self.on_exit(rank, exit),
             }
         }
         Ok(())
+    }
+
+    fn on_exit(&mut self, rank: usize, exit: Exit) {
+        if self.signalled {
+            return;
+        }
+        if exit != Exit::SUCCESS {
+            report(format_args!("rank {rank} (pid {}) {exit}", self.ranks[rank].id()));
+            match self.replace(rank, exit) {
+                Ok(true) => return self.running.push(rank),
+                Ok(false) => {}
+                Err(error) => report(format_args!("{error:#}")),
+            }
+        }
+        self.exits.push(exit);
+    }
+
+    /// Starts another process as `rank`, if it is due one. Once a rank has finished, none is.
+    fn replace(&mut self, rank: usize, exit: Exit) -> Result<bool> {
+        let is_wanted = self.interruption.is_none() && !self.exits.contains(&Exit::SUCCESS);
+        let restarts = self.starter.restarts.as_mut().filter(|_| is_wanted);
+        let Some((times, limit)) = restarts.and_then(|it| it.grant(rank, exit)) else {
+            return Ok(false);
+        };
+        report(format_args!("restarting rank {rank} ({times} of {limit})"));
+        // Whatever the old process started may hold its connections open.
+        self.ranks[rank].signal(Signal::KILL);
+        self.ranks[rank] = self.starter.start(rank)?;
+        Ok(true)
     }
 }
