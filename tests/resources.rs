@@ -159,6 +159,28 @@ fn killed_ranks_leave_no_file_behind() {
 }
 
 #[test]
+fn a_message_too_large_for_its_receivers_memory_is_an_error_on_both_ranks() {
+    let Some((mut world, call)) = as_rank() else {
+        for (wire, call) in WIRES.into_iter().zip(["recv_vec", "recv_vec", "broadcast_bytes"]) {
+            Job::start(2, call, |rank| wire.settings(rank)).expect_success(0..2);
+        }
+        return;
+    };
+    let mut bytes = vec![0u8; (1 - world.rank()) << 30];
+    if world.rank() == 1 {
+        let limit = 1024 * status("VmSize:") as u64 + (512 << 20);
+        setrlimit(Resource::As, Rlimit { current: Some(limit), maximum: None }).unwrap();
+    }
+    let result = match (&*call, world.rank()) {
+        ("recv_vec", 0) => world.send(&bytes, 1, 0),
+        ("recv_vec", _) => world.recv_vec(&mut bytes, 0, 0).map(drop),
+        _ => world.broadcast_bytes(&mut bytes, 0),
+    };
+    let error = result.unwrap_err();
+    assert!(error.to_string().contains("cannot allocate 1073741824 bytes"), "{error}");
+}
+
+#[test]
 fn running_out_of_address_space_is_an_error_on_every_rank() {
     let Some((mut world, spare)) = as_rank() else {
         for (wire, spare) in WIRES.into_iter().flat_map(|wire| [(wire, "512"), (wire, "3000")]) {

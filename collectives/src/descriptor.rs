@@ -93,7 +93,7 @@ pub(crate) fn dtype_of<T: 'static>() -> u8 {
             $(if TypeId::of::<T>() == TypeId::of::<$element>() { <$element>::DTYPE as u8 } else)* { OTHER }
         };
     }
-    among!(f32 f64 f16 bf16 i8 i16 i32 i64 u8 u16 u32 u64)
+    among!(f32 f64 f16 bf16 i8 i16 i32 i64 u8 u16 u32 u64 isize usize)
 }
 
 /// The code of the algorithm that the user asked for, or zero for none.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
+use tenon_cpu_kernels::DType;
 use tenon_engine::Call;
 use tenon_plans::Collective;
 use tenon_transport_core::Result;
@@ -11,7 +12,7 @@ use tenon_transport_core::Result;
 use crate::buffers::{Input, Output};
 use crate::descriptor;
 use crate::device::Streams;
-use crate::executor::Span;
+use crate::executor::{Resize, Span, resize_vec};
 use crate::reduction::{ReduceOp, Reduction};
 use crate::scalar::Scalar;
 
@@ -64,6 +65,17 @@ pub enum Source {
     Any,
 }
 
+impl Source {
+    /// The rank that it names, or `None` for any.
+    #[inline]
+    pub(crate) fn rank(self) -> Option<usize> {
+        match self {
+            Self::Rank(rank) => Some(rank),
+            Self::Any => None,
+        }
+    }
+}
+
 impl From<usize> for Source {
     fn from(rank: usize) -> Self {
         Self::Rank(rank)
@@ -75,6 +87,10 @@ pub(crate) struct Spec {
     pub(crate) action: Action,
     pub(crate) element_size: usize,
     pub(crate) dtype: u8,
+    /// Whether the buffers are bytes that stand for other elements, and so may hold a part of one.
+    pub(crate) is_retyped: bool,
+    /// Set for a receive into a vector. The output is then no slice, but the vector's own address.
+    pub(crate) resize: Option<Resize>,
     pub(crate) reduce_op: Option<ReduceOp>,
     pub(crate) tag: Option<u32>,
     pub(crate) counts: Option<Vec<usize>>,
@@ -108,6 +124,8 @@ impl<T: Pod, B> Operation<T, B> {
             action,
             element_size,
             dtype,
+            is_retyped: false,
+            resize: None,
             reduce_op: None,
             tag: None,
             counts: None,
@@ -136,6 +154,53 @@ impl<T: Pod, B> Operation<T, B> {
     pub fn tag(mut self, tag: u32) -> Self {
         self.spec.tag = Some(tag);
         self
+    }
+}
+
+impl<B> Operation<u8, B> {
+    /// Treats the bytes in the buffers as elements of `dtype`, for a type that is known only at run
+    /// time. The call then matches one that another rank makes on a slice of that type.
+    ///
+    /// Counts, and [`Received::count`](crate::Received::count), are in these elements. Each buffer
+    /// must hold a whole number of them, and in the host's memory may have any alignment. A
+    /// [custom reduction](Reduction::custom) is still given bytes.
+    ///
+    /// ```
+    /// # use tenon::{DType, Group, Op, Operation};
+    /// # fn example(group: &mut Group, tensor: &mut [u8], dtype: DType) -> tenon::Result<()> {
+    /// group.run(Operation::all_reduce(tensor, Op::Average).dtype(dtype))?;
+    /// # Ok(()) }
+    /// ```
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        (self.spec.element_size, self.spec.dtype) = (dtype.size(), dtype as u8);
+        self.spec.is_retyped = true;
+        if let Some(ReduceOp::BuiltIn(reduced, _)) = &mut self.spec.reduce_op {
+            *reduced = dtype;
+        }
+        self
+    }
+}
+
+impl<T: Pod, B: AsMut<Vec<T>>> Operation<T, B> {
+    /// Receives a message of any length into `vector`, which is resized to hold exactly that. It is
+    /// left as it was until a message has matched.
+    ///
+    /// ```
+    /// # use tenon::{Group, Operation, Source};
+    /// # fn example(group: &mut Group) -> tenon::Result<()> {
+    /// let mut request = group.start(Operation::recv_vec(Vec::new(), Source::Any));
+    /// let tokens: Vec<u32> = request.wait()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn recv_vec(vector: B, from: impl Into<Source>) -> Self {
+        let view = |vector: &mut B| {
+            let address = std::ptr::from_mut::<Vec<T>>(vector.as_mut());
+            View { input: None, output: Span::new(address.cast(), 0) }
+        };
+        let action = Action::Message { to: None, from: Some(from.into()) };
+        let mut receive = Self::new(action, vector, view);
+        receive.spec.resize = Some(resize_vec::<T>);
+        receive
     }
 }
 
@@ -294,6 +359,8 @@ impl<T: Pod, B: Output<T>> Operation<T, B> {
             input: Some(I::span(&both.input)),
             output: B::span(&mut both.output),
         };
+        // This view's output is a slice, whatever the last one's was.
+        self.spec.resize = None;
         if let Some(stream) = I::stream(&input) {
             self.spec.streams.get_or_insert_default().input = Some(stream);
         }

@@ -20,9 +20,10 @@ use crate::executor::{Pinned, Received, Transfer};
 ///
 /// A wait that times out leaves the request pending and the group usable; await `&mut request` to
 /// be able to try again. Dropping the request is safe at any moment, as `select!` needs: a receive
-/// is withdrawn, and a message that it had matched goes to the next receive. Anything else runs on,
-/// and leaving the job waits for it unless it has timed out before. A matched receive into a GPU's
-/// memory cannot give its message back, so dropping that fails the group.
+/// is withdrawn, and a message that it had matched goes to the next receive. A send whose wait has
+/// lasted the group's whole timeout is [withdrawn](Self::withdraw) if it still can be. Anything else
+/// runs on, and leaving the job waits for it unless it has timed out before. A matched receive into
+/// a GPU's memory cannot give its message back, so dropping that fails the group.
 ///
 /// ```
 /// # use tenon::Op;
@@ -98,6 +99,17 @@ impl Tracker {
         true
     }
 
+    /// Withdraws a send or a receive that nothing has matched. Returns whether it did.
+    fn withdraw(&mut self) -> Result<bool> {
+        if let State::InFlight(pending) = &mut self.state
+            && pending.withdraw_message(self.timeout).map_err(|error| pending.attribute(error))?
+        {
+            (self.state, self.device) = (State::Over(Ok(())), None);
+            return Ok(true);
+        }
+        self.test().map(|_| false)
+    }
+
     /// Calls `step` if the operation is in flight, and records the outcome if that ends it.
     fn drive(
         &mut self,
@@ -166,6 +178,39 @@ impl<B: Send + 'static> Request<B> {
     /// nothing has matched. Returns `None` while they are in use.
     pub fn reclaim(&mut self) -> Option<B> {
         if self.tracker.release() { self.buffers.take().map(Pinned::into_inner) } else { None }
+    }
+
+    /// Takes back a send or a receive that nothing has matched, and returns its buffers. The message
+    /// of a withdrawn send is never received, and the others keep their order.
+    ///
+    /// `None` means that it is too late: the message is delivered, and [`wait`](Self::wait) returns
+    /// the buffers as usual. That is always so of a small send, which leaves without waiting for its
+    /// receive. Withdrawing any other send takes a round trip to the receiver's engine, which
+    /// answers even while its rank computes.
+    ///
+    /// ```
+    /// # use tenon::Operation;
+    /// # fn example(world: &mut tenon::Group, cache: Vec<u8>) -> tenon::Result<()> {
+    /// let mut request = world.start(Operation::send(cache, 1));
+    /// let cache = match request.withdraw()? {
+    ///     Some(never_received) => never_received,
+    ///     None => request.wait()?,
+    /// };
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// - `Timeout` if the receiver does not answer within the group's timeout. The request stays
+    ///   pending, and another call says how it has ended.
+    /// - `InvalidArgument` for a collective, a `send_recv` or a send from a GPU's memory, all of
+    ///   which go on, and if the buffers have been returned already.
+    /// - The [operation's own error](crate::Group#errors), after which
+    ///   [`reclaim`](Self::reclaim) returns the buffers.
+    pub fn withdraw(&mut self) -> Result<Option<B>> {
+        if self.buffers.is_none() {
+            return Err(already_returned());
+        }
+        Ok(if self.tracker.withdraw()? { self.reclaim() } else { None })
     }
 
     fn buffers_if(&mut self, is_complete: Result<bool>) -> Result<Option<B>> {

@@ -132,6 +132,21 @@ element_types! {
     U64(u64),
 }
 
+impl sealed::Sealed for usize {}
+impl sealed::Sealed for isize {}
+
+/// It counts as the unsigned integer of the same size.
+impl Element for usize {
+    const DTYPE: DType = if Self::BITS == 64 { DType::U64 } else { DType::U32 };
+}
+
+/// It counts as the signed integer of the same size.
+impl Element for isize {
+    const DTYPE: DType = if Self::BITS == 64 { DType::I64 } else { DType::I32 };
+}
+
+const _: () = assert!(usize::DTYPE.size() == size_of::<usize>());
+
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())

@@ -44,7 +44,7 @@ mod task;
 mod window;
 mod wire;
 
-pub use communicator::{Communicator, Membership, Pending, RmaEndpoint};
+pub use communicator::{Communicator, Membership, Pending, Probed, RmaEndpoint};
 pub use connections::Traffic;
 pub use groups::Describe;
 pub use memory::heap::out_of_memory;

@@ -23,7 +23,7 @@ use crate::wire::{Call, Stamp};
 /// A device may reach a transfer's bytes with no further call. So from posting until the transfer
 /// is complete, or the task has been handed back, [`source`](Self::source) and
 /// [`target`](Self::target) must keep giving the same bytes, nothing else may write to either, and
-/// nothing else may read a target.
+/// nothing else may read a target. Only [`make_room`](Self::make_room) may still change a target.
 pub unsafe trait Task: Any + Send {
     /// Posts the transfers that can start now, and returns whether none is left to post. The task
     /// is complete once that holds and its transfers have completed. The engine calls this when the
@@ -43,6 +43,22 @@ pub unsafe trait Task: Any + Send {
     /// passes that message on to the next matching receive.
     fn receives_message(&self) -> bool {
         false
+    }
+
+    /// Whether the task sends a point-to-point message from the host's memory, as its only send. The
+    /// engine can then withdraw that send.
+    fn sends_message(&self) -> bool {
+        false
+    }
+
+    /// Called when a point-to-point receive has matched a message of `len` bytes, before its
+    /// [`target`](Self::target) is first asked for. A receive of unknown size allocates here.
+    ///
+    /// # Errors
+    /// If there is no memory for the message. The error fails the task's group on every member.
+    fn make_room(&mut self, transfer: usize, len: usize) -> Result<()> {
+        let _ = (transfer, len);
+        Ok(())
     }
 
     /// Whether its data lies in an accelerator's memory, and so moves by a protocol of its own.

@@ -15,6 +15,7 @@ mod delivery;
 mod faults;
 mod groups;
 mod interrupts;
+mod messages;
 mod mismatches;
 mod numerics;
 mod overlap;

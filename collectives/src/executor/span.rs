@@ -42,6 +42,10 @@ impl Span {
         Self::new(std::ptr::without_provenance_mut(address as usize), len)
     }
 
+    pub(crate) fn start(self) -> *mut u8 {
+        self.start
+    }
+
     pub(crate) fn address(self) -> u64 {
         self.start.addr() as u64
     }

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use tenon_engine::{Io, Task};
+use tenon_engine::{Io, Task, out_of_memory};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::Span;
+use super::{Resize, Span};
 
 const SEND: usize = 0;
 const RECEIVE: usize = 1;
 
-/// What a receive got.
+/// What a receive got, or what a [probe](crate::Group::probe) found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Received {
@@ -25,6 +25,8 @@ pub(crate) struct Transfer {
     members: Arc<[usize]>,
     pub(crate) send: Option<(usize, Span)>,
     pub(crate) receive: Option<(Option<usize>, Span)>,
+    /// Set while the receive's span is the address of a vector that awaits its message's length.
+    pub(crate) resize: Option<Resize>,
     pub(crate) tag: u32,
     pub(crate) element_size: usize,
     pub(crate) posted: bool,
@@ -37,6 +39,7 @@ impl Transfer {
             members,
             send: None,
             receive: None,
+            resize: None,
             tag: 0,
             element_size: 1,
             posted: false,
@@ -45,7 +48,7 @@ impl Transfer {
     }
 }
 
-// SAFETY: its spans are set before it starts, and it never touches their bytes.
+// SAFETY: its spans are set before it starts or by `make_room`, and it never touches their bytes.
 unsafe impl Task for Transfer {
     fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
         if !std::mem::replace(&mut self.posted, true) {
@@ -53,7 +56,12 @@ unsafe impl Task for Transfer {
                 io.send(SEND, to, self.tag.into(), input.len())?;
             }
             if let Some((from, output)) = self.receive {
-                io.recv(RECEIVE, from, self.tag.into(), output.len())?;
+                let room = match self.resize {
+                    // Elements of no size take no bytes, however many there are.
+                    Some(_) if self.element_size > 0 => usize::MAX,
+                    _ => output.len(),
+                };
+                io.recv(RECEIVE, from, self.tag.into(), room)?;
             }
         }
         Ok(true)
@@ -61,6 +69,19 @@ unsafe impl Task for Transfer {
 
     fn receives_message(&self) -> bool {
         self.receive.is_some()
+    }
+
+    fn sends_message(&self) -> bool {
+        self.send.is_some()
+    }
+
+    fn make_room(&mut self, _: usize, len: usize) -> Result<()> {
+        if let (Some(resize), Some((_, output))) = (self.resize.take(), &mut self.receive) {
+            // SAFETY: `Operation::recv_vec` pairs `resize` with the address of a vector of its type,
+            // which the caller lends, exclusively, for as long as the task is in the engine.
+            *output = unsafe { resize(*output, len) }.ok_or_else(|| out_of_memory(len))?;
+        }
+        Ok(())
     }
 
     fn source(&self, _: usize) -> &[u8] {

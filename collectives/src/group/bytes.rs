@@ -165,7 +165,8 @@ impl Group {
             "{total} bytes in all are over the limit of {} for one call; pass them in pieces",
             Self::MAX_BYTES
         ));
-        Err(error.during(format!("{} on rank {}", CallKind::name(call.kind), self.rank())))
+        let me = self.members()[self.rank()];
+        Err(error.during(format!("{} on rank {me}", CallKind::name(call.kind))))
     }
 
     /// Makes room for `len` bytes in all. If there is no memory this fails the group, since the

@@ -7,6 +7,7 @@ mod derive;
 mod device;
 mod ext;
 mod memory;
+mod messages;
 mod prepare;
 mod scope;
 mod shape;

@@ -139,6 +139,7 @@ impl Group {
         if spec.tag.is_some() {
             return Err(invalid("a collective takes no `tag`; use a duplicate of the group"));
         }
+        shape::check_whole_elements(spec, view)?;
         let shape = shape::of(collective, spec, view, ranks)?;
         let (kernel, op, ordered, partials) = self.kernel(spec.reduce_op.as_ref(), shape.bytes)?;
         let (bytes, element_size, uneven) =
@@ -260,10 +261,8 @@ impl Group {
         if to.is_some() != view.input.is_some() {
             return Err(invalid("a receive takes no `input`; use send_recv"));
         }
-        let from = from.map(|source| match source {
-            Source::Rank(rank) => Some(rank),
-            Source::Any => None,
-        });
+        shape::check_whole_elements(spec, view)?;
+        let from = from.map(Source::rank);
         to.map(|to| check_rank("to", to, self.size())).transpose()?;
         from.flatten().map(|from| check_rank("from", from, self.size())).transpose()?;
         Ok((Call { kind: CallKind::Message as u8, ..typed(spec) }, from))
@@ -282,7 +281,7 @@ impl Group {
             spare.unwrap_or_else(|| Box::new(Transfer::new(self.communicator.members().clone())));
         (task.send, task.receive) = (to.zip(view.input), from.map(|from| (from, view.output)));
         (task.tag, task.element_size) = (spec.tag.unwrap_or(0), spec.element_size);
-        (task.posted, task.received) = (false, None);
+        (task.posted, task.received, task.resize) = (false, None, spec.resize);
         Ok(Work { call, collective: false, task })
     }
 }

@@ -89,6 +89,18 @@ impl<'env> Scope<'env> {
         true
     }
 
+    /// Withdraws a send or a receive that nothing has matched. Returns whether it did.
+    fn withdraw(&self, index: usize) -> Result<bool> {
+        let state = &mut self.operations.borrow_mut()[index];
+        let State::InFlight(pending) = state else { return Ok(false) };
+        let is_withdrawn =
+            pending.withdraw_message(self.timeout).map_err(|error| pending.attribute(error))?;
+        if is_withdrawn {
+            *state = State::Over(Ok(None));
+        }
+        Ok(is_withdrawn)
+    }
+
     /// Waits for every operation, and returns the first error that nobody has seen.
     pub(crate) fn finish(&self) -> Result<()> {
         let count = self.operations.borrow().len();
@@ -155,6 +167,24 @@ impl<B> ScopedRequest<'_, '_, B> {
     pub fn reclaim(&mut self) -> Option<B> {
         self.scope.release(self.index).then_some(())?;
         self.buffers.take().map(Pinned::into_inner)
+    }
+
+    /// Takes back a send or a receive that nothing has matched, and returns its buffers. `None` means
+    /// that the message is delivered. See [`Request::withdraw`](crate::Request::withdraw).
+    ///
+    /// # Errors
+    /// As for [`Request::withdraw`](crate::Request::withdraw).
+    pub fn withdraw(&mut self) -> Result<Option<B>> {
+        if self.buffers.is_none() {
+            return Err(already_returned());
+        }
+        if self.scope.withdraw(self.index)? {
+            return Ok(self.reclaim());
+        }
+        if self.scope.poll(self.index)? {
+            self.outcome.get_or_insert_with(|| self.scope.wait_for(self.index)).clone()?;
+        }
+        Ok(None)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Checks a collective's buffers against its counts, and says where its blocks lie.
 
+use tenon_cpu_kernels::DType;
 use tenon_engine::mix;
 use tenon_plans::Collective;
 use tenon_plans::Collective::*;
@@ -7,7 +8,7 @@ use tenon_transport_core::Result;
 
 use crate::error::invalid;
 use crate::executor::{Layout, Side, Span};
-use crate::operation::{Spec, View};
+use crate::operation::{Action, Spec, View};
 
 /// The sizes and layout of a call whose buffers have been checked.
 pub(super) struct Shape {
@@ -43,6 +44,28 @@ pub(super) fn check_rank(argument: &str, rank: usize, size: usize) -> Result<()>
     }
     Err(invalid(format!(
         "`{argument}` names rank {rank}, but the group has {size} ranks, counted from 0"
+    )))
+}
+
+/// Checks that buffers of bytes hold a whole number of the elements that they stand for.
+#[inline]
+pub(super) fn check_whole_elements(spec: &Spec, view: View) -> Result<()> {
+    if !spec.is_retyped {
+        return Ok(());
+    }
+    let (input, output) = match (view.input, spec.action) {
+        (None, _) | (_, Action::Message { from: None, .. }) => ("buffer", "buffer"),
+        _ => ("input", "output"),
+    };
+    let buffers = [(input, view.input.unwrap_or_default().len()), (output, view.output.len())];
+    let size = spec.element_size;
+    let Some((name, len)) = buffers.into_iter().find(|(_, len)| len % size != 0) else {
+        return Ok(());
+    };
+    let dtype = DType::ALL.get(usize::from(spec.dtype)).map_or("elements".into(), DType::to_string);
+    Err(invalid(format!(
+        "`{name}` has {len} bytes, which is no whole number of {dtype}; pass a multiple of {size} \
+         bytes, or another `dtype`"
     )))
 }
 

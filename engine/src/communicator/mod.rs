@@ -3,6 +3,7 @@
 mod endpoint;
 mod leave;
 mod pending;
+mod probe;
 mod rma;
 mod shrink;
 
@@ -17,6 +18,7 @@ use tenon_transport_core::{Error, ErrorKind, Memory, Registry, Result};
 use self::endpoint::Endpoint;
 pub use self::endpoint::Membership;
 pub use self::pending::Pending;
+pub use self::probe::Probed;
 pub use self::rma::RmaEndpoint;
 use crate::connections::Traffic;
 use crate::groups::{Describe, GroupState};

@@ -10,6 +10,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::endpoint::Endpoint;
 use crate::failure;
 use crate::progress::Engine;
+use crate::scheduler::Withdrawal;
 use crate::task::{Finished, Work};
 
 /// A started task, like an MPI request. Dropping the handle cancels the task and takes it out of
@@ -58,7 +59,7 @@ impl Pending {
     pub fn wait(&mut self, limit: Duration) -> Result<Finished> {
         let State::Running(id) = self.state else { return self.take_unstarted() };
         let mut state = self.endpoint.driver.enter()?;
-        state.engine.scheduler.timers[id].start_now(limit);
+        state.engine.scheduler.start_wait(id, limit);
         state = self.endpoint.driver.wait(state, |engine| engine.scheduler.is_ready(id));
         state.engine.scheduler.note_interrupt(id);
         let result = self.state.conclude(&mut state.engine, id);
@@ -85,11 +86,10 @@ impl Pending {
             let Some((waker, limit)) = waker.take_if(|_| matches!(result, Ok(None))) else {
                 return (result, None);
             };
-            let timers = &mut engine.scheduler.timers[id];
-            if timers.limit.is_none() {
-                timers.start_now(limit);
+            if engine.scheduler.timers[id].limit.is_none() {
+                engine.scheduler.start_wait(id, limit);
             }
-            (result, timers.waker.replace(waker))
+            (result, engine.scheduler.timers[id].waker.replace(waker))
         })?;
         result
     }
@@ -140,9 +140,51 @@ impl Pending {
         matches!(withdrawn, Ok(Some(_)))
     }
 
-    /// Lets the task run to its end with nobody waiting, unless it can be withdrawn. A message that
-    /// it has matched goes to the next receive. `buffers` are dropped only once it has left the
-    /// engine.
+    /// Takes the task out of the engine if it is a send or a receive that nothing has matched, and
+    /// returns whether it did. For a send this asks the receiver's engine, and drives this one until
+    /// the send has been given back or is over, for at most `limit`.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait); the send may then still be withdrawn, and ends with an error if
+    /// it is. `InvalidArgument` if the task is of a kind that cannot be withdrawn.
+    pub fn withdraw_message(&mut self, limit: Duration) -> Result<bool> {
+        if self.withdraw() {
+            return Ok(true);
+        }
+        let State::Running(id) = self.state else { return Ok(false) };
+        let mut state = self.endpoint.driver.enter()?;
+        let scheduler = &mut state.engine.scheduler;
+        let task = &scheduler.tasks.entries[id].task;
+        let mut result = Ok(false);
+        if task.sends_message() == task.receives_message() {
+            let message = "only a receive, or a send from the host's memory, can be withdrawn; \
+                           wait for this request instead";
+            result = Err(Error::new(ErrorKind::InvalidArgument, message));
+        } else if scheduler.withdraw_send(id) {
+            scheduler.start_wait(id, limit);
+            state = self.endpoint.driver.wait(state, |engine| engine.scheduler.is_ready(id));
+            let scheduler = &mut state.engine.scheduler;
+            scheduler.note_interrupt(id);
+            let (entry, timers) = (&scheduler.tasks.entries[id], &mut scheduler.timers[id]);
+            result = match timers.expired.take().filter(|_| entry.outcome.is_none()) {
+                Some(error) => Err(error),
+                None => Ok(entry.withdrawal == Withdrawal::Done),
+            };
+            timers.restart(None);
+        }
+        let withdrawn = matches!(result, Ok(true)).then(|| {
+            self.state = State::Collected;
+            state.engine.scheduler.remove(id)
+        });
+        self.endpoint.driver.exit(state);
+        drop(withdrawn);
+        result
+    }
+
+    /// Lets the task run to its end with nobody waiting, unless it is a receive that nothing has
+    /// matched. A message that it has matched goes to the next receive, and a send that has
+    /// [timed out](Self::note_timeout) is withdrawn if it still can be. `buffers` are dropped only
+    /// once the task has left the engine.
     pub fn abandon(&mut self, buffers: Box<dyn Send>) {
         let State::Running(id) = self.state else { return };
         let mut buffers = ManuallyDrop::new(Some(buffers));
@@ -152,6 +194,9 @@ impl Pending {
             if entry.committed && entry.outcome.is_none() {
                 engine.scheduler.timers[id].restart(None);
                 entry.orphaned_buffers = buffers.take();
+                if !entry.must_complete && entry.task.sends_message() {
+                    engine.scheduler.withdraw_send(id);
+                }
                 engine.requeue(id);
                 return None;
             }

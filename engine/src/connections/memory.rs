@@ -114,8 +114,8 @@ impl Connections {
         }
     }
 
-    /// Keeps reading from `peer` until its `Revoke` frame arrives. The peer has said on the control
-    /// plane that one is coming.
+    /// Keeps reading from `peer` until its `Revoke` or `Withdraw` frame arrives. The peer has said
+    /// on the control plane that one is coming.
     pub(crate) fn expect_revocation(&mut self, peer: usize) {
         if let Some(link) = self.get_mut(peer) {
             link.expect_revocation();

@@ -14,6 +14,7 @@ mod polling;
 mod probe;
 mod reader;
 mod traffic;
+mod withdrawal;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -22,6 +22,8 @@ pub fn frames(bytes: &[u8]) {
             side.send(Message { tag, collective, len });
         }
     }
+    let unwanted = Message { tag: 4, collective: false, len: 300 };
+    side.send(unwanted).into_iter().for_each(|ordinal| side.withdraw(unwanted, ordinal));
     if let Err(error) = side.feed(stream) {
         assert_eq!(error.kind(), ErrorKind::Protocol, "{error}");
     }

@@ -8,7 +8,7 @@ use super::script::Script;
 use crate::connections::io::{self, Receiver};
 use crate::groups::GroupState;
 use crate::protocol::{Limits, Link, MAX_WAITING, Owner, Receive, UpperLayer};
-use crate::scheduler::{Entry, Tasks};
+use crate::scheduler::{Entry, Tasks, Withdrawal};
 use crate::task::{Io, Task, Work};
 use crate::wire::{GRAIN, GroupId, HEADER, Header, Kind, POINT_TO_POINT, Stamp};
 
@@ -109,9 +109,22 @@ impl Side {
         side
     }
 
-    pub(super) fn send(&mut self, message: Message) {
+    /// Returns the ordinal of the message's RTS, if it has one.
+    pub(super) fn send(&mut self, message: Message) -> Option<u64> {
         let owner = self.add_transfer(message.bytes());
-        self.link.send(message.header(Kind::Eager), owner).expect("few sends are waiting");
+        self.link.send(message.header(Kind::Eager), owner).expect("few sends are waiting")
+    }
+
+    /// Asks the peer to give back the send of `message` whose RTS has `ordinal`.
+    pub(super) fn withdraw(&mut self, message: Message, ordinal: u64) {
+        self.tasks.entries[self.task].withdrawal = Withdrawal::Asked;
+        self.link.withdraw_send(message.header(Kind::Rts).envelope(), ordinal);
+    }
+
+    /// How many sends and receives have neither completed nor been withdrawn.
+    #[cfg(test)]
+    pub(super) fn open_transfers(&self) -> usize {
+        self.tasks.open_transfers()
     }
 
     pub(super) fn receive(&mut self, message: Message) {

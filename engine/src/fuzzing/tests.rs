@@ -113,10 +113,10 @@ fn any_frame() -> impl Strategy<Value = Vec<u8>> {
     let kind = select(
         &[
             Eager, Rts, Rts, Cts, Cts, Data, Data, Nop, Put, Signal, Placed, WindowKey, Revoke,
-            Revoked,
+            Revoked, Withdraw, Withdrawn,
         ][..],
     );
-    let len = || select(&[0, 1, 5, 8, 64, 296, 300][..]);
+    let len = || select(&[0, 1, 5, 8, 9, 64, 296, 300][..]);
     (kind, 0..12u64, any::<bool>(), len(), len()).prop_map(|(kind, tag, collective, len, piece)| {
         let payload = match kind {
             Eager | Put | Placed | WindowKey => len,
@@ -174,12 +174,47 @@ proptest! {
                 exchange(&mut sender, &mut receiver);
             }
         }
-        sends.for_each(|&message| sender.send(message));
+        sends.for_each(|&message| _ = sender.send(message));
         receives.for_each(|&message| receiver.receive(message));
         exchange(&mut sender, &mut receiver);
         let sent: Vec<_> = messages.iter().map(|message| message.bytes()).collect();
         prop_assert_eq!(&sender.completed(), &sent);
         prop_assert_eq!(&receiver.completed(), &sent);
+    }
+
+    #[test]
+    fn a_send_is_either_withdrawn_or_delivered_and_the_others_keep_their_order(
+        turns in vec((0..4u8, any::<Index>(), any::<bool>()), 0..60),
+        seeds: (u64, u64),
+    ) {
+        const LONGEST: usize = 400;
+        let (mut sender, mut receiver) = (Side::new(seeds.0), Side::new(seeds.1));
+        // All share one envelope, and are told apart by their lengths.
+        let message = |len| Message { len, ..SMALL };
+        let (mut sends, mut asked, mut receives) = (Vec::new(), Vec::new(), 0);
+        for (turn, (action, pick, talk)) in turns.into_iter().enumerate() {
+            if action < 2 {
+                let len = 1 + turn + 300 * usize::from(pick.index(4) > 0);
+                sends.push((len, sender.send(message(len))));
+            } else if action == 2 {
+                receiver.receive(message(LONGEST));
+                receives += 1;
+            } else if !sends.is_empty() && let &(len, Some(ordinal)) = pick.get(&sends) {
+                sender.withdraw(message(len), ordinal);
+                asked.push(len);
+            }
+            if talk {
+                exchange(&mut sender, &mut receiver);
+            }
+        }
+        (receives..sends.len()).for_each(|_| receiver.receive(message(LONGEST)));
+        exchange(&mut sender, &mut receiver);
+        prop_assert_eq!(sender.open_transfers(), 0);
+        let (mut sent, received) = (sender.completed(), receiver.completed());
+        let is_sent = |len| sent.iter().any(|bytes| bytes.len() == len);
+        prop_assert!(sends.iter().all(|&(len, _)| is_sent(len) || asked.contains(&len)));
+        sent.iter_mut().for_each(|bytes| bytes.resize(LONGEST, 0));
+        prop_assert_eq!(sent, received);
     }
 
     #[test]

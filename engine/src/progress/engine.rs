@@ -10,6 +10,7 @@ use crate::connections::Connections;
 use crate::failure::{self, Agreements, Deadlines, FinalCheck};
 use crate::groups::GroupState;
 use crate::panics;
+use crate::protocol::UpperLayer;
 use crate::scheduler::{Report, Scheduler};
 use crate::task::{Task, Work};
 use crate::wire::{GroupId, Stamp};
@@ -257,6 +258,9 @@ impl Engine {
         tasks.faults.retain(|&(faulty, _)| faulty != group);
         tasks.rma.reset(group);
         self.deadlines.forget(state.id);
+        if self.scheduler.tasks.declines(state.id) {
+            self.scheduler.connections.decline(state.id);
+        }
         self.scheduler.forget(state.id);
     }
 

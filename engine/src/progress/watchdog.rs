@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::Engine;
-use crate::failure::{LONGEST_INTERVAL, ranks, stalls};
+use crate::failure::{Deadlines, LONGEST_INTERVAL, ranks, stalls};
 use crate::scheduler::Scheduler;
 use crate::wire::ControlMessage;
 
@@ -23,11 +23,28 @@ pub(super) fn run_timers(engine: &mut Engine, now: Instant) -> Duration {
     next = next.min(check_broken_pairs(scheduler, now));
     next = next.min(departure.tick(scheduler).unwrap_or(LONGEST_INTERVAL));
     check_rma_channels(scheduler);
-    for id in 0..scheduler.tasks.entries.capacity() {
+    while let Some(id) = scheduler.agenda.pop(&mut scheduler.timers, now) {
         if scheduler.tasks.entries.get(id).is_some_and(|entry| entry.outcome.is_none()) {
-            next = next.min(stalls::check(scheduler, id, now));
-            next = next.min(deadlines.check(scheduler, id, now));
+            next = next.min(check_task(scheduler, deadlines, id, now));
         }
+    }
+    scheduler.agenda.next().map_or(next, |when| next.min(when - now))
+}
+
+/// Runs the timers of one task, and returns how long it is until they are next due.
+fn check_task(
+    scheduler: &mut Scheduler,
+    deadlines: &Deadlines,
+    id: usize,
+    now: Instant,
+) -> Duration {
+    scheduler.timers[id].since.get_or_insert(now);
+    let next = stalls::check(scheduler, id, now).min(deadlines.check(scheduler, id, now));
+    let timers = &mut scheduler.timers[id];
+    // A send or receive that nobody waits for has no timer running, and so costs nothing.
+    if scheduler.tasks.entries[id].collective || timers.limit.is_some() && timers.expired.is_none()
+    {
+        scheduler.agenda.add_at(id, timers, now + next);
     }
     next
 }

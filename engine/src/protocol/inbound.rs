@@ -6,7 +6,7 @@ use tenon_transport_core::Result;
 use super::outbound::ClearedSend;
 use super::unexpected::Arrival;
 use super::zero_copy::{Cts, RemoteRegion};
-use super::{CREDIT_BYTES, CREDIT_UNIT, Link, MAX_WAITING, Receive, UpperLayer, cost, take};
+use super::{CREDIT_BYTES, CREDIT_UNIT, Link, MAX_WAITING, Receive, UpperLayer, cost};
 use crate::memory::Mapping;
 use crate::wire::{GRAIN, GroupId, HEADER, Header, Kind, violation};
 
@@ -150,6 +150,7 @@ impl Link {
         if self.credit > CREDIT_BYTES / CREDIT_UNIT {
             return Err(violation("back more credit than it was paid"));
         }
+        self.last_arrived += u64::from(matches!(kind, Kind::Eager | Kind::Rts));
         match kind {
             Kind::Hello | Kind::Share | Kind::Cts | Kind::WindowKey => {
                 return Ok(Sink::Metadata(vec![0; header.payload as usize]));
@@ -168,6 +169,8 @@ impl Link {
             Kind::Signal => tasks.raise_signal(self.peer, header)?,
             Kind::Revoke => self.on_revoke(header),
             Kind::Revoked => self.on_revoked()?,
+            Kind::Withdraw => self.on_withdraw(header),
+            Kind::Withdrawn => self.on_withdrawn(header, tasks),
             Kind::Nop => {}
             Kind::Closing => self.is_closing = true,
             Kind::Goodbye => self.ended = true,
@@ -196,9 +199,10 @@ impl Link {
         header: &Header,
         tasks: &mut impl UpperLayer,
     ) -> Result<Sink> {
-        let named = |receive: &Receive| receive.is_cleared && receive.serial == header.tag;
-        let receive = take(&mut self.filling, named)
-            .or_else(|| tasks.accept(self.peer, take(&mut self.posted, named)?, header));
+        let receive = self
+            .filling
+            .take(header.tag)
+            .or_else(|| tasks.accept(self.peer, self.posted.take_cleared(header.tag)?, header));
         // Data that nothing awaits belongs to a receive that was refused or detached.
         let Some(receive) = receive else { return Ok(Sink::Discard) };
         let (payload, left) = (header.payload as usize, receive.len - receive.filled);
@@ -221,14 +225,12 @@ impl Link {
         let target = (!metadata.is_empty()).then(|| RemoteRegion::decode(metadata)).transpose()?;
         let target = target.map(|target| Box::new((target, header.stamp)));
         let (envelope, cts) = (header.envelope(), Cts { serial: header.len, target });
-        if let Some((message, owner)) =
-            take(&mut self.awaiting_cts, |send| send.0.envelope() == envelope)
-        {
+        if let Some((message, owner)) = self.awaiting_cts.take(envelope) {
             self.outbound.push_cleared(ClearedSend::new(message, owner, cts));
         } else if self.early_cts.len() == MAX_WAITING {
             return Err(violation(format!("over {MAX_WAITING} CTS frames for messages not sent")));
         } else if tasks.check_unmatched(self.peer, header) {
-            self.early_cts.push_back((envelope, cts));
+            self.early_cts.push(envelope, tasks.next_serial(), cts);
         }
         Ok(())
     }
@@ -238,7 +240,7 @@ impl Link {
     pub(crate) fn end_frame(&mut self, tasks: &mut impl UpperLayer) -> Result<Option<SharedKey>> {
         let Some(body) = self.body.take_if(|body| body.left == 0) else { return Ok(None) };
         match body.sink {
-            Sink::Task(receive) if receive.filled < receive.len => self.filling.push_back(receive),
+            Sink::Task(receive) if receive.filled < receive.len => self.await_data(receive),
             Sink::Task(receive) => self.complete(receive, tasks),
             // A receive may have been posted while the payload was coming in.
             Sink::Unexpected { offset } => self.arrive(&body.header, Some(offset), tasks),
@@ -270,14 +272,14 @@ impl Link {
         header: &Header,
         tasks: &mut impl UpperLayer,
     ) -> Option<Receive> {
-        let matches = |receive: &Receive| receive.envelope == header.envelope();
-        let own = self.posted.iter().position(matches);
-        let wildcards = tasks.wildcards();
-        match wildcards.iter().position(matches) {
-            Some(any) if own.is_none_or(|own| wildcards[any].serial < self.posted[own].serial) => {
-                wildcards.remove(any)
-            }
-            _ => self.posted.remove(own?),
+        let (envelope, wildcards) = (header.envelope(), tasks.wildcards());
+        let is_older = |any: &Receive| {
+            self.posted.queue().first(envelope).is_none_or(|own| any.serial < own.serial)
+        };
+        if wildcards.first(envelope).is_some_and(is_older) {
+            wildcards.take(envelope)
+        } else {
+            self.posted.take(envelope)
         }
     }
 
@@ -288,9 +290,11 @@ impl Link {
         if let Some(receive) = self.take_posted(header, tasks) {
             self.claim(receive, arrival, tasks);
         } else if tasks.check_unmatched(self.peer, header) {
-            self.unexpected.push(arrival);
+            self.unexpected.push(self.last_arrived, arrival);
         } else if offset.is_some() {
             self.outbound.return_credit(cost(header.payload as usize));
+        } else if !header.is_collective() && tasks.declines(header.group) {
+            self.send_about(Kind::Withdrawn, *header, self.last_arrived);
         }
     }
 
@@ -311,8 +315,12 @@ impl Link {
             self.complete(receive, tasks);
         } else {
             self.send_cts(&mut receive, arrival.header, tasks);
-            self.filling.push_back(receive);
+            self.await_data(receive);
         }
+    }
+
+    fn await_data(&mut self, receive: Receive) {
+        self.filling.push(receive.serial, receive.serial, receive);
     }
 
     fn complete(&mut self, receive: Receive, tasks: &mut impl UpperLayer) {

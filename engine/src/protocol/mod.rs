@@ -12,12 +12,14 @@
 
 mod inbound;
 mod outbound;
+mod posted;
 mod puts;
+mod queue;
 mod unexpected;
 mod upper;
+mod withdrawal;
 mod zero_copy;
 
-use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use tenon_transport_core::{Error, ErrorKind, Result};
@@ -26,8 +28,10 @@ use self::inbound::Body;
 pub(crate) use self::inbound::{Expects, SharedKey};
 use self::outbound::{ClearedSend, Outbound};
 pub(crate) use self::outbound::{MAX_SLICES, Transmit};
+use self::posted::Posted;
 use self::puts::Puts;
 pub(crate) use self::puts::{Put, PutSource};
+pub(crate) use self::queue::MatchQueue;
 use self::unexpected::Unexpected;
 pub(crate) use self::upper::{Owner, Receivable, Receive, UpperLayer};
 pub(crate) use self::zero_copy::Revocation;
@@ -97,19 +101,22 @@ pub(crate) struct Link {
     outbound: Outbound,
     /// The credit that this rank has left for eager sends, in units of [`CREDIT_UNIT`].
     credit: usize,
-    /// Sends whose RTS has been queued and not answered, oldest first.
-    awaiting_cts: VecDeque<(Header, Owner)>,
+    /// Sends whose RTS has been queued and not answered, by the ordinal of that RTS.
+    awaiting_cts: MatchQueue<Envelope, (Header, Owner)>,
+    /// The ordinal of the last `Eager` or `Rts` frame that was queued. They count from one.
+    last_sent: u64,
     /// CTS frames that arrived before their sends were posted.
-    early_cts: VecDeque<(Envelope, Cts)>,
+    early_cts: MatchQueue<Envelope, Cts>,
 
     /// The frame that is being read; `None` between frames.
     body: Option<Body>,
     /// Credit that the peer has spent and not been given back.
     spent: usize,
-    /// Unmatched receives, oldest first.
-    posted: VecDeque<Receive>,
-    /// Matched receives whose data is still to come.
-    filling: VecDeque<Receive>,
+    /// The ordinal of the last `Eager` or `Rts` frame that has begun to arrive.
+    last_arrived: u64,
+    posted: Posted,
+    /// Matched receives whose data is still to come, by their serial numbers.
+    filling: MatchQueue<u64, Receive>,
     unexpected: Unexpected,
 
     access: RemoteAccess,
@@ -127,12 +134,14 @@ impl Link {
             is_closing: false,
             outbound: Outbound::new(),
             credit: CREDIT_BYTES / CREDIT_UNIT,
-            awaiting_cts: VecDeque::with_capacity(INITIAL_CAPACITY),
-            early_cts: VecDeque::with_capacity(INITIAL_CAPACITY),
+            awaiting_cts: MatchQueue::default(),
+            last_sent: 0,
+            early_cts: MatchQueue::default(),
             body: None,
             spent: 0,
-            posted: VecDeque::with_capacity(INITIAL_CAPACITY),
-            filling: VecDeque::with_capacity(INITIAL_CAPACITY),
+            last_arrived: 0,
+            posted: Posted::default(),
+            filling: MatchQueue::default(),
             unexpected: Unexpected::new()?,
             access: RemoteAccess::new(regions),
             counters: Counters::default(),
@@ -161,26 +170,31 @@ impl Link {
         &mut self.outbound.puts
     }
 
-    /// Starts sending the message that `header` describes.
-    pub(crate) fn send(&mut self, header: Header, owner: Owner) -> Result<()> {
+    /// Starts sending the message that `header` describes. If it has to wait for a CTS, returns the
+    /// ordinal of its RTS.
+    pub(crate) fn send(&mut self, header: Header, owner: Owner) -> Result<Option<u64>> {
         let len = header.len as usize;
         self.counters.messages_sent += 1;
         if self.limits.is_small(len) && cost(len) <= self.credit {
             self.credit -= cost(len);
+            self.last_sent += 1;
             self.outbound.push_message(header.as_kind(Kind::Eager), owner);
-        } else if let Some((_, cts)) = take(&mut self.early_cts, |cts| cts.0 == header.envelope()) {
+        } else if let Some(cts) = self.early_cts.take(header.envelope()) {
             self.outbound.push_cleared(ClearedSend::new(header, owner, cts));
         } else if self.awaiting_cts.len() < MAX_WAITING {
-            self.awaiting_cts.push_back((header, owner));
+            self.last_sent += 1;
+            self.awaiting_cts.push(header.envelope(), self.last_sent, (header, owner));
             self.send_frame(header.as_kind(Kind::Rts), Vec::new());
+            return Ok(Some(self.last_sent));
         } else {
             let message = format!(
-                "{MAX_WAITING} sends to rank {} await a receive; wait for some before starting more",
+                "{MAX_WAITING} sends to rank {} await a receive; wait for some, or withdraw some, \
+                 before starting more",
                 self.peer
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Matches `receive` with an unexpected message, or else posts it. `header` describes the
@@ -195,10 +209,10 @@ impl Link {
             return self.claim(receive, arrival, tasks);
         }
         let large = header.is_collective() && !self.limits.is_small(receive.len);
-        if large && self.posted.len() < MAX_WAITING {
+        if large && self.posted.queue().len() < MAX_WAITING {
             self.send_cts(&mut receive, header, tasks);
         }
-        self.posted.push_back(receive);
+        self.posted.push(receive);
     }
 
     /// Queues the CTS for `receive`, unless it has had one or its group has failed. If the
@@ -216,8 +230,8 @@ impl Link {
         self.send_frame(header.as_kind(Kind::Cts), target.unwrap_or_default());
     }
 
-    /// The serial number of the oldest unexpected message that matches `envelope`.
-    pub(crate) fn oldest(&self, envelope: Envelope) -> Option<u64> {
+    /// The serial number and the header of the oldest unexpected message that matches `envelope`.
+    pub(crate) fn oldest(&self, envelope: Envelope) -> Option<(u64, &Header)> {
         self.unexpected.oldest(envelope)
     }
 
@@ -272,7 +286,7 @@ impl Link {
 
     /// Whether a receive is waiting for the peer, or a frame is half read.
     pub(crate) fn is_receiving(&self) -> bool {
-        !self.posted.is_empty() || !self.filling.is_empty() || self.body.is_some()
+        !self.posted.queue().is_empty() || !self.filling.is_empty() || self.body.is_some()
     }
 
     /// Whether some transfer needs a frame from the peer.
@@ -283,7 +297,7 @@ impl Link {
     /// If the peer [is closing](Self::is_closing), the tasks with a point-to-point send or receive
     /// that it has not matched, and so never will.
     pub(crate) fn unmatchable(&self) -> impl Iterator<Item = usize> {
-        let receives = self.posted.iter().map(|receive| (receive.envelope, receive.owner));
+        let receives = self.posted.queue().iter().map(|receive| (receive.envelope, receive.owner));
         let sends = self.awaiting_cts.iter().map(|(header, owner)| (header.envelope(), *owner));
         let messages = receives.chain(sends).filter(|(envelope, _)| !envelope.is_collective());
         messages.filter(|_| self.is_closing).map(|(_, owner)| owner.task)
@@ -294,14 +308,19 @@ impl Link {
         self.receives().filter(|receive| receive.owner.task == task).count()
     }
 
-    /// Whether the peer may put into a receive of `task`.
+    /// Whether the peer may put into a receive of `task` that it has matched.
     pub(crate) fn has_remote_key(&self, task: usize) -> bool {
-        self.receives().any(|receive| receive.owner.task == task && receive.has_remote_key)
+        self.matched().any(|receive| receive.owner.task == task && receive.has_remote_key)
     }
 
-    /// Forgets the receives of `task` that nothing has matched.
-    pub(crate) fn withdraw_receives(&mut self, task: usize) {
-        self.posted.retain(|receive| receive.owner.task != task);
+    /// Whether the receive with that envelope and serial number is still unmatched.
+    pub(crate) fn is_posted(&self, envelope: Envelope, serial: u64) -> bool {
+        self.posted.queue().get(envelope, serial).is_some()
+    }
+
+    /// Forgets that receive, if it is.
+    pub(crate) fn unpost(&mut self, envelope: Envelope, serial: u64) {
+        self.posted.remove(envelope, serial);
     }
 
     /// The tasks that have a transfer here, some more than once.
@@ -311,16 +330,20 @@ impl Link {
     }
 
     fn receives(&self) -> impl Iterator<Item = &Receive> {
-        self.posted.iter().chain(&self.filling).chain(self.body.as_ref().and_then(Body::receive))
+        self.posted.queue().iter().chain(self.matched())
+    }
+
+    fn matched(&self) -> impl Iterator<Item = &Receive> {
+        self.filling.iter().chain(self.body.as_ref().and_then(Body::receive))
     }
 
     /// Forgets the transfers of `task`, and keeps the byte streams in both directions usable for
     /// other groups. Returns whether a device may still touch the task's memory.
     pub(crate) fn detach(&mut self, task: usize, tasks: &impl UpperLayer) -> bool {
-        let has_remote_key = self.has_remote_key(task);
-        self.withdraw_receives(task);
-        self.filling.retain(|receive| receive.owner.task != task);
-        self.awaiting_cts.retain(|(_, owner)| owner.task != task);
+        let has_remote_key = self.receives().any(|it| it.owner.task == task && it.has_remote_key);
+        self.posted.detach(task);
+        self.filling.retain(|_, receive| receive.owner.task != task);
+        self.awaiting_cts.retain(|_, (_, owner)| owner.task != task);
         if let Some(body) = &mut self.body {
             body.detach(task);
         }
@@ -329,14 +352,9 @@ impl Link {
 
     /// Drops what the peer sent for a group that is over, but for the messages in `receivable`.
     pub(crate) fn forget(&mut self, group: GroupId, receivable: Receivable) {
-        self.early_cts.retain(|(envelope, _)| envelope.group != group);
+        self.early_cts.retain(|envelope, _| envelope.group != group);
         self.access.windows.retain(|&(other, _), _| other != group);
         let credit = self.unexpected.forget(group, receivable);
         self.outbound.return_credit(credit);
     }
-}
-
-/// Removes the first item that `wanted` accepts.
-fn take<T>(queue: &mut VecDeque<T>, wanted: impl FnMut(&T) -> bool) -> Option<T> {
-    queue.remove(queue.iter().position(wanted)?)
 }

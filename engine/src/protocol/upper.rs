@@ -1,9 +1,8 @@
 //! What a link needs from the layer above it, which owns the tasks and their buffers.
 
-use std::collections::VecDeque;
-
 use tenon_transport_core::Result;
 
+use super::MatchQueue;
 use crate::memory::Mapping;
 use crate::wire::{Envelope, GroupId, Header};
 
@@ -69,7 +68,7 @@ pub(crate) trait UpperLayer {
     fn open_transfers(&self) -> usize;
 
     /// The unmatched receives that take a message from any rank, oldest first.
-    fn wildcards(&mut self) -> &mut VecDeque<Receive>;
+    fn wildcards(&mut self) -> &mut MatchQueue<Envelope, Receive>;
 
     /// The whole message of a send.
     fn source(&self, owner: Owner) -> &[u8];
@@ -89,6 +88,14 @@ pub(crate) trait UpperLayer {
 
     /// Completes a send of `len` bytes.
     fn sent(&mut self, owner: Owner, peer: usize, len: usize);
+
+    /// Ends a send that its receiver will never match. Returns `false` if the task cannot end that
+    /// way, and the send must go on waiting.
+    fn withdrawn(&mut self, owner: Owner) -> bool;
+
+    /// Whether this rank has dropped the group and stays in the job, so that nothing else would tell
+    /// a sender to stop waiting for it.
+    fn declines(&self, group: GroupId) -> bool;
 
     /// Completes a receive whose message is whole.
     fn received(&mut self, receive: Receive, peer: usize);

@@ -176,8 +176,9 @@ pub(super) struct RemoteAccess {
     pub(super) windows: FxHashMap<(GroupId, u64), Option<RemoteRegion>>,
     /// This rank's revocations that the peer has not answered, oldest first.
     revocations: VecDeque<Revocation>,
-    /// How many revocations the peer has announced on the control plane, less those that have
-    /// arrived here. It is negative while a frame is ahead of its announcement.
+    /// How many `Revoke` and `Withdraw` frames the peer has announced on the control plane, less
+    /// those that have arrived here.
+    /// It is negative while a frame is ahead of its announcement.
     revocations_due: isize,
     /// How many of the bytes that the peer has put belong to frames that have been read.
     pub(super) landed: u64,
@@ -186,6 +187,11 @@ pub(super) struct RemoteAccess {
 impl RemoteAccess {
     pub(super) fn new(regions: Option<Regions>) -> Self {
         Self { regions, ..Self::default() }
+    }
+
+    /// Notes the arrival of a frame that the peer also announces on the control plane.
+    pub(super) fn note_announced_frame(&mut self) {
+        self.revocations_due -= 1;
     }
 
     /// How a piece of a put leaves, if its bytes are registered.
@@ -238,7 +244,7 @@ impl Link {
         self.send_frame(header, Vec::new());
     }
 
-    /// Notes that a `Revoke` is on its way, so that the link is read even if no task waits.
+    /// Notes that a `Revoke` or `Withdraw` is on its way, so the link is read even if no task waits.
     pub(crate) fn expect_revocation(&mut self) {
         self.access.revocations_due += 1;
     }
@@ -246,11 +252,12 @@ impl Link {
     /// Stops using the keys that the peer names, and answers. What is left to send goes through the
     /// stream.
     pub(super) fn on_revoke(&mut self, header: &Header) {
-        self.access.revocations_due -= 1;
+        self.access.note_announced_frame();
         if header.tag == 0 {
-            let early =
-                self.early_cts.iter_mut().filter(|(envelope, _)| envelope.group == header.group);
-            early.for_each(|(_, cts)| cts.target = None);
+            self.early_cts.retain(|envelope, cts| {
+                cts.target.take_if(|_| envelope.group == header.group);
+                true
+            });
             self.outbound.forget_targets(header.group);
         } else if let Some(window) = self.access.windows.get_mut(&(header.group, header.tag)) {
             *window = None;

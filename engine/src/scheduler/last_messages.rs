@@ -9,6 +9,7 @@
 use tenon_transport_core::Error;
 
 use super::Scheduler;
+use super::unmatched::Tickets;
 use crate::protocol::{Owner, Receivable};
 use crate::task::Post;
 
@@ -83,13 +84,18 @@ impl Scheduler {
         // A third rank's report that a peer has left can arrive before the peer's own message.
         let blamed = group.health.failure().map_or(&[][..], Error::ranks);
         let is_ending = |peer: usize| self.connections.is_ending(peer, blamed.contains(&peer));
-        let (mut possible, mut is_any_ending) = (0, false);
-        for &peer in group.members.iter().filter(|&&peer| is_ending(peer)) {
-            is_any_ending = true;
-            possible += self.connections.get(peer).map_or(0, |link| link.receives_of(id));
-            possible += self.tasks.requeued.awaited_by(id, peer);
-        }
-        possible += self.tasks.wildcards.iter().filter(|receive| receive.owner.task == id).count();
+        let mut ending = group.members.iter().copied().filter(|&peer| is_ending(peer)).peekable();
+        let is_any_ending = ending.peek().is_some();
+        let possible = if let Some(Tickets { receive, .. }) = self.only_unmatched(id) {
+            usize::from(receive.is_some_and(|ticket| ticket.peer.is_none_or(is_ending)))
+        } else {
+            let from = |peer| {
+                let on_link = self.connections.get(peer).map_or(0, |link| link.receives_of(id));
+                on_link + self.tasks.requeued.awaited_by(id, peer)
+            };
+            let wildcards = self.tasks.wildcards.iter().filter(|receive| receive.owner.task == id);
+            ending.map(from).sum::<usize>() + wildcards.count()
+        };
         is_any_ending && possible == entry.transfers && polled.map_or(possible > 0, is_ending)
     }
 

@@ -11,6 +11,7 @@ mod ranks;
 mod requeue;
 mod tasks;
 mod timers;
+mod unmatched;
 mod unreported;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,7 +24,9 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 pub(crate) use self::ranks::RankStatus;
 pub(crate) use self::tasks::{Entry, Tasks};
-use self::timers::Timers;
+use self::timers::{Agenda, Timers};
+use self::unmatched::Tickets;
+pub(crate) use self::unmatched::Withdrawal;
 pub(crate) use self::unreported::Report;
 use self::unreported::Unreported;
 use crate::activity::Activity;
@@ -71,6 +74,9 @@ pub(crate) struct Scheduler {
     pub(crate) tasks: Tasks,
     /// Indexed like the tasks, and kept apart so that an entry stays cheap to move.
     pub(crate) timers: Vec<Timers>,
+    pub(crate) agenda: Agenda,
+    /// Likewise indexed like the tasks.
+    tickets: Vec<Tickets>,
     pub(crate) connections: Connections,
     pub(crate) ranks: RankStatus,
     pub(crate) unreported: Unreported,
@@ -90,6 +96,8 @@ impl Scheduler {
         Self {
             tasks: Tasks::default(),
             timers: Vec::new(),
+            agenda: Agenda::new(),
+            tickets: Vec::new(),
             connections,
             ranks: RankStatus::default(),
             unreported: Unreported::default(),
@@ -139,9 +147,17 @@ impl Scheduler {
         let id = self.tasks.entries.vacant_key();
         if id == self.timers.len() {
             self.timers.push(Timers::default());
+            self.tickets.push(Tickets::default());
         }
         self.timers[id].begin(limit);
+        self.agenda.add(id, &mut self.timers[id]);
         self.tasks.entries.insert(Entry::new(work, group, stamp, limit.is_none()))
+    }
+
+    /// Begins a wait for a task, whose time counts from now.
+    pub(crate) fn start_wait(&mut self, id: usize, limit: Duration) {
+        self.timers[id].start_now(limit);
+        self.agenda.add(id, &mut self.timers[id]);
     }
 
     /// Advances the runnable tasks, and writes what they posted. Returns whether anything happened.
@@ -179,7 +195,10 @@ impl Scheduler {
         }
         match result {
             Ok(true) if self.tasks.entries[id].transfers == 0 => {
-                self.finish(id, Ok(()));
+                match self.tasks.entries[id].withdrawal {
+                    Withdrawal::NotAsked | Withdrawal::Asked => self.finish(id, Ok(())),
+                    Withdrawal::Done | Withdrawal::Declined => self.finish_unsent(id),
+                }
                 return true;
             }
             Ok(_) if activity.polls => self.tasks.schedule(id),

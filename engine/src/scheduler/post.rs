@@ -3,9 +3,10 @@
 use tenon_transport_core::Result;
 
 use super::Scheduler;
+use super::unmatched::{Ticket, Tickets};
 use crate::protocol::{Owner, Receivable, Receive, Revocation, UpperLayer};
 use crate::task::Post;
-use crate::wire::{GroupId, Header, Kind, POINT_TO_POINT};
+use crate::wire::{Envelope, GroupId, Header, Kind, POINT_TO_POINT};
 
 impl Scheduler {
     /// Starts one send or receive of the task `id`.
@@ -29,10 +30,12 @@ impl Scheduler {
             return Ok(());
         }
         // A receive from any rank takes the oldest unexpected message that fits, if there is one.
-        let peer = post.peer.or_else(|| {
-            let oldest = |&peer| Some((self.connections.get(peer)?.oldest(envelope)?, peer));
-            self.connections.peers.iter().filter_map(oldest).min().map(|(_, peer)| peer)
-        });
+        let peer = post.peer.or_else(|| Some(self.oldest_unexpected(envelope)?.0));
+        let ticket =
+            |serial| (!envelope.is_collective()).then_some(Ticket { peer, envelope, serial });
+        if !post.sends {
+            self.tickets[id].receive = ticket(serial);
+        }
         match peer {
             Some(peer) if post.sends => {
                 self.connections.require(peer)?;
@@ -40,7 +43,7 @@ impl Scheduler {
                 if link.is_closing && !envelope.is_collective() {
                     return Err(self.connections.left_error(peer));
                 }
-                link.send(header, owner)?;
+                self.tickets[id].send = link.send(header, owner)?.and_then(ticket);
             }
             Some(peer) => {
                 // A rank that has left may have sent the message first.
@@ -52,10 +55,30 @@ impl Scheduler {
             }
             None => {
                 self.require_all_members(self.tasks.entries[id].group)?;
-                self.tasks.wildcards.push_back(receive);
+                self.tasks.wildcards.push(envelope, serial, receive);
             }
         }
         Ok(())
+    }
+
+    /// The sender and the header of the oldest unexpected message with `envelope`, from any peer.
+    fn oldest_unexpected(&self, envelope: Envelope) -> Option<(usize, &Header)> {
+        let oldest = |&peer| Some((peer, self.connections.get(peer)?.oldest(envelope)?));
+        let all = self.connections.peers.iter().filter_map(oldest);
+        all.min_by_key(|&(_, (serial, _))| serial).map(|(peer, (_, header))| (peer, header))
+    }
+
+    /// The sender and the header of the message that a receive from `from`, or from any rank, would
+    /// get if it were posted now.
+    pub(crate) fn next_message(
+        &self,
+        from: Option<usize>,
+        envelope: Envelope,
+    ) -> Option<(usize, Header)> {
+        self.tasks.requeued.next(from, envelope).unwrap_or_else(|| match from {
+            Some(peer) => Some((peer, *self.connections.get(peer)?.oldest(envelope)?.1)),
+            None => self.oldest_unexpected(envelope).map(|(peer, header)| (peer, *header)),
+        })
     }
 
     /// Fails if the connection to a live member of `group` has broken. A receive from any rank must
@@ -92,9 +115,16 @@ impl Scheduler {
 
     /// The world ranks that a task is waiting for.
     pub(crate) fn awaited(&self, id: usize) -> impl Iterator<Item = usize> {
-        self.connections.peers.iter().copied().filter(move |&peer| {
-            self.tasks.entries[id].awaits == Some(peer)
-                || self.connections.get(peer).is_some_and(|link| link.tasks().any(|t| t == id))
+        let unmatched = self.only_unmatched(id);
+        let has_transfer_with = move |peer| match unmatched {
+            Some(Tickets { receive, send }) => {
+                receive.iter().chain(&send).any(|ticket| ticket.peer == Some(peer))
+            }
+            None => self.connections.get(peer).is_some_and(|link| link.tasks().any(|t| t == id)),
+        };
+        let peers = self.connections.peers.iter().copied();
+        peers.filter(move |&peer| {
+            self.tasks.entries[id].awaits == Some(peer) || has_transfer_with(peer)
         })
     }
 
@@ -102,16 +132,29 @@ impl Scheduler {
     /// starts a revocation, which must be answered before the caller has its buffers back.
     pub(crate) fn detach(&mut self, id: usize) {
         self.hold_place(id);
-        self.tasks.wildcards.retain(|receive| receive.owner.task != id);
+        if let Some(Tickets { send, .. }) = self.only_unmatched(id) {
+            self.unpost_receive(id);
+            if let Some(Ticket { peer: Some(peer), envelope, serial }) = send
+                && let Some(link) = self.connections.get_mut(peer)
+            {
+                link.forget_send(envelope, serial);
+            }
+        } else {
+            self.detach_from_every_link(id);
+        }
+        if !self.tasks.requeued.is_empty() {
+            self.tasks.requeued.detach(id);
+            self.match_requeued();
+        }
+    }
+
+    fn detach_from_every_link(&mut self, id: usize) {
+        self.tasks.wildcards.retain(|_, receive| receive.owner.task != id);
         let group = self.tasks.group_of(id).id;
         for peer in self.connections.peers.clone() {
             if self.connections.get_mut(peer).is_some_and(|link| link.detach(id, &self.tasks)) {
                 self.connections.revoke_keys(peer, group, Revocation::Calls);
             }
-        }
-        if !self.tasks.requeued.is_empty() {
-            self.tasks.requeued.detach(id);
-            self.match_requeued();
         }
     }
 

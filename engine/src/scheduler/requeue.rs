@@ -16,7 +16,7 @@ use super::{Scheduler, Tasks};
 use crate::memory::heap;
 use crate::protocol::{Receivable, Receive, UpperLayer};
 use crate::task::{Io, Task};
-use crate::wire::{GroupId, Header, Kind};
+use crate::wire::{Envelope, GroupId, Header, Kind};
 
 /// The point-to-point message that a task's receive has matched.
 #[derive(Clone, Copy)]
@@ -39,6 +39,15 @@ struct Message {
     receive: Option<Receive>,
 }
 
+impl Message {
+    /// Whether a new receive with `envelope`, from `from` or from any rank, can have it.
+    fn is_free_for(&self, from: Option<usize>, envelope: Envelope) -> bool {
+        self.receive.is_none()
+            && self.header.envelope() == envelope
+            && from.is_none_or(|peer| peer == self.peer)
+    }
+}
+
 /// The bytes of such a message.
 enum Payload {
     /// This task, which is [`Diverted`], is still receiving it.
@@ -56,6 +65,17 @@ impl Requeued {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The sender and the header of the message that a new receive would get here, if any. The inner
+    /// `None` means that this message was lost, and so keeps later ones from being received.
+    pub(super) fn next(
+        &self,
+        from: Option<usize>,
+        envelope: Envelope,
+    ) -> Option<Option<(usize, Header)>> {
+        let message = self.0.iter().find(|message| message.is_free_for(from, envelope))?;
+        Some((!matches!(message.payload, Payload::Lost)).then_some((message.peer, message.header)))
     }
 
     /// How many of the messages from `peer` the task waits for.
@@ -139,11 +159,7 @@ impl Tasks {
     /// Gives `receive` the oldest fitting message that was put back. Returns whether there was one.
     #[cold]
     pub(super) fn receive_requeued(&mut self, receive: Receive, from: Option<usize>) -> bool {
-        let fits = |message: &&mut Message| {
-            message.receive.is_none()
-                && message.header.envelope() == receive.envelope
-                && from.is_none_or(|peer| peer == message.peer)
-        };
+        let fits = |message: &&mut Message| message.is_free_for(from, receive.envelope);
         let Some(message) = self.requeued.0.iter_mut().find(fits) else { return false };
         message.receive = Some(receive);
         self.deliver_requeued();
@@ -260,10 +276,7 @@ impl Scheduler {
     /// Withdraws the unmatched receive of a task that also sends.
     fn withdraw_receive(&mut self, id: usize) {
         self.tasks.requeued.withdraw(id);
-        self.tasks.wildcards.retain(|receive| receive.owner.task != id);
-        for peer in self.connections.peers.clone() {
-            self.connections.get_mut(peer).into_iter().for_each(|link| link.withdraw_receives(id));
-        }
+        self.unpost_receive(id);
         self.tasks.entries[id].transfers -= 1;
         self.tasks.transfers -= 1;
         self.tasks.schedule(id);

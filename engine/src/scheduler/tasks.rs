@@ -9,12 +9,13 @@ use slab::Slab;
 use tenon_transport_core::{Error, Result};
 
 use super::requeue::{Match, Requeued};
+use super::unmatched::Withdrawal;
 use crate::groups::{GroupState, Groups};
 use crate::memory::Mapping;
-use crate::protocol::{Owner, Receive, UpperLayer};
+use crate::protocol::{MatchQueue, Owner, Receive, UpperLayer};
 use crate::rma::{GroupRma, RmaTable};
 use crate::task::{Task, Work};
-use crate::wire::{GroupId, Header, Stamp};
+use crate::wire::{Envelope, GroupId, Header, Stamp};
 
 /// One task, and the engine's state for it.
 pub(crate) struct Entry {
@@ -38,6 +39,7 @@ pub(crate) struct Entry {
     pub(crate) transfers: usize,
     /// Whether anything it did can be seen by a peer, which makes it too late to withdraw.
     pub(crate) committed: bool,
+    pub(crate) withdrawal: Withdrawal,
     /// Whether it is in [`Tasks::runnable`].
     pub(super) queued: bool,
     /// A world rank that it waits for other than through a transfer.
@@ -65,6 +67,7 @@ impl Entry {
             matched: None,
             transfers: 0,
             committed: work.collective,
+            withdrawal: Withdrawal::NotAsked,
             queued: false,
             awaits: None,
             history_differs: false,
@@ -90,7 +93,7 @@ pub(crate) struct Tasks {
     /// The tasks to advance on the next pass.
     pub(super) runnable: VecDeque<usize>,
     /// Unmatched receives from any rank, oldest first.
-    pub(crate) wildcards: VecDeque<Receive>,
+    pub(crate) wildcards: MatchQueue<Envelope, Receive>,
     pub(super) requeued: Requeued,
     /// The indices of groups that must be failed, with the causes. They are found while a link is
     /// borrowed, and acted on at the end of the step.
@@ -176,7 +179,7 @@ impl UpperLayer for Tasks {
     }
 
     #[inline]
-    fn wildcards(&mut self) -> &mut VecDeque<Receive> {
+    fn wildcards(&mut self) -> &mut MatchQueue<Envelope, Receive> {
         &mut self.wildcards
     }
 
@@ -206,6 +209,12 @@ impl UpperLayer for Tasks {
         }
         let (transfer, len) = (receive.owner.transfer, header.len as usize);
         if !entry.collective {
+            if let Err(error) = entry.task.make_room(transfer, len) {
+                let me = self.groups.open[entry.group].me();
+                let error = error.during(format!("a receive from rank {peer} on rank {me}"));
+                self.faults.push((entry.group, error.blaming([me])));
+                return None;
+            }
             self.last_serial += 1;
             let order = self.last_serial;
             entry.matched = Some(Match { peer, transfer, tag: header.tag, len, order });
@@ -225,6 +234,25 @@ impl UpperLayer for Tasks {
     #[inline]
     fn sent(&mut self, owner: Owner, peer: usize, len: usize) {
         self.complete(owner, peer, len);
+    }
+
+    fn withdrawn(&mut self, owner: Owner) -> bool {
+        let entry = &mut self.entries[owner.task];
+        let only_sends = entry.task.sends_message() && !entry.task.receives_message();
+        entry.withdrawal = match entry.withdrawal {
+            Withdrawal::Asked | Withdrawal::Done => Withdrawal::Done,
+            _ if only_sends => Withdrawal::Declined,
+            _ => return false,
+        };
+        entry.transfers -= 1;
+        self.transfers -= 1;
+        self.schedule(owner.task);
+        true
+    }
+
+    fn declines(&self, group: GroupId) -> bool {
+        let is_healthy = self.groups.closed.get(&group).is_some_and(|closed| closed.is_healthy);
+        is_healthy && self.groups.index(group).is_none() && !self.groups.open.is_empty()
     }
 
     #[inline]

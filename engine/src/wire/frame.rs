@@ -56,10 +56,16 @@ pub(crate) enum Kind {
     Revoked,
     /// The sender is leaving, and will start no more sends or receives outside collectives.
     Closing,
+    /// Drop the RTS that has this envelope and whose ordinal on the link is `len`, unless a receive
+    /// has matched it.
+    Withdraw,
+    /// No CTS will come for that RTS, unless one has already. It is the answer to a `Withdraw`, and
+    /// is also sent unasked for a group that has been dropped.
+    Withdrawn,
 }
 
 /// What a receive must share with a message to match it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Envelope {
     pub(crate) group: GroupId,
     pub(super) seq: u32,
@@ -67,6 +73,11 @@ pub(crate) struct Envelope {
 }
 
 impl Envelope {
+    /// The envelope of a message with the user's `tag`, outside any collective.
+    pub(crate) fn point_to_point(group: GroupId, tag: u64) -> Self {
+        Self { group, seq: 0, tag: tag | POINT_TO_POINT }
+    }
+
     pub(crate) fn is_collective(&self) -> bool {
         self.tag & POINT_TO_POINT == 0
     }
@@ -117,7 +128,7 @@ impl Header {
         }
         let kinds = &[
             Hello, Eager, Rts, Cts, Data, Nop, Share, Put, Signal, Goodbye, Placed, WindowKey,
-            Revoke, Revoked, Closing,
+            Revoke, Revoked, Closing, Withdraw, Withdrawn,
         ];
         let Some(&kind) = kinds.get(usize::from(self.kind).wrapping_sub(1)) else {
             return Err(violation(format!("a frame of unknown kind {}", self.kind)));
@@ -128,7 +139,9 @@ impl Header {
             Eager => payload <= MAX_PAYLOAD && payload as u64 == self.len,
             Data => payload <= MAX_PAYLOAD && payload as u64 <= self.len,
             Put | Placed => payload <= MAX_PAYLOAD,
-            Rts | Nop | Signal | Goodbye | Revoke | Revoked | Closing => payload == 0,
+            Rts | Nop | Signal | Goodbye | Revoke | Revoked | Closing | Withdraw | Withdrawn => {
+                payload == 0
+            }
         };
         if fits { Ok(kind) } else { Err(violation(format!("{kind:?} with {payload} bytes"))) }
     }

@@ -44,7 +44,7 @@ fn kinds_of_frame_keep_their_numbers() {
     assert_eq!(
         Vec::from_iter(known).join(" "),
         "1=Hello 2=Eager 3=Rts 4=Cts 5=Data 6=Nop 7=Share 8=Put 9=Signal 10=Goodbye \
-         11=Placed 12=WindowKey 13=Revoke 14=Revoked 15=Closing",
+         11=Placed 12=WindowKey 13=Revoke 14=Revoked 15=Closing 16=Withdraw 17=Withdrawn",
         "{CHANGED}"
     );
 }
