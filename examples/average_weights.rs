@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use tenon::{Config, Element, Group, Op, bf16, f16};
+use tenon::{Config, DType, Group, Op, Operation};
 
 #[derive(Parser)]
 struct Args {
@@ -41,7 +41,8 @@ fn average(world: &mut Group, args: &Args) -> Result<()> {
 
     // Tenon checks each call's type and count, but knows nothing of names and shapes.
     let mut hasher = DefaultHasher::new();
-    for (name, tensor) in tensors.iter().filter(|(_, tensor)| mean_of(tensor.dtype()).is_some()) {
+    for (name, tensor) in tensors.iter().filter(|(_, tensor)| float_type(tensor.dtype()).is_some())
+    {
         (name, tensor.shape()).hash(&mut hasher);
     }
     let mut first = [hasher.finish()];
@@ -50,9 +51,9 @@ fn average(world: &mut Group, args: &Args) -> Result<()> {
 
     let mut means = Vec::new();
     for (name, tensor) in &tensors {
-        means.push(match mean_of(tensor.dtype()) {
-            Some(mean) => {
-                mean(world, tensor.data()).with_context(|| format!("averaging {name}"))?
+        means.push(match float_type(tensor.dtype()) {
+            Some(dtype) => {
+                mean(world, tensor.data(), dtype).with_context(|| format!("averaging {name}"))?
             }
             None => tensor.data().to_vec(),
         });
@@ -69,20 +70,18 @@ fn average(world: &mut Group, args: &Args) -> Result<()> {
     Ok(())
 }
 
-type Mean = fn(&mut Group, &[u8]) -> tenon::Result<Vec<u8>>;
-
-fn mean_of(dtype: Dtype) -> Option<Mean> {
+fn float_type(dtype: Dtype) -> Option<DType> {
     match dtype {
-        Dtype::F64 => Some(mean::<f64>),
-        Dtype::F32 => Some(mean::<f32>),
-        Dtype::F16 => Some(mean::<f16>),
-        Dtype::BF16 => Some(mean::<bf16>),
+        Dtype::F64 => Some(DType::F64),
+        Dtype::F32 => Some(DType::F32),
+        Dtype::F16 => Some(DType::F16),
+        Dtype::BF16 => Some(DType::Bf16),
         _ => None,
     }
 }
 
-fn mean<T: Element>(world: &mut Group, bytes: &[u8]) -> tenon::Result<Vec<u8>> {
-    let mut values: Vec<T> = bytemuck::pod_collect_to_vec(bytes);
-    world.all_reduce(&mut values, Op::Average)?;
-    Ok(bytemuck::cast_slice(&values).to_vec())
+fn mean(world: &mut Group, bytes: &[u8], dtype: DType) -> tenon::Result<Vec<u8>> {
+    let mut mean = vec![0; bytes.len()];
+    world.run(Operation::all_reduce(&mut mean, Op::Average).input(bytes).dtype(dtype))?;
+    Ok(mean)
 }

@@ -35,7 +35,7 @@ pub(crate) enum Kind {
 /// Whether every member makes the call of that `name`.
 #[inline]
 pub(crate) fn is_collective(name: &str) -> bool {
-    !matches!(name, "send" | "recv" | "send_recv")
+    !matches!(name, "send" | "recv" | "send_recv" | "recv_bytes" | "probe")
 }
 
 pub(crate) type Counts = Arg<Option<Vec<usize>>>;

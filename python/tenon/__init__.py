@@ -43,7 +43,7 @@ __all__ = [
 
 @_dataclasses.dataclass(frozen=True)
 class Received:
-    """What a receive got."""
+    """What a receive got, or what a probe found."""
 
     source: int
     """The sender's rank in the group."""

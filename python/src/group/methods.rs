@@ -12,6 +12,7 @@ use tenon::{Error, ErrorKind, Op, Source};
 use tenon_engine::Communicator;
 
 use super::Group;
+use super::bytes::Bytes;
 use crate::argument::Arg;
 use crate::call::{Call, Counts, Kind};
 use crate::error::{describe, invalid, raise};
@@ -337,6 +338,50 @@ impl Group {
             let kind = Kind::SendRecv(to.named("to")?, source.named("source")?);
             Call::between(site, kind, (input, output), (EVEN, EVEN), self.rank_and_size())?.tag(tag)
         })
+    }
+
+    /// Receives the next message of bytes with `tag`, whatever its length. Returns it and its sender.
+    #[pyo3(signature = (source = Arg::of(Source::Any), tag = Arg::of(0)))]
+    #[pyo3(text_signature = "($self, source=None, tag=0)")]
+    fn recv_bytes<'py>(
+        &self,
+        py: Python<'py>,
+        source: Arg<Source>,
+        tag: Arg<u32>,
+    ) -> PyResult<(Bytes<'py>, usize)> {
+        self.receive_bytes(py, source, tag)
+    }
+
+    /// What a receive would get now, or `None`. It does not wait, and raises if nothing can come.
+    #[pyo3(signature = (source = Arg::of(Source::Any), tag = Arg::of(0)))]
+    #[pyo3(text_signature = "($self, source=None, tag=0)")]
+    fn probe(&self, py: Python<'_>, source: Arg<Source>, tag: Arg<u32>) -> PyResult<Py<PyAny>> {
+        self.next_message(py, source, tag)
+    }
+
+    /// Returns the root's `data`, of at most 1 GiB. The others' is ignored, and may be `None`.
+    #[pyo3(signature = (data, root = Arg::of(0)), text_signature = "($self, data, root=0)")]
+    fn broadcast_bytes<'py>(
+        &self,
+        data: &Bound<'py, PyAny>,
+        root: Arg<usize>,
+    ) -> PyResult<Bytes<'py>> {
+        self.broadcast_data(data, root)
+    }
+
+    /// Returns every rank's `data`, of at most 1 GiB in all, to the root. The others get `[]`.
+    #[pyo3(signature = (data, root = Arg::of(0)), text_signature = "($self, data, root=0)")]
+    fn gather_bytes<'py>(
+        &self,
+        data: &Bound<'py, PyAny>,
+        root: Arg<usize>,
+    ) -> PyResult<Vec<Bytes<'py>>> {
+        self.gather_data(data, Some(root))
+    }
+
+    /// Returns every rank's `data`, of at most 1 GiB in all.
+    fn all_gather_bytes<'py>(&self, data: &Bound<'py, PyAny>) -> PyResult<Vec<Bytes<'py>>> {
+        self.gather_data(data, None)
     }
 
     /// Divides the ranks by `colour`. Each new group is ordered by `key`, and then as this one is.

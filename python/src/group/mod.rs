@@ -1,5 +1,6 @@
 //! The class `Group`: its state and locking. The methods that Python sees are in `methods`.
 
+mod bytes;
 mod methods;
 
 use std::mem::take;

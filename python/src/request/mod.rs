@@ -2,6 +2,8 @@
 
 mod callbacks;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -24,7 +26,7 @@ enum Step<'a> {
     Wait(Duration),
     Test,
     Watch(&'a Waker),
-    Withdraw,
+    Reclaim,
 }
 
 /// A [`tenon::Request`] with the type of its buffers erased.
@@ -32,6 +34,9 @@ trait AnyRequest: Send {
     /// Returns the call's outcome once it is over. The outer error means only that this step
     /// failed, as a wait does when it times out.
     fn advance(&mut self, step: Step<'_>) -> Result<Option<Outcome>>;
+
+    /// Withdraws a send or a receive that nothing has matched. Returns whether it did.
+    fn try_withdraw(&mut self) -> Result<bool>;
 }
 
 impl<B: Send> AnyRequest for tenon::Request<B> {
@@ -40,7 +45,7 @@ impl<B: Send> AnyRequest for tenon::Request<B> {
             Step::Wait(limit) => self.wait_timeout(limit).map(drop),
             Step::Test => self.test().map(drop),
             Step::Watch(waker) => self.watch(waker).map(drop),
-            Step::Withdraw => self.reclaim().map_or(Ok(()), |_| {
+            Step::Reclaim => self.reclaim().map_or(Ok(()), |_| {
                 Err(invalid("this receive was withdrawn when a wait for it failed; post another"))
             }),
         };
@@ -49,16 +54,22 @@ impl<B: Send> AnyRequest for tenon::Request<B> {
             false => Ok(Some(result.map(|()| self.received()))),
         }
     }
+
+    fn try_withdraw(&mut self) -> Result<bool> {
+        self.withdraw().map(|buffers| buffers.is_some())
+    }
 }
 
 /// A call that goes on in the background. Its buffers must be left alone until it is over.
 ///
 /// Dropping it withdraws a receive, and a message that it had matched goes to the next receive.
-/// Anything else runs on.
+/// A send whose wait has lasted the group's whole timeout is withdrawn too. Anything else runs on.
 #[pyclass(frozen, weakref, module = "tenon")]
 pub(crate) struct Request {
     inner: InterruptibleMutex<Option<Box<dyn AnyRequest>>>,
     outcome: OnceLock<Outcome>,
+    /// Set under the lock on `inner`, before `outcome` is.
+    is_withdrawn: AtomicBool,
     timeout: Duration,
     /// Locked only with the GIL.
     callbacks: Mutex<Option<(Waker, Vec<Py<PyAny>>)>>,
@@ -67,7 +78,13 @@ pub(crate) struct Request {
 impl Request {
     pub(crate) fn new<B: Send>(request: tenon::Request<B>, timeout: Duration) -> Self {
         let inner = InterruptibleMutex::new(Some(Box::new(request) as _));
-        Self { inner, outcome: OnceLock::new(), timeout, callbacks: Mutex::default() }
+        Self {
+            inner,
+            outcome: OnceLock::new(),
+            is_withdrawn: false.into(),
+            timeout,
+            callbacks: Mutex::default(),
+        }
     }
 
     /// Runs the callbacks if the call is over, and otherwise has their thread woken when it is.
@@ -109,6 +126,26 @@ impl Request {
         Ok(())
     }
 
+    /// Withdraws the call if that is still possible. Returns whether it has been withdrawn.
+    fn try_withdraw(&self) -> Result<bool> {
+        let is_busy = || {
+            let message =
+                "another thread is waiting for this request; withdraw it from that thread";
+            Error::new(ErrorKind::Timeout, message)
+        };
+        let mut slot = self.inner.lock_within(self.timeout)?.ok_or_else(is_busy)?;
+        if slot.as_mut().map_or(Ok(false), |request| request.try_withdraw())? {
+            self.is_withdrawn.store(true, Relaxed);
+            self.outcome.get_or_init(|| Err(invalid("this call was withdrawn; start another")));
+            *slot = None;
+        }
+        match self.outcome.get() {
+            _ if self.is_withdrawn.load(Relaxed) => Ok(true),
+            Some(Err(error)) => Err(error.clone()),
+            _ => Ok(false),
+        }
+    }
+
     /// Takes one step without the GIL, and returns the call's result if it is over.
     fn drive(&self, py: Python<'_>, step: Step<'_>) -> PyResult<Option<Option<Received>>> {
         if self.outcome.get().is_none() {
@@ -139,6 +176,14 @@ impl Request {
         Ok(self.drive(py, waker.as_ref().map_or(Step::Test, Step::Watch))?.is_some())
     }
 
+    /// Takes back a send or a receive that nothing has matched, and says whether it did. If so, its
+    /// buffer is free and `wait` raises. If not, the message is delivered, as a small send always is.
+    fn withdraw(&self, py: Python<'_>) -> PyResult<bool> {
+        let is_withdrawn = wait::blocking(py, || self.try_withdraw());
+        self.waker().into_iter().for_each(Waker::wake);
+        is_withdrawn
+    }
+
     /// Has `fn(request)` run once the call is over, on a thread that runs all callbacks in turn.
     ///
     /// So that it always runs, the call now ends at the group's timeout, as a blocking one does.
@@ -166,13 +211,14 @@ impl Request {
     /// Ends a receive that nothing has matched, for `tenon.torch`.
     fn _withdraw(&self, py: Python<'_>) {
         // The outcome is for later waits to raise.
-        let _ = self.drive(py, Step::Withdraw);
+        let _ = self.drive(py, Step::Reclaim);
     }
 
     fn __repr__(&self) -> &str {
         match self.outcome.get() {
             None => "<tenon.Request: pending>",
             Some(Ok(_)) => "<tenon.Request: complete>",
+            Some(Err(_)) if self.is_withdrawn.load(Relaxed) => "<tenon.Request: withdrawn>",
             Some(Err(_)) => "<tenon.Request: failed>",
         }
     }
