@@ -46,7 +46,7 @@ pub mod trace;
 mod window;
 mod wire;
 
-pub use communicator::{Communicator, Membership, Pending, RmaEndpoint, TraceSpan};
+pub use communicator::{Communicator, Membership, Pending, Probed, RmaEndpoint, TraceSpan};
 pub use connections::Traffic;
 pub use groups::Describe;
 pub use memory::heap::out_of_memory;

@@ -8,6 +8,7 @@ mod device;
 mod ext;
 mod grow;
 mod memory;
+mod messages;
 mod prepare;
 mod scope;
 mod shape;
