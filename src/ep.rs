@@ -20,6 +20,6 @@
 //! [`Exchange::on`] makes one for another [`Space`], such as a GPU's stream, with the same calls.
 
 pub use tenon_ep::{
-    Combining, Dispatching, Encoding, Exchange, Footprint, Handle, Host, Mode, Placement, Rows,
-    Settings, Space,
+    Combining, DetachedCombine, DetachedDispatch, Dispatching, Encoding, Exchange, Footprint,
+    Handle, Host, Mode, Placement, Rows, Settings, Space,
 };

@@ -7,9 +7,11 @@ use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::Duration;
 
-use tenon_collectives::Group;
-use tenon_collectives::ext::{CallKind, GroupExt};
+use tenon_collectives::ext::{CallKind, GroupExt, OperationExt};
+use tenon_collectives::{Group, Operation};
 use tenon_cpu_kernels::rows::Encoding;
 use tenon_cpu_kernels::{Element, Float};
 use tenon_engine::Call;
@@ -38,9 +40,10 @@ use crate::{Handle, Host, Mode, Rows, Settings, Space};
 /// a CUDA graph once they have been made outside it. A call that cannot be captured fails with
 /// `InvalidArgument`, and leaves the exchange and the capture as they were.
 pub struct Exchange<T, S: Space = Host> {
-    pub(crate) backend: S::Backend,
+    /// Dropped first, so that the peers hear of a panic before the back end stops its work.
     pub(crate) peers: Peers,
-    handles: HandlePool<S>,
+    pub(crate) backend: S::Backend,
+    pub(crate) handles: HandlePool<S>,
     /// The number of dispatches so far, by which handles are numbered.
     dispatches: u64,
     /// The first error, which every later call returns.
@@ -52,11 +55,11 @@ pub struct Exchange<T, S: Space = Host> {
 
 impl<T: Float> Exchange<T> {
     /// Makes an exchange among the members of `group`, who must all call it with the same settings.
-    /// It takes the group's timeout, and its calls never match the group's.
+    /// It starts with the group's [timeout](Self::timeout), and its calls never match the group's.
     ///
     /// # Errors
     /// `InvalidArgument` if a setting is out of range, the placement does not fit the group, or
-    /// there is no memory for the window. `Mismatch` if the ranks' settings differ. Also if `group`
+    /// there is no memory for its rings. `Mismatch` if the ranks' settings differ. Also if `group`
     /// fails.
     pub fn new(group: &mut Group, settings: Settings) -> Result<Self> {
         Self::on(group, settings, &Host)
@@ -92,7 +95,6 @@ impl<T: Float> Exchange<T> {
             Ok(routing)
         })?;
         self.execute("combine_scalars", |backend, peers| {
-            peers.compare_calls()?;
             backend.combine_scalars(peers, routing, scalars, output)
         })
     }
@@ -105,10 +107,10 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// As for [`new`](Exchange::new), and if `space` cannot reach every peer.
     pub fn on(group: &mut Group, settings: Settings, space: &S) -> Result<Self> {
         space.check_can_wait("making an exchange")?;
-        let exchange = Self::open(group.duplicate()?, &settings, space);
+        let exchange = Self::open(duplicate(group)?, &settings, space);
         // Without a barrier, a fast rank's bad first call could fail a slow rank's `new`. The
         // barrier is on the caller's group, because that bad call would fail the exchange's own.
-        let all_opened = group.barrier();
+        let all_opened = await_all_opened(group);
         exchange.and_then(|exchange| all_opened.map(|()| exchange))
     }
 
@@ -117,9 +119,11 @@ impl<T: Float, S: Space> Exchange<T, S> {
         let plan = plan.map_err(|error| group.communicator().reject("Exchange::new", error))?;
         settings.agree(T::DTYPE, TypeId::of::<S>() == TypeId::of::<Host>(), &mut group)?;
         let handles = HandlePool::new(group.communicator().share()?);
-        let mut peers = Peers { group, plan, call: Call::default() };
-        let backend = S::Backend::open::<T>(space, &mut peers)
-            .inspect_err(|error| peers.group.communicator().fail(error.clone()))?;
+        let (communicator, timeout) = (group.communicator().share()?, group.timeout());
+        let peers =
+            Peers { communicator, plan: Arc::new(plan), call: CallKind::Exchange.call(), timeout };
+        let backend = S::Backend::open::<T>(space, group, &peers)
+            .inspect_err(|error| peers.communicator.fail(error.clone()))?;
         Ok(Self {
             backend,
             peers,
@@ -134,6 +138,21 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// The mode that the exchange runs in.
     pub fn mode(&self) -> Mode {
         self.peers.plan.mode
+    }
+
+    /// The longest that a call waits for a peer.
+    pub fn timeout(&self) -> Duration {
+        self.peers.timeout
+    }
+
+    /// Changes the timeout of this rank's later calls. On a GPU it also applies to the calls that are
+    /// queued, and to those in graphs.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.peers.timeout = timeout;
+        if self.failure.is_none() {
+            // A failure is kept for the next call.
+            let _ = self.execute("set_timeout", |backend, peers| backend.update_timeout(peers));
+        }
     }
 
     /// The stream on which calls are queued, or [`Host`].
@@ -190,7 +209,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.admit_dispatch("dispatch", rows)?;
         let mut handle = self.begin("dispatch", |this| this.route::<R, I>(tokens, ids, weights))?;
         self.execute("dispatch", |backend, peers| {
-            backend.dispatch::<T, R>(peers, &mut handle.routing, tokens, rows)
+            backend.dispatch::<T, R>(peers, handle.routing_mut(), tokens, rows)
         })?;
         Ok(handle)
     }
@@ -212,13 +231,13 @@ impl<T: Float, S: Space> Exchange<T, S> {
             let routing = this.handles.check(handle)?;
             this.check_len("tokens", tokens, routing.tokens, "tokens")?;
             let mut replayed = this.handles.take(routing.tokens, &this.backend);
-            this.backend.reuse_routing(&this.peers, &mut replayed.routing, routing)?;
+            this.backend.reuse_routing(&this.peers, replayed.routing_mut(), routing)?;
             this.peers.call =
                 Call { count: routing.number, op: R::FP8.into(), ..CallKind::Dispatch.call() };
             Ok(replayed)
         })?;
         self.execute("dispatch_again", |backend, peers| {
-            backend.dispatch::<T, R>(peers, &mut replayed.routing, tokens, rows)
+            backend.dispatch::<T, R>(peers, replayed.routing_mut(), tokens, rows)
         })
     }
 
@@ -306,17 +325,17 @@ impl<T: Float, S: Space> Exchange<T, S> {
             false => check(self),
         };
         checked.map_err(|error| {
-            self.failure.insert(self.peers.group.communicator().reject(call, error)).clone()
+            self.failure.insert(self.peers.communicator.reject(call, error)).clone()
         })
     }
 
     /// Does a part of a call that involves the peers. If it fails, so does the exchange.
-    pub(crate) fn execute(
+    pub(crate) fn execute<V>(
         &mut self,
         call: &str,
-        work: impl FnOnce(&mut S::Backend, &mut Peers) -> Result<()>,
-    ) -> Result<()> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut self.backend, &mut self.peers)));
+        work: impl FnOnce(&mut S::Backend, &Peers) -> Result<V>,
+    ) -> Result<V> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut self.backend, &self.peers)));
         let outcome = outcome.unwrap_or_else(|panic| {
             // The rings are in an unknown state: another call could overwrite slots that peers are
             // still reading.
@@ -324,8 +343,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
             resume_unwind(panic)
         });
         outcome.map_err(|error| {
-            self.peers.group.communicator().fail(error.clone());
-            self.failure.insert(error.during(call)).clone()
+            self.peers.communicator.fail(error.clone());
+            self.failure.insert(self.peers.attribute(call, error)).clone()
         })
     }
 
@@ -354,9 +373,9 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.backend.check_argument::<I>("ids", ids)?;
         self.backend.check_argument::<f32>("weights", weights)?;
         let mut handle = self.handles.take(count, &self.backend);
-        self.backend.route::<I>(&self.peers, &mut handle.routing, ids, weights)?;
+        self.backend.route::<I>(&self.peers, handle.routing_mut(), ids, weights)?;
         self.dispatches += 1;
-        handle.routing.number = self.dispatches;
+        handle.routing_mut().number = self.dispatches;
         self.peers.call = Call { op: R::FP8.into(), ..CallKind::Dispatch.call() };
         Ok(handle)
     }
@@ -367,7 +386,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         handle: &'a Handle<S>,
         results: &S::Slice<T>,
         weighted: bool,
-    ) -> Result<&'a Routing<S>> {
+    ) -> Result<&'a Arc<Routing<S>>> {
         let routing = self.handles.check(handle)?;
         self.check_len("results", results, routing.rows, "rows")?;
         self.peers.call =
@@ -389,13 +408,22 @@ impl<T: Float, S: Space> Exchange<T, S> {
             this.check_len("output", output, routing.tokens, "tokens").map(|()| routing)
         })?;
         self.execute(call, |backend, peers| {
-            peers.compare_calls()?;
             backend.combine::<T>(peers, routing, results, output, weighted)
         })
     }
 }
 
 // These functions are not methods, so that they are compiled once and not for every element type.
+
+/// The first step in making an exchange: its own group.
+pub(crate) fn duplicate(group: &mut Group) -> Result<Group> {
+    group.duplicate().map_err(|error| error.during("Exchange::new"))
+}
+
+/// The last step in making an exchange: a barrier on the `group` that it is made from.
+pub(crate) fn await_all_opened(group: &mut Group) -> Result<()> {
+    group.run(Operation::barrier().described_as(CallKind::Exchange.call())).map(drop)
+}
 
 /// Checks the lengths of a dispatch's tokens, ids and weights, and returns the number of tokens.
 fn count_tokens(plan: &ExchangePlan, [len, ids, weights]: [usize; 3]) -> Result<usize> {
@@ -440,7 +468,7 @@ fn check_rows(
 /// Tells the peers that `call` panicked, and returns the error that later calls should return.
 #[cold]
 fn fail_after_panic(peers: &Peers, call: &str) -> Error {
-    let communicator = peers.group.communicator();
+    let communicator = &peers.communicator;
     let error = communicator.reject(call, Error::new(ErrorKind::Aborted, "it panicked"));
     communicator.check().err().unwrap_or(error)
 }
@@ -448,7 +476,7 @@ fn fail_after_panic(peers: &Peers, call: &str) -> Error {
 impl<T, S: Space> fmt::Debug for Exchange<T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Exchange")
-            .field("group", &self.peers.group)
+            .field("group", &self.peers.communicator)
             .field("mode", &self.peers.plan.mode)
             .finish_non_exhaustive()
     }

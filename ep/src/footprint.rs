@@ -7,16 +7,16 @@ use tenon_collectives::Group;
 use tenon_cpu_kernels::Float;
 use tenon_transport_core::Result;
 
-use crate::settings::ExchangePlan;
 use crate::space::Backend;
 use crate::{Host, Settings, Space};
 
 /// The most memory that an exchange needs on this rank, whatever its calls send.
 ///
 /// It holds no more than `window_bytes + scratch_bytes`, plus `handle_bytes` for each handle that
-/// is alive at one time, plus `rows_bytes` for each [`Rows`](crate::Rows). The figures are bytes
-/// that are asked of the allocator and the system, or on a GPU, of the GPU's driver. Connections
-/// between ranks belong to the world, which all its groups and exchanges share.
+/// is alive at one time, plus `rows_bytes` for each [`Rows`](crate::Rows), plus `halves_bytes` if
+/// it makes calls in halves. The figures are bytes that are asked of the allocator and the system,
+/// or on a GPU, of the GPU's driver. Connections between ranks belong to the world, which all its
+/// groups and exchanges share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
@@ -30,6 +30,11 @@ pub struct Footprint {
     pub handle_bytes: usize,
     /// One [`Rows`](crate::Rows), in FP8 or not, when `max_rows` come.
     pub rows_bytes: usize,
+    /// What calls in halves add in throughput mode, from the first one on: copies of their
+    /// arguments, and on the host the rows or sums that wait to be received. These grow only to
+    /// about what the calls bring. The stack of the host's thread is not counted. It is zero in
+    /// low-latency mode.
+    pub halves_bytes: usize,
     /// The address space in which it maps its peers' windows and shared scratch memory. That memory
     /// is in their own footprints.
     pub mapped_bytes: usize,
@@ -59,16 +64,10 @@ impl Settings {
             window_bytes: usage.window_bytes,
             scratch_bytes: usage.scratch_bytes + usage.handle_bytes,
             handle_bytes: usage.handle_bytes,
-            rows_bytes: rows_bytes(&plan),
+            rows_bytes: plan.rows_bytes(),
+            halves_bytes: usage.halves_bytes,
             mapped_bytes: usage.mapped_bytes,
             max_rows: plan.max_rows,
         })
     }
-}
-
-/// The bytes in the arrays of a `Rows`, at the largest size that `RowsExt::resize` gives them.
-fn rows_bytes(ExchangePlan { layout, max_rows, local_experts, .. }: &ExchangePlan) -> usize {
-    let [plain, fp8] = [layout.plain, layout.fp8].map(|format| format.values + format.scales());
-    max_rows * (plain.max(fp8) + size_of::<f32>())
-        + (2 * local_experts.len() + 1) * size_of::<u32>()
 }

@@ -28,7 +28,7 @@ mod space;
 
 pub use exchange::Exchange;
 pub use footprint::Footprint;
-pub use halves::{Combining, Dispatching};
+pub use halves::{Combining, DetachedCombine, DetachedDispatch, Dispatching};
 pub use layer::Layer;
 pub use mode::Mode;
 pub use placement::Placement;

@@ -15,7 +15,7 @@ pub enum Mode {
     /// token crosses to another node once, and is forwarded there.
     Throughput,
     /// For decoding. Every rank has room for all the tokens of every other, so a call is one
-    /// message each way, and can be made in halves.
+    /// message each way.
     LowLatency,
 }
 

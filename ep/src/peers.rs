@@ -1,7 +1,10 @@
 //! The steps that the back ends of all spaces share: exchanging row counts between the ranks, and
 //! making the errors that blame a peer.
 
-use tenon_collectives::ext::{GroupExt, OperationExt, describe};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tenon_collectives::ext::{OperationExt, describe};
 use tenon_collectives::{Group, Operation};
 use tenon_engine::{Call, Communicator};
 use tenon_transport_core::{Error, ErrorKind, Result};
@@ -10,26 +13,47 @@ use crate::Mode;
 use crate::error::invalid;
 use crate::settings::ExchangePlan;
 
-/// The ranks of an exchange, and what they have agreed on.
+/// The ranks of an exchange, what they have agreed on, and the call that they are making.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Peers {
-    /// The exchange's own group, a duplicate of the one that it was made from.
-    pub group: Group,
+    /// A handle on the exchange's own group, a duplicate of the one that it was made from. The
+    /// back end has the [`Group`], on which it makes the collective calls.
+    pub communicator: Communicator,
     /// The sizes and routes that follow from the settings.
-    pub plan: ExchangePlan,
+    pub plan: Arc<ExchangePlan>,
     /// The call in progress, which every peer must be making too.
     pub call: Call,
+    /// The longest that a call waits for a peer.
+    pub timeout: Duration,
 }
 
 impl Peers {
+    /// A copy, for another thread.
+    pub(crate) fn share(&self) -> Result<Self> {
+        Ok(Self { communicator: self.communicator.share()?, plan: self.plan.clone(), ..*self })
+    }
+
     /// Starts a combine. In throughput mode, a rank that is in a dispatch instead would be
     /// exchanging counts, not reading chunks, so the ranks compare their calls first.
-    pub(crate) fn compare_calls(&mut self) -> Result<()> {
+    ///
+    /// # Errors
+    /// If `group`, which is the exchange's, fails, or a peer is in another call.
+    pub fn compare_calls(&self, group: &mut Group) -> Result<()> {
         if self.plan.mode == Mode::Throughput {
-            self.group.run(Operation::barrier().described_as(self.call))?;
+            group.set_timeout(self.timeout);
+            group.run(Operation::barrier().described_as(self.call))?;
         }
         Ok(())
+    }
+
+    /// Puts `name`, the method that failed, in front of `error`, unless that names the call already,
+    /// as the errors of the engine's waits do.
+    #[cold]
+    pub(crate) fn attribute(&self, name: &str, error: Error) -> Error {
+        let message = error.to_string();
+        let is_named = message.starts_with(name) || message.starts_with(&describe(&self.call));
+        if is_named { error } else { error.during(name) }
     }
 
     /// Tells each rank how many rows to expect, and returns how many rounds there will be.
@@ -40,16 +64,20 @@ impl Peers {
     ///
     /// # Errors
     /// If the group fails, a peer is in another call, or a peer's counts are impossible.
-    pub fn exchange_counts(&mut self, tokens: usize, counts: &mut [u32]) -> Result<usize> {
-        let ExchangePlan { layout, max_tokens, counts_stride, .. } = self.plan;
+    pub fn exchange_counts(
+        &self,
+        group: &mut Group,
+        tokens: usize,
+        counts: &mut [u32],
+    ) -> Result<usize> {
+        let ExchangePlan { layout, max_tokens, counts_stride, .. } = *self.plan;
         counts.iter_mut().step_by(counts_stride).for_each(|count| *count = tokens as u32);
-        self.group.run(Operation::all_to_all(&mut *counts).described_as(self.call))?;
+        group.set_timeout(self.timeout);
+        group.run(Operation::all_to_all(&mut *counts).described_as(self.call))?;
         counts.chunks_exact(counts_stride).enumerate().try_fold(1, |rounds, (source, block)| {
             let (tokens, rows) = (block[0] as usize, block[1..].iter().map(|&rows| rows as usize));
             if tokens > max_tokens || rows.sum::<usize>() > tokens * layout.top_k {
-                return Err(
-                    PeerErrors(self.group.communicator()).violation(source, Violation::Counts)
-                );
+                return Err(PeerErrors(&self.communicator).violation(source, Violation::Counts));
             }
             Ok(tokens.div_ceil(layout.chunk).max(rounds))
         })

@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use tenon_collectives::ext::GroupExt;
+use tenon_collectives::ext::{CallKind, GroupExt, OperationExt};
 use tenon_collectives::{Group, Operation};
 use tenon_cpu_kernels::DType;
 use tenon_engine::mix;
@@ -79,6 +79,14 @@ impl ExchangePlan {
     /// The most picks of one rank's tokens.
     pub fn max_picks(&self) -> usize {
         self.max_tokens * self.layout.top_k
+    }
+
+    /// The bytes in the arrays of a `Rows`, at the largest size that `RowsExt::resize` gives them.
+    pub(crate) fn rows_bytes(&self) -> usize {
+        let formats = [self.layout.plain, self.layout.fp8];
+        let [plain, fp8] = formats.map(|format| format.values + format.scales());
+        self.max_rows * (plain.max(fp8) + size_of::<f32>())
+            + (2 * self.local_experts.len() + 1) * size_of::<u32>()
     }
 
     /// The most rounds of a call.
@@ -228,7 +236,7 @@ impl Settings {
         );
 
         let mut all = fields.iter().map(|field| field.1).collect::<Vec<_>>().repeat(group.size());
-        group.run(Operation::all_gather(&mut all))?;
+        group.run(Operation::all_gather(&mut all).described_as(CallKind::Exchange.call()))?;
         for (index, (name, _, show)) in fields.iter().enumerate() {
             let value = |rank: usize| all[rank * fields.len() + index];
             let differs = |rank: &usize| value(*rank) != value(group.rank());

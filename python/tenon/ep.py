@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Any, Generic, TypeVar, cast
 
 from tenon import _arrays, _tenon
@@ -132,6 +133,16 @@ class Exchange:
     def multiprocessors(self, cap: int | None) -> None:
         self._native.multiprocessors = cap
 
+    @property
+    def timeout(self) -> float:
+        """The longest that a call waits for a peer, in seconds. It starts as the group's, and is
+        set as that is."""
+        return self._native.timeout
+
+    @timeout.setter
+    def timeout(self, timeout: float | str | timedelta) -> None:
+        self._native.timeout = timeout
+
     def check(self) -> None:
         """Raises the first cause if the exchange has failed, as a call on a GPU can after it has
         returned, or in a graph's replay. It does not wait, so synchronise the stream first."""
@@ -209,10 +220,13 @@ class Exchange:
         fp8: bool = False,
         stream: object = None,
     ) -> Dispatching[_Array]:
-        """The first half of `dispatch`, in low-latency mode. It never waits for a peer.
+        """The first half of `dispatch`. It never waits for a peer.
 
         The arguments may be changed as soon as it returns. The exchange's next call must be
         `receive` on the result, so to have two calls in flight, make two exchanges.
+
+        In throughput mode it copies its arguments. On the host a thread then makes the call, and on
+        a GPU `receive` does.
         """
         with self._checking("send_dispatch"):
             self._check_picks(tokens, ids, weights)
@@ -328,6 +342,14 @@ class _Half:
         # Never released, so that only one thread can ever take it.
         self._received = threading.Lock()
 
+    def test(self) -> bool:
+        """Whether the other ranks' part has arrived, so that `receive` will not wait.
+
+        It does not wait itself, and raises the first cause if the exchange has failed. On a GPU it
+        is always true, though in throughput mode `receive` still waits for the peers there.
+        """
+        return self._received.locked() or self._exchange._native.test()
+
     def _claim(self, call: str) -> None:
         """Refuses a second `receive`, which would take the rows or results of a later call."""
         if not self._received.acquire(blocking=False):
@@ -370,7 +392,7 @@ class Combining(_Half, Generic[_Array]):
         self._claim("combine")
         with self._exchange._checking("combine"):
             output = self._exchange._output(self._results, self._handle, out, self._stream)
-        self._exchange._native.receive_combine(self._handle, output, self._stream)
+        self._exchange._native.receive_combine(output, self._stream)
         output = self._convert(output) if out is None else out
         return _arrays.forbid_backward(output, _NO_GRADIENT, self._results)
 
@@ -391,6 +413,8 @@ class Footprint:
     """The address space in which it maps its peers' memory, which is in their own footprints."""
     max_rows: int
     """The most rows that one dispatch can bring, padding included."""
+    halves_bytes: int
+    """What calls in halves add in throughput mode: copies of their arguments and outcomes."""
 
 
 def footprint(

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -11,7 +12,7 @@ import tenon
 from tenon.ep import footprint
 
 from ranks import Cases, run, start
-from test_ep import CULPRIT, EXPERTS, HIDDEN, SHAPE, TOP_K, check_rows, draw, make, read_only
+from test_ep import CULPRIT, EXPERTS, HIDDEN, MODES, SHAPE, TOP_K, check_rows, draw, make, read_only
 from test_group_faults import outcome, press_ctrl_c, say, until_ctrl_c
 
 cases, over_tcp = Cases(size=3, transport="shm"), Cases(size=3, transport="tcp")
@@ -20,8 +21,13 @@ over_tcp.checks = cases.checks
 
 @cases.each("float32", "float16", "fp8")
 def halves_give_what_whole_calls_do(world, form):
+    for mode in MODES:
+        compare_with_whole_calls(world, form, mode)
+
+
+def compare_with_whole_calls(world, form, mode):
     dtype, fp8 = np.float16 if form == "float16" else np.float32, form == "fp8"
-    exchange = make(world, dtype, alignment=4)
+    exchange = make(world, dtype, alignment=4, mode=mode)
     for seed in range(3):
         inputs = [draw(rank, dtype, seed) for rank in range(world.size)]
         rows, handle = exchange.send_dispatch(*inputs[world.rank], fp8=fp8).receive()
@@ -39,25 +45,29 @@ def halves_give_what_whole_calls_do(world, form):
         np.testing.assert_array_equal(halves, whole)
 
 
-@cases.add
-def a_first_half_waits_for_nobody_and_may_meet_a_whole_call(world):
-    exchange, inputs = make(world), [draw(rank) for rank in range(world.size)]
+@cases.each(*MODES)
+def a_first_half_waits_for_nobody_and_may_meet_a_whole_call(world, mode):
+    exchange, inputs = make(world, mode=mode), [draw(rank) for rank in range(world.size)]
     if world.rank == 0:
         sent = exchange.send_dispatch(*inputs[0])
+        assert not sent.test()
     world.barrier()
+    while world.rank == 0 and not sent.test():
+        time.sleep(0.001)
     rows, handle = sent.receive() if world.rank == 0 else exchange.dispatch(*inputs[world.rank])
     check_rows(exchange, rows, inputs)
     if world.rank == 0:
         sent = exchange.send_combine(handle, rows.values)
+        assert not sent.test()
     world.barrier()
     output = sent.receive() if world.rank == 0 else exchange.combine(handle, rows.values)
     np.testing.assert_array_equal(output, exchange.combine(handle, rows.values))
 
 
-@cases.add
-def a_half_needs_neither_its_arguments_nor_a_name_for_its_exchange(world):
+@cases.each(*MODES)
+def a_half_needs_neither_its_arguments_nor_a_name_for_its_exchange(world, mode):
     inputs = [draw(rank) for rank in range(world.size)]
-    exchange, own = make(world), draw(world.rank)
+    exchange, own = make(world, mode=mode), draw(world.rank)
     sent, gone = exchange.send_dispatch(*own), [weakref.ref(array) for array in own]
     own[0][:], own[1][:], own[2][:] = 9, 0, 9
     del own
@@ -147,12 +157,24 @@ def a_bad_argument_fails_every_rank(world):
         assert caught.value.ranks == (CULPRIT,)
 
 
-@cases.add
-def halves_need_low_latency_mode_and_the_same_call_on_all_ranks(world):
-    with pytest.raises(tenon.InvalidArgumentError, match="throughput mode has no halves"):
-        make(world, mode="throughput").send_dispatch(*draw(world.rank))
+@cases.each(*MODES)
+def halves_need_the_same_call_on_all_ranks(world, mode):
     with pytest.raises(tenon.MismatchError, match="FP8"):
-        make(world).send_dispatch(*draw(world.rank), fp8=world.rank == CULPRIT).receive()
+        make(world, mode=mode).send_dispatch(*draw(world.rank), fp8=world.rank == CULPRIT).receive()
+
+
+@cases.each(*MODES)
+def a_timeout_can_be_changed_and_its_error_names_the_call(world, mode):
+    exchange = make(world, mode=mode)
+    assert exchange.timeout == world.timeout
+    with pytest.raises(tenon.InvalidArgumentError, match="`timeout`"):
+        exchange.timeout = 0
+    exchange.timeout = "50ms"
+    assert exchange.timeout == 0.05
+    if world.rank == 0:
+        with pytest.raises(TimeoutError, match=r"^dispatch[ #\d]* on rank 0: rank 0 timed out"):
+            exchange.send_dispatch(*draw(0)).receive()
+    world.barrier()
 
 
 @cases.each("throughput", "low-latency")
@@ -172,6 +194,7 @@ def a_footprint_needs_no_peer_and_bounds_the_rows(world, mode):
         assert (
             bounds.window_bytes > tokens.nbytes and 0 < bounds.handle_bytes < bounds.scratch_bytes
         )
+        assert (bounds.halves_bytes > bounds.rows_bytes) == (mode == "throughput")
         assert (bounds.mapped_bytes > 0) == (world.transport(1) == "shm")
 
 
@@ -179,9 +202,9 @@ test_in_shared_memory = cases.test()
 test_over_tcp = over_tcp.test()
 
 
-def receive_from_the_victim(call):
+def receive_from_the_victim(call, mode):
     world = tenon.connect(timeout="1h")
-    exchange, arguments = make(world), draw(world.rank)
+    exchange, arguments = make(world, mode=mode), draw(world.rank)
     rows, handle = exchange.dispatch(*arguments)
     if world.rank == CULPRIT:
         say("ready")
@@ -195,32 +218,34 @@ def receive_from_the_victim(call):
 
 
 @pytest.mark.parametrize(("call", "transport"), [("dispatch", "tcp"), ("combine", "shm")])
-def test_a_kill_ends_a_receive(call, transport):
-    with start(receive_from_the_victim, 3, call, transport=transport) as ranks:
+@pytest.mark.parametrize("mode", MODES)
+def test_a_kill_ends_a_receive(call, transport, mode):
+    with start(receive_from_the_victim, 3, call, mode, transport=transport) as ranks:
         assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 3
         ranks[CULPRIT].kill()
         for rank in ranks[:CULPRIT]:
             assert rank.result() == (tenon.RankFailedError, (CULPRIT,))
 
 
-def be_interrupted():
+def be_interrupted(mode):
     world = tenon.connect(timeout="1h")
-    exchange = make(world)
+    exchange = make(world, mode=mode)
     if world.rank == 0:
         until_ctrl_c(exchange.send_dispatch(*draw(0)).receive)
     world.barrier()
     return outcome(lambda: [exchange.dispatch(*draw(world.rank)) for _ in range(2)])[:2]
 
 
-def test_ctrl_c_in_a_receive_fails_the_exchange_everywhere():
-    with start(be_interrupted, 2) as ranks:
+@pytest.mark.parametrize("mode", MODES)
+def test_ctrl_c_in_a_receive_fails_the_exchange_everywhere(mode):
+    with start(be_interrupted, 2, mode) as ranks:
         press_ctrl_c(ranks[0])
         assert [rank.result() for rank in ranks] == [(tenon.AbortedError, (0,))] * 2
 
 
-def fork_between_the_halves():
+def fork_between_the_halves(mode):
     world = tenon.connect()
-    exchange, inputs = make(world), [draw(rank) for rank in range(world.size)]
+    exchange, inputs = make(world, mode=mode), [draw(rank) for rank in range(world.size)]
     sent = exchange.send_dispatch(*inputs[world.rank])
     if (child := os.fork()) == 0:
         assert "parent process" in outcome(sent.receive)[2]
@@ -230,5 +255,6 @@ def fork_between_the_halves():
     return status
 
 
-def test_a_forked_child_cannot_take_its_parents_half():
-    assert run(fork_between_the_halves, 2) == [0, 0]
+@pytest.mark.parametrize("mode", MODES)
+def test_a_forked_child_cannot_take_its_parents_half(mode):
+    assert run(fork_between_the_halves, 2, mode) == [0, 0]

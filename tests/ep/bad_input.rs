@@ -5,8 +5,8 @@ use std::mem;
 use tenon::ep::{Exchange, Mode, Placement, Rows, Settings};
 use tenon::{ErrorKind, Group, bf16, f16};
 
+use crate::common::assert_error;
 use crate::common::experts::{Buffers, Case, Input};
-use crate::common::{assert_error, on_every_wire};
 use crate::{in_both_modes, on_nodes};
 
 /// The rank that makes the mistakes.
@@ -213,11 +213,10 @@ fn ranks_that_make_different_calls_are_told_so() {
 
 #[test]
 fn a_forgotten_receive_half_is_an_error_at_the_next_call() {
-    on_every_wire(3, |mut world| {
+    in_both_modes(3, |world, mode| {
         for leak in [false, true] {
             let (me, case, mut buffers) = (world.rank(), Case::default(), Buffers::new());
-            let (mut exchange, input) =
-                (exchange(&mut world, Mode::LowLatency), case.input::<f32>(me));
+            let (mut exchange, input) = (exchange(world, mode), case.input::<f32>(me));
             let sent = exchange.send_dispatch(&input.tokens, &input.ids, &input.weights).unwrap();
             world.barrier().unwrap();
             let mut outcome = Ok(());
@@ -229,18 +228,6 @@ fn a_forgotten_receive_half_is_an_error_at_the_next_call() {
             let error = outcome.and_then(|()| case.dispatch(&mut exchange, me, &mut buffers));
             assert_error(&error.unwrap_err(), ErrorKind::InvalidArgument, &["receive"]);
         }
-        world.barrier().unwrap();
-    });
-}
-
-#[test]
-fn throughput_mode_has_no_halves() {
-    on_nodes(&[0, 0], |mut world| {
-        let Input { tokens, ids, weights } = Case::default().input::<f32>(world.rank());
-        let mut exchange = exchange(&mut world, Mode::Throughput);
-        let sent = exchange.send_dispatch(&tokens, &ids, &weights);
-        let error = sent.and_then(|sent| sent.receive(&mut Rows::<f32>::new())).unwrap_err();
-        assert_error(&error, ErrorKind::InvalidArgument, &["low-latency"]);
         world.barrier().unwrap();
     });
 }

@@ -1,13 +1,10 @@
-//! A handle owns a routing for as long as it lives, and calls come in halves.
-
-use std::sync::Barrier;
+//! A handle owns a routing for as long as it lives.
 
 use fastrand::Rng;
 use tenon::bf16;
-use tenon::ep::{Mode, Rows};
+use tenon::ep::Rows;
 
 use crate::common::experts::{Buffers, Case, Input, MODES};
-use crate::common::on_every_wire;
 use crate::{in_both_modes, on_nodes};
 
 #[test]
@@ -76,50 +73,5 @@ fn several_handles_live_at_once_and_are_combined_in_any_order() {
             exchange.combine(handle, results, &mut output).unwrap();
             case.check_output(world.rank(), &output);
         }
-    });
-}
-
-#[test]
-fn send_halves_wait_for_nobody_and_keep_nothing_borrowed() {
-    let (turn, case) = (Barrier::new(3), Case::default());
-    on_every_wire(3, |mut world| {
-        let me = world.rank();
-        let mut exchange = case.exchange::<bf16>(&mut world, Mode::LowLatency);
-        let mut buffers = Buffers::<bf16>::new();
-        // Each rank starts to send only when the one before it has finished.
-        let pass = |turns| (0..turns).for_each(|_| _ = turn.wait());
-        for case in (0..4).map(|seed| case.with_seed(seed)) {
-            let Input { mut tokens, ids, weights } = case.input::<bf16>(me);
-            pass(me);
-            let sent = exchange.send_dispatch(&tokens, &ids, &weights).unwrap();
-            tokens.fill(bf16::NAN);
-            pass(3 - me);
-            let handle = sent.receive(&mut buffers.plain).unwrap();
-            let arrived = case.arrived(&buffers);
-            case.check_rows::<bf16>(&mut world, exchange.local_experts(), &arrived);
-
-            let results = case.results(exchange.local_experts(), &arrived);
-            let mut output = case.blank(&handle);
-            pass(me);
-            let sent = exchange.send_combine(&handle, &results).unwrap();
-            pass(3 - me);
-            sent.receive(&mut output).unwrap();
-            case.check_output(me, &output);
-            world.barrier().unwrap();
-        }
-    });
-}
-
-#[test]
-fn two_exchanges_overlap_as_microbatches_do() {
-    on_every_wire(4, |mut world| {
-        let (me, cases) = (world.rank(), [1, 2].map(|seed| Case::default().with_seed(seed)));
-        let [mut first, mut second] =
-            [0, 1].map(|at| cases[at].exchange::<f32>(&mut world, Mode::LowLatency));
-        let (input, mut buffers) = (cases[0].input::<f32>(me), Buffers::new());
-        let sent = first.send_dispatch(&input.tokens, &input.ids, &input.weights).unwrap();
-        cases[1].round(&mut world, &mut second, &mut buffers);
-        sent.receive(&mut buffers.plain).unwrap();
-        cases[0].check_rows::<f32>(&mut world, first.local_experts(), &cases[0].arrived(&buffers));
     });
 }

@@ -6,6 +6,7 @@ mod bad_input;
 mod common;
 mod costs;
 mod faults;
+mod halves;
 mod handles;
 mod layer;
 mod memory;

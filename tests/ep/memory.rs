@@ -33,14 +33,14 @@ impl<T: Float> Arguments<T> {
 fn make_every_call<T: Float, R: Encoding<T>>(
     exchange: &mut Exchange<T>,
     rows: &mut Rows<R>,
-    hidden: usize,
+    (hidden, in_halves): (usize, bool),
     Arguments { inputs: [fewer, most], results, scalars, output, picks }: &mut Arguments<T>,
 ) -> Result<Handle> {
     exchange.dispatch(&fewer.tokens, &fewer.ids, &fewer.weights, rows)?;
     let Input { tokens, ids, weights } = most;
     let mut handle = exchange.dispatch(tokens, ids, weights, rows)?;
     let results = &results[..handle.rows() * hidden];
-    if exchange.mode() == Mode::LowLatency {
+    if in_halves {
         drop(handle);
         handle = exchange.send_dispatch::<R, _>(tokens, ids, weights)?.receive(rows)?;
         exchange.send_combine(&handle, results)?.receive(output)?;
@@ -51,7 +51,12 @@ fn make_every_call<T: Float, R: Encoding<T>>(
     Ok(handle)
 }
 
-fn assert_bounded<T: Float, R: Encoding<T>>(world: &mut Group, case: &Case, mode: Mode) {
+fn assert_bounded<T: Float, R: Encoding<T>>(
+    world: &mut Group,
+    case: &Case,
+    mode: Mode,
+    in_halves: bool,
+) {
     let (settings, mut arguments) = (case.settings(mode), Arguments::<T>::new(case, world, mode));
     let said = settings.footprint::<T>(world).unwrap();
     let context = format!("on rank {} in {mode} mode: {said:?}, {case:?}", world.rank());
@@ -62,7 +67,8 @@ fn assert_bounded<T: Float, R: Encoding<T>>(world: &mut Group, case: &Case, mode
         let (mut exchange, mut rows) = (Exchange::new(world, settings).unwrap(), Rows::<R>::new());
         // Only a window is mapped privately. Later the heap would be counted twice.
         let private = status("VmData:").saturating_sub(private) << 10;
-        let handle = make_every_call(&mut exchange, &mut rows, case.hidden, &mut arguments);
+        let handle =
+            make_every_call(&mut exchange, &mut rows, (case.hidden, in_halves), &mut arguments);
         (exchange, rows, handle.unwrap(), private)
     });
     let shared = shared_mappings().saturating_sub(shared) << 10;
@@ -73,9 +79,9 @@ fn assert_bounded<T: Float, R: Encoding<T>>(world: &mut Group, case: &Case, mode
     assert!(rows <= said.rows_bytes, "the rows hold {rows} {context}");
     assert!(handle <= said.handle_bytes, "the handle holds {handle} {context}");
     let heap = heap.saturating_sub(rows + handle);
-    assert!(heap <= said.scratch_bytes, "the heap held {heap} {context}");
-    let (used, most) =
-        (heap + private + shared, said.window_bytes + said.scratch_bytes + said.mapped_bytes);
+    let scratch = said.scratch_bytes + if in_halves { said.halves_bytes } else { 0 };
+    assert!(heap <= scratch, "the heap held {heap} {context}");
+    let (used, most) = (heap + private + shared, said.window_bytes + scratch + said.mapped_bytes);
     assert!(used <= most, "{heap} + {private} + {shared} were in use {context}");
     // On the rank that gets every token, the bounds are close too.
     if world.rank() == 0 {
@@ -109,9 +115,10 @@ fn the_footprint_is_the_memory_that_an_exchange_needs_at_most() {
         Case { experts: 6000, placement: Some(Placement::new(homes)), tokens: vec![17], ..worst },
     ];
     for (case, mode) in cases.iter().flat_map(|case| MODES.map(|mode| (case, mode))) {
-        assert_bounded::<f32, f32>(&mut world, case, mode);
-        assert_bounded::<f16, f16>(&mut world, case, mode);
-        assert_bounded::<bf16, E4m3>(&mut world, case, mode);
+        // In throughput mode, one type checks the bound of an exchange that makes only whole calls.
+        assert_bounded::<f32, f32>(&mut world, case, mode, mode == Mode::LowLatency);
+        assert_bounded::<f16, f16>(&mut world, case, mode, true);
+        assert_bounded::<bf16, E4m3>(&mut world, case, mode, true);
     }
     world.barrier().unwrap();
 }
@@ -131,7 +138,7 @@ fn any_large_allocation_that_is_refused_fails_the_exchange_on_every_rank_and_no_
                 REFUSE_AFTER.set((world.rank() == 0).then_some(granted));
                 let outcome = Exchange::new(&mut world, settings).and_then(|mut exchange| {
                     let rows = &mut Rows::<E4m3>::new();
-                    make_every_call(&mut exchange, rows, case.hidden, &mut arguments)?;
+                    make_every_call(&mut exchange, rows, (case.hidden, true), &mut arguments)?;
                     // So that a rank which has finished still hears of a failure in the last call.
                     exchange.dispatch::<_, i32>(&[], &[], &[], rows).map(drop)
                 });

@@ -1,11 +1,12 @@
 //! What Tenon's other crates need of a [`Group`].
 
-use tenon_engine::{Communicator, Window};
+use tenon_engine::{Call, Communicator, Window};
 use tenon_plans::Cluster;
 use tenon_transport_core::Result;
 
 use super::Group;
 use super::memory::describe;
+use crate::descriptor::{self, CallKind};
 use crate::device_slot::DeviceSlot;
 use crate::scalar::Scalar;
 
@@ -37,6 +38,13 @@ pub trait GroupExt: Sized {
     /// # Errors
     /// As for [`Group::window`].
     fn window_of(&mut self, scalar: Scalar, len: usize, signals: usize) -> Result<Window<u8>>;
+
+    /// A [`window`](Group::window) that is made as a step of a call of this `kind`, which errors
+    /// name instead.
+    ///
+    /// # Errors
+    /// As for [`Group::window`].
+    fn window_for(&mut self, kind: CallKind, bytes: usize, signals: usize) -> Result<Window<u8>>;
 }
 
 impl GroupExt for Group {
@@ -64,6 +72,11 @@ impl GroupExt for Group {
 
     fn window_of(&mut self, scalar: Scalar, len: usize, signals: usize) -> Result<Window<u8>> {
         let call = describe(scalar.code(), scalar.size(), len, signals);
-        self.open_window(call, len.saturating_mul(scalar.size()), signals)
+        self.open_window(("window", call), len.saturating_mul(scalar.size()), signals)
+    }
+
+    fn window_for(&mut self, kind: CallKind, bytes: usize, signals: usize) -> Result<Window<u8>> {
+        let call = Call { kind: kind as u8, ..describe(0, 1, bytes, signals) };
+        self.open_window((&descriptor::describe(&call), call), bytes, signals)
     }
 }

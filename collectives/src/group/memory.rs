@@ -45,19 +45,20 @@ impl Group {
     /// member cannot allocate, map or register the memory. Otherwise as for [any call on a
     /// group](Group#errors).
     pub fn window<T: Pod>(&mut self, len: usize, signals: usize) -> Result<Window<T>> {
-        self.open_window(describe(dtype_of::<T>(), size_of::<T>(), len, signals), len, signals)
+        let call = describe(dtype_of::<T>(), size_of::<T>(), len, signals);
+        self.open_window(("window", call), len, signals)
     }
 
-    /// Like [`window`](Self::window), but the ranks compare `call`, and errors name it.
+    /// Like [`window`](Self::window), but the ranks compare `call`, and errors name it or `name`.
     pub(super) fn open_window<T: Pod>(
         &mut self,
-        call: Call,
+        (name, call): (&str, Call),
         len: usize,
         signals: usize,
     ) -> Result<Window<T>> {
         let (communicator, timeout) = (self.communicator.share()?, self.timeout);
         let exchange = |mine: &[u8], theirs: &mut [u8]| self.exchange(call, mine, theirs);
-        Window::open(communicator, call, (len, signals), timeout, exchange)
+        Window::open(communicator, (name, call), (len, signals), timeout, exchange)
     }
 
     /// The collective with which the ranks set up a window. It is an all-to-all from `mine` into

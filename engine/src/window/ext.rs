@@ -9,24 +9,26 @@ use tenon_transport_core::{Memory, Result};
 
 use super::Window;
 use super::channel::ChannelWriter;
-use super::wait::Condition;
-use crate::communicator::{Communicator, RmaEndpoint};
+use super::wait::{Condition, WindowWait};
+use crate::communicator::{Communicator, Pending, RmaEndpoint};
 use crate::rma::{Layout, WindowState};
 use crate::scheduler::Scheduler;
+use crate::task::Work;
 use crate::wire::Call;
 
-/// Making a [`Window`], and reaching its memory directly. The facade does not re-export this trait.
+/// Making a [`Window`], reaching its memory directly, and building other calls on it. The facade
+/// does not re-export this trait.
 pub trait WindowExt: Sized {
     /// Makes a window of `len` elements and `signals` signals on each member. All members pass the
     /// same arguments. `all_to_all` must be that collective on the group, or with no bytes a
-    /// barrier. `call` describes the window in errors.
+    /// barrier. `call` describes the window in errors, and `name` the making of it.
     ///
     /// # Errors
     /// If the memory cannot be allocated, mapped or registered, or the group fails meanwhile. An
     /// error on this rank fails the group.
     fn open(
         communicator: Communicator,
-        call: Call,
+        name_and_call: (&str, Call),
         len_and_signals: (usize, usize),
         timeout: Duration,
         all_to_all: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
@@ -58,6 +60,16 @@ pub trait WindowExt: Sized {
     /// # Errors
     /// `InvalidArgument` if the group has no such `rank`, which also fails the group.
     fn count_stored(&self, rank: usize, bytes: usize) -> Result<()>;
+
+    /// Makes later operations part of `call`, which the whole group makes. Errors name that call,
+    /// and a blocking wait that lasts `timeout` fails the group, as that of a collective does.
+    fn serve(&mut self, call: Call, timeout: Duration);
+
+    /// Starts a [`wait`](Window::wait) that goes on in the background. Dropping it does no harm.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if there is no such rank or signal, which also fails the group.
+    fn start_wait(&self, from: usize, signal: usize, value: u64) -> Result<Pending>;
 }
 
 fn layout<T>(communicator: &Communicator, len: usize, signals: usize) -> Result<Layout> {
@@ -66,7 +78,7 @@ fn layout<T>(communicator: &Communicator, len: usize, signals: usize) -> Result<
 }
 
 /// Allocates a window's memory and enters it in the engine. Returns its number and that memory.
-fn allocate(communicator: &Communicator, layout: &Layout) -> Result<(u64, Memory)> {
+fn allocate(communicator: &Communicator, name: &str, layout: &Layout) -> Result<(u64, Memory)> {
     let by_rma = communicator.rma_peers(false);
     let made = communicator.with_engine(|engine| {
         let Scheduler { tasks, connections, .. } = &mut engine.scheduler;
@@ -77,25 +89,26 @@ fn allocate(communicator: &Communicator, layout: &Layout) -> Result<(u64, Memory
         tasks.rma.open_window(communicator.group, number, window);
         Ok((number, block))
     })?;
-    made.map_err(|error| communicator.reject("window", error))
+    made.map_err(|error| communicator.reject(name, error))
 }
 
 impl<T: Pod> WindowExt for Window<T> {
     fn open(
         communicator: Communicator,
-        call: Call,
+        (name, call): (&str, Call),
         (len, signals): (usize, usize),
         timeout: Duration,
         mut all_to_all: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         let layout = layout::<T>(&communicator, len, signals);
-        let layout = layout.map_err(|error| communicator.reject("window", error))?;
-        let (number, block) = allocate(&communicator, &layout)?;
+        let layout = layout.map_err(|error| communicator.reject(name, error))?;
+        let (number, block) = allocate(&communicator, name, &layout)?;
         // From here on, dropping the window on an error takes it out of the engine again.
         let mut window = Self {
             communicator,
             number,
             call,
+            serves_call: false,
             len,
             signals,
             timeout,
@@ -105,7 +118,7 @@ impl<T: Pod> WindowExt for Window<T> {
             writer: None,
             element: PhantomData,
         };
-        let rma = RmaEndpoint::open(&window.communicator, "window", &block, None, &mut all_to_all)?;
+        let rma = RmaEndpoint::open(&window.communicator, name, &block, None, &mut all_to_all)?;
         window.writer = rma.map(|rma| ChannelWriter {
             rma,
             block,
@@ -118,7 +131,7 @@ impl<T: Pod> WindowExt for Window<T> {
         all_to_all(&[], &mut [])?;
         window
             .wait_until(Condition::Mapped)
-            .map_err(|error| window.communicator.reject("window", error))?;
+            .map_err(|error| window.communicator.reject(name, error))?;
         Ok(window)
     }
 
@@ -140,5 +153,20 @@ impl<T: Pod> WindowExt for Window<T> {
             connections.count_mapped(peer, bytes);
             Ok(())
         })
+    }
+
+    fn serve(&mut self, call: Call, timeout: Duration) {
+        (self.call, self.timeout, self.serves_call) = (call, timeout, true);
+        if let Some(writer) = &mut self.writer {
+            (writer.call, writer.timeout) = (call, timeout);
+        }
+    }
+
+    fn start_wait(&self, from: usize, signal: usize, value: u64) -> Result<Pending> {
+        self.check_rank("wait", "from", from)?;
+        self.check_signal("wait", signal)?;
+        let condition = Condition::Signalled { from, signal, value };
+        let task = Box::new(WindowWait { window: self.number, condition, commits: false });
+        Ok(self.communicator.start(Work { call: self.call, collective: false, task }))
     }
 }

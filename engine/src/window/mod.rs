@@ -71,6 +71,8 @@ pub struct Window<T> {
     number: u64,
     /// Describes the window in errors.
     call: Call,
+    /// Whether `call` is a call of the whole group that the window only carries, such as a dispatch.
+    serves_call: bool,
     len: usize,
     signals: usize,
     timeout: Duration,

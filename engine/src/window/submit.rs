@@ -72,7 +72,7 @@ impl<T: Pod> Window<T> {
     /// Drives the engine until `condition` holds, or the window's timeout has passed.
     pub(super) fn wait_until(&self, condition: Condition) -> Result<()> {
         let spare = || self.spare_wait.lock().unwrap_or_else(PoisonError::into_inner);
-        let wait = WindowWait { window: self.number, condition };
+        let wait = WindowWait { window: self.number, condition, commits: self.serves_call };
         let mut task = spare().take().unwrap_or_else(|| Box::new(wait));
         *task = wait;
         let work = Work { call: self.call, collective: false, task };

@@ -9,6 +9,8 @@ use crate::task::{Io, Task};
 pub(super) struct WindowWait {
     pub(super) window: u64,
     pub(super) condition: Condition,
+    /// Whether the group fails if the wait is given up, as it does at a timeout.
+    pub(super) commits: bool,
 }
 
 /// What a window can wait for. Its ranks are group ranks.
@@ -51,6 +53,7 @@ unsafe impl Task for WindowWait {
         if reached {
             return Ok(true);
         }
+        io.activity.commits |= self.commits;
         // A write that arrives by an RMA channel cannot wake a sleeping thread.
         io.activity.cannot_wake = window.by_rma[rank];
         if window.buffers.mapping(rank).is_none() {

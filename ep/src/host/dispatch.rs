@@ -40,6 +40,11 @@ impl<'a> Input<'a> {
         Self { bytes: bytemuck::cast_slice(tokens), quantise: R::FP8.then_some(convert) }
     }
 
+    /// The same kind of tokens, in other `bytes`.
+    pub(super) fn at(self, bytes: &[u8]) -> Input<'_> {
+        Input { bytes, quantise: self.quantise }
+    }
+
     pub(super) fn is_fp8(self) -> bool {
         self.quantise.is_some()
     }

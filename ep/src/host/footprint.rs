@@ -7,6 +7,7 @@ use tenon_cpu_kernels::rows::Term;
 use tenon_engine::{SLOT_BYTES, SLOTS, Window, WindowExt};
 use tenon_transport_core::Result;
 
+use super::copies::Copies;
 use super::routes::{Route, RouteTable};
 use crate::Mode;
 use crate::layout::{Pick, SIGNALS};
@@ -64,5 +65,12 @@ pub(super) fn usage(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
         layout.top_k * size_of::<Term<'_, f32>>(),
     ];
     let mapped_bytes = window_bytes.saturating_add(shared).saturating_mul(mapped);
-    Ok(Usage { window_bytes, scratch_bytes: parts.iter().sum(), handle_bytes, mapped_bytes })
+    let halves_bytes = if plan.mode == Mode::Throughput { Copies::footprint(plan) } else { 0 };
+    Ok(Usage {
+        window_bytes,
+        scratch_bytes: parts.iter().sum(),
+        handle_bytes,
+        halves_bytes,
+        mapped_bytes,
+    })
 }

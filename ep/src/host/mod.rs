@@ -1,7 +1,10 @@
 //! Dispatch and combine in the CPU's memory. They are written once, on a window, so they run on
 //! every transport.
 
+mod backend;
+mod background;
 mod combine;
+mod copies;
 mod dispatch;
 mod footprint;
 mod rings;
@@ -22,7 +25,7 @@ impl Space for Host {
 impl Storage<Host> for Host {
     type Array<T: Pod> = Vec<T>;
     type Metadata = routes::RouteTables;
-    type Backend = schedule::HostBackend;
+    type Backend = backend::HostBackend;
 
     fn len<T: Pod>(slice: &[T]) -> usize {
         slice.len()

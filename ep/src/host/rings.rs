@@ -9,19 +9,20 @@
 //! rely on that ownership.
 
 use std::cell::{Cell, RefCell};
+use std::task::Waker;
 
 use bytemuck::Zeroable;
 use tenon_collectives::Group;
-use tenon_collectives::ext::{GroupExt, Span};
+use tenon_collectives::ext::{CallKind, GroupExt, Span};
 use tenon_cpu_kernels::rows::Term;
-use tenon_engine::{Call, Communicator, Window, WindowExt};
+use tenon_engine::{Call, Communicator, Pending, Window, WindowExt};
 use tenon_transport_core::{Error, Result};
 
 use crate::Mode;
 use crate::layout::{CLOSED, ChunkHeader, Layout, READ, Ring, SIGNALS, WRITTEN};
 use crate::memory::Spare;
 use crate::paths::Paths;
-use crate::peers::{PeerErrors, Violation};
+use crate::peers::{PeerErrors, Peers, Violation};
 use crate::settings::ExchangePlan;
 
 /// This rank's ends of the rings to and from all its peers.
@@ -29,7 +30,7 @@ pub(super) struct Rings {
     pub(super) layout: Layout,
     pub(super) paths: Paths,
     /// The call in progress, which every chunk's header must match.
-    pub(super) call: Call,
+    call: Call,
     window: RefCell<Window<u8>>,
     communicator: Communicator,
     /// This rank's window.
@@ -64,7 +65,7 @@ pub(super) struct Chunk<'a> {
 impl Rings {
     pub(super) fn open(group: &mut Group, plan: &ExchangePlan) -> Result<Self> {
         let (&ExchangePlan { layout, mode, window_bytes, .. }, paths) = (plan, plan.paths.clone());
-        let window = group.window::<u8>(window_bytes, SIGNALS)?;
+        let window = group.window_for(CallKind::Exchange, window_bytes, SIGNALS)?;
         let peers = (0..paths.size()).map(|peer| {
             let (sent, received) = Default::default();
             let mapped = window.mapping(peer)?.map(|start| Span::new(start, window_bytes));
@@ -86,6 +87,42 @@ impl Rings {
             chunks: Spare::new(),
             terms: Spare::new(),
         })
+    }
+
+    /// Makes what follows part of the call that `peers` are in.
+    pub(super) fn enter(&mut self, peers: &Peers) {
+        self.call = peers.call;
+        self.window.get_mut().serve(peers.call, peers.timeout);
+    }
+
+    /// Whether every peer's chunk of a low-latency call has arrived. `wait` is for the first peer
+    /// whose chunk has not, and the arguments are those of `Backend::poll`.
+    pub(super) fn poll_all(
+        &self,
+        peers: &Peers,
+        wait: &mut Option<Pending>,
+        waker: Option<&Waker>,
+    ) -> Result<bool> {
+        let waker = waker.map(|waker| (waker, peers.timeout));
+        let mut senders = self.paths.sources(true);
+        loop {
+            if let Some(pending) = wait {
+                let polled = pending.poll(waker).map_err(|error| {
+                    // The peers put their own call's name in front, so they get the error without it.
+                    self.communicator.fail(error.clone());
+                    pending.attribute(error)
+                });
+                let Some(finished) = polled? else { return Ok(false) };
+                *wait = None;
+                finished.result?;
+            }
+            let Some(from) = senders.next() else { return Ok(true) };
+            let due = self.peers[from].received.get() + 1;
+            // A wait for zero only reads the signal.
+            if self.window.borrow_mut().wait(from, WRITTEN, 0)? < due {
+                *wait = Some(self.window.borrow().start_wait(from, WRITTEN, due)?);
+            }
+        }
     }
 
     /// Sends `to` the chunk for a `round` of the tokens of `source`. `write` fills in the records,

@@ -5,10 +5,14 @@
 //! returns an error, the exchange fails on all ranks. The exceptions are those that say otherwise,
 //! which refuse a call before any of it has run.
 
+use std::sync::Arc;
+use std::task::Waker;
+
 use bytemuck::Pod;
 use tenon_collectives::Group;
 use tenon_cpu_kernels::rows::Encoding;
 use tenon_cpu_kernels::{Element, Float};
+use tenon_engine::Pending;
 use tenon_transport_core::Result;
 
 use super::Space;
@@ -17,7 +21,7 @@ use crate::peers::Peers;
 use crate::settings::{ExchangePlan, RingLimits};
 use crate::space::Routing;
 
-/// Moves tokens and results in the space `S`. Only low-latency mode has the halves.
+/// Moves tokens and results in the space `S`.
 pub trait Backend<S: Space>: Sized {
     /// The back end's default limits on the size of its rings.
     const RING_LIMITS: RingLimits;
@@ -28,11 +32,12 @@ pub trait Backend<S: Space>: Sized {
     /// If the window would be too large, or the group has failed.
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage>;
 
-    /// Makes the back end for tokens of type `T`. Every rank calls this together.
+    /// Makes the back end for tokens of type `T`. Every rank calls this together. `group` is the
+    /// exchange's own.
     ///
     /// # Errors
     /// If there is no memory, a peer cannot be reached, or the group fails.
-    fn open<T: Float>(space: &S, peers: &mut Peers) -> Result<Self>;
+    fn open<T: Float>(space: &S, group: Group, peers: &Peers) -> Result<Self>;
 
     /// The space in which it works.
     fn space(&self) -> &S;
@@ -42,6 +47,14 @@ pub trait Backend<S: Space>: Sized {
     /// # Errors
     /// `InvalidArgument` if `space` has other memory than the back end's. The exchange lives on.
     fn set_space(&mut self, space: &S) -> Result<()>;
+
+    /// Applies a change of [`Peers::timeout`] wherever calls do not read it from there.
+    ///
+    /// # Errors
+    /// If the space's driver fails.
+    fn update_timeout(&mut self, _peers: &Peers) -> Result<()> {
+        Ok(())
+    }
 
     /// Checks that a dispatch or a combine can be made now.
     ///
@@ -128,7 +141,7 @@ pub trait Backend<S: Space>: Sized {
     /// memory.
     fn dispatch<T: Float, R: Encoding<T>>(
         &mut self,
-        peers: &mut Peers,
+        peers: &Peers,
         routing: &mut Routing<S>,
         tokens: &S::Slice<T>,
         rows: &mut Rows<R, S>,
@@ -144,6 +157,21 @@ pub trait Backend<S: Space>: Sized {
         routing: &mut Routing<S>,
         tokens: &S::Slice<T>,
     ) -> Result<()>;
+
+    /// Whether the second half of the call in flight has nothing left to wait for. If it has,
+    /// `waker` is woken when that may have changed. `wait` is the engine's wait for a peer, which
+    /// the caller keeps from one poll to the next, and drops to give it up.
+    ///
+    /// # Errors
+    /// If a peer has failed, or with a `waker`, has timed out.
+    fn poll(
+        &mut self,
+        _peers: &Peers,
+        _wait: &mut Option<Pending>,
+        _waker: Option<&Waker>,
+    ) -> Result<bool> {
+        Ok(true)
+    }
 
     /// The second half of `dispatch`.
     ///
@@ -165,7 +193,7 @@ pub trait Backend<S: Space>: Sized {
         Ok(())
     }
 
-    /// Carries out a combine.
+    /// Carries out a combine, which starts with [`Peers::compare_calls`].
     ///
     /// # Errors
     /// If a peer fails, times out, makes another call or breaks the protocol, or if there is no
@@ -186,7 +214,7 @@ pub trait Backend<S: Space>: Sized {
     fn send_combine<T: Float>(
         &mut self,
         peers: &Peers,
-        routing: &Routing<S>,
+        routing: &Arc<Routing<S>>,
         results: &S::Slice<T>,
     ) -> Result<()>;
 
@@ -211,6 +239,8 @@ pub struct Usage {
     pub scratch_bytes: usize,
     /// The routing in one handle.
     pub handle_bytes: usize,
+    /// What calls in halves add to that.
+    pub halves_bytes: usize,
     /// The peers' memory that this rank maps.
     pub mapped_bytes: usize,
 }

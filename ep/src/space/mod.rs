@@ -9,8 +9,8 @@ use bytemuck::Pod;
 use tenon_transport_core::Result;
 
 pub use self::backend::{Backend, Usage};
-pub(crate) use self::routing::HandlePool;
 pub use self::routing::{Handle, Routing};
+pub(crate) use self::routing::{HandlePool, Origin};
 pub(crate) use self::rows::{HostRows, RowsMut};
 pub use self::rows::{RowArrays, Rows, RowsExt};
 

@@ -30,6 +30,12 @@ pub struct Routing<S: Space = Host> {
     pub metadata: S::Metadata,
 }
 
+impl<S: Space> Default for Routing<S> {
+    fn default() -> Self {
+        Self { number: 0, tokens: 0, rounds: 1, rows: 0, received: 0, metadata: Default::default() }
+    }
+}
+
 impl<S: Space> Routing<S> {
     /// Whether this is a new dispatch, which adds to the load, rather than `dispatch_again`.
     pub fn is_new(&self) -> bool {
@@ -42,35 +48,59 @@ impl<S: Space> Routing<S> {
 pub(crate) struct HandlePool<S: Space>(Arc<Pool<S>>);
 
 struct Pool<S: Space> {
-    metadata: Mutex<Vec<S::Metadata>>,
+    /// A combine in flight may still be reading one of these.
+    dropped: Mutex<Vec<Arc<Routing<S>>>>,
     communicator: Communicator,
 }
 
+/// Identifies the exchange that made a handle, or a half of a call.
+pub(crate) struct Origin<S: Space>(Weak<Pool<S>>);
+
 impl<S: Space> HandlePool<S> {
     pub(crate) fn new(communicator: Communicator) -> Self {
-        Self(Arc::new(Pool { metadata: Mutex::default(), communicator }))
+        Self(Arc::new(Pool { dropped: Mutex::default(), communicator }))
+    }
+
+    pub(crate) fn origin(&self) -> Origin<S> {
+        Origin(Arc::downgrade(&self.0))
     }
 
     /// A handle for `tokens`, whose metadata is left over from another if `backend` can reuse any.
     pub(crate) fn take(&self, tokens: usize, backend: &S::Backend) -> Handle<S> {
-        let mut unused = self.0.metadata.lock().unwrap_or_else(PoisonError::into_inner);
-        let latest = unused.iter().rposition(|metadata| backend.can_reuse(metadata));
-        let metadata = latest.map(|index| unused.remove(index)).unwrap_or_default();
-        let routing = Routing { number: 0, tokens, rounds: 1, rows: 0, received: 0, metadata };
-        Handle { routing, pool: Arc::downgrade(&self.0) }
+        let mut dropped = self.0.dropped.lock().unwrap_or_else(PoisonError::into_inner);
+        let latest = dropped.iter_mut().rposition(|routing| {
+            Arc::get_mut(routing).is_some_and(|unused| backend.can_reuse(&unused.metadata))
+        });
+        let routing = latest.map(|index| dropped.remove(index)).unwrap_or_default();
+        let mut handle = Handle { routing, origin: self.origin() };
+        let routing = handle.routing_mut();
+        *routing = Routing {
+            tokens,
+            metadata: std::mem::take(&mut routing.metadata),
+            ..Routing::default()
+        };
+        handle
     }
 
     /// The routing of `handle`, if this exchange made it.
-    pub(crate) fn check<'a>(&self, handle: &'a Handle<S>) -> Result<&'a Routing<S>> {
-        match handle.pool.upgrade() {
-            Some(pool) if Arc::ptr_eq(&pool, &self.0) => Ok(&handle.routing),
+    pub(crate) fn check<'a>(&self, handle: &'a Handle<S>) -> Result<&'a Arc<Routing<S>>> {
+        self.check_origin("`handle`", &handle.origin).map(|()| &handle.routing)
+    }
+
+    /// Checks that this exchange is the `origin` of the argument that errors call `what`.
+    pub(crate) fn check_origin(&self, what: &str, origin: &Origin<S>) -> Result<()> {
+        match origin.0.upgrade() {
+            Some(pool) if Arc::ptr_eq(&pool, &self.0) => Ok(()),
             Some(pool) => {
-                let error = invalid("`handle` is foreign: pass it to the exchange that made it");
-                // The other ranks may be waiting in a call on the handle's own exchange.
+                let error =
+                    invalid(format!("{what} is foreign: pass it to the exchange that made it"));
+                // The other ranks may be waiting in a call on that exchange.
                 pool.communicator.reject("another exchange's call", error.clone());
                 Err(error)
             }
-            None => Err(invalid("`handle` is stale: its exchange has been dropped; dispatch anew")),
+            None => Err(invalid(format!(
+                "{what} is stale: its exchange has been dropped; dispatch anew"
+            ))),
         }
     }
 }
@@ -78,11 +108,17 @@ impl<S: Space> HandlePool<S> {
 /// The routing of one dispatch. It serves any number of later calls on the same exchange, such as
 /// those of the backward pass.
 pub struct Handle<S: Space = Host> {
-    pub(crate) routing: Routing<S>,
-    pool: Weak<Pool<S>>,
+    /// A combine in halves shares it, so that the handle may be dropped between them.
+    pub(crate) routing: Arc<Routing<S>>,
+    pub(crate) origin: Origin<S>,
 }
 
 impl<S: Space> Handle<S> {
+    /// The routing of a handle whose dispatch has not returned it yet.
+    pub(crate) fn routing_mut(&mut self) -> &mut Routing<S> {
+        Arc::get_mut(&mut self.routing).expect("only a combine shares it, after the dispatch")
+    }
+
     /// The number of tokens that this rank dispatched.
     pub fn tokens(&self) -> usize {
         self.routing.tokens
@@ -103,9 +139,8 @@ impl Handle {
 
 impl<S: Space> Drop for Handle<S> {
     fn drop(&mut self) {
-        if let Some(pool) = self.pool.upgrade() {
-            let metadata = std::mem::take(&mut self.routing.metadata);
-            pool.metadata.lock().unwrap_or_else(PoisonError::into_inner).push(metadata);
+        if let Some(pool) = self.origin.0.upgrade() {
+            pool.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(self.routing.clone());
         }
     }
 }

@@ -14,7 +14,9 @@ mod remote;
 mod routes;
 mod watchdog;
 
+use std::mem::offset_of;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 use tenon_collectives::ext::GroupExt;
@@ -33,11 +35,31 @@ pub(crate) use self::watchdog::nanoseconds;
 use crate::runtime::compiler;
 use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Stream, invalid};
 
-const CALL: &str = "Channel::new";
+/// What a channel is made for, which its errors speak of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The user's own kernels.
+    User,
+    /// A group's collectives.
+    Collectives,
+    /// Dispatch and combine.
+    Exchange,
+}
+
+impl Purpose {
+    /// The name that errors give the making of the channel.
+    fn call(self) -> &'static str {
+        if self == Self::Exchange { "Exchange::new" } else { "Channel::new" }
+    }
+
+    fn windows(self) -> Windows {
+        if self == Self::User { Windows::One } else { Windows::PerRoute }
+    }
+}
 
 /// How many windows a rank may have, if some peers' bytes must be staged in pinned memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Windows {
+enum Windows {
     /// One. It is then in pinned memory on every rank.
     One,
     /// One for those peers, and one in the GPU's memory for the others. Kernels must find the
@@ -87,20 +109,20 @@ impl Channel {
     /// - `InvalidArgument` if the GPU is out of memory, or two ranks are threads that share a GPU.
     /// - `Transport` if a kernel's test write across the network does not arrive intact.
     pub fn new(group: &mut Group, gpu: &Gpu, bytes: usize, signals: usize) -> Result<Self> {
-        Self::with_windows(group, gpu, [bytes, signals], Windows::One)
+        Self::with_purpose(group, gpu, [bytes, signals], Purpose::User)
     }
 
-    /// Like [`new`](Self::new), with a choice of [`Windows`].
-    pub(crate) fn with_windows(
+    /// Like [`new`](Self::new), for any [`Purpose`].
+    pub(crate) fn with_purpose(
         group: &mut Group,
         gpu: &Gpu,
         shape: [usize; 2],
-        windows: Windows,
+        purpose: Purpose,
     ) -> Result<Self> {
-        let channel = Self::open(group, gpu, shape, windows, None)?;
+        let channel = Self::open(group, gpu, shape, purpose, None)?;
         match channel.require_own_context() {
             Ok(()) => Ok(channel),
-            Err(error) => Err(group.communicator().reject(CALL, error)),
+            Err(error) => Err(group.communicator().reject(purpose.call(), error)),
         }
     }
 
@@ -110,22 +132,23 @@ impl Channel {
         group: &mut Group,
         gpu: &Gpu,
         shape: [usize; 2],
-        windows: Windows,
+        purpose: Purpose,
         parent: Option<Communicator>,
     ) -> Result<Self> {
         exported::free_retired(gpu);
         let communicator = group.communicator().share()?;
-        let reject = |error| communicator.reject(CALL, error);
+        let reject = |error| communicator.reject(purpose.call(), error);
         let stream = gpu.stream().map_err(reject)?;
-        let mut blocks = Blocks::connect(group, &stream, shape, windows)?;
-        let proxy =
-            Proxy::open(&communicator, &stream, &mut blocks, group.timeout()).map_err(reject)?;
+        let mut blocks = Blocks::connect(group, &stream, shape, purpose)?;
+        let proxy = Proxy::open(&communicator, &stream, &mut blocks, purpose, group.timeout())
+            .map_err(reject)?;
         let mut endpoint = None;
         if blocks.has_rma {
             let (block, accelerator) =
                 (blocks.own.block.for_card(), Arc::new(CudaAccelerator(stream.clone())));
             let swap = |mine: &[u8], theirs: &mut [u8]| group.all_to_all(mine, theirs);
-            endpoint = RmaEndpoint::open(&communicator, CALL, &block, Some(accelerator), swap)?;
+            endpoint =
+                RmaEndpoint::open(&communicator, purpose.call(), &block, Some(accelerator), swap)?;
         }
         let side = endpoint.as_ref().map(|endpoint| {
             endpoint.rma_channel().device_side().ok_or_else(|| {
@@ -133,7 +156,7 @@ impl Channel {
             })
         });
         let side = side.transpose()?;
-        let watchdog = Watchdog::start(group, gpu, endpoint, parent).map_err(reject)?;
+        let watchdog = Watchdog::start(group, gpu, endpoint, purpose, parent).map_err(reject)?;
         let channel = Self::assemble(group, &stream, blocks, (proxy, side), watchdog, shape[1])
             .map_err(reject)?;
         group.barrier()?;
@@ -249,6 +272,18 @@ impl Channel {
     /// How bytes travel between this rank and the member `peer`, if that is another.
     pub(crate) fn path(&self, peer: usize) -> Option<DevicePath> {
         self.blocks.routes.get(peer).filter(|_| peer != self.rank).map(|route| route.path())
+    }
+
+    /// Changes the timeout of every wait, including those of kernels that are queued or running.
+    /// It waits for `side_stream`, which should have no other work.
+    pub(crate) fn set_timeout(&mut self, side_stream: &Stream, timeout: Duration) -> Result<()> {
+        self.watchdog.set_timeout(timeout);
+        self.proxy.iter_mut().for_each(|proxy| proxy.timeout = timeout);
+        let address = self.descriptor.address() + offset_of!(Descriptor, timeout_ns) as u64;
+        // SAFETY: it is one aligned field of the descriptor, which `self` keeps alive. Kernels only
+        // read it, and may see either value.
+        let field = unsafe { GpuSlice::from_raw_parts_mut(address, 1) };
+        side_stream.write(field, &[nanoseconds(timeout)])
     }
 
     /// Whether kernels need code of the transport's to send on it.

@@ -9,6 +9,7 @@ use tenon_engine::{Call, Communicator, Landing, ProxiedMemory, ProxiedWindow, Re
 use tenon_transport_core::fifo::{self, Fifo, Words};
 use tenon_transport_core::{Memory, Result};
 
+use super::Purpose;
 use super::remote;
 use super::routes::{Blocks, Route};
 use crate::runtime::Pinned;
@@ -63,7 +64,7 @@ fn flusher(gpu: &Gpu) -> Box<dyn Fn() -> Result<()> + Send> {
 /// One channel's proxy.
 pub(super) struct Proxy {
     window: ProxiedWindow,
-    timeout: Duration,
+    pub(super) timeout: Duration,
     /// `fifo::State` of `fifo.cuh`.
     pub(super) state: GpuBuffer<u64>,
     /// Laid out like the signals of a block.
@@ -82,6 +83,7 @@ impl Proxy {
         group: &Communicator,
         stream: &Stream,
         blocks: &mut Blocks,
+        purpose: Purpose,
         timeout: Duration,
     ) -> Result<Option<Self>> {
         let landing = |route: &Route| if let &Route::Proxy(to) = route { Some(to) } else { None };
@@ -113,7 +115,8 @@ impl Proxy {
             flush: flusher(gpu),
         };
         let count = layout.window_bytes() as u64;
-        let call = Call { count, element_size: 1, dtype: u8::MAX, ..CallKind::Window.call() };
+        let kind = if purpose == Purpose::Exchange { CallKind::Exchange } else { CallKind::Window };
+        let call = Call { count, element_size: 1, dtype: u8::MAX, ..kind.call() };
         let window = ProxiedWindow::open(group, call, memory)?;
         Ok(Some(Self { window, timeout, state, signals, pinned, _fifo: fifo }))
     }

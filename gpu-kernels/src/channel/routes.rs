@@ -11,7 +11,7 @@ use tenon_transport_core::{Error, Result};
 
 use super::exported::{ExportedBlock, GuardName, ImportGuard};
 use super::layout::Layout;
-use super::{CALL, Windows, accelerator, proxy, remote};
+use super::{Purpose, Windows, accelerator, proxy, remote};
 use crate::runtime::ipc;
 use crate::runtime::release::ThreadPeer;
 use crate::{GpuBuffer, Stream, invalid};
@@ -98,10 +98,10 @@ impl Blocks {
         group: &mut Group,
         stream: &Stream,
         [bytes, signals]: [usize; 2],
-        windows: Windows,
+        purpose: Purpose,
     ) -> Result<Self> {
         let communicator = group.communicator().share()?;
-        let reject = |error| communicator.reject(CALL, error);
+        let reject = |error| communicator.reject(purpose.call(), error);
         let (rank, ranks, near) = (group.rank(), group.size(), neighbours(group));
         let (queues, has_card) = (communicator.rma_queues(true), needs_card(group)?);
         let layout = Layout::new(ranks, queues, bytes, signals).map_err(reject)?;
@@ -143,7 +143,7 @@ impl Blocks {
         };
         this.routes = (0..ranks).map(route).collect();
         (this.mapped, this.registrations) = (mapped, registrations.unwrap_or_default());
-        if windows == Windows::One {
+        if purpose.windows() == Windows::One {
             this.keep_to_one_window(group)?;
         }
         Ok(this)

@@ -15,7 +15,7 @@ use tenon_collectives::ext::GroupExt;
 use tenon_engine::{Communicator, RmaEndpoint, Stopwatch};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::CALL;
+use super::Purpose;
 use super::periodic::Periodic;
 use super::remote::self_test_timeout;
 use crate::runtime::Pinned;
@@ -62,7 +62,8 @@ struct Shared {
     group: Communicator,
     /// The user's group, if `group` only serves that.
     parent: Option<Communicator>,
-    timeout: Duration,
+    purpose: Purpose,
+    timeout: Mutex<Duration>,
     explain: Mutex<Option<Explain>>,
 }
 
@@ -71,6 +72,7 @@ impl Watchdog {
         group: &Group,
         gpu: &Gpu,
         endpoint: Option<RmaEndpoint>,
+        purpose: Purpose,
         parent: Option<Communicator>,
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
@@ -79,13 +81,14 @@ impl Watchdog {
             status: Pinned::new(gpu, size_of::<Status>())?,
             group: group.communicator().share()?,
             parent,
-            timeout: group.timeout(),
+            purpose,
+            timeout: group.timeout().into(),
             explain: Mutex::default(),
         });
         let (watched, timed, mut stopwatch) =
             (shared.clone(), shared.clone(), Stopwatch::default());
         let watchdog = Periodic::start("tenon-gpu-watch", PERIOD, move || watched.check().is_ok())?;
-        let limit = self_test_timeout(shared.timeout);
+        let limit = self_test_timeout(shared.timeout());
         let clock = Periodic::start("tenon-gpu-clock", Stopwatch::interval(limit), move || {
             let elapsed = stopwatch.read(Instant::now(), limit);
             timed.status().host_ns.store(elapsed.as_nanos() as u64, Release);
@@ -114,6 +117,11 @@ impl Watchdog {
         let _ = self.check();
     }
 
+    /// Changes the timeout that errors report.
+    pub(super) fn set_timeout(&self, timeout: Duration) {
+        *self.shared.timeout.lock().unwrap_or_else(PoisonError::into_inner) = timeout;
+    }
+
     /// Ends the self-test, or returns its error.
     pub(super) fn end_self_test(&self) -> Result<()> {
         self.check().map(|()| self.shared.is_testing.store(false, Release))
@@ -129,6 +137,10 @@ impl Watchdog {
 }
 
 impl Shared {
+    fn timeout(&self) -> Duration {
+        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn status(&self) -> &Status {
         // SAFETY: the bytes are aligned and initialised, and the host touches them only as atomics.
         unsafe { &*self.status.memory().as_ptr().cast() }
@@ -164,7 +176,7 @@ impl Shared {
 
     /// Fails the group if a test write has gone wrong.
     fn check_self_test(&self, endpoint: &RmaEndpoint, fault: Option<[u64; 4]>) {
-        let limit = self_test_timeout(self.timeout);
+        let limit = self_test_timeout(self.timeout());
         let (way, peer, what) = match (endpoint.rma_channel().check(), fault) {
             (Ok(()), None) => return,
             (Err(error), _) => ("to", error.ranks().first().copied(), format!("failed: {error}")),
@@ -181,7 +193,7 @@ impl Shared {
         let side = endpoint.rma_channel().device_side();
         let remedy = side.map_or("run `tenon doctor`", |side| side.remedy);
         let message = format!("the test write {way} {} {what}; {remedy}", self.name(peer));
-        self.group.reject(CALL, Error::new(ErrorKind::Transport, message));
+        self.group.reject(self.purpose.call(), Error::new(ErrorKind::Transport, message));
     }
 
     /// Names a rank of the group by its rank in the world, as errors do.
@@ -194,13 +206,19 @@ impl Shared {
     #[cold]
     fn report(&self, fault @ [code, a, b, c]: [u64; 4]) {
         let (members, rank) = (self.group.members(), a as i64);
+        let subject =
+            if self.purpose == Purpose::Exchange { "a dispatch or combine" } else { "a kernel" };
         let error = match (code, &*self.explain.lock().unwrap_or_else(PoisonError::into_inner)) {
             (TIMED_OUT, _) => {
                 let (me, peer) = (members[self.group.rank()], members.get(a as usize).copied());
+                let omission = match self.purpose {
+                    Purpose::Exchange => "done its part".into(),
+                    _ => format!("raised signal {b} to {c}"),
+                };
                 let message = format!(
-                    "a kernel on rank {me} timed out after {:?}: rank {} has not raised signal {b} \
-                     to {c}; if that is only slowness, raise `timeout`",
-                    self.timeout,
+                    "{subject} on rank {me} timed out after {:?}: rank {} has not {omission}; \
+                     if that is only slowness, raise `timeout`",
+                    self.timeout(),
                     peer.unwrap_or(me),
                 );
                 return self.group.fail(Error::new(ErrorKind::Timeout, message).blaming(peer));
@@ -214,7 +232,7 @@ impl Shared {
                 b as i64
             )),
             (STALLED, _) => {
-                let (peer, timeout) = (self.name(Some(a as usize)), self.timeout);
+                let (peer, timeout) = (self.name(Some(a as usize)), self.timeout());
                 let message = format!(
                     "its puts to {peer} did not complete in {timeout:?}; if that is only slowness, \
                      raise `timeout`"
@@ -235,7 +253,7 @@ impl Shared {
             (_, None) => Error::new(ErrorKind::Aborted, format!("it failed with {fault:?}")),
         };
         match error.ranks() {
-            [] => drop(self.group.reject("a kernel", error)),
+            [] => drop(self.group.reject(subject, error)),
             _ => self.group.fail(error),
         }
     }

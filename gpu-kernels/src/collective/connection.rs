@@ -17,7 +17,7 @@ use super::faults::{CLOSED, Faults};
 use super::kernels::{Job, Kernels, half};
 use super::rings::Rings;
 use super::sequence::Sequence;
-use crate::channel::Windows;
+use crate::channel;
 use crate::{Channel, Gpu, Stream};
 
 /// How often a thread that waits for the other ranks looks at the user's group.
@@ -146,8 +146,13 @@ impl Established {
 
         let (sets, sequences): (usize, usize) = if is_for_messages { (2, 4) } else { (1, 1) };
         let shape = [sets * 2 * rings.incoming_bytes(), sets * rings.signals()];
-        let mut channel =
-            Channel::open(&mut group, gpu, shape, Windows::PerRoute, Some(parent.share()?))?;
+        let mut channel = Channel::open(
+            &mut group,
+            gpu,
+            shape,
+            channel::Purpose::Collectives,
+            Some(parent.share()?),
+        )?;
         let ranks = members.len();
         let equip = || {
             let sequences =

@@ -11,8 +11,9 @@ use tenon_cpu_kernels::{DType, Element, Float};
 use tenon_ep::backend::{Backend, ExchangePlan, Peers, RingLimits, Routing, RowsExt, Usage};
 use tenon_ep::layout::SIGNALS;
 use tenon_ep::{Encoding, Mode, Rows};
-use tenon_transport_core::Result;
+use tenon_transport_core::{Error, Result};
 
+use super::copies::Copies;
 use super::handles::HandleMemory;
 use super::kernels::{CommonKernels, LowLatencyKernels, ThroughputKernels};
 use super::low_latency::LowLatency;
@@ -21,7 +22,7 @@ use super::step::{self, COMBINES, IS_NEW, Picks, Step, WEIGHS};
 use super::tables::{Tables, Trees};
 use super::throughput::Throughput;
 use super::{faults, rows};
-use crate::channel::Windows;
+use crate::channel::Purpose;
 use crate::runtime::buffer::Owner;
 use crate::runtime::{Background, Event};
 use crate::{Channel, GpuSlice, Stream, invalid};
@@ -39,6 +40,7 @@ pub struct GpuBackend {
     tables: Tables,
     /// Where the picks of the current dispatch come from.
     picks: Picks,
+    copies: Copies,
     /// For `dispatch_again`, the address of the number of the dispatch that it repeats, or else
     /// zero.
     repeated: u64,
@@ -47,6 +49,7 @@ pub struct GpuBackend {
     /// The allocations of the [`Rows`] that graphs write to.
     captured_rows: Vec<Arc<Owner>>,
     channel: Channel,
+    group: Group,
 }
 
 /// The kernels that only the exchange's mode has.
@@ -68,16 +71,18 @@ impl Backend<Stream> for GpuBackend {
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
         let (sizes, trees) = (Sizes::new(plan)?, Trees::new(&plan.paths)?);
         let channel = Channel::footprint(group, sizes.window, SIGNALS)?;
+        let copies = Copies::most_bytes(plan).iter().sum();
         Ok(Usage {
             window_bytes: channel.block,
             scratch_bytes: channel.rest + Tables::footprint(plan, &sizes, &trees)?,
             handle_bytes: trees.handle_ends(plan)[4],
+            halves_bytes: if plan.mode == Mode::Throughput { copies } else { 0 },
             mapped_bytes: channel.mapped,
         })
     }
 
-    fn open<T: Float>(stream: &Stream, peers: &mut Peers) -> Result<Self> {
-        Self::new(stream, peers, T::DTYPE)
+    fn open<T: Float>(stream: &Stream, group: Group, peers: &Peers) -> Result<Self> {
+        Self::new(stream, group, &peers.plan, T::DTYPE)
     }
 
     fn space(&self) -> &Stream {
@@ -91,12 +96,13 @@ impl Backend<Stream> for GpuBackend {
         Ok(())
     }
 
+    fn update_timeout(&mut self, peers: &Peers) -> Result<()> {
+        self.channel.set_timeout(&self.side_stream, peers.timeout)
+    }
+
     fn admit(&self, plan: &ExchangePlan) -> Result<()> {
         if plan.mode == Mode::Throughput && self.stream.is_capturing()? {
-            return Err(invalid(
-                "throughput mode cannot be captured in a CUDA graph, since the host waits for the \
-                 other ranks; make the exchange in low-latency mode",
-            ));
+            return Err(not_capturable());
         }
         if self.is_warm {
             Ok(())
@@ -173,22 +179,12 @@ impl Backend<Stream> for GpuBackend {
 
     fn dispatch<T: Float, R: Encoding<T>>(
         &mut self,
-        peers: &mut Peers,
+        peers: &Peers,
         routing: &mut Routing<Stream>,
         tokens: &GpuSlice<T>,
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
-        let call = Step { input: tokens.address(), ..self.dispatch_call(peers, routing, R::FP8)? };
-        let len = match peers.plan.mode {
-            Mode::LowLatency => peers.plan.max_rows,
-            _ => self.exchange_counts(peers, routing, call)?,
-        };
-        let rows = self.make_room(&peers.plan, routing, rows, len, R::FP8)?;
-        let call = Step { rows, rounds: routing.rounds as u32, ..call };
-        match self.schedule() {
-            Schedule::Throughput(schedule) => schedule.dispatch(call),
-            Schedule::LowLatency(schedule) => schedule.dispatch(call),
-        }
+        self.dispatch_at(peers, routing, tokens.address(), rows, R::FP8)
     }
 
     fn send_dispatch<T: Float, R: Encoding<T>>(
@@ -197,8 +193,14 @@ impl Backend<Stream> for GpuBackend {
         routing: &mut Routing<Stream>,
         tokens: &GpuSlice<T>,
     ) -> Result<()> {
-        let call = self.dispatch_call(peers, routing, R::FP8)?;
-        self.halves()?.send_dispatch(Step { input: tokens.address(), ..call })
+        if let Schedule::LowLatency(schedule) = self.schedule() {
+            let call = self.dispatch_call(peers, routing, R::FP8)?;
+            return schedule.send_dispatch(Step { input: tokens.address(), ..call });
+        }
+        let (copies, stream) = (&mut self.copies, &self.stream);
+        // SAFETY: `route` has just taken them from this call's slices, whose lengths are checked.
+        self.picks = unsafe { copies.keep_picks(stream, &peers.plan, self.picks, routing.tokens) }?;
+        copies.keep_input(stream, &peers.plan, tokens)
     }
 
     fn receive_dispatch<T: Float, R: Encoding<T>>(
@@ -207,13 +209,16 @@ impl Backend<Stream> for GpuBackend {
         routing: &mut Routing<Stream>,
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
+        if peers.plan.mode == Mode::Throughput {
+            return self.dispatch_at(peers, routing, self.copies.input(), rows, R::FP8);
+        }
         let call = self.dispatch_call(peers, routing, R::FP8)?;
         let rows = self.make_room(&peers.plan, routing, rows, peers.plan.max_rows, R::FP8)?;
-        self.halves()?.receive_dispatch(Step { rows, ..call })
+        self.low_latency()?.receive_dispatch(Step { rows, ..call })
     }
 
     fn discard_dispatch(&mut self, peers: &Peers, routing: &Routing<Stream>) -> Result<()> {
-        self.halves()?.receive_dispatch(self.dispatch_call(peers, routing, false)?)
+        self.low_latency()?.receive_dispatch(self.dispatch_call(peers, routing, false)?)
     }
 
     fn combine<T: Float>(
@@ -224,22 +229,20 @@ impl Backend<Stream> for GpuBackend {
         output: &mut GpuSlice<T>,
         weighted: bool,
     ) -> Result<()> {
-        let call = self.combine_call(peers, routing, weighted)?;
-        let call = Step { input: results.address(), output: output.address(), ..call };
-        match self.schedule() {
-            Schedule::Throughput(schedule) => schedule.combine(call),
-            Schedule::LowLatency(schedule) => schedule.combine(call),
-        }
+        self.combine_at(peers, routing, [results.address(), output.address()], weighted)
     }
 
     fn send_combine<T: Float>(
         &mut self,
         peers: &Peers,
-        routing: &Routing<Stream>,
+        routing: &Arc<Routing<Stream>>,
         results: &GpuSlice<T>,
     ) -> Result<()> {
+        let Schedule::LowLatency(schedule) = self.schedule() else {
+            return self.copies.keep_input(&self.stream, &peers.plan, results);
+        };
         let call = self.combine_call(peers, routing, true)?;
-        self.halves()?.send_combine(Step { input: results.address(), ..call })
+        schedule.send_combine(Step { input: results.address(), ..call })
     }
 
     fn receive_combine<T: Float>(
@@ -248,22 +251,25 @@ impl Backend<Stream> for GpuBackend {
         routing: &Routing<Stream>,
         output: &mut GpuSlice<T>,
     ) -> Result<()> {
+        let Schedule::LowLatency(schedule) = self.schedule() else {
+            self.admit(&peers.plan)?;
+            return self.combine_at(peers, routing, [self.copies.input(), output.address()], true);
+        };
         let call = self.combine_call(peers, routing, true)?;
-        self.halves()?.receive_combine(Step { output: output.address(), ..call })
+        schedule.receive_combine(Step { output: output.address(), ..call })
     }
 }
 
 impl GpuBackend {
-    fn new(stream: &Stream, peers: &mut Peers, dtype: DType) -> Result<Self> {
-        let (Peers { group, plan, .. }, gpu) = (peers, stream.gpu());
-        let sizes = Sizes::new(plan)?;
+    fn new(stream: &Stream, mut group: Group, plan: &ExchangePlan, dtype: DType) -> Result<Self> {
+        let (sizes, gpu) = (Sizes::new(plan)?, stream.gpu());
         let mut channel =
-            Channel::with_windows(group, gpu, [sizes.window, SIGNALS], Windows::PerRoute)?;
+            Channel::with_purpose(&mut group, gpu, [sizes.window, SIGNALS], Purpose::Exchange)?;
         let (communicator, experts) = (group.communicator().share()?, plan.replicas.experts());
         channel.explain_faults(move |fault| faults::explain(&communicator, experts, fault));
         let kernels = match plan.mode {
             Mode::LowLatency => {
-                Kernels::LowLatency(LowLatencyKernels::load(&channel, plan, stream, sizes, group)?)
+                Kernels::LowLatency(LowLatencyKernels::load(&channel, plan, stream, sizes, &group)?)
             }
             _ => Kernels::Throughput(ThroughputKernels::load(&channel, stream, dtype)?),
         };
@@ -276,11 +282,51 @@ impl GpuBackend {
             sizes,
             tables: Tables::new(stream, plan, &sizes, dtype, &channel)?,
             picks: Picks::default(),
+            copies: Copies::default(),
             repeated: 0,
             is_warm: false,
             captured_rows: Vec::new(),
             channel,
+            group,
         })
+    }
+
+    /// A whole dispatch of the tokens at the address `input`.
+    fn dispatch_at<R: Pod>(
+        &mut self,
+        peers: &Peers,
+        routing: &mut Routing<Stream>,
+        input: u64,
+        rows: &mut Rows<R, Stream>,
+        fp8: bool,
+    ) -> Result<()> {
+        let call = Step { input, ..self.dispatch_call(peers, routing, fp8)? };
+        let len = match peers.plan.mode {
+            Mode::LowLatency => peers.plan.max_rows,
+            _ => self.exchange_counts(peers, routing, call)?,
+        };
+        let rows = self.make_room(&peers.plan, routing, rows, len, fp8)?;
+        let call = Step { rows, rounds: routing.rounds as u32, ..call };
+        match self.schedule() {
+            Schedule::Throughput(schedule) => schedule.dispatch(call),
+            Schedule::LowLatency(schedule) => schedule.dispatch(call),
+        }
+    }
+
+    /// A whole combine, from and to these addresses.
+    fn combine_at(
+        &mut self,
+        peers: &Peers,
+        routing: &Routing<Stream>,
+        [input, output]: [u64; 2],
+        weighted: bool,
+    ) -> Result<()> {
+        peers.compare_calls(&mut self.group)?;
+        let call = Step { input, output, ..self.combine_call(peers, routing, weighted)? };
+        match self.schedule() {
+            Schedule::Throughput(schedule) => schedule.combine(call),
+            Schedule::LowLatency(schedule) => schedule.combine(call),
+        }
     }
 
     fn schedule(&self) -> Schedule<'_> {
@@ -296,11 +342,11 @@ impl GpuBackend {
         }
     }
 
-    /// The schedule for a half of a call.
-    fn halves(&self) -> Result<LowLatency<'_>> {
+    /// The schedule for a step that may be in a capture.
+    fn low_latency(&self) -> Result<LowLatency<'_>> {
         match self.schedule() {
             Schedule::LowLatency(schedule) => Ok(schedule),
-            Schedule::Throughput(_) => Err(invalid("throughput mode has no halves")),
+            Schedule::Throughput(_) => Err(not_capturable()),
         }
     }
 
@@ -368,7 +414,7 @@ impl GpuBackend {
     /// ranks exchange their counts through the host, so that each token can go straight to its row.
     fn exchange_counts(
         &mut self,
-        peers: &mut Peers,
+        peers: &Peers,
         routing: &mut Routing<Stream>,
         call: Step,
     ) -> Result<usize> {
@@ -378,7 +424,7 @@ impl GpuBackend {
         }
         let mut counts = self.stream.download(&self.tables.expected)?;
         self.channel.check()?;
-        routing.rounds = peers.exchange_counts(routing.tokens, &mut counts)?;
+        routing.rounds = peers.exchange_counts(&mut self.group, routing.tokens, &mut counts)?;
         self.stream.write(&mut self.tables.expected, &counts)?;
 
         let plan = &peers.plan;
@@ -415,6 +461,13 @@ impl GpuBackend {
             counts: rows.counts().address(),
         })
     }
+}
+
+fn not_capturable() -> Error {
+    invalid(
+        "throughput mode cannot be captured in a CUDA graph, since the host waits for the other \
+         ranks; make the exchange in low-latency mode",
+    )
 }
 
 /// Tells the peers that nothing more will come. After a failure or a panic it does not, so that

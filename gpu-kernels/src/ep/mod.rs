@@ -7,6 +7,7 @@
 //! The `tenon` crate does not re-export this module. Its items are for language bindings.
 
 mod backend;
+mod copies;
 mod faults;
 mod handles;
 mod kernels;

@@ -127,6 +127,15 @@ impl<T: Pod> Array<T> {
         Ok(())
     }
 
+    /// The address of the first element.
+    pub(super) fn address(&self) -> u64 {
+        match self {
+            Self::Empty => 0,
+            Self::Owned(buffer) => buffer.address(),
+            Self::Borrowed(array) => array.address,
+        }
+    }
+
     /// The first `len` elements, or all if there are fewer. The pointer is never null.
     pub(super) fn front(&self, len: usize) -> *mut GpuSlice<T> {
         let (address, held) = match self {

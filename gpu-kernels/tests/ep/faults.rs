@@ -96,14 +96,16 @@ fn a_peer_that_drops_its_exchange_or_never_calls_is_named() {
         }
         drop(layer);
 
-        let mut hasty = world.duplicate().unwrap();
-        hasty.set_timeout(Duration::from_secs(3));
-        let mut layer = Layer::new(&mut hasty, gpu, Mode::LowLatency);
-        if world.rank() == 0 {
-            let error = layer.run().unwrap_err();
-            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]), "{error}");
+        for mode in [Mode::LowLatency, Mode::Throughput] {
+            let mut layer = Layer::new(world, gpu, mode);
+            layer.exchange.set_timeout(Duration::from_secs(1));
+            if world.rank() == 0 {
+                let error = layer.run().unwrap_err();
+                assert_error(&error, ErrorKind::Timeout, &["dispatch", "after 1s"]);
+                assert_eq!(error.ranks(), [1], "{error}");
+            }
+            world.barrier().unwrap();
         }
-        world.barrier().unwrap();
     });
 }
 

@@ -44,7 +44,7 @@ impl<'a, T: Float> Twins<'a, T> {
 
     /// Makes every kind of call, with the ids as `i32` and then as `i64`.
     fn compare<R: Encoding<T>>(&mut self, first: &Input<T>, second: &Input<T>) {
-        let (stream, has_halves) = (self.stream, self.gpu.mode() == Mode::LowLatency);
+        let stream = self.stream;
         let (mut got, mut due) = (Rows::<R, _>::new(), Rows::<R>::new());
         let (tokens, ids, weights) = upload(stream, first);
         let earlier = (
@@ -56,20 +56,19 @@ impl<'a, T: Float> Twins<'a, T> {
 
         self.gpu.reset_load();
         self.host.reset_load();
-        let (mut tokens, _, weights) = upload(stream, second);
+        let (mut tokens, _, mut weights) = upload(stream, second);
         let ids: Vec<i64> = second.ids.iter().map(|&id| id.into()).collect();
-        let ids = stream.upload(&ids).unwrap();
-        let handle = if has_halves {
-            let sent = self.gpu.send_dispatch(&tokens, &ids, &weights).unwrap();
-            // The caller has its memory back at once.
-            stream.write(&mut tokens, &first.tokens).unwrap();
-            sent.receive(&mut got)
-        } else {
-            self.gpu.dispatch(&tokens, &ids, &weights, &mut got)
-        };
+        let mut ids = stream.upload(&ids).unwrap();
+        let mut sent = self.gpu.send_dispatch(&tokens, &ids, &weights).unwrap();
+        // The caller has its memory back at once.
+        stream.write(&mut tokens, &first.tokens).unwrap();
+        stream.write(&mut ids, &vec![0; second.ids.len()]).unwrap();
+        stream.write(&mut weights, &vec![0.0; second.ids.len()]).unwrap();
+        assert!(sent.test().unwrap());
+        let handle = sent.receive(&mut got);
         let twin = self.host.dispatch(&second.tokens, &second.ids, &second.weights, &mut due);
         self.assert_same_rows(&got, &due);
-        self.compare_combine(&(handle.unwrap(), twin.unwrap()), has_halves, false);
+        self.compare_combine(&(handle.unwrap(), twin.unwrap()), true, false);
 
         stream.write(&mut tokens, &second.tokens).unwrap();
         self.gpu.dispatch_again(&earlier.0, &tokens, &mut got).unwrap();

@@ -7,6 +7,7 @@ mod typed;
 use std::any::Any;
 use std::convert::Infallible;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use pool::RowsMemory;
 use pyo3::prelude::*;
@@ -128,6 +129,27 @@ impl Exchange {
     fn set_multiprocessors(&self, py: Python<'_>, cap: Arg<Cap>) -> PyResult<()> {
         *lock(&self.cap) = cap.named("multiprocessors").map_err(|error| raise(py, error))?;
         Ok(())
+    }
+
+    #[getter]
+    fn timeout(&self, py: Python<'_>) -> PyResult<f64> {
+        self.locked(py, |exchange| Ok(exchange.timeout().as_secs_f64()))
+    }
+
+    #[setter]
+    fn set_timeout(&self, py: Python<'_>, timeout: Arg<Duration>) -> PyResult<()> {
+        let timeout = timeout.named("timeout").map_err(|error| raise(py, error))?;
+        if timeout.is_zero() {
+            return Err(raise(py, invalid("`timeout` must be above zero")));
+        }
+        self.locked(py, |exchange| {
+            exchange.set_timeout(timeout);
+            Ok(())
+        })
+    }
+
+    fn test(&self, py: Python<'_>) -> PyResult<bool> {
+        self.locked(py, |exchange| exchange.test())
     }
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {
@@ -254,13 +276,12 @@ impl Exchange {
 
     fn receive_combine(
         &self,
-        handle: &Handle,
         out: &Bound<'_, PyAny>,
         stream: Arg<Option<StreamArg>>,
     ) -> PyResult<()> {
         let py = out.py();
         let (mut out, queue) = self.take(py, "combine", stream, |site| site.output("out", out))?;
-        self.call(py, "combine", queue.as_ref(), |it| it.receive_combine(&handle.0, &mut out))
+        self.call(py, "combine", queue.as_ref(), |it| it.receive_combine(&mut out))
     }
 }
 
@@ -364,7 +385,7 @@ fn parse(all: &Bound<'_, PyAny>) -> Result<(FloatType, Settings, Option<usize>)>
 
 /// The fields of `tenon.ep.Footprint`, in its order.
 #[pyfunction]
-fn footprint(py: Python<'_>, group: &Group, settings: &Bound<'_, PyAny>) -> PyResult<[usize; 6]> {
+fn footprint(py: Python<'_>, group: &Group, settings: &Bound<'_, PyAny>) -> PyResult<[usize; 7]> {
     let (token, settings, gpu) = parse(settings).map_err(|error| raise(py, error))?;
     let Footprint {
         window_bytes,
@@ -373,9 +394,18 @@ fn footprint(py: Python<'_>, group: &Group, settings: &Bound<'_, PyAny>) -> PyRe
         rows_bytes,
         mapped_bytes,
         max_rows,
+        halves_bytes,
         ..
     } = group.with(py, |group| typed::footprint(group, token, &settings, gpu.is_some()))?;
-    Ok([window_bytes, scratch_bytes, handle_bytes, rows_bytes, mapped_bytes, max_rows])
+    Ok([
+        window_bytes,
+        scratch_bytes,
+        handle_bytes,
+        rows_bytes,
+        mapped_bytes,
+        max_rows,
+        halves_bytes,
+    ])
 }
 
 /// The experts of each rank that even out `load`, which has a figure for each expert.

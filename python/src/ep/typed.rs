@@ -1,11 +1,15 @@
 //! An exchange whose type of token and kind of memory are known only at run time.
 
 use std::any::Any;
+use std::time::Duration;
 
-use tenon::ep::{Encoding, Exchange, Footprint, Handle, Host, Rows, Settings};
+use tenon::ep::{
+    DetachedCombine, DetachedDispatch, Dispatching, Encoding, Exchange, Footprint, Handle, Host,
+    Rows, Settings,
+};
 use tenon::gpu::Stream;
 use tenon::{E4m3, Error, Float, Group, Result};
-use tenon_ep::ext::{ExchangeExt, suspend};
+use tenon_ep::ext::ExchangeExt;
 
 use super::pool::{RowsMemory, RowsPool};
 use super::side::{Allocate, AnyHandle, Side};
@@ -42,6 +46,8 @@ pub(super) trait AnyExchange: Send {
     fn as_any(&mut self) -> &mut dyn Any;
     fn local_experts(&self) -> Vec<u32>;
     fn mode(&self) -> String;
+    fn timeout(&self) -> Duration;
+    fn set_timeout(&mut self, timeout: Duration);
     /// Has later calls work on `stream`, or else in the host's memory.
     fn move_to(&mut self, stream: Option<&Stream>) -> Result<()>;
     fn check(&mut self) -> Result<()>;
@@ -66,7 +72,9 @@ pub(super) trait AnyExchange: Send {
     fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()>;
     fn receive_dispatch(&mut self, allocate: Allocate) -> Result<Dispatched>;
     fn send_combine(&mut self, handle: &AnyHandle, results: &Buffer) -> Result<()>;
-    fn receive_combine(&mut self, handle: &AnyHandle, out: &mut Buffer) -> Result<()>;
+    fn receive_combine(&mut self, out: &mut Buffer) -> Result<()>;
+    /// Whether the call in flight, if there is one, can be received without waiting.
+    fn test(&mut self) -> Result<bool>;
 }
 
 #[derive(Clone, Copy)]
@@ -106,8 +114,14 @@ struct Typed<T: Float, S: Side> {
     exchange: Exchange<T, S>,
     plain: RowsPool<T>,
     fp8: RowsPool<E4m3>,
-    /// The dispatch that has been sent and not received, and whether it is in FP8.
-    sent: Option<(Handle<S>, bool)>,
+    sent: Option<Sent<T, S>>,
+}
+
+/// The call that has been sent and not received.
+enum Sent<T, S: Side> {
+    Plain(DetachedDispatch<T, T, S>),
+    Fp8(DetachedDispatch<T, E4m3, S>),
+    Combine(DetachedCombine<T, S>),
 }
 
 impl<T: Float, S: Side> Typed<T, S> {
@@ -130,6 +144,14 @@ where
 
     fn mode(&self) -> String {
         self.exchange.mode().to_string()
+    }
+
+    fn timeout(&self) -> Duration {
+        self.exchange.timeout()
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.exchange.set_timeout(timeout);
     }
 
     fn move_to(&mut self, stream: Option<&Stream>) -> Result<()> {
@@ -195,32 +217,45 @@ where
     }
 
     fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()> {
-        let handle = match fp8 {
-            true => send_dispatch::<T, E4m3, S>(&mut self.exchange, inputs),
-            false => send_dispatch::<T, T, S>(&mut self.exchange, inputs),
-        }?;
-        self.sent = Some((handle, fp8));
+        self.sent = Some(match fp8 {
+            true => Sent::Fp8(send_dispatch(&mut self.exchange, inputs)?),
+            false => Sent::Plain(send_dispatch(&mut self.exchange, inputs)?),
+        });
         Ok(())
     }
 
     fn receive_dispatch(&mut self, new: Allocate) -> Result<Dispatched> {
-        let (handle, fp8) = self.sent.take().ok_or_else(|| invalid("no dispatch has been sent"))?;
         let exchange = &mut self.exchange;
-        let (memory, handle) = match fp8 {
-            true => S::fill(&self.fp8, new, |rows| exchange.resume_dispatch(handle)?.receive(rows)),
-            false => {
-                S::fill(&self.plain, new, |rows| exchange.resume_dispatch(handle)?.receive(rows))
+        let (memory, handle) = match self.sent.take() {
+            Some(Sent::Fp8(sent)) => S::fill(&self.fp8, new, |rows| sent.receive(exchange, rows)),
+            Some(Sent::Plain(sent)) => {
+                S::fill(&self.plain, new, |rows| sent.receive(exchange, rows))
             }
+            _ => Err(invalid("no dispatch has been sent; call `send_dispatch` first")),
         }?;
         Ok((memory, S::wrap(handle)))
     }
 
     fn send_combine(&mut self, handle: &AnyHandle, results: &Buffer) -> Result<()> {
-        self.exchange.send_combine(S::unwrap(handle)?, S::view(results)?).map(drop)
+        let sent = self.exchange.send_combine(S::unwrap(handle)?, S::view(results)?)?;
+        self.sent = Some(Sent::Combine(sent.detach()));
+        Ok(())
     }
 
-    fn receive_combine(&mut self, handle: &AnyHandle, out: &mut Buffer) -> Result<()> {
-        self.exchange.resume_combine(S::unwrap(handle)?)?.receive(S::view_mut(out)?)
+    fn receive_combine(&mut self, out: &mut Buffer) -> Result<()> {
+        match self.sent.take() {
+            Some(Sent::Combine(sent)) => sent.receive(&mut self.exchange, S::view_mut(out)?),
+            _ => Err(invalid("no combine has been sent; call `send_combine` first")),
+        }
+    }
+
+    fn test(&mut self) -> Result<bool> {
+        match &self.sent {
+            Some(Sent::Plain(sent)) => sent.test(&mut self.exchange),
+            Some(Sent::Fp8(sent)) => sent.test(&mut self.exchange),
+            Some(Sent::Combine(sent)) => sent.test(&mut self.exchange),
+            None => self.exchange.check().map(|()| true),
+        }
     }
 }
 
@@ -236,7 +271,7 @@ fn dispatch<T: Float, R: Encoding<T>, S: Side>(
 fn send_dispatch<T: Float, R: Encoding<T>, S: Side>(
     exchange: &mut Exchange<T, S>,
     [tokens, ids, weights]: &[Buffer; 3],
-) -> Result<Handle<S>> {
+) -> Result<DetachedDispatch<T, R, S>> {
     let (tokens, weights) = (S::view(tokens)?, S::view(weights)?);
-    with_id!(ids, I => exchange.send_dispatch::<R, I>(tokens, S::view(ids)?, weights).map(suspend))
+    with_id!(ids, I => exchange.send_dispatch::<R, I>(tokens, S::view(ids)?, weights).map(Dispatching::detach))
 }

@@ -20,7 +20,7 @@ fn open(comm: &Communicator, len: usize, limit: Duration) -> Window<u8> {
         });
         script.run(comm).map(|received| theirs.copy_from_slice(&received.concat()))
     };
-    Window::open(comm.share().unwrap(), Call::default(), (len, 2), limit, swap).unwrap()
+    Window::open(comm.share().unwrap(), ("window", Call::default()), (len, 2), limit, swap).unwrap()
 }
 
 fn read(window: &Window<u8>, offset: usize, len: usize) -> Vec<u8> {
