@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::workspace;
 
 /// The folders of the repository's Cargo workspaces. The empty one is the root.
-const WORKSPACES: [&str; 3] = ["", "tools/fuzz", "tools/crosscheck"];
+const WORKSPACES: [&str; 4] = ["", "examples/candle", "tools/fuzz", "tools/crosscheck"];
 /// The table's name for the root package.
 const FACADE: &str = "src";
 
