@@ -76,6 +76,34 @@ fn warm_low_latency_calls_return_before_the_peer_has_begun_and_keep_their_memory
     });
 }
 
+#[test]
+#[ignore = "needs the stand-in's exact count of memory; run `cargo xtask cuda`"]
+fn on_the_stand_in_first_halves_of_throughput_mode_wait_for_no_peer_and_keep_to_the_footprint() {
+    on_nodes(&[0, 0], |world, gpu| {
+        let used = || gpu.memory().map(|(free, total)| total - free).unwrap();
+        let mut layer = Layer::new(world, gpu, Mode::Throughput);
+        layer.run().unwrap();
+        let (due, before) = (layer.stream.download(&layer.output).unwrap(), used());
+        layer.stream.write(&mut layer.output, &vec![0.0; due.len()]).unwrap();
+        // Rank 1 starts each whole call only when rank 0's first half has returned.
+        if world.rank() == 0 {
+            let Layer { exchange, tokens, ids, weights, rows, output, .. } = &mut layer;
+            let sent = exchange.send_dispatch(tokens, ids, weights).unwrap();
+            let handle = world.barrier().and_then(|()| sent.receive(rows)).unwrap();
+            let sent = exchange.send_combine(&handle, rows.values()).unwrap();
+            world.barrier().and_then(|()| sent.receive(output)).unwrap();
+        } else {
+            let handle = world.barrier().and_then(|()| layer.dispatch()).unwrap();
+            world.barrier().and_then(|()| layer.combine(&handle)).unwrap();
+        }
+        layer.exchange.synchronize().unwrap();
+        assert_eq!(layer.stream.download(&layer.output).unwrap(), due);
+        let said = Layer::case().settings(Mode::Throughput).footprint_in::<f32, Stream>(world);
+        assert!(used() - before <= said.unwrap().halves_bytes);
+        world.barrier().unwrap();
+    });
+}
+
 /// Asserts that `call` makes so many `launches`, and nothing else that takes the GPU's time.
 #[track_caller]
 fn assert_launches<R>(launches: u64, call: impl FnOnce() -> R) -> R {
