@@ -82,8 +82,9 @@ fn stray_connections_disturb_neither_start_up_nor_collectives() {
     expect(&job, "connected");
     drop(strays);
 
-    let listeners = Vec::from_iter((0..3).flat_map(|rank| job.listeners(rank, 2)));
-    assert_eq!(listeners.len(), 6, "the store has closed");
+    // Each now has a third, for newcomers and `tenon inspect`.
+    let listeners = Vec::from_iter((0..3).flat_map(|rank| job.listeners(rank, 3)));
+    assert_eq!(listeners.len(), 9, "the store has closed");
     let strays = pester(listeners.clone());
     (0..3).for_each(|rank| job.release(rank));
     expect(&job, "reducing");

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 pub(crate) mod experts;
+pub(crate) mod healing;
 mod listeners;
 pub(crate) mod network;
 pub(crate) mod processes;

@@ -53,16 +53,41 @@ pub(crate) fn shared_mappings() -> usize {
     ranges.map(|(start, end)| address(end) - address(start)).sum::<usize>() >> 10
 }
 
+/// A TCP port that is bound but does not listen, so that only a store which names it can have it.
+pub(crate) struct ReservedPort(Socket);
+
+impl ReservedPort {
+    pub(crate) fn new() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        Self(socket)
+    }
+
+    fn number(&self) -> u16 {
+        self.0.local_addr().unwrap().as_socket().unwrap().port()
+    }
+
+    pub(crate) fn store(&self) -> String {
+        format!("tcp://127.0.0.1:{}", self.number())
+    }
+}
+
+/// The command that starts this test binary.
+pub(crate) fn this_program() -> Command {
+    Command::new(env::current_exe().unwrap())
+}
+
 /// Running ranks. Dropping it kills any that are left.
 pub(crate) struct Job {
     ranks: Vec<(Child, Receiver<String>)>,
-    /// Bound but not listening, which keeps the store's port from being given to anyone else.
-    _port: Socket,
+    size: usize,
+    port: ReservedPort,
 }
 
 impl Job {
     pub(crate) fn start(size: usize, argument: &str, settings: impl Fn(usize) -> String) -> Self {
-        Self::start_with(size, argument, settings, |_| Command::new(env::current_exe().unwrap()))
+        Self::start_with(size, argument, settings, |_| this_program())
     }
 
     /// `program` gives each rank's command, which must turn into the test binary without forking.
@@ -72,39 +97,58 @@ impl Job {
         settings: impl Fn(usize) -> String,
         program: impl Fn(usize) -> Command,
     ) -> Self {
-        let port = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        port.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-        port.set_reuse_address(true).unwrap();
-        let number = port.local_addr().unwrap().as_socket().unwrap().port();
-        let test = thread::current().name().unwrap().to_owned();
-        let ranks = (0..size).map(|rank| {
-            let mut child = program(rank)
-                .args([&test, "--exact", "--nocapture", "--include-ignored", "--quiet"])
-                .envs(
-                    [("RANK", rank), ("WORLD_SIZE", size), ("MASTER_PORT", number.into())]
-                        .map(|(k, v)| (k, v.to_string())),
-                )
-                .envs([
-                    ("MASTER_ADDR", "127.0.0.1"),
-                    ("TENON_TIMEOUT", "60s"),
-                    ("JOB_ARGUMENT", argument),
-                ])
-                .env("JOB_SETTINGS", settings(rank))
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-                .unwrap();
-            let (lines, (sender, receiver)) =
-                (BufReader::new(child.stdout.take().unwrap()).lines(), channel());
-            thread::spawn(move || {
-                let reports = lines
-                    .map_while(Result::ok)
-                    .filter_map(|l| Some(l.strip_prefix(MARK)?.to_owned()));
-                reports.for_each(|line| drop(sender.send(line)));
-            });
-            (child, receiver)
+        let mut job = Self { ranks: Vec::new(), size, port: ReservedPort::new() };
+        (0..size).for_each(|rank| job.spawn(rank, argument, &settings(rank), program(rank)));
+        job
+    }
+
+    /// Starts a process with the variables of `rank`, which is the next number or one whose process
+    /// has ended.
+    pub(crate) fn spawn(
+        &mut self,
+        rank: usize,
+        argument: &str,
+        settings: &str,
+        mut program: Command,
+    ) {
+        let numbers =
+            [("RANK", rank), ("WORLD_SIZE", self.size), ("MASTER_PORT", self.port.number().into())];
+        let mut child = program
+            .arg(thread::current().name().unwrap())
+            .args(["--exact", "--nocapture", "--include-ignored", "--quiet"])
+            .envs(numbers.map(|(name, number)| (name, number.to_string())))
+            .envs([
+                ("MASTER_ADDR", "127.0.0.1"),
+                ("TENON_TIMEOUT", "60s"),
+                ("JOB_ARGUMENT", argument),
+                ("JOB_SETTINGS", settings),
+            ])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (lines, (sender, receiver)) =
+            (BufReader::new(child.stdout.take().unwrap()).lines(), channel());
+        thread::spawn(move || {
+            let reports =
+                lines.map_while(Result::ok).filter_map(|l| Some(l.strip_prefix(MARK)?.to_owned()));
+            reports.for_each(|line| drop(sender.send(line)));
         });
-        Self { ranks: ranks.collect(), _port: port }
+        if rank == self.ranks.len() {
+            self.ranks.push((child, receiver));
+        } else {
+            self.status(rank);
+            self.ranks[rank] = (child, receiver);
+        }
+    }
+
+    /// The URL of the store that rank 0 serves.
+    pub(crate) fn store(&self) -> String {
+        self.port.store()
+    }
+
+    pub(crate) fn pid(&self, rank: usize) -> u32 {
+        self.ranks[rank].0.id()
     }
 
     /// The next line that `rank` reported.
@@ -128,7 +172,12 @@ impl Job {
     }
 
     pub(crate) fn release(&mut self, rank: usize) {
-        writeln!(self.ranks[rank].0.stdin.as_ref().unwrap()).unwrap();
+        self.tell(rank, "");
+    }
+
+    /// Writes a line to the standard input of `rank`.
+    pub(crate) fn tell(&self, rank: usize, line: &str) {
+        writeln!(self.ranks[rank].0.stdin.as_ref().unwrap(), "{line}").unwrap();
     }
 
     pub(crate) fn signal(&self, rank: usize, signal: i32) {
@@ -173,11 +222,14 @@ impl Drop for Job {
 impl Network {
     /// Starts one rank for each entry of `placement`, on the host with that number.
     pub(crate) fn start(&self, placement: &[usize], argument: &str, settings: &str) -> Job {
-        let program = |rank: usize| {
-            let mut command = self.hosts[placement[rank]].inside.enter();
-            command.arg(env::current_exe().unwrap());
-            command
-        };
+        let program = |rank: usize| self.program(placement[rank]);
         Job::start_with(placement.len(), argument, |_| settings.into(), program)
+    }
+
+    /// The command that starts this test binary on a host.
+    pub(crate) fn program(&self, host: usize) -> Command {
+        let mut command = self.hosts[host].inside.enter();
+        command.arg(env::current_exe().unwrap());
+        command
     }
 }

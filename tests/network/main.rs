@@ -8,6 +8,7 @@
 mod broken_connections;
 #[path = "../common/mod.rs"]
 mod common;
+mod grow;
 mod last_messages;
 mod namespaces;
 

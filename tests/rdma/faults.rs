@@ -7,6 +7,7 @@ use std::time::Duration;
 use tenon::{Allocation, Error, ErrorKind, Group, Op, Window};
 
 use crate::common::assert_blames;
+use crate::common::healing::played_a_rank;
 use crate::common::processes::{Job, as_rank, await_release, report};
 use crate::fabric::{self, Fabric, alternating, queue_pairs};
 
@@ -73,6 +74,19 @@ fn survivors_name_a_killed_rank_and_carry_on_over_the_same_pairs() {
         return job.expect_success(survivors);
     };
     survive(world);
+}
+
+#[test]
+#[ignore = "needs an RDMA device; run `cargo xtask rdma`"]
+fn killed_ranks_are_replaced() {
+    if played_a_rank() {
+        return;
+    }
+    let _fabric = Fabric::take();
+    let mut job = Job::of_obedient(3, alternating);
+    for victim in [1, 0] {
+        job.cycle(3, &[victim], |job, rank| job.add(rank, &alternating(rank)));
+    }
 }
 
 #[test]

@@ -93,6 +93,8 @@ fn every_key_has_a_builder_method_that_means_the_same_as_its_text() {
         .secret("s")
         .ports(5000..=5100)
         .job("j")
+        .join(false)
+        .trace("/a")
         .algorithm("auto")
         .deterministic(true)
         .accumulate("f32")
@@ -108,7 +110,7 @@ fn every_key_has_a_builder_method_that_means_the_same_as_its_text() {
     let text = "transport=tcp interface=127.0.0.1 rank=1 size=2 store=tcp://[::1]:5000 \
                 timeout=1.5s heartbeat=250ms node=a secret=s ports=5000-5100 job=j algorithm=auto \
                 deterministic=on accumulate=F32 eager_limit=0 frame_size=1M segment_size=1GiB \
-                gpu_peer_stores=off \
+                gpu_peer_stores=off join=off trace=/a \
                 gid_index=3 traffic_class=106 service_level=15 ibgda_mode=direct ibgda_queues=4";
     assert_eq!(built.values.len(), keys::all().count());
     let built = built.resolve(&Environment::default()).unwrap();

@@ -58,8 +58,9 @@ use crate::{Request, descriptor};
 /// first cause. The output of a call that failed is unspecified. What a rank had sent before it
 /// died can still be received, and [`shrink`](Self::shrink) makes a working group of the survivors.
 ///
-/// Two timeouts leave the group usable: that of a receive which nothing has matched, and that of a
-/// wait for a [`Request`].
+/// A few errors leave the group usable: the timeout of a receive which nothing has matched or of a
+/// wait for a [`Request`], a call on more than [`MAX_BYTES`](Self::MAX_BYTES), a probe of a rank that
+/// has left, and a send to one that has dropped the group.
 ///
 /// A call from a forked child, or from inside a [custom reduction](crate::Reduction::custom),
 /// returns `InvalidArgument`.

@@ -31,8 +31,8 @@ pub(crate) enum ControlMessage {
     Leaving,
     /// The answer to `Leaving`, if the last frame came. Otherwise the answer is `Broken`.
     LeaveAck,
-    /// The sender has queued a `Revoke` frame on the data connection, which the receiver must read
-    /// even if none of its tasks waits.
+    /// The sender has queued a `Revoke` or `Withdraw` frame on the data connection, which the
+    /// receiver must read even if none of its tasks waits.
     Revoke,
     /// The sender has dropped its end of the group's RMA channel with this number.
     RmaClosed { group: GroupId, number: u64 },

@@ -8,7 +8,7 @@
 use std::io::{BufReader, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{self, Child, ExitStatus, Stdio};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
@@ -31,9 +31,12 @@ pub(crate) struct History {
 }
 
 pub(crate) struct Job {
+    seed: u64,
+    store: SocketAddr,
     children: Vec<Child>,
     pub(crate) histories: Vec<History>,
-    /// The reports of all ranks, each with the rank's number. `None` means that the rank has closed
+    sender: Sender<(usize, Option<Report>)>,
+    /// The reports of all ranks, each with the process's index. `None` means that the rank has closed
     /// its output, as it does when it exits.
     reports: Receiver<(usize, Option<Report>)>,
     deadline: Instant,
@@ -50,25 +53,33 @@ impl Job {
         let store = port.local_addr()?.as_socket().context("the store has no IP address")?;
         let (sender, reports) = channel();
         let deadline = Instant::now() + LIMIT;
-        let mut job = Self { children: vec![], histories: vec![], reports, deadline, _port: port };
-        for rank in 0..round.size {
-            let mut child = process::Command::new(env::current_exe()?)
-                .args([format!("--seed={}", round.seed), format!("--rank={rank}")])
-                .env("TENON_STORE", format!("tcp://{store}"))
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()?;
-            let output = BufReader::new(child.stdout.take().expect("it is piped"));
-            let sender = sender.clone();
-            thread::spawn(move || {
-                let reports = serde_json::Deserializer::from_reader(output).into_iter();
-                let mut reports = reports.map_while(Result::ok).map(Some).chain([None]);
-                reports.try_for_each(|report| sender.send((rank, report)))
-            });
-            job.children.push(child);
-            job.histories.push(History::default());
-        }
+        let (children, histories, seed) = (vec![], vec![], round.seed);
+        let mut job =
+            Self { seed, store, children, histories, sender, reports, deadline, _port: port };
+        (0..round.size).try_for_each(|rank| job.spawn(rank, &[]).map(drop))?;
         Ok(job)
+    }
+
+    /// Starts a process that plays `rank`, with more `variables`, and returns its index. The first
+    /// processes' indices are their ranks.
+    pub(crate) fn spawn(&mut self, rank: usize, variables: &[(&str, &str)]) -> Result<usize> {
+        let mut child = process::Command::new(env::current_exe()?)
+            .args([format!("--seed={}", self.seed), format!("--rank={rank}")])
+            .env("TENON_STORE", format!("tcp://{}", self.store))
+            .envs(variables.iter().copied())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let output = BufReader::new(child.stdout.take().expect("it is piped"));
+        let (sender, index) = (self.sender.clone(), self.children.len());
+        thread::spawn(move || {
+            let reports = serde_json::Deserializer::from_reader(output).into_iter();
+            let mut reports = reports.map_while(Result::ok).map(Some).chain([None]);
+            reports.try_for_each(|report| sender.send((index, report)))
+        });
+        self.children.push(child);
+        self.histories.push(History::default());
+        Ok(index)
     }
 
     pub(crate) fn send(&self, rank: usize, command: Command) -> Result<()> {
@@ -94,8 +105,17 @@ impl Job {
         ranks: &[usize],
         awaited: impl Fn(&Report) -> bool,
     ) -> Result<()> {
+        self.await_reports(ranks, |reports| reports.iter().any(&awaited))
+    }
+
+    /// Waits until `are_enough` accepts the reports of each of `ranks` that has not exited.
+    pub(crate) fn await_reports(
+        &mut self,
+        ranks: &[usize],
+        are_enough: impl Fn(&[Report]) -> bool,
+    ) -> Result<()> {
         let is_pending =
-            |history: &History| history.exit.is_none() && !history.reports.iter().any(&awaited);
+            |history: &History| history.exit.is_none() && !are_enough(&history.reports);
         while let Some(late) = ranks.iter().find(|&&rank| is_pending(&self.histories[rank])) {
             match self.reports.recv_timeout(self.deadline.saturating_duration_since(Instant::now()))
             {

@@ -4,9 +4,11 @@
 //! `supervisor` starts a `job` of copies of this program, which act as the `rank`s, and injects a
 //! fault, if need be on a `network` of the round's own. The ranks check their own results and
 //! `resources`, and report what happens to them over a small `protocol`. The `oracle` then decides
-//! whether those reports are what Tenon promises under that fault.
+//! whether those reports are what Tenon promises under that fault. Rounds of `churn`, in which the job
+//! also grows, have a supervisor, a rank and an oracle of their own.
 
 mod call;
+mod churn;
 mod dropped_requests;
 mod final_messages;
 mod job;
@@ -113,10 +115,12 @@ fn soak(args: &Args, first_seed: u64) -> Result<()> {
     if let skipped @ 1.. = skipped.into_inner() {
         println!("{skipped:6} were SKIPPED, since they need a network namespace");
     }
-    let (Counts { results, dropped_requests }, time) = (total.into_inner()?, start.elapsed());
+    let Counts { results, dropped_requests, grows, broken_grows } = total.into_inner()?;
+    let time = start.elapsed();
     println!(
         "survivors checked {results} results and dropped {dropped_requests} requests in {time:.0?}"
     );
+    println!("jobs grew {grows} times, and a death broke off {broken_grows} more attempts");
     let failed = failed.into_inner();
     ensure!(failed == 0, "{failed} rounds failed");
     Ok(())

@@ -29,12 +29,26 @@ pub(crate) enum Report {
     Shrunk(Vec<usize>),
     /// Shrinking failed, and the rank is about to close its group.
     ShrinkFailed(tenon::Error),
+    /// The rank sees a newcomer waiting, and is about to call `grow`.
+    Growing,
+    /// A call has completed on a group of a job that grows.
+    Entered(Epoch),
     /// The rank has made its last call.
     Finished(Counts),
     /// What `close` returned. The rank is about to exit.
     Closed(tenon::Result<()>),
     /// The rank saw a wrong result or a leak, or could not get as far as its calls.
     Violation(String),
+}
+
+/// One of the groups that a growing job works in, one after the other.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Epoch {
+    /// How many times the job has shrunk or grown to come to it.
+    pub(crate) number: u64,
+    pub(crate) members: Vec<usize>,
+    /// The members' process ids, which tell a replacement from the rank that it replaces.
+    pub(crate) pids: Vec<u32>,
 }
 
 /// Whether the failure of a call is also the failure of the group that the ranks work in.
@@ -51,11 +65,16 @@ pub(crate) enum FailureScope {
 pub(crate) struct Counts {
     pub(crate) results: u64,
     pub(crate) dropped_requests: u64,
+    pub(crate) grows: u64,
+    /// Calls of `grow` that had a newcomer waiting, and that a death left without a new group.
+    pub(crate) broken_grows: u64,
 }
 
 impl AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
         self.results += other.results;
         self.dropped_requests += other.dropped_requests;
+        self.grows += other.grows;
+        self.broken_grows += other.broken_grows;
     }
 }

@@ -10,10 +10,10 @@ use tenon::{Group, Op};
 
 use crate::call::Call;
 use crate::dropped_requests::RingExchange;
-use crate::final_messages;
 use crate::protocol::{Command, Counts, FailureScope, Report};
 use crate::resources::Resources;
 use crate::round::{Exit, Fault, Round, SHORT_TIMEOUT};
+use crate::{churn, final_messages};
 
 /// The calls between two votes on whether to finish.
 const CALLS_PER_VOTE: usize = 8;
@@ -31,11 +31,13 @@ struct Rank<'a> {
 }
 
 pub(crate) fn run(round: &Round, rank: usize) -> Result<()> {
-    let (commands, counts) = (listen(), Counts::default());
-    let mut this =
-        Rank { round, commands, may_finish: false, failure_scope: FailureScope::Group, counts };
+    let (commands, counts, failure_scope) = (listen(), Counts::default(), FailureScope::Group);
     let before = Resources::held()?;
-    if let Err(error) = this.run(rank).and_then(|()| before.check_no_leak()) {
+    let outcome = match round.fault {
+        Fault::Churn => churn::play(round, rank, &commands),
+        _ => Rank { round, commands, may_finish: false, failure_scope, counts }.run(rank),
+    };
+    if let Err(error) = outcome.and_then(|()| before.check_no_leak()) {
         report(&Report::Violation(format!("{error:#}")));
     }
     Ok(())
@@ -167,6 +169,6 @@ fn listen() -> Receiver<Command> {
     commands
 }
 
-fn report(report: &Report) {
+pub(crate) fn report(report: &Report) {
     println!("{}", serde_json::to_string(report).expect("a report is plain data"));
 }

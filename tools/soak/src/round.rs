@@ -70,6 +70,8 @@ pub(crate) enum Fault {
     },
     /// A firewall answers every packet with a reset, for this long or else for good.
     ResetAll(Option<Duration>),
+    /// Ranks other than the victim are killed and replaced, while the job shrinks and grows.
+    Churn,
 }
 
 /// What a rank that exits early does after it starts its last sends.
@@ -94,7 +96,7 @@ pub(crate) enum Resume {
 impl Fault {
     /// `other` is a rank besides the victim.
     fn draw(rng: &mut Rng, size: usize, other: usize) -> Self {
-        match rng.u8(..40) {
+        match rng.u8(..60) {
             0..4 => Self::None,
             // Tenon detects a connection that drops everything within two heartbeat limits. A rank
             // that is merely slow for that long must not be mistaken for one.
@@ -115,6 +117,7 @@ impl Fault {
             32..36 if size > 2 => {
                 Self::TwoKills { second: other, gap: up_to(rng, Duration::from_millis(30)) }
             }
+            40.. => Self::Churn,
             _ => Self::Kill,
         }
     }
@@ -135,6 +138,7 @@ impl Fault {
             Self::BlackHole { .. } => "a black hole",
             Self::ResetAll(Some(_)) => "brief resets of everything",
             Self::ResetAll(None) => "lasting resets of everything",
+            Self::Churn => "kills and replacements",
         }
     }
 }
@@ -186,7 +190,7 @@ impl Round {
             // These faults must be noticed without a missed heartbeat, so the limit is longer than
             // the round.
             Fault::Abort | Fault::Kill | Fault::TwoKills { .. } => Duration::from_secs(600),
-            Fault::Exit { .. } | Fault::Reset { .. } => Duration::from_secs(600),
+            Fault::Exit { .. } | Fault::Reset { .. } | Fault::Churn => Duration::from_secs(600),
             _ => HEARTBEAT,
         };
         let Self { size, thresholds, .. } = self;
@@ -200,6 +204,7 @@ impl Round {
         match self.fault {
             Fault::None | Fault::Delay(_) | Fault::BriefStop(_) | Fault::Suspension(_) => vec![],
             Fault::Reset { .. } | Fault::BlackHole { .. } | Fault::ResetAll(_) => vec![],
+            Fault::Churn => vec![],
             Fault::LongStop(_) | Fault::Abort | Fault::Kill => vec![self.victim],
             Fault::Exit { .. } => vec![self.victim],
             Fault::TwoKills { second, .. } => vec![self.victim, second],

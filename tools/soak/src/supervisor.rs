@@ -8,9 +8,9 @@ use rustix::process::Signal;
 
 use crate::job::Job;
 use crate::network::{FirewallAction, Network};
-use crate::oracle;
 use crate::protocol::{Command, Counts, Report};
 use crate::round::{Fault, HEARTBEAT, Resume, Round};
+use crate::{churn, oracle};
 
 /// Runs `round`, and returns how much the ranks that finished it had checked.
 pub(crate) fn run(round: &Round) -> Result<Counts> {
@@ -23,8 +23,10 @@ pub(crate) fn run(round: &Round) -> Result<Counts> {
 
 fn run_on(network: Option<&Network>, round: &Round) -> Result<Counts> {
     let mut job = Job::start(round)?;
-    let outcome =
-        inject_fault(network, round, &mut job).and_then(|()| oracle::judge(round, &job.histories));
+    let outcome = inject_fault(network, round, &mut job).and_then(|()| match round.fault {
+        Fault::Churn => churn::judge(round, &job.histories),
+        _ => oracle::judge(round, &job.histories),
+    });
     outcome.map_err(|error| anyhow!("{error:#}{job}"))
 }
 
@@ -44,6 +46,7 @@ fn inject_fault(network: Option<&Network>, round: &Round, job: &mut Job) -> Resu
     sleep(round.fault_delay);
     match round.fault {
         Fault::None | Fault::Exit { .. } => {}
+        Fault::Churn => return churn::kill_and_replace(round, job),
         Fault::Delay(time) => job.send(victim, Command::Compute(time))?,
         Fault::Abort => job.send(victim, Command::Abort)?,
         Fault::Kill => job.signal(victim, Signal::KILL)?,
