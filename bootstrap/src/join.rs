@@ -18,6 +18,9 @@ use crate::{clock, interrupt, transports};
 
 /// How often a process that only waits for a running job reads the store's list of its ranks.
 const STORE_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a process whose new job lost a rank goes on looking for a running one. That rank may have
+/// been a replacement, which heard from the running job first.
+const DOUBT: Duration = Duration::from_secs(1);
 
 /// Runs once the settings are known, and before any other rank is contacted. It returns the waker
 /// that the control thread calls whenever it has queued events.
@@ -107,7 +110,8 @@ impl Joining<'_> {
     /// Waits for a running job to call. If a new job failed to form with `failure`, that is
     /// returned unless it may only mean that other replacements have been admitted first.
     fn await_call(&self, newcomer: &mut Newcomer, failure: Option<&Error>) -> Result<Call> {
-        let (mut keys, mut read_at) = (None, clock::now());
+        let (mut keys, mut read_at, mut wanted_at) = (None, clock::now(), clock::now());
+        newcomer.hurry();
         loop {
             interrupt::check()?;
             let pause = newcomer.poll();
@@ -126,7 +130,10 @@ impl Joining<'_> {
                     ErrorKind::Rendezvous | ErrorKind::Timeout => newcomer.is_replacement(),
                     _ => false,
                 };
-                if !may_pass || !newcomer.is_waiting() {
+                if newcomer.is_waiting() {
+                    wanted_at = now;
+                }
+                if !may_pass || now >= self.deadline.min(wanted_at + DOUBT) {
                     return Err(error.clone());
                 }
             } else if now >= read_at

@@ -90,6 +90,11 @@ impl Newcomer {
         }
     }
 
+    /// Has it ask often for a while.
+    pub(crate) fn hurry(&mut self) {
+        self.search.hurry();
+    }
+
     pub(crate) fn is_asking(&self) -> bool {
         self.search.is_asking()
     }
@@ -258,8 +263,7 @@ impl Newcomer {
                 return Some(refusal.clone());
             }
             _ if self.is_waiting() => {
-                "is running, but has not called for this process; its members \
-                                       must call `grow`"
+                "is running, but has not called for this process; its members must call `grow`"
             }
             (Some(Standing::Held(_)), None) => {
                 "is running, and still counts a silent process as this rank; end that one, or \

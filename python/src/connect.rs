@@ -6,14 +6,12 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyList, PyString, PyTuple};
 use tenon::{Config, Error, ErrorKind, Result};
-use tenon_collectives::ext::GroupExt;
 
 use crate::argument::Parse;
-use crate::error::raise;
 use crate::group::Group;
 use crate::mutex::lock;
 use crate::store::ObjectStore;
-use crate::{exit, wait};
+use crate::wait;
 
 /// Joins the job, and returns the group of all its ranks.
 ///
@@ -28,6 +26,18 @@ pub(crate) fn connect(
     config: &str,
     settings: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Group> {
+    let world =
+        with_config(config, settings, |config| wait::blocking(py, || tenon::connect(config?)))?;
+    Group::world(py, world)
+}
+
+/// Calls `join` with the config that a string and keywords make. An exception that interrupted the
+/// config's store takes the place of the result.
+pub(crate) fn with_config<T>(
+    config: &str,
+    settings: Option<&Bound<'_, PyDict>>,
+    join: impl FnOnce(Result<Config>) -> PyResult<T>,
+) -> PyResult<T> {
     let mut store = None;
     let mut settings = settings.into_iter().flatten().filter(|(_, value)| !value.is_none());
     let config = config.parse().and_then(|config| {
@@ -41,13 +51,8 @@ pub(crate) fn connect(
             config.set(&key, text(&key, &value)?)
         })
     });
-    let world = wait::blocking(py, || tenon::connect(config?));
-    if let Some(interrupt) = store.and_then(|store| lock(&store.interrupt).take()) {
-        return Err(interrupt);
-    }
-    let world = world?;
-    exit::remember(py, world.communicator().membership())?;
-    Group::world(world).map_err(|error| raise(py, error))
+    let joined = join(config);
+    store.and_then(|store| lock(&store.interrupt).take()).map_or(joined, Err)
 }
 
 /// A value as a config string would spell it.

@@ -22,12 +22,23 @@ class Rank(subprocess.Popen):
     """A rank's process. Its standard input and output are pipes of text."""
 
     def __init__(self, function, args, stem, env):
-        self.stem = stem
+        self.stem, self.launch = stem, (function, args, stem, env)
         stem.with_suffix(".call").write_bytes(pickle.dumps(args))
         command = [sys.executable, __file__, function.__module__, function.__name__, stem]
         with stem.with_suffix(".errors").open("w") as errors:
             pipe = subprocess.PIPE
             super().__init__(command, env=env, stdin=pipe, stdout=pipe, stderr=errors, text=True)
+
+    @contextlib.contextmanager
+    def replaced(self):
+        """Kills it, and yields a process that was started as it was."""
+        self.kill()
+        self.wait(TIMEOUT)
+        with Rank(*self.launch) as replacement:
+            try:
+                yield replacement
+            finally:
+                replacement.kill()
 
     def finish(self):
         """Waits for it to exit, and returns its status and its standard error."""

@@ -10,9 +10,9 @@ use tenon_transport_core::{Error, Result};
 
 use super::GRACE;
 use super::messages::{self, MAX_MESSAGE, Request};
-use crate::clock;
 use crate::members::Members;
 use crate::net::{self, Connection, Frame};
+use crate::{clock, interrupt};
 
 /// An authenticated connection from a follower.
 pub(super) struct RankConnection {
@@ -46,8 +46,11 @@ impl Leader {
     }
 
     /// The sockets that are ready; none if the deadline came first.
-    pub(super) fn wait(&mut self, deadline: Instant) -> io::Result<Vec<Token>> {
-        net::wait(&mut self.poll, &mut self.events, Some(deadline))?;
+    pub(super) fn wait(&mut self, deadline: Instant) -> Result<Vec<Token>> {
+        let waited = net::wait(&mut self.poll, &mut self.events, Some(deadline));
+        // The other ranks are sent this error, so it names this one.
+        interrupt::check().map_err(|_| interrupt::error(&format!("rank {}", self.rank)))?;
+        waited?;
         Ok(self.events.iter().map(|event| event.token()).collect())
     }
 

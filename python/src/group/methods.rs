@@ -15,6 +15,7 @@ use super::Group;
 use super::bytes::Bytes;
 use crate::argument::Arg;
 use crate::call::{Call, Counts, Kind};
+use crate::connect::with_config;
 use crate::error::{describe, invalid, raise};
 use crate::gpu::{self, Cap, StreamArg};
 use crate::mutex::lock;
@@ -420,6 +421,45 @@ impl Group {
         self.with(py, |group| Self::new(group.shrink()?))
     }
 
+    /// How many processes wait to be admitted to the job. It does not wait, and sends nothing.
+    fn waiting(&self, py: Python<'_>) -> PyResult<usize> {
+        self.with_communicator(py, Communicator::waiting)?.map_err(|error| raise(py, error))
+    }
+
+    /// Admits the processes that wait to join the job, and returns the group of them and this one's
+    /// members, or `None` if none comes within `wait`. Every member must call it.
+    #[pyo3(signature = (wait = Arg::of(Duration::ZERO)), text_signature = "($self, wait=0)")]
+    fn grow(&self, py: Python<'_>, wait: Arg<Duration>) -> PyResult<Option<Self>> {
+        let wait = self.checked(py, "grow", wait.named("wait"))?;
+        self.with(py, |group| group.grow(wait))?.map(|grown| Self::world(py, grown)).transpose()
+    }
+
+    /// The ranks of this group that the latest `grow` before it admitted.
+    #[getter]
+    fn newcomers(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.with_communicator(py, Communicator::newcomers)
+    }
+
+    /// Makes one group of this one and a group of another running job, which calls it too. The
+    /// members of the one that passes `first=True` come first. Every member must call it.
+    ///
+    /// The settings are as for `connect`, and must name the `store` at which the two meet.
+    #[pyo3(signature = (config = "", /, *, first, **settings))]
+    fn merge(
+        &self,
+        py: Python<'_>,
+        config: &str,
+        first: Arg<bool>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
+        let merged = with_config(config, settings, |config| {
+            let arguments = config.and_then(|config| Ok((config, first.named("first")?)));
+            let (config, is_first) = self.checked(py, "merge", arguments)?;
+            self.with(py, |group| group.merge(config, is_first))
+        })?;
+        Self::world(py, merged)
+    }
+
     /// Makes a window of `len` zeroed elements of `dtype` on every rank, with `signals` signals for
     /// each writer. Every member must call it, with the same arguments.
     fn window(
@@ -519,8 +559,8 @@ impl Group {
         this
     }
 
-    /// Closes the group. An exception fails it first, so that the peers learn the cause. On the
-    /// group that `connect` returned, it fails all of this rank's groups.
+    /// Closes the group. An exception fails it first, so that the peers learn the cause. On a
+    /// group that `connect`, `grow` or `merge` returned, it fails all that were made from that too.
     #[pyo3(signature = (*details))]
     fn __exit__(&self, details: &Bound<'_, PyTuple>) -> PyResult<()> {
         if let Ok(exception) = details.get_item(1)

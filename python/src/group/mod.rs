@@ -19,7 +19,7 @@ use crate::call::{Call, Submitted, is_collective};
 use crate::error::{describe, invalid, raise};
 use crate::gpu::{Cap, Queue, Site, StreamArg};
 use crate::mutex::{InterruptibleMutex, lock};
-use crate::{request, wait};
+use crate::{exit, request, wait};
 
 /// Ranks that communicate: the whole world, or a part of it.
 ///
@@ -53,7 +53,7 @@ pub(crate) struct Group {
     /// Whether the caller keeps the arrays of enqueued calls alive, as `tenon.torch` does.
     is_caller_keeping_arrays: AtomicBool,
     is_closed: AtomicBool,
-    /// Whether `connect` returned it, so that it stands for this rank's place in the job.
+    /// Whether `connect`, `grow` or `merge` returned it, so that it stands for this rank's place in a world.
     is_world: bool,
     rank: usize,
     members: Arc<[usize]>,
@@ -78,8 +78,10 @@ impl Group {
         })
     }
 
-    pub(crate) fn world(group: tenon::Group) -> Result<Self> {
-        let mut this = Self::new(group)?;
+    /// The group of a world that this process has just joined, and will leave at exit.
+    pub(crate) fn world(py: Python<'_>, group: tenon::Group) -> PyResult<Self> {
+        exit::remember(py, group.communicator().membership())?;
+        let mut this = Self::new(group).map_err(|error| raise(py, error))?;
         this.is_world = true;
         Ok(this)
     }

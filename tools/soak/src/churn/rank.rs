@@ -48,7 +48,10 @@ impl Rank<'_> {
     fn work(&mut self, group: &mut Group) -> Result<Option<Group>> {
         let mut rng = Rng::with_seed(self.round.seed ^ self.enter(group)? << 32);
         loop {
-            Call::draw(&mut rng, group.size(), self.round.max_len).check(group)?;
+            let checked = Call::draw(&mut rng, group.size(), self.round.max_len).check(group);
+            // Ranks may fail in different calls, and a shrunk group inherits its parent's choice.
+            group.set_algorithm(None);
+            checked?;
             self.counts.results += 1;
             self.may_finish |= self.commands.try_iter().any(|command| command == Command::Finish);
             let is_whole = group.size() == self.round.size;
