@@ -20,13 +20,14 @@ use crate::config::MAX_SIZE;
 use crate::job::{Equipment, Job};
 use crate::presence::Presence;
 use crate::rendezvous::{Entrant, Invitation};
-use crate::service::{Reply, Service, World};
+use crate::service::{Reply, Service};
 use crate::{auth, interrupt, net};
 
 /// The longest that the leader waits for a newcomer between two collectives. The other members wait
 /// for it in those, and so see failures and interrupts as in any call.
 const SLICE: Duration = Duration::from_millis(20);
-/// How long a newcomer has to accept its invitation. One that is stopped must not hold the job up.
+/// How long a newcomer has to accept its invitation, in case it has stopped while it waited. From then
+/// on it has the heartbeat limit, as a member has, since opening devices can be slow.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a member in the rendezvous checks that its group and the newcomers are still there.
 const WATCH_INTERVAL: Duration = Duration::from_millis(5);
@@ -86,7 +87,7 @@ impl Presence {
             let mut chosen = Vec::new();
             if is_leader {
                 let slice = SLICE.min(until.saturating_duration_since(Instant::now()));
-                chosen = choose(&service, &world, group.members(), until, slice);
+                chosen = choose(&service, group.members(), until, slice);
             }
             match from_leader(group, Ok((!chosen.is_empty(), Instant::now() >= until)))? {
                 (true, _) => break chosen,
@@ -150,7 +151,6 @@ fn defected(rank: usize) -> Error {
 /// cannot keep this one going.
 fn choose(
     service: &Service,
-    world: &World,
     members: &[usize],
     until: Instant,
     slice: Duration,
@@ -164,7 +164,7 @@ fn choose(
             list.extend(application.rank.filter(is_free).map(|rank| (token, rank)));
         }
         // The group may be only a part of the job, whose other ranks keep their numbers.
-        taken.extend(state.current().map_or(world, |it| it).live().map(|listing| listing.rank));
+        taken.extend(state.live().map(|listing| listing.rank));
         let free = (0..MAX_SIZE).filter(|rank| !taken.contains(rank));
         let unnumbered = applicants().filter(|(.., application)| application.rank.is_none());
         list.extend(unnumbered.map(|(token, ..)| token).zip(free));

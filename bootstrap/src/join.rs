@@ -1,6 +1,6 @@
 //! Joining a job: forming a new one with other ranks, or being admitted to one that runs.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::UdpSocket;
 use std::sync::Arc;
 use std::task::Waker;
@@ -92,31 +92,46 @@ impl Joining<'_> {
         // Why no new job has formed, once that has been given up.
         let mut failure = None;
         loop {
-            if failure.is_none() && !settings.only_joins() {
+            if self.may_form(&newcomer.borrow(), failure.as_ref()) {
                 let lookout = |keys: &RendezvousKeys| look(settings, newcomer, keys);
-                match self.form(&lookout, &|| newcomer.borrow_mut().poll()) {
+                let is_broken_off = Cell::new(false);
+                let watch = || {
+                    let mut newcomer = newcomer.borrow_mut();
+                    let pause = newcomer.poll().filter(|_| !newcomer.is_missed());
+                    is_broken_off.set(pause.is_none());
+                    pause
+                };
+                match self.form(&lookout, &watch) {
                     Ok(job) => return Ok(job),
-                    Err(_) if newcomer.borrow().has_outcome() => {}
-                    Err(error) => failure = Some(error),
+                    Err(error) => failure = (!is_broken_off.get()).then_some(error),
                 }
             }
-            let call = self.await_call(&mut newcomer.borrow_mut(), failure.as_ref())?;
-            if let Some(job) = self.answer(&mut newcomer.borrow_mut(), &call)? {
+            let newcomer = &mut newcomer.borrow_mut();
+            if let Some(call) = self.await_call(newcomer, failure.as_ref())?
+                && let Some(job) = self.answer(newcomer, &call)?
+            {
                 return Ok(job);
             }
         }
     }
 
-    /// Waits for a running job to call. If a new job failed to form with `failure`, that is
-    /// returned unless it may only mean that other replacements have been admitted first.
-    fn await_call(&self, newcomer: &mut Newcomer, failure: Option<&Error>) -> Result<Call> {
+    /// A job may have grown past its first size. The replacements of all its first ranks could then
+    /// form a second one beside it.
+    fn may_form(&self, newcomer: &Newcomer, failure: Option<&Error>) -> bool {
+        failure.is_none() && !self.settings.only_joins() && !newcomer.is_missed()
+    }
+
+    /// Waits for a running job to call, or returns `None` once a new job may be formed instead. If one
+    /// has failed to form with `failure`, that is returned unless it may only mean that the other
+    /// ranks were replacements too.
+    fn await_call(&self, newcomer: &mut Newcomer, failure: Option<&Error>) -> Result<Option<Call>> {
         let (mut keys, mut read_at, mut wanted_at) = (None, clock::now(), clock::now());
         newcomer.hurry();
         loop {
             interrupt::check()?;
             let pause = newcomer.poll();
             if let Some(outcome) = newcomer.take_outcome() {
-                return outcome;
+                return outcome.map(Some);
             }
             let now = clock::now();
             if now >= self.deadline
@@ -124,11 +139,15 @@ impl Joining<'_> {
             {
                 return Err(error);
             }
+            if self.may_form(newcomer, failure) {
+                return Ok(None);
+            }
             if let Some(error) = failure {
+                let is_anothers = error.ranks().iter().any(|&rank| rank != self.settings.rank());
                 let may_pass = match error.kind() {
                     ErrorKind::RankFailed | ErrorKind::Aborted => true,
                     ErrorKind::Rendezvous | ErrorKind::Timeout => newcomer.is_replacement(),
-                    _ => false,
+                    _ => newcomer.is_replacement() && is_anothers,
                 };
                 if newcomer.is_waiting() {
                     wanted_at = now;
@@ -174,16 +193,17 @@ impl Joining<'_> {
 }
 
 /// Reads the store's list of running ranks. Rank 0 then waits for their answers, so that it starts
-/// no second job where its number is taken.
+/// no second job where its number is taken or missed.
 fn look(settings: &JobSettings, newcomer: &RefCell<Newcomer>, keys: &RendezvousKeys) -> Result<()> {
     let members = recorded_members(settings, keys)?;
     newcomer.borrow_mut().set_members(&members);
-    if settings.rank() == 0 && settings.launch().is_none() {
+    if settings.rank() == 0 {
         let give_up = clock::now() + Duration::from_millis(200).min(settings.timeout());
         loop {
             // The hook polls too, so the borrow must end before the sleep.
             let pause = newcomer.borrow_mut().poll();
-            if pause.is_some() && !newcomer.borrow().is_asking() || clock::now() >= give_up {
+            let is_clear = !newcomer.borrow().is_asking() && !newcomer.borrow().is_missed();
+            if pause.is_some() && is_clear || clock::now() >= give_up {
                 break;
             }
             clock::sleep_until(give_up.min(clock::now() + pause.unwrap_or_default()))?;

@@ -109,6 +109,11 @@ impl Newcomer {
         self.is_replacement
     }
 
+    /// Whether a job that still runs has lost the rank of this number.
+    pub(crate) fn is_missed(&self) -> bool {
+        self.is_replacement && self.is_waiting()
+    }
+
     fn recent_standing(&self) -> Option<&Standing> {
         let (standing, heard) = self.standing.as_ref()?;
         (clock::now() < *heard + MEMORY).then_some(standing)
@@ -133,10 +138,6 @@ impl Newcomer {
         let of_links = ((clock::now() - self.active) / 4).clamp(PAUSES[0], PAUSES[1]);
         let pause = if self.links.is_empty() { Duration::MAX } else { of_links };
         self.outcome.is_none().then(|| pause.min(self.search.pause()))
-    }
-
-    pub(crate) fn has_outcome(&self) -> bool {
-        self.outcome.is_some()
     }
 
     /// An invitation, or the reason why there will be none.
@@ -235,7 +236,7 @@ impl Newcomer {
     /// # Errors
     /// If they have given up because of this process, or the thread is interrupted.
     pub(crate) fn is_admitted(&mut self, call: &Call) -> Result<bool> {
-        // Long enough for the members to give up a silent one, and then to agree.
+        // Long enough for members with the same heartbeat to give up a silent one, and then to agree.
         let deadline = clock::now() + 3 * self.settings.heartbeat();
         while let Some((_, client)) = self.links.get_mut(&call.inviter) {
             match client.receive() {

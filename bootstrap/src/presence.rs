@@ -21,6 +21,8 @@ pub(crate) struct Origin {
     pub registry: Registry,
 }
 
+type Gathered = (Arc<Service>, JobIdentity, Vec<Listing>);
+
 /// Shows a world to outsiders, from [`publish`](Self::publish) until it is dropped.
 pub struct Presence {
     pub(crate) origin: Arc<Origin>,
@@ -28,7 +30,7 @@ pub struct Presence {
     losses: Arc<Losses>,
     observer: Option<Weak<dyn Observer>>,
     /// What the rendezvous gathered, until it is published.
-    gathered: Mutex<Option<(Arc<Service>, JobIdentity, Vec<Listing>)>>,
+    gathered: Mutex<Option<Gathered>>,
     /// A world of one has none until it asks for newcomers.
     published: Mutex<Option<(Arc<Service>, Arc<World>)>>,
     forks: u64,

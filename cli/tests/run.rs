@@ -295,3 +295,32 @@ fn usage_and_errors_name_the_running_program() {
     assert!(stderr("").contains("Usage: pigeon run"));
     assert!(stderr("-n 0 true").starts_with("pigeon: "));
 }
+
+#[test]
+fn restart_replaces_a_rank_that_fails_as_often_as_it_says() {
+    let script = "echo $TENONRUN_RESTARTS; if [ $RANK = 0 ]; then sleep 1; else exit 3; fi";
+    let outcome = run(&mut job("-n 2 --restart=2", script));
+    assert_eq!(outcome.stdout, ["[0] 0", "[1] 0", "[1] 1", "[1] 2"]);
+    assert!(outcome.stderr.contains("restarting rank 1 (2 of 2)"), "{outcome:?}");
+    assert_eq!(outcome.status, Some(3));
+
+    let outcome = run(&mut job("-n 2 --restart", "[ $TENONRUN_RESTARTS = 1 ] || exit 3; sleep 1"));
+    assert_eq!(outcome.status, Some(0), "{outcome:?}");
+}
+
+#[test]
+fn a_replacement_that_nobody_is_left_to_admit_is_stopped() {
+    if std::env::var_os("TENONRUN_RESTARTS").is_some() {
+        let mut world = tenon::connect(tenon::Config::new()).unwrap();
+        if world.rank() == 1 {
+            std::process::exit(3);
+        }
+        world.barrier().unwrap_err();
+        return eventually("the replacement waits", || world.waiting().unwrap() == 1);
+    }
+    let mut command = tenon_run("-n 2 --restart --");
+    command.arg(std::env::current_exe().unwrap()).arg(std::thread::current().name().unwrap());
+    let outcome = run(&mut command);
+    assert!(outcome.stderr.contains("nobody is left to admit a replacement"), "{outcome:?}");
+    assert_eq!(outcome.status, Some(3));
+}

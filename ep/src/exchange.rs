@@ -6,6 +6,7 @@
 use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,6 +47,9 @@ pub struct Exchange<T, S: Space = Host> {
     pub(crate) handles: HandlePool<S>,
     /// The number of dispatches so far, by which handles are numbered.
     dispatches: u64,
+    /// The number of calls so far, and whether the latest has yet to appear in the trace.
+    calls: u64,
+    is_untraced: bool,
     /// The first error, which every later call returns.
     failure: Option<Error>,
     /// Whether the first half of a call has been made, and its second half has not.
@@ -91,7 +95,7 @@ impl<T: Float> Exchange<T> {
                     )));
                 }
             }
-            this.peers.call = Call { count: routing.number, op: 2, ..CallKind::Combine.call() };
+            this.set_call(Call { count: routing.number, op: 2, ..CallKind::Combine.call() });
             Ok(routing)
         })?;
         self.execute("combine_scalars", |backend, peers| {
@@ -129,6 +133,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
             peers,
             handles,
             dispatches: 0,
+            calls: 0,
+            is_untraced: false,
             failure: None,
             awaits_receive: false,
             element: PhantomData,
@@ -232,8 +238,11 @@ impl<T: Float, S: Space> Exchange<T, S> {
             this.check_len("tokens", tokens, routing.tokens, "tokens")?;
             let mut replayed = this.handles.take(routing.tokens, &this.backend);
             this.backend.reuse_routing(&this.peers, replayed.routing_mut(), routing)?;
-            this.peers.call =
-                Call { count: routing.number, op: R::FP8.into(), ..CallKind::Dispatch.call() };
+            this.set_call(Call {
+                count: routing.number,
+                op: R::FP8.into(),
+                ..CallKind::Dispatch.call()
+            });
             Ok(replayed)
         })?;
         self.execute("dispatch_again", |backend, peers| {
@@ -280,7 +289,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.stream().check_can_wait("`synchronize`")?;
         let waited = self.backend.synchronize();
         self.check()?;
-        self.execute("synchronize", |_, _| waited)
+        self.execute_untraced("synchronize", |_, _| waited)
     }
 
     /// Fails if an earlier call has failed, which on a GPU can happen after the call has returned,
@@ -329,8 +338,27 @@ impl<T: Float, S: Space> Exchange<T, S> {
         })
     }
 
+    fn set_call(&mut self, call: Call) {
+        (self.peers.call, self.calls, self.is_untraced) = (call, self.calls + 1, true);
+    }
+
     /// Does a part of a call that involves the peers. If it fails, so does the exchange.
     pub(crate) fn execute<V>(
+        &mut self,
+        call: &str,
+        work: impl FnOnce(&mut S::Backend, &Peers) -> Result<V>,
+    ) -> Result<V> {
+        // A rank arrives with the first part of its call. In throughput mode that makes a collective,
+        // which shows the arrival under a number of its own.
+        let is_arrival = take(&mut self.is_untraced) && self.peers.plan.mode == Mode::LowLatency;
+        let span = self.peers.communicator.trace(self.peers.call, is_arrival.then_some(self.calls));
+        let outcome = self.execute_untraced(call, work);
+        span.end(outcome.is_ok());
+        outcome
+    }
+
+    /// Like [`execute`](Self::execute), for a part that only asks how a call stands.
+    pub(crate) fn execute_untraced<V>(
         &mut self,
         call: &str,
         work: impl FnOnce(&mut S::Backend, &Peers) -> Result<V>,
@@ -376,7 +404,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.backend.route::<I>(&self.peers, handle.routing_mut(), ids, weights)?;
         self.dispatches += 1;
         handle.routing_mut().number = self.dispatches;
-        self.peers.call = Call { op: R::FP8.into(), ..CallKind::Dispatch.call() };
+        self.set_call(Call { op: R::FP8.into(), ..CallKind::Dispatch.call() });
         Ok(handle)
     }
 
@@ -389,8 +417,11 @@ impl<T: Float, S: Space> Exchange<T, S> {
     ) -> Result<&'a Arc<Routing<S>>> {
         let routing = self.handles.check(handle)?;
         self.check_len("results", results, routing.rows, "rows")?;
-        self.peers.call =
-            Call { count: routing.number, op: (!weighted).into(), ..CallKind::Combine.call() };
+        self.set_call(Call {
+            count: routing.number,
+            op: (!weighted).into(),
+            ..CallKind::Combine.call()
+        });
         Ok(routing)
     }
 

@@ -151,7 +151,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
 
     fn test_half(&mut self, call: &str, origin: &Origin<S>) -> Result<bool> {
         self.check_half(call, origin)?;
-        self.execute(call, |backend, peers| backend.poll(peers, &mut None, None))
+        self.execute_untraced(call, |backend, peers| backend.poll(peers, &mut None, None))
     }
 
     async fn await_half(&mut self, call: &str, origin: &Origin<S>) -> Result<()> {
@@ -160,7 +160,9 @@ impl<T: Float, S: Space> Exchange<T, S> {
         let mut wait = None;
         poll_fn(|context| {
             let waker = Some(context.waker());
-            match self.execute(call, |backend, peers| backend.poll(peers, &mut wait, waker)) {
+            match self
+                .execute_untraced(call, |backend, peers| backend.poll(peers, &mut wait, waker))
+            {
                 Ok(false) => Poll::Pending,
                 outcome => Poll::Ready(outcome.map(drop)),
             }

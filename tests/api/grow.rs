@@ -71,6 +71,46 @@ fn a_job_grows_past_its_first_size_and_its_old_group_goes_on_working() {
 }
 
 #[test]
+fn replacements_of_all_the_first_ranks_start_no_second_job() {
+    if played_a_rank() {
+        return;
+    }
+    let mut job = Job::of_obedient(2, |_| String::new());
+    job.add(2, "join=on");
+    job.order(&PAIR, "grow 60000", "[0, 1, 2] new [2]");
+    job.expect([2], "[0, 1, 2] new [2]");
+    job.cycle(3, &PAIR, |job, rank| job.add(rank, ""));
+}
+
+#[test]
+fn replacements_whose_job_ends_without_them_form_a_new_one() {
+    if played_a_rank() {
+        return;
+    }
+    let mut job = job_that_lost_a_rank("");
+    job.add(2, "");
+    job.await_answer(0, "waiting", "1");
+    PAIR.iter().for_each(|&rank| job.kill(rank));
+    PAIR.iter().for_each(|&rank| job.add(rank, ""));
+    job.expect(0..3, "[0, 1, 2] new []");
+}
+
+#[test]
+fn a_subgroup_that_grows_gives_away_no_number_of_the_other_ranks() {
+    if played_a_rank() {
+        return;
+    }
+    let mut job = Job::of_obedient(2, |_| String::new());
+    PAIR.iter().for_each(|&rank| job.tell(rank, &format!("split {rank}")));
+    job.expect(PAIR, "[");
+    for (process, grown) in [(2, "[0, 2] new [2]"), (3, "[0, 2, 3] new [3]")] {
+        job.add(process, "join=on");
+        job.order(&[0, 2][..process - 1], "grow 60000", grown);
+        job.expect([process], grown);
+    }
+}
+
+#[test]
 fn grow_waits_for_a_newcomer_that_has_yet_to_start() {
     if played_a_rank() {
         return;
@@ -134,6 +174,7 @@ fn a_newcomer_that_differs_is_told_so_at_once_and_the_job_does_not_notice() {
         ("", "different secrets"),
         ("secret=a segment_size=1K", "segment_size"),
         ("secret=a deterministic=on join=on", "deterministic"),
+        ("secret=a trace=/proc/sys", "cannot write a trace"),
         ("secret=a rank=1 join=on", "the number 1 is taken"),
     ] {
         let start = Instant::now();

@@ -48,8 +48,15 @@ impl Rank {
                 let merged = self.world.merge(config.parse()?, side == "first")?;
                 self.former = Some(mem::replace(&mut self.world, merged));
             }
+            ["split", colour] => {
+                let part = self.world.split(colour.parse().unwrap(), 0)?;
+                self.former = Some(mem::replace(&mut self.world, part));
+            }
             ["swap"] => mem::swap(&mut self.world, self.former.as_mut().unwrap()),
             ["waiting"] => return Ok(self.world.waiting()?.to_string()),
+            ["receive", from] => {
+                _ = self.world.recv(&mut [0u8], from.parse::<usize>().unwrap(), 0)?
+            }
             ["resources"] => return Ok(resources()),
             _ => panic!("an unknown order: {order}"),
         }

@@ -25,6 +25,7 @@ impl Client {
     ) -> io::Result<Self> {
         let (me, server) = (identity(key, Vec::new()), identity(key, addresses.to_vec()));
         let mut connection = Connection::dial(address, registry)?;
+        connection.keep_alive();
         let handshake = Handshake::client(&me, server.endpoint, &mut connection)?;
         Ok(Self { connection, opening: Some((handshake, me, Vec::new())) })
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::net::UdpSocket;
@@ -48,12 +49,13 @@ impl Responder {
         Ok(Self { sockets, addresses, holds_store_port, next_beacon: None })
     }
 
-    /// Answers the queries that have arrived. Returns whether there may be more.
-    pub(super) fn answer(&self, key: &JobKey, world: Option<&World>) -> bool {
+    /// Answers the queries that have arrived, from `worlds`, whose first is the newest. Returns whether
+    /// there may be more.
+    pub(super) fn answer(&self, key: &JobKey, worlds: &[Arc<World>]) -> bool {
         let is_drained = |socket: &UdpSocket| {
             (0..BATCH).any(|_| match Datagram::receive(socket) {
                 Ok((Datagram::Query(query), sender)) => {
-                    let answer = world.and_then(|world| self.answer_for(key, world, &query));
+                    let answer = self.answer_for(key, worlds, &query);
                     let reply = answer.map_or(Datagram::NoJob, Datagram::Answer);
                     let _ = socket.send_to(&reply.bytes(), sender);
                     false
@@ -64,12 +66,15 @@ impl Responder {
         self.sockets.iter().filter(|socket| !is_drained(socket)).count() > 0
     }
 
-    fn answer_for(&self, key: &JobKey, world: &World, query: &Query) -> Option<Answer> {
-        let job = &world.job;
+    fn answer_for(&self, key: &JobKey, worlds: &[Arc<World>], query: &Query) -> Option<Answer> {
+        let job = &worlds.first()?.job;
         if query.name != job.name || query.launch.is_some_and(|launch| launch != job.launch) {
             return None;
         }
-        let standing = query.rank.map_or(Standing::Free, |it| world.standing(it, query.process));
+        let standings =
+            worlds.iter().filter_map(|it| Some(it.standing(query.rank?, query.process)));
+        let is_vacant = |standing: &Standing| matches!(standing, Standing::Free | Standing::Failed);
+        let standing = standings.min_by_key(is_vacant).unwrap_or(Standing::Free);
         Some(Answer::new(key, query, job.run, self.addresses.clone(), standing))
     }
 

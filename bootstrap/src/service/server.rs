@@ -1,6 +1,6 @@
 //! The service's thread: it accepts outsiders, keeps the list of newcomers, and answers requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use tenon_transport_core::{Error, ErrorKind};
 
 use super::messages::{Application, MAX_REQUEST, Reply, Request};
 use super::responder::Responder;
-use super::{Shared, World, client, local};
+use super::{Listing, Shared, World, client, local};
 use crate::auth::{Listeners, Nonce, PendingConnections};
 use crate::lock;
 use crate::net::{self, Connection, Frame};
@@ -24,6 +24,8 @@ const LOCAL: Token = Token(3);
 /// The most outsiders that are connected to one rank. A newcomer beyond that keeps trying, and
 /// finds room once the job has grown.
 const MAX_VISITORS: usize = 512;
+/// A visitor that sends more requests than this at once is dropped, or it could keep the thread.
+const MAX_BURST: usize = 64;
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
@@ -52,9 +54,15 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// The newest world that this rank is still part of.
-    pub(crate) fn current(&self) -> Option<&Arc<World>> {
-        self.worlds.iter().rfind(|world| world.is_current())
+    /// The worlds that this rank is still part of, newest first. The newest need not have all the
+    /// job's ranks, since a subgroup can grow.
+    fn current(&self) -> impl Iterator<Item = &Arc<World>> {
+        self.worlds.iter().rev().filter(|world| world.is_current())
+    }
+
+    /// The ranks of those worlds that are not known to be gone. A rank may come more than once.
+    pub(crate) fn live(&self) -> impl Iterator<Item = &Listing> {
+        self.current().flat_map(|world| world.live())
     }
 
     pub(crate) fn applicants(&self) -> impl Iterator<Item = (Token, &Visitor, &Application)> {
@@ -68,6 +76,8 @@ impl State {
             let Some((&token, _)) = idle else { return };
             self.visitors.remove(&token);
         }
+        // A newcomer whose host has vanished must not be counted for ever.
+        connection.keep_alive();
         let (token, arrived) = (connection.token(), Instant::now());
         let visitor = Visitor { connection, application: None, arrived, has_accepted: false };
         self.visitors.insert(token, visitor);
@@ -132,9 +142,9 @@ impl Server {
         }
         let (current, newest) = {
             let state = lock(&self.shared.state);
-            (state.current().cloned(), state.worlds.last().cloned())
+            (Vec::from_iter(state.current().cloned()), state.worlds.last().cloned())
         };
-        let has_more_datagrams = self.responder.answer(&self.shared.key, current.as_deref());
+        let has_more_datagrams = self.responder.answer(&self.shared.key, &current);
         let has_more_local = self.local.as_ref().is_some_and(|local| {
             local.greet(newest.map(|world| local::Greeting {
                 run: world.job.run,
@@ -142,15 +152,16 @@ impl Server {
                 addresses: self.addresses(),
             }))
         });
-        let beacon = self.responder.beacon(&self.shared.settings, current.as_deref(), now);
+        let beacon =
+            self.responder.beacon(&self.shared.settings, current.first().map(|it| &**it), now);
         let at_once = (has_more_datagrams || has_more_local).then_some(now);
         [accept_again, self.pending.expire(now), beacon, at_once].into_iter().flatten().min()
     }
 
     fn read_requests(&self, token: Token) {
-        loop {
+        for _ in 0..MAX_BURST {
             let mut state = lock(&self.shared.state);
-            let current = state.current().cloned();
+            let current = state.current().next().map(drop);
             let Some(visitor) = state.visitors.get_mut(&token) else { return };
             // Replies must not pile up for a visitor that does not read them.
             if !visitor.connection.flush() {
@@ -166,11 +177,12 @@ impl Server {
                     let mut state = lock(&self.shared.state);
                     state.visitors.get_mut(&token).into_iter().for_each(|it| it.send(&reply));
                 }
-                (Ok(Some(Request::Members)), Some(world)) => {
-                    let addresses = world.live().map(|listing| listing.addresses.clone());
-                    visitor.send(&Reply::Members(addresses.collect()));
+                (Ok(Some(Request::Members)), Some(())) => {
+                    let live = BTreeSet::from_iter(state.live().map(|it| it.addresses.clone()));
+                    let reply = Reply::Members(live.into_iter().collect());
+                    state.visitors.get_mut(&token).into_iter().for_each(|it| it.send(&reply));
                 }
-                (Ok(Some(Request::Apply(application))), Some(_)) => {
+                (Ok(Some(Request::Apply(application))), Some(())) => {
                     match application.check(&self.shared.settings) {
                         Ok(()) => visitor.application = Some(application),
                         Err(error) => visitor.send(&Reply::Refused(error)),
@@ -180,6 +192,7 @@ impl Server {
                 (Ok(Some(_)), None) | (Err(_), _) => return drop(state.visitors.remove(&token)),
             }
         }
+        lock(&self.shared.state).visitors.remove(&token);
     }
 
     fn inspect(&self, worlds: &[Arc<World>], token: Option<Nonce>, with_listings: bool) -> Reply {
@@ -204,7 +217,13 @@ impl Server {
             is_busy: reports.iter().any(Option::is_none),
             worlds: reports.into_iter().flatten().collect(),
         };
-        let listings = world.listings.iter().filter(|_| with_listings);
-        Reply::Report(report, listings.map(|it| (it.clone(), world.losses.of(it.rank))).collect())
+        let mut listings = BTreeMap::new();
+        if with_listings {
+            let live = worlds.iter().filter(|it| it.is_current()).flat_map(|it| it.live());
+            let newest = world.listings.iter().map(|it| (it, world.losses.of(it.rank)));
+            let all = live.map(|it| (it, None)).chain(newest);
+            listings.extend(all.map(|(it, fate)| (it.rank, (it.clone(), fate))));
+        }
+        Reply::Report(report, listings.into_values().collect())
     }
 }

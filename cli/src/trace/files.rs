@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tenon_engine::Call;
 use tenon_engine::trace::{EXTENSION, Header, Reader, Record};
+
+use crate::stderr::report;
 
 /// Nanoseconds since 1970. No sum of a file's numbers overflows it.
 pub(super) type Time = i128;
@@ -63,8 +66,14 @@ impl RankFile {
         }
         let mut files = Vec::new();
         for path in found {
-            let (header, _) = open(&path)?;
-            files.push(Self { path, start: header.epoch.into(), header });
+            match File::open(&path).and_then(Reader::open) {
+                Ok((header, _)) => files.push(Self { path, start: header.epoch.into(), header }),
+                // Its rank was killed at once, or the disk was full.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    report(format_args!("skipping {}: {error}", path.display()));
+                }
+                Err(error) => return Err(error).context(unreadable(&path)),
+            }
         }
         files.sort_by_key(|file| (file.header.rank, file.start));
         Ok(files)

@@ -50,9 +50,12 @@ impl Group {
     }
 
     fn enqueue_view(&mut self, spec: &Spec, view: View) -> Result<()> {
-        let queued = self.device_call(spec, view).and_then(|(executor, call)| {
+        let queued = self.device_call(spec, view).and_then(|call| {
+            let span = self.communicator.trace(call.call, None);
             // SAFETY: the call has been checked, and a `Resident` outlives the work queued on it.
-            unsafe { executor.enqueue(call) }
+            let queued = self.executor().and_then(|executor| unsafe { executor.enqueue(call) });
+            span.end(queued.is_ok());
+            queued
         });
         queued.map_err(|error| self.refuse_on_device(spec, error))
     }
@@ -75,8 +78,8 @@ impl Group {
     /// The work for a call on a GPU's memory that is run or started.
     #[inline(never)]
     pub(super) fn prepare_on_device(&mut self, spec: &Spec, view: View) -> Result<Work> {
-        let work = self.device_call(spec, view).and_then(|(executor, device_call)| {
-            let call = device_call.call;
+        let work = self.device_call(spec, view).and_then(|device_call| {
+            let (call, executor) = (device_call.call, self.executor()?);
             // SAFETY: the call has been checked, and the callers of `prepare` keep its buffers.
             let task = unsafe { executor.task(device_call) }?;
             // To the engine it is no collective, since the kernels compare the calls themselves.
@@ -99,11 +102,7 @@ impl Group {
         }
     }
 
-    fn device_call<'a>(
-        &mut self,
-        spec: &'a Spec,
-        view: View,
-    ) -> Result<(&dyn Executor, DeviceCall<'a>)> {
+    fn device_call<'a>(&mut self, spec: &'a Spec, view: View) -> Result<DeviceCall<'a>> {
         let (stream, input_stream) = match spec.streams.as_deref() {
             Some(Streams { output: Some(output), input }) => (&**output, input.as_deref()),
             Some(Streams { input: Some(input), .. }) => (&**input, None),
@@ -127,11 +126,8 @@ impl Group {
             }
         };
         let call = Call { algorithm: call.algorithm | ON_DEVICE, ..call };
-        let timeout = self.timeout;
-        Ok((
-            self.executor_for(spec, view)?,
-            DeviceCall { call, stream, input_stream, timeout, work },
-        ))
+        self.check_buffers(spec, view)?;
+        Ok(DeviceCall { call, stream, input_stream, timeout: self.timeout, work })
     }
 
     fn device_collective(
@@ -168,8 +164,8 @@ impl Group {
         Ok((call, DeviceWork::Collective(collective)))
     }
 
-    /// Checks where a call's buffers lie, and returns the executor for their GPU.
-    fn executor_for(&mut self, spec: &Spec, view: View) -> Result<&dyn Executor> {
+    /// Checks where a call's buffers lie, and binds the group to their GPU.
+    fn check_buffers(&self, spec: &Spec, view: View) -> Result<()> {
         let streams = spec.streams.as_deref();
         let output = if view.input.is_some() { "output" } else { "buffer" };
         let arguments = [
@@ -195,6 +191,10 @@ impl Group {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn executor(&self) -> Result<&dyn Executor> {
         let device = self.device.get().ok_or_else(|| invalid("no buffer has a stream"))?;
         Ok(&*device.executor)
     }

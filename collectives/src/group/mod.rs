@@ -309,7 +309,7 @@ impl Group {
 
 /// The algorithm that `settings` force, if any.
 fn preference(settings: &JobSettings) -> Result<Option<Algorithm>> {
-    Ok(settings.algorithm().map(str::parse).transpose()?)
+    settings.algorithm().map(str::parse).transpose()
 }
 
 /// How `members`, which are ranks of the world, are laid out over nodes.

@@ -21,7 +21,8 @@ impl<R: Read> Reader<R> {
     /// Reads the header.
     ///
     /// # Errors
-    /// `InvalidData` if `input` is no trace, or is of a later release.
+    /// `InvalidData` if `input` is no trace, or is of a later release. `UnexpectedEof` if it ends
+    /// within its header.
     pub fn open(mut input: R) -> io::Result<(Header, Self)> {
         let mut start = Vec::new();
         input.by_ref().take(MAGIC.len() as u64 + 1).read_to_end(&mut start)?;
@@ -33,10 +34,13 @@ impl<R: Read> Reader<R> {
                      use the release of Tenon that wrote it"
                 )));
             }
+            _ if MAGIC.starts_with(&start) => {}
             _ => return Err(invalid("it is not a trace of Tenon's".into())),
         }
         let mut reader = Self { input, buffer: Vec::new(), consumed: 0 };
-        let header = reader.read()?.ok_or_else(|| invalid("it ends within its header".into()))?;
+        let header = reader.read()?.ok_or_else(|| {
+            io::Error::new(io::ErrorKind::UnexpectedEof, "it ends within its header")
+        })?;
         Ok((header, reader))
     }
 

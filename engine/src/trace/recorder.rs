@@ -43,10 +43,13 @@ struct Output {
 }
 
 impl Recorder {
-    /// Fails if calls are to be traced and the folder cannot be made.
+    /// Fails if calls are to be traced and the folder cannot be made or written to. A newcomer must
+    /// know that before it is admitted.
     pub(crate) fn check(settings: &JobSettings) -> Result<()> {
-        let make = |folder| fs::create_dir_all(folder).map_err(|error| unwritable(folder, &error));
-        settings.trace().map_or(Ok(()), make)
+        let Some(folder) = settings.trace() else { return Ok(()) };
+        fs::create_dir_all(folder)
+            .and_then(|()| Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?))
+            .map_err(|error| unwritable(folder, &error))
     }
 
     /// Begins the trace of the world named `world`, if `settings` ask for one.

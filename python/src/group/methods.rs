@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use tenon::{Error, ErrorKind, Op, Source};
 use tenon_engine::Communicator;
 

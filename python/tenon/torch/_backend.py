@@ -1,5 +1,6 @@
 """The back end, as PyTorch from 2.14 has it: PyTorch makes its own `ProcessGroup` around it."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -106,9 +107,22 @@ class Backend(Operations, c10d.Backend):
         )
 
     def reconfigure(self, opts: Opts = None) -> NoReturn:
-        raise tenon.UnavailableError("Tenon cannot reconfigure a group; use shrink_group")
+        raise tenon.UnavailableError(
+            "this group cannot be reconfigured; make it with "
+            'init_process_group("tenon", enable_reconfigure=True)'
+        )
 
     get_reconfigure_handle = reconfigure
+
+    def replace_group(self, group: tenon.Group) -> None:
+        """Makes later calls on `group`. Those in flight on the old one fail."""
+        was_world = Operations.world is self
+        self._fail("reconfigured the process group")
+        with contextlib.suppress(tenon.Error):
+            Operations.shutdown(self)
+        Operations.__init__(self, group, self.settings)
+        if was_world:
+            Operations.world = self
 
     def shutdown(self) -> None:
         _alive.discard(self)

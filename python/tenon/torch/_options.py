@@ -1,5 +1,6 @@
 """Tenon's settings, as PyTorch passes them to a new group."""
 
+import inspect
 import os
 from datetime import timedelta
 from typing import Any
@@ -50,6 +51,16 @@ def settings_of(options: object) -> dict[str, Any] | None:
     if options is None or isinstance(options, c10d.Backend.Options):
         return None
     raise TypeError(f"`pg_options` must be a tenon.torch.Options, not {type(options)}")
+
+
+def mixed_backends() -> str | None:
+    """The back ends of the group that PyTorch is making, such as "cpu:tenon,cuda:nccl", unless all
+    are Tenon. PyTorch tells a creator nothing of the others."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    backends = "cpu:tenon" if frame is None else str(frame.f_locals["backend_config"])
+    return None if all(pair.endswith(":tenon") for pair in backends.split(",")) else backends
 
 
 def connect(

@@ -4,7 +4,6 @@ Its calls go around PyTorch's dispatcher. So this class does what the dispatcher
 meta and fake tensors, and raises where only the dispatcher could give the right result.
 """
 
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -19,6 +18,7 @@ from torch.utils import _python_dispatch
 import tenon
 
 from ._operations import Operations
+from ._options import mixed_backends
 from ._work import DONE
 
 
@@ -99,12 +99,8 @@ class ProcessGroup(Operations, dist.ProcessGroup):
                 "PyTorch 2.14; their calls, types and lengths are always compared",
                 stacklevel=1,
             )
-        # PyTorch would silently drop the other back ends, and tells a creator nothing of them.
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-            frame = frame.f_back
-        backends = "cpu:tenon" if frame is None else str(frame.f_locals["backend_config"])
-        if any(not pair.endswith(":tenon") for pair in backends.split(",")):
+        # PyTorch would silently drop the other back ends.
+        if backends := mixed_backends():
             remedy = (
                 'make two groups, as in init_process_group("nccl") and new_group(backend="tenon")'
             )

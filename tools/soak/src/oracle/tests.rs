@@ -8,7 +8,8 @@ use tenon::ErrorKind::{Aborted, Fenced, Mismatch, RankFailed, Timeout, Transport
 use super::*;
 use crate::round::Resume;
 
-const FINISHED: Report = Report::Finished(Counts { results: 8, dropped_requests: 1 });
+const FINISHED: Report =
+    Report::Finished(Counts { results: 8, dropped_requests: 1, grows: 0, broken_grows: 0 });
 const CLOSED: Report = Report::Closed(Ok(()));
 
 /// The oracle's answer for three ranks, of which rank 2 is the victim of `fault`.
