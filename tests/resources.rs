@@ -190,7 +190,11 @@ fn running_out_of_address_space_is_an_error_on_every_rank() {
                 command.env("MALLOC_ARENA_MAX", "1");
                 command
             };
-            Job::start_with(4, spare, |rank| wire.settings(rank), program).expect_success(0..4);
+            let mut job = Job::start_with(4, spare, |rank| wire.settings(rank), program);
+            // A peer that connected sooner would have its buffers before the limit was set.
+            assert_eq!(job.line(0), "limited");
+            (1..4).for_each(|rank| job.release(rank));
+            job.expect_success(0..4);
         }
         return;
     };
@@ -198,6 +202,9 @@ fn running_out_of_address_space_is_an_error_on_every_rank() {
     if world.rank() == 0 {
         let bytes = 1024 * (status("VmSize:") + spare.parse::<usize>().unwrap()) as u64;
         setrlimit(Resource::As, Rlimit { current: Some(bytes), maximum: None }).unwrap();
+        report("limited");
+    } else {
+        common::processes::await_release();
     }
     let result = world.run(Operation::all_to_all(&mut data));
     let error = result.map(drop).and_then(|()| world.barrier()).unwrap_err();

@@ -85,10 +85,6 @@ impl Joining<'_> {
 
     fn form_or_be_admitted(&mut self, newcomer: &RefCell<Newcomer>) -> Result<Job> {
         let settings = self.settings;
-        if settings.only_joins() {
-            (self.prepare)(settings)?;
-            transports::check_transports(&self.origin.registry, settings)?;
-        }
         // Why no new job has formed, once that has been given up.
         let mut failure = None;
         loop {
@@ -105,6 +101,11 @@ impl Joining<'_> {
                     Ok(job) => return Ok(job),
                     Err(error) => failure = (!is_broken_off.get()).then_some(error),
                 }
+            }
+            // Forming a job has made these checks, unless that was skipped or broken off.
+            if failure.is_none() {
+                (self.prepare)(settings)?;
+                transports::check_transports(&self.origin.registry, settings)?;
             }
             let newcomer = &mut newcomer.borrow_mut();
             if let Some(call) = self.await_call(newcomer, failure.as_ref())?

@@ -12,6 +12,7 @@
 mod argument;
 mod buffer;
 mod call;
+mod config;
 mod connect;
 mod ep;
 mod error;

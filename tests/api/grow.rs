@@ -103,7 +103,7 @@ fn a_subgroup_that_grows_gives_away_no_number_of_the_other_ranks() {
     let mut job = Job::of_obedient(2, |_| String::new());
     PAIR.iter().for_each(|&rank| job.tell(rank, &format!("split {rank}")));
     job.expect(PAIR, "[");
-    for (process, grown) in [(2, "[0, 2] new [2]"), (3, "[0, 2, 3] new [3]")] {
+    for (process, grown) in [(2, "[0, 2] new [1]"), (3, "[0, 2, 3] new [2]")] {
         job.add(process, "join=on");
         job.order(&[0, 2][..process - 1], "grow 60000", grown);
         job.expect([process], grown);

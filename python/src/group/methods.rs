@@ -15,7 +15,7 @@ use super::Group;
 use super::bytes::Bytes;
 use crate::argument::Arg;
 use crate::call::{Call, Counts, Kind};
-use crate::connect::with_config;
+use crate::config::with_config;
 use crate::error::{describe, invalid, raise};
 use crate::gpu::{self, Cap, StreamArg};
 use crate::mutex::lock;

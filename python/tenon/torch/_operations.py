@@ -212,7 +212,10 @@ class Operations(Collectives):
 
     def _refused(self, error: Exception, args: Sequence[Any]) -> Exception:
         """Fails the group if the call was on a GPU. Its peers' kernels cannot see that this rank
-        left it out, and would take the next call for it. A captured call has no such peers yet."""
+        left it out, and would take the next call for it. A captured call has no such peers yet.
+
+        A group that had failed before raises its first cause instead."""
+        self._group.check()
         if (device := _cuda.device_of(args)) is not None and not _cuda.is_capturing(device):
             self._group._reject(str(error))
         return error

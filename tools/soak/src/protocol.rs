@@ -41,6 +41,11 @@ pub(crate) enum Report {
     Violation(String),
 }
 
+/// Sends `report` from a rank to the supervisor.
+pub(crate) fn report(report: &Report) {
+    println!("{}", serde_json::to_string(report).expect("a report is plain data"));
+}
+
 /// One of the groups that a growing job works in, one after the other.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Epoch {

@@ -10,7 +10,7 @@ use tenon::{Group, Op};
 
 use crate::call::Call;
 use crate::dropped_requests::RingExchange;
-use crate::protocol::{Command, Counts, FailureScope, Report};
+use crate::protocol::{Command, Counts, FailureScope, Report, report};
 use crate::resources::Resources;
 use crate::round::{Exit, Fault, Round, SHORT_TIMEOUT};
 use crate::{churn, final_messages};
@@ -167,8 +167,4 @@ fn listen() -> Receiver<Command> {
         process::exit(1);
     });
     commands
-}
-
-pub(crate) fn report(report: &Report) {
-    println!("{}", serde_json::to_string(report).expect("a report is plain data"));
 }

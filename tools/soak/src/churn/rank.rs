@@ -9,8 +9,7 @@ use fastrand::Rng;
 use tenon::{Group, Op};
 
 use crate::call::Call;
-use crate::protocol::{Command, Counts, Epoch, FailureScope, Report};
-use crate::rank::report;
+use crate::protocol::{Command, Counts, Epoch, FailureScope, Report, report};
 use crate::round::Round;
 
 struct Rank<'a> {
