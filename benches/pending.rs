@@ -3,7 +3,7 @@
 //!     cargo bench --bench pending            # on shm and tcp
 //!     cargo bench --bench pending -- tcp
 //!
-//! The ranks are threads. Each figure is the median of several batches, in microseconds.
+//! The ranks are threads, pinned to a CPU each. Each figure is the median of several batches, in microseconds.
 
 use std::time::Instant;
 
@@ -51,6 +51,8 @@ fn main() -> Result<()> {
 /// One rank's part. Returns the microseconds of a round trip.
 fn measure(config: Config, pending: Pending, count: u32) -> Result<f64> {
     let mut world = tenon::connect(config)?;
+    #[cfg(target_os = "linux")]
+    pin(world.rank())?;
     let other = 1 - world.rank();
     let (mut receives, mut sends) = (Vec::new(), Vec::<Request<&[u8]>>::new());
     for tag in 1..=count {
@@ -71,6 +73,17 @@ fn measure(config: Config, pending: Pending, count: u32) -> Result<f64> {
     }
     world.barrier()?;
     world.close().map(|()| times[BATCHES / 2])
+}
+
+/// Two ranks that spin on one CPU would time the scheduler.
+#[cfg(target_os = "linux")]
+fn pin(rank: usize) -> std::io::Result<()> {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let (allowed, mut own) = (sched_getaffinity(None)?, CpuSet::new());
+    let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    own.set(cpus.cycle().nth(rank).unwrap_or_default());
+    Ok(sched_setaffinity(None, &own)?)
 }
 
 fn batch(world: &mut Group) -> Result<f64> {

@@ -242,7 +242,7 @@ impl Communicator {
         // A traced call takes the longer way, on which it is recorded.
         let is_brief = work.task.is_brief() && self.endpoint.recorder.is_none();
         if is_brief && state.engine.try_inline(self.group, &mut *work.task, &stamp) {
-            driver.exit(state);
+            driver.exit_blocking_call(state);
             return Finished { task: work.task, result: Ok(()) };
         }
         let id = state.engine.scheduler.admit(self.group, work, stamp, Some(limit));
@@ -255,7 +255,7 @@ impl Communicator {
         }
         let finished = state.engine.scheduler.collect(id);
         std::mem::forget(on_unwind);
-        driver.exit(state);
+        driver.exit_blocking_call(state);
         finished
     }
 

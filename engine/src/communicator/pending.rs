@@ -63,7 +63,7 @@ impl Pending {
         state = self.endpoint.driver.wait(state, |engine| engine.scheduler.is_ready(id));
         state.engine.scheduler.note_interrupt(id);
         let result = self.state.conclude(&mut state.engine, id);
-        self.endpoint.driver.exit(state);
+        self.endpoint.driver.exit_blocking_call(state);
         result?.ok_or_else(collected)
     }
 

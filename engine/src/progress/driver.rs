@@ -5,9 +5,13 @@
 //! progress thread drives only while there is work and no leader. Whoever changes the engine while
 //! another thread is asleep on the devices wakes that thread, since the events that it armed may be
 //! out of date.
+//!
+//! A caller that makes blocking calls back to back would wake the progress thread after each, and
+//! then have to take the lock back from it. So once such a call has displaced that thread, it *naps*: it
+//! wakes by the clock, and steps in only when a whole nap has passed with no such call ending.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -33,6 +37,9 @@ const OVERSUBSCRIBED: Backoff = Backoff { spins: 0, ..DEDICATED };
 /// For the progress thread. It competes with the caller's computing, and a thread that sleeps gets
 /// its CPU back sooner than one that yields.
 const PROGRESS_THREAD: Backoff = Backoff { spins: 16, yields: Duration::ZERO };
+
+/// Work that a blocking call leaves behind may wait for two of these.
+const NAP: Duration = Duration::from_micros(100);
 
 /// While a task waits for something that cannot wake a thread, the thread sleeps for the time that
 /// it has waited so far, divided by this and clamped to the bounds below.
@@ -99,6 +106,10 @@ pub(crate) struct Driver {
     changed: Condvar,
     /// Threads that are blocked on the lock. A leader that sees one lets it in.
     contenders: AtomicUsize,
+    /// How many blocking calls have ended and left work behind.
+    handovers: AtomicUsize,
+    /// The progress thread clears it before it takes the lock, so it sees all that it slept through.
+    is_napping: AtomicBool,
     wakeup: Arc<Wakeup>,
     backoff: Backoff,
     /// The process's count of forks when the engine was made.
@@ -121,6 +132,8 @@ impl Driver {
             state: Mutex::new(state),
             changed: Condvar::new(),
             contenders: AtomicUsize::new(0),
+            handovers: AtomicUsize::new(0),
+            is_napping: AtomicBool::new(false),
             wakeup,
             backoff: if crowded { OVERSUBSCRIBED } else { DEDICATED },
             forks: tenon_transport_core::net::forks(),
@@ -194,13 +207,27 @@ impl Driver {
     /// Releases the lock. If work remains and no thread leads, it wakes a follower or the progress
     /// thread to take over.
     #[inline]
-    pub(crate) fn exit(&self, mut state: Guard<'_>) {
+    pub(crate) fn exit(&self, state: Guard<'_>) {
+        self.release(state, false);
+    }
+
+    /// Like [`exit`](Self::exit), at the end of a blocking call. It lets the progress thread nap on.
+    #[inline]
+    pub(crate) fn exit_blocking_call(&self, state: Guard<'_>) {
+        self.release(state, true);
+    }
+
+    #[inline]
+    fn release(&self, mut state: Guard<'_>, is_handover: bool) {
         state.tidy_up();
         self.notify_waiters(&mut state);
         if !state.has_leader && state.followers > 0 {
             self.wake_followers(&mut state);
         } else if !state.has_leader && (state.engine.has_work() || state.stopped) {
-            self.wakeup.unpark_progress_thread();
+            self.handovers.fetch_add(usize::from(is_handover), Ordering::Relaxed);
+            if !(is_handover && self.is_napping.load(Ordering::Relaxed)) {
+                self.wakeup.unpark_progress_thread();
+            }
         }
         Self::unlock(state);
     }
@@ -290,19 +317,46 @@ impl Driver {
     /// The body of the progress thread.
     pub(crate) fn run_progress_thread(&self) {
         let idle = |state: &State| state.has_leader || state.stopped || !state.engine.has_work();
+        let (handovers, mut at_last_nap) = (|| self.handovers.load(Ordering::Relaxed), 0);
         loop {
             let mut state = self.lock();
             if state.stopped {
                 return;
             }
             if idle(&state) {
+                let is_displaced = state.has_leader;
                 drop(state);
-                thread::park();
+                if is_displaced && handovers() != at_last_nap {
+                    at_last_nap = self.nap();
+                } else {
+                    thread::park();
+                }
             } else {
-                state = self.drive(state, PROGRESS_THREAD, &mut Idleness::default(), idle);
+                let before = handovers();
+                let done = |state: &State| idle(state) || handovers() != before;
+                state = self.drive(state, PROGRESS_THREAD, &mut Idleness::default(), done);
                 state.tidy_up();
                 self.notify_waiters(&mut state);
                 Self::unlock(state);
+                if handovers() != before {
+                    at_last_nap = self.nap();
+                }
+            }
+        }
+    }
+
+    /// Sleeps until blocking calls have stopped ending, or there is new work. Returns the count of
+    /// handovers by then.
+    fn nap(&self) -> usize {
+        self.is_napping.store(true, Ordering::Relaxed);
+        let mut seen = self.handovers.load(Ordering::Relaxed);
+        loop {
+            let start = Instant::now();
+            thread::park_timeout(NAP);
+            let before = std::mem::replace(&mut seen, self.handovers.load(Ordering::Relaxed));
+            if seen == before || start.elapsed() < NAP {
+                self.is_napping.store(false, Ordering::Relaxed);
+                return seen;
             }
         }
     }
