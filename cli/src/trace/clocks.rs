@@ -56,7 +56,7 @@ fn narrow(range: &mut (Time, Time), least: Time, most: Time) {
 
 /// The call and its times, if it succeeded and needs something from every member. For a call on a
 /// GPU, only the launch is traced.
-fn synchronising(span: &Span) -> Option<(CollectiveId, Time, Time)> {
+pub(super) fn synchronising(span: &Span) -> Option<(CollectiveId, Time, Time)> {
     let (call, (end, has_succeeded)) = (span.call, span.end?);
     let needs_all = call.kind == Barrier as u8
         || [AllReduce, AllGather, ReduceScatter].iter().any(|&kind| call.kind == kind as u8)

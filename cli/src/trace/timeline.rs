@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use tenon_collectives::ext::describe;
 use tenon_engine::trace::Header;
 
-use super::arrivals::Arrivals;
+use super::arrivals::{Arrivals, Last};
+use super::clocks::synchronising;
 use super::files::{RankFile, Span, Time};
 
 /// A shorter wait for the last rank gets no slice of its own.
@@ -89,10 +90,14 @@ impl<'a, W: Write> Timeline<'a, W> {
         let end = span.end.map(|(end, _)| end);
         self.slice((pid, tid), &describe(&span.call), (span.begin, end), args)?;
         // A call that ended before the last rank came, as a broadcast's root may, did not need it.
-        match last.filter(|last| end.is_none_or(|end| last.time < end)) {
+        // One that needs all can only seem to, by what is left of the clocks' error.
+        let was_needed =
+            |last: &Last| end.is_none_or(|end| last.time < end) || synchronising(span).is_some();
+        match last.filter(was_needed) {
             Some(last) if last.time - span.begin >= NOTABLE_WAIT => {
                 let name = format!("waiting for rank {}", last.rank);
-                self.slice((pid, tid), &name, (span.begin, Some(last.time)), json!({}))
+                let until = last.time.min(end.unwrap_or(Time::MAX));
+                self.slice((pid, tid), &name, (span.begin, Some(until)), json!({}))
             }
             _ => Ok(()),
         }
