@@ -1,6 +1,6 @@
 //! The record of a rank's calls that the `trace` setting asks for, and `tenon trace` merges.
 //!
-//! A rank writes one file for each world that it is in: [`MAGIC`], the byte [`VERSION`], a
+//! A rank writes one file for each world that it is in: `TENONTRC`, a byte for the version, a
 //! [`Header`], and then [`Record`]s, all in the postcard encoding. A file may end anywhere, since its
 //! rank may have been killed. Users keep these files, so a later release must still read them.
 
