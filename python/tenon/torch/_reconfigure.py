@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 import tenon
 
@@ -29,7 +30,7 @@ class ReconfigurableGroup(dist.ProcessGroup):
         self._place: tuple[int, int] = request.group_rank, request.group_size
         self._store, self._uuids = request.store, set[int]()
         self._renew_handle()
-        alone = connect(dist.HashStore(), 0, 1, request.timeout, settings)
+        alone = connect(c10d.HashStore(), 0, 1, request.timeout, settings)
         alone._reject("this group has no members yet; call torch.distributed._reconfigure first")
         self.backend = Backend(alone, settings)
         for device in "cpu", "cuda":
@@ -55,7 +56,7 @@ class ReconfigurableGroup(dist.ProcessGroup):
         if opts.uuid in self._uuids:
             raise tenon.InvalidArgumentError(f"`uuid` {opts.uuid} has been used; pass a new one")
         self._uuids.add(opts.uuid)
-        store = dist.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
+        store = c10d.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
         place = handles.index(self._handle), len(handles)
         timeout: timedelta = self.backend.options._timeout
         group = connect(store, *place, opts.timeout or timeout, self.backend.settings)
