@@ -38,13 +38,15 @@ impl Drop for Device {
 #[derive(Clone, Default)]
 pub struct DeviceSlot {
     device: Arc<OnceLock<Device>>,
+    /// Held while an executor is made. Dropping a second one would cancel the calls of the first.
+    filling: Arc<Mutex<()>>,
     lingering: Lingering,
 }
 
 impl DeviceSlot {
     /// An empty slot, for a group that is derived from this one's.
     pub(crate) fn for_child(&self) -> Self {
-        Self { device: Arc::default(), lingering: self.lingering.clone() }
+        Self { lingering: self.lingering.clone(), ..Self::default() }
     }
 
     pub(crate) fn get(&self) -> Option<&Device> {
@@ -56,12 +58,13 @@ impl DeviceSlot {
         if let Some(device) = self.get() {
             return Ok(device);
         }
+        let _filling = self.filling.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = self.get() {
+            return Ok(device);
+        }
         let (ordinal, executor) = (stream.ordinal(), stream.executor(group)?);
-        Ok(self.device.get_or_init(|| Device {
-            ordinal,
-            executor,
-            lingering: self.lingering.clone(),
-        }))
+        let lingering = self.lingering.clone();
+        Ok(self.device.get_or_init(|| Device { ordinal, executor, lingering }))
     }
 }
 

@@ -186,6 +186,13 @@ def threads_send_and_receive_while_another_is_in_a_collective(group):
         barrier.result() if barrier else group.barrier()
 
 
+@cases.add
+def threads_may_race_to_make_a_groups_first_call_on_a_gpu(group):
+    for _ in range(50):
+        with group.duplicate() as fresh:
+            threads_send_and_receive_while_another_is_in_a_collective(fresh)
+
+
 @cases.each("interface", "dlpack")
 def a_graph_is_replayed_against_an_eager_peer(group, kind):
     array = KINDS[kind](of(0), stream := stand_in.new_stream())
