@@ -37,7 +37,7 @@ impl Rank {
     fn obey(&mut self, order: &str) -> Result<String> {
         let milliseconds = |text: &str| Duration::from_millis(text.parse().unwrap());
         match Vec::from_iter(order.splitn(3, ' '))[..] {
-            ["work"] => work(&mut self.world)?,
+            ["work"] => work(&mut self.world, 1 << 16)?,
             ["shrink"] => self.world = self.world.shrink()?,
             ["grow", wait, ref keep @ ..] => match self.world.grow(milliseconds(wait))? {
                 Some(grown) if keep.is_empty() => self.world = grown,
@@ -72,13 +72,13 @@ fn describe(group: &Group) -> String {
     format!("{:?} new {:?}", group.members(), group.newcomers())
 }
 
-/// Moves data between every two ranks, and checks it.
-fn work(group: &mut Group) -> Result<()> {
+/// Moves data between every two ranks, sums `count` words, and checks both.
+pub(crate) fn work(group: &mut Group, count: usize) -> Result<()> {
     let (size, me) = (group.size(), group.members()[group.rank()]);
     let mut senders = vec![0; size];
     group.all_to_all(&vec![me; size], &mut senders)?;
     assert_eq!(senders, group.members());
-    let mut ones = vec![1u32; 1 << 16];
+    let mut ones = vec![1u32; count];
     group.all_reduce(&mut ones, Op::Sum)?;
     assert!(ones.iter().all(|&sum| sum as usize == size));
     Ok(())

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tenon::{Error, Group, Op, Result};
+use tenon::{Error, Group, Result};
 
+use crate::common::healing;
 use crate::common::network::Family::{Both, V4, V6};
 use crate::common::network::{Host, Network};
 use crate::common::processes::{Job, as_rank, as_unconnected_rank, await_release, report};
@@ -21,16 +22,8 @@ const HEARTBEAT: Duration = Duration::from_secs(2);
 /// For a busy machine. It is still far below the timeout, which must not be what ends a wait.
 const SLACK: Duration = Duration::from_secs(10);
 
-/// Moves data between every two ranks, and checks it.
 fn work(group: &mut Group) -> Result<()> {
-    let (me, size) = (group.rank(), group.size());
-    let mut senders = vec![0; size];
-    group.all_to_all(&vec![me; size], &mut senders)?;
-    assert_eq!(senders, Vec::from_iter(0..size));
-    let mut values = vec![1.0f32; 1 << 20];
-    group.all_reduce(&mut values, Op::Sum)?;
-    assert!(values.iter().all(|&value| value == size as f32));
-    Ok(())
+    healing::work(group, 1 << 20)
 }
 
 fn describe(error: &Error) -> String {

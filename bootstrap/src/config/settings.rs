@@ -256,6 +256,11 @@ impl JobSettings {
         own.into_iter().chain(keys::shared(&self.values)).collect()
     }
 
+    /// The name of this rank's host, or its `node` setting.
+    pub(crate) fn host(&self) -> String {
+        self.node().map_or_else(crate::net::host_name, String::from)
+    }
+
     /// The folder in which calls are recorded, if set.
     pub fn trace(&self) -> Option<&Path> {
         self.values.trace.as_deref()

@@ -11,9 +11,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
+use crate::WIRE_VERSION;
 use crate::config::JobSettings;
 use crate::members::Member;
-use crate::{WIRE_VERSION, net};
 
 pub(super) const MAX_RANK_INFO: usize = 4 << 10;
 /// The most that one rank may bring to an exchange.
@@ -59,11 +59,10 @@ impl JoinRequest {
         addresses: Vec<SocketAddr>,
         info: Result<Vec<u8>>,
     ) -> Self {
-        let host = settings.node().map_or_else(net::host_name, String::from);
         let shared =
             settings.shared().into_iter().map(|(key, value)| (key.into(), value)).collect();
         Self {
-            member: Member { host, pid: std::process::id(), addresses },
+            member: Member { host: settings.host(), pid: std::process::id(), addresses },
             size: settings.size(),
             shared,
             heartbeat: settings.heartbeat(),

@@ -63,7 +63,7 @@ impl Listing {
     pub(crate) fn new(service: &Service, settings: &JobSettings) -> Self {
         Self {
             rank: settings.rank(),
-            host: settings.node().map_or_else(net::host_name, String::from),
+            host: settings.host(),
             pid: std::process::id(),
             process: net::this_process(),
             addresses: service.addresses.clone(),

@@ -161,13 +161,13 @@ impl Server {
     fn read_requests(&self, token: Token) {
         for _ in 0..MAX_BURST {
             let mut state = lock(&self.shared.state);
-            let current = state.current().next().map(drop);
+            let is_member = state.current().next().is_some();
             let Some(visitor) = state.visitors.get_mut(&token) else { return };
             // Replies must not pile up for a visitor that does not read them.
             if !visitor.connection.flush() {
                 return;
             }
-            match (visitor.connection.receive(MAX_REQUEST), current) {
+            match (visitor.connection.receive(MAX_REQUEST), is_member) {
                 (Ok(None), _) => return,
                 (Ok(Some(Request::Inspect { token: given, with_listings })), _) => {
                     let worlds = state.worlds.clone();
@@ -177,19 +177,19 @@ impl Server {
                     let mut state = lock(&self.shared.state);
                     state.visitors.get_mut(&token).into_iter().for_each(|it| it.send(&reply));
                 }
-                (Ok(Some(Request::Members)), Some(())) => {
+                (Ok(Some(Request::Members)), true) => {
                     let live = BTreeSet::from_iter(state.live().map(|it| it.addresses.clone()));
                     let reply = Reply::Members(live.into_iter().collect());
                     state.visitors.get_mut(&token).into_iter().for_each(|it| it.send(&reply));
                 }
-                (Ok(Some(Request::Apply(application))), Some(())) => {
+                (Ok(Some(Request::Apply(application))), true) => {
                     match application.check(&self.shared.settings) {
                         Ok(()) => visitor.application = Some(application),
                         Err(error) => visitor.send(&Reply::Refused(error)),
                     }
                 }
                 (Ok(Some(Request::Accept)), _) => visitor.has_accepted = true,
-                (Ok(Some(_)), None) | (Err(_), _) => return drop(state.visitors.remove(&token)),
+                (Ok(Some(_)), false) | (Err(_), _) => return drop(state.visitors.remove(&token)),
             }
         }
         lock(&self.shared.state).visitors.remove(&token);
