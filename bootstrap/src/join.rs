@@ -18,6 +18,8 @@ use crate::{clock, interrupt, transports};
 
 /// How often a process that only waits for a running job reads the store's list of its ranks.
 const STORE_INTERVAL: Duration = Duration::from_millis(100);
+/// The longest that a new job's rank 0 waits to hear from a running one.
+const LOOK_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a process whose new job lost a rank goes on looking for a running one. That rank may have
 /// been a replacement, which heard from the running job first.
 const DOUBT: Duration = Duration::from_secs(1);
@@ -199,7 +201,7 @@ fn look(settings: &JobSettings, newcomer: &RefCell<Newcomer>, keys: &RendezvousK
     let members = recorded_members(settings, keys)?;
     newcomer.borrow_mut().set_members(&members);
     if settings.rank() == 0 {
-        let give_up = clock::now() + Duration::from_millis(200).min(settings.timeout());
+        let give_up = clock::now() + LOOK_TIMEOUT.min(settings.timeout());
         loop {
             // The hook polls too, so the borrow must end before the sleep.
             let pause = newcomer.borrow_mut().poll();

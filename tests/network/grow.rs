@@ -26,6 +26,24 @@ fn replacements_find_the_job_even_when_no_rank_is_left_on_the_stores_host() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
+fn replacements_of_all_the_first_ranks_start_no_second_job_beside_a_rank_on_another_host() {
+    if played_a_rank() {
+        return;
+    }
+    let network = Network::of(&[Family::V4; 2]);
+    let settings = "store=tcp://192.0.2.1:5000";
+    let mut job = network.start(&[0, 0], "", settings);
+    job.expect(0..2, "[0, 1] new []");
+    job.spawn(2, "", &format!("{settings} join=on"), network.program(1));
+    job.order(&[0, 1], "grow 60000", "[0, 1, 2] new [2]");
+    job.expect([2], "[0, 1, 2] new [2]");
+    for _ in 0..3 {
+        job.cycle(3, &[0, 1], |job, rank| job.spawn(rank, "", settings, network.program(0)));
+    }
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
 fn a_rank_whose_host_is_cut_off_is_replaced_and_stays_out_when_it_returns() {
     if played_a_rank() {
         return;

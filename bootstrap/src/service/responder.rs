@@ -16,9 +16,10 @@ use crate::config::{JobSettings, StoreChoice};
 
 /// The most datagrams that are read from a socket before the thread sees to other things.
 const BATCH: usize = 64;
-/// The ranks that are not on the store's host take turns, so that the job sends one beacon in this
-/// time however large it is.
+/// The time between a rank's beacons. A new job's rank 0 listens for over twice as long.
 const BEACON_INTERVAL: Duration = Duration::from_millis(100);
+/// How many ranks send them, however large the job. It is several, since one may be stopped.
+const BEACON_SENDERS: usize = 3;
 
 pub(super) struct Responder {
     /// Those at the service's own `addresses` come first, and then those at the store's port.
@@ -78,8 +79,7 @@ impl Responder {
         Some(Answer::new(key, query, job.run, self.addresses.clone(), standing))
     }
 
-    /// Sends a beacon if it is this rank's turn and one is called for. Returns when to come back,
-    /// if ever.
+    /// Sends a beacon if one is due from this rank. Returns when to come back, if ever.
     pub(super) fn beacon(
         &mut self,
         settings: &JobSettings,
@@ -90,15 +90,9 @@ impl Responder {
         if self.holds_store_port || self.sockets.is_empty() {
             return None;
         }
-        let Some(world) = world else { return Some(now + BEACON_INTERVAL) };
-        let remote = || world.listings.iter().filter(|listing| !listing.holds_store_port);
-        let earlier = remote().take_while(|listing| listing.rank < world.rank).count();
-        let due = self.next_beacon.get_or_insert(now + BEACON_INTERVAL * earlier as u32);
-        if now >= *due {
-            *due = now + BEACON_INTERVAL * remote().count().max(1) as u32;
-            // Only a rank's neighbours hear that it has left, so any one loss is cause enough.
-            let holders = world.listings.len() - remote().count();
-            if holders == 0 || world.live().filter(|it| it.holds_store_port).count() < holders {
+        if self.next_beacon.is_none_or(|due| now >= due) {
+            self.next_beacon = Some(now + BEACON_INTERVAL);
+            if world.is_some_and(sends_beacons) {
                 for address in store.resolve().unwrap_or_default() {
                     let send =
                         |socket: &UdpSocket| socket.send_to(&Datagram::Beacon.bytes(), address);
@@ -108,4 +102,13 @@ impl Responder {
         }
         self.next_beacon
     }
+}
+
+/// Whether this rank is one of the first on other hosts, and the store's may have none left. Only a
+/// rank's neighbours hear that it has left, so any one loss there is cause enough.
+fn sends_beacons(world: &World) -> bool {
+    let mut senders = world.live().filter(|it| !it.holds_store_port).take(BEACON_SENDERS);
+    let mut holders = world.listings.iter().filter(|it| it.holds_store_port).peekable();
+    senders.any(|it| it.rank == world.rank)
+        && (holders.peek().is_none() || holders.any(|it| world.losses.of(it.rank).is_some()))
 }

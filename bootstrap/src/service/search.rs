@@ -96,9 +96,15 @@ impl Search {
         self.due = self.due.min(self.changed);
     }
 
-    /// Whether a query is still unanswered.
+    /// Whether a job may yet be heard from: a query is unanswered, or its ranks may all be on other
+    /// hosts and have yet to send a beacon. A launcher's new launch is no part of an earlier job.
     pub(crate) fn is_asking(&self) -> bool {
-        !self.open.is_empty()
+        let is_reachable =
+            |store: &StoreChoice| matches!(store, StoreChoice::Hosted(at) if !at.is_loopback());
+        let awaits_beacon = !self.store_port.is_empty()
+            && self.latest.is_none()
+            && self.settings.launch().is_none();
+        !self.open.is_empty() || awaits_beacon && self.settings.store().is_some_and(is_reachable)
     }
 
     /// How soon it would like to be polled again.

@@ -56,7 +56,7 @@ impl StoreAddress {
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 
-    pub(super) fn is_loopback(&self) -> bool {
+    pub(crate) fn is_loopback(&self) -> bool {
         self.resolve().is_ok_and(|all| all.iter().all(|one| one.ip().is_loopback()))
     }
 
