@@ -115,14 +115,19 @@ impl Datagram {
     }
 }
 
-/// What tells a job from others on its store: its `job` name, and its launch or Slurm job.
+/// What tells a job from others: its `job` name and the port of a store that it served, and then its
+/// launch or Slurm job. The port counts since a dead rank's own may pass to a rank of another job.
 pub(super) fn digests(settings: &JobSettings) -> (Nonce, Nonce) {
     let digest = |bytes: Vec<u8>| {
         let hash = Sha256::digest(bytes);
         std::array::from_fn(|index| hash[index])
     };
     let launch = (settings.launch().map(|launch| &launch.name), settings.allocation());
-    (digest(encode(&settings.job())), digest(encode(&launch)))
+    let port = match settings.store() {
+        Some(StoreChoice::Hosted(store)) => Some(store.port()),
+        _ => None,
+    };
+    (digest(encode(&(settings.job(), port))), digest(encode(&launch)))
 }
 
 /// Sockets at the port of the store, if rank 0 serves that and it is on this host. All ranks here
@@ -173,6 +178,17 @@ mod tests {
             (Standing::Responder, "03"),
             (Standing::Asker, "04"),
         ]);
+    }
+
+    #[test]
+    fn a_job_is_known_by_its_stores_port_however_the_host_is_spelt() {
+        let name = |store: &str| {
+            let config = crate::Config::new().rank(0).size(2).store(store);
+            let settings = config.resolve(&crate::config::Environment::of_process());
+            digests(&settings.map_err(|it| it.error).unwrap()).0
+        };
+        assert_eq!(name("tcp://127.0.0.1:5000"), name("tcp://localhost:5000"));
+        assert_ne!(name("tcp://127.0.0.1:5000"), name("tcp://127.0.0.1:5001"));
     }
 
     #[test]

@@ -126,7 +126,10 @@ impl Search {
         let mut sightings = Vec::new();
         for (socket, sent, is_to_holder) in std::mem::take(&mut self.open) {
             match Datagram::receive(&socket) {
-                Ok((Datagram::Answer(answer), _)) => sightings.push(self.sighting(answer, now)),
+                // Another job may have been given the port of a holder that has died.
+                Ok((Datagram::Answer(answer), _)) if !is_to_holder || self.has_seen(&answer) => {
+                    sightings.push(self.sighting(answer, now))
+                }
                 Ok((Datagram::Referral(address), _)) if self.responder().is_none() => {
                     self.ask(address, false)
                 }
@@ -188,6 +191,11 @@ impl Search {
             self.latest = Some((sighting.clone(), now));
         }
         sighting
+    }
+
+    /// Whether `answer` is from the job of the latest sighting.
+    fn has_seen(&self, answer: &Answer) -> bool {
+        self.latest.as_ref().is_some_and(|(sighting, _)| sighting.run == answer.run)
     }
 
     /// The latest sighting, corrected for a holder that has turned out to be gone.
