@@ -380,7 +380,7 @@ fn a_graph_may_follow_a_request_that_is_complete_but_cannot_overtake_one() {
     assert_eq!(result(&group, &stream, &buffer).unwrap(), [4; 4]);
     world.barrier().unwrap();
     if world.rank() == 0 {
-        // The first launch holds the stream up, so the request has not begun when the second does.
+        // The first launch holds the stream up, so the second is queued before the request begins.
         graph.launch(&stream).unwrap();
         let _request = group.start(Operation::all_reduce(stream.on(second), Op::Sum));
         graph.launch(&stream).unwrap();
@@ -388,11 +388,14 @@ fn a_graph_may_follow_a_request_that_is_complete_but_cannot_overtake_one() {
         let error = result(&group, &stream, &buffer).unwrap_err();
         assert_error(&error, ErrorKind::InvalidArgument, &["wait for the group's requests"]);
     } else {
+        // This rank makes only the first call. A second could complete rank 0's request before the
+        // graph behind it begins, which would be the right order, and no error.
         world.barrier().unwrap();
-        (0..3).for_each(|_| graph.launch(&stream).unwrap());
-        assert!(result(&group, &stream, &buffer).is_err());
+        graph.launch(&stream).unwrap();
+        stream.synchronize().unwrap();
     }
     world.barrier().unwrap();
+    assert!(group.barrier().unwrap_err().to_string().contains("wait for the group's requests"));
 }
 
 #[test]
