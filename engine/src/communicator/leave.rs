@@ -90,7 +90,7 @@ impl Endpoint {
         });
         let (scheduler, me) = (&mut state.engine.scheduler, self.settings.rank());
         if !are_puts_flushed(&scheduler.tasks) {
-            let error = self.gave_up(me, "to complete the puts of its windows");
+            let error = self.gave_up(me, "to complete its writes to its peers' memory");
             scheduler.unreported.loss.get_or_insert(error);
         }
         while let Some(id) = unfinished(&scheduler.tasks) {
