@@ -102,10 +102,7 @@ pub fn at_store(config: &Config) -> Result<JobView> {
     let settings = resolve(&config.clone().join(true))?;
     let (mut search, deadline) = (Search::new(&settings)?, clock::now() + SEARCH_TIMEOUT);
     let Some(store) = settings.store() else { return Err(no_job("the store")) };
-    search.set_members(&recorded_members(
-        &settings,
-        &RendezvousKeys::open(&settings, store, deadline)?,
-    )?);
+    search.follow(recorded_members(&settings, &RendezvousKeys::open(&settings, store, deadline)?)?);
     let mut error = no_job(&format!("{store:?}"));
     while clock::now() < deadline {
         for sighting in search.poll() {

@@ -167,7 +167,7 @@ impl Joining<'_> {
                     none => none.insert(RendezvousKeys::open(self.settings, store, self.deadline)?),
                 };
                 match recorded_members(self.settings, keys) {
-                    Ok(members) => newcomer.set_members(&members),
+                    Ok(record) => newcomer.set_members(record),
                     Err(error) if error.kind() == ErrorKind::Config => return Err(error),
                     Err(error) => tracing::debug!("the store failed: {error}"),
                 }
@@ -198,8 +198,8 @@ impl Joining<'_> {
 /// Reads the store's list of running ranks. Rank 0 then waits for their answers, so that it starts
 /// no second job where its number is taken or missed.
 fn look(settings: &JobSettings, newcomer: &RefCell<Newcomer>, keys: &RendezvousKeys) -> Result<()> {
-    let members = recorded_members(settings, keys)?;
-    newcomer.borrow_mut().set_members(&members);
+    let record = recorded_members(settings, keys)?;
+    newcomer.borrow_mut().set_members(record);
     if settings.rank() == 0 {
         let give_up = clock::now() + LOOK_TIMEOUT.min(settings.timeout());
         loop {

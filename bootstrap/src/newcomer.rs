@@ -14,7 +14,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use crate::auth::{JobKey, Nonce};
 use crate::config::{JobSettings, StoreChoice};
-use crate::rendezvous::{self, Invitation, RendezvousKeys};
+use crate::rendezvous::{self, Invitation, MembersRecord, RendezvousKeys};
 use crate::service::{Application, Client, Reply, Request, Search, Sighting, Standing};
 use crate::{clock, interrupt, net};
 
@@ -84,9 +84,9 @@ impl Newcomer {
     }
 
     /// Takes the ranks to ask from what [`recorded_members`] gave.
-    pub(crate) fn set_members(&mut self, members: &[Vec<SocketAddr>]) {
+    pub(crate) fn set_members(&mut self, record: Option<MembersRecord>) {
         if self.links.is_empty() {
-            self.search.set_members(members);
+            self.search.follow(record);
         }
     }
 
@@ -303,9 +303,9 @@ impl Newcomer {
 pub(crate) fn recorded_members(
     settings: &JobSettings,
     keys: &RendezvousKeys,
-) -> Result<Vec<Vec<SocketAddr>>> {
+) -> Result<Option<MembersRecord>> {
     match settings.store() {
-        Some(StoreChoice::Hosted(_)) => Ok(Vec::new()),
+        Some(StoreChoice::Hosted(_)) => Ok(None),
         _ => keys.members(),
     }
 }

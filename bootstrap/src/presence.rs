@@ -8,7 +8,7 @@ use tenon_transport_core::net::forks;
 use tenon_transport_core::{Registry, Result};
 
 use crate::config::{Config, Environment, StoreChoice};
-use crate::rendezvous::RendezvousKeys;
+use crate::rendezvous::{MembersRecord, RendezvousKeys};
 use crate::service::{JobIdentity, Listing, Losses, Observer, Service, World};
 use crate::{auth, clock, lock};
 
@@ -139,7 +139,8 @@ fn record(service: &Service, job: &JobIdentity, listings: &[Listing]) {
             && !matches!(store, StoreChoice::Hosted(_) | StoreChoice::TempFolder(_))
     };
     let Some(store) = settings.store().filter(lasts) else { return };
-    let members = Vec::from_iter(listings.iter().map(|listing| &listing.addresses[..]));
+    let addresses = listings.iter().map(|listing| listing.addresses.clone()).collect();
+    let members = MembersRecord { run: job.run, addresses };
     let written = RendezvousKeys::open(settings, store, clock::now() + STORE_TIMEOUT)
         .and_then(|keys| job.prefixes.iter().try_for_each(|it| keys.set_members(it, &members)));
     if let Err(error) = written {

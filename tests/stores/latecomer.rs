@@ -1,11 +1,15 @@
 //! Processes that no launcher names come to a store whose job has already formed.
 
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
+use std::path::Path;
 use std::time::Duration;
 use std::{process, thread};
 
 use tenon::{Config, Group, Op};
 
 use crate::common::processes::{Job, as_unconnected_rank, await_release, report};
+use crate::restart::unused_addresses;
 
 /// In a rank's process, takes one step each time that it is released, and does not return.
 pub(crate) fn play_rank() {
@@ -35,13 +39,31 @@ fn count(world: &mut Group) -> tenon::Result<String> {
     Ok(count[0].to_string())
 }
 
+fn step(job: &mut Job) {
+    (0..2).for_each(|rank| job.release(rank));
+    (0..2).for_each(|rank| assert_eq!(job.line(rank), "2"));
+}
+
+pub(crate) fn check_reused_ports() {
+    let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [reused, fresh] = [(); 2].map(|()| [(); 2].map(|()| unused_addresses()));
+    let start = |folder: &Path, addresses: &[(Ipv4Addr, RangeInclusive<u16>)]| {
+        let mut job = Job::start(2, "connect", |rank| {
+            let (folder, (ip, ports)) = (folder.display(), &addresses[rank]);
+            format!("store=file://{folder} interface={ip} ports={}-{}", ports.start(), ports.end())
+        });
+        step(&mut job);
+        job
+    };
+    // Ranks take the lowest free ports, so the second job listens where the first did.
+    drop(start(ours.path(), &reused));
+    let _other = start(theirs.path(), &reused);
+    start(ours.path(), &fresh);
+}
+
 pub(crate) fn check(url: &str) {
     let start = |steps, more: &str| {
         Job::start(2, steps, |_| format!("store={url} interface=127.0.0.1 {more}"))
-    };
-    let step = |job: &mut Job| {
-        (0..2).for_each(|rank| job.release(rank));
-        (0..2).for_each(|rank| assert_eq!(job.line(rank), "2"));
     };
     let mut running = start("connect count swap", "");
     step(&mut running);

@@ -148,6 +148,12 @@ fn a_latecomer_at_rank_0s_port_is_told_that_its_number_is_taken() {
 }
 
 #[test]
+fn a_new_job_ignores_another_that_has_the_ports_which_its_store_lists() {
+    latecomer::play_rank();
+    latecomer::check_reused_ports();
+}
+
+#[test]
 fn a_latecomer_at_a_file_store_is_told_that_its_number_is_taken() {
     latecomer::play_rank();
     let folder = tempfile::tempdir().unwrap();

@@ -75,7 +75,7 @@ fn expect_sums(job: &Job) {
 }
 
 /// Ports of the caller's own, on a loopback address of this process's own.
-fn unused_addresses() -> (Ipv4Addr, RangeInclusive<u16>) {
+pub(crate) fn unused_addresses() -> (Ipv4Addr, RangeInclusive<u16>) {
     const COUNT: u16 = 16;
     static NEXT: AtomicU16 = AtomicU16::new(19_000);
     let first = NEXT.fetch_add(COUNT, Ordering::Relaxed);

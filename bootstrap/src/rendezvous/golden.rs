@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tenon_test_support::golden::{assert_bytes, assert_variants, encode, error, to_hex};
 
-use super::keys::{AuthFailure, LeaderRecord};
+use super::keys::{AuthFailure, LeaderRecord, MembersRecord};
 use super::messages::{JoinRequest, Request, RosterEntry};
 use crate::auth::JobKey;
 use crate::members::Member;
@@ -30,6 +30,9 @@ fn records_in_the_store_keep_their_layout_in_every_version() {
 
     let auth_failure = AuthFailure { job: JOB, rank: 300, version: 200 };
     assert_eq!(to_hex(&encode(&auth_failure)), [&job, "ac02", "c8"].concat(), "{FROZEN}");
+
+    let members = MembersRecord { run: JOB, addresses: vec![addresses()] };
+    assert_eq!(to_hex(&encode(&members)), [&job, "01", "01007f0000018827"].concat(), "{FROZEN}");
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //! | `clock` | every other rank | the ticket counter, which only grows |
 //! | `leader` | rank 0 | a [`LeaderRecord`] |
 //! | `outsider` | a rank that cannot verify the record | an [`AuthFailure`] |
-//! | `members` | the leader, whenever the job forms or grows | where its ranks answer newcomers |
+//! | `members` | the leader, whenever the job forms or grows | a [`MembersRecord`] |
 //!
 //! Each job has its own set of them, under a prefix made of its `job` name and of the launch that
 //! gave it its ranks. A store that rank 0 serves also has the key [`OWNER`], which holds that
@@ -37,8 +37,8 @@ use crate::{WIRE_VERSION, clock};
 
 const OWNER: &str = "tenon/owner";
 
-/// Rank 0's addresses. The layouts of this and of [`AuthFailure`] must stay the same in every wire
-/// version, since they are how ranks find out that their versions differ.
+/// Rank 0's addresses. The layouts of this, [`MembersRecord`] and [`AuthFailure`] must stay the same
+/// in every wire version, since they are how ranks find out that their versions differ.
 #[derive(Serialize, Deserialize)]
 pub(super) struct LeaderRecord {
     pub version: u8,
@@ -64,6 +64,15 @@ impl LeaderRecord {
     fn signed(&self) -> Vec<u8> {
         encode(&(self.version, self.job, self.counter, &self.addresses))
     }
+}
+
+/// Where the ranks of the latest job on a store answered newcomers. They may have ended, and their
+/// ports may have passed to another job's ranks.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MembersRecord {
+    /// The nonce of the job's first world, which its ranks' answers carry.
+    pub run: Nonce,
+    pub addresses: Vec<Vec<SocketAddr>>,
 }
 
 /// Left in the store by a rank that cannot verify the [`LeaderRecord`], because its secret or its
@@ -181,14 +190,13 @@ impl RendezvousKeys {
         launched.into_iter().chain([named]).collect()
     }
 
-    /// Where the ranks of the latest job on this store answered newcomers. They may have ended.
-    pub(crate) fn members(&self) -> Result<Vec<Vec<SocketAddr>>> {
+    pub(crate) fn members(&self) -> Result<Option<MembersRecord>> {
         let value = block_on(self.store.get("members"), self.deadline)?;
-        Ok(value.and_then(|value| postcard::from_bytes(&value).ok()).unwrap_or_default())
+        Ok(value.and_then(|value| postcard::from_bytes(&value).ok()))
     }
 
-    pub(crate) fn set_members(&self, prefix: &str, members: &[&[SocketAddr]]) -> Result<()> {
-        block_on(self.whole.set(&format!("{prefix}/members"), &encode(&members)), self.deadline)
+    pub(crate) fn set_members(&self, prefix: &str, members: &MembersRecord) -> Result<()> {
+        block_on(self.whole.set(&format!("{prefix}/members"), &encode(members)), self.deadline)
     }
 
     /// Whether the rank 0 that serves the store belongs to another job; `None` if it has not yet

@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 pub(crate) use entrant::{Entrant, Invitation};
 use follower::Follower;
 use join_round::{Invited, JoinRound};
-pub(crate) use keys::RendezvousKeys;
+pub(crate) use keys::{MembersRecord, RendezvousKeys};
 pub(crate) use messages::store_held;
 use messages::{JoinRequest, Request};
 pub(crate) use rounds::Rendezvous;

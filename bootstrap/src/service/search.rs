@@ -12,6 +12,7 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 use super::datagram::{self, Answer, Datagram, Query, Standing};
 use crate::auth::{self, JobKey, Nonce};
 use crate::config::{JobSettings, StoreChoice};
+use crate::rendezvous::MembersRecord;
 use crate::{WIRE_VERSION, clock, net};
 
 /// A host where nothing listens usually says so at once. This is the wait behind a firewall.
@@ -43,6 +44,8 @@ pub(crate) struct Search {
     /// The addresses of ranks that may still run, and the next of them to ask.
     members: Vec<SocketAddr>,
     cursor: usize,
+    /// The job that the store lists, if it lists one. Answers from any other are ignored.
+    listed_run: Option<Nonce>,
     /// A socket for each query that is unanswered, when that was sent, and whether to a number's
     /// holder. Only a connected socket is told that nothing listens.
     open: Vec<(ForkSafe<UdpSocket>, Instant, bool)>,
@@ -66,18 +69,27 @@ impl Search {
         };
         let (now, (members, open, store_port)) = (clock::now(), Default::default());
         let settings = settings.clone();
-        let (cursor, latest) = (0, None);
+        let (cursor, listed_run, latest) = (0, None, None);
         Ok(Self {
             settings,
             query,
             members,
             cursor,
+            listed_run,
             open,
             store_port,
             latest,
             changed: now,
             due: now,
         })
+    }
+
+    /// Looks for the job that the store's `record` lists, and no other.
+    pub(crate) fn follow(&mut self, record: Option<MembersRecord>) {
+        if let Some(MembersRecord { run, addresses }) = record {
+            self.listed_run = Some(run);
+            self.set_members(&addresses);
+        }
     }
 
     /// Replaces the ranks to ask, unless `members` is empty.
@@ -126,8 +138,7 @@ impl Search {
         let mut sightings = Vec::new();
         for (socket, sent, is_to_holder) in std::mem::take(&mut self.open) {
             match Datagram::receive(&socket) {
-                // Another job may have been given the port of a holder that has died.
-                Ok((Datagram::Answer(answer), _)) if !is_to_holder || self.has_seen(&answer) => {
+                Ok((Datagram::Answer(answer), _)) if self.expects(&answer, is_to_holder) => {
                     sightings.push(self.sighting(answer, now))
                 }
                 Ok((Datagram::Referral(address), _)) if self.responder().is_none() => {
@@ -193,9 +204,12 @@ impl Search {
         sighting
     }
 
-    /// Whether `answer` is from the job of the latest sighting.
-    fn has_seen(&self, answer: &Answer) -> bool {
-        self.latest.as_ref().is_some_and(|(sighting, _)| sighting.run == answer.run)
+    /// Whether `answer` is from the job that was asked, and not from one that has been given the port
+    /// of a rank that died.
+    fn expects(&self, answer: &Answer, is_to_holder: bool) -> bool {
+        let seen = self.latest.as_ref().map(|(sighting, _)| sighting.run);
+        let expected = if is_to_holder { seen } else { self.listed_run };
+        expected.is_none_or(|run| run == answer.run)
     }
 
     /// The latest sighting, corrected for a holder that has turned out to be gone.
