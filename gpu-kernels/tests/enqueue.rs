@@ -378,22 +378,25 @@ fn a_graph_may_follow_a_request_that_is_complete_but_cannot_overtake_one() {
     let _first = group.start(Operation::all_reduce(stream.on(first), Op::Sum)).wait().unwrap();
     graph.launch(&stream).unwrap();
     assert_eq!(result(&group, &stream, &buffer).unwrap(), [4; 4]);
+
+    let (held, mut gate) = (self::stream(), world.duplicate().unwrap());
+    let [mut token, input] = [(); 2].map(|()| held.upload(&[1; 4]).unwrap());
+    sum(&mut gate, &held, &mut token).and_then(|()| held.synchronize()).unwrap();
     world.barrier().unwrap();
     if world.rank() == 0 {
-        // The first launch holds the stream up, so the second is queued before the request begins.
+        // The request's input is behind a call that rank 1 makes last, so the request cannot begin.
+        sum(&mut gate, &held, &mut token).unwrap();
+        let call = Operation::all_reduce(stream.on(second), Op::Sum).input(held.on(input));
+        let _request = group.start(call);
         graph.launch(&stream).unwrap();
-        let _request = group.start(Operation::all_reduce(stream.on(second), Op::Sum));
-        graph.launch(&stream).unwrap();
-        world.barrier().unwrap();
         let error = result(&group, &stream, &buffer).unwrap_err();
         assert_error(&error, ErrorKind::InvalidArgument, &["wait for the group's requests"]);
     } else {
-        // This rank makes only the first call. A second could complete rank 0's request before the
-        // graph behind it begins, which would be the right order, and no error.
-        world.barrier().unwrap();
         graph.launch(&stream).unwrap();
-        stream.synchronize().unwrap();
+        assert!(result(&group, &stream, &buffer).is_err());
+        sum(&mut gate, &held, &mut token).unwrap();
     }
+    held.synchronize().unwrap();
     world.barrier().unwrap();
     assert!(group.barrier().unwrap_err().to_string().contains("wait for the group's requests"));
 }

@@ -15,8 +15,21 @@ const DIFFER: Test =
     Test { part: "enqueue", name: "enqueued_calls_that_differ_show_at_the_next_check" };
 const REPLAYS: Test =
     Test { part: "enqueue", name: "a_thousand_replays_agree_with_a_peer_that_runs_eagerly" };
+const OVERTAKE: Test = Test {
+    part: "enqueue",
+    name: "a_graph_may_follow_a_request_that_is_complete_but_cannot_overtake_one",
+};
 
 pub(super) const BUGS: &[Bug] = &[
+    Bug {
+        name: "graph-overtakes-a-request",
+        file: "collective.cuh",
+        change: ["counters.requested > counters.served", "false"],
+        rebuild: "collective.cu",
+        modes: &[],
+        test: OVERTAKE,
+        symptom: "on an `Ok` value",
+    },
     Bug {
         name: "ring-overrun",
         file: "collective.cuh",
