@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 namespace tenon {
 

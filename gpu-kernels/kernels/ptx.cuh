@@ -1,5 +1,6 @@
-// Wrappers for every instruction that plain C++ cannot express. Kernels use no other intrinsic and
-// no other PTX, so a second version of this one header lets the tests run them on a CPU.
+// Wrappers for every instruction of NVIDIA's that plain C++ cannot express. Kernels use no other
+// intrinsic and no other PTX, so other versions of this one header let them run on AMD's GPUs, and
+// in tests on a CPU.
 
 #pragma once
 
@@ -10,13 +11,20 @@ namespace tenon {
 // 90 for sm_90. A branch on it is resolved before PTX is made, so it may guard newer instructions.
 TENON_INLINE constexpr u32 architecture() { return __CUDA_ARCH__ / 10; }
 
+// Whether the chip's own FP8 is `e4m3fnuz` rather than `e4m3`.
+constexpr bool FP8_IS_FNUZ = false;
+
 // The block's dynamic shared memory, aligned to 128 bytes.
 TENON_INLINE char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;
 }
 
-// ---- Warps. All 32 lanes must take part.
+// ---- Warps. All lanes must take part.
+
+constexpr int WARP = 32;
+// A bit for each lane.
+using Lanes = u32;
 
 TENON_INLINE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 TENON_INLINE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
@@ -24,8 +32,11 @@ TENON_INLINE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, 
 TENON_INLINE u32 shuffle_up(u32 value, int delta) { return __shfl_up_sync(~0u, value, delta); }
 // NVRTC declares a `ballot` of its own, which no GPU since sm_70 can run.
 #define ballot ballot_of_warp
-TENON_INLINE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+TENON_INLINE Lanes ballot(bool vote) { return __ballot_sync(~0u, vote); }
 TENON_INLINE int popcount(u32 bits) { return __popc(bits); }
+TENON_INLINE int popcount(u64 bits) { return __popcll(bits); }
+// Waits for the other lanes, and orders their accesses to memory.
+TENON_INLINE void sync_warp() { __syncwarp(); }
 
 // ---- Numbers. Narrowing rounds to nearest, ties to even.
 

@@ -1,4 +1,4 @@
-// The plain types of Tenon's kernels, which include no header of CUDA's or of C++'s.
+// The plain types of Tenon's kernels, which include no header of CUDA's, of HIP's or of C++'s.
 
 #pragma once
 
@@ -28,6 +28,12 @@ struct e4m3 {
   u8 bits;
 };
 
+// FP8, as PyTorch's `float8_e4m3fnuz`. The same bits are worth half as much as an `e4m3`'s, the
+// largest number is 240, and the only NaN takes the place of minus zero.
+struct e4m3fnuz {
+  u8 bits;
+};
+
 struct alignas(8) Bytes8 {
   u32 words[2];
 };
@@ -36,7 +42,5 @@ struct alignas(8) Bytes8 {
 struct alignas(16) Bytes16 {
   u32 words[4];
 };
-
-constexpr int WARP = 32;
 
 }  // namespace tenon

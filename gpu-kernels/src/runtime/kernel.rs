@@ -44,6 +44,8 @@ pub(crate) static HEADERS: &[KernelSource] = &[
     source!("gemm_epilogue.cuh"),
     source!("gemm_pipeline.cuh"),
     source!("gemm_tiles.cuh"),
+    source!("vendor.cuh"),
+    source!("amdgcn.cuh"),
     source!("ptx.cuh"),
     source!("types.cuh"),
 ];

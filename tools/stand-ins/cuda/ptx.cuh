@@ -16,6 +16,12 @@
 #define blockDim (::stand_in::current->threads)
 #define gridDim (::stand_in::current->blocks)
 
+namespace tenon {
+constexpr int WARP = 32;
+using Lanes = u32;
+constexpr bool FP8_IS_FNUZ = false;
+}  // namespace tenon
+
 inline void __syncthreads(int line = __builtin_LINE()) { stand_in::barrier(line); }
 inline void __syncwarp() { stand_in::join_warp(nullptr, nullptr, 0); }
 
@@ -145,6 +151,8 @@ inline u32 shuffle_up(u32 value, int delta) {
 }
 inline u32 ballot(bool vote) { return stand_in::across_warp(stand_in::Ballot{vote, 0}).result; }
 inline int popcount(u32 bits) { return __builtin_popcount(bits); }
+inline int popcount(u64 bits) { return __builtin_popcountll(bits); }
+inline void sync_warp() { __syncwarp(); }
 
 // ---- Numbers, beyond those of numbers.h
 
