@@ -30,7 +30,9 @@ pub use tenon_collectives::{
     DevicePath, Group, Input, On, Operation, Output, Received, Reduction, Request, Scope,
     ScopedRequest, Source, Split,
 };
-pub use tenon_cpu_kernels::{DType, E4m3, Element, Float, Op, UnknownName, bf16, f16};
+pub use tenon_cpu_kernels::{
+    DType, E4m3, E4m3Fnuz, Element, Float, Fp8, Fp8Format, Op, UnknownName, bf16, f16,
+};
 pub use tenon_engine::{Allocation, Payload, Traffic, Window};
 pub use tenon_plans::Algorithm;
 #[cfg(feature = "testkit")]

@@ -35,7 +35,7 @@ pub enum CallKind {
     /// [`Group::shrink`](crate::Group::shrink).
     Shrink,
     /// An expert-parallel dispatch. `count` is the number of the earlier dispatch whose handle it
-    /// reuses, or zero. `op` is 1 for FP8.
+    /// reuses, or zero. `op` is 1 for FP8, and 2 for its FNUZ variant.
     Dispatch,
     /// An expert-parallel combine. `count` is the number of the dispatch that made its handle. `op`
     /// is 1 if it is unweighted, and 2 for scalars.
@@ -124,7 +124,7 @@ pub fn describe(call: &Call) -> String {
                 format!("{name}({} × {element}, {} signals)", call.count, call.root)
             }
             _ if call.kind == CallKind::Dispatch as u8 => {
-                let form = if call.op == 0 { "" } else { " in FP8" };
+                let form = ["", " in FP8", " in FP8 (e4m3fnuz)"][usize::from(call.op).min(2)];
                 match call.count {
                     0 => format!("{name}{form}"),
                     number => format!("dispatch_again(the handle of dispatch #{number}){form}"),

@@ -8,9 +8,9 @@
 
 mod copy;
 mod dtype;
-mod e4m3;
 pub mod experts;
 mod format;
+mod fp8;
 pub mod gemm;
 mod isa;
 mod name;
@@ -21,7 +21,7 @@ pub mod threads;
 
 pub use copy::copy;
 pub use dtype::{DType, Element, Float};
-pub use e4m3::E4m3;
+pub use fp8::{E4m3, E4m3Fnuz, Fp8, Fp8Format};
 pub use half::{bf16, f16};
 pub use name::UnknownName;
 pub use op::Op;

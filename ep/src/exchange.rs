@@ -14,7 +14,7 @@ use std::time::Duration;
 use tenon_collectives::ext::{CallKind, GroupExt, OperationExt};
 use tenon_collectives::{Group, Operation};
 use tenon_cpu_kernels::rows::Encoding;
-use tenon_cpu_kernels::{Element, Float};
+use tenon_cpu_kernels::{Element, Float, Fp8Format};
 use tenon_engine::Call;
 use tenon_transport_core::{Error, ErrorKind, Result};
 
@@ -45,6 +45,7 @@ pub struct Exchange<T, S: Space = Host> {
     pub(crate) peers: Peers,
     pub(crate) backend: S::Backend,
     pub(crate) handles: HandlePool<S>,
+    fp8_format: Fp8Format,
     /// The number of dispatches so far, by which handles are numbered.
     dispatches: u64,
     /// The number of calls so far, and whether the latest has yet to appear in the trace.
@@ -121,7 +122,8 @@ impl<T: Float, S: Space> Exchange<T, S> {
     fn open(mut group: Group, settings: &Settings, space: &S) -> Result<Self> {
         let plan = settings.plan(size_of::<T>(), S::Backend::RING_LIMITS, &group);
         let plan = plan.map_err(|error| group.communicator().reject("Exchange::new", error))?;
-        settings.agree(T::DTYPE, TypeId::of::<S>() == TypeId::of::<Host>(), &mut group)?;
+        let on_host = TypeId::of::<S>() == TypeId::of::<Host>();
+        let fp8_format = settings.agree(T::DTYPE, on_host, space.preferred_fp8(), &mut group)?;
         let handles = HandlePool::new(group.communicator().share()?);
         let (communicator, timeout) = (group.communicator().share()?, group.timeout());
         let peers =
@@ -132,6 +134,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
             backend,
             peers,
             handles,
+            fp8_format,
             dispatches: 0,
             calls: 0,
             is_untraced: false,
@@ -144,6 +147,13 @@ impl<T: Float, S: Space> Exchange<T, S> {
     /// The mode that the exchange runs in.
     pub fn mode(&self) -> Mode {
         self.peers.plan.mode
+    }
+
+    /// The variant of FP8 that suits all the ranks, and that a layer dispatches in: FNUZ if every
+    /// rank is on an AMD gfx942, and otherwise e4m3. The type of its `rows` chooses for a
+    /// [`dispatch`](Self::dispatch).
+    pub fn fp8_format(&self) -> Fp8Format {
+        self.fp8_format
     }
 
     /// The longest that a call waits for a peer.
@@ -238,11 +248,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
             this.check_len("tokens", tokens, routing.tokens, "tokens")?;
             let mut replayed = this.handles.take(routing.tokens, &this.backend);
             this.backend.reuse_routing(&this.peers, replayed.routing_mut(), routing)?;
-            this.set_call(Call {
-                count: routing.number,
-                op: R::FP8.into(),
-                ..CallKind::Dispatch.call()
-            });
+            this.set_dispatch(R::FORMAT, routing.number)?;
             Ok(replayed)
         })?;
         self.execute("dispatch_again", |backend, peers| {
@@ -342,6 +348,15 @@ impl<T: Float, S: Space> Exchange<T, S> {
         (self.peers.call, self.calls, self.is_untraced) = (call, self.calls + 1, true);
     }
 
+    /// Starts a dispatch, with the handle of the dispatch numbered `earlier` unless that is zero.
+    /// The call names its variant of FP8, so ranks that differ in that get a `Mismatch`.
+    fn set_dispatch(&mut self, fp8: Option<Fp8Format>, earlier: u64) -> Result<()> {
+        fp8.map_or(Ok(()), |format| self.backend.check_fp8(format))?;
+        let op = fp8.map_or(0, |format| 1 + format as u8);
+        self.set_call(Call { count: earlier, op, ..CallKind::Dispatch.call() });
+        Ok(())
+    }
+
     /// Does a part of a call that involves the peers. If it fails, so does the exchange.
     pub(crate) fn execute<V>(
         &mut self,
@@ -404,7 +419,7 @@ impl<T: Float, S: Space> Exchange<T, S> {
         self.backend.route::<I>(&self.peers, handle.routing_mut(), ids, weights)?;
         self.dispatches += 1;
         handle.routing_mut().number = self.dispatches;
-        self.set_call(Call { op: R::FP8.into(), ..CallKind::Dispatch.call() });
+        self.set_dispatch(R::FORMAT, 0)?;
         Ok(handle)
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytemuck::Pod;
 use tenon_cpu_kernels::rows::Encoding;
-use tenon_cpu_kernels::{E4m3, Element, Float};
+use tenon_cpu_kernels::{E4m3, E4m3Fnuz, Element, Float, Fp8Format};
 use tenon_transport_core::Result;
 
 use crate::error::invalid;
@@ -41,7 +41,8 @@ type Batch<'a, T, I, S> =
 pub struct RoundTrip<T: Pod, S: Space> {
     rows: Rows<T, S>,
     fp8_rows: Rows<E4m3, S>,
-    /// Whether tokens travel in FP8.
+    fnuz_rows: Rows<E4m3Fnuz, S>,
+    /// Whether tokens travel in FP8, in the variant that the exchange has chosen.
     pub fp8_dispatch: bool,
 }
 
@@ -70,9 +71,14 @@ impl<T: Float, S: Space> RoundTrip<T, S> {
                 Err(_) => Err(error.during(CALL)),
             };
         }
-        match self.fp8_dispatch {
-            true => travel::<T, S, E4m3, I>(exchange, experts, batch, &mut self.fp8_rows, output),
-            false => travel::<T, S, T, I>(exchange, experts, batch, &mut self.rows, output),
+        match self.fp8_dispatch.then(|| exchange.fp8_format()) {
+            Some(Fp8Format::E4m3) => {
+                travel::<T, S, E4m3, I>(exchange, experts, batch, &mut self.fp8_rows, output)
+            }
+            Some(Fp8Format::E4m3Fnuz) => {
+                travel::<T, S, E4m3Fnuz, I>(exchange, experts, batch, &mut self.fnuz_rows, output)
+            }
+            None => travel::<T, S, T, I>(exchange, experts, batch, &mut self.rows, output),
         }
     }
 }
@@ -112,7 +118,12 @@ fn travel<T: Float, S: Space, R: Encoding<T>, I: Element + Into<i64>>(
 
 impl<T: Pod, S: Space> Default for RoundTrip<T, S> {
     fn default() -> Self {
-        Self { rows: Rows::new(), fp8_rows: Rows::new(), fp8_dispatch: false }
+        Self {
+            rows: Rows::new(),
+            fp8_rows: Rows::new(),
+            fnuz_rows: Rows::new(),
+            fp8_dispatch: false,
+        }
     }
 }
 

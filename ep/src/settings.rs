@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use tenon_collectives::ext::{CallKind, GroupExt, OperationExt};
 use tenon_collectives::{Group, Operation};
-use tenon_cpu_kernels::DType;
+use tenon_cpu_kernels::{DType, Fp8Format};
 use tenon_engine::mix;
 use tenon_transport_core::Result;
 
@@ -207,7 +207,14 @@ impl Settings {
     }
 
     /// Fails, on every rank alike, unless all have these settings, `dtype` and kind of memory.
-    pub(crate) fn agree(&self, dtype: DType, on_host: bool, group: &mut Group) -> Result<()> {
+    /// Returns the variant of FP8 that all ranks prefer, or else e4m3, which every space can make.
+    pub(crate) fn agree(
+        &self,
+        dtype: DType,
+        on_host: bool,
+        preferred: Fp8Format,
+        group: &mut Group,
+    ) -> Result<Fp8Format> {
         type Show = fn(u64) -> String;
         let number: Show = |value| value.to_string();
         let placement = self.placed_on(group.size());
@@ -235,10 +242,11 @@ impl Settings {
             self.counts()[..5].iter().map(|&(name, count)| (name, count as u64, number)),
         );
 
-        let mut all = fields.iter().map(|field| field.1).collect::<Vec<_>>().repeat(group.size());
+        let own: Vec<_> = fields.iter().map(|field| field.1).chain([preferred as u64]).collect();
+        let mut all = own.repeat(group.size());
         group.run(Operation::all_gather(&mut all).described_as(CallKind::Exchange.call()))?;
         for (index, (name, _, show)) in fields.iter().enumerate() {
-            let value = |rank: usize| all[rank * fields.len() + index];
+            let value = |rank: usize| all[rank * own.len() + index];
             let differs = |rank: &usize| value(*rank) != value(group.rank());
             if let Some(rank) = (0..group.size()).find(differs) {
                 let has = |rank| format!("has `{name}` {}", show(value(rank)));
@@ -251,6 +259,7 @@ impl Settings {
                 ));
             }
         }
-        Ok(())
+        let is_unanimous = all.chunks(own.len()).all(|theirs| theirs.last() == own.last());
+        Ok(if is_unanimous { preferred } else { Fp8Format::E4m3 })
     }
 }

@@ -122,9 +122,9 @@ impl<T: Float> Workspace<T> {
         check_length("values", values.len(), &[("rows", rows), ("hidden", hidden)])?;
         let blocks = if R::FP8 { hidden.div_ceil(SCALE_BLOCK) } else { 0 };
         check_length("scales", scales.len(), &[("rows", rows), ("blocks", blocks)])?;
-        let x = match R::FP8 {
-            true => Input::fp8(cast_slice(values), scales),
-            false => Input::new::<T>(cast_slice(values)),
+        let x = match R::FORMAT {
+            Some(format) => Input::fp8(format, cast_slice(values), scales),
+            None => Input::new::<T>(cast_slice(values)),
         };
         let results = first(&mut self.results, values.len())?;
         self.waves.run(experts, x, layout, results)?;

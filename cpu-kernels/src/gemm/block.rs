@@ -120,9 +120,9 @@ impl Block<'_> {
         self.load_scales(&mut buffers);
 
         let (k, per_word) = (w.k().next_multiple_of(PADDING), w.values.code.per_word());
-        let (x_scales_stride, longest_segment) = match x.code {
-            Code::E4m3 => (w.k().div_ceil(SCALE_BLOCK), SCALE_BLOCK),
-            _ => (0, DEPTH),
+        let (x_scales_stride, longest_segment) = match x.code.is_fp8() {
+            true => (w.k().div_ceil(SCALE_BLOCK), SCALE_BLOCK),
+            false => (0, DEPTH),
         };
         let x_scales = x.scales[self.rows.start * x_scales_stride..].as_ptr();
         let (stretches, strips) = (k.div_ceil(DEPTH), Strips::new(w, rows));

@@ -1,6 +1,6 @@
 //! The ways in which the numbers of a matrix are stored.
 
-use crate::{DType, Float};
+use crate::{DType, Float, Fp8Format};
 
 /// How one number is stored. Two of four bits share a byte, the first in its low half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub(crate) enum Code {
     E8m0,
     /// The zero points of int4.
     U8,
+    /// The other variant of FP8, which only rows can have.
+    E4m3Fnuz,
 }
 
 /// The magnitudes of [`Code::E2m1`].
@@ -40,12 +42,23 @@ impl Code {
         }
     }
 
+    pub(super) const fn of_fp8(format: Fp8Format) -> Self {
+        match format {
+            Fp8Format::E4m3 => Self::E4m3,
+            Fp8Format::E4m3Fnuz => Self::E4m3Fnuz,
+        }
+    }
+
+    pub(super) const fn is_fp8(self) -> bool {
+        matches!(self, Self::E4m3 | Self::E4m3Fnuz)
+    }
+
     #[inline(always)]
     pub(super) const fn bits(self) -> usize {
         match self {
             Self::F32 => 32,
             Self::F16 | Self::Bf16 => 16,
-            Self::E4m3 | Self::I8 | Self::E8m0 | Self::U8 => 8,
+            Self::E4m3 | Self::E4m3Fnuz | Self::I8 | Self::E8m0 | Self::U8 => 8,
             Self::U4 | Self::E2m1 => 4,
         }
     }

@@ -9,9 +9,9 @@ use bytemuck::{Pod, bytes_of, cast_slice, pod_read_unaligned};
 
 use super::code::{Code, E2M1, e8m0};
 use super::panel::{PANEL, Words};
-use crate::E4m3;
 use crate::format::{BLOCK, Bf16, Format};
 use crate::isa::instruction_sets;
+use crate::{E4m3, E4m3Fnuz};
 
 /// Widens the numbers of `code` in `bytes`, times `gain`, until either slice ends.
 pub(crate) fn widen(code: Code, bytes: &[u8], gain: f32, to: &mut [f32]) {
@@ -59,6 +59,7 @@ macro_rules! compile {
                 Code::F16 => widen_floats::<$f16>(bytes, gain, to),
                 Code::Bf16 => widen_floats::<Bf16>(bytes, gain, to),
                 Code::E4m3 => widen_each(bytes, to, |byte| E4m3(byte).to_f32() * gain),
+                Code::E4m3Fnuz => widen_each(bytes, to, |byte| E4m3Fnuz(byte).to_f32() * gain),
                 _ => widen_others(code, bytes, gain, to),
             }
         }

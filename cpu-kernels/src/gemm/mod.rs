@@ -32,7 +32,7 @@ use self::schedule::Products;
 pub(crate) use self::weights::Matrices;
 pub use self::weights::{Format, Int4Layout, PackedWeights, QuantisedWeights, Weights};
 use crate::rows::SCALE_BLOCK;
-use crate::{E4m3, Float};
+use crate::{Float, Fp8};
 
 /// Multiplies each group of rows of `x` by the transpose of that group's weights.
 ///
@@ -53,8 +53,9 @@ pub fn grouped<T: Float, Y: Float>(
     multiply(Input::new(x), &weights.matrices, None, layout, Output::new(y))
 }
 
-/// Like [`grouped`], for rows in FP8 as dispatch gives them: each 128 values of a row, or fewer at
-/// its end, have one of `scales`. The rows are not rounded to `T`, which only chooses the kernel.
+/// Like [`grouped`], for rows in either variant of FP8, as dispatch gives them: each 128 values of
+/// a row, or fewer at its end, have one of `scales`. The rows are not rounded to `T`, which only
+/// chooses the kernel.
 ///
 /// ```
 /// use tenon::gemm::{self, Layout, Weights};
@@ -72,7 +73,7 @@ pub fn grouped<T: Float, Y: Float>(
 ///
 /// As for [`grouped`].
 pub fn grouped_fp8<T: Float, Y: Float>(
-    x: &[E4m3],
+    x: &[impl Fp8],
     scales: &[f32],
     weights: Weights<'_, T>,
     layout: Layout<'_>,
@@ -81,7 +82,11 @@ pub fn grouped_fp8<T: Float, Y: Float>(
     let rows = check_rows(x.len(), &weights.matrices, layout, y.len())?;
     let blocks = ("⌈k / 128⌉", weights.k().div_ceil(SCALE_BLOCK));
     check_length("scales", scales.len(), &[("rows", rows), blocks])?;
-    multiply(Input::fp8(x, scales), &weights.matrices, None, layout, Output::new(y))
+    multiply(fp8_rows(x, scales), &weights.matrices, None, layout, Output::new(y))
+}
+
+fn fp8_rows<'a, X: Fp8>(x: &'a [X], scales: &'a [f32]) -> Input<'a> {
+    Input::fp8(X::FORMAT, bytemuck::cast_slice(x), scales)
 }
 
 /// Checks a layout and the lengths of `x` and `y`, and returns the number of rows.

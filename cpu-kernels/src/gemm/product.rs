@@ -11,7 +11,7 @@ use super::panel::Words;
 use super::weights::Matrices;
 use super::{convert, prefetch};
 use crate::rows::SCALE_BLOCK;
-use crate::{E4m3, Float};
+use crate::{Float, Fp8Format};
 
 /// The rows of `X`.
 #[derive(Clone, Copy)]
@@ -31,8 +31,8 @@ impl<'a> Input<'a> {
     }
 
     /// Rows in FP8 with their scales, as dispatch gives them.
-    pub(crate) fn fp8(x: &'a [E4m3], scales: &'a [f32]) -> Self {
-        Self { bytes: cast_slice(x), code: Code::E4m3, scales, indices: None }
+    pub(crate) fn fp8(format: Fp8Format, bytes: &'a [u8], scales: &'a [f32]) -> Self {
+        Self { bytes, code: Code::of_fp8(format), scales, indices: None }
     }
 
     /// The rows of `x` that `indices` name, in that order.
@@ -47,7 +47,7 @@ impl<'a> Input<'a> {
             Some(indices) => Self { indices: Some(&indices[rows]), ..self },
             None if rows.is_empty() => Self { bytes: &[], scales: &[], ..self },
             None => {
-                let blocks = if self.code == Code::E4m3 { k.div_ceil(SCALE_BLOCK) } else { 0 };
+                let blocks = if self.code.is_fp8() { k.div_ceil(SCALE_BLOCK) } else { 0 };
                 let bytes = &self.bytes[part(self.code.bytes(k))];
                 Self { bytes, scales: &self.scales[part(blocks)], ..self }
             }

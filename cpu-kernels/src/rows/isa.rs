@@ -5,20 +5,20 @@
 
 use std::any::Any;
 
-use bytemuck::{Pod, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::{Term, loops};
 use crate::format::{Bf16, Format};
 use crate::isa::instruction_sets;
-use crate::{DType, E4m3, Float, bf16, f16};
+use crate::{DType, E4m3, E4m3Fnuz, Float, Fp8, Fp8Format, bf16, f16};
 
 /// All the kernels of one instruction set.
 pub(super) struct Table(Kernels<f32>, Kernels<f16>, Kernels<bf16>);
 
 /// The kernels that take rows of `T`.
 struct Kernels<T> {
-    quantise: unsafe fn(&[T], &mut [E4m3], &mut [f32], bool),
-    dequantise: unsafe fn(&[E4m3], &[f32], &mut [T]),
+    quantise: unsafe fn(&[T], Fp8Format, &mut [u8], &mut [f32], bool),
+    dequantise: unsafe fn(Fp8Format, &[u8], &[f32], &mut [T]),
     weighted_sum: Sum<T, T>,
     partial_sum: Sum<T, f32>,
 }
@@ -26,20 +26,21 @@ struct Kernels<T> {
 type Sum<T, O> = unsafe fn(&[Term<'_, T>], &mut [O]);
 
 impl Table {
-    pub(super) fn quantise<T: Float>(
+    pub(super) fn quantise<T: Float, X: Fp8>(
         &self,
         row: &[T],
-        values: &mut [E4m3],
+        values: &mut [X],
         scales: &mut [f32],
         power_of_two: bool,
     ) {
+        let values = cast_slice_mut(values);
         // SAFETY: a table is handed out only if the processor can run it.
-        unsafe { (self.kernels().quantise)(row, values, scales, power_of_two) }
+        unsafe { (self.kernels().quantise)(row, X::FORMAT, values, scales, power_of_two) }
     }
 
-    pub(super) fn dequantise<T: Float>(&self, values: &[E4m3], scales: &[f32], row: &mut [T]) {
+    pub(super) fn dequantise<T: Float, X: Fp8>(&self, values: &[X], scales: &[f32], row: &mut [T]) {
         // SAFETY: a table is handed out only if the processor can run it.
-        unsafe { (self.kernels().dequantise)(values, scales, row) }
+        unsafe { (self.kernels().dequantise)(X::FORMAT, cast_slice(values), scales, row) }
     }
 
     pub(super) fn weighted_sum<T: Float>(&self, terms: &[Term<'_, T>], out: &mut [T]) {
@@ -73,20 +74,37 @@ macro_rules! compile {
         $(#[target_feature(enable = $feature)])*
         unsafe fn quantise<T: Pod, F: Format<Value = f32>>(
             row: &[T],
-            values: &mut [E4m3],
+            format: Fp8Format,
+            values: &mut [u8],
             scales: &mut [f32],
             power_of_two: bool,
         ) {
-            loops::quantise::<F>(bytemuck::cast_slice(row), values, scales, power_of_two);
+            let row = cast_slice(row);
+            match format {
+                Fp8Format::E4m3 => {
+                    loops::quantise::<F, E4m3>(row, cast_slice_mut(values), scales, power_of_two);
+                }
+                Fp8Format::E4m3Fnuz => {
+                    let values = cast_slice_mut(values);
+                    loops::quantise::<F, E4m3Fnuz>(row, values, scales, power_of_two);
+                }
+            }
         }
 
         $(#[target_feature(enable = $feature)])*
         unsafe fn dequantise<T: Pod, F: Format<Value = f32>>(
-            values: &[E4m3],
+            format: Fp8Format,
+            values: &[u8],
             scales: &[f32],
             row: &mut [T],
         ) {
-            loops::dequantise::<F>(values, scales, cast_slice_mut(row));
+            let row = cast_slice_mut(row);
+            match format {
+                Fp8Format::E4m3 => loops::dequantise::<F, E4m3>(cast_slice(values), scales, row),
+                Fp8Format::E4m3Fnuz => {
+                    loops::dequantise::<F, E4m3Fnuz>(cast_slice(values), scales, row);
+                }
+            }
         }
 
         $(#[target_feature(enable = $feature)])*

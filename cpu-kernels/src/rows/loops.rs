@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::{SCALE_BLOCK, Term};
-use crate::E4m3;
+use crate::Fp8;
 use crate::format::{BLOCK, Format};
 
 /// Keeps a block of zeros from getting a scale of zero.
@@ -15,9 +15,9 @@ const LEAST_MAGNITUDE: f32 = 1e-4;
 const STRIP: usize = 4 * BLOCK;
 
 #[inline(always)]
-pub(super) fn quantise<F: Format<Value = f32>>(
+pub(super) fn quantise<F: Format<Value = f32>, X: Fp8>(
     row: &[F::Stored],
-    values: &mut [E4m3],
+    values: &mut [X],
     scales: &mut [f32],
     power_of_two: bool,
 ) {
@@ -27,30 +27,30 @@ pub(super) fn quantise<F: Format<Value = f32>>(
     for ((row, values), scale) in blocks.zip(scales) {
         let wide = &mut wide[..row.len()];
         widen::<F>(row, wide, |value, number| *value = number);
-        *scale = scale_for(wide, power_of_two);
+        *scale = scale_for::<X>(wide, power_of_two);
         for (value, number) in values.iter_mut().zip(wide) {
-            *value = E4m3::from_f32(*number / *scale);
+            *value = X::from_f32(*number / *scale);
         }
     }
 }
 
 #[inline(always)]
-fn scale_for(block: &[f32], power_of_two: bool) -> f32 {
+fn scale_for<X: Fp8>(block: &[f32], power_of_two: bool) -> f32 {
     const MANTISSA: u32 = (1 << 23) - 1;
     // Magnitudes are ordered like their bits, and there a NaN is the largest.
     let mut largest = LEAST_MAGNITUDE.to_bits();
     for number in block {
         largest = largest.max(number.abs().to_bits());
     }
-    let scale = f32::from_bits(largest) / E4m3::MAX.to_f32();
+    let scale = f32::from_bits(largest) / X::FORMAT.largest();
     let bits = f32::store(scale);
     let rounds = power_of_two && scale.is_finite();
     f32::from_bits(if rounds { (bits + MANTISSA) & !MANTISSA } else { bits })
 }
 
 #[inline(always)]
-pub(super) fn dequantise<F: Format<Value = f32>>(
-    values: &[E4m3],
+pub(super) fn dequantise<F: Format<Value = f32>, X: Fp8>(
+    values: &[X],
     scales: &[f32],
     row: &mut [F::Stored],
 ) {

@@ -21,29 +21,32 @@ fn bits<T: Float>(row: &[T]) -> &[u8] {
     cast_slice(row)
 }
 
-fn check_scaling<T: Float>(table: &Table) {
+fn check_scaling<T: Float, X: Fp8>(table: &Table, largest: f32) {
     for (len, power_of_two) in LENGTHS.into_iter().flat_map(|len| [(len, false), (len, true)]) {
         let mut row = row::<T>(len, len);
         row.iter_mut().skip(256).take(SCALE_BLOCK).for_each(|value| *value = T::zeroed());
-        let (mut values, mut scales) = (vec![E4m3(1); len], vec![0.0; len.div_ceil(SCALE_BLOCK)]);
+        let (mut values, mut scales) =
+            (vec![X::from_f32(1.0); len], vec![0.0; len.div_ceil(SCALE_BLOCK)]);
         let mut back = vec![T::zeroed(); len];
         table.quantise(&row, &mut values, &mut scales, power_of_two);
         table.dequantise(&values, &scales, &mut back);
 
         for (block, &scale) in row.chunks(SCALE_BLOCK).zip(&scales) {
-            let exact = block.iter().map(|value| value.to_f32().abs()).fold(1e-4, f32::max) / 448.0;
+            let exact =
+                block.iter().map(|value| value.to_f32().abs()).fold(1e-4, f32::max) / largest;
             let power = f64::from(exact).log2().ceil().exp2() as f32;
             assert_eq!(scale, if power_of_two { power } else { exact });
         }
         for index in 0..len {
             let scale = scales[index / SCALE_BLOCK];
-            assert_eq!(values[index], E4m3::from_f32(row[index].to_f32() / scale));
+            let due = X::from_f32(row[index].to_f32() / scale);
+            assert_eq!(bytemuck::bytes_of(&values[index]), bytemuck::bytes_of(&due));
             assert_eq!(bits(&[back[index]]), bits(&[T::from_f32(values[index].to_f32() * scale)]));
         }
     }
 
     for (odd, power_of_two) in [(f32::NAN, false), (-f32::NAN, true), (f32::INFINITY, true)] {
-        let (mut row, mut values, mut scales) = (row::<T>(200, 0), [E4m3(0); 200], [0.0; 2]);
+        let (mut row, mut values, mut scales) = (row::<T>(200, 0), [X::zeroed(); 200], [0.0; 2]);
         row[150] = T::from_f32(odd);
         table.quantise(&row, &mut values, &mut scales, power_of_two);
         table.dequantise(&values, &scales, &mut row);
@@ -77,7 +80,8 @@ fn check_sums<T: Float, O: Float>(table: &Table, add: fn(&Table, &[Term<'_, T>],
 }
 
 fn check<T: Float>(table: &Table) {
-    check_scaling::<T>(table);
+    check_scaling::<T, E4m3>(table, 448.0);
+    check_scaling::<T, E4m3Fnuz>(table, 240.0);
     check_sums::<T, T>(table, Table::weighted_sum);
     check_sums::<T, f32>(table, Table::partial_sum);
 }

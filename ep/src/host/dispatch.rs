@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use tenon_cpu_kernels::rows::{Encoding, quantise};
-use tenon_cpu_kernels::{E4m3, Float};
+use tenon_cpu_kernels::{E4m3, E4m3Fnuz, Float, Fp8, Fp8Format};
 use tenon_transport_core::Result;
 
 use super::footprint::scratch_len;
@@ -30,14 +30,25 @@ pub(super) struct Input<'a> {
 }
 
 /// [`quantise`], for a token that is given as bytes.
-type Quantise = fn(&[u8], &mut [E4m3], &mut [f32], bool);
+type Quantise = fn(&[u8], &mut [u8], &mut [f32], bool);
+
+fn quantise_bytes<T: Float, X: Fp8>(
+    token: &[u8],
+    values: &mut [u8],
+    scales: &mut [f32],
+    round: bool,
+) {
+    let values = bytemuck::cast_slice_mut::<u8, X>(values);
+    quantise::<T>(bytemuck::cast_slice(token), values, scales, round);
+}
 
 impl<'a> Input<'a> {
     pub(super) fn new<T: Float, R: Encoding<T>>(tokens: &'a [T]) -> Self {
-        let convert: Quantise = |token, values, scales, power_of_two| {
-            quantise::<T>(bytemuck::cast_slice(token), values, scales, power_of_two);
-        };
-        Self { bytes: bytemuck::cast_slice(tokens), quantise: R::FP8.then_some(convert) }
+        let quantise = R::FORMAT.map(|format| match format {
+            Fp8Format::E4m3 => quantise_bytes::<T, E4m3> as Quantise,
+            Fp8Format::E4m3Fnuz => quantise_bytes::<T, E4m3Fnuz>,
+        });
+        Self { bytes: bytemuck::cast_slice(tokens), quantise }
     }
 
     /// The same kind of tokens, in other `bytes`.
@@ -71,7 +82,7 @@ impl<'a> Input<'a> {
         let bytes = bytemuck::cast_slice_mut::<_, u8>(&mut scratch[..words]);
         for (token, encoded) in tokens.zip(bytes.chunks_exact_mut(format.len)) {
             let (values, scales) = encoded.split_at_mut(format.scales_at);
-            let values = bytemuck::cast_slice_mut(&mut values[..layout.hidden]);
+            let values = &mut values[..layout.hidden];
             quantise(token, values, bytemuck::cast_slice_mut(scales), plan.power_of_two_scales);
         }
         Ok(Tokens { bytes, format })

@@ -11,7 +11,7 @@ use std::task::Waker;
 use bytemuck::Pod;
 use tenon_collectives::Group;
 use tenon_cpu_kernels::rows::Encoding;
-use tenon_cpu_kernels::{Element, Float};
+use tenon_cpu_kernels::{Element, Float, Fp8Format};
 use tenon_engine::Pending;
 use tenon_transport_core::Result;
 
@@ -88,6 +88,14 @@ pub trait Backend<S: Space>: Sized {
     /// # Errors
     /// `InvalidArgument`, naming the argument.
     fn check_argument<E: Pod>(&self, name: &str, slice: &S::Slice<E>) -> Result<()>;
+
+    /// Checks that a dispatch can make rows in this variant of FP8.
+    ///
+    /// # Errors
+    /// `InvalidArgument`, naming the variant.
+    fn check_fp8(&self, _format: Fp8Format) -> Result<()> {
+        Ok(())
+    }
 
     /// Checks, without waiting, whether work that was queued earlier has failed.
     ///

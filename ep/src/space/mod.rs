@@ -6,6 +6,7 @@ mod routing;
 mod rows;
 
 use bytemuck::Pod;
+use tenon_cpu_kernels::Fp8Format;
 use tenon_transport_core::Result;
 
 pub use self::backend::{Backend, Usage};
@@ -47,6 +48,11 @@ pub trait Storage<S: Space> {
     /// `InvalidArgument` if the space is a stream that is being captured in a graph.
     fn check_can_wait(&self, _call: &str) -> Result<()> {
         Ok(())
+    }
+
+    /// The variant of FP8 that this space multiplies fastest.
+    fn preferred_fp8(&self) -> Fp8Format {
+        Fp8Format::E4m3
     }
 
     /// The number of elements in `slice`.

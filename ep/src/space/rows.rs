@@ -20,7 +20,8 @@ const CACHEABLE_BYTES: usize = 32 << 20;
 ///
 /// Rows are ordered by local expert, then by the token's rank, the token, and the pick.
 ///
-/// `R` is the tokens' type, or [`E4m3`](tenon_cpu_kernels::E4m3) to have them travel in FP8.
+/// `R` is the tokens' type, or [`E4m3`](tenon_cpu_kernels::E4m3) or
+/// [`E4m3Fnuz`](tenon_cpu_kernels::E4m3Fnuz) to have them travel in that variant of FP8.
 pub struct Rows<R: Pod, S: Space = Host> {
     arrays: RowArrays<R, S>,
     len: usize,

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use tenon_collectives::Group;
 use tenon_collectives::ext::GroupExt;
-use tenon_cpu_kernels::{DType, Element, Float};
-use tenon_ep::backend::{Backend, ExchangePlan, Peers, RingLimits, Routing, RowsExt, Usage};
+use tenon_cpu_kernels::{DType, Element, Float, Fp8Format};
+use tenon_ep::backend::{
+    Backend, ExchangePlan, Peers, RingLimits, Routing, RowsExt, Storage, Usage,
+};
 use tenon_ep::layout::SIGNALS;
 use tenon_ep::{Encoding, Mode, Rows};
 use tenon_transport_core::{Error, Result};
@@ -129,6 +131,16 @@ impl Backend<Stream> for GpuBackend {
 
     fn check_argument<E: Pod>(&self, name: &str, slice: &GpuSlice<E>) -> Result<()> {
         self.stream.gpu().check(name, slice, align_of::<E>())
+    }
+
+    fn check_fp8(&self, format: Fp8Format) -> Result<()> {
+        if format == Fp8Format::E4m3 || format == self.stream.preferred_fp8() {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "`rows` are in {format}, which among GPUs only AMD's gfx942 has; dispatch in the variant \
+             of FP8 that `fp8_format` gives"
+        )))
     }
 
     fn check(&self) -> Result<()> {

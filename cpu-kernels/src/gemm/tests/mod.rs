@@ -9,7 +9,7 @@ use fastrand::Rng;
 use self::sample::{Kind, Sample, exact, random};
 use super::ext::{Kernel, WeightsExt};
 use super::*;
-use crate::{DType, bf16, f16, rows, threads};
+use crate::{DType, E4m3, bf16, f16, rows, threads};
 
 /// Stands in rows of `y` that nothing may write.
 const UNTOUCHED: f32 = -768.0;
@@ -100,6 +100,24 @@ fn check_every_type(rng: &mut Rng, counts: &[u32], n: usize, k: usize) {
             _ => check::<f16, f16, f32>(rng, kind, counts, [n, k]),
         }
     }
+}
+
+#[test]
+fn every_byte_of_a_row_is_read_in_its_own_variant_of_fp8() {
+    fn check<X: crate::Fp8>() {
+        let bytes: Vec<u8> = (0..=u8::MAX).collect();
+        let (x, one) = (cast_slice::<u8, X>(&bytes), [bf16::ONE]);
+        for kernel in Kernel::available::<bf16>() {
+            let weights = Weights::new(&one, 1, 1, 1).unwrap().with_kernel(kernel).unwrap();
+            let mut y = [UNTOUCHED; 256];
+            grouped_fp8(x, &[3.0; 256], weights, Layout::contiguous(&[0, 256]), &mut y).unwrap();
+            for (found, due) in y.into_iter().zip(x.iter().map(|x| 3.0 * x.to_f32())) {
+                assert!(found == due || found.is_nan() && due.is_nan(), "{found} for {due}");
+            }
+        }
+    }
+    check::<E4m3>();
+    check::<crate::E4m3Fnuz>();
 }
 
 #[test]
