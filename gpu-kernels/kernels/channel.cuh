@@ -13,7 +13,7 @@
 
 #include "fifo.cuh"
 #include "rma.cuh"
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 // Records in the cubin which version of `rma.cuh` it was compiled with.
 extern "C" {
@@ -180,10 +180,10 @@ TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u6
       bytes > channel.bytes || offset > channel.bytes - bytes || source > channel.bytes - bytes) {
     return fail(channel, BAD_PUT, to, offset > source ? offset : source, bytes);
   }
-  __syncwarp();
+  sync_warp();
   if (channel.peers[to].route == Peer::BY_RMA) {
     put_stripes(channel, to, offset, source, bytes);
-    return __syncwarp();
+    return sync_warp();
   }
   if (channel.peers[to].route == Peer::BY_PROXY) {
     if (threadIdx.x % WARP == 0 && bytes > 0) {
@@ -191,7 +191,7 @@ TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u6
         return fifo::put(state, to, 0, offset, source, bytes, keep_waiting);
       });
     }
-    return __syncwarp();
+    return sync_warp();
   }
   const char* from = window(channel) + source;
   char* into = channel.peers[to].window + offset;
@@ -206,7 +206,7 @@ TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u6
       if (at + i * STEP < bytes) store16(into + at + i * STEP, pieces[i]);
     }
   }
-  __syncwarp();
+  sync_warp();
 }
 
 // Raises this rank's signal `number` on `to`. One thread calls it. A reader that sees the value

@@ -132,7 +132,8 @@ struct alignas(16) Shared {
   u32 count;
   reduce::Operand into;
   u32 bytes;
-  Copy copies[WARP];
+  // One for each lane of the widest warp.
+  Copy copies[64];
 
   TENON_INLINE reduce::Operand* operands() { return reinterpret_cast<reduce::Operand*>(this + 1); }
 };
@@ -140,7 +141,7 @@ struct alignas(16) Shared {
 enum Outcome { WORK, DONE, STOPPED };
 
 TENON_INLINE u32 lane() { return threadIdx.x % WARP; }
-TENON_INLINE u32 lowest(u32 lanes) { return popcount((lanes & -lanes) - 1); }
+TENON_INLINE u32 lowest(Lanes lanes) { return popcount((lanes & -lanes) - 1); }
 TENON_INLINE u64 least(u64 a, u64 b) { return a < b ? a : b; }
 
 // The size of the slice of `width` bytes that starts at `at` of `whole` bytes.
@@ -207,7 +208,7 @@ struct Leader {
   TENON_INLINE bool await(bool wants, int rank, bool sends) const {
     for (Waiter keep_waiting{*this};;) {
       wants = wants && !is_ready(rank, sends);
-      const u32 waiting = ballot(wants);
+      const Lanes waiting = ballot(wants);
       if (waiting == 0) return true;
       if (!keep_waiting(shuffle(rank, lowest(waiting)))) return false;
     }
@@ -254,8 +255,8 @@ struct Leader {
   // Makes the job the copies of all the lanes. A lane with none gives no bytes.
   TENON_INLINE Outcome copy(Copy own) {
     const bool counts = own.bytes > 0 && own.to != own.from;
-    const u32 lanes = ballot(counts);
-    if (counts) shared.copies[popcount(lanes & ((1u << lane()) - 1))] = own;
+    const Lanes lanes = ballot(counts);
+    if (counts) shared.copies[popcount(lanes & ((Lanes(1) << lane()) - 1))] = own;
     if (lane() == 0) shared.job = Shared::COPY, shared.count = popcount(lanes);
     return WORK;
   }
@@ -291,7 +292,7 @@ struct Leader {
   TENON_INLINE void settle() {
     const Sequence& sequence = attempt.sequence;
     const bool must_put = owed == FILLED && !mapped(channel(), peer);
-    for (u32 lanes = ballot(must_put); lanes != 0; lanes &= lanes - 1) {
+    for (Lanes lanes = ballot(must_put); lanes != 0; lanes &= lanes - 1) {
       const int rank = shuffle(peer, lowest(lanes));
       const u64 bytes = HEADER_BYTES + (shuffle(owed_bytes, lowest(lanes)) + 15) / 16 * 16;
       const u64 at = sequence.incoming + slot(channel().rank, rank, link(rank).sent);
@@ -303,7 +304,7 @@ struct Leader {
     }
     owed = SIGNALS;
     has_worked = true;
-    __syncwarp();
+    sync_warp();
   }
 };
 
@@ -387,7 +388,7 @@ TENON_INLINE void run(const Attempt& attempt, u32 block, u32 blocks, Next next, 
   u32 finished = 0;
   if (leads) {
     may_run = ballot(lane() == 0 && enter(attempt, shared)) != 0;
-    __syncwarp();
+    sync_warp();
   }
   for (;;) {
     if (leads) {
@@ -396,7 +397,7 @@ TENON_INLINE void run(const Attempt& attempt, u32 block, u32 blocks, Next next, 
         Place& kept = attempt.sequence.places[leader.worker];
         if (is_new) leader.place = kept;
         is_new = false;
-        __syncwarp();
+        sync_warp();
         const bool was_finished = leader.place.finished == shared.number + 1;
         outcome = was_finished ? DONE : next(leader);
         if (outcome == WORK) break;

@@ -168,13 +168,13 @@ TENON_INLINE Outcome advance_flows(Leader& leader, const Slice& slice, const Run
         }
       }
       const bool is_ready = is_open && leader.is_ready(flow.peer, flow.sends);
-      const u32 open = ballot(is_open), ready = ballot(is_ready);
+      const Lanes open = ballot(is_open), ready = ballot(is_ready);
       if (ready == 0) {
         if (awaited < 0 && open != 0) awaited = shuffle(flow.peer, lowest(open));
         continue;
       }
       // Any number of copies make one job, but each reduction is a job of its own.
-      const u32 copies = ballot(is_ready && step.action == TRANSFER);
+      const Lanes copies = ballot(is_ready && step.action == TRANSFER);
       const bool goes = copies != 0 ? copies >> lane() & 1 : lane() == lowest(ready);
       Copy copy = {};
       if (goes) {
@@ -200,7 +200,7 @@ TENON_INLINE Outcome advance_flows(Leader& leader, const Slice& slice, const Run
     const Flow flow = program.flows[flows.first + i];
     leader.link(flow.peer).cursors[flow.sends] = 0;
   }
-  __syncwarp();
+  sync_warp();
   return DONE;
 }
 

@@ -225,11 +225,14 @@ struct Step {
   u32 depth;
   // The consecutive tokens or records that a block of a low-latency send kernel takes.
   u32 share;
-  u32 scales, tasks, spare;
+  u32 scales, tasks;
+  // Whether FP8 is the FNUZ variant. The host asks for that only where `FP8_IS_FNUZ`.
+  u32 is_fnuz;
 };
 
 TENON_INLINE u32 lane() { return threadIdx.x % WARP; }
-TENON_INLINE u32 lanes_below() { return (1u << lane()) - 1; }
+TENON_INLINE Lanes lanes_below() { return (Lanes(1) << lane()) - 1; }
+TENON_INLINE u32 lowest(Lanes lanes) { return popcount(~lanes & (lanes - 1)); }
 TENON_INLINE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 TENON_INLINE u32 warp_in_block() { return threadIdx.x / WARP; }
 TENON_INLINE u32 warps_in_block() { return blockDim.x / WARP; }
@@ -239,7 +242,8 @@ TENON_INLINE u32 warps_in_grid() { return gridDim.x * warps_in_block(); }
 // What every kernel that has shared memory keeps at its start.
 struct alignas(16) BlockScratch {
   u32 word;
-  u32 of_warps[WARP];
+  // A block has at most 1,024 threads, and a warp at least 32.
+  u32 of_warps[32];
 };
 
 TENON_INLINE BlockScratch& scratch() { return *reinterpret_cast<BlockScratch*>(shared_memory()); }

@@ -86,8 +86,8 @@ TENON_INLINE void deliver(const Step& s, const Workspace& w, u32 position, u32 r
     } else if (index == 0 && position > 0 && order < f.top_k) {
       s.routing.terms[entry * f.top_k + order] = {};
     }
-    for (u32 left = ballot(has_row); left != 0; left &= left - 1) {
-      const Target to = row_target(s, shuffle(row, popcount(~left & (left - 1))));
+    for (Lanes left = ballot(has_row); left != 0; left &= left - 1) {
+      const Target to = row_target(s, shuffle(row, lowest(left)));
       part.store(s, to.values, to.scales);
     }
   }

@@ -199,7 +199,7 @@ TENON_INLINE void send_batches(const Step& s, const Workspace& w, Range own) {
       Destination& to = w.destinations[rank];
       const u32 start = to.unsent, end = to.earlier.records;
       put_staged(f, rank, to.send, f.records_at + start * s.record, f.records_at + end * s.record);
-      __syncwarp();
+      sync_warp();
       if (lane() == 0) to.unsent = end;
     }
   }

@@ -92,11 +92,13 @@ TENON_INLINE void number_rows(const Step& s, const SourceRound& v, u32 first, u3
     const u32 i = tile + threadIdx.x;
     const bool is_here = i < v.tokens * f.top_k && v.routes[i].link == HERE;
     const u32 own = is_here ? v.routes[i].pick.local_expert - first : NONE;
-    u32 alike = ballot(own < keys);
-    for (u32 bit = 1; bit < keys; bit <<= 1) alike &= ballot(own & bit) ^ (own & bit ? 0 : ~0u);
+    Lanes alike = ballot(own < keys);
+    for (u32 bit = 1; bit < keys; bit <<= 1) {
+      alike &= ballot(own & bit) ^ (own & bit ? 0 : ~Lanes(0));
+    }
 
     for (u32 key = lane(); key < keys; key += WARP) of_warp[key] = 0;
-    __syncwarp();
+    sync_warp();
     if (own < keys && (alike & lanes_below()) == 0) of_warp[own] = popcount(alike);
     __syncthreads();
     for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
@@ -110,7 +112,7 @@ TENON_INLINE void number_rows(const Step& s, const SourceRound& v, u32 first, u3
     }
     __syncthreads();
     if (own < keys) v.routes[i].number = of_warp[own] + popcount(alike & lanes_below());
-    __syncwarp();
+    sync_warp();
   }
   for (u32 key = threadIdx.x; key < keys; key += blockDim.x) {
     f.received[block + key] = totals[key];
@@ -133,7 +135,7 @@ TENON_INLINE void number_records(const Step& s, const SourceRound& v, u32 link) 
       if (is_behind && rows++ == 0) leader = i;
     }
     const bool travels = to_parent ? token < v.tokens : rows > 0;
-    const u32 records = ballot(travels), sums = ballot(travels && rows != 1);
+    const Lanes records = ballot(travels), sums = ballot(travels && rows != 1);
     const RecordCounts before = {total.records + popcount(records & lanes_below()),
                                  total.sums + popcount(sums & lanes_below())};
     total = {total.records + popcount(records), total.sums + popcount(sums)};

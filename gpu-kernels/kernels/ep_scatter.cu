@@ -50,9 +50,9 @@ TENON_INLINE void scatter(const Step& s, u32 position, u32 token, u32 index) {
   for (u32 tile = 0; tile < f.top_k; tile += WARP) {
     const Route route = tile + lane() < f.top_k ? routes[tile + lane()] : Route{{}, NONE, NONE};
     const Target mine = target_of(s, position, first_route, route, index == 0);
-    const u32 records = index == 0 ? ballot(route.link != HERE) : 0;
-    for (u32 left = ballot(mine.values != nullptr); left != 0; left &= left - 1) {
-      const int from = popcount(~left & (left - 1));
+    const Lanes records = index == 0 ? ballot(route.link != HERE) : 0;
+    for (Lanes left = ballot(mine.values != nullptr); left != 0; left &= left - 1) {
+      const int from = lowest(left);
       char* to = shuffle_pointer(mine.values, from);
       part.store(s, to, FP8 ? shuffle_pointer(mine.scales, from) : nullptr);
       for (u32 pick = lane(); records >> from & 1 && pick < f.top_k; pick += WARP) {

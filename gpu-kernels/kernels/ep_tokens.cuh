@@ -7,22 +7,27 @@
 
 namespace tenon {
 
-// `E4m3::from_f32` of the CPU. The instruction for it came only with sm_89.
-TENON_INLINE u32 e4m3_of(float value) {
-  constexpr u32 SHIFT = 20, REBIAS = (127 - 7) << 23, LARGEST = 0x7e;
-  constexpr float SUBNORMAL_ANCHOR = 16384.0f;
+// `Fp8Format::encode` of the CPU, bit for bit. Some GPUs have no instruction for it.
+TENON_INLINE u32 fp8_of(float value, bool is_fnuz) {
+  constexpr u32 SHIFT = 20;
+  const u32 rebias = (is_fnuz ? 127 - 8 : 127 - 7) << 23, largest = is_fnuz ? 0x7f : 0x7e;
+  const float anchor = is_fnuz ? 8192.0f : 16384.0f;
   const u32 sign = bits_of(value) >> 24 & 0x80, magnitude = bits_of(value) & 0x7fffffff;
-  const u32 subnormal = bits_of(float_of(magnitude) + SUBNORMAL_ANCHOR) - bits_of(SUBNORMAL_ANCHOR);
-  const u32 rebiased = magnitude - REBIAS;
+  const u32 subnormal = bits_of(float_of(magnitude) + anchor) - bits_of(anchor);
+  const u32 rebiased = magnitude - rebias;
   const u32 normal = (rebiased + (1 << (SHIFT - 1)) - 1 + (rebiased >> SHIFT & 1)) >> SHIFT;
-  const bool is_subnormal = magnitude < (8 << SHIFT) + REBIAS;
-  return value == value ? sign | (is_subnormal ? subnormal : least(normal, LARGEST)) : 0x7f;
+  const bool is_subnormal = magnitude < (8 << SHIFT) + rebias;
+  const u32 rounded = is_subnormal ? subnormal : least(normal, largest);
+  // FNUZ has no negative zero: those bits are its NaN.
+  const u32 number = is_fnuz && rounded == 0 ? 0 : sign | rounded;
+  return value == value ? number : is_fnuz ? 0x80 : 0x7f;
 }
 
 // Turns a lane's 16 values into FP8, and returns the scale that it shares with its neighbours.
 template <class T>
-TENON_INLINE float quantise(const Bytes16* values, Bytes16& piece, bool power_of_two) {
+TENON_INLINE float quantise(const Step& s, const Bytes16* values, Bytes16& piece) {
   constexpr u32 MANTISSA = (1 << 23) - 1, EXPONENT = 0xff << 23;
+  const bool is_fnuz = FP8_IS_FNUZ && s.is_fnuz;
   // Magnitudes are ordered like their bits, and there a NaN is the largest.
   u32 largest = bits_of(1e-4f);
   const auto include = [&](u32 magnitude) { largest = magnitude > largest ? magnitude : largest; };
@@ -31,13 +36,13 @@ TENON_INLINE float quantise(const Bytes16* values, Bytes16& piece, bool power_of
 #pragma unroll
   for (u32 mask = 1; mask < SCALE_BLOCK / PIECE; mask <<= 1) include(shuffle_xor(largest, mask));
 
-  const u32 bits = bits_of(narrow<float>(float_of(largest) / 448.0f));
-  const bool rounds = power_of_two && bits < EXPONENT;
+  const u32 bits = bits_of(narrow<float>(float_of(largest) / (is_fnuz ? 240.0f : 448.0f)));
+  const bool rounds = s.fixed.power_of_two_scales && bits < EXPONENT;
   const float scale = float_of(rounds ? (bits + MANTISSA) & ~MANTISSA : bits);
   piece = {};
 #pragma unroll
   for (u32 i = 0; i < PIECE; i++) {
-    piece.words[i / 4] |= e4m3_of(value_of<T>(values, i) / scale) << i % 4 * 8;
+    piece.words[i / 4] |= fp8_of(value_of<T>(values, i) / scale, is_fnuz) << i % 4 * 8;
   }
   return scale;
 }
@@ -85,9 +90,7 @@ struct Part {
       }
     }
 #pragma unroll
-    for (u32 i = 0; i < PIECES; i++) {
-      scales[i] = quantise<T>(wide[i], pieces[i], s.fixed.power_of_two_scales);
-    }
+    for (u32 i = 0; i < PIECES; i++) scales[i] = quantise<T>(s, wide[i], pieces[i]);
   }
 
   TENON_INLINE void store(const Step& s, char* to_values, float* to_scales) const {

@@ -22,7 +22,8 @@ struct Sort {
 
 // It is followed in shared memory by a word for each expert.
 struct SortState {
-  u32 warp_totals[THREADS / WARP];
+  // A warp has at least 32 lanes.
+  u32 warp_totals[THREADS / 32];
   u32 any_wrong;
 };
 

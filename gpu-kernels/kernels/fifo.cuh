@@ -9,7 +9,7 @@
 
 #pragma once
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 namespace tenon::fifo {
 

@@ -7,7 +7,7 @@
 
 #pragma once
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 namespace tenon::reduce {
 

@@ -15,7 +15,7 @@
 
 #pragma once
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 namespace tenon::rma {
 

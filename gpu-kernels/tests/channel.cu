@@ -26,16 +26,16 @@ extern "C" __global__ void __launch_bounds__(WARP, 1) pass_round_the_ring(Parame
 
   for (u64 round = 1; round <= p.rounds; round++) {
     if (ballot(leads && !(flush(channel) && wait(channel, next, EMPTY, round - 1)))) return;
-    __syncwarp();
+    sync_warp();
     for (u64 i = threadIdx.x; i < words; i += WARP) outbox[i] = round << 40 | i << 8 | channel.rank;
     put_signal(channel, next, 0, p.bytes, p.bytes, FULL, round);
 
     if (ballot(leads && !wait(channel, before, FULL, round))) return;
-    __syncwarp();
+    sync_warp();
     u64 right = 0;
     for (u64 i = threadIdx.x; i < words; i += WARP) right += inbox[i] == (round << 40 | i << 8 | before);
     atomic_add(p.result, right);
-    __syncwarp();
+    sync_warp();
     if (leads) signal(channel, before, EMPTY, round);
   }
 }

@@ -1,6 +1,6 @@
 // Holds a stream up until the host lets it go.
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 using namespace tenon;
 

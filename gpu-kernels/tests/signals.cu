@@ -74,13 +74,13 @@ extern "C" __global__ void __launch_bounds__(128, 1) signal_for_each_warp(Parame
   const bool leads = threadIdx.x % WARP == 0;
   for (u64 round = 1; round <= p.rounds; round++) {
     if (leads && flush(channel)) wait(channel, ring.next(), ring.empty(), round - 1);
-    __syncwarp();
+    sync_warp();
     ring.write(ring.words(ring.next()) + ring.outbox(), round);
     put_signal(channel, ring.next(), ring.target(), ring.source(), WARP_BYTES, ring.full(), round);
     if (leads) wait(channel, ring.before(), ring.full(), round);
-    __syncwarp();
+    sync_warp();
     ring.read(round);
-    __syncwarp();
+    sync_warp();
     if (leads) signal(channel, ring.before(), ring.empty(), round);
   }
 }

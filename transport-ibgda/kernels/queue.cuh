@@ -18,7 +18,7 @@
 
 #pragma once
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 namespace tenon::rma {
 

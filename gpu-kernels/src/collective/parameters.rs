@@ -59,7 +59,7 @@ mirrors! {
     #[repr(align(16))]
     Shared in "tenon::collective::Shared" {
         channel: [u64; 12], number: u64, job: u32, count: u32, into: Operand, bytes: u32,
-        copies: [[u64; 3]; 32],
+        copies: [[u64; 3]; 64],
     }
 
     #[derive(Clone, Copy, Default)]

@@ -196,7 +196,7 @@ impl Backend<Stream> for GpuBackend {
         tokens: &GpuSlice<T>,
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
-        self.dispatch_at(peers, routing, tokens.address(), rows, R::FP8)
+        self.dispatch_at(peers, routing, tokens.address(), rows, R::FORMAT)
     }
 
     fn send_dispatch<T: Float, R: Encoding<T>>(
@@ -206,7 +206,7 @@ impl Backend<Stream> for GpuBackend {
         tokens: &GpuSlice<T>,
     ) -> Result<()> {
         if let Schedule::LowLatency(schedule) = self.schedule() {
-            let call = self.dispatch_call(peers, routing, R::FP8)?;
+            let call = self.dispatch_call(peers, routing, R::FORMAT)?;
             return schedule.send_dispatch(Step { input: tokens.address(), ..call });
         }
         let (copies, stream) = (&mut self.copies, &self.stream);
@@ -222,15 +222,15 @@ impl Backend<Stream> for GpuBackend {
         rows: &mut Rows<R, Stream>,
     ) -> Result<()> {
         if peers.plan.mode == Mode::Throughput {
-            return self.dispatch_at(peers, routing, self.copies.input(), rows, R::FP8);
+            return self.dispatch_at(peers, routing, self.copies.input(), rows, R::FORMAT);
         }
-        let call = self.dispatch_call(peers, routing, R::FP8)?;
+        let call = self.dispatch_call(peers, routing, R::FORMAT)?;
         let rows = self.make_room(&peers.plan, routing, rows, peers.plan.max_rows, R::FP8)?;
         self.low_latency()?.receive_dispatch(Step { rows, ..call })
     }
 
     fn discard_dispatch(&mut self, peers: &Peers, routing: &Routing<Stream>) -> Result<()> {
-        self.low_latency()?.receive_dispatch(self.dispatch_call(peers, routing, false)?)
+        self.low_latency()?.receive_dispatch(self.dispatch_call(peers, routing, None)?)
     }
 
     fn combine<T: Float>(
@@ -310,14 +310,14 @@ impl GpuBackend {
         routing: &mut Routing<Stream>,
         input: u64,
         rows: &mut Rows<R, Stream>,
-        fp8: bool,
+        fp8: Option<Fp8Format>,
     ) -> Result<()> {
         let call = Step { input, ..self.dispatch_call(peers, routing, fp8)? };
         let len = match peers.plan.mode {
             Mode::LowLatency => peers.plan.max_rows,
             _ => self.exchange_counts(peers, routing, call)?,
         };
-        let rows = self.make_room(&peers.plan, routing, rows, len, fp8)?;
+        let rows = self.make_room(&peers.plan, routing, rows, len, fp8.is_some())?;
         let call = Step { rows, rounds: routing.rounds as u32, ..call };
         match self.schedule() {
             Schedule::Throughput(schedule) => schedule.dispatch(call),
@@ -397,8 +397,13 @@ impl GpuBackend {
         }
     }
 
-    fn dispatch_call(&self, peers: &Peers, routing: &Routing<Stream>, fp8: bool) -> Result<Step> {
-        let format = peers.plan.layout.token_format(fp8);
+    fn dispatch_call(
+        &self,
+        peers: &Peers,
+        routing: &Routing<Stream>,
+        fp8: Option<Fp8Format>,
+    ) -> Result<Step> {
+        let format = peers.plan.layout.token_format(fp8.is_some());
         Ok(Step {
             routing: self.use_tables(routing)?,
             picks: self.picks,
@@ -407,6 +412,7 @@ impl GpuBackend {
             record: self.sizes.record(format),
             scales: (format.scales() / size_of::<f32>()) as u32,
             tasks: if routing.is_new() { IS_NEW } else { 0 },
+            is_fnuz: (fp8 == Some(Fp8Format::E4m3Fnuz)).into(),
             ..self.call(peers, routing, self.repeated)
         })
     }

@@ -110,7 +110,7 @@ mirrored! {
         call_count: u64;
         values, scales_at, record: usize;
         positions, incoming, outgoing: Range;
-        round, rounds, tokens, depth, share, scales, tasks, spare: u32;
+        round, rounds, tokens, depth, share, scales, tasks, is_fnuz: u32;
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) const BUGS: &[Bug] = &[
     Bug {
         name: "write-overrun",
         file: "channel.cu",
-        change: [", right);\n    __syncwarp()", " + 1, right);\n    __syncwarp()"],
+        change: [", right);\n    sync_warp()", " + 1, right);\n    sync_warp()"],
         rebuild: "channel.cu",
         modes: &[],
         test: RING,
@@ -76,7 +76,7 @@ pub(super) const BUGS: &[Bug] = &[
         name: "no-barrier-before-signal",
         file: "channel.cuh",
         // The lanes still meet, so that only the order of their stores is lost.
-        change: ["  }\n  __syncwarp();\n}", "  }\n  ballot(true);\n}"],
+        change: ["  }\n  sync_warp();\n}", "  }\n  ballot(true);\n}"],
         rebuild: "signals.cu",
         modes: &[DELAY_STORES],
         test: WARP,
