@@ -1,6 +1,6 @@
 // Kernels for the tests of streams, graphs and frees.
 
-#include "ptx.cuh"
+#include "vendor.cuh"
 
 using namespace tenon;
 

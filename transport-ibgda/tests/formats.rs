@@ -28,7 +28,7 @@ fn run(name: &str, source: &str) {
     let program = Path::new(out).join(format!("formats-{name}"));
     let file = program.with_extension("cpp");
     fs::write(&file, source).unwrap();
-    let paths = ["../tools/stand-ins/cuda", "../gpu-kernels/kernels", "kernels", "tests/formats"];
+    let paths = ["../tools/stand-ins/gpu", "../gpu-kernels/kernels", "kernels", "tests/formats"];
     let paths = paths.map(|path| format!("-I{}", here.join(path).display()));
     let flags = ["-std=c++17", "-fno-strict-aliasing", "-Wall", "-Werror", "-o"];
     succeed(Command::new("g++").args(paths).args(flags).args([&program, &file]));

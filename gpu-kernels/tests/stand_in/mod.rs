@@ -16,11 +16,17 @@ pub(crate) fn is_loaded() -> bool {
     symbol(c"stand_in_count").is_some()
 }
 
+/// Whether the tests were started on the stand-in for HIP.
+pub(crate) fn is_amd() -> bool {
+    std::env::var_os("STAND_IN_VENDOR").is_some_and(|vendor| vendor == "amd")
+}
+
 /// A function of the driver, if the process has loaded one that has it.
 pub(crate) fn symbol(name: &CStr) -> Option<*mut c_void> {
+    let library = if is_amd() { c"libamdhip64.so.6" } else { c"libcuda.so.1" };
     // SAFETY: both names end in a zero, and `RTLD_NOLOAD` runs no code of the library.
     unsafe {
-        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let driver = libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
         (!driver.is_null()).then(|| libc::dlsym(driver, name.as_ptr())).filter(|it| !it.is_null())
     }
 }

@@ -63,7 +63,7 @@ extern "C" __global__ void pass_a_message(Parameters p) {
     atomic_add(&p.words[STORED], u64(1));
   }
   if (p.b == SHUFFLE) shuffle(0, 0);
-  if (p.b == SYNCWARP) __syncwarp();
+  if (p.b == SYNCWARP) sync_warp();
   if (p.b == SYNCTHREADS) __syncthreads();
   if (threadIdx.x != 0) return;
   await(&p.words[STORED]);

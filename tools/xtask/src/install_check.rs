@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::cuda::StandIn;
+use crate::cuda::{StandIn, Vendor};
 use crate::{install, process, python, workspace};
 
 const FEATURES: [&str; 10] =
@@ -123,7 +123,8 @@ fn beside_cudarc(project: &UserProject) -> Result<()> {
     }
 
     // The linker wants names without a version, which NVRTC's wheel does not have.
-    let (environment, links) = (StandIn::prepare()?.environment()?, project.folder.join("links"));
+    let (environment, links) =
+        (StandIn::prepare(Vendor::Nvidia)?.environment()?, project.folder.join("links"));
     let path = environment.iter().find(|(name, _)| *name == "LD_LIBRARY_PATH");
     let folders = Vec::from_iter(env::split_paths(&path.context("no stand-in is on the path")?.1));
     fs::create_dir(&links)?;

@@ -19,6 +19,7 @@ mod process;
 mod python;
 mod rdma;
 mod released;
+mod rocm;
 mod soak;
 mod venv;
 mod wheel;
@@ -26,6 +27,8 @@ mod with_peers;
 mod workspace;
 
 use clap::Parser;
+
+use crate::cuda::Vendor;
 
 /// Tasks for Tenon's developers.
 #[derive(Parser)]
@@ -37,7 +40,10 @@ enum Task {
     Soak(soak::Args),
     Memcheck(memcheck::Args),
     Rdma(rdma::Args),
+    /// Compiles every kernel with NVRTC, and runs the GPU tests on a stand-in for CUDA.
     Cuda(cuda::Args),
+    /// Compiles every kernel with hipRTC, and runs the GPU tests on a stand-in for HIP.
+    Hip(cuda::Args),
     Ibgda(ibgda::Args),
     Python(python::Args),
     Wheel(wheel::Args),
@@ -54,7 +60,8 @@ fn main() -> anyhow::Result<()> {
         Task::Soak(args) => soak::run(&args),
         Task::Memcheck(args) => memcheck::run(&args),
         Task::Rdma(args) => rdma::run(&args),
-        Task::Cuda(args) => cuda::run(&args),
+        Task::Cuda(args) => cuda::run(Vendor::Nvidia, &args),
+        Task::Hip(args) => cuda::run(Vendor::Amd, &args),
         Task::Ibgda(args) => ibgda::run(&args),
         Task::Python(args) => python::run(&args, cuda::library_path),
         Task::Wheel(args) => wheel::run(&args),

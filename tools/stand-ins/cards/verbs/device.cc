@@ -53,14 +53,14 @@ Buffer::~Buffer() {
   if (start && !allocator) munmap(start, bytes);
 }
 
+// Asks whichever stand-in for a GPU's driver is loaded, which so learns that the card has the memory.
 static bool is_gpu_memory(void* start) {
-  constexpr int MEMORY_TYPE = 2, DEVICE = 2;
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  void* ask = driver ? dlsym(driver, "cuPointerGetAttributes") : nullptr;
-  int which = MEMORY_TYPE, type = 0;
-  void* answer = &type;
-  if (ask) reinterpret_cast<int (*)(unsigned, int*, void**, void*)>(ask)(1, &which, &answer, start);
-  return type == DEVICE;
+  for (const char* name : {"libcuda.so.1", "libamdhip64.so.6"}) {
+    void* driver = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
+    void* ask = driver ? dlsym(driver, "stand_in_share_with_card") : nullptr;
+    if (ask && reinterpret_cast<bool (*)(void*)>(ask)(start)) return true;
+  }
+  return false;
 }
 
 bool Buffer::is_on_gpu() const { return allocator && is_gpu_memory(start); }
@@ -232,11 +232,11 @@ static ibv_mr* add_region(ibv_pd* pd, void* start, size_t bytes, u64 iova, unsig
 }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* start, size_t bytes, u64 iova, unsigned access) {
-  if (refuses("peer-memory") && is_gpu_memory(start)) return refuse(EFAULT);
+  if (is_gpu_memory(start) && refuses("peer-memory")) return refuse(EFAULT);
   return add_region(pd, start, bytes, iova, access);
 }
 
-// The stand-in CUDA driver's memory is mapped at the GPU's own addresses, so `iova` leads to it.
+// The stand-in driver's memory is mapped at the GPU's own addresses, so `iova` leads to it.
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, u64 offset, size_t bytes, u64 iova, int file, int access) {
   if (refuses("dma-buf")) return refuse(EOPNOTSUPP);
   if (fcntl(file, F_GETFD) < 0) return refuse(EBADF);

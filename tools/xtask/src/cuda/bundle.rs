@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{StandIn, test_programs};
+use super::{StandIn, Vendor, target_name, test_programs};
 use crate::wheel::Wheel;
 use crate::{binaries, install, process, workspace};
 
@@ -25,14 +25,14 @@ const SCRIPTS: [&str; 3] = [
 /// Makes a folder that tests and times Tenon on a host with a GPU, and no Rust or network.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Make one with no release build instead, and run it here on the stand-in
-    #[arg(long)]
-    stand_in: bool,
+    /// Make one with no release build instead, and run it here on this vendor's stand-in
+    #[arg(long, num_args = 0..=1, default_missing_value = "nvidia")]
+    stand_in: Option<Vendor>,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    if args.stand_in {
-        return rehearse(&StandIn::prepare()?);
+    if let Some(vendor) = args.stand_in {
+        return rehearse(&StandIn::prepare(vendor)?);
     }
     let programs = binaries::release(&PROGRAMS)?;
     let folder = make("gpu-bundle", &programs)?;
@@ -62,9 +62,8 @@ fn make(name: &str, builds: &[PathBuf]) -> Result<PathBuf> {
         let for_a_gpu = ["--list", "--ignored", "--skip", "on_the_stand_in"];
         let listed = process::output(Command::new(&program).args(for_a_gpu))?;
         if listed.lines().any(|line| line.ends_with(": test")) {
-            // Cargo ends the name with a hash.
-            let name = program.file_name().and_then(|name| name.to_str()?.rsplit_once('-'));
-            let name = format!("tests/{}", name.context("a test program has an odd name")?.0);
+            let name = target_name(&program).context("a test program has an odd name")?;
+            let name = format!("tests/{name}");
             programs.push((program, name));
         }
     }

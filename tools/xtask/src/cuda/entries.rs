@@ -1,5 +1,5 @@
-//! Gives each kernel an `Entry` of `tools/stand-ins/cuda/thread.h`, through which the stand-in can call it
-//! without knowing the type of its parameters.
+//! Gives each kernel an `Entry` of `tools/stand-ins/gpu/thread.h`, through which the stand-in can
+//! call it without knowing the type of its parameters.
 
 /// Rewrites preprocessed source, in which macros have already stamped out their kernels. Each kernel
 /// also gets the `attributes`.

@@ -1,9 +1,11 @@
-//! `cargo xtask cuda`.
+//! `cargo xtask cuda` and `cargo xtask hip`.
 
 pub(crate) mod bundle;
 mod entries;
 mod planted;
-pub(crate) mod stand_in;
+pub(crate) mod sources;
+mod stand_in;
+mod vendor;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -13,14 +15,16 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 pub(crate) use self::stand_in::StandIn;
+pub(crate) use self::vendor::Vendor;
 use crate::{binaries, process, workspace};
 
 /// The stand-in's mode in which all of a context's streams share one hardware queue.
 const ONE_QUEUE: &str = "STAND_IN_ONE_QUEUE";
 /// The one in which a kernel's stores stay hidden until a fence, a release or its end.
 const DELAY_STORES: &str = "STAND_IN_DELAY_STORES";
+/// The test program that also uses the other vendor's stand-in.
+const BOTH_VENDORS: &str = "vendors";
 
-/// Compiles every kernel with NVRTC, and runs the GPU tests on a stand-in for the driver.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Run only the tests whose names contain this
@@ -39,8 +43,8 @@ pub(crate) struct Args {
     command: Vec<OsString>,
 }
 
-pub(crate) fn run(args: &Args) -> Result<()> {
-    let stand_in = StandIn::prepare()?;
+pub(crate) fn run(vendor: Vendor, args: &Args) -> Result<()> {
+    let stand_in = StandIn::prepare(vendor)?;
     if let [program, arguments @ ..] = &args.command[..] {
         let error = Command::new(program).args(arguments).envs(stand_in.environment()?).exec();
         return Err(error).with_context(|| format!("cannot start {program:?}"));
@@ -62,7 +66,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
 /// Builds the stand-in, and returns the `LD_LIBRARY_PATH` that puts a program on it.
 pub(crate) fn library_path() -> Result<OsString> {
-    let mut variables = StandIn::prepare()?.environment()?.into_iter();
+    let mut variables = StandIn::prepare(Vendor::Nvidia)?.environment()?.into_iter();
     let (_, path) = variables.find(|(name, _)| *name == "LD_LIBRARY_PATH").context("no path")?;
     Ok(path)
 }
@@ -70,10 +74,17 @@ pub(crate) fn library_path() -> Result<OsString> {
 fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     let (mut output, mut failed) = (String::new(), Vec::new());
     for program in test_programs()? {
+        let names = listed_tests(stand_in.vendor, &program, filter)?;
+        if names.is_empty() {
+            continue;
+        }
+        if target_name(&program) == Some(BOTH_VENDORS) {
+            StandIn::prepare(stand_in.vendor.other())?;
+        }
         let mut usual = ignored_tests(stand_in, &program, seconds)?;
-        usual.arg(filter);
+        usual.args([filter, &stand_in.vendor.skip_other()]);
         let mut runs = vec![(program.display().to_string(), usual)];
-        let names = stress_tests(&program, filter)?;
+        let names = Vec::from_iter(names.iter().filter(|name| name.contains("stress")));
         if !names.is_empty() {
             let mut strict = ignored_tests(stand_in, &program, seconds)?;
             strict.arg("--exact").args(names).env(ONE_QUEUE, "1").env(DELAY_STORES, "1");
@@ -91,14 +102,19 @@ fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     binaries::some_passed(&output)
 }
 
-/// The program's ignored tests whose names contain both `stress` and `filter`.
-fn stress_tests(program: &Path, filter: &str) -> Result<Vec<String>> {
-    let list = process::output(Command::new(program).args(["--ignored", "--list", "stress"]))?;
-    let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
-    Ok(names.filter(|name| name.contains(filter)).map(String::from).collect())
+/// The program's ignored tests whose names contain `filter`, less the other vendor's.
+fn listed_tests(vendor: Vendor, program: &Path, filter: &str) -> Result<Vec<String>> {
+    let options = ["--ignored", "--list", filter, &vendor.skip_other()];
+    let list = process::output(Command::new(program).args(options))?;
+    Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
 }
 
-/// The programs whose ignored tests need a GPU, or NVRTC.
+/// A test program's name, less the hash that Cargo ends it with.
+fn target_name(program: &Path) -> Option<&str> {
+    Some(program.file_name()?.to_str()?.rsplit_once('-')?.0)
+}
+
+/// The programs whose ignored tests need a GPU, or its compiler.
 fn test_programs() -> Result<Vec<PathBuf>> {
     let mut programs = binaries::tests("gpu-kernels", "--tests")?;
     if workspace::path("cli/tests/cuda.rs").exists() {

@@ -1,4 +1,4 @@
-//! Building the stand-ins for the CUDA driver and cuBLAS, and the kernels that they run.
+//! Building the stand-ins for CUDA, cuBLAS and HIP, and the kernels that they run.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -7,15 +7,17 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, iter, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::entries;
-use crate::{install, process, workspace};
+use super::sources::{self, Source, files, find};
+use super::{Vendor, entries};
+use crate::{install, process, rocm, workspace};
 
 const NVRTC: &str = "nvidia-cuda-nvrtc==13.0.88";
 
 const FLAGS: &str = "-std=c++17 -fPIC -ffp-contract=off -fno-strict-aliasing -Wall";
-const LIBRARY_FLAGS: &str = "-O2 -U_FORTIFY_SOURCE -pthread -Wl,-z,now,-z,nodelete";
+/// With no unique symbols, the two vendors' stand-ins share nothing in a process that loads both.
+const LIBRARY_FLAGS: &str = "-O2 -U_FORTIFY_SOURCE -fno-gnu-unique -pthread -Wl,-z,now,-z,nodelete";
 /// A misaligned access traps, as on a GPU, and no frame may come near the size of a fiber's stack.
 const KERNEL_FLAGS: &str = "-O2 -g1 -fvisibility=hidden -fno-exceptions -Wno-unknown-pragmas \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -Werror=stack-usage=16384";
@@ -28,99 +30,153 @@ const INSTRUMENTED: &str = "-O1 -fsanitize=thread -Wno-tsan -fno-plt -nodefaultl
 /// The headers that may stand as `rma.cuh`: the default, and then those that need a network card.
 const RMA_HEADERS: [&str; 1] = ["rma"];
 const CARD_HEADERS: [&str; 4] = ["proxy", "mlx5", "bnxt_re", "ionic"];
-const CHANNEL: &str = "channel.cuh";
 /// Tells the driver which version of `rma.cuh` a library was built with.
 const KIND: &str = r#"
 extern "C" [[gnu::visibility("default")]] const tenon::u64 stand_in_rma = tenon::rma::KIND;
 "#;
 
 pub(crate) struct StandIn {
+    pub(crate) vendor: Vendor,
     folder: PathBuf,
-    nvrtc: PathBuf,
     /// Whether kernels that send are built for `CARD_HEADERS` too.
     has_cards: bool,
 }
 
+/// One library of kernels.
+struct Build<'a> {
+    source: &'a Source,
+    /// The folder with a copy of every source.
+    copies: PathBuf,
+    chip: &'a str,
+    library: PathBuf,
+}
+
 impl StandIn {
-    /// Installs NVRTC, and builds whatever has changed.
-    pub(crate) fn prepare() -> Result<Self> {
-        Self::build(false)
+    /// Installs the vendor's compiler, and builds whatever has changed.
+    pub(crate) fn prepare(vendor: Vendor) -> Result<Self> {
+        Self::build(vendor, false)
     }
 
     /// The same, for programs whose kernels may send through `ibgda`.
-    pub(crate) fn prepare_with_cards() -> Result<Self> {
-        Self::build(true)
+    pub(crate) fn prepare_with_cards(vendor: Vendor) -> Result<Self> {
+        Self::build(vendor, true)
     }
 
-    fn build(has_cards: bool) -> Result<Self> {
+    fn build(vendor: Vendor, has_cards: bool) -> Result<Self> {
         install::debian(&["g++"])?;
-        let packages = install::cache("nvrtc")?;
-        install::pypi(&packages, NVRTC)?;
-        let folder = workspace::target()?.join("stand-in");
-        fs::create_dir_all(folder.join("cublas-12.4"))?;
-        let _lock = lock_folder(&folder)?;
-
-        let this = Self { folder, nvrtc: packages.join("nvidia/cu13/lib"), has_cards };
-        this.library("driver", "libcuda.so.1", "")?;
-        thread::scope(|scope| {
-            let cublas = scope.spawn(|| {
-                this.library("cublas", "libcublas.so.13", "-DVERSION=130000")?;
-                this.library("cublas", "cublas-12.4/libcublas.so.12", "-DVERSION=120400")
-            });
-            this.kernels(&this.folder.join("kernels"), &sources()?, |_| true)?;
-            cublas.join().ok().context("cannot build the stand-in for cuBLAS")?
-        })?;
+        let this = Self { vendor, folder: folder_of(vendor)?, has_cards };
+        fs::create_dir_all(&this.folder)?;
+        let _lock = lock_folder(&this.folder)?;
+        let sources = sources::all()?;
+        // The GEMM cannot be built for AMD until mfma.cuh has its instructions.
+        let has_mfma = find(&sources, "mfma.cuh").is_some_and(|it| it.text.contains("namespace"));
+        let wanted =
+            |it: &Source| vendor == Vendor::Nvidia || has_mfma || !it.name.starts_with("gemm");
+        let kernels =
+            || this.kernels(&this.folder.join("kernels"), &sources, vendor.chips(), wanted);
+        match vendor {
+            Vendor::Nvidia => {
+                install::pypi(&install::cache("nvrtc")?, NVRTC)?;
+                this.library(&["core", "cuda"], vendor.library(), &[])?;
+                thread::scope(|scope| {
+                    let cublas = scope.spawn(|| this.cublas());
+                    kernels()?;
+                    cublas.join().ok().context("cannot build the stand-in for cuBLAS")?
+                })?;
+            }
+            Vendor::Amd => {
+                this.hip(&rocm::install()?)?;
+                kernels()?;
+            }
+        }
         Ok(this)
+    }
+
+    fn cublas(&self) -> Result<()> {
+        fs::create_dir_all(self.folder.join("cublas-12.4"))?;
+        self.library(&["cublas"], "libcublas.so.13", &["-DVERSION=130000".into()])?;
+        self.library(&["cublas"], "cublas-12.4/libcublas.so.12", &["-DVERSION=120400".into()])
+    }
+
+    fn hip(&self, rocm: &Path) -> Result<()> {
+        // A process has one copy of each of these. The stand-in is loaded before hipRTC, which needs
+        // newer ones than the system's.
+        for name in ["libstdc++.so.6", "libgcc_s.so.1"] {
+            link(rocm.join("lib").join(name), &self.folder.join(name))?;
+        }
+        // After the system's, since the folder also has those of ROCm's many dependencies.
+        let headers = ["-idirafter".into(), rocm.join("include").into()];
+        let options = [&headers[..], &["-D__HIP_PLATFORM_AMD__".into()]].concat();
+        self.library(&["core", "hip"], self.vendor.library(), &options)
     }
 
     /// The variables that put a program on the stand-ins.
     ///
     /// A test that wants a cuBLAS with no grouped GEMM starts a process with the folder in
-    /// `STAND_IN_OLD_CUBLAS` first on the loader's path.
+    /// `STAND_IN_OLD_CUBLAS` first on the loader's path. One that wants CUDA beside HIP, or in its
+    /// place, takes the path in `STAND_IN_OTHER_VENDOR`.
     pub(crate) fn environment(&self) -> Result<Vec<(&'static str, OsString)>> {
         let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
-        let ours = [self.folder.clone(), self.nvrtc.clone()];
-        let path = ours.into_iter().chain(inherited.iter().flat_map(env::split_paths));
-        Ok(vec![
-            ("LD_LIBRARY_PATH", env::join_paths(path)?),
-            ("STAND_IN_OLD_CUBLAS", self.folder.join("cublas-12.4").into()),
-        ])
+        let path = loader_path(self.vendor)?.into_iter();
+        let path = env::join_paths(path.chain(inherited.iter().flat_map(env::split_paths)))?;
+        let mut variables =
+            vec![("LD_LIBRARY_PATH", path), ("STAND_IN_VENDOR", self.vendor.to_string().into())];
+        match self.vendor {
+            Vendor::Nvidia => {
+                variables.push(("STAND_IN_OLD_CUBLAS", self.folder.join("cublas-12.4").into()));
+            }
+            Vendor::Amd => variables.extend([
+                ("ROCM_PATH", rocm::install()?.into()),
+                ("STAND_IN_OTHER_VENDOR", env::join_paths(loader_path(Vendor::Nvidia)?)?),
+            ]),
+        }
+        Ok(variables)
     }
 
     /// Builds one `file` from other `sources`, and returns a folder for `STAND_IN_KERNELS`. The
-    /// kernels of other files stay as they are.
-    pub(crate) fn variant(&self, name: &str, sources: &[Source], file: &str) -> Result<PathBuf> {
+    /// kernels of other files stay as they are. So do those of all chips but one, which is the
+    /// default unless `chip` names it.
+    pub(crate) fn variant(
+        &self,
+        name: &str,
+        sources: &[Source],
+        file: &str,
+        chip: Option<&str>,
+    ) -> Result<PathBuf> {
         let (_lock, folder) = (lock_folder(&self.folder)?, self.folder.join("variants").join(name));
-        self.kernels(&folder, sources, |source| source.name == file)?;
+        let chips = self.vendor.chips();
+        let chip = chip.filter(|chip| chips.contains(chip)).unwrap_or(chips[0]);
+        self.kernels(&folder, sources, &[chip], |source| source.name == file)?;
         Ok(folder)
     }
 
-    /// Builds the C++ files of one part as a single unit, which is quickest.
-    fn library(&self, part: &str, name: &str, flags: &str) -> Result<()> {
-        let library = self.folder.join(name);
+    /// Builds the C++ files of some `parts` as a single unit, which is quickest. The `options` are
+    /// the preprocessor's.
+    fn library(&self, parts: &[&str], name: &str, options: &[OsString]) -> Result<()> {
+        let (library, root) = (self.folder.join(name), workspace::path("tools/stand-ins/gpu"));
         let soname = name.rsplit('/').next().unwrap_or(name);
-        let flags = format!("{LIBRARY_FLAGS} {flags} -Wl,-soname,{soname}");
+        let flags = format!("{LIBRARY_FLAGS} -Wl,-soname,{soname}");
         let mut preprocess = compiler(&flags);
-        preprocess.arg("-I").arg(workspace::path("gpu-kernels/kernels"));
-        for file in files(&workspace::path("tools/stand-ins/cuda").join(part), &["cc"])? {
-            preprocess.arg("-include").arg(file);
+        preprocess.args(options).arg("-I").arg(workspace::path("gpu-kernels/kernels"));
+        preprocess.arg("-I").arg(root.join(self.vendor.runtime()));
+        for part in parts {
+            for file in files(&root.join(part), &["cc"])? {
+                preprocess.arg("-include").arg(file);
+            }
         }
         self.compile(&process::output(preprocess.args(["-E", "-xc++", "-"]))?, &flags, &library)?;
-
         // Loaders try the name without a version first, and must not find a real library by it.
-        let bare = library.with_extension("");
-        if !bare.is_symlink() {
-            std::os::unix::fs::symlink(soname, bare)?;
-        }
-        Ok(())
+        link(soname, &library.with_extension(""))
     }
 
     /// Makes `folder` hold a library for each `.cu` among `sources` that is `wanted`. One that sends
-    /// gets a library for each version of `rma.cuh`.
+    /// gets a library for each version of `rma.cuh`, and one that depends on the chip gets one for
+    /// each of `chips`. The cards' versions are built only for the first of those.
     fn kernels(
         &self,
         folder: &Path,
         sources: &[Source],
+        chips: &[&str],
         wanted: impl Fn(&Source) -> bool,
     ) -> Result<()> {
         let cards = folder.join("cards");
@@ -135,31 +191,39 @@ impl StandIn {
         let mut due = Vec::new();
         for (version, libraries) in versions {
             let Some(header) = find(sources, &format!("{version}.cuh")) else { continue };
-            // Side by side, as NVRTC sees them.
+            // Side by side, as the real compiler sees them.
             let copies = folder.join("sources").join(version);
             fs::create_dir_all(&copies)?;
             for source in sources {
                 let text = if source.name == "rma.cuh" { &header.text } else { &source.text };
                 fs::write(copies.join(&source.name), text)?;
                 let Some(stem) = source.name.strip_suffix(".cu") else { continue };
-                if wanted(source) && (version == RMA_HEADERS[0] || source.sends(sources)) {
-                    let library = libraries.join(format!("{stem}-{version}.so"));
+                let is_default = version == RMA_HEADERS[0];
+                if !wanted(source) || !(is_default || source.sends(sources)) {
+                    continue;
+                }
+                let count =
+                    if is_default && source.depends_on_chip(sources) { chips.len() } else { 1 };
+                for chip in &chips[..count] {
+                    let library = libraries.join(format!("{stem}-{version}-{chip}.so"));
                     stale.retain(|path| *path != library);
-                    due.push((source, copies.clone(), library));
+                    due.push(Build { source, copies: copies.clone(), chip, library });
                 }
             }
         }
-        in_parallel(&due, |(source, copies, library)| {
-            self.kernel(source, sources, copies, library)
-        })?;
+        in_parallel(&due, |build| self.kernel(build, sources))?;
         Ok(stale.iter().try_for_each(fs::remove_file)?)
     }
 
-    /// Builds `source`, which is among `all`, from the `copies` of those.
-    fn kernel(&self, source: &Source, all: &[Source], copies: &Path, library: &Path) -> Result<()> {
+    /// Builds a source that is among `all`.
+    fn kernel(&self, build: &Build, all: &[Source]) -> Result<()> {
+        let Build { source, copies, chip, library } = build;
         let mut preprocess = compiler(KERNEL_FLAGS);
-        preprocess.arg("-I").arg(workspace::path("tools/stand-ins/cuda"));
-        preprocess.arg("-I").arg(copies).arg("-include").arg(copies.join("ptx.cuh"));
+        preprocess
+            .args(self.vendor.macros(chip))
+            .arg("-I")
+            .arg(workspace::path("tools/stand-ins/gpu"));
+        preprocess.arg("-I").arg(copies).arg("-include").arg(copies.join(self.vendor.header()));
         preprocess.args(["-E", "-xc++"]).arg(copies.join(&source.name));
         // g++ does not instrument a struct that a call takes or returns, so all calls are inlined.
         let (attributes, flags) = match source.uses_channel(all) {
@@ -170,6 +234,11 @@ impl StandIn {
             .with_context(|| format!("cannot find the kernels in {}", source.name))?;
         if source.sends(all) {
             text += KIND;
+        }
+        if source.depends_on_chip(all) {
+            text += &format!(
+                "extern \"C\" [[gnu::visibility(\"default\")]] const char stand_in_chip[] = {chip:?};\n"
+            );
         }
         self.compile(&text, &format!("{KERNEL_FLAGS} {flags}"), library)
     }
@@ -182,7 +251,8 @@ impl StandIn {
             return Ok(());
         }
         fs::write(&next, text)?;
-        let (driver, output) = (self.folder.join("libcuda.so.1"), library.with_extension("next"));
+        let (driver, output) =
+            (self.folder.join(self.vendor.library()), library.with_extension("next"));
         let mut compile = compiler(flags);
         compile.args(["-shared", "-Wl,--no-undefined", "-o"]).arg(&output).arg(&next);
         process::run(
@@ -193,86 +263,28 @@ impl StandIn {
     }
 }
 
-/// A kernel's file or header.
-#[derive(Clone)]
-pub(crate) struct Source {
-    pub(crate) name: String,
-    pub(crate) text: String,
+fn folder_of(vendor: Vendor) -> Result<PathBuf> {
+    Ok(workspace::target()?.join("stand-in").join(vendor.runtime()))
 }
 
-impl Source {
-    /// Itself, and those of `all` that it includes at any depth. It does not look into the channel's
-    /// header.
-    fn with_includes<'a>(&'a self, all: &'a [Self]) -> Vec<&'a Self> {
-        let (mut found, mut unread) = (Vec::<&Self>::new(), vec![self]);
-        while let Some(source) = unread.pop() {
-            if found.iter().any(|it| it.name == source.name) {
-                continue;
-            }
-            found.push(source);
-            let lines = source.text.lines().filter(|_| source.name != CHANNEL);
-            let names =
-                lines.filter_map(|line| line.strip_prefix("#include \"")?.split('"').next());
-            unread.extend(names.filter_map(|name| find(all, name)));
-        }
-        found
+/// Where the loader must look. ROCm's own folder has the real HIP, so it stays off the path, and
+/// Tenon finds hipRTC through `ROCM_PATH`.
+fn loader_path(vendor: Vendor) -> Result<Vec<PathBuf>> {
+    let mut path = vec![folder_of(vendor)?];
+    if vendor == Vendor::Nvidia {
+        path.push(install::cache("nvrtc")?.join("nvidia/cu13/lib"));
     }
-
-    fn uses_channel(&self, all: &[Self]) -> bool {
-        self.with_includes(all).iter().any(|source| source.name == CHANNEL)
-    }
-
-    /// Whether it, or a header of its own, calls one of the channel's functions that use `rma.cuh`.
-    fn sends(&self, all: &[Self]) -> bool {
-        let own = self.with_includes(all).into_iter().filter(|source| source.name != CHANNEL);
-        let calls = own.flat_map(|source| source.text.split('('));
-        let mut names =
-            calls.filter_map(|text| text.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next());
-        let senders = ["put", "signal", "flush", "post_rma"];
-        self.uses_channel(all)
-            && names.any(|name| senders.iter().any(|sender| name.starts_with(sender)))
-    }
+    Ok(path)
 }
 
-fn find<'a>(sources: &'a [Source], name: &str) -> Option<&'a Source> {
-    sources.iter().find(|source| source.name == name)
-}
-
-/// Those of the product, its tests and its examples, but with the stand-in's `ptx.cuh`.
-pub(crate) fn sources() -> Result<Vec<Source>> {
-    let mut sources: Vec<Source> = Vec::new();
-    let folders = [
-        "tools/stand-ins/cuda",
-        "gpu-kernels/kernels",
-        "gpu-kernels/tests",
-        "examples",
-        "transport-ibgda/kernels",
-    ];
-    for folder in folders.map(workspace::path) {
-        for path in files(&folder, &["cu", "cuh"])? {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            if sources.iter().all(|source| source.name != name) {
-                sources.push(Source { name, text: fs::read_to_string(&path)? });
-            } else {
-                ensure!(name == "ptx.cuh", "two kernel files are called {name}");
-            }
-        }
+fn link(target: impl AsRef<Path>, link: &Path) -> Result<()> {
+    if fs::read_link(link).is_ok_and(|old| old == target.as_ref()) {
+        return Ok(());
     }
-    Ok(sources)
-}
-
-/// Replaces text that `file` has exactly once.
-pub(crate) fn change(
-    mut sources: Vec<Source>,
-    file: &str,
-    [old, new]: [&str; 2],
-) -> Result<Vec<Source>> {
-    let source = sources.iter_mut().find(|source| source.name == file);
-    let text = &mut source.with_context(|| format!("there is no {file}"))?.text;
-    let count = text.matches(old).count();
-    ensure!(count == 1, "{file} has {old:?} {count} times; bring the table up to date");
-    *text = text.replace(old, new);
-    Ok(sources)
+    if link.is_symlink() {
+        fs::remove_file(link)?;
+    }
+    Ok(std::os::unix::fs::symlink(target, link)?)
 }
 
 /// Does the jobs on a thread for each processor, and returns the first failure.
@@ -297,42 +309,4 @@ fn compiler(flags: &str) -> Command {
     compiler.args(FLAGS.split_whitespace()).args(flags.split_whitespace());
     compiler.arg("-fno-working-directory");
     compiler
-}
-
-/// The files at any depth in `folder`, if it exists, that have one of these extensions.
-fn files(folder: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten() {
-        let path = entry?.path();
-        if path.is_dir() {
-            found.extend(files(&path, extensions)?);
-        } else if extensions.iter().any(|wanted| path.extension() == Some(wanted.as_ref())) {
-            found.push(path);
-        }
-    }
-    found.sort();
-    Ok(found)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_source_sends_if_it_or_a_header_but_the_channels_calls_a_sender() {
-        let all = [
-            ("channel.cuh", "#include \"rma.cuh\"\nvoid put() { rma::put(); }"),
-            ("rma.cuh", "void put();"),
-            ("outer.cuh", "#include \"inner.cuh\""),
-            ("inner.cuh", "#include \"outer.cuh\"\n#include \"channel.cuh\"\n put_signal(c);"),
-            ("far.cu", "#include \"outer.cuh\""),
-            ("waits.cu", "#include \"channel.cuh\"\n wait(c); output(c);"),
-            ("alone.cu", "flush(tile);"),
-        ]
-        .map(|(name, text)| Source { name: name.into(), text: text.into() });
-        let facts = |name| find(&all, name).map(|it| (it.uses_channel(&all), it.sends(&all)));
-        assert_eq!(facts("far.cu"), Some((true, true)));
-        assert_eq!(facts("waits.cu"), Some((true, false)));
-        assert_eq!(facts("alone.cu"), Some((false, false)));
-    }
 }

@@ -8,7 +8,7 @@ use std::{env, fmt, thread};
 
 use anyhow::{Context, Result};
 
-use crate::cuda::StandIn;
+use crate::cuda::{StandIn, Vendor};
 use crate::{install, process, workspace};
 
 const FLAGS: &str = "-std=c++17 -O1 -g1 -fPIC -pthread -Wall -Wno-parentheses -U_FORTIFY_SOURCE \
@@ -62,7 +62,7 @@ impl Models {
         install::debian(&["g++", "libibverbs-dev"])?;
         let folder = workspace::target()?.join("cards");
         thread::scope(|scope| {
-            let cuda = scope.spawn(StandIn::prepare_with_cards);
+            let cuda = scope.spawn(|| StandIn::prepare_with_cards(Vendor::Nvidia));
             build(&folder)?;
             let cuda = cuda.join().ok().context("cannot build the stand-in for CUDA")??;
             Ok(Self { cuda, folder })

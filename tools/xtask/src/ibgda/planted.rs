@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{Card, Suite};
-use crate::cuda::stand_in::{self, Source};
+use crate::cuda::sources::{self, Source};
 use crate::process;
 
 /// A test that goes three times round each ring, with puts of whole packets.
@@ -102,7 +102,7 @@ pub(super) fn check(suite: &mut Suite, tests: &Path, cards: &[Card], filter: &st
 impl Bug {
     /// Returns the line that has the symptom.
     fn is_caught(&self, suite: &Suite, tests: &Path) -> Result<String> {
-        let kernels = suite.models.cuda.variant(self.name, &self.plant()?, "channel.cu")?;
+        let kernels = suite.models.cuda.variant(self.name, &self.plant()?, "channel.cu", None)?;
         let mut test = suite.on_card(self.card, 1, tests)?;
         test.args(["--ignored", "--exact", self.test]).env("STAND_IN_KERNELS", kernels);
         // `on_card` sets the limit that counts.
@@ -115,11 +115,11 @@ impl Bug {
     /// The sources with the bug planted. The headers of the proxy and of other cards are left out,
     /// to save building them.
     fn plant(&self) -> Result<Vec<Source>> {
-        let mut sources = stand_in::sources()?;
+        let mut sources = sources::all()?;
         let others = Card::ALL.into_iter().filter(|&card| card != self.card);
         let others: Vec<_> = others.map(|card| format!("{card}.cuh")).collect();
         sources.retain(|source| source.name != "proxy.cuh" && !others.contains(&source.name));
-        stand_in::change(sources, self.file, self.change)
+        sources::change(sources, self.file, self.change)
     }
 }
 

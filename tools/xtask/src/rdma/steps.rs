@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::guest::{DEVICES, Guest};
 use crate::binaries::{self, some_passed};
-use crate::cuda::StandIn;
+use crate::cuda::{StandIn, Vendor};
 use crate::{install, process, workspace};
 
 pub(super) struct Step {
@@ -175,7 +175,7 @@ fn proxy_gpu(guest: &Guest) -> Result<()> {
     warm.args(&programs).env("XDG_CACHE_HOME", cache);
     process::watch(warm)?;
 
-    let mut variables = StandIn::prepare_with_cards()?.environment()?;
+    let mut variables = StandIn::prepare_with_cards(Vendor::Nvidia)?.environment()?;
     variables.extend([("XDG_CACHE_HOME", cache.into()), ("TENON_INTERFACE", DEVICES[0].into())]);
     let mut boot = guest.boot();
     boot.arg("env").args(variables.iter().map(|(name, value)| {

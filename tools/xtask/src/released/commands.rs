@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::release::Release;
 use super::shell::{self, Shell};
 use super::tables::Treatment;
-use crate::cuda::{StandIn, stand_in};
+use crate::cuda::{StandIn, Vendor, sources};
 
 /// Failures are left in `shell`.
 pub(super) fn run(release: &Release, plan: &Plan, shell: &Shell) -> Result<()> {
@@ -17,7 +17,7 @@ pub(super) fn run(release: &Release, plan: &Plan, shell: &Shell) -> Result<()> {
     for name in ["a.safetensors", "b.safetensors"] {
         symlink("examples/moe_layer/granite-layer0.safetensors", release.path(name))?;
     }
-    let stand_in = StandIn::prepare()?;
+    let stand_in = StandIn::prepare(Vendor::Nvidia)?;
     for (line, treatment) in &plan.commands {
         // Cargo would build the released library, which is not what is being checked.
         let mut line = line.replace("cargo run --release --", "tenon");
@@ -54,8 +54,8 @@ fn is_offline(error: &anyhow::Error) -> bool {
 /// to NVRTC. This builds the release's `file` against today's headers, for it to run instead.
 fn released_kernels(stand_in: &StandIn, release: &Release, file: &str) -> Result<PathBuf> {
     let name = file.rsplit('/').next().context("a kernel file has no name")?;
-    let mut sources = stand_in::sources()?;
+    let mut sources = sources::all()?;
     sources.retain(|source| source.name != name);
-    sources.push(stand_in::Source { name: name.into(), text: release.read(file)? });
-    stand_in.variant(&format!("released-{name}"), &sources, name)
+    sources.push(sources::Source { name: name.into(), text: release.read(file)? });
+    stand_in.variant(&format!("released-{name}"), &sources, name, None)
 }

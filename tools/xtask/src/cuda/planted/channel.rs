@@ -1,6 +1,6 @@
 //! Bugs in puts and signals.
 
-use super::{Bug, Test, WRONG_RESULT};
+use super::{BOTH, Bug, NVIDIA, Test, WRONG_RESULT};
 use crate::cuda::DELAY_STORES;
 
 const RING: Test = Test { part: "channel", name: "a_signal_vouches_for_the_put_before_it" };
@@ -14,6 +14,7 @@ const STALE_WORD: &str = "a signal came before its words";
 pub(super) const BUGS: &[Bug] = &[
     Bug {
         name: "write-overrun",
+        on: NVIDIA,
         file: "channel.cu",
         change: [", right);\n    sync_warp()", " + 1, right);\n    sync_warp()"],
         rebuild: "channel.cu",
@@ -23,6 +24,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "misaligned-vector",
+        on: NVIDIA,
         file: "channel.cuh",
         change: ["window(channel) + source;", "window(channel) + source + 8;"],
         rebuild: "channel.cu",
@@ -32,6 +34,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "signal-before-put",
+        on: BOTH,
         file: "channel.cuh",
         change: [
             "  put(channel, to, offset, source, bytes);",
@@ -44,6 +47,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "divergent-warp",
+        on: NVIDIA,
         file: "channel.cu",
         change: ["ballot(leads && !wait(channel, before", "leads && ballot(!wait(channel, before"],
         rebuild: "channel.cu",
@@ -53,6 +57,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "divergent-barrier",
+        on: NVIDIA,
         file: "channel.cu",
         change: ["if (leads) signal(", "if (leads) __syncthreads(), signal("],
         rebuild: "channel.cu",
@@ -62,6 +67,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "release-made-plain",
+        on: BOTH,
         file: "channel.cuh",
         change: [
             "store_release(&channel.peers[to].signals[word], value);",
@@ -74,6 +80,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "no-barrier-before-signal",
+        on: NVIDIA,
         file: "channel.cuh",
         // The lanes still meet, so that only the order of their stores is lost.
         change: ["  }\n  sync_warp();\n}", "  }\n  ballot(true);\n}"],
@@ -84,6 +91,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "no-fence-before-count",
+        on: NVIDIA,
         file: "signals.cu",
         change: ["fence();  // Releases this block's words.", ""],
         rebuild: "signals.cu",

@@ -1,6 +1,6 @@
 //! Bugs in the kernels of collectives and messages.
 
-use super::{Bug, Test};
+use super::{Bug, NVIDIA, Test};
 use crate::cuda::DELAY_STORES;
 
 const REFERENCE: Test =
@@ -23,6 +23,7 @@ const OVERTAKE: Test = Test {
 pub(super) const BUGS: &[Bug] = &[
     Bug {
         name: "graph-overtakes-a-request",
+        on: NVIDIA,
         file: "collective.cuh",
         change: ["counters.requested > counters.served", "false"],
         rebuild: "collective.cu",
@@ -32,6 +33,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "ring-overrun",
+        on: NVIDIA,
         file: "collective.cuh",
         change: ["link(rank).sent < seen + SLOTS", "link(rank).sent <= seen + SLOTS"],
         rebuild: "collective.cu",
@@ -41,6 +43,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "signal-before-the-job-ends",
+        on: NVIDIA,
         file: "collective.cuh",
         change: [
             "__syncthreads();\n    if (leads) leader.settle();",
@@ -53,6 +56,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "call-keeps-the-rings",
+        on: NVIDIA,
         file: "collective.cuh",
         change: ["counters.ended = counters.owner = 0;", "counters.ended = 0;"],
         rebuild: "collective.cu",
@@ -62,6 +66,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "call-not-compared",
+        on: NVIDIA,
         file: "collective.cuh",
         change: ["agrees &= theirs.call.words[i] == attempt.call.words[i];", ";"],
         rebuild: "collective.cu",
@@ -71,6 +76,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "shared-scratch",
+        on: NVIDIA,
         file: "collective_plan.cuh",
         change: ["u64(worker) * call.program.scratch_cells", "u64(0) * call.program.scratch_cells"],
         rebuild: "collective.cu",

@@ -1,6 +1,6 @@
 //! Bugs in low-latency dispatch and combine.
 
-use super::{Bug, Test, WRONG_RESULT};
+use super::{Bug, NVIDIA, Test, WRONG_RESULT};
 use crate::cuda::DELAY_STORES;
 
 const PARTS: Test =
@@ -20,7 +20,7 @@ const ANY_FAILURE: &str = "rank 0 failed";
 /// A bug in the send kernels that makes `test` find wrong bytes.
 const fn in_send(name: &'static str, change: [&'static str; 2], test: Test) -> Bug {
     let file = "ep_ll_send.cu";
-    Bug { name, file, change, rebuild: file, modes: &[], test, symptom: WRONG_RESULT }
+    Bug { name, on: NVIDIA, file, change, rebuild: file, modes: &[], test, symptom: WRONG_RESULT }
 }
 
 /// The same, in the receive kernels.

@@ -1,6 +1,6 @@
 //! Bugs in the grouped GEMM and the expert layer.
 
-use super::{Bug, Test, WRONG_RESULT};
+use super::{Bug, NVIDIA, Test, WRONG_RESULT};
 
 const PIPELINES: Test =
     Test { part: "gemm", name: "pipelines_of_every_depth_run_on_from_one_tile_into_the_next" };
@@ -29,6 +29,7 @@ const SORT: Test =
 pub(super) const BUGS: &[Bug] = &[
     Bug {
         name: "missing-barrier",
+        on: NVIDIA,
         file: "gemm_pipeline.cuh",
         change: ["__syncthreads();\n    return ring", "return ring"],
         rebuild: "gemm.cu",
@@ -38,6 +39,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "wrong-wait-count",
+        on: NVIDIA,
         file: "gemm_pipeline.cuh",
         change: ["await_copies<2>()", "await_copies<3>()"],
         rebuild: "gemm.cu",
@@ -47,6 +49,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "wrong-fragment",
+        on: NVIDIA,
         file: "gemm.cu",
         change: ["pair[0], pair[1])", "pair[1], pair[0])"],
         rebuild: "gemm.cu",
@@ -56,6 +59,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "read-overrun",
+        on: NVIDIA,
         file: "gemm_pipeline.cuh",
         change: ["is_inside ? 16 : 0", "16"],
         rebuild: "gemm.cu",
@@ -65,6 +69,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "misaligned-matrix",
+        on: NVIDIA,
         file: "gemm.cu",
         change: ["= p.addresses[threadIdx.x]", "= p.addresses[threadIdx.x] + 2"],
         rebuild: "gemm.cu",
@@ -74,6 +79,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "tile-counter-not-cleared",
+        on: NVIDIA,
         file: "gemm_tiles.cuh",
         change: ["*p.counter = 0;", ""],
         rebuild: "gemm.cu",
@@ -83,6 +89,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "tile-read-before-its-claim",
+        on: NVIDIA,
         file: "gemm_tiles.cuh",
         change: ["__syncthreads();\n    describe(claims.index);", "describe(claims.index);"],
         rebuild: "gemm.cu",
@@ -92,6 +99,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "fp8-stale-row-scale",
+        on: NVIDIA,
         file: "gemm_pipeline.cuh",
         change: ["scales + depth / SCALE_BLOCK", "scales"],
         rebuild: "gemm_fp8.cu",
@@ -101,6 +109,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "fp8-scale-of-the-gate",
+        on: NVIDIA,
         file: "gemm_fp8.cu",
         change: ["o.weight_row(column + odd)", "o.weight_row(column)"],
         rebuild: "gemm_fp8.cu",
@@ -110,6 +119,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "fp8-nan-becomes-a-number",
+        on: NVIDIA,
         file: "e4m3.cuh",
         change: ["| nans | magnitudes", "| (nans & 0) | magnitudes"],
         rebuild: "gemm_fp8.cu",
@@ -119,6 +129,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "experts-gate-not-clamped",
+        on: NVIDIA,
         file: "gemm_epilogue.cuh",
         change: ["x = at_most(x, o.limit);", ""],
         rebuild: "gemm.cu",
@@ -128,6 +139,7 @@ pub(super) const BUGS: &[Bug] = &[
     },
     Bug {
         name: "experts-sort-skips-a-warp",
+        on: NVIDIA,
         file: "experts.cu",
         change: ["i < warp; i++", "i + 1 < warp; i++"],
         rebuild: "experts.cu",

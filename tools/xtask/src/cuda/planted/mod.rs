@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::stand_in::{self, Source};
-use super::{StandIn, ignored_tests};
+use super::sources::{self, Source};
+use super::{StandIn, Vendor, ignored_tests, target_name};
 use crate::{binaries, process};
 
 /// A test called `name`, in the test program `part`.
@@ -22,6 +22,8 @@ struct Test {
 
 struct Bug {
     name: &'static str,
+    /// The vendors on whose stand-ins it is planted.
+    on: &'static [Vendor],
     file: &'static str,
     /// Text that the file has exactly once, and what takes its place.
     change: [&'static str; 2],
@@ -35,6 +37,13 @@ struct Bug {
     symptom: &'static str,
 }
 
+const NVIDIA: &[Vendor] = &[Vendor::Nvidia];
+const AMD: &[Vendor] = &[Vendor::Amd];
+const BOTH: &[Vendor] = &Vendor::ALL;
+
+/// Starts a mode that picks the chip, such as `STAND_IN_ARCHITECTURE=gfx90a`.
+const ARCHITECTURE: &str = "STAND_IN_ARCHITECTURE=";
+
 const WRONG_RESULT: &str = "assertion `left == right` failed";
 
 const TABLES: &[&[Bug]] = &[channel::BUGS, collective::BUGS, ep::BUGS, gemm::BUGS];
@@ -43,12 +52,13 @@ fn bugs() -> impl Iterator<Item = &'static Bug> {
     TABLES.iter().copied().flatten()
 }
 
-/// Plants the bugs whose names contain `filter`, one at a time.
+/// Plants the vendor's bugs whose names contain `filter`, one at a time.
 pub(super) fn check(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
-    let bugs: Vec<_> = bugs().filter(|bug| bug.name.contains(filter)).collect();
+    let is_wanted = |bug: &&Bug| bug.on.contains(&stand_in.vendor) && bug.name.contains(filter);
+    let bugs: Vec<_> = bugs().filter(is_wanted).collect();
     ensure!(!bugs.is_empty(), "no planted bug has {filter:?} in its name");
     let targets = String::from_iter(bugs.iter().map(|bug| format!("--test {} ", bug.test.part)));
-    let (programs, sources) = (binaries::tests("gpu-kernels", &targets)?, stand_in::sources()?);
+    let (programs, sources) = (binaries::tests("gpu-kernels", &targets)?, sources::all()?);
     let mut missed = Vec::new();
     for bug in bugs {
         match bug.is_caught(stand_in, &programs, &sources, seconds) {
@@ -72,10 +82,7 @@ impl Bug {
         seconds: u32,
     ) -> Result<()> {
         let Test { part, name } = self.test;
-        let is_its = |program: &&PathBuf| {
-            let file = program.file_name().and_then(|file| file.to_str()?.rsplit_once('-'));
-            file.is_some_and(|(target, _hash)| target == part)
-        };
+        let is_its = |program: &&PathBuf| target_name(program) == Some(part);
         let program = programs.iter().find(is_its).context("its test program is gone")?;
         let mut test = ignored_tests(stand_in, program, seconds)?;
         test.args(["--exact", name]);
@@ -86,7 +93,8 @@ impl Bug {
         let passed = sound.check().and_then(|()| binaries::some_passed(&sound.stdout));
         passed.context("its test must pass without it")?;
 
-        let kernels = stand_in.variant(self.name, &self.plant(sources)?, self.rebuild)?;
+        let chip = self.modes.iter().find_map(|mode| mode.strip_prefix(ARCHITECTURE));
+        let kernels = stand_in.variant(self.name, &self.plant(sources)?, self.rebuild, chip)?;
         let broken = process::capture(test.env("STAND_IN_KERNELS", kernels), limit)?;
         let failure = broken.check().err().context("its test passed")?;
         let said = format!("{}{failure}", broken.stdout);
@@ -95,7 +103,7 @@ impl Bug {
     }
 
     fn plant(&self, sources: &[Source]) -> Result<Vec<Source>> {
-        stand_in::change(sources.to_vec(), self.file, self.change)
+        sources::change(sources.to_vec(), self.file, self.change)
     }
 }
 
@@ -105,7 +113,7 @@ mod tests {
 
     #[test]
     fn every_bug_applies_to_the_kernels_as_they_are() {
-        let sources = stand_in::sources().unwrap();
+        let sources = sources::all().unwrap();
         for bug in bugs() {
             bug.plant(&sources).unwrap();
         }

@@ -6,6 +6,8 @@
 #include <set>
 #include <thread>
 
+#include "calls.h"
+
 namespace stand_in {
 
 static const bool has_one_queue = getenv("STAND_IN_ONE_QUEUE");
@@ -168,30 +170,26 @@ void drain(Context& context) {
 
 extern "C" {
 
-int cuStreamCreate(Stream** stream, unsigned flags) {
+int create_stream(Stream** stream, unsigned flags) {
   return in_context([&](Context& context) {
     require(flags <= 1);
     *stream = streams.add(new_stream(context, flags == 0));
   });
 }
 
-int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
-  return cuStreamCreate(stream, flags);
-}
-
-int cuStreamDestroy_v2(Stream* stream) {
+int destroy_stream(Stream* stream) {
   return locked([&] { require(streams.live.erase(stream), INVALID_HANDLE); });
 }
 
-int cuStreamGetCtx(Stream* stream, Context** context) {
+int stream_context(Stream* stream, Context** context) {
   return locked([&] { *context = stream_of(stream)->context; });
 }
 
-int cuStreamGetId(Stream* stream, uint64_t* id) {
+int stream_id(Stream* stream, uint64_t* id) {
   return locked([&] { *id = stream_of(stream)->id; });
 }
 
-int cuStreamQuery(Stream* handle) {
+int query_stream(Stream* handle) {
   return in_context([&](Context&) {
     auto stream = use_stream(handle);
     require_observable(*stream, STREAM_CAPTURE_UNSUPPORTED);
@@ -199,11 +197,11 @@ int cuStreamQuery(Stream* handle) {
   });
 }
 
-int cuStreamSynchronize(Stream* stream) {
+int synchronize_stream(Stream* stream) {
   return in_context([&](Context&) { synchronize(stream); });
 }
 
-int cuStreamWaitEvent(Stream* stream_handle, Event* event_handle, unsigned flags) {
+int wait_for_event(Stream* stream_handle, Event* event_handle, unsigned flags) {
   constexpr unsigned EXTERNAL = 1;
   return in_context([&](Context&) {
     auto event = events.at(event_handle);
@@ -217,7 +215,7 @@ int cuStreamWaitEvent(Stream* stream_handle, Event* event_handle, unsigned flags
   });
 }
 
-int cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* argument) {
+int launch_host_function(Stream* stream, void (*function)(void*), void* argument) {
   return in_context([&](Context&) {
     enqueue(stream, [=] {
       in_host_function = true;
@@ -227,7 +225,7 @@ int cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* argument) {
   });
 }
 
-int cuEventCreate(Event** event, unsigned flags) {
+int create_event(Event** event, unsigned flags) {
   constexpr unsigned DISABLE_TIMING = 2;
   return in_context([&](Context& context) {
     // An emulator's times say nothing about a GPU's, so it offers none that could be reported.
@@ -236,11 +234,11 @@ int cuEventCreate(Event** event, unsigned flags) {
   });
 }
 
-int cuEventDestroy_v2(Event* event) {
+int destroy_event(Event* event) {
   return locked([&] { require(events.live.erase(event), INVALID_HANDLE); });
 }
 
-int cuEventRecordWithFlags(Event* event_handle, Stream* stream_handle, unsigned flags) {
+int record_event_with_flags(Event* event_handle, Stream* stream_handle, unsigned flags) {
   constexpr unsigned EXTERNAL = 1;
   return in_context([&](Context&) {
     auto event = events.at(event_handle);
@@ -260,16 +258,16 @@ int cuEventRecordWithFlags(Event* event_handle, Stream* stream_handle, unsigned 
   });
 }
 
-int cuEventRecord(Event* event, Stream* stream) { return cuEventRecordWithFlags(event, stream, 0); }
+int record_event(Event* event, Stream* stream) { return record_event_with_flags(event, stream, 0); }
 
-int cuEventQuery(Event* event) {
+int query_event(Event* event) {
   return locked([&] {
     require_observable(*events.at(event), CAPTURED_EVENT);
     query(event->mark, *event->context);
   });
 }
 
-int cuEventSynchronize(Event* event) {
+int synchronize_event(Event* event) {
   return locked([&] {
     require_observable(*events.at(event), CAPTURED_EVENT);
     synchronize(event->mark, *event->context);

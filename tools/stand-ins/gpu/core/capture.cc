@@ -1,12 +1,13 @@
 // Stream capture, and the rules of CUDA's programming guide on what spoils one.
 //
 // A call that spoils a capture fails, and says why on stderr. Later calls on the capture's streams
-// fail too, until cuStreamEndCapture.
+// fail too, until end_capture.
 
 #include <algorithm>
 #include <cstdio>
 #include <thread>
 
+#include "calls.h"
 #include "streams.h"
 
 namespace stand_in {
@@ -153,7 +154,7 @@ static const Capture* capture_of(const void* handle) {
 
 extern "C" {
 
-int cuStreamBeginCapture_v2(Stream* handle, unsigned mode) {
+int begin_capture(Stream* handle, unsigned mode) {
   return in_context([&](Context&) {
     static uint64_t captures_begun;
     auto stream = stream_of(handle);
@@ -166,7 +167,7 @@ int cuStreamBeginCapture_v2(Stream* handle, unsigned mode) {
   });
 }
 
-int cuStreamEndCapture(Stream* handle, Graph** graph) {
+int end_capture(Stream* handle, Graph** graph) {
   return in_context([&](Context&) {
     auto stream = stream_of(handle);
     auto capture = stream->captured.capture;
@@ -185,8 +186,8 @@ int cuStreamEndCapture(Stream* handle, Graph** graph) {
   });
 }
 
-int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, uint64_t* id, Graph** graph,
-                              const void** dependencies, size_t* count) {
+int capture_info(Stream* stream, int* status, uint64_t* id, Graph** graph,
+                 const void** dependencies, size_t* count) {
   return in_context([&](Context&) {
     require(status);
     // Nothing here can edit a graph.
@@ -197,17 +198,11 @@ int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, uint64_t* id, Graph**
   });
 }
 
-int cuStreamGetCaptureInfo_v3(Stream* stream, int* status, uint64_t* id, Graph** graph,
-                              const void** dependencies, const void** edges, size_t* count) {
-  if (edges) return NOT_SUPPORTED;
-  return cuStreamGetCaptureInfo_v2(stream, status, id, graph, dependencies, count);
+int capture_status(Stream* stream, int* status) {
+  return capture_info(stream, status, nullptr, nullptr, nullptr, nullptr);
 }
 
-int cuStreamIsCapturing(Stream* stream, int* status) {
-  return cuStreamGetCaptureInfo_v2(stream, status, nullptr, nullptr, nullptr, nullptr);
-}
-
-int cuThreadExchangeStreamCaptureMode(unsigned* mode) {
+int exchange_capture_mode(unsigned* mode) {
   return locked([&] {
     require(mode && *mode <= RELAXED);
     *mode = std::exchange(thread_mode, CaptureMode(*mode));

@@ -1,18 +1,19 @@
 // Modules and launches.
 //
-// A cubin is read only for its architecture, its version of `rma.cuh`, and the names and static
+// The compiler's image is read only for its chip, its version of `rma.cuh`, and the names and static
 // shared memory of its kernels. What runs is the library that g++ made of the same source: in the
 // folder `STAND_IN_KERNELS` if it is there, and else in `kernels`, beside the driver.
 
 #include <dirent.h>
 #include <dlfcn.h>
-#include <elf.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
 
+#include "calls.h"
 #include "grid.h"
+#include "image.h"
 
 namespace stand_in {
 
@@ -31,43 +32,6 @@ struct Module {
 
 static auto& modules = *new Handles<Module>;
 static auto& functions = *new Handles<Function>;
-
-struct Contents {
-  std::vector<std::string> kernels;
-  uint64_t rma_kind = 0;
-  std::map<std::string, unsigned> static_shared;
-};
-
-static Contents contents_of(const char* cubin) {
-  constexpr unsigned char IS_KERNEL = 0x10;
-  require(cubin && strncmp(cubin, ELFMAG, SELFMAG) == 0, INVALID_IMAGE);
-  auto& header = *reinterpret_cast<const Elf64_Ehdr*>(cubin);
-  require(header.e_machine == EM_CUDA, INVALID_IMAGE);
-  unsigned architecture = header.e_flags >> (header.e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xff;
-  require(architecture == CAPABILITY, NO_BINARY_FOR_GPU);
-
-  Contents contents;
-  auto sections = reinterpret_cast<const Elf64_Shdr*>(cubin + header.e_shoff);
-  for (auto table = sections; table < sections + header.e_shnum; table++) {
-    const std::string SHARED = ".nv.shared.";
-    std::string section = cubin + sections[header.e_shstrndx].sh_offset + table->sh_name;
-    if (section.rfind(SHARED, 0) == 0 && table->sh_size > RESERVED_SHARED) {
-      contents.static_shared[section.substr(SHARED.size())] = table->sh_size - RESERVED_SHARED;
-    }
-    if (table->sh_type != SHT_SYMTAB) continue;
-    auto symbols = reinterpret_cast<const Elf64_Sym*>(cubin + table->sh_offset);
-    for (auto symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; symbol++) {
-      std::string name = cubin + sections[table->sh_link].sh_offset + symbol->st_name;
-      if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_other & IS_KERNEL) {
-        contents.kernels.push_back(name);
-      } else if (name == "tenon_rma_kind" && sections[symbol->st_shndx].sh_type != SHT_NOBITS) {
-        auto value = cubin + sections[symbol->st_shndx].sh_offset + symbol->st_value;
-        memcpy(&contents.rma_kind, value, sizeof contents.rma_kind);
-      }
-    }
-  }
-  return contents;
-}
 
 // In the order of preference. Each has its libraries for network cards in a folder of their own.
 static std::vector<std::string> kernel_folders() {
@@ -101,14 +65,16 @@ static const Entry* entry_in(void* library, const std::string& kernel) {
   return static_cast<const Entry*>(dlsym(library, ("entry_" + kernel).c_str()));
 }
 
-static void* library_with(const std::vector<std::string>& kernels, uint64_t rma_kind) {
+static void* library_with(const Kernels& kernels, uint64_t rma_kind) {
   static auto& opened = *new std::map<std::string, std::vector<void*>>;
   auto has_all = [&](void* library) {
     // A source that never sends is built once, and suits every version of `rma.cuh`.
     auto kind = static_cast<const uint64_t*>(dlsym(library, "stand_in_rma"));
-    return (!kind || *kind == rma_kind) &&
+    // Likewise, one that is the same for every chip.
+    auto chip = static_cast<const char*>(dlsym(library, "stand_in_chip"));
+    return (!kind || *kind == rma_kind) && (!chip || chip == chip_name()) &&
            std::all_of(kernels.begin(), kernels.end(),
-                       [&](auto& kernel) { return entry_in(library, kernel); });
+                       [&](auto& kernel) { return entry_in(library, kernel.first); });
   };
   int count = 0;
   for (auto& folder : kernel_folders()) {
@@ -118,36 +84,36 @@ static void* library_with(const std::vector<std::string>& kernels, uint64_t rma_
     if (count == 1) return *std::find_if(libraries.begin(), libraries.end(), has_all);
     if (count > 1) break;
   }
-  fprintf(stderr, "stand-in: %d sources that `cargo xtask cuda` built have the kernel %s\n", count,
-          kernels[0].c_str());
+  fprintf(stderr, "stand-in: %d sources that `cargo xtask` built for %s have the kernel %s\n",
+          count, chip_name().c_str(), kernels.begin()->first.c_str());
   throw NO_BINARY_FOR_GPU;
 }
 
 unsigned occupancy(unsigned threads, size_t shared_bytes) {
-  unsigned by_shared = MULTIPROCESSOR_SHARED / (shared_bytes + RESERVED_SHARED);
+  unsigned by_shared = MULTIPROCESSOR_SHARED / std::max<size_t>(shared_bytes + RESERVED_SHARED, 1);
   return std::min({MULTIPROCESSOR_BLOCKS, MULTIPROCESSOR_THREADS / threads, by_shared});
 }
 
 extern "C" {
 
 // It waits for running kernels and counts as unsafe during a capture, as a GPU's driver may.
-int cuModuleLoadData(Module** handle, const char* cubin) {
+int load_module(Module** handle, const void* image) {
   return in_context([&](Context& context) {
     require_safe_for_captures();
     count(MODULE_LOADS);
-    auto [kernels, rma_kind, static_shared] = contents_of(cubin);
-    void* library = kernels.empty() ? nullptr : library_with(kernels, rma_kind);
+    Kernels kernels = kernels_in(Image(image));
+    void* library = kernels.empty() ? nullptr : library_with(kernels, Image(image).rma_kind());
     drain(context);
     auto module = std::make_shared<Module>();
-    for (auto& name : kernels) {
-      Function function{&context, name, entry_in(library, name), static_shared[name]};
+    for (auto& [name, static_shared] : kernels) {
+      Function function{&context, name, entry_in(library, name), static_shared};
       module->functions[name] = functions.add(std::make_shared<Function>(function));
     }
     *handle = modules.add(module);
   });
 }
 
-int cuModuleUnload(Module* handle) {
+int unload_module(Module* handle) {
   return in_context([&](Context& context) {
     require_safe_for_captures();
     drain(context);
@@ -156,27 +122,26 @@ int cuModuleUnload(Module* handle) {
   });
 }
 
-int cuModuleGetFunction(Function** function, Module* module, const char* name) {
+int get_function(Function** function, Module* module, const char* name) {
   return in_context([&](Context&) {
     require(modules.at(module)->functions.count(name), NOT_FOUND);
     *function = module->functions[name];
   });
 }
 
-int cuFuncGetAttribute(int* value, int which, Function* handle) {
+int get_function_attribute(int* value, int which, Function* handle) {
   return in_context([&](Context&) {
     auto function = functions.at(handle);
     switch (which) {
       case 0: *value = std::min(BLOCK_THREADS, function->entry->most_threads); break;
       case 1: *value = function->static_shared; break;
-      case 6: *value = CAPABILITY; break;
       case 8: *value = function->most_shared; break;
       default: throw NOT_SUPPORTED;
     }
   });
 }
 
-int cuFuncSetAttribute(Function* handle, int which, int value) {
+int set_function_attribute(Function* handle, int which, int value) {
   constexpr int MAX_DYNAMIC_SHARED_SIZE = 8, PREFERRED_CARVEOUT = 9;
   return in_context([&](Context&) {
     auto function = functions.at(handle);
@@ -187,8 +152,7 @@ int cuFuncSetAttribute(Function* handle, int which, int value) {
   });
 }
 
-int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* handle, int threads,
-                                                size_t shared_bytes) {
+int resident_blocks(int* blocks, Function* handle, int threads, size_t shared_bytes) {
   return in_context([&](Context&) {
     auto function = functions.at(handle);
     require(threads > 0);
@@ -198,9 +162,9 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* handle, i
   });
 }
 
-int cuLaunchKernel(Function* handle, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
-                   unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
-                   Stream* stream, void** parameters, void** extra) {
+int launch_kernel(Function* handle, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+                  unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
+                  Stream* stream, void** parameters, void** extra) {
   return in_context([&](Context& context) {
     auto function = functions.at(handle);
     const Entry* entry = function->entry;

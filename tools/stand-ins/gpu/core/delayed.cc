@@ -90,13 +90,13 @@ void DelayedStores::before_atomic(const void* address, size_t bytes) {
   for_each_piece(address, bytes, [&](Piece piece) { reveal(piece); });
 }
 
-void DelayedStores::order_warp(unsigned warp, uint32_t lanes) {
+void DelayedStores::order_warp(unsigned warp, LaneMask lanes) {
   for (; lanes != 0; lanes &= lanes - 1) {
-    append(of_warp_[warp], of_thread_[warp * LANES + __builtin_ctz(lanes)]);
+    append(of_warp_[warp], of_thread_[warp * LANES + __builtin_ctzll(lanes)]);
   }
 }
 
-void DelayedStores::order_block(unsigned warp, uint32_t lanes) {
+void DelayedStores::order_block(unsigned warp, LaneMask lanes) {
   order_warp(warp, lanes);
   if (lanes != 0) append(of_block_, of_warp_[warp]);
 }

@@ -1,6 +1,7 @@
 // Graphs. A launch queues their nodes again, with the parameters that they had at the capture. The
 // branches of a graph run on streams of their own, so only its edges order them.
 
+#include "calls.h"
 #include "streams.h"
 
 namespace stand_in {
@@ -36,7 +37,7 @@ Graph* add_graph(Graph graph) { return graphs.add(std::make_shared<Graph>(std::m
 
 extern "C" {
 
-int cuGraphInstantiateWithFlags(Executable** handle, Graph* graph, unsigned long long flags) {
+int instantiate_graph(Executable** handle, Graph* graph, unsigned long long flags) {
   constexpr unsigned AUTO_FREE_ON_LAUNCH = 1, USE_NODE_PRIORITY = 8;
   return in_context([&](Context&) {
     require(graphs.live.count(graph) && !(flags & ~(AUTO_FREE_ON_LAUNCH | USE_NODE_PRIORITY)));
@@ -49,7 +50,7 @@ int cuGraphInstantiateWithFlags(Executable** handle, Graph* graph, unsigned long
   });
 }
 
-int cuGraphLaunch(Executable* executable, Stream* handle) {
+int launch_graph(Executable* executable, Stream* handle) {
   return in_context([&](Context&) {
     require(executables.live.count(executable));
     auto stream = use_stream(handle);
@@ -62,12 +63,12 @@ int cuGraphLaunch(Executable* executable, Stream* handle) {
   });
 }
 
-int cuGraphDestroy(Graph* graph) {
+int destroy_graph(Graph* graph) {
   return locked([&] { require(graphs.live.erase(graph)); });
 }
 
 // Launches that are under way run to their end.
-int cuGraphExecDestroy(Executable* executable) {
+int destroy_executable(Executable* executable) {
   return locked([&] { require(executables.live.erase(executable)); });
 }
 

@@ -2,7 +2,7 @@
 // as long as PTX's memory model allows.
 //
 // A fence or a release reveals the stores of its own thread, and those that a barrier or a
-// `__syncwarp` has ordered before it. The end of the launch reveals the rest.
+// `sync_warp` has ordered before it. The end of the launch reveals the rest.
 //
 // g++'s instrumentation announces each access (hooks.cc), but cannot send it elsewhere. So the
 // bytes that a thread is about to touch are *exposed*: memory gets the block's own values for them.
@@ -33,9 +33,9 @@ class DelayedStores {
   void before_atomic(const void* address, size_t bytes);
   void conceal();
 
-  // These `lanes` have passed a `__syncwarp`, or a barrier.
-  void order_warp(unsigned warp, uint32_t lanes);
-  void order_block(unsigned warp, uint32_t lanes);
+  // These `lanes` have passed a `sync_warp`, or a barrier.
+  void order_warp(unsigned warp, LaneMask lanes);
+  void order_block(unsigned warp, LaneMask lanes);
 
   void release(unsigned thread);
   // Reveals the newest store, ahead of all the older ones.

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "driver.h"
+#include "calls.h"
 #include "guarded.h"
 
 namespace stand_in {
@@ -37,15 +37,12 @@ struct Allocation {
   std::unique_ptr<Guarded> memory;
   std::unique_ptr<File> file;
   int references = 1;
+  // Of device memory: whether the GPU's L2 may keep it, and whether a card or another process has
+  // been given it.
+  bool is_cached = true, is_shared = false;
 
   bool on_device() const { return kind == DEVICE || kind == IMPORTED; }
 };
-
-struct IpcHandle {
-  int64_t process, descriptor;
-  uint64_t inode, bytes, unused[4];
-};
-static_assert(sizeof(IpcHandle) == 64);
 
 static auto& allocations = *new std::map<const char*, Allocation>;
 
@@ -78,6 +75,14 @@ int device_of(const void* address) {
   return allocation && allocation->on_device() ? allocation->context->device : -1;
 }
 
+Extent coherent_extent(const void* address, const Context& context) {
+  Allocation* allocation = holding(address);
+  if (!allocation) return {static_cast<const char*>(address), 1};
+  bool is_private = !allocation->is_shared && allocation->context == &context;
+  if (allocation->on_device() && allocation->is_cached && !is_private) return {};
+  return {allocation->start, allocation->bytes};
+}
+
 bool any_margin_written(const Context& context) {
   return std::any_of(allocations.begin(), allocations.end(), [&](auto& entry) {
     auto& allocation = entry.second;
@@ -92,6 +97,16 @@ static char* map(Allocation::Kind kind, size_t bytes, std::unique_ptr<File> file
   if (kind != Allocation::IMPORTED) memory->poison();
   char* start = memory->data();
   allocations[start] = {kind, &context(), start, bytes, std::move(memory), std::move(file)};
+  return start;
+}
+
+static char* map_on_device(Context& context, size_t bytes) {
+  require(bytes > 0);
+  require(bytes <= MEMORY - context.allocated, OUT_OF_MEMORY);
+  auto file = std::make_unique<File>(memfd_create("stand-in", MFD_CLOEXEC));
+  require(ftruncate(file->descriptor, Guarded::in_pages(bytes)) == 0, OUT_OF_MEMORY);
+  char* start = map(Allocation::DEVICE, bytes, std::move(file));
+  context.allocated += bytes;
   return start;
 }
 
@@ -126,7 +141,7 @@ static int release(const void* start, Allocation::Kind kind, Error otherwise = I
   return locked(body, name);
 }
 
-// Memory that CUDA does not know has zeros for attributes.
+// Memory that the driver does not know has zeros for attributes.
 static void pointer_attribute(void* value, int which, const void* address) {
   Allocation* known = holding(address);
   auto give = [&](auto answer) { *static_cast<decltype(answer)*>(value) = answer; };
@@ -146,27 +161,27 @@ static void pointer_attribute(void* value, int which, const void* address) {
 
 extern "C" {
 
-int cuMemAlloc_v2(void** address, size_t bytes) {
+int allocate_on_device(void** address, size_t bytes) {
+  return allocate([&](Context& context) { *address = map_on_device(context, bytes); });
+}
+
+int allocate_uncached(void** address, size_t bytes) {
   return allocate([&](Context& context) {
-    require(bytes > 0);
-    require(bytes <= MEMORY - context.allocated, OUT_OF_MEMORY);
-    auto file = std::make_unique<File>(memfd_create("stand-in", MFD_CLOEXEC));
-    require(ftruncate(file->descriptor, Guarded::in_pages(bytes)) == 0, OUT_OF_MEMORY);
-    *address = map(Allocation::DEVICE, bytes, std::move(file));
-    context.allocated += bytes;
+    *address = map_on_device(context, bytes);
+    holding(*address)->is_cached = false;
   });
 }
 
-int cuMemFree_v2(void* address) { return address ? release(address, Allocation::DEVICE) : 0; }
+int free_on_device(void* address) { return address ? release(address, Allocation::DEVICE) : 0; }
 
-int cuMemGetInfo_v2(size_t* free, size_t* total) {
+int memory_info(size_t* free, size_t* total) {
   return in_context([&](Context& context) {
     *free = MEMORY - context.allocated;
     *total = MEMORY;
   });
 }
 
-int cuMemGetAddressRange_v2(void** start, size_t* bytes, void* address) {
+int address_range(void** start, size_t* bytes, void* address) {
   return in_context([&](Context&) {
     Allocation* allocation = holding(address);
     require(allocation, NOT_FOUND);
@@ -175,34 +190,34 @@ int cuMemGetAddressRange_v2(void** start, size_t* bytes, void* address) {
   });
 }
 
-int cuPointerGetAttribute(void* value, int which, void* address) {
+int get_pointer_attribute(void* value, int which, void* address) {
   return locked([&] {
     require(holding(address));
     pointer_attribute(value, which, address);
   });
 }
 
-int cuPointerGetAttributes(unsigned count, int* which, void** values, void* address) {
+int get_pointer_attributes(unsigned count, int* which, void** values, void* address) {
   return locked([&] {
     for (unsigned i = 0; i < count; i++) pointer_attribute(values[i], which[i], address);
   });
 }
 
-int cuPointerSetAttribute(const void*, int which, void* address) {
+int set_pointer_attribute(const void*, int which, void* address) {
   constexpr int SYNC_MEMOPS = 6;
   return locked([&] { require(which == SYNC_MEMOPS && holding(address)); });
 }
 
-int cuMemHostAlloc(void** address, size_t bytes, unsigned) {
+int allocate_pinned(void** address, size_t bytes, unsigned) {
   return allocate([&](Context&) {
     require(bytes <= MEMORY, OUT_OF_MEMORY);
     *address = bytes > 0 ? map(Allocation::PINNED, bytes, nullptr) : nullptr;
   });
 }
 
-int cuMemFreeHost(void* address) { return address ? release(address, Allocation::PINNED) : 0; }
+int free_pinned(void* address) { return address ? release(address, Allocation::PINNED) : 0; }
 
-int cuMemHostRegister_v2(char* start, size_t bytes, unsigned flags) {
+int register_host_memory(char* start, size_t bytes, unsigned flags) {
   constexpr unsigned IO_MEMORY = 4, ALL_FLAGS = 15;
   return allocate([&](Context& context) {
     require(start && bytes > 0 && flags <= ALL_FLAGS);
@@ -216,11 +231,11 @@ int cuMemHostRegister_v2(char* start, size_t bytes, unsigned flags) {
   });
 }
 
-int cuMemHostUnregister(void* start) {
+int unregister_host_memory(void* start) {
   return release(start, Allocation::REGISTERED, HOST_MEMORY_NOT_REGISTERED);
 }
 
-int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned flags) {
+int device_address_of(void** address, void* host, unsigned flags) {
   return in_context([&](Context&) {
     require(flags == 0 && space_of(host, 1) == Space::PINNED);
     *address = host;
@@ -228,16 +243,17 @@ int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned flags) {
 }
 
 // As on a GPU, the handle is that of the whole allocation, wherever in it `address` lies.
-int cuIpcGetMemHandle(IpcHandle* handle, void* address) {
+int export_memory(IpcHandle* handle, void* address) {
   return in_context([&](Context&) {
     Allocation* allocation = holding(address);
     require(allocation && allocation->kind == Allocation::DEVICE);
     File& file = *allocation->file;
-    *handle = {getpid(), file.descriptor, file.inode(), allocation->bytes};
+    *handle = {getpid(), file.descriptor, file.inode(), allocation->bytes, allocation->is_cached};
+    allocation->is_shared = true;
   });
 }
 
-int cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned flags) {
+int import_memory(void** address, IpcHandle handle, unsigned flags) {
   constexpr unsigned LAZY_ENABLE_PEER_ACCESS = 1;
   return allocate([&](Context& context) {
     require(flags == LAZY_ENABLE_PEER_ACCESS);
@@ -259,29 +275,29 @@ int cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned flags) {
     auto file = std::make_unique<File>(open(path.c_str(), O_RDWR | O_CLOEXEC));
     require(file->inode() == handle.inode, INVALID_HANDLE);
     *address = map(Allocation::IMPORTED, handle.bytes, std::move(file));
+    holding(*address)->is_cached = handle.is_cached;
+    holding(*address)->is_shared = true;
   });
 }
 
-int cuIpcCloseMemHandle(void* address) { return release(address, Allocation::IMPORTED); }
+int close_imported(void* address) { return release(address, Allocation::IMPORTED); }
 
 // The descriptor is no real dma-buf, so only a model of a card can register it.
-int cuMemGetHandleForAddressRange(void* handle, void* start, size_t bytes, int kind,
-                                  unsigned long long flags) {
-  constexpr int DMA_BUF = 1;
+int export_dma_buf(int* file, void* address) {
   return in_context([&](Context&) {
     require(getenv("STAND_IN_DMA_BUF"), NOT_SUPPORTED);
-    Allocation* allocation = holding(start);
-    require(kind == DMA_BUF && flags == 0 && allocation && allocation->on_device());
-    require((size_t(start) | bytes) % getpagesize() == 0);
-    *static_cast<int*>(handle) = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    Allocation* allocation = holding(address);
+    require(allocation && allocation->on_device());
+    allocation->is_shared = true;
+    *file = open("/dev/null", O_RDONLY | O_CLOEXEC);
   });
 }
 
-int cuFlushGPUDirectRDMAWrites(int target, int scope) {
-  constexpr int TO_OWNER = 100, TO_ALL_DEVICES = 200;
-  return in_context([&](Context&) {
-    require(target == 0 && (scope == TO_OWNER || scope == TO_ALL_DEVICES));
-  });
+// For the models of the cards. Returns whether this is device memory, and notes that a card has it.
+bool stand_in_share_with_card(void* address) {
+  std::lock_guard guard(lock);
+  Allocation* allocation = holding(address);
+  return allocation && allocation->on_device() && (allocation->is_shared = true);
 }
 
 }  // extern "C"

@@ -55,8 +55,7 @@ struct Fiber : Thread {
 };
 
 struct Warp {
-  // A bit for each lane.
-  uint32_t in_state[STATES];
+  LaneMask in_state[STATES];
   Fiber* lanes[LANES];
 };
 
@@ -168,6 +167,8 @@ class Scheduler {
   void* stack;
   bool progressed;
   jmp_buf failure;
+  // What `check_coherent` has passed.
+  std::vector<Extent> coherent;
 
  private:
   static void fiber_main();
@@ -178,7 +179,7 @@ class Scheduler {
     shared->poison();
     for (unsigned i = 0; i < block.warps.size(); i++) {
       unsigned lanes = std::min(LANES, grid.threads - i * LANES);
-      block.warps[i].in_state[UNSTARTED] = ~0u >> (LANES - lanes);
+      block.warps[i].in_state[UNSTARTED] = ALL_LANES >> (LANES - lanes);
     }
     if (delays_stores) {
       block.stores = &all_stores.emplace_back(grid.threads, workspace.stacks, *shared);
@@ -266,14 +267,14 @@ class Scheduler {
   // Runs until a lane has yielded or paused, or each one is at a barrier or done.
   void run_warp(Block& block, unsigned index) {
     Warp& warp = block.warps[index];
-    uint32_t* in_state = warp.in_state;
+    LaneMask* in_state = warp.in_state;
     while (true) {
-      uint32_t fresh = std::exchange(in_state[UNSTARTED], 0);
-      uint32_t due = fresh | std::exchange(in_state[READY], 0);
+      LaneMask fresh = std::exchange(in_state[UNSTARTED], 0);
+      LaneMask due = fresh | std::exchange(in_state[READY], 0);
       uint64_t dice = random();
       for (unsigned lane = dice % LANES, stride = dice / LANES | 1; due != 0;
            lane = (lane + stride) % LANES) {
-        uint32_t bit = 1u << lane;
+        LaneMask bit = LaneMask(1) << lane;
         if (!(due & bit)) continue;
         due &= ~bit;
         if (fresh & bit) warp.lanes[lane] = start_fiber(block, index * LANES + lane);
@@ -303,8 +304,8 @@ class Scheduler {
 
   void operate(Block& block, unsigned index) {
     Warp& warp = block.warps[index];
-    uint32_t present = warp.in_state[READY] = std::exchange(warp.in_state[AT_WARP], 0);
-    Fiber* leader = warp.lanes[__builtin_ctz(present)];
+    LaneMask present = warp.in_state[READY] = std::exchange(warp.in_state[AT_WARP], 0);
+    Fiber* leader = warp.lanes[__builtin_ctzll(present)];
     current = leader;
     void* operands[LANES];
     for (unsigned lane = 0; lane < LANES; lane++) {
@@ -316,10 +317,10 @@ class Scheduler {
       operands[lane] = fiber.operand;
     }
     if (leader->operation) {
-      if (present != ~0u) fail(ILLEGAL_INSTRUCTION, "a warp operation lacks some of its lanes");
+      if (present != ALL_LANES) fail(ILLEGAL_INSTRUCTION, "a warp operation lacks some of its lanes");
       leader->operation(operands);
     } else if (block.stores) {
-      // Of the warp operations, only `__syncwarp` orders memory.
+      // Of the warp operations, only `sync_warp` orders memory.
       block.stores->order_warp(index, present);
     }
     current = nullptr;
@@ -334,7 +335,7 @@ class Scheduler {
     }
     block.barrier_line = 0;
     for (unsigned i = 0; i < block.warps.size(); i++) {
-      uint32_t* in_state = block.warps[i].in_state;
+      LaneMask* in_state = block.warps[i].in_state;
       in_state[READY] = std::exchange(in_state[AT_BARRIER], 0);
       if (block.stores) block.stores->order_block(i, in_state[READY]);
     }
@@ -402,6 +403,18 @@ void publish() {
   yield();
 }
 
+void check_coherent(const void* flag) {
+  auto& known = scheduler->coherent;
+  if (std::any_of(known.begin(), known.end(), [&](Extent it) { return it.contains(flag); })) return;
+  lock.lock();
+  Extent extent = coherent_extent(flag, *scheduler->grid.context);
+  lock.unlock();
+  if (!extent.contains(flag)) {
+    fault(ILLEGAL_ADDRESS, "a flag is in cached memory that a card, a process or a GPU shares");
+  }
+  known.push_back(extent);
+}
+
 void start_copy(void* to, const void* from, unsigned size, unsigned valid) {
   Copy copy{to, size, this_fiber().groups, {}};
   if (delayed) delayed->before_load(from, valid);
@@ -419,11 +432,6 @@ void await_copies(unsigned pending) {
     memcpy(copy->to, copy->bytes, copy->size);
   }
   fiber.copies.erase(fiber.copies.begin(), copy);
-}
-
-unsigned architecture() {
-  static const char* other = getenv("STAND_IN_ARCHITECTURE");
-  return other ? atoi(other) : CAPABILITY;
 }
 
 unsigned long long now_ns() {

@@ -1,4 +1,4 @@
-// What the parts of the stand-in driver share.
+// What the parts of the stand-in driver share. It is built once for CUDA and once for HIP.
 //
 // One lock guards all state. An entry point holds it except while it waits, and a stream holds it
 // except while it works. Nothing is destroyed at exit, when streams may still be running.
@@ -18,6 +18,8 @@
 #include <utility>
 
 #include "../thread.h"
+// The limits of the GPU, from the folder of the vendor for which this is built.
+#include "model.h"
 
 namespace stand_in {
 
@@ -25,6 +27,7 @@ namespace stand_in {
   X(INVALID_VALUE, 1)                    \
   X(OUT_OF_MEMORY, 2)                    \
   X(NOT_INITIALIZED, 3)                  \
+  X(NO_DEVICE, 100)                      \
   X(INVALID_DEVICE, 101)                 \
   X(INVALID_IMAGE, 200)                  \
   X(INVALID_CONTEXT, 201)                \
@@ -60,12 +63,15 @@ inline void require(bool condition, Error otherwise = INVALID_VALUE) {
   if (!condition) throw otherwise;
 }
 
-// An H100's limits, but with far fewer multiprocessors and less memory.
-constexpr int DEVICES = 2, MULTIPROCESSORS = 4, CAPABILITY = 90;
+// Far fewer multiprocessors and less memory than a real GPU has.
+constexpr int DEVICES = 2, MULTIPROCESSORS = 4;
 inline const size_t MEMORY = size_t(getenv("STAND_IN_MIB") ? atoi(getenv("STAND_IN_MIB")) : 4096) << 20;
 constexpr unsigned BLOCK_THREADS = 1024, MULTIPROCESSOR_THREADS = 2048, MULTIPROCESSOR_BLOCKS = 4;
-constexpr unsigned DEFAULT_SHARED = 48 << 10, BLOCK_SHARED = 227 << 10;
-constexpr unsigned MULTIPROCESSOR_SHARED = 228 << 10, RESERVED_SHARED = 1 << 10;
+
+// Whether a variable such as CUDA_VISIBLE_DEVICES hides every device. No other value has an effect.
+inline bool hides_devices(const char* variable) {
+  return getenv(variable) && getenv(variable) == std::string("-1");
+}
 
 struct Stream;
 
@@ -84,7 +90,7 @@ struct Context {
 
 extern std::mutex& lock;
 extern thread_local bool in_host_function;
-// The name of the function that this thread called last, for messages.
+// The name of the call in calls.h that this thread made last, for messages.
 extern thread_local const char* entry_point;
 
 // counters.cc has their names, and gpu-kernels/tests/stand_in/mod.rs says what each one counts.
@@ -108,7 +114,10 @@ void note_grid(unsigned blocks);
 
 // This thread's current context. Throws if there is none, or if it has a sticky error.
 Context& context();
+Context& context_of(int device);
 void require_initialized();
+// HIP has no contexts. It starts at its first call, and each thread starts on device 0.
+void bind_default_device();
 // Waits as a free does: for the context's work, and for that of the devices with which it has peer
 // access, in either direction.
 void drain_with_peers(Context&);
@@ -133,6 +142,12 @@ int locked(Body body, const char* name = __builtin_FUNCTION()) {
 template <class Body>
 int in_context(Body body, const char* name = __builtin_FUNCTION()) {
   return locked([&] { body(context()); }, name);
+}
+
+// The same, for one that names a device.
+template <class Body>
+int on_device(int device, Body body, const char* name = __builtin_FUNCTION()) {
+  return locked([&] { body(context_of(device)); }, name);
 }
 
 // The live objects of one type, by the handles that callers have for them.
@@ -177,6 +192,17 @@ enum class Space { PAGEABLE, PINNED, DEVICE };
 Space space_of(const void* address, size_t bytes);
 // The device that holds this address, or -1.
 int device_of(const void* address);
+
+struct Extent {
+  const char* start;
+  size_t bytes;
+
+  bool contains(const void* address) const { return uintptr_t(address) - uintptr_t(start) < bytes; }
+};
+
+// Some bytes around `address` in which this GPU's kernels may exchange flags with others. There are
+// none in cached device memory that a card, another process or another GPU uses too.
+Extent coherent_extent(const void* address, const Context&);
 // Whether something has been written just outside an allocation, short of its guard pages.
 bool any_margin_written(const Context&);
 

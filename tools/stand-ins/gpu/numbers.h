@@ -1,4 +1,4 @@
-// The conversions of kernels/ptx.cuh, which the stand-in for cuBLAS uses too.
+// The conversions of both vendors' headers, which the stand-in for cuBLAS uses too.
 
 #pragma once
 
@@ -17,6 +17,12 @@ inline float widen(e4m3 value) {
   int exponent = value.bits >> 3 & 15, mantissa = value.bits & 7;
   if (exponent == 15 && mantissa == 7) return __builtin_nanf("");
   float magnitude = (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / 512.0f;
+  return value.bits & 0x80 ? -magnitude : magnitude;
+}
+inline float widen(e4m3fnuz value) {
+  if (value.bits == 0x80) return __builtin_nanf("");
+  int exponent = value.bits >> 3 & 15, mantissa = value.bits & 7;
+  float magnitude = (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / 1024.0f;
   return value.bits & 0x80 ? -magnitude : magnitude;
 }
 inline float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }

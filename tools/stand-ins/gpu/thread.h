@@ -40,6 +40,9 @@ void back_off();
 // store.
 void publish();
 
+// Faults if a flag lies where an AMD GPU's cache could hide another agent's stores from it.
+void check_coherent(const void* flag);
+
 // The `size` bytes at `to` are poisoned at once, and get their value at the wait that covers them.
 void start_copy(void* to, const void* from, unsigned size, unsigned valid);
 void commit_copies();
@@ -47,10 +50,10 @@ void await_copies(unsigned pending);
 
 unsigned long long now_ns();
 
-// The architecture that kernels take themselves to be compiled for, such as 90.
+// The architecture that kernels take themselves to be compiled for, such as 90. Only on CUDA.
 unsigned architecture();
 
-// `cargo xtask cuda` exports one of these beside each kernel, as `entry_NAME`.
+// `cargo xtask` exports one of these beside each kernel, as `entry_NAME`.
 struct Entry {
   void (*call)(const void* parameters);
   unsigned parameter_bytes;

@@ -8,7 +8,9 @@
 
 namespace stand_in {
 
-constexpr unsigned LANES = 32;
+// A bit for each lane of a warp.
+using LaneMask = uint64_t;
+constexpr LaneMask ALL_LANES = ~LaneMask(0) >> (64 - LANES);
 
 struct alignas(64) ParameterLine {
   char bytes[64];

@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <vector>
 
-#include "../driver/driver.h"
+#include "../core/driver.h"
 #include "../numbers.h"
 
 namespace stand_in {

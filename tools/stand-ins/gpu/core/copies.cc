@@ -5,11 +5,9 @@
 #include <cstring>
 #include <vector>
 
-#include "driver.h"
+#include "calls.h"
 
 namespace stand_in {
-
-enum class Side { HOST, DEVICE, EITHER };
 
 static Space check_side(const void* address, size_t bytes, Side side) {
   Space space = space_of(address, bytes);
@@ -26,9 +24,8 @@ static bool is_still_in(const void* address, Space space, Context& context) {
   return false;
 }
 
-// A `plain` copy or fill is one of those that take no stream.
-static int transfer(void* to, Side to_side, const void* from, Side from_side, size_t bytes,
-                    const void* stream, bool plain) {
+int transfer(void* to, Side to_side, const void* from, Side from_side, size_t bytes,
+             const void* stream, bool plain) {
   return in_context([&](Context& context) {
     if (bytes == 0) return;
     Space target = check_side(to, bytes, to_side), source = check_side(from, bytes, from_side);
@@ -55,7 +52,7 @@ static int transfer(void* to, Side to_side, const void* from, Side from_side, si
 }
 
 template <class T>
-static int fill(T* to, T value, size_t count, const void* stream, bool plain) {
+int fill(T* to, T value, size_t count, const void* stream, bool plain) {
   return in_context([&](Context& context) {
     if (count == 0) return;
     require(uintptr_t(to) % sizeof(T) == 0 && count <= MEMORY);
@@ -68,29 +65,7 @@ static int fill(T* to, T value, size_t count, const void* stream, bool plain) {
   });
 }
 
-#define COPY(plain, asynchronous, from_side, to_side)                                  \
-  int plain(void* to, const void* from, size_t bytes) {                                \
-    return transfer(to, Side::to_side, from, Side::from_side, bytes, nullptr, true);   \
-  }                                                                                    \
-  int asynchronous(void* to, const void* from, size_t bytes, Stream* stream) {         \
-    return transfer(to, Side::to_side, from, Side::from_side, bytes, stream, false);   \
-  }
-
-#define FILL(plain, asynchronous, T)                                                   \
-  int plain(T* to, T value, size_t count) {                                            \
-    return fill(to, value, count, nullptr, true);                                      \
-  }                                                                                    \
-  int asynchronous(T* to, T value, size_t count, Stream* stream) {                     \
-    return fill(to, value, count, stream, false);                                      \
-  }
-
-extern "C" {
-COPY(cuMemcpy, cuMemcpyAsync, EITHER, EITHER)
-COPY(cuMemcpyHtoD_v2, cuMemcpyHtoDAsync_v2, HOST, DEVICE)
-COPY(cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2, DEVICE, HOST)
-COPY(cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2, DEVICE, DEVICE)
-FILL(cuMemsetD8_v2, cuMemsetD8Async, uint8_t)
-FILL(cuMemsetD32_v2, cuMemsetD32Async, uint32_t)
-}
+template int fill(uint8_t*, uint8_t, size_t, const void*, bool);
+template int fill(uint32_t*, uint32_t, size_t, const void*, bool);
 
 }  // namespace stand_in

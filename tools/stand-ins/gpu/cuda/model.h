@@ -1,0 +1,17 @@
+// An H100's limits.
+
+#pragma once
+
+#include <string>
+
+namespace stand_in {
+
+constexpr int CAPABILITY = 90;
+constexpr unsigned LANES = 32;
+constexpr unsigned DEFAULT_SHARED = 48 << 10, BLOCK_SHARED = 227 << 10;
+constexpr unsigned MULTIPROCESSOR_SHARED = 228 << 10, RESERVED_SHARED = 1 << 10;
+
+// The chip whose images it loads.
+inline std::string chip_name() { return "sm_" + std::to_string(CAPABILITY); }
+
+}  // namespace stand_in

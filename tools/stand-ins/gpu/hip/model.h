@@ -1,0 +1,20 @@
+// An MI300's limits.
+
+#pragma once
+
+#include <cstdlib>
+#include <string>
+
+namespace stand_in {
+
+constexpr unsigned LANES = 64;
+constexpr unsigned DEFAULT_SHARED = 64 << 10, BLOCK_SHARED = DEFAULT_SHARED;
+constexpr unsigned MULTIPROCESSOR_SHARED = 64 << 10, RESERVED_SHARED = 0;
+
+// The chip that it claims to be. It has kernels only for gfx90a and gfx942.
+inline std::string chip_name() {
+  const char* other = getenv("STAND_IN_ARCHITECTURE");
+  return other ? other : "gfx942";
+}
+
+}  // namespace stand_in

@@ -1,0 +1,3 @@
+// The matrix instructions of kernels/amdgcn.cuh.
+
+#pragma once
