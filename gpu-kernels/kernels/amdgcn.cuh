@@ -60,7 +60,9 @@ TENON_INLINE void sync_warp() {
 // waits only for the stores of its own warp. Kernels have one thread signal for a whole block after
 // a barrier, so here each warp first waits until its stores have been acknowledged.
 TENON_INLINE void sync_block() {
-  asm volatile("s_waitcnt vmcnt(0)" : : : "memory");
+  constexpr int VMCNT_ZERO = 0x0f70;
+  asm volatile("" : : : "memory");
+  __builtin_amdgcn_s_waitcnt(VMCNT_ZERO);
   __syncthreads();
 }
 #define __syncthreads ::tenon::sync_block
@@ -186,5 +188,94 @@ TENON_INLINE u64 now_ns() {
 
 // About 128 cycles.
 TENON_INLINE void pause() { __builtin_amdgcn_s_sleep(2); }
+
+// ---- Matrix cores, and the pipeline that feeds them
+
+constexpr bool HAS_ASYNC_COPIES = false;
+constexpr bool HAS_FP8_MMA = FP8_IS_FNUZ;
+
+// NVIDIA's alone. They are declared so that the branches which are not taken here compile.
+__device__ void copy_async16(void* to, const void* from, u32 valid);
+__device__ void copy_async4(void* to, const void* from, u32 valid);
+__device__ Bytes8 f16_of_e4m3(u32 four);
+
+// A load into registers needs neither: the compiler waits for it where its value is used.
+TENON_INLINE void commit_copies() {}
+template <int Pending>
+TENON_INLINE void await_copies() {}
+
+template <class T>
+TENON_INLINE T load_global(const T* from) {
+  return *(Global<const T>)from;
+}
+
+TENON_INLINE Bytes16 load_global(const Bytes16* from) {
+  return __builtin_bit_cast(Bytes16, *(Global<const Vector<u32, 4>>)from);
+}
+
+TENON_INLINE u32 fragment_line() { return threadIdx.x % 16; }
+TENON_INLINE u32 fragment_quarter() { return threadIdx.x % WARP / 16; }
+
+constexpr u32 WORD_STRIDE = 1;
+
+// A lane keeps the 16 bytes that it names. That is another order of a line's elements than MFMA
+// expects, but a sum is the same if both operands have it.
+TENON_INLINE void load_matrices(u32 (&fragments)[4], const void* row) {
+  const Vector<u32, 4> v = *static_cast<const Vector<u32, 4>*>(row);
+#pragma unroll
+  for (int i = 0; i < 4; i++) fragments[i] = v[i];
+}
+
+using Sums = Vector<float, 4>;
+
+// One instruction of 16 × 16, over 32 bytes of each line.
+TENON_INLINE Sums mfma(bf16, u64 a, u64 b, Sums c) {
+  using Four = Vector<i16, 4>;
+  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(__builtin_bit_cast(Four, a),
+                                                   __builtin_bit_cast(Four, b), c, 0, 0, 0);
+}
+
+TENON_INLINE Sums mfma(f16, u64 a, u64 b, Sums c) {
+  using Four = Vector<_Float16, 4>;
+  return __builtin_amdgcn_mfma_f32_16x16x16f16(__builtin_bit_cast(Four, a),
+                                               __builtin_bit_cast(Four, b), c, 0, 0, 0);
+}
+
+// c (16 × 16) += a · b, over 64 bytes of each line. MFMA gives a lane four adjacent rows of one
+// column, so the operands change places, which gives it four adjacent columns of one row.
+template <class T>
+TENON_INLINE void mma(float (&c)[4], const u32 (&a)[4], const u32* b) {
+  Sums sums = {c[0], c[1], c[2], c[3]};
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    sums = mfma(T{}, u64(b[i + 1]) << 32 | b[i], u64(a[i + 1]) << 32 | a[i], sums);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; i++) c[i] = sums[i];
+}
+
+template <class T>
+__device__ Bytes8 widen_fnuz(u32 four);
+
+#ifdef __gfx942__
+TENON_INLINE Sums mfma(e4m3fnuz, u64 a, u64 b, Sums c) {
+  return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, 0, 0, 0);
+}
+
+// Two numbers that `T` holds exactly, so that it does not matter how they are rounded.
+TENON_INLINE u32 exact_pair(bf16, Vector<float, 2> two) {
+  return pick_bytes(bits_of(two.x), bits_of(two.y), 0x7632);
+}
+
+TENON_INLINE u32 exact_pair(f16, Vector<float, 2> two) {
+  return __builtin_bit_cast(u32, __builtin_amdgcn_cvt_pkrtz(two.x, two.y));
+}
+
+template <class T>
+TENON_INLINE Bytes8 widen_fnuz(u32 four) {
+  return {{exact_pair(T{}, __builtin_amdgcn_cvt_pk_f32_fp8(four, false)),
+           exact_pair(T{}, __builtin_amdgcn_cvt_pk_f32_fp8(four, true))}};
+}
+#endif
 
 }  // namespace tenon

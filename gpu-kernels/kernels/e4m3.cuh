@@ -1,10 +1,36 @@
-// Widens FP8 numbers to `f16` or `bf16`. Both hold every one of them exactly, and NaN stays NaN.
+// Widens FP8 numbers to `f16` or `bf16`, and turns `e4m3` into `e4m3fnuz`. Every number is converted
+// exactly, and NaN stays NaN.
 
 #pragma once
 
 #include "vendor.cuh"
 
 namespace tenon {
+
+template <bool IsFnuz>
+struct Fp8Variant {
+  using Type = e4m3;
+};
+
+template <>
+struct Fp8Variant<true> {
+  using Type = e4m3fnuz;
+};
+
+// The variant in which this chip computes.
+using fp8 = Fp8Variant<FP8_IS_FNUZ>::Type;
+
+// Four `e4m3fnuz` that are worth half as much as four `e4m3`. They have the same bits, except for
+// NaN and minus zero.
+TENON_INLINE u32 fnuz_of_halved_e4m3(u32 four) {
+  constexpr u32 ALL = 0x01010101;
+  const u32 magnitudes = four & 0x7f * ALL;
+  // Each of these sums carries into a byte's top bit, and never beyond it.
+  const u32 nonzero = (magnitudes + 0x7f * ALL) & 0x80 * ALL;
+  const u32 nans = (magnitudes + ALL) & 0x80 * ALL;
+  // Adding one to a NaN's magnitude gives 0x80, which is the other variant's NaN.
+  return (magnitudes + (nans >> 7)) | (four & nonzero);
+}
 
 // Two `f16`, from the `e4m3` in the upper byte of each half of a word.
 TENON_INLINE u32 f16_pair_by_shifts(u32 bytes) {
@@ -38,6 +64,16 @@ TENON_INLINE Bytes8 widen_four<bf16>(u32 four) {
     pair = pick_bytes(bits_of(low), bits_of(high), 0x7632);
   }
   return wide;
+}
+
+// Four `fp8` as four of `T`, in the same order.
+template <class T>
+TENON_INLINE Bytes8 widen_fp8(u32 four) {
+  if constexpr (FP8_IS_FNUZ) {
+    return widen_fnuz<T>(four);
+  } else {
+    return widen_four<T>(four);
+  }
 }
 
 }  // namespace tenon

@@ -20,7 +20,7 @@ template <class T, u32 Height>
 TENON_INLINE void multiply(const Parameters& p, const Tile& tile, Pipeline<Plain<T>>& pipeline) {
   const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
   const u32 first_row = warp / 4 * 16, first_column = warp % 4 * 64;
-  float sums[Height][8][4] = {};
+  float sums[Height][64 / SPAN][4] = {};
 
   // With `k` of zero, a tile is one stage of zeros.
   for (u32 depth = 0; depth < p.k || depth == 0; depth += Plain<T>::DEPTH) {
@@ -29,9 +29,9 @@ TENON_INLINE void multiply(const Parameters& p, const Tile& tile, Pipeline<Plain
     u32 x[2][Height][4], w[2][4][4];
     const auto load = [&](u32 step) {
       const u32 x_line = first_row + lane % 16;
-      const u32 w_line = X_LINES + first_column + lane / 16 * 8 + lane % 8;
-      const char* x_from = stage + swizzled(x_line, step * 2 + lane / 16);
-      const char* w_from = stage + swizzled(w_line, step * 2 + lane / 8 % 2);
+      const u32 w_line = X_LINES + first_column + lane / (SPAN * MMA_PIECES) * SPAN + lane % SPAN;
+      const char* x_from = stage + swizzled(x_line, step * MMA_PIECES + lane / 16);
+      const char* w_from = stage + swizzled(w_line, step * MMA_PIECES + lane / SPAN % MMA_PIECES);
 #pragma unroll
       for (u32 i = 0; i < Height; i++) load_matrices(x[step % 2][i], x_from + i * 32 * LINE_BYTES);
 #pragma unroll
@@ -42,10 +42,10 @@ TENON_INLINE void multiply(const Parameters& p, const Tile& tile, Pipeline<Plain
     for (u32 step = 0; step < STEPS; step++) {
       if (step + 1 < STEPS) load(step + 1);
 #pragma unroll
-      for (u32 j = 0; j < 8; j++) {
-        const u32* pair = &w[step % 2][j / 2][j % 2 * 2];
+      for (u32 j = 0; j < 64 / SPAN; j++) {
+        const u32* words = &w[step % 2][j * MMA_PIECES / 4][j * MMA_PIECES % 4];
 #pragma unroll
-        for (u32 i = 0; i < Height; i++) mma<T>(sums[i][j], x[step % 2][i], pair[0], pair[1]);
+        for (u32 i = 0; i < Height; i++) mma<T>(sums[i][j], x[step % 2][i], words);
       }
       pipeline.fetch(step);
     }
@@ -69,7 +69,8 @@ TENON_INLINE void run(const Parameters& p) {
 extern "C" __global__ void __launch_bounds__(THREADS) gemm_bf16(Parameters p) { run<bf16>(p); }
 extern "C" __global__ void __launch_bounds__(THREADS) gemm_f16(Parameters p) { run<f16>(p); }
 
-// For cuBLAS, which wants the addresses of its matrices in device memory.
+// Brings a list from the host to device memory: the addresses of matrices for cuBLAS, or a layout for
+// the kernels above.
 constexpr u32 TABLE_ENTRIES = 3 * 128;
 
 struct Table {

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "gemm_fragments.cuh"
 #include "gemm_tiles.cuh"
 
 namespace tenon {
@@ -52,10 +53,12 @@ TENON_INLINE void store_eight(const Output& o, u32 row, u32 column, const Eight&
 }
 
 // Stores an expert's results. It is a real call, since a copy for each of a thread's sums would be
-// many times the size of the rest of the kernel.
-template <class T>
+// many times the size of the rest of the kernel. The eight sums come one by one, because AMD's calls
+// would pass a second struct through memory.
+template <class T, class... Sums>
 __device__ __attribute__((noinline)) void store_expert(Output o, u32 group, u32 row, u32 column,
-                                                       Eight eight) {
+                                                       Sums... given) {
+  Eight eight = {{given...}};
   float(&sums)[8] = eight.sums;
   if (o.bias) {
     const T* bias = reinterpret_cast<const T*>(o.bias) + u64(group) * o.n;
@@ -81,24 +84,29 @@ __device__ __attribute__((noinline)) void store_expert(Output o, u32 group, u32 
 }
 
 // Stores a warp's part of a tile. That is `Height` strips of 16 rows, which start `Apart` rows
-// apart, by `8 * Width` columns.
+// apart, by `SPAN * Width` columns.
 template <class T, u32 Apart, u32 Height, u32 Width>
 TENON_INLINE void store(const Output& o, Tile tile, u32 first_row, u32 first_column,
                         const float (&sums)[Height][Width][4]) {
-  const u32 lane = threadIdx.x % WARP;
+  // A lane has so many rows of a strip, and eight of every 32 columns from so many `mma`.
+  constexpr u32 ROWS = 16 / SPAN, RUNS = 32 / SPAN;
   const bool is_expert = o.bias || o.activation != Activation::NONE;
 #pragma unroll
-  for (u32 i = 0; i < Height * 2; i++) {
-    const u32 row = first_row + i / 2 * Apart + i % 2 * 8 + lane / 4;
+  for (u32 i = 0; i < Height * ROWS; i++) {
+    const u32 row = first_row + i / ROWS * Apart + i % ROWS * SPAN + fragment_line();
 #pragma unroll
-    for (u32 part = 0; part < Width / 4; part++) {
-      const u32 column = first_column + part * 32 + lane % 4 * 8;
+    for (u32 part = 0; part < Width / RUNS; part++) {
+      const u32 column = first_column + part * 32 + fragment_quarter() * 8;
       if (row >= tile.rows || column >= tile.columns) continue;
       Eight eight;
 #pragma unroll
-      for (u32 j = 0; j < 8; j++) eight.sums[j] = sums[i / 2][part * 4 + j / 2][i % 2 * 2 + j % 2];
+      for (u32 j = 0; j < 8; j++) {
+        eight.sums[j] = sums[i / ROWS][part * RUNS + j / RUN][i % ROWS * RUN + j % RUN];
+      }
       if (is_expert) {
-        store_expert<T>(o, tile.group, tile.row + row, tile.column + column, eight);
+        const float* s = eight.sums;
+        store_expert<T>(o, tile.group, tile.row + row, tile.column + column, s[0], s[1], s[2], s[3],
+                        s[4], s[5], s[6], s[7]);
       } else {
         store_eight<T>(o, tile.row + row, tile.column + column, eight);
       }

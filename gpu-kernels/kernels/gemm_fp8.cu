@@ -15,11 +15,14 @@
 namespace tenon {
 namespace gemm {
 
-// A lane's share of eight rows of an operand `E`, over the depth of a stage. Each `mma` takes two
-// words of it.
+// The `mma` that it takes to cover a warp's 32 columns.
+constexpr u32 WIDTH = 32 / SPAN;
+
+// A lane's share of `SPAN` rows of an operand `E`, over the depth of a stage. Each `mma` takes
+// `MMA_PIECES` words of it.
 //
-// Of every 16 elements of a row, a lane has four adjacent ones. That is the order of `mma<e4m3>`.
-// The 16-bit `mma` expects another, but a sum is the same if both operands have this one.
+// A lane has the elements that `load_matrices` gives it of a row in FP8, whatever `E` is. The 16-bit
+// `mma` expects another order, but a sum is the same if both operands have this one.
 template <class O, class E>
 struct Fragments {
   using As = typename O::As;
@@ -32,7 +35,10 @@ struct Fragments {
     if constexpr (sizeof(E) == 2) {
 #pragma unroll
       for (u32 i = 0; i < O::DEPTH / 16; i++) {
-        const u32 within = swizzled<2>(lane / 4, i % 4 * 2 + lane % 4 / 2) + lane % 2 * 8;
+        // These add up to a place in the line, in fours of elements. One of them is even.
+        const u32 word = i % 4 * WORD_STRIDE, own = fragment_quarter() * (4 / WORD_STRIDE);
+        const u32 within = swizzled<O::template PIECES_READ<E>>(fragment_line(), word / 2 + own / 2) +
+                           (word % 2 + own % 2) * 8;
         const char* half = lines + i / 4 * O::TILE_ROWS * LINE_BYTES;
         set(i, *reinterpret_cast<const Bytes8*>(half + within));
       }
@@ -40,13 +46,13 @@ struct Fragments {
 #pragma unroll
       for (u32 piece = 0; piece < O::DEPTH / 16; piece += 4) {
         u32 loaded[4];
-        load_matrices(loaded, lines + swizzled(lane % 8, piece + lane / 8));
+        load_matrices(loaded, lines + swizzled(lane % SPAN, piece + lane / SPAN));
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
           if constexpr (sizeof(As) == 1) {
             words[piece + i] = loaded[i];
           } else {
-            set(piece + i, widen_four<As>(loaded[i]));
+            set(piece + i, widen_fp8<As>(loaded[i]));
           }
         }
       }
@@ -93,8 +99,9 @@ class WeightScales {
 #pragma unroll
     for (u32 odd = 0; odd < 2; odd++) {
       const u32 at = first[odd] + depth / SCALE_BLOCK;
-      bits[odd] = p.w_scale_type == ScaleType::F32 ? reinterpret_cast<const u32*>(p.w_scales)[at]
-                                                   : reinterpret_cast<const u16*>(p.w_scales)[at];
+      bits[odd] = p.w_scale_type == ScaleType::F32
+                      ? load_global(reinterpret_cast<const u32*>(p.w_scales) + at)
+                      : load_global(reinterpret_cast<const u16*>(p.w_scales) + at);
     }
   }
 
@@ -110,30 +117,33 @@ struct NoScales {
 
 // Adds one stage's products to the sums of the 16 rows from `row`.
 template <class O>
-TENON_INLINE void multiply_strip(float (&sums)[4][4], const char* stage, u32 row,
-                                 const Fragments<O, typename O::W> (&w)[4],
+TENON_INLINE void multiply_strip(float (&sums)[WIDTH][4], const char* stage, u32 row,
+                                 const Fragments<O, typename O::W> (&w)[WIDTH],
                                  const float (&w_scales)[2]) {
+  // A warp that spans all 16 rows has no `lower` half.
   Fragments<O, typename O::X> upper, lower;
   upper.load(stage, row);
-  lower.load(stage, row + 8);
-  float partial[4][4] = {};
+  if constexpr (SPAN == 8) lower.load(stage, row + 8);
+  float partial[WIDTH][4] = {};
 #pragma unroll
-  for (u32 i = 0; i < upper.WORDS; i += 2) {
-    const u32 x[4] = {upper.words[i], lower.words[i], upper.words[i + 1], lower.words[i + 1]};
+  for (u32 i = 0; i < upper.WORDS; i += MMA_PIECES) {
+    u32 x[4];
 #pragma unroll
     for (u32 j = 0; j < 4; j++) {
-      mma<typename O::As>(partial[j], x, w[j].words[i], w[j].words[i + 1]);
+      x[j] = SPAN == 8 ? (j % 2 ? lower : upper).words[i + j / 2] : upper.words[i + j];
     }
+#pragma unroll
+    for (u32 j = 0; j < WIDTH; j++) mma<typename O::As>(partial[j], x, &w[j].words[i]);
   }
 
   const float* x_scales = reinterpret_cast<const float*>(stage + SCALES_AT) + row;
-  const u32 own_row = threadIdx.x % WARP / 4;
+  const u32 own_row = fragment_line();
 #pragma unroll
   for (u32 i = 0; i < 4; i++) {
-    const float x_scale = sizeof(typename O::X) == 1 ? x_scales[i / 2 * 8 + own_row] : 1;
+    const float x_scale = sizeof(typename O::X) == 1 ? x_scales[i / RUN * SPAN + own_row] : 1;
     const float scale = x_scale * w_scales[i % 2];
 #pragma unroll
-    for (u32 j = 0; j < 4; j++) sums[j][i] = multiply_add(partial[j][i], scale, sums[j][i]);
+    for (u32 j = 0; j < WIDTH; j++) sums[j][i] = multiply_add(partial[j][i], scale, sums[j][i]);
   }
 }
 
@@ -145,16 +155,18 @@ TENON_INLINE void run(const Parameters& p) {
 
   each_tile<O>(p, [&](const Tile& tile, Pipeline<O>& pipeline) {
     const u32 rows = tile.rows;
-    Scales scales(p, tile, first_column + threadIdx.x % 4 * 8);
-    float sums[HEIGHT][4][4] = {};
+    Scales scales(p, tile, first_column + fragment_quarter() * 8);
+    float sums[HEIGHT][WIDTH][4] = {};
     // With `k` of zero, a tile is one stage of zeros.
     for (u32 depth = 0; depth < p.k || depth == 0; depth += O::DEPTH) {
       const char* stage = pipeline.next();
       float w_scales[2];
       scales.take(depth, w_scales);
-      Fragments<O, typename O::W> w[4];
 #pragma unroll
-      for (u32 j = 0; j < 4; j++) w[j].load(stage, X_LINES + first_column + j * 8);
+      for (float& scale : w_scales) scale *= pipeline.gain();
+      Fragments<O, typename O::W> w[WIDTH];
+#pragma unroll
+      for (u32 j = 0; j < WIDTH; j++) w[j].load(stage, X_LINES + first_column + j * SPAN);
 #pragma unroll
       for (u32 i = 0; i < HEIGHT; i++) {
         if (i < STEPS) pipeline.fetch(i);
@@ -170,11 +182,12 @@ TENON_INLINE void run_both(const Parameters& p) {
   // On sm_90 and sm_100 the assembler turns `mma<e4m3>` into conversions and `mma<f16>`, and then
   // adds each result to its sum separately. Widening here does the same work without those
   // additions.
-  if (architecture() == 89 || architecture() >= 120) {
-    run<Operands<e4m3, e4m3, e4m3>, WeightScales, T>(p);
-  } else {
-    run<Operands<e4m3, e4m3, f16>, WeightScales, T>(p);
+  if constexpr (HAS_FP8_MMA) {
+    if (FP8_IS_FNUZ || architecture() == 89 || architecture() >= 120) {
+      return run<Operands<fp8, fp8, fp8>, WeightScales, T>(p);
+    }
   }
+  run<Operands<fp8, fp8, f16>, WeightScales, T>(p);
 }
 
 // A kernel's name says which operands are in FP8, and ends with the type of the rest.
@@ -183,10 +196,10 @@ TENON_INLINE void run_both(const Parameters& p) {
     run_both<T>(p);                                                                           \
   }                                                                                           \
   extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp8_weights_##T(Parameters p) {  \
-    run<Operands<T, e4m3, T>, WeightScales, T>(p);                                            \
+    run<Operands<T, fp8, T>, WeightScales, T>(p);                                             \
   }                                                                                           \
   extern "C" __global__ void __launch_bounds__(THREADS) gemm_fp8_rows_##T(Parameters p) {     \
-    run<Operands<e4m3, T, T>, NoScales, T>(p);                                                \
+    run<Operands<fp8, T, T>, NoScales, T>(p);                                                 \
   }
 
 KERNELS(bf16)

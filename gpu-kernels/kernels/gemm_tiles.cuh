@@ -14,8 +14,8 @@
 namespace tenon {
 namespace gemm {
 
-constexpr u32 THREADS = 256;
-constexpr u32 MAX_GROUPS = THREADS;
+constexpr u32 THREADS = 8 * WARP;
+constexpr u32 MAX_GROUPS = 256;
 constexpr u32 TILE_COLUMNS = 256;
 
 enum class Gate : u32 { NONE, HALVES, INTERLEAVED };
@@ -50,8 +50,9 @@ struct Parameters {
   u32 slab_rows, rows;
   u32 first_group, groups;  // those of this launch
   u32 k;                    // a whole number of 16 bytes, in X and in W
-  u32 stages;               // 2 to 4
+  u32 stages;               // 2 to 4, where copies are asynchronous
   ScaleType w_scale_type;
+  bool x_is_e4m3, w_is_e4m3;  // as opposed to `e4m3fnuz`, or to 16 bits
 };
 
 TENON_INLINE u32 least(u32 a, u32 b) { return a < b ? a : b; }
@@ -72,7 +73,7 @@ struct alignas(128) Claims {
   u32 index;   // of the tile that is being claimed
 };
 
-// Hands a block its tiles, of up to `TileRows` rows. Each thread keeps the sizes of one group.
+// Hands a block its tiles, of up to `TileRows` rows. A thread keeps the sizes of one group.
 template <u32 TileRows>
 class Schedule {
  public:

@@ -186,6 +186,9 @@ TENON_INLINE u32 shared_address(const void* pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }
 
+// Whether a copy to shared memory can bypass the registers, by the next two functions.
+constexpr bool HAS_ASYNC_COPIES = true;
+
 // Starts to copy 16 aligned bytes to shared memory. Only the first `valid` are read, and the rest
 // become zeros. L2 fetches the 256 bytes around them, which DRAM serves faster than two halves.
 TENON_INLINE void copy_async16(void* to, const void* from, u32 valid) {
@@ -212,6 +215,20 @@ TENON_INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
+// An ordinary load, from an address that is known to be in global memory.
+template <class T>
+TENON_INLINE T load_global(const T* from) {
+  return *from;
+}
+
+// This lane's place in the operands of an `mma`, in the terms of gemm_fragments.cuh.
+TENON_INLINE u32 fragment_line() { return threadIdx.x % WARP / 4; }
+TENON_INLINE u32 fragment_quarter() { return threadIdx.x % 4; }
+
+// Where the four words that `load_matrices` gives a lane lie in four pieces of a line: so many
+// words apart.
+constexpr u32 WORD_STRIDE = 4;
+
 // Loads four 8 × 8 matrices of 16-bit elements. Lane 8i + r gives row r of matrix i.
 TENON_INLINE void load_matrices(u32 (&fragments)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -220,23 +237,30 @@ TENON_INLINE void load_matrices(u32 (&fragments)[4], const void* row) {
                : "memory");
 }
 
+// Whether `mma` compiles for the chip's own FP8. It runs only from sm_89 on.
+constexpr bool HAS_FP8_MMA = true;
+
 // c (16 × 8) += a (16 × 16, by rows) · b (16 × 8, by columns), over a warp. With `e4m3`, from
 // sm_89 on, the depth is 32 instead of 16.
 template <class T>
-TENON_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1);
+TENON_INLINE void mma(float (&c)[4], const u32 (&a)[4], const u32* b);
 
 #define TENON_MMA(T, shape)                                                                 \
   template <>                                                                               \
-  TENON_INLINE void mma<T>(float(&c)[4], const u32(&a)[4], u32 b0, u32 b1) {                \
+  TENON_INLINE void mma<T>(float(&c)[4], const u32(&a)[4], const u32* b) {                  \
     asm volatile("mma.sync.aligned." #shape ".row.col.f32." #T "." #T ".f32 "               \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));           \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));       \
   }
 
 TENON_MMA(bf16, m16n8k16)
 TENON_MMA(f16, m16n8k16)
 TENON_MMA(e4m3, m16n8k32)
 #undef TENON_MMA
+
+// Four `e4m3fnuz` as four of `T`, in the same order. It is defined only where `FP8_IS_FNUZ`.
+template <class T>
+__device__ Bytes8 widen_fnuz(u32 four);
 
 }  // namespace tenon

@@ -13,8 +13,8 @@ macro_rules! sources {
 
 /// The names and texts of Tenon's kernels. They are embedded, since this program also runs on hosts
 /// that do not have the sources.
-const SOURCES: [(&str, &str); 11] = sources! {
-    "gemm_fp8.cu" "experts.cu"
+const SOURCES: [(&str, &str); 12] = sources! {
+    "gemm_fp8.cu" "gemm_any.cu" "experts.cu"
     "ep_ll_send.cu" "ep_ll_receive.cu"
     "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "collective.cu"
 };

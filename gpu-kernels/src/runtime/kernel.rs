@@ -42,6 +42,7 @@ pub(crate) static HEADERS: &[KernelSource] = &[
     source!("e4m3.cuh"),
     source!("fault.cuh"),
     source!("gemm_epilogue.cuh"),
+    source!("gemm_fragments.cuh"),
     source!("gemm_pipeline.cuh"),
     source!("gemm_tiles.cuh"),
     source!("vendor.cuh"),

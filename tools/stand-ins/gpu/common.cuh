@@ -130,6 +130,15 @@ inline void store16(void* to, Bytes16 v) {
   *static_cast<Bytes16*>(to) = v;
 }
 
+template <class T>
+T load_global(const T* from) {
+  stand_in::check_alignment(from, sizeof(T));
+  if (stand_in::is_shared(from)) {
+    stand_in::fault(stand_in::ILLEGAL_ADDRESS, "a global access to shared memory");
+  }
+  return *from;
+}
+
 inline void prefetch(const void*) {}
 
 // ---- Ordering

@@ -88,6 +88,9 @@ inline Bytes8 f16_of_e4m3(u32 four) {
 
 // ---- Tensor cores, and the pipeline that feeds them
 
+constexpr bool HAS_ASYNC_COPIES = true;
+constexpr bool HAS_FP8_MMA = true;
+
 inline void copy_async16(void* to, const void* from, u32 valid) {
   stand_in::check_shared16(to);
   stand_in::check_global16(from);
@@ -112,14 +115,22 @@ void await_copies() {
   stand_in::await_copies(Pending);
 }
 
+inline u32 fragment_line() { return threadIdx.x % WARP / 4; }
+inline u32 fragment_quarter() { return threadIdx.x % 4; }
+
+constexpr u32 WORD_STRIDE = 4;
+
 inline void load_matrices(u32 (&fragments)[4], const void* row, int line = __builtin_LINE()) {
   stand_in::check_shared16(row);
   stand_in::across_warp(stand_in::LoadMatrices{static_cast<const u32*>(row), fragments}, line);
 }
 
 template <class T>
-void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, int line = __builtin_LINE()) {
-  stand_in::across_warp(stand_in::Mma<T>{c, a, {b0, b1}}, line);
+void mma(float (&c)[4], const u32 (&a)[4], const u32* b, int line = __builtin_LINE()) {
+  stand_in::across_warp(stand_in::Mma<T>{c, a, {b[0], b[1]}}, line);
 }
+
+template <class T>
+Bytes8 widen_fnuz(u32 four);
 
 }  // namespace tenon

@@ -68,12 +68,8 @@ impl StandIn {
         fs::create_dir_all(&this.folder)?;
         let _lock = lock_folder(&this.folder)?;
         let sources = sources::all()?;
-        // The GEMM cannot be built for AMD until mfma.cuh has its instructions.
-        let has_mfma = find(&sources, "mfma.cuh").is_some_and(|it| it.text.contains("namespace"));
-        let wanted =
-            |it: &Source| vendor == Vendor::Nvidia || has_mfma || !it.name.starts_with("gemm");
         let kernels =
-            || this.kernels(&this.folder.join("kernels"), &sources, vendor.chips(), wanted);
+            || this.kernels(&this.folder.join("kernels"), &sources, vendor.chips(), |_| true);
         match vendor {
             Vendor::Nvidia => {
                 install::pypi(&install::cache("nvrtc")?, NVRTC)?;
