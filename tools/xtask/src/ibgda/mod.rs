@@ -1,5 +1,5 @@
 //! `cargo xtask ibgda`: runs the tests of direct mode on a model of each vendor's card, and then
-//! checks that the models catch planted bugs.
+//! checks that the models catch planted bugs. Some of the tests run again on the stand-in for HIP.
 
 mod models;
 mod planted;
@@ -13,6 +13,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use self::models::{Card, Models};
+use crate::cuda::Vendor;
 use crate::{binaries, process};
 
 /// Tests the ibgda transport's direct mode on models of the three vendors' cards.
@@ -25,6 +26,10 @@ pub(crate) struct Args {
     #[arg(long)]
     card: Option<Card>,
 
+    /// Use only this vendor's GPU. A command gets NVIDIA's by default
+    #[arg(long)]
+    gpu: Option<Vendor>,
+
     /// The seconds after which a test program is stopped
     #[arg(long, default_value_t = 300)]
     limit: u32,
@@ -33,6 +38,8 @@ pub(crate) struct Args {
     #[arg(last = true, requires = "card", conflicts_with = "filter")]
     command: Vec<OsString>,
 }
+
+const MODES: [&str; 2] = ["direct", "proxy"];
 
 /// Tests of gpu-kernels in which nothing crosses a card, and a long one that has a short twin.
 const SKIPPED: [&str; 9] = [
@@ -47,16 +54,63 @@ const SKIPPED: [&str; 9] = [
     "threads_that",
 ];
 
+/// The cards that sit beside AMD's GPUs.
+const CARDS_OF_AMD: [Card; 2] = [Card::BnxtRe, Card::Ionic];
+/// The tests of dispatch and combine that run there. The cards' code is the same for both vendors,
+/// so these only show that it works in waves of 64 lanes, and on the memory that HIP gives it.
+const ON_AMD: [&str; 3] = [
+    "shapes::two_nodes_of_two_get_the_hosts_bytes",
+    "streams::stress_many_calls_in_flight_give_the_hosts_bytes",
+    "graphs::a_few_replays_agree_with_an_eager_peer",
+];
+
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let models = Models::prepare()?;
     if let (Some(card), [program, arguments @ ..]) = (args.card, &args.command[..]) {
+        let models = Models::prepare(args.gpu.unwrap_or(Vendor::Nvidia))?;
         let error = Command::new(program).args(arguments).envs(models.environment(card)?).exec();
         return Err(error).with_context(|| format!("cannot start {program:?}"));
     }
     let filter = args.filter.as_deref().unwrap_or_default();
-    let cards = args.card.map_or(Card::ALL.into(), |card| vec![card]);
-    let mut suite =
-        Suite { models, seconds: args.limit, output: String::new(), failed: Vec::new() };
+    let (mut has_run, mut failed) = (false, Vec::new());
+    for vendor in args.gpu.map_or(Vendor::ALL.into(), |vendor| vec![vendor]) {
+        let (models, seconds) = (Models::prepare(vendor)?, args.limit);
+        let mut suite = Suite { models, seconds, output: String::new(), failed: Vec::new() };
+        let cards = |usual: &[Card]| args.card.map_or(usual.to_vec(), |card| vec![card]);
+        has_run |= match vendor {
+            Vendor::Nvidia => on_nvidia(&mut suite, &cards(&Card::ALL), filter)?,
+            Vendor::Amd => on_amd(&mut suite, &cards(&CARDS_OF_AMD), filter)?,
+        };
+        has_run |= binaries::some_passed(&suite.output).is_ok();
+        failed.extend(suite.failed);
+    }
+    ensure!(failed.is_empty(), "these failed:\n{}", failed.join("\n"));
+    ensure!(has_run, "no test ran");
+    Ok(())
+}
+
+/// Returns whether any test was due.
+fn on_amd(suite: &mut Suite, cards: &[Card], filter: &str) -> Result<bool> {
+    let (ep, channel) = (program("gpu-kernels", "ep")?, program("gpu-kernels", "channel")?);
+    let names = Vec::from_iter(ON_AMD.into_iter().filter(|name| name.contains(filter)));
+    for &card in cards {
+        for mode in MODES.into_iter().filter(|_| !names.is_empty()) {
+            let mut tests = suite.on_card(card, 3, &ep)?;
+            tests.env("TENON_IBGDA_MODE", mode).args(["--ignored", "--exact"]).args(&names);
+            let title = format!("{card} on AMD: ep, {mode}");
+            let printed = suite.run(&title, tests)?;
+            if printed.is_some_and(|it| !it.contains(&format!("ok. {} passed", names.len()))) {
+                suite.failed.push(format!("{title} (a test in ON_AMD is gone)"));
+            }
+        }
+        let mut tests = suite.on_card(card, 1, &channel)?;
+        tests.args(["--ignored", filter]).args(SKIPPED.map(|name| format!("--skip={name}")));
+        suite.run(&format!("{card} on AMD: channel"), tests)?;
+    }
+    Ok(!names.is_empty())
+}
+
+/// Returns whether anything but tests has run.
+fn on_nvidia(suite: &mut Suite, cards: &[Card], filter: &str) -> Result<bool> {
     let steered = program("transport-ibgda", "cards")?;
     let usual = [program("gpu-kernels", "channel")?, program("gpu-kernels", "ep")?];
     let enqueued = program("gpu-kernels", "enqueue")?;
@@ -64,7 +118,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut formats = suite.limited(&program("transport-ibgda", "formats")?);
     formats.args(["--ignored", filter]);
     suite.run("formats", formats)?;
-    for &card in &cards {
+    for &card in cards {
         let mut tests = suite.on_card(card, 1, &steered)?;
         tests.args(["--ignored", filter]);
         tests.args((card != Card::BnxtRe).then_some("--skip=broadcom::"));
@@ -87,7 +141,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let example = "device_put".contains(filter);
     if example {
         let (tenon, example) = (binaries::tenon()?, binaries::example("device_put")?);
-        for (&card, mode) in cards.iter().flat_map(|card| [(card, "direct"), (card, "proxy")]) {
+        for (&card, mode) in cards.iter().flat_map(|card| MODES.map(|mode| (card, mode))) {
             let mut job = suite.on_card(card, 2, &tenon)?;
             job.env("TENON_IBGDA_MODE", mode).args(["run", "-n", "2", "--"]).arg(&example);
             suite.run(&format!("{card}: device_put, {mode}"), job)?;
@@ -100,9 +154,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         job.args("bench fabric -n 3 --bytes 256K --no-pin --broken-after 30s".split(' '));
         suite.run(&format!("{}: bench fabric", cards[0]), job)?;
     }
-    let planted = planted::check(&mut suite, &steered, &cards, filter);
-    ensure!(suite.failed.is_empty(), "these failed:\n{}", suite.failed.join("\n"));
-    if example || fabric || planted > 0 { Ok(()) } else { binaries::some_passed(&suite.output) }
+    let planted = planted::check(suite, &steered, cards, filter);
+    Ok(example || fabric || planted > 0)
 }
 
 fn program(folder: &str, test: &str) -> Result<PathBuf> {
@@ -132,17 +185,19 @@ impl Suite {
     }
 
     /// Notes a failure of `command`, or a violation even in a rank whose end no test looks at.
-    fn run(&mut self, name: &str, mut command: Command) -> Result<()> {
+    /// Returns what it printed, if it succeeded.
+    fn run(&mut self, name: &str, mut command: Command) -> Result<Option<String>> {
         println!("\n-- {name}");
         let report = tempfile::NamedTempFile::new()?;
         command.env("STAND_IN_CARD_REPORT", report.path());
-        match process::watch(command) {
-            Ok(printed) => self.output += &printed,
+        let printed = process::watch(command);
+        match &printed {
+            Ok(printed) => self.output += printed,
             Err(error) => self.failed.push(format!("{name} ({error})")),
         }
         let report = fs::read_to_string(report)?;
         let violations = report.lines().filter_map(|line| line.strip_prefix("violation "));
         self.failed.extend(violations.map(|violation| format!("{name}: {violation}")));
-        Ok(())
+        Ok(printed.ok())
     }
 }

@@ -52,26 +52,26 @@ impl fmt::Display for Card {
 }
 
 pub(super) struct Models {
-    pub(super) cuda: StandIn,
+    pub(super) gpu: StandIn,
     folder: PathBuf,
 }
 
 impl Models {
-    /// Builds whatever has changed, here and in the stand-in for CUDA.
-    pub(super) fn prepare() -> Result<Self> {
+    /// Builds whatever has changed, here and in the stand-in for the vendor's GPU.
+    pub(super) fn prepare(vendor: Vendor) -> Result<Self> {
         install::debian(&["g++", "libibverbs-dev"])?;
         let folder = workspace::target()?.join("cards");
         thread::scope(|scope| {
-            let cuda = scope.spawn(|| StandIn::prepare_with_cards(Vendor::Nvidia));
+            let gpu = scope.spawn(|| StandIn::prepare_with_cards(vendor));
             build(&folder)?;
-            let cuda = cuda.join().ok().context("cannot build the stand-in for CUDA")??;
-            Ok(Self { cuda, folder })
+            let gpu = gpu.join().ok().context("cannot build the stand-in for the GPU")??;
+            Ok(Self { gpu, folder })
         })
     }
 
     /// The variables that show a program `card`, and a GPU.
     pub(super) fn environment(&self, card: Card) -> Result<Vec<(&'static str, OsString)>> {
-        let mut variables = self.cuda.environment()?;
+        let mut variables = self.gpu.environment()?;
         for (_, path) in variables.iter_mut().filter(|(name, _)| *name == "LD_LIBRARY_PATH") {
             *path =
                 env::join_paths([self.folder.clone()].into_iter().chain(env::split_paths(path)))?;

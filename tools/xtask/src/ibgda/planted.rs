@@ -102,7 +102,7 @@ pub(super) fn check(suite: &mut Suite, tests: &Path, cards: &[Card], filter: &st
 impl Bug {
     /// Returns the line that has the symptom.
     fn is_caught(&self, suite: &Suite, tests: &Path) -> Result<String> {
-        let kernels = suite.models.cuda.variant(self.name, &self.plant()?, "channel.cu", None)?;
+        let kernels = suite.models.gpu.variant(self.name, &self.plant()?, "channel.cu", None)?;
         let mut test = suite.on_card(self.card, 1, tests)?;
         test.args(["--ignored", "--exact", self.test]).env("STAND_IN_KERNELS", kernels);
         // `on_card` sets the limit that counts.
