@@ -29,6 +29,13 @@ using Vector = T __attribute__((ext_vector_type(N)));
 template <class T>
 using Global = T __attribute__((address_space(1)))*;
 
+// The compiler would load all the fields into scalar registers as the kernel starts, and spill
+// those that do not fit. Read through this pointer, each is loaded where it is used.
+template <class P>
+TENON_INLINE const P& in_place(const P&) {
+  return *(const P*)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
 // ---- Warps
 
 constexpr int WARP = 64;
@@ -48,6 +55,16 @@ TENON_INLINE u32 shuffle_up(u32 value, int delta) {
 TENON_INLINE Lanes ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
 TENON_INLINE int popcount(u32 bits) { return __builtin_popcount(bits); }
 TENON_INLINE int popcount(u64 bits) { return __builtin_popcountll(bits); }
+
+// The lanes that call it together stay in one loop until all are done. The ballot keeps the
+// compiler from moving any part of `attempt` behind the loop, or into an outer one.
+template <class Attempt>
+TENON_INLINE void repeat_until(Attempt attempt) {
+  bool is_done = false;
+  do {
+    if (!is_done) is_done = attempt();
+  } while (ballot(!is_done) != 0);
+}
 
 // The lanes are in step already, so this only restrains the compiler.
 TENON_INLINE void sync_warp() {

@@ -5,6 +5,9 @@
 using namespace tenon;
 using namespace tenon::collective;
 
+// For a lambda so large that a compiler might call it instead, which would take a stack.
+#define INLINED __attribute__((always_inline))
+
 // ---- One-shot and two-shot collectives, on up to 32 ranks.
 
 // In a shot, every rank sends a block to every other, and then uses all that it was sent. Block `r`
@@ -60,21 +63,24 @@ TENON_INLINE reduce::Task task_of(Shared& shared, const reduce::Arithmetic& arit
   return {arithmetic, shared.operands(), shared.count, shared.into, shared.bytes};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_direct(DirectCall call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_direct(DirectCall given) {
+  const DirectCall& call = in_place(given);
   const auto next = [&](Leader& leader) {
     return leader.worker == 0 ? leader.check_neighbours() : next_in_shots(leader, call);
   };
-  run(call.attempt, blockIdx.x, gridDim.x, next,
-      [&](Shared& shared) { reduce::fold(task_of(shared, call.arithmetic), true); });
+  run(call.attempt, blockIdx.x, gridDim.x, next, [&](Shared& shared) INLINED {
+    reduce::fold(task_of(shared, call.arithmetic), true);
+  });
 }
 
 // ---- Any collective, by its plan.
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_plan(PlanCall call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_plan(PlanCall given) {
+  const PlanCall& call = in_place(given);
   const auto next = [&](Leader& leader) {
     return leader.worker == 0 ? leader.check_neighbours() : next_in_plan(leader, call);
   };
-  run(call.attempt, blockIdx.x, gridDim.x, next, [&](Shared& shared) {
+  run(call.attempt, blockIdx.x, gridDim.x, next, [&](Shared& shared) INLINED {
     const reduce::Task task = task_of(shared, call.arithmetic);
     if (shared.job == Shared::MERGE) return reduce::merge(task);
     reduce::fold(task, shared.job == Shared::FOLD);
@@ -125,7 +131,8 @@ TENON_INLINE void run_half(const Half& half, u32 block) {
   run(half.attempt, block, half.blocks, next, [](Shared&) {});
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_message(MessageCall call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) collective_message(MessageCall given) {
+  const MessageCall& call = in_place(given);
   const u32 halves = call.second.blocks == 0 ? 1 : 2, block = blockIdx.x / halves;
   // Two calls, since choosing a half first would copy it from the parameters into registers.
   blockIdx.x % halves == 0 ? run_half(call.first, block) : run_half(call.second, block);

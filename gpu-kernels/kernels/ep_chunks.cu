@@ -8,7 +8,8 @@ using namespace tenon;
 constexpr int THREADS = 256;
 
 // Waits for the chunks that the step reads, and for free slots for those that it writes.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_wait(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_wait(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   for (u32 i = s.incoming.start + threadIdx.x; i < s.incoming.end; i += blockDim.x) {
     const Link link = f.links[i];
@@ -30,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_wait(Step s) {
 
 // Gives a header to each chunk that the step has written, puts it if it was staged, and signals it.
 // Then frees the slots of the chunks that the step has read.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_send(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_send(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   if (*f.halted) return;
   for (u32 i = s.outgoing.start + warp_in_block(); i < s.outgoing.end; i += warps_in_block()) {
@@ -57,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_send(Step s) {
 }
 
 // Tells the peers that nothing more will come, and waits for the last puts to complete.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_close(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_close(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   for (u32 peer = threadIdx.x; peer < f.ranks; peer += blockDim.x) {
     const Rings& rings = f.rings[peer];

@@ -6,9 +6,10 @@ using namespace tenon;
 
 constexpr int THREADS = 512;
 
-#define GATHER(name, T)                                                   \
-  extern "C" __global__ void __launch_bounds__(THREADS, 1) name(Step s) { \
-    if (!*s.fixed.halted) gather_all<T>(s);                               \
+#define GATHER(name, T)                                                      \
+  extern "C" __global__ void __launch_bounds__(THREADS, 1) name(Step step) { \
+    const Step& s = in_place(step);                                          \
+    if (!*s.fixed.halted) gather_all<T>(s);                                  \
   }
 
 GATHER(ep_gather_f32, float)

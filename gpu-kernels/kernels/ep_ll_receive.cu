@@ -111,7 +111,8 @@ TENON_INLINE void deliver_all(const Step& s, const Workspace& w) {
 }
 
 // With no rows to fill, it only waits, which keeps this rank in step with its peers.
-extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_receive_tokens(Step s) {
+extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_receive_tokens(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   const Workspace w = workspace(f);
   const bool leads = blockIdx.x == 0;
@@ -131,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_receive_tokens
 
 // ---- Combine
 
-extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_receive_results(Step s) {
+extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_receive_results(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   // The experts have evicted the terms from the cache, and there is time to fetch them now.
   if (blockIdx.x == 0) prefetch_all(s.routing.terms, u64(s.tokens) * f.top_k * sizeof(Term));

@@ -222,7 +222,8 @@ TENON_INLINE void send_counts(const Step& s, const Workspace& w) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_tokens(Step s) {
+extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_tokens(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   const Workspace w = workspace(f);
   const u32 first = least(blockIdx.x * s.share, s.tokens);
@@ -283,7 +284,8 @@ TENON_INLINE void send_results(const Step& s, u32 position, Range records) {
 }
 
 // The step's positions include this rank's own only if it keeps their sums for a second half.
-extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_results(Step s) {
+extern "C" __global__ void __launch_bounds__(LL_THREADS, 1) ep_ll_send_results(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   prefetch_all(s.routing.record_counts, f.ranks * sizeof(RecordCounts));
   if (*f.halted) return;

@@ -30,7 +30,10 @@ TENON_INLINE Call current_call(const Step& s) {
 }
 
 TENON_INLINE void write_header(const Step& s, char* slot, u32 source, u32 records) {
-  *reinterpret_cast<Header*>(slot) = {current_call(s), source, s.round, records, {}};
+  // Field by field, since AMD's compiler builds a whole `Header` in scratch memory first.
+  Header& h = *reinterpret_cast<Header*>(slot);
+  h.call = current_call(s), h.source = source, h.round = s.round, h.count = records;
+  for (u32& word : h.spare) word = 0;
 }
 
 // Packs enough of a call into one word for the host to describe it in an error: the high half of

@@ -22,7 +22,8 @@ struct Shared {
 TENON_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
 // Adds up this rank's rows for each expert of each rank, in `expected`.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_count(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_count(Step step) {
+  const Step& s = in_place(step);
   const Fixed& f = s.fixed;
   const u32 first = blockIdx.x * blockDim.x + threadIdx.x;
   for (u32 index = first; index < s.tokens * f.top_k; index += gridDim.x * blockDim.x) {
@@ -151,7 +152,8 @@ TENON_INLINE void number_records(const Step& s, const SourceRound& v, u32 link) 
   if (lane() == 0) record_counts(s, link) = total;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_arrange(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_arrange(Step step) {
+  const Step& s = in_place(step);
   arrange(s, s.fixed.expected, s.fixed.starts, true);
 }
 
@@ -195,6 +197,7 @@ TENON_INLINE void route(const Step& s, u32 position) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_route(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) ep_route(Step step) {
+  const Step& s = in_place(step);
   for (u32 i = s.positions.start + blockIdx.x; i < s.positions.end; i += gridDim.x) route(s, i);
 }

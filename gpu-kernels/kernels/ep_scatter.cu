@@ -64,7 +64,8 @@ TENON_INLINE void scatter(const Step& s, u32 position, u32 token, u32 index) {
 
 // `BLOCKS` of them must fit on a multiprocessor, which limits the registers.
 #define SCATTER(name, FP8, T, PIECES, BLOCKS)                                          \
-  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) name(Step s) {         \
+  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) name(Step step) {      \
+    const Step& s = in_place(step);                                                    \
     each_part(s, Part<FP8, PIECES>::count(s), [&](u32 position, u32 token, u32 part) { \
       scatter<FP8, T, PIECES>(s, position, token, part);                               \
     });                                                                                \
@@ -75,6 +76,7 @@ SCATTER(ep_scatter_fp8_f32, true, float, 2, 1)
 SCATTER(ep_scatter_fp8_f16, true, f16, 2, 1)
 SCATTER(ep_scatter_fp8_bf16, true, bf16, 2, 1)
 
-extern "C" __global__ void __launch_bounds__(THREADS) ep_pad(Step s) {
+extern "C" __global__ void __launch_bounds__(THREADS) ep_pad(Step step) {
+  const Step& s = in_place(step);
   pad(s, s.fixed.expected, s.fixed.starts);
 }

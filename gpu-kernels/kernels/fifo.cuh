@@ -37,7 +37,9 @@ template <class KeepWaiting>
 TENON_INLINE bool push(const State& state, int peer, int queue, Slot write,
                        KeepWaiting& keep_waiting) {
   const u64 ticket = atomic_add(&state.tickets, u64(1)), slots = u64(1) << state.order;
-  for (;;) {
+  bool has_slot = false;
+  // Lanes of this warp may be waiting for this write to complete, so it is made inside the loop.
+  repeat_until([&] {
     u64 seen = load_acquire(&state.seen);
     // Only the first thread that lacks a free slot reads the host's count. So thousands of waiting
     // threads do not crowd the bus, and `seen` has one writer at a time.
@@ -46,17 +48,17 @@ TENON_INLINE bool push(const State& state, int peer, int queue, Slot write,
       if (progress != seen) store_release(&state.seen, progress);
       seen = progress;
     }
-    if (seen & FAILED) return false;
-    if (ticket < seen + slots) break;
-    if (!keep_waiting()) return false;
-  }
-  Slot& slot = state.slots[ticket & (slots - 1)];
-  slot.offset = write.offset;
-  slot.source = write.source;
-  slot.bytes = write.bytes;
-  const u64 stamp = (ticket >> state.order) + 1;
-  store_release(&slot.head, stamp << 32 | write.head | u64(queue) << 24 | u64(peer));
-  return true;
+    if (seen & FAILED) return true;
+    if (ticket >= seen + slots) return !keep_waiting();
+    Slot& slot = state.slots[ticket & (slots - 1)];
+    slot.offset = write.offset;
+    slot.source = write.source;
+    slot.bytes = write.bytes;
+    const u64 stamp = (ticket >> state.order) + 1;
+    store_release(&slot.head, stamp << 32 | write.head | u64(queue) << 24 | u64(peer));
+    return has_slot = true;
+  });
+  return has_slot;
 }
 
 template <class KeepWaiting>

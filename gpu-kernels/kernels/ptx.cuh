@@ -20,6 +20,12 @@ TENON_INLINE char* shared_memory() {
   return memory;
 }
 
+// A kernel's only parameter, for a struct too large to keep in registers.
+template <class P>
+TENON_INLINE const P& in_place(const P& parameters) {
+  return parameters;
+}
+
 // ---- Warps. All lanes must take part.
 
 constexpr int WARP = 32;
@@ -37,6 +43,14 @@ TENON_INLINE int popcount(u32 bits) { return __popc(bits); }
 TENON_INLINE int popcount(u64 bits) { return __popcll(bits); }
 // Waits for the other lanes, and orders their accesses to memory.
 TENON_INLINE void sync_warp() { __syncwarp(); }
+
+// Calls `attempt`, which must not wait, until it returns true. Any lanes may call it. It is the
+// only loop in which a lane may wait for another of its warp, and only for what that does in its
+// own `attempt`: on AMD's GPUs, a lane that leaves a loop stands still until the others have left.
+template <class Attempt>
+TENON_INLINE void repeat_until(Attempt attempt) {
+  while (!attempt()) {}
+}
 
 // ---- Numbers. Narrowing rounds to nearest, ties to even.
 

@@ -15,6 +15,10 @@
 // A thread waits only for the card and for threads with lower numbers, which are already running,
 // so there is no deadlock. A thread that gives up leaves a gap in the numbers, and the queue then
 // sends nothing more.
+//
+// The thread with a lower number, or with the lock on the completions, may be a lane of the same
+// warp. So where lanes are in step, all that a thread does while it holds either is inside one
+// `repeat_until`.
 
 #pragma once
 
@@ -213,11 +217,15 @@ TENON_INLINE void poll(const State& state, Queue& queue) {
 template <class KeepWaiting>
 TENON_INLINE bool await_completed(const State& state, Queue& queue, u64 count,
                                   KeepWaiting& keep_waiting) {
-  for (bool polled = false; load_acquire(&queue.completed) < count; polled = true) {
-    if (load_acquire(&queue.stopped) || (polled && !keep_waiting())) return false;
+  bool has_polled = false, gave_up = false;
+  repeat_until([&] {
+    if (load_acquire(&queue.completed) >= count) return true;
+    if (load_acquire(&queue.stopped) || (has_polled && !keep_waiting())) return gave_up = true;
     poll(state, queue);
-  }
-  return true;
+    has_polled = true;
+    return false;
+  });
+  return !gave_up;
 }
 
 // Waits until all the requests that have taken a number have completed.
@@ -246,26 +254,19 @@ TENON_INLINE bool await_overlapping(const State& state, Queue& queue, Span span,
   return await_completed(state, queue, count, keep_waiting);
 }
 
-// Hands one request to the card. False if it gave up or the queue has stopped.
-template <class KeepWaiting>
-TENON_INLINE bool post(const State& state, Queue& queue, const Request& request,
-                       KeepWaiting& keep_waiting) {
-  if (load_acquire(&queue.stopped)) return false;
-  Ticket ticket = reserve(queue, request.bytes);
-  u64 count = ticket.number + 1;
-  if (count > queue.max_in_flight &&
-      !await_completed(state, queue, count - queue.max_in_flight, keep_waiting)) {
-    return false;
-  }
-
-  bool rings = count % BATCH == 0 || count_in(load_acquire(&queue.reserved), count) == count;
+// Fills a request's slot, which is free. Returns whether the request must ring the doorbell.
+TENON_INLINE bool fill(Queue& queue, Ticket ticket, const Request& request) {
+  const u64 count = ticket.number + 1;
+  const bool rings = count % BATCH == 0 || count_in(load_acquire(&queue.reserved), count) == count;
   card::encode(queue, ticket, request, rings);
   const u64 start = request.target, end = start + request.bytes;
   store16(&queue.spans[index_of(ticket.number, SPANS)],
           {{low(start), high(start), low(end), high(end)}});
-  while (load_acquire(&queue.published) != ticket.number) {
-    if (load_acquire(&queue.stopped) || !keep_waiting()) return false;
-  }
+  return rings;
+}
+
+// Publishes the last of `count` requests. All the earlier ones are published.
+TENON_INLINE void publish(Queue& queue, u64 count, bool rings) {
   if (rings) {
     // The card must see these requests and their sources, whichever threads stored them.
     fence();
@@ -274,6 +275,56 @@ TENON_INLINE bool post(const State& state, Queue& queue, const Request& request,
   // Publish after the doorbell. Otherwise the next thread's doorbell could overtake this one, and
   // the card's index would go backwards.
   store_release(&queue.published, count);
+}
+
+// A request that has a number, where the lanes of a warp take their steps together.
+struct Posting {
+  Ticket ticket;
+  bool is_filled = false, rings = false;
+
+  // Goes as far as it can without waiting, and returns whether the request is published.
+  TENON_INLINE bool advance(const State& state, Queue& queue, const Request& request) {
+    const u64 count = ticket.number + 1;
+    if (!is_filled) {
+      if (count > load_acquire(&queue.completed) + queue.max_in_flight) {
+        poll(state, queue);
+        return false;
+      }
+      rings = fill(queue, ticket, request);
+      is_filled = true;
+    }
+    if (load_acquire(&queue.published) != ticket.number) return false;
+    publish(queue, count, rings);
+    return true;
+  }
+};
+
+// Hands one request to the card. False if it gave up or the queue has stopped.
+template <class KeepWaiting>
+TENON_INLINE bool post(const State& state, Queue& queue, const Request& request,
+                       KeepWaiting& keep_waiting) {
+  if (load_acquire(&queue.stopped)) return false;
+  const Ticket ticket = reserve(queue, request.bytes);
+  if constexpr (LANES_ARE_IN_STEP) {
+    Posting posting{ticket};
+    bool is_published = false;
+    repeat_until([&] {
+      is_published = posting.advance(state, queue, request);
+      return is_published || load_acquire(&queue.stopped) || !keep_waiting();
+    });
+    return is_published;
+  }
+  // Lanes that progress independently can wait in two loops, which take fewer registers.
+  const u64 count = ticket.number + 1;
+  if (count > queue.max_in_flight &&
+      !await_completed(state, queue, count - queue.max_in_flight, keep_waiting)) {
+    return false;
+  }
+  const bool rings = fill(queue, ticket, request);
+  while (load_acquire(&queue.published) != ticket.number) {
+    if (load_acquire(&queue.stopped) || !keep_waiting()) return false;
+  }
+  publish(queue, count, rings);
   return true;
 }
 

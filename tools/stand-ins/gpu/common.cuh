@@ -99,6 +99,16 @@ inline int popcount(u32 bits) { return __builtin_popcount(bits); }
 inline int popcount(u64 bits) { return __builtin_popcountll(bits); }
 inline void sync_warp() { stand_in::join_warp(nullptr, nullptr, 0); }
 
+template <class Attempt>
+inline void repeat_until(Attempt attempt) {
+  while (!attempt()) {}
+}
+
+template <class P>
+inline const P& in_place(const P& parameters) {
+  return parameters;
+}
+
 // ---- Numbers, beyond those of numbers.h
 
 inline float exponential(float value) { return __builtin_expf(value); }

@@ -94,6 +94,25 @@ void a_request_is_not_published_before_its_predecessor() {
   expect(put(b.state, 0, 0, 0, 0, 8, predecessor) && b.doorbell == 2);
 }
 
+// The lanes of an AMD GPU take each step together, so no step may wait for another lane's. There
+// are more lanes here than the ring has room for, and those with later numbers go first.
+void lanes_in_step_all_publish_their_requests() {
+  Fixture b(32);
+  const Request request{TARGET, SOURCE, TARGET_KEY, SOURCE_KEY, 8, false};
+  std::vector<direct::Posting> lanes;
+  for (u32 lane = 0; lane < 64; lane++) lanes.push_back({direct::reserve(b.queue, 8)});
+  u64 rung = 0;
+  bool is_published[64] = {};
+  for (u32 step = 0; step < 64; step++) {
+    for (u32 lane = 64; lane-- > 0;) {
+      if (!is_published[lane]) is_published[lane] = lanes[lane].advance(b.state, b.queue, request);
+    }
+    expect(encoded.size() <= rung + MAX_IN_FLIGHT);
+    if (b.doorbell > rung) written.push_back({Completion::PROGRESS, u32(rung = b.doorbell)});
+  }
+  expect(b.queue.published == 64 && b.doorbell == 64 && encoded.size() == 64);
+}
+
 void a_word_waits_for_all_earlier_requests_and_takes_no_number_meanwhile() {
   Fixture b(32);
   expect(b.put_next() && b.put_next() && !b.write());
@@ -136,6 +155,7 @@ int main() {
                     a_full_ring_waits_for_the_card,
                     a_request_with_a_successor_rings_only_at_the_end_of_a_batch,
                     a_request_is_not_published_before_its_predecessor,
+                    lanes_in_step_all_publish_their_requests,
                     a_word_waits_for_all_earlier_requests_and_takes_no_number_meanwhile,
                     a_put_waits_only_for_the_last_request_to_any_of_its_bytes,
                     the_first_failure_is_kept_and_stops_the_queue,
