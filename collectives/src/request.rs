@@ -137,8 +137,8 @@ impl Tracker {
         }
         match &self.state {
             State::InFlight(_) => Ok(false),
-            State::Refused(error, _) => {
-                let error = error.clone();
+            State::Refused(error, group) => {
+                let error = group.reported(error.clone());
                 self.state = State::Over(Err(error.clone()));
                 Err(error)
             }

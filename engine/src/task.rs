@@ -51,6 +51,12 @@ pub unsafe trait Task: Any + Send {
         false
     }
 
+    /// Whether the task is a point-to-point receive that sends no message, from any kind of memory.
+    /// Dropping it before it has matched one loses nothing.
+    fn only_receives(&self) -> bool {
+        self.receives_message() && !self.sends_message()
+    }
+
     /// Called when a point-to-point receive has matched a message of `len` bytes, before its
     /// [`target`](Self::target) is first asked for. A receive of unknown size allocates here.
     ///

@@ -353,6 +353,28 @@ fn closing_reports_an_enqueued_call_that_failed_and_finishes_a_dropped_request()
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn closing_reports_a_dropped_request_that_began_on_a_failed_group() {
+    let Some((mut world, _)) = as_rank() else { return start(1, 1).expect_success(0..1) };
+    let stream = stream();
+    let buffer = || stream.on(stream.upload(&[1u32; 4]).unwrap());
+    for call in ["all_reduce", "send", "send_recv", "recv", "awaited all_reduce"] {
+        let mut group = world.duplicate().unwrap();
+        // The bad argument fails the group, and the request that could tell of it is never asked.
+        let _unasked = group.start(Operation::send(vec![0u8], 9));
+        match call {
+            "all_reduce" => drop(group.start(Operation::all_reduce(buffer(), Op::Sum))),
+            "send" => drop(group.start(Operation::send(buffer(), 0))),
+            "send_recv" => drop(group.start(Operation::send_recv(buffer(), 0, buffer(), 0))),
+            "recv" => drop(group.start(Operation::recv(buffer(), 0))),
+            _ => assert!(group.start(Operation::all_reduce(buffer(), Op::Sum)).wait().is_err()),
+        }
+        let is_lost = !matches!(call, "recv" | "awaited all_reduce");
+        assert_eq!(group.close().is_err(), is_lost, "{call}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn two_graphs_of_one_group_at_once_are_an_error_and_not_a_wrong_result() {
     let Some((mut world, _)) = as_rank() else { return start(2, 2).expect_success(0..2) };
     let (streams, mut group) = ([stream(), stream()], world.duplicate().unwrap());

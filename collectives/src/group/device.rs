@@ -57,7 +57,7 @@ impl Group {
             span.end(queued.is_ok());
             queued
         });
-        queued.map_err(|error| self.refuse_on_device(spec, error))
+        queued.map_err(|error| self.communicator.reported(self.refuse_on_device(spec, error)))
     }
 
     /// Checks that the group has not failed. It does not wait, so to learn whether the results of
@@ -96,10 +96,8 @@ impl Group {
         if streams.any(|stream| stream.is_capturing().unwrap_or(false)) {
             return error.during(name_of(spec.action));
         }
-        match self.communicator.check() {
-            Ok(()) => self.communicator.reject(name_of(spec.action), error),
-            Err(first_cause) => first_cause,
-        }
+        let first_cause = self.communicator.failure();
+        first_cause.unwrap_or_else(|| self.communicator.reject(name_of(spec.action), error))
     }
 
     fn device_call<'a>(&mut self, spec: &'a Spec, view: View) -> Result<DeviceCall<'a>> {

@@ -245,7 +245,7 @@ impl Group {
     /// The part of [`run`](Self::run) that is not generic. The engine has stopped using the buffers
     /// by the time that this returns or unwinds.
     fn run_view(&mut self, spec: &Spec, view: View) -> Result<Option<Received>> {
-        let work = self.prepare(spec, view)?;
+        let work = self.prepare(spec, view).map_err(|error| self.communicator.reported(error))?;
         let Finished { task, result } = self.communicator.run(work, self.timeout);
         if spec.streams.is_some() {
             return result.map(|()| received_by(&*task));

@@ -335,6 +335,16 @@ impl Communicator {
         self.with_group(|group| group.health.failure().cloned()).unwrap_or_else(Some)
     }
 
+    /// Returns `error`, which a caller is about to get. If it is the group's failure, closing the
+    /// group will not repeat it.
+    #[cold]
+    pub fn reported(&self, error: Error) -> Error {
+        if self.failure().is_some_and(|failure| failure.to_string() == error.to_string()) {
+            let _ = self.check();
+        }
+        error
+    }
+
     /// Notes that the group's failure ended work for which no caller is left to be told, so that
     /// closing or dropping the group reports it.
     pub fn note_lost_work(&self) {
@@ -345,11 +355,11 @@ impl Communicator {
     /// number, unless this rank has captured one, after which it cannot know.
     ///
     /// # Errors
-    /// As for [`check`](Self::check).
+    /// The group's [`failure`](Self::failure).
     pub fn count_device_call(&self, call: Call, is_captured: bool) -> Result<Option<u64>> {
         self.with_group(|group| {
             group.device_calls.record(call, is_captured);
-            group.health.check().map(|()| group.device_calls.exact())
+            group.health.failure().cloned().map_or_else(|| Ok(group.device_calls.exact()), Err)
         })?
     }
 

@@ -80,8 +80,7 @@ impl Scheduler {
         let entry = &self.tasks.entries[id];
         let (group, failures) = (self.tasks.group_of(id).id, &self.unreported.failures);
         // Dropping a receive that nothing has matched withdraws it, which loses nothing.
-        let is_unmatched_receive =
-            !entry.committed && entry.task.receives_message() && !entry.task.sends_message();
+        let is_unmatched_receive = !entry.committed && entry.task.only_receives();
         if !entry.must_complete || is_unmatched_receive {
             return;
         }

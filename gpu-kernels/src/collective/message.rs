@@ -55,6 +55,7 @@ pub(super) struct MessageTask {
     unposted: Option<(Option<usize>, Option<Option<usize>>)>,
     /// The sender and the number of elements, once a message has been matched.
     received: Option<(usize, usize)>,
+    sends: bool,
     receives: bool,
     notes: [Words; 6],
     /// For each note that is complete, the world rank at its other end and its size.
@@ -82,6 +83,7 @@ impl MessageTask {
             receive: receive.map_or(Stage::Done, |(_, room)| Stage::Unmatched(room)),
             unposted: Some((send.map(|(to, _)| to), receive.map(|(from, _)| from))),
             received: None,
+            sends: send.is_some(),
             receives: receive.is_some(),
             notes,
             delivered: [None; 6],
@@ -213,6 +215,10 @@ unsafe impl Task for MessageTask {
 
     fn receives_message(&self) -> bool {
         self.receives
+    }
+
+    fn only_receives(&self) -> bool {
+        self.receives && !self.sends
     }
 
     fn is_on_accelerator(&self) -> bool {
