@@ -67,9 +67,9 @@ impl StandIn {
         let this = Self { vendor, folder: folder_of(vendor)?, has_cards };
         fs::create_dir_all(&this.folder)?;
         let _lock = lock_folder(&this.folder)?;
-        let sources = sources::all()?;
-        let kernels =
-            || this.kernels(&this.folder.join("kernels"), &sources, vendor.chips(), |_| true);
+        let kernels = || {
+            this.kernels(&this.folder.join("kernels"), &sources::all()?, vendor.chips(), |_| true)
+        };
         match vendor {
             Vendor::Nvidia => {
                 install::pypi(&install::cache("nvrtc")?, NVRTC)?;
