@@ -1,4 +1,4 @@
-//! Tenon on NVIDIA GPUs, from sm_80 on.
+//! Tenon on NVIDIA's GPUs from sm_80 on, and on AMD's from gfx90a on.
 //!
 //! ```no_run
 //! use tenon::gpu::Gpu;
@@ -17,8 +17,9 @@
 //! | Run a mixture-of-experts block | [`moe`] |
 //! | Communicate from a kernel of your own | [`Channel`] |
 //!
-//! The driver, NVRTC and cuBLAS are loaded when first needed, so a program builds and starts without
-//! them. This module has run on one H100 and in emulation, and never on several GPUs.
+//! CUDA or HIP is loaded when first needed, so a program builds and starts without either, and
+//! [the GPU that is present](Vendor::of_process) decides which. This module has run on one H100 and
+//! in emulation, never on several GPUs, and on no AMD GPU.
 //!
 //! Device memory is plain data. The safe API keeps every access in bounds, and keeps memory
 //! allocated until the work queued on it is done. Work on two streams that races gives unspecified
@@ -26,6 +27,6 @@
 
 #[doc(inline)]
 pub use tenon_gpu_kernels::{
-    Channel, Gpu, GpuBuffer, GpuSlice, Graph, Kernel, KernelSource, Launch, Resident, ResidentMut,
-    Stream, gemm, moe,
+    Architecture, Channel, Gpu, GpuBuffer, GpuSlice, Graph, Kernel, KernelSource, Launch, Resident, ResidentMut,
+    Stream, Vendor, gemm, moe,
 };

@@ -1,26 +1,20 @@
 //! What the bindings of other languages need of a GPU, beyond what a Rust user can call. The `tenon`
 //! crate does not re-export this module, and it may change in any release.
 
-use std::ffi::c_int;
-
 use tenon_transport_core::Result;
 
 use crate::runtime::Event;
-use crate::runtime::sys::cuda::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
-use crate::{Gpu, GpuBuffer, GpuSlice, Stream};
+use crate::runtime::driver::Driver;
+use crate::{Gpu, GpuBuffer, GpuSlice, Stream, Vendor};
 
 /// The number of the GPU whose memory holds `address`, if any does. It opens no GPU.
 ///
 /// # Errors
 /// If there is no driver, or no GPU.
 pub fn ordinal_of(address: u64) -> Result<Option<usize>> {
-    let mut ordinal: c_int = 0;
-    // SAFETY: this attribute is one `int`. With unified addressing it needs no current context.
-    let found = unsafe {
-        let answer = (&raw mut ordinal).cast();
-        call!(cuPointerGetAttribute(answer, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
-    };
-    found.map(|()| usize::try_from(ordinal).ok()).or_else(|_| Gpu::count().map(|_| None))
+    let owner = Driver(Vendor::of_process()?).owner_of(address);
+    // The look-up also fails in a forked child, which gets its own error.
+    owner.map_or_else(|| Gpu::count().map(|_| None), |ordinal| Ok(Some(ordinal)))
 }
 
 /// The id of the capture that `stream` is in, if any. No other capture of this process has it.

@@ -1,17 +1,17 @@
-//! Tenon on NVIDIA GPUs. Programs use it as `tenon::gpu`, which re-exports the items at the root of
+//! Tenon on NVIDIA's and AMD's GPUs. Programs use it as `tenon::gpu`, which re-exports the items at the root of
 //! this crate, [`gemm`] and [`moe`].
 //!
 //! | Folder | Job |
 //! |---|---|
-//! | [`runtime`] | Safe wrappers of the CUDA driver and NVRTC. The other folders are built on it |
+//! | [`runtime`] | Safe wrappers of CUDA, HIP and their compilers. The other folders are built on it |
 //! | `channel` | [`Channel`]: GPU memory on each rank, which other ranks' kernels write to |
 //! | `ep` | Expert-parallel dispatch and combine, as kernels on a channel |
 //! | [`gemm`] | Grouped matrix multiplication |
 //! | [`moe`] | The expert layer, on that and `ep` |
 //! | `collective` | Collectives, sends and receives, as kernels on a channel |
 //!
-//! The kernels' CUDA sources are in `gpu-kernels/kernels`. They are embedded as text, and NVRTC,
-//! NVIDIA's run-time compiler, compiles them when they are first needed.
+//! The kernels' sources are in `gpu-kernels/kernels`, one for both vendors. They are embedded as
+//! text, and NVRTC or hipRTC compiles them when they are first needed.
 
 #![warn(clippy::missing_errors_doc)]
 
@@ -31,6 +31,7 @@ pub use runtime::capture::Graph;
 pub use runtime::gpu::Gpu;
 pub use runtime::kernel::{Kernel, KernelSource, Launch};
 pub use runtime::stream::Stream;
+pub use runtime::vendor::{Architecture, Vendor};
 #[doc(inline)]
 pub use tenon_collectives::device::{Resident, ResidentMut};
 use tenon_transport_core::{Error, ErrorKind};

@@ -1,4 +1,4 @@
-//! Keeps an exported block allocated while a peer may have it mapped, as CUDA IPC demands.
+//! Keeps an exported block allocated while a peer may have it mapped, as IPC demands.
 //!
 //! A rank holds an [`ImportGuard`] from before it maps any peer's block until it has unmapped them
 //! all. The guard is a socket bound to a random name in the abstract namespace. So it is also

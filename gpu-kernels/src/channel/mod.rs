@@ -25,7 +25,7 @@ use tenon_engine::{Communicator, Landing, RmaEndpoint};
 use tenon_transport_core::rma::DeviceSide;
 use tenon_transport_core::{Error, Result};
 
-use self::accelerator::CudaAccelerator;
+use self::accelerator::GpuAccelerator;
 use self::layout::{BY_PROXY, BY_RMA, BY_STORES, Descriptor, Layout, Peer};
 use self::proxy::Proxy;
 use self::remote::RmaKernels;
@@ -145,7 +145,7 @@ impl Channel {
         let mut endpoint = None;
         if blocks.has_rma {
             let (block, accelerator) =
-                (blocks.own.block.for_card(), Arc::new(CudaAccelerator(stream.clone())));
+                (blocks.own.block.for_card(), Arc::new(GpuAccelerator(stream.clone())));
             let swap = |mine: &[u8], theirs: &mut [u8]| group.all_to_all(mine, theirs);
             endpoint =
                 RmaEndpoint::open(&communicator, purpose.call(), &block, Some(accelerator), swap)?;

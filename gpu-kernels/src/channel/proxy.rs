@@ -10,11 +10,9 @@ use tenon_transport_core::fifo::{self, Fifo, Words};
 use tenon_transport_core::{Memory, Result};
 
 use super::Purpose;
-use super::remote;
 use super::routes::{Blocks, Route};
 use crate::runtime::Pinned;
 use crate::runtime::release::Later;
-use crate::runtime::sys::cuda::*;
 use crate::{Gpu, GpuBuffer, Stream, invalid};
 
 /// The `len` bytes of `memory` at `offset`, for the engine. It may let go of them under its lock,
@@ -50,16 +48,11 @@ pub(super) fn register(group: &Communicator, block: &GpuBuffer<u8>) -> Result<Ve
 
 /// A function that makes what a card has written to `gpu` visible to running kernels.
 fn flusher(gpu: &Gpu) -> Box<dyn Fn() -> Result<()> + Send> {
-    if remote::orders_writes(gpu) {
+    if gpu.orders_card_writes() {
         return Box::new(|| Ok(()));
     }
     let gpu = gpu.clone();
-    Box::new(move || {
-        let (_bound, scope) = (gpu.bind()?, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
-        let target = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
-        // SAFETY: it takes no pointer.
-        unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) }
-    })
+    Box::new(move || gpu.bind().and_then(|_bound| gpu.driver().flush_card_writes()))
 }
 
 /// One channel's proxy.

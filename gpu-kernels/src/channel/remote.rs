@@ -1,5 +1,5 @@
-//! What a channel adds when its kernels start RDMA writes: a check that the GPU orders a network
-//! card's writes, a self-test of the RMA channel at set-up, and a flush when it is dropped.
+//! What a channel adds when its kernels start RDMA writes: a self-test of the RMA channel at set-up,
+//! and a flush when it is dropped.
 
 use std::time::Duration;
 
@@ -7,8 +7,7 @@ use tenon_transport_core::Result;
 
 use super::Channel;
 use super::layout::LAYOUTS;
-use crate::runtime::sys::cuda::*;
-use crate::{Gpu, Kernel, KernelSource, Launch, Stream};
+use crate::{Kernel, KernelSource, Launch, Stream};
 
 static SOURCE: KernelSource = source!("channel_rma.cu").mirroring(&LAYOUTS);
 
@@ -58,11 +57,4 @@ impl RmaKernels {
         unsafe { self.flush.launch(&self.stream, launch, &self.descriptor) }?;
         self.stream.synchronize()
     }
-}
-
-/// Whether the driver promises that a running kernel sees a network card's writes in order. Without
-/// that promise each signal received needs a flush by the host, so kernels cannot use an RMA channel.
-pub(super) fn orders_writes(gpu: &Gpu) -> bool {
-    let ordering = gpu.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING).unwrap_or(0);
-    ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER.0 as u32
 }

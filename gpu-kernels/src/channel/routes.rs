@@ -11,7 +11,7 @@ use tenon_transport_core::{Error, Result};
 
 use super::exported::{ExportedBlock, GuardName, ImportGuard};
 use super::layout::Layout;
-use super::{Purpose, Windows, accelerator, proxy, remote};
+use super::{Purpose, Windows, accelerator, proxy};
 use crate::runtime::ipc;
 use crate::runtime::release::ThreadPeer;
 use crate::{GpuBuffer, Stream, invalid};
@@ -21,7 +21,7 @@ use crate::{GpuBuffer, Stream, invalid};
 pub(super) enum Route {
     /// Kernels start RDMA writes, on a transport that lets them.
     Rma,
-    /// Kernels store to the other's block, which they have mapped by CUDA IPC, or to their own.
+    /// Kernels store to the other's block, which they have mapped by IPC, or to their own.
     Stores,
     /// Kernels describe their puts to the engine.
     Proxy(Landing),
@@ -205,7 +205,7 @@ impl Blocks {
             };
             checked.inspect_err(warn).is_ok()
         };
-        remote::orders_writes(self.own.block.gpu())
+        self.own.block.gpu().orders_card_writes()
             && (!group.rma_peers(true).contains(&true) || accepts())
     }
 

@@ -1,22 +1,20 @@
 //! Blocks of memory as the driver allocates and frees them. `release` decides when to free one.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-
 use tenon_transport_core::Result;
 
 use super::Background;
-use super::sys::cuda::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 use crate::Gpu;
 
-/// The driver packs smaller allocations together into blocks of this size, and CUDA IPC exports a
+/// The driver packs smaller allocations together into blocks of this size, and IPC exports a
 /// whole block. So an allocation that will be exported must fill its blocks.
 const IPC_GRANULARITY: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Device,
-    /// Device memory that shares no block of the driver's with another allocation.
+    /// Device memory in which a running kernel sees what other GPUs and network cards write.
+    Coherent,
+    /// Coherent memory that shares no block of the driver's with another allocation.
     Exportable,
     /// Page-locked host memory that every GPU can reach.
     Pinned,
@@ -43,20 +41,19 @@ impl Kind {
 impl Block {
     pub(super) fn new(gpu: &Gpu, kind: Kind, bytes: usize) -> Result<Self> {
         let (_bound, _background) = (gpu.bind()?, Background::enter());
-        let (bytes, mut address) = (kind.size_for(bytes), 0);
-        if kind == Kind::Pinned {
-            let flags = CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE;
-            let mut start = null_mut();
-            // SAFETY: the driver writes one address.
-            unsafe { call!(cuMemHostAlloc(&mut start, bytes, flags)) }
-                .map_err(|error| error.during(format!("pinning {bytes} bytes of host memory")))?;
-            address = start as u64;
-        } else {
-            // SAFETY: the driver writes one address.
-            unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(|error| {
-                error.during(format!("allocating {bytes} bytes on GPU {}", gpu.ordinal()))
-            })?;
-        }
+        let (bytes, driver) = (kind.size_for(bytes), gpu.driver());
+        // SAFETY: they take no handle.
+        let address = unsafe {
+            match kind {
+                Kind::Device => driver.allocate(bytes),
+                Kind::Coherent | Kind::Exportable => driver.allocate_coherent(bytes),
+                Kind::Pinned => driver.allocate_pinned(bytes),
+            }
+        };
+        let address = address.map_err(|error| match kind {
+            Kind::Pinned => error.during(format!("pinning {bytes} bytes of host memory")),
+            _ => error.during(format!("allocating {bytes} bytes on GPU {}", gpu.ordinal())),
+        })?;
         Ok(Self { gpu: gpu.clone(), kind, address, bytes })
     }
 
@@ -72,22 +69,22 @@ impl Drop for Block {
         let (_bound, _background) = (self.gpu.bind(), Background::enter());
         if self.kind == Kind::Pinned {
             wait_by_freeing(&self.gpu);
-            // SAFETY: it came from `cuMemHostAlloc`, and neither the CPU nor the GPU is using it.
-            let _ = unsafe { call!(cuMemFreeHost(self.address as *mut c_void)) };
+            // SAFETY: it is a pinned allocation, and neither the CPU nor the GPU is using it.
+            let _ = unsafe { self.gpu.driver().free_pinned(self.address) };
         } else {
-            // SAFETY: it came from `cuMemAlloc`, and the driver first waits for the queued work.
-            let _ = unsafe { call!(cuMemFree_v2(self.address)) };
+            // SAFETY: it is a device's allocation, and the driver first waits for the queued work.
+            let _ = unsafe { self.gpu.driver().free(self.address) };
         }
     }
 }
 
 /// Waits for all the work that is queued on `gpu`, by freeing a byte of its memory.
 ///
-/// `cuCtxSynchronize` would spoil any capture on the GPU, and Tenon cannot see another library's.
+/// Synchronising the GPU would spoil any capture on it, and Tenon cannot see another library's.
 /// It is only for a GPU that has no byte to spare.
 pub(super) fn wait_by_freeing(gpu: &Gpu) {
     if Block::new(gpu, Kind::Device, 1).is_err() {
         // SAFETY: it takes no argument.
-        let _ = gpu.bind().and_then(|_bound| unsafe { call!(cuCtxSynchronize()) });
+        let _ = gpu.bind().and_then(|_bound| unsafe { gpu.driver().synchronize_gpu() });
     }
 }

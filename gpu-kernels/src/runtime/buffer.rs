@@ -4,11 +4,9 @@
 //! and the work queued on it has finished, as `release` arranges.
 
 use std::any::Any;
-use std::ffi::c_int;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Deref, DerefMut, RangeBounds};
-use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -17,7 +15,6 @@ use tenon_transport_core::{Memory, Result};
 
 use super::block::Kind;
 use super::release::{Allocation, Borrowed};
-use super::sys::cuda::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
 use crate::{Gpu, invalid};
 
 /// Some elements in a GPU's memory. It is to a [`GpuBuffer`] what a slice is to a `Vec`.
@@ -143,7 +140,13 @@ impl<T: Pod> GpuBuffer<T> {
         Self::allocate_as(gpu, Kind::Device, len)
     }
 
-    /// Like [`allocate`](Self::allocate), for memory that other processes will map. The allocation
+    /// Like [`allocate`](Self::allocate), for memory that another GPU or a network card writes or
+    /// reads while a kernel runs. On AMD's GPUs it is uncached.
+    pub(crate) fn coherent(gpu: &Gpu, len: usize) -> Result<Self> {
+        Self::allocate_as(gpu, Kind::Coherent, len)
+    }
+
+    /// Like [`coherent`](Self::coherent), for memory that other processes will map. The allocation
     /// is rounded up to 2 MiB, so that exporting it exposes no other.
     pub(crate) fn exportable(gpu: &Gpu, len: usize) -> Result<Self> {
         Self::allocate_as(gpu, Kind::Exportable, len)
@@ -188,17 +191,11 @@ impl<T: Pod> GpuBuffer<T> {
     /// The same memory, for an RDMA card to register. It comes with a dma-buf if the driver can
     /// export one, which takes a whole number of pages.
     pub(crate) fn for_card(&self) -> Memory {
-        let mut descriptor: c_int = -1;
-        // SAFETY: for this kind of handle the driver writes one descriptor, which is then ours.
-        let dma_buf = self.gpu().bind().and_then(|_bound| unsafe {
-            let (answer, kind) =
-                ((&raw mut descriptor).cast(), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
-            call!(cuMemGetHandleForAddressRange(answer, self.address, self.bytes(), kind, 0))?;
-            Ok((OwnedFd::from_raw_fd(descriptor), 0))
-        });
+        let export = |_bound| self.gpu().driver().dma_buf(self.address, self.bytes());
+        let dma_buf = self.gpu().bind().ok().and_then(export);
         let start = NonNull::new(self.address as *mut u8).unwrap_or(NonNull::dangling());
         // SAFETY: the owner keeps the bytes allocated, and the dma-buf was exported from them.
-        unsafe { Memory::from_device(start, self.bytes(), dma_buf.ok(), self.owner.clone()) }
+        unsafe { Memory::from_device(start, self.bytes(), dma_buf, self.owner.clone()) }
             .on_gpu(self.gpu().on_pci())
     }
 }

@@ -1,7 +1,7 @@
-//! Stream capture and CUDA graphs.
+//! Stream capture, and graphs.
 //!
-//! While a stream is being captured, the work queued on it is recorded instead of run. CUDA spoils
-//! the capture if anyone waits for that stream or for its whole GPU. By default it also does so if
+//! While a stream is being captured, the work queued on it is recorded instead of run. The runtime
+//! spoils the capture if anyone waits for that stream or for its whole GPU. By default it also does so if
 //! any thread allocates, frees or polls anything. So Tenon refuses what must wait for the stream,
 //! with [`Stream::require_eager`], and does the rest under a [`Background`].
 
@@ -10,18 +10,18 @@ use std::ptr::null_mut;
 
 use tenon_transport_core::Result;
 
+use super::driver::{CaptureMode, Driver, Handle};
 use super::release::Postponement;
-use super::sys::cuda::*;
-use crate::{Gpu, Stream, invalid};
+use crate::{Gpu, Stream, Vendor, invalid};
 
 /// Work that was recorded by [`Stream::capture`], and can be queued again and again by one call.
 #[derive(Debug)]
 pub struct Graph {
     gpu: Gpu,
-    executable: CUgraphExec,
+    executable: Handle,
 }
 
-// SAFETY: any thread may use a graph. It is not `Sync`, since CUDA's graph objects are not
+// SAFETY: any thread may use a graph. It is not `Sync`, since the runtimes' graph objects are not
 // synchronised.
 unsafe impl Send for Graph {}
 
@@ -33,7 +33,7 @@ impl Graph {
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         stream.require_gpu("graph", &self.gpu)?;
         // SAFETY: both are live, and the caller of `capture` has vouched for the graph's memory.
-        unsafe { call!(cuGraphLaunch(self.executable, stream.bind()?.raw())) }
+        unsafe { self.gpu.driver().launch_graph(self.executable, stream.bind()?.raw()) }
     }
 }
 
@@ -41,7 +41,7 @@ impl Drop for Graph {
     fn drop(&mut self) {
         let (_bound, _background) = (self.gpu.bind(), Background::enter());
         // SAFETY: nothing else has the graph. The driver keeps it until its launches have ended.
-        let _ = unsafe { call!(cuGraphExecDestroy(self.executable)) };
+        let _ = unsafe { self.gpu.driver().destroy_executable(self.executable) };
     }
 }
 
@@ -61,9 +61,10 @@ impl Stream {
     /// captured, or if another library's call has spoiled the capture.
     pub unsafe fn capture<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<(Graph, R)> {
         if self.is_legacy() {
-            return Err(invalid(
-                "CUDA cannot capture the legacy default stream; make one with `Gpu::stream`",
-            ));
+            return Err(invalid(format!(
+                "{} cannot capture the legacy default stream; make one with `Gpu::stream`",
+                self.gpu().vendor().runtime()
+            )));
         }
         if self.is_capturing()? {
             return Err(invalid("the stream is already being captured; end that capture first"));
@@ -79,22 +80,16 @@ impl Stream {
     /// # Errors
     /// If this is the legacy default stream, and a stream that it waits for is being captured.
     pub fn is_capturing(&self) -> Result<bool> {
-        let (_bound, mut status) = (self.gpu().bind()?, CU_STREAM_CAPTURE_STATUS_NONE);
-        // SAFETY: the stream is live, and the driver writes one status.
-        unsafe { call!(cuStreamIsCapturing(self.as_raw(), &mut status)) }?;
-        Ok(status != CU_STREAM_CAPTURE_STATUS_NONE)
+        let _bound = self.gpu().bind()?;
+        // SAFETY: the stream is live.
+        unsafe { self.gpu().driver().is_capturing(self.as_raw()) }
     }
 
     /// The id of the capture that the stream is in, if any. No other capture of this process has it.
     pub(crate) fn capture_id(&self) -> Result<Option<u64>> {
-        let (_bound, stream) = (self.gpu().bind()?, self.as_raw());
-        let (mut status, mut id) = (CU_STREAM_CAPTURE_STATUS_NONE, 0);
-        // SAFETY: the stream is live, and the driver writes a status and an id.
-        unsafe {
-            let (graph, nodes, count) = (null_mut(), null_mut(), null_mut());
-            call!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, graph, nodes, count))
-        }?;
-        Ok((status != CU_STREAM_CAPTURE_STATUS_NONE).then_some(id))
+        let _bound = self.gpu().bind()?;
+        // SAFETY: the stream is live.
+        unsafe { self.gpu().driver().capture_id(self.as_raw()) }
     }
 
     /// Fails if the stream is being captured, since `what` has to set something up first.
@@ -103,8 +98,11 @@ impl Stream {
     }
 
     pub(crate) fn refuse_capture(&self, what: &str, remedy: &str) -> Result<()> {
+        let runtime = self.gpu().vendor().runtime();
         match self.is_capturing()? {
-            true => Err(invalid(format!("{what} cannot be captured in a CUDA graph; {remedy}"))),
+            true => {
+                Err(invalid(format!("{what} cannot be captured in a {runtime} graph; {remedy}")))
+            }
             false => Ok(()),
         }
     }
@@ -114,15 +112,14 @@ impl Stream {
 struct Capture<'a> {
     stream: &'a Stream,
     has_ended: bool,
-    graph: CUgraph,
+    graph: Handle,
 }
 
 impl<'a> Capture<'a> {
     fn begin(stream: &'a Stream) -> Result<Self> {
-        // In the thread-local mode, ranks that are other threads may go on with eager calls.
-        let (_bound, mode) = (stream.gpu().bind()?, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+        let _bound = stream.gpu().bind()?;
         // SAFETY: the stream is live.
-        unsafe { call!(cuStreamBeginCapture_v2(stream.as_raw(), mode)) }?;
+        unsafe { stream.gpu().driver().begin_capture(stream.as_raw()) }?;
         Ok(Self { stream, has_ended: false, graph: null_mut() })
     }
 
@@ -130,17 +127,18 @@ impl<'a> Capture<'a> {
         if std::mem::replace(&mut self.has_ended, true) {
             return Ok(());
         }
-        // SAFETY: the stream is live, and the driver writes one graph.
-        unsafe { call!(cuStreamEndCapture(self.stream.as_raw(), &mut self.graph)) }
+        // SAFETY: the stream is live.
+        self.graph = unsafe { self.stream.gpu().driver().end_capture(self.stream.as_raw()) }?;
+        Ok(())
     }
 
     fn instantiate(&mut self) -> Result<Graph> {
-        let (gpu, mut executable) = (self.stream.gpu(), null_mut());
+        let gpu = self.stream.gpu();
         let _bound = gpu.bind()?;
         self.end()?;
         let _background = Background::enter();
-        // SAFETY: the graph is live, and the driver writes one executable copy of it.
-        unsafe { call!(cuGraphInstantiateWithFlags(&mut executable, self.graph, 0)) }?;
+        // SAFETY: the graph is live.
+        let executable = unsafe { gpu.driver().instantiate(self.graph) }?;
         Ok(Graph { gpu: gpu.clone(), executable })
     }
 }
@@ -150,22 +148,22 @@ impl Drop for Capture<'_> {
         let _bound = self.stream.gpu().bind();
         if self.end().is_ok() && !self.graph.is_null() {
             // SAFETY: nothing else has the graph.
-            let _ = unsafe { call!(cuGraphDestroy(self.graph)) };
+            let _ = unsafe { self.stream.gpu().driver().destroy_graph(self.graph) };
         }
     }
 }
 
-/// Puts this thread in CUDA's relaxed capture mode while it lives. The thread may then allocate,
+/// Puts this thread in the relaxed capture mode while it lives. The thread may then allocate,
 /// free, and poll or wait for streams that are not being captured, without spoiling any capture.
 #[must_use]
 pub(crate) struct Background {
-    previous: CUstreamCaptureMode,
+    previous: CaptureMode,
     _on_one_thread: PhantomData<*const ()>,
 }
 
 impl Background {
     pub(crate) fn enter() -> Self {
-        let previous = exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
+        let previous = exchange_mode(CaptureMode::RELAXED);
         Self { previous, _on_one_thread: PhantomData }
     }
 }
@@ -176,10 +174,12 @@ impl Drop for Background {
     }
 }
 
-/// Sets this thread's mode, and returns the one before. That fails only if CUDA is unusable, which
-/// the next call reports.
-fn exchange_mode(mut mode: CUstreamCaptureMode) -> CUstreamCaptureMode {
-    // SAFETY: the driver reads and writes one mode.
-    let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+/// Sets this thread's mode, and returns the one before. That fails only if the runtime is unusable,
+/// which the next call reports.
+fn exchange_mode(mut mode: CaptureMode) -> CaptureMode {
+    if let Some(vendor) = Vendor::chosen() {
+        // SAFETY: it takes no handle.
+        let _ = unsafe { Driver(vendor).exchange_capture_mode(&mut mode) };
+    }
     mode
 }

@@ -1,19 +1,18 @@
-//! CUDA events, which mark a point in a stream so that the host can poll it, wait for it or time it.
+//! Events, which mark a point in a stream so that the host can poll it, wait for it or time it.
 
-use std::ptr::null_mut;
 use std::time::Duration;
 
-use tenon_transport_core::Result;
+use tenon_transport_core::{Error, ErrorKind, Result};
 
-use super::sys::cuda::*;
-use super::{Background, driver};
+use super::Background;
+use super::driver::RawEvent;
 use crate::{Gpu, Stream};
 
-/// A CUDA event. It is done once the work that was queued before its last recording has finished.
+/// An event. It is done once the work that was queued before its last recording has finished.
 #[derive(Debug)]
 pub struct Event {
     gpu: Gpu,
-    event: CUevent,
+    event: RawEvent,
 }
 
 // SAFETY: the driver lets any thread use an event.
@@ -27,11 +26,8 @@ impl Event {
     /// # Errors
     /// If the driver fails.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let mut event = null_mut();
-        let _bound = gpu.bind()?;
-        // SAFETY: the driver writes one event.
-        unsafe { call!(cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING.0 as _)) }?;
-        Ok(Self { gpu: gpu.clone(), event })
+        let refused = || Error::new(ErrorKind::Transport, "the driver refused to make an event");
+        Self::create(gpu, false)?.ok_or_else(refused)
     }
 
     /// Creates an event that takes timestamps, or returns `None` if the driver answers that it does
@@ -40,14 +36,12 @@ impl Event {
     /// # Errors
     /// If the driver fails in any other way.
     pub fn timed(gpu: &Gpu) -> Result<Option<Self>> {
-        let mut event = null_mut();
+        Self::create(gpu, true)
+    }
+
+    fn create(gpu: &Gpu, is_timed: bool) -> Result<Option<Self>> {
         let _bound = gpu.bind()?;
-        // SAFETY: the driver writes one event.
-        match unsafe { status!(cuEventCreate(&mut event, CU_EVENT_DEFAULT.0 as _)) }? {
-            CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
-            status => driver::check("cuEventCreate", status)?,
-        }
-        Ok(Some(Self { gpu: gpu.clone(), event }))
+        Ok(gpu.driver().create_event(is_timed)?.map(|event| Self { gpu: gpu.clone(), event }))
     }
 
     /// Places the event after the work that has been queued on `stream` so far.
@@ -58,7 +52,7 @@ impl Event {
         stream.require_gpu("event", &self.gpu)?;
         let _bound = self.gpu.bind()?;
         // SAFETY: the event and the stream are live.
-        unsafe { call!(cuEventRecord(self.event, stream.as_raw())) }
+        unsafe { self.gpu.driver().record_event(&self.event, stream.as_raw()) }
     }
 
     /// Makes the work that is queued on `stream` from now on wait for the event's last recording.
@@ -69,7 +63,7 @@ impl Event {
     pub fn block(&self, stream: &Stream) -> Result<()> {
         let _bound = stream.gpu().bind()?;
         // SAFETY: the event and the stream are live.
-        unsafe { call!(cuStreamWaitEvent(stream.as_raw(), self.event, 0)) }
+        unsafe { self.gpu.driver().wait_for_event(stream.as_raw(), &self.event) }
     }
 
     /// Has `to` wait for the work that `from` has now, unless they are the same stream. It also does
@@ -84,14 +78,12 @@ impl Event {
         Ok(())
     }
 
-    /// Whether the event is done. It does not wait.
+    /// Whether the event is done. It does not wait. On AMD's GPUs, an event counts as pending for as
+    /// long as its stream is being captured.
     pub(crate) fn is_done(&self) -> Result<bool> {
         let (_bound, _background) = (self.gpu.bind()?, Background::enter());
         // SAFETY: the event is live.
-        match unsafe { status!(cuEventQuery(self.event)) }? {
-            CUDA_ERROR_NOT_READY => Ok(false),
-            status => driver::check("cuEventQuery", status).map(|()| true),
-        }
+        unsafe { self.gpu.driver().query_event(&self.event) }
     }
 
     /// Waits until the event is done.
@@ -101,7 +93,7 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         let (_bound, _background) = (self.gpu.bind()?, Background::enter());
         // SAFETY: the event is live.
-        unsafe { call!(cuEventSynchronize(self.event)) }
+        unsafe { self.gpu.driver().synchronize_event(&self.event) }
     }
 
     /// Waits until the event is done, and returns the GPU's time since `earlier`.
@@ -110,11 +102,11 @@ impl Event {
     /// Unless both events are [`timed`](Self::timed) and have been recorded, and also as for
     /// [`synchronize`](Self::synchronize).
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        let mut millis = 0.0;
         let _bound = self.gpu.bind()?;
         self.synchronize()?;
-        // SAFETY: the events are live, and the driver writes one number.
-        unsafe { call!(cuEventElapsedTime(&mut millis, earlier.event, self.event)) }?;
+        // SAFETY: the events are live.
+        let millis =
+            unsafe { self.gpu.driver().milliseconds_between(&earlier.event, &self.event) }?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
     }
 }
@@ -122,6 +114,9 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing else has the event. The driver keeps it while work refers to it.
-        let _ = self.gpu.bind().and_then(|_bound| unsafe { call!(cuEventDestroy_v2(self.event)) });
+        let _ = self
+            .gpu
+            .bind()
+            .and_then(|_bound| unsafe { self.gpu.driver().destroy_event(&self.event) });
     }
 }

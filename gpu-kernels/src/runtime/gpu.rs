@@ -1,21 +1,20 @@
-//! One GPU, through its primary context: the one that the CUDA runtime and PyTorch use too.
+//! One GPU, in the context that PyTorch and other libraries use too: CUDA's primary context, or
+//! HIP's only one.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::fmt;
-use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
+use tenon_cpu_kernels::Fp8Format;
 use tenon_transport_core::{Error, ErrorKind, Result, pci};
 
 use super::Background;
+use super::compiler::Target;
+use super::driver::{Attribute, Context, Description, Driver};
 use super::progress::Progress;
-use super::sys::cuda::*;
 use crate::runtime::kernel::Modules;
-use crate::{GpuSlice, invalid};
-
-/// The oldest architecture that has `cp.async` and tensor cores for bf16.
-const OLDEST: (u32, u32) = (8, 0);
+use crate::{Architecture, GpuSlice, Vendor, invalid};
 
 /// An open GPU. Clones are handles on the same one, which stays open until the process ends.
 ///
@@ -27,9 +26,11 @@ pub struct Gpu {
 
 struct Opened {
     ordinal: usize,
-    device: CUdevice,
-    context: CUcontext,
+    driver: Driver,
+    device: c_int,
+    context: Context,
     name: String,
+    target: Target,
     capability: (u32, u32),
     multiprocessors: u32,
     modules: Modules,
@@ -42,21 +43,19 @@ unsafe impl Send for Opened {}
 unsafe impl Sync for Opened {}
 
 impl Gpu {
-    /// The number of GPUs that this process can see.
+    /// The number of GPUs that this process can see. They are all of [one vendor](Vendor::of_process).
     ///
     /// # Errors
     /// [`ErrorKind::Unavailable`] if there is no driver, or no GPU.
     pub fn count() -> Result<usize> {
-        let mut count = 0;
-        // SAFETY: the driver writes one number.
-        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }?;
-        Ok(count as usize)
+        Driver(Vendor::of_process()?).count()
     }
 
     /// Opens the GPU with this number.
     ///
     /// # Errors
-    /// If there is no driver or no such GPU, or the GPU is older than sm_80.
+    /// If there is no driver or no such GPU, or the GPU is older than sm_80 or gfx90a, or is one
+    /// of AMD's with waves of 32 lanes.
     pub fn open(ordinal: usize) -> Result<Self> {
         static OPEN: Mutex<Option<HashMap<usize, &Opened>>> = Mutex::new(None);
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -76,12 +75,37 @@ impl Gpu {
         &self.opened.name
     }
 
-    /// Its compute capability: `(9, 0)` for sm_90.
+    /// Its maker.
+    #[inline]
+    pub fn vendor(&self) -> Vendor {
+        self.opened.driver.0
+    }
+
+    /// Its instruction set.
+    pub fn architecture(&self) -> Architecture {
+        self.opened.target.architecture
+    }
+
+    /// The threads of a warp: 32 on NVIDIA's GPUs, and 64 on AMD's, where it is called a wave.
+    pub fn lanes(&self) -> u32 {
+        self.architecture().lanes()
+    }
+
+    /// The variant of FP8 that its matrix instructions take. It is FNUZ on gfx942 alone.
+    pub fn fp8_format(&self) -> Fp8Format {
+        match self.architecture() {
+            Architecture::Gfx("gfx942") => Fp8Format::E4m3Fnuz,
+            _ => Fp8Format::E4m3,
+        }
+    }
+
+    /// Its compute capability: `(9, 0)` for sm_90. AMD's numbers overlap NVIDIA's, as in `(9, 0)` for
+    /// gfx90a, so tell GPUs apart by their [`architecture`](Self::architecture).
     pub fn capability(&self) -> (u32, u32) {
         self.opened.capability
     }
 
-    /// How many multiprocessors it has.
+    /// How many multiprocessors it has, which AMD calls compute units.
     pub fn multiprocessors(&self) -> u32 {
         self.opened.multiprocessors
     }
@@ -91,7 +115,7 @@ impl Gpu {
     /// # Errors
     /// If the driver fails.
     pub fn shared_memory(&self) -> Result<u32> {
-        self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.attribute(Attribute::SHARED_MEMORY)
     }
 
     /// The free bytes and the total bytes of the GPU's memory, in that order.
@@ -99,24 +123,22 @@ impl Gpu {
     /// # Errors
     /// If the driver fails, as it does after a kernel has crashed.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        let (mut free, mut total) = (0, 0);
         let (_bound, _background) = (self.bind()?, Background::enter());
-        // SAFETY: the driver writes two numbers.
-        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
+        // SAFETY: it takes no handle.
+        unsafe { self.driver().memory() }
     }
 
     /// Makes the GPU's context current on this thread, until the result is dropped.
     #[inline]
     pub(crate) fn bind(&self) -> Result<Bound> {
-        let mut current = null_mut();
-        // SAFETY: the driver writes one context.
-        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        let driver = self.driver();
+        let current = driver.context()?;
         if current == self.opened.context {
             return Ok(Bound { previous: None });
         }
         // SAFETY: the context is never released.
-        unsafe { call!(cuCtxSetCurrent(self.opened.context)) }?;
-        Ok(Bound { previous: Some(current) })
+        unsafe { driver.set_context(self.opened.context) }?;
+        Ok(Bound { previous: Some((driver, current)) })
     }
 
     /// Fails unless the argument `name` lies on this GPU, at a multiple of `alignment` bytes.
@@ -138,39 +160,46 @@ impl Gpu {
     }
 
     fn owner_of(&self, address: u64) -> Result<Option<usize>> {
-        let mut ordinal: c_int = 0;
-        let _bound = self.bind()?;
-        // SAFETY: this attribute is one `int`.
-        let found = unsafe {
-            let answer = (&raw mut ordinal).cast();
-            call!(cuPointerGetAttribute(answer, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
-        };
-        Ok(found.ok().map(|()| ordinal as usize))
+        self.bind().map(|_bound| self.driver().owner_of(address))
     }
 
-    pub(crate) fn attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
-        attribute_of(self.opened.device, attribute)
+    fn attribute(&self, attribute: Attribute) -> Result<u32> {
+        self.driver().attribute(self.opened.device, attribute)
     }
 
     /// Whether it has a cache-coherent link to its CPU, as on Grace Hopper.
     pub(crate) fn is_coherent(&self) -> bool {
-        let coherent = CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
-        self.attribute(coherent).is_ok_and(|has| has != 0)
+        self.attribute(Attribute::USES_HOST_PAGE_TABLES).is_ok_and(|has| has != 0)
+    }
+
+    /// Whether a running kernel sees a network card's writes to a window in order. Otherwise each
+    /// signal received needs a flush by the host, so kernels cannot use an RMA channel.
+    pub(crate) fn orders_card_writes(&self) -> bool {
+        self.driver().orders_card_writes(self.opened.device)
     }
 
     /// How it is attached to the host, if the driver says.
     pub(crate) fn on_pci(&self) -> Option<pci::Gpu> {
         let byte = |attribute| self.attribute(attribute).ok()?.try_into().ok();
         let address = pci::Address {
-            domain: self.attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID).ok()?,
-            bus: byte(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
-            device: byte(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            domain: self.attribute(Attribute::PCI_DOMAIN).ok()?,
+            bus: byte(Attribute::PCI_BUS)?,
+            device: byte(Attribute::PCI_DEVICE)?,
             function: 0,
         };
         Some(pci::Gpu { address, is_coherent: self.is_coherent() })
     }
 
-    pub(crate) fn context(&self) -> CUcontext {
+    #[inline]
+    pub(crate) fn driver(&self) -> Driver {
+        self.opened.driver
+    }
+
+    pub(super) fn target(&self) -> Target {
+        self.opened.target
+    }
+
+    pub(super) fn context(&self) -> Context {
         self.opened.context
     }
 
@@ -186,16 +215,16 @@ impl Gpu {
 /// Keeps a GPU's context current on this thread. Binding again meanwhile costs only one query.
 #[must_use = "the context is current only until this is dropped"]
 pub(crate) struct Bound {
-    /// The context to put back, if it was another. It is null if the thread had none.
-    previous: Option<CUcontext>,
+    /// The context to put back, if it was another. In CUDA it is null if the thread had none.
+    previous: Option<(Driver, Context)>,
 }
 
 impl Drop for Bound {
     #[inline]
     fn drop(&mut self) {
-        if let Some(previous) = self.previous {
+        if let Some((driver, previous)) = self.previous {
             // SAFETY: it was current on this thread a moment ago.
-            let _ = unsafe { call!(cuCtxSetCurrent(previous)) };
+            let _ = unsafe { driver.set_context(previous) };
         }
     }
 }
@@ -208,41 +237,29 @@ impl Opened {
                 "there is no GPU {ordinal}; this process can see {count}"
             )));
         }
-        let (mut device, mut name, mut context) = (0, [0u8; 256], null_mut());
-        // SAFETY: the driver writes a device, and at most 255 bytes of its name.
-        unsafe {
-            call!(cuDeviceGet(&mut device, ordinal as c_int))?;
-            call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        }
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
-        let major = attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if (major, minor) < OLDEST {
-            let message =
-                format!("GPU {ordinal} ({name}) is sm_{major}{minor}; use sm_80 or later");
+        let driver = Driver(Vendor::of_process()?);
+        let Description { device, name, target, lanes } = driver.describe(ordinal)?;
+        if let Some(shortcoming) = target.architecture.shortcoming(lanes) {
+            let message = format!("GPU {ordinal} ({name}) {shortcoming}");
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        let multiprocessors = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let attribute = |attribute| driver.attribute(device, attribute);
+        let capability = (attribute(Attribute::MAJOR)?, attribute(Attribute::MINOR)?);
+        let multiprocessors = attribute(Attribute::MULTIPROCESSORS)?;
         let _background = Background::enter();
-        // SAFETY: the driver writes a context.
-        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
         Ok(Box::leak(Box::new(Self {
             ordinal,
+            driver,
             device,
-            context,
+            context: driver.retain_context(device)?,
             name,
-            capability: (major, minor),
+            target,
+            capability,
             multiprocessors,
             modules: Modules::default(),
             progress: Progress::default(),
         })))
     }
-}
-
-fn attribute_of(device: CUdevice, attribute: CUdevice_attribute) -> Result<u32> {
-    let mut value = 0;
-    // SAFETY: the driver writes one number.
-    unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
 }
 
 impl fmt::Debug for Gpu {

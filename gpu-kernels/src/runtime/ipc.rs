@@ -1,6 +1,6 @@
 //! Lets other ranks on this host map a buffer. Its owner must keep it until they have dropped it.
 //!
-//! CUDA cannot open a handle in the process that made it, so ranks that are threads share the
+//! Neither runtime can open a handle in the process that made it, so ranks that are threads share the
 //! buffer itself.
 
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
@@ -10,9 +10,7 @@ use tenon_transport_core::{Result, net};
 
 use super::Background;
 use super::release::{self, Borrowed, ThreadPeer};
-use super::sys::cuda::*;
 use crate::runtime::buffer::Owner;
-use crate::runtime::driver;
 use crate::{Gpu, GpuBuffer, invalid};
 
 /// A random id that tells this process from all others, even across containers, where pids may
@@ -28,6 +26,8 @@ pub(crate) struct Handle {
     process: [u8; 16],
     address: u64,
     bytes: u64,
+    /// The [`Vendor`](crate::Vendor) of the buffer's GPU, as a number.
+    vendor: u64,
     opaque: [u8; 64],
 }
 
@@ -45,13 +45,12 @@ impl Handle {
 
 /// Makes a handle for a buffer from [`GpuBuffer::exportable`].
 pub(crate) fn export<T: Pod>(buffer: &GpuBuffer<T>) -> Result<Handle> {
-    let mut raw = CUipcMemHandle { reserved: [0; 64] };
-    let _bound = buffer.gpu().bind()?;
-    // SAFETY: the driver writes one handle.
-    unsafe { call!(cuIpcGetMemHandle(&mut raw, buffer.address())) }?;
-    let (address, bytes, opaque) =
-        (buffer.address(), buffer.bytes() as u64, bytemuck::cast(raw.reserved));
-    let handle = Handle { process: PROCESS.clone()?, address, bytes, opaque };
+    let (gpu, address, bytes) = (buffer.gpu(), buffer.address(), buffer.bytes() as u64);
+    let _bound = gpu.bind()?;
+    // SAFETY: the buffer is a whole allocation.
+    let opaque = unsafe { gpu.driver().export(address) }?;
+    let (process, vendor) = (PROCESS.clone()?, gpu.vendor() as u64);
+    let handle = Handle { process, address, bytes, vendor, opaque };
     let mut exported = EXPORTED.lock().unwrap_or_else(PoisonError::into_inner);
     exported.retain(|(other, owner)| *other != handle && owner.strong_count() > 0);
     exported.push((handle, Arc::downgrade(&buffer.owner)));
@@ -64,16 +63,18 @@ pub(crate) fn import(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     if handle.is_from_this_process() {
         return share(gpu, handle);
     }
-    let (raw, mut address) = (CUipcMemHandle { reserved: bytemuck::cast(handle.opaque) }, 0);
-    // SAFETY: the driver checks the handle, and writes one address.
-    unsafe {
-        call!(cuIpcOpenMemHandle_v2(&mut address, raw, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.0 as _))
-    }?;
+    let own = gpu.vendor();
+    if handle.vendor != own as u64 {
+        return Err(invalid(format!(
+            "this rank's GPU is {own}'s, and cannot map another vendor's"
+        )));
+    }
+    // SAFETY: the handle is of this runtime, which checks it.
+    let address = unsafe { gpu.driver().import(handle.opaque) }?;
     let mapping = release::Deferred::new(Mapping(gpu.clone(), address));
     let buffer = GpuBuffer::owning(gpu, address, handle.bytes as usize, mapping);
-    let (mut base, mut size) = (0, 0);
-    // SAFETY: the driver writes two numbers.
-    unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut size, address)) }?;
+    // SAFETY: the address has just been mapped.
+    let (base, size) = unsafe { gpu.driver().allocation_of(address) }?;
     match address.checked_add(handle.bytes).is_some_and(|end| end <= base + size as u64) {
         true => Ok(buffer),
         false => Err(invalid("a peer's buffer is shorter than it said")),
@@ -88,17 +89,13 @@ fn share(gpu: &Gpu, handle: &Handle) -> Result<GpuBuffer<u8>> {
     drop(exported);
     let owner = owner.ok_or_else(|| invalid("a peer has dropped its buffer"))?;
     if owner.gpu.ordinal() != gpu.ordinal() {
-        // SAFETY: the context is never released.
-        match unsafe { status!(cuCtxEnablePeerAccess(owner.gpu.context(), 0)) }? {
-            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
-            status => driver::check("cuCtxEnablePeerAccess", status)?,
-        }
+        gpu.driver().enable_peer_access(owner.gpu.context())?;
     }
     let keeps = (Borrowed::new(gpu, owner), ThreadPeer::new(gpu));
     Ok(GpuBuffer::owning(gpu, handle.address, handle.bytes as usize, keeps))
 }
 
-/// An address from `cuIpcOpenMemHandle`, which is unmapped on drop.
+/// The address of another process's buffer, which is unmapped on drop.
 struct Mapping(Gpu, u64);
 
 impl Drop for Mapping {
@@ -106,6 +103,6 @@ impl Drop for Mapping {
         let Self(gpu, address) = self;
         gpu.quiesce();
         // SAFETY: it came from a handle, and the work that used it has finished.
-        let _ = gpu.bind().and_then(|_bound| unsafe { call!(cuIpcCloseMemHandle(*address)) });
+        let _ = gpu.bind().and_then(|_bound| unsafe { gpu.driver().close_import(*address) });
     }
 }

@@ -2,15 +2,14 @@
 //! each GPU, and is never unloaded.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_int};
-use std::ptr::null_mut;
+use std::ffi::CString;
 use std::sync::{Mutex, PoisonError};
 
 use tenon_transport_core::Result;
 
 use super::Background;
+use super::driver::{Function, Handle};
 use super::layout::Layout;
-use super::sys::cuda::*;
 use crate::runtime::compiler;
 use crate::{Gpu, Stream, invalid};
 
@@ -103,7 +102,7 @@ impl Launch {
 #[derive(Clone, Debug)]
 pub struct Kernel {
     gpu: Gpu,
-    function: CUfunction,
+    function: Function,
 }
 
 // SAFETY: any thread may launch a function, and its module is never unloaded.
@@ -113,7 +112,7 @@ unsafe impl Sync for Kernel {}
 
 /// The sources that have been loaded onto one GPU.
 #[derive(Default)]
-pub(crate) struct Modules(Mutex<HashMap<KernelSource, CUmodule>>);
+pub(crate) struct Modules(Mutex<HashMap<KernelSource, Handle>>);
 
 impl Gpu {
     /// The `extern "C"` kernel `name` of `source`, which is compiled for this GPU unless it is in the
@@ -121,41 +120,30 @@ impl Gpu {
     /// sends on a channel comes from [`Channel::kernel`](crate::Channel::kernel) instead.
     ///
     /// # Errors
-    /// If NVRTC is missing, the source does not compile, or it has no such kernel.
+    /// If the compiler is missing or does not know this GPU, the source does not compile, or it has no such kernel.
     pub fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let symbol = CString::new(name).map_err(|_| invalid("a kernel's name has a zero byte"))?;
         let (_bound, _background) = (self.bind()?, Background::enter());
-        let (module, mut function) = (self.module(source)?, null_mut());
-        let (most, mut fixed) = (self.shared_memory()? as c_int, 0);
-        // SAFETY: the module is never unloaded, and the driver writes a function and a size.
-        unsafe {
-            call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr())).map_err(|_| {
-                invalid(format!("{} has no `extern \"C\"` kernel {name}", source.name))
-            })?;
-            // A block's static and dynamic shared memory count against the same limit.
-            call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
-            let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            call!(cuFuncSetAttribute(function, dynamic, most - fixed))?;
-        }
+        let (module, driver) = (self.module(source)?, self.driver());
+        let missing = |_| invalid(format!("{} has no `extern \"C\"` kernel {name}", source.name));
+        // SAFETY: the module is never unloaded.
+        let function = unsafe {
+            let handle = driver.find_function(module, &symbol).map_err(missing)?;
+            driver.prepare(handle, self.shared_memory()?)
+        }?;
         Ok(Kernel { gpu: self.clone(), function })
     }
 
-    fn module(&self, source: &KernelSource) -> Result<CUmodule> {
+    fn module(&self, source: &KernelSource) -> Result<Handle> {
         let mut modules = self.modules().0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&module) = modules.get(source) {
             return Ok(module);
         }
-        let (major, minor) = self.capability();
-        let (cubin, mut module) = (compiler::cached(source, 10 * major + minor)?, null_mut());
-        // SAFETY: the bytes are a whole cubin, and the driver writes one module.
-        unsafe { call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast())) }.map_err(
-            |error| {
-                error.during(format!(
-                    "loading {}, which takes a driver as new as NVRTC",
-                    source.name
-                ))
-            },
-        )?;
+        let (code, name) = (compiler::cached(source, self.target())?, source.name);
+        // SAFETY: the bytes are all that the compiler made for this GPU.
+        let module = unsafe { self.driver().load_module(&code) }.map_err(|error| {
+            error.during(format!("loading {name}, which takes a driver as new as the compiler"))
+        })?;
         Ok(*modules.entry(*source).or_insert(module))
     }
 }
@@ -178,27 +166,11 @@ impl Kernel {
         parameters: &P,
     ) -> Result<()> {
         stream.require_gpu("kernel", &self.gpu)?;
-        let Launch { blocks, threads, shared_bytes } = launch;
-        if blocks == 0 {
+        if launch.blocks == 0 {
             return Ok(());
         }
-        let mut arguments = [std::ptr::from_ref(parameters).cast_mut().cast()];
-        let (function, stream, arguments) = (self.function, stream.bind()?, arguments.as_mut_ptr());
+        let (stream, parameters) = (stream.bind()?, std::ptr::from_ref(parameters).cast());
         // SAFETY: the driver copies the parameters at once, and the caller vouches for the rest.
-        unsafe {
-            call!(cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                stream.raw(),
-                arguments,
-                null_mut()
-            ))
-        }
+        unsafe { self.gpu.driver().launch(&self.function, launch, stream.raw(), parameters) }
     }
 }

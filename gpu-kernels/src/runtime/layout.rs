@@ -1,9 +1,9 @@
-//! Checks that a Rust struct has the same layout as the CUDA struct that it mirrors.
+//! Checks that a Rust struct has the same layout as the kernels' struct that it mirrors.
 //!
 //! Rust's sizes and offsets are appended to a kernel's source as `static_assert`s, so a struct that
 //! has changed on only one side fails to compile, and the message names the field.
 
-use std::fmt;
+use crate::Vendor;
 
 /// The [`Layout`] of a `#[repr(C)]` struct, for [`KernelSource::mirroring`](crate::KernelSource).
 ///
@@ -51,29 +51,31 @@ pub(crate) const fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {
     size_of::<F>()
 }
 
-/// The assertions, in CUDA.
-impl fmt::Display for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Layout {
+    /// The assertions, in the C++ of a vendor's compiler.
+    pub(super) fn assertions(&self, vendor: Vendor) -> String {
         let Self { name: whole, size, fields } = self;
-        writeln!(
-            f,
-            r#"static_assert(sizeof({whole}) == {size}, "in Rust, {whole} has {size} bytes");"#
-        )?;
-        for Field { name, offset, size } in *fields {
-            // NVRTC has no `offsetof`. This is how its front end spells it.
+        let assertion = |holds, claim| format!("static_assert({holds}, \"in Rust, {claim}\");\n");
+        let of_field = |Field { name, offset, size }: &Field| {
             let field = format!("(({whole}*)0)->{name}");
-            let holds = format!("__INTADDR__(&{field}) == {offset} && sizeof({field}) == {size}");
-            let message = format!("in Rust, {whole}::{name} has {size} bytes at offset {offset}");
-            writeln!(f, r#"static_assert({holds}, "{message}");"#)?;
-        }
-        Ok(())
+            // Neither compiler has the macro `offsetof`. This is how their front ends spell it.
+            let actual = match vendor {
+                Vendor::Nvidia => format!("__INTADDR__(&{field})"),
+                Vendor::Amd => format!("__builtin_offsetof({whole}, {name})"),
+            };
+            let holds = format!("{actual} == {offset} && sizeof({field}) == {size}");
+            assertion(holds, format!("{whole}::{name} has {size} bytes at offset {offset}"))
+        };
+        let of_whole =
+            assertion(format!("sizeof({whole}) == {size}"), format!("{whole} has {size} bytes"));
+        [of_whole].into_iter().chain(fields.iter().map(of_field)).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use crate::KernelSource;
-    use crate::runtime::compiler::compile;
+    use crate::runtime::compiler::{Target, compile};
 
     #[repr(C)]
     struct Pair {
@@ -83,14 +85,24 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-    fn a_struct_that_differs_from_its_mirror_does_not_compile() {
+    fn for_nvidia_a_struct_that_differs_from_its_mirror_does_not_compile() {
+        check_mirrors(90.into());
+    }
+
+    #[test]
+    #[ignore = "needs hipRTC; run `cargo xtask hip`"]
+    fn for_amd_a_struct_that_differs_from_its_mirror_does_not_compile() {
+        check_mirrors("gfx942".into());
+    }
+
+    fn check_mirrors(target: Target) {
         static LAYOUTS: &[super::Layout] = &[
             layout!(Pair as "n::Pair" { first, second as "rest" }),
             layout!(Pair as "n::Pair" { first; .. }),
         ];
         let compiled = |fields: &str| {
             let text = format!("namespace n {{ struct Pair {{ {fields} }}; }}").leak();
-            compile(&KernelSource::new("pair.cu", text).mirroring(LAYOUTS), 90, &[])
+            compile(&KernelSource::new("pair.cu", text).mirroring(LAYOUTS), target, &[])
         };
         compiled("int first; long rest[2];").unwrap();
         for (fields, complaint) in [

@@ -1,6 +1,5 @@
 //! Host memory that a GPU can load, store and copy without the CPU.
 
-use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use tenon_transport_core::{Memory, Result};
@@ -23,12 +22,12 @@ impl Pinned {
     /// If the driver cannot pin so much memory.
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
         let owner = Allocation::new(gpu, Kind::Pinned, bytes)?;
-        let (_bound, start, mut address) = (gpu.bind()?, owner.address as *mut c_void, 0);
-        // SAFETY: the driver writes one address. The bytes are set before anyone sees them, and
+        let _bound = gpu.bind()?;
+        // SAFETY: the allocation is pinned. Its bytes are set before anyone sees them, and
         // last until their allocation is dropped.
         unsafe {
-            call!(cuMemHostGetDevicePointer_v2(&mut address, start, 0))?;
-            let start = NonNull::new_unchecked(start.cast::<u8>());
+            let address = gpu.driver().device_address(owner.address)?;
+            let start = NonNull::new_unchecked(owner.address as *mut u8);
             start.write_bytes(0, bytes);
             Ok(Self { memory: Memory::from_raw_parts(start, bytes, owner), address })
         }

@@ -1,6 +1,6 @@
 //! Finds out, without waiting, whether the work that Tenon has queued on a GPU has finished.
 //!
-//! CUDA can only wait for a whole GPU, and cannot poll it. So while there is a [`Watch`] on a GPU,
+//! The runtimes can only wait for a whole GPU, and cannot poll it. So while there is a [`Watch`] on a GPU,
 //! each piece of work is followed by an event on its stream. With no watch, this costs one load.
 
 use std::sync::atomic::AtomicUsize;

@@ -1,24 +1,18 @@
-//! CUDA streams, and the allocations and copies that are queued on them. A copy to or from the host
+//! Streams, and the allocations and copies that are queued on them. A copy to or from the host
 //! waits for the stream, so that it never outlives the borrow of the host's slice.
 
 use std::ffi::c_void;
-use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use bytemuck::Pod;
 use tenon_transport_core::Result;
 
+use super::driver::{Handle, PER_THREAD};
 use super::fault::Watched;
 use super::gpu::Bound;
-use super::sys::cuda::{CU_STREAM_NON_BLOCKING, CUstream};
 use super::{Background, release};
 use crate::{Gpu, GpuBuffer, GpuSlice, invalid};
-
-/// `CU_STREAM_LEGACY`, which is also what a null stream means to the driver's functions.
-const LEGACY: CUstream = without_provenance_mut(1);
-/// `CU_STREAM_PER_THREAD`.
-const PER_THREAD: CUstream = without_provenance_mut(2);
 
 /// A stream's handle. The per-thread default streams share one, so they also need their thread.
 pub(crate) type StreamKey = (usize, Option<ThreadId>);
@@ -26,7 +20,7 @@ pub(crate) type StreamKey = (usize, Option<ThreadId>);
 /// The remedy for a call that no capture can hold, however warm.
 const OUTSIDE: &str = "do it before or after the capture";
 
-/// A CUDA stream, whose work runs in order. Clones are handles on the same one.
+/// A stream of CUDA or HIP, whose work runs in order. Clones are handles on the same one.
 ///
 /// Each method that waits for it also makes the [check](crate::gemm::Gemm::check) of its grouped
 /// GEMMs. Methods that wait or allocate fail during a [capture](Self::capture). Dropping a handle
@@ -40,7 +34,7 @@ pub struct Stream {
 #[derive(Debug)]
 struct Raw {
     gpu: Gpu,
-    stream: CUstream,
+    stream: Handle,
     owned: bool,
     faults: Watched,
 }
@@ -55,8 +49,8 @@ impl Drop for Raw {
         if self.owned
             && let Ok(_bound) = self.gpu.bind()
         {
-            // SAFETY: nothing else has the stream. The driver finishes its work first.
-            let _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
+            // SAFETY: nothing else has the stream.
+            unsafe { self.gpu.driver().release_stream(self.gpu.ordinal(), self.stream) };
         }
     }
 }
@@ -70,7 +64,7 @@ pub(crate) struct BoundStream<'a> {
 
 impl BoundStream<'_> {
     /// The stream, for a call of the driver.
-    pub(crate) fn raw(&self) -> CUstream {
+    pub(crate) fn raw(&self) -> Handle {
         self.stream.as_raw()
     }
 }
@@ -88,20 +82,17 @@ impl Gpu {
     /// # Errors
     /// If the driver fails, as it does after a kernel has crashed.
     pub fn stream(&self) -> Result<Stream> {
-        let mut stream = null_mut();
         let _bound = self.bind()?;
-        // SAFETY: the driver writes one stream.
-        unsafe { call!(cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING.0 as _)) }?;
-        Ok(Stream::new(self, stream, true))
+        Ok(Stream::new(self, self.driver().create_stream(self.ordinal())?, true))
     }
 
-    /// CUDA's legacy default stream, which is PyTorch's default. It waits for the per-thread
-    /// default streams, and they for it. CUDA cannot capture it.
+    /// The legacy default stream, which is PyTorch's default. It waits for the per-thread
+    /// default streams, and they for it. It cannot be captured.
     pub fn default_stream(&self) -> Stream {
-        Stream::new(self, LEGACY, false)
+        Stream::new(self, self.driver().legacy_stream(), false)
     }
 
-    /// CUDA's per-thread default stream, which is candle's default. The handle always means the
+    /// The per-thread default stream, which is candle's default. The handle always means the
     /// stream of the thread that uses it, so work that two threads queue through it is not ordered.
     pub fn per_thread_stream(&self) -> Stream {
         Stream::new(self, PER_THREAD, false)
@@ -109,21 +100,21 @@ impl Gpu {
 }
 
 impl Stream {
-    fn new(gpu: &Gpu, stream: CUstream, owned: bool) -> Self {
+    fn new(gpu: &Gpu, stream: Handle, owned: bool) -> Self {
         let raw = Raw { gpu: gpu.clone(), stream, owned, faults: Watched::default() };
         Self { raw: Arc::new(raw), multiprocessors: gpu.multiprocessors() }
     }
 
-    /// Takes another library's `CUstream` or `cudaStream_t`. Null is the legacy default stream.
-    /// This makes no call of the driver.
+    /// Takes another library's `CUstream`, `cudaStream_t` or `hipStream_t`. Null is the legacy
+    /// default stream. This makes no call of the driver.
     ///
     /// # Safety
     /// It must belong to the primary context of `gpu`, and outlive all clones of the result.
     pub unsafe fn from_raw(gpu: &Gpu, stream: *mut c_void) -> Self {
-        Self::new(gpu, stream, false)
+        Self::new(gpu, gpu.driver().spelling_of(stream), false)
     }
 
-    /// Its `CUstream`, for another library.
+    /// Its `CUstream` or `hipStream_t`, for another library.
     pub fn as_raw(&self) -> *mut c_void {
         self.raw.stream
     }
@@ -153,7 +144,7 @@ impl Stream {
     }
 
     pub(crate) fn is_legacy(&self) -> bool {
-        self.as_raw().is_null() || self.as_raw() == LEGACY
+        self.as_raw().is_null() || self.as_raw() == self.gpu().driver().legacy_stream()
     }
 
     /// Tells the stream that this handle means, on this thread, from all others.
@@ -188,7 +179,7 @@ impl Stream {
         let (_bound, _background) = (self.gpu().bind()?, Background::enter());
         self.refuse_capture("waiting for a stream", OUTSIDE)?;
         // SAFETY: the stream is live.
-        unsafe { call!(cuStreamSynchronize(self.as_raw())) }?;
+        unsafe { self.gpu().driver().synchronize_stream(self.as_raw()) }?;
         release::return_borrowed();
         self.faults().check()
     }
@@ -213,7 +204,7 @@ impl Stream {
         if elements.bytes() > 0 {
             // SAFETY: the bytes are a buffer's, which outlives the work.
             unsafe {
-                call!(cuMemsetD8Async(elements.address(), 0, elements.bytes(), self.bind()?.raw()))
+                self.gpu().driver().clear(elements.address(), elements.bytes(), self.bind()?.raw())
             }?;
         }
         Ok(())
@@ -280,7 +271,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.bind()?.raw())) }
+        unsafe { self.gpu().driver().copy(to, from, bytes, self.bind()?.raw()) }
     }
 
     /// Checks the target of a copy of `len` elements.

@@ -1,14 +1,15 @@
-//! The parts of NVIDIA's C interfaces that Tenon uses, under their own names.
+//! The parts of NVIDIA's and AMD's C interfaces that Tenon uses, under their own names.
 //!
 //! Tenon has its own tables because a shared crate of bindings, such as cudarc, is configured by
 //! Cargo features. Those are merged across a whole program, so another dependency would decide
 //! whether Tenon links to CUDA, and for which version. The libraries of CUDA 12 and 13 both export
-//! every function here. Each is looked up when it is first called.
+//! every function here, as do those of ROCm 6 and 7. Each is looked up when it is first called.
 //!
 //! To use another function or constant, add a line to its library's table.
-//! `cargo xtask install-check` compares each line with cudarc's generated bindings.
+//! `cargo xtask install-check` compares NVIDIA's with cudarc's generated bindings, and
+//! `tests/declarations.rs` compares AMD's with ROCm's headers and libraries.
 
-#![allow(non_camel_case_types, non_snake_case, clippy::too_many_arguments)]
+#![allow(non_camel_case_types, non_snake_case, non_upper_case_globals, clippy::too_many_arguments)]
 // The tables list a type's related constants together, whether or not all are used.
 #![allow(dead_code)]
 
@@ -19,7 +20,7 @@ macro_rules! table {
         $library:ident -> $status:ident;
         handles { $($handle:ident),* }
         integers { $($alias:ident = $integer:ty;)* }
-        structs { $($structure:ident { $field:ident: $field_type:ty })* }
+        structs { $($structure:ident { $($field:ident: $field_type:ty),* })* }
         flags { $($flag:ident = $bits:literal,)* }
         enums { $($enum:ident { $($variant:ident = $value:literal),* $(,)? })* }
         functions { $($function:ident($($argument:ident: $type:ty),* $(,)?);)* }
@@ -28,7 +29,7 @@ macro_rules! table {
         $(pub(crate) type $alias = $integer;)*
         $(
             #[repr(C)]
-            pub(crate) struct $structure { pub(crate) $field: $field_type }
+            pub(crate) struct $structure { $(pub(crate) $field: $field_type),* }
         )*
         $(pub(crate) const $flag: u32 = $bits;)*
         $(
@@ -64,6 +65,10 @@ macro_rules! table {
     };
 }
 
+pub(crate) mod comgr;
 pub(crate) mod cublas;
 pub(crate) mod cuda;
+pub(crate) mod hip;
+pub(crate) mod hiprtc;
+pub(crate) mod hsa;
 pub(crate) mod nvrtc;
