@@ -12,12 +12,11 @@ use tenon_cpu_kernels::{DType, Float, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Weights;
-use super::parameters::PLAIN;
-use crate::runtime::layout::Layout;
+use super::table::Table;
 use crate::runtime::release::Deferred;
 use crate::runtime::sys::cublas::*;
 use crate::runtime::{Background, Library};
-use crate::{Gpu, GpuBuffer, GpuSlice, Kernel, Launch, Stream};
+use crate::{Gpu, GpuSlice, Stream};
 
 /// The most products in a grouped call: their addresses must fit in a kernel's parameters.
 const BATCH: usize = 128;
@@ -40,8 +39,7 @@ pub(super) struct Cublas {
     has_grouped: bool,
     /// The addresses of a batch's `W`, then `X`, then `Y`. Each batch rewrites them in its turn on
     /// the stream, when the one before has finished with them.
-    table: GpuBuffer<u64>,
-    write_table: Kernel,
+    table: Table,
 }
 
 // SAFETY: any thread may use a handle, and only `&mut self` does.
@@ -64,25 +62,14 @@ struct Shape {
     dtype: cudaDataType_t,
 }
 
-/// The parameters of `gemm_write_table`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Table {
-    to: u64,
-    addresses: [[u64; BATCH]; 3],
-}
-
-pub(super) const TABLE: Layout = layout!(Table as "tenon::gemm::Table" { to, addresses });
-
 impl Cublas {
     pub(super) fn new(stream: &Stream) -> Result<Self> {
         Library::Cublas.require("cublasCreate_v2")?;
         let has_grouped = Library::Cublas.require("cublasGemmGroupedBatchedEx").is_ok();
-        let write_table = stream.gpu().kernel(&PLAIN, "gemm_write_table")?;
-        let table = stream.zeros(3 * BATCH)?;
+        let table = Table::new(stream)?;
         let (bound, loan) = (stream.bind()?, Loan::new(stream.gpu())?);
         let (handle, _loan, stream) = (loan.handle, Deferred::new(loan), stream.clone());
-        let cublas = Self { handle, _loan, stream, has_grouped, table, write_table };
+        let cublas = Self { handle, _loan, stream, has_grouped, table };
         // SAFETY: the handle is live, and keeps the stream so.
         unsafe {
             cublas!(cublasSetStream_v2(handle, bound.raw()))?;
@@ -150,23 +137,17 @@ impl Cublas {
     /// # Safety
     /// As for [`alone`](Self::alone), and every address must be aligned.
     unsafe fn together(&mut self, batch: &[Product], Shape { n, k, dtype }: Shape) -> Result<()> {
-        // A kernel writes the table, because a launch copies its parameters at once. An
-        // asynchronous copy would need its source kept alive.
-        let mut table = Table { to: self.table.address(), addresses: [[0; BATCH]; 3] };
-        let mut rows = [0; BATCH];
+        let (mut addresses, mut rows) = ([[0; BATCH]; 3], [0; BATCH]);
         for (i, product) in batch.iter().enumerate() {
             rows[i] = product.rows;
-            for (column, address) in table.addresses.iter_mut().zip(product.addresses) {
+            for (column, address) in addresses.iter_mut().zip(product.addresses) {
                 column[i] = address;
             }
         }
-        let launch = Launch::new(1, 3 * BATCH as u32);
-        let [w, x, y] =
-            [0, 1, 2].map(|column| table.to + (column * BATCH * size_of::<u64>()) as u64);
-        // SAFETY: each thread writes one entry of the table. cuBLAS reads the arrays on the host
-        // before it returns, and each has an entry for every product.
+        let [w, x, y] = self.table.write(&self.stream, &addresses)?.map(GpuSlice::address);
+        // SAFETY: cuBLAS reads the arrays on the host before it returns, and each has an entry for
+        // every product.
         unsafe {
-            self.write_table.launch(&self.stream, launch, &table)?;
             cublas!(cublasGemmGroupedBatchedEx(
                 self.handle,
                 [CUBLAS_OP_T; BATCH].as_ptr(),

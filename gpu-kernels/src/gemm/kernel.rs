@@ -1,7 +1,7 @@
 //! Launching `kernels/gemm.cu` and `kernels/gemm_fp8.cu`. Nothing about a launch depends on the
 //! groups' sizes, so a graph that has captured one serves any.
 
-use tenon_cpu_kernels::{DType, Float};
+use tenon_cpu_kernels::{DType, Float, Fp8Format};
 use tenon_transport_core::Result;
 
 use super::counters::Counters;
@@ -9,14 +9,14 @@ use super::parameters::{FP8, Output, PLAIN, Parameters, ScaleType};
 use super::product::{Epilogue, Input, Product};
 use super::{Weights, fault, invalid};
 use crate::runtime::fault::FaultRecord;
-use crate::{GpuSlice, Kernel, Launch, Stream};
+use crate::{Gpu, GpuSlice, Kernel, Launch, Stream, Vendor};
 
 /// The kernels move this many bytes at a time, so every row must start at a multiple.
 pub(crate) const ALIGNMENT: usize = 16;
 
 // `kernels/gemm_tiles.cuh` and `kernels/gemm_pipeline.cuh` have the same sizes.
-const THREADS: u32 = 256;
-const MAX_GROUPS: usize = THREADS as usize;
+const WARPS: u32 = 8;
+const MAX_GROUPS: usize = 256;
 /// The height of a tile, in the kernels that have the lowest.
 const LEAST_TILE_ROWS: usize = 64;
 const TILE_COLUMNS: usize = 256;
@@ -28,6 +28,7 @@ pub(super) struct TensorCores {
     plain: [Kernel; 2],
     /// The same with FP8 rows, FP8 weights, and both. They are loaded when first needed.
     fp8: Option<[[Kernel; 2]; 3]>,
+    /// Those in shared memory.
     stages: usize,
     counters: Counters,
     pub(super) fault: FaultRecord,
@@ -40,7 +41,11 @@ impl TensorCores {
         Ok(Self {
             plain,
             fp8: None,
-            stages: stages(gpu.shared_memory()? as usize),
+            stages: match gpu.vendor() {
+                Vendor::Nvidia => stages(gpu.shared_memory()? as usize),
+                // The second is in registers.
+                Vendor::Amd => 1,
+            },
             counters: Counters::new(stream)?,
             fault: FaultRecord::new(gpu, fault::explain)?,
         })
@@ -85,12 +90,12 @@ impl TensorCores {
         };
         let launch = Launch {
             blocks: stream.multiprocessors().min(tiles as u32),
-            threads: THREADS,
+            threads: WARPS * stream.gpu().lanes(),
             shared_bytes: (CLAIMS_BYTES + self.stages * STAGE_BYTES) as u32,
         };
         let counter = self.counters.take(stream)?;
         let mut parameters = self.parameters(product, counter);
-        let kernels = match (product.x.is_fp8(), product.weights.is_fp8()) {
+        let kernels = match (product.x.fp8_format().is_some(), product.weights.is_fp8()) {
             (false, false) => &self.plain,
             (true, false) => &self.load_fp8(stream)?[0],
             (false, true) => &self.load_fp8(stream)?[1],
@@ -112,10 +117,12 @@ impl TensorCores {
     fn parameters<T>(&self, product: &Product<'_, T>, counter: u64) -> Parameters {
         let Product { x, weights, layout, rows, epilogue, y } = product;
         let Epilogue { bias, gate, activation, alpha, limit } = *epilogue;
+        let [x_is_e4m3, w_is_e4m3] =
+            [x.fp8_format(), weights.fp8_format].map(|format| format == Some(Fp8Format::E4m3));
         let (x, x_scales, sources) = match x {
             Input::Plain(x) => (x.address(), 0, 0),
             Input::Gathered { tokens, sources } => (tokens.address(), 0, sources.address()),
-            Input::Fp8 { values, scales } => (values.address(), scales.address(), 0),
+            Input::Fp8 { values, scales, .. } => (values.address(), scales.address(), 0),
         };
         let (w_scales, w_scale_type) = match weights.scales {
             None => (0, ScaleType::F32),
@@ -147,6 +154,8 @@ impl TensorCores {
             k: weights.k as u32,
             stages: self.stages as u32,
             w_scale_type,
+            x_is_e4m3,
+            w_is_e4m3,
         }
     }
 }
@@ -156,7 +165,7 @@ pub(super) fn check_shape<T: Float>(weights: &Weights<'_, T>, has_fp8_rows: bool
     let Weights { n, k, .. } = *weights;
     let (depth, remedy) = match has_fp8_rows || weights.is_fp8() {
         true => (16, ""),
-        false => (8, ", or give the layout on the host, for cuBLAS"),
+        false => (8, ", or give the layout on the host"),
     };
     Err(invalid(if !matches!(T::DTYPE, DType::Bf16 | DType::F16) {
         format!("a layout in device memory takes bf16 or f16, not {}: convert{remedy}", T::DTYPE)
@@ -170,7 +179,19 @@ pub(super) fn check_shape<T: Float>(weights: &Weights<'_, T>, has_fp8_rows: bool
     }))
 }
 
-/// The depth of the pipeline, where a block may have `bytes` of shared memory.
+/// Fails if the argument `name` is in a variant of FP8 that the kernels for `gpu` would misread.
+pub(super) fn check_variant(gpu: &Gpu, name: &str, format: Option<Fp8Format>) -> Result<()> {
+    if format.is_none_or(|format| format == Fp8Format::E4m3 || format == gpu.fp8_format()) {
+        return Ok(());
+    }
+    let architecture = gpu.architecture();
+    Err(invalid(format!(
+        "`{name}` is in e4m3fnuz, which only gfx942 takes, and this GPU is {architecture}: quantise \
+         it to e4m3fn, which every GPU takes"
+    )))
+}
+
+/// The depth of the pipeline on NVIDIA's GPUs, where a block may have `bytes` of shared memory.
 fn stages(bytes: usize) -> usize {
     (bytes.saturating_sub(CLAIMS_BYTES) / STAGE_BYTES).clamp(2, 4)
 }
@@ -186,5 +207,7 @@ mod tests {
             assert_eq!(stages(kib << 10), expected);
             assert!(CLAIMS_BYTES + expected * STAGE_BYTES <= kib << 10);
         }
+        // gfx90a and gfx942 keep one stage there.
+        const { assert!(CLAIMS_BYTES + STAGE_BYTES <= 64 << 10) };
     }
 }

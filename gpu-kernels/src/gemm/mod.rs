@@ -6,7 +6,7 @@
 //! | Layout | Runs on | Types | Shapes |
 //! |---|---|---|---|
 //! | This module's [`Layout`], in device memory | Tenon's kernels | `bf16`, `f16`, with rows or weights in FP8 | `n` and `k` are multiples of 8; with FP8, `k` of 16 |
-//! | [The CPU's](tenon_cpu_kernels::gemm::Layout) | cuBLAS | `bf16`, `f16`, `f32` | Any |
+//! | [The CPU's](tenon_cpu_kernels::gemm::Layout) | cuBLAS, or Tenon's kernels on AMD's GPUs | `bf16`, `f16`, `f32` | Any |
 //!
 //! ```no_run
 //! use tenon::bf16;
@@ -29,20 +29,23 @@
 mod counters;
 mod cublas;
 mod fault;
+mod host_layout;
 mod kernel;
 mod layout;
 pub(crate) mod parameters;
 mod product;
+mod table;
 mod weights;
 
 use std::fmt;
 
 use tenon_cpu_kernels::gemm::ext::LayoutExt;
 use tenon_cpu_kernels::rows::SCALE_BLOCK;
-use tenon_cpu_kernels::{E4m3, Float, gemm as cpu};
+use tenon_cpu_kernels::{Float, Fp8, gemm as cpu};
 use tenon_transport_core::{Error, ErrorKind, Result};
 
 use self::cublas::Cublas;
+use self::host_layout::HostLayouts;
 pub(crate) use self::kernel::ALIGNMENT;
 use self::kernel::TensorCores;
 pub use self::layout::Layout;
@@ -51,7 +54,7 @@ use self::layout::Sizes;
 pub(crate) use self::product::{Epilogue, Input, Product};
 pub use self::weights::Weights;
 use crate::runtime::Event;
-use crate::{GpuSlice, Stream};
+use crate::{GpuSlice, Stream, Vendor};
 
 /// Queues multiplications on a stream.
 ///
@@ -63,6 +66,8 @@ pub struct Gemm {
     handover: Event,
     tensor_cores: TensorCores,
     cublas: Option<Cublas>,
+    /// What takes cuBLAS's place on AMD's GPUs.
+    host_layouts: HostLayouts,
 }
 
 impl Gemm {
@@ -71,19 +76,26 @@ impl Gemm {
     ///
     /// # Errors
     ///
-    /// If the kernels are not in the cache and NVRTC is missing, or `stream` is being captured.
+    /// If the kernels are not in the cache and the compiler is missing, or `stream` is being captured.
     pub fn new(stream: &Stream) -> Result<Self> {
         stream.refuse_capture("loading the grouped GEMM's kernels", "do it before the capture")?;
         let (handover, tensor_cores) = (Event::new(stream.gpu())?, TensorCores::load(stream)?);
         stream.faults().add(&tensor_cores.fault);
-        Ok(Self { stream: stream.clone(), handover, tensor_cores, cublas: None })
+        Ok(Self {
+            stream: stream.clone(),
+            handover,
+            tensor_cores,
+            cublas: None,
+            host_layouts: HostLayouts::default(),
+        })
     }
 
     /// Limits the shared memory that Tenon's kernels take on each multiprocessor, which leaves the
     /// rest to the kernels of other streams. By default they take up to 195 KiB.
     ///
     /// They take just under 49 KiB for each of two to four pipeline stages. So a limit below 98 KiB
-    /// counts as 98 KiB, and a lower limit may be slower. Results do not depend on it.
+    /// counts as 98 KiB, and a lower limit may be slower. Results do not depend on it. On AMD's GPUs
+    /// they always take one stage.
     #[must_use]
     pub fn max_shared_memory(mut self, bytes: usize) -> Self {
         self.tensor_cores.limit_shared_memory(bytes);
@@ -118,7 +130,7 @@ impl Gemm {
     /// neither read nor written. Each sum is rounded once.
     ///
     /// This does not wait for the GPU, except that the first call in FP8 loads its kernels, and the
-    /// first with a layout on the host starts cuBLAS.
+    /// first with a layout on the host starts cuBLAS, or on AMD's GPUs loads a kernel.
     ///
     /// # Errors
     ///
@@ -135,7 +147,7 @@ impl Gemm {
     ) -> Result<()> {
         self.check()?;
         let layout = match layout.into().0 {
-            Sizes::Host(layout) => return self.by_cublas(x, weights, layout, y),
+            Sizes::Host(layout) => return self.with_host_layout(x, weights, layout, y),
             Sizes::Device(layout) => layout,
         };
         let rows = self.check_for_kernel(x, weights, layout, y)?;
@@ -145,26 +157,28 @@ impl Gemm {
     }
 
     /// Like [`grouped`](Self::grouped), for rows in FP8 as dispatch gives them: each 128 values of a
-    /// row, or fewer at its end, have one of `scales`. The weights may be plain or in FP8.
+    /// row, or fewer at its end, have one of `scales`. The weights may be plain or in FP8, of either
+    /// variant.
     ///
     /// # Errors
     ///
-    /// As for [`grouped`](Self::grouped). The layout must be in device memory.
+    /// As for [`grouped`](Self::grouped). The layout must be in device memory, and only gfx942 takes
+    /// [`E4m3Fnuz`](tenon_cpu_kernels::E4m3Fnuz).
     pub fn grouped_fp8<'a, T: Float>(
         &mut self,
-        x: &GpuSlice<E4m3>,
+        x: &GpuSlice<impl Fp8>,
         scales: &GpuSlice<f32>,
         weights: Weights<'_, T>,
         layout: impl Into<Layout<'a>>,
         y: &mut GpuSlice<T>,
     ) -> Result<()> {
         self.check()?;
-        let Sizes::Device(layout) = layout.into().0 else { return Err(cublas_lacks_fp8()) };
+        let Sizes::Device(layout) = layout.into().0 else { return Err(fp8_with_host_layout()) };
         let rows = self.check_for_kernel(x, weights, layout, y)?;
         let blocks = ("⌈k / 128⌉", weights.k.div_ceil(SCALE_BLOCK));
         check_length("scales", scales.len(), &[("rows", rows), blocks])?;
         self.stream.gpu().check("scales", scales, size_of::<f32>())?;
-        let (x, epilogue) = (Input::Fp8 { values: x, scales }, Epilogue::default());
+        let (x, epilogue) = (Input::fp8(x, scales), Epilogue::default());
         // SAFETY: all of it has just been checked.
         unsafe { self.queue(&Product { x, weights, layout, rows, epilogue, y }) }
     }
@@ -186,13 +200,14 @@ impl Gemm {
         self.tensor_cores.load_fp8(&self.stream).map(drop)
     }
 
-    /// Queues a product on Tenon's kernels.
+    /// Queues a product on Tenon's kernels, or fails if the GPU does not take its rows' variant of FP8.
     ///
     /// # Safety
     /// Its slices must lie on this GPU and have the lengths that `rows` and the weights' shape imply,
     /// with matrices at multiples of [`ALIGNMENT`]. The kernels must take its type and shape, `rows`
     /// must fit an `i32`, and the sources of gathered rows must be tokens.
     pub(crate) unsafe fn queue<T: Float>(&mut self, product: &Product<'_, T>) -> Result<()> {
+        kernel::check_variant(self.stream.gpu(), "x", product.x.fp8_format())?;
         // SAFETY: the caller's promise.
         unsafe { self.tensor_cores.multiply(&self.stream, product) }
     }
@@ -208,7 +223,7 @@ impl Gemm {
         let held = y.len().checked_div(weights.n).or(x.len().checked_div(weights.k)).unwrap_or(0);
         let rows = layout.check(self.stream.gpu(), weights.groups)?.unwrap_or(held);
         self.check_matrices(x, weights, y, rows, ALIGNMENT)?;
-        kernel::check_shape(&weights, size_of::<X>() == size_of::<E4m3>()).map(|()| rows)
+        kernel::check_shape(&weights, size_of::<X>() == 1).map(|()| rows)
     }
 
     fn check_matrices<X, T: Float>(
@@ -228,7 +243,7 @@ impl Gemm {
         gpu.check("y", y, alignment)
     }
 
-    fn by_cublas<T: Float>(
+    fn with_host_layout<T: Float>(
         &mut self,
         x: &GpuSlice<T>,
         weights: Weights<'_, T>,
@@ -236,7 +251,7 @@ impl Gemm {
         y: &mut GpuSlice<T>,
     ) -> Result<()> {
         if weights.is_fp8() {
-            return Err(cublas_lacks_fp8());
+            return Err(fp8_with_host_layout());
         }
         self.check_matrices(x, weights, y, layout.check(weights.groups)?, size_of::<T>())?;
         // Every replay would have this call's sizes, whatever its tokens had picked.
@@ -244,6 +259,11 @@ impl Gemm {
             "a grouped GEMM with its layout on the host",
             "put the offsets and counts in device memory",
         )?;
+        if self.stream.gpu().vendor() == Vendor::Amd {
+            let on = (&self.stream, &mut self.tensor_cores);
+            // SAFETY: the layout and the matrices have just been checked.
+            return unsafe { self.host_layouts.multiply(on, x, weights, layout, y) };
+        }
         let cublas = match &mut self.cublas {
             Some(cublas) => cublas,
             none => none.insert(Cublas::new(&self.stream)?),
@@ -259,7 +279,7 @@ impl fmt::Debug for Gemm {
     }
 }
 
-fn cublas_lacks_fp8() -> Error {
+fn fp8_with_host_layout() -> Error {
     invalid("FP8 takes a layout in device memory: upload the offsets and counts".into())
 }
 

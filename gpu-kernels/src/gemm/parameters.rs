@@ -1,13 +1,13 @@
 //! The sources of the grouped GEMM's kernels, and the structs of `kernels/gemm_tiles.cuh` that they
 //! take.
 
-use super::cublas;
+use super::table;
 use crate::KernelSource;
 use crate::runtime::fault;
 use crate::runtime::layout::Layout;
 
 pub(super) static PLAIN: KernelSource =
-    source!("gemm.cu").mirroring(&[PARAMETERS, OUTPUT, fault::LAYOUT, cublas::TABLE]);
+    source!("gemm.cu").mirroring(&[PARAMETERS, OUTPUT, fault::LAYOUT, table::LAYOUT]);
 pub(super) static FP8: KernelSource =
     source!("gemm_fp8.cu").mirroring(&[PARAMETERS, OUTPUT, fault::LAYOUT]);
 
@@ -75,9 +75,11 @@ pub(super) struct Parameters {
     pub(super) k: u32,
     pub(super) stages: u32,
     pub(super) w_scale_type: ScaleType,
+    pub(super) x_is_e4m3: bool,
+    pub(super) w_is_e4m3: bool,
 }
 
 const PARAMETERS: Layout = layout!(Parameters as "tenon::gemm::Parameters" {
     x, w, x_scales, w_scales, sources, offsets, counts, counter, fault, output, slab_rows, rows,
-    first_group, groups, k, stages, w_scale_type,
+    first_group, groups, k, stages, w_scale_type, x_is_e4m3, w_is_e4m3,
 });

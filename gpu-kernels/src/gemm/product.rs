@@ -1,10 +1,11 @@
 //! One grouped multiplication, as Tenon's kernels take it.
 
-use tenon_cpu_kernels::E4m3;
+use tenon_cpu_kernels::{Fp8, Fp8Format};
 
 use super::Weights;
 use super::layout::OnDevice;
 use super::parameters::{Activation, Gate};
+use super::weights::bytes_of;
 use crate::GpuSlice;
 
 pub(crate) struct Product<'a, T> {
@@ -29,14 +30,22 @@ pub(crate) enum Input<'a, T> {
     },
     /// Each 128 values of a row, or fewer at its end, have one of `scales`.
     Fp8 {
-        values: &'a GpuSlice<E4m3>,
+        values: &'a GpuSlice<u8>,
         scales: &'a GpuSlice<f32>,
+        format: Fp8Format,
     },
 }
 
-impl<T> Input<'_, T> {
-    pub(super) fn is_fp8(&self) -> bool {
-        matches!(self, Self::Fp8 { .. })
+impl<'a, T> Input<'a, T> {
+    pub(super) fn fp8<F: Fp8>(values: &'a GpuSlice<F>, scales: &'a GpuSlice<f32>) -> Self {
+        Self::Fp8 { values: bytes_of(values), scales, format: F::FORMAT }
+    }
+
+    pub(super) fn fp8_format(&self) -> Option<Fp8Format> {
+        match self {
+            Self::Fp8 { format, .. } => Some(*format),
+            _ => None,
+        }
     }
 }
 

@@ -179,15 +179,15 @@ impl<T: Float> LocalExperts<T, Stream> for OnGpu<'_, T> {
         let (address, len) = (rows.values().address(), rows.values().len());
         let (offsets, counts) = (Some(rows.offsets()), Some(rows.counts()));
         let layout = OnDevice { offsets, slab_rows: 0, counts };
-        // SAFETY: `R` is `E4m3` or else `T`. The exchange has just filled `rows` on this stream, for
+        // SAFETY: `R` is a byte of FP8 or else `T`. The exchange has just filled `rows` on this stream, for
         // as many experts and values as `shape` gave it, in allocations of their own.
         unsafe {
-            let x = match R::FP8 {
-                true => {
+            let x = match R::FORMAT {
+                Some(format) => {
                     let values = GpuSlice::from_raw_parts(address, len);
-                    Input::Fp8 { values, scales: rows.scales() }
+                    Input::Fp8 { values, scales: rows.scales(), format }
                 }
-                false => Input::Plain(GpuSlice::from_raw_parts(address, len)),
+                None => Input::Plain(GpuSlice::from_raw_parts(address, len)),
             };
             self.projections.run(self.experts, x, layout, rows.len())
         }

@@ -170,14 +170,20 @@ fn check_as_architecture(architecture: &str) {
 
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
-fn on_the_stand_in_sm_80_needs_no_fp8_instruction() {
+fn on_the_stand_in_nvidia_sm_80_needs_no_fp8_instruction() {
     check_as_architecture("80");
 }
 
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
-fn on_the_stand_in_sm_89_multiplies_in_fp8() {
+fn on_the_stand_in_nvidia_sm_89_multiplies_in_fp8() {
     check_as_architecture("89");
+}
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask hip`"]
+fn on_the_stand_in_amd_gfx90a_needs_no_fp8_instruction() {
+    check_as_architecture("gfx90a");
 }
 
 #[test]

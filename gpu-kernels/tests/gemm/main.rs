@@ -1,10 +1,11 @@
-//! Grouped GEMM on a GPU, by Tenon's kernel and by cuBLAS, against the CPU's.
+//! Grouped GEMM on a GPU, with layouts in device memory and on the host, against the CPU's.
 //!
 //! Elements are small integers, so that every sum is exact in any order and results must be equal.
 
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 
+mod fnuz;
 mod fp8;
 mod streams;
 
@@ -82,7 +83,7 @@ impl<T: Float> Case<T> {
         rows.on_device(&self.stream.clone(), |layout| self.multiply(layout))
     }
 
-    fn by_cublas(&mut self, rows: Rows<'_>) -> Result<()> {
+    fn from_host(&mut self, rows: Rows<'_>) -> Result<()> {
         self.multiply(rows.on_host())
     }
 
@@ -198,13 +199,13 @@ fn there_may_be_more_groups_than_one_launch_takes() {
         counts[group] = 2;
     }
     check::<bf16>(Case::by_kernel, Rows::Masked(2, &counts), [300, 8, 8]);
-    check::<bf16>(Case::by_cublas, Rows::Masked(2, &[1; 300]), [300, 8, 8]);
+    check::<bf16>(Case::from_host, Rows::Masked(2, &[1; 300]), [300, 8, 8]);
 }
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn any_size_may_be_zero() {
-    for by in [Case::<bf16>::by_kernel, Case::by_cublas] {
+    for by in [Case::<bf16>::by_kernel, Case::from_host] {
         check(by, Rows::Contiguous(&[0]), [0, 8, 8]);
         check(by, Rows::Contiguous(&[0, 0, 0]), [2, 8, 8]);
         check(by, Rows::Masked(3, &[0, 0]), [2, 8, 8]);
@@ -264,7 +265,7 @@ fn every_check_finds_the_first_wrong_group_even_in_a_later_launch_or_with_no_row
     let checks: [Check; 3] = [
         |case| case.stream.synchronize(),
         |case| case.gemm.check(),
-        |case| case.by_cublas(Rows::Contiguous(&[0; 601])),
+        |case| case.from_host(Rows::Contiguous(&[0; 601])),
     ];
     for check in checks {
         case.multiply(Layout::contiguous(&offsets)).unwrap();
@@ -289,25 +290,40 @@ fn the_kernel_reads_the_offsets_that_earlier_work_on_the_stream_leaves() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn cublas_agrees_with_the_cpu_in_every_layout_and_type() {
+fn a_layout_on_the_host_agrees_with_the_cpu_in_every_kind_and_type() {
     for rows in LAYOUTS {
-        // The odd shape leaves matrices too poorly aligned for the grouped call.
+        // The odd shape leaves matrices too poorly aligned for cuBLAS's grouped call, and for matrix
+        // cores.
         for shape in [[4, 24, 72], [4, 5, 7]] {
-            check::<bf16>(Case::by_cublas, rows, shape);
-            check::<f16>(Case::by_cublas, rows, shape);
-            check::<f32>(Case::by_cublas, rows, shape);
+            check::<bf16>(Case::from_host, rows, shape);
+            check::<f16>(Case::from_host, rows, shape);
+            check::<f32>(Case::from_host, rows, shape);
         }
     }
+    check::<f32>(Case::from_host, Rows::Contiguous(&[0, 64, 129]), [2, 130, 33]);
 }
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn calls_of_cublas_that_are_queued_together_keep_their_own_addresses() {
-    let mut case = Case::<f32>::new(64, [16, 32, 256]);
+fn a_layout_on_the_host_takes_matrices_at_any_address() {
+    let Case { stream, mut gemm, host, x, w, mut y, .. } = Case::<bf16>::new(2, [2, 8, 8]);
+    let weights = Weights::new(w.get(3..67).unwrap(), 1, 8, 8).unwrap();
+    let (x, layout) = (x.get(1..9).unwrap(), cpu::Layout::contiguous(&[0, 1]));
+    gemm.grouped(x, weights, layout, y.get_mut(5..13).unwrap()).unwrap();
+    let mut expected = [bf16::from_f32(UNTOUCHED); 16];
+    let weights = cpu::Weights::new(&host[1][3..67], 1, 8, 8).unwrap();
+    cpu::grouped(&host[0][1..9], weights, layout, &mut expected[5..13]).unwrap();
+    assert_eq!(stream.download(&y).unwrap(), expected);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn calls_that_are_queued_together_keep_their_own_layouts_from_the_host() {
+    let mut case = Case::<bf16>::new(64, [16, 32, 256]);
     for group in 0..16 {
         let mut counts = [0; 16];
         counts[group] = 3;
-        case.by_cublas(Rows::Masked(4, &counts)).unwrap();
+        case.from_host(Rows::Masked(4, &counts)).unwrap();
     }
     case.assert_holds(Rows::Masked(4, &[3; 16]));
 }
@@ -321,8 +337,8 @@ fn bad_arguments_are_named_and_leave_the_gpu_usable() {
     assert_refused(case.by_kernel(Rows::Masked(2, &[1, 1, 1])), "`counts` has 3 entries");
     assert_refused(case.by_kernel(Rows::Masked(3, &[1, 1])), "`y` has 32 elements");
     assert_refused(case.by_kernel(Rows::Masked(usize::MAX, &[1, 1])), "`y` has 32 elements");
-    assert_refused(case.by_cublas(Rows::Contiguous(&[0, 5, 4])), "must not decrease");
-    assert_refused(case.by_cublas(Rows::Masked(2, &[1, 3])), "`counts[1]` is 3");
+    assert_refused(case.from_host(Rows::Contiguous(&[0, 5, 4])), "must not decrease");
+    assert_refused(case.from_host(Rows::Masked(2, &[1, 3])), "`counts[1]` is 3");
     assert_refused(Weights::new(&case.w, 2, 8, 8).map(drop), "`weights` has 256 elements");
     assert_refused(Weights::new(case.w.get(..0).unwrap(), 0, 1 << 31, 8).map(drop), "under 2³¹");
     assert_refused(Case::<f32>::new(4, [2, 8, 8]).by_kernel(rows), "bf16 or f16, not f32");
@@ -343,7 +359,7 @@ fn bad_arguments_are_named_and_leave_the_gpu_usable() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
-fn without_cublas_the_error_says_what_to_install_and_the_kernel_still_runs() {
+fn without_nvidia_cublas_the_error_says_what_to_install_and_the_kernel_still_runs() {
     // The loader stops at the first file that has the name, even if it is no library.
     let folder = tempfile::tempdir().unwrap();
     for version in ["", ".11", ".12", ".13"] {
@@ -351,7 +367,7 @@ fn without_cublas_the_error_says_what_to_install_and_the_kernel_still_runs() {
     }
     if loading_from(folder.path()) {
         let (mut case, rows) = (Case::<bf16>::new(2, [1, 8, 8]), Rows::Contiguous(&[0, 2]));
-        let error = case.by_cublas(rows).unwrap_err();
+        let error = case.from_host(rows).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains("nvidia-cublas"), "{error}");
         case.by_kernel(rows).unwrap();
@@ -361,14 +377,25 @@ fn without_cublas_the_error_says_what_to_install_and_the_kernel_still_runs() {
 
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
-fn on_the_stand_in_a_cublas_before_12_5_gets_a_loop_of_plain_gemms() {
+fn on_the_stand_in_an_nvidia_cublas_before_12_5_gets_a_loop_of_plain_gemms() {
     let folder = env::var("STAND_IN_OLD_CUBLAS").unwrap();
     if loading_from(folder.as_ref()) {
         Library::search_in(folder);
         assert_eq!(Library::Cublas.version().unwrap(), (12, 4));
         for rows in LAYOUTS {
-            check::<bf16>(Case::by_cublas, rows, [4, 24, 72]);
+            check::<bf16>(Case::from_host, rows, [4, 24, 72]);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask hip`"]
+fn on_the_stand_in_amd_gfx90a_agrees_with_the_cpu() {
+    if with_variable("STAND_IN_ARCHITECTURE", "gfx90a".as_ref()) {
+        let rows = Rows::Contiguous(&[0, 3, 43, 173]);
+        check::<bf16>(Case::by_kernel, rows, [3, 264, 72]);
+        check::<f16>(Case::from_host, rows, [3, 24, 136]);
+        check::<f32>(Case::from_host, rows, [3, 5, 7]);
     }
 }
 
@@ -381,5 +408,5 @@ fn on_the_stand_in_a_buffer_of_the_second_gpu_is_refused() {
     assert_refused(case.multiply(Layout::contiguous(&offsets)), "`offsets` is on GPU 1");
     case.w = other.zeros(64).unwrap();
     assert_refused(case.by_kernel(rows), "`weights` is on GPU 1");
-    assert_refused(case.by_cublas(rows), "`weights` is on GPU 1");
+    assert_refused(case.from_host(rows), "`weights` is on GPU 1");
 }

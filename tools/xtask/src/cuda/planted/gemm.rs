@@ -1,13 +1,13 @@
 //! Bugs in the grouped GEMM and the expert layer.
 
-use super::{Bug, NVIDIA, Test, WRONG_RESULT};
+use super::{AMD, Bug, NVIDIA, Test, WRONG_RESULT};
 
 const PIPELINES: Test =
     Test { part: "gemm", name: "pipelines_of_every_depth_run_on_from_one_tile_into_the_next" };
 const LAYOUTS: Test =
     Test { part: "gemm", name: "the_kernel_agrees_with_the_cpu_in_every_layout_and_type" };
 const CUBLAS: Test =
-    Test { part: "gemm", name: "cublas_agrees_with_the_cpu_in_every_layout_and_type" };
+    Test { part: "gemm", name: "a_layout_on_the_host_agrees_with_the_cpu_in_every_kind_and_type" };
 const CLAIMS: Test = Test { part: "gemm", name: "a_few_blocks_claim_many_tiles_of_one_stage_each" };
 const REPLAYS: Test = Test {
     part: "gemm",
@@ -18,7 +18,12 @@ const FP8_BLOCKS: Test = Test {
     name: "fp8::each_block_has_its_own_scale_on_both_sides_of_every_edge_of_a_tile",
 };
 const SM_80: Test =
-    Test { part: "gemm", name: "fp8::on_the_stand_in_sm_80_needs_no_fp8_instruction" };
+    Test { part: "gemm", name: "fp8::on_the_stand_in_nvidia_sm_80_needs_no_fp8_instruction" };
+const FP8_CODES: Test = Test { part: "gemm", name: "fp8::every_code_keeps_its_value" };
+const FNUZ: Test = Test {
+    part: "gemm",
+    name: "fnuz::gfx942_takes_fnuz_beside_any_format_and_other_gpus_refuse_it",
+};
 const GATES: Test =
     Test { part: "experts", name: "local::results_are_the_cpus_with_every_gate_and_format" };
 const ACTIVATIONS: Test =
@@ -125,6 +130,49 @@ pub(super) const BUGS: &[Bug] = &[
         rebuild: "gemm_fp8.cu",
         modes: &[],
         test: SM_80,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "wrong-mfma-fragment",
+        on: AMD,
+        file: "gemm_fragments.cuh",
+        change: [
+            "line % SPAN / RUN * 8 + line / SPAN * RUN + line % RUN",
+            "line % 8 / 2 * 8 + line / 8 * 2 + line % 2",
+        ],
+        rebuild: "gemm.cu",
+        modes: &[],
+        test: LAYOUTS,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "stage-replaced-while-it-is-read",
+        on: AMD,
+        file: "gemm_pipeline.cuh",
+        change: ["replace_stage() {\n    __syncthreads();", "replace_stage() {"],
+        rebuild: "gemm.cu",
+        modes: &[],
+        test: PIPELINES,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "fp8-e4m3-read-as-fnuz",
+        on: AMD,
+        file: "gemm_pipeline.cuh",
+        change: ["four = fnuz_of_halved_e4m3(four)", "four += 0"],
+        rebuild: "gemm_fp8.cu",
+        modes: &[],
+        test: FP8_CODES,
+        symptom: WRONG_RESULT,
+    },
+    Bug {
+        name: "fp8-fnuz-scaled-as-e4m3",
+        on: AMD,
+        file: "gemm_pipeline.cuh",
+        change: ["(p.x_is_e4m3 + p.w_is_e4m3)", "(1 + p.w_is_e4m3)"],
+        rebuild: "gemm_fp8.cu",
+        modes: &[],
+        test: FNUZ,
         symptom: WRONG_RESULT,
     },
     Bug {
