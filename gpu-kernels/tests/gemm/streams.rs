@@ -139,8 +139,10 @@ fn a_fault_outlives_its_gemm() {
 fn on_the_stand_in_a_warm_call_on_a_passing_stream_is_one_launch_and_no_wait() {
     let mut case = Case::on(&new_stream());
     let counts = case.stream.upload(&[3; 6]).unwrap();
+    let passing = new_stream();
     let counted = Counters::on_this_thread(|| {
-        case.gemm.set_stream(&new_stream()).unwrap();
+        case.gemm.set_stream(&passing).unwrap();
+        drop(passing);
         case.multiply(Layout::masked(3, &counts)).unwrap();
         case.gemm.set_stream(&case.stream).unwrap();
     });
