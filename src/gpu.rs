@@ -27,6 +27,6 @@
 
 #[doc(inline)]
 pub use tenon_gpu_kernels::{
-    Architecture, Channel, Gpu, GpuBuffer, GpuSlice, Graph, Kernel, KernelSource, Launch, Resident, ResidentMut,
-    Stream, Vendor, gemm, moe,
+    Architecture, Channel, Gpu, GpuBuffer, GpuSlice, Graph, Kernel, KernelSource, Launch, Resident,
+    ResidentMut, Stream, Vendor, gemm, moe,
 };

@@ -61,7 +61,7 @@ fn bad_arguments_are_explained() {
         ("--model deepseek-v2 --tp-size 7", "7 does not divide the model's 160 experts"),
         ("--tp-size 2", "--model"),
         ("--dtype i32", "f32, f16 or bf16, not i32"),
-        ("--device tpu", "cpu, cuda"),
+        ("--device tpu", "cpu, gpu"),
         ("--device cuda --kernel avx2", "try tenon, cublas"),
         ("--device cuda --packed", "--packed is for the CPU"),
         ("--device cuda --format int8", "a GPU lacks int8 weights"),

@@ -11,7 +11,12 @@ fn the_doctor_finds_the_gpu_and_its_libraries() {
     let of = |kind: &str| Vec::from_iter(rows.iter().filter(|row| row["kind"] == kind));
     let (gpu, libraries) = (of("gpu")[0], of("gpu_library"));
     assert!(gpu["usable"] == true && gpu["total_bytes"].as_u64() > Some(0), "{gpu}");
-    assert!(libraries.len() == 3 && libraries.iter().all(|row| row["version"].is_string()));
+    assert!(gpu["problem"].is_null() && libraries.len() == 3, "{gpu}");
+    for library in libraries {
+        assert!(library["version"].is_string() && library["vendor"] == gpu["vendor"], "{library}");
+    }
+    let prefix = if gpu["vendor"] == "AMD" { "gfx" } else { "sm_" };
+    assert!(gpu["architecture"].as_str().unwrap().starts_with(prefix), "{gpu}");
 }
 
 #[test]
@@ -45,7 +50,7 @@ fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn collectives_are_checked_in_device_memory_and_name_their_path() {
-    const FLAGS: &str = "--device cuda --sizes 1K --iters 1";
+    const FLAGS: &str = "--device gpu --sizes 1K --iters 1";
     let names = "all-reduce reduce broadcast all-gather reduce-scatter gather scatter all-to-all \
                  latency bandwidth";
     let within_a_node = names.split_whitespace().map(|name| (format!("{name} -n 2"), "ipc"));

@@ -3,7 +3,7 @@
 //!     tenon run -n 2 -- target/release/examples/device_put
 //!     TENON_TRANSPORT=ibgda tenon run -n 2 -- target/release/examples/device_put
 //!
-//! The first goes by CUDA IPC, within a host. The second goes through an RDMA card.
+//! The first goes by IPC, within a host. The second goes through an RDMA card.
 
 use anyhow::{Result, ensure};
 use tenon::gpu::{Channel, Gpu, KernelSource, Launch};
@@ -22,7 +22,7 @@ fn main() -> Result<()> {
     let channel = Channel::new(&mut world, &gpu, 2 * COUNT as usize * size_of::<u64>(), 1)?;
     let (greet, sum) = (channel.kernel(&GREET, "greet")?, stream.zeros::<u64>(1)?);
 
-    let launch = Launch::new(1, 32);
+    let launch = Launch::new(1, gpu.lanes());
     // SAFETY: these three words are a `Greeting`, and the window has twice `COUNT` words.
     unsafe { greet.launch(&stream, launch, &[channel.descriptor(), COUNT, sum.address()]) }?;
     let sum = stream.download(&sum)?[0];

@@ -5,7 +5,7 @@
 //!         --input examples/moe_layer/granite-layer0.safetensors --output out.safetensors
 //!
 //! With no arguments it runs on seeded random weights, and checks itself against one process.
-//! [`layer`] is the part to copy, or with `--device cuda`, [`gpu`]. The rest reads checkpoints,
+//! [`layer`] is the part to copy, or with `--device gpu`, [`gpu`]. The rest reads checkpoints,
 //! and checks the result.
 //!
 //! `granite-layer0.safetensors` holds 49 tokens of English as they reach the first block of that
@@ -58,8 +58,8 @@ struct Args {
     /// throughput or low-latency [default: what suits the number of tokens]
     #[arg(long)]
     mode: Option<Mode>,
-    /// Where the experts run. With cuda the ranks take a host's GPUs in turn
-    #[arg(long, default_value = "cpu", value_parser = ["cpu", "cuda"])]
+    /// Where the experts run. With gpu, or its synonym cuda, the ranks take a host's GPUs in turn
+    #[arg(long, default_value = "cpu", value_parser = ["cpu", "gpu", "cuda"])]
     device: String,
 }
 
@@ -102,7 +102,7 @@ fn run(world: &mut Group, args: &Args) -> Result<()> {
         Settings::new(hidden, shape.experts, shape.top_k, most).mode(mode).placement(placement);
 
     let share = |rank| tokens * rank / ranks * hidden..tokens * (rank + 1) / ranks * hidden;
-    let mine = if args.device == "cuda" {
+    let mine = if args.device != "cpu" {
         let stream = Gpu::open(rank % Gpu::count()?.max(1))?.stream()?;
         let mut exchange = Exchange::on(world, settings, &stream)?;
         gpu::forward(&block, &mut exchange, &stream, &states[share(rank)])?

@@ -1,5 +1,5 @@
 //! Kernels of different processes that put, signal and wait. They take their transport from
-//! `TENON_TRANSPORT` and the like, so the same tests run over CUDA IPC and over a network.
+//! `TENON_TRANSPORT` and the like, so the same tests run over IPC and over a network.
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
@@ -14,7 +14,9 @@ use tenon_gpu_kernels::{Channel, Gpu, Kernel, KernelSource, Launch};
 
 const SOURCE: KernelSource = KernelSource::new("channel.cu", include_str!("channel.cu"));
 
-const ONE_WARP: Launch = Launch::new(1, 32);
+fn one_warp(gpu: &Gpu) -> Launch {
+    Launch::new(1, gpu.lanes())
+}
 
 /// Runs a kernel to its end, and returns its result.
 fn finish(gpu: &Gpu, channel: &Channel, kernel: &Kernel, launch: Launch, sizes: [u64; 3]) -> u64 {
@@ -28,7 +30,13 @@ fn finish(gpu: &Gpu, channel: &Channel, kernel: &Kernel, launch: Launch, sizes: 
 
 /// The same, for a kernel of one warp.
 fn run(gpu: &Gpu, channel: &Channel, kernel: &str, bytes: u64, rounds: u64) -> u64 {
-    finish(gpu, channel, &channel.kernel(&SOURCE, kernel).unwrap(), ONE_WARP, [bytes, rounds, 0])
+    finish(
+        gpu,
+        channel,
+        &channel.kernel(&SOURCE, kernel).unwrap(),
+        one_warp(gpu),
+        [bytes, rounds, 0],
+    )
 }
 
 /// Has the four warps of each of `blocks` send `bytes` to every other rank, a `piece` at a time.
@@ -40,7 +48,7 @@ fn flood(
     let (ranks, outbox) = (world.size() as u64, u64::from(blocks) * 4 * bytes);
     let (gpu, channel) = open(world, ((1 + ranks) * outbox) as usize);
     let kernel = channel.kernel(&SOURCE, "flood_the_others").unwrap();
-    let right = finish(&gpu, &channel, &kernel, Launch::new(blocks, 128), sizes);
+    let right = finish(&gpu, &channel, &kernel, Launch::new(blocks, 4 * gpu.lanes()), sizes);
     channel.check().unwrap();
     assert_eq!(right, rounds * (ranks - 1) * outbox / 8);
     (gpu, channel)
@@ -147,7 +155,7 @@ fn a_new_window_is_zeros_and_a_kernel_must_suit_its_channel() {
     let is_mapped = run(&gpu, &channel, "list_the_mapped", 0, 0) == 0b11;
     let plain = gpu.kernel(&SOURCE, "pass_round_the_ring").unwrap();
     world.barrier().unwrap();
-    let right = finish(&gpu, &channel, &plain, ONE_WARP, [64, 1, 0]);
+    let right = finish(&gpu, &channel, &plain, one_warp(&gpu), [64, 1, 0]);
     match channel.check() {
         Ok(()) => assert!(is_mapped && right == 8),
         Err(error) => {
@@ -333,7 +341,7 @@ fn on_the_stand_in_threads_that_drop_a_channel_wait_for_no_other_gpu() {
             std::thread::sleep(std::time::Duration::from_millis(300));
         }
         drop(first);
-        assert_eq!(finish(&gpu, &second, &kernel, ONE_WARP, [16, 1, 0]), 2);
+        assert_eq!(finish(&gpu, &second, &kernel, one_warp(&gpu), [16, 1, 0]), 2);
         second.check().unwrap();
     };
     common::world_of(2, |_| "timeout=10s".into(), rank);

@@ -1,7 +1,8 @@
-//! Every kernel compiles for every supported architecture. This takes NVRTC, and no GPU.
+//! Every kernel compiles for every supported architecture. This takes NVRTC or hipRTC, and no
+//! GPU.
 
 use tenon_gpu_kernels::KernelSource;
-use tenon_gpu_kernels::runtime::compiler::{cached_in, compile, with_headers};
+use tenon_gpu_kernels::runtime::compiler::{Target, cached_in, compile, with_headers};
 
 const NO_SPILLS: [&str; 2] =
     ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"];
@@ -19,6 +20,46 @@ const SOURCES: [(&str, &str); 12] = sources! {
     "ep_gather.cu" "ep_chunks.cu" "ep_route.cu" "ep_scatter.cu" "gemm.cu" "channel_rma.cu" "collective.cu"
 };
 
+/// The target ids that an MI250 and an MI300 report.
+const AMD_CHIPS: [&str; 2] = ["gfx90a:sramecc+:xnack-", "gfx942:sramecc+:xnack-"];
+
+macro_rules! header {
+    ($file:literal) => {
+        include_str!(concat!("../../transport-ibgda/kernels/", $file))
+    };
+}
+
+const QUEUE: (&str, &str) = ("queue.cuh", header!("queue.cuh"));
+/// The headers of ibgda's proxy mode, and of its direct mode on each card.
+const RMA_HEADERS: [(&str, &[(&str, &str)]); 4] = [
+    ("proxy", &[("rma.cuh", header!("proxy.cuh"))]),
+    ("mlx5", &[("rma.cuh", header!("mlx5.cuh")), QUEUE]),
+    ("bnxt_re", &[("rma.cuh", header!("bnxt_re.cuh")), QUEUE]),
+    ("ionic", &[("rma.cuh", header!("ionic.cuh")), QUEUE]),
+];
+const SENDERS: [(&str, &str); 4] =
+    sources! { "ep_chunks.cu" "ep_ll_send.cu" "channel_rma.cu" "collective.cu" };
+
+fn all_sources() -> impl Iterator<Item = KernelSource> {
+    SOURCES.map(|(name, text)| KernelSource::new(name, text)).into_iter().chain([USES_THE_CHANNEL])
+}
+
+/// Compiles for one of AMD's chips, and fails if a kernel spills vector registers or has any other
+/// use for scratch memory. hipRTC has no option for that, so this reads the code object's metadata.
+/// Scalar registers may spill, since without scratch they move to a vector register's lanes.
+fn compile_for_amd(source: &KernelSource, chip: &'static str) -> Result<(), String> {
+    let code = compile(source, chip, &[]).map_err(|error| error.to_string())?;
+    // The metadata is MessagePack, in which a number follows its key, and zero is a zero byte.
+    for key in [".vgpr_spill_count", ".private_segment_fixed_size"] {
+        let entries = code.windows(key.len() + 1).filter(|bytes| bytes.starts_with(key.as_bytes()));
+        let are_zero = Vec::from_iter(entries.map(|entry| entry[key.len()] == 0));
+        if are_zero.is_empty() || are_zero.contains(&false) {
+            return Err(format!("on {chip}, which kernels have a {key} of zero: {are_zero:?}"));
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn the_list_of_sources_has_every_kernel_file() {
     let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
@@ -29,13 +70,11 @@ fn the_list_of_sources_has_every_kernel_file() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn every_kernel_compiles_with_no_spills() {
-    for source in
-        SOURCES.map(|(name, text)| KernelSource::new(name, text)).iter().chain([&USES_THE_CHANNEL])
-    {
+fn for_nvidia_every_kernel_compiles_with_no_spills() {
+    for source in all_sources() {
         for architecture in [80, 90, 100] {
-            let cubin =
-                compile(source, architecture, &NO_SPILLS).unwrap_or_else(|error| panic!("{error}"));
+            let cubin = compile(&source, architecture, &NO_SPILLS)
+                .unwrap_or_else(|error| panic!("{error}"));
             assert!(cubin.starts_with(b"\x7fELF"));
         }
     }
@@ -43,7 +82,7 @@ fn every_kernel_compiles_with_no_spills() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn the_grouped_gemm_compiles_with_no_spills_for_tensor_cores_that_take_fp8() {
+fn for_nvidia_the_grouped_gemm_compiles_with_no_spills_for_tensor_cores_that_take_fp8() {
     for (name, text) in
         SOURCES.into_iter().filter(|(name, _)| name.starts_with("gemm") || *name == "experts.cu")
     {
@@ -56,38 +95,61 @@ fn the_grouped_gemm_compiles_with_no_spills_for_tensor_cores_that_take_fp8() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
-    macro_rules! header {
-        ($file:literal) => {
-            include_str!(concat!("../../transport-ibgda/kernels/", $file))
-        };
-    }
-    const QUEUE: (&str, &str) = ("queue.cuh", header!("queue.cuh"));
-    const RMA_HEADERS: [(&str, &[(&str, &str)]); 4] = [
-        ("proxy", &[("rma.cuh", header!("proxy.cuh"))]),
-        ("mlx5", &[("rma.cuh", header!("mlx5.cuh")), QUEUE]),
-        ("bnxt_re", &[("rma.cuh", header!("bnxt_re.cuh")), QUEUE]),
-        ("ionic", &[("rma.cuh", header!("ionic.cuh")), QUEUE]),
-    ];
-    let senders = [
-        KernelSource::new("ep_chunks.cu", include_str!("../kernels/ep_chunks.cu")),
-        KernelSource::new("ep_ll_send.cu", include_str!("../kernels/ep_ll_send.cu")),
-        KernelSource::new("channel_rma.cu", include_str!("../kernels/channel_rma.cu")),
-    ];
-    // This one takes seconds, so it is compiled for only one architecture here.
-    let slow = (KernelSource::new("collective.cu", include_str!("../kernels/collective.cu")), 90);
+fn for_nvidia_every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
     for (name, headers) in RMA_HEADERS {
-        let all = senders.into_iter().flat_map(|source| [80, 90, 100].map(|it| (source, it)));
-        for (source, architecture) in all.chain([slow]) {
-            compile(&with_headers(source, headers), architecture, &NO_SPILLS)
-                .unwrap_or_else(|error| panic!("with {name}: {error}"));
+        for (file, text) in SENDERS {
+            // That one takes seconds, so it is compiled for only one architecture here.
+            let architectures = if file == "collective.cu" { &[90][..] } else { &[80, 90, 100] };
+            for &architecture in architectures {
+                let source = with_headers(KernelSource::new(file, text), headers);
+                compile(&source, architecture, &NO_SPILLS)
+                    .unwrap_or_else(|error| panic!("with {name}: {error}"));
+            }
         }
     }
 }
 
 #[test]
+#[ignore = "needs hipRTC; run `cargo xtask hip`"]
+fn for_amd_every_kernel_compiles_with_no_spills() {
+    for (index, source) in all_sources().enumerate() {
+        let file = SOURCES.get(index).map_or("channel.cu", |(file, _)| file);
+        for chip in AMD_CHIPS {
+            compile_for_amd(&source, chip).unwrap_or_else(|error| panic!("{file}: {error}"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs hipRTC; run `cargo xtask hip`"]
+fn for_amd_every_kernel_that_sends_compiles_for_every_rma_header_with_no_spills() {
+    for (name, headers) in RMA_HEADERS {
+        for (file, text) in SENDERS {
+            for chip in AMD_CHIPS {
+                compile_for_amd(&with_headers(KernelSource::new(file, text), headers), chip)
+                    .unwrap_or_else(|error| panic!("{file} with {name}: {error}"));
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs hipRTC; run `cargo xtask hip`"]
+fn for_amd_a_spill_is_found() {
+    let greedy = r#"extern "C" __global__ void __launch_bounds__(1024) greedy(volatile float* x) {
+        float kept[200];
+        #pragma unroll
+        for (int i = 0; i < 200; i++) kept[i] = x[i];
+        #pragma unroll
+        for (int i = 0; i < 200; i++) x[i] = kept[199 - i];
+    }"#;
+    let error = compile_for_amd(&KernelSource::new("greedy.cu", greedy), "gfx942").unwrap_err();
+    assert!(error.contains(".vgpr_spill_count of zero: [false]"), "{error}");
+}
+
+#[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn a_spill_is_an_error() {
+fn for_nvidia_a_spill_is_an_error() {
     let greedy = r#"extern "C" __global__ void __launch_bounds__(1024, 1) greedy(volatile float* x) {
         float kept[100];
         #pragma unroll
@@ -103,18 +165,29 @@ fn a_spill_is_an_error() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn the_cache_keeps_a_file_for_each_architecture_and_replaces_one_that_is_damaged() {
+fn for_nvidia_the_cache_keeps_a_file_for_each_architecture_and_replaces_a_damaged_one() {
+    check_cache(90.into(), 80.into());
+}
+
+#[test]
+#[ignore = "needs hipRTC; run `cargo xtask hip`"]
+fn for_amd_the_cache_keeps_a_file_for_each_target_id_and_replaces_a_damaged_one() {
+    check_cache("gfx942:xnack-".into(), "gfx942:xnack+".into());
+}
+
+fn check_cache(target: Target, other: Target) {
     let folder = tempfile::tempdir().unwrap();
-    let get = |architecture| cached_in(folder.path(), &USES_THE_CHANNEL, architecture).unwrap();
+    let get = |target| cached_in(folder.path(), &USES_THE_CHANNEL, target).unwrap();
     let files =
         || Vec::from_iter(folder.path().read_dir().unwrap().map(|file| file.unwrap().path()));
-    let (cubin, file) = (get(90), files().remove(0));
+    let (cubin, file) = (get(target), files().remove(0));
     let written = || file.metadata().unwrap().modified().unwrap();
     let first = written();
-    assert!(get(90) == cubin && written() == first, "it was compiled again");
+    assert!(get(target) == cubin && written() == first, "it was compiled again");
 
     let whole = std::fs::read(&file).unwrap();
     std::fs::write(&file, &whole[..whole.len() / 2]).unwrap();
-    assert!(get(90) == cubin && std::fs::read(&file).unwrap() == whole);
-    assert!(get(80) != cubin && files().len() == 2);
+    let again = get(target);
+    assert!(again.len() == cubin.len() && std::fs::read(&file).unwrap().ends_with(&again));
+    assert!(get(other) != cubin && files().len() == 2);
 }

@@ -1,4 +1,4 @@
-//! Which of NVIDIA's libraries, and which sources of kernels, a process gets.
+//! Which of the vendors' libraries, and which sources of kernels, a process gets.
 
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
@@ -41,14 +41,14 @@ fn a_library_or_a_symbol_that_is_missing_is_an_error_that_names_it() {
             error.to_string().contains(library.name()) && error.to_string().contains("install")
         );
     }
-    if let Err(missing) = Library::Driver.require("cuInit") {
-        assert_eq!(Gpu::open(0).unwrap_err().to_string(), missing.to_string());
+    if let (Err(missing), Err(error)) = (Library::Driver.require("cuInit"), Gpu::count()) {
+        assert!(error.to_string().contains(&missing.to_string()), "{error}");
     }
 }
 
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
-fn on_the_stand_in_the_drivers_major_version_beats_the_order_of_the_path() {
+fn on_the_stand_in_for_nvidia_the_drivers_major_version_beats_the_order_of_the_path() {
     let path = env::join_paths([vec![old_cublas()], loader_path()].concat()).unwrap();
     in_new_process(
         |test| _ = test.env("LD_LIBRARY_PATH", path),
@@ -58,7 +58,7 @@ fn on_the_stand_in_the_drivers_major_version_beats_the_order_of_the_path() {
 
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
-fn on_the_stand_in_a_library_that_the_process_has_loaded_beats_any_other() {
+fn on_the_stand_in_for_nvidia_a_library_that_the_process_has_loaded_beats_any_other() {
     let body = || {
         let file = OsString::from(old_cublas().join("libcublas.so.12"));
         let file = CString::new(file.into_vec()).unwrap();
@@ -71,7 +71,7 @@ fn on_the_stand_in_a_library_that_the_process_has_loaded_beats_any_other() {
 
 #[test]
 #[ignore = "needs the stand-in; run `cargo xtask cuda`"]
-fn on_the_stand_in_nvrtc_is_found_in_a_folder_that_is_named_later() {
+fn on_the_stand_in_for_nvidia_nvrtc_is_found_in_a_folder_that_is_named_later() {
     let hide_nvrtc = |test: &mut Command| {
         let (with, without): (Vec<_>, Vec<_>) =
             loader_path().into_iter().partition(|at| at.join("libnvrtc.so.13").exists());
@@ -88,7 +88,7 @@ fn on_the_stand_in_nvrtc_is_found_in_a_folder_that_is_named_later() {
 
 #[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
-fn edited_sources_and_headers_replace_the_embedded_ones_and_miss_the_cache() {
+fn for_nvidia_edited_sources_and_headers_replace_the_embedded_ones_and_miss_the_cache() {
     let edited = tempfile::tempdir().unwrap();
     let body = || {
         let folder = PathBuf::from(env::var_os("TENON_KERNELS").unwrap());

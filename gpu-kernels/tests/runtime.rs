@@ -15,7 +15,9 @@ use common::assert_error;
 use stand_in::Counters;
 use tenon::{ErrorKind, Group, Result};
 use tenon_gpu_kernels::runtime::{Event, Pinned};
-use tenon_gpu_kernels::{Channel, Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Launch, Stream};
+use tenon_gpu_kernels::{
+    Channel, Gpu, GpuBuffer, GpuSlice, Kernel, KernelSource, Launch, Stream, Vendor,
+};
 
 const SOURCE_TEXT: &str = include_str!("runtime.cu");
 const SOURCE: KernelSource = KernelSource::new("runtime.cu", SOURCE_TEXT);
@@ -73,33 +75,44 @@ impl Counter {
     }
 }
 
-/// Calls a function of the driver as another library would, and returns its status.
+/// Calls a function of the driver as another library would, and returns its status. The `names` are
+/// CUDA's and HIP's.
 ///
 /// # Safety
 /// It must take up to three arguments that are pointers or integers, and these must suit it.
-unsafe fn driver(name: &CStr, [a, b, c]: [*mut c_void; 3]) -> i32 {
+unsafe fn driver(names: [&CStr; 2], [a, b, c]: [*mut c_void; 3]) -> i32 {
     type Function = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut c_void) -> i32;
-    let function = stand_in::symbol(name).unwrap();
+    let function = stand_in::symbol(names[usize::from(is_amd())]).unwrap();
     // SAFETY: the caller's promise. A C function ignores extra arguments.
     unsafe { std::mem::transmute::<*mut c_void, Function>(function)(a, b, c) }
 }
 
+fn is_amd() -> bool {
+    Vendor::of_process().unwrap() == Vendor::Amd
+}
+
+/// In HIP, the number of the current GPU.
 fn current_context() -> *mut c_void {
     let mut context = null_mut::<c_void>();
-    // SAFETY: the driver writes one context.
-    let status = unsafe { driver(c"cuCtxGetCurrent", [(&raw mut context).cast(); 3]) };
+    // SAFETY: the driver writes one context, or a smaller number.
+    let status =
+        unsafe { driver([c"cuCtxGetCurrent", c"hipGetDevice"], [(&raw mut context).cast(); 3]) };
     assert_eq!(status, 0);
     context
 }
 
 /// Makes a GPU current on this thread, as `cudaSetDevice` does.
 fn set_device(ordinal: usize) {
-    let (mut context, device) = (null_mut::<c_void>(), ordinal as *mut c_void);
+    let device = ordinal as *mut c_void;
+    // HIP takes the number where CUDA takes a context.
+    let mut context = device;
     // SAFETY: the driver writes one context, and is then given it.
     unsafe {
-        let answer = (&raw mut context).cast();
-        assert_eq!(driver(c"cuDevicePrimaryCtxRetain", [answer, device, device]), 0);
-        assert_eq!(driver(c"cuCtxSetCurrent", [context; 3]), 0);
+        if !is_amd() {
+            let answer = (&raw mut context).cast();
+            assert_eq!(driver([c"cuDevicePrimaryCtxRetain", c""], [answer, device, device]), 0);
+        }
+        assert_eq!(driver([c"cuCtxSetCurrent", c"hipSetDevice"], [context; 3]), 0);
     }
 }
 
@@ -201,14 +214,23 @@ fn a_drop_on_any_thread_leaves_another_librarys_capture_intact() {
     // SAFETY: the stream is live, and the driver writes one graph.
     unsafe {
         assert_eq!(
-            driver(c"cuStreamBeginCapture_v2", [stream.as_raw(), global_mode, global_mode]),
+            driver(
+                [c"cuStreamBeginCapture_v2", c"hipStreamBeginCapture"],
+                [stream.as_raw(), global_mode, global_mode]
+            ),
             0
         );
         drop(here);
         thread::spawn(|| drop(there)).join().unwrap();
         counter.add(stream).unwrap();
         let answer = (&raw mut graph).cast();
-        assert_eq!(driver(c"cuStreamEndCapture", [stream.as_raw(), answer, answer]), 0);
+        assert_eq!(
+            driver(
+                [c"cuStreamEndCapture", c"hipStreamEndCapture"],
+                [stream.as_raw(), answer, answer]
+            ),
+            0
+        );
     }
 }
 
@@ -231,6 +253,21 @@ fn a_borrowed_buffer_is_dropped_at_once_and_its_owner_when_the_work_is_done() {
     assert_eq!(Arc::strong_count(&owner), 2);
     counter.open();
     assert_eq!((counter.read(), Arc::strong_count(&owner)), (1, 1));
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
+fn dropping_a_busy_stream_waits_for_nothing_and_a_new_one_is_idle() {
+    let (_turn, counter) = (alone(), Counter::new(0));
+    let (busy, end) = (counter.gpu().stream().unwrap(), Event::new(counter.gpu()).unwrap());
+    counter.add_when_opened(&busy);
+    end.record(&busy).unwrap();
+    drop(busy);
+    let fresh = [(); 8].map(|()| counter.gpu().stream().unwrap());
+    fresh.iter().try_for_each(Stream::synchronize).unwrap();
+    counter.open();
+    end.synchronize().unwrap();
+    assert_eq!(counter.read(), 1);
 }
 
 #[test]
@@ -398,7 +435,10 @@ fn on_the_stand_in_an_exported_window_fills_whole_blocks_of_2_mib() {
         let window = channel.window().address() as *mut c_void;
         let arguments = [(&raw mut start).cast(), (&raw mut bytes).cast(), window];
         // SAFETY: the driver writes two numbers.
-        assert_eq!(unsafe { driver(c"cuMemGetAddressRange_v2", arguments) }, 0);
+        assert_eq!(
+            unsafe { driver([c"cuMemGetAddressRange_v2", c"hipMemGetAddressRange"], arguments) },
+            0
+        );
         assert!(bytes.is_multiple_of(2 << 20), "{bytes}");
     });
 }

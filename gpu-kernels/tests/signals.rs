@@ -14,7 +14,7 @@ const ROUNDS: u64 = 100;
 const GRID: Launch = Launch::new(3, 128);
 /// Those of a message, which has four for each thread.
 const WORDS: u64 = 4 * (GRID.blocks * GRID.threads) as u64;
-/// Two for each warp.
+/// Two for each warp, at the narrowest.
 const SIGNALS: usize = 2 * (GRID.blocks * GRID.threads / 32) as usize;
 
 /// Launches the kernel once with each of `parameters`, which must add up to `ROUNDS` messages.

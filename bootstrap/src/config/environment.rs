@@ -50,8 +50,10 @@ impl Environment {
     /// Fails if a variable looks like a misspelling of one of Tenon's. Any other may belong to
     /// something else, as `TENON_HOME` does.
     pub(super) fn check_names(&self) -> Result<()> {
+        // These belong to a whole process, so they are variables and not keys of a `Config`.
+        const OF_THE_PROCESS: [&str; 2] = ["log", "gpu_runtime"];
         let keys: Vec<_> =
-            keys::all().map(|key| key.name).chain(["log"]).map(str::to_uppercase).collect();
+            keys::all().map(|key| key.name).chain(OF_THE_PROCESS).map(str::to_uppercase).collect();
         for (name, _) in &self.variables {
             let Some(word) = name.strip_prefix("TENON_") else { continue };
             if !keys.iter().any(|key| key == word) && keys.iter().any(|key| is_near(word, key)) {

@@ -185,7 +185,14 @@ fn a_rank_with_a_bad_setting_can_still_find_the_others() {
 
 #[test]
 fn only_a_near_miss_of_a_key_is_an_unknown_variable() {
-    for name in ["TENON_PORT", "TENON_RNAK", "TENON_timeout", "TENON_EAGERLIMT", "TENON_LOGS"] {
+    for name in [
+        "TENON_PORT",
+        "TENON_RNAK",
+        "TENON_timeout",
+        "TENON_EAGERLIMT",
+        "TENON_LOGS",
+        "TENON_GPU_RUNTIM",
+    ] {
         let error = resolve("", &[(name, "5000")]).unwrap_err().error;
         assert!(error.to_string().contains(&format!("variable {name}: did you mean")), "{error}");
     }

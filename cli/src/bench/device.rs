@@ -9,8 +9,9 @@ use tenon_gpu_kernels::runtime::Event;
 pub(super) enum Device {
     /// The host's memory
     Cpu,
-    /// A GPU's memory. The ranks of a node take its GPUs in turn
-    Cuda,
+    /// A GPU's memory, also called cuda. The ranks of a node take its GPUs in turn
+    #[value(alias = "cuda")]
+    Gpu,
 }
 
 impl Device {

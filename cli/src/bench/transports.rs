@@ -19,7 +19,8 @@ impl Transports {
     }
 
     /// What GPU kernels use between this rank and `peers`: a transport's RMA channel where there is
-    /// one, and otherwise the peer's memory, mapped by CUDA IPC.
+    /// one, and otherwise the peer's memory, mapped by IPC. Scripts know that as `cuda-ipc`, whoever
+    /// made the GPU.
     pub(super) fn of_kernels(world: &Group, peers: impl Iterator<Item = usize>) -> Self {
         let by_rma = world.communicator().rma_peers(true);
         let name = |peer| world.transport(peer).filter(|_| by_rma[peer]).unwrap_or("cuda-ipc");

@@ -1,17 +1,22 @@
-//! NVIDIA's libraries, and the GPUs that its driver shows.
+//! The GPUs that this process would use, and their vendor's libraries. If there is no usable GPU,
+//! the libraries of both vendors are listed.
 
 use serde_json::json;
-use tenon::gpu::Gpu;
-use tenon_gpu_kernels::runtime::Library;
+use tenon::ErrorKind;
+use tenon::gpu::{Gpu, Vendor};
+use tenon_gpu_kernels::runtime::{Library, compiler};
 
 use super::report::{Finding, Section};
 
 pub(super) fn section() -> Section {
-    let mut findings = Vec::from(Library::ALL.map(library));
+    let vendor = Vendor::of_process().ok();
+    let is_wanted = |library: &Library| vendor.is_none_or(|vendor| vendor == library.vendor());
+    let mut findings = Vec::from_iter(Library::ALL.into_iter().filter(is_wanted).map(library));
+    let has_no_runtime = || Library::Driver.version().is_err() && Library::Hip.version().is_err();
     match Gpu::count() {
         Ok(count) => findings.extend((0..count).map(gpu)),
-        // The driver is missing, which the finding for that library already reports.
-        Err(_) if Library::Driver.version().is_err() => {}
+        // The findings for those two libraries already report that.
+        Err(error) if error.kind() == ErrorKind::Unavailable && has_no_runtime() => {}
         Err(error) => {
             let none = Finding::new("gpu", "GPUs", "none".into(), json!({"usable": false}));
             findings.push(none.with_problem(Some(&error)));
@@ -22,8 +27,20 @@ pub(super) fn section() -> Section {
 
 fn library(library: Library) -> Finding {
     let (name, version) = (library.name(), library.version().map(|(a, b)| format!("{a}.{b}")));
-    let text = version.as_ref().map_or("not found".into(), |version| format!("CUDA {version}"));
-    let fields = json!({"name": name, "version": version.as_ref().ok()});
+    let (vendor, file) =
+        (library.vendor(), library.file().ok().map(|file| file.display().to_string()));
+    // comgr numbers its own versions.
+    let product = if library == Library::Comgr { "version" } else { vendor.runtime() };
+    let text = match (&version, &file) {
+        (Ok(version), Some(file)) => format!("{product} {version}, {file}"),
+        _ => "not found".into(),
+    };
+    let fields = json!({
+        "name": name,
+        "vendor": vendor.to_string(),
+        "version": version.as_ref().ok(),
+        "file": file,
+    });
     Finding::new("gpu_library", name, text, fields).with_problem(version.as_ref().err())
 }
 
@@ -31,19 +48,20 @@ fn gpu(ordinal: usize) -> Finding {
     let label = format!("GPU {ordinal}");
     match Gpu::open(ordinal).and_then(|gpu| Ok((gpu.memory()?, gpu))) {
         Ok(((free, total), gpu)) => {
-            let (name, (major, minor)) = (gpu.name(), gpu.capability());
-            let architecture = format!("sm_{major}{minor}");
+            let (name, architecture) = (gpu.name(), gpu.architecture().to_string());
             let text =
                 format!("{name}, {architecture}, {} of {} MiB free", free >> 20, total >> 20);
             let fields = json!({
                 "ordinal": ordinal,
                 "usable": true,
                 "name": name,
+                "vendor": gpu.vendor().to_string(),
                 "architecture": architecture,
                 "free_bytes": free,
                 "total_bytes": total,
             });
             Finding::new("gpu", &label, text, fields)
+                .with_problem(compiler::check(&gpu).err().as_ref())
         }
         Err(error) => {
             let fields = json!({"ordinal": ordinal, "usable": false});

@@ -11,8 +11,17 @@ fn tenon(arguments: &str) -> Output {
     let mut command = Command::new(program);
     // No launcher's variables and no settings reach it, and its sockets stay on loopback.
     command.env_clear().envs([("TENON_INTERFACE", "127.0.0.1"), ("TENON_TIMEOUT", "30s")]);
-    // These find NVIDIA's libraries, the GPU and the cache of kernels.
-    let kept = ["LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HOME", "XDG_CACHE_HOME"];
+    // These find the vendor's libraries, the GPU and the cache of kernels.
+    let kept = [
+        "LD_LIBRARY_PATH",
+        "ROCM_PATH",
+        "CUDA_VISIBLE_DEVICES",
+        "HIP_VISIBLE_DEVICES",
+        "ROCR_VISIBLE_DEVICES",
+        "TENON_GPU_RUNTIME",
+        "HOME",
+        "XDG_CACHE_HOME",
+    ];
     command.envs(kept.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     command.args(arguments.split_whitespace()).output().unwrap()
 }

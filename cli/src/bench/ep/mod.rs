@@ -100,7 +100,7 @@ pub(super) fn run(args: &Args, registry: &Registry) -> Result<ExitCode> {
 fn bench<T: Float>(mut world: Group, args: &Args, registry: &Registry) -> Result<()> {
     match args.device.open(&world)? {
         None if Transports::to(&world, 0..world.size()).ibgda_mode == Some(IbgdaMode::Direct) => {
-            bail!("only kernels post directly; pass --device cuda, or --ibgda-mode proxy")
+            bail!("only kernels post directly; pass --device gpu, or --ibgda-mode proxy")
         }
         None => bench_in::<T, _>(&mut world, args, registry, Host, Some(Host), None),
         Some(gpu) => {

@@ -118,7 +118,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 fn bench<T: Float>(args: &Args) -> Result<()> {
     let wrong = match args.device {
         Device::Cpu => on_cpu::<T>(args)?,
-        Device::Cuda => cuda::bench::<T>(args)?,
+        Device::Gpu => cuda::bench::<T>(args)?,
     };
     ensure!(wrong == 0, "{wrong} elements were wrong");
     Ok(())
