@@ -14,7 +14,7 @@ use std::{env, thread};
 
 use common::assert_error;
 use common::processes::{Job, as_rank, this_program};
-use tenon::ErrorKind::{InvalidArgument, Unavailable};
+use tenon::ErrorKind::{Config, InvalidArgument, Unavailable};
 use tenon::{DevicePath, Op, Operation};
 use tenon_gpu_kernels::runtime::{Event, Library};
 use tenon_gpu_kernels::{Architecture, Gpu, GpuSlice, KernelSource, Launch, Vendor};
@@ -64,7 +64,7 @@ fn vendor() -> Vendor {
 fn a_bad_runtime_is_refused_with_the_choices() {
     in_new_process(&[(RUNTIME, text("rocm"))], || {
         let words = ["TENON_GPU_RUNTIME is \"rocm\"", "auto, cuda, hip"];
-        assert_error(&Gpu::count().unwrap_err(), InvalidArgument, &words);
+        assert_error(&Gpu::count().unwrap_err(), Config, &words);
     });
 }
 
@@ -133,6 +133,12 @@ fn on_the_stand_in_for_amd_a_missing_hiprtc_is_named_and_then_found_in_a_wheels_
         let error = gpu.kernel(&SOURCE, "count_when_opened").unwrap_err();
         assert_error(&error, Unavailable, &["cannot load libhiprtc", "ROCM_PATH"]);
         assert_eq!(gpu.stream().unwrap().upload(&[1u8]).unwrap().len(), 1);
+
+        let damaged = tempfile::tempdir().unwrap();
+        std::fs::write(damaged.path().join("libhiprtc.so.6"), "no library").unwrap();
+        Library::search_in(damaged.path());
+        let error = Library::Hiprtc.version().unwrap_err();
+        assert_error(&error, Unavailable, &["libhiprtc.so.6: file too short"]);
 
         // In PyTorch's wheel the file's name has no version.
         let wheel = tempfile::tempdir().unwrap();

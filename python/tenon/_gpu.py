@@ -1,4 +1,4 @@
-"""The parts of working with a GPU that are about Python's packages. Nothing here loads CUDA."""
+"""The parts of working with a GPU that are about Python's packages. It loads no runtime."""
 
 from __future__ import annotations
 
@@ -9,27 +9,31 @@ from typing import Any
 
 from tenon._tenon import GpuArray
 
-# DLPack's types of device for CUDA's memory, plain and managed.
-_DLPACK_GPUS = (2, 13)
+# DLPack's types of device for CUDA's memory, ROCm's, and CUDA's managed memory.
+_DLPACK_GPUS = (2, 10, 13)
 # Where NVIDIA's wheels put NVRTC and cuBLAS: for CUDA 13, and then for CUDA 12.
-_LIBRARY_FOLDERS = ("cu13", "cuda_nvrtc", "cublas")
+_NVIDIA_PACKAGES = ("nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cublas")
+# The packages that may carry HIP. Taking PyTorch's keeps to one copy if it is imported later.
+_AMD_PACKAGES = ("torch", "_rocm_sdk_core")
 
 _importers: dict[type, Callable[[GpuArray], Any] | None] = {GpuArray: None}
 
 
 def library_folders() -> list[Path]:
-    """The folders of the NVIDIA wheels that this interpreter can import."""
-    folders = (Path(at, "nvidia", name, "lib") for at in sys.path for name in _LIBRARY_FOLDERS)
-    return [folder for folder in folders if folder.is_dir()]
+    """The folders with a GPU's libraries in the wheels that this interpreter can import."""
+    nvidia = (Path(at, name, "lib") for at in sys.path for name in _NVIDIA_PACKAGES)
+    amd = (Path(at, name, "lib") for at in sys.path for name in _AMD_PACKAGES)
+    with_hip = [folder for folder in amd if any(folder.glob("libamdhip64.so*"))]
+    return [folder for folder in nvidia if folder.is_dir()] + with_hip
 
 
 def ordinal(device: object) -> int | None:
-    """The number of the GPU that `device` names, or None for "cpu". Plain "cuda" is PyTorch's
-    current GPU, or else the first."""
+    """The number of the GPU that `device` names, or None for "cpu". "gpu" and "cuda" both mean
+    a GPU of either vendor. With no number, that is PyTorch's current GPU, or else the first."""
     kind, _, index = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
     if kind == "cpu":
         return None
-    if kind != "cuda":
+    if kind not in ("gpu", "cuda"):
         raise ValueError(device)
     if index:
         return int(index)

@@ -95,7 +95,7 @@ class Exchange:
 
         `mode` is "throughput" or "low-latency", and `placement` lists the experts of each rank.
 
-        `device` is "cuda", "cuda:1", a GPU's number or PyTorch's device, for tokens on that GPU.
+        `device` is "gpu", "cuda:1", a GPU's number or PyTorch's device, for tokens on that GPU.
         """
         self._hidden, self._top_k, self._dtype = hidden, top_k, _arrays.type_name(dtype)
         settings = {

@@ -7,7 +7,6 @@ use tenon_transport_core::{Error, ErrorKind, Result};
 
 use super::Library;
 use super::driver::Driver;
-use crate::invalid;
 
 /// The variable that chooses a runtime on a host that has GPUs of both vendors.
 const SETTING: &str = "TENON_GPU_RUNTIME";
@@ -32,7 +31,7 @@ impl Vendor {
     /// and NVIDIA in any other.
     ///
     /// # Errors
-    /// `Unavailable` if there is no driver or no GPU, and `InvalidArgument` if the variable names
+    /// `Unavailable` if there is no driver or no GPU, and `Config` if the variable names
     /// no runtime.
     pub fn of_process() -> Result<Self> {
         match Self::chosen() {
@@ -74,7 +73,10 @@ impl Vendor {
             "" | "auto" => Ok(None),
             "cuda" => Ok(Some(Self::Nvidia)),
             "hip" => Ok(Some(Self::Amd)),
-            _ => Err(invalid(format!("{SETTING} is {value:?}; choose from auto, cuda, hip"))),
+            _ => Err(Error::new(
+                ErrorKind::Config,
+                format!("{SETTING} is {value:?}; choose from auto, cuda, hip"),
+            )),
         }
     }
 

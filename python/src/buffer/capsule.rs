@@ -12,10 +12,14 @@ use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyObject
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use tenon::gpu::{Gpu, Vendor};
 use tenon_collectives::ext::Scalar;
 
-use super::dlpack::{CUDA, CUDA_MANAGED, Description, ElementType, Extent, MAJOR_VERSION, Unfit};
+use super::dlpack::{
+    Description, ElementType, Extent, MAJOR_VERSION, Unfit, device_type, vendor_of,
+};
 use super::{Consumer, Described, Device, Foreign};
+use crate::gpu::require_vendor;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";
@@ -48,20 +52,33 @@ pub(super) fn find<'py>(
     consumer: Consumer<'_>,
 ) -> Option<Result<Foreign<'py>, String>> {
     let export = object.getattr_opt(intern!(object.py(), "__dlpack__")).ok()??;
-    let capsule = request(object, &export, consumer);
-    Some(capsule.map_err(|error| format!("does not give its memory: {error}")).and_then(read))
+    let refused = |error| format!("does not give its memory: {error}");
+    let take = || {
+        let device = object.call_method0(intern!(object.py(), "__dlpack_device__"));
+        let (kind, ordinal) = device.and_then(|device| device.extract()).map_err(refused)?;
+        let stream = match vendor_of(kind) {
+            Some(vendor) => {
+                require_vendor(object.py(), vendor)?;
+                Some(spelling_for(vendor, consumer(ordinal)))
+            }
+            None => None,
+        };
+        read(request(&export, stream).map_err(refused)?)
+    };
+    Some(take())
 }
 
-/// Calls `export`, which is the `__dlpack__` of `object`.
-fn request<'py>(
-    object: &Bound<'py, PyAny>,
-    export: &Bound<'py, PyAny>,
-    consumer: Consumer<'_>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (py, keywords) = (object.py(), PyDict::new(object.py()));
-    let device = object.call_method0(intern!(py, "__dlpack_device__"))?;
-    if let (CUDA | CUDA_MANAGED, ordinal) = device.extract()? {
-        keywords.set_item(intern!(py, "stream"), consumer(ordinal))?;
+/// A stream's handle as DLPack spells it. For ROCm, 1 and 2 are not allowed, and 0 is the legacy
+/// default stream. The per-thread default streams wait for that one, so it serves for them too.
+fn spelling_for(vendor: Vendor, stream: isize) -> isize {
+    if vendor == Vendor::Amd && matches!(stream, 1 | 2) { 0 } else { stream }
+}
+
+/// Calls `export`, which is an array's `__dlpack__`. An array on a GPU is given a `stream`.
+fn request<'py>(export: &Bound<'py, PyAny>, stream: Option<isize>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, keywords) = (export.py(), PyDict::new(export.py()));
+    if let Some(stream) = stream {
+        keywords.set_item(intern!(py, "stream"), stream)?;
     }
     keywords.set_item(intern!(py, "max_version"), (VERSION[0], VERSION[1]))?;
     export.call((), Some(&keywords)).or_else(|error| {
@@ -93,7 +110,7 @@ fn read(capsule: Bound<'_, PyAny>) -> Result<Foreign<'_>, String> {
     let (extent, shape) = unsafe { (description.extent(), description.shape()) };
     let Extent { start, len, scalar, gpu } = extent.map_err(|unfit| match unfit {
         Unfit::Device => format!(
-            "is on DLPack's device type {}; pass an array on the CPU or an NVIDIA GPU",
+            "is on DLPack's device type {}; pass an array on the CPU, or an NVIDIA or AMD GPU",
             description.device_type
         ),
         Unfit::Type => {
@@ -127,7 +144,7 @@ pub(crate) struct Export<'a> {
     pub(crate) address: u64,
     pub(crate) shape: &'a [usize],
     pub(crate) scalar: Scalar,
-    pub(crate) ordinal: usize,
+    pub(crate) gpu: &'a Gpu,
     /// Keeps them allocated. The other library may drop it on any thread, without the GIL.
     pub(crate) owner: Box<dyn Send>,
 }
@@ -143,15 +160,15 @@ struct Exported<M> {
 impl Export<'_> {
     /// What `__dlpack__` returns, in the newer form if `is_versioned`.
     pub(crate) fn into_capsule(self, py: Python<'_>, is_versioned: bool) -> PyResult<Py<PyAny>> {
-        let Self { address, shape, scalar, ordinal, owner: _owner } = self;
+        let Self { address, shape, scalar, gpu, owner: _owner } = self;
         let element = ElementType::of(scalar)
             .ok_or_else(|| PyTypeError::new_err(format!("DLPack has no {scalar}")))?;
         let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product());
         let _lists: Vec<_> = shape.iter().copied().chain(strides).map(|n| n as i64).collect();
         let description = Description {
             data: ptr::without_provenance_mut(address as usize),
-            device_type: CUDA,
-            device_id: ordinal as i32,
+            device_type: device_type(gpu.vendor()),
+            device_id: gpu.ordinal() as i32,
             dimensions: shape.len() as i32,
             element,
             shape: _lists.as_ptr(),
@@ -196,7 +213,7 @@ unsafe extern "C" fn delete_unused<M>(capsule: *mut PyObject) {
     }
 }
 
-/// What `__dlpack_device__` returns for the GPU of this number.
-pub(crate) fn dlpack_device(ordinal: usize) -> (i32, usize) {
-    (CUDA, ordinal)
+/// What `__dlpack_device__` returns for memory on `gpu`.
+pub(crate) fn dlpack_device(gpu: &Gpu) -> (i32, usize) {
+    (device_type(gpu.vendor()), gpu.ordinal())
 }

@@ -8,6 +8,7 @@ use std::{ptr, slice};
 use pyo3::ffi::{PyCapsule_GetPointer, PyObject};
 use pyo3::prelude::*;
 use tenon::DType;
+use tenon::gpu::Vendor;
 use tenon_collectives::ext::Scalar;
 
 const CAPSULE: &CStr = c"dlpack_exchange_api";
@@ -15,9 +16,26 @@ pub(super) const MAJOR_VERSION: u32 = 1;
 
 // The types of device.
 pub(super) const CPU: i32 = 1;
-pub(super) const CUDA: i32 = 2;
-pub(super) const CUDA_HOST: i32 = 3;
-pub(super) const CUDA_MANAGED: i32 = 13;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const ROCM: i32 = 10;
+const ROCM_HOST: i32 = 11;
+const CUDA_MANAGED: i32 = 13;
+
+/// The type of device for the memory of a vendor's GPUs.
+pub(super) fn device_type(vendor: Vendor) -> i32 {
+    if vendor == Vendor::Amd { ROCM } else { CUDA }
+}
+
+/// The vendor of the GPU, if this type of device is a GPU's memory.
+#[inline]
+pub(super) fn vendor_of(device_type: i32) -> Option<Vendor> {
+    match device_type {
+        CUDA | CUDA_MANAGED => Some(Vendor::Nvidia),
+        ROCM => Some(Vendor::Amd),
+        _ => None,
+    }
+}
 
 // The codes of element types.
 const INT: u8 = 0;
@@ -115,10 +133,15 @@ impl Describer {
     }
 
     /// The handle of the library's current stream on a GPU.
-    pub(super) fn current_stream(&self, py: Python<'_>, ordinal: usize) -> Option<usize> {
+    pub(super) fn current_stream(
+        &self,
+        py: Python<'_>,
+        vendor: Vendor,
+        ordinal: usize,
+    ) -> Option<usize> {
         let mut stream = ptr::null_mut();
         // SAFETY: the GIL is held, and the function writes one handle.
-        if unsafe { self.1?(CUDA, ordinal.try_into().ok()?, &mut stream) } != 0 {
+        if unsafe { self.1?(device_type(vendor), ordinal.try_into().ok()?, &mut stream) } != 0 {
             PyErr::take(py);
             return None;
         }
@@ -161,8 +184,8 @@ impl Description {
     #[inline]
     pub(super) unsafe fn extent(&self) -> Result<Extent, Unfit> {
         let gpu = match (self.device_type, usize::try_from(self.device_id)) {
-            (CPU | CUDA_HOST, _) => None,
-            (CUDA | CUDA_MANAGED, Ok(ordinal)) => Some(ordinal),
+            (CPU | CUDA_HOST | ROCM_HOST, _) => None,
+            (CUDA | CUDA_MANAGED | ROCM, Ok(ordinal)) => Some(ordinal),
             _ => return Err(Unfit::Device),
         };
         let scalar = self.element.scalar().ok_or(Unfit::Type)?;

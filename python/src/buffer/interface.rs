@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use tenon::DType;
 use tenon_collectives::ext::Scalar;
-use tenon_gpu_kernels::ext::ordinal_of;
 
 use super::dlpack::contiguous_count;
 use super::{Described, Device, Foreign};
+use crate::gpu::ordinal_of;
 
 /// The `typestr` of each type that has one, without its byte order.
 const TYPES: [(&str, Scalar); 14] = [
@@ -85,7 +85,7 @@ fn read<'py>(
     let Some(len) = count.and_then(|count| count.checked_mul(scalar.size())) else {
         return Ok(Err("is not contiguous in C order; pass a copy that is".into()));
     };
-    let ordinal = match (len > 0).then(|| ordinal_of(start as u64)) {
+    let ordinal = match (len > 0).then(|| ordinal_of(py, start as u64)) {
         None => dlpack_ordinal(object),
         Some(Ok(Some(ordinal))) => Some(ordinal),
         Some(Ok(None)) => return Ok(Err(format!("starts at {start:#x}, which is on no GPU"))),

@@ -8,11 +8,13 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
+use tenon::gpu::Vendor;
 use tenon_collectives::ext::Scalar;
 
 use super::dlpack::{Describer, Extent};
 use super::{Described, Device};
 use crate::error::type_name;
+use crate::gpu::require_vendor;
 use crate::mutex::lock;
 
 struct Torch {
@@ -20,6 +22,8 @@ struct Torch {
     parameter: Py<PyType>,
     dtypes: Vec<(Py<PyAny>, Scalar)>,
     describer: Option<Describer>,
+    /// Whose GPUs this build of PyTorch calls `cuda`.
+    vendor: Vendor,
     /// `torch.cuda.current_stream`, which takes microseconds.
     current_stream: Py<PyAny>,
     /// What that has returned, with the number of each stream's GPU and its handle. Locked only
@@ -38,7 +42,9 @@ impl Torch {
     fn load(py: Python<'_>) -> PyResult<Self> {
         let torch = py.import("sys")?.getattr("modules")?.get_item("torch")?;
         let dtype = |scalar: Scalar| Some((torch.getattr(scalar.name()).ok()?.unbind(), scalar));
+        let is_for_rocm = !torch.getattr("version")?.getattr("hip")?.is_none();
         Ok(Self {
+            vendor: if is_for_rocm { Vendor::Amd } else { Vendor::Nvidia },
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
             dtypes: Scalar::all().filter_map(dtype).collect(),
@@ -75,6 +81,9 @@ impl Torch {
         if len > 0 && (base == 0 || end.is_none_or(|end| end > room)) {
             return Ok(Err("has no storage for its elements; it may have been freed".into()));
         }
+        if let Some(Err(problem)) = gpu.map(|_| require_vendor(py, self.vendor)) {
+            return Ok(Err(problem));
+        }
         let start = ptr::with_exposed_provenance_mut(start);
         let device = gpu.map(|ordinal| self.device(py, ordinal)).transpose()?;
         Ok(Ok(Described { start, len, scalar, writable: true, device, storage }))
@@ -82,7 +91,10 @@ impl Torch {
 
     /// The GPU of this number, with PyTorch's current stream on it.
     fn device(&self, py: Python<'_>, ordinal: usize) -> PyResult<Device> {
-        let quickly = self.describer.as_ref().and_then(|table| table.current_stream(py, ordinal));
+        let quickly = self
+            .describer
+            .as_ref()
+            .and_then(|table| table.current_stream(py, self.vendor, ordinal));
         let slowly = || self.current_stream.call1(py, (ordinal,))?.getattr(py, "cuda_stream");
         let stream = quickly.map_or_else(|| slowly()?.extract(py), Ok)?;
         Ok(Device { ordinal: Some(ordinal), stream: Some(stream), is_tensor: true })

@@ -50,12 +50,12 @@ impl GpuArray {
         interface.set_item("typestr", interface::typestr(self.scalar))?;
         interface.set_item("data", (self.address(), false))?;
         interface.set_item("strides", py.None())?;
-        interface.set_item("stream", self.stream.as_raw().addr())?;
+        interface.set_item("stream", self.handle())?;
         Ok(interface)
     }
 
     fn __dlpack_device__(&self) -> (i32, usize) {
-        dlpack_device(self.stream.gpu().ordinal())
+        dlpack_device(self.stream.gpu())
     }
 
     /// Later work on `stream` waits for what has been queued on the array's own.
@@ -77,7 +77,7 @@ impl GpuArray {
             Some(stream) => Some(StreamArg::parse(stream).map_err(PyBufferError::new_err)?.handle),
         };
         let gpu = self.stream.gpu();
-        if let Some(handle) = consumer.filter(|&it| it != self.stream.as_raw().addr()) {
+        if let Some(handle) = consumer.filter(|&it| it != self.handle()) {
             let ordered = queue::order(&self.stream, &queue::stream(gpu, handle));
             ordered.map_err(|error| raise(py, error))?;
         }
@@ -85,7 +85,7 @@ impl GpuArray {
             address: self.address(),
             shape: &self.shape,
             scalar: self.scalar,
-            ordinal: gpu.ordinal(),
+            gpu,
             owner: Box::new(self.block.clone()),
         };
         export.into_capsule(py, max_version.is_some_and(|(major, _)| major >= 1))
@@ -98,6 +98,10 @@ impl GpuArray {
 }
 
 impl GpuArray {
+    fn handle(&self) -> usize {
+        queue::canonical(self.stream.as_raw().addr())
+    }
+
     fn address(&self) -> u64 {
         self.block.as_ref().map_or(0, |block| block.address())
     }

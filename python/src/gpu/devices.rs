@@ -1,4 +1,5 @@
-//! Opens GPUs, and has NVRTC and cuBLAS found in NVIDIA's wheels, such as those that PyTorch installs.
+//! Opens GPUs, and has the vendors' libraries found in Python's wheels, such as those that PyTorch
+//! installs.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,7 +8,8 @@ use std::sync::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use tenon::Result;
-use tenon::gpu::Gpu;
+use tenon::gpu::{Gpu, Vendor};
+use tenon_gpu_kernels::ext;
 use tenon_gpu_kernels::runtime::Library;
 use tenon_transport_core::net::forks;
 
@@ -25,12 +27,15 @@ impl Parse for DeviceArg {
     fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
         let module = object.py().import("tenon._gpu");
         let ordinal = module.and_then(|it| it.call_method1("ordinal", (object,))?.extract());
-        ordinal.map(Self).map_err(|_| expected("'cpu', 'cuda', 'cuda:1' or a GPU's number", object))
+        ordinal.map(Self).map_err(|_| {
+            expected("'cpu', 'gpu', 'gpu:1', 'cuda', 'cuda:1' or a GPU's number", object)
+        })
     }
 }
 
-/// Opens the GPU of this number. Nothing of CUDA is looked for or loaded before the first call.
-pub(crate) fn open(py: Python<'_>, ordinal: usize) -> Result<Gpu> {
+/// Adds the wheels' folders to the search for libraries, once. It must come before the first call
+/// that loads a runtime.
+fn search_wheels(py: Python<'_>) -> Result<()> {
     static SEARCHED: PyOnceLock<()> = PyOnceLock::new();
     let search = || -> PyResult<()> {
         let folders = py.import("tenon._gpu")?.call_method0("library_folders")?;
@@ -38,7 +43,30 @@ pub(crate) fn open(py: Python<'_>, ordinal: usize) -> Result<Gpu> {
         Ok(())
     };
     let searched = SEARCHED.get_or_try_init(py, search);
-    searched.map_err(|error| invalid(format!("cannot look for NVIDIA's wheels: {error}")))?;
+    searched.copied().map_err(|error| invalid(format!("cannot look in Python's wheels: {error}")))
+}
+
+/// The number of the GPU whose memory holds `address`, if any does.
+pub(crate) fn ordinal_of(py: Python<'_>, address: u64) -> Result<Option<usize>> {
+    search_wheels(py).and_then(|()| ext::ordinal_of(address))
+}
+
+/// Says why an array on a GPU of `vendor` cannot be used, if this process uses the other's GPUs.
+/// If it has no GPU at all, opening one reports that.
+#[inline]
+pub(crate) fn require_vendor(py: Python<'_>, vendor: Vendor) -> Result<(), String> {
+    match search_wheels(py).and_then(|()| Vendor::of_process()) {
+        Ok(own) if own != vendor => Err(format!(
+            "is on a GPU of {vendor}'s, but this process uses {own}'s; set TENON_GPU_RUNTIME={}",
+            vendor.runtime().to_lowercase()
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Opens the GPU of this number. No GPU's library is looked for or loaded before it is needed.
+pub(crate) fn open(py: Python<'_>, ordinal: usize) -> Result<Gpu> {
+    search_wheels(py)?;
     let gpu = Gpu::open(ordinal)?;
     lock(&OPENED).entry((forks(), ordinal)).or_insert_with(|| gpu.clone());
     Ok(gpu)

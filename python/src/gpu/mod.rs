@@ -15,7 +15,7 @@ mod site;
 
 use pyo3::prelude::*;
 
-pub(crate) use self::devices::{DeviceArg, open, opened};
+pub(crate) use self::devices::{DeviceArg, open, opened, ordinal_of, require_vendor};
 pub(crate) use self::layer::LayerSlot;
 pub(crate) use self::queue::{Queue, StreamArg, default_stream};
 pub(crate) use self::retained::release_finished;

@@ -15,7 +15,7 @@ use tenon_gpu_kernels::runtime::Event;
 use super::{Cap, retained};
 use crate::argument::{Parse, expected};
 
-/// The handles of CUDA's default streams, which both protocols use too.
+/// The handles of the default streams in CUDA and HIP, which both protocols use too for CUDA.
 pub(super) const LEGACY: usize = 1;
 pub(super) const PER_THREAD: usize = 2;
 

@@ -27,6 +27,15 @@ def environment():
     return {"LD_LIBRARY_PATH": path}
 
 
+def amd_environment():
+    """The variables that put a process on the stand-in for HIP."""
+    import pytest
+
+    if not (path := os.environ.get("STAND_IN_AMD_LIBRARY_PATH")):
+        pytest.skip("it needs the stand-in for HIP; run it by `cargo xtask python`")
+    return {"LD_LIBRARY_PATH": path, "ROCM_PATH": os.environ["STAND_IN_ROCM_PATH"]}
+
+
 def pytorch_environment(folder):
     """The variables that put PyTorch's CUDA tensors on it too. This builds in `folder`."""
     variables, runtime = environment(), folder / "cudart.so"
@@ -207,19 +216,29 @@ class DLPackArray(_Array):
             event = _create("cuEventCreate", 2)
             call("cuEventRecord", event, self.stream)
             call("cuStreamWaitEvent", stream or LEGACY, event, 0)
-        # NumPy makes the capsule, as if the memory were the host's, and this corrects that.
-        memory = (ctypes.c_char * self.template.nbytes).from_address(self.address or 8)
-        memory.owner = self
-        view = np.frombuffer(memory, self.template.dtype).reshape(self.template.shape)
-        capsule = self.overrides.get("lay", np.asarray)(view).__dlpack__(max_version=max_version)
-        name, offset = (b"dltensor_versioned", 32) if max_version else (b"dltensor", 0)
-        pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
-        address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-        description = _Description.from_address(address + offset)
-        description.device_type, description.device_id = self.__dlpack_device__()
-        if self.is_bfloat16:
-            description.type_code = 4
-        return capsule
+        lay = self.overrides.get("lay", np.asarray)
+        return capsule_of(self, max_version, lay, self.is_bfloat16)
+
+
+def capsule_of(array, max_version, lay=np.asarray, is_bfloat16=False):
+    """A DLPack capsule for the memory at the `address` of `array`, shaped like its `template`."""
+    # NumPy makes the capsule, as if the memory were the host's, and this corrects that.
+    memory = (ctypes.c_char * array.template.nbytes).from_address(array.address or 8)
+    memory.owner = array
+    view = np.frombuffer(memory, array.template.dtype).reshape(array.template.shape)
+    capsule = lay(view).__dlpack__(max_version=max_version)
+    description = description_in(capsule, is_versioned=bool(max_version))
+    description.device_type, description.device_id = array.__dlpack_device__()
+    if is_bfloat16:
+        description.type_code = 4
+    return capsule
+
+
+def description_in(capsule, *, is_versioned):
+    name, offset = (b"dltensor_versioned", 32) if is_versioned else (b"dltensor", 0)
+    pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return _Description.from_address(address + offset)
 
 
 class OldDLPackArray(DLPackArray):

@@ -144,7 +144,7 @@ impl Library {
 
     fn address_of(self, symbol: &str) -> Result<*mut c_void> {
         let name = self.name();
-        let library = self.load().ok_or_else(|| self.unavailable(format!("cannot load {name}")))?;
+        let library = self.load()?;
         // SAFETY: the symbol is only looked up.
         let found = unsafe { library.get::<*mut c_void>(symbol.as_bytes()) };
         found
@@ -170,9 +170,15 @@ impl Library {
         Error::new(ErrorKind::Unavailable, format!("{problem}; {remedy}"))
     }
 
-    fn load(self) -> Option<&'static Loaded> {
+    fn load(self) -> Result<&'static Loaded> {
         let slot = &LOADED[self as usize];
-        slot.get().or_else(|| self.search().map(|found| slot.get_or_init(|| found)))
+        if let Some(loaded) = slot.get() {
+            return Ok(loaded);
+        }
+        self.search().map(|found| slot.get_or_init(|| found)).map_err(|refusal| {
+            let reason = refusal.map(|reason| format!(" ({reason})")).unwrap_or_default();
+            self.unavailable(format!("cannot load {}{reason}", self.name()))
+        })
     }
 }
 

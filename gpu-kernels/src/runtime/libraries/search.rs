@@ -16,7 +16,9 @@
 //! 3. One in the folders given to [`Library::search_in`], on the loader's path, in `$ROCM_PATH/lib`
 //!    or in `/opt/rocm/lib`.
 
+use std::cell::Cell;
 use std::env;
+use std::error::Error;
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -27,6 +29,11 @@ use super::Library;
 
 static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
+thread_local! {
+    /// Why the loader refused a copy that exists, during this thread's current search.
+    static REFUSAL: Cell<Option<String>> = const { Cell::new(None) };
+}
+
 impl Library {
     /// Adds a folder in which to look for any library but NVIDIA's driver before the loader's path,
     /// such as `site-packages/nvidia/cu13/lib`. It loads nothing, and the folder need not exist.
@@ -34,15 +41,25 @@ impl Library {
         FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).push(folder.into());
     }
 
-    pub(super) fn search(self) -> Option<Loaded> {
+    /// Loads the best copy. If there is none, the error has the loader's reason for refusing one
+    /// that exists, such as a dependency that is missing or too old.
+    pub(super) fn search(self) -> Result<Loaded, Option<String>> {
         let folders = FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        match self {
+        // These may be searches themselves, so they come before this one's refusals are collected.
+        let (driver, sibling) = match self {
+            Self::Nvrtc | Self::Cublas => (Self::Driver.version().ok(), None),
+            Self::Hiprtc => (None, Self::Hip.file().ok()),
+            Self::Comgr => (None, Self::Hiprtc.file().ok()),
+            Self::Driver | Self::Hip => (None, None),
+        };
+        let found = match self {
             Self::Driver => open(&self.versioned(1), 0),
-            Self::Nvrtc | Self::Cublas => self.search_toolkits(&folders),
-            Self::Hip => self.search_rocm(None, &folders),
-            Self::Hiprtc => self.search_rocm(Self::Hip.file().ok(), &folders),
-            Self::Comgr => self.search_rocm(Self::Hiprtc.file().ok(), &folders),
-        }
+            Self::Nvrtc | Self::Cublas => {
+                self.search_toolkits(driver.map_or(u32::MAX, |it| it.0), &folders)
+            }
+            Self::Hip | Self::Hiprtc | Self::Comgr => self.search_rocm(sibling, &folders),
+        };
+        found.ok_or(REFUSAL.take())
     }
 
     /// The major versions that the tables in `sys` suit, newest first.
@@ -59,8 +76,8 @@ impl Library {
         format!("{}.so.{major}", self.name()).into()
     }
 
-    fn search_toolkits(self, folders: &[PathBuf]) -> Option<Loaded> {
-        let driver = Self::Driver.version().map_or(u32::MAX, |(major, _)| major);
+    /// Searches for NVRTC or cuBLAS, for a `driver` of that major version.
+    fn search_toolkits(self, driver: u32, folders: &[PathBuf]) -> Option<Loaded> {
         let (usable, newer): (Vec<_>, Vec<_>) =
             self.majors().iter().partition(|&&major| major <= driver);
 
@@ -119,7 +136,11 @@ impl Library {
 fn open(file: &Path, flags: c_int) -> Option<Loaded> {
     // SAFETY: loading the vendors' libraries asks nothing of the program.
     let loaded = unsafe { Loaded::open(Some(file), RTLD_LAZY | RTLD_LOCAL | flags) };
-    let explain =
-        |error: &libloading::Error| tracing::debug!("passing over {}: {error}", file.display());
-    loaded.inspect_err(explain).ok()
+    let reason = loaded.as_ref().err().and_then(Error::source).map(ToString::to_string);
+    let is_absent =
+        |reason: &String| reason.starts_with(&format!("{}: cannot open", file.display()));
+    if let Some(reason) = reason.filter(|reason| flags == 0 && !is_absent(reason)) {
+        REFUSAL.set(Some(reason));
+    }
+    loaded.ok()
 }
