@@ -23,13 +23,15 @@ fn the_doctor_finds_the_gpu_and_its_libraries() {
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
     const BENCH: &str = "bench grouped-gemm --device cuda --groups 3 --n 24 --k 144 --m 1,40";
+    let is_amd = rows("doctor").iter().any(|row| row["kind"] == "gpu" && row["vendor"] == "AMD");
+    let (host, other) = if is_amd { ("host-layout", "cublas") } else { ("cublas", "host-layout") };
     for (arguments, kernel) in [
         ("", "tenon"),
         ("--dtype f16", "tenon"),
         ("--format fp8", "tenon"),
         ("--format fp8 --fp8-rows", "tenon"),
-        ("--kernel cublas", "cublas"),
-        ("--dtype f32", "cublas"),
+        (&format!("--kernel {host}"), host),
+        ("--dtype f32", host),
     ] {
         let rows = rows(&format!("{BENCH} {arguments}"));
         assert_eq!(rows.len(), 2);
@@ -45,6 +47,7 @@ fn grouped_gemm_is_checked_with_either_kernel_and_timed_only_on_a_real_gpu() {
     assert_fails(&format!("{BENCH} --dtype f32 --kernel tenon"), "bf16 or f16, not f32");
     assert_fails(&format!("{BENCH} --format int8"), "a GPU lacks int8 weights");
     assert_fails(&format!("{BENCH} --fp8-rows --kernel cublas"), "no grouped GEMM in FP8");
+    assert_fails(&format!("{BENCH} --kernel {other}"), &format!("try tenon, {host}"));
 }
 
 #[test]

@@ -4,8 +4,8 @@
 
 using namespace tenon;
 
-#ifndef __CUDACC_RTC__
-// The stand-in reads the size from the cubin, and only one block runs at a time here.
+#if !defined(__CUDACC_RTC__) && !defined(__HIPCC_RTC__)
+// The stand-in reads the size from the compiled code, and only one block runs at a time here.
 #define __shared__ static
 #endif
 

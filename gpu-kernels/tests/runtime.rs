@@ -434,11 +434,9 @@ fn on_the_stand_in_an_exported_window_fills_whole_blocks_of_2_mib() {
         set_device(rank);
         let window = channel.window().address() as *mut c_void;
         let arguments = [(&raw mut start).cast(), (&raw mut bytes).cast(), window];
+        let names = [c"cuMemGetAddressRange_v2", c"hipMemGetAddressRange"];
         // SAFETY: the driver writes two numbers.
-        assert_eq!(
-            unsafe { driver([c"cuMemGetAddressRange_v2", c"hipMemGetAddressRange"], arguments) },
-            0
-        );
+        assert_eq!(unsafe { driver(names, arguments) }, 0);
         assert!(bytes.is_multiple_of(2 << 20), "{bytes}");
     });
 }

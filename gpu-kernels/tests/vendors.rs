@@ -15,6 +15,7 @@ use std::{env, thread};
 use common::assert_error;
 use common::processes::{Job, as_rank, this_program};
 use tenon::ErrorKind::{Config, InvalidArgument, Unavailable};
+use tenon::ep::{Exchange, Mode, Rows, Settings};
 use tenon::{DevicePath, Op, Operation};
 use tenon_gpu_kernels::runtime::{Event, Library};
 use tenon_gpu_kernels::{Architecture, Gpu, GpuSlice, KernelSource, Launch, Vendor};
@@ -256,5 +257,28 @@ fn on_the_stand_in_for_amd_in_a_mixed_job_collectives_are_staged_between_the_ven
     for peer in (0..3).filter(|&peer| peer != rank) {
         let due = if rank == 0 || peer == 0 { DevicePath::Staged } else { DevicePath::Ipc };
         assert_eq!(world.device_path(peer), Some(due));
+    }
+}
+
+#[test]
+#[ignore = "needs both stand-ins; run `cargo xtask hip`"]
+fn on_the_stand_in_for_amd_in_a_mixed_job_tokens_go_to_every_expert_and_come_back() {
+    const HIDDEN: usize = 384;
+    const TOKENS: usize = 70;
+    let Some((mut world, _)) = as_rank() else { return mixed_job().expect_success(0..3) };
+    let stream = Gpu::open(0).unwrap().stream().unwrap();
+    let tokens =
+        Vec::from_iter((0..TOKENS * HIDDEN).map(|index| (3 * index + world.rank()) as f32));
+    let ids = Vec::from_iter((0..2 * TOKENS as i32).map(|index| index % 3));
+    let on_gpu = (stream.upload(&tokens).unwrap(), stream.upload(&ids).unwrap());
+    let weights = stream.upload(&[0.5f32; 2 * TOKENS]).unwrap();
+    for mode in [Mode::LowLatency, Mode::Throughput] {
+        let settings = Settings::new(HIDDEN, 3, 2, TOKENS).mode(mode);
+        let mut exchange = Exchange::on(&mut world, settings, &stream).unwrap();
+        let (mut rows, mut output) = (Rows::<f32, _>::new(), stream.zeros(tokens.len()).unwrap());
+        let handle = exchange.dispatch(&on_gpu.0, &on_gpu.1, &weights, &mut rows).unwrap();
+        exchange.combine(&handle, rows.values(), &mut output).unwrap();
+        exchange.synchronize().unwrap();
+        assert!(stream.download(&output).unwrap() == tokens, "{mode:?}");
     }
 }

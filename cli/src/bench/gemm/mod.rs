@@ -1,7 +1,7 @@
 //! `tenon bench grouped-gemm`: times grouped GEMM, and compares it with the machine's peak speeds.
 
 mod ceilings;
-mod cuda;
+mod gpu;
 mod report;
 mod workload;
 
@@ -60,8 +60,9 @@ pub(super) struct Args {
     #[arg(long, default_value = "cpu")]
     device: Device,
 
-    /// The instruction set, such as avx2; on a GPU, tenon or cublas [default: the fastest that this
-    /// processor has; tenon, or cublas for f32]
+    /// The instruction set, such as avx2; on a GPU, tenon, or with the groups' sizes on the host,
+    /// NVIDIA's cublas or AMD's host-layout [default: the fastest that this processor has; tenon,
+    /// or the other for f32]
     #[arg(long)]
     kernel: Option<String>,
 
@@ -118,7 +119,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 fn bench<T: Float>(args: &Args) -> Result<()> {
     let wrong = match args.device {
         Device::Cpu => on_cpu::<T>(args)?,
-        Device::Gpu => cuda::bench::<T>(args)?,
+        Device::Gpu => gpu::bench::<T>(args)?,
     };
     ensure!(wrong == 0, "{wrong} elements were wrong");
     Ok(())

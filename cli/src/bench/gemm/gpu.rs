@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, bail, ensure};
 use tenon::gemm::Format;
 use tenon::gpu::gemm::{Gemm, Layout, Weights};
-use tenon::gpu::{GpuBuffer, Stream};
-use tenon::{DType, E4m3, Float};
+use tenon::gpu::{GpuBuffer, Stream, Vendor};
+use tenon::{DType, E4m3, E4m3Fnuz, Float, Fp8Format};
 
 use super::Args;
 use super::workload::{Rows, Sums, Workload};
@@ -29,16 +29,24 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
         bail!("a GPU lacks {format} weights; use --format fp8, or --device cpu");
     }
     let has_fp8 = format.is_some() || args.fp8_rows;
-    let kernel = match args.kernel.as_deref() {
-        Some("cublas") if has_fp8 => bail!("cuBLAS has no grouped GEMM in FP8; use --kernel tenon"),
-        Some(name @ ("tenon" | "cublas")) => name,
-        Some(name) => bail!("no kernel `{name}` runs on a GPU; try tenon, cublas"),
-        None if T::DTYPE == DType::F32 && !has_fp8 => "cublas",
-        None => "tenon",
-    };
+    match args.kernel.as_deref() {
+        Some(name @ ("cublas" | "host-layout")) if has_fp8 => {
+            bail!("{name} has no grouped GEMM in FP8; use --kernel tenon")
+        }
+        Some("tenon" | "cublas" | "host-layout") | None => {}
+        Some(name) => bail!("no kernel `{name}` runs on a GPU; try tenon, cublas, host-layout"),
+    }
     let shape = args.shape()?;
     let gpu = BenchGpu::open(0)?;
-    let stream = &gpu.stream;
+    let (stream, vendor) = (&gpu.stream, gpu.stream.gpu().vendor());
+    // A layout on the host goes to cuBLAS where there is one, and otherwise to Tenon's own kernels.
+    let for_host_layout = if vendor == Vendor::Nvidia { "cublas" } else { "host-layout" };
+    let default = if T::DTYPE == DType::F32 && !has_fp8 { for_host_layout } else { "tenon" };
+    let kernel = args.kernel.as_deref().unwrap_or(default);
+    ensure!(
+        ["tenon", for_host_layout].contains(&kernel),
+        "{kernel} does not run on {vendor}'s GPUs; try tenon, {for_host_layout}"
+    );
     let mut gemm = Gemm::new(stream)?;
 
     let matrices = Matrices::<T>::random("the weights", shape, format)?;
@@ -57,14 +65,15 @@ pub(super) fn bench<T: Float>(args: &Args) -> Result<usize> {
         let (x, mut y) = (OnGpu::rows(stream, &workload.x)?, stream.upload(&workload.y)?);
         let offsets = stream.upload(&workload.offsets)?;
         let layout = match kernel {
-            "cublas" => tenon::gemm::Layout::contiguous(&workload.offsets).into(),
-            _ => Layout::contiguous(&offsets),
+            "tenon" => Layout::contiguous(&offsets),
+            _ => tenon::gemm::Layout::contiguous(&workload.offsets).into(),
         };
         let mut multiply = |call: usize| {
             let weights = copies[call % copies.len()].as_weights(shape)?;
             match &x {
                 OnGpu::Plain(x) => gemm.grouped(x, weights, layout, &mut y),
                 OnGpu::Fp8(x, scales) => gemm.grouped_fp8(x, scales, weights, layout, &mut y),
+                OnGpu::Fnuz(x, scales) => gemm.grouped_fp8(x, scales, weights, layout, &mut y),
             }
         };
         let speed = match &gpu.timer {
@@ -88,31 +97,42 @@ enum OnGpu<T> {
     Plain(GpuBuffer<T>),
     /// Values and their scales.
     Fp8(GpuBuffer<E4m3>, GpuBuffer<f32>),
+    Fnuz(GpuBuffer<E4m3Fnuz>, GpuBuffer<f32>),
 }
 
 impl<T: Float> OnGpu<T> {
     fn rows(stream: &Stream, rows: &Rows<T>) -> Result<Self> {
         Ok(match rows {
             Rows::Plain(x) => Self::Plain(stream.upload(x)?),
-            Rows::Fp8 { values, scales } => {
-                Self::Fp8(stream.upload(values)?, stream.upload(scales)?)
-            }
+            Rows::Fp8 { values, scales } => Self::fp8(stream, values, scales)?,
         })
     }
 
     fn weights(stream: &Stream, matrices: &Matrices<T>) -> Result<Self> {
         Ok(match matrices.fp8() {
-            Some((values, scales)) => Self::Fp8(stream.upload(values)?, stream.upload(scales)?),
+            Some((values, scales)) => Self::fp8(stream, values, scales)?,
             None => {
                 Self::Plain(stream.upload(matrices.plain().context("a GPU lacks the format")?)?)
             }
         })
     }
 
+    /// Uploads the same numbers in the GPU's own variant of FP8.
+    fn fp8(stream: &Stream, values: &[E4m3], scales: &[f32]) -> Result<Self> {
+        if stream.gpu().fp8_format() == Fp8Format::E4m3 {
+            return Ok(Self::Fp8(stream.upload(values)?, stream.upload(scales)?));
+        }
+        // Half of any finite e4m3 number is exactly an FNUZ one.
+        let halves = Vec::from_iter(values.iter().map(|it| E4m3Fnuz::from_f32(it.to_f32() / 2.0)));
+        let scales = Vec::from_iter(scales.iter().map(|scale| scale * 2.0));
+        Ok(Self::Fnuz(stream.upload(&halves)?, stream.upload(&scales)?))
+    }
+
     fn as_weights(&self, Shape { groups, n, k }: Shape) -> tenon::Result<Weights<'_, T>> {
         match self {
             Self::Plain(values) => Weights::new(values, groups, n, k),
             Self::Fp8(values, scales) => Weights::fp8(values, scales, groups, n, k),
+            Self::Fnuz(values, scales) => Weights::fp8_fnuz(values, scales, groups, n, k),
         }
     }
 }
