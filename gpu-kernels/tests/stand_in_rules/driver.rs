@@ -17,7 +17,7 @@ pub(crate) const SUCCESS: &str = "SUCCESS";
 pub(crate) const LEGACY: u64 = 1;
 pub(crate) const PER_THREAD: u64 = 2;
 
-/// Calls the driver, and returns the name of its status, less `CUDA_` and `ERROR_`.
+/// Calls the driver, and returns the name of its status, less CUDA's `CUDA_` and `ERROR_`.
 macro_rules! status {
     ($function:ident($($argument:expr),*)) => {
         $crate::driver::call_by_name(stringify!($function), &[$($argument as u64),*])
@@ -38,12 +38,25 @@ macro_rules! get {
     }};
 }
 
+/// HIP's names for the calls that the tests of both vendors make.
+const ON_HIP: [(&str, &str); 7] = [
+    ("cuGetErrorName", "hipDrvGetErrorName"),
+    ("cuLaunchKernel", "hipModuleLaunchKernel"),
+    ("cuMemHostAlloc", "hipHostMalloc"),
+    ("cuModuleGetFunction", "hipModuleGetFunction"),
+    ("cuModuleLoadData", "hipModuleLoadData"),
+    ("cuStreamCreate", "hipStreamCreateWithFlags"),
+    ("cuStreamSynchronize", "hipStreamSynchronize"),
+];
+
 pub(crate) fn call_by_name(name: &str, arguments: &[u64]) -> &'static str {
     type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, Rest) -> u32;
     #[repr(C)]
     struct Rest([u64; 5]);
 
     let call = |name: &str, arguments: &[u64]| {
+        let on_hip = ON_HIP.iter().find(|(cuda, _)| *cuda == name && stand_in::is_amd());
+        let name = on_hip.map_or(name, |(_, hip)| hip);
         let function = stand_in::symbol(&CString::new(name).unwrap()).expect(name);
         let mut all = [0; 11];
         all[..arguments.len()].copy_from_slice(arguments);
@@ -56,6 +69,9 @@ pub(crate) fn call_by_name(name: &str, arguments: &[u64]) -> &'static str {
     assert_eq!(call("cuGetErrorName", &[call(name, arguments).into(), &raw mut text as u64]), 0);
     // SAFETY: the driver keeps its names for good.
     let text = unsafe { CStr::from_ptr(text) }.to_str().unwrap();
+    if text == "hipSuccess" {
+        return SUCCESS;
+    }
     text.trim_start_matches("CUDA_").trim_start_matches("ERROR_")
 }
 
@@ -65,7 +81,9 @@ pub(crate) fn alone(modes: &[&str], body: impl FnOnce()) {
     const ALONE: &str = "TEST_IS_ALONE";
     if env::var_os(ALONE).is_some() {
         Gpu::open(0).unwrap();
-        use_gpu(0);
+        if !stand_in::is_amd() {
+            use_gpu(0);
+        }
         return body();
     }
     let mut test = Command::new(env::current_exe().unwrap());
@@ -129,9 +147,13 @@ pub(crate) struct Kernels(u64);
 
 impl Kernels {
     pub(crate) fn load() -> Self {
+        let code = if stand_in::is_amd() { Self::code("gfx942") } else { Self::code(90) };
+        Self(get!(cuModuleLoadData(code.as_ptr())))
+    }
+
+    pub(crate) fn code(target: impl Into<compiler::Target>) -> Vec<u8> {
         let source = KernelSource::new("stand_in_rules.cu", include_str!("stand_in_rules.cu"));
-        let cubin = compiler::cached_in(env!("CARGO_TARGET_TMPDIR").as_ref(), &source, 90).unwrap();
-        Self(get!(cuModuleLoadData(cubin.as_ptr())))
+        compiler::cached_in(env!("CARGO_TARGET_TMPDIR").as_ref(), &source, target).unwrap()
     }
 
     pub(crate) fn function(&self, name: &CStr) -> u64 {

@@ -20,13 +20,33 @@ extern "C" __global__ void __launch_bounds__(512, 1) append_digit(Parameters p) 
 
 extern "C" __global__ void await_word(Parameters p) { await(p.words); }
 
-// NVRTC sees 100 bytes of static shared memory, which the stand-in reads from the cubin.
+// The real compilers see 100 bytes of static shared memory, which the stand-in reads from their
+// output.
 extern "C" __global__ void use_static_shared(Parameters p) {
-#ifdef __CUDACC_RTC__
+#if defined(__CUDACC_RTC__) || defined(__HIPCC_RTC__)
   __shared__ volatile u8 bytes[100];
   bytes[p.a] = 1;
   *p.words = bytes[p.b];
 #endif
+}
+
+// Each lane of one warp takes its turn, and passes it on inside its loop or, if `a`, after it.
+// Word 1 counts the lanes that gave up.
+extern "C" __global__ void take_turns(Parameters p) {
+  int polls = 0;
+  bool has_turn = false;
+  // Stands for the lanes' arriving together: each is in the loop before any can leave it.
+  bool has_entered = false;
+  repeat_until([&] {
+    if (!has_entered) atomic_add(&p.words[2], u64(1));
+    has_entered = true;
+    has_turn = load_acquire(&p.words[2]) == WARP && load_acquire(p.words) == threadIdx.x;
+    if (has_turn && !p.a) store_release(p.words, threadIdx.x + 1);
+    if (!has_turn) pause();
+    return has_turn || ++polls == 500;
+  });
+  if (has_turn && p.a) store_release(p.words, threadIdx.x + 1);
+  if (!has_turn) atomic_add(&p.words[1], u64(1));
 }
 
 struct Trio {

@@ -10,14 +10,14 @@ use crate::stand_in::DELAY_STORES;
 enum Writer {
     Signaller = 0,
     InItsWarp = 7,
-    InAnotherWarp = 40,
+    InAnotherWarp = 70,
 }
 
 #[derive(Clone, Copy)]
 enum Step {
     None,
     Shuffle,
-    Syncwarp,
+    SyncWarp,
     Syncthreads,
 }
 
@@ -32,7 +32,7 @@ enum Release {
 fn arrives(kernels: &Kernels, writer: Writer, step: Step, release: Release) -> bool {
     let (stream, words) = (new_stream(), words::<14>());
     let parameters = [words.as_ptr() as u64, writer as u64, step as u64, release as u64];
-    assert_eq!(kernels.launch(c"pass_a_message", [2, 64], stream, &parameters), SUCCESS);
+    assert_eq!(kernels.launch(c"pass_a_message", [2, 128], stream, &parameters), SUCCESS);
     call!(cuStreamSynchronize(stream));
     let [message @ .., seen, read_back, _, _, _, _] = words.each_ref().map(|it| it.load(SeqCst));
     assert_eq!(message, [1 << 32 | 1, 1 << 32 | 1, 1, 1 << 40, 0x3f80 << 48, 1, 1, 1]);
@@ -45,7 +45,7 @@ fn arrives(kernels: &Kernels, writer: Writer, step: Step, release: Release) -> b
 fn on_the_stand_in_a_release_reveals_only_the_stores_that_are_ordered_before_it() {
     alone(&[DELAY_STORES], || {
         let kernels = Kernels::load();
-        let steps = [Step::None, Step::Shuffle, Step::Syncwarp, Step::Syncthreads];
+        let steps = [Step::None, Step::Shuffle, Step::SyncWarp, Step::Syncthreads];
         for (writer, due) in [
             (Writer::Signaller, [true, true, true, true]),
             (Writer::InItsWarp, [false, false, true, true]),

@@ -20,9 +20,8 @@ constexpr u32 architecture() { return 0; }
 }  // namespace tenon
 
 namespace stand_in {
-// L2 does not see what others store to the GPU's ordinary memory while a kernel runs.
-constexpr bool HAS_STALE_CACHE = true;
-}  // namespace stand_in
+constexpr bool IS_AMD = true;
+}
 
 #include "common.cuh"
 #include "mfma.cuh"

@@ -1,5 +1,5 @@
-// What ptx.cuh and amdgcn.cuh have in common. Each defines `WARP`, `Lanes` and `HAS_STALE_CACHE`
-// before it includes this.
+// What ptx.cuh and amdgcn.cuh have in common. Each defines `WARP`, `Lanes` and `IS_AMD` before
+// it includes this.
 //
 // STAND_IN_DELAY_STORES needs nothing from this file but that each atomic has the real one's order, and
 // that global memory is never touched by `memcpy` or `memset`, which g++ does not instrument.
@@ -41,7 +41,8 @@ inline void check_shared16(const void* address) {
 
 inline void check_flag(const void* address) {
   check_alignment(address, 8);
-  if (HAS_STALE_CACHE) check_coherent(address);
+  // AMD's L2 does not see what others store to the GPU's ordinary memory while a kernel runs.
+  if (IS_AMD) check_coherent(address);
 }
 
 // Every lane's operands. A `Lane` has them as members, and what is done with them as `apply`.
@@ -100,8 +101,10 @@ inline int popcount(u64 bits) { return __builtin_popcountll(bits); }
 inline void sync_warp() { stand_in::join_warp(nullptr, nullptr, 0); }
 
 template <class Attempt>
-inline void repeat_until(Attempt attempt) {
+inline void repeat_until(Attempt attempt, int line = __builtin_LINE()) {
+  if (stand_in::IS_AMD) stand_in::enter_loop(line);
   while (!attempt()) {}
+  if (stand_in::IS_AMD) stand_in::leave_loop();
 }
 
 template <class P>

@@ -11,7 +11,7 @@ constexpr bool FP8_IS_FNUZ = false;
 }  // namespace tenon
 
 namespace stand_in {
-constexpr bool HAS_STALE_CACHE = false;
+constexpr bool IS_AMD = false;
 }
 
 #include "common.cuh"

@@ -32,6 +32,10 @@ void barrier(int line);
 using WarpOperation = void (*)(void* const* operands);
 void join_warp(WarpOperation operation, void* operand, int line);
 
+// Around a loop whose lanes run in step. One that leaves stands still until the others have left.
+void enter_loop(int line);
+void leave_loop();
+
 // Lets other threads run.
 void yield();
 // The same, between two polls. A launch whose threads all poll or wait for others sleeps.

@@ -43,7 +43,10 @@ struct Copy {
 // Of a lane. A paused one is between two polls.
 enum State { UNSTARTED, READY, PAUSED, AT_WARP, AT_BARRIER, DONE, STATES };
 
+struct Warp;
+
 struct Fiber : Thread {
+  Warp* warp;
   size_t stack_index;
   void* stack;
   State state;
@@ -52,10 +55,13 @@ struct Fiber : Thread {
   void* operand;
   std::vector<Copy> copies;
   unsigned groups;
+  // The line of the last loop that it entered, and how many it has entered. Lanes that agree in
+  // both would be in that loop together on a GPU.
+  std::pair<int, unsigned> loop;
 };
 
 struct Warp {
-  LaneMask in_state[STATES];
+  LaneMask in_state[STATES], in_loop;
   Fiber* lanes[LANES];
 };
 
@@ -92,7 +98,7 @@ class Workspace {
 
   // The one that ended last, whose stack is still in the cache.
   Fiber* take_fiber() {
-    if (idle_.empty()) return &fibers_.emplace_back(Fiber{{}, fibers_.size()});
+    if (idle_.empty()) return &fibers_.emplace_back(Fiber{{}, nullptr, fibers_.size()});
     Fiber* fiber = idle_.back();
     idle_.pop_back();
     return fiber;
@@ -187,13 +193,15 @@ class Scheduler {
     return block;
   }
 
-  Fiber* start_fiber(const Block& block, unsigned thread) {
+  Fiber* start_fiber(Block& block, unsigned thread) {
     Fiber* fiber = workspace.take_fiber();
     static_cast<Thread&>(*fiber) = {{thread},      {block.index},        {grid.threads},
                                     {grid.blocks}, block.shared->data(), grid.shared_bytes};
     fiber->stack = workspace.stacks.prepare(fiber->stack_index, fiber_main);
     fiber->copies.clear();
     fiber->groups = 0;
+    fiber->warp = &block.warps[thread / LANES];
+    fiber->loop = {};
     return fiber;
   }
 
@@ -230,7 +238,7 @@ class Scheduler {
 
   void resume_polling() {
     for (Block& block : blocks) {
-      for (auto& [in_state, _] : block.warps) in_state[READY] |= std::exchange(in_state[PAUSED], 0);
+      for (Warp& warp : block.warps) warp.in_state[READY] |= std::exchange(warp.in_state[PAUSED], 0);
     }
   }
 
@@ -390,6 +398,25 @@ void join_warp(WarpOperation operation, void* operand, int line) {
   fiber.operand = operand;
   fiber.line = line;
   suspend(AT_WARP);
+}
+
+void enter_loop(int line) {
+  Fiber& fiber = this_fiber();
+  fiber.loop = {line, fiber.loop.second + 1};
+  fiber.warp->in_loop |= LaneMask(1) << fiber.thread.x % LANES;
+}
+
+void leave_loop() {
+  Fiber& fiber = this_fiber();
+  Warp& warp = *fiber.warp;
+  warp.in_loop &= ~(LaneMask(1) << fiber.thread.x % LANES);
+  auto has_company = [&] {
+    for (LaneMask rest = warp.in_loop; rest != 0; rest &= rest - 1) {
+      if (warp.lanes[__builtin_ctzll(rest)]->loop == fiber.loop) return true;
+    }
+    return false;
+  };
+  while (has_company()) back_off();
 }
 
 void yield() { suspend(READY); }

@@ -126,6 +126,10 @@ impl StandIn {
                 ("STAND_IN_OTHER_VENDOR", env::join_paths(loader_path(Vendor::Nvidia)?)?),
             ]),
         }
+        if self.vendor == Vendor::Amd && Path::new("/dev/nvidiactl").exists() {
+            // Tenon would otherwise prefer this host's real GPU.
+            variables.push(("TENON_GPU_RUNTIME", "hip".into()));
+        }
         Ok(variables)
     }
 
