@@ -75,6 +75,7 @@ enum Fault : u64 {
   WRITE_FAILED,
   WRONG_TRANSPORT,
   CORRUPTED,
+  PARTIAL_WARP,
 };
 
 TENON_INLINE bool failed(const Channel& channel) { return load_acquire(channel.broken) != 0; }
@@ -179,6 +180,10 @@ TENON_INLINE void put(const Channel& channel, int to, u64 offset, u64 source, u6
   if (!is_rank(channel, to) || (offset | source | bytes) % sizeof(Bytes16) != 0 ||
       bytes > channel.bytes || offset > channel.bytes - bytes || source > channel.bytes - bytes) {
     return fail(channel, BAD_PUT, to, offset > source ? offset : source, bytes);
+  }
+  // A program that was written for warps of 32 may launch half of a wider one.
+  if (WARP > 32 && (threadIdx.x | (WARP - 1)) >= blockDim.x) {
+    return fail(channel, PARTIAL_WARP, to, blockDim.x, WARP);
   }
   sync_warp();
   if (channel.peers[to].route == Peer::BY_RMA) {

@@ -99,7 +99,7 @@ fn flood(group: &mut Group, blocks: u32, [bytes, rounds, piece]: [u64; 3]) -> Re
     let right = stream.zeros::<u64>(1)?;
     let arguments = [channel.descriptor(), bytes, rounds, right.address(), piece];
     // SAFETY: the kernel takes these five words, and the window has room for what it writes.
-    unsafe { kernel.launch(&stream, Launch::new(blocks, 128), &arguments) }?;
+    unsafe { kernel.launch(&stream, Launch::new(blocks, 4 * gpu.lanes()), &arguments) }?;
     let right = stream.download(&right)?[0];
     channel.check()?;
     assert_eq!(
@@ -162,7 +162,7 @@ fn assert_kernels_keep_order(group: &mut Group) {
         let arguments = [channel.descriptor(), 0, 3, count.address(), 0];
         let kernel = channel.kernel(&SOURCE, name).unwrap();
         // SAFETY: the kernel takes these five words, and writes at most the count.
-        unsafe { kernel.launch(&stream, Launch::new(1, 32), &arguments) }.unwrap();
+        unsafe { kernel.launch(&stream, Launch::new(1, gpu.lanes()), &arguments) }.unwrap();
         stream.synchronize().unwrap();
         group.barrier().unwrap();
     }

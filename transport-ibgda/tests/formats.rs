@@ -22,17 +22,25 @@ fn succeed(command: &mut Command) {
     assert!(output.status.success(), "{command:?}: {}\n{said}", output.status);
 }
 
-/// Builds `source` against the stand-in's `ptx.cuh`, and runs it.
+/// Builds `source` against the stand-in's header for each vendor of GPUs, and runs it.
 fn run(name: &str, source: &str) {
     let (here, out) = (Path::new(env!("CARGO_MANIFEST_DIR")), env!("CARGO_TARGET_TMPDIR"));
-    let program = Path::new(out).join(format!("formats-{name}"));
-    let file = program.with_extension("cpp");
+    let folder = Path::new(out).join(format!("formats-of-{name}"));
+    let (program, file) = (folder.join("test"), folder.join("test.cpp"));
+    fs::create_dir_all(&folder).unwrap();
     fs::write(&file, source).unwrap();
+    // Where it is, this header would find the real vendors' headers beside it.
+    fs::copy(here.join("../gpu-kernels/kernels/vendor.cuh"), folder.join("vendor.cuh")).unwrap();
     let paths = ["../tools/stand-ins/gpu", "../gpu-kernels/kernels", "kernels", "tests/formats"];
     let paths = paths.map(|path| format!("-I{}", here.join(path).display()));
     let flags = ["-std=c++17", "-fno-strict-aliasing", "-Wall", "-Werror", "-o"];
-    succeed(Command::new("g++").args(paths).args(flags).args([&program, &file]));
-    succeed(&mut Command::new(program));
+    let amd = ["-D__AMDGCN__", "-D__gfx942__"];
+    for vendor in [&[][..], &amd] {
+        let mut compiler = Command::new("g++");
+        compiler.arg("-I").arg(&folder).args(&paths).args(vendor);
+        succeed(compiler.args(flags).args([&program, &file]));
+        succeed(&mut Command::new(&program));
+    }
 }
 
 fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {

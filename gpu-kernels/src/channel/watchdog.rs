@@ -31,6 +31,7 @@ const STALLED: u64 = 4;
 const WRITE_FAILED: u64 = 5;
 const WRONG_TRANSPORT: u64 = 6;
 const CORRUPTED: u64 = 7;
+const PARTIAL_WARP: u64 = 8;
 
 type Explain = Box<dyn Fn([u64; 4]) -> Error + Send>;
 
@@ -230,6 +231,10 @@ impl Shared {
             (BAD_PUT, _) => invalid(format!(
                 "it put {c} bytes at {b} for rank {rank}; keep within the group and the window, \
                  at multiples of 16"
+            )),
+            (PARTIAL_WARP, _) => invalid(format!(
+                "it put from a block of {b} threads, but that takes a whole warp, which has {c} on \
+                 this GPU; launch a multiple of `Gpu::lanes`"
             )),
             (BAD_SIGNAL, _) => invalid(format!(
                 "it named signal {} of rank {rank}, which does not exist",

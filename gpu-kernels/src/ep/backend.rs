@@ -19,7 +19,7 @@ use super::copies::Copies;
 use super::handles::HandleMemory;
 use super::kernels::{CommonKernels, LowLatencyKernels, ThroughputKernels};
 use super::low_latency::LowLatency;
-use super::sizes::Sizes;
+use super::sizes::{LEAST_SHARED_BYTES, Sizes};
 use super::step::{self, COMBINES, IS_NEW, Picks, Step, WEIGHS};
 use super::tables::{Tables, Trees};
 use super::throughput::Throughput;
@@ -71,7 +71,8 @@ impl Backend<Stream> for GpuBackend {
         RingLimits { chunk_bytes: 8 << 20, window_bytes: 1 << 30, maps_neighbours: false };
 
     fn footprint(plan: &ExchangePlan, group: &Group) -> Result<Usage> {
-        let (sizes, trees) = (Sizes::new(plan)?, Trees::new(&plan.paths)?);
+        // The GPU is not known, and one with less shared memory needs more device memory.
+        let (sizes, trees) = (Sizes::new(plan, LEAST_SHARED_BYTES)?, Trees::new(&plan.paths)?);
         let channel = Channel::footprint(group, sizes.window, SIGNALS)?;
         let copies = Copies::most_bytes(plan).iter().sum();
         Ok(Usage {
@@ -274,7 +275,8 @@ impl Backend<Stream> for GpuBackend {
 
 impl GpuBackend {
     fn new(stream: &Stream, mut group: Group, plan: &ExchangePlan, dtype: DType) -> Result<Self> {
-        let (sizes, gpu) = (Sizes::new(plan)?, stream.gpu());
+        let gpu = stream.gpu();
+        let sizes = Sizes::new(plan, gpu.shared_memory()? as usize)?;
         let mut channel =
             Channel::with_purpose(&mut group, gpu, [sizes.window, SIGNALS], Purpose::Exchange)?;
         let (communicator, experts) = (group.communicator().share()?, plan.replicas.experts());

@@ -19,6 +19,7 @@ mod tables;
 mod throughput;
 
 use bytemuck::Pod;
+use tenon_cpu_kernels::Fp8Format;
 use tenon_ep::Space;
 use tenon_ep::backend::Storage;
 use tenon_transport_core::Result;
@@ -62,6 +63,10 @@ impl Storage<Stream> for Stream {
             ))),
             false => Ok(()),
         }
+    }
+
+    fn preferred_fp8(&self) -> Fp8Format {
+        self.gpu().fp8_format()
     }
 
     fn len<T: Pod>(slice: &GpuSlice<T>) -> usize {

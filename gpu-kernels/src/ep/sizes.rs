@@ -11,12 +11,13 @@ use crate::invalid;
 
 /// `BATCH` of `ep_ll.cuh`.
 pub(super) const BATCH: usize = 8;
-/// The bytes of a row of results that a warp adds up.
-pub(super) const RESULT_PART: usize = 512;
+/// The bytes that a lane moves at a time.
+pub(super) const PIECE: usize = 16;
 /// The most blocks of a kernel whose workspaces are in device memory.
 pub(super) const SPILLED_BLOCKS: usize = 16;
-/// The shared memory that a block may have on every supported GPU.
-const SHARED_BYTES: usize = 96 << 10;
+/// The shared memory that a block may have on every supported GPU, and the most that one takes.
+pub(super) const LEAST_SHARED_BYTES: usize = 64 << 10;
+const MOST_SHARED_BYTES: usize = 96 << 10;
 
 /// All are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -32,11 +33,13 @@ pub(super) struct Sizes {
     pub(super) kept: usize,
     /// One block's workspace in a low-latency dispatch.
     pub(super) workspace: usize,
+    /// The shared memory that a block may take.
+    shared_limit: usize,
 }
 
 impl Sizes {
-    /// Fails if `plan` is too large for the kernels.
-    pub(super) fn new(plan: &ExchangePlan) -> Result<Self> {
+    /// Fails if `plan` is too large for the kernels. The GPU gives a block up to `shared_bytes`.
+    pub(super) fn new(plan: &ExchangePlan, shared_bytes: usize) -> Result<Self> {
         let (layout, ranks, header) = (plan.layout, plan.paths.size(), size_of::<ChunkHeader>());
         let (picks, counts) = (layout.chunk * layout.top_k, ranks * plan.counts_stride);
         let mut sizes = Self {
@@ -46,6 +49,7 @@ impl Sizes {
             window: plan.window_bytes,
             kept: 0,
             workspace: 0,
+            shared_limit: shared_bytes.min(MOST_SHARED_BYTES),
         };
         if plan.mode == Mode::LowLatency {
             let row_counts = (plan.counts_stride - 1) * size_of::<u32>();
@@ -63,9 +67,8 @@ impl Sizes {
             sizes.workspace = tables.next_multiple_of(LINE);
         }
 
-        // Kernels count all of these in 32 bits.
-        let parts =
-            (ranks * layout.chunk).saturating_mul(layout.plain.values.div_ceil(RESULT_PART));
+        // Kernels count all of these in 32 bits. Warps of 32 lanes cut a row into the most parts.
+        let parts = (ranks * layout.chunk).saturating_mul(layout.plain.values.div_ceil(32 * PIECE));
         if [parts, counts, sizes.slot / LINE, plan.max_rows].iter().any(|&n| n > i32::MAX as usize)
         {
             return Err(invalid(
@@ -82,7 +85,7 @@ impl Sizes {
 
     /// Whether the workspaces are too large for shared memory, and so are in device memory.
     pub(super) fn spills(&self) -> bool {
-        size_of::<BlockScratch>() + self.workspace > SHARED_BYTES
+        size_of::<BlockScratch>() + self.workspace > self.shared_limit
     }
 
     /// The device memory for workspaces.

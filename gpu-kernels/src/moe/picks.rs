@@ -20,7 +20,7 @@ const LAYOUTS: &[Layout] = &[
 ];
 
 const THREADS: u32 = 1024;
-/// The sort keeps a word for each expert in shared memory.
+/// The sort keeps a word for each expert in shared memory, so a GPU with little of that takes fewer.
 const MOST_EXPERTS: usize = 16384;
 
 #[derive(Clone, Copy)]
@@ -73,6 +73,7 @@ impl Batch {
 pub(super) struct Picks {
     sort: Kernel,
     sum: Kernel,
+    most_experts: usize,
     /// Where the sort reports a wrong id.
     pub(super) fault: FaultRecord,
     /// Each expert's first row, and then the number of rows.
@@ -85,7 +86,9 @@ pub(super) struct Picks {
 
 impl Picks {
     pub(super) fn load(gpu: &Gpu, dtype: DType) -> Result<Self> {
+        let room = (gpu.shared_memory()? as usize).saturating_sub(size_of::<SortState>());
         Ok(Self {
+            most_experts: MOST_EXPERTS.min(room / size_of::<u32>()),
             sort: gpu.kernel(&SOURCE, "experts_sort")?,
             sum: gpu.kernel(&SOURCE, &format!("experts_sum_{dtype}"))?,
             fault: FaultRecord::new(gpu, explain)?,
@@ -105,11 +108,11 @@ impl Picks {
         batch: Batch,
         ids: &GpuSlice<I>,
     ) -> Result<(&GpuSlice<u32>, &GpuSlice<u32>)> {
-        let (picks, experts) = (batch.picks(), batch.experts);
-        if experts > MOST_EXPERTS {
+        let (picks, experts, most) = (batch.picks(), batch.experts, self.most_experts);
+        if experts > most {
             return Err(invalid(format!(
-                "there are {experts} experts, but one GPU takes at most {MOST_EXPERTS}; spread them \
-                 over an exchange"
+                "there are {experts} experts, but one GPU takes at most {most}; spread them over \
+                 an exchange"
             )));
         }
         self.offsets.reserve(stream, experts + 1)?;

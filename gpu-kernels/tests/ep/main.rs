@@ -7,6 +7,7 @@ mod stand_in;
 
 mod costs;
 mod faults;
+mod fp8;
 mod graphs;
 mod layer;
 mod networks;

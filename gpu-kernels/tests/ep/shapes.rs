@@ -69,8 +69,10 @@ fn shapes_wider_than_a_warp_or_a_block_get_the_hosts_bytes() {
         compare::<bf16>(world, gpu, &long);
         compare::<f16>(world, gpu, &Case { fp8: true, ..long });
         let many =
-            Case { hidden: 2, experts: 2100, top_k: 35, tokens: vec![31, 2], ..Case::default() };
+            Case { hidden: 2, experts: 2100, top_k: 67, tokens: vec![17, 2], ..Case::default() };
         compare::<f32>(world, gpu, &many);
+        let tall = Case { hidden: 2, tokens: vec![70, 2], ..Case::default() };
+        compare::<f32>(world, gpu, &tall);
     });
 }
 
@@ -99,6 +101,9 @@ fn tables_too_large_for_shared_memory_give_the_hosts_bytes() {
         for group in [&mut alone(world), world] {
             compare_on::<bf16>(group, &gpu.stream().unwrap(), &case, &[Mode::LowLatency]);
         }
+        // These take about 80 KiB, which NVIDIA's GPUs have and AMD's do not.
+        let case = Case { experts: 6600, ..case };
+        compare_on::<bf16>(world, &gpu.stream().unwrap(), &case, &[Mode::LowLatency]);
     });
 }
 

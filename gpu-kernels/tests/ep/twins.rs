@@ -3,7 +3,7 @@
 use bytemuck::{Pod, cast_slice};
 use fastrand::Rng;
 use tenon::ep::{Encoding, Exchange, Handle, Mode, Rows};
-use tenon::{E4m3, Float, Group};
+use tenon::{E4m3, E4m3Fnuz, Float, Fp8Format, Group};
 use tenon_gpu_kernels::{Gpu, GpuSlice, Stream};
 
 use crate::common::experts::{Case, Input, MODES};
@@ -21,6 +21,11 @@ impl<'a, T: Float> Twins<'a, T> {
     fn new(world: &mut Group, stream: &'a Stream, case: &'a Case, mode: Mode) -> Self {
         let gpu = Exchange::on(world, case.settings(mode), stream).unwrap();
         Self { case, stream, host: case.exchange(world, mode), gpu }
+    }
+
+    fn reset_load(&mut self) {
+        self.gpu.reset_load();
+        self.host.reset_load();
     }
 
     #[track_caller]
@@ -54,8 +59,7 @@ impl<'a, T: Float> Twins<'a, T> {
         self.assert_same_rows(&got, &due);
         self.compare_combine(&earlier, false, false);
 
-        self.gpu.reset_load();
-        self.host.reset_load();
+        self.reset_load();
         let (mut tokens, _, mut weights) = upload(stream, second);
         let ids: Vec<i64> = second.ids.iter().map(|&id| id.into()).collect();
         let mut ids = stream.upload(&ids).unwrap();
@@ -130,6 +134,10 @@ pub(crate) fn compare_on<T: Float>(
         match case.fp8 {
             true => twins.compare::<E4m3>(&first, &second),
             false => twins.compare::<T>(&first, &second),
+        }
+        if case.fp8 && twins.gpu.fp8_format() == Fp8Format::E4m3Fnuz {
+            twins.reset_load();
+            twins.compare::<E4m3Fnuz>(&first, &second);
         }
     }
 }

@@ -16,6 +16,7 @@ Thread only;
 __thread Thread* current = &only;
 void yield() {}
 void publish() {}
+void check_coherent(const void*) {}
 void fault(Fault, const char* why) {
   fprintf(stderr, "%s\n", why);
   exit(1);

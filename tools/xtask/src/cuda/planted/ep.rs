@@ -1,6 +1,6 @@
-//! Bugs in low-latency dispatch and combine.
+//! Bugs in dispatch and combine.
 
-use super::{Bug, NVIDIA, Test, WRONG_RESULT};
+use super::{AMD, Bug, NVIDIA, Test, WRONG_RESULT};
 use crate::cuda::DELAY_STORES;
 
 const PARTS: Test =
@@ -12,6 +12,10 @@ const HANDLE: Test = Test {
     part: "ep",
     name: "graphs::a_captured_handle_stands_for_the_dispatch_of_the_latest_replay",
 };
+const WIDE: Test =
+    Test { part: "ep", name: "shapes::shapes_wider_than_a_warp_or_a_block_get_the_hosts_bytes" };
+const FP8: Test =
+    Test { part: "ep", name: "fp8::every_number_and_tie_is_rounded_in_the_variant_of_the_rows" };
 
 /// For a race, whose symptom depends on timing: wrong bytes, an earlier call's header, or lanes
 /// that diverge.
@@ -80,4 +84,14 @@ pub(super) const BUGS: &[Bug] = &[
         )
     },
     in_receive("ep-padding-not-zeroed", ["  pad(s, w.counts, w.starts);\n", ""], ONE_RANK),
+    // The picks of a token that the upper half of a wave has found get no rows.
+    Bug {
+        on: AMD,
+        ..in_receive("ep-mask-of-32-lanes", ["Lanes left = ballot", "u32 left = ballot"], WIDE)
+    },
+    Bug {
+        on: AMD,
+        file: "ep_tokens.cuh",
+        ..in_send("ep-wrong-fp8-variant", ["FP8_IS_FNUZ && s.is_fnuz", "FP8_IS_FNUZ && false"], FP8)
+    },
 ];
