@@ -83,7 +83,7 @@ impl<T: Float> Case<T> {
         rows.on_device(&self.stream.clone(), |layout| self.multiply(layout))
     }
 
-    fn from_host(&mut self, rows: Rows<'_>) -> Result<()> {
+    fn with_host_layout(&mut self, rows: Rows<'_>) -> Result<()> {
         self.multiply(rows.on_host())
     }
 
@@ -199,13 +199,13 @@ fn there_may_be_more_groups_than_one_launch_takes() {
         counts[group] = 2;
     }
     check::<bf16>(Case::by_kernel, Rows::Masked(2, &counts), [300, 8, 8]);
-    check::<bf16>(Case::from_host, Rows::Masked(2, &[1; 300]), [300, 8, 8]);
+    check::<bf16>(Case::with_host_layout, Rows::Masked(2, &[1; 300]), [300, 8, 8]);
 }
 
 #[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn any_size_may_be_zero() {
-    for by in [Case::<bf16>::by_kernel, Case::from_host] {
+    for by in [Case::<bf16>::by_kernel, Case::with_host_layout] {
         check(by, Rows::Contiguous(&[0]), [0, 8, 8]);
         check(by, Rows::Contiguous(&[0, 0, 0]), [2, 8, 8]);
         check(by, Rows::Masked(3, &[0, 0]), [2, 8, 8]);
@@ -265,7 +265,7 @@ fn every_check_finds_the_first_wrong_group_even_in_a_later_launch_or_with_no_row
     let checks: [Check; 3] = [
         |case| case.stream.synchronize(),
         |case| case.gemm.check(),
-        |case| case.from_host(Rows::Contiguous(&[0; 601])),
+        |case| case.with_host_layout(Rows::Contiguous(&[0; 601])),
     ];
     for check in checks {
         case.multiply(Layout::contiguous(&offsets)).unwrap();
@@ -295,12 +295,12 @@ fn a_layout_on_the_host_agrees_with_the_cpu_in_every_kind_and_type() {
         // The odd shape leaves matrices too poorly aligned for cuBLAS's grouped call, and for matrix
         // cores.
         for shape in [[4, 24, 72], [4, 5, 7]] {
-            check::<bf16>(Case::from_host, rows, shape);
-            check::<f16>(Case::from_host, rows, shape);
-            check::<f32>(Case::from_host, rows, shape);
+            check::<bf16>(Case::with_host_layout, rows, shape);
+            check::<f16>(Case::with_host_layout, rows, shape);
+            check::<f32>(Case::with_host_layout, rows, shape);
         }
     }
-    check::<f32>(Case::from_host, Rows::Contiguous(&[0, 64, 129]), [2, 130, 33]);
+    check::<f32>(Case::with_host_layout, Rows::Contiguous(&[0, 64, 129]), [2, 130, 33]);
 }
 
 #[test]
@@ -323,7 +323,7 @@ fn calls_that_are_queued_together_keep_their_own_layouts_from_the_host() {
     for group in 0..16 {
         let mut counts = [0; 16];
         counts[group] = 3;
-        case.from_host(Rows::Masked(4, &counts)).unwrap();
+        case.with_host_layout(Rows::Masked(4, &counts)).unwrap();
     }
     case.assert_holds(Rows::Masked(4, &[3; 16]));
 }
@@ -337,8 +337,8 @@ fn bad_arguments_are_named_and_leave_the_gpu_usable() {
     assert_refused(case.by_kernel(Rows::Masked(2, &[1, 1, 1])), "`counts` has 3 entries");
     assert_refused(case.by_kernel(Rows::Masked(3, &[1, 1])), "`y` has 32 elements");
     assert_refused(case.by_kernel(Rows::Masked(usize::MAX, &[1, 1])), "`y` has 32 elements");
-    assert_refused(case.from_host(Rows::Contiguous(&[0, 5, 4])), "must not decrease");
-    assert_refused(case.from_host(Rows::Masked(2, &[1, 3])), "`counts[1]` is 3");
+    assert_refused(case.with_host_layout(Rows::Contiguous(&[0, 5, 4])), "must not decrease");
+    assert_refused(case.with_host_layout(Rows::Masked(2, &[1, 3])), "`counts[1]` is 3");
     assert_refused(Weights::new(&case.w, 2, 8, 8).map(drop), "`weights` has 256 elements");
     assert_refused(Weights::new(case.w.get(..0).unwrap(), 0, 1 << 31, 8).map(drop), "under 2³¹");
     assert_refused(Case::<f32>::new(4, [2, 8, 8]).by_kernel(rows), "bf16 or f16, not f32");
@@ -367,7 +367,7 @@ fn without_nvidia_cublas_the_error_says_what_to_install_and_the_kernel_still_run
     }
     if loading_from(folder.path()) {
         let (mut case, rows) = (Case::<bf16>::new(2, [1, 8, 8]), Rows::Contiguous(&[0, 2]));
-        let error = case.from_host(rows).unwrap_err();
+        let error = case.with_host_layout(rows).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains("nvidia-cublas"), "{error}");
         case.by_kernel(rows).unwrap();
@@ -383,7 +383,7 @@ fn on_the_stand_in_an_nvidia_cublas_before_12_5_gets_a_loop_of_plain_gemms() {
         Library::search_in(folder);
         assert_eq!(Library::Cublas.version().unwrap(), (12, 4));
         for rows in LAYOUTS {
-            check::<bf16>(Case::from_host, rows, [4, 24, 72]);
+            check::<bf16>(Case::with_host_layout, rows, [4, 24, 72]);
         }
     }
 }
@@ -394,8 +394,8 @@ fn on_the_stand_in_amd_gfx90a_agrees_with_the_cpu() {
     if with_variable("STAND_IN_ARCHITECTURE", "gfx90a".as_ref()) {
         let rows = Rows::Contiguous(&[0, 3, 43, 173]);
         check::<bf16>(Case::by_kernel, rows, [3, 264, 72]);
-        check::<f16>(Case::from_host, rows, [3, 24, 136]);
-        check::<f32>(Case::from_host, rows, [3, 5, 7]);
+        check::<f16>(Case::with_host_layout, rows, [3, 24, 136]);
+        check::<f32>(Case::with_host_layout, rows, [3, 5, 7]);
     }
 }
 
@@ -408,5 +408,5 @@ fn on_the_stand_in_a_buffer_of_the_second_gpu_is_refused() {
     assert_refused(case.multiply(Layout::contiguous(&offsets)), "`offsets` is on GPU 1");
     case.w = other.zeros(64).unwrap();
     assert_refused(case.by_kernel(rows), "`weights` is on GPU 1");
-    assert_refused(case.from_host(rows), "`weights` is on GPU 1");
+    assert_refused(case.with_host_layout(rows), "`weights` is on GPU 1");
 }

@@ -91,11 +91,11 @@ fn a_call_that_cannot_be_captured_says_why_and_leaves_the_capture_intact() {
         (stream.zeros::<E4m3>(6 * 8 * 16).unwrap(), stream.zeros::<f32>(6).unwrap());
     let (fp8, layout) =
         (Weights::fp8(&values, &scales, 6, 8, 16).unwrap(), Layout::masked(3, &counts));
-    case.from_host(Rows::Masked(3, &[0; 6])).unwrap();
+    case.with_host_layout(Rows::Masked(3, &[0; 6])).unwrap();
     case.gemm.set_stream(&stream).unwrap();
     let graph = capture(&stream, || {
         assert_refused(Gemm::new(&stream).map(drop), "kernels cannot be captured");
-        assert_refused(case.from_host(FULL), "layout on the host cannot be captured");
+        assert_refused(case.with_host_layout(FULL), "layout on the host cannot be captured");
         let cold = case.gemm.grouped(&case.x, fp8, layout, &mut case.y);
         assert_refused(cold, "FP8 kernels of the grouped GEMM cannot be captured");
         case.multiply(layout)
@@ -116,7 +116,7 @@ fn a_new_stream_of_any_kind_follows_the_work_on_the_old() {
             case.gemm.set_stream(&stream).unwrap();
             match by_kernel {
                 true => case.multiply(Layout::masked(3, &counts)).unwrap(),
-                false => case.from_host(FULL).unwrap(),
+                false => case.with_host_layout(FULL).unwrap(),
             }
             case.gemm.set_stream(&case.stream).unwrap();
             case.assert_holds(FULL);
