@@ -85,3 +85,18 @@ fn on_the_stand_in_code_for_another_chip_is_refused_and_the_error_is_kept_until_
         assert_eq!([status!(hipGetLastError()), status!(hipGetLastError())], [refusal, SUCCESS]);
     });
 }
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask hip`"]
+fn on_the_stand_in_asking_after_an_earlier_event_of_a_captured_stream_spoils_the_capture() {
+    const RELAXED: u64 = 2;
+    const DISABLE_TIMING: u64 = 2;
+    alone(&[], || {
+        let (stream, event) = (new_stream(), get!(hipEventCreateWithFlags(DISABLE_TIMING)));
+        call!(hipEventRecord(event, stream));
+        call!(hipStreamBeginCapture(stream, RELAXED));
+        assert_eq!(status!(hipEventQuery(event)), "hipErrorCapturedEvent");
+        assert_eq!(status!(hipStreamEndCapture(stream, 0)), "hipErrorStreamCaptureInvalidated");
+        call!(hipEventSynchronize(event));
+    });
+}

@@ -63,7 +63,7 @@ fn main() -> anyhow::Result<()> {
         Task::Cuda(args) => cuda::run(Vendor::Nvidia, &args),
         Task::Hip(args) => cuda::run(Vendor::Amd, &args),
         Task::Ibgda(args) => ibgda::run(&args),
-        Task::Python(args) => python::run(&args, cuda::library_path),
+        Task::Python(args) => python::run(&args, cuda::variables_for_pytest),
         Task::Wheel(args) => wheel::run(&args),
         Task::Released(args) => released::run(&args),
         Task::InstallCheck(args) => install_check::run(&args),

@@ -50,8 +50,11 @@ pub(crate) struct Args {
     pytest: Vec<String>,
 }
 
-/// `stand_in` builds the stand-in CUDA driver, and returns the loader's path for it.
-pub(crate) fn run(args: &Args, stand_in: fn() -> Result<OsString>) -> Result<()> {
+/// Names and values for the environment.
+type Variables = Vec<(&'static str, OsString)>;
+
+/// `stand_ins` builds the stand-ins for CUDA and HIP, and returns the variables that lead to them.
+pub(crate) fn run(args: &Args, stand_ins: fn() -> Result<Variables>) -> Result<()> {
     let wheel = Wheel::build()?;
     let python = Environment::with_tenon(&wheel.path(), &args.torch)?;
     if args.released {
@@ -64,7 +67,7 @@ pub(crate) fn run(args: &Args, stand_in: fn() -> Result<OsString>) -> Result<()>
         python.install(FRAMEWORKS.into_iter().chain([&*torch]))?;
     }
     if args.short || !args.pytest.is_empty() {
-        return pytest(&python, args, &stand_in()?);
+        return pytest(&python, args, stand_ins()?);
     }
     // Tenon's type annotations are written for the newest PyTorch, so mypy runs only with that.
     if args.torch.is_newest() {
@@ -72,7 +75,7 @@ pub(crate) fn run(args: &Args, stand_in: fn() -> Result<OsString>) -> Result<()>
     }
     try_alone(wheel.path())?;
     released::run_python(&python.programs())?;
-    pytest(&python, args, &stand_in()?)?;
+    pytest(&python, args, stand_ins()?)?;
     process::run(python.command().arg(workspace::path("python/tests/pytorch_suite.py")))
 }
 
@@ -83,7 +86,7 @@ fn mypy(python: &Environment) -> Result<()> {
     process::run(python.command().args(["-m", "mypy"]).current_dir(workspace::path("")))
 }
 
-fn pytest(python: &Environment, args: &Args, stand_in: &OsStr) -> Result<()> {
+fn pytest(python: &Environment, args: &Args, stand_ins: Variables) -> Result<()> {
     let mut pytest = python.command();
     pytest.args(["-m", "pytest", "-rfEs", "--color=no", "-p", "no:cacheprovider", "--durations=5"]);
     if args.short {
@@ -91,8 +94,8 @@ fn pytest(python: &Environment, args: &Args, stand_in: &OsStr) -> Result<()> {
         let ignored = workspace::path("python/tests/test_transformers*.py");
         pytest.args(["-m", "short", "--ignore-glob"]).arg(ignored);
     }
-    // Only the tests of GPU arrays give their ranks this path. The rest must find no driver.
-    pytest.env("STAND_IN_LIBRARY_PATH", stand_in);
+    // Only the tests of GPU arrays give their ranks these paths. The rest must find no driver.
+    pytest.envs(stand_ins);
     pytest.arg(workspace::path("python/tests")).args(&args.pytest);
     let output = process::watch(pytest)?;
     let skips = wrong_skips(&output).join("\n");

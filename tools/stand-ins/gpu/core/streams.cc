@@ -138,6 +138,15 @@ static void require_observable(const StreamOrEvent& object, Error otherwise) {
   require_safe_for_captures();
 }
 
+static void require_observable(const Event& event) {
+  auto stream = event.stream.lock();
+  if (EVENTS_FOLLOW_THEIR_STREAMS && stream && stream->captured.capture) {
+    spoil(*stream->captured.capture, CAPTURED_EVENT,
+          "the host asked after an event whose stream has begun a capture since");
+  }
+  require_observable(event, CAPTURED_EVENT);
+}
+
 static void report(const Context& context) {
   if (int error = context.error) throw Error(error);
 }
@@ -253,7 +262,7 @@ int record_event_with_flags(Event* event_handle, Stream* stream_handle, unsigned
     }
     submit(*stream, [event](Stream& stream) {
       stream.push([] {});
-      *event = {event->context, stream.end};
+      *event = {event->context, stream.end, {}, stream.weak_from_this()};
     });
   });
 }
@@ -262,14 +271,14 @@ int record_event(Event* event, Stream* stream) { return record_event_with_flags(
 
 int query_event(Event* event) {
   return locked([&] {
-    require_observable(*events.at(event), CAPTURED_EVENT);
+    require_observable(*events.at(event));
     query(event->mark, *event->context);
   });
 }
 
 int synchronize_event(Event* event) {
   return locked([&] {
-    require_observable(*events.at(event), CAPTURED_EVENT);
+    require_observable(*events.at(event));
     synchronize(event->mark, *event->context);
   });
 }

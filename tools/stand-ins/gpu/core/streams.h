@@ -37,7 +37,7 @@ struct CapturedMark {
   std::vector<size_t> nodes;
 };
 
-struct Stream {
+struct Stream : std::enable_shared_from_this<Stream> {
   Context* context;
   // Whether it synchronises implicitly with the legacy stream.
   bool blocking;
@@ -60,6 +60,8 @@ struct Event {
   Context* context;
   Mark mark;
   CapturedMark captured;
+  // The stream of the last recording that was not captured.
+  std::weak_ptr<Stream> stream;
 };
 
 struct Node {

@@ -11,6 +11,10 @@ constexpr unsigned LANES = 64;
 constexpr unsigned DEFAULT_SHARED = 64 << 10, BLOCK_SHARED = DEFAULT_SHARED;
 constexpr unsigned MULTIPROCESSOR_SHARED = 64 << 10, RESERVED_SHARED = 0;
 
+// HIP 6 takes an event to be captured while the stream of its last recording is, even if that
+// recording came before the capture.
+constexpr bool EVENTS_FOLLOW_THEIR_STREAMS = true;
+
 // The chip that it claims to be. It has kernels only for gfx90a and gfx942.
 inline std::string chip_name() {
   const char* other = getenv("STAND_IN_ARCHITECTURE");

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 pub(crate) use self::stand_in::StandIn;
 pub(crate) use self::vendor::Vendor;
-use crate::{binaries, process, workspace};
+use crate::{binaries, process, rocm, workspace};
 
 /// The stand-in's mode in which all of a context's streams share one hardware queue.
 const ONE_QUEUE: &str = "STAND_IN_ONE_QUEUE";
@@ -64,11 +64,14 @@ pub(crate) fn run(vendor: Vendor, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Builds the stand-in, and returns the `LD_LIBRARY_PATH` that puts a program on it.
-pub(crate) fn library_path() -> Result<OsString> {
-    let mut variables = StandIn::prepare(Vendor::Nvidia)?.environment()?.into_iter();
-    let (_, path) = variables.find(|(name, _)| *name == "LD_LIBRARY_PATH").context("no path")?;
-    Ok(path)
+/// Builds both stand-ins, and returns the variables by which Python's tests put a rank on one.
+pub(crate) fn variables_for_pytest() -> Result<Vec<(&'static str, OsString)>> {
+    let (cuda, hip) = (StandIn::prepare(Vendor::Nvidia)?, StandIn::prepare(Vendor::Amd)?);
+    Ok(vec![
+        ("STAND_IN_LIBRARY_PATH", cuda.library_path()?),
+        ("STAND_IN_AMD_LIBRARY_PATH", hip.library_path()?),
+        ("STAND_IN_ROCM_PATH", rocm::install()?.into()),
+    ])
 }
 
 fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {

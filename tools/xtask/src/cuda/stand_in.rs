@@ -106,17 +106,23 @@ impl StandIn {
         self.library(&["core", "hip"], self.vendor.library(), &options)
     }
 
+    /// The `LD_LIBRARY_PATH` that puts a program on the stand-ins.
+    pub(super) fn library_path(&self) -> Result<OsString> {
+        let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+        let ours = loader_path(self.vendor)?.into_iter();
+        Ok(env::join_paths(ours.chain(inherited.iter().flat_map(env::split_paths)))?)
+    }
+
     /// The variables that put a program on the stand-ins.
     ///
     /// A test that wants a cuBLAS with no grouped GEMM starts a process with the folder in
     /// `STAND_IN_OLD_CUBLAS` first on the loader's path. One that wants CUDA beside HIP, or in its
     /// place, takes the path in `STAND_IN_OTHER_VENDOR`.
     pub(crate) fn environment(&self) -> Result<Vec<(&'static str, OsString)>> {
-        let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
-        let path = loader_path(self.vendor)?.into_iter();
-        let path = env::join_paths(path.chain(inherited.iter().flat_map(env::split_paths)))?;
-        let mut variables =
-            vec![("LD_LIBRARY_PATH", path), ("STAND_IN_VENDOR", self.vendor.to_string().into())];
+        let mut variables = vec![
+            ("LD_LIBRARY_PATH", self.library_path()?),
+            ("STAND_IN_VENDOR", self.vendor.to_string().into()),
+        ];
         match self.vendor {
             Vendor::Nvidia => {
                 variables.push(("STAND_IN_OLD_CUBLAS", self.folder.join("cublas-12.4").into()));
