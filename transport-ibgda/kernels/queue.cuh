@@ -220,10 +220,10 @@ TENON_INLINE bool await_completed(const State& state, Queue& queue, u64 count,
   bool has_polled = false, gave_up = false;
   repeat_until([&] {
     if (load_acquire(&queue.completed) >= count) return true;
-    if (load_acquire(&queue.stopped) || (has_polled && !keep_waiting())) return gave_up = true;
-    poll(state, queue);
+    gave_up = load_acquire(&queue.stopped) || (has_polled && !keep_waiting());
+    if (!gave_up) poll(state, queue);
     has_polled = true;
-    return false;
+    return gave_up;
   });
   return !gave_up;
 }
