@@ -1,16 +1,13 @@
 //! Compiles kernels with NVRTC or hipRTC, and keeps the results on disk.
 //!
-//! A file in the cache is named by a hash of all that went into it, and starts with a hash of its
-//! contents. One that is damaged, or cannot be read or written, only costs a compilation.
-//!
 //! The sources are embedded in the program. To try changes without building it again, put edited
 //! copies in the folder that `TENON_KERNELS` names.
 
+mod cache;
 mod program;
 mod target;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -57,25 +54,11 @@ pub fn cached_in(
     let unit = Unit::of(source, target)?;
     let inputs = format!("{:?}", (compiler_release(target.vendor())?, target.options(), &unit));
     let extension = if target.vendor() == Vendor::Nvidia { "cubin" } else { "hsaco" };
-    let path = folder.join(format!("{:x}.{extension}", Sha256::digest(inputs)));
-    if let Ok(file) = fs::read(&path)
-        && let Some((hash, code)) = file.split_first_chunk::<32>()
-        && Sha256::digest(code)[..] == *hash
-    {
-        return Ok(code.to_vec());
-    }
-    tracing::info!("compiling {} for {}", source.name, target.architecture);
-    let code = unit.compile(&[])?;
-    let keep = || -> io::Result<()> {
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&[&Sha256::digest(&code)[..], &code].concat())?;
-        Ok(file.persist(&path).map(drop)?)
-    };
-    if let Err(error) = keep() {
-        tracing::info!("cannot keep {}: {error}", path.display());
-    }
-    Ok(code)
+    let name = format!("{:x}.{extension}", Sha256::digest(inputs));
+    cache::get(folder, &name, cache::PATIENCE, || {
+        tracing::info!("compiling {} for {}", source.name, target.architecture);
+        unit.compile(&[])
+    })
 }
 
 /// Compiles `source` to a cubin or an AMD code object, with `extra` options for the compiler.
