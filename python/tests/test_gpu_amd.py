@@ -99,6 +99,8 @@ def open_a_gpu_with_hip_only_in_a_wheel(library):
         folder = Path(packages, "torch", "lib")
         folder.mkdir(parents=True)
         (folder / "libamdhip64.so").symlink_to(library)
+        # The stand-in looks for its kernels beside the file that it was loaded from.
+        (folder / "kernels").symlink_to(library.parent / "kernels")
         sys.path.append(packages)
         tenon.ep.Exchange(world, **SIZES, device="gpu")
         return "torch" in sys.modules
