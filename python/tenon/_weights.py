@@ -130,7 +130,10 @@ class QuantisedWeights(_Constant):
 
     @classmethod
     def fp8(cls, values: object, scales: object) -> QuantisedWeights:
-        """`values` are float8_e4m3fn, or its bytes. Each block of 128 by 128 has a scale."""
+        """`values` are float8_e4m3fn, or its bytes. Each block of 128 by 128 has a scale.
+
+        On AMD's gfx942 they may also be float8_e4m3fnuz.
+        """
         groups, n, k = shape = check_shape("values", values, groups=None, n=None, k=None)
         blocks = {"row_blocks": _ceil(n, _FP8_BLOCK), "column_blocks": _ceil(k, _FP8_BLOCK)}
         check_shape("scales", scales, groups=groups, **blocks)

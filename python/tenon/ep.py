@@ -55,7 +55,10 @@ class Rows(Generic[_Array]):
     """
 
     values: _Array
-    """(rows, hidden). In FP8, PyTorch's `float8_e4m3fn`, or elsewhere its bytes as `uint8`."""
+    """(rows, hidden). In FP8, PyTorch's `float8_e4m3fn`, or elsewhere its bytes as `uint8`.
+
+    If every rank is on an AMD gfx942, PyTorch's are `float8_e4m3fnuz` instead.
+    """
     offsets: _Array
     """The first row of each local expert, followed by the total number of rows."""
     counts: _Array
@@ -113,6 +116,7 @@ class Exchange:
             "multiprocessors": multiprocessors,
         }
         self._native = _tenon.Exchange(group, settings)
+        self._prefers_fnuz = self._native.prefers_fnuz
 
     @property
     def mode(self) -> str:
@@ -173,8 +177,8 @@ class Exchange:
         """
         with self._checking("dispatch"):
             self._check_picks(tokens, ids, weights)
-        new = _NewRows(self._hidden, tokens, fp8, stream)
-        memory, handle = self._native.dispatch((tokens, ids, weights), fp8, new, stream)
+        new = _NewRows(self._hidden, tokens, fp8, self._is_fnuz(tokens), stream)
+        memory, handle = self._native.dispatch((tokens, ids, weights), (fp8, new.is_fnuz), new, stream)
         # The weights act in combine, whose results are made from these values.
         return _without_gradient(new.rows(memory, handle), (tokens, weights), (weights,)), handle
 
@@ -184,8 +188,8 @@ class Exchange:
         """Dispatches other `tokens` with the routing in `handle`. It adds nothing to the load."""
         with self._checking("dispatch_again"):
             check_shape("tokens", tokens, tokens=_checked(handle).tokens, hidden=self._hidden)
-        new = _NewRows(self._hidden, tokens, fp8, stream)
-        memory = self._native.dispatch_again(handle, tokens, fp8, new, stream)
+        new = _NewRows(self._hidden, tokens, fp8, self._is_fnuz(tokens), stream)
+        memory = self._native.dispatch_again(handle, tokens, (fp8, new.is_fnuz), new, stream)
         return _without_gradient(new.rows(memory, handle), (tokens,), ())
 
     def combine(
@@ -231,8 +235,9 @@ class Exchange:
         with self._checking("send_dispatch"):
             self._check_picks(tokens, ids, weights)
             like, like_weights = _placeholder(tokens, stream), _placeholder(weights, stream)
-        fp8 = self._native.send_dispatch((tokens, ids, weights), fp8, stream)
-        new = _NewRows(self._hidden, like, fp8, stream, _arrays.converter(tokens))
+        is_fnuz = self._is_fnuz(tokens)
+        fp8 = self._native.send_dispatch((tokens, ids, weights), (fp8, is_fnuz), stream)
+        new = _NewRows(self._hidden, like, fp8, is_fnuz, stream, _arrays.converter(tokens))
         return Dispatching(self, new, like_weights)
 
     def send_combine(
@@ -255,6 +260,10 @@ class Exchange:
         if out is None and isinstance(output, _tenon.GpuArray):
             output = _arrays.converter(results)(output)
         return _arrays.forbid_backward(output, _NO_GRADIENT, results)
+
+    def _is_fnuz(self, tokens: object) -> bool:
+        """Only PyTorch's types can say which variant FP8 is, so plain bytes are always e4m3."""
+        return self._prefers_fnuz and _arrays.is_tensor(tokens)
 
     def _check_picks(self, tokens: object, ids: object, weights: object) -> None:
         count, _ = check_shape("tokens", tokens, tokens=None, hidden=self._hidden)
@@ -284,6 +293,7 @@ class _NewRows(Generic[_Array]):
     hidden: int
     like: _Array
     fp8: bool
+    is_fnuz: bool
     stream: object
     convert: Callable[[Any], Any] | None = None
     """The `converter` of the tokens, if `like` only stands in for them."""
@@ -327,6 +337,8 @@ class _NewRows(Generic[_Array]):
     def _value_type(self) -> str | None:
         if not self.fp8:
             return None
+        if self.is_fnuz:
+            return "float8_e4m3fnuz"
         return "float8_e4m3fn" if _arrays.is_tensor(self.like) else "uint8"
 
     def _blocks(self) -> int:

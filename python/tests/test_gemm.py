@@ -188,6 +188,13 @@ def test_either_operand_trains_alone_and_through_out(trained):
         ).requires_grad
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+def test_every_byte_of_fp8_rows_is_read_as_pytorch_reads_it(dtype):
+    x = torch.arange(256, dtype=torch.uint8).view(dtype).reshape(256, 1)
+    y = gemm.grouped(x, torch.ones(1, 1, 1), offsets=[0, 256], scales=torch.ones(256, 1))
+    torch.testing.assert_close(y, x.float(), rtol=0, atol=0, equal_nan=True)
+
+
 def trained(values):
     return torch.tensor(values, requires_grad=True)
 

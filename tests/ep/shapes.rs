@@ -2,8 +2,11 @@
 
 use fastrand::Rng;
 use tenon::ep::{Exchange, Mode, Placement, Rows, Settings};
+use tenon::gemm::{Layout, Weights};
+use tenon::moe::{Activation, Experts, Gate};
 use tenon::testkit::Network;
-use tenon::{Config, Group, Registry, bf16, f16, testkit};
+use tenon::{Config, E4m3Fnuz, Fp8Format, Group, Registry, bf16, f16, testkit};
+use tenon_cpu_kernels::experts::Workspace;
 
 use crate::common::experts::Case;
 use crate::common::{on_every_wire, with};
@@ -172,4 +175,24 @@ fn random_shapes_match_the_reference_on_a_network_that_puts() {
             check_drawn_cases(Group::connect(config, &registry).unwrap(), seed, 3);
         });
     }
+}
+
+#[test]
+fn rows_in_fnuz_arrive_in_that_variant_and_the_experts_read_them_so() {
+    in_both_modes(2, |world, mode| {
+        let settings = Settings::new(4, 2, 1, 1).mode(mode);
+        let mut exchange = Exchange::<f32>::new(world, settings).unwrap();
+        assert_eq!(exchange.fp8_format(), Fp8Format::E4m3);
+        let (mut rows, other) = (Rows::<E4m3Fnuz>::new(), 1 - world.rank() as i32);
+        exchange.dispatch(&[480.0, 2.0, -0.0, -3.0], &[other], &[1.0], &mut rows).unwrap();
+        assert_eq!(rows.values(), [0x7f, 0x40, 0x00, 0xc4].map(E4m3Fnuz));
+        assert_eq!(rows.scales(), [2.0]);
+
+        let up = Weights::new(&[0.0f32, 1.0, 1.0, -1.0], 1, 1, 4).unwrap();
+        let down = Weights::new(&[1.0f32; 4], 1, 4, 1).unwrap();
+        let experts = Experts::new(up, down, Gate::None, Activation::Relu2).unwrap();
+        let (mut workspace, layout) = (Workspace::default(), Layout::contiguous(rows.offsets()));
+        let results = workspace.apply(&experts, rows.values(), rows.scales(), layout).unwrap();
+        assert_eq!(results, [25.0; 4]);
+    });
 }

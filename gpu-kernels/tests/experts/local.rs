@@ -72,6 +72,8 @@ fn check_activations<T: Float>() {
     batch.weights.set(&stream, |_| 1.0);
     // The sums of `up` run from about -10 to 10, and `down` passes their activations on.
     batch.tokens.set(&stream, |i| T::from_f32((i * 7 % 31) as f32 / 16.0 - 1.0));
+    // The matrix cores of gfx90a take a subnormal `f16` for zero.
+    let flushes = T::DTYPE == DType::F16 && stream.gpu().architecture().to_string() == "gfx90a";
     let clamped = Activation::ClampedSwiglu { alpha: 1.702, limit: 3.0 };
     for (gate, activation) in [
         (Gate::Halves, Activation::Silu),
@@ -86,7 +88,8 @@ fn check_activations<T: Float>() {
         batch.forward_on_host(&model);
         let last_place = if T::DTYPE == DType::F16 { 1.0 / 1024.0 } else { 1.0 / 128.0 };
         for (device, host) in batch.outputs() {
-            let is_close = (device - host).abs() <= host.abs() * last_place + 2e-6;
+            let is_flushed = flushes && device == 0.0 && host.abs() <= f16::MIN_POSITIVE.to_f32();
+            let is_close = is_flushed || (device - host).abs() <= host.abs() * last_place + 2e-6;
             assert!(is_close, "{activation:?} gives {device}, but {host} on the CPU");
         }
     }

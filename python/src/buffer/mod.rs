@@ -15,7 +15,7 @@ use std::slice;
 
 use pyo3::prelude::*;
 use tenon::gpu::{GpuSlice, Resident, ResidentMut};
-use tenon::{DType, E4m3, Element, Result};
+use tenon::{DType, E4m3, E4m3Fnuz, Element, Result};
 use tenon_collectives::ext::Scalar;
 
 pub(crate) use self::tensor::record_stream;
@@ -321,6 +321,16 @@ impl Buffer {
         self.bytes_of("float8_e4m3fn").map(bytemuck::cast_slice)
     }
 
+    /// Whether the elements' type is the FNUZ variant of FP8. Plain bytes never stand for that.
+    pub(crate) fn is_fnuz(&self) -> bool {
+        self.scalar.name() == "float8_e4m3fnuz"
+    }
+
+    /// The elements, which [are in that variant](Self::is_fnuz).
+    pub(crate) fn fnuz(&self) -> Result<&[E4m3Fnuz]> {
+        self.bytes_of("float8_e4m3fnuz").map(bytemuck::cast_slice)
+    }
+
     /// Fails unless the elements are of type `scalar`.
     pub(crate) fn expect(&self, scalar: Scalar) -> Result<()> {
         if self.scalar == scalar {
@@ -349,6 +359,13 @@ impl Buffer {
     /// The elements, if they are in FP8.
     pub(crate) fn gpu_e4m3(&self) -> Result<&GpuSlice<E4m3>> {
         self.expect_bytes("float8_e4m3fn")?;
+        // SAFETY: as in `gpu_slice`.
+        Ok(unsafe { GpuSlice::from_raw_parts(self.address(), self.count()) })
+    }
+
+    /// The elements, which [are in the FNUZ variant of FP8](Self::is_fnuz).
+    pub(crate) fn gpu_fnuz(&self) -> Result<&GpuSlice<E4m3Fnuz>> {
+        self.expect_bytes("float8_e4m3fnuz")?;
         // SAFETY: as in `gpu_slice`.
         Ok(unsafe { GpuSlice::from_raw_parts(self.address(), self.count()) })
     }

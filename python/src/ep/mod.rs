@@ -12,6 +12,7 @@ use std::time::Duration;
 use pool::RowsMemory;
 use pyo3::prelude::*;
 use side::AnyHandle;
+use tenon::Fp8Format;
 use tenon::Result;
 use tenon::ep::{Footprint, Placement, Settings};
 pub(crate) use typed::with_id;
@@ -120,6 +121,12 @@ impl Exchange {
         })
     }
 
+    /// Whether the ranks have agreed on the FNUZ variant of FP8.
+    #[getter]
+    fn prefers_fnuz(&self, py: Python<'_>) -> PyResult<bool> {
+        self.locked(py, |exchange| Ok(exchange.fp8_format() == Fp8Format::E4m3Fnuz))
+    }
+
     #[getter]
     pub(crate) fn multiprocessors(&self) -> Cap {
         *lock(&self.cap)
@@ -175,7 +182,7 @@ impl Exchange {
     fn dispatch(
         &self,
         picks: Picks<'_>,
-        fp8: Arg<bool>,
+        fp8: Fp8Choice,
         allocate: &Bound<'_, PyAny>,
         stream: Arg<Option<StreamArg>>,
     ) -> PyResult<(Option<RowsMemory>, Handle)> {
@@ -183,7 +190,7 @@ impl Exchange {
         let (inputs, mut queue) = self.take(py, "dispatch", stream, |site| inputs(site, &picks))?;
         queue.iter_mut().for_each(|queue| queue.hold(allocate));
         let (memory, handle) = self.call(py, "dispatch", queue.as_ref(), |exchange| {
-            exchange.dispatch(&inputs, fp8.named("fp8")?, new)
+            exchange.dispatch(&inputs, variant(fp8)?, new)
         })?;
         Ok((memory, Handle(handle)))
     }
@@ -192,7 +199,7 @@ impl Exchange {
         &self,
         handle: &Handle,
         tokens: &Bound<'_, PyAny>,
-        fp8: Arg<bool>,
+        fp8: Fp8Choice,
         allocate: &Bound<'_, PyAny>,
         stream: Arg<Option<StreamArg>>,
     ) -> PyResult<Option<RowsMemory>> {
@@ -201,7 +208,7 @@ impl Exchange {
             self.take(py, call, stream, |site| site.input("tokens", tokens))?;
         queue.iter_mut().for_each(|queue| queue.hold(allocate));
         self.call(py, call, queue.as_ref(), |exchange| {
-            exchange.dispatch_again(&handle.0, &tokens, fp8.named("fp8")?, new)
+            exchange.dispatch_again(&handle.0, &tokens, variant(fp8)?, new)
         })
     }
 
@@ -235,14 +242,14 @@ impl Exchange {
         &self,
         py: Python<'_>,
         picks: Picks<'_>,
-        fp8: Arg<bool>,
+        fp8: Fp8Choice,
         stream: Arg<Option<StreamArg>>,
     ) -> PyResult<bool> {
         let (inputs, queue) =
             self.take(py, "send_dispatch", stream, |site| inputs(site, &picks))?;
         self.call(py, "send_dispatch", queue.as_ref(), |exchange| {
-            let fp8 = fp8.named("fp8")?;
-            exchange.send_dispatch(&inputs, fp8).map(|()| fp8)
+            let fp8 = variant(fp8)?;
+            exchange.send_dispatch(&inputs, fp8).map(|()| fp8.is_some())
         })
     }
 
@@ -425,4 +432,12 @@ fn balanced_placement(
         Ok((0..ranks).map(|rank| placement.experts_of(rank).to_vec()).collect())
     };
     py.detach(balance).map_err(|error| raise(py, error))
+}
+
+/// The argument `fp8`, and whether that means the FNUZ variant.
+type Fp8Choice = (Arg<bool>, bool);
+
+fn variant((fp8, is_fnuz): Fp8Choice) -> tenon::Result<Option<Fp8Format>> {
+    let format = if is_fnuz { Fp8Format::E4m3Fnuz } else { Fp8Format::E4m3 };
+    Ok(fp8.named("fp8")?.then_some(format))
 }

@@ -8,7 +8,7 @@ use tenon::ep::{
     Rows, Settings,
 };
 use tenon::gpu::Stream;
-use tenon::{E4m3, Error, Float, Group, Result};
+use tenon::{E4m3, E4m3Fnuz, Error, Float, Fp8Format, Group, Result};
 use tenon_ep::ext::ExchangeExt;
 
 use super::pool::{RowsMemory, RowsPool};
@@ -37,6 +37,9 @@ macro_rules! with_id {
 }
 pub(crate) use with_id;
 
+/// The variant of FP8 in which tokens travel, if any.
+pub(super) type Fp8 = Option<Fp8Format>;
+
 /// What a dispatch gives: on the host the memory of its rows, and in any case its routing.
 pub(super) type Dispatched = (Option<RowsMemory>, AnyHandle);
 
@@ -46,6 +49,7 @@ pub(super) trait AnyExchange: Send {
     fn as_any(&mut self) -> &mut dyn Any;
     fn local_experts(&self) -> Vec<u32>;
     fn mode(&self) -> String;
+    fn fp8_format(&self) -> Fp8Format;
     fn timeout(&self) -> Duration;
     fn set_timeout(&mut self, timeout: Duration);
     /// Has later calls work on `stream`, or else in the host's memory.
@@ -54,12 +58,12 @@ pub(super) trait AnyExchange: Send {
     fn load(&self) -> Result<Vec<u64>>;
     fn reset_load(&mut self);
     fn reject(&mut self, call: &str, error: Error) -> Error;
-    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool, _: Allocate) -> Result<Dispatched>;
+    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: Fp8, _: Allocate) -> Result<Dispatched>;
     fn dispatch_again(
         &mut self,
         handle: &AnyHandle,
         tokens: &Buffer,
-        fp8: bool,
+        fp8: Fp8,
         allocate: Allocate,
     ) -> Result<Option<RowsMemory>>;
     fn combine(
@@ -69,7 +73,7 @@ pub(super) trait AnyExchange: Send {
         input: &Buffer,
         out: &mut Buffer,
     ) -> Result<()>;
-    fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()>;
+    fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: Fp8) -> Result<()>;
     fn receive_dispatch(&mut self, allocate: Allocate) -> Result<Dispatched>;
     fn send_combine(&mut self, handle: &AnyHandle, results: &Buffer) -> Result<()>;
     fn receive_combine(&mut self, out: &mut Buffer) -> Result<()>;
@@ -114,6 +118,7 @@ struct Typed<T: Float, S: Side> {
     exchange: Exchange<T, S>,
     plain: RowsPool<T>,
     fp8: RowsPool<E4m3>,
+    fnuz: RowsPool<E4m3Fnuz>,
     sent: Option<Sent<T, S>>,
 }
 
@@ -121,12 +126,19 @@ struct Typed<T: Float, S: Side> {
 enum Sent<T, S: Side> {
     Plain(DetachedDispatch<T, T, S>),
     Fp8(DetachedDispatch<T, E4m3, S>),
+    Fnuz(DetachedDispatch<T, E4m3Fnuz, S>),
     Combine(DetachedCombine<T, S>),
 }
 
 impl<T: Float, S: Side> Typed<T, S> {
     fn new(exchange: Exchange<T, S>) -> Self {
-        Self { exchange, plain: RowsPool::new(), fp8: RowsPool::new(), sent: None }
+        Self {
+            exchange,
+            plain: RowsPool::new(),
+            fp8: RowsPool::new(),
+            fnuz: RowsPool::new(),
+            sent: None,
+        }
     }
 }
 
@@ -144,6 +156,10 @@ where
 
     fn mode(&self) -> String {
         self.exchange.mode().to_string()
+    }
+
+    fn fp8_format(&self) -> Fp8Format {
+        self.exchange.fp8_format()
     }
 
     fn timeout(&self) -> Duration {
@@ -174,10 +190,15 @@ where
         self.exchange.reject(call, error)
     }
 
-    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool, new: Allocate) -> Result<Dispatched> {
+    fn dispatch(&mut self, inputs: &[Buffer; 3], fp8: Fp8, new: Allocate) -> Result<Dispatched> {
         let (memory, handle) = match fp8 {
-            true => S::fill(&self.fp8, new, |rows| dispatch(&mut self.exchange, inputs, rows)),
-            false => S::fill(&self.plain, new, |rows| dispatch(&mut self.exchange, inputs, rows)),
+            Some(Fp8Format::E4m3) => {
+                S::fill(&self.fp8, new, |rows| dispatch(&mut self.exchange, inputs, rows))
+            }
+            Some(Fp8Format::E4m3Fnuz) => {
+                S::fill(&self.fnuz, new, |rows| dispatch(&mut self.exchange, inputs, rows))
+            }
+            None => S::fill(&self.plain, new, |rows| dispatch(&mut self.exchange, inputs, rows)),
         }?;
         Ok((memory, S::wrap(handle)))
     }
@@ -186,15 +207,18 @@ where
         &mut self,
         handle: &AnyHandle,
         tokens: &Buffer,
-        fp8: bool,
+        fp8: Fp8,
         new: Allocate,
     ) -> Result<Option<RowsMemory>> {
         let (exchange, handle, tokens) = (&mut self.exchange, S::unwrap(handle)?, S::view(tokens)?);
         let (memory, ()) = match fp8 {
-            true => S::fill(&self.fp8, new, |rows| exchange.dispatch_again(handle, tokens, rows)),
-            false => {
-                S::fill(&self.plain, new, |rows| exchange.dispatch_again(handle, tokens, rows))
+            Some(Fp8Format::E4m3) => {
+                S::fill(&self.fp8, new, |rows| exchange.dispatch_again(handle, tokens, rows))
             }
+            Some(Fp8Format::E4m3Fnuz) => {
+                S::fill(&self.fnuz, new, |rows| exchange.dispatch_again(handle, tokens, rows))
+            }
+            None => S::fill(&self.plain, new, |rows| exchange.dispatch_again(handle, tokens, rows)),
         }?;
         Ok(memory)
     }
@@ -216,10 +240,11 @@ where
         }
     }
 
-    fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: bool) -> Result<()> {
+    fn send_dispatch(&mut self, inputs: &[Buffer; 3], fp8: Fp8) -> Result<()> {
         self.sent = Some(match fp8 {
-            true => Sent::Fp8(send_dispatch(&mut self.exchange, inputs)?),
-            false => Sent::Plain(send_dispatch(&mut self.exchange, inputs)?),
+            Some(Fp8Format::E4m3) => Sent::Fp8(send_dispatch(&mut self.exchange, inputs)?),
+            Some(Fp8Format::E4m3Fnuz) => Sent::Fnuz(send_dispatch(&mut self.exchange, inputs)?),
+            None => Sent::Plain(send_dispatch(&mut self.exchange, inputs)?),
         });
         Ok(())
     }
@@ -228,6 +253,7 @@ where
         let exchange = &mut self.exchange;
         let (memory, handle) = match self.sent.take() {
             Some(Sent::Fp8(sent)) => S::fill(&self.fp8, new, |rows| sent.receive(exchange, rows)),
+            Some(Sent::Fnuz(sent)) => S::fill(&self.fnuz, new, |rows| sent.receive(exchange, rows)),
             Some(Sent::Plain(sent)) => {
                 S::fill(&self.plain, new, |rows| sent.receive(exchange, rows))
             }
@@ -253,6 +279,7 @@ where
         match &self.sent {
             Some(Sent::Plain(sent)) => sent.test(&mut self.exchange),
             Some(Sent::Fp8(sent)) => sent.test(&mut self.exchange),
+            Some(Sent::Fnuz(sent)) => sent.test(&mut self.exchange),
             Some(Sent::Combine(sent)) => sent.test(&mut self.exchange),
             None => self.exchange.check().map(|()| true),
         }

@@ -94,6 +94,9 @@ impl Call {
         let (weights, y) = (self.weights.gpu_view::<T>("x")?, self.out.gpu_slice_mut::<T>()?);
         match &self.scales {
             None => gemm.grouped(self.x.gpu_slice()?, weights, layout, y),
+            Some(scales) if self.x.is_fnuz() => {
+                gemm.grouped_fp8(self.x.gpu_fnuz()?, scales.gpu_slice()?, weights, layout, y)
+            }
             Some(scales) => {
                 gemm.grouped_fp8(self.x.gpu_e4m3()?, scales.gpu_slice()?, weights, layout, y)
             }

@@ -52,6 +52,9 @@ fn grouped(
                 let (weights, y) = (weights.view::<T>("x")?, out.slice_mut::<Y>()?);
                 Ok(match &scales {
                     None => gemm::grouped(x.slice()?, weights, layout, y),
+                    Some(scales) if x.is_fnuz() => {
+                        gemm::grouped_fp8(x.fnuz()?, scales.slice()?, weights, layout, y)
+                    }
                     Some(scales) => gemm::grouped_fp8(x.e4m3()?, scales.slice()?, weights, layout, y),
                 }?)
             }))
@@ -89,7 +92,7 @@ fn host_layout<'a>(
 /// The type in which the rows of `x` are multiplied.
 fn row_type(x: &Buffer, is_fp8: bool, weights: &AnyWeights, out: &Buffer) -> Result<FloatType> {
     match is_fp8 {
-        false if x.expect_bytes("float8_e4m3fn").is_ok() => {
+        false if x.is_fnuz() || x.expect_bytes("float8_e4m3fn").is_ok() => {
             Err(invalid("`x` holds bytes; for rows in FP8, give their `scales` too"))
         }
         false => FloatType::of(x),

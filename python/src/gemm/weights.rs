@@ -148,8 +148,11 @@ impl AnyWeights {
             Memory::Plain(values) => gpu::gemm::Weights::new(values.gpu_slice()?, groups, n, k),
             Memory::Quantised { format: Format::Fp8, values, scales, .. } => {
                 with_float!(FloatType::of(scales)?, S => {
-                    let (values, scales) = (values.gpu_e4m3()?, scales.gpu_slice::<S>()?);
-                    gpu::gemm::Weights::fp8(values, scales, groups, n, k)
+                    let scales = scales.gpu_slice::<S>()?;
+                    match values.is_fnuz() {
+                        true => gpu::gemm::Weights::fp8_fnuz(values.gpu_fnuz()?, scales, groups, n, k),
+                        false => gpu::gemm::Weights::fp8(values.gpu_e4m3()?, scales, groups, n, k),
+                    }
                 })
             }
             _ => Err(invalid(format!(
