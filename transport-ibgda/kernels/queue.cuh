@@ -286,9 +286,12 @@ struct Posting {
   TENON_INLINE bool advance(const State& state, Queue& queue, const Request& request) {
     const u64 count = ticket.number + 1;
     if (!is_filled) {
-      if (count > load_acquire(&queue.completed) + queue.max_in_flight) {
+      const auto is_full = [&] {
+        return count > load_acquire(&queue.completed) + queue.max_in_flight;
+      };
+      if (is_full()) {
         poll(state, queue);
-        return false;
+        if (is_full()) return false;
       }
       rings = fill(queue, ticket, request);
       is_filled = true;

@@ -17,6 +17,8 @@ __thread Thread* current = &only;
 void yield() {}
 void publish() {}
 void check_coherent(const void*) {}
+void enter_loop(int) {}
+void leave_loop() {}
 void fault(Fault, const char* why) {
   fprintf(stderr, "%s\n", why);
   exit(1);
