@@ -307,6 +307,22 @@ fn a_put_out_of_bounds_is_an_error_on_both_sides_and_the_gpu_lives_on() {
 }
 
 #[test]
+#[ignore = "needs an AMD GPU or the stand-in; run `cargo xtask hip`"]
+fn on_amd_a_put_from_half_a_wave_is_an_error() {
+    let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
+    let (gpu, channel) = open(&mut world.duplicate().unwrap(), 1024);
+    let kernel = channel.kernel(&SOURCE, "put_to_the_other").unwrap();
+    world.barrier().unwrap();
+    match world.rank() {
+        0 => assert_eq!(run(&gpu, &channel, "await_the_other", 0, 0), 2),
+        _ => drop(finish(&gpu, &channel, &kernel, Launch::new(1, 32), [1024, 0, 0])),
+    }
+    let words = ["on rank 1", "a block of 32 threads", "has 64", "`Gpu::lanes`"];
+    assert_error(&channel.check().unwrap_err(), ErrorKind::InvalidArgument, &words);
+    world.barrier().unwrap();
+}
+
+#[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn ranks_that_ask_for_different_sizes_are_told_so() {
     let Some((mut world, _)) = as_rank() else { return start(2).expect_success(0..2) };
