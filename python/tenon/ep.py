@@ -178,7 +178,9 @@ class Exchange:
         with self._checking("dispatch"):
             self._check_picks(tokens, ids, weights)
         new = _NewRows(self._hidden, tokens, fp8, self._is_fnuz(tokens), stream)
-        memory, handle = self._native.dispatch((tokens, ids, weights), (fp8, new.is_fnuz), new, stream)
+        memory, handle = self._native.dispatch(
+            (tokens, ids, weights), (fp8, new.is_fnuz), new, stream
+        )
         # The weights act in combine, whose results are made from these values.
         return _without_gradient(new.rows(memory, handle), (tokens, weights), (weights,)), handle
 
