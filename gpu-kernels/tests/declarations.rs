@@ -204,7 +204,7 @@ fn on_the_stand_in_for_amd_a_wrong_declaration_of_each_kind_is_found() {
 
 #[test]
 #[ignore = "needs ROCm's libraries; run `cargo xtask hip`"]
-fn for_amd_every_function_is_in_the_real_library() {
+fn on_the_stand_in_for_amd_every_function_is_in_the_real_library() {
     for (table, _, file) in tables() {
         // SAFETY: loading AMD's libraries asks nothing of the program, and nothing in them is called.
         let library = unsafe { Library::new(rocm().join("lib").join(file)) }.unwrap();

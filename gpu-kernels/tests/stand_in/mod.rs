@@ -23,12 +23,13 @@ pub(crate) fn is_amd() -> bool {
 
 /// A function of the driver, if the process has loaded one that has it.
 pub(crate) fn symbol(name: &CStr) -> Option<*mut c_void> {
-    let library = if is_amd() { c"libamdhip64.so.6" } else { c"libcuda.so.1" };
+    // Nothing tells the tests the vendor of a real GPU, so they then try every runtime.
+    let libraries = [c"libcuda.so.1", c"libamdhip64.so.6", c"libamdhip64.so.7"];
     // SAFETY: both names end in a zero, and `RTLD_NOLOAD` runs no code of the library.
-    unsafe {
+    libraries[usize::from(is_amd())..].iter().find_map(|library| unsafe {
         let driver = libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
         (!driver.is_null()).then(|| libc::dlsym(driver, name.as_ptr())).filter(|it| !it.is_null())
-    }
+    })
 }
 
 macro_rules! counters {
