@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tests and times Tenon on this host's first GPU, in under 8 minutes.
+"""Tests and times Tenon on this host's first GPU, NVIDIA's or AMD's, in under 8 minutes.
 
 Run it with the Python that has PyTorch. Logs go to $OUT, or else to `logs` beside this script.
 It fails if a step does. A target that is missed, or a tool that is absent, is only reported.
@@ -30,6 +30,7 @@ HERE = Path(__file__).resolve().parent
 UNPACKED = HERE / "unpacked"
 TENON = UNPACKED / "bin" / "tenon"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+ROCM = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 OLDEST_PYTORCH = (2, 11)
 
 # The seconds of each phase, in the order in which they run. Together they are 460. What a phase
@@ -58,6 +59,7 @@ class Host:
     """What the first kernel and this Python have shown of the host."""
 
     stand_in: bool
+    is_amd: bool
     has_pytorch: bool
 
 
@@ -153,11 +155,19 @@ def execute(words: list[str], seconds: float) -> tuple[str, str, str | None]:
 
 
 def library_path() -> str:
-    """The loader's path, followed by where wheels or a toolkit keep NVRTC and cuBLAS."""
+    """The loader's path, followed by where wheels or a toolkit keep NVRTC and cuBLAS.
+
+    Tenon finds an installed ROCm by itself. Where there is none, this adds the one in a wheel.
+    """
     folders = [folder for site in sys.path for folder in sorted(Path(site).glob("nvidia/*/lib"))]
     folders.append(TOOLKIT / "lib64")
     path = [os.environ.get("LD_LIBRARY_PATH", "")]
-    for library in ("libnvrtc.so*", "libcublas.so*"):
+    libraries = ["libnvrtc.so*", "libcublas.so*"]
+    if not any(ROCM.glob("lib/libhiprtc.so*")):
+        wheels = ("_rocm_sdk_core", "torch")
+        folders += [Path(site, wheel, "lib") for site in sys.path for wheel in wheels]
+        libraries.append("libhiprtc.so*")
+    for library in libraries:
         path += [str(folder) for folder in folders if any(folder.glob(library))][:1]
     return os.pathsep.join(dict.fromkeys(filter(None, path)))
 
@@ -176,6 +186,7 @@ def unpack() -> None:
         CARGO_BIN_EXE_tenon=str(TENON),
         LD_LIBRARY_PATH=library_path(),
         PYTHONPATH=os.pathsep.join(filter(None, python_path)),
+        ROCM_PATH=str(ROCM),
         TENON_INTERFACE="127.0.0.1",
         TENON_KERNELS=str(HERE / "kernels"),
     )
@@ -205,13 +216,22 @@ def gemm_arguments(shape: tuple[int, int, int], rows: Sequence[int]) -> str:
 
 
 def run_tests(runner: Runner, host: Host) -> list[Target]:
+    skipped = ["on_the_stand_in", "nvidia_" if host.is_amd else "amd_"]
+    if host.is_amd:
+        # hipRTC would take most of this phase's time over kernels that need a network card.
+        skipped.append("every_rma_header")
+    if not any(ROCM.glob("lib/libhiprtc.so*")):
+        skipped.append("in_the_real_library")
     steps = []
     for program in sorted((UNPACKED / "tests").iterdir()):
         # Ranks take turns on the one GPU, so more tests at once would only slow each other.
-        command: list[Any] = [program, "--ignored", "--test-threads=2", "--skip", "on_the_stand_in"]
+        command: list[Any] = [program, "--ignored", "--test-threads=2"]
+        command += [f"--skip={name}" for name in skipped]
+        listed = subprocess.check_output([*command, "--list"], text=True)
+        if ": test" not in listed:
+            continue
         if host.stand_in:
-            # `cargo xtask cuda` has run them all, so one is enough to try the bundle.
-            listed = subprocess.check_output([*command, "--list"], text=True)
+            # `cargo xtask` has run them all, so one is enough to try the bundle.
             command += ["--exact", listed.split(": test")[0]]
         steps.append(Step(f"tests: {program.name}", command, r"ok\. [1-9]"))
     launch, examples = [TENON, "run", "-n", 2, "--"], UNPACKED / "bin"
@@ -248,7 +268,7 @@ def run_benchmarks(runner: Runner, host: Host) -> list[Target]:
     def first_row(name: str) -> Row:
         return next(iter(rows_of(outputs.get(name, ""))), {})
 
-    targets = [target for model in MODELS for target in gemm_targets(model, outputs)]
+    targets = [target for model in MODELS for target in gemm_targets(model, host, outputs)]
     for mode, tokens in EP_TOKENS.items():
         row = first_row(f"ep: {mode}")
         for phase in ("dispatch", "combine"):
@@ -264,16 +284,18 @@ def gemm_steps(model: str, host: Host) -> list[Step]:
     few = [m for m in rows if m <= FEW_ROWS]
     steps = [
         bench(f"{model}: tenon", f"{gemm_arguments(shape, rows)} --kernel tenon"),
-        bench(f"{model}: cublas", f"{gemm_arguments(shape, rows)} --kernel cublas"),
         bench(f"{model}: FP8", f"{gemm_arguments(shape, few)} --format fp8 --fp8-rows"),
     ]
+    if not host.is_amd:
+        steps.append(bench(f"{model}: cublas", f"{gemm_arguments(shape, rows)} --kernel cublas"))
     if host.has_pytorch:
-        command = [sys.executable, HERE / "grouped_gemm.py", "--cuda", "bf16", *shape, 1, *ROWS]
+        command = [sys.executable, HERE / "grouped_gemm.py", "--cuda", "bf16", *shape, 1]
+        command += rows if host.is_amd else ROWS
         steps.append(Step(f"{model}: torch._grouped_mm", command, r"\d"))
     return steps
 
 
-def gemm_targets(model: str, outputs: dict[str, str]) -> list[Target]:
+def gemm_targets(model: str, host: Host, outputs: dict[str, str]) -> list[Target]:
     ours, cublas, fp8 = (
         {row["m"]: row for row in rows_of(outputs.get(f"{model}: {by}", ""))}
         for by in ("tenon", "cublas", "FP8")
@@ -290,7 +312,11 @@ def gemm_targets(model: str, outputs: dict[str, str]) -> list[Target]:
                 Target(f"{case}: of memory's bandwidth", share, 0.85),
                 Target(f"{case}: FP8, of bf16", speed_ratio(fp8_us, own_us), 1.7),
             ]
-        if m in MANY_ROWS:
+        if host.is_amd:
+            # Tenon has no binding to AMD's BLAS, so PyTorch is the only other to compare with.
+            goal = None if m in MANY_ROWS else 1.0
+            targets.append(Target(f"{case}: of PyTorch", speed_ratio(own_us, pytorch.get(m)), goal))
+        elif m in MANY_ROWS:
             targets.append(Target(f"{case}: of cuBLAS", speed_ratio(own_us, cublas_us)))
         else:
             best = min(cublas_us, pytorch[m]) if cublas_us and m in pytorch else None
@@ -306,7 +332,7 @@ def speed_ratio(own_time: float | None, other_time: float | None) -> float | Non
 def sanitize(runner: Runner, host: Host) -> list[Target]:
     """Checks what runs in one process. The sanitizer slows kernels too much for ranks to meet."""
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(TOOLKIT / "bin/compute-sanitizer")
-    if host.stand_in or sanitizer is None:
+    if host.stand_in or host.is_amd or sanitizer is None:
         runner.skipped.append("compute-sanitizer")
         return []
     gemm = [UNPACKED / "tests/gemm", "--ignored", "--test-threads=1", "--skip", "on_the_stand_in"]
@@ -354,7 +380,11 @@ def main() -> int:
         return 1
     first = rows_of(*started.values())[0]
     # PyTorch cannot make a tensor on the stand-in.
-    host = Host(first["stand_in"], has_pytorch=not first["stand_in"] and has_pytorch())
+    host = Host(
+        stand_in=first["stand_in"],
+        is_amd=first["architecture"].startswith("gfx"),
+        has_pytorch=not first["stand_in"] and has_pytorch(),
+    )
     if host.stand_in:
         runner.slowness = STAND_IN_SLOWNESS
     if not host.has_pytorch:
@@ -365,7 +395,8 @@ def main() -> int:
             targets += run(runner, host)
 
     lines = [
-        f"On {first['gpu']}" + (", with small shapes and no times" if host.stand_in else ""),
+        f"On {first['gpu']} ({first['architecture']})"
+        + (", with small shapes and no times" if host.stand_in else ""),
         f"{'Target':<63} {'found':>8} {'goal':>8}",
         *map(str, targets),
         f"Passed: {runner.passed} steps",

@@ -209,6 +209,7 @@ impl Report<'_> {
                 "benchmark": "grouped-gemm",
                 "device": "cuda",
                 "gpu": gpu.name(),
+                "architecture": gpu.stream.gpu().architecture().to_string(),
                 "stand_in": gpu.timer.is_none(),
                 "groups": groups,
                 "m": m,
