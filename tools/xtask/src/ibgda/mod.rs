@@ -56,9 +56,15 @@ const SKIPPED: [&str; 9] = [
 
 /// The cards that sit beside AMD's GPUs.
 const CARDS_OF_AMD: [Card; 2] = [Card::BnxtRe, Card::Ionic];
-/// The tests of dispatch and combine that run there. The cards' code is the same for both vendors,
-/// so these only show that it works in waves of 64 lanes, and on the memory that HIP gives it.
-const ON_AMD: [&str; 3] = [
+/// The tests that make lanes wait for each other, which they do in another way on AMD's GPUs.
+const STEERED_ON_AMD: [&str; 4] = [
+    "puts_wait_for_room_in_a_full_ring",
+    "dispatch_and_combine_wait_for_room_in_a_full_ring",
+    "kernels_keep_their_order_among_late_writes_in_direct_mode",
+    "an_error_completion_in_dispatch_or_combine_names_the_peer_on_every_rank",
+];
+/// The tests of dispatch and combine that run there in both modes.
+const EP_ON_AMD: [&str; 3] = [
     "shapes::two_nodes_of_two_get_the_hosts_bytes",
     "streams::stress_many_calls_in_flight_give_the_hosts_bytes",
     "graphs::a_few_replays_agree_with_an_eager_peer",
@@ -76,10 +82,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         let (models, seconds) = (Models::prepare(vendor)?, args.limit);
         let mut suite = Suite { models, seconds, output: String::new(), failed: Vec::new() };
         let cards = |usual: &[Card]| args.card.map_or(usual.to_vec(), |card| vec![card]);
-        has_run |= match vendor {
-            Vendor::Nvidia => on_nvidia(&mut suite, &cards(&Card::ALL), filter)?,
+        match vendor {
+            Vendor::Nvidia => has_run |= on_nvidia(&mut suite, &cards(&Card::ALL), filter)?,
             Vendor::Amd => on_amd(&mut suite, &cards(&CARDS_OF_AMD), filter)?,
-        };
+        }
         has_run |= binaries::some_passed(&suite.output).is_ok();
         failed.extend(suite.failed);
     }
@@ -88,25 +94,28 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether any test was due.
-fn on_amd(suite: &mut Suite, cards: &[Card], filter: &str) -> Result<bool> {
+fn on_amd(suite: &mut Suite, cards: &[Card], filter: &str) -> Result<()> {
     let (ep, channel) = (program("gpu-kernels", "ep")?, program("gpu-kernels", "channel")?);
-    let names = Vec::from_iter(ON_AMD.into_iter().filter(|name| name.contains(filter)));
+    let steered = program("transport-ibgda", "cards")?;
     for &card in cards {
-        for mode in MODES.into_iter().filter(|_| !names.is_empty()) {
-            let mut tests = suite.on_card(card, 3, &ep)?;
-            tests.env("TENON_IBGDA_MODE", mode).args(["--ignored", "--exact"]).args(&names);
-            let title = format!("{card} on AMD: ep, {mode}");
-            let printed = suite.run(&title, tests)?;
-            if printed.is_some_and(|it| !it.contains(&format!("ok. {} passed", names.len()))) {
-                suite.failed.push(format!("{title} (a test in ON_AMD is gone)"));
-            }
-        }
+        let tests = suite.on_card(card, 1, &steered)?;
+        suite.run_named(
+            &format!("{card} on AMD: stalls and failures"),
+            tests,
+            &STEERED_ON_AMD,
+            filter,
+        )?;
         let mut tests = suite.on_card(card, 1, &channel)?;
-        tests.args(["--ignored", filter]).args(SKIPPED.map(|name| format!("--skip={name}")));
+        tests.args(["--ignored", filter, &Vendor::Amd.skip_other()]);
+        tests.args(SKIPPED.map(|name| format!("--skip={name}")));
         suite.run(&format!("{card} on AMD: channel"), tests)?;
+        for mode in MODES {
+            let mut tests = suite.on_card(card, 3, &ep)?;
+            tests.env("TENON_IBGDA_MODE", mode);
+            suite.run_named(&format!("{card} on AMD: ep, {mode}"), tests, &EP_ON_AMD, filter)?;
+        }
     }
-    Ok(!names.is_empty())
+    Ok(())
 }
 
 /// Returns whether anything but tests has run.
@@ -132,7 +141,7 @@ fn on_nvidia(suite: &mut Suite, cards: &[Card], filter: &str) -> Result<bool> {
             for (name, program) in ["channel", "ep"].iter().zip(&usual) {
                 let mut tests = suite.on_card(card, queues, program)?;
                 tests
-                    .args(["--ignored", filter])
+                    .args(["--ignored", filter, &Vendor::Nvidia.skip_other()])
                     .args(SKIPPED.map(|name| format!("--skip={name}")));
                 suite.run(&format!("{card}: {name}, ibgda_queues={queues}"), tests)?;
             }
@@ -182,6 +191,26 @@ impl Suite {
         command.envs(self.models.environment(card)?).env("TENON_IBGDA_QUEUES", queues.to_string());
         command.envs([("TENON_TRANSPORT", "ibgda"), ("TENON_IBGDA_MODE", "direct")]);
         Ok(command)
+    }
+
+    /// Runs those of the tests in `names` that contain `filter`, and notes it if one is gone.
+    fn run_named(
+        &mut self,
+        title: &str,
+        mut tests: Command,
+        names: &[&str],
+        filter: &str,
+    ) -> Result<()> {
+        let names = Vec::from_iter(names.iter().filter(|name| name.contains(filter)));
+        if names.is_empty() {
+            return Ok(());
+        }
+        tests.args(["--ignored", "--exact"]).args(&names);
+        let all_passed = format!("ok. {} passed", names.len());
+        if self.run(title, tests)?.is_some_and(|printed| !printed.contains(&all_passed)) {
+            self.failed.push(format!("{title} (one of {names:?} is gone)"));
+        }
+        Ok(())
     }
 
     /// Notes a failure of `command`, or a violation even in a rank whose end no test looks at.
