@@ -162,12 +162,21 @@ TENON_INLINE u64 load_acquire(const u64* from) {
   return __hip_atomic_load(from, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
+// ROCm 6.3's compiler leaves out the wait for the write-back where it has seen no store since its
+// last wait, although other warps' stores may be in L2. It cannot remove this one.
+TENON_INLINE void release() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  asm volatile("s_waitcnt vmcnt(0)" : : : "memory");
+}
+
 TENON_INLINE void store_release(u64* to, u64 value) {
-  __hip_atomic_store(to, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+  release();
+  __hip_atomic_store(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 TENON_INLINE void fence() {
-  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "");
+  release();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
   // Unless it believes that memory may have changed, the compiler may send a later load through the
   // scalar cache, which no fence invalidates.
   asm volatile("" : : : "memory");

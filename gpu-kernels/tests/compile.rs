@@ -57,7 +57,18 @@ fn compile_for_amd(source: &KernelSource, chip: &'static str) -> Result<(), Stri
             return Err(format!("on {chip}, which kernels have a {key} of zero: {are_zero:?}"));
         }
     }
-    Ok(())
+    match waits_for_every_write_back(&code) {
+        true => Ok(()),
+        false => Err(format!("on {chip}, a release does not wait for its write-back of L2")),
+    }
+}
+
+/// Whether each `buffer_wbl2` is soon followed by `s_waitcnt vmcnt(0)`. Without that a signal could
+/// overtake its data, which no test on a CPU would show.
+fn waits_for_every_write_back(code: &[u8]) -> bool {
+    let words = Vec::from_iter(code.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+    let mut write_backs = words.windows(8).filter(|words| words[0] & 0xffff_3fff == 0xe0a0_0000);
+    write_backs.all(|words| words.iter().any(|word| word & 0xffff_c00f == 0xbf8c_0000))
 }
 
 #[test]
