@@ -60,16 +60,6 @@ calls! {
         hipHostFree(pointer(start)),
     }
 
-    /// Lets every GPU reach a range of host memory, or of a card's registers if `is_io`.
-    fn register(start: u64, bytes: usize, is_io: bool) {
-        cuMemHostRegister_v2(
-            pointer(start), bytes, CUDA_REGISTERED | (u32::from(is_io) * CU_MEMHOSTREGISTER_IOMEMORY)
-        ),
-        hipHostRegister(
-            pointer(start), bytes, HIP_REGISTERED | (u32::from(is_io) * hipHostRegisterIoMemory)
-        ),
-    }
-
     fn unregister(start: u64) {
         cuMemHostUnregister(pointer(start)),
         hipHostUnregister(pointer(start)),
@@ -127,6 +117,24 @@ calls! {
 }
 
 impl Driver {
+    /// Lets every GPU reach a range of host memory, or of a card's registers if `is_io`.
+    pub(crate) unsafe fn register(self, start: u64, bytes: usize, is_io: bool) -> Result<()> {
+        let start = pointer(start);
+        // SAFETY: the caller keeps the range mapped until it has unregistered it.
+        unsafe {
+            if self.0 == Vendor::Nvidia {
+                let flags = CUDA_REGISTERED | (u32::from(is_io) * CU_MEMHOSTREGISTER_IOMEMORY);
+                return cuda!(cuMemHostRegister_v2(start, bytes, flags));
+            }
+            // Some versions of HIP refuse this flag, and map registers without it.
+            let io = HIP_REGISTERED | hipHostRegisterIoMemory;
+            if is_io && hip!(hipHostRegister(start, bytes, io) except hipErrorInvalidValue)? {
+                return Ok(());
+            }
+            hip!(hipHostRegister(start, bytes, HIP_REGISTERED))
+        }
+    }
+
     /// The number of the GPU whose memory holds `address`, if any does. It needs no current GPU.
     #[inline]
     pub(crate) fn owner_of(self, address: u64) -> Option<usize> {

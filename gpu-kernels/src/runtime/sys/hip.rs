@@ -37,6 +37,7 @@ table! {
     enums {
         hipError_t {
             hipSuccess = 0,
+            hipErrorInvalidValue = 1,
             hipErrorOutOfMemory = 2,
             hipErrorInsufficientDriver = 35,
             hipErrorNoDevice = 100,
