@@ -238,3 +238,23 @@ def test_what_has_no_gradient_is_an_error_and_not_a_constant(compute):
     loss = compute().sum()
     with pytest.raises(tenon.InvalidArgumentError, match=r"has no (gradient|second derivative)"):
         loss.backward()
+
+
+def test_rows_that_were_dispatched_in_fnuz_have_that_type_and_pytorchs_bytes():
+    with tenon.connect() as world:
+        sizes = {"hidden": 70, "experts": 1, "top_k": 1, "max_tokens": 24, "dtype": "float32"}
+        exchange = tenon.ep.Exchange(world, **sizes)
+        # As on gfx942, for which no build of PyTorch runs on the stand-in.
+        exchange._prefers_fnuz = True
+        picks = torch.tensor(X), torch.zeros(24, 1, dtype=torch.int32), torch.ones(24, 1)
+        rows, handle = exchange.dispatch(*picks, fp8=True)
+        again = exchange.dispatch_again(handle, picks[0], fp8=True)
+        halves, _ = exchange.send_dispatch(*picks, fp8=True).receive()
+        untyped, _ = exchange.dispatch(*(part.numpy() for part in picks), fp8=True)
+    largest = picks[0].abs().amax(1, keepdim=True)
+    for each in rows, again, halves:
+        assert each.values.dtype == torch.float8_e4m3fnuz
+        torch.testing.assert_close(each.scales, largest / 240)
+        due = (picks[0] / each.scales).to(torch.float8_e4m3fnuz)
+        assert torch.equal(each.values.view(torch.uint8), due.view(torch.uint8))
+    np.testing.assert_allclose(untyped.scales, largest / 448, rtol=1e-6)
