@@ -199,7 +199,7 @@ def an_array_in_the_wrong_place_is_named_on_every_rank(group, problem):
 def an_exchange_for_the_host_says_how_to_get_one_for_a_gpu(group):
     with pytest.raises(tenon.InvalidArgumentError, match='device="cuda"'):
         Exchange(group, **SHAPE).dispatch(*on_gpu(0, 0, 0))
-    for device, problem in [("mps", "`device`: expected 'cpu', 'cuda'"), (9, "there is no GPU 9")]:
+    for device, problem in [("mps", "`device`: expected 'cpu', 'gpu'"), (9, "there is no GPU 9")]:
         with pytest.raises(tenon.InvalidArgumentError, match=problem):
             Exchange(group, **SHAPE, device=device)
     assert footprint(group, **SHAPE, device="cuda:0") != footprint(group, **SHAPE, device="cpu")
