@@ -71,6 +71,28 @@ fn on_the_stand_in_a_warm_allreduce_is_one_launch_with_no_wait_and_no_message() 
 }
 
 #[test]
+#[ignore = "needs an AMD GPU or the stand-in; run `cargo xtask hip`"]
+fn for_amd_a_call_behind_a_stream_that_is_being_captured_fails_the_group_and_says_why() {
+    let Some((mut world, _)) = as_rank() else { return start(2, 2).expect_success(0..2) };
+    let (first, second) = (stream(), stream());
+    let mut buffer = first.upload(&[1]).unwrap();
+    sum(&mut world, &first, &mut buffer).unwrap();
+    first.synchronize().unwrap();
+    if world.rank() == 0 {
+        capture(&first, || {
+            let error = sum(&mut world, &second, &mut buffer).unwrap_err();
+            assert_error(&error, ErrorKind::InvalidArgument, &["now being captured"]);
+            Ok(())
+        });
+    }
+    assert_error(
+        &world.barrier().unwrap_err(),
+        ErrorKind::InvalidArgument,
+        &["now being captured"],
+    );
+}
+
+#[test]
 #[ignore = "needs a GPU or the stand-in; run `cargo xtask cuda`"]
 fn a_thousand_replays_agree_with_a_peer_that_runs_eagerly() {
     const REPLAYS: u32 = 1000;

@@ -16,6 +16,7 @@ __all__ = [
     "QuantisedMemory",
     "Request",
     "RowsMemory",
+    "StreamMark",
     "Window",
     "__version__",
     "balanced_placement",
@@ -84,6 +85,11 @@ def gpu_array(
     like: object, shape: tuple[int, ...], dtype: str | None, zeros: bool, stream: _Stream | None
 ) -> GpuArray: ...
 def foreign_shape(array: object) -> list[int] | None: ...
+
+@final
+class StreamMark:
+    def __new__(cls, device: int, stream: _Stream) -> StreamMark: ...
+    def wait(self, stream: _Stream) -> None: ...
 
 @final
 class Request:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tenon
+from tenon._tenon import StreamMark
 
 import ranks
 import stand_in
@@ -92,6 +93,27 @@ def an_array_of_the_other_vendor_is_refused(group):
 
 
 test_on_two_ranks = cases.test()
+
+
+def capture_forks_that_wait_for_each_other():
+    origin, left, right = streams = [c_void_p() for _ in range(3)]
+    for stream in streams:
+        hip("hipStreamCreateWithFlags", byref(stream), 1)
+    array, graph, executable = RocmArray(np.zeros(3, np.uint8)), c_void_p(), c_void_p()
+    hip("hipStreamBeginCapture", origin, 2)
+    # Each stream in turn fills a shorter part of the array.
+    for earlier, later, count in [(origin, left, 3), (left, right, 2), (right, left, 1)]:
+        StreamMark(0, earlier.value).wait(later.value)
+        hip("hipMemsetAsync", c_void_p(array.address), count, c_size_t(count), later)
+    StreamMark(0, left.value).wait(origin.value)
+    hip("hipStreamEndCapture", origin, byref(graph))
+    hip("hipGraphInstantiateWithFlags", byref(executable), graph, c_size_t(0))
+    hip("hipGraphLaunch", executable, origin)
+    return array.read()
+
+
+def test_marks_let_the_forks_of_a_capture_wait_for_each_other():
+    assert ranks.run(capture_forks_that_wait_for_each_other, 1) == [[1, 2, 3]]
 
 
 def open_a_gpu_with_hip_only_in_a_wheel(library):

@@ -52,14 +52,15 @@ impl Event {
         stream.require_gpu("event", &self.gpu)?;
         let _bound = self.gpu.bind()?;
         // SAFETY: the event and the stream are live.
-        unsafe { self.gpu.driver().record_event(&self.event, stream.as_raw()) }
+        unsafe { self.gpu.driver().record_event(&self.event, self.gpu.ordinal(), stream.as_raw()) }
     }
 
     /// Makes the work that is queued on `stream` from now on wait for the event's last recording.
     /// The host does not wait, and `stream` may be on another GPU.
     ///
     /// # Errors
-    /// If `stream` is being captured and the event was recorded outside that capture.
+    /// If `stream` is being captured and the event was recorded outside that capture. On AMD's GPUs,
+    /// also if the event's stream has begun a capture since the recording, and is still in it.
     pub fn block(&self, stream: &Stream) -> Result<()> {
         let _bound = stream.gpu().bind()?;
         // SAFETY: the event and the stream are live.

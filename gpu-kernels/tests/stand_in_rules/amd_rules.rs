@@ -97,6 +97,9 @@ fn on_the_stand_in_asking_after_an_earlier_event_of_a_captured_stream_spoils_the
         call!(hipStreamBeginCapture(stream, RELAXED));
         assert_eq!(status!(hipEventQuery(event)), "hipErrorCapturedEvent");
         assert_eq!(status!(hipStreamEndCapture(stream, 0)), "hipErrorStreamCaptureInvalidated");
+        assert_eq!(status!(hipStreamQuery(stream)), "hipErrorStreamCaptureUnsupported");
+        call!(hipStreamBeginCapture(stream, RELAXED));
+        call!(hipStreamEndCapture(stream, 0));
         call!(hipEventSynchronize(event));
     });
 }

@@ -3,11 +3,12 @@
 //! `devices` opens GPUs. `site` finds where a call runs from its arguments, `queue` orders it among
 //! the arrays' streams, and `retained` keeps the arrays alive until it has run. `array` and `pool`
 //! are for the results that Tenon makes when the caller's library is not PyTorch. `layer` holds the
-//! experts' working memory.
+//! experts' working memory. `mark` orders the PyTorch back end's streams in a capture.
 
 mod array;
 mod devices;
 mod layer;
+mod mark;
 mod pool;
 mod queue;
 mod retained;
@@ -23,6 +24,7 @@ pub(crate) use self::site::{Cap, Site};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<array::GpuArray>()?;
+    module.add_class::<mark::StreamMark>()?;
     module.add_function(wrap_pyfunction!(array::gpu_array, module)?)?;
     module.add_function(wrap_pyfunction!(array::foreign_shape, module)?)
 }

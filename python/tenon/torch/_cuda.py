@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import tenon
+from tenon._tenon import StreamMark
 
 from ._staging import tensors_in
 from ._work import NO_TIMEOUT, Future, Work
@@ -36,6 +37,16 @@ def is_capturing(device: torch.device) -> bool:
     """Whether the current stream of `device` is being captured in a graph."""
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def _end_of(stream: torch.cuda.Stream, is_captured: bool) -> "torch.cuda.Event | StreamMark":
+    """The end of the work that `stream` has now. HIP cannot end a capture in which two forks have
+    waited for each other's events, so there this is Tenon's mark, which adds only a graph's edges.
+    """
+    if is_captured and torch.version.hip:
+        return StreamMark(stream.device.index, stream)
+    event: torch.cuda.Event = stream.record_event()
+    return event
 
 
 class Streams:
@@ -67,17 +78,18 @@ class Streams:
         current, side = torch.cuda.current_stream(device), self.own("collectives", device)
         if not (is_captured := is_capturing(device)):
             self._release_finished()
-        side.wait_stream(current)
+        _end_of(current, is_captured).wait(side)
         try:
             with torch.cuda.stream(side):
                 result = enqueue()
         except BaseException:
             # Copies may have been queued, and a capture must end with all its streams joined.
-            current.wait_stream(side)
+            _end_of(side, is_captured).wait(current)
             raise
-        end = side.record_event()
-        self._in_flight.append((None if is_captured else end, held))
-        return StreamWork(self, side, end, is_captured, result, [held])
+        event = None if is_captured else side.record_event()
+        self._in_flight.append((event, held))
+        end = _end_of(side, is_captured) if event is None else event
+        return StreamWork(self, side, end, event, result, [held])
 
     def drain(self, device_ids: Sequence[int]) -> None:
         """Blocks until the group's streams and the current one have run all that they have. The GPU
@@ -140,20 +152,23 @@ class Streams:
 
 
 class StreamWork(Work):
-    """Collectives that have been queued on `stream`, and are over once it reaches `end`."""
+    """Collectives that have been queued on `stream`, and are over once it reaches `end`.
+
+    `event` is the same point for the host, unless they were captured.
+    """
 
     def __init__(
         self,
         streams: Streams,
         stream: torch.cuda.Stream,
-        end: torch.cuda.Event,
-        is_captured: bool,
+        end: "torch.cuda.Event | StreamMark",
+        event: torch.cuda.Event | None,
         result: Sequence[Tensor],
         held: list[list[Tensor]],
     ) -> None:
         super().__init__(iter(()), result)
         self._streams, self._stream, self._end = streams, stream, end
-        self._is_captured, self._held = is_captured, held
+        self._event, self._held = event, held
 
     @staticmethod
     def joined(works: Sequence["StreamWork"]) -> "StreamWork":
@@ -161,22 +176,22 @@ class StreamWork(Work):
         result = [tensor for work in works for tensor in work._result]
         held = [tensors for work in works for tensors in work._held]
         last = works[-1]
-        return StreamWork(last._streams, last._stream, last._end, last._is_captured, result, held)
+        return StreamWork(last._streams, last._stream, last._end, last._event, result, held)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Has the current stream wait for the work. As on NCCL, a timeout has the host wait too."""
-        torch.cuda.current_stream(self._stream.device).wait_event(self._end)
+        self._end.wait(torch.cuda.current_stream(self._stream.device))
         # Whatever gets their memory next on this stream now comes after the work.
         for tensors in self._held:
             tensors.clear()
-        if timeout and timeout > NO_TIMEOUT and not self._is_captured:
-            self._streams.block_on(self._end, timeout.total_seconds())
+        if timeout and timeout > NO_TIMEOUT and self._event is not None:
+            self._streams.block_on(self._event, timeout.total_seconds())
         else:
             self._streams.check()
         return True
 
     def test(self) -> bool:
-        is_done = not self._is_captured and self._end.query()
+        is_done = self._event is not None and self._event.query()
         self._streams.check()
         return is_done
 

@@ -38,13 +38,15 @@ macro_rules! calls {
 }
 
 mod devices;
+mod events;
 mod kernels;
 mod memory;
 mod streams;
 
 pub(crate) use self::devices::{Attribute, Context, Description};
+pub(crate) use self::events::RawEvent;
 pub(crate) use self::kernels::Function;
-pub(crate) use self::streams::{CaptureMode, PER_THREAD, RawEvent};
+pub(crate) use self::streams::{CaptureMode, PER_THREAD};
 use crate::Vendor;
 
 /// A stream, event, graph or module of either runtime.

@@ -1,9 +1,7 @@
-//! Streams, events, and the capture of graphs.
+//! Streams, and the capture of graphs.
 
 use std::ffi::c_int;
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use tenon_transport_core::Result;
@@ -34,56 +32,16 @@ impl CaptureMode {
 
 const _: () = assert!(CaptureMode::RELAXED.0 == hipStreamCaptureModeRelaxed.0);
 
-/// An event of either runtime.
-#[derive(Debug)]
-pub(crate) struct RawEvent {
-    handle: Handle,
-    /// The stream of its last recording, which only HIP needs.
-    stream: AtomicPtr<std::ffi::c_void>,
-}
-
-/// What has become of the stream on which an event was recorded.
-enum Recorder {
-    Eager,
-    /// HIP 6 would spoil the capture if it were asked about the event, even about one that was
-    /// recorded before the capture began.
-    Capturing,
-    /// Its owner has destroyed it, which waited for its work.
-    Destroyed,
-}
-
 calls! {
     fn synchronize_stream(stream: Handle) {
         cuStreamSynchronize(stream),
         hipStreamSynchronize(stream),
     }
 
-    /// Has the later work of `stream` wait for the event's last recording.
-    fn wait_for_event(stream: Handle, event: &RawEvent) {
-        cuStreamWaitEvent(stream, event.handle, 0),
-        hipStreamWaitEvent(stream, event.handle, 0),
-    }
-
-    fn milliseconds_between(start: &RawEvent, end: &RawEvent) -> milliseconds: f32 {
-        cuEventElapsedTime(&mut milliseconds, start.handle, end.handle),
-        hipEventElapsedTime(&mut milliseconds, start.handle, end.handle),
-    }
-
-    /// The runtime keeps the event for as long as queued work refers to it.
-    fn destroy_event(event: &RawEvent) {
-        cuEventDestroy_v2(event.handle),
-        hipEventDestroy(event.handle),
-    }
-
     /// Begins a capture in the thread-local mode, in which other threads may go on with eager calls.
     fn begin_capture(stream: Handle) {
         cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
         hipStreamBeginCapture(stream, hipStreamCaptureModeThreadLocal),
-    }
-
-    fn end_capture(stream: Handle) -> graph: Handle {
-        cuStreamEndCapture(stream, &mut graph),
-        hipStreamEndCapture(stream, &mut graph),
     }
 
     /// Sets this thread's mode, and leaves the one before in `mode`.
@@ -207,83 +165,41 @@ impl Driver {
             .then_some(id))
     }
 
-    /// An event of the current GPU, or `None` if the runtime does not support that kind.
-    pub(crate) fn create_event(self, is_timed: bool) -> Result<Option<RawEvent>> {
-        let mut handle = null_mut();
-        // SAFETY: the runtime writes one event.
-        let is_made = unsafe {
+    /// Ends the capture that this thread has begun on `stream`, and returns its graph. The streams
+    /// that were in it are eager again, even if it has failed.
+    pub(crate) unsafe fn end_capture(self, stream: Handle) -> Result<Handle> {
+        let mut graph = null_mut();
+        // SAFETY: the caller's promise. The runtime writes one graph.
+        unsafe {
             match self.0 {
-                Vendor::Nvidia => {
-                    let flags = if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
-                    cuda!(cuEventCreate(&mut handle, flags.0 as _) except CUDA_ERROR_NOT_SUPPORTED)
-                }
-                Vendor::Amd => {
-                    let flags = if is_timed { hipEventDefault } else { hipEventDisableTiming };
-                    hip!(hipEventCreateWithFlags(&mut handle, flags) except hipErrorNotSupported)
-                }
+                Vendor::Nvidia => cuda!(cuStreamEndCapture(stream, &mut graph)),
+                Vendor::Amd => hip!(hipStreamEndCapture(stream, &mut graph)).map_err(|error| {
+                    match self.leave_failed_capture(stream) {
+                        Ok(()) => error,
+                        Err(_) => invalid(format!(
+                            "{error}. HIP keeps the capture's streams in it, so make new ones"
+                        )),
+                    }
+                }),
             }
         }?;
-        Ok(is_made.then(|| RawEvent { handle, stream: AtomicPtr::default() }))
+        Ok(graph)
     }
 
-    #[inline]
-    pub(crate) unsafe fn record_event(self, event: &RawEvent, stream: Handle) -> Result<()> {
-        // SAFETY: the caller's promise.
+    /// HIP 6 resets a capture's streams only when it ends well. It does let a new capture begin on a
+    /// spoiled stream, so this ends an empty one.
+    unsafe fn leave_failed_capture(self, stream: Handle) -> Result<()> {
+        let mut graph = null_mut();
+        // SAFETY: the caller's promise. HIP writes one graph, which nothing else has.
         unsafe {
-            match self.0 {
-                Vendor::Nvidia => cuda!(cuEventRecord(event.handle, stream)),
-                Vendor::Amd => {
-                    event.stream.store(stream, Relaxed);
-                    hip!(hipEventRecord(event.handle, stream))
-                }
+            if !self.is_capturing(stream)? {
+                return Ok(());
             }
+            // A capture with an unjoined fork is still active. The query fails, and spoils it.
+            let _ = hip!(hipStreamQuery(stream));
+            self.begin_capture(stream)?;
+            hip!(hipStreamEndCapture(stream, &mut graph))?;
+            self.destroy_graph(graph)
         }
     }
-
-    /// Whether the event is known to be done. It does not wait.
-    pub(crate) unsafe fn query_event(self, event: &RawEvent) -> Result<bool> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.0 {
-                Vendor::Nvidia => cuda!(cuEventQuery(event.handle) except CUDA_ERROR_NOT_READY),
-                Vendor::Amd => match recorder_of(event)? {
-                    Recorder::Eager => hip!(hipEventQuery(event.handle) except hipErrorNotReady),
-                    Recorder::Capturing => Ok(false),
-                    Recorder::Destroyed => Ok(true),
-                },
-            }
-        }
-    }
-
-    pub(crate) unsafe fn synchronize_event(self, event: &RawEvent) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.0 {
-                Vendor::Nvidia => cuda!(cuEventSynchronize(event.handle)),
-                Vendor::Amd => match recorder_of(event)? {
-                    Recorder::Eager => hip!(hipEventSynchronize(event.handle)),
-                    Recorder::Capturing => Err(invalid(
-                        "HIP cannot wait for an event while its stream is being captured; wait before the capture",
-                    )),
-                    Recorder::Destroyed => Ok(()),
-                },
-            }
-        }
-    }
-}
-
-fn recorder_of(event: &RawEvent) -> Result<Recorder> {
-    let (stream, mut status) = (event.stream.load(Relaxed), hipStreamCaptureStatusNone);
-    if stream.is_null() {
-        return Ok(Recorder::Eager);
-    }
-    // SAFETY: HIP looks the handle up among its streams before it uses it, and writes one status.
-    let exists = unsafe {
-        hip!(hipStreamIsCapturing(stream, &mut status) except hipErrorContextIsDestroyed)
-    }?;
-    Ok(match (exists, status == hipStreamCaptureStatusNone) {
-        (false, _) => Recorder::Destroyed,
-        (true, false) => Recorder::Capturing,
-        (true, true) => Recorder::Eager,
-    })
 }

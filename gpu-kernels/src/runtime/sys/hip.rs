@@ -6,8 +6,8 @@ table! {
     Hip -> hipError_t;
 
     handles {
-        hipDeviceptr_t, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t, hipModule_t,
-        hipStream_t
+        hipDeviceptr_t, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t, hipGraphNode_t,
+        hipModule_t, hipStream_t
     }
 
     integers {
@@ -31,6 +31,7 @@ table! {
         hipHostRegisterMapped = 2,
         hipHostRegisterIoMemory = 4,
         hipIpcMemLazyEnablePeerAccess = 1,
+        hipStreamAddCaptureDependencies = 0,
         hipStreamNonBlocking = 1,
     }
 
@@ -131,6 +132,13 @@ table! {
         hipStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t);
         hipStreamGetCaptureInfo(
             stream: hipStream_t, status: *mut hipStreamCaptureStatus, id: *mut c_ulonglong,
+        );
+        hipStreamGetCaptureInfo_v2(
+            stream: hipStream_t, status: *mut hipStreamCaptureStatus, id: *mut c_ulonglong,
+            graph: *mut hipGraph_t, nodes: *mut *const hipGraphNode_t, count: *mut usize,
+        );
+        hipStreamUpdateCaptureDependencies(
+            stream: hipStream_t, nodes: *mut hipGraphNode_t, count: usize, flags: c_uint,
         );
         hipStreamIsCapturing(stream: hipStream_t, status: *mut hipStreamCaptureStatus);
         hipThreadExchangeStreamCaptureMode(mode: *mut hipStreamCaptureMode);

@@ -111,6 +111,9 @@ int begin_capture(Stream* handle, unsigned mode);
 int end_capture(Stream* handle, Graph** graph);
 int capture_info(Stream* stream, int* status, uint64_t* id, Graph** graph,
                  const void** dependencies, size_t* count);
+// The nodes that a captured stream's next one will depend on. A node's handle is its index.
+int last_nodes(Stream* handle, const size_t** nodes, size_t* count);
+int follow_nodes(Stream* handle, const size_t* nodes, size_t count);
 int capture_status(Stream* stream, int* status);
 int exchange_capture_mode(unsigned* mode);
 

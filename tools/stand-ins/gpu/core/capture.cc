@@ -23,6 +23,8 @@ struct Capture {
   // The stream on which it began, and those that have joined it by waiting for one of its events.
   std::vector<Stream*> streams;
   CaptureStatus status = CAPTURING;
+  // For each wait by a fork: the stream of the event, and the fork.
+  std::vector<std::pair<const Stream*, const Stream*>> waits;
 };
 
 // Those that have begun and not ended.
@@ -89,6 +91,26 @@ void add_node(Stream& stream, std::function<void(Stream&)> replay) {
   last = {capture->graph.nodes.size() - 1};
 }
 
+// Whether `later` is `earlier`, or has waited for it through any chain of forks.
+static bool follows(const Capture& capture, const Stream* later, const Stream* earlier) {
+  return later == earlier || std::any_of(capture.waits.begin(), capture.waits.end(), [&](auto wait) {
+           return wait.first == earlier && follows(capture, later, wait.second);
+         });
+}
+
+static void require_sound_wait(Capture& capture, const Stream& stream, const Event& event) {
+  if (event.has_had_nodes && event.captured.nodes.empty()) {
+    spoil(capture, INVALID_VALUE, "the event would still have the nodes of an earlier capture");
+  }
+  std::pair wait{event.branch, &stream};
+  auto& waits = capture.waits;
+  if (&stream == capture.graph.origin || std::count(waits.begin(), waits.end(), wait)) return;
+  if (follows(capture, event.branch, &stream)) {
+    spoil(capture, NOT_SUPPORTED, "forks waited for each other, so its end would never return");
+  }
+  waits.push_back(wait);
+}
+
 void wait_in_capture(Stream& stream, const Event& event) {
   auto& [own, last] = stream.captured;
   auto& [other, nodes] = event.captured;
@@ -112,15 +134,24 @@ void wait_in_capture(Stream& stream, const Event& event) {
   }
   // CUDA allows a graph to span devices. Nothing of Tenon's needs that.
   require(stream.context == other->graph.context, NOT_SUPPORTED);
+  if (CAPTURED_WAITS_ARE_FRAGILE) require_sound_wait(*other, stream, event);
   if (!own) other->streams.push_back(&stream);
   own = other;
   last.insert(last.end(), nodes.begin(), nodes.end());
 }
 
+// Returns whether it was among the `captures`.
+static bool unlist(const std::shared_ptr<Capture>& capture) {
+  auto place = std::find(captures.begin(), captures.end(), capture);
+  if (place == captures.end()) return false;
+  captures.erase(place);
+  return true;
+}
+
 static void end(std::shared_ptr<Capture> capture) {
   for (Stream* stream : capture->streams) stream->captured = {};
   capture->status = NOT_CAPTURING;
-  captures.erase(std::find(captures.begin(), captures.end(), capture));
+  unlist(capture);
 }
 
 void abandon_capture(Stream& stream) {
@@ -160,6 +191,9 @@ int begin_capture(Stream* handle, unsigned mode) {
     auto stream = stream_of(handle);
     require(mode <= RELAXED);
     require(stream != stream->context->legacy_stream, STREAM_CAPTURE_UNSUPPORTED);
+    if (auto old = stream->captured.capture; FAILED_CAPTURES_LINGER && old) {
+      if (old->status == SPOILED && old->graph.origin == stream.get()) end(old);
+    }
     require(!stream->captured.capture, ILLEGAL_STATE);
     Capture capture{++captures_begun, CaptureMode(mode), std::this_thread::get_id(),
                     {stream->context, stream.get()}, {stream.get()}};
@@ -177,7 +211,8 @@ int end_capture(Stream* handle, Graph** graph) {
       spoil(*capture, STREAM_CAPTURE_UNMATCHED, "it began on another stream");
     }
     bool spoiled = capture->status == SPOILED, joined = is_joined(capture->graph);
-    end(capture);
+    require(unlist(capture), STREAM_CAPTURE_WRONG_THREAD);
+    if (!FAILED_CAPTURES_LINGER || (joined && !spoiled)) end(capture);
     require(capture->mode == RELAXED || capture->thread == std::this_thread::get_id(),
             STREAM_CAPTURE_WRONG_THREAD);
     require(!spoiled, STREAM_CAPTURE_INVALIDATED);
@@ -195,6 +230,25 @@ int capture_info(Stream* stream, int* status, uint64_t* id, Graph** graph,
     const Capture* capture = capture_of(stream);
     *status = capture ? capture->status : NOT_CAPTURING;
     if (id && *status == CAPTURING) *id = capture->id;
+  });
+}
+
+int last_nodes(Stream* handle, const size_t** nodes, size_t* count) {
+  return in_context([&](Context&) {
+    auto& last = stream_of(handle)->captured.nodes;
+    if (nodes) *nodes = last.data();
+    if (count) *count = last.size();
+  });
+}
+
+int follow_nodes(Stream* handle, const size_t* nodes, size_t count) {
+  return in_context([&](Context&) {
+    auto& [capture, last] = stream_of(handle)->captured;
+    require(bool(capture), ILLEGAL_STATE);
+    for (size_t index = 0; index < count; index++) {
+      require(nodes[index] < capture->graph.nodes.size());
+      if (!std::count(last.begin(), last.end(), nodes[index])) last.push_back(nodes[index]);
+    }
   });
 }
 

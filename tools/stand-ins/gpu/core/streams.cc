@@ -10,6 +10,8 @@
 
 namespace stand_in {
 
+constexpr uintptr_t LEGACY = 1, PER_THREAD = 2;
+
 static const bool has_one_queue = getenv("STAND_IN_ONE_QUEUE");
 
 // Every stream and queue, including those that have no handle.
@@ -98,7 +100,6 @@ static std::shared_ptr<Stream> per_thread_stream(Context& context) {
 }
 
 std::shared_ptr<Stream> stream_of(const void* handle) {
-  constexpr uintptr_t LEGACY = 1, PER_THREAD = 2;
   if (uintptr_t(handle) <= LEGACY) return legacy_stream(context());
   return uintptr_t(handle) == PER_THREAD ? per_thread_stream(context()) : streams.at(handle);
 }
@@ -144,6 +145,8 @@ static void require_observable(const Event& event) {
     spoil(*stream->captured.capture, CAPTURED_EVENT,
           "the host asked after an event whose stream has begun a capture since");
   }
+  // HIP would read the stream that it has freed.
+  require(!EVENTS_FOLLOW_THEIR_STREAMS || stream || !event.is_of_a_thread, CONTEXT_IS_DESTROYED);
   require_observable(event, CAPTURED_EVENT);
 }
 
@@ -220,6 +223,9 @@ int wait_for_event(Stream* stream_handle, Event* event_handle, unsigned flags) {
     if (flags == 0 && (stream->captured.capture || event->captured.capture)) {
       return wait_in_capture(*stream, *event);
     }
+    if (auto recorder = event->stream.lock(); EVENTS_FOLLOW_THEIR_STREAMS && recorder) {
+      require(!recorder->captured.capture, STREAM_CAPTURE_ISOLATION);
+    }
     submit(*stream, [event](Stream& stream) { stream.push_wait(event->mark); });
   });
 }
@@ -257,12 +263,15 @@ int record_event_with_flags(Event* event_handle, Stream* stream_handle, unsigned
     require(flags == 0 || stream->captured.capture, ILLEGAL_STATE);
     if (flags == 0 && stream->captured.capture) {
       require_unspoiled(*stream->captured.capture);
-      *event = {event->context, {}, stream->captured};
+      bool has_had_nodes = event->has_had_nodes || !stream->captured.nodes.empty();
+      *event = {event->context, {}, stream->captured, {}, false, stream.get(), has_had_nodes};
       return;
     }
-    submit(*stream, [event](Stream& stream) {
+    bool is_of_a_thread = uintptr_t(stream_handle) == PER_THREAD;
+    submit(*stream, [event, is_of_a_thread](Stream& stream) {
       stream.push([] {});
-      *event = {event->context, stream.end, {}, stream.weak_from_this()};
+      *event = {event->context, stream.end, {}, stream.weak_from_this(), is_of_a_thread,
+                nullptr, event->has_had_nodes};
     });
   });
 }

@@ -62,6 +62,12 @@ struct Event {
   CapturedMark captured;
   // The stream of the last recording that was not captured.
   std::weak_ptr<Stream> stream;
+  // Whether that was a thread's default stream.
+  bool is_of_a_thread = false;
+  // The stream of the last recording, if that was captured.
+  const Stream* branch = nullptr;
+  // Whether any captured recording has come after a node.
+  bool has_had_nodes = false;
 };
 
 struct Node {

@@ -209,6 +209,8 @@ hipError_t hipHostGetDevicePointer(void** address, void* start, unsigned flags) 
   return call(device_address_of, address, start, flags);
 }
 hipError_t hipHostRegister(void* start, size_t bytes, unsigned flags) {
+  // As those versions of HIP do that map registers without this flag.
+  if (flags & hipHostRegisterIoMemory) return last_error = hipErrorInvalidValue;
   return call(register_host_memory, start, bytes, flags);
 }
 hipError_t hipHostUnregister(void* start) { return call(unregister_host_memory, start); }
@@ -265,6 +267,18 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
 hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status,
                                    unsigned long long* id) {
   return call(capture_state, stream, status, id);
+}
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus* status,
+                                      unsigned long long* id, hipGraph_t* graph,
+                                      const hipGraphNode_t** nodes, size_t* count) {
+  if (graph) return last_error = hipErrorNotSupported;
+  hipError_t error = call(capture_state, stream, status, id);
+  return error ? error : call(last_nodes, stream, nodes, count);
+}
+hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t* nodes,
+                                              size_t count, unsigned flags) {
+  if (flags != hipStreamAddCaptureDependencies) return last_error = hipErrorNotSupported;
+  return call(follow_nodes, stream, nodes, count);
 }
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
   return call(capture_state, stream, status, nullptr);
