@@ -28,8 +28,10 @@ pub mod moe;
 pub use channel::Channel;
 pub use runtime::buffer::{GpuBuffer, GpuSlice};
 pub use runtime::capture::Graph;
+pub use runtime::compiler::KernelSource;
+pub use runtime::driver::Launch;
 pub use runtime::gpu::Gpu;
-pub use runtime::kernel::{Kernel, KernelSource, Launch};
+pub use runtime::kernel::Kernel;
 pub use runtime::stream::Stream;
 pub use runtime::vendor::{Architecture, Vendor};
 #[doc(inline)]

@@ -7,7 +7,7 @@ use tenon_engine::Membership;
 
 use crate::error::describe;
 use crate::mutex::lock;
-use crate::{gpu, request, shutdown, wait};
+use crate::{devices, request, shutdown, wait};
 
 /// The jobs that this process has joined. Locked only with the GIL.
 static JOBS: Mutex<Vec<Membership>> = Mutex::new(Vec::new());
@@ -38,7 +38,7 @@ fn leave<'py>(py: Python<'py>, raised: Option<Bound<'py, PyAny>>) -> PyResult<()
     let uncaught = sys.getattr("last_value").ok().filter(|_| sys.getattr("ps1").is_err());
     let reason = raised.or(uncaught).map(|exception| format!("uncaught {}", describe(&exception)));
     let jobs = std::mem::take(&mut *lock(&JOBS));
-    let gpus = gpu::opened(py);
+    let gpus = devices::opened(py);
     let left = wait::blocking(py, || {
         // Leaving would break off the calls that are still queued, which the peers may need.
         if reason.is_none() && jobs.iter().any(Membership::is_held) {

@@ -6,14 +6,16 @@
 //!
 //! `group`, `request`, `window`, `ep`, `gemm` and `moe` are the classes and functions that Python
 //! sees, and `connect` and `exit` join and leave a job. Below them, `argument`, `buffer` and `float`
-//! convert arguments, `gpu` places calls on streams, `error` converts errors, `threads` chooses the
-//! threads that compute, and `wait`, `mutex` and `shutdown` deal with Python's threads and the GIL.
+//! convert arguments, `devices` opens GPUs, `gpu` places calls on streams, `error` converts errors,
+//! `threads` chooses the threads that compute, and `wait`, `mutex` and `shutdown` deal with Python's
+//! threads and the GIL.
 
 mod argument;
 mod buffer;
 mod call;
 mod config;
 mod connect;
+mod devices;
 mod ep;
 mod error;
 mod exit;

@@ -4,7 +4,7 @@
 use serde_json::json;
 use tenon::ErrorKind;
 use tenon::gpu::{Gpu, Vendor};
-use tenon_gpu_kernels::runtime::{Library, compiler};
+use tenon_gpu_kernels::runtime::{Library, check_compiler};
 
 use super::report::{Finding, Section};
 
@@ -61,7 +61,7 @@ fn gpu(ordinal: usize) -> Finding {
                 "total_bytes": total,
             });
             Finding::new("gpu", &label, text, fields)
-                .with_problem(compiler::check(&gpu).err().as_ref())
+                .with_problem(check_compiler(&gpu).err().as_ref())
         }
         Err(error) => {
             let fields = json!({"ordinal": ordinal, "usable": false});

@@ -1,18 +1,17 @@
 //! Stream capture, and graphs.
 //!
 //! While a stream is being captured, the work queued on it is recorded instead of run. The runtime
-//! spoils the capture if anyone waits for that stream or for its whole GPU. By default it also does so if
-//! any thread allocates, frees or polls anything. So Tenon refuses what must wait for the stream,
-//! with [`Stream::require_eager`], and does the rest under a [`Background`].
+//! spoils the capture if anyone waits for that stream or for its whole GPU. By default it also does
+//! so if any thread allocates, frees or polls anything. So Tenon refuses what must wait for the
+//! stream, with [`Stream::require_eager`], and does the rest under a [`Background`].
 
-use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use tenon_transport_core::Result;
 
-use super::driver::{CaptureMode, Driver, Handle};
+use super::driver::{Background, Handle};
 use super::release::Postponement;
-use crate::{Gpu, Stream, Vendor, invalid};
+use crate::{Gpu, Stream, invalid};
 
 /// Work that was recorded by [`Stream::capture`], and can be queued again and again by one call.
 #[derive(Debug)]
@@ -151,35 +150,4 @@ impl Drop for Capture<'_> {
             let _ = unsafe { self.stream.gpu().driver().destroy_graph(self.graph) };
         }
     }
-}
-
-/// Puts this thread in the relaxed capture mode while it lives. The thread may then allocate,
-/// free, and poll or wait for streams that are not being captured, without spoiling any capture.
-#[must_use]
-pub(crate) struct Background {
-    previous: CaptureMode,
-    _on_one_thread: PhantomData<*const ()>,
-}
-
-impl Background {
-    pub(crate) fn enter() -> Self {
-        let previous = exchange_mode(CaptureMode::RELAXED);
-        Self { previous, _on_one_thread: PhantomData }
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        exchange_mode(self.previous);
-    }
-}
-
-/// Sets this thread's mode, and returns the one before. That fails only if the runtime is unusable,
-/// which the next call reports.
-fn exchange_mode(mut mode: CaptureMode) -> CaptureMode {
-    if let Some(vendor) = Vendor::chosen() {
-        // SAFETY: it takes no handle.
-        let _ = unsafe { Driver(vendor).exchange_capture_mode(&mut mode) };
-    }
-    mode
 }

@@ -1,5 +1,5 @@
-//! Kernels: their sources, loading them onto a GPU, and launching them. A source is loaded once for
-//! each GPU, and is never unloaded.
+//! Loading kernels onto a GPU, and launching them. A source is loaded once for each GPU, and is
+//! never unloaded.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -7,96 +7,9 @@ use std::sync::{Mutex, PoisonError};
 
 use tenon_transport_core::Result;
 
-use super::Background;
-use super::driver::{Function, Handle};
-use super::layout::Layout;
-use crate::runtime::compiler;
-use crate::{Gpu, Stream, invalid};
-
-/// The [`KernelSource`] of a file in `kernels/`.
-macro_rules! source {
-    ($file:literal) => {
-        $crate::KernelSource::new(
-            $file,
-            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $file)),
-        )
-    };
-}
-
-/// The headers that any source may include.
-pub(crate) static HEADERS: &[KernelSource] = &[
-    source!("channel.cuh"),
-    source!("fifo.cuh"),
-    source!("rma.cuh"),
-    source!("collective.cuh"),
-    source!("collective_plan.cuh"),
-    source!("reduce.cuh"),
-    source!("ep.cuh"),
-    source!("ep_ll.cuh"),
-    source!("ep_rings.cuh"),
-    source!("ep_routing.cuh"),
-    source!("ep_rows.cuh"),
-    source!("ep_sums.cuh"),
-    source!("ep_tokens.cuh"),
-    source!("e4m3.cuh"),
-    source!("fault.cuh"),
-    source!("gemm_epilogue.cuh"),
-    source!("gemm_fragments.cuh"),
-    source!("gemm_pipeline.cuh"),
-    source!("gemm_tiles.cuh"),
-    source!("vendor.cuh"),
-    source!("amdgcn.cuh"),
-    source!("ptx.cuh"),
-    source!("types.cuh"),
-];
-
-/// The text of a `.cu` file. It may include Tenon's headers, such as `channel.cuh`, and no others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct KernelSource {
-    pub(crate) name: &'static str,
-    pub(crate) text: &'static str,
-    /// The names and texts of headers that join Tenon's, or take their places.
-    pub(crate) headers: &'static [(&'static str, &'static str)],
-    /// The structs of the source that Rust mirrors.
-    pub(crate) layouts: &'static [Layout],
-}
-
-impl KernelSource {
-    /// Wraps the `text` of a source, which the compiler's messages will call `name`.
-    pub const fn new(name: &'static str, text: &'static str) -> Self {
-        Self { name, text, headers: &[], layouts: &[] }
-    }
-
-    /// The same source, which compiles only if its structs have these layouts, from `layout!`.
-    pub(crate) const fn mirroring(self, layouts: &'static [Layout]) -> Self {
-        Self { layouts, ..self }
-    }
-}
-
-/// The size of a launch.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Launch {
-    /// The blocks of the grid. With none, nothing is launched.
-    pub blocks: u32,
-    /// The threads of a block.
-    pub threads: u32,
-    /// The dynamic shared memory of a block.
-    pub shared_bytes: u32,
-}
-
-impl Launch {
-    /// A grid with no dynamic shared memory.
-    pub const fn new(blocks: u32, threads: u32) -> Self {
-        Self { blocks, threads, shared_bytes: 0 }
-    }
-
-    /// Gives each block dynamic shared memory.
-    #[must_use]
-    pub const fn shared_bytes(self, shared_bytes: u32) -> Self {
-        Self { shared_bytes, ..self }
-    }
-}
+use super::compiler;
+use super::driver::{Background, Function, Handle};
+use crate::{Gpu, KernelSource, Launch, Stream, invalid};
 
 /// A kernel that has been loaded onto a GPU.
 #[derive(Clone, Debug)]
@@ -114,13 +27,22 @@ unsafe impl Sync for Kernel {}
 #[derive(Default)]
 pub(crate) struct Modules(Mutex<HashMap<KernelSource, Handle>>);
 
+/// Checks that the compiler for `gpu` is installed and, if it is hipRTC, that it knows the chip.
+///
+/// # Errors
+/// `Unavailable`, saying what to install.
+pub fn check_compiler(gpu: &Gpu) -> Result<()> {
+    compiler::check(gpu.target())
+}
+
 impl Gpu {
     /// The `extern "C"` kernel `name` of `source`, which is compiled for this GPU unless it is in the
     /// cache. Loading may wait for running kernels, so do it before any waits for a peer. One that
     /// sends on a channel comes from [`Channel::kernel`](crate::Channel::kernel) instead.
     ///
     /// # Errors
-    /// If the compiler is missing or does not know this GPU, the source does not compile, or it has no such kernel.
+    /// If the compiler is missing or does not know this GPU, the source does not compile, or it has
+    /// no such kernel.
     pub fn kernel(&self, source: &KernelSource, name: &str) -> Result<Kernel> {
         let symbol = CString::new(name).map_err(|_| invalid("a kernel's name has a zero byte"))?;
         let (_bound, _background) = (self.bind()?, Background::enter());

@@ -19,7 +19,7 @@ use super::dlpack::{
     Description, ElementType, Extent, MAJOR_VERSION, Unfit, device_type, vendor_of,
 };
 use super::{Consumer, Described, Device, Foreign};
-use crate::gpu::require_vendor;
+use crate::devices::require_vendor;
 
 const VERSIONED: &CStr = c"dltensor_versioned";
 const UNVERSIONED: &CStr = c"dltensor";

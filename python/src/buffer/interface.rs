@@ -10,7 +10,7 @@ use tenon_collectives::ext::Scalar;
 
 use super::dlpack::contiguous_count;
 use super::{Described, Device, Foreign};
-use crate::gpu::ordinal_of;
+use crate::devices::ordinal_of;
 
 /// The `typestr` of each type that has one, without its byte order.
 const TYPES: [(&str, Scalar); 14] = [

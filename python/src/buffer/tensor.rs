@@ -13,8 +13,8 @@ use tenon_collectives::ext::Scalar;
 
 use super::dlpack::{Describer, Extent};
 use super::{Described, Device};
+use crate::devices::require_vendor;
 use crate::error::type_name;
-use crate::gpu::require_vendor;
 use crate::mutex::lock;
 
 struct Torch {

@@ -7,6 +7,7 @@ use tenon_gpu_kernels::runtime::Event;
 
 use super::{StreamArg, queue};
 use crate::argument::Arg;
+use crate::devices;
 use crate::error::raise;
 
 /// The end of the work that a stream had when this was made.
@@ -21,7 +22,7 @@ impl StreamMark {
     #[new]
     fn new(py: Python<'_>, device: usize, stream: Arg<StreamArg>) -> PyResult<Self> {
         let make = || {
-            let gpu = super::open(py, device)?;
+            let gpu = devices::open(py, device)?;
             let event = Event::new(&gpu)?;
             event.record(&queue::stream(&gpu, stream.named("stream")?.handle))?;
             Ok(Self { gpu, event })

@@ -1,12 +1,11 @@
 //! What calls on a GPU's arrays have in common.
 //!
-//! `devices` opens GPUs. `site` finds where a call runs from its arguments, `queue` orders it among
-//! the arrays' streams, and `retained` keeps the arrays alive until it has run. `array` and `pool`
-//! are for the results that Tenon makes when the caller's library is not PyTorch. `layer` holds the
-//! experts' working memory. `mark` orders the PyTorch back end's streams in a capture.
+//! `site` finds where a call runs from its arguments, `queue` orders it among the arrays' streams,
+//! and `retained` keeps the arrays alive until it has run. `array` and `pool` are for the results
+//! that Tenon makes when the caller's library is not PyTorch. `layer` holds the experts' working
+//! memory. `mark` orders the PyTorch back end's streams in a capture.
 
 mod array;
-mod devices;
 mod layer;
 mod mark;
 mod pool;
@@ -16,11 +15,10 @@ mod site;
 
 use pyo3::prelude::*;
 
-pub(crate) use self::devices::{DeviceArg, open, opened, ordinal_of, require_vendor};
 pub(crate) use self::layer::LayerSlot;
 pub(crate) use self::queue::{Queue, StreamArg, default_stream};
 pub(crate) use self::retained::release_finished;
-pub(crate) use self::site::{Cap, Site};
+pub(crate) use self::site::{Cap, DeviceArg, Site};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<array::GpuArray>()?;

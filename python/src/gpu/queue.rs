@@ -14,6 +14,7 @@ use tenon_gpu_kernels::runtime::Event;
 
 use super::{Cap, retained};
 use crate::argument::{Parse, expected};
+use crate::devices;
 
 /// The handles of the default streams in CUDA and HIP, which both protocols use too for CUDA.
 pub(super) const LEGACY: usize = 1;
@@ -65,14 +66,14 @@ pub(super) fn stream(gpu: &Gpu, handle: usize) -> Stream {
 
 /// The legacy default stream of a GPU, for setting things up on.
 pub(crate) fn default_stream(py: Python<'_>, ordinal: usize) -> Result<Stream> {
-    super::open(py, ordinal).map(|gpu| gpu.default_stream())
+    devices::open(py, ordinal).map(|gpu| gpu.default_stream())
 }
 
 /// The `stream` argument of `__dlpack__` for a call on the stream `handle`. During a capture it asks
 /// for no order, since waiting for a stream that is outside the capture would spoil it.
 pub(super) fn for_dlpack(py: Python<'_>, ordinal: usize, handle: usize) -> isize {
     let is_capturing =
-        || super::open(py, ordinal).and_then(|gpu| stream(&gpu, handle).is_capturing());
+        || devices::open(py, ordinal).and_then(|gpu| stream(&gpu, handle).is_capturing());
     if handle != LEGACY && is_capturing().unwrap_or(false) { -1 } else { handle as isize }
 }
 

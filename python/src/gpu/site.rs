@@ -8,9 +8,23 @@ use pyo3::prelude::*;
 use tenon::Result;
 
 use super::queue::{self, LEGACY, Queue, StreamArg};
-use crate::argument::Arg;
+use crate::argument::{Arg, Parse, expected};
 use crate::buffer::{self, Buffer, Device};
+use crate::devices;
 use crate::error::invalid;
+
+/// The argument `device`: the number of a GPU, or `None` for the host.
+pub(crate) struct DeviceArg(pub(crate) Option<usize>);
+
+impl Parse for DeviceArg {
+    fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
+        let module = object.py().import("tenon._gpu");
+        let ordinal = module.and_then(|it| it.call_method1("ordinal", (object,))?.extract());
+        ordinal.map(Self).map_err(|_| {
+            expected("'cpu', 'gpu', 'gpu:1', 'cuda', 'cuda:1' or a GPU's number", object)
+        })
+    }
+}
 
 /// The most multiprocessors that a call's kernels may take.
 pub(crate) type Cap = Option<std::num::NonZeroU32>;
@@ -136,7 +150,7 @@ impl Site {
             )));
         }
         let ordinal = self.gpu.map_or_else(|| LATEST_GPU.load(Relaxed), |(_, ordinal)| ordinal);
-        let (gpu, owners) = (super::open(py, ordinal)?, self.owners.unwrap_or_default());
+        let (gpu, owners) = (devices::open(py, ordinal)?, self.owners.unwrap_or_default());
         LATEST_GPU.store(ordinal, Relaxed);
         let mut queue = Queue::new(&gpu, self.stream.unwrap_or(LEGACY), cap, owners)?;
         // A caller who names the stream also decides what comes after the call.

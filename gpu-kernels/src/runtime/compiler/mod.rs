@@ -5,6 +5,8 @@
 
 mod cache;
 mod program;
+#[macro_use]
+mod source;
 mod target;
 
 use std::collections::BTreeMap;
@@ -16,10 +18,11 @@ use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 
 use self::program::Program;
+use self::source::HEADERS;
+pub use self::source::KernelSource;
 pub use self::target::Target;
 use crate::runtime::Library;
-use crate::runtime::kernel::HEADERS;
-use crate::{KernelSource, Vendor, invalid};
+use crate::{Vendor, invalid};
 
 /// Names a folder whose `.cu` and `.cuh` files take the places of those with the same names.
 const EDITED_SOURCES: &str = "TENON_KERNELS";
@@ -74,12 +77,9 @@ pub fn compile(
     Unit::of(source, target.into())?.compile(extra)
 }
 
-/// Checks that the compiler for `gpu` is installed and, if it is hipRTC, that it knows the chip.
-///
-/// # Errors
-/// `Unavailable`, saying what to install.
-pub fn check(gpu: &crate::Gpu) -> Result<()> {
-    gpu.target().require_known().and_then(|()| compiler_release(gpu.vendor()).map(drop))
+/// Fails unless a compiler for `target` is installed.
+pub(super) fn check(target: Target) -> Result<()> {
+    target.require_known().and_then(|()| compiler_release(target.vendor()).map(drop))
 }
 
 /// The name and version of a vendor's compiler.

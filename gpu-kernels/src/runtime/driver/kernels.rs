@@ -8,7 +8,32 @@ use tenon_transport_core::Result;
 use super::{Driver, Handle};
 use crate::runtime::sys::cuda::*;
 use crate::runtime::sys::hip::*;
-use crate::{Launch, Vendor, invalid};
+use crate::{Vendor, invalid};
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The blocks of the grid. With none, nothing is launched.
+    pub blocks: u32,
+    /// The threads of a block.
+    pub threads: u32,
+    /// The dynamic shared memory of a block.
+    pub shared_bytes: u32,
+}
+
+impl Launch {
+    /// A grid with no dynamic shared memory.
+    pub const fn new(blocks: u32, threads: u32) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
+    /// Gives each block dynamic shared memory.
+    #[must_use]
+    pub const fn shared_bytes(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
+}
 
 /// A kernel that is ready to be launched.
 #[derive(Clone, Copy, Debug)]

@@ -37,15 +37,19 @@ macro_rules! calls {
     };
 }
 
+mod background;
+mod choice;
 mod devices;
 mod events;
 mod kernels;
 mod memory;
 mod streams;
 
+pub(crate) use self::background::Background;
 pub(crate) use self::devices::{Attribute, Context, Description};
 pub(crate) use self::events::RawEvent;
 pub(crate) use self::kernels::Function;
+pub use self::kernels::Launch;
 pub(crate) use self::streams::{CaptureMode, PER_THREAD};
 use crate::Vendor;
 

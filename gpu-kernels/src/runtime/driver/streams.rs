@@ -6,8 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use tenon_transport_core::Result;
 
-use super::{Driver, Handle};
-use crate::runtime::Background;
+use super::{Background, Driver, Handle};
 use crate::runtime::sys::cuda::*;
 use crate::runtime::sys::hip::*;
 use crate::{Vendor, invalid};

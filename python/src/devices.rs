@@ -13,25 +13,11 @@ use tenon_gpu_kernels::ext;
 use tenon_gpu_kernels::runtime::Library;
 use tenon_transport_core::net::forks;
 
-use crate::argument::{Parse, expected};
 use crate::error::invalid;
 use crate::mutex::lock;
 
 /// By the count of forks when each was opened, and its number. Locked only with the GIL.
 static OPENED: Mutex<BTreeMap<(u64, usize), Gpu>> = Mutex::new(BTreeMap::new());
-
-/// The argument `device`: the number of a GPU, or `None` for the host.
-pub(crate) struct DeviceArg(pub(crate) Option<usize>);
-
-impl Parse for DeviceArg {
-    fn parse(object: &Bound<'_, PyAny>) -> Result<Self, String> {
-        let module = object.py().import("tenon._gpu");
-        let ordinal = module.and_then(|it| it.call_method1("ordinal", (object,))?.extract());
-        ordinal.map(Self).map_err(|_| {
-            expected("'cpu', 'gpu', 'gpu:1', 'cuda', 'cuda:1' or a GPU's number", object)
-        })
-    }
-}
 
 /// Adds the wheels' folders to the search for libraries, once. It must come before the first call
 /// that loads a runtime.
