@@ -159,6 +159,19 @@ fn for_amd_a_spill_is_found() {
 }
 
 #[test]
+#[ignore = "needs hipRTC; run `cargo xtask hip`"]
+fn for_amd_a_write_back_with_no_wait_is_found() {
+    let hasty = r#"extern "C" __global__ void hasty(int* flag) {
+        asm volatile("buffer_wbl2" : : : "memory");
+        *flag = 1;
+    }"#;
+    for chip in AMD_CHIPS {
+        let error = compile_for_amd(&KernelSource::new("hasty.cu", hasty), chip).unwrap_err();
+        assert!(error.contains("does not wait for its write-back"), "{error}");
+    }
+}
+
+#[test]
 #[ignore = "needs NVRTC; run `cargo xtask cuda`"]
 fn for_nvidia_a_spill_is_an_error() {
     let greedy = r#"extern "C" __global__ void __launch_bounds__(1024, 1) greedy(volatile float* x) {

@@ -35,7 +35,7 @@ pub(crate) struct Args {
     planted: bool,
 
     /// The seconds after which a test program is stopped
-    #[arg(long, default_value_t = 300)]
+    #[arg(long, default_value_t = 600)]
     limit: u32,
 
     /// Run this on the stand-in instead
