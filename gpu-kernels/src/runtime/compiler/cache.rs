@@ -13,23 +13,25 @@ use sha2::{Digest, Sha256};
 use tenon_transport_core::Result;
 
 /// How long to wait for another process's compilation, since that process may have been stopped.
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+/// It must be far more than the slowest source takes, which is 20 s: ranks that give up early have
+/// waited in vain, and then compete for the processors.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
 /// The code in the file `name` of `folder`, which `compile` makes if it is not there.
 ///
 /// A host's ranks usually all need the same kernel at once. So one compiles it, and the others wait
-/// for that one, for at most `patience`.
+/// for that one, for at most `limit`.
 pub(super) fn get(
     folder: &Path,
     name: &str,
-    patience: Duration,
+    limit: Duration,
     compile: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
     let path = folder.join(name);
     if let Some(code) = read(&path) {
         return Ok(code);
     }
-    let _turn = fs::create_dir_all(folder).ok().and_then(|()| Turn::take(&path, patience));
+    let _turn = fs::create_dir_all(folder).ok().and_then(|()| Turn::take(&path, limit));
     if let Some(code) = read(&path) {
         return Ok(code);
     }
@@ -56,13 +58,13 @@ fn write(folder: &Path, path: &Path, code: &[u8]) -> io::Result<()> {
 struct Turn(File, PathBuf);
 
 impl Turn {
-    fn take(path: &Path, patience: Duration) -> Option<Self> {
+    fn take(path: &Path, limit: Duration) -> Option<Self> {
         let (path, began) = (path.with_extension("lock"), Instant::now());
         let file = File::create(&path).ok()?;
         loop {
             match file.try_lock() {
                 Ok(()) => return Some(Self(file, path)),
-                Err(TryLockError::WouldBlock) if began.elapsed() < patience => {
+                Err(TryLockError::WouldBlock) if began.elapsed() < limit => {
                     thread::sleep(Duration::from_millis(10));
                 }
                 Err(_) => return None,
@@ -94,18 +96,19 @@ mod tests {
         };
         thread::scope(|scope| {
             for _ in 0..4 {
-                scope
-                    .spawn(|| assert_eq!(get(folder.path(), "a", PATIENCE, compile).unwrap(), [0]));
+                scope.spawn(|| {
+                    assert_eq!(get(folder.path(), "a", LONGEST_WAIT, compile).unwrap(), [0])
+                });
             }
         });
         assert_eq!(folder.path().read_dir().unwrap().count(), 1);
     }
 
     #[test]
-    fn a_compiler_that_never_finishes_holds_others_up_only_for_their_patience() {
+    fn a_compiler_that_never_finishes_holds_others_up_only_until_their_limit() {
         let folder = tempfile::tempdir().unwrap();
         let _stuck = Turn::take(&folder.path().join("a"), Duration::ZERO).unwrap();
-        let patience = Duration::from_millis(30);
-        assert_eq!(get(folder.path(), "a", patience, || Ok(vec![7])).unwrap(), [7]);
+        let limit = Duration::from_millis(30);
+        assert_eq!(get(folder.path(), "a", limit, || Ok(vec![7])).unwrap(), [7]);
     }
 }

@@ -58,7 +58,7 @@ pub fn cached_in(
     let inputs = format!("{:?}", (compiler_release(target.vendor())?, target.options(), &unit));
     let extension = if target.vendor() == Vendor::Nvidia { "cubin" } else { "hsaco" };
     let name = format!("{:x}.{extension}", Sha256::digest(inputs));
-    cache::get(folder, &name, cache::PATIENCE, || {
+    cache::get(folder, &name, cache::LONGEST_WAIT, || {
         tracing::info!("compiling {} for {}", source.name, target.architecture);
         unit.compile(&[])
     })
