@@ -26,6 +26,8 @@ mod wheel;
 mod with_peers;
 mod workspace;
 
+use std::env;
+
 use clap::Parser;
 
 use crate::cuda::Vendor;
@@ -52,7 +54,20 @@ enum Task {
     GpuBundle(cuda::bundle::Args),
 }
 
+/// Removes the variables in which `cargo run` has described this package. Some build scripts, such as
+/// ring's, run again whenever those differ, and all that depends on them is then rebuilt.
+fn forget_own_package() {
+    let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_"];
+    for (name, _) in env::vars_os() {
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            // SAFETY: the program has no other thread yet.
+            unsafe { env::remove_var(name) };
+        }
+    }
+}
+
 fn main() -> anyhow::Result<()> {
+    forget_own_package();
     match Task::parse() {
         Task::WithPeers(args) => with_peers::run(&args),
         Task::Compare(args) => compare::run(&args),
