@@ -137,7 +137,8 @@ fn on_nvidia(suite: &mut Suite, cards: &[Card], filter: &str) -> Result<bool> {
             tests.args(["--ignored", "stress"]);
             suite.run(&format!("{card}: collectives and messages"), tests)?;
         }
-        for queues in [1, 3] {
+        // The choice among queues is the same code on every card.
+        for &queues in if card == cards[0] { &[1, 3][..] } else { &[3] } {
             for (name, program) in ["channel", "ep"].iter().zip(&usual) {
                 let mut tests = suite.on_card(card, queues, program)?;
                 tests
