@@ -30,6 +30,10 @@ pub(crate) struct Args {
     /// Run only the tests whose names contain this
     filter: Option<String>,
 
+    /// Leave out the tests whose names contain this
+    #[arg(long, conflicts_with = "planted")]
+    skip: Option<String>,
+
     /// Only plant bugs in the kernels: those whose names contain the filter
     #[arg(long)]
     planted: bool,
@@ -39,7 +43,7 @@ pub(crate) struct Args {
     limit: u32,
 
     /// Run this on the stand-in instead
-    #[arg(last = true, conflicts_with_all = ["filter", "planted"])]
+    #[arg(last = true, conflicts_with_all = ["filter", "skip", "planted"])]
     command: Vec<OsString>,
 }
 
@@ -51,7 +55,9 @@ pub(crate) fn run(vendor: Vendor, args: &Args) -> Result<()> {
     }
     let filter = args.filter.as_deref().unwrap_or_default();
     if !args.planted {
-        run_tests(&stand_in, filter, args.limit)?;
+        let mut choice = vec![filter.to_owned(), vendor.skip_other()];
+        choice.extend(args.skip.iter().map(|name| format!("--skip={name}")));
+        run_tests(&stand_in, &choice, args.limit)?;
     }
     if args.planted || args.filter.is_none() {
         println!("\n-- planted bugs");
@@ -74,10 +80,11 @@ pub(crate) fn variables_for_pytest() -> Result<Vec<(&'static str, OsString)>> {
     ])
 }
 
-fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
+/// Runs the ignored tests that the harness's arguments `choice` select.
+fn run_tests(stand_in: &StandIn, choice: &[String], seconds: u32) -> Result<()> {
     let (mut output, mut failed) = (String::new(), Vec::new());
     for program in test_programs()? {
-        let names = listed_tests(stand_in.vendor, &program, filter)?;
+        let names = listed_tests(&program, choice)?;
         if names.is_empty() {
             continue;
         }
@@ -85,7 +92,7 @@ fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
             StandIn::prepare(stand_in.vendor.other())?;
         }
         let mut usual = ignored_tests(stand_in, &program, seconds)?;
-        usual.args([filter, &stand_in.vendor.skip_other()]);
+        usual.args(choice);
         let mut runs = vec![(program.display().to_string(), usual)];
         let names = Vec::from_iter(names.iter().filter(|name| name.contains("stress")));
         if !names.is_empty() {
@@ -105,10 +112,8 @@ fn run_tests(stand_in: &StandIn, filter: &str, seconds: u32) -> Result<()> {
     binaries::some_passed(&output)
 }
 
-/// The program's ignored tests whose names contain `filter`, less the other vendor's.
-fn listed_tests(vendor: Vendor, program: &Path, filter: &str) -> Result<Vec<String>> {
-    let options = ["--ignored", "--list", filter, &vendor.skip_other()];
-    let list = process::output(Command::new(program).args(options))?;
+fn listed_tests(program: &Path, choice: &[String]) -> Result<Vec<String>> {
+    let list = process::output(Command::new(program).args(["--ignored", "--list"]).args(choice))?;
     Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
 }
 
